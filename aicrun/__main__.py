@@ -1,0 +1,57 @@
+"""The entry point. aicrun also calls itself, by verbs that begin with an underscore and need no parser."""
+
+import os
+import sys
+from typing import NoReturn
+
+from aicrun import messages
+from aicrun.errors import REFUSED, AicrunError, UsageError, describe
+
+WRAPPERS = ("exec", "submit", "run")
+
+
+def main() -> NoReturn:
+    arguments = sys.argv[1:]
+    verb = next((word for word in arguments if not word.startswith("-")), "")
+    if "GITHUB_ACTIONS" in os.environ:
+        from aicrun.ci import github
+
+        if github.active():
+            messages.redirect(github.annotate)
+    try:
+        code = _dispatch(arguments)
+        if sys.stdout:
+            sys.stdout.flush()
+    except KeyboardInterrupt:
+        code = 130
+    except BrokenPipeError:
+        os._exit(141)
+    except Exception as error:
+        if os.environ.get("AICRUN_DEBUG"):
+            import traceback
+
+            traceback.print_exc()
+        messages.error(describe(error))
+        if verb in WRAPPERS or verb.startswith("_"):
+            code = error.exit_code if isinstance(error, AicrunError) else REFUSED
+        else:
+            code = 2 if isinstance(error, UsageError) else 1
+    os._exit(code)  # every file is closed by now, and taking the interpreter apart is time that users wait for
+
+
+def _dispatch(arguments: list[str]) -> int:
+    if arguments[:2] == ["exec", "--"] and arguments[2:]:  # no flags, so no need to load the parser
+        from aicrun.cli import wrapping
+
+        return wrapping.execute(tuple(arguments[2:]), {})
+    if arguments and arguments[0].startswith("_"):
+        from aicrun.cli import internal
+
+        return internal.dispatch(*arguments)
+    from aicrun.cli import group
+
+    return group.dispatch(arguments, WRAPPERS)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,48 @@
+"""GitHub's conventions: annotations, step outputs and the step summary."""
+
+import os
+import re
+
+from aicrun import messages
+from aicrun.ci import identity
+from aicrun.errors import describe
+from aicrun.records import files
+from aicrun.records.verdict import Verdict
+
+
+def active() -> bool:
+    return os.environ.get("GITHUB_ACTIONS") == "true" and identity.on_runner() is not None
+
+
+def annotate(level: str, text: str) -> None:
+    """A message sink. The runner finds `##[` anywhere in a line, and `::` after any indent."""
+    text = messages.printable(text).replace("##[", "## [")
+    if level == "note":
+        messages.to_stderr(level, re.sub(r"(?m)^(\s*):(?=:)", r"\1: ", text))
+    else:
+        messages.write_line(f"::{level} title=aicrun::" + text.replace("%", "%25").replace("\n", "%0A"))
+
+
+def set_outputs(**outputs: str) -> None:
+    end = files.new_token()
+    lines = (f"{k}<<{end}\n{v}\n{end}\n" if re.search("[\r\n]", v) else f"{k}={v}\n" for k, v in outputs.items())
+    _append("GITHUB_OUTPUT", "".join(lines))
+
+
+def conclude(key: str, verdict: Verdict) -> None:
+    place = {"job": verdict.job, "node": verdict.node, "gpus": ",".join(verdict.gpus)}
+    retry = str(verdict.retry).lower()
+    set_outputs(**place, verdict=verdict.word, exit_code=str(verdict.code), reason=verdict.reason, retry=retry)
+    # Text in a fence stays text, provided that it holds no run of backticks as long as the fence.
+    body = messages.printable("\n".join([f"run {key}", *verdict.explain()]))[:60_000]
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", body))])
+    _append("GITHUB_STEP_SUMMARY", f"### aicrun: {verdict.word} (exit {verdict.code})\n\n{fence}\n{body}\n{fence}\n")
+
+
+def _append(variable: str, text: str) -> None:
+    if active() and (path := os.environ.get(variable)):
+        try:
+            with open(path, "a", encoding="utf-8", errors="replace") as file:
+                file.write(text)
+        except OSError as error:
+            messages.warn(f"cannot write {variable}: {describe(error)}")

@@ -1,0 +1,80 @@
+"""Which CI run this is, and so what a run is called."""
+
+import os
+import time
+from typing import NamedTuple
+
+from aicrun import text
+from aicrun.records import files
+from aicrun.records.identity import Process, ancestors, environment_of
+from aicrun.records.record import RECORD_VARIABLE
+
+
+class CiJob(NamedTuple):
+    marker: str  # the variable that every process of a step carries
+    repository: str
+    run: str
+    attempt: str
+    leg: str
+    name: str
+    url: str
+
+
+class Names(NamedTuple):
+    key: str
+    artifacts: str  # shared by the stages and attempts of one CI run; empty outside CI
+    stage: str
+    url: str = ""
+
+
+def detect(leg: str = "") -> CiJob | None:
+    def var(name: str) -> str:
+        return os.environ.get(name, "").strip()
+
+    if run := var("GITHUB_RUN_ID"):
+        repository = var("GITHUB_REPOSITORY")
+        # GitHub exports no matrix value, but each leg has its own tracking id.
+        leg = leg or text.digest(var("RUNNER_TRACKING_ID") or var("RUNNER_NAME") + var("GITHUB_JOB"))
+        url = f"{var('GITHUB_SERVER_URL') or 'https://github.com'}/{repository}/actions/runs/{run}"
+        return CiJob("GITHUB_RUN_ID", repository, run, var("GITHUB_RUN_ATTEMPT") or "1", leg, var("GITHUB_JOB"), url)
+    if run := var("CI_PIPELINE_ID"):  # a retry is a new job there
+        leg = leg + var("CI_JOB_ID")
+        return CiJob("CI_PIPELINE_ID", var("CI_PROJECT_PATH"), run, "1", leg, var("CI_JOB_NAME"), var("CI_JOB_URL"))
+    if run := var("BUILDKITE_BUILD_NUMBER"):
+        repository = f"{var('BUILDKITE_ORGANIZATION_SLUG')}/{var('BUILDKITE_PIPELINE_SLUG')}"
+        retries = var("BUILDKITE_RETRY_COUNT")
+        attempt = str(int(retries) + 1) if text.is_number(retries) else "1"
+        leg = leg or text.digest(var("BUILDKITE_JOB_ID"))
+        name = var("BUILDKITE_STEP_KEY") or var("BUILDKITE_LABEL")
+        return CiJob("BUILDKITE_BUILD_NUMBER", repository, run, attempt, leg, name, var("BUILDKITE_BUILD_URL"))
+    return None
+
+
+def on_runner() -> CiJob | None:
+    """CI variables leak into jobs and nested commands, where there is no step to watch or report to."""
+    inside = any(os.environ.get(name) for name in ("SLURM_JOB_ID", "SPUR_JOB_ID", RECORD_VARIABLE))
+    return None if inside else detect()
+
+
+def name_run(stage: str | None, command: tuple[str, ...], leg: str = "") -> Names:
+    job = detect(leg)
+    work = stage or text.digest(" ".join(command))
+    if job is None:
+        key = "-".join(filter(None, (time.strftime("%Y%m%d"), files.new_token()[:8], stage and text.slug(stage))))
+        return Names(key, "", work)
+    run = f"{text.slug(job.repository.replace('/', '_'))}-{text.slug(job.run)}"
+    parts = (job.attempt, job.leg, stage or job.name or "run")
+    return Names("-".join([run, *map(text.slug, parts)]), run, f"{job.repository}:{work}", job.url)
+
+
+def step_processes() -> list[Process]:
+    """Our ancestors within the CI step, then the runner's worker. If one dies, the step is over.
+
+    A runner signals only the step's first process, so that death is often the only notice we get.
+    """
+    job, found = on_runner(), []
+    for process in ancestors() if job else ():
+        found.append(process)
+        if job and job.marker not in environment_of(process.pid):
+            break
+    return found

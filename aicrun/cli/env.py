@@ -1,0 +1,22 @@
+import shlex
+from typing import Any
+
+import click
+
+from aicrun import settings
+from aicrun.cli import flags, printing
+
+
+@click.command("env", epilog='\b\nExample:\n  exports=$(aicrun env) && eval "$exports"')
+@flags.as_json
+@flags.scheduling
+def command(as_json: bool, **rest: Any) -> None:
+    """Print this job's GPU variables, as shell exports."""
+    from aicrun.runs.preview import Preview
+
+    changes = Preview.here(settings.load(rest)).owned().variables()
+    if as_json:
+        printing.show_json(changes)
+        return
+    for name, value in changes.items():
+        click.echo(f"unset {name}" if value is None else f"export {name}={shlex.quote(value)}")

@@ -1,0 +1,43 @@
+import shlex
+from typing import Any
+
+import click
+
+from aicrun import settings
+from aicrun.cli import flags
+
+
+@click.command(
+    "exec",
+    context_settings={"allow_interspersed_args": False},
+    epilog="""\b
+Examples:
+  aicrun exec -- docker run --rm --device /dev/kfd --device /dev/dri IMAGE rocminfo
+  aicrun exec --gpus 1 --timeout 30m -- make test""",
+)
+@click.option("--gpus", metavar="N", type=click.IntRange(0), help="Use only this many. Default: all.")
+@click.option("--keep-job", is_flag=True, help="Do not cancel the job when interrupted.")
+@click.option("--dry-run", is_flag=True, help="Print what would run.")
+@flags.wrapper
+@click.argument("cmd", nargs=-1, required=True, type=click.UNPROCESSED, metavar="-- CMD...")
+def command(
+    cmd: tuple[str, ...], gpus: int | None, keep_job: bool, dry_run: bool, repo: str, ref: str, stage: str, **rest: Any
+) -> int:
+    """Run CMD on the GPUs that this job owns.
+
+    The containers that it starts see only those, and go when it ends.
+    """
+    flags.check_worktree(repo, ref)
+    if dry_run:
+        from aicrun.runs.preview import Preview
+
+        preview = Preview.here(settings.load(rest), gpus)
+        changes = preview.variables()
+        unset = [word for name, value in changes.items() if value is None for word in ("-u", name)]
+        assigned = [f"{name}={value}" for name, value in changes.items() if value is not None]
+        line = shlex.join(["env", *unset, *assigned, *preview.command(cmd)])
+        click.echo(line.encode(errors="surrogateescape"))
+        return 0
+    from aicrun.cli import wrapping
+
+    return wrapping.execute(cmd, rest, gpus=gpus, keep_job=keep_job, repo=repo, ref=ref, stage=stage)

@@ -1,0 +1,70 @@
+"""Flags that several commands share. One that is named after a setting is passed on as that setting."""
+
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+from aicrun import settings
+from aicrun.errors import UsageError
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _together(*decorators: Callable[[F], F]) -> Callable[[F], F]:
+    def apply(function: F) -> F:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return apply
+
+
+def _choice(name: str, description: str) -> Callable[[F], F]:
+    return click.option(f"--{name}", type=click.Choice(settings.CHOICES[name]), help=description)
+
+
+def _enable_debug(ctx: click.Context, parameter: click.Parameter, value: bool) -> None:
+    if value:
+        os.environ["AICRUN_DEBUG"] = "1"
+
+
+debug = click.option("--debug", is_flag=True, expose_value=False, callback=_enable_debug, help="Show tracebacks.")
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+host = click.option("--host", metavar="[USER@]HOST", help="Work on this head node, over SSH.")
+scheduling = _together(
+    _choice("scheduler", "Who shares out the GPUs. Detected by default."),
+    click.option("--controller", metavar="HOST:PORT,...", help="SPUR's controllers."),
+    debug,
+)
+wrapper = _together(
+    click.option("--repo", metavar="URL", default="", help="Work in a fresh worktree of this repository."),
+    click.option("--ref", metavar="REF", default="", help="Its branch, tag, ref or commit. Default: HEAD."),
+    click.option("--stage", metavar="NAME", default="", help="Names this work, in the run's key and in node history."),
+    click.option("--grace", metavar="S", help="Seconds from TERM to KILL. Default: 3."),
+    click.option("--timeout", metavar="S", help="End the command after this long, with exit 124."),
+    _choice("check", "What a busy or broken GPU means. Default: exec warns; submit and run fail with 75."),
+    click.option("--gpu-wait", metavar="S", help="How long a busy GPU may take to drain. Default: 15."),
+    scheduling,
+)
+head_node = _together(
+    host,
+    click.option("--env", multiple=True, metavar="NAME", help="Forward this variable. Repeatable."),
+    click.option(
+        "--collect", multiple=True, metavar="GLOB", help="Bring these files back, also on failure. Repeatable."
+    ),
+    click.option("--collect-to", metavar="DIR", default="aicrun-results", show_default=True, help="Where they go."),
+    click.option(
+        "--lease", metavar="S", help="With --host: cancel after this long without contact. Default: 120 in CI."
+    ),
+    click.option("--detach", is_flag=True, help="Print the run's key, and return once it is submitted."),
+    click.option("--queue-timeout", metavar="S", help="Give up on a job that has waited this long, with exit 124."),
+    click.option("--retries", metavar="N", type=click.IntRange(0), help="Run again after an infrastructure failure."),
+    wrapper,
+)
+
+
+def check_worktree(repo: str, ref: str) -> None:
+    if ref and not repo:
+        raise UsageError("--ref needs --repo.")

@@ -1,0 +1,74 @@
+from pathlib import Path
+from typing import Any
+
+import click
+
+from aicrun import messages, settings, text
+from aicrun.cli import flags, printing
+from aicrun.errors import UsageError
+
+_COLUMNS = {
+    "index": "GPU",
+    "device": "Device",
+    "scheduler_id": "Scheduler id",
+    "ordinal": "Host ordinal",
+    "pci_rank": "PCI rank",
+    "pci": "PCI address",
+    "card": "Card",
+    "uuid": "UUID",
+    "model": "Model",
+}
+
+
+@click.command("gpus")
+@click.option("--snapshot", type=click.Path(exists=True, dir_okay=False), help="Replay a file of `doctor --snapshot`.")
+@flags.as_json
+@flags.scheduling
+def command(snapshot: str | None, as_json: bool, **rest: Any) -> None:
+    """Show this job's GPUs, by every numbering, and the evidence."""
+    from aicrun.records import files
+    from aicrun.runs import snapshot as snapshots
+    from aicrun.runs.preview import Preview
+
+    if snapshot:
+        saved = files.read(Path(snapshot), snapshots.Snapshot)
+        if saved is None:
+            raise UsageError(f"{snapshot} is gone.")
+        machine, allocation = snapshots.replay(saved)
+        reserved = allocation.scheduler != "local"
+    else:
+        preview = Preview.here(settings.load(rest))
+        machine, allocation, reserved = preview.scene.machine, preview.scene.context.allocation, preview.reserved
+    ranks = {gpu.device: rank for rank, gpu in enumerate(machine.by_pci() or ())}
+    gpus = [
+        {
+            "index": index,
+            "device": gpu.device,
+            "scheduler_id": (allocation.ids or {}).get(gpu.device),
+            "ordinal": gpu.ordinal,
+            "pci_rank": ranks.get(gpu.device),
+            "pci": gpu.pci,
+            "card": gpu.card,
+            "uuid": gpu.uuid,
+            "model": gpu.model,
+            "kfd_node": gpu.kfd_node,
+            "partitioned": gpu.partitioned,
+        }
+        for index, gpu in enumerate(allocation.gpus)
+    ]
+    if as_json:
+        place = {
+            "scheduler": allocation.scheduler,
+            "node": allocation.node,
+            "job": allocation.job and allocation.job.id,
+        }
+        printing.show_json(
+            {**place, "vendor": machine.vendor, "reserved": reserved, "gpus": gpus, "evidence": allocation.evidence}
+        )
+        return
+    have = text.count(len(gpus), "GPU")
+    headline = f"{allocation.owner} has {have} on {allocation.node}"
+    click.echo(headline if reserved else f"{allocation.node} has {have}; `aicrun exec` reserves them")
+    if gpus:
+        printing.show_table(list(_COLUMNS.values()), ([gpu[name] for name in _COLUMNS] for gpu in gpus))
+    click.echo(messages.printable("\n  ".join(["Evidence:", *allocation.evidence])))

@@ -1,0 +1,56 @@
+"""The `aicrun` command. A subcommand's module is imported only when it is used."""
+
+import importlib
+import os
+from collections.abc import Sequence
+
+import click
+
+from aicrun import __version__, messages
+from aicrun.cli import flags
+from aicrun.errors import REFUSED
+
+COMMANDS = ("exec", "submit", "run", "cleanup", "status", "logs", "gpus", "env", "docker-flags", "nodes", "doctor")
+
+
+class _Lazy(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = importlib.import_module(f"aicrun.cli.{cmd_name.replace('-', '_')}").command
+        return command
+
+
+@click.group(
+    cls=_Lazy,
+    context_settings={"max_content_width": 100},
+    epilog="""\b
+Examples:
+  aicrun exec -- docker run --rm --device /dev/dri IMAGE rocminfo   (inside sbatch)
+  aicrun submit --host head --gpus 2 -- ./test.sh                   (on a CI runner)
+  aicrun cleanup --job 812""",
+)
+@click.version_option(__version__, message="aicrun %(version)s")
+@flags.debug
+def aicrun() -> None:
+    """Run commands on shared GPU nodes: only your GPUs, nothing left behind, a true verdict."""
+
+
+def dispatch(arguments: Sequence[str], wrappers: Sequence[str]) -> int:
+    if "_AICRUN_COMPLETE" in os.environ:
+        arguments = []
+    try:
+        return aicrun.main(list(arguments), "aicrun", standalone_mode=False) or 0
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        return 2
+    except click.UsageError as error:
+        name = error.ctx.command.name if error.ctx else next((word for word in arguments if word in COMMANDS), None)
+        where = f"aicrun {name}" if name in COMMANDS else "aicrun"
+        messages.error(error.format_message(), f"See `{where} --help`.")
+        return REFUSED if name in wrappers else 2
+    except click.Abort:
+        return 130

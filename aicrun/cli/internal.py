@@ -1,0 +1,61 @@
+"""The verbs by which aicrun calls itself. They are no part of the public interface."""
+
+import json
+from pathlib import Path
+
+from aicrun.errors import UsageError
+
+
+def dispatch(verb: str, *arguments: str) -> int:
+    if verb == "_shim":
+        from aicrun.runs import intercept
+
+        return intercept.serve(*arguments)
+    if verb == "_job":
+        from aicrun.runs import payload
+
+        return payload.serve(*arguments).code
+    if verb == "_task":
+        return _task(*arguments)
+    if verb == "_session":
+        from aicrun.runs import session
+
+        return session.serve(*arguments)
+    if verb == "_agent":
+        from aicrun.remote import agent
+
+        agent.serve()
+    if verb == "_library":
+        from aicrun.gpus import libraries
+
+        return libraries.serve(*arguments)
+    if verb == "_pyslurm":
+        from aicrun.schedulers.slurm import library
+
+        return library.serve(*arguments)
+    if verb == "_doctor":
+        return _doctor(*arguments)
+    raise UsageError(f"no such command: {verb}")
+
+
+def _task(parent: str, *command: str) -> int:
+    """A task of an srun that a shim has seen."""
+    from aicrun.cli import wrapping
+    from aicrun.containers.context import Context
+    from aicrun.records.record import Record
+    from aicrun.runs.execution import Execution, Task
+    from aicrun.settings import load
+
+    record = Record(Path(parent))
+    context = record.read("context", Context)  # None on a node that does not share the state directory
+    settings = context.settings._replace(timeout=0) if context else load()
+    return wrapping.conclude(Execution(Task(command, keep_job=True), settings, record if context else None))
+
+
+def _doctor(settings: str) -> int:
+    from aicrun.records import files
+    from aicrun.runs import doctor
+    from aicrun.settings import Settings
+
+    print(json.dumps(files.encode(doctor.examine_node(files.decode(Settings, json.loads(settings))))))
+    return 0

@@ -1,0 +1,112 @@
+"""What `submit` and `run` share: make the plan, attach to the run, and pass a cancel on."""
+
+import os
+import signal
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+from aicrun import messages, settings
+from aicrun.ci import github, ledger
+from aicrun.ci import identity as ci
+from aicrun.cli import flags, viewer
+from aicrun.errors import AicrunError, UsageError
+from aicrun.records import files
+from aicrun.records.verdict import Verdict
+from aicrun.runs import collect as collecting
+from aicrun.runs import watch
+from aicrun.runs.plan import Plan
+from aicrun.runs.request import Request
+
+CI_LEASE = 120
+
+
+def start(
+    kind: str,
+    cmd: tuple[str, ...],
+    options: tuple[str, ...],
+    repo: str,
+    ref: str,
+    stage: str,
+    env: tuple[str, ...],
+    collect: tuple[str, ...],
+    collect_to: str,
+    detach: bool,
+    **rest: Any,
+) -> int:
+    flags.check_worktree(repo, ref)
+    collecting.validate(collect)
+    chosen = settings.chosen(rest)
+    mine = settings.Settings(**chosen)
+    lease = mine.lease if mine.lease >= 0 else CI_LEASE * bool(ci.on_runner())
+    names = ci.name_run(stage, cmd, mine.leg)
+    plan = Plan(kind, files.new_token(), names, cmd, options, repo, ref, collect, _values(env), detach=detach)
+    plan = plan._replace(lease=lease if mine.host and not detach else 0)
+
+    ending = watch.Watch(watch.death_of(ci.step_processes(), "the CI step has ended"))
+    if not detach:
+        ledger.add(
+            ledger.Entry(names.key, plan.token, chosen if mine.host else mine.anchored()._asdict() | {"lease": 0})
+        )
+    view, owner = viewer.Viewer(Path(collect_to), starts=True), None
+    try:
+        owner = _Owner(viewer.attach(Request(names.key, plan, wants_files=bool(collect)), chosen), ending, plan.lease)
+        verdict = view.show(owner.attachment, owner.output_closed)
+        ledger.strike(plan.token)
+    except (AicrunError, OSError) as error:
+        verdict = (owner and owner.cancelled) or Verdict.of_error(error)
+        if owner and owner.cancelled:
+            messages.warn(str(error))
+    if verdict is None:
+        print(view.key)
+        messages.note(f"to follow it: aicrun logs -f {f'--host {mine.host} ' * bool(mine.host)}{view.key}")
+        return 0
+    if verdict.code:
+        messages.error(*verdict.explain())
+    github.conclude(view.key or names.key, verdict)
+    return verdict.code
+
+
+def _values(names: tuple[str, ...]) -> dict[str, str]:
+    for name in names:
+        if "=" in name:
+            raise UsageError("--env takes a name, so that the value stays out of argument lists. Export it first.")
+        if name not in os.environ:
+            raise UsageError(f"--env {name}: there is no such variable here.")
+    return {name: os.environ[name] for name in names}
+
+
+class _Owner:
+    """Watches from a thread of its own, since the main one may be stuck writing the log to a full pipe."""
+
+    def __init__(self, attachment: viewer.Attached, ending: watch.Watch, lease: float) -> None:
+        self.attachment, self.ending = attachment, ending
+        self.interval = min(1, lease / 4) or 1
+        self.cancelled: Verdict | None = None
+        self._cancelled_at = 0.0
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def output_closed(self) -> None:
+        self._cancel(Verdict.cancelled("nobody reads the output any more", signal.SIGPIPE))
+
+    def _watch(self) -> None:
+        renewed = time.monotonic()
+        while True:
+            try:
+                self.ending.pause(0.1)
+            except watch.Ended as ended:
+                self.ending.checks.clear()
+                # The same cancel often comes twice at once: to the process, and to its group.
+                if self.cancelled and time.monotonic() - self._cancelled_at > 1:
+                    messages.note("not waiting for the teardown, which goes on")
+                    os._exit(self.cancelled.code)
+                self._cancel(ended.verdict)
+            if time.monotonic() - renewed >= self.interval:
+                renewed = time.monotonic()
+                self.attachment.renew()
+
+    def _cancel(self, verdict: Verdict) -> None:
+        if not self.cancelled:
+            self.cancelled, self._cancelled_at = verdict, time.monotonic()
+            self.attachment.cancel(verdict)

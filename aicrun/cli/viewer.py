@@ -1,0 +1,152 @@
+"""Showing a run: its log on stdout, byte for byte, and aicrun's own words on stderr."""
+
+import contextlib
+import json
+import os
+import select
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, BinaryIO, Protocol
+
+from aicrun import messages, text
+from aicrun.ci import github
+from aicrun.errors import AicrunError, describe
+from aicrun.records import files
+from aicrun.records.verdict import Verdict
+from aicrun.runs import collect
+from aicrun.runs.request import Frame, Request
+from aicrun.settings import Settings
+
+
+class Attached(Protocol):
+    def frames(self) -> Iterator[Frame]: ...
+    def cancel(self, verdict: Verdict) -> None: ...
+    def renew(self) -> None: ...
+
+
+def attach(request: Request, chosen: dict[str, Any]) -> Attached:
+    if chosen.get("host"):
+        from aicrun.remote.client import RemoteAttachment
+
+        return RemoteAttachment(request, chosen)
+    from aicrun.runs.attachment import Attachment
+
+    return Attachment(request, Settings(**chosen), local=True)
+
+
+class Viewer:
+    def __init__(self, results: Path, *, starts: bool = False) -> None:
+        self.results, self.starts = results, starts
+        self.key = ""
+        self._unfinished_event = b""
+        self._waiting = _Waiting()
+        self._file: BinaryIO | None = None
+        self._collected: set[str] = set()
+
+    def show(self, attachment: Attached, on_closed: Callable[[], None]) -> Verdict | None:
+        """Returns the verdict, if the run has one yet."""
+        try:
+            for kind, data in attachment.frames():
+                if kind in ("log", "err"):
+                    self._waiting.end()
+                    try:
+                        _write(1 if kind == "log" else 2, data)
+                    except OSError:
+                        on_closed()
+                elif kind == "events":
+                    *lines, self._unfinished_event = (self._unfinished_event + data).split(b"\n")
+                    for line in lines:
+                        self._event(line)
+                elif kind == "run":
+                    self._begin(json.loads(data)["key"])
+                elif kind in ("file", "data"):
+                    self._save(kind, data)
+                elif kind == "end":
+                    verdict = json.loads(data)["verdict"]
+                    return files.decode(Verdict, verdict) if verdict else None
+                self._waiting.refresh()
+            return None
+        finally:
+            self._waiting.end()
+            self._close_file()
+            if self._collected:
+                messages.note(f"collected {text.count(len(self._collected), 'file')} in {self.results}")
+
+    def _begin(self, key: str) -> None:
+        if self.starts and not self.key:
+            messages.note(f"run {key}")
+            github.set_outputs(run=key)
+        self.key = key
+
+    def _event(self, line: bytes) -> None:
+        with contextlib.suppress(ValueError, TypeError, AttributeError):  # a torn line must not cost the log
+            event = json.loads(line)
+            if "pending" in event:
+                self._waiting.set(event["pending"], event["waited"])
+            if "text" in event:
+                self._waiting.end()
+                messages.say(event["level"], event["text"])
+            if self.starts and event.get("facts"):
+                github.set_outputs(**event["facts"])
+
+    def _save(self, kind: str, data: bytes) -> None:
+        try:
+            if kind == "file":
+                self._close_file()
+                header = json.loads(data)
+                self._file = collect.create(self.results, header["name"], executable=header["executable"])
+                self._collected.add(header["name"])
+            elif self._file:
+                self._file.write(data)
+                self._file.flush()
+        except (AicrunError, OSError) as error:
+            self._close_file()
+            messages.warn(f"not collected: {describe(error)}")
+
+    def _close_file(self) -> None:
+        if self._file:
+            with contextlib.suppress(OSError):
+                self._file.close()
+        self._file = None
+
+
+class _Waiting:
+    """A live status line on a terminal; in a log, a line whenever the session has news."""
+
+    def __init__(self) -> None:
+        self._status: Any = None
+        self._what, self._since = "", 0.0
+
+    def set(self, what: str | None, waited: float) -> None:
+        if what is None:
+            self.end()
+        elif not os.isatty(2):
+            messages.note(f"{what} ({text.duration(waited)} so far)")
+        else:
+            self._what, self._since = messages.printable(what), time.monotonic() - waited
+            if self._status is None:
+                from rich.console import Console
+
+                self._status = Console(stderr=True).status("")
+                self._status.start()
+
+    def refresh(self) -> None:
+        if self._status:
+            from rich.text import Text
+
+            self._status.update(Text(f"{self._what} ({text.duration(round(time.monotonic() - self._since))})"))
+
+    def end(self) -> None:
+        if self._status:
+            self._status.stop()
+        self._status = None
+
+
+def _write(descriptor: int, data: bytes) -> None:
+    rest = memoryview(data)
+    while rest:
+        try:
+            rest = rest[os.write(descriptor, rest) :]
+        except BlockingIOError:  # some CI runners hand out non-blocking pipes
+            select.select([], [descriptor], [])

@@ -1,0 +1,26 @@
+"""`exec` without its parser, which the commonest call does not need."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from aicrun import messages, settings
+from aicrun.ci import identity as ci
+from aicrun.runs.execution import Execution, Task
+
+
+def execute(command: tuple[str, ...], flags: Mapping[str, Any], **task: Any) -> int:
+    return conclude(Execution(Task(command, **task), settings.load(flags)))
+
+
+def conclude(execution: Execution) -> int:
+    verdict = execution.run()
+    if verdict.source == "aicrun":
+        messages.error(verdict.reason)
+    elif verdict.code and (verdict.source != "command" or verdict.findings):  # else the command has spoken for itself
+        messages.error(*verdict.explain())
+    if ci.on_runner():
+        from aicrun.ci import github
+
+        github.set_outputs(run=execution.record.key)
+        github.conclude(execution.record.key, verdict)
+    return verdict.code

@@ -1,0 +1,68 @@
+"""Apptainer and Singularity, as an adapter round the fence.
+
+Their containers are our descendants, so they need no guard. They see the host's /dev unless contained.
+"""
+
+import re
+
+from aicrun import options
+from aicrun.containers import docker, grammars
+from aicrun.containers.prefix import Command
+from aicrun.containers.request import Request, is_steering
+from aicrun.containers.scene import Launch, Scene
+from aicrun.errors import Refusal
+from aicrun.gpus.masks import MASKS
+from aicrun.options import Option
+
+VERBS = ("exec", "run", "shell", "test", "instance")
+
+
+def prepare(command: Command, scene: Scene) -> Launch:
+    leading, rest = grammars.APPTAINER.scan(command.arguments)
+    verb = rest[:2] if rest[:2] in (["instance", "start"], ["instance", "run"]) else rest[:1]
+    if not verb or verb[0] not in VERBS or verb == ["instance"]:
+        return Launch(command.with_arguments(command.arguments))
+    given, image_on = grammars.APPTAINER_EXEC.scan(rest[len(verb) :])
+    if options.has(given, "help"):
+        return Launch(command.with_arguments(command.arguments))
+    if not image_on:
+        raise Refusal(f"`{command.name} {' '.join(verb)}` names no image.")
+
+    request = Request(rootless=True)
+    contained = options.has(given, "contain", "containall", "compat")
+    vendor_flag = next((f"--{name}" for name in ("rocm", "nv", "nvccli") if options.has(given, name)), "")
+    request.asked = vendor_flag
+    request.binds_dev = bool(vendor_flag) or not contained or image_on[0].startswith("instance://")
+    request.offered = scene.direct or request.binds_dev
+    kept = _read(command, given, request)
+    decided = scene.decide(request, quiet=True)
+
+    added = [f"--env={name}={value}" for name, value in decided.env.items()]
+    if decided.view == "own":
+        added += [f"--bind={device}" for device in decided.devices]
+    head = [*options.words(leading), *verb]
+    return Launch(command.with_arguments([*head, *added, *kept, *image_on]), scene.direct and len(verb) == 2)
+
+
+def _read(command: Command, given: list[Option], request: Request) -> list[str]:
+    """Fill in the request, and return the words that are none of its business. Its lists are comma-separated."""
+    inherited = not options.has(given, "cleanenv", "containall", "compat")
+    prefixes = [""] * inherited + ["SINGULARITYENV_", "APPTAINERENV_"]
+    variables = {name: command.env[p + name] for p in prefixes for name in MASKS if p + name in command.env}
+    variables |= command.variables(docker.values(given, "env-file"), [])
+    kept: list[str] = []
+    for option in given:
+        value = option.value or ""
+        if option.name == "env":
+            entries = re.split(r',(?="?\w+=)', value)
+            others = [entry for entry in entries if not is_steering(entry.strip('"').partition("=")[0])]
+            variables |= dict(entry.strip('"').partition("=")[::2] for entry in entries if entry not in others)
+        elif option.name in ("bind", "device"):
+            entries = value.split(",")
+            others = [entry for entry in entries if not getattr(request, option.name)(entry)]
+        else:
+            entries = [value]
+            others = [] if option.name == "mount" and request.bind(docker.mount_source(value)) else entries
+        kept += option.words if others == entries else [f"--{option.name}={','.join(others)}"] * bool(others)
+    request.variables(variables)
+    return kept

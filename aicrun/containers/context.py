@@ -1,0 +1,37 @@
+"""What an exec tells the shims below it, and what it keeps on file about the engines that they use."""
+
+from typing import NamedTuple
+
+from aicrun.containers.engine import Engine
+from aicrun.records.identity import Process
+from aicrun.records.record import Record
+from aicrun.schedulers import detect
+from aicrun.schedulers.base import Allocation, Place
+from aicrun.settings import Settings
+
+
+class Context(NamedTuple):
+    allocation: Allocation
+    settings: Settings
+    labels: dict[str, str]
+    place: Place
+    shared_scope: str = ""  # of the job, CI job or login session: where detached containers live
+    lifeline: str = ""  # the guard's pipe, as a path under /proc
+
+
+def inherited() -> tuple[Record, Context] | None:
+    """The exec above this process. Variables travel, so it counts only on its own host, job and step."""
+    record = Record.inherited()
+    context = record.read("context", Context) if record else None
+    if record and context and record.run.creator.alive() and context.place == detect.whereabouts(context.settings):
+        return record, context
+    return None
+
+
+class EngineUse(NamedTuple):
+    """Written before the first container is created."""
+
+    engine: Engine
+    guard: Process | None = None  # the client that is attached to it
+    guarded: bool = False
+    networks: bool = False  # networks or volumes may carry our label too

@@ -1,0 +1,151 @@
+"""Docker's and podman's command lines, as an adapter round the fence."""
+
+import csv
+import os
+from collections.abc import Callable, Mapping, Sequence
+
+from aicrun import options, programs
+from aicrun.containers import grammars, labels, neighbours
+from aicrun.containers.engine import CONNECTION_VARIABLES, Container, Engine
+from aicrun.containers.fence import Fence
+from aicrun.containers.prefix import Command
+from aicrun.containers.request import Request, is_steering
+from aicrun.containers.scene import Launch, Scene
+from aicrun.errors import Refusal
+from aicrun.options import Option
+
+CREATING = ("run", "create")
+
+
+def split(command: Command) -> tuple[list[Option], list[str], list[str]]:
+    """Global options, the words of the verb, and the verb's arguments."""
+    leading, rest = (grammars.PODMAN if command.name == "podman" else grammars.DOCKER).scan(command.arguments)
+    length = 2 if rest[:1] in (["container"], ["network"], ["system"]) else 1
+    return leading, rest[:length], rest[length:]
+
+
+def engine_of(command: Command, leading: Sequence[Option] = (), program: str = "") -> Engine:
+    program = program or command.program
+    path = programs.find(program, command.env.get("PATH")) or program
+    # Some distributions install podman under Docker's name.
+    kind = "podman" if "podman" in os.path.basename(program) + os.path.basename(os.path.realpath(path)) else "docker"
+    if kind == "docker" and os.path.isfile(path) and os.path.getsize(path) < 1024:
+        with open(path, "rb") as script:
+            kind = "podman" if b"/podman" in script.read() else kind
+    env = {name: command.env[name] for name in CONNECTION_VARIABLES if name in command.env}
+    argv = (*command.sudo, path, *options.words(leading))
+    return Engine(kind, argv, env, rootless=kind == "podman" and not command.as_root)
+
+
+def prepare(command: Command, scene: Scene) -> Launch:
+    leading, verb, arguments = split(command)
+    engine, head = engine_of(command, leading), [*options.words(leading), *verb]
+    name = " ".join(verb).removeprefix("container ")
+    detaches = False
+    if name == "compose":
+        from aicrun.containers import compose
+
+        return compose.prepare(command, head, arguments, engine, scene)
+    if name in CREATING:
+        arguments, detaches = _create(command, name, arguments, engine, scene)
+    elif name == "exec":
+        given, rest = grammars.EXEC.scan(arguments)
+        target = neighbours.check(engine, rest[:1], "enter", scene)
+        arguments = [*entering(command, given, target, scene), *rest]
+    elif name in neighbours.VERBS:
+        arguments = neighbours.vet(engine, name, arguments, scene)
+    elif name in ("prune", "system prune") and "--volumes" not in arguments:
+        arguments = [f"--filter=label!={labels.SCOPE}", *arguments]
+    elif name == "network create" and not scene.direct:
+        scene.before_create(engine, gpus=False, networks=True)
+        arguments = [*label_options(scene.labels_for(None, detaches=False)), *arguments]
+    return Launch(command.with_arguments([*head, *arguments]), detaches)
+
+
+def _create(command: Command, verb: str, arguments: list[str], engine: Engine, scene: Scene) -> tuple[list[str], bool]:
+    given, image_on = grammars.RUN.scan(arguments)
+    if options.has(given, "help"):
+        return arguments, False
+    if not image_on:
+        raise Refusal(f"`{command.name} {verb}` names no image.")
+    detaches = scene.direct and (verb == "create" or options.has(given, "detach"))
+    marks = dict(value.partition("=")[::2] for value in values(given, "label"))
+    given = [o for o in given if not (o.name == "label" and labels.is_reserved((o.value or "").partition("=")[0]))]
+
+    decided, added = None, []
+    if not scene.exempts(marks, f"the container from {image_on[0]}"):
+        request = Request(rootless=engine.rootless)
+        request.offered = scene.direct
+        given = _read(command, given, request)
+        decided = scene.decide(request)
+        ours = {*map(str, decided.gids), *(["keep-groups"] if engine.rootless and decided.gids else [])}
+        given = [o for o in given if not (o.name == "group-add" and o.value in ours)]
+        if request.privileged and not decided.privileged:
+            given = [o for o in given if o.name != "privileged"]
+        added = fence_options(decided, engine)
+    if name := options.last(given, "name"):
+        neighbours.free_name(engine, name, scene)
+    scene.before_create(engine, gpus=bool(decided and decided.gpus))
+    added += label_options(scene.labels_for(decided, detaches=detaches))
+    return [*added, *options.words(given), *image_on], detaches
+
+
+def _read(command: Command, given: list[Option], request: Request) -> list[Option]:
+    """Fill in the request, and return the options that are none of its business."""
+    request.privileged = options.has(given, "privileged")
+    inherited = ["*"] * options.has(given, "env-host")
+    request.variables(command.variables(values(given, "env-file"), inherited + values(given, "env")))
+    readers: dict[str, Callable[[str], bool]] = {
+        "device": request.device,
+        "volume": lambda spec: ":" in spec and request.bind(spec),
+        "mount": lambda spec: request.bind(mount_source(spec)),
+        "device-cgroup-rule": request.cgroup_rule,
+        "gpus": request.gpus,
+        "runtime": request.runtime,
+        "group-add": request.group,
+        "env": lambda entry: is_steering(entry.partition("=")[0]),
+    }
+    return [o for o in given if not (o.name in readers and readers[o.name](o.value or ""))]
+
+
+def entering(command: Command, given: list[Option], found: list[Container], scene: Scene) -> list[str]:
+    """The options of an `exec` into a container, with its masks in that container's numbers."""
+    variables = command.variables(values(given, "env-file"), values(given, "env"))
+    request = Request()
+    request.variables(variables)
+    if not request.masks or not found or labels.DEVICES not in found[0].labels:
+        return options.words(given)
+    view = found[0].labels.get(labels.VIEW)
+    request.nodes = found[0].labels[labels.DEVICES].split()
+    request.count, request.binds_dev = 0, view != "own"
+    request.rootless, request.opens_any_device = view == "host", view == "machine"
+    env = {name: value for name, value in scene.decide(request).env.items() if name not in request.toolkit}
+    kept = [o for o in given if not (o.name == "env" and (o.value or "").partition("=")[0] in env)]
+    return [*(f"--env={name}={value}" for name, value in env.items()), *options.words(kept)]
+
+
+def fence_options(decided: Fence, engine: Engine) -> list[str]:
+    found = [f"--device={device}" for device in decided.devices]
+    if engine.kind == "podman":
+        found += [f"--device=nvidia.com/gpu={uuid}" for uuid in decided.uuids]
+    elif decided.uuids:  # Docker reads the value as CSV, so the quotes belong to it
+        found.append(f'--gpus="device={",".join(decided.uuids)}"')
+    # In a user namespace the host's GIDs mean nothing, but the user's own groups can be kept.
+    groups = ["keep-groups"] if engine.rootless and decided.gids else decided.gids
+    return [*found, *(f"--group-add={g}" for g in groups), *(f"--env={k}={v}" for k, v in decided.env.items())]
+
+
+def label_options(marks: Mapping[str, str]) -> list[str]:
+    return [f"--label={name}={value}" for name, value in marks.items()]
+
+
+def values(given: Sequence[Option], name: str) -> list[str]:
+    return [option.value or "" for option in given if option.name == name]
+
+
+def mount_source(spec: str) -> str:
+    fields = dict(
+        field.partition("=")[::2] for field in next(csv.reader([spec.replace("\n", " ").replace("\r", " ")]), [])
+    )
+    fields = {key.lower(): value for key, value in fields.items()}
+    return fields.get("source") or fields.get("src", "")

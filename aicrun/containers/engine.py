@@ -1,0 +1,93 @@
+"""Asking Docker or podman about containers, through the same client and connection that the user's command uses."""
+
+import json
+import os
+import time
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from aicrun import programs, text
+from aicrun.errors import Unreachable
+
+CONNECTION_VARIABLES = (
+    *("DOCKER_HOST", "DOCKER_CONTEXT", "DOCKER_CONFIG", "DOCKER_TLS_VERIFY", "DOCKER_CERT_PATH"),
+    *("CONTAINER_HOST", "CONTAINER_CONNECTION", "CONTAINERS_STORAGE_CONF", "CONTAINERS_CONF"),
+)
+DEFAULT_SOCKET = "unix:///var/run/docker.sock"
+
+
+class Container(NamedTuple):
+    id: str
+    name: str
+    labels: dict[str, str]
+
+
+class Engine(NamedTuple):
+    kind: str  # docker or podman
+    argv: tuple[str, ...]  # any sudo, the client, and its global options
+    env: dict[str, str]
+    rootless: bool = False
+
+    @staticmethod
+    def installed() -> list["Engine"]:
+        env = {name: os.environ[name] for name in CONNECTION_VARIABLES if name in os.environ}
+        found = [(kind, path) for kind in ("docker", "podman") if (path := programs.find(kind))]
+        return [Engine(kind, (path,), env, kind == "podman" and os.getuid() != 0) for kind, path in found]
+
+    @property
+    def name(self) -> str:
+        return f"{self.kind}-{text.digest(repr((self.argv, sorted(self.env.items()))))}"
+
+    def environment(self) -> dict[str, str]:
+        env = {name: value for name, value in os.environ.items() if name not in CONNECTION_VARIABLES}
+        return env | self.env | {"PATH": programs.without_shims(os.environ.get("PATH", os.defpath))}
+
+    def call(self, *arguments: str, stdin: bytes = b"", timeout: float = 60) -> programs.Reply:
+        # The working directory may be a worktree that is about to go.
+        return programs.call([*self.argv, *arguments], env=self.environment(), stdin=stdin, timeout=timeout, cwd="/")
+
+    def answer(self, *arguments: str) -> str:
+        reply = self.call(*arguments)
+        if reply.code:
+            raise Unreachable(f"{self.kind} {arguments[0]} failed: {reply.complaint}")
+        return reply.out
+
+    def ids(self, *labels: str, kind: str = "container") -> list[str]:
+        """Of what carries all of these labels."""
+        listing = ("ps", "--all", "--no-trunc") if kind == "container" else (kind, "ls")
+        return self.answer(*listing, "--quiet", *(f"--filter=label={label}" for label in labels)).split()
+
+    def inspect(self, names: Sequence[str]) -> list[Container]:
+        """Those of them that exist."""
+        if not names:
+            return []
+        reply = self.call("container", "inspect", "--", *names)
+        if reply.code and "no such" not in reply.err.lower():
+            raise Unreachable(f"{self.kind} inspect failed: {reply.complaint}")
+        found = json.loads(reply.out or "[]") or []
+        return [Container(c["Id"], c["Name"].lstrip("/"), c["Config"].get("Labels") or {}) for c in found]
+
+    def containers(self, *labels: str) -> list[Container]:
+        return self.inspect(self.ids(*labels))
+
+    def remove(self, ids: Iterable[str], patience: float = 10) -> list[str]:
+        """Kill and remove, and return what is still there. A guard may be removing them too."""
+        deadline, left = time.monotonic() + patience, list(ids)
+        at_once = ["--time=0"] if self.kind == "podman" else []
+        while left:
+            if self.call("rm", "--force", "--volumes", *at_once, *left).code == 0:
+                return []
+            left = [container.id for container in self.inspect(left)]
+            if time.monotonic() > deadline:
+                break
+            time.sleep(0.02 * bool(left))
+        return left
+
+    def endpoint(self) -> str:
+        """Where the daemon is. Asking the client costs a process, so first see whether anything could redirect it."""
+        if self.kind == "podman":
+            return self.env.get("CONTAINER_HOST", "")
+        config = os.path.join(self.env.get("DOCKER_CONFIG") or os.path.expanduser("~/.docker"), "contexts")
+        if len(self.argv) == 1 and "DOCKER_CONTEXT" not in self.env and not os.path.exists(config):
+            return self.env.get("DOCKER_HOST") or DEFAULT_SOCKET
+        return self.call("context", "inspect", "--format={{.Endpoints.docker.Host}}").out.strip() or DEFAULT_SOCKET

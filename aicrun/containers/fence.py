@@ -1,0 +1,92 @@
+"""The fence: from what a container asks for and what its job owns, what it gets. Nothing here does I/O."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from aicrun import text
+from aicrun.containers import spellings
+from aicrun.containers.request import Request, View
+from aicrun.errors import Refusal
+from aicrun.gpus import masks
+from aicrun.gpus.model import KFD, Gpu, Machine, listing
+from aicrun.schedulers.base import Allocation
+
+
+class Holdings(NamedTuple):
+    allocation: Allocation
+    machine: Machine
+    gids: Mapping[str, int]  # by device node, and by the names of the GPU groups
+    privileged: str = "mask"  # the setting: mask, drop or refuse
+
+
+class Fence(NamedTuple):
+    gpus: tuple[Gpu, ...]
+    devices: tuple[str, ...]  # AMD: nodes to pass under their host names
+    uuids: tuple[str, ...]  # NVIDIA: for its container toolkit, which also brings the driver's libraries
+    gids: tuple[int, ...]
+    env: dict[str, str]
+    privileged: bool
+    view: View
+
+
+def decide(request: Request, holdings: Holdings) -> Fence:
+    allocation, machine = holdings.allocation, holdings.machine
+    if request.asked and not allocation.gpus:
+        raise Refusal(
+            f"{allocation.owner} has no GPUs on {allocation.node}, but the container asks for {request.asked}.",
+            *allocation.evidence,
+            "Request one: sbatch --gpus=1 ..." if allocation.scheduler in ("slurm", "spur") else "",
+        )
+    privileged = request.privileged and (holdings.privileged == "mask" or not machine.total)
+    if request.privileged and not privileged and holdings.privileged == "refuse":
+        raise Refusal(
+            "--privileged gives a container every GPU of the node, and the `privileged` setting refuses it.",
+            "Remove the flag, or add the capabilities you need with --cap-add.",
+        )
+    view = _view(request, privileged) if machine.total else "own"
+    gpus, env = spellings.translate(request.masks, _selected(request, holdings), view, allocation, machine)
+
+    devices: list[str] = []
+    uuids = masks.uuids(gpus) if machine.vendor == "nvidia" else []
+    if machine.vendor == "nvidia":  # its images say "all", which a default runtime would obey
+        env["NVIDIA_VISIBLE_DEVICES"] = ",".join(uuids) or "void"
+    elif gpus:
+        devices = [KFD, *(gpu.device for gpu in gpus), *(gpu.card for gpu in gpus if gpu.card in request.nodes)]
+    env |= {name: "none" for name in sorted(request.toolkit) if name not in env}
+
+    # One render node that is in sight but closed by its mode stops ROCr altogether.
+    in_sight = [gpu.device for gpu in machine.gpus] if devices and (view != "own" or request.binds_dev) else []
+    gids = {holdings.gids.get(name, 0) for name in (*devices, *in_sight, *request.groups)} - {0}
+    return Fence(gpus, tuple(devices), tuple(uuids), tuple(sorted(gids)), env, privileged, view)
+
+
+def _view(request: Request, privileged: bool) -> View:
+    if request.rootless:
+        return "host" if privileged or request.binds_dev else "own"
+    return "machine" if privileged or (request.binds_dev and request.opens_any_device) else "own"
+
+
+def _selected(request: Request, holdings: Holdings) -> tuple[Gpu, ...]:
+    allocation = holdings.allocation
+    owned = allocation.gpus
+    chosen: set[Gpu] = set()
+    for node in request.nodes:
+        gpu = next((gpu for gpu in owned if node in (gpu.device, gpu.card)), None)
+        if gpu is None:
+            raise Refusal(
+                f"the container asks for {node}, which {allocation.owner} does not own.",
+                f"It owns: {' '.join(gpu.device for gpu in owned)}",
+                "Pass --device /dev/dri, and aicrun puts these in its place.",
+            )
+        chosen.add(gpu)
+    for pick in request.picks:
+        chosen.update(spellings.resolve("the GPU list", pick, owned, allocation, holdings.machine))
+    if request.count is not None:
+        if request.count > len(owned):
+            has = f"{allocation.owner} has {len(owned)}: {listing(owned)}"
+            raise Refusal(f"the container asks for {text.count(request.count, 'GPU')}, but {has}.")
+        chosen.update(owned[: request.count])
+    narrowed = request.nodes or request.picks or request.count is not None
+    if narrowed and not request.everything:
+        return tuple(gpu for gpu in owned if gpu in chosen)
+    return owned if request.asked or request.offered or request.privileged else ()

@@ -1,0 +1,83 @@
+"""The options of the container clients. tests/unit/test_grammars.py holds them against each client's --help."""
+
+from aicrun.options import Grammar
+
+DOCKER = Grammar(
+    "docker",
+    valued="config c|context H|host l|log-level tlscacert tlscert tlskey",
+    flags="D|debug h|help tls tlsverify v|version",
+)
+PODMAN = Grammar(
+    "podman",
+    valued="""cdi-spec-dir cgroup-manager config conmon c|connection context db-backend events-backend hooks-dir
+        H|host identity imagestore log-level module namespace network-cmd-path network-config-dir out root runroot
+        runtime runtime-flag ssh storage-driver storage-opt tmpdir url volumepath""",
+    flags="D|debug help noout r|remote syslog transient-store v|version",
+)
+RUN = Grammar(
+    "run",
+    valued="""add-host annotation a|attach blkio-weight blkio-weight-device cap-add cap-drop cgroup-parent cgroupns
+        cidfile cpu-count cpu-percent cpu-period cpu-quota cpu-rt-period cpu-rt-runtime c|cpu-shares cpus cpuset-cpus
+        cpuset-mems detach-keys device device-cgroup-rule device-read-bps device-read-iops device-write-bps
+        device-write-iops dns dns-opt|dns-option dns-search domainname entrypoint e|env env-file expose gpus group-add
+        health-cmd health-interval health-retries health-start-interval health-start-period health-timeout h|hostname
+        io-maxbandwidth io-maxiops ip ip6 ipc isolation kernel-memory l|label label-file link link-local-ip log-driver
+        log-opt mac-address m|memory memory-reservation memory-swap memory-swappiness mount name net|network
+        net-alias|network-alias oom-score-adj pid pids-limit platform p|publish pull restart runtime security-opt
+        shm-size stop-signal stop-timeout storage-opt sysctl tmpfs ulimit u|user userns uts v|volume volume-driver
+        volumes-from w|workdir
+
+        arch authfile cert-dir cgroup-conf cgroups chrootdirs conmon-pidfile creds decryption-key env-merge gidmap
+        group-entry health-log-destination health-max-log-count health-max-log-size health-on-failure
+        health-startup-cmd health-startup-interval health-startup-retries health-startup-success
+        health-startup-timeout hosts-file hostuser image-volume init-ctr init-path os passwd-entry personality pidfile
+        pod pod-id-file preserve-fd preserve-fds rdt-class requires retry retry-delay sdnotify seccomp-policy secret
+        shm-size-systemd subgidname subuidname systemd timeout tz uidmap umask unsetenv variant""",
+    flags="""d|detach disable-content-trust help init i|interactive no-healthcheck oom-kill-disable privileged
+        P|publish-all q|quiet read-only rm sig-proxy t|tty use-api-socket
+
+        env-host http-proxy no-hostname no-hosts passwd read-only-tmpfs replace rmi rootfs tls-verify unsetenv-all""",
+)
+EXEC = Grammar(
+    "exec",
+    valued="cidfile detach-keys e|env env-file preserve-fd preserve-fds u|user w|workdir",
+    flags="d|detach help i|interactive l|latest privileged t|tty",
+)
+# stop, kill, rm and the like. Only the values matter: they must not be taken for containers.
+LIFECYCLE = Grammar(
+    "stop",
+    valued="cidfile detach-keys filter s|signal timeout|t|time",
+    flags="a|all attach depend f|force help i|ignore interactive l|latest link running sig-proxy v|volumes",
+)
+COMPOSE = Grammar(
+    "compose",
+    valued="ansi env-file f|file parallel profile progress workdir|project-directory p|project-name",
+    flags="all-resources compatibility dry-run h|help no-ansi verbose v|version",
+)
+COMPOSE_UP = Grammar(
+    "compose up",
+    valued="attach exit-code-from no-attach pull scale t|timeout wait-timeout",
+    flags="""abort-on-container-exit abort-on-container-failure always-recreate-deps attach-dependencies build
+        d|detach dry-run force-recreate h|help menu no-build no-color no-deps no-log-prefix no-recreate no-start no-up
+        prune quiet quiet-build quiet-pull remove-orphans V|renew-anon-volumes timestamps wait w|watch y|yes""",
+)
+COMPOSE_RUN = Grammar(
+    "compose run",
+    valued="""cap-add cap-drop entrypoint e|env env-from-file index l|label name p|publish pull u|user v|volume
+        w|workdir""",
+    flags="""build d|detach dry-run h|help i|interactive no-deps no-TTY|T|no-tty privileged q|quiet quiet-build
+        quiet-pull remove-orphans rm P|service-ports t|tty use-aliases""",
+)
+APPTAINER = Grammar(
+    "apptainer", valued="c|config", flags="build-config d|debug h|help nocolor q|quiet s|silent v|verbose version"
+)
+APPTAINER_EXEC = Grammar(
+    "apptainer exec",
+    valued="""add-caps app apply-cgroups authfile B|bind blkio-weight blkio-weight-device cdi-dirs cpu-shares cpus
+        cpuset-cpus cpuset-mems pwd|cwd device dns docker-host drop-caps env env-file fusemount H|home hostname memory
+        memory-reservation memory-swap mount netns-path network network-args no-mount o|overlay pem-path pid-file
+        pids-limit S|scratch security s|shell W|workdir""",
+    flags="""allow-setuid boot e|cleanenv compat c|contain C|containall disable-cache docker-login f|fakeroot h|help
+        i|ipc keep-privs n|net no-eval no-home no-https no-init no-pid no-privs no-umask nv nvccli oci oom-kill-disable
+        passphrase p|pid rocm sharens unsquash u|userns uts w|writable writable-tmpfs""",
+)

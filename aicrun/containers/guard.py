@@ -1,0 +1,93 @@
+"""Starting the guard, the one watcher that outlives a job: it belongs to the Docker daemon.
+
+Its input is a pipe whose other end only exec holds, so the kernel tells it when exec is gone.
+"""
+
+import os
+import select
+import subprocess
+from collections.abc import Mapping
+from pathlib import Path
+
+from aicrun.containers import labels
+from aicrun.containers.engine import Engine
+from aicrun.errors import AicrunError
+from aicrun.records.identity import Process
+
+IMAGE = "localhost/aicrun-guard:1"  # empty: the host's /usr supplies the programs
+START_TIMEOUT = 60
+_EMPTY_TAR = bytes(10240)
+
+
+def start(engine: Engine, owner: Mapping[str, str], lifeline: int) -> Process | None:
+    """Returns the attached client once the guard is ready; raises if this site does not allow one."""
+    endpoint = engine.endpoint()
+    if not endpoint.startswith("unix://"):
+        raise AicrunError(f"the engine is at {endpoint}, not at a local socket.")
+    python = os.path.realpath("/usr/bin/python3")
+    if not python.startswith("/usr/") or not os.path.exists(python):
+        raise AicrunError("this host has no Python under /usr.")
+    token = owner[labels.EXEC]
+    marks = {key: value for key, value in owner.items() if key != labels.EXEC} | {labels.GUARD: token}
+    arguments = [
+        *("run", "--interactive", "--sig-proxy=false", f"--name={name(token)}", "--log-driver=none"),
+        f"--mount=type=bind,source={endpoint.removeprefix('unix://')},target=/engine.sock",
+        *(f"--label={key}={value}" for key, value in marks.items()),
+        *bare_container(),
+        *(python, "-I", "-S", "-c", Path(__file__).with_name("guard_program.py").read_text(), f"{labels.EXEC}={token}"),
+    ]
+    try:
+        return _attach(engine, arguments, lifeline)
+    except AicrunError:
+        if not make_image(engine):
+            raise
+        return _attach(engine, arguments, lifeline)
+
+
+def name(token: str) -> str:
+    return f"aicrun-guard-{token}"
+
+
+def bare_container() -> list[str]:
+    """Options and image for a container that can run the host's programs, and no more."""
+    folders = [folder for folder in ("/usr", "/lib", "/lib64") if os.path.isdir(folder)]
+    return [
+        *("--rm", "--pull=never", "--network=none", "--cap-drop=ALL", "--read-only", "--userns=host"),
+        *("--security-opt=no-new-privileges", "--security-opt=label=disable"),
+        *(f"--mount=type=bind,source={os.path.realpath(folder)},target={folder},readonly" for folder in folders),
+        IMAGE,
+    ]
+
+
+def make_image(engine: Engine) -> bool:
+    """Whether the image is there now."""
+    present = engine.call("image", "inspect", IMAGE).code == 0
+    return present or engine.call("import", "-", IMAGE, stdin=_EMPTY_TAR).code == 0
+
+
+def _attach(engine: Engine, arguments: list[str], lifeline: int) -> Process | None:
+    reader, writer = os.pipe()
+    with open(reader, "rb", buffering=0) as output:
+        try:
+            client = subprocess.Popen(
+                [*engine.argv, *arguments],
+                stdin=lifeline,
+                stdout=writer,
+                stderr=writer,
+                env=engine.environment(),
+                cwd="/",
+                start_new_session=True,  # signals to the command's group must miss it
+            )
+        finally:
+            os.close(writer)
+        said = b""
+        while not said.endswith(b"ready\n"):
+            if not select.select([output], [], [], START_TIMEOUT)[0] or not (more := output.read(4096)):
+                client.kill()
+                client.wait()
+                complaint = [
+                    line for line in said.decode(errors="replace").splitlines() if line and "--help" not in line
+                ]
+                raise AicrunError(complaint[-1] if complaint else "it did not start.")
+            said += more
+    return Process.of(client.pid)

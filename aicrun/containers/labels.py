@@ -1,0 +1,60 @@
+"""A container is its labels: they say whose it is, and how to tell that its owner has gone."""
+
+import os
+from collections.abc import Mapping
+
+from aicrun import text
+from aicrun.errors import AicrunError
+from aicrun.probe import user_name
+from aicrun.records.identity import Job, Process, any_alive
+from aicrun.schedulers import detect
+from aicrun.settings import Settings
+
+EXEC = "aicrun.exec"  # the token of the exec that answers for it
+GUARD = "aicrun.guard"  # on a guard, in place of EXEC
+RUN = "aicrun.run"
+UID, USER = "aicrun.uid", "aicrun.user"
+SCHEDULER, CLUSTER, JOB, SUBMITTED = "aicrun.scheduler", "aicrun.cluster", "aicrun.job", "aicrun.submitted"
+PROCESSES = "aicrun.processes"
+SCOPE = "aicrun.scope"  # containers of one scope may stop and replace each other
+DEVICES, VIEW = "aicrun.devices", "aicrun.view"
+EXEMPT = "aicrun.gpus"  # set to "all" by the user
+
+
+def of_job(job: Job | None) -> dict[str, str]:
+    found = {UID: str(os.getuid()), USER: user_name()}
+    if job:
+        found |= {SCHEDULER: job.scheduler, CLUSTER: job.cluster, JOB: job.id, SUBMITTED: job.submitted}
+        found[SCOPE] = scope_of(job)
+    return found
+
+
+def scope_of(job: Job) -> str:
+    return f"job{job.id}-{text.digest(f'{job.cluster} {job.user} {job.submitted}')[:4]}"
+
+
+def is_reserved(name: str) -> bool:
+    return name.startswith("aicrun.") and name != EXEMPT
+
+
+def job_of(labels: Mapping[str, str]) -> Job | None:
+    if not text.is_number(labels.get(JOB, "")):
+        return None
+    scheduler, cluster, user, submitted = (labels.get(name, "") for name in (SCHEDULER, CLUSTER, USER, SUBMITTED))
+    return Job(scheduler, cluster, labels[JOB], user, submitted=submitted)
+
+
+def abandoned(labels: Mapping[str, str], settings: Settings) -> bool:
+    """Only on proof: its exec is dead, or its job has ended."""
+    alive = any_alive(filter(None, map(Process.parse, labels.get(PROCESSES, "").split())))
+    if alive is not None:
+        return not alive
+    try:
+        return bool((job := job_of(labels)) and detect.of_job(job, settings).ended(job))
+    except AicrunError:
+        return False
+
+
+def owner(labels: Mapping[str, str]) -> str:
+    what = f"job {labels[JOB]}" if JOB in labels else f"run {labels.get(RUN, 'unknown')}"
+    return f"{what} of {labels.get(USER, 'an unknown user')}"

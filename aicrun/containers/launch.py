@@ -1,0 +1,38 @@
+"""Handing a command line to the adapter for its program."""
+
+from collections.abc import Sequence
+
+from aicrun.containers import apptainer, docker, grammars, neighbours, prefix, shims
+from aicrun.containers.scene import Launch, Scene
+
+
+def prepare(argv: Sequence[str], scene: Scene) -> Launch | None:
+    """The fenced command, with its guard ready. None if this is no container command."""
+    command = prefix.split(argv, shims.CONTAINER_PROGRAMS)
+    if command is None:
+        return None
+    if command.name in ("apptainer", "singularity"):
+        return apptainer.prepare(command, scene)
+    if command.name == "docker-compose":
+        from aicrun.containers import compose
+
+        return compose.prepare(command, [], command.arguments, docker.engine_of(command, program="docker"), scene)
+    try:
+        return docker.prepare(command, scene)
+    except neighbours.NothingToDo:
+        return Launch(["true"])
+
+
+def needs_gpus(argv: Sequence[str]) -> bool:
+    """`docker exec` or `compose down` must not queue for the GPUs that their own container holds."""
+    command = prefix.split(argv, ("docker", "podman", "docker-compose"))
+    if command is None:
+        return True
+    _, verb, arguments = (
+        docker.split(command) if command.name != "docker-compose" else ([], ["compose"], command.arguments)
+    )
+    if verb == ["compose"]:
+        from aicrun.containers import compose
+
+        return any(word in compose.CREATING for word in grammars.COMPOSE.scan(arguments)[1][:1])
+    return verb in (["run"], ["create"], ["container", "run"], ["container", "create"])

@@ -1,0 +1,105 @@
+"""Ending containers, always by label and then by id."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterator
+
+from aicrun import messages
+from aicrun.containers import guard, labels
+from aicrun.containers.context import EngineUse
+from aicrun.containers.engine import Container, Engine
+from aicrun.errors import AicrunError
+from aicrun.settings import Settings
+
+
+class Ending:
+    """The containers of one exec on one engine. They get their grace while the exec's processes get theirs."""
+
+    def __init__(self, use: EngineUse, token: str, grace: float) -> None:
+        self.use, self.token, self.grace = use, token, grace
+        self.label = f"{labels.EXEC}={token}"
+        self.seen: list[str] | None = None
+        self._stopping = threading.Thread(target=self._stop)
+        self._stopping.start()
+
+    def _stop(self) -> None:
+        with contextlib.suppress(AicrunError, OSError):
+            self.seen = self.use.engine.ids(self.label)
+            if self.seen and self.grace >= 1:
+                self.use.engine.call("stop", "-t", str(int(self.grace)), *self.seen, timeout=self.grace + 1)
+
+    def finish(self, settled: bool) -> list[str]:
+        """Returns what is left. `settled` means that no process was there to create another meanwhile."""
+        self._stopping.join()
+        engine = self.use.engine
+        found = self.seen if settled and self.seen is not None else engine.ids(self.label)
+        while found:
+            if left := engine.remove(found):
+                return [f"container {container[:12]} could not be removed" for container in left]
+            found = engine.ids(self.label)
+        left = _remove_networks(engine, self.label) if self.use.networks else []
+        # After a kill the guard stays for a moment, to catch a create that was in flight.
+        if self.use.guarded and settled:
+            engine.remove([guard.name(self.token)])
+        return left
+
+
+def _remove_networks(engine: Engine, label: str) -> list[str]:
+    left = []
+    for kind in ("network", "volume"):
+        if (found := engine.ids(label, kind=kind)) and engine.call(kind, "rm", *found).code:
+            left += [f"{kind} {name} is still in use" for name in engine.ids(label, kind=kind)]
+    return left
+
+
+def abandoned(engine: Engine, settings: Settings) -> list[Container]:
+    """The user's own containers whose exec or job has ended. Guards see to themselves."""
+    verdicts: dict[tuple[str | None, ...], bool] = {}
+
+    def is_abandoned(marks: dict[str, str]) -> bool:
+        owner = tuple(map(marks.get, (labels.EXEC, labels.JOB, labels.SUBMITTED)))
+        if owner not in verdicts:
+            verdicts[owner] = labels.abandoned(marks, settings)
+        return verdicts[owner]
+
+    mine = engine.containers(f"{labels.UID}={os.getuid()}")
+    return [c for c in mine if labels.GUARD not in c.labels and is_abandoned(c.labels)]
+
+
+def remove(engine: Engine, containers: list[Container]) -> list[Container]:
+    """With the networks of their execs. Returns what is left."""
+    left = engine.remove(container.id for container in containers)
+    for token in {token for container in containers if (token := container.labels.get(labels.EXEC))}:
+        _remove_networks(engine, f"{labels.EXEC}={token}")
+    return [container for container in containers if container.id in left]
+
+
+def reap(engine: Engine, settings: Settings) -> None:
+    with contextlib.suppress(AicrunError, OSError):  # an engine that is down fails the user's own command next
+        found = abandoned(engine, settings)
+        left = remove(engine, found)
+        for container in found:
+            if container not in left:
+                messages.note(f"removed container {container.name}, left by {labels.owner(container.labels)}")
+
+
+@contextlib.contextmanager
+def reaping_meanwhile(engine: Engine, settings: Settings) -> Iterator[None]:
+    reaper = threading.Thread(target=reap, args=(engine, settings))
+    reaper.start()
+    try:
+        yield
+    finally:
+        reaper.join()
+
+
+def reclaim(engine: Engine, folder: str) -> None:
+    """Give the user back the files that containers wrote as root, or as a mapped user."""
+    if engine.rootless:
+        engine.call("unshare", "chown", "-hR", "0:0", folder, timeout=600)
+    elif "," not in folder and guard.make_image(engine):
+        chown = os.path.realpath("/bin/chown")
+        mounts = [f"--mount=type=bind,source={folder},target=/tree", f"--mount=type=bind,source={chown},target=/chown"]
+        powers = ["--cap-add=CHOWN", "--cap-add=DAC_OVERRIDE", *guard.bare_container()]
+        engine.call("run", *mounts, *powers, "/chown", "-hR", f"{os.getuid()}:{os.getgid()}", "/tree", timeout=600)

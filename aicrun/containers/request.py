@@ -1,0 +1,133 @@
+"""What a container asks for, in whichever words. Adapters feed it; the fence reads it."""
+
+import csv
+import os
+import re
+from typing import Literal
+
+from aicrun import text
+from aicrun.errors import Refusal
+from aicrun.gpus.masks import MASKS
+from aicrun.gpus.model import KFD
+
+# Which GPUs the container will reach: its own, those this process reaches, or the whole machine's.
+View = Literal["own", "host", "machine"]
+TOOLKIT_VARIABLES = ("AMD_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES")
+GPU_GROUPS = ("video", "render")
+_GPU_NODE = re.compile(r"/dev/(dri/(renderD|card)|nvidia)[0-9]+")
+_DRM_MAJOR, _NVIDIA_MAJOR = "226", "195"
+
+
+class Request:
+    """Each method that returns True has taken its argument over: the fence's answer replaces it."""
+
+    def __init__(self, *, rootless: bool = False) -> None:
+        self.rootless = rootless  # no device cgroup of its own: whatever is in /dev opens
+        self.asked = ""  # the first thing that asked for a GPU
+        self.offered = False  # it gets the GPUs if there are any, without having asked
+        self.everything = False
+        self.nodes: list[str] = []
+        self.picks: list[str] = []  # lists of indices or UUIDs
+        self.count: int | None = None
+        self.privileged = False
+        self.binds_dev = False
+        self.opens_any_device = False
+        self.masks: dict[str, str] = {}
+        self.toolkit: set[str] = set()
+        self.groups: list[str] = []
+
+    def device(self, spec: str) -> bool:
+        """A host path, perhaps with `:target:permissions`, or a CDI name."""
+        if cdi := re.fullmatch(r"(?:amd|nvidia)\.com/gpu=(.+)", spec):
+            self._pick(spec, cdi[1])
+            return True
+        path = _host_path(spec)
+        if path in ("/dev", "/"):
+            raise Refusal(f"--device {spec} would hand over every GPU of the node.", "Name the devices you need.")
+        return self._node(path)
+
+    def bind(self, source: str) -> bool:
+        path = _host_path(source)
+        if path == "/dev":  # it stays, for the sake of the other devices
+            self.binds_dev = self.offered = True
+        return self._node(path)
+
+    def cgroup_rule(self, rule: str) -> bool:
+        match = re.fullmatch(r"\s*([ac]) +([0-9]+|\*):([0-9]+|\*) .*", rule)
+        if not match:
+            return False
+        kind, major, minor = match.groups()
+        if kind == "a" or major == "*":
+            self.opens_any_device = True
+            return False
+        if major == _DRM_MAJOR and minor != "*":
+            return self._node(f"/dev/dri/{'card' if len(minor) < 3 else 'renderD'}{minor}")
+        if major == _NVIDIA_MAJOR and minor != "*":
+            return minor not in ("254", "255") and self._node(f"/dev/nvidia{minor}")
+        return major in (_DRM_MAJOR, _NVIDIA_MAJOR) and self._node("/dev/dri")
+
+    def gpus(self, value: str) -> bool:
+        """Docker's --gpus, which is a line of CSV: `all`, `2`, `"device=0,1"`, `count=2,capabilities=compute`."""
+        fields = next(csv.reader([value.replace("\n", " ").replace("\r", " ")]), [])
+        devices = [field.removeprefix("device=") for field in fields if field.startswith("device=")]
+        counts = [field.removeprefix("count=") for field in fields if field.startswith("count=") or "=" not in field]
+        if devices:  # a shell has often eaten the quotes round the list
+            self._pick("--gpus", ",".join(devices + counts))
+        else:
+            self.number("--gpus", counts[0] if counts else "1")
+        return True
+
+    def number(self, asker: str, count: str) -> None:
+        if count in ("all", "-1"):
+            self._pick(asker, "all")
+        elif text.is_number(count):
+            self.count = int(count)
+            self.asked = self.asked or (f"{asker} {count}" if self.count else "")
+        else:
+            raise Refusal(f"cannot read {asker} {count!r}: expected all, a count, or device=LIST.")
+
+    def runtime(self, name: str) -> bool:
+        self.offered |= name in ("amd", "nvidia")
+        return name == "amd"
+
+    def group(self, name: str) -> bool:
+        if name in GPU_GROUPS:
+            self.groups.append(name)
+        return name in GPU_GROUPS
+
+    def variables(self, values: dict[str, str]) -> None:
+        """The container's final variables, of which only `is_steering` ones matter."""
+        self.masks |= {name: values[name] for name in MASKS if name in values}
+        for name in TOOLKIT_VARIABLES:
+            if name in values:
+                self.toolkit.add(name)
+                if values[name].strip().lower() not in ("", "none", "void"):
+                    self._pick(name, values[name])
+
+    def _node(self, path: str) -> bool:
+        if _GPU_NODE.fullmatch(path):
+            self.nodes.append(path)
+        elif path in ("/dev/dri", "/dev/dri/by-path"):
+            self.everything = True
+        elif path != KFD:
+            return False
+        self.asked = self.asked or path
+        return True
+
+    def _pick(self, asker: str, choice: str) -> None:
+        self.asked = self.asked or asker
+        if choice.strip().lower() == "all":
+            self.everything = True
+        else:
+            self.picks.append(choice)
+
+
+def is_steering(variable: str) -> bool:
+    return variable in MASKS or variable in TOOLKIT_VARIABLES
+
+
+def _host_path(spec: str) -> str:
+    """Links are followed, and the colons in a by-path name are not separators."""
+    by_path = re.match(r"/dev/dri/by-path/pci-[0-9a-f:.]+-[a-z]+", spec)
+    source = by_path[0] if by_path else spec.partition(":")[0]
+    return os.path.realpath(source) if source.startswith(("/", ".")) and "\0" not in source else source

@@ -1,0 +1,127 @@
+"""The exec on whose behalf a container command runs: what it owns, and what must happen before a create."""
+
+import contextlib
+import fcntl
+import grp
+import os
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from aicrun import messages
+from aicrun.containers import fence, guard, labels, removal
+from aicrun.containers.context import Context, EngineUse
+from aicrun.containers.engine import Engine
+from aicrun.containers.request import GPU_GROUPS, Request
+from aicrun.errors import AicrunError, Refusal
+from aicrun.gpus.model import KFD, Machine
+from aicrun.records.record import Record
+
+
+class Launch(NamedTuple):
+    argv: list[str]
+    detaches: bool = False  # its containers are meant to outlive it
+
+
+class Scene:
+    """`direct` is for a command that exec itself wraps. With no record, this is a dry run: nothing is changed."""
+
+    def __init__(self, context: Context, machine: Machine, record: Record | None, *, direct: bool) -> None:
+        self.context, self.machine, self.record, self.direct = context, machine, record, direct
+        self.holdings = fence.Holdings(context.allocation, machine, _gids(machine), context.settings.privileged)
+
+    def decide(self, request: Request, *, quiet: bool = False) -> fence.Fence:
+        decided = fence.decide(request, self.holdings)
+        if decided.view != "own" and not quiet:
+            self.once(
+                "advisory",
+                "this container can open other jobs' GPUs (--privileged, or /dev with no device cgroup).",
+                "It is confined by mask only, which is advisory. The `privileged` setting can drop or refuse the flag.",
+            )
+        return decided
+
+    def labels_for(self, decided: fence.Fence | None, *, detaches: bool) -> dict[str, str]:
+        found = dict(self.context.labels)
+        if detaches and self.context.shared_scope:
+            found[labels.SCOPE] = self.context.shared_scope
+        if decided:
+            found |= {labels.DEVICES: " ".join(gpu.device for gpu in decided.gpus), labels.VIEW: decided.view}
+        return found
+
+    def exempts(self, given: Mapping[str, str], what: str) -> bool:
+        if exempt := given.get(labels.EXEMPT) == "all":
+            said = f"{what} has the label {labels.EXEMPT}=all, so it is not fenced."
+            messages.note(said)
+            if self.record:
+                self.record.log_event(exempt=what)
+        return exempt
+
+    def is_foreign(self, marks: Mapping[str, str]) -> bool:
+        ours = (self.context.labels.get(labels.SCOPE), self.context.shared_scope)
+        return labels.SCOPE in marks and marks[labels.SCOPE] not in ours
+
+    def once(self, topic: str, *lines: str) -> None:
+        with contextlib.suppress(OSError):
+            if self.record is None or self.record.write(f"said/{topic}", {}, replace=False):
+                messages.warn(*lines)
+
+    def before_create(self, engine: Engine, *, gpus: bool, networks: bool = False) -> None:
+        """Put the engine on file and have its guard ready."""
+        if self.record is None:
+            return
+        if gpus:
+            self._must_be_local(engine)
+        lifeline, turn = self._open_lifeline(), self._open_lifeline()
+        try:
+            fcntl.flock(turn, fcntl.LOCK_EX)  # `make -j` brings many shims at once; a pipe can be locked, NFS not
+            name = f"engines/{engine.name}"
+            known = self.record.read(name, EngineUse)
+            use = (known or EngineUse(engine))._replace(networks=networks or bool(known and known.networks))
+            if use != known:
+                self.record.write(name, use)
+            if known is None or (known.guard and not known.guard.alive()):
+                self.record.write(name, self._guarded(use, lifeline))
+        finally:
+            os.close(lifeline)
+            os.close(turn)
+
+    def _open_lifeline(self) -> int:
+        try:
+            return os.open(self.context.lifeline, os.O_RDONLY)
+        except OSError:
+            raise Refusal("the exec that this command belongs to has ended.") from None
+
+    def _guarded(self, use: EngineUse, lifeline: int) -> EngineUse:
+        engine, settings = use.engine, self.context.settings
+        with removal.reaping_meanwhile(engine, settings):
+            if engine.kind == "docker" and settings.guard:
+                try:
+                    return use._replace(guard=guard.start(engine, self.context.labels, lifeline), guarded=True)
+                except AicrunError as error:
+                    self.once(
+                        "unguarded",
+                        f"running without a guard container: {error}",
+                        "If the job is killed outright, its containers stay until the next exec or `aicrun cleanup`.",
+                        "Set guard = false to silence this.",
+                    )
+        return use._replace(guard=None)
+
+    def _must_be_local(self, engine: Engine) -> None:
+        """Device names mean other GPUs on another machine. A pod's sidecar shares its node."""
+        scheme, _, rest = (endpoint := engine.endpoint()).partition("://")
+        host = re.sub(r".*@|:[0-9]*(/.*)?$", "", rest)
+        local = host in ("localhost", "[::1]", os.uname().nodename) or host.startswith("127.")
+        if scheme in ("ssh", "tcp") and not local and self.context.allocation.scheduler != "pod":
+            raise Refusal(f"the engine is at {endpoint}, but the GPUs that we own are on this host.")
+
+
+def _gids(machine: Machine) -> dict[str, int]:
+    found = {}
+    for path in (KFD, *(node for gpu in machine.gpus for node in (gpu.device, gpu.card) if node)):
+        with contextlib.suppress(OSError):
+            found[path] = os.stat(path).st_gid
+    for name in GPU_GROUPS:
+        with contextlib.suppress(KeyError):
+            found[name] = grp.getgrnam(name).gr_gid
+    # A node that is hidden from this process is still there for the daemon, most likely in /dev/kfd's group.
+    return {gpu.device: found.get(KFD, 0) for gpu in machine.gpus} | found

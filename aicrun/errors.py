@@ -1,0 +1,43 @@
+"""The errors that a user may see, and the exit codes that aicrun adds to the command's own."""
+
+INFRASTRUCTURE = 75
+TIME_LIMIT = 124
+REFUSED = 125
+NOT_EXECUTABLE = 126
+NOT_FOUND = 127
+
+
+class AicrunError(Exception):
+    """Says what happened; each further argument is a line of evidence or advice."""
+
+    exit_code = REFUSED
+
+    def __str__(self) -> str:
+        return "\n".join(line for line in self.args if line)
+
+
+class UsageError(AicrunError):
+    """A flag, setting or file of the user's is wrong."""
+
+
+class Refusal(AicrunError):
+    """Going on could touch a GPU, job or container that is not provably ours."""
+
+
+class Unreachable(AicrunError):
+    """A scheduler, engine or host gave no answer. What it knows is unknown, not absent."""
+
+    exit_code = INFRASTRUCTURE
+
+
+class BadRecord(AicrunError):
+    """A control file is torn, malformed, or from a newer aicrun."""
+
+
+def describe(error: BaseException) -> str:
+    """Any exception in words for a user."""
+    if isinstance(error, AicrunError):
+        return str(error)
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    return f"internal error: {type(error).__name__}: {error}\nRun again with --debug for a traceback."

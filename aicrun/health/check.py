@@ -1,0 +1,110 @@
+"""Are the job's own GPUs fit to use: before the command starts, and again when it has ended."""
+
+import time
+from collections.abc import Sequence
+
+from aicrun import messages, text
+from aicrun.containers.context import Context
+from aicrun.health import readings
+from aicrun.health.readings import Reading
+from aicrun.records.verdict import Finding
+from aicrun.schedulers.base import Pause
+
+BUSY = "gpu-busy"
+_TELL_ADMINS = "Tell the node's administrators: `aicrun nodes --report NODE` prints a ticket."
+
+
+def before(context: Context, vendor: str, pause: Pause) -> tuple[list[Reading], list[Finding]]:
+    """A busy GPU gets its chance: our own leftovers are removed, and it may drain for `gpu_wait` seconds."""
+    deadline = None
+    while True:
+        now = readings.read(context.allocation.gpus, vendor)
+        faults = [finding for reading in now for finding in broken(reading)]
+        taken = [finding for reading in now if (finding := busy(reading, context))]
+        if faults or not taken or (deadline and time.monotonic() >= deadline):
+            return now, faults + taken
+        if deadline is None:
+            from aicrun.containers import removal
+            from aicrun.containers.engine import Engine
+
+            for engine in Engine.installed():
+                removal.reap(engine, context.settings)
+            deadline = time.monotonic() + context.settings.gpu_wait
+            if context.settings.gpu_wait:
+                messages.note(f"{taken[0].summary} Waiting up to {text.duration(context.settings.gpu_wait)} for it.")
+        else:
+            pause(0.5)
+
+
+def broken(reading: Reading) -> list[Finding]:
+    device = reading.gpu.device
+    faults = [
+        (reading.open_error, "gpu-lost", "cannot be opened", f"open(): {reading.open_error}"),
+        (
+            reading.uncorrectable,
+            "ecc",
+            "has uncorrectable ECC errors",
+            f"uncorrectable errors: {reading.uncorrectable}",
+        ),
+        (reading.bad_pages, "bad-pages", "has bad memory that is not retired", f"bad pages: {reading.bad_pages}"),
+        (reading.compute_mode == "prohibited", "compute-mode", "accepts no work", "compute mode: prohibited"),
+    ]
+    return [
+        Finding(cause, "node", f"{device} {what}.", evidence, _TELL_ADMINS, device, hard=True)
+        for present, cause, what, evidence in faults
+        if present
+    ]
+
+
+def busy(reading: Reading, context: Context) -> Finding | None:
+    usage = reading.processes or {}
+    # The card's figure also counts sibling partitions, which are other jobs' to fill.
+    whole = None if reading.gpu.partitioned else reading.used_mib
+    used = max(whole or 0, sum(usage.values()))
+    exclusive = reading.compute_mode == "exclusive"
+    if context.allocation.shared or (used <= context.settings.busy_mib and not (exclusive and usage)):
+        return None
+    from aicrun.health import holders
+
+    known = {pid: holders.identify(pid, context) for pid in usage}
+    others = [f"{holder.description}: {_size(usage[pid])}" for pid, holder in known.items() if not holder.ours]
+    used -= sum(usage[pid] for pid, holder in known.items() if holder.ours)
+    if used <= context.settings.busy_mib and not (exclusive and others):
+        return None
+    of = f" of its {_size(reading.total_mib)}" if reading.total_mib and whole is not None else ""
+    mode = " It is in exclusive compute mode, so it takes one process only." if exclusive else ""
+    return Finding(
+        BUSY,
+        "neighbour",
+        f"{reading.gpu.device} is busy: something else holds {_size(used)}{of}.{mode}",
+        "held by " + ("; ".join(others) or "no process that the driver lists"),
+        "Ask its owner to stop it, or run on another node.",
+        reading.gpu.device,
+    )
+
+
+def after(earlier: Sequence[Reading], vendor: str) -> list[Finding]:
+    """What broke while the command ran."""
+    found = []
+    for old, new in zip(earlier, readings.read([reading.gpu for reading in earlier], vendor), strict=True):
+        if None not in (old.uncorrectable, new.uncorrectable) and (new.uncorrectable or 0) > (old.uncorrectable or 0):
+            rise = f"uncorrectable errors rose from {old.uncorrectable} to {new.uncorrectable}"
+            summary = f"{new.gpu.device} had uncorrectable ECC errors during the run."
+            found.append(Finding("ecc", "node", summary, rise, _TELL_ADMINS, new.gpu.device, hard=True))
+        known = {"ecc", *(finding.cause for finding in broken(old))}
+        found += [finding for finding in broken(new) if finding.cause not in known]
+    return found
+
+
+def hints(earlier: Sequence[Reading]) -> list[Finding]:
+    """What is no fault, but explains a "busy or unavailable" on a GPU that looks idle."""
+    advice = "Start one process per GPU, use MPS, or ask the administrators for the default mode."
+    return [
+        Finding("exclusive-mode", "code", f"{r.gpu.device} takes one process only.", "compute mode: exclusive", advice)
+        for r in earlier
+        if r.compute_mode == "exclusive"
+    ][:1]
+
+
+def _size(mib: int) -> str:
+    return f"{mib / 1024:.0f} GiB" if mib >= 10240 else f"{mib} MiB"

@@ -1,0 +1,81 @@
+"""Known messages in a failed command's output. They hint; they never change the exit code."""
+
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from aicrun import messages
+from aicrun.errors import UsageError
+from aicrun.records import files
+from aicrun.records.verdict import Finding
+from aicrun.settings import Settings, read_toml
+
+HEAD_BYTES, TAIL_BYTES = 1 << 20, 4 << 20  # a fault shows at start-up or near the end
+LINE_BYTES = 2000
+MOST = 3
+_BLAMES = ("node", "neighbour", "code", "unknown")
+
+
+class Signature(NamedTuple):
+    cause: str
+    blame: str
+    pattern: str
+    summary: str
+    advice: str = ""
+
+
+def load(path: Path) -> list[Signature]:
+    table = read_toml(path)
+    found = []
+    if set(table) - {"signature"} or not isinstance(table.get("signature", []), list):
+        raise UsageError(f"{path}: expected only [[signature]] tables.")
+    for number, entry in enumerate(table.get("signature", []), 1):
+        try:
+            signature = files.decode(Signature, entry)
+            re.compile(signature.pattern)
+            if signature.blame not in _BLAMES:
+                raise ValueError(f"blame must be one of {', '.join(_BLAMES)}")
+        except (ValueError, re.error) as error:
+            raise UsageError(f"{path}: signature {number}: {error}.") from None
+        found.append(signature)
+    return found
+
+
+def signatures(settings: Settings) -> list[Signature]:
+    """The site's come first, so they win."""
+    built_in = load(Path(__file__).with_name("signatures.toml"))
+    try:
+        return (load(settings.path("signatures")) if settings.signatures else []) + built_in
+    except UsageError as error:
+        messages.warn(str(error))
+        return built_in
+
+
+def scan(blocks: Iterable[str], known: list[Signature]) -> list[Finding]:
+    """In the table's order, one finding per cause and per line."""
+    evidence: dict[Signature, str] = {}
+    for block in blocks:
+        for signature in known:
+            if signature not in evidence and (match := re.search(signature.pattern, block)):
+                start = max(block.rfind("\n", 0, match.start()) + 1, match.start() - 150)
+                evidence[signature] = block[start : start + 400].partition("\n")[0].strip()
+    found: list[Finding] = []
+    for signature in known:
+        line = evidence.get(signature)
+        if line is not None and not any(f.cause == signature.cause or f.evidence == f"log: {line}" for f in found):
+            found.append(Finding(signature.cause, signature.blame, signature.summary, f"log: {line}", signature.advice))
+    return found[:MOST]
+
+
+def excerpts(path: str, start: int) -> Iterator[str]:
+    """The beginning and the end of what was written from `start` on, with long lines broken up."""
+    with open(path, "rb") as file:
+        end = file.seek(0, 2)
+        start = start if start <= end else 0
+        whole = end - start <= HEAD_BYTES + TAIL_BYTES
+        for at, size in [(start, end - start)] if whole else [(start, HEAD_BYTES), (end - TAIL_BYTES, TAIL_BYTES)]:
+            file.seek(at)
+            lines = file.read(size).splitlines()
+            pieces = (line[i : i + LINE_BYTES] for line in lines for i in range(0, len(line), LINE_BYTES))
+            yield b"\n".join(pieces).decode(errors="replace")

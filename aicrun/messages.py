@@ -1,0 +1,49 @@
+"""aicrun's own words. They go to stderr unless the process has a better place for them."""
+
+import contextlib
+import re
+import sys
+from collections.abc import Callable
+
+Sink = Callable[[str, str], None]  # level, text
+
+
+def printable(text: str) -> str:
+    """Job names and log lines are quoted in messages, and must not drive the terminal."""
+    return re.sub("[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", text).encode(errors="replace").decode()
+
+
+def to_stderr(level: str, text: str) -> None:
+    label = "warning: " if level == "warning" else ""
+    write_line(f"aicrun: {label}" + printable(text).replace("\n", "\n  "))
+
+
+def write_line(line: str) -> None:
+    # A closed terminal or pipe must not stop a teardown.
+    with contextlib.suppress(OSError, ValueError, AttributeError):
+        sys.stderr.write(line + "\n")
+        sys.stderr.flush()
+
+
+_sink: Sink = to_stderr
+
+
+def redirect(sink: Sink) -> None:
+    global _sink
+    _sink = sink
+
+
+def say(level: str, *lines: str) -> None:
+    _sink(level, "\n".join(line for line in lines if line))
+
+
+def note(*lines: str) -> None:
+    say("note", *lines)
+
+
+def warn(*lines: str) -> None:
+    say("warning", *lines)
+
+
+def error(*lines: str) -> None:
+    say("error", *lines)

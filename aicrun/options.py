@@ -1,0 +1,115 @@
+"""Reading another program's command line far enough to find where its options end."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from aicrun.errors import Refusal
+
+
+class Option(NamedTuple):
+    name: str  # the long name, without dashes
+    value: str | None
+    words: tuple[str, ...]  # as typed; in a bundle such as -it the first option holds the word
+
+    @property
+    def enabled(self) -> bool:
+        return (self.value or "true").lower() not in ("false", "f", "0")
+
+
+class Grammar:
+    """Tables are space-separated names; `e|env` gives spellings, of which the last is the name.
+
+    `optional` options take a value only when it is attached. `getopt` allows the abbreviations of
+    getopt_long, and takes an unknown option before another option for a plugin's flag.
+    """
+
+    def __init__(self, program: str, *, valued: str, flags: str, optional: str = "", getopt: bool = False):
+        self.program, self.getopt = program, getopt
+        self.spellings = {
+            spelling: (entry.rpartition("|")[2], kind)
+            for kind, table in (("valued", valued), ("flag", flags), ("optional", optional))
+            for entry in table.split()
+            for spelling in entry.split("|")
+        }
+
+    def scan(self, argv: Sequence[str]) -> tuple[list[Option], list[str]]:
+        """The leading options, and everything from the first operand on."""
+        options: list[Option] = []
+        at = 0
+        while at < len(argv) and argv[at].startswith("-") and argv[at] != "-":
+            word, following = argv[at], argv[at + 1] if at + 1 < len(argv) else None
+            if word == "--":
+                return [*options, Option("", None, (word,))], list(argv[at + 1 :])
+            found = [self._long(word, following)] if word.startswith("--") else self._short(word, following)
+            options += found
+            at += 2 if len(found[-1].words) == 2 else 1
+        return options, list(argv[at:])
+
+    def scan_mixed(self, argv: Sequence[str]) -> tuple[list[Option], list[str]]:
+        """For commands whose options may follow their operands."""
+        options: list[Option] = []
+        operands: list[str] = []
+        while argv:
+            found, rest = self.scan(argv)
+            options += found
+            if found and not found[-1].name:
+                return options, operands + rest
+            operands += rest[:1]
+            argv = rest[1:]
+        return options, operands
+
+    def _long(self, word: str, following: str | None) -> Option:
+        spelling, attached, value = word[2:].partition("=")
+        known = self.spellings.get(spelling) if len(spelling) > 1 else None
+        if known is None and self.getopt:
+            matches = {entry for name, entry in self.spellings.items() if name.startswith(spelling)}
+            known = matches.pop() if len(matches) == 1 else None
+        if attached:
+            return Option(known[0] if known else spelling or word, value, (word,))
+        if known is None:
+            if self.getopt and (following is None or following.startswith("-")):
+                return Option(spelling, None, (word,))
+            raise self._unknown(word)
+        return self._with_next(known[0], word, following) if known[1] == "valued" else Option(known[0], None, (word,))
+
+    def _short(self, word: str, following: str | None) -> list[Option]:
+        flags: list[str] = []
+        last: list[Option] = []
+        for at, letter in enumerate(word[1:], 2):
+            if letter not in self.spellings:
+                raise self._unknown(f"-{letter}")
+            (name, kind), tail = self.spellings[letter], word[at:]
+            if tail and (kind != "flag" or tail[0] == "="):
+                last = [Option(name, tail if self.getopt else tail.removeprefix("="), (f"-{letter}{tail}",))]
+            elif kind == "valued":
+                last = [self._with_next(name, f"-{letter}", following)]
+            if last:
+                break
+            flags.append(name)
+        bundle = (word[: len(flags) + 1],)
+        return [Option(name, None, () if at else bundle) for at, name in enumerate(flags)] + last
+
+    def _with_next(self, name: str, word: str, following: str | None) -> Option:
+        if following is None:
+            raise Refusal(f"{self.program}: {word} needs a value.")
+        return Option(name, following, (word, following))
+
+    def _unknown(self, word: str) -> Refusal:
+        return Refusal(
+            f"cannot tell where the options of `{self.program}` end: {word} is unknown to aicrun.",
+            "Write it in its long form with an equals sign (--name=value, or --name=true).",
+        )
+
+
+def words(options: Iterable[Option]) -> list[str]:
+    return [word for option in options for word in option.words]
+
+
+def last(options: Iterable[Option], *names: str) -> str | None:
+    """The value that wins."""
+    return next((o.value for o in reversed(list(options)) if o.name in names), None)
+
+
+def has(options: Iterable[Option], *names: str) -> bool:
+    """Whether any of these options is given, and not switched off by its last mention."""
+    return any({o.name: o.enabled for o in options if o.name in names}.values())

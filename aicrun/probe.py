@@ -1,0 +1,130 @@
+"""Every question that GPU resolution asks of the machine.
+
+The answers can be saved and replayed, so a mapping bug can be reproduced without the hardware.
+"""
+
+import errno
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar, cast
+
+from aicrun import programs, text
+from aicrun.errors import AicrunError, Unreachable
+
+T = TypeVar("T")
+MAX_FILE_BYTES = 16 << 20
+
+
+class Probe:
+    def ask(self, question: str, answer: Callable[[], T]) -> T:
+        """The one door to the outside. Answers must survive a trip through JSON."""
+        return answer()
+
+    def var(self, name: str) -> str | None:
+        return self.ask(f"var {name}", lambda: os.environ.get(name))
+
+    def read(self, path: str) -> str:
+        return self.ask(f"read {path}", lambda: _read(path))
+
+    def read_or(self, path: str, default: str = "") -> str:
+        try:
+            return self.read(path)
+        except OSError:
+            return default
+
+    def names(self, folder: str) -> list[str]:
+        try:
+            return self.ask(f"list {folder}", lambda: sorted(os.listdir(folder)))
+        except OSError:
+            return []
+
+    def exists(self, path: str) -> bool:
+        return self.ask(f"exists {path}", lambda: os.path.exists(path))
+
+    def resolve(self, path: str) -> str:
+        return self.ask(f"resolve {path}", lambda: os.path.realpath(path))
+
+    def access(self, device: str) -> str:
+        """`ok`, or the name of the error that opening the device would give."""
+        return self.ask(f"access {device}", lambda: _access(device))
+
+    def find(self, program: str) -> str | None:
+        return self.ask(f"find {program}", lambda: programs.find(program))
+
+    def call(self, argv: Sequence[str], env: Mapping[str, str] | None = None, timeout: float = 60) -> programs.Reply:
+        reply = self.ask(f"call {' '.join(argv)}", lambda: programs.call(argv, env=env, timeout=timeout))
+        return programs.Reply(*reply)
+
+    @property
+    def host(self) -> str:
+        return self.ask("host", lambda: os.uname().nodename)
+
+    @property
+    def uid(self) -> int:
+        return self.ask("uid", os.getuid)
+
+    @property
+    def user(self) -> str:
+        return self.ask("user", user_name)
+
+
+class Recorder(Probe):
+    def __init__(self) -> None:
+        self.answers: dict[str, dict[str, Any]] = {}
+
+    def ask(self, question: str, answer: Callable[[], T]) -> T:
+        try:
+            value = answer()
+        except OSError as error:
+            self.answers[question] = {"errno": error.errno}
+            raise
+        except AicrunError as error:
+            self.answers[question] = {"failure": str(error)}
+            raise
+        self.answers[question] = {"value": value}
+        return value
+
+
+class Replay(Probe):
+    def __init__(self, answers: Mapping[str, Mapping[str, Any]]) -> None:
+        self.answers = answers
+
+    def ask(self, question: str, answer: Callable[[], T]) -> T:
+        if question not in self.answers:
+            raise AicrunError(f"the snapshot does not answer `{question}`.", "Take it again with this aicrun.")
+        saved = self.answers[question]
+        if "errno" in saved:
+            raise OSError(saved["errno"], os.strerror(saved["errno"]))
+        if "failure" in saved:
+            raise Unreachable(saved["failure"])
+        return cast(T, saved["value"])
+
+
+def user_name(uid: int | None = None) -> str:
+    import pwd
+
+    uid = os.getuid() if uid is None else uid
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return str(uid)
+
+
+def _read(path: str) -> str:
+    with open(path, "rb") as file:
+        data = file.read(1 << 16)
+        if len(data) == 1 << 16:  # a large read() allocates its whole size, so ask only when there is more
+            data += file.read(MAX_FILE_BYTES)
+    if len(data) > MAX_FILE_BYTES:
+        raise OSError(errno.EFBIG, f"larger than {MAX_FILE_BYTES >> 20} MiB", path)
+    return text.decode(data)
+
+
+def _access(device: str) -> str:
+    # access() consults the device cgroup without waking the GPU; only open() says why not.
+    if not os.access(device, os.R_OK | os.W_OK):
+        try:
+            os.close(os.open(device, os.O_RDWR))
+        except OSError as error:
+            return errno.errorcode.get(error.errno or 0, "EIO")
+    return "ok"

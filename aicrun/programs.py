@@ -1,0 +1,74 @@
+"""Finding and calling other programs, and aicrun itself."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from aicrun.errors import AicrunError, Unreachable
+
+SHIM_FOLDER_PREFIX = "aicrun-shims-"
+
+
+class Reply(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+    @property
+    def complaint(self) -> str:
+        return (self.err.strip() or self.out.strip() or f"exit {self.code}, and no message")[-2000:]
+
+
+def without_shims(path: str) -> str:
+    return ":".join(d for d in path.split(":") if not os.path.basename(d).startswith(SHIM_FOLDER_PREFIX))
+
+
+def find(name: str, path: str | None = None) -> str | None:
+    """The real program of this name, never one of our shims."""
+    if "/" in name:
+        return name
+    for folder in without_shims(path or os.environ.get("PATH", os.defpath)).split(":"):
+        candidate = os.path.join(folder, name)
+        if os.access(candidate, os.X_OK) and not os.path.isdir(candidate):
+            return os.path.abspath(candidate)
+    return None
+
+
+def call(
+    argv: Sequence[str],
+    *,
+    env: Mapping[str, str] | None = None,
+    timeout: float | None = 60,
+    stdin: bytes = b"",
+    cwd: str | None = None,
+) -> Reply:
+    """Run a program to its end. It gets its own session, so Ctrl-C cannot cut a cancel short."""
+    program = find(argv[0])
+    if program is None:
+        raise AicrunError(f"{argv[0]} is not on PATH.")
+    try:
+        done = subprocess.run(
+            [program, *argv[1:]],
+            input=stdin,
+            capture_output=True,
+            env=env,
+            cwd=cwd,
+            timeout=timeout,
+            start_new_session=True,
+        )
+    except subprocess.TimeoutExpired:
+        raise Unreachable(f"{os.path.basename(argv[0])} gave no answer in {timeout:g} s.") from None
+    return Reply(done.returncode, os.fsdecode(done.stdout), os.fsdecode(done.stderr))
+
+
+def myself(*arguments: str) -> list[str]:
+    """A command line that runs this very aicrun, whatever the directory and environment are by then."""
+    root = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+    standard = os.path.dirname(os.__file__)
+    inside = {standard, f"{standard}/lib-dynload"}  # the node's Python brings its own
+    folders = dict.fromkeys(p for p in (root, *sys.path) if p[:1] == "/" and p not in inside)
+    paths = [p for p in folders if os.path.isdir(p)]
+    code = f"import sys; sys.path += {paths!r}; from aicrun.__main__ import main; main()"
+    return [sys.executable, "-I", "-S", "-c", code, *arguments]

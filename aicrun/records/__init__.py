@@ -1,0 +1,1 @@
+"""Control files, and the identities in them."""

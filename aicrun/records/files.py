@@ -1,0 +1,101 @@
+"""Small versioned JSON files that are safe on NFS: written whole, then renamed or linked into place."""
+
+import contextlib
+import json
+import os
+import types
+from pathlib import Path
+from typing import Any, TypeVar, Union, cast, get_args, get_origin
+
+from aicrun.errors import BadRecord
+
+FORMAT = 1
+MAX_BYTES = 16 << 20
+T = TypeVar("T")
+
+
+def new_token() -> str:
+    return os.urandom(8).hex()
+
+
+def encode(value: Any) -> Any:
+    """Named tuples become JSON objects, at any depth."""
+    if hasattr(value, "_asdict"):
+        value = value._asdict()
+    if isinstance(value, dict):
+        return {key: encode(item) for key, item in value.items()}
+    return [encode(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def decode(shape: type[T], data: Any) -> T:
+    """The reverse of `encode`. Unknown keys are ignored, so that later releases can add some."""
+    return cast(T, _decode(shape, data, shape.__name__))
+
+
+def _decode(shape: Any, data: Any, where: str) -> Any:
+    origin, parts = get_origin(shape), get_args(shape)
+    if origin in (types.UnionType, Union):
+        return None if data is None else _decode(parts[0], data, where)
+    if origin is tuple and isinstance(data, list):
+        return tuple(_decode(parts[0], item, where) for item in data)
+    if origin is dict and isinstance(data, dict):
+        return {key: _decode(parts[1], item, where) for key, item in data.items()}
+    if hasattr(shape, "_fields") and isinstance(data, dict):
+        if missing := [f for f in shape._fields if f not in data and f not in shape._field_defaults]:
+            raise ValueError(f"{where} lacks {missing[0]}")
+        return shape(**{f: _decode(kind, data[f], f) for f, kind in shape.__annotations__.items() if f in data})
+    if shape is Any or type(data) is shape or (shape is float and type(data) is int):
+        return data
+    raise ValueError(f"{where} has the wrong type")
+
+
+def write(path: Path, value: Any, *, replace: bool = True, public: bool = False) -> bool:
+    """Without `replace` the first writer wins, and the others get False."""
+    draft = path.with_name(f".{path.name}.{new_token()}")
+    try:
+        draft.write_text(json.dumps({"format": FORMAT, **encode(value)}) + "\n")
+        if public:
+            draft.chmod(0o644)
+        (os.replace if replace else os.link)(draft, path)
+    except FileExistsError:
+        return False
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+    return True
+
+
+def read(path: Path, shape: type[T]) -> T | None:
+    try:
+        with open(path, "rb") as file:
+            if os.fstat(file.fileno()).st_size > MAX_BYTES:
+                raise ValueError(f"it is larger than {MAX_BYTES >> 20} MiB")
+            data = json.loads(file.read())
+        version = data.get("format") if isinstance(data, dict) else None
+        if type(version) is not int:
+            raise ValueError("it has no format number")
+        if version > FORMAT:
+            raise BadRecord(f"{path} has format {version}; this aicrun reads up to {FORMAT}. Upgrade aicrun.")
+        return decode(shape, data)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (ValueError, RecursionError) as error:
+        raise BadRecord(f"{path} is damaged: {error}") from None
+
+
+def names(folder: Path) -> list[str]:
+    """The finished entries. Listing also makes an NFS client drop what it cached about the folder."""
+    try:
+        return sorted(name for name in os.listdir(folder) if not name.startswith("."))
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def server_time(folder: Path) -> float:
+    """Now, by the clock that stamps the files in this folder. Hosts' own clocks are never compared."""
+    marker = folder / f".now.{new_token()}"
+    try:
+        marker.touch()
+        return marker.stat().st_mtime
+    finally:
+        marker.unlink(missing_ok=True)

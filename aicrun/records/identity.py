@@ -1,0 +1,113 @@
+"""What a process and a job are, given that their numbers get reused."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+
+class Process(NamedTuple):
+    host: str
+    boot: str
+    namespace: str
+    pid: int
+    started: int  # clock ticks since boot, which setting the clock does not move
+
+    @staticmethod
+    def of(pid: int) -> "Process | None":
+        fields = _stat(pid)
+        return Process(*_here(), pid, int(fields[19])) if fields and fields[0] not in "ZX" else None
+
+    @staticmethod
+    def current() -> "Process":
+        process = Process.of(os.getpid())
+        assert process, "/proc is not mounted"
+        return process
+
+    @staticmethod
+    def parse(word: str) -> "Process | None":
+        with contextlib.suppress(ValueError):
+            host, boot, namespace, pid, started = word.split("/")
+            return Process(host, boot, namespace, int(pid), int(started))
+        return None
+
+    def __str__(self) -> str:
+        return "/".join(map(str, self))
+
+    def alive(self) -> bool | None:
+        """None where it cannot be known: on another host, in another PID namespace, or behind hidepid."""
+        host, boot, namespace = _here()
+        if self.host != host or not 0 < self.pid < 1 << 31:
+            return None
+        if self.boot != boot:
+            return False
+        if self.namespace != namespace:
+            return None
+        if _stat(self.pid):
+            return Process.of(self.pid) == self
+        try:
+            os.kill(self.pid, 0)
+        except PermissionError:
+            return None
+        except ProcessLookupError:
+            pass
+        return False
+
+    def signal(self, number: int, *, group: bool = False) -> None:
+        if self.alive():
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                (os.killpg if group else os.kill)(self.pid, number)
+
+
+class Job(NamedTuple):
+    """A job is ours if cluster, id and user match, and so does its token or its submit time."""
+
+    scheduler: str
+    cluster: str
+    id: str
+    user: str
+    token: str = ""
+    submitted: str = ""
+    array: bool = False
+
+
+def any_alive(processes: Iterable[Process]) -> bool | None:
+    states = {process.alive() for process in processes}
+    return True if True in states else False if states == {False} else None
+
+
+def ancestors(pid: int | None = None) -> Iterator[Process]:
+    """From the parent upwards."""
+    pid = pid or os.getpid()
+    while (fields := _stat(pid)) and (parent := Process.of(pid := int(fields[1]))):
+        yield parent
+
+
+def environment_of(pid: int) -> dict[str, str]:
+    """As the process was started; empty if it is gone or somebody else's."""
+    try:
+        with open(f"/proc/{pid}/environ", "rb") as file:
+            entries = os.fsdecode(file.read()).split("\0")
+    except OSError:
+        return {}
+    return {name: value for name, _, value in (entry.partition("=") for entry in entries)}
+
+
+def this_host() -> str:
+    return _here()[0]
+
+
+@functools.cache
+def _here() -> tuple[str, str, str]:
+    with open("/proc/sys/kernel/random/boot_id") as file:
+        return os.uname().nodename, file.read().strip(), str(os.stat("/proc/self/ns/pid").st_ino)
+
+
+def _stat(pid: int) -> list[str]:
+    """The fields of /proc/PID/stat after the name, which may itself hold spaces and brackets."""
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            return file.read().rpartition(b")")[2].decode().split()
+    except OSError:
+        return []

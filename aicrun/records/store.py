@@ -1,0 +1,124 @@
+"""The state directory: every record, and an index of those that may still have something to end."""
+
+import contextlib
+import errno
+import itertools
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from aicrun import messages, text
+from aicrun.errors import AicrunError, BadRecord, UsageError, describe
+from aicrun.records import files
+from aicrun.records.record import Closing, Record, Run
+
+
+class _Pointer(NamedTuple):
+    record: str  # relative to runs/
+
+
+class Store:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.runs = path / "runs"
+
+    @staticmethod
+    def of(record: Record) -> "Store":
+        return Store(record.root.path.parent.parent)
+
+    def create(self, key: str, run: Run, inside: Record | None = None) -> Record:
+        """Claim KEY, or KEY.2 and so on. Claiming again with the same token gives the same record."""
+        folder = inside.root.path / "execs" if inside else self.runs
+        draft = folder / f".{files.new_token()}"
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            draft.mkdir(mode=0o700)
+            files.write(draft / "run.json", run)
+            record = self._claim(draft, key, run.token)
+            if record.closing() is None:
+                self._index(record)
+            return record
+        except OSError as error:
+            raise AicrunError(
+                f"cannot write to the state directory {self.path}: {error.strerror}.",
+                "Free some space, or set AICRUN_STATE_DIR to a directory that head and compute nodes share.",
+            ) from None
+        finally:
+            with contextlib.suppress(OSError):
+                (draft / "run.json").unlink(missing_ok=True)
+                draft.rmdir()
+
+    def _claim(self, draft: Path, key: str, token: str) -> Record:
+        for number in itertools.count(1):
+            record = Record(draft.with_name(key if number == 1 else f"{key}.{number}"))
+            try:
+                os.rename(draft, record.path)
+                return record
+            except OSError as error:
+                if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                    raise
+            with contextlib.suppress(BadRecord):
+                if record.run.token == token:
+                    return record
+        raise AssertionError
+
+    def open(self, key: str) -> Record:
+        if not re.fullmatch(r"\w[\w.-]{0,250}", key):
+            raise UsageError(f"{key!r} is not a run key. `aicrun status` lists them.")
+        if not (self.runs / key).is_dir():
+            raise AicrunError(f"there is no run {key} in {self.path}. `aicrun status --all` lists them.")
+        return Record(self.runs / key)
+
+    def close(self, record: Record, left: list[str]) -> None:
+        """What could not be removed keeps the record in the index, for next time."""
+        if left:
+            self._index(record)
+        record.write("closed", Closing(tuple(left)))
+        if not left:
+            self._pointer(record).unlink(missing_ok=True)
+
+    def unfinished(self, host: str | None = None, *, quiet: bool = False) -> Iterator[Record]:
+        """The user's records that are live or have leftovers. The cost does not grow with history."""
+        live = self.path / "live"
+        for folder in [text.slug(host)] if host else files.names(live):
+            for name in files.names(live / folder):
+                try:
+                    if (record := self._follow(live / folder / name)) and record.run.uid == os.getuid():
+                        yield record
+                except PermissionError:
+                    continue  # a colleague's
+                except (BadRecord, OSError) as error:
+                    if not quiet:
+                        messages.warn(f"skipped: {describe(error)}")
+
+    def newest_first(self) -> list[tuple[float, Record]]:
+        """Every record, with the time of its last change."""
+        found = []
+        with contextlib.suppress(FileNotFoundError), os.scandir(self.runs) as entries:
+            for entry in entries:
+                with contextlib.suppress(FileNotFoundError):
+                    status = entry.stat(follow_symlinks=False)
+                    if entry.is_dir(follow_symlinks=False) and status.st_uid == os.getuid() and entry.name[0] != ".":
+                        found.append((status.st_mtime, entry.name))
+        return [(changed, Record(self.runs / name)) for changed, name in sorted(found, reverse=True)]
+
+    def _follow(self, path: Path) -> Record | None:
+        pointer = files.read(path, _Pointer)
+        if pointer is None:
+            return None
+        if not re.fullmatch(r"\w[\w.-]*(/execs/\w[\w.-]*)?", pointer.record):
+            raise BadRecord(f"{path} points outside the state directory.")
+        if (self.runs / pointer.record).is_dir():
+            return Record(self.runs / pointer.record)
+        path.unlink(missing_ok=True)  # the record has aged out
+        return None
+
+    def _index(self, record: Record) -> None:
+        pointer = self._pointer(record)
+        pointer.parent.mkdir(parents=True, exist_ok=True)
+        files.write(pointer, _Pointer(str(record.path.relative_to(self.runs))))
+
+    def _pointer(self, record: Record) -> Path:
+        return self.path / "live" / text.slug(record.run.creator.host) / f"{text.slug(record.run.token)}.json"

@@ -1,0 +1,82 @@
+"""How a run ended."""
+
+import signal
+from typing import NamedTuple
+
+from aicrun.errors import INFRASTRUCTURE, REFUSED, TIME_LIMIT, AicrunError, describe
+
+
+class Finding(NamedTuple):
+    """Something that may explain a failure."""
+
+    cause: str  # such as gpu-busy or ecc
+    blame: str  # node, neighbour, code or unknown
+    summary: str
+    evidence: str = ""
+    advice: str = ""
+    device: str = ""
+    hard: bool = False  # the kernel or the scheduler says so, not just a log line
+
+    def lines(self) -> list[str]:
+        return [self.summary, *(f"  {line}" for line in (self.evidence, self.advice) if line)]
+
+
+class Verdict(NamedTuple):
+    code: int  # what aicrun exits with
+    source: str  # command, cancel, timeout, scheduler, health or aicrun
+    reason: str
+    command_code: int | None = None  # from wait(); None if the command never ended by itself or never ran
+    retry: bool = False
+    job: str = ""
+    state: str = ""
+    node: str = ""
+    gpus: tuple[str, ...] = ()
+    log: str = ""
+    findings: tuple[Finding, ...] = ()
+
+    @staticmethod
+    def of_command(status: int) -> "Verdict":
+        """`status` as subprocess gives it: negative for a signal."""
+        if status < 0:
+            return Verdict(128 - status, "command", f"the command was ended by {signal_name(-status)}", 128 - status)
+        return Verdict(status, "command", f"the command exited {status}", status)
+
+    @staticmethod
+    def of_error(error: BaseException) -> "Verdict":
+        code = error.exit_code if isinstance(error, AicrunError) else REFUSED
+        return Verdict(code, "aicrun", describe(error), retry=code == INFRASTRUCTURE)
+
+    @staticmethod
+    def cancelled(why: str, number: int = signal.SIGTERM) -> "Verdict":
+        return Verdict(128 + number, "cancel", f"cancelled: {why}")
+
+    @staticmethod
+    def timed_out(why: str) -> "Verdict":
+        return Verdict(TIME_LIMIT, "timeout", why)
+
+    @staticmethod
+    def infrastructure(source: str, why: str) -> "Verdict":
+        return Verdict(INFRASTRUCTURE, source, why, retry=True)
+
+    @property
+    def word(self) -> str:
+        return {"cancel": "cancelled", "timeout": "timed-out"}.get(self.source, "failed") if self.code else "passed"
+
+    def explain(self) -> list[str]:
+        """Never a bare "failed": the reason, where it ran, the likely cause, and where the log is."""
+        lines = [self.reason]
+        if self.job or self.node:
+            gpus = " ".join(device.rpartition("/")[2] for device in self.gpus) or "none"
+            job = " ".join(filter(None, (self.job and f"job {self.job}", self.state)))
+            lines.append(", ".join(filter(None, (job, f"node {self.node or 'none'}", f"GPUs {gpus}"))))
+        for finding in self.findings:
+            first, *rest = finding.lines()
+            lines += [f"likely cause ({finding.blame}): {first}", *rest]
+        return [*lines, f"log: {self.log}"] if self.log else lines
+
+
+def signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"

@@ -1,0 +1,1 @@
+"""Working on a head node over SSH: transports, shipping aicrun there, reconnecting, the lease."""

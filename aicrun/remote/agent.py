@@ -1,0 +1,96 @@
+"""aicrun's end of the connection on the head node. It keeps nothing: the run is in the record and its session."""
+
+import contextlib
+import json
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+from aicrun import messages, settings
+from aicrun.errors import REFUSED, AicrunError, UsageError, describe
+from aicrun.records import files
+from aicrun.records.verdict import Verdict
+from aicrun.remote import bundle, operations, protocol
+from aicrun.runs.attachment import Attachment
+from aicrun.runs.request import Request
+
+HEARTBEAT = 1
+_FORGOTTEN = 300  # a client that is still there reconnects
+
+
+class _Agent:
+    def __init__(self) -> None:
+        self._output = open(os.dup(1), "wb")  # noqa: SIM115
+        os.dup2(2, 1)  # nothing else may write between frames
+        self._lock = threading.Lock()
+        self._incoming = self._frames()
+        self._heard: float | None = None
+
+    def write(self, data: bytes) -> None:
+        with self._lock, contextlib.suppress(OSError):  # a cleanup goes on without its audience
+            self._output.write(data)
+            self._output.flush()
+
+    def send(self, kind: str, value: Any) -> None:
+        self.write(protocol.frame(kind, protocol.pack(value)))
+
+    def serve(self) -> None:
+        self.send("ready", protocol.VERSION)
+        kind, data = next(self._incoming, ("", b""))
+        if not kind:
+            return
+        threading.Thread(target=self._beat, daemon=True).start()
+        messages.redirect(lambda level, text: self.send("message", [level, text]))
+        try:
+            asked = json.loads(data)
+            mine = settings.load(asked["settings"])._replace(host="")
+            bundle.share(mine)
+            if kind == "call":
+                self.send("result", operations.perform(asked["name"], mine, asked["arguments"]))
+            else:
+                self._attach(Attachment(files.decode(Request, asked["request"]), mine))
+        except Exception as error:
+            code = error.exit_code if isinstance(error, AicrunError) else REFUSED
+            self.send("error", {"code": code, "usage": isinstance(error, UsageError), "text": describe(error)})
+
+    def _attach(self, attachment: Attachment) -> None:
+        for kind, data in attachment.frames():
+            if kind == "run":
+                threading.Thread(target=self._listen, args=(attachment,), daemon=True).start()
+            if kind != "idle":
+                self.write(protocol.frame(kind, data))
+
+    def _listen(self, attachment: Attachment) -> NoReturn:
+        try:
+            self._heard = time.monotonic()
+            for kind, data in self._incoming:
+                self._heard = time.monotonic()
+                attachment.renew()
+                if kind == "cancel":
+                    attachment.cancel(files.decode(Verdict, json.loads(data)))
+        finally:
+            os._exit(0)  # a dropped connection is no cancel: the lease decides
+
+    def _beat(self) -> NoReturn:
+        while self._heard is None or time.monotonic() - self._heard < _FORGOTTEN:
+            time.sleep(HEARTBEAT)
+            if not self._lock.locked():
+                self.write(protocol.frame("idle"))
+        os._exit(0)
+
+    @staticmethod
+    def _frames() -> Iterator[tuple[str, bytes]]:
+        decoder = protocol.Decoder()
+        while data := sys.stdin.buffer.read1(1 << 16):  # type: ignore[union-attr]
+            yield from decoder.feed(data)
+
+
+def serve(*, marked: bool = False) -> NoReturn:
+    agent = _Agent()
+    if not marked:
+        agent.write(protocol.MARKER)
+    agent.serve()
+    os._exit(0)  # a thread is still reading stdin

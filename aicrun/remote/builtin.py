@@ -1,0 +1,171 @@
+"""SSH through paramiko, for a runner without ssh or with its key in a variable."""
+
+import contextlib
+import io
+import logging
+import os
+import re
+import select
+import socket
+import subprocess
+from pathlib import Path
+from typing import Any
+
+import paramiko
+from paramiko.hostkeys import HostKeyEntry, InvalidHostKey
+
+from aicrun import messages, programs
+from aicrun.errors import AicrunError, UsageError
+from aicrun.remote import openssh
+from aicrun.remote.protocol import Lost
+from aicrun.remote.transport import KEEPALIVE, KEY_VARIABLE, KNOWN_HOSTS_VARIABLE
+from aicrun.settings import Settings
+
+MAX_HOPS = 8
+logging.getLogger("paramiko").addHandler(logging.NullHandler())  # else its thread prints tracebacks
+
+
+class Paramiko:
+    def __init__(self, settings: Settings, command: str) -> None:
+        self._settings, self._patience = settings, settings.ssh_timeout or None
+        self._opened = contextlib.ExitStack()
+        self._errors = b""
+        try:
+            self._channel = self._reach(settings.host).open_session(timeout=self._patience)
+            self._channel.settimeout(self._patience)
+            self._channel.exec_command(command)
+        except BaseException as error:
+            self._opened.close()
+            if isinstance(error, paramiko.AuthenticationException | paramiko.BadHostKeyException):
+                raise AicrunError(f"ssh to {settings.host} failed.", str(error)) from None
+            if isinstance(error, OSError | EOFError | paramiko.SSHException):
+                kind = AicrunError if "No authentication methods" in str(error) else Lost
+                raise kind(f"ssh to {settings.host} failed.", str(error)) from None
+            raise
+
+    def send(self, data: bytes) -> None:
+        try:
+            self._channel.sendall(data)
+        except (EOFError, paramiko.SSHException) as error:
+            raise ConnectionError(error) from None
+
+    def receive(self, timeout: float) -> bytes | None:
+        select.select([self._channel], [], [], timeout)
+        while self._channel.recv_stderr_ready():
+            self._errors = (self._errors + self._channel.recv_stderr(1 << 16))[-2000:]
+        over = self._channel.eof_received or self._channel.closed
+        if self._channel.recv_ready():
+            return self._channel.recv(1 << 20)
+        if over:
+            self._channel.status_event.wait(1)
+        return b"" if over else None
+
+    def close(self) -> tuple[int | None, str]:
+        code = self._channel.exit_status
+        self._opened.close()
+        return None if code < 0 else code, self._errors.decode(errors="replace").strip()
+
+    def _reach(self, destination: str, through: paramiko.Transport | None = None, hops: int = 0) -> paramiko.Transport:
+        if hops > MAX_HOPS:
+            raise UsageError(f"ProxyJump leads through more than {MAX_HOPS} hosts. Does it loop?")
+        config = _configuration(destination, self._settings)
+        address = config["hostname"], int(config.get("port", 22))
+        if through is None and config.get("proxyjump", "none") != "none":
+            for jump in config["proxyjump"].split(","):
+                through = self._reach(jump, through, hops + 1)
+        link: Any = None
+        if through:
+            link = through.open_channel("direct-tcpip", address, ("127.0.0.1", 0), timeout=self._patience)
+        elif config.get("proxycommand") not in (None, "none"):
+            link = self._proxy(config["proxycommand"])
+        else:
+            link = socket.create_connection(address, self._patience)
+            link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._opened.callback(link.close)
+
+        client = self._opened.enter_context(paramiko.SSHClient())
+        client.set_missing_host_key_policy(_RejectUnknown())
+        _load_known_hosts(client, config)
+        identities = [path for path in map(os.path.expanduser, config.get("identityfile", [])) if os.path.isfile(path)]
+        alias = config.get("hostkeyalias")
+        client.connect(
+            *((alias, 22) if alias else address),
+            username=config.get("user"),
+            pkey=_key_from_variable(),
+            key_filename=identities,  # type: ignore[arg-type]
+            allow_agent=config.get("identitiesonly") != "yes" or not identities,
+            sock=link,
+            timeout=self._patience,
+            banner_timeout=self._patience,
+            auth_timeout=self._patience,
+        )
+        transport = client.get_transport()
+        assert transport
+        transport.set_keepalive(KEEPALIVE)
+        return transport
+
+    def _proxy(self, command: str) -> socket.socket:
+        """paramiko's own ProxyCommand runs no shell, and spins once its process has died."""
+        ours, theirs = socket.socketpair()
+        with theirs:
+            fd = theirs.fileno()
+            proxy = subprocess.Popen(f"exec {command}", shell=True, stdin=fd, stdout=fd, start_new_session=True)
+        self._opened.callback(proxy.wait)
+        self._opened.callback(proxy.kill)
+        return ours
+
+
+class _RejectUnknown(paramiko.MissingHostKeyPolicy):
+    def missing_host_key(self, client: paramiko.SSHClient, hostname: str, key: paramiko.PKey) -> None:
+        raise AicrunError(
+            f"Host key verification failed: {hostname} offers an unknown key, {key.get_name()} {key.fingerprint}.",
+            f"Once you have checked that, put it in ~/.ssh/known_hosts or {KNOWN_HOSTS_VARIABLE}.",
+        )
+
+
+def _configuration(destination: str, settings: Settings) -> dict[str, Any]:
+    """Where there is an ssh, it resolves the configuration: paramiko skips Include, and much of Match."""
+    parts = re.fullmatch(r"(?:ssh://)?(?:(.*)@)?(\[.*\]|[^-:][^:]*)(?::([0-9]+))?", destination)
+    if not parts:
+        raise UsageError(f"{destination!r} is not [USER@]HOST.")
+    user, host, port = parts[1], parts[2].strip("[]"), parts[3]
+    if programs.find("ssh"):
+        reply = programs.call([*openssh.command_line(settings), "-G", "--", host])
+        if reply.code:
+            raise UsageError("ssh cannot read its configuration.", reply.complaint)
+        wanted = re.compile("(hostname|port|user|proxy|identit|hostkeyalias|(user|global)knownhostsfile)")
+        source = "\n".join(line for line in reply.out.splitlines() if wanted.match(line))
+    else:
+        path = Path(settings.ssh_config or "~/.ssh/config").expanduser()
+        source = path.read_text() if settings.ssh_config or path.exists() else ""
+        if re.search(r"(?im)^\s*include\b", source):
+            messages.warn(f"{path} has Include lines, which are not followed without OpenSSH.")
+    given = [f"User {user}"] * bool(user) + [f"Port {port}"] * bool(port)
+    return dict(paramiko.SSHConfig.from_text("\n".join([*given, source])).lookup(host))
+
+
+def _load_known_hosts(client: paramiko.SSHClient, config: dict[str, Any]) -> None:
+    """Line by line: paramiko gives up on a whole file at its first @cert-authority or @revoked."""
+    paths = config.get("userknownhostsfile", "~/.ssh/known_hosts").split()
+    paths += config.get("globalknownhostsfile", "/etc/ssh/ssh_known_hosts").split()
+    lines = os.environ.get(KNOWN_HOSTS_VARIABLE, "").splitlines()
+    for path in paths:
+        with contextlib.suppress(OSError):
+            lines += Path(path).expanduser().read_text(errors="replace").splitlines()
+    revoked = {word for line in lines if line.lstrip().startswith("@revoked") for word in line.split()[3:4]}
+    for line in (" ".join(line.split()) for line in lines if line.strip()[:1] not in ("", "#", "@")):
+        with contextlib.suppress(InvalidHostKey, paramiko.SSHException, ValueError):
+            entry = HostKeyEntry.from_line(line)
+            for name in entry.hostnames if entry and entry.key.get_base64() not in revoked else ():
+                assert entry
+                client.get_host_keys().add(name, entry.key.get_name(), entry.key)
+
+
+def _key_from_variable() -> paramiko.PKey | None:
+    source = os.environ.get(KEY_VARIABLE, "").strip().replace("\r", "")
+    for kind in (paramiko.Ed25519Key, paramiko.ECDSAKey, paramiko.RSAKey) if source else ():
+        with contextlib.suppress(paramiko.SSHException, ValueError, IndexError):
+            return kind.from_private_key(io.StringIO(source + "\n"))
+    if source:
+        raise UsageError(f"{KEY_VARIABLE} is not an Ed25519, ECDSA or RSA private key without a passphrase.")
+    return None

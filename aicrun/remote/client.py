@@ -1,0 +1,170 @@
+"""The runner's end: one request over one connection, and a hold on a run that survives many."""
+
+import contextlib
+import json
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from aicrun import messages, text
+from aicrun.errors import AicrunError, Unreachable, UsageError
+from aicrun.records.verdict import Verdict
+from aicrun.remote import bundle, openssh, protocol, transport
+from aicrun.remote.protocol import Lost
+from aicrun.runs.request import STREAMS, Frame, Request
+from aicrun.settings import Settings
+
+# One pair of single quotes round plain characters: sh, csh and fish all read it alike.
+_BOOT = "-I -c 'import sys;exec(eval(sys.stdin.buffer.readline()))'"
+_OURS = ("host", "transport", "ssh_config", "remote_python", "remote_command", "lease")
+FIRST_TRIES = 3
+CANCEL_PATIENCE = 30
+_HURRIED = 3  # the agent sends something every second
+
+
+class Link:
+    def __init__(self, chosen: dict[str, Any], hurried: Callable[[], bool] = bool) -> None:
+        self.settings, self.chosen, self.hurried = Settings(**chosen), chosen, hurried
+        self._lock = threading.Lock()
+        self._ready, self._closed = False, False
+        self._last_words: tuple[int | None, str] = None, ""
+        installed = self.settings.remote_command
+        command = f"{installed} _agent" if installed else f"{self.settings.remote_python} {_BOOT}"
+        self._channel = transport.connect(self.settings, command)
+        self.frames = self._frames()
+
+    def open(self) -> None:
+        if not self.settings.remote_command:
+            self._write(bundle.opening(self.chosen.get("state_dir", "")))
+        for kind, data in self.frames:
+            if kind == "ship":
+                self._write(bundle.archive())
+            elif kind == "ready":
+                if json.loads(data) != protocol.VERSION:
+                    raise AicrunError(
+                        f"the aicrun on {self.settings.host} speaks another protocol. Install this release there."
+                    )
+                self._ready = True
+                return
+
+    def ask(self, kind: str, **parts: Any) -> None:
+        self.send(kind, {"settings": {k: v for k, v in self.chosen.items() if k not in _OURS}, **parts})
+
+    def send(self, kind: str, value: Any = None) -> None:
+        self._write(protocol.frame(kind, protocol.pack(value)))
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed, self._last_words = True, self._channel.close()
+
+    def _write(self, data: bytes) -> None:
+        with self._lock, contextlib.suppress(OSError, ValueError):  # the reader finds out, and why
+            self._channel.send(data)
+
+    def _frames(self) -> Iterator[Frame]:
+        decoder, silent = protocol.Decoder(after_noise=True), 0.0
+        while (data := self._channel.receive(0.25)) != b"":
+            # Counted and not clocked, so that a suspended client does not blame the network.
+            silent = 0 if data else silent + 0.25
+            limit = _HURRIED if self.hurried() and self._ready else self.settings.ssh_timeout
+            if limit and silent >= limit and (self._ready or not openssh.may_prompt()):
+                raise Lost(f"{self.settings.host} has been silent for {text.duration(silent)}.")
+            for kind, payload in decoder.feed(data or b""):
+                if kind == "message":
+                    messages.say(*json.loads(payload))
+                elif kind == "error":
+                    raise _error(json.loads(payload))
+                else:
+                    yield kind, payload
+        self.close()
+        if self._ready:
+            raise Lost(f"the connection to {self.settings.host} was lost.", self._last_words[1])
+        raise transport.failure(self.settings, *self._last_words)
+
+
+def _error(told: dict[str, Any]) -> AicrunError:
+    error = (UsageError if told["usage"] else AicrunError)(told["text"])
+    error.exit_code = told["code"]
+    return error
+
+
+def call(name: str, chosen: dict[str, Any], arguments: dict[str, Any]) -> Any:
+    with contextlib.closing(Link(chosen)) as link:
+        link.open()
+        link.ask("call", name=name, arguments=arguments)
+        return next(json.loads(data) for kind, data in link.frames if kind == "result")
+
+
+class RemoteAttachment:
+    """Like an Attachment. It counts the bytes that it has handed on, and asks for the rest after a reconnect."""
+
+    def __init__(self, request: Request, chosen: dict[str, Any]) -> None:
+        self.request, self.chosen, self.settings = request, chosen, Settings(**chosen)
+        self._link: Link | None = None
+        self._asked = False  # the head node may have heard of the run
+        self._cancel: Verdict | None = None
+        self._cancelled_at = 0.0
+
+    def cancel(self, verdict: Verdict) -> None:
+        self._cancel, self._cancelled_at = verdict, time.monotonic()
+        self.renew()
+
+    def renew(self) -> None:
+        """Called from another thread, so that a slow reader of the log cannot cost us the lease."""
+        if link := self._link:
+            link.send("cancel" if self._cancel else "renew", self._cancel)
+
+    def frames(self) -> Iterator[Frame]:
+        offsets = dict.fromkeys(STREAMS, 0)
+        failures, since = 0, 0.0
+        while True:
+            try:
+                for kind, data in self._connection(offsets):
+                    if failures and kind == "run":
+                        messages.note(f"connected to {self.settings.host} again")
+                        failures = 0
+                    if kind in offsets:
+                        offsets[kind] += len(data)
+                    yield kind, data
+                return
+            except AicrunError as error:
+                if not isinstance(error, Lost) and not (self._asked and failures):
+                    raise
+                failures, since = failures + 1, since if failures else time.monotonic()
+                self._give_up_if_due(error, failures, since)
+                if failures == 1:
+                    messages.note(str(error), "Trying again.")
+                time.sleep(min(0.1 * 2 ** min(failures, 10), 1 if self._cancel else 5))
+
+    def _connection(self, offsets: dict[str, int]) -> Iterator[Frame]:
+        with contextlib.closing(Link(self.chosen, lambda: self._cancel is not None)) as link:
+            link.open()
+            if self._cancel and not self._asked:
+                yield "end", protocol.pack({"verdict": self._cancel})
+                return
+            self._asked = True
+            link.ask("attach", request=self.request._replace(offsets=offsets, cancel=self._cancel))
+            self._link = link
+            try:
+                for frame in link.frames:
+                    yield frame
+                    if frame[0] == "end":
+                        return
+            finally:
+                self._link = None
+
+    def _give_up_if_due(self, error: AicrunError, failures: int, since: float) -> None:
+        now, plan = time.monotonic(), self.request.plan
+        if not self._asked and (failures >= FIRST_TRIES or self._cancel):
+            raise error
+        if now - since > self.settings.reconnect_timeout or (
+            self._cancel and now - self._cancelled_at > CANCEL_PATIENCE
+        ):
+            fate = (
+                f"It is cancelled when its lease of {text.duration(plan.lease)} runs out."
+                if plan and plan.lease
+                else "It goes on."
+            )
+            back = f"aicrun logs -f --host {self.settings.host} {self.request.key}"
+            raise Unreachable(f"lost touch with run {self.request.key}.", str(error), f"{fate} To get back in: {back}")

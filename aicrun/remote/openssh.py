@@ -1,0 +1,82 @@
+"""The system's ssh, with all that its configuration can do."""
+
+import contextlib
+import os
+import select
+import signal
+import subprocess
+import tempfile
+
+from aicrun import programs
+from aicrun.ci import identity as ci
+from aicrun.errors import AicrunError
+from aicrun.remote.transport import KEEPALIVE, KNOWN_HOSTS_VARIABLE
+from aicrun.settings import Settings
+
+
+def command_line(settings: Settings) -> list[str]:
+    ssh = programs.find("ssh")
+    if ssh is None:
+        raise AicrunError("ssh is not on PATH.", 'Install OpenSSH, or set transport = "paramiko".')
+    return [ssh, *(["-F", os.path.expanduser(settings.ssh_config)] if settings.ssh_config else [])]
+
+
+def may_prompt() -> bool:
+    return os.isatty(0) and not ci.on_runner()
+
+
+class OpenSsh:
+    def __init__(self, settings: Settings, command: str) -> None:
+        self._patience = settings.ssh_timeout or None
+        options = {
+            "StrictHostKeyChecking": "yes",
+            "NoHostAuthenticationForLocalhost": "no",
+            "ServerAliveInterval": KEEPALIVE,
+            "ConnectTimeout": max(round(settings.ssh_timeout), 1) if settings.ssh_timeout else "none",
+            "RemoteCommand": "none",
+            "BatchMode": "no" if may_prompt() else "yes",
+        }
+        self._scratch = contextlib.ExitStack()
+        self._errors = self._scratch.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        if known := os.environ.get(KNOWN_HOSTS_VARIABLE):
+            hosts = self._scratch.enter_context(tempfile.NamedTemporaryFile("w"))  # noqa: SIM115
+            print(known, file=hosts, flush=True)
+            options["GlobalKnownHostsFile"] = hosts.name
+        self._ssh = subprocess.Popen(
+            [*command_line(settings), "-T", *(f"-o{k}={v}" for k, v in options.items()), "--", settings.host, command],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._errors,
+            # It has to carry the cancel, so the signal that causes one must miss it. A prompt needs the terminal.
+            start_new_session=not may_prompt(),
+            preexec_fn=(lambda: signal.signal(signal.SIGINT, signal.SIG_IGN)) if may_prompt() else None,
+        )
+        assert self._ssh.stdin and self._ssh.stdout
+        self._input, self._output = self._ssh.stdin, self._ssh.stdout
+        os.set_blocking(self._input.fileno(), False)
+
+    def send(self, data: bytes) -> None:
+        rest = memoryview(data)
+        while rest:
+            if not select.select([], [self._input], [], self._patience)[1]:
+                raise TimeoutError
+            rest = rest[os.write(self._input.fileno(), rest) :]
+
+    def receive(self, timeout: float) -> bytes | None:
+        if not select.select([self._output], [], [], timeout)[0]:
+            return None
+        data = os.read(self._output.fileno(), 1 << 20)
+        if not data:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._ssh.wait(2)  # for its last words
+        return data
+
+    def close(self) -> tuple[int | None, str]:
+        code = self._ssh.poll()
+        self._input.close()
+        self._output.close()
+        self._ssh.kill()
+        self._ssh.wait()
+        with self._scratch:
+            self._errors.seek(max(self._errors.seek(0, 2) - 2000, 0))
+            return code, self._errors.read().decode(errors="replace").strip().replace("\r", "")

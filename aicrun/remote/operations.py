@@ -1,0 +1,74 @@
+"""What the reporting commands ask for. Each runs here or, under --host, on the head node, and gives plain JSON."""
+
+from collections.abc import Callable
+from typing import Any
+
+from aicrun.errors import AicrunError
+from aicrun.records import files
+from aicrun.settings import Settings
+
+
+def _status(settings: Settings, key: str, everything: bool) -> Any:
+    from aicrun.runs import status
+
+    return status.report(settings, key, everything)
+
+
+def _cleanup(
+    settings: Settings, dry_run: bool, job: str = "", run: str = "", token: str = "", older_than: float = 0
+) -> Any:
+    from aicrun.runs.cleanup import Cleanup
+
+    cleanup = Cleanup(settings, dry_run=dry_run)
+    if job:
+        cleanup.job(job)
+    elif token:
+        cleanup.claimed(run, token)
+    elif run:
+        cleanup.run(cleanup.store.open(run))
+    else:
+        cleanup.orphans(older_than)
+    return cleanup.report()
+
+
+def _nodes(settings: Settings) -> Any:
+    from aicrun.health import history, summary
+
+    return summary.summarise(history.History(settings))
+
+
+def _clear(settings: Settings, node: str) -> Any:
+    from aicrun.health.history import History
+
+    history = History(settings)
+    if not any(history.latest(node, 1)):
+        raise AicrunError(f"there is no history of a node {node}. `aicrun nodes` lists them.")
+    return history.clear(node)
+
+
+def _doctor(settings: Settings, options: list[str], job: bool) -> Any:
+    from aicrun.runs import doctor
+
+    return doctor.examine(settings, options, job)
+
+
+_OPERATIONS: dict[str, Callable[..., Any]] = {
+    "status": _status,
+    "cleanup": _cleanup,
+    "nodes": _nodes,
+    "clear": _clear,
+    "doctor": _doctor,
+}
+
+
+def perform(name: str, settings: Settings, arguments: dict[str, Any]) -> Any:
+    return files.encode(_OPERATIONS[name](settings, **arguments))
+
+
+def call(name: str, chosen: dict[str, Any], **arguments: Any) -> Any:
+    settings = Settings(**chosen)
+    if not settings.host:
+        return perform(name, settings, arguments)
+    from aicrun.remote import client
+
+    return client.call(name, chosen, arguments)

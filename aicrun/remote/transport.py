@@ -1,0 +1,48 @@
+"""The one interface behind which OpenSSH and paramiko run a command on another host."""
+
+import os
+import re
+from typing import Protocol
+
+from aicrun import programs
+from aicrun.errors import AicrunError
+from aicrun.remote.protocol import Lost
+from aicrun.settings import Settings
+
+KEY_VARIABLE, KNOWN_HOSTS_VARIABLE = "AICRUN_SSH_KEY", "AICRUN_SSH_KNOWN_HOSTS"
+KEEPALIVE = 10
+_FOR_GOOD = re.compile(
+    r"Permission denied|Host key verification failed|Too many authentication|Bad (config|owner)|Can't open user"
+)
+
+
+class Channel(Protocol):
+    def send(self, data: bytes) -> None:
+        """Raises OSError if the other side is gone or takes nothing for `ssh_timeout`."""
+
+    def receive(self, timeout: float) -> bytes | None:
+        """Empty at the end; None if nothing came in time."""
+
+    def close(self) -> tuple[int | None, str]:
+        """The command's exit code if it has one, and what it and SSH wrote to stderr."""
+
+
+def connect(settings: Settings, command: str) -> Channel:
+    plain = programs.find("ssh") and not os.environ.get(KEY_VARIABLE)
+    if settings.transport == "openssh" or (settings.transport == "auto" and plain):
+        from aicrun.remote.openssh import OpenSsh
+
+        return OpenSsh(settings, command)
+    from aicrun.remote.builtin import Paramiko
+
+    return Paramiko(settings, command)
+
+
+def failure(settings: Settings, code: int | None, said: str) -> AicrunError:
+    """Why a connection ended before aicrun had started there. Only Lost is worth another try."""
+    if code in (126, 127) or (code not in (None, 255) and "ommand not found" in said):
+        wanted = settings.remote_command or settings.remote_python
+        advice = "aicrun needs Python 3.10 or later there. The setting remote_python names another interpreter."
+        return AicrunError(f"{settings.host} cannot run `{wanted}`.", said, advice)
+    lasting = (code is not None and 0 <= code < 128) or _FOR_GOOD.search(said)
+    return (AicrunError if lasting else Lost)(f"ssh to {settings.host} failed.", said)

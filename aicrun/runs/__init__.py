@@ -1,0 +1,1 @@
+"""Running a command: worktrees, supervising a process, following a job, teardown."""

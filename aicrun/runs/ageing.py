@@ -1,0 +1,77 @@
+"""What has been kept long enough: records with their logs, artifacts, mirrors, and node history."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from aicrun import messages, text
+from aicrun.containers import removal
+from aicrun.containers.engine import Engine
+from aicrun.errors import AicrunError, describe
+from aicrun.health.history import History
+from aicrun.records import files
+from aicrun.records.record import Closing, Record
+from aicrun.records.store import Store
+from aicrun.runs import environment, git, trees
+from aicrun.schedulers import detect
+from aicrun.settings import Settings
+
+Remover = Callable[[], str | None]  # returns the trouble, if any
+
+
+def expired(store: Store, settings: Settings, seconds: float) -> Iterator[tuple[str, Remover]]:
+    if not store.runs.is_dir():
+        return
+    cutoff = files.server_time(store.runs) - seconds
+    live = list(store.unfinished(quiet=True))
+    for changed, record in store.newest_first():
+        try:
+            if changed < cutoff and _is_over(record, settings):
+                yield f"the record and log of {record.key}", functools.partial(_remove_record, store, record)
+        except (AicrunError, OSError) as error:
+            messages.warn(f"skipped: {describe(error)}")
+    in_use = {record.root.run.artifacts for record in live}
+    for kind, mark in ((environment.ARTIFACTS, environment.ARTIFACTS), ("mirrors", git.MIRROR)):
+        for path in (store.path / kind / name for name in files.names(store.path / kind)):
+            busy = path.name in in_use or (kind == "mirrors" and any(record.closing() is None for record in live))
+            status = path.lstat()
+            if not busy and status.st_mtime < cutoff and status.st_uid == os.getuid() and trees.is_marked(path, mark):
+                yield (
+                    f"{kind}/{path.name}",
+                    functools.partial(_insist, path, functools.partial(trees.remove, path, mark)),
+                )
+    if old := list(History(settings).older_than(cutoff)):
+        yield f"{text.count(len(old), 'outcome')} of node history", functools.partial(_unlink, old)
+
+
+def _is_over(record: Record, settings: Settings) -> bool:
+    if record.run.uid != os.getuid() or record.closing() != Closing():
+        return False
+    left_to_run = [s.job for s in record.submissions() if record.run.kind == "exec" and not s.rejected]
+    return all(detect.of_job(job, settings).ended(job) for job in left_to_run)
+
+
+def _remove_record(store: Store, record: Record) -> str | None:
+    for job in (s.job for s in record.submissions() if s.job.scheduler == "local" and text.is_number(s.job.id)):
+        folder = store.path / "local" / job.id
+        with contextlib.suppress(OSError):
+            _unlink([folder / name for name in ("job.json", "exit", "cancelled")])
+            folder.rmdir()
+    return _insist(record.path, functools.partial(trees.empty_and_remove, record.path, last="run.json"))
+
+
+def _insist(path: Path, remove: Remover) -> str | None:
+    """Containers write artifacts as root."""
+    if (trouble := remove()) and not trees.mounts_under(path) and trees.has_foreign_files(path):
+        for engine in Engine.installed():
+            with contextlib.suppress(AicrunError):
+                removal.reclaim(engine, str(path))
+        return remove()
+    return trouble
+
+
+def _unlink(paths: list[Path]) -> None:
+    for path in paths:
+        path.unlink(missing_ok=True)

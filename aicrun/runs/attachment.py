@@ -1,0 +1,111 @@
+"""A client's hold on a run, on the head node: start or find it, stream it, cancel it.
+
+The same frames go to a viewer in this process or over SSH, so there is one way to see a run.
+"""
+
+import json
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from aicrun.errors import Unreachable
+from aicrun.records import files
+from aicrun.records.identity import Process
+from aicrun.records.record import Record, Run
+from aicrun.records.store import Store
+from aicrun.records.verdict import Verdict
+from aicrun.runs import keeper
+from aicrun.runs.plan import Plan
+from aicrun.runs.request import STREAMS, Frame, Request
+from aicrun.runs.tail import Tail
+from aicrun.settings import Settings
+
+_POLL = 0.04
+
+
+class Attachment:
+    def __init__(self, request: Request, settings: Settings, *, local: bool = False) -> None:
+        self.request, self.settings, self.plan = request, settings, request.plan
+        store = Store(settings.path("state_dir"))
+        self._stdin: int | None = subprocess.DEVNULL
+        if plan := request.plan:
+            attended = local and not plan.detach
+            self.plan = plan._replace(
+                settings=settings.anchored(), cwd=os.getcwd(), client=Process.current() if attended else None
+            )
+            self._stdin = None if attended and plan.kind == "run" else subprocess.DEVNULL
+            self.record = create(store, plan)
+        else:
+            self.record = store.open(request.key)
+        if request.cancel:
+            self.cancel(request.cancel)
+
+    def cancel(self, verdict: Verdict) -> None:
+        try:
+            self.record.cancel(verdict)
+        except OSError:  # a full disk must not keep a job alive
+            self.record.keepers()[0].signal(signal.SIGTERM)
+
+    def renew(self) -> None:
+        if self.plan and self.plan.lease:
+            self.record.pulse()
+
+    def frames(self) -> Iterator[Frame]:
+        record, request = self.record, self.request
+        self._keep_alive()
+        yield _json("run", {"key": record.key, "path": str(record.path)})
+        tails = {name: Tail(record.path / name, (request.offsets or {}).get(name, 0)) for name in STREAMS}
+        checked = time.monotonic()
+        while True:
+            over = record.closing() is not None or self._is_detached() or not request.follow
+            if not over and time.monotonic() - checked > 0.25:
+                checked, over = time.monotonic(), not self._keep_alive()
+            for name, tail in tails.items():
+                yield from ((name, chunk) for chunk in tail.read())
+            if over:
+                break
+            yield "idle", b""
+            time.sleep(_POLL)
+        if request.wants_files and record.closing():
+            yield from self._files()
+        ended = record.closing() or record.run.kind == "exec"
+        yield _json("end", {"verdict": files.encode(record.verdict() if ended else None)})
+
+    def _is_detached(self) -> bool:
+        """--detach returns once the scheduler has the job, so that a rejection is still seen."""
+        if not (self.plan and self.plan.detach) or self.record.cancellation():
+            return False
+        return any(submission.job.id for submission in self.record.submissions())
+
+    def _keep_alive(self) -> bool:
+        """False if nobody will ever finish this record."""
+        if self.record.run.kind == "exec":
+            return self.record.kept() is not False and self.record.verdict() is None
+        try:
+            if self.request.follow:
+                keeper.ensure(self.record, self.plan, stdin=self._stdin)
+        except OSError as error:
+            raise Unreachable(f"the state directory failed: {error.strerror} ({self.record.path}).") from None
+        return True
+
+    def _files(self) -> Iterator[Frame]:
+        from aicrun.runs import collect
+
+        for name, path in collect.held(self.record):
+            yield _json("file", {"name": name, "executable": os.access(path, os.X_OK)})
+            yield from (("data", chunk) for chunk in Tail(path).read())
+
+
+def create(store: Store, plan: Plan) -> Record:
+    names = plan.names
+    run = Run(
+        plan.kind, plan.token, plan.command, os.getuid(), Process.current(), names.stage, names.url, names.artifacts
+    )
+    return store.create(names.key, run)
+
+
+def _json(kind: str, value: Any) -> Frame:
+    return kind, json.dumps(value).encode()

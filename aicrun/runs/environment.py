@@ -1,0 +1,62 @@
+"""The variables that a command gets from exec."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from aicrun import programs
+from aicrun.gpus import masks
+from aicrun.gpus.model import Machine
+from aicrun.records.record import RECORD_VARIABLE, TOKEN_VARIABLE, Record
+from aicrun.schedulers.base import Allocation
+from aicrun.settings import Settings
+
+ARTIFACTS = "artifacts"
+Changes = dict[str, str | None]  # None unsets
+
+
+def of_gpus(allocation: Allocation, machine: Machine) -> Changes:
+    changes: Changes = {}
+    if machine.total:
+        changes = {**dict.fromkeys(masks.MASKS), **masks.select(allocation.gpus, machine)}
+    devices = " ".join(gpu.device for gpu in allocation.gpus)
+    return changes | {"AICRUN_GPU_COUNT": str(len(allocation.gpus)), "AICRUN_GPU_DEVICES": devices}
+
+
+def of_run(record: Record, settings: Settings) -> Changes:
+    changes: Changes = {
+        "AICRUN_RUN": record.key,
+        "AICRUN_STATE_DIR": str(settings.path("state_dir")),
+        "AICRUN_ARTIFACTS": os.environ.get("AICRUN_ARTIFACTS") or str(_artifacts(record.root, settings)),
+        RECORD_VARIABLE: str(record.path),
+        TOKEN_VARIABLE: record.run.token,
+    }
+    return changes | ({"SPUR_CONTROLLER_ADDR": settings.controller} if settings.controller else {})
+
+
+def changed(changes: Changes, base: Mapping[str, str] = os.environ) -> dict[str, str]:
+    return {name: value for name, value in {**base, **changes}.items() if value is not None}
+
+
+def path_with(shims: Path | None) -> Changes:
+    plain = programs.without_shims(os.environ.get("PATH", os.defpath))
+    return {"PATH": f"{shims}:{plain}" if shims else plain}
+
+
+def for_scheduler() -> dict[str, str]:
+    """Our masks and shims are for this host and job. A new job or task works out its own."""
+    return changed({**dict.fromkeys(masks.MASKS), **path_with(None)})
+
+
+def _artifacts(root: Record, settings: Settings) -> Path:
+    """In CI it is shared by a whole run's stages and attempts. Elsewhere it lives and ages with the record."""
+    folder = root.path / ARTIFACTS
+    if root.run.artifacts:
+        from aicrun.runs import trees
+
+        shared = settings.path("state_dir") / ARTIFACTS / os.path.basename(root.run.artifacts)
+        trees.make(shared, ARTIFACTS)
+        os.utime(shared)
+        folder = shared / "files"
+    folder.mkdir(exist_ok=True)
+    return folder

@@ -1,0 +1,207 @@
+"""`aicrun exec`: one command, on the GPUs that its job owns, with nothing left behind."""
+
+import os
+import signal
+import time
+from typing import NamedTuple
+
+from aicrun import messages, text
+from aicrun.ci import identity as ci
+from aicrun.containers import context as contexts
+from aicrun.containers import labels, shims
+from aicrun.containers.context import Context
+from aicrun.errors import AicrunError
+from aicrun.gpus.model import Machine
+from aicrun.health import check
+from aicrun.health.readings import Reading
+from aicrun.records import files
+from aicrun.records.identity import Process
+from aicrun.records.record import Progress, Record, Run
+from aicrun.records.store import Store
+from aicrun.records.verdict import Finding, Verdict
+from aicrun.runs import aftermath, environment, holdings, supervisor, teardown, warden, watch
+from aicrun.runs.output import Output
+from aicrun.schedulers.base import Allocation
+from aicrun.settings import Settings
+
+
+class Task(NamedTuple):
+    command: tuple[str, ...]
+    gpus: int | None = None
+    keep_job: bool = False
+    repo: str = ""
+    ref: str = ""
+    stage: str = ""
+    payload_of: str = ""  # for a job's own script: its name in the run's record
+    streamed: bool = False  # somebody follows its output
+    on_head: bool = False  # the command of `aicrun run`, which owns no GPU of a cluster
+
+
+class Execution:
+    def __init__(self, task: Task, settings: Settings, parent: Record | None = None) -> None:
+        self.task, self.settings = task, settings.anchored()
+        self.watch = watch.Watch(watch.death_of(ci.step_processes(), "the CI step has ended"))
+        self.above = contexts.inherited() if not task.payload_of else None
+        self.record = self._create_record(parent or Record.inherited())
+        self.watch.checks.append(watch.sentinel(self.record))
+        if task.payload_of:
+            self.watch.checks.append(self._pulse)
+            messages.redirect(self.record.log_message)
+        self.output = Output()
+        self.command = supervisor.Supervisor(self.record, self.watch)
+        self.progress = Progress()
+        self.context: Context | None = None
+        self.warden: warden.Warden | None = None
+        self.readings: list[Reading] = []
+        self.findings: list[Finding] = []
+        self.vendor, self.detaches, self._pulsed = "", False, 0.0
+
+    def run(self) -> Verdict:
+        first: int | None = None
+        try:
+            verdict = self._conduct()
+        except watch.Ended as ended:
+            verdict, first = ended.verdict, ended.signal
+        except (AicrunError, OSError) as error:
+            verdict = Verdict.of_error(error)
+        verdict = self._conclude(verdict, first)
+        if first and self.context and not (self.task.keep_job or self.above):
+            aftermath.cancel_own_job(self.context.allocation, self.settings)
+        return verdict
+
+    def _create_record(self, parent: Record | None) -> Record:
+        names, token = ci.name_run(self.task.stage, self.task.command, self.settings.leg), files.new_token()
+        run = Run(
+            "exec", token, self.task.command, os.getuid(), Process.current(), names.stage, names.url, names.artifacts
+        )
+        if parent and (self.task.payload_of or parent.root.closing() is None):
+            name = self.task.payload_of or f"{parent.run.token}_{token}"
+            return Store.of(parent).create(name, run, inside=parent)
+        return Store(self.settings.path("state_dir")).create(names.key, run)
+
+    def _conduct(self) -> Verdict:
+        task, settings, record = self.task, self.settings, self.record
+        self.watch.check()
+        if not self.above:
+            teardown.sweep(Store.of(record), settings)
+        scheduler, machine, offer = holdings.resolve(settings, self.above and self.above[1], on_head=task.on_head)
+        self._note(job=offer.job)
+        allocation = (
+            scheduler.reserve(offer, self._count(offer), self.watch.pause) if scheduler else offer.narrowed(task.gpus)
+        )
+        context = self._take_charge(allocation, machine)
+        if verdict := self._check_gpus(context):
+            return verdict
+
+        changes = environment.of_gpus(allocation, machine) | environment.of_run(record, settings)
+        if task.repo:
+            from aicrun.runs import worktree
+
+            cwd = str(worktree.make(record, task.repo, task.ref, settings, self.watch.pause).checkout)
+            changes |= {"AICRUN_WORKTREE": cwd, "PWD": cwd}
+            os.chdir(cwd)  # a container command's files are found from here
+        supervisor.adopt_orphans()
+        argv, path = self._fenced(context, machine)
+        outputs = self.output.relay() if task.streamed else [None, None]
+        self.watch.pause(0)
+        self.watch.check()
+        self._note(started=True)
+        self.watch.checks.append(
+            watch.deadline(settings.timeout, f"the command ran for {text.duration(settings.timeout)}, its --timeout")
+        )
+        self.command.start(argv, environment.changed(changes | path), outputs)
+        os.chdir("/")
+        status = self.command.wait()
+        if status == 0:
+            aftermath.await_submitters(record, self.watch.pause)
+        return Verdict.of_command(status)
+
+    def _count(self, offer: Allocation) -> int | None:
+        if self.task.gpus is None and offer.scheduler == "local" and self._may_be_container():
+            from aicrun.containers import launch
+
+            return None if launch.needs_gpus(self.task.command) else 0
+        return self.task.gpus
+
+    def _may_be_container(self) -> bool:
+        """The adapters are imported only for a command that can need them."""
+        words = (word for argument in self.task.command for word in argument.split())
+        return any(os.path.basename(word) in shims.CONTAINER_PROGRAMS for word in words)
+
+    def _take_charge(self, allocation: Allocation, machine: Machine) -> Context:
+        """Put on file what we own, with a warden to answer for it, before anything is started."""
+        self.vendor = machine.vendor
+        log = self.output.files[0] if self.output.files else None
+        where = {"output": os.readlink(log.alias), "output_start": log.start} if log else {}
+        self._note(node=allocation.node, gpus=tuple(gpu.device for gpu in allocation.gpus), **where)
+        until = self.above[0].run.creator if self.above else warden.anchor(allocation.job)
+        self.warden = warden.Warden(self.record, self.settings, allocation.job, until)
+        context = holdings.context_for(allocation, self.settings, self.record, self.above and self.above[1], until)
+        context.labels[labels.PROCESSES] = " ".join(map(str, self.record.keepers()))
+        self.context = context._replace(lifeline=self.warden.lifeline)
+        self.record.write("context", self.context)
+        return self.context
+
+    def _check_gpus(self, context: Context) -> Verdict | None:
+        if self.settings.check == "off" or self.above:
+            return None
+        self.readings, self.findings = check.before(context, self.vendor, self.watch.pause)
+        if self.findings and self.settings.check == "fail":
+            return Verdict.infrastructure("health", "the command was not started: its GPUs are not fit to use")
+        for finding in self.findings:
+            messages.warn(finding.summary, finding.evidence)
+        return None
+
+    def _fenced(self, context: Context, machine: Machine) -> tuple[list[str], environment.Changes]:
+        if self._may_be_container():
+            from aicrun.containers import launch
+            from aicrun.containers.scene import Scene
+
+            if prepared := launch.prepare(self.task.command, Scene(context, machine, self.record, direct=True)):
+                self.detaches = prepared.detaches
+                return prepared.argv, environment.path_with(None)
+        queues = context.allocation.scheduler in ("slurm", "spur")
+        names = shims.CONTAINER_PROGRAMS + (shims.SCHEDULER_PROGRAMS if queues else ())
+        return list(self.task.command), environment.path_with(shims.install(self.settings.path("state_dir"), names))
+
+    def _conclude(self, verdict: Verdict, first: int | None) -> Verdict:
+        record, ending = self.record, teardown.Teardown(self.record, self.settings)
+        verdict = verdict._replace(
+            job=self.progress.job.id if self.progress.job else "", node=self.progress.node, gpus=self.progress.gpus
+        )
+        with ending.step():
+            record.write("verdict", verdict)
+        if self.detaches and not verdict.code and not self.task.payload_of and self.warden and self.warden.hold():
+            return verdict
+
+        if not record.nested:
+            aftermath.settle_jobs(ending, verdict)
+        spared = [*filter(None, [self.warden.process if self.warden else None]), *self.output.relays]
+        ending.stop(first or signal.SIGTERM, spared)
+        self.output.flush()
+        if self.command.started and verdict.source != "command":
+            verdict = aftermath.with_status(verdict, self.command.reap(), signalled=bool(first))
+        if self.context and not self.above and not self.task.on_head:
+            verdict = aftermath.diagnose(
+                verdict, self.findings, self.readings, self.vendor, self.output.files, self.settings
+            )
+            aftermath.remember(verdict, record, self.context)
+        ending.remove()
+        with ending.step():
+            self._note(output_end=self.output.files[0].size if self.output.files else 0)
+            record.write("verdict", verdict)
+        if not self.task.payload_of:  # the run's session tries again, and then warns
+            ending.warn()
+        ending.close()
+        if self.warden:
+            self.warden.dismiss()
+        return verdict
+
+    def _note(self, **facts: object) -> None:
+        self.progress = self.progress._replace(**facts)  # type: ignore[arg-type]
+        self.record.write("progress", self.progress)
+
+    def _pulse(self) -> None:
+        if time.monotonic() - self._pulsed >= 1:
+            self._pulsed = time.monotonic()
+            self.record.pulse()

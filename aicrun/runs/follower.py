@@ -1,0 +1,174 @@
+"""Following one submission to its end, while asking the scheduler as little as possible.
+
+The job's exec says in the shared record that it lives and when it ends. The scheduler is asked
+quickly only around those moments.
+"""
+
+import contextlib
+import time
+
+from aicrun import messages, text
+from aicrun.errors import Unreachable
+from aicrun.records.record import Record, Submission
+from aicrun.records.verdict import Verdict
+from aicrun.runs import judge
+from aicrun.schedulers import detect
+from aicrun.schedulers.base import JobStatus
+from aicrun.settings import Settings
+
+SLOWEST_POLL = 20  # well inside the 300 s for which Slurm remembers an ended job
+PULSE_MISSED = 3
+LATE_FILES = 35  # NFS may take this long to show another host's writes
+LOST_REPLY = 5  # a request that was in flight may still be queued at the controller
+
+
+class Follower:
+    def __init__(self, record: Record, submission: Submission, settings: Settings) -> None:
+        self.record, self.submission, self.settings = record, submission, settings
+        self.scheduler = detect.of_job(submission.job, settings)
+        self.statuses: dict[str, JobStatus] = {}
+        self.payloads: dict[str, Record] = {}  # by job id: the exec of its latest attempt
+        self.verdict: Verdict | None = None
+        self.finished = False  # nothing of it is left to cancel
+        self.began = time.monotonic()
+        self._due, self._delay = self.began + 0.5, 0.25
+        self._phases: dict[str, str] = {}
+        self._pulses: dict[str, tuple[str, float]] = {}
+        self._silent_since: float | None = None
+        self._ended_at: float | None = None
+        self._missing_since: float | None = None
+
+    @property
+    def job_id(self) -> str:
+        return self.submission.job.id or next(iter(self.statuses), "")
+
+    def waiting_for(self) -> str | None:
+        """Why it has not begun, if it has not."""
+        if self.payloads:
+            idle = all(phase == "starting" for phase in self._phases.values())
+            return "free GPUs" if idle and self.scheduler.name == "local" else None
+        pending = [status for status in self.statuses.values() if status.state in ("PENDING", "CONFIGURING")]
+        return pending[0].reason or "no reason given yet" if pending else None
+
+    def hurry(self) -> None:
+        self._due, self._delay = time.monotonic(), 0.02
+
+    def advance(self, execs: list[Record]) -> None:
+        now = time.monotonic()
+        self.look_at_payloads(execs)
+        if self._ended_at is None and now >= self._due:
+            self._ask(now)
+            steady = self._is_busy() and "silent" not in self._phases.values()
+            self._delay = SLOWEST_POLL if steady else min(self._delay * 1.5, SLOWEST_POLL)
+            self._due = time.monotonic() + self._delay
+        if self._ended_at is not None and (self._all_reported() or now - self._ended_at > LATE_FILES):
+            self.verdict = self.judged()
+
+    def judged(self) -> Verdict:
+        statuses = [status for status in self.statuses.values() if status.runs_script]
+        if self.submission.via in ("srun", "salloc"):
+            return judge.fold([judge.of_allocation(status) for status in statuses])
+        verdicts = []
+        for status in statuses:
+            payload = self.payloads.get(status.id)
+            log = payload.progress().output if payload else ""
+            verdicts.append(judge.judge(status, payload.verdict() if payload else None)._replace(log=log))
+        verdict = judge.fold(verdicts)
+        if len(verdicts) > 1 and (failed := sum(bool(v.code) for v in verdicts)):
+            return verdict._replace(reason=f"{verdict.reason} ({failed} of {len(verdicts)} tasks failed)")
+        return verdict
+
+    def refresh(self) -> None:
+        """After a cancel, for the final report."""
+        with contextlib.suppress(Unreachable):
+            self.statuses |= {status.id: status for status in self.scheduler.status(self.submission.job)}
+
+    def _is_busy(self) -> bool:
+        return "running" in self._phases.values()
+
+    def look_at_payloads(self, execs: list[Record]) -> None:
+        now, prefix = time.monotonic(), f"{self.submission.job.token}-"
+        for record in sorted((r for r in execs if r.path.name.startswith(prefix)), key=lambda r: len(r.path.name)):
+            self.payloads[record.path.name.removeprefix(prefix).partition(".")[0]] = record
+        earlier = self._phases
+        self._phases = {
+            record.path.name: "closed" if earlier.get(record.path.name) == "closed" else self._phase(record, now)
+            for record in self.payloads.values()
+        }
+        changed = {phase for name, phase in self._phases.items() if phase != earlier.get(name)}
+        # An array is asked about when its last task ends, not after each.
+        if "silent" in changed or ("closed" in changed and not self._is_busy()):
+            self.hurry()
+        elif "running" in changed and len(self._phases) == 1:
+            self._due, self._delay = now + SLOWEST_POLL, SLOWEST_POLL
+
+    def _phase(self, record: Record, now: float) -> str:
+        if record.closing():
+            return "closed"
+        pulse, since = self._pulses.get(record.path.name, ("", now))
+        if (latest := record.last_pulse()) != pulse:
+            since = now
+        self._pulses[record.path.name] = latest, since
+        if now - since > PULSE_MISSED or record.run.creator.alive() is False:
+            return "silent"
+        return "running" if record.progress().node else "starting"
+
+    def _ask(self, now: float) -> None:
+        job = self.submission.job
+        try:
+            found = self.scheduler.status(job) or (self.scheduler.history(job) if job.id else [])
+        except Unreachable as error:
+            self._unanswered(error, now)
+            return
+        if self._silent_since is not None:
+            messages.note("the scheduler answers again")
+            self._silent_since = None
+        self.statuses |= {status.id: status for status in found}
+        if found:
+            if not job.submitted and not job.array:  # a script may rewrite the comment that holds its token
+                job = job._replace(id=job.id or found[0].id, submitted=found[0].submitted)
+                self.submission = self.submission._replace(job=job)
+            self._missing_since = None
+            if all(status.final or judge.is_stuck(status) for status in found):
+                self._ended_at, self.finished = now, all(status.final for status in found)
+        elif job.id or self.statuses:
+            self.statuses = self.statuses or {job.id: JobStatus(job.id, job.user, "UNKNOWN", False)}
+            self._ended_at, self.finished = now, True
+        else:
+            self._not_found(now)
+
+    def _not_found(self, now: float) -> None:
+        """The submitter never learned a job id, and no job carries its token."""
+        if self.submission.via not in ("submit", "run") and self.submission.submitter.alive() is not False:
+            return
+        self._missing_since = self._missing_since or now
+        self._delay = min(self._delay, 0.5)
+        if now - self._missing_since > LOST_REPLY:
+            self.verdict = Verdict.infrastructure("scheduler", "the job never reached the scheduler")
+
+    def _unanswered(self, error: Unreachable, now: float) -> None:
+        if self._silent_since is None:
+            self._silent_since = now
+            messages.warn("the scheduler does not answer, so the job's state is unknown. Still trying.", str(error))
+        self._delay = min(self._delay, 3) if not self._is_busy() else self._delay
+        limit = self.settings.controller_timeout
+        if limit and now - self._silent_since > limit and not self._is_busy():
+            own = [verdict for record in self.payloads.values() if (verdict := record.verdict())]
+            why = f"the scheduler gave no answer for {text.duration(limit)}"
+            unknown = Verdict.infrastructure("scheduler", why)._replace(
+                command_code=own[0].command_code if own else None
+            )
+            self.verdict = judge.fold([*own, unknown])._replace(job=self.job_id, state="UNKNOWN")
+
+    def _all_reported(self) -> bool:
+        """Whether the files of the jobs that ended in an orderly way have arrived."""
+        if self.submission.via in ("srun", "salloc"):
+            return True
+        for status in self.statuses.values():
+            payload = self.payloads.get(status.id)
+            orderly = status.state == "COMPLETED" or (
+                status.state == "FAILED" and payload and not status.signal and status.exit_code != 137
+            )
+            if status.runs_script and orderly and not (payload and payload.closing()):
+                return False
+        return True

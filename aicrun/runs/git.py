@@ -1,0 +1,158 @@
+"""Checking out a commit through a cached mirror, without a lock.
+
+Runs share a mirror safely because git's objects are write-once, each run fetches into refs of its
+own, and nothing is ever pruned.
+"""
+
+import contextlib
+import hashlib
+import os
+import re
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+from aicrun.errors import AicrunError, Unreachable, UsageError
+from aicrun.records.record import TOKEN_VARIABLE
+from aicrun.runs import trees
+from aicrun.schedulers.base import Pause
+
+MIRROR = "mirror"
+MAX_SUBMODULE_DEPTH = 10
+_CREDENTIALS = re.compile(r"(?<=://)[^/@\s]*:[^/@\s]*@|(?<=https://)[^/@\s]*@|(?<=http://)[^/@\s]*@")
+_NETWORK = re.compile(
+    r"Could not resolve|timed out|Connection (refused|reset|closed)|Failed to connect|early EOF|: 50[0-9]"
+)
+_SETTINGS = {"gc.auto": "0", "maintenance.auto": "false", "fetch.unpackLimit": "1", "advice.detachedHead": "false"}
+# A hook or CI step that calls aicrun may have aimed git at its own repository.
+_AIMING = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY", "GIT_COMMON_DIR", "GIT_NAMESPACE")
+
+
+def without_credentials(url: str) -> str:
+    return _CREDENTIALS.sub("", url)
+
+
+class Git:
+    def __init__(self, mirrors: Path, repo: str, token: str, pause: Pause) -> None:
+        self.mirrors, self.token, self.pause = mirrors, token, pause
+        self.url = os.path.abspath(repo) if os.path.exists(repo) else without_credentials(repo)
+        settings = dict(_SETTINGS)
+        if secret := _CREDENTIALS.search(repo):  # it reaches git by variable: not in arguments, not on disk
+            site = repo[: repo.find("/", secret.end()) + 1] or repo
+            settings[f"url.{site}.insteadOf"] = without_credentials(site)
+        self.env = {name: value for name, value in os.environ.items() if name not in _AIMING}
+        first = int(self.env.get("GIT_CONFIG_COUNT") or 0)
+        for at, (key, value) in enumerate(settings.items(), first):
+            self.env |= {f"GIT_CONFIG_KEY_{at}": key, f"GIT_CONFIG_VALUE_{at}": value, "GIT_CONFIG_COUNT": str(at + 1)}
+        self.env |= {"GIT_TERMINAL_PROMPT": "0", "LC_ALL": "C", TOKEN_VARIABLE: token}
+
+    def check_out(self, ref: str, target: Path, url: str = "", depth: int = 0) -> str:
+        url = url or self.url
+        if ref.startswith(("-", "+", "^")) or re.search(r"[\s:*]", ref):
+            raise UsageError(f"{ref!r} is not a branch, tag, ref or commit.")
+        mirror = self._mirror(url)
+        commit = self._fetch(mirror, url, ref or "HEAD")
+        target.mkdir(parents=True, exist_ok=True)
+        self._run(target, "init", "--quiet")
+        self._run(target, "config", "--", "remote.origin.url", url)
+        _link_packs(mirror, target / ".git")
+        self._run(target, "checkout", "--quiet", "--detach", commit)
+        if (target / ".gitmodules").exists():
+            self._submodules(target, depth + 1)
+        return commit
+
+    def _submodules(self, tree: Path, depth: int) -> None:
+        if depth > MAX_SUBMODULE_DEPTH:
+            raise UsageError(f"submodules nest deeper than {MAX_SUBMODULE_DEPTH} levels at {tree}.")
+        if not self.url.startswith(("/", "file://")):
+            self.env["GIT_PROTOCOL_FROM_USER"] = "0"  # as in git: a remote project may not pull in local files
+        self._run(tree, "submodule", "--quiet", "init")
+        paths = self._try(tree, "config", "-z", "--file=.gitmodules", "--get-regexp", r"^submodule\..*\.path$") or ""
+        for key, _, path in (entry.partition("\n") for entry in paths.split("\0") if entry):
+            entry = self._run(tree, "--literal-pathspecs", "ls-tree", "HEAD", "--", path).split()
+            url = self._try(tree, "config", "--get", key.removesuffix("path") + "url")
+            skipped = self._try(tree, "config", "--get", key.removesuffix("path") + "update") == "none"
+            if entry[1:2] == ["commit"] and url and not skipped:
+                self.check_out(entry[2], tree / path, url, depth)
+
+    def _mirror(self, url: str) -> Path:
+        folder = self.mirrors / hashlib.sha256(os.fsencode(url)).hexdigest()[:24]
+        trees.make(folder, MIRROR)
+        os.utime(folder)  # in use, so cleanup leaves it
+        if not (folder / "git").exists():
+            self._run(folder, "init", "--quiet", "--bare", f".{self.token}")
+            try:
+                (folder / f".{self.token}").rename(folder / "git")
+            except OSError:  # another run was quicker
+                shutil.rmtree(folder / f".{self.token}")
+        return folder / "git"
+
+    def _fetch(self, mirror: Path, url: str, ref: str) -> str:
+        # A ref under kept/ says that a commit is whole, and tells the server what we have.
+        if re.fullmatch("[0-9a-f]{40}", ref) and (commit := self._commit(mirror, f"refs/kept/{ref}")):
+            return commit
+        ours, fetch = f"refs/runs/{self.token}", ("fetch", "--quiet", "--no-tags", "--no-write-fetch-head", "--", url)
+        try:
+            try:
+                self._run(mirror, *fetch, f"+{ref}:{ours}/wanted")
+                commit = self._commit(mirror, f"{ours}/wanted")
+            except UsageError:
+                if not re.fullmatch("[0-9a-f]{4,40}", ref):
+                    raise
+                # An abbreviated commit, or a server that hands out only what its refs point at.
+                self._run(mirror, *fetch, *(f"+refs/{kind}/*:{ours}/{kind}/*" for kind in ("heads", "tags", "pull")))
+                commit = self._commit(mirror, ref)
+            if commit is None:
+                raise UsageError(f"{url} has no commit {ref}.")
+            self._try(mirror, "update-ref", f"refs/kept/{commit}", commit)
+            return commit
+        finally:
+            shutil.rmtree(mirror / ours, ignore_errors=True)
+
+    def _commit(self, mirror: Path, name: str) -> str | None:
+        return self._try(mirror, "rev-parse", "--quiet", "--verify", f"{name}^{{commit}}")
+
+    def _try(self, folder: Path, *arguments: str) -> str | None:
+        with contextlib.suppress(UsageError):
+            return self._run(folder, *arguments)
+        return None
+
+    def _run(self, folder: Path, *arguments: str) -> str:
+        pipe = subprocess.PIPE
+        try:
+            git = subprocess.Popen(
+                ["git", *arguments],
+                cwd=folder,
+                env=self.env,
+                stdin=subprocess.DEVNULL,
+                stdout=pipe,
+                stderr=pipe,
+                start_new_session=True,
+            )
+        except FileNotFoundError:
+            raise AicrunError("--repo needs git, which is not on PATH.") from None
+        with git:
+            try:
+                while git.returncode is None:
+                    with contextlib.suppress(subprocess.TimeoutExpired):
+                        out, err = git.communicate(timeout=0.1)
+                    self.pause(0)
+            finally:
+                if git.poll() is None:
+                    os.killpg(git.pid, signal.SIGKILL)
+        if git.returncode:
+            complaint = without_credentials(err.decode(errors="replace").strip())
+            kind = Unreachable if _NETWORK.search(complaint) else UsageError
+            raise kind(f"git {arguments[0]} failed for {self.url}.", complaint)
+        return os.fsdecode(out).rstrip("\n")
+
+
+def _link_packs(mirror: Path, repository: Path) -> None:
+    """Hard links cost nothing and, unlike alternates, still work when the tree is mounted in a container."""
+    for index in (mirror / "objects/pack").glob("pack-*.idx"):  # git writes a pack's index last
+        for source in (index.with_suffix(".pack"), index):
+            try:
+                os.link(source, repository / "objects/pack" / source.name)
+            except OSError:
+                shutil.copyfile(source, repository / "objects/pack" / source.name)

@@ -1,0 +1,101 @@
+"""Keeping a run's log and events up to date with what its jobs do."""
+
+import contextlib
+import os
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from aicrun import messages
+from aicrun.records.record import Record
+from aicrun.runs.follower import LATE_FILES, Follower
+from aicrun.runs.tail import Tail
+
+_QUIET_WAIT, _REMIND_EVERY = 2, 60
+
+
+class _Copied(NamedTuple):
+    """How far each file has been copied, for a session that adopts the run."""
+
+    offsets: dict[str, int]
+
+
+class Narrator:
+    def __init__(self, record: Record) -> None:
+        self.record = record
+        self._offsets = (record.read("copied", _Copied) or _Copied({})).offsets
+        self._told: set[str] = set()
+        self._pending: tuple[str | None, float] = (None, 0)
+        self._complete: set[Path] = set()
+
+    def update(self, followers: list[Follower], *, final: bool = False) -> None:
+        before = dict(self._offsets)
+        for follower in followers:
+            if follower.submission.via == "submit" and follower.job_id:
+                self._tell(follower.job_id, f"submitted job {follower.job_id}", job=follower.job_id)
+            for job_id, payload in follower.payloads.items():
+                if payload.path not in self._complete:
+                    self._update(follower, job_id, payload, final=final)
+        if self._offsets != before:
+            self.record.write("copied", _Copied(self._offsets))
+        self._tell_pending([follower for follower in followers if not follower.verdict and not final])
+
+    def await_output(self, followers: list[Follower]) -> None:
+        """The end of a log can reach this host after the news that its job has ended."""
+        deadline = time.monotonic() + LATE_FILES
+        for payload in (p for f in followers if f.submission.via == "submit" for p in f.payloads.values()):
+            progress = payload.progress()
+            while progress.output_end and _size(progress.output) < progress.output_end:
+                if time.monotonic() > deadline or not os.path.isdir(os.path.dirname(progress.output)):
+                    messages.warn(f"the end of the log {progress.output} cannot be seen from here.")
+                    break
+                time.sleep(0.05)
+        self._complete.clear()
+        self.update(followers, final=True)
+
+    def _update(self, follower: Follower, job_id: str, payload: Record, *, final: bool) -> None:
+        closed, progress, via = payload.closing(), payload.progress(), follower.submission.via
+        if progress.node and via != "run":
+            gpus = " ".join(os.path.basename(device) for device in progress.gpus) or "no GPU"
+            again = " again" if "." in payload.path.name else ""
+            facts = {"job": job_id, "node": progress.node, "gpus": ",".join(progress.gpus)}
+            self._tell(payload.path.name, f"job {job_id} runs{again} on {progress.node} with {gpus}", **facts)
+        self._copy(payload.path / "events", "events", 0, whole_lines=True)
+        if via == "submit" and progress.output and not _same_file(progress.output, self.record.path / "log"):
+            whole_lines = follower.submission.job.array and not (closed or final)
+            self._copy(Path(progress.output), "log", progress.output_start, whole_lines=whole_lines)
+        if closed:
+            self._complete.add(payload.path)
+
+    def _copy(self, source: Path, target: str, start: int, *, whole_lines: bool) -> None:
+        tail = Tail(source, self._offsets.get(str(source), start))
+        for chunk in tail.read(whole_lines=whole_lines):
+            with open(self.record.path / target, "ab") as file:
+                file.write(chunk)
+            self._offsets[str(source)] = tail.offset
+
+    def _tell(self, topic: str, text: str, **facts: str) -> None:
+        if topic not in self._told:
+            self._told.add(topic)
+            if not self.record.marked(f"told-{topic}"):
+                self.record.log_event(level="note", text=text, facts=facts)
+                self.record.mark(f"told-{topic}")
+
+    def _tell_pending(self, followers: list[Follower]) -> None:
+        now = time.monotonic()
+        waiting = next((f for f in followers if f.waiting_for() and now - f.began > _QUIET_WAIT), None)
+        what = f"job {waiting.job_id} is waiting: {waiting.waiting_for()}" if waiting else None
+        if what != self._pending[0] or (what and now - self._pending[1] > _REMIND_EVERY):
+            self._pending = what, now
+            self.record.log_event(pending=what, waited=now - waiting.began if waiting else 0)
+
+
+def _size(path: str) -> int:
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        return file.seek(0, 2)
+    return 0
+
+
+def _same_file(path: str, other: Path) -> bool:
+    """By its last parts: the node may reach the state directory through other links."""
+    return Path(path).parts[-3:] == other.parts[-3:]

@@ -1,0 +1,57 @@
+"""The files behind exec's stdout and stderr."""
+
+import contextlib
+import os
+import stat
+import subprocess
+from typing import NamedTuple
+
+from aicrun.records.identity import Process
+
+
+class LogFile(NamedTuple):
+    descriptor: int
+    start: int  # its size before the command ran
+
+    @property
+    def alias(self) -> str:
+        return f"/proc/self/fd/{self.descriptor}"
+
+    @property
+    def size(self) -> int:
+        return os.fstat(self.descriptor).st_size
+
+
+class Output:
+    def __init__(self) -> None:
+        self.files: list[LogFile] = []
+        self.relays: list[Process] = []
+        self._cats: list[subprocess.Popen[bytes]] = []
+        for descriptor in (1, 2):
+            with contextlib.suppress(OSError):
+                status = os.fstat(descriptor)
+                if stat.S_ISREG(status.st_mode) and not (self.files and os.path.sameopenfile(1, 2)):
+                    self.files.append(LogFile(descriptor, status.st_size))
+
+    def relay(self) -> list[int | None]:
+        """Pipes for the command to write to. Given the file itself, `echo >/dev/stderr` would truncate the log."""
+        pipes: dict[int, int] = {}
+        for file in self.files:
+            cat = subprocess.Popen(
+                ["/bin/sh", "-c", "trap '' INT TERM HUP; exec cat"],  # it must outlast the command's last words
+                stdin=subprocess.PIPE,
+                stdout=file.descriptor,
+                env={"PATH": os.environ.get("PATH", os.defpath)},
+                cwd="/",
+                start_new_session=True,
+            )
+            assert cat.stdin
+            pipes[file.descriptor] = cat.stdin.fileno()
+            self._cats.append(cat)
+            self.relays += filter(None, [Process.of(cat.pid)])
+        return [pipes.get(1), pipes.get(2, pipes.get(1) if os.path.sameopenfile(1, 2) else None)]
+
+    def flush(self) -> None:
+        for cat in self._cats:
+            with contextlib.suppress(subprocess.TimeoutExpired):  # something outside the run may hold the pipe
+                cat.communicate(timeout=5)

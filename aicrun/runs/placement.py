@@ -1,0 +1,40 @@
+"""Steering a job away from nodes that are being avoided."""
+
+import os
+from collections.abc import Collection, Mapping, Sequence
+
+from aicrun import messages, options
+from aicrun.health.history import History
+from aicrun.options import Option
+from aicrun.schedulers.base import Scheduler
+
+
+def exclusion(
+    scheduler: Scheduler,
+    given: Sequence[Option],
+    script: str,
+    argv: Sequence[str],
+    env: Mapping[str, str],
+    also: Collection[str] = (),
+) -> tuple[list[str], list[str]]:
+    """The option to add, and the nodes in it. An explicit -w wins, and the job must still fit somewhere."""
+    if not scheduler.queues or options.last(given, "nodelist", "nodefile"):
+        return [], []
+    incidents = History(scheduler.settings).incidents()
+    own = options.last(given, "exclude") or os.environ.get("SBATCH_EXCLUDE")
+
+    def option(nodes: list[str]) -> list[str]:
+        return [f"--exclude={','.join(filter(None, (own, *nodes)))}"] if nodes else []
+
+    def fits(nodes: list[str]) -> bool:
+        return scheduler.can_exclude(nodes, script, [*argv, *option(nodes)], env)
+
+    chosen = list(dict.fromkeys([*also, *incidents]))
+    if chosen and not fits(chosen):
+        wanted, chosen = chosen, []
+        for node in wanted if len(wanted) > 1 else ():
+            chosen += [node] if fits([*chosen, node]) else []
+    for node, incident in incidents.items():
+        if node in chosen:
+            messages.note(f"avoiding node {node}: {incident.reason}")
+    return option(chosen), chosen

@@ -1,0 +1,28 @@
+"""What `submit` or `run` was asked to do. It crosses SSH, so it holds plain values only."""
+
+from typing import NamedTuple
+
+from aicrun.ci.identity import Names
+from aicrun.records.identity import Process
+from aicrun.settings import Settings
+
+
+class Plan(NamedTuple):
+    kind: str  # submit or run
+    token: str
+    names: Names
+    command: tuple[str, ...]
+    options: tuple[str, ...] = ()  # for sbatch
+    repo: str = ""
+    ref: str = ""
+    collect: tuple[str, ...] = ()
+    env: dict[str, str] | None = None  # from --env; never written down
+    lease: float = 0
+    detach: bool = False
+    client: Process | None = None  # if it is on this host, its death cancels the run
+    cwd: str = ""  # this and the settings are filled in on the head node
+    settings: Settings = Settings()
+
+    def for_the_record(self) -> "Plan":
+        """Enough for a later session to see the run through, but not to start anything."""
+        return self._replace(repo="", env=None)

@@ -1,0 +1,55 @@
+"""What exec would do, without doing it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from aicrun.containers import context as contexts
+from aicrun.containers import docker, labels, launch
+from aicrun.containers.engine import Engine
+from aicrun.containers.request import Request
+from aicrun.containers.scene import Scene
+from aicrun.errors import Refusal
+from aicrun.runs import environment, holdings
+from aicrun.settings import Settings
+
+
+class Preview(NamedTuple):
+    scene: Scene
+    reserved: bool  # false on a plain host, where only a running exec owns anything
+
+    @staticmethod
+    def here(settings: Settings, count: int | None = None) -> "Preview":
+        above = found[1] if (found := contexts.inherited()) else None
+        scheduler, machine, allocation = holdings.resolve(settings, above)
+        allocation = allocation.narrowed(count)
+        context = (
+            above._replace(allocation=allocation)
+            if above
+            else holdings.context_for(allocation, settings, None, None, None)
+        )
+        reserved = not (scheduler and scheduler.name == "local" and allocation.gpus)
+        return Preview(Scene(context, machine, None, direct=True), reserved)
+
+    def owned(self) -> "Preview":
+        if not self.reserved:
+            raise Refusal(
+                "on a host without a scheduler, only a running exec owns GPUs.", "Use this inside `aicrun exec`."
+            )
+        return self
+
+    def docker_flags(self) -> list[str]:
+        """No flag holds a space, so a shell may split them."""
+        request = Request()
+        request.offered = True
+        marks = labels.of_job(self.scene.context.allocation.job)
+        return [
+            *docker.fence_options(self.scene.decide(request), Engine("docker", (), {})),
+            *docker.label_options(marks),
+        ]
+
+    def variables(self) -> environment.Changes:
+        return environment.of_gpus(self.scene.context.allocation, self.scene.machine)
+
+    def command(self, argv: Sequence[str]) -> list[str]:
+        prepared = launch.prepare(argv, self.scene)
+        return prepared.argv if prepared else list(argv)

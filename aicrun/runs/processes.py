@@ -1,0 +1,90 @@
+"""Finding and ending the processes of a run.
+
+A process is the run's if it descends from the run's exec, or, once that is dead, if it was started
+with the run's random token in its environment or descends from one that was.
+"""
+
+import contextlib
+import os
+import signal
+import time
+from collections.abc import Collection, Iterable
+
+from aicrun.records.identity import Process, environment_of
+from aicrun.records.record import TOKEN_VARIABLE, Record
+
+_KILL_PATIENCE = 5
+
+
+def members(record: Record, spared: Collection[Process] = ()) -> set[Process]:
+    ours = record.run.kind == "exec" and record.run.creator == Process.current()
+    if ours and _children() <= {process.pid for process in spared}:
+        return set()  # the usual end of an exec, which need not pay for psutil
+    import psutil
+
+    table = {p.pid: p.info for p in psutil.process_iter(["ppid", "uids"])}
+    if ours:
+        roots = {os.getpid()}
+    else:
+        mine = (pid for pid, info in table.items() if info["uids"] and info["uids"].real == os.getuid())
+        roots = {pid for pid in mine if environment_of(pid).get(TOKEN_VARIABLE) == record.run.token}
+        if (leader := record.read("command", Process)) and leader.alive():
+            roots.add(leader.pid)
+    # Rootless podman keeps one process for all of a user's containers, whoever started it.
+    skipped = {process.pid for process in spared if process.alive()} | {_podman_pause()}
+    found, new = set(), roots - skipped
+    while new:
+        found |= new
+        new = {pid for pid, info in table.items() if info["ppid"] in new} - found - skipped
+    return {process for pid in found - {os.getpid()} if (process := Process.of(pid))}
+
+
+def end(
+    record: Record, grace: float, spared: Collection[Process], first: int = signal.SIGTERM
+) -> tuple[bool, list[str]]:
+    """`first` for the command's group and TERM for the rest, then KILL. Returns whether any ran, and what is left."""
+    running = members(record, spared)
+    if not running:
+        return False, []
+    leader = record.read("command", Process)
+    for process in running:
+        process.signal(first if leader and _group(process) == leader.pid else signal.SIGTERM)
+        process.signal(signal.SIGCONT)  # a stopped process cannot act on it
+    deadline = time.monotonic() + grace
+    while running and _wait(running, deadline):
+        running = members(record, spared)  # what their handlers started shares the same grace
+    deadline = time.monotonic() + _KILL_PATIENCE
+    while (running := members(record, spared)) and time.monotonic() < deadline:
+        for process in running:
+            process.signal(signal.SIGKILL)
+        _wait(running, min(deadline, time.monotonic() + 0.2))
+    return True, [f"process {process.pid} survives SIGKILL" for process in running]
+
+
+def _wait(processes: Iterable[Process], deadline: float) -> bool:
+    while time.monotonic() < deadline:
+        if not any(process.alive() for process in processes):
+            return True
+        time.sleep(0.01)
+    return False
+
+
+def _group(process: Process) -> int | None:
+    with contextlib.suppress(OSError):
+        return os.getpgid(process.pid)
+    return None
+
+
+def _children() -> set[int]:
+    try:
+        with open(f"/proc/self/task/{os.getpid()}/children") as file:
+            return {pid for pid in map(int, file.read().split()) if Process.of(pid)}
+    except OSError:
+        return {0}  # this kernel does not say: assume there are some
+
+
+def _podman_pause() -> int | None:
+    for folder in (os.environ.get("XDG_RUNTIME_DIR"), f"/run/user/{os.getuid()}", f"/tmp/podman-run-{os.getuid()}"):
+        with contextlib.suppress(OSError, ValueError), open(f"{folder}/libpod/tmp/pause.pid") as file:
+            return int(file.read())
+    return None

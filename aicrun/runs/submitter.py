@@ -1,0 +1,174 @@
+"""Turning a plan into a job."""
+
+import os
+import re
+from collections.abc import Collection
+from pathlib import Path
+
+from aicrun import messages, options, text
+from aicrun.errors import AicrunError, Unreachable, UsageError
+from aicrun.options import Option
+from aicrun.records import files
+from aicrun.records.identity import Job, Process
+from aicrun.records.record import TOKEN_VARIABLE, Record, Submission
+from aicrun.runs import environment, payload, placement
+from aicrun.runs.plan import Plan
+from aicrun.runs.watch import Watch
+from aicrun.schedulers import batch, detect, hostlist
+from aicrun.schedulers.base import Scheduler, tag
+from aicrun.schedulers.clients import NotSubmitted
+
+_OURS = ("wait", "quiet", "parsable")  # how sbatch talks to its caller, which here is aicrun
+# Meant for some other sbatch call, or leaked from a job. Defaults such as SBATCH_PARTITION still count.
+_STRAY = re.compile(
+    r"(SBATCH|SPUR)_(WAIT|ARRAY_INX|CLUSTERS|OUTPUT|ERROR|INPUT|OPEN_MODE|EXPORT|REQUEUE|JOB_NAME)|SLURM_CLUSTERS"
+)
+_STRAY_IF_GPUS_GIVEN = re.compile(r"(SBATCH|SPUR)_(GRES|GPUS\w*)")
+_SCRIPT_HEAD_BYTES = 1 << 20
+
+
+class NowhereElse(AicrunError):
+    """The job could only go back to a node that has just failed it."""
+
+
+class Submitter:
+    def __init__(self, record: Record, plan: Plan, watch: Watch) -> None:
+        self.record, self.plan, self.watch = record, plan, watch
+        self.scheduler = detect.detect(plan.settings)
+        chosen = plan.settings.scheduler if plan.settings.scheduler != "auto" else self.scheduler.name
+        check = "fail" if plan.settings.check == "auto" else plan.settings.check
+        self.settings = plan.settings._replace(scheduler=chosen, check=check)
+        self.given, operands = batch.SBATCH.scan(plan.options)
+        if operands:
+            raise UsageError(f"{operands[0]!r} is not an sbatch option. The command goes after `--`.")
+        if unfit := [o.name for o in self.given if o.name in ("wrap", "test-only", "help", "usage", "version")]:
+            raise UsageError(f"--{unfit[0]} makes no sense here: submit runs the command after `--`.")
+
+    def submit(self, must_avoid: Collection[str] = (), would_avoid: Collection[str] = ()) -> None:
+        token = files.new_token()
+        env = {name: value for name, value in environment.for_scheduler().items() if not _STRAY.fullmatch(name)}
+        env[TOKEN_VARIABLE] = self.record.run.token  # so that a teardown finds an sbatch that is in flight
+        if self.plan.kind == "submit" and self.scheduler.queues:
+            self._to_queue(token, env, must_avoid, would_avoid)
+        elif must_avoid:
+            raise NowhereElse
+        else:
+            self._to_this_host(token, env)
+
+    def _to_this_host(self, token: str, env: dict[str, str]) -> None:
+        is_run = self.plan.kind == "run"
+        command, _, directives = (self.plan.command, [], []) if is_run else self._read_script()
+        if ignored := [o.name for o in self.given if o.name not in (*batch.GPU_OPTIONS, "job-name", *_OURS)]:
+            advice = "Set --scheduler if this host should have one."
+            raise UsageError(
+                f"--{ignored[0]} needs Slurm or SPUR, and {self.scheduler.probe.host} has neither.", advice
+            )
+        wanted = options.last(directives + self.given, *batch.GPU_OPTIONS)
+        count = None if wanted is None else "1" if wanted == "gpu" else wanted.rpartition(":")[2]
+        if count is not None and not text.is_number(count):
+            raise UsageError(f"cannot read a number of GPUs from {wanted!r}.")
+        work = payload.Payload(
+            command,
+            self.settings._replace(timeout=0) if is_run else self.settings,
+            None if count is None else int(count),
+            streamed=True,
+            on_head=self.scheduler.queues,
+            errors_to=str(self.record.path / "err") if is_run else "",
+            local=True,
+        )
+        script = payload.write(self.record, token, work, "job")
+        self._send(detect.named("local", self.settings), token, script, [], str(self.record.path / "log"), env)
+
+    def _to_queue(
+        self, token: str, env: dict[str, str], must_avoid: Collection[str], would_avoid: Collection[str]
+    ) -> None:
+        command, header, directives = self._read_script()
+        own = [option for option in self.given if option.name not in _OURS]
+        given = directives + own
+        argv = [*batch.spelled(own), *self.scheduler.submit_defaults(given)]
+        argv.append(batch.comment_option(given, tag(token), self.plan.names.url))
+        if any(option.name in batch.GPU_OPTIONS for option in given):
+            env = {name: value for name, value in env.items() if not _STRAY_IF_GPUS_GIVEN.fullmatch(name)}
+        if _would_spread(given, env):
+            argv.append("--nodes=1")
+        if (export := options.last(given, "export")) and not export.startswith("ALL"):
+            argv.append(
+                f"--export={','.join([*[export] * (export != 'NONE'), *(self.plan.env or ()), 'AICRUN_WORKTREE'])}"
+            )
+
+        name = text.slug(os.path.basename(self.plan.command[0])) if directives else f"aicrun-{self.record.key}"[:200]
+        script = payload.write(self.record, token, payload.Payload(command, self.settings, streamed=True), name, header)
+        excluding, excluded = placement.exclusion(self.scheduler, given, script, argv, env, [*must_avoid, *would_avoid])
+        if not set(must_avoid) <= set(excluded):
+            raise NowhereElse
+        array = options.last(given, "array") is not None
+        # Appends from several nodes to one NFS file lose data, so an array's tasks get a file each.
+        folder = str(self.record.path).replace("%", "%%")
+        output = "" if options.last(given, "output") else f"{folder}/log" + "-%j" * array
+        self._send(self.scheduler, token, script, argv + excluding, output, env, array=array)
+
+    def _read_script(self) -> tuple[tuple[str, ...], list[str], list[Option]]:
+        """The command to run, and its #SBATCH lines if it is a batch script."""
+        first, *arguments = self.plan.command
+        try:
+            with open(first, "rb") as file:
+                head = file.read(_SCRIPT_HEAD_BYTES) if file.peek(1)[:1] == b"#" or first.endswith(".sh") else b""
+        except (OSError, ValueError):
+            head = b""
+        if b"\r\n" in head.partition(b"\n")[0] + b"\n"[: len(head)]:
+            raise UsageError(f"{first} has DOS line breaks, which no shell accepts.", f"Convert it: dos2unix {first}")
+        source = os.fsdecode(head)
+        header, directives = batch.header(source, without=_OURS)
+        if not head or ("/" not in first and not directives and os.access(first, os.X_OK) and _on_path(first)):
+            return self.plan.command, [], []
+        path = str(Path(first).absolute())
+        return (
+            (*([] if os.access(path, os.X_OK) else payload.interpreter(source)), path, *arguments),
+            header,
+            directives,
+        )
+
+    def _send(
+        self,
+        scheduler: Scheduler,
+        token: str,
+        script: str,
+        argv: list[str],
+        output: str,
+        env: dict[str, str],
+        array: bool = False,
+    ) -> None:
+        job = Job(scheduler.name, scheduler.cluster, "", scheduler.probe.user, token, array=array)
+        submission = Submission(job, self.plan.kind, Process.current())
+        self.record.note_submission(submission)
+        try:
+            self.watch.check()
+            submission = submission._replace(job=scheduler.submit(job, script, argv, output, env))
+        except Unreachable as error:
+            if isinstance(error, NotSubmitted):
+                self.record.note_submission(submission._replace(rejected=True))
+                raise
+            messages.warn(str(error), "The job may exist all the same, so it is looked up and not sent again.")
+            return
+        except Exception:
+            self.record.note_submission(submission._replace(rejected=True))
+            raise
+        try:
+            self.record.note_submission(submission)
+        except OSError:
+            scheduler.cancel(submission.job, patience=0)  # nobody could find it again
+            raise
+
+
+def _would_spread(given: list[Option], env: dict[str, str]) -> bool:
+    """Slurm may split --gpus over nodes, and the command would see only the first one's."""
+    named = hostlist.expand(options.last(given, "nodelist") or "")
+    wants_total = options.last(given, "gpus") or env.get("SBATCH_GPUS")
+    shaped = options.last(given, "nodes", "nodefile", "gpus-per-node", "ntasks-per-node")
+    return bool(wants_total) and not shaped and len(named) < 2
+
+
+def _on_path(name: str) -> bool:
+    from aicrun import programs
+
+    return programs.find(name) is not None

@@ -1,0 +1,127 @@
+"""Running one command as if aicrun were not there: same streams, same terminal, same signals, same status."""
+
+import contextlib
+import ctypes
+import errno
+import os
+import signal
+import subprocess
+from collections.abc import Mapping, Sequence
+
+from aicrun.errors import NOT_EXECUTABLE, NOT_FOUND, AicrunError
+from aicrun.records.identity import Process
+from aicrun.records.record import Record
+from aicrun.runs.watch import Watch
+
+_PR_SET_CHILD_SUBREAPER = 36
+_FORWARDED = (
+    *(signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGWINCH, signal.SIGXCPU, signal.SIGURG),
+    *(signal.SIGTSTP, signal.SIGCONT, signal.SIGPWR, signal.SIGABRT, *range(signal.SIGRTMIN, signal.SIGRTMAX + 1)),
+)
+
+
+class CannotStart(AicrunError):
+    def __init__(self, program: str, error: OSError) -> None:
+        missing = error.errno == errno.ENOENT
+        super().__init__(f"{program}: {'command not found' if missing else error.strerror}")
+        self.exit_code = NOT_FOUND if missing else NOT_EXECUTABLE
+
+
+def adopt_orphans() -> None:
+    """From now on a daemon that the command starts stays our descendant, whatever it does to get away."""
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+class Supervisor:
+    def __init__(self, record: Record, watch: Watch) -> None:
+        self.record, self.watch = record, watch
+        self.started = False
+        self.status: int | None = None  # negative for a signal
+        self._terminal: int | None = None
+        with contextlib.suppress(OSError):
+            self._terminal = os.open("/dev/tty", os.O_RDWR)
+        # In a pipeline a pager may need the terminal too. There the command gets it only when it asks.
+        self._in_front = os.isatty(0) and os.isatty(1)
+
+    def start(self, argv: Sequence[str], env: Mapping[str, str], outputs: Sequence[int | None]) -> None:
+        takes_terminal = self._in_front and self._holder() == os.getpgrp()
+
+        def in_child() -> None:
+            os.setpgid(0, 0)
+            self.record.write("command", Process.current())
+            if takes_terminal:
+                self._give_terminal(os.getpid())
+
+        def spawn(argv: Sequence[str]) -> "subprocess.Popen[bytes]":
+            stdout, stderr = outputs
+            # Inherited descriptors stay open: make's job server and MPI's PMI live in them.
+            return subprocess.Popen(argv, env=env, stdout=stdout, stderr=stderr, close_fds=False, preexec_fn=in_child)
+
+        self.watch.catch([signal.SIGCHLD, *_FORWARDED])
+        try:
+            try:
+                self._child = spawn(argv)
+            except OSError as error:
+                if error.errno != errno.ENOEXEC:
+                    raise
+                self._child = spawn(["/bin/sh", "-c", 'exec "$0" "$@"', *argv])  # a script with no #! line
+        except (OSError, subprocess.SubprocessError) as error:
+            if takes_terminal:
+                self._give_terminal(os.getpgrp())
+            if isinstance(error, OSError):
+                raise CannotStart(argv[0], error) from None
+            raise AicrunError(f"cannot write to {self.record.path}.") from None
+        self.started, self.watch.on_signal = True, self._forward
+
+    def wait(self) -> int:
+        try:
+            while (status := self.reap()) is None:
+                self.watch.pause(0.1)
+            return status
+        finally:
+            if self._holder() == self._child.pid:
+                self._give_terminal(os.getpgrp())
+
+    def reap(self) -> int | None:
+        """Collects orphans too, or they would stay as zombies."""
+        with contextlib.suppress(ChildProcessError):
+            while (found := os.waitpid(-1, os.WNOHANG | os.WUNTRACED))[0]:
+                pid, status = found
+                if pid == self._child.pid and os.WIFSTOPPED(status):
+                    self._stopped(os.WSTOPSIG(status))
+                elif pid == self._child.pid:
+                    self.status = self._child.returncode = os.waitstatus_to_exitcode(status)
+        return self.status
+
+    def _forward(self, number: int) -> None:
+        if number == signal.SIGCONT and self._in_front and self._holder() == os.getpgrp():
+            self._give_terminal(self._child.pid)
+        if number != signal.SIGCHLD and self.status is None:
+            # The terminal's own signals go to a whole group. Others would kill children that have no handler.
+            whole_group = number in (signal.SIGTSTP, signal.SIGCONT, signal.SIGWINCH, signal.SIGQUIT)
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                (os.killpg if whole_group else os.kill)(self._child.pid, number)
+
+    def _stopped(self, number: int) -> None:
+        """Mirror job control: the shell knows only our group, so that must stop when the command does."""
+        if self._terminal is None or number == signal.SIGSTOP:
+            return
+        if number != signal.SIGTSTP:
+            self._in_front = True
+        if number == signal.SIGTSTP or self._holder() != os.getpgrp():
+            handler = signal.signal(signal.SIGTSTP, signal.SIG_DFL)
+            os.killpg(0, signal.SIGTSTP)
+            signal.signal(signal.SIGTSTP, handler)
+        self._forward(signal.SIGCONT)
+
+    def _holder(self) -> int | None:
+        with contextlib.suppress(OSError):
+            return None if self._terminal is None else os.tcgetpgrp(self._terminal)
+        return None
+
+    def _give_terminal(self, group: int) -> None:
+        # From the background, tcsetpgrp would stop the caller with SIGTTOU.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTTOU])
+        with contextlib.suppress(OSError):
+            os.tcsetpgrp(self._terminal or 0, group)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)

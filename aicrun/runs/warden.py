@@ -1,0 +1,116 @@
+"""A fork of exec that tears the run down if exec is killed, and holds containers that are meant to outlive it.
+
+It shares exec's GPU locks, so those are free only once the GPUs are. Where the whole job is
+killed it dies too, and the guard takes over.
+"""
+
+import contextlib
+import os
+import signal
+import time
+from typing import NoReturn
+
+from aicrun import messages
+from aicrun.ci import identity as ci
+from aicrun.containers import labels
+from aicrun.containers.context import EngineUse
+from aicrun.errors import AicrunError
+from aicrun.records.identity import Job, Process, environment_of
+from aicrun.records.record import Record
+from aicrun.records.verdict import Verdict
+from aicrun.runs import processes, watch
+from aicrun.runs.teardown import Teardown
+from aicrun.schedulers import detect
+from aicrun.schedulers.slurm import place
+from aicrun.settings import Settings
+
+_DISMISS, _HOLD = b"d", b"h"
+_ASK_ENGINE_EVERY, _ASK_SCHEDULER_EVERY = 2, 20
+
+
+def anchor(job: Job | None) -> Process | None:
+    """The process whose death ends the step, CI job or login session that this exec is part of."""
+    if job:
+        return found[0] if (found := place.stepd()) else None
+    if ci_job := ci.on_runner():
+        worker = ci.step_processes()[-1:]
+        return next((process for process in worker if ci_job.marker not in environment_of(process.pid)), None)
+    return Process.of(os.getsid(0) if os.getsid(0) != os.getpid() else os.getppid())
+
+
+class Warden:
+    def __init__(self, record: Record, settings: Settings, job: Job | None, until: Process | None) -> None:
+        self.record, self.settings, self.job, self.until = record, settings, job, until
+        unused, self._lifeline = os.pipe()
+        os.close(unused)
+        self.lifeline = f"/proc/{os.getpid()}/fd/{self._lifeline}"  # a guard's input: opening it gives a read end
+        orders, self._orders = os.pipe()
+        if (pid := os.fork()) == 0:
+            self._stand_by(orders)
+        os.close(orders)
+        self.process = Process.of(pid)
+        record.write("warden", self.process or {})
+
+    def dismiss(self) -> None:
+        self._order(_DISMISS)
+        with contextlib.suppress(ChildProcessError):
+            if self.process and self.process.alive():
+                os.waitpid(self.process.pid, 0)
+
+    def hold(self) -> bool:
+        return self._order(_HOLD)
+
+    def _order(self, order: bytes) -> bool:
+        with contextlib.suppress(BrokenPipeError):
+            return bool(os.write(self._orders, order))
+        return False
+
+    def _stand_by(self, orders: int) -> NoReturn:
+        try:
+            signal.set_wakeup_fd(-1)
+            os.setsid()
+            os.close(self._orders)
+            _let_go_of_streams()
+            order = os.read(orders, 1)
+            if order != _DISMISS:
+                messages.redirect(self.record.log_message)
+                if order == _HOLD:
+                    self._hold()
+                os.close(self._lifeline)
+                Teardown(self.record, self.settings).run(Verdict.cancelled("aicrun was killed", signal.SIGKILL))
+        finally:
+            os._exit(0)
+
+    def _hold(self) -> None:
+        until = [self.until] if self.until else []
+        waiting = watch.Watch(watch.sentinel(self.record), watch.death_of(until, "its step ended"))
+        engine_due = scheduler_due = time.monotonic() + _ASK_ENGINE_EVERY
+        with contextlib.suppress(watch.Ended):
+            while True:
+                waiting.pause(0.25)
+                if time.monotonic() > engine_due:
+                    engine_due = time.monotonic() + _ASK_ENGINE_EVERY
+                    if not self._holds_anything():
+                        return
+                if self.job and not until and time.monotonic() > scheduler_due:
+                    scheduler_due = time.monotonic() + _ASK_SCHEDULER_EVERY
+                    if detect.of_job(self.job, self.settings).ended(self.job):
+                        return
+
+    def _holds_anything(self) -> bool:
+        try:
+            if uses := self.record.read_all("engines", EngineUse):
+                return any(use.engine.ids(f"{labels.EXEC}={self.record.run.token}") for use in uses)
+            return bool(processes.members(self.record))
+        except (AicrunError, OSError):
+            return True
+
+
+def _let_go_of_streams() -> None:
+    """Whoever reads exec's output must see its end when exec ends. What we opened ourselves is not inheritable."""
+    os.chdir("/")
+    null = os.open(os.devnull, os.O_RDWR)
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError):
+            if os.get_inheritable(descriptor):
+                os.dup2(null, descriptor)

@@ -1,0 +1,77 @@
+"""A run's private worktree: where it is, making it, and removing it."""
+
+import contextlib
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from aicrun.containers import removal
+from aicrun.containers.engine import Engine
+from aicrun.errors import AicrunError
+from aicrun.records.identity import this_host
+from aicrun.records.record import Record
+from aicrun.runs import trees
+from aicrun.schedulers.base import Pause
+from aicrun.settings import Settings
+
+
+class Worktree(NamedTuple):
+    path: str  # the marked directory; the checkout is inside
+    commit: str = ""
+
+    @property
+    def checkout(self) -> Path:
+        return Path(self.path, "src")
+
+
+def of(record: Record) -> Worktree | None:
+    return record.read("worktree", Worktree)
+
+
+def make(record: Record, repo: str, ref: str, settings: Settings, pause: Pause) -> Worktree:
+    from aicrun.runs import git
+
+    tree = Worktree(str(settings.path("worktree_dir", "worktrees") / f"{record.key[:200]}-{record.run.token}"))
+    if earlier := of(record):  # of an attempt that did not get far, or is being retried
+        ref = earlier.commit or ref
+        if remove(record, ()):
+            tree = Worktree(f"{tree.path}-{os.urandom(2).hex()}")
+    record.write("worktree", tree)
+    trees.make(Path(tree.path), _owner(record))
+    commit = git.Git(settings.path("state_dir") / "mirrors", repo, record.run.token, pause).check_out(
+        ref, tree.checkout
+    )
+    record.write("worktree", tree := tree._replace(commit=commit))
+    return tree
+
+
+def remove(record: Record, engines: Iterable[Engine]) -> list[str]:
+    """Returns what is left."""
+    tree = of(record)
+    if tree is None:
+        return []
+    path, host = Path(tree.path), record.run.creator.host
+    if host != this_host() and not path.parent.is_dir():
+        return [f"the worktree {path} is on {host}"]
+    trouble = trees.remove(path, _owner(record))
+    if trouble and reclaim(record, engines):
+        trouble = trees.remove(path, _owner(record))
+    return [f"the worktree {path} could not be removed ({trouble})"] if trouble else []
+
+
+def reclaim(record: Record, engines: Iterable[Engine]) -> bool:
+    """Have the engines hand back what their containers wrote as root. Returns whether there was any."""
+    tree, engines = of(record), list(engines)
+    if not engines or tree is None or not trees.is_marked(path := Path(tree.path), _owner(record)):
+        return False
+    if trees.mounts_under(path) or not trees.has_foreign_files(path):
+        return False
+    for engine in engines:
+        with contextlib.suppress(AicrunError, OSError):
+            removal.reclaim(engine, tree.path)
+    return True
+
+
+def _owner(record: Record) -> str:
+    return f"worktree of {record.key} {record.run.token}"

@@ -1,0 +1,167 @@
+"""The interface that every scheduler serves, and the rules of job identity that they share."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from aicrun import text
+from aicrun.errors import Refusal, Unreachable
+from aicrun.gpus.model import Gpu, Machine, listing
+from aicrun.options import Option
+from aicrun.probe import Probe
+from aicrun.records.identity import Job
+from aicrun.settings import Settings
+
+FINAL = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "NODE_FAIL", "BOOT_FAIL", "DEADLINE", "OUT_OF_MEMORY"}
+Pause = Callable[[float], None]  # sleeps, and raises if the run is cancelled meanwhile
+
+
+class Place(NamedTuple):
+    """Where in a scheduler's work a process runs. Empty outside any job."""
+
+    job: str = ""
+    step: str = ""
+
+
+class Allocation(NamedTuple):
+    scheduler: str
+    node: str
+    gpus: tuple[Gpu, ...]  # in the runtime's order
+    evidence: tuple[str, ...]
+    job: Job | None = None
+    step: str = ""
+    ids: dict[str, str] | None = None  # device -> the scheduler's number for it
+    batch: bool = False  # no person is sitting in this job
+    shared: bool = False  # other jobs may use the same GPUs
+    node_count: int = 1
+
+    @property
+    def owner(self) -> str:
+        return f"job {self.job.id}" if self.job else "this pod" if self.scheduler == "pod" else "this run"
+
+    def narrowed(self, count: int | None) -> "Allocation":
+        if count is None or count == len(self.gpus):
+            return self
+        if count > len(self.gpus):
+            raise Refusal(
+                f"--gpus {count} asks for more than the {text.count(len(self.gpus), 'GPU')} "
+                f"that {self.owner} has on {self.node}.",
+                *self.evidence,
+            )
+        gpus = self.gpus[:count]
+        return self._replace(gpus=gpus, evidence=(*self.evidence, f"--gpus {count} narrows this to: {listing(gpus)}"))
+
+
+class JobStatus(NamedTuple):
+    id: str
+    user: str
+    state: str
+    final: bool
+    reason: str = ""
+    nodes: str = ""  # a host list
+    name: str = ""
+    comment: str = ""
+    submitted: str = ""
+    exit_code: int = 0
+    signal: int = 0
+    preempted: bool = False
+    batch: bool = True
+    runs_script: bool = True  # the later parts of a heterogeneous job do not
+    layout: tuple[tuple[str, ...], ...] = ()  # (host list, GRES) pairs
+
+    def is_of(self, job: Job) -> bool:
+        tagged = bool(job.token) and tag(job.token) in f"{self.comment} {self.name}"
+        return self.user == job.user and (tagged or (bool(job.submitted) and self.submitted == job.submitted))
+
+
+def tag(token: str) -> str:
+    return f"aicrun-{token}"
+
+
+class Scheduler:
+    name = ""
+    queues = False  # it places jobs on other nodes
+
+    def __init__(self, settings: Settings, probe: Probe) -> None:
+        self.settings, self.probe = settings, probe
+
+    @property
+    def cluster(self) -> str:
+        return ""
+
+    def place(self) -> Place:
+        return Place()
+
+    def allocation(self, machine: Machine) -> Allocation:
+        """The GPUs that this process may use. Refuses where the evidence is missing or conflicts."""
+        raise NotImplementedError
+
+    def reserve(self, allocation: Allocation, count: int | None, pause: Pause) -> Allocation:
+        """Take `count` of them, for as long as this process or a fork of it lives."""
+        return allocation.narrowed(count)
+
+    def submit(self, job: Job, script: str, argv: Sequence[str], output: str, env: Mapping[str, str]) -> Job:
+        """Start the script, which appends to `output`. Unreachable means that the job may exist all the same."""
+        raise NotImplementedError
+
+    def submit_defaults(self, given: Sequence[Option]) -> list[str]:
+        """Options that this scheduler needs beside the user's."""
+        return []
+
+    def can_exclude(self, nodes: Sequence[str], script: str, argv: Sequence[str], env: Mapping[str, str]) -> bool:
+        """Whether the job, whose `argv` excludes these nodes, would still find a place."""
+        return False
+
+    def knows_node(self, node: str) -> bool:
+        return True
+
+    def lookup(self, job_id: str, cluster: str = "") -> list[JobStatus]:
+        """Whatever has this id now, whoever's it is: one job, an array's tasks, or nothing."""
+        raise NotImplementedError
+
+    def find(self, token: str) -> list[str]:
+        """The ids of the user's jobs that carry this token."""
+        raise NotImplementedError
+
+    def history(self, job: Job) -> list[JobStatus]:
+        """What accounting remembers of a job that the controller has forgotten."""
+        return []
+
+    def send_cancel(self, job_ids: Sequence[str], cluster: str) -> None:
+        raise NotImplementedError
+
+    def status(self, job: Job) -> list[JobStatus]:
+        """This very job. Empty if it is forgotten, or if its id now belongs to another."""
+        ids = [job.id] if job.id else self.find(job.token)
+        found = {status.id: status for job_id in ids for status in self.lookup(job_id, job.cluster)}
+        # An array's id also lists its other tasks, which only the submitter's token covers.
+        return [s for s in found.values() if s.is_of(job) and (job.token or s.id == job.id)]
+
+    def members(self, statuses: Sequence[JobStatus]) -> list[Job]:
+        """What `lookup` found, pinned down so that a later holder of the same id is never hit."""
+        return [Job(self.name, self.cluster, s.id, s.user, submitted=s.submitted) for s in statuses]
+
+    def ended(self, job: Job) -> bool | None:
+        if not (job.token or job.submitted):
+            return None
+        try:
+            return all(status.final for status in self.status(job))
+        except Unreachable:
+            return None
+
+    def cancel(self, job: Job, patience: float) -> list[JobStatus]:
+        """Verify, cancel, and read back until the job has ended or `patience` runs out."""
+        deadline, delay, sent = time.monotonic() + patience, 0.02, 0.0
+        while True:
+            statuses = self.status(job)
+            live = [status for status in statuses if not status.final]
+            if not live or (sent and time.monotonic() > deadline):
+                return statuses
+            # scancel can exit 0 and do nothing, so ask again while the job is not on its way out.
+            unmoved = [status.id for status in live if status.state != "COMPLETING"]
+            if unmoved and (not sent or time.monotonic() - sent > 1):
+                self.send_cancel(unmoved, job.cluster)
+                sent = time.monotonic()
+            sent = sent or time.monotonic()
+            time.sleep(delay)
+            delay = min(delay * 1.5, 0.25 if time.monotonic() < deadline - patience + 8 else 2)

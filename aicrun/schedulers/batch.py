@@ -1,0 +1,87 @@
+"""The command lines of sbatch, srun and salloc, and the #SBATCH lines of a script."""
+
+import itertools
+import re
+import shlex
+from collections.abc import Collection
+
+from aicrun import options
+from aicrun.errors import UsageError
+from aicrun.options import Grammar, Option
+
+GPU_OPTIONS = ("gpus", "gres", "gpus-per-node", "gpus-per-task", "gpus-per-socket", "tres-per-task")
+
+_VALUED = """
+    A|account acctg-freq bb bbf b|begin D|chdir cluster-constraint M|cluster|clusters comment C|constraint
+    container container-id S|core-spec cores-per-socket cpu-freq cpus-per-gpu c|cpus-per-task deadline
+    delay-boot d|dependency m|distribution x|exclude extra B|extra-node-info gid gpu-bind gpu-freq G|gpus
+    gpus-per-node gpus-per-socket gpus-per-task gres gres-flags hint J|job-name L|licenses mail-type mail-user
+    mcs-label mem mem-bind mem-per-cpu mem-per-gpu mincpus network F|nodefile w|nodelist N|nodes n|ntasks
+    ntasks-per-core ntasks-per-gpu tasks-per-node|ntasks-per-node ntasks-per-socket p|partition power prefer
+    priority profile q|qos reservation segment signal sockets-per-node switches thread-spec threads-per-core
+    t|time time-min tmp tres-bind tres-per-task uid wait-all-nodes wckey
+    controller mpi topology het-group container-image container-mounts container-workdir container-name
+    container-env container-save
+"""
+_FLAGS = """
+    contiguous h|help H|hold O|overcommit s|oversubscribe Q|quiet reboot spread-job stepmgr test-only usage
+    use-min-nodes v|verbose V|version consolidate-segments spread-segments
+    container-mount-home no-container-mount-home container-remap-root no-container-remap-root container-writable
+    container-readonly container-entrypoint no-container-entrypoint
+"""
+_OPTIONAL = "exclusive get-user-env nice k|no-kill oom-kill-step propagate resv-ports x11"
+
+SBATCH = Grammar(
+    "sbatch",
+    valued=f"{_VALUED} a|array batch e|error export export-file i|input kill-on-invalid-dep open-mode o|output wrap",
+    flags=f"{_FLAGS} ignore-pbs no-requeue parsable W|wait",
+    optional=f"{_OPTIONAL} requeue",
+    getopt=True,
+)
+SRUN = Grammar(
+    "srun",
+    valued=f"""{_VALUED} bcast-exclude cpu_bind|cpu-bind epilog e|error export i|input jobid msg-timeout open-mode
+        o|output prolog r|relative slurmd-debug task-epilog task-prolog T|threads W|wait""",
+    flags=f"""{_FLAGS} X|disable-status exact external-launcher interactive l|label multi-prog Z|no-allocate
+        overlap E|preserve-env quit-on-interrupt u|unbuffered wait-for-children""",
+    optional=f"{_OPTIONAL} bcast compress I|immediate K|kill-on-bad-exit pty send-libs",
+    getopt=True,
+)
+SALLOC = Grammar(
+    "salloc",
+    valued=_VALUED,
+    flags=f"{_FLAGS} bell no-bell no-shell",
+    optional=f"{_OPTIONAL} I|immediate K|kill-command",
+    getopt=True,
+)
+
+
+def header(script: str, without: Collection[str] = ()) -> tuple[list[str], list[Option]]:
+    """The comment lines that lead a script, and the options in them, less those named in `without`."""
+    lines: list[str] = []
+    found: list[Option] = []
+    leading = itertools.takewhile(lambda line: not line.strip() or line.lstrip()[0] == "#", script.split("\n"))
+    for line in leading:
+        if line.startswith("#!"):
+            continue
+        if re.match(r"#SBATCH\s", line):
+            try:
+                given, operands = SBATCH.scan_mixed(shlex.split(line.removeprefix("#SBATCH"), comments=True))
+            except ValueError as error:
+                raise UsageError(f"cannot read the line `{line}`: {error}.") from None
+            kept = [option for option in given if option.name not in without]
+            if kept != given:
+                line = f"#SBATCH {shlex.join(spelled(kept) + operands)}" if kept or operands else "#"
+            found += kept
+        lines.append(line)
+    return lines, found
+
+
+def spelled(given: list[Option]) -> list[str]:
+    """Long forms, which still hold once a neighbour has been taken out of a bundle."""
+    return [f"--{o.name}" + ("" if o.value is None else f"={o.value}") for o in given if o.name]
+
+
+def comment_option(given: list[Option], *tags: str) -> str:
+    """The user's comment, then ours."""
+    return "--comment=" + " ".join([*(options.last(given, "comment") or "").split(), *filter(None, tags)])

@@ -1,0 +1,116 @@
+"""Job control through sbatch, scontrol, squeue and scancel, as far as Slurm and SPUR agree."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+
+from aicrun import messages
+from aicrun.errors import AicrunError, Unreachable, UsageError
+from aicrun.programs import Reply
+from aicrun.records.identity import Job
+from aicrun.schedulers.base import FINAL, JobStatus, Scheduler, tag
+
+# Each of these is a filter or a format that would change the answer.
+_DEFAULTS_OF_CLIENTS = ("SQUEUE_", "SCANCEL_", "SCONTROL_", "SACCT_", "SINFO_", "SLURM_CLUSTERS", "SLURM_BITSTR_LEN")
+_NO_ANSWER = re.compile(r"timed? ?out|unable to contact|zero bytes|connect|transport|unavailable|temporar", re.I)
+_NEVER_SENT = re.compile(r"connect failure|failed to connect")
+_FREE_TEXT = ("Command=", "WorkDir=", "StdOut=", "StdErr=", "StdIn=", "AdminComment=", "SubmitLine=", "Extra=")
+
+
+class Clients(Scheduler):
+    queues = True
+    final_states = FINAL
+
+    def pinned(self) -> dict[str, str]:
+        return {}
+
+    def command(self, program: str, cluster: str = "") -> list[str]:
+        return [program]
+
+    def call(self, program: str, *arguments: str, cluster: str = "") -> Reply:
+        env = {name: value for name, value in os.environ.items() if not name.startswith(_DEFAULTS_OF_CLIENTS)}
+        try:
+            return self.probe.call([*self.command(program, cluster), *arguments], env | self.pinned())
+        except (AicrunError, OSError) as error:
+            raise Unreachable(f"cannot ask {self.name}: {error}") from None
+
+    def answer(self, program: str, *arguments: str, cluster: str = "") -> str:
+        reply = self.call(program, *arguments, cluster=cluster)
+        if reply.code:
+            raise Unreachable(f"{program} failed: {reply.complaint}")
+        return reply.out
+
+    def submit(self, job: Job, script: str, argv: Sequence[str], output: str, env: Mapping[str, str]) -> Job:
+        ours = [f"--output={output}", "--open-mode=append"] if output else []
+        sbatch = [*self.command("sbatch"), "--parsable", *ours, *argv, script]
+        reply = self.probe.call(sbatch, {**env, **self.pinned()}, timeout=300)
+        if submitted := submitted_job(job, reply.out):
+            if reply.err.strip():
+                messages.note(reply.err.strip())
+            return submitted
+        if _NEVER_SENT.search(reply.err):
+            raise NotSubmitted(f"the {self.name} controller cannot be reached.", reply.complaint)
+        if reply.code <= 0 or _NO_ANSWER.search(reply.err) or self.find(job.token):
+            raise Unreachable(f"sbatch gave no job id: {reply.complaint}")
+        raise UsageError(f"{self.name} rejected the job.", reply.complaint)
+
+    def find(self, token: str) -> list[str]:
+        listing = self.answer("squeue", "-h", "-t", "all", "-u", self.probe.user, "-o", "%A %j %k")
+        return sorted(
+            {line.split()[0] for line in listing.splitlines() if tag(token) in line}, key=lambda i: (len(i), i)
+        )
+
+    def send_cancel(self, job_ids: Sequence[str], cluster: str) -> None:
+        self.call("scancel", *job_ids, cluster=cluster)  # its exit code says nothing: the caller reads back
+
+    def parse(self, listing: str) -> list[JobStatus]:
+        return parse_jobs(listing, self.final_states)
+
+
+class NotSubmitted(Unreachable):
+    """The request never left, so there is no job to look for."""
+
+
+def submitted_job(job: Job, output: str) -> Job | None:
+    """From what sbatch printed, with or without --parsable."""
+    match = re.search(r"(?m)^(?:Submitted batch job )?([0-9]+)(?:(?:;| on cluster )(\S+))?$", output)
+    return job._replace(id=match[1], cluster=match[2] or job.cluster) if match else None
+
+
+def parse_jobs(listing: str, final_states: set[str]) -> list[JobStatus]:
+    """The records of `scontrol show job`. Names, comments and paths are unescaped, so they are set aside first."""
+    jobs = []
+    for record in re.split(r"(?m)^(?=JobId=)", listing)[1:]:
+        head, _, name = record.partition("\n")[0].partition(" JobName=")
+        lines = [line.strip() for line in record.split("\n")[1:] if line.startswith("   ")]
+        comment = next((line.removeprefix("Comment=") for line in lines if line.startswith("Comment=")), "")
+        body = "\n".join([head, *(line for line in lines if not line.startswith(("Comment=", *_FREE_TEXT)))])
+        fields = dict(reversed(re.findall(r"(?<!\S)(\w+)=(\S*)", body)))
+        if "JobState" not in fields:
+            continue
+        reason = re.search(r"(?m) Reason=(.*?)(?: \w+=.*)?$", body)
+        code = re.fullmatch(r"(-?[0-9]{1,10}):([0-9]{1,10})", fields.get("ExitCode", ""))
+        jobs.append(
+            JobStatus(
+                id=fields["JobId"],
+                user=fields.get("UserId", "").partition("(")[0],
+                state=fields["JobState"],
+                final=fields["JobState"] in final_states,
+                reason=reason[1] if reason and reason[1] != "None" else "",
+                nodes=fields.get("NodeList", "").replace("(null)", "") or fields.get("BatchHost", ""),
+                name=name,
+                comment=comment,
+                submitted=fields.get("SubmitTime", ""),
+                exit_code=int(code[1]) if code else 0,
+                signal=int(code[2]) if code else 0,
+                preempted=fields.get("PreemptTime", "None") != "None",
+                batch=fields.get("BatchFlag") != "0",
+                runs_script=fields.get("HetJobOffset", "0") == "0",
+                layout=parse_layout(body),
+            )
+        )
+    return jobs
+
+
+def parse_layout(details: str) -> tuple[tuple[str, ...], ...]:
+    return tuple(re.findall(r"(?<!\S)Nodes=(\S+) CPU_IDs=\S* Mem=\S* GRES(?:_IDX)?=(\S*)", details))

@@ -1,0 +1,44 @@
+"""Slurm's compact lists: `node[01-03,7],gpu5` and `0,2-3`."""
+
+import itertools
+import math
+import re
+
+from aicrun.errors import Refusal
+
+MAX_ITEMS = 200_000
+
+
+def expand(hostlist: str) -> list[str]:
+    if not re.fullmatch(r"(?:[^\[\]]|\[[^\[\]]*\])*", hostlist):
+        raise Refusal(f"{hostlist[:200]!r} is not a host list: its brackets do not pair up.")
+    names: list[str] = []
+    for item in re.findall(r"(?:[^,\[\s]|\[[^\]]*\])+", hostlist):
+        pieces = re.split(r"\[([^\]]*)\]", item)
+        choices: list[list[str]] = []
+        for at, piece in enumerate(pieces):
+            choices.append(_padded(piece) if at % 2 else [piece])
+            _within_limit(len(names) + math.prod(map(len, choices)), hostlist)
+        names += map("".join, itertools.product(*choices))
+    return names
+
+
+def indices(ranges: str) -> list[int]:
+    return [int(number) for number in _padded(ranges)] if ranges else []
+
+
+def _padded(ranges: str) -> list[str]:
+    numbers: list[str] = []
+    for part in ranges.split(","):
+        match = re.fullmatch(r"([0-9]{1,18})(?:-([0-9]{1,18}))?", part)
+        if not match or int(match[2] or match[1]) < int(match[1]):
+            raise Refusal(f"{ranges[:200]!r} is not a list of numbers and ranges.")
+        low, high = int(match[1]), int(match[2] or match[1])
+        _within_limit(len(numbers) + high - low + 1, ranges)
+        numbers += (f"{number:0{len(match[1])}}" for number in range(low, high + 1))
+    return numbers
+
+
+def _within_limit(size: int, source: str) -> None:
+    if size > MAX_ITEMS:
+        raise Refusal(f"{source[:200]!r} expands to more than {MAX_ITEMS:,} items.")

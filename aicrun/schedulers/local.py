@@ -1,0 +1,103 @@
+"""A plain host: GPUs are shared out by locks, and a job is a process in its own session."""
+
+import os
+import signal
+import subprocess
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from aicrun import text
+from aicrun.errors import Refusal, Unreachable
+from aicrun.gpus.model import Machine, listing
+from aicrun.records import files
+from aicrun.records.identity import Job, Process
+from aicrun.schedulers.base import Allocation, JobStatus, Pause, Scheduler, tag
+
+# The shell waits for a line, so the job is on file before it does anything. It outlives a TERM to keep the status.
+_JOB = 'read -r go || exit; trap : TERM; sh "$1" <&3 3<&-; echo $? >"$2.new" && mv "$2.new" "$2"'
+
+
+class _Started(NamedTuple):
+    job: Job
+    process: Process
+
+
+class Local(Scheduler):
+    name = "local"
+
+    def allocation(self, machine: Machine) -> Allocation:
+        """What this host has to share out. None of it is ours before `reserve`."""
+        evidence = f"no scheduler; this host has {text.count(len(machine.reachable), 'GPU')}"
+        return Allocation(self.name, self.probe.host, machine.reachable, (evidence,))
+
+    def reserve(self, allocation: Allocation, count: int | None, pause: Pause) -> Allocation:
+        count = len(allocation.gpus) if count is None else count
+        if count > len(allocation.gpus):
+            raise Refusal(f"--gpus {count} can never be met: {allocation.evidence[0]}.")
+        if not count:
+            return allocation._replace(gpus=())
+        from aicrun.schedulers import locks
+
+        folder = self.settings.path("lock_dir") if self.settings.lock_dir else locks.default_folder()
+        gpus = locks.acquire(folder, allocation.gpus, count, pause)
+        return allocation._replace(gpus=gpus, evidence=(*allocation.evidence, f"locks in {folder}: {listing(gpus)}"))
+
+    def submit(self, job: Job, script: str, argv: Sequence[str], output: str, env: Mapping[str, str]) -> Job:
+        job = job._replace(id=job_id_for(job.token))
+        folder = self._folder(job.id)
+        folder.mkdir(parents=True)
+        gate, opener = os.pipe()
+        with open(output, "ab") as log, open(opener, "wb") as go:
+            shell = subprocess.Popen(
+                ["/bin/sh", "-c", f"exec 3<&0 </dev/fd/{gate}; {_JOB}", "aicrun-job", script, str(folder / "exit")],
+                stdout=log,
+                stderr=log,
+                env=env,
+                pass_fds=[gate],
+                start_new_session=True,
+            )
+            os.close(gate)
+            if process := Process.of(shell.pid):
+                files.write(folder / "job.json", _Started(job, process))
+                go.write(b"\n")
+        return job
+
+    def lookup(self, job_id: str, cluster: str = "") -> list[JobStatus]:
+        folder = self._folder(job_id)
+        started = files.read(folder / "job.json", _Started)
+        if started is None:
+            return []
+        alive = started.process.alive()
+        cancelled, code = (folder / "cancelled").exists(), self.probe.read_or(str(folder / "exit")).strip()
+        if text.is_number(code):
+            state = "CANCELLED" if cancelled else "FAILED" if int(code) else "COMPLETED"
+        elif alive is None:
+            raise Unreachable(f"job {job_id} is a process on {started.process.host}, and cannot be seen from here.")
+        elif alive:
+            state = "COMPLETING" if cancelled else "RUNNING"
+        else:
+            state = "CANCELLED" if cancelled else "NODE_FAIL"
+        final = state not in ("RUNNING", "COMPLETING")
+        status = JobStatus(job_id, started.job.user, state, final, nodes=started.process.host)
+        exit_code = int(code) if text.is_number(code) else 0
+        return [status._replace(comment=tag(started.job.token), submitted=started.job.token, exit_code=exit_code)]
+
+    def find(self, token: str) -> list[str]:
+        return [status.id for status in self.lookup(job_id_for(token))]
+
+    def send_cancel(self, job_ids: Sequence[str], cluster: str) -> None:
+        for job_id in job_ids:
+            if started := files.read(self._folder(job_id) / "job.json", _Started):
+                try:
+                    (self._folder(job_id) / "cancelled").touch()
+                finally:  # a full disk must not keep the job alive
+                    started.process.signal(signal.SIGTERM, group=True)
+
+    def _folder(self, job_id: str) -> Path:
+        return self.settings.path("state_dir") / "local" / text.slug(job_id)
+
+
+def job_id_for(token: str) -> str:
+    """Derived, so that no counter has to be shared and the job can be found by its token alone."""
+    return str(int(token, 16) % 9_000_000_000 + 1_000_000_000)

@@ -1,0 +1,79 @@
+"""Host-wide GPU locks. They are flocks, so they work across users and die with their last holder."""
+
+import contextlib
+import fcntl
+import os
+import stat
+from collections.abc import Sequence
+from pathlib import Path
+
+from aicrun import messages, text
+from aicrun.errors import AicrunError, describe
+from aicrun.gpus.model import Gpu
+from aicrun.probe import user_name
+from aicrun.schedulers.base import Pause
+
+
+def default_folder() -> Path:
+    """Every user must arrive at the same place, so this goes by the mode and not by our own rights."""
+    with contextlib.suppress(OSError):
+        if os.stat("/run/lock").st_mode & stat.S_IWOTH:
+            return Path("/run/lock/aicrun")
+    return Path("/tmp/aicrun-locks")
+
+
+def acquire(folder: Path, gpus: Sequence[Gpu], count: int, pause: Pause) -> tuple[Gpu, ...]:
+    """Wait for `count` GPUs. Only the head of the queue collects, so a large request is not starved."""
+    try:
+        with contextlib.suppress(FileExistsError):
+            folder.mkdir(parents=True)
+            folder.chmod(0o1777)
+        held: set[Gpu] = set()
+        turn, told = None, ""
+        while True:
+            turn = turn if turn is not None else _try(folder / "queue")
+            for gpu in gpus if turn is not None else ():
+                if len(held) < count and gpu not in held and _try(folder / gpu.name) is not None:
+                    held.add(gpu)
+            if turn is not None and len(held) == count:
+                os.close(turn)
+                return tuple(gpu for gpu in gpus if gpu in held)
+            pause(0.1)
+            holders = ", ".join(sorted({_holder(folder / gpu.name) for gpu in gpus if gpu not in held} - {""}))
+            if holders and holders != told:
+                messages.note(f"waiting for {text.count(count, 'GPU')}, now held by {holders}")
+                told = holders
+    except OSError as error:
+        raise AicrunError(f"cannot lock GPUs: {describe(error)}.", "Set lock_dir to a folder open to all.") from None
+
+
+def _try(path: Path) -> int | None:
+    lock = _open(path)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(lock)
+        return None
+    os.pwrite(lock, f"{user_name()} (pid {os.getpid()})".ljust(80).encode(), 0)
+    return lock
+
+
+def _open(path: Path) -> int:
+    # In a sticky folder the kernel may refuse O_CREAT on a colleague's file, so create only what is missing.
+    if not path.exists():
+        draft = path.with_name(f".{path.name}.{os.urandom(8).hex()}")
+        draft.touch(exist_ok=False)
+        draft.chmod(0o666)
+        with contextlib.suppress(FileExistsError):
+            os.link(draft, path)
+        draft.unlink()
+    return os.open(path, os.O_RDWR | os.O_NOFOLLOW)
+
+
+def _holder(path: Path) -> str:
+    with contextlib.suppress(OSError):
+        status = path.stat()
+        # Trying the lock to see whether it is held would make it look taken to the head of the queue.
+        if f":{status.st_ino} " in Path("/proc/locks").read_text():
+            return path.read_text(errors="replace").strip()
+    return ""

@@ -1,0 +1,1 @@
+"""Slurm, through its client commands or through pyslurm."""

@@ -1,0 +1,112 @@
+"""Slurm's IDX: which ones a job holds, and which device each one is.
+
+An IDX is a position in the list that slurmd builds from gres.conf. It is not the number in a
+device's name, and not the order in which ROCr counts.
+"""
+
+import os
+import re
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from aicrun.errors import Refusal, describe
+from aicrun.gpus.model import Machine
+from aicrun.probe import Probe
+from aicrun.schedulers import hostlist
+from aicrun.schedulers.slurm import site
+
+_ITEMS = re.compile(r"(?:[^,(]|\([^)]*\))+")
+
+
+class Unmappable(Refusal):
+    """The list cannot be rebuilt from here. The kernel may still know the answer."""
+
+
+class Device(NamedTuple):
+    type: str
+    files: tuple[str, ...]
+
+
+class NodeConfig(NamedTuple):
+    autodetect: str
+    devices: list[Device]
+
+
+def held(gres: str) -> list[int]:
+    """From a job's `gpu:a100:2(IDX:0,3),gpu:h100:1(IDX:5)`."""
+    found: set[int] = set()
+    for item in _ITEMS.findall(gres):
+        if re.match(r"gpu\b(?![\w-])", item):
+            if ranges := re.search(r"\(IDX:([^)]*)\)", item):
+                found.update(hostlist.indices(ranges[1].replace("N/A", "")))
+            elif not re.search(r":0\)?$", item):
+                raise Unmappable(f"Slurm counts GPUs ({item}) but names none: gres.conf has no File= for them.")
+    return sorted(found)
+
+
+def is_shared(gres: str) -> bool:
+    return any(re.match(r"(shard|mps)[:(]", item) for item in _ITEMS.findall(gres))
+
+
+def configured(gres: str) -> list[tuple[str, int]]:
+    """The types and counts in a node's `Gres=`, in order."""
+    found = (re.fullmatch(r"gpu(?::([^:(]+))?:([0-9]{1,9})(?:\(.*\))?", item) for item in _ITEMS.findall(gres))
+    return [((match[1] or "").lower(), int(match[2])) for match in found if match]
+
+
+def node_config(lines: Iterable[dict[str, str]], node: str) -> NodeConfig:
+    """slurmd takes the lines for every node first, and then those that name this one."""
+    general: list[dict[str, str]] = []
+    specific: list[dict[str, str]] = []
+    for line in lines:
+        if "nodename" not in line:
+            general.append(line)
+        elif node in hostlist.expand(line["nodename"]):
+            specific.append(line)
+    autodetect, devices = "off", []
+    for line in general + specific:
+        autodetect = line.get("autodetect", autodetect).lower()
+        if line.get("name", "").lower() == "gpu":
+            kind = line.get("type", "").lower()
+            if files := line.get("multiplefiles"):
+                devices.append(Device(kind, tuple(hostlist.expand(files))))
+            devices += [Device(kind, (file,)) for file in hostlist.expand(line.get("file") or line.get("files", ""))]
+    return NodeConfig("" if autodetect == "off" else autodetect, devices)
+
+
+def in_order(config: NodeConfig, machine: Machine, node_gres: Callable[[], str]) -> list[Device]:
+    """The node's GPUs by IDX. `node_gres` costs a call to the controller, so it is used only where it matters."""
+    if config.autodetect:
+        return _detected(config, machine, sum(count for _, count in configured(node_gres())))
+    if len({device.type for device in config.devices}) < 2:
+        return config.devices
+    ordered: list[Device] = []
+    for kind, count in configured(node_gres()):
+        ordered += [d for d in config.devices if kind in ("", d.type) and d not in ordered][:count]
+    return ordered
+
+
+def _detected(config: NodeConfig, machine: Machine, count: int) -> list[Device]:
+    """AutoDetect orders by PCI address, whatever the order of any File= lines."""
+    gpus = machine.by_pci()
+    if gpus is None:
+        raise Unmappable(f"AutoDetect={config.autodetect} orders GPUs by PCI address, and the driver hides some.")
+    if config.devices:
+        named = {file for device in config.devices for file in device.files}
+        gpus = [gpu for gpu in gpus if gpu.device in named]
+    if len(gpus) != count:
+        raise Unmappable(f"AutoDetect={config.autodetect} finds {len(gpus)} GPUs, but the node is set up with {count}.")
+    if config.autodetect not in ("rsmi", "nvml") and gpus != sorted(gpus, key=lambda g: (len(g.device), g.device)):
+        raise Unmappable(f"the order that AutoDetect={config.autodetect} gives is unknown to aicrun.")
+    return [Device("", (gpu.device,)) for gpu in gpus]
+
+
+def devices(probe: Probe, machine: Machine, node: str, cluster: str, node_gres: Callable[[], str]) -> list[Device]:
+    conf = site.slurm_conf(probe)
+    if conf is None:
+        raise Unmappable("slurm.conf was not found, nor gres.conf beside it. Set SLURM_CONF.")
+    try:
+        config = node_config(site.lines(probe, f"{os.path.dirname(conf)}/gres.conf", cluster), node)
+    except OSError as error:
+        raise Unmappable(f"cannot read {describe(error)}.") from None
+    return in_order(config, machine, node_gres)

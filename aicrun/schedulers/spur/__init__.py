@@ -1,0 +1,1 @@
+"""SPUR, which looks like Slurm from afar."""

@@ -1,0 +1,158 @@
+"""Settings: a flag, then an AICRUN_* variable, then aicrun.toml, then the default."""
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from aicrun import text
+from aicrun.errors import UsageError, describe
+
+
+class Settings(NamedTuple):
+    """docs/settings.md explains each. A float is a duration in seconds; 0 turns a limit off."""
+
+    state_dir: str = "~/.local/state/aicrun"
+    worktree_dir: str = ""
+    scheduler: str = "auto"
+    controller: str = ""
+    controller_timeout: float = 600
+    vendor: str = "auto"
+    lock_dir: str = ""
+    podinfo_dir: str = "/etc/podinfo"
+    leg: str = ""
+    grace: float = 3
+    timeout: float = 0
+    queue_timeout: float = 0
+    retries: int = 0
+    guard: bool = True
+    privileged: str = "mask"
+    check: str = "auto"
+    gpu_wait: float = 15
+    busy_mib: int = 1024
+    history_dir: str = ""
+    avoid_for: float = 6 * 3600
+    notify_command: str = ""
+    signatures: str = ""
+    host: str = ""
+    transport: str = "auto"
+    ssh_config: str = ""
+    ssh_timeout: float = 20
+    reconnect_timeout: float = 600
+    lease: float = -1  # 120 s in CI, none elsewhere
+    remote_python: str = "python3"
+    remote_command: str = ""
+
+    def path(self, name: str, default: str = "") -> Path:
+        """A folder setting. `default` names the folder inside the state directory that stands in for it."""
+        value: str = getattr(self, name)
+        if not value:
+            return self.path("state_dir") / default
+        return Path(os.path.abspath(os.path.expanduser(value)))
+
+    def anchored(self) -> "Settings":
+        """With absolute paths, for a process that will have another directory or HOME."""
+        paths: dict[str, Any] = {name: str(self.path(name)) for name in _PATHS if getattr(self, name)}
+        return self._replace(**paths)
+
+
+CHOICES = {
+    "scheduler": ("auto", "slurm", "pyslurm", "spur", "pod", "local"),
+    "vendor": ("auto", "amd", "nvidia"),
+    "privileged": ("mask", "drop", "refuse"),
+    "check": ("auto", "off", "warn", "fail"),
+    "transport": ("auto", "openssh", "paramiko"),
+}
+_PATHS = ("state_dir", "worktree_dir", "lock_dir", "history_dir", "signatures")
+_FALLBACKS = {
+    "host": ("AIC_SPUR_HOST",),
+    "controller": ("SPUR_CONTROLLER_ADDR", "AIC_SPUR_CONTROLLER"),
+    "state_dir": ("AIC_CI_STORAGE_ROOT",),
+}
+_BOOLEANS = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
+
+
+def load(flags: Mapping[str, Any] | None = None) -> Settings:
+    return Settings(**chosen(flags))
+
+
+def chosen(flags: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """The settings that somebody set. Only these travel to a head node, which has defaults of its own."""
+    values: dict[str, Any] = {}
+    for name, variables in _FALLBACKS.items():
+        if word := next(filter(None, (os.environ.get(variable, "").strip() for variable in variables)), None):
+            values[name] = word
+    for path in _files():
+        for name, value in read_toml(path).items():
+            values[name] = _checked(name, value, f"{path}: {name}")
+    for name in Settings._fields:
+        variable = f"AICRUN_{name.upper()}"
+        if word := os.environ.get(variable, "").strip():
+            values[name] = _checked(name, _from_word(name, word), variable)
+    for name, value in (flags or {}).items():
+        if value is not None:
+            values[name] = _checked(name, value, f"--{name.replace('_', '-')}")
+    return values
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return parse_toml(text.decode(path.read_bytes()), str(path))
+    except OSError as error:
+        raise UsageError(f"cannot read {describe(error)}") from None
+
+
+def parse_toml(source: str, where: str) -> dict[str, Any]:
+    import tomli
+
+    try:
+        return tomli.loads(source)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{where} is not valid TOML: {error}") from None
+
+
+def _files() -> Iterator[Path]:
+    """The site's, the user's, then the project's: later ones win."""
+    home = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
+    yield from (Path(p) for p in ("/etc/aicrun.toml", f"{home}/aicrun/aicrun.toml") if os.path.isfile(p))
+    if named := os.environ.get("AICRUN_CONFIG"):
+        yield Path(named)
+        return
+    here = Path.cwd()
+    # Above the checkout, as in /tmp, the file could be anybody's.
+    top = next((folder for folder in (here, *here.parents) if os.path.exists(f"{folder}/.git")), here)
+    for folder in (here, *here.parents):
+        if os.path.isfile(f"{folder}/aicrun.toml"):
+            yield folder / "aicrun.toml"
+            return
+        if folder == top:
+            return
+
+
+def _from_word(name: str, word: str) -> Any:
+    kind = Settings.__annotations__[name]
+    if kind is bool:
+        return _BOOLEANS.get(word.lower(), word)
+    return int(word) if kind is int and text.is_number(word) else word
+
+
+def _checked(name: str, value: Any, where: str) -> Any:
+    if name not in Settings._fields:
+        from difflib import get_close_matches
+
+        close = get_close_matches(name.lower(), Settings._fields, 1)
+        raise UsageError(f"{where}: no such setting.", *(f"Did you mean {match}?" for match in close))
+    kind = Settings.__annotations__[name]
+    if kind is float and type(value) in (int, float, str):
+        try:
+            return text.parse_duration(value if isinstance(value, str) else f"{value:f}")
+        except (UsageError, OverflowError):
+            raise UsageError(f"{where}: expected a duration such as 90, 1.5m or 2h, not {value!r}.") from None
+    if type(value) is not kind or (kind is int and value < 0) or (kind is str and "\0" in value):
+        expected = {str: "text", int: "a whole number", bool: "true or false", float: "a duration"}[kind]
+        raise UsageError(f"{where}: expected {expected}, not {value!r}.")
+    if name in CHOICES and value not in CHOICES[name]:
+        raise UsageError(f"{where}: expected one of {', '.join(CHOICES[name])}, not {value!r}.")
+    if not value and name in ("state_dir", "remote_python"):
+        raise UsageError(f"{where}: must not be empty.")
+    return value.strip() if kind is str else value

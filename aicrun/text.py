@@ -1,0 +1,61 @@
+"""Text as people write it, and as they like to read it."""
+
+import codecs
+import math
+import re
+
+from aicrun.errors import UsageError
+
+_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+
+
+def decode(data: bytes) -> str:
+    """A hand-written file, whichever editor saved it: any BOM, any line ending."""
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return re.sub(r"\r\n?", "\n", data.decode("utf-16" if wide else "utf-8-sig", errors="replace"))
+
+
+def assignments(text: str) -> dict[str, str | None]:
+    """The NAME=value lines of an env file. A bare NAME gives None."""
+    found: dict[str, str | None] = {}
+    for line in text.splitlines():
+        if match := re.fullmatch(r"\s*(?:export\s+)?(\w+)\s*(?:=(.*))?", line):
+            name, value = match.groups()
+            found[name] = value and re.sub(r"\s+#.*", "", value).strip().strip("\"'")
+    return found
+
+
+def is_number(text: str) -> bool:
+    """Plain digits only: `str.isdigit` also takes superscripts, and `int` balks at thousands of digits."""
+    return text.isascii() and text.isdigit() and len(text) <= 20
+
+
+def parse_duration(text: str) -> float:
+    """Seconds, from `90`, `1.5m`, `2h` or `30d`."""
+    match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]*)?|\.[0-9]+)\s*([dhms]?)", text.strip())
+    if not match:
+        raise UsageError(f"{text!r} is not a duration; write seconds, or a number with s, m, h or d")
+    return float(match[1]) * _SECONDS[match[2] or "s"]
+
+
+def duration(seconds: float) -> str:
+    for unit, size in _SECONDS.items():
+        if seconds >= 2 * size > 2:
+            return f"{math.floor(seconds / size)}{unit}"
+    return f"{round(seconds, 1) if seconds < 10 else round(seconds):g}s"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number or 'no'} {noun}{'' if number == 1 else 's'}"
+
+
+def slug(text: str, limit: int = 40) -> str:
+    """Safe as a file, job or container name. Texts that differ give slugs that differ."""
+    safe = re.sub(r"[^A-Za-z0-9_-]+", "-", text).strip("-_")
+    return safe if safe == text and 0 < len(safe) <= limit else f"{safe[:limit] or 'x'}-{digest(text)}"
+
+
+def digest(text: str) -> str:
+    from binascii import crc32  # hashlib would load OpenSSL on the path of every exec
+
+    return f"{crc32(text.encode(errors='surrogatepass')):08x}"
