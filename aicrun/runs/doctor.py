@@ -16,7 +16,7 @@ from aicrun.gpus.model import listing
 from aicrun.records import files
 from aicrun.records.identity import this_host
 from aicrun.records.verdict import Verdict
-from aicrun.runs import snapshot
+from aicrun.runs import snapshot as snapshots
 from aicrun.runs.attachment import Attachment
 from aicrun.runs.plan import Plan
 from aicrun.runs.preview import Preview
@@ -37,7 +37,7 @@ class Check(NamedTuple):
 
 class Examination(NamedTuple):
     checks: tuple[Check, ...]
-    snapshot: snapshot.Snapshot | None = None
+    snapshot: snapshots.Snapshot | None = None
 
 
 def examine(settings: Settings, options: Sequence[str] = (), job: bool = True) -> Examination:
@@ -73,7 +73,7 @@ def examine_node(settings: Settings) -> Examination:
         checks.append(
             Check("engine", "warning", f"{this_host()} has neither docker nor podman", "Install one to use containers.")
         )
-    return Examination(tuple(checks), snapshot.take(settings))
+    return Examination(tuple(checks), snapshots.take(settings))
 
 
 def _attempt(name: str, look: Callable[[Settings], str], settings: Settings, fix: str) -> Check:

@@ -1,0 +1,56 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.rig.cluster import Cluster, Unavailable
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=300, database=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("seeded")
+
+CLUSTERS_KEPT = 2
+_FOREIGN = ("AICRUN_", "AIC_", "SLURM_", "SPUR_", "GITHUB_", "RUNNER_", "CI_", "BUILDKITE_", "DOCKER_", "KUBERNETES_")
+
+
+@pytest.fixture(autouse=True)
+def clean_environment(monkeypatch, tmp_path):
+    """The suite may itself run in CI, in a job, or for somebody with settings."""
+    for name in [n for n in os.environ if n.startswith(_FOREIGN) and not n.startswith("AICRUN_TEST_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def clusters():
+    running = {}
+    yield running
+    for cluster in running.values():
+        cluster.down()
+
+
+@pytest.fixture
+def cluster(request, clusters):
+    """An idle cluster with the traits of the nearest `cluster` mark."""
+    marks = reversed(list(request.node.iter_markers("cluster")))
+    traits = {name: value for mark in marks for name, value in mark.kwargs.items()}
+    key = tuple(sorted(traits.items()))
+    if key not in clusters and len(clusters) >= CLUSTERS_KEPT:
+        clusters.pop(next(iter(clusters))).down()
+    try:
+        clusters[key] = cluster = clusters.pop(key, None) or Cluster(**traits)
+    except Unavailable as error:
+        (pytest.fail if os.environ.get("AICRUN_TEST_REQUIRE_CLUSTER") else pytest.skip)(str(error))
+    request.node.user_properties.append(("judge", "ROCr" if cluster.judged_by_rocr else "nodes"))
+    yield cluster
+    try:
+        cluster.reset()
+    except BaseException:
+        clusters.pop(key).down()
+        raise
+
+
+def pytest_terminal_summary(terminalreporter):
+    reports = [report for outcome in ("passed", "failed") for report in terminalreporter.stats.get(outcome, [])]
+    if any(("judge", "nodes") in report.user_properties for report in reports):
+        terminalreporter.write_line("ROCr is not available here: the cluster tests judged by which device nodes open.")

@@ -1,0 +1,267 @@
+"""The test cluster, from Python."""
+
+import compileall
+import contextlib
+import itertools
+import json
+import os
+import re
+import shlex
+import subprocess
+import sysconfig
+import tempfile
+import textwrap
+from pathlib import Path
+
+from tests.rig import topologies
+from tests.waiting import until
+
+RIG = Path(__file__).with_name("rig")
+ROOT = RIG.parents[2]
+TOOLS = Path(os.environ.get("RIG_TOOLS", "/opt/aicrun-tools"))
+STUBBORN = "sh -c 'trap \"\" TERM INT; echo started; while :; do sleep 1; done'"
+GPU_FLAGS = "--device /dev/kfd --device /dev/dri"
+
+
+class Unavailable(Exception):
+    pass
+
+
+def seen(output):
+    """The render nodes in what hsa-agents printed."""
+    return re.findall(r"(?m)^(?:\d+|-) (renderD\d+)", output)
+
+
+class Cluster:
+    """Traits are the rig's settings in lower case, without RIG_."""
+
+    def __init__(self, topology="shuffled", **traits):
+        if os.geteuid():
+            raise Unavailable("the test cluster needs root")
+        self.topology, self.traits = topology, traits
+        self.base = Path(tempfile.mkdtemp(prefix="aicrun-rig-", dir="/tmp"))
+        self.base.chmod(0o755)
+        self.dir = self.base / "rig"
+        (self.base / "topology.json").write_text(json.dumps(topologies.load(topology)))
+        settings = {"dir": self.dir, "topology": self.base / "topology.json", "site": sysconfig.get_path("purelib")}
+        self._env = os.environ | {f"RIG_{name.upper()}": str(value) for name, value in (settings | traits).items()}
+        self._numbers, self._spawned, self._undo = itertools.count(), [], contextlib.ExitStack()
+        compileall.compile_dir(ROOT / "aicrun", quiet=2)  # the rig's users cannot write there
+        started = subprocess.run([RIG, "up"], env=self._env, capture_output=True, text=True)
+        if started.returncode:
+            self.down()
+            raise Unavailable(f"the test cluster cannot start: {started.stderr.strip()}")
+        self.judged_by_rocr = (self.dir / "rocm/oracle/libexec").exists()
+        self.fresh()
+
+    def down(self):
+        subprocess.run([RIG, "down"], env=self._env, check=True)
+        (self.base / "topology.json").unlink()
+        self.base.rmdir()
+
+    def fresh(self):
+        """A new working directory and state directory."""
+        self.cwd = f"/home/ci/t{next(self._numbers)}"
+        self.state = f"{self.cwd}/state"
+        self.path(self.cwd).mkdir()
+        self.path(self.cwd).chmod(0o777)
+        os.chown(self.path(self.cwd), 4242, 4242)
+        self.neighbours = []
+
+    def path(self, inside):
+        """A file of the rig, as seen from here."""
+        inside = os.path.join(self.cwd, inside)
+        if inside.startswith("/home/shared"):
+            return self.dir / "shared-backing" / inside.removeprefix("/home/shared").lstrip("/")
+        return self.dir / inside.lstrip("/")
+
+    def write(self, name, content, mode=0o755):
+        path = self.path(name)
+        for folder in reversed([folder for folder in path.parents if not folder.exists()]):
+            folder.mkdir()
+            os.chown(folder, 4242, 4242)
+        path.write_text(textwrap.dedent(content).lstrip("\n"))
+        path.chmod(mode)
+        os.chown(path, 4242, 4242)
+        return os.path.join(self.cwd, name)
+
+    def read(self, name):
+        path = self.path(name)
+        return path.read_text(errors="replace") if path.exists() else ""
+
+    def argv(self, script, user="ci"):
+        state = f"export AICRUN_STATE_DIR={self.state}; " * (user == "ci")
+        return [str(RIG), "enter", "-u", user, "--", "bash", "-c", f"cd {self.cwd}; {state}{textwrap.dedent(script)}"]
+
+    def run(self, script, user="ci", **options):
+        options = {"stdin": subprocess.DEVNULL, "text": True, "timeout": 150} | options
+        return subprocess.run(self.argv(script, user), env=self._env, capture_output=True, **options)
+
+    def sh(self, script, user="ci"):
+        done = self.run(script, user)
+        assert done.returncode == 0, f"{script}\nexit {done.returncode}\n{done.stdout}{done.stderr}"
+        return done.stdout
+
+    def json(self, script, user="ci"):
+        return json.loads(self.sh(script, user))
+
+    def spawn(self, script, user="ci"):
+        """In the background. The script's first process keeps its pid, so it should `exec` what is to be signalled."""
+        spawned = Spawned(self, f"spawned{next(self._numbers)}")
+        with open(self.path(f"{spawned.name}.out"), "wb") as out, open(self.path(f"{spawned.name}.err"), "wb") as err:
+            argv = self.argv(f"echo $$ >{spawned.name}.pid\n{textwrap.dedent(script)}", user)
+            argv.insert(argv.index("bash"), "setsid")
+            spawned.process = subprocess.Popen(argv, env=self._env, stdin=subprocess.DEVNULL, stdout=out, stderr=err)
+        self._spawned.append(spawned)
+        return spawned
+
+    def sbatch(self, script, options="", user="ci"):
+        name = self.write(f"job{next(self._numbers)}.sh", "#!/bin/bash\n" + textwrap.dedent(script))
+        return Job(self, self.sh(f"sbatch --parsable -o {self.cwd}/job-%j.out {options} {name}", user).strip())
+
+    def in_job(self, script, options="--gres=gpu:2 -w node1"):
+        """The output of a batch script that must succeed."""
+        job = self.sbatch(f"set -e\n{textwrap.dedent(script)}", options)
+        assert job.wait() == "COMPLETED", job.output
+        return job.output
+
+    def neighbour(self, gpus=3, container=False, node="node1"):
+        """Another user's job on the first GPUs, so that ours do not start at 0."""
+        command = f"aicrun exec -- docker run --rm --name neighbour rig/busybox {STUBBORN}"
+        job = self.sbatch(f"exec {command}" if container else "echo started; exec sleep 3000", f"--gres=gpu:{gpus} -w {node}", "other")
+        job.await_output("started")
+        self.neighbours.append((job, container))
+        return job
+
+    def gpus(self, first, count):
+        """The render nodes of these scheduler ids, in the order that ROCr counts them."""
+        order = self.traits.get("gres_order", "pci")
+        ids = topologies.render_nodes(self.topology, "kfd" if order == "kfd" else "pci")
+        if order[0].isdigit():
+            ids = [f"renderD{minor}" for minor in order.split()]
+        return [name for name in topologies.render_nodes(self.topology) if name in ids[first : first + count]]
+
+    def wrap(self, program, body):
+        """Put a script before a real program, to inject a fault. It finds the real one in $real."""
+        real = self.sh(f"command -v {program}").strip()
+        self.write(f"bin/{program}", f'#!/bin/bash\nreal={real}\n{textwrap.dedent(body)}\nexec $real "$@"\n')
+        return f"PATH={self.cwd}/bin:$PATH"
+
+    def change(self, path, content):
+        """Change or add a file of the rig's own /sys or /etc, until the test ends."""
+        kept = self.run(f"cat {path}", "root")
+        undo = f"printf %s {shlex.quote(kept.stdout)} >{path}" if kept.returncode == 0 else f"rm -f {path}"
+        self.afterwards(undo)
+        self.sh(f"mkdir -p $(dirname {path}); printf '%s\\n' {shlex.quote(str(content))} >{path}", "root")
+
+    def afterwards(self, script):
+        self._undo.callback(self.sh, script, "root")
+
+    def jobs(self, user="ci"):
+        return self.sh(f"squeue -h -u {user} -o %A").split()
+
+    def containers(self):
+        """All but the neighbour's and its guard."""
+        listed = self.sh("docker ps -a --format '{{.Label \"aicrun.user\"}} {{.Names}}'", "root")
+        return [line.split()[-1] for line in listed.splitlines() if not line.startswith("other ")]
+
+    def processes(self, pattern=""):
+        """Of the user ci, by pid. This lists only the rig's own PID namespace."""
+        rows = (line.split(None, 2) for line in self.sh("ps -u ci -ww -o pid=,stat=,args= || true", "root").splitlines())
+        live = {int(pid): args for pid, state, args in rows if state[0] != "Z" and "catatonit" not in args and args != "podman"}
+        return {pid: args for pid, args in live.items() if re.search(pattern, args)}
+
+    def kill(self, number, *pids):
+        self.run(f"kill -{number} {' '.join(map(str, pids))}", "root")
+
+    def leftovers(self):
+        trees = [path.name for path in self.path(f"{self.state}/worktrees").glob("*")]
+        found = {"jobs": self.jobs(), "containers": self.containers(), "processes": self.processes(), "worktrees": trees}
+        return {kind: things for kind, things in found.items() if things}
+
+    def assert_nothing_left(self):
+        until(lambda: not self.leftovers(), explain=self.leftovers)
+        for job, has_container in self.neighbours:
+            assert job.state == "RUNNING"
+            if has_container:
+                assert self.sh("docker inspect -f '{{.State.Running}}' neighbour", "root").strip() == "true"
+
+    def reset(self):
+        """Whatever a test left, so that the next finds an idle cluster."""
+        self._undo.close()
+        self.run(
+            """
+            ids=$(squeue -h -o %A); [ -z "$ids" ] || scancel $ids
+            ids=$(ps -u ci,other -o pid=,comm= | awk '$2 != "catatonit" && $2 !~ /^podman.pause/ {print $1}'); [ -z "$ids" ] || kill -KILL $ids
+            ids=$(docker ps -aq); [ -z "$ids" ] || docker rm -f $ids
+            rm -rf /home/other/.local/state /home/ci/.local/state
+            """,
+            "root",
+        )
+        while self._spawned:
+            self._spawned.pop().process.wait(30)
+        until(lambda: not self.sh("squeue -h -o %A; docker ps -aq", "root").strip())
+        self.fresh()
+
+    def repository(self, files, name="repo"):
+        """A git repository with one commit of these files. Returns its path and the commit."""
+        for file, content in files.items():
+            self.write(f"{name}/{file}", content)
+        commit = "git -c user.name=test -c user.email=test@example.invalid commit -qm change"
+        return f"{self.cwd}/{name}", self.sh(f"cd {name}; git init -qb main; git add -A; {commit}; git rev-parse HEAD").strip()
+
+
+class Job:
+    def __init__(self, cluster, job_id):
+        self.cluster, self.id = cluster, job_id
+
+    @property
+    def output(self):
+        return self.cluster.read(f"job-{self.id}.out")
+
+    @property
+    def state(self):
+        return re.search(r"JobState=(\w+)", self.cluster.sh(f"scontrol show job {self.id}"))[1]
+
+    def await_output(self, text):
+        until(lambda: text in self.output, explain=lambda: self.output)
+        return self
+
+    def wait(self):
+        until(lambda: self.state not in ("PENDING", "RUNNING", "COMPLETING"), timeout=120, explain=lambda: self.output)
+        return self.state
+
+
+class Spawned:
+    def __init__(self, cluster, name):
+        self.cluster, self.name, self.process = cluster, name, None
+
+    @property
+    def pid(self):
+        return int(until(lambda: self.cluster.read(f"{self.name}.pid").strip()))
+
+    @property
+    def stdout(self):
+        return self.cluster.read(f"{self.name}.out")
+
+    @property
+    def stderr(self):
+        return self.cluster.read(f"{self.name}.err")
+
+    @property
+    def key(self):
+        return self.await_output(r"aicrun: run (\S+)\n")[1]
+
+    @property
+    def job(self):
+        return self.await_output(r"submitted job (\d+)")[1]
+
+    def await_output(self, pattern):
+        return until(lambda: re.search(pattern, self.stdout + self.stderr), explain=lambda: self.stdout + self.stderr)
+
+    def signal(self, name):
+        self.cluster.kill(name, self.pid)
+
+    def wait(self):
+        until(lambda: self.process.poll() is not None, timeout=120, explain=lambda: self.stdout[-2000:] + self.stderr)
+        return self.process.returncode

@@ -1,0 +1,65 @@
+# shellcheck shell=bash
+# The services inside the namespaces: the container engines, sshd and the shared folder.
+
+listening() { [[ -n $(ss -Hltn "sport = :$1") ]]; }
+
+start_containers() {
+    local home
+    mkdir -p /etc/docker /etc/containers
+    echo '{}' >/etc/docker/daemon.json
+    printf 'version = 2\ndisabled_plugins = ["io.containerd.grpc.v1.cri"]\n[plugins."io.containerd.internal.v1.opt"]\npath = "%s"\n' \
+        "$D/containerd/opt" >"$D/containerd.toml"
+    containerd --config "$D/containerd.toml" --root "$D/containerd" >"$D/log/containerd.log" 2>&1 &
+    busybox_root "$D/image"
+    # A container mounts the real sysfs, so the shim falls back on this copy of the KFD tree.
+    cp -R /sys/class/kfd/kfd/topology "$D/rocm/oracle/"
+    tar -C "$D/image" -cf "$D/image.tar" .
+    tar -C "$D/rocm" -cf "$D/rocm.tar" .
+    await containerd test -S /run/containerd/containerd.sock
+    dockerd --containerd /run/containerd/containerd.sock --data-root "$D/docker" \
+        --iptables=false --ip6tables=false --ip-forward=false --ip-masq=false --bridge=none \
+        --exec-opt native.cgroupdriver=cgroupfs >"$D/log/dockerd.log" 2>&1 &
+
+    printf '[storage]\ndriver = "overlay"\nrunroot = "/run/containers/storage"\ngraphroot = "%s"\n' \
+        "$D/podman" >/etc/containers/storage.conf
+    cat >/etc/containers/containers.conf <<CONF
+[containers]
+netns = "none"
+default_ulimits = ["nofile=$(ulimit -Hn):$(ulimit -Hn)", "nproc=4096:4096"]
+[engine]
+cgroup_manager = "cgroupfs"
+events_logger = "file"
+CONF
+    if [[ -x $RIG_TOOLS/bin/docker-compose ]]; then
+        for home in /home/{root,ci,other}; do
+            mkdir -p $home/.docker/cli-plugins
+            ln -s "$RIG_TOOLS/bin/docker-compose" $home/.docker/cli-plugins/
+        done
+        ln -s "$RIG_TOOLS"/bin/{docker-compose,apptainer,mksquashfs,unsquashfs,squashfuse,squashfuse_ll,fuse-overlayfs} /run/rig/bin/
+    fi
+}
+
+import_images() {
+    local import=(docker import -c 'ENV PATH=/bin' -c 'CMD ["sh"]')
+    await dockerd docker version
+    "${import[@]}" "$D/image.tar" rig/busybox
+    "${import[@]}" "$D/rocm.tar" rig/rocm
+}
+
+start_sshd() { # `other` plays the CI runner, and logs in as ci@head
+    local s=$D/ssh key
+    mkdir -p "$s" /home/{ci,other}/.ssh
+    for key in host_key id; do ssh-keygen -q -t ed25519 -N '' -C rig -f "$s/$key"; done
+    cp "$s/id.pub" /home/ci/.ssh/authorized_keys
+    printf '%s\n' 'ListenAddress 127.0.0.1:22' "HostKey $s/host_key" 'PidFile none' 'UsePAM no' \
+        'PasswordAuthentication no' 'AllowUsers ci' "SetEnv PATH=$INNER_PATH" 'MaxStartups 100' >"$s/sshd_config"
+    /usr/sbin/sshd -D -f "$s/sshd_config" -E "$D/log/sshd.log" &
+    cp "$s/id" /home/other/.ssh/id_ed25519
+    echo "head $(cat "$s/host_key.pub")" >/home/other/.ssh/known_hosts
+    printf 'Host head\n  User ci\n' >/home/other/.ssh/config
+}
+
+start_shared() { # FUSE renames a deleted-but-open file to .fuse_hidden*, as NFS does to .nfs*
+    mkdir -p "$D/shared-backing" /home/shared; chmod 1777 "$D/shared-backing"
+    bindfs "$D/shared-backing" /home/shared
+}
