@@ -5,7 +5,9 @@ from hypothesis import HealthCheck, settings
 
 from tests.rig.cluster import Cluster, Unavailable
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=300, database=None, suppress_health_check=list(HealthCheck))
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=300, database=None, suppress_health_check=list(HealthCheck)
+)
 settings.load_profile("seeded")
 
 CLUSTERS_KEPT = 2

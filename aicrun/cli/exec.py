@@ -27,7 +27,7 @@ def command(
 
     The containers that it starts see only those, and go when it ends.
     """
-    flags.check_worktree(repo, ref)
+    repo = flags.repository(repo, ref)
     if dry_run:
         from aicrun.runs.preview import Preview
 

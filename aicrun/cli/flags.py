@@ -1,8 +1,10 @@
 """Flags that several commands share. One that is named after a setting is passed on as that setting."""
 
 import os
+import re
 from collections.abc import Callable
 from typing import Any, TypeVar
+from urllib.parse import quote
 
 import click
 
@@ -65,6 +67,11 @@ head_node = _together(
 )
 
 
-def check_worktree(repo: str, ref: str) -> None:
+def repository(repo: str, ref: str) -> str:
+    """With the token of AICRUN_REPO_TOKEN in it, which is for git alone: the command does not inherit it."""
     if ref and not repo:
         raise UsageError("--ref needs --repo.")
+    token = os.environ.pop("AICRUN_REPO_TOKEN", "").strip()
+    if token and re.match("https?://[^@/]*/", repo):
+        return repo.replace("://", f"://x-access-token:{quote(token, safe='')}@", 1)
+    return repo

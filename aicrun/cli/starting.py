@@ -35,7 +35,7 @@ def start(
     detach: bool,
     **rest: Any,
 ) -> int:
-    flags.check_worktree(repo, ref)
+    repo = flags.repository(repo, ref)
     collecting.validate(collect)
     chosen = settings.chosen(rest)
     mine = settings.Settings(**chosen)

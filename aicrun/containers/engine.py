@@ -32,7 +32,11 @@ class Engine(NamedTuple):
     def installed() -> list["Engine"]:
         env = {name: os.environ[name] for name in CONNECTION_VARIABLES if name in os.environ}
         found = [(kind, path) for kind in ("docker", "podman") if (path := programs.find(kind))]
-        return [Engine(kind, (path,), env, kind == "podman" and os.getuid() != 0) for kind, path in found]
+        engines = [Engine(kind, (path,), env, kind == "podman" and os.getuid() != 0) for kind, path in found]
+        # Asking a rootless podman anything starts a process that stays, so leave it be if it was never used.
+        data = os.environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share")
+        used = any(map(os.path.exists, (f"{data}/containers", f"{os.environ.get('XDG_RUNTIME_DIR')}/libpod")))
+        return [engine for engine in engines if used or not engine.rootless]
 
     @property
     def name(self) -> str:

@@ -1,4 +1,4 @@
-"""The options of the container clients. tests/unit/test_grammars.py holds them against each client's --help."""
+"""The options of the container clients. A test holds them against each client's --help."""
 
 from aicrun.options import Grammar
 

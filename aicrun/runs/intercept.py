@@ -85,12 +85,14 @@ class _SchedulerCall:
         header, directives = batch.header(text if wrapped is None else "")
         given = directives + given
 
-        copy = payload.folder(self.root, self.token) / ".script"  # sbatch also takes the text as it is now
+        copy = payload.script_path(self.root, f"{self.token}.original")  # sbatch also takes the text as it is now
         copy.write_bytes(source)
         shell = payload.interpreter(text) if self.scheduler.name == "slurm" else ["/bin/bash"]
-        script = payload.write(self.root, self.token, payload.Payload((*shell, str(copy)), self.settings), name, header)
+        script = payload.write(self.root, self.token, payload.Payload((*shell, str(copy)), self.settings), header)
         first, *later = (options.words(o for o in group if o.name not in ("wrap", "")) for group in groups)
         first += [batch.comment_option(given, tag(self.token), self.root.run.url)]
+        if not (options.last(given, "job-name") or os.environ.get("SBATCH_JOB_NAME")):
+            first.append(f"--job-name={name}")  # as sbatch would have named it
         first += placement.exclusion(self.scheduler, given, script, first, self.env)[0]
         argv = [self.real, *first, *(word for group in later for word in (":", *group)), script, *rest[1:]]
 
@@ -147,7 +149,7 @@ class _SchedulerCall:
             ours = [f"--job-name={options.last(given, 'job-name') or via}.{tag(self.token)}"]
         else:
             ours = [batch.comment_option(given, tag(self.token), self.root.run.url)]
-        probe = payload.folder(self.root, self.token) / via
+        probe = payload.script_path(self.root, self.token)
         probe.write_text("#!/bin/sh\n")
         placing = [o for o in given if batch.SALLOC.spellings.get(o.name, "  ")[1] == "valued" and o.name != "mpi"]
         ours += placement.exclusion(self.scheduler, given, str(probe), batch.spelled(placing), self.env)[0]

@@ -24,19 +24,18 @@ class Payload(NamedTuple):
     local: bool = False
 
 
-def write(root: Record, token: str, payload: Payload, name: str, header: Sequence[str] = ()) -> str:
-    """The scheduler reads the user's own #SBATCH lines from it, and names the job after the file."""
+def write(root: Record, token: str, payload: Payload, header: Sequence[str] = ()) -> str:
+    """The scheduler reads the user's own #SBATCH lines from it."""
     root.write(f"payloads/{token}", payload)
-    script = folder(root, token) / name
+    script = script_path(root, token)
     start = shlex.join(programs.myself("_job", str(root.path), token))
     script.write_bytes(os.fsencode("\n".join(["#!/bin/sh", *header, f'exec {start} "$@"\n'])))
     return str(script)
 
 
-def folder(root: Record, token: str) -> Path:
-    path = root.path / "scripts" / token
-    path.mkdir(parents=True, exist_ok=True)
-    return path
+def script_path(root: Record, name: str) -> Path:
+    (root.path / "scripts").mkdir(exist_ok=True)
+    return root.path / "scripts" / name
 
 
 def interpreter(script: str) -> list[str]:

@@ -55,6 +55,9 @@ def _without_secrets(question: str, value: Any) -> Any:
     if question.endswith("/slurm.conf") and question.startswith("read "):
         return "".join(re.findall(r"(?im)^\s*ClusterName.*\n", value + "\n"))
     if question.startswith("read ") and "/gha-" in question:
-        kept = re.findall(r"(?m)#.*|(?:^|(?<=\s))\w+_VISIBLE_DEVICES *=.*|:?/dev/(?:dri/renderD|nvidia)[0-9]+", value)
+        kept = re.findall(
+            r"(?m)#.*|\w+_VISIBLE_DEVICES[\w=:,'\" -]*?(?= -\w| --|[^\w=:,'\" -]|$)|:?/dev/(?:dri/renderD|nvidia)[0-9]+",
+            value,
+        )
         return "\n".join(line for line in kept if line[0] not in "#:")
     return value

@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
-from aicrun import messages, options, text
+from aicrun import messages, options, programs, text
 from aicrun.errors import AicrunError, Unreachable, UsageError
 from aicrun.options import Option
 from aicrun.records import files
@@ -76,14 +76,16 @@ class Submitter:
             errors_to=str(self.record.path / "err") if is_run else "",
             local=True,
         )
-        script = payload.write(self.record, token, work, "job")
-        self._send(detect.named("local", self.settings), token, script, [], str(self.record.path / "log"), env)
+        script = payload.write(self.record, token, work)
+        self._send(detect.named("local", self.settings), token, script, [f"--output={self.record.path}/log"], env)
 
     def _to_queue(
         self, token: str, env: dict[str, str], must_avoid: Collection[str], would_avoid: Collection[str]
     ) -> None:
         command, header, directives = self._read_script()
         own = [option for option in self.given if option.name not in _OURS]
+        array = options.last(directives + own, "array") is not None
+        own += self._our_options(directives + own, array)
         given = directives + own
         argv = [*batch.spelled(own), *self.scheduler.submit_defaults(given)]
         argv.append(batch.comment_option(given, tag(token), self.plan.names.url))
@@ -96,16 +98,19 @@ class Submitter:
                 f"--export={','.join([*[export] * (export != 'NONE'), *(self.plan.env or ()), 'AICRUN_WORKTREE'])}"
             )
 
-        name = text.slug(os.path.basename(self.plan.command[0])) if directives else f"aicrun-{self.record.key}"[:200]
-        script = payload.write(self.record, token, payload.Payload(command, self.settings, streamed=True), name, header)
+        script = payload.write(self.record, token, payload.Payload(command, self.settings, streamed=True), header)
         excluding, excluded = placement.exclusion(self.scheduler, given, script, argv, env, [*must_avoid, *would_avoid])
         if not set(must_avoid) <= set(excluded):
             raise NowhereElse
-        array = options.last(given, "array") is not None
-        # Appends from several nodes to one NFS file lose data, so an array's tasks get a file each.
-        folder = str(self.record.path).replace("%", "%%")
-        output = "" if options.last(given, "output") else f"{folder}/log" + "-%j" * array
-        self._send(self.scheduler, token, script, argv + excluding, output, env, array=array)
+        self._send(self.scheduler, token, script, argv + excluding, env, array=array)
+
+    def _our_options(self, given: list[Option], array: bool) -> list[Option]:
+        ours = {} if options.last(given, "job-name") else {"job-name": f"aicrun-{self.record.key}"[:200]}
+        if not options.last(given, "output"):
+            # Appends from several nodes to one NFS file lose data, so an array's tasks get a file each.
+            ours["output"] = str(self.record.path / "log").replace("%", "%%") + "-%j" * array
+            ours["open-mode"] = "append"
+        return [Option(name, value, ()) for name, value in ours.items()]
 
     def _read_script(self) -> tuple[tuple[str, ...], list[str], list[Option]]:
         """The command to run, and its #SBATCH lines if it is a batch script."""
@@ -119,7 +124,7 @@ class Submitter:
             raise UsageError(f"{first} has DOS line breaks, which no shell accepts.", f"Convert it: dos2unix {first}")
         source = os.fsdecode(head)
         header, directives = batch.header(source, without=_OURS)
-        if not head or ("/" not in first and not directives and os.access(first, os.X_OK) and _on_path(first)):
+        if not head or ("/" not in first and not directives and os.access(first, os.X_OK) and programs.find(first)):
             return self.plan.command, [], []
         path = str(Path(first).absolute())
         return (
@@ -134,7 +139,6 @@ class Submitter:
         token: str,
         script: str,
         argv: list[str],
-        output: str,
         env: dict[str, str],
         array: bool = False,
     ) -> None:
@@ -143,7 +147,7 @@ class Submitter:
         self.record.note_submission(submission)
         try:
             self.watch.check()
-            submission = submission._replace(job=scheduler.submit(job, script, argv, output, env))
+            submission = submission._replace(job=scheduler.submit(job, script, argv, env))
         except Unreachable as error:
             if isinstance(error, NotSubmitted):
                 self.record.note_submission(submission._replace(rejected=True))
@@ -166,9 +170,3 @@ def _would_spread(given: list[Option], env: dict[str, str]) -> bool:
     wants_total = options.last(given, "gpus") or env.get("SBATCH_GPUS")
     shaped = options.last(given, "nodes", "nodefile", "gpus-per-node", "ntasks-per-node")
     return bool(wants_total) and not shaped and len(named) < 2
-
-
-def _on_path(name: str) -> bool:
-    from aicrun import programs
-
-    return programs.find(name) is not None

@@ -100,8 +100,8 @@ class Scheduler:
         """Take `count` of them, for as long as this process or a fork of it lives."""
         return allocation.narrowed(count)
 
-    def submit(self, job: Job, script: str, argv: Sequence[str], output: str, env: Mapping[str, str]) -> Job:
-        """Start the script, which appends to `output`. Unreachable means that the job may exist all the same."""
+    def submit(self, job: Job, script: str, argv: Sequence[str], env: Mapping[str, str]) -> Job:
+        """Start the script with these sbatch options. Unreachable means that the job may exist all the same."""
         raise NotImplementedError
 
     def submit_defaults(self, given: Sequence[Option]) -> list[str]:

@@ -40,9 +40,8 @@ class Clients(Scheduler):
             raise Unreachable(f"{program} failed: {reply.complaint}")
         return reply.out
 
-    def submit(self, job: Job, script: str, argv: Sequence[str], output: str, env: Mapping[str, str]) -> Job:
-        ours = [f"--output={output}", "--open-mode=append"] if output else []
-        sbatch = [*self.command("sbatch"), "--parsable", *ours, *argv, script]
+    def submit(self, job: Job, script: str, argv: Sequence[str], env: Mapping[str, str]) -> Job:
+        sbatch = [*self.command("sbatch"), "--parsable", *argv, script]
         reply = self.probe.call(sbatch, {**env, **self.pinned()}, timeout=300)
         if submitted := submitted_job(job, reply.out):
             if reply.err.strip():

@@ -43,10 +43,11 @@ class Local(Scheduler):
         gpus = locks.acquire(folder, allocation.gpus, count, pause)
         return allocation._replace(gpus=gpus, evidence=(*allocation.evidence, f"locks in {folder}: {listing(gpus)}"))
 
-    def submit(self, job: Job, script: str, argv: Sequence[str], output: str, env: Mapping[str, str]) -> Job:
+    def submit(self, job: Job, script: str, argv: Sequence[str], env: Mapping[str, str]) -> Job:
         job = job._replace(id=job_id_for(job.token))
         folder = self._folder(job.id)
         folder.mkdir(parents=True)
+        output = next(word for word in argv if word.startswith("--output=")).removeprefix("--output=")
         gate, opener = os.pipe()
         with open(output, "ab") as log, open(opener, "wb") as go:
             shell = subprocess.Popen(

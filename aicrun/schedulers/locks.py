@@ -29,7 +29,7 @@ def acquire(folder: Path, gpus: Sequence[Gpu], count: int, pause: Pause) -> tupl
             folder.mkdir(parents=True)
             folder.chmod(0o1777)
         held: set[Gpu] = set()
-        turn, told = None, ""
+        turn, told, waited = None, "", False
         while True:
             turn = turn if turn is not None else _try(folder / "queue")
             for gpu in gpus if turn is not None else ():
@@ -38,11 +38,14 @@ def acquire(folder: Path, gpus: Sequence[Gpu], count: int, pause: Pause) -> tupl
             if turn is not None and len(held) == count:
                 os.close(turn)
                 return tuple(gpu for gpu in gpus if gpu in held)
-            pause(0.1)
-            holders = ", ".join(sorted({_holder(folder / gpu.name) for gpu in gpus if gpu not in held} - {""}))
-            if holders and holders != told:
-                messages.note(f"waiting for {text.count(count, 'GPU')}, now held by {holders}")
+            in_the_way = ["queue"] if turn is None else [gpu.name for gpu in gpus if gpu not in held]
+            holders = ", ".join(sorted({(folder / name).read_text(errors="replace").strip() for name in in_the_way}))
+            if holders != told and (turn is not None or waited):  # the queue is taken for an instant by everyone
+                relation = "behind" if turn is None else "now held by"
+                messages.note(f"waiting for {text.count(count, 'GPU')}, {relation} {holders}")
                 told = holders
+            pause(0.1)
+            waited = True
     except OSError as error:
         raise AicrunError(f"cannot lock GPUs: {describe(error)}.", "Set lock_dir to a folder open to all.") from None
 
@@ -68,12 +71,3 @@ def _open(path: Path) -> int:
             os.link(draft, path)
         draft.unlink()
     return os.open(path, os.O_RDWR | os.O_NOFOLLOW)
-
-
-def _holder(path: Path) -> str:
-    with contextlib.suppress(OSError):
-        status = path.stat()
-        # Trying the lock to see whether it is held would make it look taken to the head of the queue.
-        if f":{status.st_ino} " in Path("/proc/locks").read_text():
-            return path.read_text(errors="replace").strip()
-    return ""

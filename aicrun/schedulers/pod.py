@@ -2,7 +2,6 @@
 
 import re
 
-from aicrun import text
 from aicrun.errors import Refusal
 from aicrun.gpus.masks import CUDA, HIP, NONE, ROCR
 from aicrun.gpus.model import Gpu, Machine, listing
@@ -76,9 +75,13 @@ def _named_nodes(source: str, machine: Machine) -> list[Gpu]:
 
 
 def _masks(source: str) -> dict[str, str]:
-    values = text.assignments(source)
+    """Also `NAME value`, and flags such as `-e NAME=value`: to overlook a mask would give the pod more GPUs."""
+    pairs = re.findall(
+        r"""\b(\w+_VISIBLE_DEVICES)["']?[ \t]*[=: \t][ \t]*["']?((?:[\w-]*[ \t]*,[ \t]*)*[\w-]*)""", source
+    )
+    values = dict(pairs)
     names = [ROCR] * (ROCR in values) + [name for name in (HIP, CUDA) if name in values][:1]
-    return {name: re.sub(r"\s", "", value) for name in names if (value := values[name]) is not None}
+    return {name: re.sub(r"\s", "", values[name]) for name in names}
 
 
 def _selected(masks: dict[str, str], machine: Machine, evidence: list[str]) -> list[Gpu]:

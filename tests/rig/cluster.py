@@ -29,7 +29,7 @@ class Unavailable(Exception):
 
 def seen(output):
     """The render nodes in what hsa-agents printed."""
-    return re.findall(r"(?m)^(?:\d+|-) (renderD\d+)", output)
+    return re.findall(r"(?m)(?<=^- )renderD\d+|(?<=\d )renderD\d+(?= \w{4}:)", output)
 
 
 class Cluster:
@@ -117,7 +117,13 @@ class Cluster:
 
     def sbatch(self, script, options="", user="ci"):
         name = self.write(f"job{next(self._numbers)}.sh", "#!/bin/bash\n" + textwrap.dedent(script))
-        return Job(self, self.sh(f"sbatch --parsable -o {self.cwd}/job-%j.out {options} {name}", user).strip())
+        return Job(
+            self,
+            self.sh(
+                f"sbatch --parsable -o {self.cwd}/job-%j.out -e {self.cwd}/job-%j.out --open-mode=append {options} {name}",
+                user,
+            ).strip(),
+        )
 
     def in_job(self, script, options="--gres=gpu:2 -w node1"):
         """The output of a batch script that must succeed."""
@@ -128,7 +134,9 @@ class Cluster:
     def neighbour(self, gpus=3, container=False, node="node1"):
         """Another user's job on the first GPUs, so that ours do not start at 0."""
         command = f"aicrun exec -- docker run --rm --name neighbour rig/busybox {STUBBORN}"
-        job = self.sbatch(f"exec {command}" if container else "echo started; exec sleep 3000", f"--gres=gpu:{gpus} -w {node}", "other")
+        job = self.sbatch(
+            f"exec {command}" if container else "echo started; exec sleep 3000", f"--gres=gpu:{gpus} -w {node}", "other"
+        )
         job.await_output("started")
         self.neighbours.append((job, container))
         return job
@@ -157,6 +165,14 @@ class Cluster:
     def afterwards(self, script):
         self._undo.callback(self.sh, script, "root")
 
+    def stop_controller(self):
+        self.sh("pid=$(cat /run/slurmctld.pid); kill $pid; while kill -0 $pid 2>/dev/null; do sleep 0.05; done", "root")
+        self._undo.callback(self.start_controller)
+
+    def start_controller(self):
+        self.sh("ss -Hltn 'sport = :6817' | grep -q . || slurmctld </dev/null >/dev/null 2>&1", "root")
+        until(lambda: self.run("squeue").returncode == 0)
+
     def jobs(self, user="ci"):
         return self.sh(f"squeue -h -u {user} -o %A").split()
 
@@ -167,8 +183,14 @@ class Cluster:
 
     def processes(self, pattern=""):
         """Of the user ci, by pid. This lists only the rig's own PID namespace."""
-        rows = (line.split(None, 2) for line in self.sh("ps -u ci -ww -o pid=,stat=,args= || true", "root").splitlines())
-        live = {int(pid): args for pid, state, args in rows if state[0] != "Z" and "catatonit" not in args and args != "podman"}
+        rows = (
+            line.split(None, 2) for line in self.sh("ps -u ci -ww -o pid=,stat=,args= || true", "root").splitlines()
+        )
+        live = {
+            int(pid): args
+            for pid, state, args in rows
+            if state[0] != "Z" and "catatonit" not in args and not args.endswith("podman")
+        }
         return {pid: args for pid, args in live.items() if re.search(pattern, args)}
 
     def kill(self, number, *pids):
@@ -176,7 +198,12 @@ class Cluster:
 
     def leftovers(self):
         trees = [path.name for path in self.path(f"{self.state}/worktrees").glob("*")]
-        found = {"jobs": self.jobs(), "containers": self.containers(), "processes": self.processes(), "worktrees": trees}
+        found = {
+            "jobs": self.jobs(),
+            "containers": self.containers(),
+            "processes": self.processes(),
+            "worktrees": trees,
+        }
         return {kind: things for kind, things in found.items() if things}
 
     def assert_nothing_left(self):
@@ -208,7 +235,9 @@ class Cluster:
         for file, content in files.items():
             self.write(f"{name}/{file}", content)
         commit = "git -c user.name=test -c user.email=test@example.invalid commit -qm change"
-        return f"{self.cwd}/{name}", self.sh(f"cd {name}; git init -qb main; git add -A; {commit}; git rev-parse HEAD").strip()
+        return f"{self.cwd}/{name}", self.sh(
+            f"cd {name}; git init -qb main; git add -A; {commit}; git rev-parse HEAD"
+        ).strip()
 
 
 class Job:

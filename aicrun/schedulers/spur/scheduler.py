@@ -38,12 +38,16 @@ class Spur(Clients):
         """An array's own id is only a view, which cannot be cancelled. Its tasks carry the token."""
         return super().status(job._replace(id="") if job.array else job)
 
+    def submit_defaults(self, given: Sequence[options.Option]) -> list[str]:
+        """Unlike Slurm, it does not send stderr after stdout."""
+        return [] if options.last(given, "error") else [f"--error={options.last(given, 'output')}"]
+
     def knows_node(self, node: str) -> bool:
         """SPUR reports no cluster name, so this is how a job of another cluster is told from a forgotten one."""
         return node in self.answer("sinfo", "-h", "-N", "-o", "%N").split()
 
     def can_exclude(self, nodes: Sequence[str], script: str, argv: Sequence[str], env: Mapping[str, str]) -> bool:
-        """There is no --test-only. Count the working nodes of the partition that offer GPUs if any are wanted."""
+        """There is no --test-only. For each node that is lost, enough with its partition and GPUs must be left."""
         from aicrun.schedulers import batch
 
         asked = batch.header(self.probe.read(script))[1] + batch.SBATCH.scan(argv)[0]
@@ -52,15 +56,13 @@ class Spur(Clients):
         partition, count = options.last(asked, "partition"), options.last(asked, "nodes") or "1"
         excluded = hostlist.expand(options.last(asked, "exclude") or "")
         rows = (line.split("|") for line in self.answer("sinfo", "-h", "-N", "-o", "%N|%P|%T|%G").splitlines())
-        offers = {
-            name: gres
+        working = [
+            (name, (part, gres))
             for name, part, state, gres in (map(str.strip, row) for row in rows if len(row) == 4)
-            if (part.rstrip("*") == partition if partition else part.endswith("*"))
-            and re.match("idle|mix|alloc", state.lower())
-        }
-        lost = {offers.get(node) for node in nodes}
-        left = [n for n, gres in offers.items() if n not in excluded and (gres in lost or lost == {None})]
-        return text.is_number(count) and len(left) >= int(count)
+            if partition in (None, part) and re.match("idle|mix|alloc", state.lower())
+        ]
+        left = [kind for name, kind in working if name not in excluded]
+        return text.is_number(count) and all(left.count(kind) >= int(count) for name, kind in working if name in nodes)
 
     def place(self) -> Place:
         job = self.probe.var("SPUR_JOB_ID") or ""

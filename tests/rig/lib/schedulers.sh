@@ -1,7 +1,7 @@
 # shellcheck shell=bash
 # The scheduler, on two nodes that share /dev and the Docker engine: Slurm, or SPUR.
 
-nodes_idle() { [[ $(sinfo -h -N -o %T | grep -cix idle) == 2 ]]; }
+nodes_idle() { [[ $(sinfo -h -N -o '%N %T' | sort -u | grep -ci ' idle$') == 2 ]]; }
 
 write_gres_conf() { # write_gres_conf CPUS
     local minors i j links flags=${RIG_GRES_FLAGS:+ Flags=$RIG_GRES_FLAGS}

@@ -1,0 +1,56 @@
+name: aicrun
+description: Run a command in a Slurm or SPUR job, on only that job's GPUs, and leave nothing behind.
+
+inputs:
+  run:
+    description: The commands, for bash -eo pipefail.
+    required: true
+  mode:
+    description: submit runs them in a job. run runs them on the head node, and owns the jobs that they submit.
+    default: submit
+  host:
+    description: The head node, as ssh knows it. Leave it out if the runner is the head node.
+  gpus:
+    description: How many GPUs the job gets.
+  options:
+    description: More options for aicrun or sbatch, separated by spaces. Quotes group.
+  stage:
+    description: Names this work. The default is the job's id in the workflow.
+    default: ${{ github.job }}
+  repo:
+    description: What to check out on the cluster. Empty for no worktree.
+    default: ${{ github.server_url }}/${{ github.repository }}
+  ref:
+    description: The commit.
+    default: ${{ github.sha }}
+  token:
+    description: Lets the head node fetch a private repository from this server.
+    default: ${{ github.token }}
+  env:
+    description: Names of variables to forward, separated by spaces or lines.
+  collect:
+    description: Patterns of files to bring back to aicrun-results, one per line.
+
+outputs:
+  run:
+    description: The run's key, for aicrun logs and aicrun cleanup.
+  job:
+    description: The job's id.
+  node:
+    description: Where it ran.
+  gpus:
+    description: Its device nodes, separated by commas.
+  verdict:
+    description: passed, failed, cancelled or timed-out.
+  exit_code:
+    description: What aicrun exited with.
+  reason:
+    description: Why, in words.
+  retry:
+    description: true if the infrastructure failed, so that another try may pass.
+
+runs:
+  using: node24
+  main: scripts/workflows/action.js
+  post: scripts/workflows/action.js
+  post-if: always()

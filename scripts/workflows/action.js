@@ -1,0 +1,10 @@
+// Only a JavaScript action can have a post step. The work is in step.sh.
+const { spawn } = require("node:child_process");
+const { appendFileSync } = require("node:fs");
+
+const phase = process.env.STATE_started ? "post" : "main";
+if (phase === "main") appendFileSync(process.env.GITHUB_STATE, "started=true\n");
+
+const step = spawn("bash", [`${__dirname}/step.sh`, phase], { stdio: "inherit" });
+for (const signal of ["SIGINT", "SIGTERM"]) process.on(signal, () => step.kill(signal));
+step.on("exit", (code) => process.exit(code ?? 1));

@@ -1,0 +1,180 @@
+"""--host, against the real sshd, with both transports."""
+
+import json
+import shlex
+
+import pytest
+
+from tests.rig.cluster import STUBBORN, seen
+from tests.rig.runner import Runner
+from tests.waiting import until
+
+COUNTER = 'python3 -uc \'import itertools, os, time\nfor n in itertools.count():\n  print(n, 500 * "x"); time.sleep(0.002)\n  if os.path.exists("{}/go"): print("last", n); exit(5)\''
+
+
+@pytest.fixture(params=["openssh", "paramiko"])
+def runner(request, cluster):
+    return Runner(cluster, request.param)
+
+
+def assert_every_line_once(output):
+    *lines, last = output.splitlines()
+    assert lines == [f"{n} {500 * 'x'}" for n in range(int(last.split()[1]) + 1)]
+
+
+def test_it_ships_itself_once_and_the_shims_and_guard_work_from_there(cluster, runner):
+    cluster.neighbour()
+    script = "docker run --rm --device /dev/dri rig/rocm hsa-agents; docker ps; aicrun gpus"
+    runs = [runner.spawn(f"exec aicrun submit --host head --gpus 2 -w node1 -- sh -c '{script}'") for _ in range(2)]
+    assert [run.wait() for run in runs] == [0, 0]
+    assert all(
+        len(seen(run.stdout)) == 2 and "aicrun-guard-" in run.stdout and "Evidence" in run.stdout for run in runs
+    )
+    [bundle] = cluster.path(f"{cluster.state}/lib").iterdir()
+    before = bundle.stat().st_ino
+    assert runs[0].key in runner.sh("aicrun status --host head")
+    assert bundle.stat().st_ino == before
+
+
+def test_arguments_arrive_unchanged(cluster, runner):
+    arguments = ["a b", "", 'it\'s "quoted"', "two\nlines", "größe €", "$(touch pwned) `x` *", "--host"]
+    printer = "python3 -c 'import json, sys; print(json.dumps(sys.argv[1:]))'"
+    cluster.write("call", f"exec aicrun $1 --host head -- {printer} {shlex.join(arguments)} $'\\xff'")
+    for verb in ("submit", "run"):
+        assert json.loads(runner.sh(f"bash call {verb}")) == [*arguments, "\udcff"]
+
+
+def test_a_forwarded_value_is_in_no_argument_list_record_or_log(cluster, runner):
+    cluster.write("secret", "hunter2 with\nlines")
+    run = runner.spawn(
+        "TOKEN=$(cat secret) exec aicrun submit --host head --env TOKEN -- sh -c 'echo \"$TOKEN\" | md5sum; sleep 300'"
+    )
+    run.await_output(cluster.sh("(cat secret; echo) | md5sum").split()[0])
+    assert "hunter2" not in cluster.sh("ps -eww -o args; scontrol show job", "root")
+    assert cluster.run(f"grep -rl hunter2 {cluster.state}").stdout == ""
+
+
+def test_collect_brings_files_back_also_on_failure(cluster, runner):
+    repo, commit = cluster.repository(
+        {"test.sh": "#!/bin/sh\nmkdir -p out/deep; echo report >out/deep/a.xml; ln -s /etc/passwd out/b.xml; exit 1"}
+    )
+    done = runner.run(f"aicrun submit --host head --repo {repo} --ref {commit} --collect 'out/**/*.xml' -- ./test.sh")
+    assert done.returncode == 1 and "leads out of" in done.stderr
+    assert cluster.sh("cd aicrun-results; find . -type f; cat out/deep/a.xml") == "./out/deep/a.xml\nreport\n"
+    cluster.assert_nothing_left()
+
+
+@pytest.mark.parametrize("fault", ["USR1", "USR2"], ids=["cut", "stalled"])
+def test_a_broken_connection_loses_and_repeats_no_byte(cluster, runner, fault):
+    relay = runner.proxy()
+    run = runner.spawn(f"AICRUN_SSH_TIMEOUT=4 exec aicrun submit --host head -- {COUNTER.format(cluster.cwd)}")
+    for times in (1, 2):
+        size = len(run.stdout)
+        until(lambda size=size: len(run.stdout) > size + 50_000)
+        relay.signal(fault)
+        until(lambda times=times: run.stderr.count("connected to head again") >= times)
+    cluster.write("go", "")
+    assert run.wait() == 5
+    assert_every_line_once(run.stdout)
+
+
+def test_a_reconnect_adopts_a_run_whose_session_died(cluster, runner):
+    run = runner.spawn(f"exec aicrun submit --host head -- {COUNTER.format(cluster.cwd)}")
+    run.await_output("100 x")
+    cluster.kill("KILL", *cluster.processes("_session|stdin.buffer"))
+    run.await_output("a new one takes over")
+    cluster.write("go", "")
+    assert run.wait() == 5
+    assert_every_line_once(run.stdout)
+
+
+def test_outside_ci_a_run_outlives_its_client_and_logs_gets_back_in(cluster, runner):
+    run = runner.spawn(f"exec aicrun submit --host head -- {COUNTER.format(cluster.cwd)}")
+    run.await_output("100 x")
+    run.signal("KILL")
+    reader = runner.spawn(f"exec aicrun logs -f --exit-status --host head {run.key}")
+    reader.await_output("200 x")
+    cluster.write("go", "")
+    assert reader.wait() == 5
+    assert_every_line_once(reader.stdout)
+
+
+def test_a_runner_that_vanishes_loses_its_lease(cluster, runner):
+    relay = runner.proxy()
+    settings = "AICRUN_SSH_TIMEOUT=3 AICRUN_RECONNECT_TIMEOUT=1"
+    run = runner.spawn(
+        f"{settings} exec aicrun submit --host head --lease 4 --grace 1 -- docker run rig/busybox {STUBBORN}"
+    )
+    run.await_output("started\n")
+    cluster.write("down", "")
+    relay.signal("USR2")
+    assert run.wait() == 75 and f"aicrun logs -f --host head {run.key}" in run.stderr
+    until(lambda: not (cluster.jobs() or cluster.containers()))
+    relay.signal("USR1")
+    cluster.assert_nothing_left()
+    assert "nothing was heard from the runner" in cluster.sh(f"aicrun status {run.key}")
+
+
+def test_the_other_commands_work_from_afar(cluster, runner):
+    key = runner.sh("aicrun submit --host head --detach -- sleep 300").strip()
+    [job] = json.loads(runner.sh(f"aicrun status --host head --json {key}"))["runs"][0]["jobs"]
+    assert f"cancelled job {job}" in runner.sh(f"AIC_SPUR_HOST=$' head\\r\\n' aicrun cleanup --job {job}")
+    checks = json.loads(runner.sh("aicrun doctor --host head --json --snapshot node.json"))["checks"]
+    assert {"ssh", "scheduler", "shared state", "GPU mapping", "docker", "guard"} <= {
+        c["name"] for c in checks if c["result"] == "ok"
+    }
+    assert "renderD130" in runner.sh("aicrun gpus --snapshot node.json")
+    assert "node1" in runner.sh("aicrun nodes --host head")
+    assert runner.run("aicrun logs --host head no-such-run").returncode == 1
+
+
+def test_a_noisy_login_and_a_c_shell(cluster, runner):
+    cluster.sh(
+        "sed -i '/^ci:/s,/bin/bash,/bin/tcsh,' /etc/passwd; echo 'echo -n \"log 99 Welcome\"; echo oops >/dev/stderr' >/home/ci/.cshrc",
+        "root",
+    )
+    cluster.afterwards("sed -i '/^ci:/s,/bin/tcsh,/bin/bash,' /etc/passwd; rm /home/ci/.cshrc")
+    assert runner.sh("aicrun submit --host head -- echo only this") == "only this\n"
+
+
+def test_a_jump_host_from_an_included_configuration(cluster, runner):
+    cluster.write("hosts", "Host inner\n  HostName head\n  User ci\n  ProxyJump ci@head\n", mode=0o644)
+    cluster.sh(f"chown root hosts; echo Include {cluster.cwd}/hosts >config", "root")
+    assert runner.sh("AICRUN_SSH_CONFIG=config aicrun run --host inner -- hostname") == "head\n"
+
+
+@pytest.mark.parametrize(
+    ("setup", "code", "words"),
+    [
+        ("StrictHostKeyChecking no\nUserKnownHostsFile /dev/null\nUser ci", 125, "Host key verification failed"),
+        ("UserKnownHostsFile wrong_key\nUser ci", 125, "Host key"),
+        ("User root", 125, "Permission denied|Authentication failed"),
+        ("Port 9", 75, "Connection refused"),
+    ],
+)
+def test_sshs_own_error_is_shown(cluster, runner, setup, code, words):
+    cluster.write("config", setup + "\n", mode=0o644)
+    cluster.write("wrong_key", "head " + (cluster.dir / "ssh/id.pub").read_text(), mode=0o644)
+    done = runner.run("AICRUN_SSH_CONFIG=config aicrun submit --host head -- true")
+    assert done.returncode == code and any(word in done.stderr for word in words.split("|")), done.stderr
+
+
+def test_a_missing_python_is_named_and_a_setting_mends_it(cluster, runner):
+    done = runner.run("AICRUN_REMOTE_PYTHON=python9 aicrun submit --host head -- true")
+    assert done.returncode == 125 and "Python 3.10" in done.stderr
+    runner.sh("AICRUN_REMOTE_COMMAND=aicrun aicrun submit --host head -- true")
+    assert not cluster.path(f"{cluster.state}/lib").exists()
+
+
+def test_a_runner_with_no_ssh_and_its_key_in_a_variable(cluster):
+    secrets = 'AICRUN_SSH_KEY=$(cat ~/.ssh/id_ed25519) AICRUN_SSH_KNOWN_HOSTS="@cert-authority * x\n$(cat ~/.ssh/known_hosts)"'
+    line = f"{secrets} HOME=/nowhere PATH=/run/rig/bin aicrun run --host ci@head -- sh -c 'whoami; echo ${{AICRUN_SSH_KEY-no key}}'"
+    assert Runner(cluster, "auto").sh(line) == "ci\nno key\n"
+
+
+def test_doctor_notices_a_state_directory_that_the_nodes_do_not_share(cluster):
+    private = f"mkdir private; mount -t tmpfs -o mode=777 none private; AICRUN_STATE_DIR={cluster.cwd}/private/state"
+    done = cluster.run(
+        f"unshare -m sh -c '{private} HOME=/home/ci setpriv --reuid ci --regid ci --init-groups aicrun doctor'", "root"
+    )
+    assert done.returncode == 1 and "failed  shared state" in done.stdout and "fix: Set AICRUN_STATE_DIR" in done.stdout

@@ -1,0 +1,108 @@
+"""What is peculiar to SPUR, against a real controller and agents."""
+
+import os
+
+import pytest
+
+from tests.rig.cluster import GPU_FLAGS, STUBBORN, seen
+from tests.waiting import until
+
+SPUR = os.environ.get("AICRUN_TEST_SPUR")
+pytestmark = [
+    pytest.mark.skipif(not SPUR, reason="AICRUN_TEST_SPUR names no SPUR binaries"),
+    pytest.mark.cluster(spur=SPUR),
+]
+BOTH = f"aicrun exec -- hsa-agents; aicrun exec -- docker run --rm {GPU_FLAGS} rig/rocm hsa-agents"
+
+
+def pty(cluster, script, options="-w node1 --gpus 2"):
+    cluster.write("inner", f"#!/bin/sh\n{script}")
+    return cluster.run(f"script -qec 'srun {options} --pty {cluster.cwd}/inner' /dev/null").stdout.replace("\0", "")
+
+
+def test_a_batch_job_and_its_step(cluster):
+    cluster.neighbour()
+    output = cluster.in_job(f"hsa-agents; {BOTH}; srun sh -c '{BOTH}'")
+    assert seen(output) == cluster.gpus(3, 2) * 4  # SPUR's own mask, in the first command, selects nothing
+
+
+def test_a_pty_job_has_no_variable_so_the_controller_is_asked(cluster):
+    cluster.neighbour()
+    assert seen(pty(cluster, f"echo; {BOTH}")) == cluster.gpus(3, 2) * 2
+
+
+def test_gpu_id_0_is_absent_on_the_wire_and_found_all_the_same(cluster):
+    assert seen(pty(cluster, f"echo; {BOTH}", "-w node1 --gpus 1")) == cluster.gpus(0, 1) * 2
+
+
+def test_the_controller_is_never_guessed_and_a_dead_one_is_passed_over(cluster):
+    output = pty(
+        cluster,
+        """
+        export SPUR_CONF=/nonexistent
+        aicrun exec -- hsa-agents; echo exit $?
+        aicrun exec --controller 127.0.0.1:9,http://127.0.0.1:6817 -- hsa-agents
+        """,
+    )
+    assert "its address is not set" in output and "exit 125" in output
+    assert seen(output) == cluster.gpus(0, 2)
+
+
+def test_a_job_without_gpus_ignores_leaked_variables(cluster):
+    cluster.neighbour()
+    output = cluster.in_job(
+        "export SPUR_JOB_GPUS=0,1 ROCR_VISIBLE_DEVICES=0; aicrun exec -- docker run --rm rig/rocm sh -c 'ls /dev/dri || echo none'",
+        "",
+    )
+    assert output.split()[-1] == "none"
+
+
+def test_a_step_cannot_bind_itself_to_a_neighbours_gpu(cluster):
+    cluster.neighbour()
+    output = cluster.in_job("srun --gpu-bind=map_gpu:0 sh -c 'aicrun exec -- hsa-agents 2>&1; echo exit $?'")
+    assert seen(output) == [] and "names GPUs outside the job" in output
+
+
+def test_nodes_with_different_gpus_each_resolve_their_own(cluster):
+    cluster.neighbour()
+    cluster.sh(
+        "aicrun submit -N2 --gpus-per-node 2 -- sh -c 'hsa-agents >$(hostname); until [ -s node1 -a -s node2 ]; do sleep 0.1; done'"
+    )
+    assert (seen(cluster.read("node1")), seen(cluster.read("node2"))) == (cluster.gpus(3, 2), cluster.gpus(0, 2))
+
+
+@pytest.mark.parametrize("guard", ["true", "false"])
+def test_scancel_leaves_no_container_though_the_script_is_pid_1(cluster, guard):
+    job = cluster.sbatch(f"AICRUN_GUARD={guard} aicrun exec -- docker run rig/busybox {STUBBORN}", "--gpus 1")
+    job.await_output("started")
+    cluster.sh(f"scancel {job.id}")
+    cluster.assert_nothing_left()
+
+
+def test_an_array_is_judged_and_cancelled_by_its_tasks(cluster):
+    done = cluster.run("aicrun submit --array 1-3 -- sh -c '[ $SLURM_ARRAY_TASK_ID != 2 ] || exit 9'")
+    assert done.returncode == 9 and "1 of 3 tasks failed" in done.stderr
+    job = cluster.sbatch("sleep 300", "--array 1-2")
+    until(lambda: len(cluster.jobs()) == 2)
+    cluster.sh(f"aicrun cleanup --job {job.id}")
+    cluster.assert_nothing_left()
+
+
+def test_run_owns_sbatch_and_srun_jobs(cluster):
+    cluster.neighbour()
+    run = cluster.spawn(
+        "exec aicrun run -- sh -c \"srun -w node1 --gpus 2 hsa-agents; echo; sbatch --wrap 'sleep 300'; srun sleep 300\""
+    )
+    run.await_output("Submitted")
+    until(lambda: len(cluster.processes("^sleep 300")) == 2)
+    run.signal("TERM")
+    assert run.wait() == 143 and seen(run.stdout) == cluster.gpus(3, 2)
+    cluster.assert_nothing_left()
+
+
+def test_a_broken_node_is_left_for_another(cluster):
+    node = cluster.sh("aicrun submit -- hostname").strip()
+    cluster.write("fault", "#!/bin/sh\necho uncorrectable ECC error; exit 1")
+    for _ in range(3):
+        cluster.run(f"aicrun submit -w {node} -- ./fault")
+    assert cluster.sh("aicrun submit -- hostname").strip() != node

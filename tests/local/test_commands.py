@@ -1,0 +1,83 @@
+"""The command line as a user meets it."""
+
+import json
+
+import pytest
+
+from aicrun import __version__
+from aicrun.cli.group import COMMANDS
+
+
+def test_version_and_help(sh):
+    assert sh("aicrun --version").stdout == f"aicrun {__version__}\n"
+    assert "aicrun cleanup --job" in sh("aicrun --help").stdout
+    assert all(sh(f"aicrun {command} --help").stdout.startswith("Usage:") for command in COMMANDS)
+
+
+@pytest.mark.parametrize(
+    ("line", "code", "complaint"),
+    [
+        ("exec", 125, "Missing argument"),
+        ("exec --dry -- true", 125, "No such option"),
+        ("exec --gpus", 125, "requires an argument"),
+        ("exec --grace soon -- true", 125, "--grace: expected a duration"),
+        ("submit true", 125, "goes after `--`"),
+        ("submit stray -- true", 125, "'stray' is not an sbatch option"),
+        ("submit --env A=1 -- true", 125, "takes a name"),
+        ("run --env UNSET -- true", 125, "no such variable"),
+        ("run --collect ../x -- true", 125, "must be relative"),
+        *((f"cleanup --job '{job}'", 2, "digits only") for job in ("12_3", "1 2", "", "²", "0", "-1")),
+        ("cleanup", 2, "exactly one of"),
+        ("cleanup --run ../..", 2, "not a run key"),
+        ("logs missing", 1, "there is no run missing"),
+        ("nodes --report missing", 1, "no history"),
+        ("frobnicate", 2, "No such command"),
+    ],
+)
+def test_a_mistake_gets_a_sentence_and_the_right_code(sh, line, code, complaint):
+    done = sh(f"aicrun {line}")
+    assert (done.returncode, done.stdout) == (code, "")
+    assert complaint in done.stderr and "Traceback" not in done.stderr
+
+
+def test_a_traceback_needs_debug(sh):
+    assert "Traceback" in sh("aicrun logs --debug missing").stderr
+
+
+def test_a_script_with_dos_line_breaks_is_named(sh, tmp_path):
+    (tmp_path / "job.sh").write_bytes(b"#!/bin/sh\r\ntrue\r\n")
+    assert "DOS line breaks" in sh("aicrun submit -- job.sh").stderr
+
+
+def test_shell_completion(sh):
+    assert (
+        sh("_AICRUN_COMPLETE=bash_complete COMP_WORDS='aicrun cleanup --or' COMP_CWORD=2 aicrun").stdout
+        == "plain,--orphans\n"
+    )
+
+
+@pytest.mark.parametrize(
+    ("content", "complaint"), [('{"format": 1, "ki', "damaged"), ('{"format": 2}', "Upgrade aicrun"), ("", "damaged")]
+)
+def test_a_bad_record_is_reported_and_skipped(sh, tmp_path, content, complaint):
+    sh("aicrun exec --stage bad -- true; aicrun exec --stage good -- true")
+    [bad] = tmp_path.glob("state/runs/*-bad/run.json")
+    bad.write_text(content)
+    done = sh("aicrun status --json")
+    assert [run["key"][-4:] for run in json.loads(done.stdout)["runs"]] == ["good"] and complaint in done.stderr
+    assert sh("aicrun cleanup --orphans --older-than 0").returncode == 0
+    assert list(tmp_path.glob("state/runs/*")) == [bad.parent]
+
+
+def test_ageing_takes_only_what_aicrun_made_and_is_done_with(sh, spawn, git, tmp_path):
+    git("repo", "touch file")
+    sh("GITHUB_RUN_ID=1 aicrun submit --repo repo -- sh -c 'touch $AICRUN_ARTIFACTS/app'")
+    (tmp_path / "state/artifacts/somebody-elses").mkdir()
+    assert sh("aicrun cleanup --orphans").stdout == "nothing to do\n"
+    assert sh("aicrun cleanup --orphans --older-than 0 --dry-run").stdout.count("would remove") == 4
+    live = spawn("aicrun exec --stage live -- sh -c 'echo ready; read line'")
+    live.stdout.readline()
+    sh("aicrun cleanup --orphans --older-than 0")
+    assert [path.name[-4:] for path in tmp_path.glob("state/runs/*")] == ["live"]
+    assert [path.name for path in tmp_path.glob("state/artifacts/*")] == ["somebody-elses"]
+    assert not list(tmp_path.glob("state/local/*"))

@@ -1,0 +1,158 @@
+"""exec is transparent."""
+
+import os
+import pty
+import select
+import signal
+import sys
+
+import psutil
+import pytest
+
+from tests.waiting import until
+
+
+@pytest.mark.parametrize(
+    ("command", "code"),
+    [
+        ("true", 0),
+        ("sh -c 'exit 200'", 200),
+        ("sh -c 'kill -USR1 $$'", 138),
+        ("nothing", 127),
+        ("/", 126),
+        ("./no-shebang", 4),
+    ],
+)
+def test_exit_status(sh, tmp_path, command, code):
+    (tmp_path / "no-shebang").write_text("exit 4")
+    (tmp_path / "no-shebang").chmod(0o755)
+    assert sh(f"aicrun exec -- {command}").returncode == code
+
+
+def test_streams_and_other_descriptors_are_the_commands_own(sh, tmp_path):
+    done = sh(
+        "aicrun exec -- sh -c 'cat; echo err >&2; echo three >&3; [ /dev/stdout -ef out ]' >out 3>three", input="in"
+    )
+    assert (done.returncode, done.stderr) == (0, "err\n")
+    assert ((tmp_path / "out").read_text(), (tmp_path / "three").read_text()) == ("in", "three\n")
+
+
+def test_sigpipe_is_not_left_ignored(sh):
+    assert sh("aicrun exec -- yes | head -1; exit ${PIPESTATUS[0]}").returncode == 141
+
+
+def test_closed_streams_are_no_trouble(sh):
+    assert sh("aicrun exec -- sh -c 'exit 3' <&- >&- 2>&-").returncode == 3
+
+
+def test_the_command_has_its_own_group_which_is_on_file_before_it_starts(sh):
+    check = "import json, os; assert os.getpid() == os.getpgrp() == json.load(open(os.environ['AICRUN_RECORD'] + '/command.json'))['pid']"
+    assert sh(f'aicrun exec -- {sys.executable} -c "{check}"').returncode == 0
+
+
+@pytest.mark.parametrize("name", ["USR1", "USR2", "QUIT", "WINCH", "ALRM"])
+def test_other_signals_are_forwarded_and_end_nothing(spawn, name):
+    run = spawn(f"aicrun exec -- bash -c 'trap \"echo got it\" {name}; echo ready; until read -t 0.05; do :; done'")
+    run.stdout.readline()
+    run.send_signal(getattr(signal, f"SIG{name}"))
+    assert run.stdout.readline() == "got it\n"
+    run.communicate("go\n")
+    assert run.returncode == 0
+
+
+@pytest.mark.parametrize(("trap", "code"), [("exit 0", 143), ("exit 3", 3), ("", 143)])
+def test_cancelled_is_never_0_and_term_is_followed_by_kill(spawn, trap, code):
+    run = spawn(
+        f"aicrun exec --grace {60 if trap else 0.2} -- bash -c 'trap \"{trap}\" TERM; echo ready; while :; do read -t 0.05; done'"
+    )
+    run.stdout.readline()
+    run.terminate()
+    assert run.wait() == code
+
+
+def test_a_signal_that_was_ignored_stays_ignored(spawn):
+    run = spawn("sh -c \"trap '' HUP; exec aicrun exec -- sh -c 'echo ready; read line'\"")
+    run.stdout.readline()
+    run.send_signal(signal.SIGHUP)
+    run.communicate("go\n")
+    assert run.returncode == 0
+
+
+def test_the_timeout(sh):
+    done = sh("aicrun exec --timeout 0.2 -- sleep 300")
+    assert done.returncode == 124 and "--timeout" in done.stderr
+
+
+@pytest.mark.parametrize("ending", ["exit", "TERM", "KILL"])
+def test_a_daemon_that_left_the_group_goes_too(spawn, alive, ending):
+    run = spawn(
+        'aicrun exec --grace 0.2 -- sh -c "(setsid sh -c \'trap \\"\\" TERM; echo \\$\\$; exec sleep 300\' &); read line"'
+    )
+    daemon = run.stdout.readline()
+    if ending == "exit":
+        run.communicate("go\n")
+        assert not alive(daemon)
+    else:
+        run.send_signal(getattr(signal, f"SIG{ending}"))
+        until(lambda: not alive(daemon))
+
+
+def test_orphans_are_reaped_while_the_command_runs(spawn):
+    run = spawn("aicrun exec -- sh -c \"(sh -c 'echo \\$\\$' &); read line\"")
+    orphan = int(run.stdout.readline())
+    until(lambda: not psutil.pid_exists(orphan))
+    assert run.poll() is None
+
+
+def test_the_commonest_call_imports_nothing_heavy(sh):
+    imported = {
+        line.split("|")[-1].strip() for line in sh("PYTHONPROFILEIMPORTTIME=1 aicrun exec -- true").stderr.splitlines()
+    }
+    assert "aicrun.runs.execution" in imported
+    assert not imported & {"click", "rich", "paramiko", "psutil", "h2", "google.protobuf", "tomli"}
+
+
+class Terminal:
+    def __init__(self):
+        self.pid, self.master = pty.fork()
+        if self.pid == 0:
+            os.execvpe(
+                "bash", ["bash", "--norc", "-i"], {**os.environ, "PS1": "prompt> ", "TERM": "dumb", "HISTFILE": ""}
+            )
+        self.screen = ""
+        self.expect("prompt> ")
+
+    def type(self, keys, expected):
+        os.write(self.master, keys.encode())
+        self.expect(expected)
+
+    def expect(self, text):
+        def arrived():
+            while select.select([self.master], [], [], 0)[0]:
+                self.screen += os.read(self.master, 4096).decode()
+            return text in self.screen
+
+        until(arrived, 30, lambda: self.screen)
+        self.screen = self.screen.partition(text)[2]
+
+
+@pytest.fixture
+def terminal():
+    shell = Terminal()
+    yield shell
+    os.close(shell.master)
+    os.waitpid(shell.pid, 0)
+
+
+@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
+@pytest.mark.parametrize("pipeline", ["", "| cat"])
+def test_the_terminal_ctrl_z_and_ctrl_c(terminal, pipeline):
+    terminal.type(
+        f"set -o pipefail; aicrun exec -- sh -c 'while read line; do echo got-$line; done' {pipeline}\none\n", "got-one"
+    )
+    terminal.type("\x1a", "Stopped")
+    terminal.type("echo at-the-$((1+1))\n", "at-the-2")
+    terminal.type("fg\n", "aicrun exec")
+    terminal.type("two\n", "got-two")
+    terminal.type("\x03", "prompt> ")
+    terminal.type("echo code-$?\n", "code-130")

@@ -1,0 +1,129 @@
+"""--repo, with real git."""
+
+import base64
+import functools
+import http.server
+import json
+import shutil
+import subprocess
+import threading
+
+import pytest
+
+from tests.waiting import until
+
+CI = "GITHUB_RUN_ID=7 GITHUB_REPOSITORY=a/b"
+
+
+@pytest.mark.parametrize("verb", ["exec", "submit", "run"])
+def test_the_command_runs_in_a_fresh_tree_at_the_commit_and_the_tree_goes(sh, git, tmp_path, verb):
+    first = git("repo", "echo one >file")
+    git("repo", "echo two >file")
+    done = sh(
+        f"aicrun {verb} --repo repo --ref {first} -- sh -c 'cat file; git status --short; git log --format=%H; [ $PWD = $AICRUN_WORKTREE ]'"
+    )
+    assert (done.returncode, done.stdout) == (0, f"one\n{first}\n"), done.stderr
+    assert not list((tmp_path / "state/worktrees").iterdir())
+
+
+def test_branches_tags_short_commits_and_pull_requests(sh, git):
+    first = git("repo", "echo one >file")
+    git("repo", "git tag -am tag v1; git checkout -q --detach; echo pull >file")
+    git("repo", "git update-ref refs/pull/5/merge HEAD; git checkout -q main; echo two >file")
+    refs = {"": "two", "main": "two", "v1": "one", first[:9]: "one", "refs/pull/5/merge": "pull"}
+    assert {ref: sh(f"aicrun exec --repo repo --ref '{ref}' -- cat file").stdout.strip() for ref in refs} == refs
+
+
+def test_a_second_run_needs_no_server_and_a_moved_branch_is_fetched(sh, git, tmp_path):
+    first = git("repo", "echo one >file")
+    url = f"file://{tmp_path}/repo"
+    assert sh(f"aicrun exec --repo {url} --ref main -- cat file").stdout == "one\n"
+    git("repo", "echo two >file")
+    assert sh(f"aicrun exec --repo {url} --ref main -- cat file").stdout == "two\n"
+    shutil.rmtree(tmp_path / "repo")
+    assert sh(f"aicrun exec --repo {url} --ref {first} -- cat file").stdout == "one\n"
+
+
+def test_nested_submodules_at_their_pinned_commits(sh, git):
+    add = "git -c protocol.file.allow=always submodule add -q"
+    git("inner", "echo pinned >file")
+    git("middle", f"{add} ../inner 'in ner'")
+    git("repo", f"{add} ../middle")
+    git("inner", "echo moved >file")
+    assert sh("aicrun exec --repo repo -- sh -c \"cat 'middle/in ner/file'; git status --short\"").stdout == "pinned\n"
+
+
+@pytest.mark.parametrize(
+    ("flags", "complaint"),
+    [
+        ("--repo nowhere", "nowhere"),
+        ("--repo repo --ref gone", "gone"),
+        ("--repo repo --ref=--upload-pack=x", "not a branch"),
+        ("--ref main", "needs --repo"),
+    ],
+)
+def test_a_bad_repository_or_ref_is_125_and_leaves_nothing(sh, git, tmp_path, flags, complaint):
+    git("repo", "touch file")
+    done = sh(f"aicrun submit {flags} -- true")
+    assert done.returncode == 125 and complaint in done.stderr
+    assert not list(tmp_path.glob("state/worktrees/*"))
+
+
+def test_a_token_reaches_the_server_and_no_file_or_job(sh, git, tmp_path):
+    git("repo", "echo private >file")
+    subprocess.run(["git", "-C", "repo", "repack", "-qad"], check=True)
+
+    class Handler(http.server.SimpleHTTPRequestHandler):
+        def do_GET(self):
+            if base64.b64decode(self.headers.get("Authorization", "Basic ")[6:]).endswith(b":hunter2"):
+                return super().do_GET()
+            self.send_response(401)
+            self.send_header("WWW-Authenticate", "Basic")
+            return self.end_headers()
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=tmp_path)) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}/repo/.git"
+        assert sh(f"no_proxy=* aicrun submit --repo {url} -- true").returncode == 125
+        done = sh(
+            f"no_proxy=* AICRUN_REPO_TOKEN=hunter2 aicrun submit --repo {url} -- sh -c 'cat file .git/config; env'"
+        )
+        server.shutdown()
+    assert done.stdout.startswith("private\n"), done.stderr
+    assert not [path for path in (tmp_path / "state").rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]
+
+
+def test_artifacts_cross_stages_and_attempts_but_not_runs(sh):
+    assert sh(f"{CI} aicrun submit --stage build -- sh -c 'echo built >$AICRUN_ARTIFACTS/app'").returncode == 0
+    read = "aicrun run --stage test -- sh -c 'cat $AICRUN_ARTIFACTS/app'"
+    assert sh(f"{CI} GITHUB_RUN_ATTEMPT=2 {read}").stdout == "built\n"
+    assert sh(f"{CI} GITHUB_RUN_ID=8 {read}").returncode == 1
+
+
+def test_results_are_collected_also_after_a_cancel(spawn, git, tmp_path):
+    git("repo", "touch file")
+    run = spawn(
+        "aicrun submit --repo repo --collect out --collect '*.none' --collect-to here -- sh -c 'mkdir out; echo partial >out/r; echo ready; sleep 300'"
+    )
+    run.stdout.readline()
+    run.terminate()
+    assert "*.none matched nothing" in run.communicate()[1]
+    assert (tmp_path / "here/out/r").read_text() == "partial\n"
+
+
+def test_an_edited_record_cannot_aim_the_removal_elsewhere(sh, spawn, git, tmp_path):
+    git("repo", "touch file")
+    run = spawn("aicrun exec --repo repo -- sh -c 'echo $AICRUN_RECORD; read line'")
+    record = tmp_path / run.stdout.readline().strip()
+    (record / "worktree.json").write_text(json.dumps({"format": 1, "path": str(tmp_path / "repo")}))
+    assert "will not remove" in run.communicate("go\n")[1]
+    assert run.returncode == 0 and sh("aicrun cleanup --orphans").returncode == 1
+    assert (tmp_path / "repo/file").exists()
+
+
+def test_a_tree_goes_after_sigkill(spawn, git, tmp_path):
+    git("repo", "touch file")
+    run = spawn("aicrun exec --repo repo -- sh -c 'echo ready; sleep 300'")
+    run.stdout.readline()
+    run.kill()
+    until(lambda: not list((tmp_path / "state/worktrees").iterdir()))

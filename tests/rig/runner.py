@@ -1,0 +1,54 @@
+"""The user `other` as a CI runner, which reaches ci@head over the real sshd."""
+
+from pathlib import Path
+
+GITHUB = {
+    "GITHUB_ACTIONS": "true",
+    "GITHUB_REPOSITORY": "team/app",
+    "GITHUB_RUN_ID": "77",
+    "GITHUB_RUN_ATTEMPT": "1",
+    "GITHUB_JOB": "test",
+    "GITHUB_SERVER_URL": "https://github.example",
+    "GITHUB_OUTPUT": "outputs",
+    "GITHUB_STEP_SUMMARY": "summary",
+    "RUNNER_TRACKING_ID": "leg-a",
+    "RUNNER_TEMP": "$PWD",
+}
+
+
+class Runner:
+    def __init__(self, cluster, transport="openssh"):
+        self.cluster = cluster
+        self.settings = f"export AICRUN_TRANSPORT={transport} AICRUN_STATE_DIR={cluster.state}\n"
+
+    def run(self, script, **options):
+        return self.cluster.run(self.settings + script, "other", **options)
+
+    def sh(self, script):
+        return self.cluster.sh(self.settings + script, "other")
+
+    def spawn(self, script):
+        return self.cluster.spawn(self.settings + script, "other")
+
+    def step(self, body, **variables):
+        """As GitHub runs one: `bash -e FILE`, under a worker that does not have the job's variables."""
+        name = f"step{len(list(self.cluster.path('.').glob('step*.sh')))}"
+        self.cluster.write(f"{name}.sh", body)
+        env = " ".join(f"{key}={value}" for key, value in (GITHUB | variables).items())
+        step = self.spawn(f"{env} sh -c 'echo $$ >{name}.pid; exec bash -e {name}.sh'; echo step ended $?")
+        step.entry = lambda: int(self.cluster.read(f"{name}.pid"))
+        return step
+
+    def proxy(self):
+        """Sends this runner's connections through a relay that can be broken."""
+        self.cluster.write("proxy.py", Path(__file__).with_name("proxy.py").read_text())
+        self.cluster.write(
+            "ssh_config", "Host head\n  User ci\n  Port 2222\n  HostName 127.0.0.1\n  HostKeyAlias head\n", mode=0o644
+        )
+        self.settings += f"export AICRUN_SSH_CONFIG={self.cluster.cwd}/ssh_config\n"
+        relay = self.cluster.spawn("exec python3 proxy.py 2222", "other")
+        relay.await_output("listening")
+        return relay
+
+    def outputs(self):
+        return dict(line.split("=", 1) for line in self.cluster.read("outputs").splitlines() if "=" in line)

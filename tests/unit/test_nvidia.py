@@ -1,0 +1,134 @@
+"""NVIDIA, against the documented formats of /proc/driver/nvidia and nvidia-smi. No real GPU is involved."""
+
+import os
+import sys
+
+import pytest
+
+from aicrun.containers import launch
+from aicrun.errors import Refusal
+from aicrun.gpus import libraries, masks
+from aicrun.gpus.inventory import inventory
+from aicrun.health import check, readings
+from aicrun.schedulers import detect
+from aicrun.settings import Settings
+from tests.unit.machines import Host, names, scene
+
+BUSES = {"0000:17:00.0": 2, "0000:65:00.0": 0, "0000:b1:00.0": 1}  # minors are not in PCI order
+
+
+def uuid(minor):
+    return f"GPU-{str(minor) * 8}-aaaa-bbbb-cccc-dddddddddddd"
+
+
+def machine(tmp_path, named=True, **how):
+    host = Host(tmp_path, **how)
+    for pci, minor in BUSES.items():
+        facts = {
+            "Model": "NVIDIA H100",
+            "GPU UUID": uuid(minor) if named else "GPU-????????-????",
+            "Device Minor": minor,
+            "GPU Excluded": "No",
+        }
+        host.put(
+            f"/proc/driver/nvidia/gpus/{pci}/information",
+            "".join(f"{key}: \t {value}\n" for key, value in facts.items()),
+        )
+    return host
+
+
+def smi(mode="Default", errors="0", used=0, apps=""):
+    rows = [f"0000{pci.upper()}, {uuid(minor)}, {used}, 81559, {mode}, {errors}, [N/A]" for pci, minor in BUSES.items()]
+    return {"nvidia-smi --query-gpu": "\n".join(rows), "nvidia-smi --query-compute-apps": apps}
+
+
+@pytest.mark.parametrize(("conf", "minor"), [("Name=gpu File=/dev/nvidia[0-2]", 1), ("AutoDetect=nvml", 0)])
+def test_a_slurm_index_becomes_a_device_and_a_uuid(tmp_path, conf, minor):
+    job = "JobId=9 JobName=x\n   UserId=ci(1)\n   JobState=RUNNING\n   NodeList=node1\n     Nodes=node1 CPU_IDs=0 Mem=0 GRES=gpu:h100:1(IDX:1)\n"
+    host = machine(
+        tmp_path, env={"SLURM_JOB_ID": "9"}, commands={"scontrol -d": job, "scontrol show node": "Gres=gpu:h100:3"}
+    )
+    host.put("/etc/slurm/slurm.conf", "ClusterName=c").put("/etc/slurm/gres.conf", conf)
+    scheduler, found = detect.survey(Settings(), host)
+    assert masks.select(detect.allocation_of(scheduler, found).gpus, found) == {masks.CUDA: uuid(minor)}
+
+
+def test_where_only_our_gpus_open_the_mask_is_integers(tmp_path):
+    found = inventory(machine(tmp_path, allowed=["nvidia0", "nvidia2"]))
+    assert names(found.reachable) == ["nvidia2", "nvidia0"]
+    assert masks.select(found.reachable, found) == {masks.CUDA: "0,1"}
+
+
+def test_missing_uuids_come_from_nvidia_smi_or_it_refuses(tmp_path):
+    assert [gpu.uuid for gpu in inventory(machine(tmp_path, named=False, commands=smi())).gpus] == [
+        uuid(2),
+        uuid(0),
+        uuid(1),
+    ]
+    nameless = inventory(machine(tmp_path, named=False))
+    with pytest.raises(Refusal, match="no UUID"):
+        masks.select(nameless.gpus[:1], nameless)
+
+
+def test_docker_gets_quoted_uuids_and_a_container_that_does_not_ask_gets_none(tmp_path):
+    def fenced(line, **how):
+        return launch.prepare(line.split(), scene(machine(tmp_path), ["nvidia0", "nvidia1"], **how)).argv
+
+    argv = fenced("docker run --gpus all -e CUDA_VISIBLE_DEVICES=1,2 img")
+    assert f'--gpus="device={uuid(0)},{uuid(1)}"' in argv and "--env=CUDA_VISIBLE_DEVICES=0,1" in argv
+    assert f"--device=nvidia.com/gpu={uuid(1)}" in fenced("podman run --device nvidia.com/gpu=1 img")
+    assert f"--env=CUDA_VISIBLE_DEVICES={uuid(0)},{uuid(1)}" in fenced("docker run --privileged img")
+    assert "--env=NVIDIA_VISIBLE_DEVICES=void" in fenced("docker run img", direct=False)
+    with pytest.raises(Refusal, match="does not own"):
+        fenced("docker run --device /dev/nvidia2 img")
+
+
+def test_mig_is_refused(tmp_path):
+    host = machine(tmp_path).put("/proc/driver/nvidia/capabilities/gpu0/mig/gi1/access", "")
+    with pytest.raises(Refusal, match="MIG"):
+        detect.allocation_of(*detect.survey(Settings(scheduler="local"), host))
+
+
+@pytest.mark.parametrize(
+    ("state", "causes"),
+    [
+        ({"errors": "[N/A]"}, []),
+        ({"mode": "Exclusive_Process"}, []),
+        ({"mode": "Exclusive_Process", "used": 500, "apps": f"{uuid(0)}, 1, 500"}, ["gpu-busy"]),
+        ({"used": 70000}, ["gpu-busy"]),
+        ({"errors": "2"}, ["ecc"]),
+        ({"mode": "Prohibited"}, ["compute-mode"]),
+    ],
+)
+def test_the_same_checks(tmp_path, monkeypatch, state, causes):
+    host = machine(tmp_path, commands=smi(**state))
+    monkeypatch.setattr(readings, "Probe", lambda: host)
+    context = scene(host, ["nvidia0"]).context
+    [reading] = readings._nvidia(context.allocation.gpus)
+    assert [finding.cause for finding in (*check.broken(reading), check.busy(reading, context)) if finding] == causes
+
+
+@pytest.mark.skipif(os.path.exists("/proc/driver/nvidia"), reason="this machine has the driver")
+def test_the_real_nvml_binding_without_a_driver_is_unknown():
+    pytest.importorskip("pynvml")
+    assert libraries.ask("pynvml") is None
+
+
+@pytest.mark.parametrize(
+    ("library", "answer"),
+    [
+        ("print('cannot find libamd_smi.so'); raise KeyError('x')", None),
+        ("import os; os._exit(0)", None),
+        (
+            "print('chatter')\namdsmi_init = lambda: print('more', end='')\namdsmi_get_processor_handles = lambda: [1]\n"
+            "amdsmi_get_gpu_kfd_info = lambda h: {'kfd_id': 77}\n"
+            "amdsmi_get_gpu_vram_usage = lambda h: {'vram_used': 5, 'vram_total': 9}",
+            {"77": {"used_mib": 5, "total_mib": 9}},
+        ),
+    ],
+)
+def test_a_vendor_library_can_neither_print_nor_take_aicrun_down(tmp_path, monkeypatch, capfd, library, answer):
+    (tmp_path / "amdsmi.py").write_text(library)
+    monkeypatch.syspath_prepend(tmp_path)
+    assert libraries.ask("amdsmi") == answer
+    assert capfd.readouterr() == ("", "") and "amdsmi" not in sys.modules

@@ -1,0 +1,87 @@
+"""What the test cluster cannot show: the real driver also hides the files of the GPUs that a cgroup denies."""
+
+import pytest
+
+from aicrun.errors import Refusal
+from aicrun.schedulers import detect
+from aicrun.settings import Settings
+from tests.unit.machines import Host, names, shared_cases
+
+LISTED = "Name=gpu File=/dev/dri/renderD[128-135]"
+
+
+def allocate(tmp_path, conf=LISTED, gres="gpu:2(IDX:3-4)", step="batch", allowed=None, nodes="node1", **env):
+    job = f"JobId=9 JobName=x\n   UserId=ci(4242)\n   JobState=RUNNING Reason=None\n   NodeList={nodes}\n     Nodes={nodes} CPU_IDs=0 Mem=0 GRES={gres}\n"
+    commands = {
+        "scontrol -d show job 9": job,
+        "scontrol show node": "NodeName=gpu-a NodeHostName=node1 Gres=gpu:8",
+        "scontrol show step": "",
+    }
+    host = Host(tmp_path, "shuffled", allowed=allowed, env={"SLURM_JOB_ID": "9", **env}, commands=commands)
+    host.put("/etc/slurm/slurm.conf", "ClusterName=c").put("/etc/slurm/gres.conf", conf)
+    host.put(
+        "/proc/self/cgroup", f"0::/system.slice/slurmstepd.scope/job_9/step_{step}/user/task_0\n" if step else "0::/\n"
+    )
+    return [int(name[7:]) for name in names(detect.allocation_of(*detect.survey(Settings(), host)).gpus)]
+
+
+def nodes(*minors):
+    return [f"renderD{minor}" for minor in minors]
+
+
+def test_with_listed_files_the_hidden_gpus_do_not_matter(tmp_path):
+    assert allocate(tmp_path, allowed=nodes(131, 132)) == [131, 132]
+
+
+def test_with_autodetect_the_kernel_decides_if_the_count_agrees(tmp_path):
+    assert allocate(tmp_path, "AutoDetect=rsmi", allowed=nodes(128, 134)) == [128, 134]
+    with pytest.raises(Refusal, match="the driver hides some"):
+        allocate(tmp_path, "AutoDetect=rsmi", allowed=nodes(128, 134, 135))
+
+
+def test_a_bound_task_is_judged_by_the_kernel_and_not_by_its_wrong_variable(tmp_path):
+    assert allocate(tmp_path, step="0", allowed=nodes(132), SLURM_STEP_GPUS="3") == [132]
+
+
+def test_shards_need_the_kernels_word(tmp_path):
+    assert allocate(tmp_path, gres="shard:2(0/4,2/4)", allowed=nodes(129), SLURM_JOB_GPUS="1") == [129]
+    with pytest.raises(Refusal):
+        allocate(tmp_path, gres="shard:2(0/4,2/4)", SLURM_JOB_GPUS="1")
+
+
+def test_without_a_cgroup_a_step_id_counts_only_if_the_controller_knows_it(tmp_path):
+    assert allocate(tmp_path, step="", SLURM_STEP_ID="0", SLURM_STEP_GPUS="0") == [131, 132]
+
+
+def test_a_node_may_have_another_name_than_its_host(tmp_path):
+    assert allocate(tmp_path, step="", nodes="gpu-a") == [131, 132]
+
+
+@pytest.mark.parametrize(
+    ("case", "complaint"),
+    [
+        ({"SLURM_JOB_GPUS": "0,1"}, "disagrees with its controller"),
+        ({"step": "0", "SLURM_STEP_GPUS": "0"}, "outside the job"),
+        ({"step": "0"}, "have been cleared"),
+        ({"gres": "gpu:1(IDX:8)"}, "holds IDX 8"),
+        ({"allowed": nodes(128, 129)}, "the kernel denies"),
+        ({"conf": "Name=gpu File=/dev/vfio/[1-8]"}, "none of this machine's"),
+    ],
+)
+def test_a_conflict_is_a_refusal_that_shows_the_evidence(tmp_path, case, complaint):
+    with pytest.raises(Refusal, match=complaint) as refusal:
+        allocate(tmp_path, **case)
+    assert "controller: job 9 has GRES=" in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    "sample",
+    [s for s in shared_cases("slurm-samples.json", "samples") if s["kind"] == "job_env"],
+    ids=lambda s: s["id"],
+)
+def test_real_environments(tmp_path, sample):
+    env = dict(line.split("=") for line in sample["text"].splitlines() if "GPU" in line or "VISIBLE" in line)
+    held = sample["expected"].get("job_idx", sample["expected"]["idx"])
+    step = "0" if "SLURM_STEP_GPUS" in env else "batch"
+    found = allocate(tmp_path, gres=f"gpu:{len(held)}(IDX:{','.join(map(str, held))})", step=step, **env)
+    assert found == [128 + index for index in sample["expected"]["idx"]]
