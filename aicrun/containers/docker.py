@@ -78,8 +78,8 @@ def _create(command: Command, verb: str, arguments: list[str], engine: Engine, s
         request.offered = scene.direct
         given = _read(command, given, request)
         decided = scene.decide(request)
-        ours = {*map(str, decided.gids), *(["keep-groups"] if engine.rootless and decided.gids else [])}
-        given = [o for o in given if not (o.name == "group-add" and o.value in ours)]
+        if engine.rootless and decided.gids:
+            given = [o for o in given if o[:2] != ("group-add", "keep-groups")]
         if request.privileged and not decided.privileged:
             given = [o for o in given if o.name != "privileged"]
         added = fence_options(decided, engine)

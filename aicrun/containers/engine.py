@@ -20,6 +20,7 @@ class Container(NamedTuple):
     id: str
     name: str
     labels: dict[str, str]
+    started: bool = True
 
 
 class Engine(NamedTuple):
@@ -69,7 +70,12 @@ class Engine(NamedTuple):
         if reply.code and "no such" not in reply.err.lower():
             raise Unreachable(f"{self.kind} inspect failed: {reply.complaint}")
         found = json.loads(reply.out or "[]") or []
-        return [Container(c["Id"], c["Name"].lstrip("/"), c["Config"].get("Labels") or {}) for c in found]
+        return [
+            Container(
+                c["Id"], c["Name"].lstrip("/"), c["Config"].get("Labels") or {}, c["State"]["Status"] != "created"
+            )
+            for c in found
+        ]
 
     def containers(self, *labels: str) -> list[Container]:
         return self.inspect(self.ids(*labels))

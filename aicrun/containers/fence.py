@@ -57,6 +57,7 @@ def decide(request: Request, holdings: Holdings) -> Fence:
     # One render node that is in sight but closed by its mode stops ROCr altogether.
     in_sight = [gpu.device for gpu in machine.gpus] if devices and (view != "own" or request.binds_dev) else []
     gids = {holdings.gids.get(name, 0) for name in (*devices, *in_sight, *request.groups)} - {0}
+    gids |= {int(group) for group in request.groups if text.is_number(group)}
     return Fence(gpus, tuple(devices), tuple(uuids), tuple(sorted(gids)), env, privileged, view)
 
 

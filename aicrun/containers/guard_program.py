@@ -1,9 +1,8 @@
-"""The guard: it runs in a container, and at end of input removes everything that carries a label.
+"""The guard: it runs in a container, and if its input ends without a word, removes all that carries a label.
 
 The host's own Python runs this text with nothing else in reach, so it keeps to what 3.6 has.
 """
 
-import json
 import socket
 import sys
 import time
@@ -25,6 +24,8 @@ def request(method: str, path: str) -> bytes:
 
 def sweep(label: str) -> bool:
     """Whether anything was there."""
+    import json  # not before it is ready: exec waits for that
+
     query = "?all=1&filters=" + "".join(f"%{byte:02X}" for byte in json.dumps({"label": [label]}).encode())
     containers = [found["Id"] for found in json.loads(request("GET", "/containers/json" + query))]
     for container in containers:  # all first: killing frees the GPUs, and removing is slow
@@ -41,7 +42,8 @@ def sweep(label: str) -> bool:
 def main(label: str) -> None:
     request("GET", "/_ping")
     print("ready", flush=True)
-    sys.stdin.buffer.read()
+    if sys.stdin.buffer.read(1):  # exec has finished the work itself
+        return
     began = seen = time.monotonic()
     while time.monotonic() - seen < QUIET_SECONDS and time.monotonic() - began < GIVE_UP_SECONDS:
         try:

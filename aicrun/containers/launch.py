@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from aicrun.containers import apptainer, docker, grammars, neighbours, prefix, shims
+from aicrun.containers import docker, grammars, neighbours, prefix, shims
 from aicrun.containers.scene import Launch, Scene
 
 
@@ -12,6 +12,8 @@ def prepare(argv: Sequence[str], scene: Scene) -> Launch | None:
     if command is None:
         return None
     if command.name in ("apptainer", "singularity"):
+        from aicrun.containers import apptainer
+
         return apptainer.prepare(command, scene)
     if command.name == "docker-compose":
         from aicrun.containers import compose

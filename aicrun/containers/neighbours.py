@@ -27,7 +27,7 @@ def check(engine: Engine, names: Sequence[str], action: str, scene: Scene) -> li
 
 
 def vet(engine: Engine, verb: str, arguments: list[str], scene: Scene) -> list[str]:
-    given, names = grammars.LIFECYCLE.scan_mixed(arguments)
+    given, names = (grammars.REMOVE if verb in ("rm", "remove") else grammars.LIFECYCLE).scan_mixed(arguments)
     targets = names[:1] if verb == "rename" else names
     if not targets and scene.record and (options.has(given, "all", "latest") or options.last(given, "filter")):
         targets = engine.ids(labels.SCOPE)

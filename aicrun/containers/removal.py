@@ -38,11 +38,9 @@ class Ending:
             if left := engine.remove(found):
                 return [f"container {container[:12]} could not be removed" for container in left]
             found = engine.ids(self.label)
-        left = _remove_networks(engine, self.label) if self.use.networks else []
-        # After a kill the guard stays for a moment, to catch a create that was in flight.
-        if self.use.guarded and settled:
-            engine.remove([guard.name(self.token)])
-        return left
+        if engine.kind == "docker" and not self.use.guarded:  # a kill may have cut its start short
+            engine.remove(engine.ids(f"{labels.GUARD}={self.token}"))
+        return _remove_networks(engine, self.label) if self.use.networks else []
 
 
 def _remove_networks(engine: Engine, label: str) -> list[str]:
@@ -54,7 +52,7 @@ def _remove_networks(engine: Engine, label: str) -> list[str]:
 
 
 def abandoned(engine: Engine, settings: Settings) -> list[Container]:
-    """The user's own containers whose exec or job has ended. Guards see to themselves."""
+    """The user's own containers whose exec or job has ended. A guard that got started sees to itself."""
     verdicts: dict[tuple[str | None, ...], bool] = {}
 
     def is_abandoned(marks: dict[str, str]) -> bool:
@@ -64,7 +62,7 @@ def abandoned(engine: Engine, settings: Settings) -> list[Container]:
         return verdicts[owner]
 
     mine = engine.containers(f"{labels.UID}={os.getuid()}")
-    return [c for c in mine if labels.GUARD not in c.labels and is_abandoned(c.labels)]
+    return [c for c in mine if not (labels.GUARD in c.labels and c.started) and is_abandoned(c.labels)]
 
 
 def remove(engine: Engine, containers: list[Container]) -> list[Container]:

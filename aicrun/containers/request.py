@@ -91,9 +91,10 @@ class Request:
         return name == "amd"
 
     def group(self, name: str) -> bool:
-        if name in GPU_GROUPS:
+        """Names are looked up in the image, which may lack them or number them otherwise."""
+        if taken := name in GPU_GROUPS or text.is_number(name):
             self.groups.append(name)
-        return name in GPU_GROUPS
+        return taken
 
     def variables(self, values: dict[str, str]) -> None:
         """The container's final variables, of which only `is_steering` ones matter."""

@@ -97,7 +97,7 @@ class Record:
         return files.write(path, value, replace=replace)
 
     def execs(self, prefix: str = "") -> list["Record"]:
-        """The run's execs: JOBTOKEN-JOBID for a job's script, PARENTTOKEN_TOKEN for one that another started."""
+        """The run's execs: JOBTOKEN-JOBID-RANK for a job's script, PARENTTOKEN_TOKEN for one that another started."""
         folder = self.root.path / "execs"
         return [Record(folder / name) for name in files.names(folder) if name.startswith(prefix)]
 

@@ -194,7 +194,7 @@ class Execution:
             ending.warn()
         ending.close()
         if self.warden:
-            self.warden.dismiss()
+            self.warden.dismiss(guard_too=ending.settled and not ending.left)
         return verdict
 
     def _note(self, **facts: object) -> None:

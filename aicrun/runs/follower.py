@@ -5,6 +5,7 @@ quickly only around those moments.
 """
 
 import contextlib
+import signal
 import time
 
 from aicrun import messages, text
@@ -27,7 +28,7 @@ class Follower:
         self.record, self.submission, self.settings = record, submission, settings
         self.scheduler = detect.of_job(submission.job, settings)
         self.statuses: dict[str, JobStatus] = {}
-        self.payloads: dict[str, Record] = {}  # by job id: the exec of its latest attempt
+        self.payloads: dict[tuple[str, str], Record] = {}  # by job id and node rank: its latest attempt
         self.verdict: Verdict | None = None
         self.finished = False  # nothing of it is left to cancel
         self.began = time.monotonic()
@@ -70,9 +71,8 @@ class Follower:
             return judge.fold([judge.of_allocation(status) for status in statuses])
         verdicts = []
         for status in statuses:
-            payload = self.payloads.get(status.id)
-            log = payload.progress().output if payload else ""
-            verdicts.append(judge.judge(status, payload.verdict() if payload else None)._replace(log=log))
+            log = next((payload.progress().output for payload in self._payloads_of(status)), "")
+            verdicts.append(judge.judge(status, self._own_verdict(status))._replace(log=log))
         verdict = judge.fold(verdicts)
         if len(verdicts) > 1 and (failed := sum(bool(v.code) for v in verdicts)):
             return verdict._replace(reason=f"{verdict.reason} ({failed} of {len(verdicts)} tasks failed)")
@@ -83,13 +83,23 @@ class Follower:
         with contextlib.suppress(Unreachable):
             self.statuses |= {status.id: status for status in self.scheduler.status(self.submission.job)}
 
+    def _payloads_of(self, status: JobStatus) -> list[Record]:
+        return [record for (job_id, _), record in self.payloads.items() if job_id == status.id]
+
+    def _own_verdict(self, status: JobStatus) -> Verdict | None:
+        """A success needs the word of every node that ran the script."""
+        verdicts = [verdict for record in self._payloads_of(status) if (verdict := record.verdict())]
+        complete = len(verdicts) >= self.scheduler.script_copies(status)
+        return judge.fold(verdicts) if verdicts and (complete or any(v.code for v in verdicts)) else None
+
     def _is_busy(self) -> bool:
         return "running" in self._phases.values()
 
     def look_at_payloads(self, execs: list[Record]) -> None:
         now, prefix = time.monotonic(), f"{self.submission.job.token}-"
         for record in sorted((r for r in execs if r.path.name.startswith(prefix)), key=lambda r: len(r.path.name)):
-            self.payloads[record.path.name.removeprefix(prefix).partition(".")[0]] = record
+            job_id, _, rank = record.path.name.removeprefix(prefix).partition(".")[0].partition("-")
+            self.payloads[job_id, rank] = record
         earlier = self._phases
         self._phases = {
             record.path.name: "closed" if earlier.get(record.path.name) == "closed" else self._phase(record, now)
@@ -164,11 +174,11 @@ class Follower:
         """Whether the files of the jobs that ended in an orderly way have arrived."""
         if self.submission.via in ("srun", "salloc"):
             return True
-        for status in self.statuses.values():
-            payload = self.payloads.get(status.id)
-            orderly = status.state == "COMPLETED" or (
-                status.state == "FAILED" and payload and not status.signal and status.exit_code != 137
-            )
-            if status.runs_script and orderly and not (payload and payload.closing()):
+        for status in (status for status in self.statuses.values() if status.runs_script):
+            payloads, own = self._payloads_of(status), self._own_verdict(status)
+            killed = status.signal or status.exit_code == 128 + signal.SIGKILL
+            if status.state == "COMPLETED" and (own is None or own.source == "cancel"):
+                return False  # what we have, if anything, is an attempt from before a requeue
+            if status.state in ("COMPLETED", "FAILED") and not killed and not all(p.closing() for p in payloads):
                 return False
         return True

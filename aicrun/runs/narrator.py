@@ -33,7 +33,7 @@ class Narrator:
         for follower in followers:
             if follower.submission.via == "submit" and follower.job_id:
                 self._tell(follower.job_id, f"submitted job {follower.job_id}", job=follower.job_id)
-            for job_id, payload in follower.payloads.items():
+            for (job_id, _), payload in follower.payloads.items():
                 if payload.path not in self._complete:
                     self._update(follower, job_id, payload, final=final)
         if self._offsets != before:

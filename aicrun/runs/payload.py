@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from aicrun import programs
+from aicrun import programs, text
 from aicrun.errors import BadRecord
 from aicrun.records.record import Record
 from aicrun.records.verdict import Verdict
@@ -56,11 +56,12 @@ def serve(root_path: str, token: str, *arguments: str) -> Verdict:
     if payload.errors_to:
         os.dup2(os.open(payload.errors_to, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600), 2)
     job_id = local.job_id_for(token) if payload.local else detect.whereabouts(payload.settings).job
+    rank = os.environ.get("SPUR_NODE_RANK", "0") if os.environ.get("SPUR_JOB_ID") == job_id else "0"
     task = Task(
         (*payload.command, *arguments),
         payload.gpus,
         keep_job=True,  # it ends when this process does
-        payload_of=f"{token}-{job_id}",
+        payload_of=f"{token}-{job_id}-{text.slug(rank)}",
         streamed=payload.streamed,
         on_head=payload.on_head,
     )

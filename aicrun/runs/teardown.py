@@ -25,6 +25,7 @@ class Teardown:
     def __init__(self, record: Record, settings: Settings) -> None:
         self.record, self.settings = record, settings
         self.left: list[str] = []
+        self.settled = False  # no process had to be ended, so no create can still be in flight
 
     def run(self, verdict: Verdict) -> list[str]:
         """All of it, for a run whose keeper is gone. `verdict` stands only if the run has none."""
@@ -103,17 +104,17 @@ class Teardown:
         with self.step():
             uses = self._uses()
         spared = {*spared, *(use.guard for use in uses if use.guard)}
-        finishers, settled = [self._ending(use) for use in uses], False
+        finishers = [self._ending(use) for use in uses]
         with self.step():
             any_ran, left = processes.end(self.record, self.settings.grace, spared, first)
             self.left += left
-            settled = not any_ran
-        if not settled:  # a shim may have been about to use another engine
+            self.settled = not any_ran
+        if not self.settled:  # a shim may have been about to use another engine
             with self.step():
                 finishers += [self._ending(use) for use in self._uses() if use.engine not in [u.engine for u in uses]]
         for finish in finishers:
             with self.step():
-                self.left += finish(settled)
+                self.left += finish(self.settled)
 
     def _ending(self, use: EngineUse) -> Callable[[bool], list[str]]:
         from aicrun.containers.removal import Ending

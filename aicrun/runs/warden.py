@@ -51,7 +51,10 @@ class Warden:
         self.process = Process.of(pid)
         record.write("warden", self.process or {})
 
-    def dismiss(self) -> None:
+    def dismiss(self, *, guard_too: bool) -> None:
+        """A guard that is not dismissed sweeps once more when exec exits."""
+        with contextlib.suppress(BrokenPipeError):
+            os.write(self._lifeline, _DISMISS * guard_too)
         self._order(_DISMISS)
         with contextlib.suppress(ChildProcessError):
             if self.process and self.process.alive():

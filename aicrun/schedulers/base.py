@@ -112,6 +112,9 @@ class Scheduler:
         """Whether the job, whose `argv` excludes these nodes, would still find a place."""
         return False
 
+    def script_copies(self, status: JobStatus) -> int:
+        return int(status.runs_script)
+
     def knows_node(self, node: str) -> bool:
         return True
 

@@ -144,7 +144,7 @@ def test_a_failing_test_suite_and_old_corrected_errors_blame_no_node(cluster):
     "server",
     [
         "sleep 300 & echo $! >pid",
-        "aicrun exec -- docker run -d --name s rig/busybox sleep 300; docker inspect -f {{.State.Pid}} s >pid",
+        "aicrun exec -- docker run -d --name s1 rig/busybox sleep 300; docker inspect -f {{.State.Pid}} s1 >pid",
     ],
     ids=["process", "container"],
 )

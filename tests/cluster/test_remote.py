@@ -138,7 +138,11 @@ def test_a_noisy_login_and_a_c_shell(cluster, runner):
 
 
 def test_a_jump_host_from_an_included_configuration(cluster, runner):
-    cluster.write("hosts", "Host inner\n  HostName head\n  User ci\n  ProxyJump ci@head\n", mode=0o644)
+    cluster.write(
+        "hosts",
+        "Host inner\n  HostName 127.0.0.1\n  User ci\n  ProxyJump ci@head\n  Port 22\n  HostKeyAlias head\n",
+        mode=0o644,
+    )
     cluster.sh(f"chown root hosts; echo Include {cluster.cwd}/hosts >config", "root")
     assert runner.sh("AICRUN_SSH_CONFIG=config aicrun run --host inner -- hostname") == "head\n"
 

@@ -157,7 +157,7 @@ def test_a_requeued_job_is_followed_to_its_last_attempt(cluster):
     cluster.sh(f"scontrol requeue {run.job}")
     until(lambda: cluster.sh("squeue -h -o %T") == "PENDING\n")
     cluster.sh(f"scontrol update JobId={run.job} StartTime=now")
-    assert run.wait() == 0
+    assert run.wait() == 0, run.stdout + run.stderr
     assert re.findall(r"attempt \d", run.stdout) == ["attempt 0", "attempt 1"]
 
 

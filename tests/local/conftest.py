@@ -30,6 +30,9 @@ def plain_host(clean_environment, monkeypatch, tmp_path):
         "head",
         "yes",
         "ls",
+        "sed",
+        "basename",
+        "uname",
     ):
         (folder / program).symlink_to(next(p for p in (Path("/usr/bin", program), Path("/bin", program)) if p.exists()))
     root = Path(__file__).parents[2]

@@ -233,7 +233,7 @@ CLIENTS = [
             ("exec", grammars.EXEC),
             ("stop", grammars.LIFECYCLE),
             ("kill", grammars.LIFECYCLE),
-            ("rm", grammars.LIFECYCLE),
+            ("rm", grammars.REMOVE),
         ]
     ),
     ("podman", grammars.PODMAN),

@@ -35,6 +35,7 @@ _MESSAGES: dict[str, list[tuple[str, int, Any]]] = {
         ("state", 7, "uint32"),
         ("nodelist", 23, "string"),
         ("resources", 40, "Resources"),
+        ("array_job_id", 50, "uint32"),
     ],
 }
 
@@ -71,6 +72,7 @@ def _decode(body: bytes, job_id: int) -> dict[str, Any]:
     devices = [device for kind in job.resources.kinds if kind.name == b"gpu" for device in kind.value.devices]
     return {
         "user": job.user,
+        "array": str(job.array_job_id),
         "running": job.state == _RUNNING,
         "nodes": job.nodelist if job.HasField("resources") else "",
         "gpus": {str(device.device_id): device.count for device in devices},

@@ -38,6 +38,21 @@ class Spur(Clients):
         """An array's own id is only a view, which cannot be cancelled. Its tasks carry the token."""
         return super().status(job._replace(id="") if job.array else job)
 
+    def members(self, statuses: Sequence[JobStatus]) -> list[Job]:
+        """Only GetJob says which jobs are the tasks of an array. squeue lists them, and never their parent."""
+        rows = self.answer("squeue", "-h", "-u", self.probe.user, "-o", "%A %j").splitlines()
+        live = dict(row.strip().partition(" ")[::2] for row in rows)
+        found = []
+        for status in statuses:
+            alike = [job_id for job_id, name in live.items() if name == status.name and status.id not in live]
+            tasks = [job_id for job_id in alike if self._get_job(job_id, [])["array"] == status.id]
+            found += [task for job_id in tasks for task in self.lookup(job_id)] or [status]
+        return super().members(found)
+
+    def script_copies(self, status: JobStatus) -> int:
+        """Unlike Slurm, it runs the batch script on every node."""
+        return max(len(hostlist.expand(status.nodes)), 1)
+
     def submit_defaults(self, given: Sequence[options.Option]) -> list[str]:
         """Unlike Slurm, it does not send stderr after stdout."""
         return [] if options.last(given, "error") else [f"--error={options.last(given, 'output')}"]
@@ -90,7 +105,7 @@ class Spur(Clients):
             gpus = list(machine.reachable)
             evidence.insert(0, f"kernel: spurd's private /dev/dri holds {listing(gpus)}")
             # Up to 0.8 a job without GPUs keeps its submitter's variable, so an empty folder settles it.
-            if gpus and stated is not None and len(stated) != len(gpus):
+            if gpus and stated is not None and not _agree(gpus, stated, table):
                 raise Refusal("cannot tell which GPUs are ours: /dev/dri and SPUR's variable disagree.", *evidence)
         else:
             node, node_count, ids = self._from_controller(job_id, stated, evidence)
@@ -186,3 +201,9 @@ class Spur(Clients):
             raise Refusal(f"cannot tell which GPUs are ours: {why}", *evidence)
         evidence.append("SPUR's table: " + " ".join(f"{index}={table[index].name}" for index in ids))
         return [table[index] for index in ids]
+
+
+def _agree(gpus: list[Gpu], ids: list[int], table: "list[Gpu] | site.Unmappable") -> bool:
+    if isinstance(table, site.Unmappable) or not table:
+        return len(ids) == len(gpus)
+    return {gpu for index, gpu in enumerate(table) if index in ids} == set(gpus)

@@ -58,7 +58,7 @@ KillWait=$RIG_KILLWAIT
 GresTypes=gpu
 SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,sched_interval=1
 NodeName=node1 NodeAddr=127.0.0.11 Port=6821 CPUs=$cpus RealMemory=8000 Gres=gpu:$gpus
-NodeName=node2 NodeAddr=127.0.0.12 Port=6822 CPUs=$cpus RealMemory=8000 Gres=gpu:$gpus
+NodeName=node2 NodeAddr=127.0.0.12 Port=6822 Weight=2 CPUs=$cpus RealMemory=8000 Gres=gpu:$gpus
 PartitionName=gpu Nodes=node[1-2] Default=YES MaxTime=INFINITE State=UP
 $(printf %b "$RIG_SLURM_EXTRA")
 CONF
@@ -75,7 +75,7 @@ CONF
 start_spur() { # its daemons look for updates at start, which comes to nothing in this network namespace
     local name n=0
     for name in spur sbatch srun salloc squeue scancel scontrol sinfo sacct; do ln -s "$RIG_SPUR/spur" /run/rig/bin/$name; done
-    mkdir -p /etc/spur "$D/spur"
+    mkdir -p /etc/spur /var/spool/spur "$D/spur"
     cat >/etc/spur/spur.conf <<CONF
 cluster_name = "rig"
 
@@ -103,7 +103,7 @@ CONF
     await spurctld sinfo
     for name in node1 node2; do
         n=$((n + 1))
-        unshare --uts sh -c "hostname $name; exec $RIG_SPUR/spurd -D -f /etc/spur/spur.conf -N $name \
+        unshare --uts --mount sh -c "hostname $name; mount -t tmpfs spool /var/spool/spur; exec $RIG_SPUR/spurd -D -f /etc/spur/spur.conf -N $name \
             --controller http://127.0.0.1:6817 --listen 127.0.0.1$n:6818 --address 127.0.0.1$n" >"$D/log/spurd-$name.log" 2>&1 &
     done
 }

@@ -1,0 +1,220 @@
+"""`make bench`: aicrun beside the alternatives, on the test cluster, in one run.
+
+python -m tests.bench [SECTION...]
+"""
+
+import json
+import os
+import re
+import statistics
+import sys
+import time
+
+from tests.rig.cluster import STUBBORN, Cluster
+from tests.rig.runner import Runner
+from tests.waiting import until
+
+PYTHON = "/run/rig/venv/bin/python"
+
+# Runs inside the cluster. The commands take turns, so that a busy moment hits them alike.
+TIMER = """
+import json, shlex, statistics, subprocess, sys, time
+rounds, commands = int(sys.argv[1]), sys.argv[2:]
+times = {command: [] for command in commands}
+for _ in range(rounds + 1):
+    for command in commands:
+        began = time.perf_counter()
+        subprocess.run(shlex.split(command), check=True, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        times[command].append(time.perf_counter() - began)
+        time.sleep(0.4 * ("docker" in command))
+print(json.dumps({command: statistics.median(found[1:]) for command, found in times.items()}))
+"""
+STAMP = "import sys, time\nfor line in sys.stdin: print(time.time(), line, end='', flush=True)"
+SUBMITIT = """
+import sys, submitit
+executor = submitit.SlurmExecutor("submitit")
+executor.update_parameters(use_srun=False)
+executor.submit(submitit.helpers.CommandFunction(sys.argv[1:])).result()
+"""
+TOOLS = {
+    "aicrun submit": "aicrun submit -- {}",
+    "srun": "srun {}",
+    "sbatch --wait": "sbatch --wait -o /dev/null {}",
+    "submitit": f"{PYTHON} via_submitit.py {{}}",
+}
+
+
+def row(*cells):
+    print(
+        "| " + " | ".join(f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in cells) + " |", flush=True
+    )
+
+
+def timed(cluster, rounds, commands, prefix="", run=None):
+    cluster.write("timer.py", TIMER)
+    quoted = " ".join(json.dumps(command) for command in commands)
+    return list(json.loads((run or cluster.sh)(f"{prefix} python3 timer.py {rounds} {quoted}")).values())
+
+
+def startup(cluster):
+    row("Start-up, in a job with 2 GPUs", "Baseline (s)", "aicrun (s)", "Ratio")
+    bare, networked = "docker run --rm rig/busybox true", "docker run --rm --network none rig/busybox true"
+    for name, rounds, baseline, ours in [
+        ("`exec -- true` against `python -c 'import click'`", 40, f"{PYTHON} -c 'import click'", "aicrun exec -- true"),
+        ("`exec -- docker run --rm IMAGE true` against the bare command", 20, bare, f"aicrun exec -- {bare}"),
+        ("the same, with a network namespace for the container", 20, networked, f"aicrun exec -- {networked}"),
+    ]:
+        base, took = timed(cluster, rounds, [baseline, ours], "srun --gres=gpu:2")
+        row(name, f"{base:.3f}", f"{took:.3f}", took / base)
+    shim = cluster.sh("srun aicrun exec -- which docker").strip()
+    base, took = timed(cluster, 10, ["docker images", f"{shim} images"])
+    row("`docker images` through the shim", f"{base:.3f}", f"{took:.3f}", took / base)
+
+
+def following(cluster, seconds=75):
+    """One job per tool, all at once. It prints the time now and then, and notes when it ends."""
+    row(
+        f"Following a job of {seconds} s",
+        "End to return (s)",
+        "Log delay (s)",
+        "Scheduler calls in its last minute",
+        "Memory (MB)",
+    )
+    cluster.write("via_submitit.py", SUBMITIT), cluster.write("stamp.py", STAMP)
+    cluster.write(
+        "job", f"#!/bin/bash\nfor n in $(seq {seconds}); do date +%s.%N; sleep 0.987; done\ndate +%s.%N >ended-$1"
+    )
+    for program in ("squeue", "scontrol", "sacct"):
+        path = cluster.wrap(program, "date +%s.%N >>calls-$TOOL")
+    runs = {
+        tool: cluster.spawn(
+            f"export TOOL={at} {path}; {line.format(f'./job {at}')} | python3 stamp.py; date +%s.%N >returned-{at}"
+        )
+        for at, (tool, line) in enumerate(TOOLS.items())
+    }
+    runs["aicrun submit"].await_output(r"(?s)(\d+\.\d+\n.*){10}")
+    patterns = ["bin/aicrun submit|_session", "^srun", "sbatch --wait -o", "via_submitit.py ./job"]
+    memory = [resident(cluster, pattern) for pattern in patterns]
+    for at, (tool, run) in enumerate(runs.items()):
+        until(lambda run=run: run.process.poll() is not None, timeout=400)
+        ended, returned = (float(cluster.read(f"{name}-{at}")) for name in ("ended", "returned"))
+        delays = [float(a) - float(b) for a, b in re.findall(r"(?m)^([\d.]+) ([\d.]+)$", run.stdout)]
+        calls = sum(ended - 60 < float(when) < ended for when in cluster.read(f"calls-{at}").split())
+        live = f"{statistics.median(delays):.2f}, at most {max(delays):.2f}" if at < 2 else "not live"
+        row(tool, returned - ended, live, calls if at in (0, 3) else "its own RPCs", memory[at])
+
+
+def resident(cluster, pattern, field="VmRSS"):
+    pids = [pid for pid, line in cluster.processes(pattern).items() if not line.startswith("bash")]
+    sizes = cluster.run(f"grep -h {field} " + " ".join(f"/proc/{pid}/status" for pid in pids), "root").stdout
+    return round((sum if field == "VmRSS" else max)(map(int, re.findall(r"\d+", sizes))) / 1024)
+
+
+def cancelling(cluster):
+    row("A container that ignores TERM", "Until job and container are gone (s)", "Left after 10 s")
+    cluster.write("via_submitit.py", SUBMITIT)
+    cluster.write("job", f"#!/bin/bash\ndocker run --rm --name payload rig/busybox {STUBBORN}")
+    cases = [(f"TERM to `{tool}`", "ci", line.format("./job"), "kill -TERM {pid}") for tool, line in TOOLS.items()]
+    cases.append(
+        (
+            "TERM to `aicrun submit --host`",
+            "other",
+            f"env AICRUN_STATE_DIR={cluster.state} aicrun submit --host head -- {{cwd}}/job",
+            "kill -TERM {pid}",
+        )
+    )
+    in_script = "sbatch --wait --wrap 'aicrun exec -- ./job; true'"
+    cases += [
+        (f"`{how}`, exec in a batch script", "ci", in_script, how + " {job}")
+        for how in ("scancel", "scancel -f -s KILL")
+    ]
+    cases += [(f"{name} to exec", "ci", in_script, f"kill -{name} {{exec}}") for name in ("TERM", "KILL")]
+    cases.append(
+        ("`aicrun cleanup --job`", "ci", in_script, f"AICRUN_STATE_DIR={cluster.state} aicrun cleanup --job {{job}}")
+    )
+    for name, user, line, cancel in cases:
+        run = cluster.spawn("exec " + line.format(cwd=cluster.cwd), user)
+        until(lambda: cluster.run("docker logs payload").stdout)
+        ids = {
+            "pid": run.pid,
+            "job": cluster.jobs()[0],
+            "exec": min(cluster.processes("python.*aicrun exec"), default=0),
+        }
+        watcher = f"""
+            began=$(date +%s.%N); ({cancel.format(**ids)}) >/dev/null 2>&1 &
+            while left=$(squeue -h -o job; docker ps -a --filter name=payload --format container); [ "$left" ] && ((SECONDS < 10)); do sleep 0.05; done
+            echo $began $(date +%s.%N) $left
+        """
+        began, ended, *left = cluster.sh(watcher, user).split()
+        row(name, "-" if left else float(ended) - float(began), ", ".join(left) or "nothing")
+        cluster.run("squeue -h -o %A | xargs -r scancel; docker rm -f payload")
+        until(lambda: not cluster.jobs() and not cluster.containers())
+
+
+def remote(cluster):
+    row("Over SSH, warm", "Seconds")
+    runner = Runner(cluster)
+    [local] = timed(cluster, 9, ["aicrun run -- true"])
+    ssh, far = timed(cluster, 9, ["ssh head true", "aicrun run --host head -- true"], run=runner.sh)
+    [builtin] = timed(cluster, 9, ["aicrun run --host head -- true"], "AICRUN_TRANSPORT=paramiko", runner.sh)
+    for name, seconds in [
+        ("`ssh head true`", ssh),
+        ("`aicrun run -- true`", local),
+        ("with `--host`", far),
+        ("with `--host` and paramiko", builtin),
+    ]:
+        row(name, seconds)
+
+
+def volume(cluster):
+    gigabytes = int(os.environ.get("BENCH_GB", 10))
+    row("Volume", "Seconds", "Largest process (MB)")
+    for name, writer, size in [
+        (f"a log of {gigabytes} GB", f"yes {'x' * 99} | head -c {gigabytes}000000000", gigabytes * 10**9),
+        ("one line of 100 MB", "head -c 100000000 /dev/zero", 10**8),
+    ]:
+        began = time.monotonic()
+        script = f"aicrun submit -- sh -c '{writer}; until [ -e go ]; do sleep 0.05; done; exit 1' | (head -c {size} | wc -c; cat)"
+        run = cluster.spawn(script)
+        until(lambda run=run, size=size: str(size) in run.stdout, timeout=900)
+        row(name, time.monotonic() - began, resident(cluster, "python", "VmHWM"))
+        cluster.write("go", ""), run.wait()
+        cluster.sh(f"rm go {cluster.state}/runs/*/log")
+
+
+def history(cluster):
+    row("With 10,000 past runs", "None (s)", "10,000 (s)")
+    commands = ["aicrun status", "aicrun nodes", "aicrun exec --scheduler local --gpus 0 -- true"]
+    cluster.sh("aicrun submit -- true")
+    before = timed(cluster, 5, commands)
+    cluster.write(
+        "fill.py",
+        """
+        import glob, os, shutil
+        record, outcome = glob.glob("state/runs/*")[0], glob.glob("state/history/nodes/node1/*")[0]
+        for n in range(10_000):
+            shutil.copytree(record, f"state/runs/old-{n}")
+            os.makedirs(folder := f"state/history/nodes/n{n % 50}", exist_ok=True)
+            text = open(outcome).read().replace("node1", f"n{n % 50}").replace('"job": "', f'"job": "{n}')
+            open(f"{folder}/{n:017}-x.json", "w").write(text)
+        """,
+    )
+    cluster.sh("python3 fill.py")
+    for command, empty, full in zip(commands, before, timed(cluster, 5, commands), strict=True):
+        row(f"`{command}`", empty, full)
+
+
+def main(names):
+    cluster = Cluster()
+    try:
+        for section in (startup, following, cancelling, remote, volume, history):
+            if not names or section.__name__ in names:
+                section(cluster)
+                cluster.reset()
+                print()
+    finally:
+        cluster.down()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
