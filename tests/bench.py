@@ -92,7 +92,7 @@ def following(cluster, seconds=75):
         )
         for at, (tool, line) in enumerate(TOOLS.items())
     }
-    runs["aicrun submit"].await_output(r"(?s)(\d+\.\d+\n.*){10}")
+    until(lambda: runs["aicrun submit"].stdout.count("\n") >= 10)
     patterns = ["bin/aicrun submit|_session", "^srun", "sbatch --wait -o", "via_submitit.py ./job"]
     memory = [resident(cluster, pattern) for pattern in patterns]
     for at, (tool, run) in enumerate(runs.items()):

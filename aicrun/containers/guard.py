@@ -52,7 +52,9 @@ def bare_container() -> list[str]:
     """Options and image for a container that can run the host's programs, and no more."""
     folders = [folder for folder in ("/usr", "/lib", "/lib64") if os.path.isdir(folder)]
     return [
-        *("--rm", "--pull=never", "--network=none", "--cap-drop=ALL", "--read-only", "--userns=host"),
+        *("--rm", "--pull=never", "--cap-drop=ALL", "--read-only", "--userns=host"),
+        # An empty network namespace costs more than the rest of the start. This filter allows only Unix sockets.
+        *("--network=host", f"--security-opt=seccomp={Path(__file__).with_name('no_network.json')}"),
         *("--security-opt=no-new-privileges", "--security-opt=label=disable"),
         *(f"--mount=type=bind,source={os.path.realpath(folder)},target={folder},readonly" for folder in folders),
         IMAGE,

@@ -17,7 +17,7 @@ from aicrun.settings import Settings
 
 # Each is pure Python or abi3, so the head node's Python need not be the runner's.
 PACKAGES = ("aicrun", "click", "rich", "psutil", "tomli", "h2", "hpack", "hyperframe", "google.protobuf")
-_SUFFIXES = (".py", ".toml", ".abi3.so")
+_SUFFIXES = (".py", ".toml", ".json", ".abi3.so")
 _PREFIX = "bundle-"
 
 

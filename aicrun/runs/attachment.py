@@ -23,7 +23,7 @@ from aicrun.runs.request import STREAMS, Frame, Request
 from aicrun.runs.tail import Tail
 from aicrun.settings import Settings
 
-_POLL = 0.04
+_POLL = 0.06
 
 
 class Attachment:

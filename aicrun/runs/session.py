@@ -26,7 +26,7 @@ from aicrun.runs.plan import Plan
 from aicrun.runs.submitter import NowhereElse, Submitter
 
 RESUBMISSIONS = 2
-_TICK = 0.05
+_TICK = 0.1
 
 
 class Session:

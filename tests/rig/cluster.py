@@ -59,14 +59,14 @@ class Cluster:
         (self.base / "topology.json").unlink()
         self.base.rmdir()
 
-    def fresh(self):
+    def fresh(self, keep_neighbours=False):
         """A new working directory and state directory."""
         self.cwd = f"/home/ci/t{next(self._numbers)}"
         self.state = f"{self.cwd}/state"
         self.path(self.cwd).mkdir()
         self.path(self.cwd).chmod(0o777)
         os.chown(self.path(self.cwd), 4242, 4242)
-        self.neighbours = []
+        self.neighbours = self.neighbours if keep_neighbours else []
 
     def path(self, inside):
         """A file of the rig, as seen from here."""
@@ -181,10 +181,11 @@ class Cluster:
         listed = self.sh("docker ps -a --format '{{.Label \"aicrun.user\"}} {{.Names}}'", "root")
         return [line.split()[-1] for line in listed.splitlines() if not line.startswith("other ")]
 
-    def processes(self, pattern=""):
-        """Of the user ci, by pid. This lists only the rig's own PID namespace."""
+    def processes(self, pattern="", user="ci"):
+        """By pid. This lists only the rig's own PID namespace."""
         rows = (
-            line.split(None, 2) for line in self.sh("ps -u ci -ww -o pid=,stat=,args= || true", "root").splitlines()
+            line.split(None, 2)
+            for line in self.sh(f"ps -u {user} -ww -o pid=,stat=,args= || true", "root").splitlines()
         )
         live = {
             int(pid): args

@@ -2,7 +2,9 @@
 # `rig install`: what the rig needs on the machine. Each step is skipped when its result is there.
 
 PACKAGES=(slurmd slurmctld slurm-client munge docker.io podman crun uidmap busybox-static bindfs fuse3
-    openssh-server openssh-client iproute2 procps tini python3 gcc libc6-dev binutils git make sudo tcsh curl)
+    openssh-server openssh-client iproute2 procps tini python3 gcc libc6-dev binutils git make sudo tcsh
+    python3-venv shellcheck)
+[[ -x /usr/bin/node || -x /usr/local/bin/node ]] || PACKAGES+=(nodejs)
 
 has_rocr() { # conda-forge builds it for x86-64 only
     [[ $(uname -m) == x86_64 && -z ${RIG_NO_ROCR:-} ]] && command -v micromamba >/dev/null

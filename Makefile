@@ -1,0 +1,32 @@
+# The test cluster runs the system's Python on this environment's packages, so the two must match.
+PYTHON ?= /usr/bin/python3
+BIN := .venv/bin
+WORKERS ?= 4
+
+.PHONY: test lint demo bench chaos tools
+
+test: tools
+	$(BIN)/pytest -n $(WORKERS) -q $(ARGS)
+
+lint: tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	shellcheck -x .ci/run scripts/*/*.sh tests/rig/rig tests/rig/oracle/build tests/rig/oracle/open-nodes
+
+demo bench: tools
+	$(BIN)/python -m tests.$@ $(ARGS)
+
+chaos: tools
+	$(BIN)/python -m tests.chaos writes
+	$(BIN)/python -m tests.chaos $(or $(ARGS),0 300)
+
+tools:
+	@[ "$$(id -u)" != 0 ] || tests/rig/rig install || echo "The test cluster could not be installed."
+	@$(MAKE) --no-print-directory -s $(BIN)/pytest
+
+$(BIN)/pytest: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@

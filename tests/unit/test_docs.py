@@ -1,0 +1,44 @@
+import re
+import subprocess
+
+import pytest
+
+from aicrun.cli import group
+from aicrun.settings import Settings
+from tests.rig.cluster import ROOT, TOOLS
+from tests.unit.test_public_surface import flags_of
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        headings = re.findall(r"(?m)^#+ (.*)", target.read_text()) if anchor else []
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings], anchor
+
+
+@pytest.mark.parametrize("command", group.COMMANDS)
+def test_every_command_has_a_page_with_all_its_flags(command):
+    text = (ROOT / f"docs/commands/{command}.md").read_text() + (ROOT / "docs/commands/README.md").read_text()
+    assert [flag for flag in flags_of(command) if not re.search(rf"{flag}(?![\w-])", text)] == []
+
+
+def test_every_setting_is_explained():
+    assert re.findall(r"(?m)^\| `([a-z_]+)` \|", (ROOT / "docs/settings.md").read_text()) == list(Settings._fields)
+
+
+@pytest.mark.skipif(not (TOOLS / "bin/actionlint").exists(), reason="actionlint is not installed")
+def test_actionlint_accepts_the_example_workflows_and_their_use_of_the_action(tmp_path):
+    subprocess.run(["git", "init", "-q"], check=True)
+    (tmp_path / ".github/workflows").mkdir(parents=True)
+    for name in ("action.yml", "scripts"):
+        (tmp_path / name).symlink_to(ROOT / name)
+    for example in (ROOT / "docs/examples").glob("*.yml"):
+        (tmp_path / ".github/workflows" / example.name).write_text(
+            example.read_text().replace("OWNER/aicrun@main", "./")
+        )
+    done = subprocess.run([TOOLS / "bin/actionlint", "-verbose"], capture_output=True, text=True)
+    assert done.returncode == 0 and "Found 0 errors in 2 files" in done.stderr, done.stdout
