@@ -59,7 +59,7 @@ def _decide(status: JobStatus, own: Verdict | None) -> Verdict:
     if not status.final:
         passed = " The command itself exited 0." if own else ""
         return Verdict.infrastructure("scheduler", f"the scheduler forgot the job before saying how it ended.{passed}")
-    if status.signal and not own and "launch" not in status.reason.lower():
+    if 0 < status.signal < signal.SIGRTMIN and not own:  # Slurm puts its own error numbers in this field too
         return Verdict(128 + status.signal, "scheduler", f"the job was ended by {signal_name(status.signal)}")
     if own:
         return Verdict.infrastructure("scheduler", "the command exited 0, but the scheduler reports a failure")

@@ -110,7 +110,13 @@ class Cluster:
         spawned = Spawned(self, f"spawned{next(self._numbers)}")
         with open(self.path(f"{spawned.name}.out"), "wb") as out, open(self.path(f"{spawned.name}.err"), "wb") as err:
             argv = self.argv(f"echo $$ >{spawned.name}.pid\n{textwrap.dedent(script)}", user)
-            argv.insert(argv.index("bash"), "setsid")
+            # nsenter would stop along with its child, and for good, so a shell stands between them.
+            argv[argv.index("bash") : argv.index("bash")] = [
+                "sh",
+                "-c",
+                'exec 3>&2 2>&-; (exec setsid "$@" 2>&3 3>&-); exit $?',
+                "sh",
+            ]
             spawned.process = subprocess.Popen(argv, env=self._env, stdin=subprocess.DEVNULL, stdout=out, stderr=err)
         self._spawned.append(spawned)
         return spawned
