@@ -58,6 +58,8 @@ def start(
         verdict = (owner and owner.cancelled) or Verdict.of_error(error)
         if owner and owner.cancelled:
             messages.warn(str(error))
+    if verdict is None and not detach:
+        verdict = Verdict.infrastructure("aicrun", "the run has ended, but its verdict could not be written down")
     if verdict is None:
         print(view.key)
         messages.note(f"to follow it: aicrun logs -f {f'--host {mine.host} ' * bool(mine.host)}{view.key}")

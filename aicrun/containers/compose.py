@@ -109,6 +109,12 @@ class _Call:
         if existing:
             compose_model.mention(model, self.config("--profile=*", "config", "--services").out.split())
 
+        if detaches:
+            messages.note(f"the compose project is {project}: run later compose commands under exec, or with -p")
+        if any(volume in compose_model.own_resources(model) for volume in model.get("volumes", {}).values()):
+            scene.once(
+                "volumes", "compose volumes are private to this run, and go with it. To keep one, give it a name:."
+            )
         scene.before_create(engine, gpus=wants_gpus, networks=True)
         ours = [f"--file={_in_memory(json.dumps(model).encode())}", f"--project-name={project}"]
         ours.append(f"--project-directory={self.directory}")

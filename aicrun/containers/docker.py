@@ -54,8 +54,8 @@ def prepare(command: Command, scene: Scene) -> Launch:
         arguments = [*entering(command, given, target, scene), *rest]
     elif name in neighbours.VERBS:
         arguments = neighbours.vet(engine, name, arguments, scene)
-    elif name in ("prune", "system prune") and "--volumes" not in arguments:
-        arguments = [f"--filter=label!={labels.SCOPE}", *arguments]
+    elif name in ("prune", "system prune"):
+        arguments = neighbours.spare_from_prune(engine, arguments, scene)
     elif name == "network create" and not scene.direct:
         scene.before_create(engine, gpus=False, networks=True)
         arguments = [*label_options(scene.labels_for(None, detaches=False)), *arguments]

@@ -20,7 +20,9 @@ class Container(NamedTuple):
     id: str
     name: str
     labels: dict[str, str]
-    started: bool = True
+    state: str = "running"
+    devices: tuple[str, ...] = ()
+    privileged: bool = False
 
 
 class Engine(NamedTuple):
@@ -72,7 +74,12 @@ class Engine(NamedTuple):
         found = json.loads(reply.out or "[]") or []
         return [
             Container(
-                c["Id"], c["Name"].lstrip("/"), c["Config"].get("Labels") or {}, c["State"]["Status"] != "created"
+                c["Id"],
+                c["Name"].lstrip("/"),
+                c["Config"].get("Labels") or {},
+                c["State"]["Status"],
+                tuple(device["PathOnHost"] for device in c["HostConfig"].get("Devices") or ()),
+                bool(c["HostConfig"].get("Privileged")),
             )
             for c in found
         ]

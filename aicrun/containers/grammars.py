@@ -77,9 +77,9 @@ APPTAINER = Grammar(
 APPTAINER_EXEC = Grammar(
     "apptainer exec",
     valued="""add-caps app apply-cgroups authfile B|bind blkio-weight blkio-weight-device cdi-dirs cpu-shares cpus
-        cpuset-cpus cpuset-mems pwd|cwd device dmtcp-launch dmtcp-restart dns docker-host drop-caps env env-file fusemount H|home hostname memory
-        memory-reservation memory-swap mount netns-path network network-args no-mount o|overlay pem-path pid-file
-        pids-limit runscript-timeout S|scratch security s|shell W|workdir""",
+        cpuset-cpus cpuset-mems pwd|cwd device dmtcp-launch dmtcp-restart dns docker-host drop-caps env env-file
+        fusemount H|home hostname memory memory-reservation memory-swap mount netns-path network network-args
+        no-mount o|overlay pem-path pid-file pids-limit runscript-timeout S|scratch security s|shell W|workdir""",
     flags="""allow-setuid boot e|cleanenv compat c|contain C|containall disable-cache docker-login f|fakeroot h|help
         i|ipc keep-privs n|net no-eval no-home no-https no-init no-pid no-privs no-umask nv nvccli oci oom-kill-disable
         passphrase p|pid rocm sharens unsquash u|userns uts w|writable writable-tmpfs""",

@@ -62,7 +62,7 @@ def abandoned(engine: Engine, settings: Settings) -> list[Container]:
         return verdicts[owner]
 
     mine = engine.containers(f"{labels.UID}={os.getuid()}")
-    return [c for c in mine if not (labels.GUARD in c.labels and c.started) and is_abandoned(c.labels)]
+    return [c for c in mine if not (labels.GUARD in c.labels and c.state != "created") and is_abandoned(c.labels)]
 
 
 def remove(engine: Engine, containers: list[Container]) -> list[Container]:

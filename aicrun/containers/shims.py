@@ -18,12 +18,19 @@ _ENGINE = f"""\
 case $1 in container|network|system) verb=$2 ;; *) verb=$1 ;; esac
 case $verb in {_ENGINE_VERBS}) ;; *) exec {{real}} "$@" ;; esac
 """
+BASH_ENV = "bash-env"
+# /etc/profile sets PATH anew for `bash -l`, which reads this file afterwards.
+_LOGIN = """\
+[ ! -r {earlier} ] || . {earlier}
+if shopt -q login_shell; then PATH=${{BASH_SOURCE%/*}}:$PATH; fi
+"""
 
 
 def install(state: Path, names: Sequence[str]) -> Path:
     """Only for programs that exist, so that `command -v podman` still tells the truth."""
     aicrun = shlex.join(programs.myself())
     scripts = {"aicrun": f'#!/bin/sh\nexec {aicrun} "$@"\n'}
+    scripts[BASH_ENV] = _LOGIN.format(earlier=shlex.quote(os.environ.get("BASH_ENV", "")))
     for name in names:
         if found := programs.find(name):
             real = shlex.quote(found)

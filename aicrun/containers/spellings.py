@@ -41,11 +41,13 @@ def translate(
     PyTorch rejects a HIP list longer than ROCr's, Ray a ROCr list without a HIP list, and vLLM
     a CUDA list that differs from HIP's or holds UUIDs.
     """
-    if view == "own" and not gpus:
-        return gpus, dict.fromkeys(given, NONE)  # an inherited mask is harmless where there is no GPU
+    if view == "own" and not gpus:  # an inherited mask is harmless where there is no GPU
+        return gpus, {name: NONE for name in masks.MASKS if name in given or (name == HIP and ROCR in given)}
     layered = machine.vendor == "amd"
     first = resolve(ROCR, given[ROCR], gpus, allocation, machine) if layered and ROCR in given else list(gpus)
-    name = next((name for name in ((HIP, CUDA, OPENCL) if layered else (CUDA,)) if name in given), None)
+    # exec unsets these two on AMD, so a script's `-e CUDA_VISIBLE_DEVICES=$CUDA_VISIBLE_DEVICES` passes nothing.
+    stated = [name for name in given if given[name].strip() or not (layered and name in (CUDA, OPENCL))]
+    name = next((name for name in ((HIP, CUDA, OPENCL) if layered else (CUDA,)) if name in stated), None)
     second = _within(name, given[name], first, gpus, allocation, machine) if name else first
 
     env = {}

@@ -34,6 +34,7 @@ class Submission(NamedTuple):
     via: str  # submit, run, sbatch, srun or salloc
     submitter: Process
     rejected: bool = False
+    tasks: int = 0  # of an array
 
 
 class Progress(NamedTuple):
@@ -46,6 +47,8 @@ class Progress(NamedTuple):
     output: str = ""  # the file behind its stdout, if there is one
     output_start: int = 0
     output_end: int = 0
+    errors: str = ""  # the file behind its stderr, if that is another
+    errors_start: int = 0
 
 
 class Closing(NamedTuple):

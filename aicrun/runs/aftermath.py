@@ -1,36 +1,51 @@
 """What exec does once its command has ended, beside the teardown."""
 
 import contextlib
-from collections.abc import Sequence
+import os
+import time
+from collections.abc import Collection, Sequence
 
-from aicrun import messages
+from aicrun import messages, programs
+from aicrun.containers import shims
 from aicrun.containers.context import Context
 from aicrun.errors import INFRASTRUCTURE, AicrunError
 from aicrun.health import check, incidents
 from aicrun.health.history import Outcome
 from aicrun.health.readings import Reading
-from aicrun.probe import user_name
+from aicrun.probe import Probe, user_name
+from aicrun.records.identity import Process
 from aicrun.records.record import Record
 from aicrun.records.verdict import Finding, Verdict
+from aicrun.runs import processes
 from aicrun.runs.output import LogFile
 from aicrun.runs.teardown import Teardown
 from aicrun.schedulers import detect
 from aicrun.schedulers.base import Allocation, Pause
 from aicrun.settings import Settings
 
+_SHIM_START = 0.3  # a shell may have forked, and not yet become the shim
 
-def await_submitters(record: Record, pause: Pause) -> None:
+
+def await_submitters(record: Record, spared: Collection[Process], pause: Pause) -> None:
     """A script may leave an `srun ... &` behind. Its job is part of the work, so it is not cut short."""
-    if record.root.run.kind != "run" or not record.root.submissions():
+    if record.root.run.kind != "run":
         return
-    from aicrun.runs import processes
-
-    ours = processes.members(record)
-    waited = [s for s in record.root.submissions() if s.submitter in ours]
+    ours, until = processes.members(record, spared), time.monotonic() + _SHIM_START
+    while ours and (time.monotonic() < until or any(_is_unrecorded_shim(process, record) for process in ours)):
+        pause(0.05)
+        ours = processes.members(record, spared)
+    waited = [submission for submission in record.root.submissions() if submission.submitter in ours]
     for submission in waited:
         record.root.mark(f"awaited-{submission.job.token}")
     while any(submission.submitter.alive() for submission in waited):
         pause(0.1)
+
+
+def _is_unrecorded_shim(process: Process, record: Record) -> bool:
+    words = Probe().read_or(f"/proc/{process.pid}/cmdline").split("\0")
+    is_shim = "_shim" in words or any(programs.SHIM_FOLDER_PREFIX in word for word in words[1:2])
+    submits = any(os.path.basename(word) in shims.SCHEDULER_PROGRAMS for word in words[:7])
+    return is_shim and submits and all(process != s.submitter for s in record.root.submissions())
 
 
 def settle_jobs(ending: Teardown, verdict: Verdict) -> None:

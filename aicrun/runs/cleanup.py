@@ -14,7 +14,7 @@ from aicrun.records.identity import Job, Process, this_host
 from aicrun.records.record import Closing, Record, Run
 from aicrun.records.store import Store
 from aicrun.records.verdict import Verdict
-from aicrun.runs import ageing, teardown
+from aicrun.runs import ageing, keeper, teardown
 from aicrun.schedulers import detect, hostlist
 from aicrun.schedulers.base import Scheduler
 from aicrun.settings import Settings
@@ -136,16 +136,23 @@ class Cleanup:
 
     def _stop_keepers(self, record: Record) -> bool:
         """One that is stopped or hung has had its chance."""
-        for keeper in record.keepers():
-            keeper.signal(signal.SIGKILL)
+        for process in record.keepers():
+            process.signal(signal.SIGKILL)
         self._await(record, 1)
         return teardown.is_abandoned(record, self.settings)
 
     def _tear_down(self, record: Record) -> None:
         """A record that was closed in good order may still have jobs: a bare exec leaves those that it submitted."""
-        tidy = record.closing() == Closing()
         jobs = [s.job for s in record.submissions() if not s.rejected]
-        if tidy and all(detect.of_job(job, self.settings).ended(job) for job in jobs):
+        jobs_ended = all(detect.of_job(job, self.settings).ended(job) for job in jobs)
+        if jobs and jobs_ended and record.run.kind != "exec" and not (record.closing() or self.dry_run):
+            keeper.ensure(record, None)  # it has a true verdict, and perhaps results, which a session can still fetch
+            self._await(record, self.settings.grace + _KEEPER_PATIENCE)
+            if record.kept() and not record.closing():
+                self.unchecked.append(f"run {record.key} is being finished by a new session")
+                return
+            self.done += [f"finished the run {record.key}"] * bool(record.closing())
+        if record.closing() == Closing() and jobs_ended:
             return
         what = (
             f"the {'task' if record.nested else 'run'} {record.key}" + f" on {record.run.creator.host}" * record.nested

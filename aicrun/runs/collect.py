@@ -30,7 +30,7 @@ def put_aside(record: Record, source: Path, patterns: Sequence[str]) -> None:
             messages.warn(f"--collect {pattern} matched nothing in {source}.")
         for file in dict.fromkeys(found):
             try:
-                if not file.resolve().is_relative_to(source.resolve()):
+                if not _is_within(file, source):
                     messages.warn(f"not collected: {file} is a link that leads out of {source}.")
                 elif file.is_file() and not file.is_relative_to(record.path):
                     target = record.path / FOLDER / file.relative_to(source)
@@ -49,11 +49,15 @@ def held(record: Record) -> Iterator[tuple[str, Path]]:
 def create(target: Path, name: str, *, executable: bool) -> BinaryIO:
     """The name comes from another machine: neither it nor a link that is already here may lead out of `target`."""
     path = target / name
-    if not _stays_inside(name) or not path.parent.resolve().is_relative_to(target.resolve()):
+    if not _stays_inside(name) or not _is_within(path.parent, target):
         raise Refusal(f"{name!r} would lead out of {target}.")
     path.parent.mkdir(parents=True, exist_ok=True)
     path.unlink(missing_ok=True)
     return open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o777 if executable else 0o666), "wb")
+
+
+def _is_within(path: Path, folder: Path) -> bool:
+    return Path(os.path.realpath(path)).is_relative_to(os.path.realpath(folder))  # resolve() raises on a loop
 
 
 def _stays_inside(name: str) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from aicrun import programs
+from aicrun.containers import shims
 from aicrun.gpus import masks
 from aicrun.gpus.model import Machine
 from aicrun.records.record import RECORD_VARIABLE, TOKEN_VARIABLE, Record
@@ -38,9 +39,9 @@ def changed(changes: Changes, base: Mapping[str, str] = os.environ) -> dict[str,
     return {name: value for name, value in {**base, **changes}.items() if value is not None}
 
 
-def path_with(shims: Path | None) -> Changes:
+def path_with(folder: Path | None) -> Changes:
     plain = programs.without_shims(os.environ.get("PATH", os.defpath))
-    return {"PATH": f"{shims}:{plain}" if shims else plain}
+    return {"PATH": f"{folder}:{plain}", "BASH_ENV": str(folder / shims.BASH_ENV)} if folder else {"PATH": plain}
 
 
 def for_scheduler() -> dict[str, str]:

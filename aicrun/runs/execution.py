@@ -19,7 +19,7 @@ from aicrun.records.identity import Process
 from aicrun.records.record import Progress, Record, Run
 from aicrun.records.store import Store
 from aicrun.records.verdict import Finding, Verdict
-from aicrun.runs import aftermath, environment, holdings, supervisor, teardown, warden, watch
+from aicrun.runs import aftermath, environment, holdings, processes, supervisor, teardown, warden, watch
 from aicrun.runs.output import Output
 from aicrun.schedulers.base import Allocation
 from aicrun.settings import Settings
@@ -40,7 +40,9 @@ class Task(NamedTuple):
 class Execution:
     def __init__(self, task: Task, settings: Settings, parent: Record | None = None) -> None:
         self.task, self.settings = task, settings.anchored()
-        self.watch = watch.Watch(watch.death_of(ci.step_processes(), "the CI step has ended"))
+        step = [] if task.payload_of else ci.step_processes()
+        self.watch = watch.Watch(watch.death_of(step, "the CI step has ended"))
+        self.strangers = processes.children()  # as the shell's `> >(tee log)`: ours by birth, but not the command's
         self.above = contexts.inherited() if not task.payload_of else None
         self.record = self._create_record(parent or Record.inherited())
         self.watch.checks.append(watch.sentinel(self.record))
@@ -86,9 +88,11 @@ class Execution:
             teardown.sweep(Store.of(record), settings)
         scheduler, machine, offer = holdings.resolve(settings, self.above and self.above[1], on_head=task.on_head)
         self._note(job=offer.job)
-        allocation = (
-            scheduler.reserve(offer, self._count(offer), self.watch.pause) if scheduler else offer.narrowed(task.gpus)
-        )
+        if scheduler is None:
+            allocation = offer.narrowed(task.gpus)
+        else:
+            count = self._count(offer)
+            allocation = holdings.borrow(offer, count, record) or scheduler.reserve(offer, count, self.watch.pause)
         context = self._take_charge(allocation, machine)
         if verdict := self._check_gpus(context):
             return verdict
@@ -113,7 +117,7 @@ class Execution:
         os.chdir("/")
         status = self.command.wait()
         if status == 0:
-            aftermath.await_submitters(record, self.watch.pause)
+            aftermath.await_submitters(record, self._spared(), self.watch.pause)
         return Verdict.of_command(status)
 
     def _count(self, offer: Allocation) -> int | None:
@@ -131,9 +135,7 @@ class Execution:
     def _take_charge(self, allocation: Allocation, machine: Machine) -> Context:
         """Put on file what we own, with a warden to answer for it, before anything is started."""
         self.vendor = machine.vendor
-        log = self.output.files[0] if self.output.files else None
-        where = {"output": os.readlink(log.alias), "output_start": log.start} if log else {}
-        self._note(node=allocation.node, gpus=tuple(gpu.device for gpu in allocation.gpus), **where)
+        self._note(node=allocation.node, gpus=tuple(gpu.device for gpu in allocation.gpus), **self.output.places())
         until = self.above[0].run.creator if self.above else warden.anchor(allocation.job)
         self.warden = warden.Warden(self.record, self.settings, allocation.job, until)
         context = holdings.context_for(allocation, self.settings, self.record, self.above and self.above[1], until)
@@ -176,8 +178,7 @@ class Execution:
 
         if not record.nested:
             aftermath.settle_jobs(ending, verdict)
-        spared = [*filter(None, [self.warden.process if self.warden else None]), *self.output.relays]
-        ending.stop(first or signal.SIGTERM, spared)
+        ending.stop(first or signal.SIGTERM, self._spared())
         self.output.flush()
         if self.command.started and verdict.source != "command":
             verdict = aftermath.with_status(verdict, self.command.reap(), signalled=bool(first))
@@ -188,7 +189,7 @@ class Execution:
             aftermath.remember(verdict, record, self.context)
         ending.remove()
         with ending.step():
-            self._note(output_end=self.output.files[0].size if self.output.files else 0)
+            self._note(output_end=self.output.files[0].size if self.progress.output else 0)
             record.write("verdict", verdict)
         if not self.task.payload_of:  # the run's session tries again, and then warns
             ending.warn()
@@ -196,6 +197,10 @@ class Execution:
         if self.warden:
             self.warden.dismiss(guard_too=ending.settled and not ending.left)
         return verdict
+
+    def _spared(self) -> list[Process]:
+        """Our children that are not the command's."""
+        return [*filter(None, [self.warden.process if self.warden else None]), *self.output.relays, *self.strangers]
 
     def _note(self, **facts: object) -> None:
         self.progress = self.progress._replace(**facts)  # type: ignore[arg-type]

@@ -66,20 +66,25 @@ class Follower:
             self.verdict = self.judged()
 
     def judged(self) -> Verdict:
-        statuses = [status for status in self.statuses.values() if status.runs_script]
+        user = self.submission.job.user
+        purged = {job_id: JobStatus(job_id, user, "UNKNOWN", False) for job_id, _ in self.payloads}
+        statuses = [status for status in (purged | self.statuses).values() if status.runs_script]
         if self.submission.via in ("srun", "salloc"):
             return judge.fold([judge.of_allocation(status) for status in statuses])
         verdicts = []
         for status in statuses:
             log = next((payload.progress().output for payload in self._payloads_of(status)), "")
             verdicts.append(judge.judge(status, self._own_verdict(status))._replace(log=log))
+        # Slurm keeps no record of an array task that is cancelled while it waits.
+        if (missing := self.submission.tasks - len(verdicts)) > 0 and not any(v.code for v in verdicts):
+            return Verdict.cancelled(f"{missing} of the array's tasks never ran")._replace(job=self.job_id)
         verdict = judge.fold(verdicts)
         if len(verdicts) > 1 and (failed := sum(bool(v.code) for v in verdicts)):
             return verdict._replace(reason=f"{verdict.reason} ({failed} of {len(verdicts)} tasks failed)")
         return verdict
 
     def refresh(self) -> None:
-        """After a cancel, for the final report."""
+        """Out of turn, for a decision or a report that must not rest on an old answer."""
         with contextlib.suppress(Unreachable):
             self.statuses |= {status.id: status for status in self.scheduler.status(self.submission.job)}
 

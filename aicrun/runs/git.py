@@ -92,7 +92,10 @@ class Git:
         # A ref under kept/ says that a commit is whole, and tells the server what we have.
         if re.fullmatch("[0-9a-f]{40}", ref) and (commit := self._commit(mirror, f"refs/kept/{ref}")):
             return commit
-        ours, fetch = f"refs/runs/{self.token}", ("fetch", "--quiet", "--no-tags", "--no-write-fetch-head", "--", url)
+        ours, fetch = (
+            f"refs/runs/{self.token}",
+            ("fetch", "--quiet", "--no-tags", "--no-write-fetch-head", "--update-shallow", "--", url),
+        )
         try:
             try:
                 self._run(mirror, *fetch, f"+{ref}:{ours}/wanted")
@@ -150,6 +153,8 @@ class Git:
 
 def _link_packs(mirror: Path, repository: Path) -> None:
     """Hard links cost nothing and, unlike alternates, still work when the tree is mounted in a container."""
+    with contextlib.suppress(FileNotFoundError):
+        shutil.copyfile(mirror / "shallow", repository / "shallow")
     for index in (mirror / "objects/pack").glob("pack-*.idx"):  # git writes a pack's index last
         for source in (index.with_suffix(".pack"), index):
             try:

@@ -1,6 +1,8 @@
 """The far end of the shims: a script's docker, sbatch, srun or salloc call, fenced and put on record."""
 
+import contextlib
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -10,17 +12,19 @@ from aicrun import options, programs
 from aicrun.containers import context as contexts
 from aicrun.containers import shims
 from aicrun.containers.context import Context
-from aicrun.errors import Refusal
+from aicrun.errors import Refusal, Unreachable
+from aicrun.gpus import masks
 from aicrun.gpus.inventory import inventory
 from aicrun.options import Option
 from aicrun.probe import Probe
 from aicrun.records import files
-from aicrun.records.identity import Job, Process
-from aicrun.records.record import Record, Submission
+from aicrun.records.identity import Job, Process, ancestors, environment_of
+from aicrun.records.record import RECORD_VARIABLE, TOKEN_VARIABLE, Record, Submission
 from aicrun.runs import environment, payload, placement
 from aicrun.schedulers import batch, clients, detect
 from aicrun.schedulers.base import tag
 
+_WHEREABOUTS = (RECORD_VARIABLE, TOKEN_VARIABLE, "SLURM_JOB_ID", "SLURM_STEP_ID", "SPUR_JOB_ID", "SPUR_STEP_ID")
 _ONLY_ASKS = ("help", "usage", "version", "test-only")
 # With these the task is not a program on the node's own file system. Slurm's cgroup confines it.
 _UNWRAPPABLE = ("multi-prog", "bcast", "container", "container-image", "container-name")
@@ -28,6 +32,12 @@ _UNWRAPPABLE = ("multi-prog", "bcast", "container", "container-image", "containe
 
 def serve(real: str, *arguments: str) -> int:
     name = os.path.basename(real)
+    if RECORD_VARIABLE not in os.environ:  # tox and its like keep PATH, and drop the rest
+        above = (environment_of(process.pid) for process in ancestors())
+        found = next((env for env in above if RECORD_VARIABLE in env), {})
+        os.environ.update(
+            {key: value for key, value in found.items() if key.startswith(_WHEREABOUTS)} | dict(os.environ)
+        )
     if name in shims.CONTAINER_PROGRAMS:
         _container([real, *arguments])
     record = Record.inherited()
@@ -39,8 +49,6 @@ def serve(real: str, *arguments: str) -> int:
 
 
 def _become(argv: list[str], env: dict[str, str]) -> NoReturn:
-    import signal
-
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and that would be inherited
     os.execvpe(argv[0], argv, env)
 
@@ -62,6 +70,7 @@ class _SchedulerCall:
     def __init__(self, real: str, arguments: list[str], record: Record, context: Context) -> None:
         self.real, self.arguments, self.record, self.root = real, arguments, record, record.root
         self.settings = context.settings._replace(timeout=0)
+        self.allocation = context.allocation
         self.scheduler = detect.named(context.allocation.scheduler, self.settings)
         self.token, self.env = files.new_token(), environment.for_scheduler()
 
@@ -79,11 +88,14 @@ class _SchedulerCall:
             )
         text = os.fsdecode(source)
         if self.scheduler.name == "slurm" and (not text.startswith("#!") or "\r\n" in text or "\0" in text):
-            return subprocess.run(
-                [self.real, *self.arguments], input=source, env=self.env
-            ).returncode  # for its own words
+            rejection = subprocess.run([self.real, *self.arguments], input=source, env=self.env)  # in its own words
+            return rejection.returncode
         header, directives = batch.header(text if wrapped is None else "")
         given = directives + given
+        if self.root.run.kind == "exec" and "AICRUN_WORKTREE" in os.environ and not options.has(given, "wait"):
+            raise Refusal(
+                "this job would outlive the worktree of its exec.", "Use `aicrun run --repo`, or sbatch --wait."
+            )
 
         copy = payload.script_path(self.root, f"{self.token}.original")  # sbatch also takes the text as it is now
         copy.write_bytes(source)
@@ -96,7 +108,7 @@ class _SchedulerCall:
         first += placement.exclusion(self.scheduler, given, script, first, self.env)[0]
         argv = [self.real, *first, *(word for group in later for word in (":", *group)), script, *rest[1:]]
 
-        submission = self._write_ahead("sbatch", array=options.last(given, "array") is not None)
+        submission = self._write_ahead("sbatch", batch.array_size(given))
         with subprocess.Popen(argv, stdout=subprocess.PIPE, env=self.env) as process:
             for line in process.stdout or ():
                 if job := clients.submitted_job(submission.job, line.decode(errors="replace")):
@@ -116,7 +128,9 @@ class _SchedulerCall:
         argv = [self.real, *([] if in_job else self._new_job("srun", given))]
         for at, (found, command) in enumerate(scanned):
             if command and not any(option.name in _UNWRAPPABLE for option in found):
-                command = programs.myself("_task", str(self.record.path), *command)
+                if not programs.find(command[0]) and os.path.isfile(command[0]):  # srun also looks here
+                    command[0] = os.path.abspath(command[0])
+                command = programs.myself("_task", str(self.record.path), *self._own_mask(), *command)
             kept = found if in_job or at else [o for o in found if not self._is_replaced(o, argv)]
             argv += [*[":"] * bool(at), *options.words(kept), *command]
         _become(argv, self.env)
@@ -129,12 +143,25 @@ class _SchedulerCall:
         kept = options.words(option for option in given if not self._is_replaced(option, ours))
         _become([self.real, *ours, *kept, *rest], {**self.env, "PATH": os.environ["PATH"]})  # its sruns need the shims
 
-    def scancel(self) -> NoReturn:
+    def scancel(self) -> int:
         """A job that the script itself cancels, such as a server, has not failed."""
-        for submission in self.root.submissions():
-            if submission.job.id and submission.job.id in self.arguments:
-                self.root.mark(f"excused-{submission.job.token}")
-        self._unchanged()
+        jobs = [s.job for s in self.root.submissions() if s.via == "sbatch" and not s.rejected]
+        going_on = [job for job in jobs if not self.root.marked(f"excused-{job.token}") and self._goes_on(job)]
+        code = subprocess.run([self.real, *self.arguments], env=self.env).returncode
+        for job in (job for job in going_on if not self._goes_on(job)):
+            self.root.mark(f"excused-{job.token}")
+        return code
+
+    def _goes_on(self, job: Job) -> bool:
+        with contextlib.suppress(Unreachable):
+            return any(not (status.final or status.state == "COMPLETING") for status in self.scheduler.status(job))
+        return True
+
+    def _own_mask(self) -> list[str]:
+        """`HIP_VISIBLE_DEVICES=1 srun ...` counts within the task's GPUs, so it can never reach others."""
+        mask = os.environ.get(masks.HIP)
+        changed = self.allocation.gpus and mask not in (None, masks.numbers(range(len(self.allocation.gpus))))
+        return ["env", f"{masks.HIP}={mask}"] if changed else []
 
     def _components(self, grammar: options.Grammar) -> tuple[list[list[Option]], list[str]]:
         """A colon separates the parts of a heterogeneous job."""
@@ -160,10 +187,10 @@ class _SchedulerCall:
     def _is_replaced(option: Option, ours: list[str]) -> bool:
         return bool(option.name) and any(word.startswith(f"--{option.name}=") for word in ours)
 
-    def _write_ahead(self, via: str, *, array: bool = False) -> Submission:
+    def _write_ahead(self, via: str, tasks: int = 0) -> Submission:
         scheduler = self.scheduler
-        job = Job(scheduler.name, scheduler.cluster, "", scheduler.probe.user, self.token, array=array)
-        self.root.note_submission(submission := Submission(job, via, Process.current()))
+        job = Job(scheduler.name, scheduler.cluster, "", scheduler.probe.user, self.token, array=bool(tasks))
+        self.root.note_submission(submission := Submission(job, via, Process.current(), tasks=tasks))
         if cancelled := self.root.cancellation():
             self.root.note_submission(submission._replace(rejected=True))
             raise Refusal(f"nothing was submitted, since this run is over ({cancelled.reason}).")

@@ -68,8 +68,8 @@ def _decide(status: JobStatus, own: Verdict | None) -> Verdict:
     return Verdict(
         REFUSED,
         "aicrun",
-        "the job ended, but its command left no status. The node must see the state directory, and the "
-        "Python that runs aicrun, at the same paths: `aicrun doctor` checks that",
+        "the job ended, but its command left no status.\nIf you gave --output or --error, its folder must exist.\n"
+        "The node must also see the state directory and aicrun's Python: `aicrun doctor` checks that",
     )
 
 

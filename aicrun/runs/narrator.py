@@ -61,18 +61,23 @@ class Narrator:
             facts = {"job": job_id, "node": progress.node, "gpus": ",".join(progress.gpus)}
             self._tell(payload.path.name, f"job {job_id} runs{again} on {progress.node} with {gpus}", **facts)
         self._copy(payload.path / "events", "events", 0, whole_lines=True)
-        if via == "submit" and progress.output and not _same_file(progress.output, self.record.path / "log"):
-            whole_lines = follower.submission.job.array and not (closed or final)
-            self._copy(Path(progress.output), "log", progress.output_start, whole_lines=whole_lines)
+        # A later attempt may begin the same file anew. The tasks of an array may share one.
+        attempt = "" if follower.submission.job.array else follower.submission.job.token + payload.path.suffix
+        whole_lines = follower.submission.job.array and not (closed or final)
+        sources = (progress.output, "log", progress.output_start), (progress.errors, "err", progress.errors_start)
+        for path, target, start in sources if via == "submit" else ():
+            if path and not _same_file(path, self.record.path / "log"):
+                self._copy(Path(path), target, start, whole_lines=whole_lines, attempt=attempt)
         if closed:
             self._complete.add(payload.path)
 
-    def _copy(self, source: Path, target: str, start: int, *, whole_lines: bool) -> None:
-        tail = Tail(source, self._offsets.get(str(source), start))
+    def _copy(self, source: Path, target: str, start: int, *, whole_lines: bool, attempt: str = "") -> None:
+        key = f"{attempt} {source}"
+        tail = Tail(source, self._offsets.get(key, start))
         for chunk in tail.read(whole_lines=whole_lines):
             with open(self.record.path / target, "ab") as file:
                 file.write(chunk)
-            self._offsets[str(source)] = tail.offset
+            self._offsets[key] = tail.offset
 
     def _tell(self, topic: str, text: str, **facts: str) -> None:
         if topic not in self._told:

@@ -33,6 +33,14 @@ class Output:
                 if stat.S_ISREG(status.st_mode) and not (self.files and os.path.sameopenfile(1, 2)):
                     self.files.append(LogFile(descriptor, status.st_size))
 
+    def places(self) -> dict[str, object]:
+        """Where the files are, and where the command's part of them starts."""
+        found: dict[str, object] = {}
+        for file in self.files:
+            name = "output" if file.descriptor == 1 else "errors"
+            found |= {name: os.readlink(file.alias), f"{name}_start": file.start}
+        return found
+
     def relay(self) -> list[int | None]:
         """Pipes for the command to write to. Given the file itself, `echo >/dev/stderr` would truncate the log."""
         pipes: dict[int, int] = {}

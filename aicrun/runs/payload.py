@@ -22,11 +22,12 @@ class Payload(NamedTuple):
     on_head: bool = False
     errors_to: str = ""  # keeps stderr apart from stdout
     local: bool = False
+    clients: str = ""  # the folder of the scheduler's commands, which --export=NONE takes off PATH
 
 
 def write(root: Record, token: str, payload: Payload, header: Sequence[str] = ()) -> str:
     """The scheduler reads the user's own #SBATCH lines from it."""
-    root.write(f"payloads/{token}", payload)
+    root.write(f"payloads/{token}", payload._replace(clients=os.path.dirname(programs.find("scontrol") or "")))
     script = script_path(root, token)
     start = shlex.join(programs.myself("_job", str(root.path), token))
     script.write_bytes(os.fsencode("\n".join(["#!/bin/sh", *header, f'exec {start} "$@"\n'])))
@@ -53,6 +54,9 @@ def serve(root_path: str, token: str, *arguments: str) -> Verdict:
         raise BadRecord(
             f"{root.path} cannot be seen from {os.uname().nodename}.", "The state directory must be shared."
         )
+    path = os.environ.get("PATH", os.defpath)
+    if payload.clients and payload.clients not in path.split(":"):
+        os.environ["PATH"] = f"{payload.clients}:{path}"
     if payload.errors_to:
         os.dup2(os.open(payload.errors_to, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600), 2)
     job_id = local.job_id_for(token) if payload.local else detect.whereabouts(payload.settings).job

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from aicrun import messages, options
 from aicrun.health.history import History
 from aicrun.options import Option
+from aicrun.schedulers import batch
 from aicrun.schedulers.base import Scheduler
 
 
@@ -27,7 +28,8 @@ def exclusion(
         return [f"--exclude={','.join(filter(None, (own, *nodes)))}"] if nodes else []
 
     def fits(nodes: list[str]) -> bool:
-        return scheduler.can_exclude(nodes, script, [*argv, *option(nodes)], env)
+        spoken = batch.spelled([o for o in batch.SBATCH.scan(argv)[0] if o.name not in ("quiet", "wait")])
+        return scheduler.can_exclude(nodes, script, [*spoken, *option(nodes)], env)
 
     chosen = list(dict.fromkeys([*also, *incidents]))
     if chosen and not fits(chosen):

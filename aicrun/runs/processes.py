@@ -18,7 +18,7 @@ _KILL_PATIENCE = 5
 
 def members(record: Record, spared: Collection[Process] = ()) -> set[Process]:
     ours = record.run.kind == "exec" and record.run.creator == Process.current()
-    if ours and _children() <= {process.pid for process in spared}:
+    if ours and children() <= set(spared):
         return set()  # the usual end of an exec, which need not pay for psutil
     import psutil
 
@@ -75,12 +75,15 @@ def _group(process: Process) -> int | None:
     return None
 
 
-def _children() -> set[int]:
+def children() -> set[Process]:
     try:
         with open(f"/proc/self/task/{os.getpid()}/children") as file:
-            return {pid for pid in map(int, file.read().split()) if Process.of(pid)}
-    except OSError:
-        return {0}  # this kernel does not say: assume there are some
+            pids = list(map(int, file.read().split()))
+    except OSError:  # not every kernel is built with that file
+        import psutil
+
+        pids = [child.pid for child in psutil.Process().children()]
+    return set(filter(None, map(Process.of, pids)))
 
 
 def _podman_pause() -> int | None:

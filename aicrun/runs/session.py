@@ -61,7 +61,6 @@ class Session:
             if not self.may_start:
                 return Verdict.infrastructure("aicrun", "the run's session died before it had submitted anything")
             self._start()
-            teardown.sweep(Store.of(self.record), self.settings)
         resubmitted, retried, failed_on = 0, 0, list[str]()
         while True:
             verdict = self._follow()
@@ -83,10 +82,14 @@ class Session:
         submitter = Submitter(self.record, self.plan, self.watch)
         if self.plan.repo:
             os.chdir(self.plan.cwd)
-            tree = worktree.make(self.record, self.plan.repo, self.plan.ref, self.settings, self.watch.pause)
+            self._enter(worktree.make(self.record, self.plan.repo, self.plan.ref, self.settings, self.watch.pause))
+        submitter.submit(**avoiding)
+
+    @staticmethod
+    def _enter(tree: worktree.Worktree | None) -> None:
+        if tree:
             os.chdir(tree.checkout)
             os.environ["AICRUN_WORKTREE"] = os.environ["PWD"] = str(tree.checkout)
-        submitter.submit(**avoiding)
 
     def _again(self, verdict: Verdict, why: str, **avoiding: list[str]) -> None:
         earlier = self._current()
@@ -94,6 +97,7 @@ class Session:
         for follower in (f for f in earlier if not f.finished):
             follower.scheduler.cancel(follower.submission.job, teardown.JOB_PATIENCE)
         if verdict.command_code is None and verdict.source == "health":  # the worktree is untouched
+            self._enter(worktree.of(self.record))
             Submitter(self.record, self.plan, self.watch).submit(**avoiding)
         else:
             self._start(**avoiding)
@@ -144,7 +148,9 @@ class Session:
         """Not a job whose end the script has seen for itself, or has brought about."""
         token = follower.submission.job.token
         waited_for = follower.submission.via == "sbatch" or self.record.marked(f"awaited-{token}")
-        return waited_for and not self.record.marked(f"excused-{token}")
+        # A branch that was not taken, as `-d afternotok`. If a failure is the reason, that one counts.
+        untaken = any(status.reason == "DependencyNeverSatisfied" for status in follower.statuses.values())
+        return waited_for and not untaken and not self.record.marked(f"excused-{token}")
 
     def _blame(self, verdict: Verdict, jobs: list[Follower]) -> Verdict:
         """A failed command may only have passed on the failure of a job or task."""
@@ -182,25 +188,25 @@ class Session:
     def _queue_limit(self) -> Verdict | None:
         limit = self.settings.queue_timeout
         for follower in self.followers.values() if limit else ():
-            if (
-                not follower.verdict
-                and (reason := follower.waiting_for())
-                and time.monotonic() - follower.began > limit
-            ):
-                return Verdict.timed_out(
-                    f"the job waited {text.duration(limit)}, its --queue-timeout (reason: {reason})"
-                )
+            if not follower.verdict and follower.waiting_for() and time.monotonic() - follower.began > limit:
+                follower.refresh()
+                if reason := follower.waiting_for():
+                    waited = f"the job waited {text.duration(limit)}, its --queue-timeout"
+                    return Verdict.timed_out(f"{waited} (reason: {reason})")
         return None
 
     def _conclude(self, verdict: Verdict) -> None:
         record, ending = self.record, teardown.Teardown(self.record, self.settings)
         with ending.step():
             record.write("verdict", verdict)
+        with ending.step():
+            self._current()  # a session that adopts a judged run has followed nothing yet
         followers = list(self.followers.values())
         finished = {follower.submission.job.token for follower in followers if follower.finished}
         why = verdict if verdict.code else Verdict.cancelled("the run is over")
         ending.cancel_jobs(why, [follower.submission for follower in followers], finished)
         ending.stop()
+        teardown.sweep(Store.of(record), self.settings)  # the command may itself have been `aicrun submit`
         with ending.step():
             for follower in followers:
                 follower.look_at_payloads(record.execs())

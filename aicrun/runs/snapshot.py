@@ -18,6 +18,9 @@ _FREE_TEXT = re.compile(
     r"(?m)^ +(?:Command|Comment|AdminComment|WorkDir|Std\w+|SubmitLine|Extra|MailUser)=.*(?:\n(?!   |JobId=).*)*"
     r"|(?<= JobName=).*(?:\n(?!   ).*)*"
 )
+_POD_FACTS = re.compile(
+    r"""(?m)#.*|:?/dev/(?:dri/renderD|nvidia)[0-9]+|\w+_VISIBLE_DEVICES[\w=:,'" -]*?(?= -|[^\w=:,'" -]|$)"""
+)
 
 
 class Snapshot(NamedTuple):
@@ -55,9 +58,6 @@ def _without_secrets(question: str, value: Any) -> Any:
     if question.endswith("/slurm.conf") and question.startswith("read "):
         return "".join(re.findall(r"(?im)^\s*ClusterName.*\n", value + "\n"))
     if question.startswith("read ") and "/gha-" in question:
-        kept = re.findall(
-            r"(?m)#.*|\w+_VISIBLE_DEVICES[\w=:,'\" -]*?(?= -\w| --|[^\w=:,'\" -]|$)|:?/dev/(?:dri/renderD|nvidia)[0-9]+",
-            value,
-        )
+        kept = _POD_FACTS.findall(value)
         return "\n".join(line for line in kept if line[0] not in "#:")
     return value

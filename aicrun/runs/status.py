@@ -69,7 +69,7 @@ def _status(record: Record, now: float) -> RunStatus:
         state = verdict.word
     elif record.kept() is False:
         state = "orphaned"
-    elif verdict and run.kind == "exec" and not verdict.code:
+    elif record.marked("holding"):
         state = "holding"
     else:
         state = "running" if any(p.started for p in progress) else "waiting"

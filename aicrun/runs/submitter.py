@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 from collections.abc import Collection
 from pathlib import Path
 
@@ -84,8 +85,8 @@ class Submitter:
     ) -> None:
         command, header, directives = self._read_script()
         own = [option for option in self.given if option.name not in _OURS]
-        array = options.last(directives + own, "array") is not None
-        own += self._our_options(directives + own, array)
+        tasks = batch.array_size(directives + own)
+        own += self._our_options(directives + own, bool(tasks))
         given = directives + own
         argv = [*batch.spelled(own), *self.scheduler.submit_defaults(given)]
         argv.append(batch.comment_option(given, tag(token), self.plan.names.url))
@@ -102,7 +103,7 @@ class Submitter:
         excluding, excluded = placement.exclusion(self.scheduler, given, script, argv, env, [*must_avoid, *would_avoid])
         if not set(must_avoid) <= set(excluded):
             raise NowhereElse
-        self._send(self.scheduler, token, script, argv + excluding, env, array=array)
+        self._send(self.scheduler, token, script, argv + excluding, env, tasks)
 
     def _our_options(self, given: list[Option], array: bool) -> list[Option]:
         ours = {} if options.last(given, "job-name") else {"job-name": f"aicrun-{self.record.key}"[:200]}
@@ -127,6 +128,8 @@ class Submitter:
         if not head or ("/" not in first and not directives and os.access(first, os.X_OK) and programs.find(first)):
             return self.plan.command, [], []
         path = str(Path(first).absolute())
+        if directives and not self.plan.repo:  # like sbatch, run the text as it is now
+            path = str(shutil.copy(path, payload.script_path(self.record, f"{files.new_token()}.original")))
         return (
             (*([] if os.access(path, os.X_OK) else payload.interpreter(source)), path, *arguments),
             header,
@@ -140,10 +143,10 @@ class Submitter:
         script: str,
         argv: list[str],
         env: dict[str, str],
-        array: bool = False,
+        tasks: int = 0,
     ) -> None:
-        job = Job(scheduler.name, scheduler.cluster, "", scheduler.probe.user, token, array=array)
-        submission = Submission(job, self.plan.kind, Process.current())
+        job = Job(scheduler.name, scheduler.cluster, "", scheduler.probe.user, token, array=bool(tasks))
+        submission = Submission(job, self.plan.kind, Process.current(), tasks=tasks)
         self.record.note_submission(submission)
         try:
             self.watch.check()

@@ -135,8 +135,8 @@ def is_abandoned(record: Record, settings: Settings) -> bool:
 
 
 def sweep(store: Store, settings: Settings) -> None:
-    """Finish what earlier runs on this host left. A session that died is not touched: a reconnect may adopt it."""
+    """Finish what earlier runs on this host left. A run that is still undecided is left for a reconnect to adopt."""
     for record in store.unfinished(this_host(), quiet=True):
         with contextlib.suppress(AicrunError, OSError):
-            if record.kept() is False and (record.run.kind == "exec" or record.closing()):
+            if record.kept() is False and (record.run.kind == "exec" or record.cancellation()):
                 Teardown(record, settings._replace(grace=0)).run(Verdict.cancelled("its exec was killed", 9))

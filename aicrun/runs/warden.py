@@ -61,6 +61,8 @@ class Warden:
                 os.waitpid(self.process.pid, 0)
 
     def hold(self) -> bool:
+        with contextlib.suppress(OSError):
+            self.record.mark("holding")
         return self._order(_HOLD)
 
     def _order(self, order: bytes) -> bool:
@@ -102,6 +104,8 @@ class Warden:
 
     def _holds_anything(self) -> bool:
         try:
+            if any(borrower.alive() for borrower in self.record.read_all("borrowers", Process)):
+                return True
             if uses := self.record.read_all("engines", EngineUse):
                 return any(use.engine.ids(f"{labels.EXEC}={self.record.run.token}") for use in uses)
             return bool(processes.members(self.record))

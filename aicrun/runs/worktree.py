@@ -19,6 +19,7 @@ from aicrun.settings import Settings
 class Worktree(NamedTuple):
     path: str  # the marked directory; the checkout is inside
     commit: str = ""
+    earlier: tuple[str, ...] = ()  # of attempts before a retry, if they could not be removed then
 
     @property
     def checkout(self) -> Path:
@@ -36,7 +37,7 @@ def make(record: Record, repo: str, ref: str, settings: Settings, pause: Pause) 
     if earlier := of(record):  # of an attempt that did not get far, or is being retried
         ref = earlier.commit or ref
         if remove(record, ()):
-            tree = Worktree(f"{tree.path}-{os.urandom(2).hex()}")
+            tree = Worktree(f"{tree.path}-{os.urandom(2).hex()}", earlier=(*earlier.earlier, earlier.path))
     record.write("worktree", tree)
     trees.make(Path(tree.path), _owner(record))
     commit = git.Git(settings.path("state_dir") / "mirrors", repo, record.run.token, pause).check_out(
@@ -51,13 +52,15 @@ def remove(record: Record, engines: Iterable[Engine]) -> list[str]:
     tree = of(record)
     if tree is None:
         return []
-    path, host = Path(tree.path), record.run.creator.host
-    if host != this_host() and not path.parent.is_dir():
-        return [f"the worktree {path} is on {host}"]
-    trouble = trees.remove(path, _owner(record))
-    if trouble and reclaim(record, engines):
+    host, left = record.run.creator.host, []
+    if host != this_host() and not Path(tree.path).parent.is_dir():
+        return [f"the worktree {tree.path} is on {host}"]
+    for path in map(Path, (*tree.earlier, tree.path)):
         trouble = trees.remove(path, _owner(record))
-    return [f"the worktree {path} could not be removed ({trouble})"] if trouble else []
+        if trouble and reclaim(record, engines):
+            trouble = trees.remove(path, _owner(record))
+        left += [f"the worktree {path} could not be removed ({trouble})"] if trouble else []
+    return left
 
 
 def reclaim(record: Record, engines: Iterable[Engine]) -> bool:

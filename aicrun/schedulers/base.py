@@ -31,7 +31,7 @@ class Allocation(NamedTuple):
     job: Job | None = None
     step: str = ""
     ids: dict[str, str] | None = None  # device -> the scheduler's number for it
-    batch: bool = False  # no person is sitting in this job
+    batch: bool = False  # this is the job's batch script: no step, and nobody's login
     shared: bool = False  # other jobs may use the same GPUs
     node_count: int = 1
 
@@ -67,6 +67,7 @@ class JobStatus(NamedTuple):
     preempted: bool = False
     batch: bool = True
     runs_script: bool = True  # the later parts of a heterogeneous job do not
+    task: str = ""  # ARRAY_INDEX for the task that has the array's own id, which by itself means all of them
     layout: tuple[tuple[str, ...], ...] = ()  # (host list, GRES) pairs
 
     def is_of(self, job: Job) -> bool:
@@ -161,7 +162,7 @@ class Scheduler:
             if not live or (sent and time.monotonic() > deadline):
                 return statuses
             # scancel can exit 0 and do nothing, so ask again while the job is not on its way out.
-            unmoved = [status.id for status in live if status.state != "COMPLETING"]
+            unmoved = [status.task or status.id for status in live if status.state != "COMPLETING"]
             if unmoved and (not sent or time.monotonic() - sent > 1):
                 self.send_cancel(unmoved, job.cluster)
                 sent = time.monotonic()

@@ -82,6 +82,17 @@ def spelled(given: list[Option]) -> list[str]:
     return [f"--{o.name}" + ("" if o.value is None else f"={o.value}") for o in given if o.name]
 
 
+def array_size(given: list[Option]) -> int:
+    """How many tasks `--array 0-9:2,15%4` asks for; 0 for no array, and 1 for one that sbatch will reject."""
+    spec = options.last(given, "array")
+    if spec is None:
+        return 0
+    found = re.findall(r"([0-9]{1,7})(?:-([0-9]{1,7})(?::([1-9][0-9]{0,6}))?)?", spec.partition("%")[0])
+    return (
+        len({task for low, high, step in found for task in range(int(low), int(high or low) + 1, int(step or 1))}) or 1
+    )
+
+
 def comment_option(given: list[Option], *tags: str) -> str:
     """The user's comment, then ours."""
     return "--comment=" + " ".join([*(options.last(given, "comment") or "").split(), *filter(None, tags)])

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 
-from aicrun import messages
+from aicrun import messages, text
 from aicrun.errors import AicrunError, Unreachable, UsageError
 from aicrun.programs import Reply
 from aicrun.records.identity import Job
@@ -89,6 +89,7 @@ def parse_jobs(listing: str, final_states: set[str]) -> list[JobStatus]:
             continue
         reason = re.search(r"(?m) Reason=(.*?)(?: \w+=.*)?$", body)
         code = re.fullmatch(r"(-?[0-9]{1,10}):([0-9]{1,10})", fields.get("ExitCode", ""))
+        is_base, index = fields.get("ArrayJobId") == fields["JobId"], fields.get("ArrayTaskId", "")
         jobs.append(
             JobStatus(
                 id=fields["JobId"],
@@ -105,6 +106,7 @@ def parse_jobs(listing: str, final_states: set[str]) -> list[JobStatus]:
                 preempted=fields.get("PreemptTime", "None") != "None",
                 batch=fields.get("BatchFlag") != "0",
                 runs_script=fields.get("HetJobOffset", "0") == "0",
+                task=f"{fields['JobId']}_{index}" if is_base and text.is_number(index) else "",
                 layout=parse_layout(body),
             )
         )

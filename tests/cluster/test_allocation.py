@@ -80,7 +80,7 @@ def test_each_node_of_a_job_resolves_for_itself_through_the_srun_shim(cluster, c
 def test_shims_that_travel_with_path_do_not_carry_the_first_nodes_gpus(cluster):
     cluster.neighbour()
     run = f"docker run --rm {GPU_FLAGS} rig/rocm hsa-agents"
-    output = cluster.in_job(f"aicrun exec -- /usr/bin/srun -N1 -n1 -w node2 sh -c '{run}'", "-N2 --gres=gpu:2")
+    output = cluster.in_job(f"aicrun exec -- $(command -v srun) -N1 -n1 -w node2 sh -c '{run}'", "-N2 --gres=gpu:2")
     assert seen(output) == cluster.gpus(0, 2)
 
 

@@ -120,3 +120,15 @@ def test_a_file_held_open_on_the_share_is_one_warning_and_is_retried_later(clust
     outsider.wait()
     until(lambda: cluster.run("aicrun cleanup --orphans").returncode == 0)
     assert not cluster.path(tree).parent.exists()
+
+
+def test_an_orphan_that_had_passed_keeps_its_verdict_and_results(cluster):
+    repo, _ = cluster.repository({"file": ""})
+    work = f"sh -c 'until [ -e {cluster.cwd}/go ]; do sleep 0.05; done; touch result; ln -s loop loop'"
+    key = cluster.sh(f"aicrun submit --detach --repo {repo} --collect loop --collect result -- {work}").strip()
+    cluster.kill("KILL", *cluster.processes("_session"))
+    cluster.write("go", "")
+    until(lambda: not cluster.jobs())
+    cluster.sh(f"aicrun cleanup --orphans; aicrun logs --exit-status --collect-to here {key}")
+    assert cluster.path("here/result").exists()
+    cluster.assert_nothing_left()

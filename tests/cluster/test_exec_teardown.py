@@ -135,3 +135,21 @@ def test_docker_run_it_gets_the_terminal(cluster):
     )
     output = cluster.in_job("script -qec ./inner /dev/null")
     assert "on a tty" in output and "exit 7" in output
+
+
+def test_an_interrupted_array_task_cancels_only_itself(cluster):
+    script = "[ $SLURM_JOB_ID != $SLURM_ARRAY_JOB_ID ] || aicrun exec -- sh -c 'echo started; sleep 300'; sleep 300"
+    base = start(cluster, script, "--array 0-1")
+    cluster.kill("TERM", exec_pid(cluster))
+    until(lambda: base.id not in cluster.jobs())
+    assert cluster.sh("squeue -h -o %T").split() == ["RUNNING"]
+
+
+def test_ending_a_step_leaves_its_job(cluster):
+    rank = "sh -c 'touch up$SLURM_PROCID; [ $SLURM_PROCID = 0 ] || exec sleep 300; until [ -e up1 ]; do sleep 0.05; done; exit 3'"
+    assert "went on" in cluster.in_job(f"srun -K -n2 aicrun exec -- {rank} || echo went on", "-n2")
+
+
+def test_a_job_is_not_left_to_run_in_a_worktree_that_is_about_to_go(cluster):
+    repo, _ = cluster.repository({"file": ""})
+    assert "would outlive the worktree" in cluster.in_job(f"aicrun exec --repo {repo} -- sbatch --wrap true || true")

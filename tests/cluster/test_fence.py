@@ -210,3 +210,32 @@ def test_apptainer(cluster):
         "--rocm -e --env ROCR_VISIBLE_DEVICES=7": 125,
     }
     check(cluster, f"apptainer -s exec {{}} {cluster.dir}/rocm /bin/hsa-agents", expected)
+
+
+def test_a_login_shell_a_scrubbed_environment_and_slurms_usual_mask_line_stay_fenced(cluster):
+    run = f"docker run --rm {GPU_FLAGS} -e CUDA_VISIBLE_DEVICES=$CUDA_VISIBLE_DEVICES rig/rocm hsa-agents"
+    check(cluster, "{}", {f"bash -lc '{run}'": BOTH, f"env -i PATH=$PATH {run}": BOTH})
+
+
+def test_a_container_made_without_aicrun_is_not_started_with_all_gpus(cluster):
+    cluster.sh(f"docker create --name old {GPU_FLAGS} rig/rocm hsa-agents; docker create --name plain rig/busybox true")
+    check(cluster, "docker start -a {}", {"old": 125, "plain": []})
+
+
+def test_prune_spares_a_neighbours_stopped_container_and_keeps_the_users_filter(cluster):
+    cluster.sh("docker create --name kept -l keep rig/busybox true")
+    cluster.in_job("aicrun exec -- docker container prune -f --filter 'label!=keep'")
+    assert cluster.containers() == ["kept"]
+    cluster.sbatch(
+        "aicrun exec -- sh -c 'docker run --name idle rig/busybox true; echo started; sleep 300'", "", "other"
+    ).await_output("started")
+    output = cluster.in_job(
+        "aicrun exec -- sh -c 'docker system prune -f --volumes; docker container prune -f --filter label!=keep' || true"
+    )
+    assert "will not prune container idle" in output
+    cluster.sh("docker inspect idle")
+
+
+def test_the_srun_shim_keeps_sruns_search_and_the_users_mask(cluster):
+    cluster.write("prog", "#!/bin/sh\necho mask $HIP_VISIBLE_DEVICES")
+    assert cluster.in_job("aicrun exec -- sh -c 'srun prog; HIP_VISIBLE_DEVICES=1 srun prog'") == "mask 0,1\nmask 1\n"

@@ -45,13 +45,13 @@ def test_arguments_arrive_unchanged(cluster, runner):
 
 
 def test_a_forwarded_value_is_in_no_argument_list_record_or_log(cluster, runner):
-    cluster.write("secret", "hunter2 with\nlines")
+    cluster.write("secret", "swordfish with\nlines")
     run = runner.spawn(
         "TOKEN=$(cat secret) exec aicrun submit --host head --env TOKEN -- sh -c 'echo \"$TOKEN\" | md5sum; sleep 300'"
     )
     run.await_output(cluster.sh("(cat secret; echo) | md5sum").split()[0])
-    assert "hunter2" not in cluster.sh("ps -eww -o args; scontrol show job", "root")
-    assert cluster.run(f"grep -rl hunter2 {cluster.state}").stdout == ""
+    assert "swordfish" not in cluster.sh("ps -eww -o args; scontrol show job", "root")
+    assert cluster.run(f"grep -rl swordfish {cluster.state}").stdout == ""
 
 
 def test_collect_brings_files_back_also_on_failure(cluster, runner):

@@ -103,3 +103,40 @@ def test_a_bare_exec_leaves_the_job_that_it_submitted_unless_told(cluster):
     assert len(cluster.jobs()) == 1
     cluster.sh(re.search(r"`(aicrun cleanup --run \S+)`", output)[1])
     assert cluster.jobs() == []
+
+
+@pytest.mark.parametrize("line", ["srun sh -c 'exit 3' &", "sbatch --wrap 'exit 3' &"])
+def test_a_submission_that_has_barely_begun_is_waited_for(cluster, line):
+    assert cluster.run(f'aicrun run -- sh -c "{line}"').returncode == 3
+
+
+def test_a_signal_to_a_job_does_not_excuse_it(cluster):
+    script = "j=$(sbatch --parsable --wrap 'touch up; sleep 2; exit 3'); until [ -e up ]; do sleep 0.05; done; scancel -b -s CONT $j"
+    cluster.write("ci.sh", f"#!/bin/sh\n{script}")
+    assert cluster.run("aicrun run -- ./ci.sh").returncode == 3
+
+
+def test_a_server_cancelled_by_name_and_a_branch_not_taken_are_no_failures(cluster):
+    script = "sbatch -J server --wrap 'sleep 300'; scancel -n server; sbatch -d afternotok:$(sbatch --parsable --wrap true) --wrap false"
+    cluster.write("ci.sh", f"#!/bin/sh\n{script}")
+    cluster.sh("aicrun run -- ./ci.sh")
+    cluster.assert_nothing_left()
+
+
+def test_in_ci_a_run_outlives_its_session(cluster):
+    run = cluster.spawn(
+        "GITHUB_RUN_ID=1 aicrun run -- sh -c 'echo started; until [ -e go ]; do sleep 0.05; done'; exit"
+    )
+    run.await_output("started\n")
+    cluster.kill("KILL", *cluster.processes("_session"))
+    run.await_output("a new one takes over")
+    cluster.write("go", "")
+    assert run.wait() == 0
+
+
+def test_a_cancel_also_ends_a_nested_submit(cluster):
+    repo, _ = cluster.repository({"file": ""})
+    run = cluster.spawn(f"exec aicrun run --grace 1 -- aicrun submit --repo {repo} -- {STUBBORN}")
+    run.await_output("started\n")
+    run.signal("TERM")
+    cluster.assert_nothing_left()

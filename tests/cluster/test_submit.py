@@ -149,9 +149,10 @@ def test_preemption_is_75(cluster):
     assert run.wait() == 75 and "preempted" in run.stderr
 
 
-def test_a_requeued_job_is_followed_to_its_last_attempt(cluster):
+@pytest.mark.parametrize("output", ["", "-o own.log"])
+def test_a_requeued_job_is_followed_to_its_last_attempt(cluster, output):
     run = cluster.spawn(
-        "exec aicrun submit --requeue -- sh -c 'echo attempt ${SLURM_RESTART_COUNT:-0}; [ $SLURM_RESTART_COUNT ] || exec sleep 300'"
+        f"exec aicrun submit --requeue {output} -- sh -c 'echo attempt ${{SLURM_RESTART_COUNT:-0}}; [ $SLURM_RESTART_COUNT ] || exec sleep 300'"
     )
     run.await_output("attempt 0\n")
     cluster.sh(f"scontrol requeue {run.job}")
@@ -208,3 +209,22 @@ def test_detach_status_and_logs_are_the_way_back_in(cluster):
     assert (reader.wait(), reader.stdout) == (4, "first\nlast\n")
     again = cluster.run(f"aicrun logs {key}")
     assert (again.returncode, again.stdout) == (0, "first\nlast\n") and "failed (exit 4)" in again.stderr
+
+
+def test_an_array_with_a_task_that_never_ran_is_no_success(cluster):
+    run = cluster.spawn(
+        "exec aicrun submit --array 0-2%1 -- sh -c 'echo started; until [ -e go ]; do sleep 0.05; done'"
+    )
+    run.await_output("started\n")
+    cluster.sh(f"scancel {run.job}_1")
+    cluster.write("go", "")
+    assert run.wait() == 143
+
+
+def test_a_batch_script_is_taken_as_it_was_and_its_error_file_is_followed(cluster):
+    cluster.write("job.sh", "#!/bin/sh\n#SBATCH --hold -o out -e err\necho first; echo trouble >&2")
+    run = cluster.spawn("exec aicrun submit -- ./job.sh")
+    job = run.job
+    cluster.write("job.sh", "#!/bin/sh\necho second")
+    cluster.sh(f"scontrol release {job}")
+    assert (run.wait(), run.stdout) == (0, "first\n") and "trouble\n" in run.stderr

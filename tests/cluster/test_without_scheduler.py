@@ -1,7 +1,5 @@
 """Kubernetes runner pods and plain hosts."""
 
-import pytest
-
 from tests.rig.cluster import GPU_FLAGS, seen
 from tests.waiting import until
 
@@ -13,6 +11,8 @@ def in_pod(cluster, script, nodes=None, **files):
     """A pod sees its own /etc/podinfo and, unless it is privileged, only its own render nodes."""
     name = f"pod{len(list(cluster.path('.').glob('pod*')))}"
     cluster.write(f"{name}/script", f"#!/bin/sh\n{script}")
+    # Slurm's own sbatch would search DNS for a configuration.
+    cluster.write("bin/sbatch", "#!/bin/sh\necho 'Could not establish a configuration source' >&2; exit 1")
     for file, content in files.items():
         cluster.write(f"{name}/gha-{file.replace('_', '-')}", content)
     kept = " ".join(f"! -name {node}" for node in nodes or ())
@@ -23,14 +23,10 @@ def in_pod(cluster, script, nodes=None, **files):
     )
     user = f"setpriv --reuid ci --regid ci --init-groups env HOME=/home/ci AICRUN_STATE_DIR={cluster.state}"
     setup = f"mount -t tmpfs none /etc/slurm; mkdir -p /etc/podinfo; mount --bind {name} /etc/podinfo; {hide}"
-    return cluster.run(f"unshare -m sh -c '{setup}; {user} KUBERNETES_SERVICE_HOST=127.0.0.1 {name}/script'", "root")
-
-
-@pytest.fixture(autouse=True)
-def no_sbatch_in_pods(cluster):
-    """Slurm's commands would search DNS for a configuration."""
-    cluster.change("/run/rig/bin/sbatch", "#!/bin/sh\necho 'Could not establish a configuration source' >&2; exit 1")
-    cluster.sh("chmod +x /run/rig/bin/sbatch", "root")
+    return cluster.run(
+        f"unshare -m sh -c '{setup}; {user} PATH=$PWD/bin:$PATH KUBERNETES_SERVICE_HOST=127.0.0.1 {name}/script'",
+        "root",
+    )
 
 
 def test_two_pods_each_count_their_own_gpus_from_0(cluster):
@@ -93,3 +89,12 @@ def test_what_a_plain_host_cannot_give_is_refused_at_once(cluster):
     ]:
         done = cluster.run(f"{LOCAL} aicrun {line}")
         assert done.returncode == 125 and complaint in done.stderr
+
+
+def test_a_later_exec_of_the_same_session_shares_the_detached_containers_gpus(cluster):
+    script = (
+        "aicrun exec --gpus 2 --grace 0 -- docker run -d rig/busybox sleep 300; aicrun exec -- sh -c hsa-agents; true"
+    )
+    login = cluster.spawn(f"export {LOCAL}; {script}")
+    assert login.wait() == 0 and seen(login.stdout) == ["renderD128", "renderD129"]
+    cluster.assert_nothing_left()

@@ -156,3 +156,8 @@ def test_the_terminal_ctrl_z_and_ctrl_c(terminal, pipeline):
     terminal.type("two\n", "got-two")
     terminal.type("\x03", "prompt> ")
     terminal.type("echo code-$?\n", "code-130")
+
+
+def test_a_helper_of_the_calling_shell_is_not_taken_for_the_commands(sh, tmp_path):
+    sh("exec > >(cat >/dev/null; touch finished); exec aicrun exec -- true")
+    until((tmp_path / "finished").exists)

@@ -127,3 +127,11 @@ def test_a_tree_goes_after_sigkill(spawn, git, tmp_path):
     run.stdout.readline()
     run.kill()
     until(lambda: not list((tmp_path / "state/worktrees").iterdir()))
+
+
+def test_a_shallow_clone_as_the_repository(sh, git, tmp_path):
+    git("repo", "echo one >file"), git("repo", "echo two >file")
+    done = sh(
+        f"git clone -q --depth 1 file://{tmp_path}/repo shallow; aicrun exec --repo shallow -- git log --format=%s"
+    )
+    assert (done.returncode, done.stdout) == (0, "change\n"), done.stderr

@@ -33,7 +33,9 @@ class PySlurm(Slurm):
         return dict(self._ask("node", name))
 
     def send_cancel(self, job_ids: Sequence[str], cluster: str) -> None:
-        self._ask("cancel", *job_ids)
+        self._ask("cancel", *(job_id for job_id in job_ids if "_" not in job_id))
+        if tasks := [job_id for job_id in job_ids if "_" in job_id]:  # the library takes only plain ids
+            super().send_cancel(tasks, cluster)
 
     def _step_exists(self, job_id: str, step: str) -> bool:
         return bool(self._ask("step", job_id, step))
@@ -108,6 +110,7 @@ def _status(job: Any) -> JobStatus:
         preempted=bool(job.preempt_time),
         batch=job.is_batch_job,
         runs_script=not job.heterogeneous_offset,
+        task=f"{job.id}_{job.array_task_id}" if job.array_id == job.id and job.array_task_id is not None else "",
         layout=tuple((node, _gres(share["gres"])) for node, share in layout.items()),
     )
 

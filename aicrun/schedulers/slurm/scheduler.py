@@ -137,7 +137,7 @@ class Slurm(Clients):
             Job(self.name, self.cluster, job_id, self.probe.user, submitted=status.submitted if status else ""),
             step,
             {gpu.device: str(index) for index, gpu in enumerate(table or ()) if gpu},
-            batch=bool(status and status.batch) and step not in ("extern", "interactive"),
+            batch=bool(status and status.batch) and step in ("batch", ""),
             shared=shared,
             node_count=len(hostlist.expand(status.nodes)) if status else 1,
         )

@@ -53,7 +53,7 @@ SelectTypeParameters=CR_CPU
 SlurmdParameters=config_overrides
 PropagateResourceLimits=NONE
 ReturnToService=2
-MessageTimeout=3
+MessageTimeout=5
 KillWait=$RIG_KILLWAIT
 GresTypes=gpu
 SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,sched_interval=1
