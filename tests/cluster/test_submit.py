@@ -6,7 +6,6 @@ import re
 import pytest
 
 from tests.rig.cluster import STUBBORN, seen
-from tests.waiting import until
 
 SLEEPER = "sh -c 'echo started; exec sleep 300'"
 
@@ -156,8 +155,6 @@ def test_a_requeued_job_is_followed_to_its_last_attempt(cluster, output):
     )
     run.await_output("attempt 0\n")
     cluster.sh(f"scontrol requeue {run.job}")
-    until(lambda: cluster.sh("squeue -h -o %T") == "PENDING\n")
-    cluster.sh(f"scontrol update JobId={run.job} StartTime=now")
     assert run.wait() == 0, run.stdout + run.stderr
     assert re.findall(r"attempt \d", run.stdout) == ["attempt 0", "attempt 1"]
 
