@@ -1,5 +1,6 @@
 """The entry point. aicrun also calls itself, by verbs that begin with an underscore and need no parser."""
 
+import io
 import os
 import sys
 from typing import NoReturn
@@ -18,6 +19,8 @@ def main() -> NoReturn:
 
         if github.active():
             messages.redirect(github.annotate)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a table of users' commands, in an ASCII locale
     try:
         code = _dispatch(arguments)
         if sys.stdout:

@@ -1,5 +1,8 @@
 """The errors that a user may see, and the exit codes that aicrun adds to the command's own."""
 
+import contextlib
+from collections.abc import Iterator
+
 INFRASTRUCTURE = 75
 TIME_LIMIT = 124
 REFUSED = 125
@@ -41,3 +44,12 @@ def describe(error: BaseException) -> str:
     if isinstance(error, OSError) and error.strerror:
         return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
     return f"internal error: {type(error).__name__}: {error}\nRun again with --debug for a traceback."
+
+
+@contextlib.contextmanager
+def collected(troubles: list[str]) -> Iterator[None]:
+    """For one step of many: its failure is noted, and the next step runs all the same."""
+    try:
+        yield
+    except (AicrunError, OSError) as error:
+        troubles.append(describe(error))

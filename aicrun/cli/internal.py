@@ -34,7 +34,7 @@ def dispatch(verb: str, *arguments: str) -> int:
 
         return library.serve(*arguments)
     if verb == "_doctor":
-        return _doctor(*arguments)
+        return _doctor()
     raise UsageError(f"no such command: {verb}")
 
 
@@ -52,10 +52,13 @@ def _task(parent: str, *command: str) -> int:
     return wrapping.conclude(Execution(Task(command, keep_job=True), settings, record if context else None))
 
 
-def _doctor(settings: str) -> int:
+def _doctor() -> int:
+    """The command of doctor's test job."""
+    from aicrun.containers import context
     from aicrun.records import files
     from aicrun.runs import doctor
-    from aicrun.settings import Settings
+    from aicrun.settings import load
 
-    print(json.dumps(files.encode(doctor.examine_node(files.decode(Settings, json.loads(settings))))))
+    above = context.inherited()
+    print(json.dumps(files.encode(doctor.examine_node(above[1].settings if above else load()))))
     return 0

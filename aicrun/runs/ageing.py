@@ -37,7 +37,8 @@ def expired(store: Store, settings: Settings, seconds: float) -> Iterator[tuple[
         for path in (store.path / kind / name for name in files.names(store.path / kind)):
             busy = path.name in in_use or (kind == "mirrors" and any(record.closing() is None for record in live))
             status = path.lstat()
-            if not busy and status.st_mtime < cutoff and status.st_uid == os.getuid() and trees.is_marked(path, mark):
+            spent = status.st_mtime < cutoff or (kind == "mirrors" and git.is_fragmented(path))
+            if spent and not busy and status.st_uid == os.getuid() and trees.is_marked(path, mark):
                 yield (
                     f"{kind}/{path.name}",
                     functools.partial(_insist, path, functools.partial(trees.remove, path, mark)),

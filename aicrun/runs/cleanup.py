@@ -1,15 +1,13 @@
 """`aicrun cleanup`: ending what was left, by job, by run, or wherever its keeper is proven dead."""
 
-import contextlib
 import os
 import signal
 import time
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from aicrun.containers import labels, removal
 from aicrun.containers.engine import Container, Engine
-from aicrun.errors import AicrunError, Refusal, Unreachable, describe
+from aicrun.errors import Refusal, Unreachable, collected
 from aicrun.records.identity import Job, Process, this_host
 from aicrun.records.record import Closing, Record, Run
 from aicrun.records.store import Store
@@ -56,7 +54,7 @@ class Cleanup:
             return
         ids = {job_id, *(job.id for job in jobs)}
         for record in list(self.store.unfinished()):
-            with self._step():
+            with collected(self.left):
                 if any(job.id in ids and job.cluster == scheduler.cluster for job in _jobs_of(record)):
                     self._after_job(record)
         self._containers(ids)
@@ -98,7 +96,7 @@ class Cleanup:
 
     def orphans(self, older_than: float) -> None:
         for record in sorted(self.store.unfinished(), key=lambda record: record.nested):
-            with self._step():
+            with collected(self.left):
                 if record.closing() == Closing():
                     self.store.close(record, [])  # it was killed at its very last step
                 elif record.closing() or teardown.is_abandoned(record, self.settings):
@@ -107,7 +105,7 @@ class Cleanup:
                     self.unchecked.append(f"run {record.key} is kept on {record.keepers()[0].host}: run this there")
         self._containers()
         for what, remove in ageing.expired(self.store, self.settings, older_than):
-            with self._step():
+            with collected(self.left):
                 if trouble := None if self.dry_run else remove():
                     self.left.append(f"{what} could not be removed ({trouble})")
                 else:
@@ -185,13 +183,6 @@ class Cleanup:
 
     def _act(self, would: str, did: str) -> None:
         self.done.append(f"would {would}" if self.dry_run else did)
-
-    @contextlib.contextmanager
-    def _step(self) -> Iterator[None]:
-        try:
-            yield
-        except (AicrunError, OSError) as error:
-            self.left.append(describe(error))
 
 
 def _jobs_of(record: Record) -> list[Job]:

@@ -132,7 +132,7 @@ def _through_job(settings: Settings, options: Sequence[str]) -> Examination:
     for wanted in [tuple(options)] if options else [("--gpus=1",), ()]:
         token = files.new_token()
         names = Names(f"doctor-{token[:8]}", "", "aicrun doctor")
-        command = tuple(programs.myself("_doctor", json.dumps(files.encode(settings.anchored()))))
+        command = tuple(programs.myself("_doctor"))
         plan = Plan("submit", token, names, command, wanted)
         limits = settings._replace(queue_timeout=settings.queue_timeout or QUEUE_PATIENCE, check="warn", gpu_wait=0)
         said = {"log": b"", "end": b""}

@@ -19,6 +19,7 @@ from aicrun.runs import trees
 from aicrun.schedulers.base import Pause
 
 MIRROR = "mirror"
+MAX_PACKS = 200
 MAX_SUBMODULE_DEPTH = 10
 _CREDENTIALS = re.compile(r"(?<=://)[^/@\s]*:[^/@\s]*@|(?<=https://)[^/@\s]*@|(?<=http://)[^/@\s]*@")
 _NETWORK = re.compile(
@@ -31,6 +32,11 @@ _AIMING = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY",
 
 def without_credentials(url: str) -> str:
     return _CREDENTIALS.sub("", url)
+
+
+def is_fragmented(mirror: Path) -> bool:
+    """Each fetch adds a pack. To repack would race with other runs, so such a mirror is dropped and fetched anew."""
+    return len(list(mirror.glob("git/objects/pack/*.idx"))) > MAX_PACKS
 
 
 class Git:

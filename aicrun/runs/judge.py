@@ -13,7 +13,7 @@ _HELD = ("REQUEUE_HOLD", "SPECIAL_EXIT", "RESV_DEL_HOLD")
 def is_stuck(status: JobStatus) -> bool:
     """It is alive, but will never run unless somebody steps in."""
     reason = status.reason.replace("_", " ").lower()
-    held = status.state == "PENDING" and ("requeued" in reason and "held" in reason)
+    held = status.state == "PENDING" and "requeued" in reason and "held" in reason
     return held or status.state in _HELD or status.reason == "DependencyNeverSatisfied"
 
 

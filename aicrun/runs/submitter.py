@@ -3,7 +3,7 @@
 import os
 import re
 import shutil
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from aicrun import messages, options, programs, text
@@ -33,8 +33,8 @@ class NowhereElse(AicrunError):
 
 
 class Submitter:
-    def __init__(self, record: Record, plan: Plan, watch: Watch) -> None:
-        self.record, self.plan, self.watch = record, plan, watch
+    def __init__(self, record: Record, plan: Plan, watch: Watch, before_sending: Callable[[], None]) -> None:
+        self.record, self.plan, self.watch, self.before_sending = record, plan, watch, before_sending
         self.scheduler = detect.detect(plan.settings)
         chosen = plan.settings.scheduler if plan.settings.scheduler != "auto" else self.scheduler.name
         check = "fail" if plan.settings.check == "auto" else plan.settings.check
@@ -147,6 +147,7 @@ class Submitter:
     ) -> None:
         job = Job(scheduler.name, scheduler.cluster, "", scheduler.probe.user, token, array=bool(tasks))
         submission = Submission(job, self.plan.kind, Process.current(), tasks=tasks)
+        self.before_sending()
         self.record.note_submission(submission)
         try:
             self.watch.check()

@@ -2,11 +2,11 @@
 
 import contextlib
 import signal
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 
 from aicrun import messages
 from aicrun.containers.context import EngineUse
-from aicrun.errors import AicrunError, describe
+from aicrun.errors import AicrunError, collected
 from aicrun.records.identity import Process, this_host
 from aicrun.records.record import Closing, Record, Submission
 from aicrun.records.store import Store
@@ -37,12 +37,8 @@ class Teardown:
         self.close()
         return self.left
 
-    @contextlib.contextmanager
-    def step(self) -> Iterator[None]:
-        try:
-            yield
-        except (AicrunError, OSError) as error:
-            self.left.append(describe(error))
+    def step(self) -> contextlib.AbstractContextManager[None]:
+        return collected(self.left)
 
     def cancel_jobs(self, why: Verdict, known: Collection[Submission] = (), finished: Collection[str] = ()) -> None:
         """The sentinel goes first: a submitter writes ahead and then looks for it, so one of us sees the other."""
