@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -9,6 +10,8 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=300, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+collect_ignore = [] if os.environ.get("AICRUN_TEST_SPUR") else ["cluster/test_spur.py"]
 
 CLUSTERS_KEPT = 2
 _FOREIGN = ("AICRUN_", "AIC_", "SLURM_", "SPUR_", "GITHUB_", "RUNNER_", "CI_", "BUILDKITE_", "DOCKER_", "KUBERNETES_")
@@ -42,7 +45,7 @@ def cluster(request, clusters):
     try:
         clusters[key] = cluster = clusters.pop(key, None) or Cluster(**traits)
     except Unavailable as error:
-        (pytest.fail if os.environ.get("AICRUN_TEST_REQUIRE_CLUSTER") else pytest.skip)(str(error))
+        pytest.skip(str(error))
     request.node.user_properties.append(("judge", "ROCr" if cluster.judged_by_rocr else "nodes"))
     yield cluster
     try:
@@ -52,7 +55,20 @@ def cluster(request, clusters):
         raise
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """In CI a skipped cluster test is a failure, unless it needs a program that conda-forge cannot supply here."""
+    report = yield
+    if report.skipped and os.environ.get("AICRUN_TEST_REQUIRE_CLUSTER") and "cluster" in item.fixturenames:
+        supplied = shutil.which("micromamba") and os.uname().machine == "x86_64"
+        if supplied or "is not installed" not in report.longrepr[2] or "cluster" in report.longrepr[2]:
+            report.outcome, report.longrepr = "failed", report.longrepr[2]
+    return report
+
+
 def pytest_terminal_summary(terminalreporter):
+    if collect_ignore:
+        terminalreporter.write_line("AICRUN_TEST_SPUR is not set: SPUR was tested on recorded replies only.")
     reports = [report for outcome in ("passed", "failed") for report in terminalreporter.stats.get(outcome, [])]
     if any(("judge", "nodes") in report.user_properties for report in reports):
         terminalreporter.write_line("ROCr is not available here: the cluster tests judged by which device nodes open.")

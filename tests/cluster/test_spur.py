@@ -7,11 +7,7 @@ import pytest
 from tests.rig.cluster import GPU_FLAGS, STUBBORN, seen
 from tests.waiting import until
 
-SPUR = os.environ.get("AICRUN_TEST_SPUR")
-pytestmark = [
-    pytest.mark.skipif(not SPUR, reason="AICRUN_TEST_SPUR names no SPUR binaries"),
-    pytest.mark.cluster(spur=SPUR),
-]
+pytestmark = pytest.mark.cluster(spur=os.environ["AICRUN_TEST_SPUR"])
 BOTH = f"aicrun exec -- hsa-agents; aicrun exec -- docker run --rm {GPU_FLAGS} rig/rocm hsa-agents"
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from aicrun.errors import Refusal
+from aicrun.errors import AicrunError, Refusal
 from aicrun.schedulers import detect
 from aicrun.settings import Settings
 from tests.unit.machines import Host, names, shared_cases
@@ -85,3 +85,10 @@ def test_real_environments(tmp_path, sample):
     step = "0" if "SLURM_STEP_GPUS" in env else "batch"
     found = allocate(tmp_path, gres=f"gpu:{len(held)}(IDX:{','.join(map(str, held))})", step=step, **env)
     assert found == [128 + index for index in sample["expected"]["idx"]]
+
+
+def test_a_pyslurm_that_exits_on_import_is_explained(tmp_path, monkeypatch):
+    (tmp_path / "pyslurm.py").write_text("import os; os.write(2, b'fatal: Incompatible plugin version'); os._exit(1)")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(AicrunError, match=r"(?s)does not load.*Incompatible plugin version.*matches Slurm's"):
+        detect.named("pyslurm", Settings()).lookup("1")
