@@ -13,7 +13,7 @@ lint: tools
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	shellcheck -x .ci/run scripts/*/*.sh tests/rig/rig tests/rig/oracle/build tests/rig/oracle/open-nodes
+	shellcheck -ax .ci/run scripts/*/*.sh tests/rig/rig tests/rig/oracle/build tests/rig/oracle/open-nodes
 
 demo bench: tools
 	$(BIN)/python -m tests.$@ $(ARGS)

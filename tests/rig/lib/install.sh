@@ -56,7 +56,7 @@ cmd_install() {
     install_packages
     local tool
     for tool in docker-compose apptainer actionlint; do # one by one: not every architecture has them all
-        [[ ! -x $RIG_TOOLS/bin/$tool ]] && command -v micromamba >/dev/null || continue
+        if [[ -x $RIG_TOOLS/bin/$tool ]] || ! command -v micromamba >/dev/null; then continue; fi
         micromamba "$([[ -d $RIG_TOOLS ]] && echo install || echo create)" -y -q -p "$RIG_TOOLS" \
             --override-channels -c conda-forge "$tool" || echo "rig: $tool cannot be had here" >&2
     done
