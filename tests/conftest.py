@@ -1,5 +1,6 @@
 import os
 import shutil
+from collections import Counter
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -67,6 +68,10 @@ def pytest_runtest_makereport(item):
 
 
 def pytest_terminal_summary(terminalreporter):
+    reasons = Counter(report.longrepr[2] for report in terminalreporter.stats.get("skipped", []))
+    for reason, count in reasons.items():
+        reason = "../shared has no real inputs" if "empty parameter set" in reason else reason
+        terminalreporter.write_line(f"{count} skipped: {reason.removeprefix('Skipped: ')}")
     if collect_ignore:
         terminalreporter.write_line("AICRUN_TEST_SPUR is not set: SPUR was tested on recorded replies only.")
     reports = [report for outcome in ("passed", "failed") for report in terminalreporter.stats.get(outcome, [])]

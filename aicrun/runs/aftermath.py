@@ -31,10 +31,11 @@ def await_submitters(record: Record, spared: Collection[Process], pause: Pause) 
     if record.root.run.kind != "run":
         return
     ours, until = processes.members(record, spared), time.monotonic() + _SHIM_START
+    seen = set(ours)
     while ours and (time.monotonic() < until or any(_is_unrecorded_shim(process, record) for process in ours)):
         pause(0.05)
-        ours = processes.members(record, spared)
-    waited = [submission for submission in record.root.submissions() if submission.submitter in ours]
+        seen |= (ours := processes.members(record, spared))
+    waited = [submission for submission in record.root.submissions() if submission.submitter in seen]
     for submission in waited:
         record.root.mark(f"awaited-{submission.job.token}")
     while any(submission.submitter.alive() for submission in waited):
