@@ -1,4 +1,6 @@
 import os
+import threading
+import time
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +19,6 @@ from aicrun.cli import flags
 @flags.debug
 def command(key: str, follow: bool, exit_status: bool, collect_to: str | None, **rest: Any) -> int:
     """Show a run's log, and its verdict."""
-    import threading
-    import time
-
     from aicrun.cli import viewer
     from aicrun.runs.request import Request
 

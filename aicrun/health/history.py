@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -98,12 +99,7 @@ class History:
                         yield folder / name
 
     def now(self) -> float:
-        try:
-            return files.server_time(self.path)
-        except OSError:  # a reader without write access
-            import time
-
-            return time.time()
+        return files.now(self.path)
 
     def _folder(self, *parts: str) -> Path:
         """Made as open as the history itself, so that a team which shares it can all write."""
@@ -118,11 +114,7 @@ class History:
 
 
 def _name(node: str) -> str:
-    return (
-        node
-        if node[:1].isalnum() and text.slug(node.replace(".", "-"), 200) == node.replace(".", "-")
-        else text.slug(node)
-    )
+    return node if re.fullmatch(r"[A-Za-z0-9][\w.-]{0,200}", node, re.ASCII) else text.slug(node)
 
 
 def _read(path: Path, shape: type[files.T]) -> files.T | None:

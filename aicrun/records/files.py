@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import time
 import types
 from pathlib import Path
 from typing import Any, TypeVar, Union, cast, get_args, get_origin
@@ -99,3 +100,11 @@ def server_time(folder: Path) -> float:
         return marker.stat().st_mtime
     finally:
         marker.unlink(missing_ok=True)
+
+
+def now(folder: Path) -> float:
+    """For a reader, who may lack the right to write there, and then makes do with this host's clock."""
+    try:
+        return server_time(folder)
+    except OSError:
+        return time.time()

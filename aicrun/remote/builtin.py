@@ -156,9 +156,9 @@ def _load_known_hosts(client: paramiko.SSHClient, config: dict[str, Any]) -> Non
     for line in (" ".join(line.split()) for line in lines if line.strip()[:1] not in ("", "#", "@")):
         with contextlib.suppress(InvalidHostKey, paramiko.SSHException, ValueError):
             entry = HostKeyEntry.from_line(line)
-            for name in entry.hostnames if entry and entry.key.get_base64() not in revoked else ():
-                assert entry
-                client.get_host_keys().add(name, entry.key.get_name(), entry.key)
+            if entry and entry.key.get_base64() not in revoked:
+                for name in entry.hostnames:
+                    client.get_host_keys().add(name, entry.key.get_name(), entry.key)
 
 
 def _key_from_variable() -> paramiko.PKey | None:

@@ -37,7 +37,7 @@ def report(settings: Settings, key: str = "", everything: bool = False) -> list[
         history = (record for _, record in store.newest_first())
         live = [record for record in store.unfinished(quiet=True) if not record.nested]
         records = list({r.key: r for r in [*live, *itertools.islice(history, None if everything else RECENT)]}.values())
-    now = _now(store) if records else 0
+    now = files.now(store.runs)
     found = []
     for record in records:
         try:
@@ -47,15 +47,6 @@ def report(settings: Settings, key: str = "", everything: bool = False) -> list[
                 raise
             messages.warn(f"skipped: {describe(error)}")
     return sorted(found, key=lambda status: status.age)
-
-
-def _now(store: Store) -> float:
-    try:
-        return files.server_time(store.runs)
-    except OSError:  # a read-only state directory
-        import time
-
-        return time.time()
 
 
 def _status(record: Record, now: float) -> RunStatus:

@@ -95,9 +95,8 @@ class Submitter:
         if _would_spread(given, env):
             argv.append("--nodes=1")
         if (export := options.last(given, "export")) and not export.startswith("ALL"):
-            argv.append(
-                f"--export={','.join([*[export] * (export != 'NONE'), *(self.plan.env or ()), 'AICRUN_WORKTREE'])}"
-            )
+            named = [] if export == "NONE" else [export]
+            argv.append("--export=" + ",".join([*named, *(self.plan.env or ()), "AICRUN_WORKTREE"]))
 
         script = payload.write(self.record, token, payload.Payload(command, self.settings, streamed=True), header)
         excluding, excluded = placement.exclusion(self.scheduler, given, script, argv, env, [*must_avoid, *would_avoid])
@@ -121,7 +120,7 @@ class Submitter:
                 head = file.read(_SCRIPT_HEAD_BYTES) if file.peek(1)[:1] == b"#" or first.endswith(".sh") else b""
         except (OSError, ValueError):
             head = b""
-        if b"\r\n" in head.partition(b"\n")[0] + b"\n"[: len(head)]:
+        if head.partition(b"\n")[0].endswith(b"\r"):
             raise UsageError(f"{first} has DOS line breaks, which no shell accepts.", f"Convert it: dos2unix {first}")
         source = os.fsdecode(head)
         header, directives = batch.header(source, without=_OURS)
@@ -130,20 +129,11 @@ class Submitter:
         path = str(Path(first).absolute())
         if directives and not self.plan.repo:  # like sbatch, run the text as it is now
             path = str(shutil.copy(path, payload.script_path(self.record, f"{files.new_token()}.original")))
-        return (
-            (*([] if os.access(path, os.X_OK) else payload.interpreter(source)), path, *arguments),
-            header,
-            directives,
-        )
+        interpreter = [] if os.access(path, os.X_OK) else payload.interpreter(source)
+        return (*interpreter, path, *arguments), header, directives
 
     def _send(
-        self,
-        scheduler: Scheduler,
-        token: str,
-        script: str,
-        argv: list[str],
-        env: dict[str, str],
-        tasks: int = 0,
+        self, scheduler: Scheduler, token: str, script: str, argv: list[str], env: dict[str, str], tasks: int = 0
     ) -> None:
         job = Job(scheduler.name, scheduler.cluster, "", scheduler.probe.user, token, array=bool(tasks))
         submission = Submission(job, self.plan.kind, Process.current(), tasks=tasks)
@@ -152,15 +142,12 @@ class Submitter:
         try:
             self.watch.check()
             submission = submission._replace(job=scheduler.submit(job, script, argv, env))
-        except Unreachable as error:
-            if isinstance(error, NotSubmitted):
+        except Exception as error:
+            if isinstance(error, NotSubmitted) or not isinstance(error, Unreachable):
                 self.record.note_submission(submission._replace(rejected=True))
                 raise
             messages.warn(str(error), "The job may exist all the same, so it is looked up and not sent again.")
             return
-        except Exception:
-            self.record.note_submission(submission._replace(rejected=True))
-            raise
         try:
             self.record.note_submission(submission)
         except OSError:
