@@ -47,7 +47,7 @@ def test_the_controller_is_never_guessed_and_a_dead_one_is_passed_over(cluster):
 def test_a_job_without_gpus_ignores_leaked_variables(cluster):
     cluster.neighbour()
     output = cluster.in_job(
-        "export SPUR_JOB_GPUS=0,1 ROCR_VISIBLE_DEVICES=0; aicrun exec -- docker run --rm rig/rocm sh -c 'ls /dev/dri || echo none'",
+        "export SPUR_JOB_GPUS=0,1 ROCR_VISIBLE_DEVICES=0; aicrun exec -- docker run --rm rig/rocm sh -c '[ -e /dev/dri ] || echo none'",
         "",
     )
     assert output.split()[-1] == "none"
