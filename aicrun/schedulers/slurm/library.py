@@ -26,6 +26,9 @@ class PySlurm(Slurm):
             raise Unreachable(f"job {job_id} is on cluster {cluster}; pyslurm reaches only {self.cluster}.")
         return [files.decode(JobStatus, job) for job in self._ask("lookup", job_id)]
 
+    def details(self, job_id: str) -> list[JobStatus]:
+        return self.lookup(job_id)
+
     def find(self, token: str) -> list[str]:
         return list(self._ask("find", token))
 
@@ -37,7 +40,7 @@ class PySlurm(Slurm):
         if tasks := [job_id for job_id in job_ids if "_" in job_id]:  # the library takes only plain ids
             super().send_cancel(tasks, cluster)
 
-    def _step_exists(self, job_id: str, step: str) -> bool:
+    def step_exists(self, job_id: str, step: str) -> bool:
         return bool(self._ask("step", job_id, step))
 
     def _ask(self, *request: str) -> Any:
