@@ -35,6 +35,11 @@ def clusters():
         cluster.down()
 
 
+def pytest_generate_tests(metafunc):
+    if metafunc.definition.get_closest_marker("also_on_nfs") and "cluster" in metafunc.fixturenames:
+        metafunc.parametrize("cluster", ["disk", "nfs"], indirect=True)
+
+
 @pytest.fixture
 def cluster(request, clusters):
     """An idle cluster with the traits of the nearest `cluster` mark."""
@@ -48,6 +53,8 @@ def cluster(request, clusters):
     except Unavailable as error:
         pytest.skip(str(error))
     request.node.user_properties.append(("judge", "ROCr" if cluster.judged_by_rocr else "nodes"))
+    if getattr(request, "param", "disk") == "nfs":
+        cluster.keep_state_on_nfs()
     yield cluster
     try:
         cluster.reset()

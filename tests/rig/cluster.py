@@ -68,11 +68,15 @@ class Cluster:
         os.chown(self.path(self.cwd), 4242, 4242)
         self.neighbours = self.neighbours if keep_neighbours else []
 
+    def keep_state_on_nfs(self):
+        self.state = f"/home/nfs/{os.path.basename(self.cwd)}"
+
     def path(self, inside):
         """A file of the rig, as seen from here."""
         inside = os.path.join(self.cwd, inside)
-        if inside.startswith("/home/shared"):
-            return self.dir / "shared-backing" / inside.removeprefix("/home/shared").lstrip("/")
+        for share in ("shared", "nfs"):
+            if inside.startswith(f"/home/{share}"):
+                return self.dir / f"{share}-backing" / inside.removeprefix(f"/home/{share}").lstrip("/")
         return self.dir / inside.lstrip("/")
 
     def write(self, name, content, mode=0o755):
@@ -90,8 +94,11 @@ class Cluster:
         return path.read_text(errors="replace") if path.exists() else ""
 
     def argv(self, script, user="ci"):
+        """`user` may be ci@login2."""
+        user, _, host = user.partition("@")
+        enter = [str(RIG), "enter", "-u", user, *(["-2"] if host == "login2" else [])]
         state = f"export AICRUN_STATE_DIR={self.state}; " * (user == "ci")
-        return [str(RIG), "enter", "-u", user, "--", "bash", "-c", f"cd {self.cwd}; {state}{textwrap.dedent(script)}"]
+        return [*enter, "--", "bash", "-c", f"cd {self.cwd}; {state}{textwrap.dedent(script)}"]
 
     def run(self, script, user="ci", **options):
         options = {"stdin": subprocess.DEVNULL, "text": True, "timeout": 150} | options

@@ -59,12 +59,13 @@ cmd_up() {
     init_pid >/dev/null && die "already up in $D"
     grep -qE '^ *(226|511) ' /proc/devices && die "a real driver owns major 226 or 511 here"
     local rocm; rocm=$(rocm_root)
-    [[ -d $rocm ]] || die "it is not installed; run: make test"
+    [[ -d $rocm && -x $(nfs_client) ]] || die "it is not installed; run: make test"
     cmd_down
     umask 022
     mkdir -p "$D/log"; touch "$D/.rig"; chmod 755 "$D"
     (describe_gpus) || { cmd_down; exit 1; }
     cp -a "$rocm" "$D/rocm"
+    cp "$(nfs_client)" "$D/nfs-client"
     make_cgroups
     (
         join_cgroups
@@ -100,15 +101,16 @@ cmd_down() {
 }
 
 cmd_enter() {
-    local user=root pid home
+    local user=root pid home onward=()
     [[ ${1:-} == -u ]] && { user=$2; shift 2; }
+    [[ ${1:-} == -2 ]] && { onward=(nsenter --target "$(cat "$D/login2.pid")" --mount --uts); shift; }
     [[ ${1:-} == -- ]] && shift
     (($#)) || set -- bash
     pid=$(init_pid) || die "not up in $D"
     home=/home/$user
     join_cgroups
     # shellcheck disable=SC2016 # the inner shell expands these
-    exec nsenter --target "$pid" --mount --pid --net --uts --ipc --cgroup \
+    exec nsenter --target "$pid" --mount --pid --net --uts --ipc --cgroup "${onward[@]}" \
         setpriv --reuid "$user" --regid "$user" --init-groups \
         env -i PATH="$INNER_PATH" HOME="$home" USER="$user" LOGNAME="$user" TERM="${TERM:-dumb}" \
         LANG=C.UTF-8 XDG_RUNTIME_DIR="/run/user/$user" \

@@ -4,6 +4,7 @@
 PACKAGES=(slurmd slurmctld slurm-client munge docker.io podman crun uidmap busybox-static bindfs fuse3
     openssh-server openssh-client iproute2 procps tini python3 gcc libc6-dev binutils git make sudo tcsh
     python3-venv shellcheck)
+PACKAGES+=(libfuse3-dev)
 [[ -x /usr/bin/node || -x /usr/local/bin/node ]] || PACKAGES+=(nodejs)
 
 has_rocr() { # conda-forge builds it for x86-64 only
@@ -13,6 +14,8 @@ has_rocr() { # conda-forge builds it for x86-64 only
 rocm_root() { # the cached root file system of rig/rocm; a change to its sources gives a new name
     echo "$RIG_CACHE/$(cat "$KIT"/oracle/* "$KIT/lib/install.sh" | sha256sum | cut -c1-12)$(has_rocr || echo -plain)"
 }
+
+nfs_client() { echo "$RIG_CACHE/nfs-client-$(sha256sum <"$KIT/nfs-client.c" | cut -c1-12)"; }
 
 install_packages() (
     local policy=/usr/sbin/policy-rc.d installed
@@ -51,6 +54,13 @@ install_oracle() ( # busybox, the oracle, and the parts of this machine's glibc 
     mv -T "$new" "$root" || [[ -d $root ]] # another install may have finished first
 )
 
+install_nfs_client() {
+    local program; program=$(nfs_client)
+    [[ ! -x $program ]] || return 0
+    gcc -O2 -Wall -I/usr/include/fuse3 -o "$program.$$" "$KIT/nfs-client.c" -lfuse3
+    mv "$program.$$" "$program"
+}
+
 cmd_install() {
     umask 022
     install_packages
@@ -61,4 +71,5 @@ cmd_install() {
             --override-channels -c conda-forge "$tool" || echo "rig: $tool cannot be had here" >&2
     done
     install_oracle
+    install_nfs_client
 }

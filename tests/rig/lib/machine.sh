@@ -110,7 +110,7 @@ cmd__init() {
     echo "$pid $(start_time "$pid")" >"$D/pid"
     export HOME=/home/root; cd / || exit; umask 022
     setup_mounts; setup_host
-    setup_gpus; link_sysfs; start_containers
+    setup_gpus; link_sysfs; start_containers; start_nfs
     if [[ $RIG_SPUR ]]; then start_spur; else start_slurm; fi
     start_sshd; start_shared; install_aicrun
     chown -hR ci: /home/ci; chown -hR other: /home/other

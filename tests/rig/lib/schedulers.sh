@@ -68,7 +68,7 @@ CONF
     slurmctld -D -c >"$D/log/slurmctld.out" 2>&1 &
     await slurmctld listening 6817
     for n in node1 node2; do # own host name each; /dev and the Docker engine are shared
-        unshare --uts sh -c "hostname $n; exec slurmd -D -N $n" >"$D/log/slurmd-$n.out" 2>&1 &
+        as_host $n slurmd -D -N $n >"$D/log/slurmd-$n.out" 2>&1 &
     done
 }
 
@@ -103,7 +103,7 @@ CONF
     await spurctld sinfo
     for name in node1 node2; do
         n=$((n + 1))
-        unshare --uts --mount sh -c "hostname $name; mount -t tmpfs spool /var/spool/spur; exec $RIG_SPUR/spurd -D -f /etc/spur/spur.conf -N $name \
+        as_host $name sh -c "mount -t tmpfs spool /var/spool/spur; exec $RIG_SPUR/spurd -D -f /etc/spur/spur.conf -N $name \
             --controller http://127.0.0.1:6817 --listen 127.0.0.1$n:6818 --address 127.0.0.1$n" >"$D/log/spurd-$name.log" 2>&1 &
     done
 }

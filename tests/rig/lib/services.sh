@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# The services inside the namespaces: the container engines, sshd and the shared folder.
+# The services inside the namespaces: the container engines, sshd and the shared folders.
 
 listening() { [[ -n $(ss -Hltn "sport = :$1") ]]; }
 
@@ -62,4 +62,17 @@ start_sshd() { # `other` plays the CI runner, and logs in as ci@head
 start_shared() { # FUSE renames a deleted-but-open file to .fuse_hidden*, as NFS does to .nfs*
     mkdir -p "$D/shared-backing" /home/shared; chmod 1777 "$D/shared-backing"
     bindfs "$D/shared-backing" /home/shared
+}
+
+start_nfs() { # every host mounts /home/nfs for itself, so each has its own stale view
+    mkdir -p "$D/nfs-backing" /home/nfs; chmod 1777 "$D/nfs-backing"
+    "$D/nfs-client" "$D/nfs-backing" /home/nfs
+    as_host login2 sh -c "echo \$\$ >$D/login2.pid; exec sleep infinity" &
+    await login2 test -s "$D/login2.pid"
+}
+
+as_host() { # as_host NAME CMD...
+    # shellcheck disable=SC2016 # the inner shell expands these
+    unshare --uts --mount --propagation slave sh -ec \
+        'hostname "$0"; umount -l /home/nfs; "$RIG_DIR/nfs-client" "$RIG_DIR/nfs-backing" /home/nfs; exec "$@"' "$@"
 }
