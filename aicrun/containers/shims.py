@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from aicrun import programs, text
-from aicrun.records import files
+from aicrun.records import files, fresh
 
 CONTAINER_PROGRAMS = ("docker", "podman", "docker-compose", "apptainer", "singularity")
 SCHEDULER_PROGRAMS = ("sbatch", "srun", "salloc", "scancel")
@@ -38,7 +38,7 @@ def install(state: Path, names: Sequence[str]) -> Path:
             scripts[name] = f'#!/bin/sh\n{shortcut}exec {aicrun} _shim {real} "$@"\n'
     everything = repr(scripts)
     folder = state / "shims" / f"{programs.SHIM_FOLDER_PREFIX}{text.digest(everything)}{text.digest(everything[::-1])}"
-    if not folder.is_dir():
+    if not fresh.exists(folder):
         draft = folder.with_name(f".{files.new_token()}")
         draft.mkdir(parents=True)
         for name, script in scripts.items():
@@ -51,4 +51,5 @@ def install(state: Path, names: Sequence[str]) -> Path:
                 (draft / name).unlink()
             with contextlib.suppress(OSError):
                 draft.rmdir()
+            fresh.refresh(folder.parent)
     return folder

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from aicrun import messages, text
 from aicrun.errors import BadRecord
-from aicrun.records import files
+from aicrun.records import files, fresh
 from aicrun.records.verdict import Finding
 from aicrun.settings import Settings
 
@@ -51,7 +51,7 @@ class History:
 
     def add(self, outcome: Outcome) -> Outcome:
         folder = self._folder("nodes", _name(outcome.node))
-        outcome = outcome._replace(time=files.server_time(folder))
+        outcome = outcome._replace(time=fresh.server_time(folder))
         files.write(folder / f"{outcome.time:017.6f}-{files.new_token()}.json", outcome, public=True)
         return outcome
 
@@ -99,7 +99,7 @@ class History:
                         yield folder / name
 
     def now(self) -> float:
-        return files.now(self.path)
+        return fresh.now(self.path)
 
     def _folder(self, *parts: str) -> Path:
         """Made as open as the history itself, so that a team which shares it can all write."""

@@ -3,12 +3,12 @@
 import contextlib
 import json
 import os
-import time
 import types
 from pathlib import Path
 from typing import Any, TypeVar, Union, cast, get_args, get_origin
 
 from aicrun.errors import BadRecord
+from aicrun.records import fresh
 
 FORMAT = 1
 MAX_BYTES = 16 << 20
@@ -59,7 +59,7 @@ def write(path: Path, value: Any, *, replace: bool = True, public: bool = False)
             draft.chmod(0o644)
         (os.replace if replace else os.link)(draft, path)
     except FileExistsError:
-        return False
+        return draft.stat().st_nlink == 2  # a request that NFS had to repeat finds its own link in the way
     finally:
         with contextlib.suppress(OSError):
             draft.unlink()
@@ -68,10 +68,7 @@ def write(path: Path, value: Any, *, replace: bool = True, public: bool = False)
 
 def read(path: Path, shape: type[T]) -> T | None:
     try:
-        with open(path, "rb") as file:
-            if os.fstat(file.fileno()).st_size > MAX_BYTES:
-                raise ValueError(f"it is larger than {MAX_BYTES >> 20} MiB")
-            data = json.loads(file.read())
+        data = json.loads(fresh.attempt(path, lambda: _content(path)))
         version = data.get("format") if isinstance(data, dict) else None
         if type(version) is not int:
             raise ValueError("it has no format number")
@@ -84,27 +81,16 @@ def read(path: Path, shape: type[T]) -> T | None:
         raise BadRecord(f"{path} is damaged: {error}") from None
 
 
+def _content(path: Path) -> bytes:
+    with open(path, "rb") as file:
+        if os.fstat(file.fileno()).st_size > MAX_BYTES:
+            raise ValueError(f"it is larger than {MAX_BYTES >> 20} MiB")
+        return file.read()
+
+
 def names(folder: Path) -> list[str]:
-    """The finished entries. Listing also makes an NFS client drop what it cached about the folder."""
+    """The finished entries."""
     try:
-        return sorted(name for name in os.listdir(folder) if not name.startswith("."))
+        return sorted(name for name in fresh.names(folder) if not name.startswith("."))
     except (FileNotFoundError, NotADirectoryError):
         return []
-
-
-def server_time(folder: Path) -> float:
-    """Now, by the clock that stamps the files in this folder. Hosts' own clocks are never compared."""
-    marker = folder / f".now.{new_token()}"
-    try:
-        marker.touch()
-        return marker.stat().st_mtime
-    finally:
-        marker.unlink(missing_ok=True)
-
-
-def now(folder: Path) -> float:
-    """For a reader, who may lack the right to write there, and then makes do with this host's clock."""
-    try:
-        return server_time(folder)
-    except OSError:
-        return time.time()

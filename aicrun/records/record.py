@@ -1,4 +1,4 @@
-"""A run's record: a directory of control files with one writer each. docs/records.md is the reference."""
+"""A run's record: a directory of control files. docs/architecture.md is the reference."""
 
 import contextlib
 import json
@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from aicrun.errors import BadRecord
-from aicrun.records import files
+from aicrun.records import files, fresh
 from aicrun.records.identity import Job, Process, any_alive
 from aicrun.records.verdict import Verdict
 
@@ -64,7 +64,7 @@ class Record:
     def inherited() -> "Record | None":
         """The record of the exec that this process descends from."""
         path = os.environ.get(RECORD_VARIABLE)
-        return Record(Path(path)) if path and os.path.exists(f"{path}/run.json") else None
+        return Record(Path(path)) if path and fresh.exists(Path(path, "run.json")) else None
 
     @property
     def root(self) -> "Record":
@@ -111,7 +111,7 @@ class Record:
         self.write(f"marks/{name}", {})
 
     def marked(self, name: str) -> bool:
-        return (self.path / "marks" / f"{name}.json").exists()
+        return fresh.exists(self.path / "marks" / f"{name}.json")
 
     def pulse(self) -> None:
         """A sign of life for a reader on another host, who only asks whether it has changed."""
@@ -119,9 +119,7 @@ class Record:
             (self.path / "pulse").write_text(files.new_token())
 
     def last_pulse(self) -> str:
-        with contextlib.suppress(OSError):
-            return (self.path / "pulse").read_text()
-        return ""
+        return fresh.text(self.path / "pulse")
 
     def submissions(self) -> list[Submission]:
         return self.read_all("jobs", Submission)

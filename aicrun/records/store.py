@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from aicrun import messages, text
 from aicrun.errors import AicrunError, BadRecord, UsageError, describe
-from aicrun.records import files
+from aicrun.records import files, fresh
 from aicrun.records.record import Closing, Record, Run
 
 
@@ -67,7 +67,7 @@ class Store:
     def open(self, key: str) -> Record:
         if not re.fullmatch(r"\w[\w.-]{0,250}", key):
             raise UsageError(f"{key!r} is not a run key. `aicrun status` lists them.")
-        if not (self.runs / key).is_dir():
+        if not self._has(key):
             raise AicrunError(f"there is no run {key} in {self.path}. `aicrun status --all` lists them.")
         return Record(self.runs / key)
 
@@ -110,10 +110,13 @@ class Store:
             return None
         if not re.fullmatch(r"\w[\w.-]*(/execs/\w[\w.-]*)?", pointer.record):
             raise BadRecord(f"{path} points outside the state directory.")
-        if (self.runs / pointer.record).is_dir():
+        if self._has(pointer.record):
             return Record(self.runs / pointer.record)
         path.unlink(missing_ok=True)  # the record has aged out
         return None
+
+    def _has(self, name: str) -> bool:
+        return fresh.exists(self.runs / name) and (self.runs / name).is_dir()
 
     def _index(self, record: Record) -> None:
         pointer = self._pointer(record)

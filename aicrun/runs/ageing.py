@@ -11,7 +11,7 @@ from aicrun.containers import removal
 from aicrun.containers.engine import Engine
 from aicrun.errors import AicrunError, describe
 from aicrun.health.history import History
-from aicrun.records import files
+from aicrun.records import files, fresh
 from aicrun.records.record import Closing, Record
 from aicrun.records.store import Store
 from aicrun.runs import environment, git, trees
@@ -24,7 +24,7 @@ Remover = Callable[[], str | None]  # returns the trouble, if any
 def expired(store: Store, settings: Settings, seconds: float) -> Iterator[tuple[str, Remover]]:
     if not store.runs.is_dir():
         return
-    cutoff = files.server_time(store.runs) - seconds
+    cutoff = fresh.server_time(store.runs) - seconds
     live = list(store.unfinished(quiet=True))
     for changed, record in store.newest_first():
         try:

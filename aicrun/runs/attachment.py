@@ -64,7 +64,7 @@ class Attachment:
             if not over and time.monotonic() - checked > 0.25:
                 checked, over = time.monotonic(), not self._keep_alive()
             for name, tail in tails.items():
-                yield from ((name, chunk) for chunk in tail.read())
+                yield from ((name, chunk) for chunk in tail.read(finished=over))
             if over:
                 break
             yield "idle", b""

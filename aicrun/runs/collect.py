@@ -9,6 +9,7 @@ from typing import BinaryIO
 
 from aicrun import messages
 from aicrun.errors import Refusal, UsageError, describe
+from aicrun.records import fresh
 from aicrun.records.record import Record
 
 FOLDER = "collected"
@@ -24,6 +25,7 @@ def validate(patterns: Sequence[str]) -> None:
 
 def put_aside(record: Record, source: Path, patterns: Sequence[str]) -> None:
     for pattern in patterns:
+        _refresh_along(source, PurePosixPath(pattern).parts)
         matches = [source / name for name in glob.glob(pattern, root_dir=source, recursive=True)]
         found = [file for match in matches for file in (_files_in(match) if match.is_dir() else [match])]
         if not found:
@@ -42,6 +44,7 @@ def put_aside(record: Record, source: Path, patterns: Sequence[str]) -> None:
 
 
 def held(record: Record) -> Iterator[tuple[str, Path]]:
+    fresh.refresh(record.path)
     for file in _files_in(record.path / FOLDER):
         yield str(file.relative_to(record.path / FOLDER)), file
 
@@ -54,6 +57,13 @@ def create(target: Path, name: str, *, executable: bool) -> BinaryIO:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.unlink(missing_ok=True)
     return open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o777 if executable else 0o666), "wb")
+
+
+def _refresh_along(folder: Path, parts: Sequence[str]) -> None:
+    """glob lists a folder only for a wildcard. For a plain name it trusts what this host remembers."""
+    for part in parts:
+        fresh.refresh(folder)
+        folder = folder / part
 
 
 def _is_within(path: Path, folder: Path) -> bool:

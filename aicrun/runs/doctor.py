@@ -13,7 +13,7 @@ from aicrun.containers import guard, labels
 from aicrun.containers.engine import Engine
 from aicrun.errors import AicrunError, describe
 from aicrun.gpus.model import listing
-from aicrun.records import files
+from aicrun.records import files, fresh
 from aicrun.records.identity import this_host
 from aicrun.records.verdict import Verdict
 from aicrun.runs import snapshot as snapshots
@@ -86,7 +86,7 @@ def _attempt(name: str, look: Callable[[Settings], str], settings: Settings, fix
 def _state(settings: Settings) -> str:
     folder = settings.path("state_dir")
     folder.mkdir(parents=True, exist_ok=True)
-    files.server_time(folder)
+    fresh.server_time(folder)
     return str(folder)
 
 

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import time
 from typing import NamedTuple
 
 from aicrun import messages, text
@@ -23,6 +22,8 @@ from aicrun.runs import aftermath, environment, holdings, processes, supervisor,
 from aicrun.runs.output import Output
 from aicrun.schedulers.base import Allocation
 from aicrun.settings import Settings
+
+_PULSE_EVERY, _PUBLISH_EVERY = 1, 0.25
 
 
 class Task(NamedTuple):
@@ -47,16 +48,18 @@ class Execution:
         self.record = self._create_record(parent or Record.inherited())
         self.watch.checks.append(watch.sentinel(self.record))
         if task.payload_of:
-            self.watch.checks.append(self._pulse)
+            self.watch.checks.append(watch.every(_PULSE_EVERY, self.record.pulse))
             messages.redirect(self.record.log_message)
         self.output = Output()
+        if task.streamed:
+            self.watch.checks.append(watch.every(_PUBLISH_EVERY, self.output.publish))
         self.command = supervisor.Supervisor(self.record, self.watch)
         self.progress = Progress()
         self.context: Context | None = None
         self.warden: warden.Warden | None = None
         self.readings: list[Reading] = []
         self.findings: list[Finding] = []
-        self.vendor, self.detaches, self._pulsed = "", False, 0.0
+        self.vendor, self.detaches = "", False
 
     def run(self) -> Verdict:
         first: int | None = None
@@ -180,6 +183,7 @@ class Execution:
             aftermath.settle_jobs(ending, verdict)
         ending.stop(first or signal.SIGTERM, self._spared())
         self.output.flush()
+        self.output.publish()
         if self.command.started and verdict.source != "command":
             verdict = aftermath.with_status(verdict, self.command.reap(), signalled=bool(first))
         if self.context and not self.above and not self.task.on_head:
@@ -205,8 +209,3 @@ class Execution:
     def _note(self, **facts: object) -> None:
         self.progress = self.progress._replace(**facts)  # type: ignore[arg-type]
         self.record.write("progress", self.progress)
-
-    def _pulse(self) -> None:
-        if time.monotonic() - self._pulsed >= 1:
-            self._pulsed = time.monotonic()
-            self.record.pulse()

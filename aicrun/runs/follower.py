@@ -10,6 +10,7 @@ import time
 
 from aicrun import messages, text
 from aicrun.errors import Unreachable
+from aicrun.records import fresh
 from aicrun.records.record import Record, Submission
 from aicrun.records.verdict import Verdict
 from aicrun.runs import judge
@@ -19,7 +20,8 @@ from aicrun.settings import Settings
 
 SLOWEST_POLL = 20  # well inside the 300 s for which Slurm remembers an ended job
 PULSE_MISSED = 3
-LATE_FILES = 35  # NFS may take this long to show another host's writes
+LATE_FILES = 65  # a file system that cannot be made to look again may take a minute to show another host's writes
+NEVER_BEGAN = 3  # most jobs that fail without a trace will never leave one
 LOST_REPLY = 5  # a request that was in flight may still be queued at the controller
 
 
@@ -62,8 +64,8 @@ class Follower:
             steady = self._is_busy() and "silent" not in self._phases.values()
             self._delay = SLOWEST_POLL if steady else min(self._delay * 1.5, SLOWEST_POLL)
             self._due = time.monotonic() + self._delay
-        if self._ended_at is not None and (self._all_reported() or now - self._ended_at > LATE_FILES):
-            self.verdict = self.judged()
+        if self._ended_at is not None:
+            self._judge_if_reported(now - self._ended_at)
 
     def judged(self) -> Verdict:
         user = self.submission.job.user
@@ -87,6 +89,13 @@ class Follower:
         """Out of turn, for a decision or a report that must not rest on an old answer."""
         with contextlib.suppress(Unreachable):
             self.statuses |= {status.id: status for status in self.scheduler.status(self.submission.job)}
+
+    def _judge_if_reported(self, waited: float) -> None:
+        """A file counts as missing only if it was looked for after the job had ended."""
+        with fresh.tick(by_writing=True):
+            self.look_at_payloads(self.record.execs())
+            if waited >= self._patience():
+                self.verdict = self.judged()
 
     def _payloads_of(self, status: JobStatus) -> list[Record]:
         return [record for (job_id, _), record in self.payloads.items() if job_id == status.id]
@@ -175,15 +184,18 @@ class Follower:
             )
             self.verdict = judge.fold([*own, unknown])._replace(job=self.job_id, state="UNKNOWN")
 
-    def _all_reported(self) -> bool:
-        """Whether the files of the jobs that ended in an orderly way have arrived."""
+    def _patience(self) -> float:
+        """How long to wait for the files that are still missing, of jobs that ended in an orderly way."""
         if self.submission.via in ("srun", "salloc"):
-            return True
+            return 0
+        patience = 0
         for status in (status for status in self.statuses.values() if status.runs_script):
             payloads, own = self._payloads_of(status), self._own_verdict(status)
             killed = status.signal or status.exit_code == 128 + signal.SIGKILL
             if status.state == "COMPLETED" and (own is None or own.source == "cancel"):
-                return False  # what we have, if anything, is an attempt from before a requeue
+                return LATE_FILES  # what we have, if anything, is an attempt from before a requeue
             if status.state in ("COMPLETED", "FAILED") and not killed and not all(p.closing() for p in payloads):
-                return False
-        return True
+                return LATE_FILES
+            if status.state == "FAILED" and not killed and not payloads:
+                patience = NEVER_BEGAN
+        return patience

@@ -1,12 +1,12 @@
 """Keeping a run's log and events up to date with what its jobs do."""
 
-import contextlib
 import os
 import time
 from pathlib import Path
 from typing import NamedTuple
 
 from aicrun import messages
+from aicrun.records import fresh
 from aicrun.records.record import Record
 from aicrun.runs.follower import LATE_FILES, Follower
 from aicrun.runs.tail import Tail
@@ -24,6 +24,7 @@ class Narrator:
     def __init__(self, record: Record) -> None:
         self.record = record
         self._offsets = (record.read("copied", _Copied) or _Copied({})).offsets
+        self._tails: dict[str, Tail] = {}
         self._told: set[str] = set()
         self._pending: tuple[str | None, float] = (None, 0)
         self._complete: set[Path] = set()
@@ -46,7 +47,7 @@ class Narrator:
         for payload in (p for f in followers if f.submission.via == "submit" for p in f.payloads.values()):
             progress = payload.progress()
             while progress.output_end and _size(progress.output) < progress.output_end:
-                if time.monotonic() > deadline or not os.path.isdir(os.path.dirname(progress.output)):
+                if time.monotonic() > deadline or not fresh.exists(Path(progress.output).parent):
                     messages.warn(f"the end of the log {progress.output} cannot be seen from here.")
                     break
                 time.sleep(0.05)
@@ -60,21 +61,24 @@ class Narrator:
             again = " again" if "." in payload.path.name else ""
             facts = {"job": job_id, "node": progress.node, "gpus": ",".join(progress.gpus)}
             self._tell(payload.path.name, f"job {job_id} runs{again} on {progress.node} with {gpus}", **facts)
-        self._copy(payload.path / "events", "events", 0, whole_lines=True)
+        self._copy(payload.path / "events", "events", 0, whole_lines=True, finished=True)
         # A later attempt may begin the same file anew. The tasks of an array may share one.
         attempt = "" if follower.submission.job.array else follower.submission.job.token + payload.path.suffix
-        whole_lines = follower.submission.job.array and not (closed or final)
+        finished = bool(closed) or final
+        whole_lines = follower.submission.job.array and not finished
         sources = (progress.output, "log", progress.output_start), (progress.errors, "err", progress.errors_start)
         for path, target, start in sources if via == "submit" else ():
             if path and not _same_file(path, self.record.path / "log"):
-                self._copy(Path(path), target, start, whole_lines=whole_lines, attempt=attempt)
+                self._copy(Path(path), target, start, whole_lines=whole_lines, finished=finished, attempt=attempt)
         if closed:
             self._complete.add(payload.path)
 
-    def _copy(self, source: Path, target: str, start: int, *, whole_lines: bool, attempt: str = "") -> None:
+    def _copy(
+        self, source: Path, target: str, start: int, *, whole_lines: bool, finished: bool, attempt: str = ""
+    ) -> None:
         key = f"{attempt} {source}"
-        tail = Tail(source, self._offsets.get(key, start))
-        for chunk in tail.read(whole_lines=whole_lines):
+        tail = self._tails.setdefault(key, Tail(source, self._offsets.get(key, start)))
+        for chunk in tail.read(whole_lines=whole_lines, finished=finished):
             with open(self.record.path / target, "ab") as file:
                 file.write(chunk)
             self._offsets[key] = tail.offset
@@ -96,9 +100,8 @@ class Narrator:
 
 
 def _size(path: str) -> int:
-    with contextlib.suppress(OSError), open(path, "rb") as file:
-        return file.seek(0, 2)
-    return 0
+    status = fresh.status(Path(path))
+    return status.st_size if status else 0
 
 
 def _same_file(path: str, other: Path) -> bool:

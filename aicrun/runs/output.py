@@ -6,6 +6,7 @@ import stat
 import subprocess
 from typing import NamedTuple
 
+from aicrun.records import fresh
 from aicrun.records.identity import Process
 
 
@@ -58,6 +59,11 @@ class Output:
             self._cats.append(cat)
             self.relays += filter(None, [Process.of(cat.pid)])
         return [pipes.get(1), pipes.get(2, pipes.get(1) if os.path.sameopenfile(1, 2) else None)]
+
+    def publish(self) -> None:
+        """For a reader on another host."""
+        for file in self.files:
+            fresh.publish(file.descriptor)
 
     def flush(self) -> None:
         for cat in self._cats:

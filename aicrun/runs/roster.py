@@ -4,7 +4,7 @@ import time
 
 from aicrun import messages, text
 from aicrun.errors import INFRASTRUCTURE
-from aicrun.records import files
+from aicrun.records import files, fresh
 from aicrun.records.record import Record
 from aicrun.records.verdict import Verdict
 from aicrun.runs import judge
@@ -58,7 +58,8 @@ class Roster:
             self._main_ended = True
             for follower in others:
                 follower.hurry()
-            return self.advance()
+            with fresh.tick(by_writing=True):
+                return self.advance()
         if main.verdict.code:
             return self._blame(main.verdict, others)
         verdicts = [main.verdict, *(follower.verdict for follower in others if self._counts(follower))]

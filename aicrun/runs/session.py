@@ -14,7 +14,7 @@ from aicrun import messages, text
 from aicrun.health import incidents
 from aicrun.health.history import Outcome
 from aicrun.probe import user_name
-from aicrun.records import files
+from aicrun.records import files, fresh
 from aicrun.records.record import Record
 from aicrun.records.store import Store
 from aicrun.records.verdict import Verdict
@@ -79,8 +79,9 @@ class Session:
 
     def _follow(self) -> Verdict:
         while True:
-            verdict = self.roster.advance()
-            self.narrator.update(self.roster.followers)
+            with fresh.tick():
+                verdict = self.roster.advance()
+                self.narrator.update(self.roster.followers)
             if verdict:
                 return verdict
             self.watch.pause(_TICK)

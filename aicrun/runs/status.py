@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from aicrun import messages
 from aicrun.errors import AicrunError, describe
-from aicrun.records import files
+from aicrun.records import fresh
 from aicrun.records.record import Record
 from aicrun.records.store import Store
 from aicrun.records.verdict import Verdict
@@ -37,7 +37,7 @@ def report(settings: Settings, key: str = "", everything: bool = False) -> list[
         history = (record for _, record in store.newest_first())
         live = [record for record in store.unfinished(quiet=True) if not record.nested]
         records = list({r.key: r for r in [*live, *itertools.islice(history, None if everything else RECENT)]}.values())
-    now = files.now(store.runs)
+    now = fresh.now(store.runs)
     found = []
     for record in records:
         try:

@@ -1,31 +1,52 @@
 """Reading a file that is still being written, perhaps by another host."""
 
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from aicrun.records import fresh
+
 CHUNK = 256 << 10
+# An NFS server may store a later block first. Until the earlier one arrives, that reads as zeros.
+_HOLE, _HOLE_PATIENCE = bytes(4096), 2
 
 
 class Tail:
     def __init__(self, path: Path, offset: int = 0) -> None:
         self.path, self.offset = path, offset
+        self._doubted_until, self._doubted_since = 0, 0.0
 
-    def read(self, *, whole_lines: bool = False) -> Iterator[bytes]:
+    def read(self, *, whole_lines: bool = False, finished: bool = True) -> Iterator[bytes]:
         """What has been added. Each call opens the file anew, which is when NFS looks for changes."""
         try:
-            file = open(self.path, "rb", buffering=0)  # noqa: SIM115
+            file = fresh.attempt(self.path, lambda: open(self.path, "rb", buffering=0))  # noqa: SIM115
         except FileNotFoundError:
             return
         with file:
             end = file.seek(0, 2)
             if end < self.offset:  # truncated, as a requeued job's own output file is
-                self.offset = 0
+                self.offset = self._doubted_until = 0
             while self.offset < end:
                 file.seek(self.offset)
                 chunk = file.read(min(CHUNK, end - self.offset))
                 if whole_lines and (b"\n" in chunk or len(chunk) < CHUNK):
                     chunk = chunk[: chunk.rfind(b"\n") + 1]
+                if not finished:
+                    chunk = self._before_hole(chunk, end)
                 if not chunk:
                     return
                 self.offset += len(chunk)
                 yield chunk
+
+    def _before_hole(self, chunk: bytes, end: int) -> bytes:
+        """Zeros that are still there after a while are the writer's own."""
+        start = chunk.find(_HOLE)
+        if start < 0 and self.offset + len(chunk) < end and chunk.endswith(b"\0") and chunk.strip(b"\0"):
+            return chunk.rstrip(b"\0")  # a hole may begin here, and the next chunk will show that
+        if start < 0:
+            return chunk
+        if self.offset + start >= self._doubted_until:
+            self._doubted_until, self._doubted_since = end, time.monotonic()
+        if time.monotonic() - self._doubted_since < _HOLE_PATIENCE:
+            return chunk[:start]
+        return chunk[: self._doubted_until - self.offset]

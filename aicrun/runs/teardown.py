@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection
 from aicrun import messages
 from aicrun.containers.context import EngineUse
 from aicrun.errors import AicrunError, collected
+from aicrun.records import fresh
 from aicrun.records.identity import Process, this_host
 from aicrun.records.record import Closing, Record, Submission
 from aicrun.records.store import Store
@@ -68,7 +69,7 @@ class Teardown:
 
     def remove(self) -> None:
         with self.step():
-            owners = [r for r in {self.record, self.record.root} if (r.path / "worktree.json").exists()]
+            owners = [r for r in {self.record, self.record.root} if fresh.exists(r.path / "worktree.json")]
             if not owners:
                 return
             from aicrun.runs import worktree

@@ -8,13 +8,14 @@ import stat
 from pathlib import Path
 
 from aicrun.errors import Refusal
+from aicrun.records import fresh
 
 MARKER = ".aicrun"
 
 
 def make(path: Path, owner: str) -> None:
     """Idempotent, also among concurrent callers: the marker is in place before the name is."""
-    if not os.path.lexists(path):
+    if not fresh.exists(path):
         draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
         draft.mkdir(parents=True)
         (draft / MARKER).write_text(owner)
@@ -29,13 +30,14 @@ def make(path: Path, owner: str) -> None:
 
 def is_marked(path: Path, owner: str) -> bool:
     with contextlib.suppress(OSError, ValueError):
-        return not path.is_symlink() and not (path / MARKER).is_symlink() and (path / MARKER).read_text() == owner
+        marker = path / MARKER
+        return fresh.exists(marker) and not (path.is_symlink() or marker.is_symlink()) and marker.read_text() == owner
     return False
 
 
 def remove(path: Path, owner: str) -> str | None:
     """Returns the trouble, if any. The marker goes last, so that another try can prove ownership again."""
-    if not os.path.lexists(path):
+    if not fresh.exists(path):
         return None
     if not is_marked(path, owner) or path.lstat().st_uid != os.getuid():
         with contextlib.suppress(OSError):

@@ -56,6 +56,20 @@ class Watch:
                 raise Ended(verdict)
 
 
+def every(seconds: float, check: Check) -> Check:
+    """For one that costs too much to make at every turn."""
+    due = 0.0
+
+    def when_due() -> Verdict | None:
+        nonlocal due
+        if time.monotonic() < due:
+            return None
+        due = time.monotonic() + seconds
+        return check()
+
+    return when_due
+
+
 def sentinel(record: Record) -> Check:
     def check() -> Verdict | None:
         with contextlib.suppress(OSError, AicrunError):  # a hiccup of the file server is no cancel

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from aicrun.containers import removal
 from aicrun.containers.engine import Engine
 from aicrun.errors import AicrunError
+from aicrun.records import fresh
 from aicrun.records.identity import this_host
 from aicrun.records.record import Record
 from aicrun.runs import trees
@@ -53,7 +54,7 @@ def remove(record: Record, engines: Iterable[Engine]) -> list[str]:
     if tree is None:
         return []
     host, left = record.run.creator.host, []
-    if host != this_host() and not Path(tree.path).parent.is_dir():
+    if host != this_host() and not fresh.exists(Path(tree.path).parent):
         return [f"the worktree {tree.path} is on {host}"]
     for path in map(Path, (*tree.earlier, tree.path)):
         trouble = trees.remove(path, _owner(record))

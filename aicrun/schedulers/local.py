@@ -10,7 +10,7 @@ from typing import NamedTuple
 from aicrun import text
 from aicrun.errors import Refusal, Unreachable
 from aicrun.gpus.model import Machine, listing
-from aicrun.records import files
+from aicrun.records import files, fresh
 from aicrun.records.identity import Job, Process
 from aicrun.schedulers.base import Allocation, JobStatus, Pause, Scheduler, tag
 
@@ -70,7 +70,7 @@ class Local(Scheduler):
         if started is None:
             return []
         alive = started.process.alive()
-        cancelled, code = (folder / "cancelled").exists(), self.probe.read_or(str(folder / "exit")).strip()
+        cancelled, code = fresh.exists(folder / "cancelled"), fresh.text(folder / "exit").strip()
         if text.is_number(code):
             state = "CANCELLED" if cancelled else "FAILED" if int(code) else "COMPLETED"
         elif alive is None:

@@ -7,6 +7,8 @@ import pytest
 from tests.rig.cluster import STUBBORN
 from tests.waiting import until
 
+pytestmark = pytest.mark.also_on_nfs
+
 
 @pytest.mark.parametrize("guard", ["true", "false"])
 def test_job_ends_its_containers_and_worktree_and_can_be_repeated(cluster, guard):

@@ -38,6 +38,7 @@ def test_the_verdict_is_the_commands(cluster, aicrun, script, code):
 
 
 @pytest.mark.parametrize("how", ["TERM", "KILL", "--job", "--run"])
+@pytest.mark.also_on_nfs
 def test_a_cancel_leaves_nothing(cluster, aicrun, how):
     repo, _ = cluster.repository({"file": ""})
     run = cluster.spawn(

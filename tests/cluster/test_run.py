@@ -7,6 +7,7 @@ import pytest
 from tests.rig.cluster import GPU_FLAGS, STUBBORN, seen
 from tests.waiting import until
 
+pytestmark = pytest.mark.also_on_nfs
 LIST = f"docker run --rm {GPU_FLAGS} rig/rocm hsa-agents"
 TWO = "--gres=gpu:2 -w node1"
 

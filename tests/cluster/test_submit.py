@@ -7,6 +7,7 @@ import pytest
 
 from tests.rig.cluster import STUBBORN, seen
 
+pytestmark = pytest.mark.also_on_nfs
 SLEEPER = "sh -c 'echo started; exec sleep 300'"
 
 

@@ -101,6 +101,7 @@ def test_a_log_that_appears_late_is_waited_for(cluster):
 
 
 @pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.also_on_nfs
 def test_a_cancel_while_sbatch_is_in_flight_leaves_no_job(cluster, when):
     gate = "touch in-flight; until [ -e go ]; do sleep 0.05; done"
     slow = cluster.wrap("sbatch", gate if when == "before" else f'id=$($real "$@"); {gate}; echo $id; exit')
@@ -113,6 +114,7 @@ def test_a_cancel_while_sbatch_is_in_flight_leaves_no_job(cluster, when):
     cluster.assert_nothing_left()
 
 
+@pytest.mark.also_on_nfs
 def test_a_job_that_starts_after_its_run_was_cancelled_runs_nothing(cluster):
     run = cluster.spawn(f"{cluster.wrap('scancel', 'touch asked; exit 0')} exec aicrun submit --hold -- touch ran")
     job = run.job
@@ -122,6 +124,7 @@ def test_a_job_that_starts_after_its_run_was_cancelled_runs_nothing(cluster):
     assert run.wait() == 143 and not cluster.path("ran").exists()
 
 
+@pytest.mark.also_on_nfs
 def test_a_session_that_dies_is_replaced_and_the_verdict_holds(cluster):
     run = cluster.spawn(f"exec aicrun submit -- {GATED} 7")
     run.await_output("started\n")

@@ -1,0 +1,120 @@
+"""Fresh answers about files that another host writes.
+
+An NFS client remembers for up to a minute whether a name exists. Opening the name's folder makes it
+ask the server again; `stat` does not. So no absence is believed here until its folder has been opened.
+"""
+
+import contextlib
+import errno
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TypeVar
+
+T = TypeVar("T")
+_STALE_TRIES = 3
+
+
+class _Tick(threading.local):
+    refreshed: set[Path] | None = None
+    by_writing = False
+
+
+_tick = _Tick()
+
+
+@contextlib.contextmanager
+def tick(*, by_writing: bool = False) -> Iterator[None]:
+    """One round of a polling loop: each folder is refreshed once, and all that was written before it began is seen.
+
+    `by_writing` also gets past the mount option `nocto`. It costs a file per folder, so it is for a last look.
+    """
+    outer = _tick.refreshed, _tick.by_writing
+    _tick.refreshed, _tick.by_writing = set(), by_writing
+    try:
+        yield
+    finally:
+        _tick.refreshed, _tick.by_writing = outer
+
+
+def refresh(folder: Path) -> None:
+    """Make this host forget what it knew about the names in the folder."""
+    if _tick.refreshed is not None:
+        if folder in _tick.refreshed:
+            return
+        _tick.refreshed.add(folder)
+    with contextlib.suppress(OSError):  # the caller's own access reports what is wrong
+        os.close(attempt(folder, lambda: os.open(folder, os.O_RDONLY | os.O_DIRECTORY)))
+        if _tick.by_writing:
+            server_time(folder)
+
+
+def attempt(path: Path, access: Callable[[], T]) -> T:
+    """Call `access`, which opens the path. If that raises FileNotFoundError here, the file is truly missing."""
+    for _ in range(_STALE_TRIES):
+        try:
+            return access()
+        except OSError as error:
+            if error.errno == errno.ENOENT:
+                break
+            if error.errno != errno.ESTALE:  # that one means that another host has just replaced the file
+                raise
+    refresh(path.parent)
+    return access()
+
+
+def exists(path: Path) -> bool:
+    refresh(path.parent)
+    return os.path.lexists(path)
+
+
+def names(folder: Path) -> list[str]:
+    """Listing opens the folder, so it needs no refresh of its own."""
+    if _tick.by_writing:
+        refresh(folder)
+    return attempt(folder, lambda: os.listdir(folder))
+
+
+def text(path: Path) -> str:
+    """Empty if there is no such file, or it cannot be read."""
+    with contextlib.suppress(OSError):
+        return attempt(path, lambda: path.read_text(errors="replace"))
+    return ""
+
+
+def status(path: Path) -> os.stat_result | None:
+    """Only opening a file brings its size and time up to date."""
+
+    def ask() -> os.stat_result:
+        with open(path, "rb") as file:
+            return os.fstat(file.fileno())
+
+    with contextlib.suppress(OSError):
+        return attempt(path, ask)
+    return None
+
+
+def publish(descriptor: int) -> None:
+    """Send what was written to an open file to the server. NFS does that at any close, and else after 30 s."""
+    with contextlib.suppress(OSError):
+        os.close(os.dup(descriptor))
+
+
+def server_time(folder: Path) -> float:
+    """Now, by the clock that stamps the files in this folder. Hosts' own clocks are never compared."""
+    marker = folder / f".now.{os.urandom(8).hex()}"
+    try:
+        marker.touch()
+        return marker.stat().st_mtime
+    finally:
+        marker.unlink(missing_ok=True)
+
+
+def now(folder: Path) -> float:
+    """For a reader, who may lack the right to write there, and then makes do with this host's clock."""
+    try:
+        return server_time(folder)
+    except OSError:
+        return time.time()

@@ -1,0 +1,28 @@
+import time
+
+from aicrun.runs import tail
+from aicrun.runs.tail import Tail
+
+
+def read(reader, **options):
+    return b"".join(reader.read(**options))
+
+
+def test_a_block_that_has_not_arrived_is_not_taken_for_zeros(tmp_path):
+    for start in (b"first", b"x" * (tail.CHUNK - 10)):
+        (log := tmp_path / "log").write_bytes(start + bytes(8192) + b"third")
+        reader = Tail(log)
+        assert read(reader, finished=False) == start
+        log.write_bytes(start + b"2" * 8192 + b"third")
+        assert read(reader, finished=False) == b"2" * 8192 + b"third"
+
+
+def test_zeros_that_stay_are_passed_on(tmp_path, monkeypatch):
+    content = b"a" + bytes(3 * tail.CHUNK) + b"b\0"
+    (log := tmp_path / "log").write_bytes(content)
+    assert read(Tail(log)) == content
+    reader = Tail(log)
+    assert read(reader, finished=False) == b"a"
+    later = time.monotonic() + 60
+    monkeypatch.setattr(time, "monotonic", lambda: later)
+    assert read(reader, finished=False) == content[1:]
