@@ -61,7 +61,7 @@ class Process(NamedTuple):
 
 
 class Job(NamedTuple):
-    """A job is ours if cluster, id and user match, and so does its token or its submit time."""
+    """A job is ours if cluster, id and user match, and so does its token, or its submit time and name."""
 
     scheduler: str
     cluster: str
@@ -70,6 +70,7 @@ class Job(NamedTuple):
     token: str = ""
     submitted: str = ""
     array: bool = False
+    name: str = ""
 
 
 def any_alive(processes: Iterable[Process]) -> bool | None:

@@ -22,6 +22,7 @@ SLOWEST_POLL = 20  # well inside the 300 s for which Slurm remembers an ended jo
 PULSE_MISSED = 3
 LATE_FILES = 65  # a file system that cannot be made to look again may take a minute to show another host's writes
 NEVER_BEGAN = 3  # most jobs that fail without a trace will never leave one
+ACCOUNTING_LAG = 60
 LOST_REPLY = 5  # a request that was in flight may still be queued at the controller
 
 
@@ -40,6 +41,7 @@ class Follower:
         self._silent_since: float | None = None
         self._ended_at: float | None = None
         self._missing_since: float | None = None
+        self._forgotten_at: float | None = None
 
     @property
     def job_id(self) -> str:
@@ -140,7 +142,7 @@ class Follower:
     def _ask(self, now: float) -> None:
         job = self.submission.job
         try:
-            found = self.scheduler.status(job) or (self.scheduler.history(job) if job.id else [])
+            found = self.scheduler.status(job)
         except Unreachable as error:
             self._unanswered(error, now)
             return
@@ -149,17 +151,38 @@ class Follower:
             self._silent_since = None
         self.statuses |= {status.id: status for status in found}
         if found:
-            if not job.submitted and not job.array:  # a script may rewrite the comment that holds its token
-                job = job._replace(id=job.id or found[0].id, submitted=found[0].submitted)
-                self.submission = self.submission._replace(job=job)
             self._missing_since = None
-            if all(status.final or judge.is_stuck(status) for status in found):
-                self._ended_at, self.finished = now, all(status.final for status in found)
-        elif job.id or self.statuses:
-            self.statuses = self.statuses or {job.id: JobStatus(job.id, job.user, "UNKNOWN", False)}
-            self._ended_at, self.finished = now, True
-        else:
+            self._identify(found[0])
+        if not (job.id or self.statuses):
             self._not_found(now)
+        elif all(status.final or judge.is_stuck(status) for status in found) and self._accounted_for(found, now):
+            self.statuses = self.statuses or {job.id: JobStatus(job.id, job.user, "UNKNOWN", False)}
+            self._ended_at, self.finished = now, all(status.final for status in found)
+
+    def _identify(self, status: JobStatus) -> None:
+        """If its submitter could not. One task cannot stand for an array whose own id is unknown."""
+        job = self.submission.job
+        if not job.submitted and (job.id or status.array or not job.array):
+            self.submission = self.submission._replace(job=status.identifying(job))
+            with contextlib.suppress(OSError):
+                self.record.note_submission(self.submission)
+
+    def _accounted_for(self, found: list[JobStatus], now: float) -> bool:
+        """The controller soon forgets a job that has ended, and an array task by task. Accounting may lag behind it."""
+        settled = {status.id for status in self.statuses.values() if status.final or status in found}
+        expected = {*self.statuses, *(job_id for job_id, _ in self.payloads)}
+        if not self.submission.job.id or (expected <= settled and len(settled) >= max(self.submission.tasks, 1)):
+            return True
+        with contextlib.suppress(Unreachable):
+            remembered = [status for status in self.scheduler.history(self.submission.job) if status.id not in settled]
+            self.statuses |= {status.id: status for status in remembered if status.final}
+            if all(status.final for status in remembered):
+                return True
+        if self._forgotten_at is None:
+            self._forgotten_at = now
+            messages.note(f"the controller has forgotten job {self.job_id}; waiting for accounting to say how it ended")
+        self._delay = min(self._delay, 2)
+        return now - self._forgotten_at > ACCOUNTING_LAG
 
     def _not_found(self, now: float) -> None:
         """The submitter never learned a job id, and no job carries its token."""

@@ -38,6 +38,8 @@ def _decide(status: JobStatus, own: Verdict | None) -> Verdict:
         return Verdict.infrastructure("scheduler", "the job's node failed")._replace(findings=(finding,))
     if state == "PREEMPTED" or (status.preempted and state != "COMPLETED"):
         return Verdict.infrastructure("scheduler", "the job was preempted")
+    if state == "REVOKED":
+        return failed or Verdict.infrastructure("scheduler", "the federation withdrew the job from this cluster")
     if state in ("TIMEOUT", "DEADLINE"):
         return Verdict.timed_out(f"the job reached its {'time limit' if state == 'TIMEOUT' else 'deadline'}")
     if state == "OUT_OF_MEMORY":

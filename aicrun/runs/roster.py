@@ -27,11 +27,11 @@ class Roster:
         return next((f for f in self.followers if f.submission.via == self.record.run.kind), None)
 
     def update(self) -> None:
-        """Takes up the submissions that are new. A shim writes one again when it learns the job's id."""
+        """Takes up the submissions that are new. A shim writes one again as it learns what identifies the job."""
         for name in files.names(self.record.path / "jobs"):
             token = name.removesuffix(".json")
             known = self._by_token.get(token)
-            if (known and (known.submission.job.id or known.verdict)) or self.record.marked(f"replaced-{token}"):
+            if (known and (known.submission.job.submitted or known.verdict)) or self.record.marked(f"replaced-{token}"):
                 continue
             submission = self.record.submission(token)
             if submission is None or submission.rejected:

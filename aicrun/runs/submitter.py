@@ -150,6 +150,7 @@ class Submitter:
             return
         try:
             self.record.note_submission(submission)
+            self.record.note_submission(submission._replace(job=scheduler.identify(submission.job)))
         except OSError:
             scheduler.cancel(submission.job, patience=0)  # nobody could find it again
             raise

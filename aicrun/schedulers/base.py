@@ -1,5 +1,7 @@
 """The interface that every scheduler serves, and the rules of job identity that they share."""
 
+import contextlib
+import re
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -69,14 +71,30 @@ class JobStatus(NamedTuple):
     runs_script: bool = True  # the later parts of a heterogeneous job do not
     task: str = ""  # ARRAY_INDEX for the task that has the array's own id, which by itself means all of them
     layout: tuple[tuple[str, ...], ...] = ()  # (host list, GRES) pairs
+    command: str = ""
+    array: str = ""  # the id of the array that it is a task of
 
     def is_of(self, job: Job) -> bool:
-        tagged = bool(job.token) and tag(job.token) in f"{self.comment} {self.name}"
-        return self.user == job.user and (tagged or (bool(job.submitted) and self.submitted == job.submitted))
+        """A site or the job itself may rewrite the comment and the name, and a requeue moves the submit time."""
+        if self.user != job.user:
+            return False
+        if job.token and carries(f"{self.comment} {self.name} {self.command}", job.token):
+            return True
+        same_name = self.name == job.name or not (self.name and job.name)
+        return bool(job.submitted) and self.submitted == job.submitted and same_name
+
+    def identifying(self, job: Job) -> Job:
+        """The job, with what tells it from a later holder of its id."""
+        return job._replace(id=job.id or self.array or self.id, submitted=self.submitted, name=self.name)
 
 
 def tag(token: str) -> str:
     return f"aicrun-{token}"
+
+
+def carries(description: str, token: str) -> bool:
+    """As a tag, or in the job's command: the script is named after the token, and passes it on."""
+    return tag(token) in description or bool(re.search(rf"[/ ]{re.escape(token)}(?!\S)", description))
 
 
 class Scheduler:
@@ -128,18 +146,28 @@ class Scheduler:
         raise NotImplementedError
 
     def history(self, job: Job) -> list[JobStatus]:
-        """What accounting remembers of a job that the controller has forgotten."""
+        """What accounting remembers of a job that the controller has forgotten. Empty if there is none."""
         return []
 
     def send_cancel(self, job_ids: Sequence[str], cluster: str) -> None:
         raise NotImplementedError
 
+    def identify(self, job: Job) -> Job:
+        """For an id that was given out a moment ago, and so cannot be anybody else's yet."""
+        with contextlib.suppress(Unreachable):
+            for status in self.lookup(job.id, job.cluster):
+                if status.user == job.user:
+                    return status.identifying(job)
+        return job
+
     def status(self, job: Job) -> list[JobStatus]:
         """This very job. Empty if it is forgotten, or if its id now belongs to another."""
-        ids = [job.id] if job.id else self.find(job.token)
-        found = {status.id: status for job_id in ids for status in self.lookup(job_id, job.cluster)}
-        # An array's id also lists its other tasks, which only the submitter's token covers.
-        return [s for s in found.values() if s.is_of(job) and (job.token or s.id == job.id)]
+        if job.id:
+            # An array's id also lists its other tasks, which only the submitter's token covers.
+            return [s for s in self.lookup(job.id, job.cluster) if s.is_of(job) and (job.token or s.id == job.id)]
+        proven = self.find(job.token)
+        found = {status.id: status for job_id in proven for status in self.lookup(job_id, job.cluster)}
+        return [status for status in found.values() if status.id in proven or status.is_of(job)]
 
     def members(self, statuses: Sequence[JobStatus]) -> list[Job]:
         """What `lookup` found, pinned down so that a later holder of the same id is never hit."""

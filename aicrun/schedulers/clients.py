@@ -8,10 +8,12 @@ from aicrun import messages, text
 from aicrun.errors import AicrunError, Unreachable, UsageError
 from aicrun.programs import Reply
 from aicrun.records.identity import Job
-from aicrun.schedulers.base import FINAL, JobStatus, Scheduler, tag
+from aicrun.schedulers.base import FINAL, JobStatus, Scheduler, carries
 
 # Each of these is a filter or a format that would change the answer.
 _DEFAULTS_OF_CLIENTS = ("SQUEUE_", "SCANCEL_", "SCONTROL_", "SACCT_", "SINFO_", "SLURM_CLUSTERS", "SLURM_BITSTR_LEN")
+# Without these, the jobs and nodes of a hidden partition are left out.
+_SHOW_ALL = dict.fromkeys(("SQUEUE_ALL", "SINFO_ALL", "SCONTROL_ALL"), "1")
 _NO_ANSWER = re.compile(r"timed? ?out|unable to contact|zero bytes|connect|transport|unavailable|temporar", re.I)
 _NEVER_SENT = re.compile(r"connect failure|failed to connect")
 _FREE_TEXT = ("Command=", "WorkDir=", "StdOut=", "StdErr=", "StdIn=", "AdminComment=", "SubmitLine=", "Extra=")
@@ -30,7 +32,7 @@ class Clients(Scheduler):
     def call(self, program: str, *arguments: str, cluster: str = "") -> Reply:
         env = {name: value for name, value in os.environ.items() if not name.startswith(_DEFAULTS_OF_CLIENTS)}
         try:
-            return self.probe.call([*self.command(program, cluster), *arguments], env | self.pinned())
+            return self.probe.call([*self.command(program, cluster), *arguments], env | _SHOW_ALL | self.pinned())
         except (AicrunError, OSError) as error:
             raise Unreachable(f"cannot ask {self.name}: {error}") from None
 
@@ -54,10 +56,9 @@ class Clients(Scheduler):
         raise UsageError(f"{self.name} rejected the job.", reply.complaint)
 
     def find(self, token: str) -> list[str]:
-        listing = self.answer("squeue", "-h", "-t", "all", "-u", self.probe.user, "-o", "%A %j %k")
-        return sorted(
-            {line.split()[0] for line in listing.splitlines() if tag(token) in line}, key=lambda i: (len(i), i)
-        )
+        listing = self.answer("squeue", "-h", "-t", "all", "-u", self.probe.user, "-o", "%A %j %k %o")
+        ids = {line.split()[0] for line in listing.splitlines() if carries(line, token)}
+        return sorted(filter(text.is_number, ids), key=int)
 
     def send_cancel(self, job_ids: Sequence[str], cluster: str) -> None:
         self.call("scancel", *job_ids, cluster=cluster)  # its exit code says nothing: the caller reads back
@@ -82,7 +83,6 @@ def parse_jobs(listing: str, final_states: set[str]) -> list[JobStatus]:
     for record in re.split(r"(?m)^(?=JobId=)", listing)[1:]:
         head, _, name = record.partition("\n")[0].partition(" JobName=")
         lines = [line.strip() for line in record.split("\n")[1:] if line.startswith("   ")]
-        comment = next((line.removeprefix("Comment=") for line in lines if line.startswith("Comment=")), "")
         body = "\n".join([head, *(line for line in lines if not line.startswith(("Comment=", *_FREE_TEXT)))])
         fields = dict(reversed(re.findall(r"(?<!\S)(\w+)=(\S*)", body)))
         if "JobState" not in fields:
@@ -99,7 +99,7 @@ def parse_jobs(listing: str, final_states: set[str]) -> list[JobStatus]:
                 reason=reason[1] if reason and reason[1] != "None" else "",
                 nodes=fields.get("NodeList", "").replace("(null)", "") or fields.get("BatchHost", ""),
                 name=name,
-                comment=comment,
+                comment=_free_text(lines, "Comment="),
                 submitted=fields.get("SubmitTime", ""),
                 exit_code=int(code[1]) if code else 0,
                 signal=int(code[2]) if code else 0,
@@ -108,9 +108,15 @@ def parse_jobs(listing: str, final_states: set[str]) -> list[JobStatus]:
                 runs_script=fields.get("HetJobOffset", "0") == "0",
                 task=f"{fields['JobId']}_{index}" if is_base and text.is_number(index) else "",
                 layout=parse_layout(body),
+                command=_free_text(lines, "Command="),
+                array=fields.get("ArrayJobId", ""),
             )
         )
     return jobs
+
+
+def _free_text(lines: list[str], key: str) -> str:
+    return next((line.removeprefix(key) for line in lines if line.startswith(key)), "")
 
 
 def parse_layout(details: str) -> tuple[tuple[str, ...], ...]:

@@ -14,7 +14,7 @@ from aicrun import programs
 from aicrun.errors import AicrunError, Unreachable
 from aicrun.records import files
 from aicrun.schedulers import hostlist
-from aicrun.schedulers.base import JobStatus, tag
+from aicrun.schedulers.base import JobStatus, carries
 from aicrun.schedulers.slurm.scheduler import Slurm
 
 _IMPORTED = "\0imported"
@@ -69,7 +69,7 @@ def serve(verb: str, *arguments: str) -> int:
         answer = [_status(job) for job in _jobs(pyslurm, int(arguments[0]))]
     elif verb == "find":
         mine = (job for job in pyslurm.Jobs.load().values() if job.user_id == os.getuid())
-        answer = [str(job.id) for job in mine if tag(arguments[0]) in (job.comment or "")]
+        answer = [str(job.id) for job in mine if carries(f"{job.comment} {job.command}", arguments[0])]
     elif verb == "node":
         node = pyslurm.Node.load(arguments[0])
         gres = ",".join(f"{name}:{count}" for name, count in node.configured_gres.items())
@@ -115,6 +115,8 @@ def _status(job: Any) -> JobStatus:
         runs_script=not job.heterogeneous_offset,
         task=f"{job.id}_{job.array_task_id}" if job.array_id == job.id and job.array_task_id is not None else "",
         layout=tuple((node, _gres(share["gres"])) for node, share in layout.items()),
+        command=job.command or "",
+        array=str(job.array_id or ""),
     )
 
 

@@ -1,6 +1,5 @@
 """Slurm, asked and controlled through its client commands."""
 
-import contextlib
 import functools
 import re
 from collections.abc import Mapping, Sequence
@@ -11,13 +10,13 @@ from aicrun.options import Option
 from aicrun.records.identity import Job
 from aicrun.schedulers.base import FINAL, Allocation, JobStatus, Place
 from aicrun.schedulers.clients import Clients
-from aicrun.schedulers.slurm import place, site
+from aicrun.schedulers.slurm import accounting, place, site
 from aicrun.schedulers.slurm.allocation import Resolver
 
 
 class Slurm(Clients):
     name = "slurm"
-    final_states = FINAL | {"PREEMPTED"}
+    final_states = FINAL | {"PREEMPTED", "REVOKED"}
 
     def pinned(self) -> dict[str, str]:
         return {"SLURM_TIME_FORMAT": "%s"}  # a submit time must read the same in every time zone
@@ -35,7 +34,11 @@ class Slurm(Clients):
         return found[1].lower() if found else ""
 
     def lookup(self, job_id: str, cluster: str = "") -> list[JobStatus]:
-        return self._show_job(job_id, cluster=cluster)
+        found = self._show_job(job_id, cluster=cluster)
+        if any(status.state == "REVOKED" for status in found):  # a sibling cluster of the federation may be running it
+            elsewhere = self._show_job(job_id, "--sibling", cluster=cluster)
+            return [status for status in elsewhere if status.state != "REVOKED"] or found
+        return found
 
     def details(self, job_id: str) -> list[JobStatus]:
         """With the layout. For that scontrol also fetches the whole node table, so only resolution asks for it."""
@@ -60,18 +63,12 @@ class Slurm(Clients):
         return f"StepId={job_id}.{step} " in self.call("scontrol", "show", "step", f"{job_id}.{step}").out
 
     def history(self, job: Job) -> list[JobStatus]:
-        fields = "--format=JobIDRaw,User,State,NodeList,Submit,Comment"
-        found = []
-        reply = (
-            self.call("sacct", "-XnP", "-j", job.id, fields, cluster=job.cluster) if self.probe.find("sacct") else None
-        )
-        for line in reply.out.splitlines() if reply else ():
-            with contextlib.suppress(ValueError):
-                job_id, user, state, nodes, submitted, comment = line.split("|", 5)
-                state = state.partition(" ")[0]  # CANCELLED by 1000
-                final = state in self.final_states
-                found.append(JobStatus(job_id, user, state, final, "", nodes, "", comment, submitted))
-        return [status for status in found if status.is_of(job)]
+        if not self.probe.find("sacct"):
+            return []
+        reply = self.call("sacct", "-XnP", "-j", job.id, f"--format={accounting.FIELDS}", cluster=job.cluster)
+        if reply.code and not accounting.is_disabled(reply):
+            raise Unreachable(f"sacct failed: {reply.complaint}")
+        return [status for status in accounting.parse(reply.out, self.final_states) if status.is_of(job)]
 
     def submit_defaults(self, given: Sequence[Option]) -> list[str]:
         """Slurm would run a script again by itself after a node failure or preemption."""
