@@ -1,10 +1,11 @@
 """Finding and calling other programs, and aicrun itself."""
 
 import os
+import signal
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from aicrun.errors import AicrunError, Unreachable
 
@@ -61,6 +62,16 @@ def call(
     except subprocess.TimeoutExpired:
         raise Unreachable(f"{os.path.basename(argv[0])} gave no answer in {timeout:g} s.") from None
     return Reply(done.returncode, os.fsdecode(done.stdout), os.fsdecode(done.stderr))
+
+
+def become(argv: Sequence[str], env: Mapping[str, str]) -> NoReturn:
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and that would be inherited
+    os.execvpe(argv[0], list(argv), env)
+
+
+def exit_code(status: int) -> int:
+    """As a shell reports what subprocess gives, which is negative for a signal."""
+    return status if status >= 0 else 128 - status
 
 
 def myself(*arguments: str) -> list[str]:

@@ -17,6 +17,10 @@ def dispatch(verb: str, *arguments: str) -> int:
         return payload.serve(*arguments).code
     if verb == "_task":
         return _task(*arguments)
+    if verb == "_granted":
+        from aicrun.runs import grants
+
+        grants.serve(*arguments)
     if verb == "_session":
         from aicrun.runs import session
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -20,7 +19,7 @@ from aicrun.probe import Probe
 from aicrun.records import files
 from aicrun.records.identity import Job, Process, ancestors, environment_of
 from aicrun.records.record import RECORD_VARIABLE, TOKEN_VARIABLE, Record, Submission
-from aicrun.runs import environment, payload, placement
+from aicrun.runs import environment, grants, payload, placement
 from aicrun.schedulers import batch, clients, detect
 from aicrun.schedulers.base import tag
 
@@ -43,14 +42,9 @@ def serve(real: str, *arguments: str) -> int:
     record = Record.inherited()
     context = record.read("context", Context) if record else None
     if not (record and context):
-        _become([real, *arguments], environment.for_scheduler())
+        programs.become([real, *arguments], environment.for_scheduler())
     call = _SchedulerCall(real, list(arguments), record, context)
     return {"sbatch": call.sbatch, "srun": call.srun, "salloc": call.salloc, "scancel": call.scancel}[name]()
-
-
-def _become(argv: list[str], env: dict[str, str]) -> NoReturn:
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and that would be inherited
-    os.execvpe(argv[0], argv, env)
 
 
 def _container(argv: list[str]) -> NoReturn:
@@ -60,10 +54,10 @@ def _container(argv: list[str]) -> NoReturn:
     env = environment.changed(environment.path_with(None))
     above = contexts.inherited()
     if above is None:  # PATH has travelled to another node or step, which owns other GPUs
-        _become(programs.myself("exec", "--keep-job", "--", *argv) if launch.needs_gpus(argv) else argv, env)
+        programs.become(programs.myself("exec", "--keep-job", "--", *argv) if launch.needs_gpus(argv) else argv, env)
     record, context = above
     prepared = launch.prepare(argv, Scene(context, inventory(Probe(), context.settings.vendor), record, direct=False))
-    _become(prepared.argv if prepared else argv, env)
+    programs.become(prepared.argv if prepared else argv, env)
 
 
 class _SchedulerCall:
@@ -112,11 +106,13 @@ class _SchedulerCall:
         with subprocess.Popen(argv, stdout=subprocess.PIPE, env=self.env) as process:
             for line in process.stdout or ():
                 if job := clients.submitted_job(submission.job, line.decode(errors="replace")):
-                    self.root.note_submission(submission := submission._replace(job=job))
+                    self.root.note_submission(submission._replace(job=job))
+                    submission = submission._replace(job=self.scheduler.identify(job))
+                    self.root.note_submission(submission)
                 os.write(1, line)
         if process.returncode and (submission.job.id or not self.scheduler.find(self.token)):
             self.root.mark(f"excused-{self.token}")  # the script has seen this failure, and decides what it means
-        return process.returncode if process.returncode >= 0 else 128 - process.returncode
+        return programs.exit_code(process.returncode)
 
     def srun(self) -> NoReturn:
         parts = _split(self.arguments, ":")
@@ -131,17 +127,25 @@ class _SchedulerCall:
                 if not programs.find(command[0]) and os.path.isfile(command[0]):  # srun also looks here
                     command[0] = os.path.abspath(command[0])
                 command = programs.myself("_task", str(self.record.path), *self._own_mask(), *command)
+                if not in_job and at == 0:
+                    command = self._reporting(command)
             kept = found if in_job or at else [o for o in found if not self._is_replaced(o, argv)]
             argv += [*[":"] * bool(at), *options.words(kept), *command]
-        _become(argv, self.env)
+        programs.become(argv, self.env)
 
-    def salloc(self) -> NoReturn:
+    def salloc(self) -> int:
         given, rest = batch.SALLOC.scan(self.arguments)
         if options.has(given, *_ONLY_ASKS):
             self._unchanged()
         ours = self._new_job("salloc", given)
-        kept = options.words(option for option in given if not self._is_replaced(option, ours))
-        _become([self.real, *ours, *kept, *rest], {**self.env, "PATH": os.environ["PATH"]})  # its sruns need the shims
+        kept = [option for option in given if not self._is_replaced(option, ours)]
+        if self.scheduler.name != "slurm" or not options.has(given, "no-shell"):
+            if rest and (found := programs.find(rest[0])) and os.access(found, os.X_OK):
+                rest = self._reporting(rest)
+            env = {**self.env, "PATH": os.environ["PATH"]}  # its sruns need the shims
+            programs.become([self.real, *ours, *options.words(kept), *rest], env)
+        argv = [self.real, *ours, *options.words(option for option in kept if option.name != "quiet"), *rest]
+        return grants.overhear(self.root, self.token, argv, self.env, quiet=options.has(given, "quiet"))
 
     def scancel(self) -> int:
         """A job that the script itself cancels, such as a server, has not failed."""
@@ -156,6 +160,10 @@ class _SchedulerCall:
         with contextlib.suppress(Unreachable):
             return any(not (status.final or status.state == "COMPLETING") for status in self.scheduler.status(job))
         return True
+
+    def _reporting(self, command: list[str]) -> list[str]:
+        """On SPUR the token is in the job's name, which a site leaves alone."""
+        return grants.reporting(self.root, self.token, command) if self.scheduler.name == "slurm" else command
 
     def _own_mask(self) -> list[str]:
         """`HIP_VISIBLE_DEVICES=1 srun ...` counts within the task's GPUs, so it can never reach others."""
@@ -197,7 +205,7 @@ class _SchedulerCall:
         return submission
 
     def _unchanged(self) -> NoReturn:
-        _become([self.real, *self.arguments], self.env)
+        programs.become([self.real, *self.arguments], self.env)
 
 
 def _split(words: list[str], separator: str) -> list[list[str]]:

@@ -1,0 +1,50 @@
+"""Learning the id of a job that srun or salloc was granted. Unlike sbatch, they do not print it for their caller."""
+
+import contextlib
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from aicrun import programs
+from aicrun.errors import AicrunError
+from aicrun.records.record import Record
+from aicrun.schedulers import detect
+from aicrun.settings import Settings
+
+_ANNOUNCEMENT = re.compile(rb"salloc: (?:Pending|Granted) job allocation (\d+)")
+
+
+def reporting(root: Record, token: str, command: Sequence[str]) -> list[str]:
+    """The command, made to put its job on file first."""
+    return programs.myself("_granted", str(root.path), token, *command)
+
+
+def serve(root_path: str, token: str, *command: str) -> NoReturn:
+    """Inside the new job. Of its tasks only the first reports."""
+    if os.environ.get("SLURM_PROCID", "0") == "0" and (job_id := os.environ.get("SLURM_JOB_ID")):
+        _note(Record(Path(root_path)), token, job_id)
+    programs.become(command, os.environ)
+
+
+def overhear(root: Record, token: str, salloc: Sequence[str], env: Mapping[str, str], *, quiet: bool) -> int:
+    """`salloc --no-shell` starts nothing that could report. It names its job on stderr, unless it is told --quiet."""
+    with subprocess.Popen(salloc, stderr=subprocess.PIPE, env=env) as process:
+        for line in process.stderr or ():
+            if announced := _ANNOUNCEMENT.match(line):
+                _note(root, token, announced[1].decode())
+            if not quiet or b"error" in line:
+                sys.stderr.buffer.write(line)
+                sys.stderr.flush()
+    return programs.exit_code(process.returncode)
+
+
+def _note(root: Record, token: str, job_id: str) -> None:
+    with contextlib.suppress(AicrunError, OSError):  # the job's comment may still lead to it
+        submission = root.submission(token)
+        if submission and not submission.job.id:
+            job = detect.of_job(submission.job, Settings()).identify(submission.job._replace(id=job_id))
+            root.note_submission(submission._replace(job=job))

@@ -1,0 +1,127 @@
+"""A job stays ours on a site that hides its partition, rewrites its comment, or forgets it."""
+
+import json
+
+import pytest
+
+from tests.waiting import until
+
+pytestmark = pytest.mark.cluster(
+    slurm_extra="PartitionName=ci Nodes=node[1-2] Hidden=YES\\nPrivateData=jobs,usage,users"
+)
+GATED = "sh -c 'echo started; until [ -e go ]; do sleep 0.05; done'"
+LOSE_REPLY = '$real "$@" >/dev/null; echo "sbatch: error: Socket timed out on send/recv operation" >&2; exit 1'
+FORGET = "[ -e forgotten ] && { echo 'slurm_load_jobs error: Invalid job id specified' >&2; exit 1; }"
+# The test cluster has no slurmdbd. This gives what one would by default: no comment.
+SACCT = "squeue -h -t all -j $3 -o '%A|%u|%T|%N|%V|0:0|%j||sbatch %o'"
+
+
+@pytest.fixture
+def rewriting_site(cluster):
+    cluster.afterwards("scontrol reconfigure")
+    cluster.change(
+        "/etc/slurm/job_submit.lua",
+        'function slurm_job_submit(job) job.comment = "billed"; return 0 end\nfunction slurm_job_modify() return 0 end',
+    )
+    cluster.change("/etc/slurm/slurm.conf", cluster.sh("cat /etc/slurm/slurm.conf") + "JobSubmitPlugins=lua")
+    cluster.sh("scontrol reconfigure", "root")
+    until(lambda: "billed" in cluster.run("srun --comment=mine sh -c 'scontrol show job $SLURM_JOB_ID'").stdout)
+
+
+@pytest.fixture(params=["hidden", "rewritten"])
+def where(request):
+    if request.param == "rewritten":
+        request.getfixturevalue("rewriting_site")
+    return "-p ci" if request.param == "hidden" else ""
+
+
+@pytest.mark.parametrize("quiet", ["", "-Q"])
+def test_an_allocation_that_the_script_leaves_is_cancelled(cluster, where, quiet):
+    done = cluster.run(f"aicrun run -- salloc {where} {quiet} --no-shell")
+    assert done.returncode == 0 and ("Granted job allocation" in done.stderr) == (not quiet)
+    assert cluster.jobs() == []
+
+
+@pytest.mark.parametrize("start", ["srun", "salloc"])
+@pytest.mark.parametrize("code", [0, 3])
+def test_a_job_in_the_background_gives_its_verdict(cluster, where, start, code):
+    cluster.write("ci.sh", f"#!/bin/sh\n{start} {where} sh -c 'sleep 1; exit {code}' &")
+    done = cluster.run("aicrun run -- ./ci.sh")
+    assert done.returncode == code, done.stderr
+
+
+@pytest.mark.parametrize("line", ["submit {} -- true", "submit {} -a 1-2 -- true", "run -- sbatch {} --wrap true"])
+def test_a_batch_job_passes_even_if_its_id_was_never_told(cluster, where, line):
+    cluster.sh(f"aicrun {line.format(where)}")
+    if line.startswith("submit"):
+        cluster.sh(f"{cluster.wrap('sbatch', LOSE_REPLY)} aicrun {line.format(where)}")
+
+
+def test_a_waiting_orphan_is_found_and_ended(cluster, where):
+    cluster.sh(f"aicrun submit {where} --detach --hold -- true")
+    cluster.kill("KILL", *cluster.processes("_session"))
+    cluster.sh("aicrun cleanup --orphans")
+    assert cluster.jobs() == []
+
+
+def test_array_tasks_may_change_their_comment_and_name(cluster):
+    task = "${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID"
+    cluster.sh(f"aicrun submit -a 1-3 -- sh -c 'scontrol update job={task} comment=mine name=mine'")
+
+
+def test_a_requeued_job_is_known_by_its_script(cluster, rewriting_site):
+    run = cluster.spawn("exec aicrun submit --requeue -- sh -c 'echo started; [ $SLURM_RESTART_COUNT ] || sleep 300'")
+    run.await_output("started\n")
+    cluster.sh(f"sleep 1; scontrol requeue {run.job}")  # a submit time has whole seconds
+    assert run.wait() == 0
+
+
+@pytest.mark.parametrize("start", ["submit --detach --hold -- true", "run --detach -- sbatch --hold --wrap true"])
+def test_the_submit_time_is_on_file_from_the_start(cluster, start):
+    key = cluster.sh(f"aicrun {start}").strip()
+    [job] = until(cluster.jobs)
+    submitted = cluster.sh(f"SLURM_TIME_FORMAT=%s squeue -h -j {job} -o %V").strip()
+    folder = cluster.path(f"{cluster.state}/runs/{key}/jobs")
+    until(lambda: submitted in [json.loads(path.read_text())["job"]["submitted"] for path in folder.glob("[!.]*")])
+
+
+@pytest.mark.parametrize("array", ["", "-a 1-2"])
+def test_an_adopted_run_whose_job_was_purged_is_judged_by_accounting(cluster, array):
+    cluster.wrap("sacct", f"{SACCT}; exit")
+    site = cluster.wrap("scontrol", FORGET)
+    key = cluster.sh(f"{site} aicrun submit --detach {array} -- {GATED}").strip()
+    cluster.kill("KILL", *cluster.processes("_session"))
+    cluster.write("go", "")
+    until(lambda: not cluster.jobs())
+    cluster.write("forgotten", "")
+    cluster.sh(f"{site} aicrun logs -f --exit-status {key}")
+
+
+def test_an_array_that_is_purged_task_by_task_is_judged_by_accounting(cluster):
+    cluster.wrap("sacct", f"{SACCT}; exit")
+    site = cluster.wrap("scontrol", '[ $1 != show ] || { $real "$@" | awk -v RS= "!/ArrayTaskId=1 /"; exit; }')
+    cluster.sh(f"{site} aicrun submit -a 1-2 -- true")
+
+
+@pytest.mark.parametrize(
+    "lag", ["echo 'sacct: error: Connection refused' >&2; exit 1", f"{SACCT} | sed s/COMPLETED/RUNNING/; exit"]
+)
+def test_accounting_that_is_behind_is_waited_for(cluster, lag):
+    cluster.wrap("sacct", f"[ -e caught-up ] || {{ {lag}; }}; {SACCT}; exit")
+    run = cluster.spawn(f"{cluster.wrap('scontrol', FORGET)} exec aicrun submit -- touch forgotten")
+    run.await_output("waiting for accounting")
+    cluster.write("caught-up", "")
+    assert run.wait() == 0
+
+
+@pytest.mark.parametrize(("sibling", "code"), [("cat", 0), ("sed s/JobState=[A-Z]*/JobState=REVOKED/", 75)])
+def test_a_revoked_job_has_ended_unless_a_sibling_cluster_has_it(cluster, sibling, code):
+    site = cluster.wrap(
+        "scontrol",
+        f"""
+        [ $1 != --sibling ] || {{ $real "${{@:2}}" | {sibling}; exit; }}
+        [ $1 != show ] || {{ $real "$@" | sed s/JobState=[A-Z]*/JobState=REVOKED/; exit; }}
+        """,
+    )
+    done = cluster.run(f"{site} aicrun submit -- sleep 1")
+    assert done.returncode == code, done.stderr
