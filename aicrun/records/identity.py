@@ -54,6 +54,10 @@ class Process(NamedTuple):
             pass
         return False
 
+    def predates_boot(self) -> bool:
+        host, boot, _ = _here()
+        return self.host == host and self.boot != boot
+
     def signal(self, number: int, *, group: bool = False) -> None:
         if self.alive():
             with contextlib.suppress(ProcessLookupError, PermissionError):

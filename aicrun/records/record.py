@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from aicrun.errors import BadRecord
-from aicrun.records import files, fresh
+from aicrun.records import files, fresh, sessions
 from aicrun.records.identity import Job, Process, any_alive
 from aicrun.records.verdict import Verdict
 
@@ -121,6 +121,11 @@ class Record:
     def last_pulse(self) -> str:
         return fresh.text(self.path / "pulse")
 
+    def pulse_age(self) -> float:
+        """By the file server's clock. The record's creation counts as a pulse."""
+        status = fresh.status(self.path / "pulse") or fresh.status(self.path / "run.json")
+        return fresh.server_time(self.path) - status.st_mtime if status else 0
+
     def submissions(self) -> list[Submission]:
         return self.read_all("jobs", Submission)
 
@@ -132,13 +137,26 @@ class Record:
 
     def keepers(self) -> list[Process]:
         """The processes that answer for this record: an exec and its warden, or the latest session."""
-        return self.read_all("sessions", Process)[-1:] or [self.run.creator, *filter(None, [self.warden()])]
+        terms = self.terms()
+        session = terms[-1].process() if terms else None
+        return [session] if session else [self.run.creator, *filter(None, [self.warden()])]
+
+    def term(self, number: int) -> sessions.Term:
+        return sessions.Term(self.path / "sessions", number)
+
+    def terms(self) -> list[sessions.Term]:
+        return sessions.terms(self.path / "sessions")
+
+    def is_vacant(self) -> bool:
+        """It has lost its session with that one's login or host, and waits to be adopted."""
+        terms = self.terms()
+        return bool(terms) and terms[-1].is_vacant() and self.closing() is None
 
     def warden(self) -> Process | None:
         return self.read("warden", Process)
 
     def kept(self) -> bool | None:
-        return any_alive(self.keepers())
+        return False if self.is_vacant() else any_alive(self.keepers())
 
     def progress(self) -> Progress:
         return self.read("progress", Progress) or Progress()

@@ -58,7 +58,7 @@ def _remove_record(store: Store, record: Record) -> str | None:
     for job in (s.job for s in record.submissions() if s.job.scheduler == "local" and text.is_number(s.job.id)):
         folder = store.path / "local" / job.id
         with contextlib.suppress(OSError):
-            _unlink([folder / name for name in ("job.json", "exit", "cancelled")])
+            _unlink([folder / name for name in ("job.json", "exit", "cancelled", "beat")])
             folder.rmdir()
     return _insist(record.path, functools.partial(trees.empty_and_remove, record.path, last="run.json"))
 

@@ -5,7 +5,6 @@ The same frames go to a viewer in this process or over SSH, so there is one way 
 
 import json
 import os
-import signal
 import subprocess
 import time
 from collections.abc import Iterator
@@ -13,7 +12,7 @@ from typing import Any
 
 from aicrun.errors import Unreachable
 from aicrun.records import files
-from aicrun.records.identity import Process
+from aicrun.records.identity import Process, this_host
 from aicrun.records.record import Record, Run
 from aicrun.records.store import Store
 from aicrun.records.verdict import Verdict
@@ -24,6 +23,7 @@ from aicrun.runs.tail import Tail
 from aicrun.settings import Settings
 
 _POLL = 0.06
+_CHECK_HERE, _CHECK_ELSEWHERE = 0.25, 2  # a keeper on another host is judged by files, which costs more
 
 
 class Attachment:
@@ -47,7 +47,7 @@ class Attachment:
         try:
             self.record.cancel(verdict)
         except OSError:  # a full disk must not keep a job alive
-            self.record.keepers()[0].signal(signal.SIGTERM)
+            self.record.keepers()[0].signal(keeper.CANCEL)
 
     def renew(self) -> None:
         if self.plan and self.plan.lease:
@@ -58,11 +58,12 @@ class Attachment:
         self._keep_alive()
         yield _json("run", {"key": record.key, "path": str(record.path)})
         tails = {name: Tail(record.path / name, (request.offsets or {}).get(name, 0)) for name in STREAMS}
-        checked = time.monotonic()
+        due = time.monotonic() + _CHECK_HERE
         while True:
             over = record.closing() is not None or self._is_detached() or not request.follow
-            if not over and time.monotonic() - checked > 0.25:
-                checked, over = time.monotonic(), not self._keep_alive()
+            if not over and time.monotonic() > due:
+                over = not self._keep_alive()
+                due = time.monotonic() + (_CHECK_HERE if record.keepers()[0].host == this_host() else _CHECK_ELSEWHERE)
             for name, tail in tails.items():
                 yield from ((name, chunk) for chunk in tail.read(finished=over))
             if over:

@@ -99,6 +99,8 @@ class Cleanup:
             with collected(self.left):
                 if record.closing() == Closing():
                     self.store.close(record, [])  # it was killed at its very last step
+                elif record.is_vacant() and not record.cancellation():
+                    self._adopt(record)
                 elif record.closing() or teardown.is_abandoned(record, self.settings):
                     self._tear_down(record)
                 elif record.kept() is None and not record.progress().job:
@@ -122,10 +124,24 @@ class Cleanup:
 
     def _after_job(self, record: Record) -> None:
         """A keeper that lives sees the job's end by itself. The other jobs of its run are not ours to end."""
+        if record.is_vacant() and not self.dry_run:
+            keeper.ensure(record, None)
         if record.run.kind == "submit" and not self.dry_run:
             self._await(record, self.settings.grace + 2)
         if teardown.is_abandoned(record, self.settings) or (self.dry_run and record.run.kind != "run"):
             self._tear_down(record)
+
+    def _adopt(self, record: Record) -> None:
+        """Its jobs go on. If they have ended, the new session has only to finish the run."""
+        if not self.dry_run:
+            keeper.ensure(record, None)
+            if self._jobs_ended(record):
+                self._await(record, self.settings.grace + _KEEPER_PATIENCE)
+        self._act(f"adopt the run {record.key}", f"adopted the run {record.key}")
+
+    def _jobs_ended(self, record: Record) -> bool:
+        jobs = [submission.job for submission in record.submissions() if not submission.rejected]
+        return all(detect.of_job(job, self.settings).ended(job) for job in jobs)
 
     def _await(self, record: Record, patience: float) -> None:
         deadline = time.monotonic() + patience
@@ -141,9 +157,8 @@ class Cleanup:
 
     def _tear_down(self, record: Record) -> None:
         """A record that was closed in good order may still have jobs: a bare exec leaves those that it submitted."""
-        jobs = [s.job for s in record.submissions() if not s.rejected]
-        jobs_ended = all(detect.of_job(job, self.settings).ended(job) for job in jobs)
-        if jobs and jobs_ended and record.run.kind != "exec" and not (record.closing() or self.dry_run):
+        submitted, jobs_ended = any(not s.rejected for s in record.submissions()), self._jobs_ended(record)
+        if submitted and jobs_ended and record.run.kind != "exec" and not (record.closing() or self.dry_run):
             keeper.ensure(record, None)  # it has a true verdict, and perhaps results, which a session can still fetch
             self._await(record, self.settings.grace + _KEEPER_PATIENCE)
             if record.kept() and not record.closing():

@@ -18,7 +18,7 @@ from aicrun.records.identity import Process
 from aicrun.records.record import Progress, Record, Run
 from aicrun.records.store import Store
 from aicrun.records.verdict import Finding, Verdict
-from aicrun.runs import aftermath, environment, holdings, processes, supervisor, teardown, warden, watch
+from aicrun.runs import aftermath, environment, holdings, lease, processes, supervisor, teardown, warden, watch
 from aicrun.runs.output import Output
 from aicrun.schedulers.base import Allocation
 from aicrun.settings import Settings
@@ -47,6 +47,8 @@ class Execution:
         self.above = contexts.inherited() if not task.payload_of else None
         self.record = self._create_record(parent or Record.inherited())
         self.watch.checks.append(watch.sentinel(self.record))
+        if self.record.nested and not self.above and (held := lease.JobLease.of(self.record.root)):
+            self.watch.checks.append(watch.every(_PULSE_EVERY, held.check))
         if task.payload_of:
             self.watch.checks.append(watch.every(_PULSE_EVERY, self.record.pulse))
             messages.redirect(self.record.log_message)

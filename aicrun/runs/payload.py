@@ -1,5 +1,6 @@
 """A job's script: written on the head node, and run under exec on the job's own."""
 
+import functools
 import os
 import shlex
 from collections.abc import Sequence
@@ -8,8 +9,10 @@ from typing import NamedTuple
 
 from aicrun import programs, text
 from aicrun.errors import BadRecord
+from aicrun.records import heartbeat
 from aicrun.records.record import Record
 from aicrun.records.verdict import Verdict
+from aicrun.runs import watch
 from aicrun.schedulers import detect, local
 from aicrun.settings import Settings
 
@@ -69,4 +72,8 @@ def serve(root_path: str, token: str, *arguments: str) -> Verdict:
         streamed=payload.streamed,
         on_head=payload.on_head,
     )
-    return Execution(task, payload.settings, root).run()
+    execution = Execution(task, payload.settings, root)
+    if payload.local:
+        beat = functools.partial(heartbeat.beat, local.beat_file(payload.settings, job_id))
+        execution.watch.checks.append(watch.every(heartbeat.EVERY, beat))
+    return execution.run()

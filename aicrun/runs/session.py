@@ -2,11 +2,15 @@
 
 Whoever typed the command only reads the record. So each can die and be noticed by the other: a
 session cancels the run when its client goes, and a client starts a new session that adopts the run.
+The client may be on any login node. A session that is told to go leaves the jobs to its successor.
 """
 
 import contextlib
 import json
 import os
+import signal
+import threading
+import time
 import traceback
 from pathlib import Path
 
@@ -14,46 +18,80 @@ from aicrun import messages, text
 from aicrun.health import incidents
 from aicrun.health.history import Outcome
 from aicrun.probe import user_name
-from aicrun.records import files, fresh
+from aicrun.records import files, fresh, heartbeat
 from aicrun.records.record import Record
 from aicrun.records.store import Store
 from aicrun.records.verdict import Verdict
-from aicrun.runs import collect, teardown, watch, worktree
+from aicrun.runs import collect, keeper, lease, teardown, watch, worktree
 from aicrun.runs.narrator import Narrator
-from aicrun.runs.plan import Plan
 from aicrun.runs.roster import Roster
 from aicrun.runs.submitter import NowhereElse, Submitter
 from aicrun.schedulers import hostlist
 
 RESUBMISSIONS = 2
 _TICK = 0.1
+_CLIENT_LAG = 1
 
 
 class Session:
-    def __init__(self, record: Record, plan: Plan, *, may_start: bool) -> None:
-        self.record, self.plan, self.settings, self.may_start = record, plan, plan.settings, may_start
+    def __init__(self, record: Record, orders: keeper.Orders) -> None:
+        plan = orders.plan
+        self.record, self.plan, self.settings = record, plan, plan.settings
+        self.term, self.may_start, self.nested = record.term(orders.term), orders.may_start, orders.nested
         self.roster = Roster(record, self.settings)
         self.narrator = Narrator(record)
-        self.watch = watch.Watch(watch.sentinel(record), self.roster.overdue)
+        self.watch = watch.Watch(self._yield_to_successor, watch.sentinel(record), self.roster.overdue)
+        self.watch.catch([keeper.CANCEL])
+        self.watch.on_signal = _cancel_by_signal
         if plan.client:
             self.watch.checks.append(watch.death_of([plan.client], "the aicrun that started this run was killed"))
         if plan.lease:
-            self.watch.checks.append(watch.lease(record, plan.lease))
+            self.watch.checks.append(lease.Lease(record, plan.lease).check)
         if plan.kind == "run":
             limit = text.duration(self.settings.timeout)
             self.watch.checks.append(watch.deadline(self.settings.timeout, f"the run took {limit}, its --timeout"))
 
     def run(self) -> None:
+        threading.Thread(target=self._beat, daemon=True).start()
         try:
             verdict = self.record.verdict() or self._conduct()
         except watch.Ended as ended:
-            verdict = ended.verdict
+            if (heeded := self._heed(ended)) is None:
+                return
+            verdict = heeded
         except Exception as error:  # whatever went wrong, the jobs must not stay
             traceback.print_exc()
             verdict = Verdict.of_error(error)
             if self.roster.followers and isinstance(error, OSError):
                 verdict = Verdict.infrastructure("aicrun", f"the state directory failed: {verdict.reason}")
         self._conclude(verdict)
+
+    def _beat(self) -> None:
+        """In a thread, since the scheduler or git may keep the main one waiting."""
+        while True:
+            time.sleep(heartbeat.EVERY)
+            self._yield_to_successor()
+            self.term.beat()
+
+    def _yield_to_successor(self) -> None:
+        """This host was taken for lost. The run is another session's now, so nothing may be torn down."""
+        if self.term.is_superseded():
+            os._exit(0)
+
+    def _heed(self, ended: watch.Ended) -> Verdict | None:
+        """None once it has stepped down. TERM and HUP are how a logout or a shutdown ends a process, and no cancel."""
+        if ended.signal not in keeper.DISMISSALS or self.nested or not self.roster.main:
+            return ended.verdict
+        if self.plan.client:
+            time.sleep(_CLIENT_LAG)  # if it has got the same signal, it cancels the run
+        try:
+            self.watch.check()
+            self.term.step_down()
+        except watch.Ended as cancelled:
+            return cancelled.verdict
+        except OSError:
+            return ended.verdict
+        return None
 
     def _conduct(self) -> Verdict:
         self.watch.check()
@@ -147,13 +185,23 @@ class Session:
         ending.close()
 
 
+def _cancel_by_signal(number: int) -> None:
+    raise watch.Ended(Verdict.cancelled("by its client, which could not write to the state directory"))
+
+
 def serve(path: str, channel: str) -> int:
     with open(int(channel), "rb") as pipe:
         message = pipe.read()
     if message:  # else another client's session won the race
-        record, request = Record(Path(path)), json.loads(message)
+        record, orders = Record(Path(path)), files.decode(keeper.Orders, json.loads(message))
         messages.redirect(record.log_message)
-        plan = files.decode(Plan, request["plan"])
-        os.environ.update(plan.env or {})
-        Session(record, plan, may_start=request["may_start"]).run()
+        plain = dict(os.environ)
+        os.environ.update(orders.plan.env or {})
+        session = Session(record, orders)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, keeper.HELD)
+        session.run()
+        if record.closing() and not orders.nested:
+            os.environ.clear()
+            os.environ.update(plain)  # this run's secrets are not for the others
+            keeper.adopt_vacant(Store.of(record))
     return 0

@@ -86,18 +86,3 @@ def death_of(processes: Sequence[Process], why: str) -> Check:
 def deadline(seconds: float, why: str) -> Check:
     end = time.monotonic() + seconds
     return lambda: Verdict.timed_out(why) if seconds and time.monotonic() >= end else None
-
-
-def lease(record: Record, seconds: float) -> Check:
-    """Timed by this host's clock alone: only a change in the runner's pulse counts."""
-    seen, since = record.last_pulse(), time.monotonic()
-
-    def check() -> Verdict | None:
-        nonlocal seen, since
-        if (pulse := record.last_pulse()) != seen:
-            seen, since = pulse, time.monotonic()
-        if time.monotonic() - since < seconds:
-            return None
-        return Verdict.infrastructure("cancel", f"cancelled: nothing was heard from the runner for {seconds:g} s")
-
-    return check

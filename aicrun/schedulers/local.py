@@ -10,9 +10,10 @@ from typing import NamedTuple
 from aicrun import text
 from aicrun.errors import Refusal, Unreachable
 from aicrun.gpus.model import Machine, listing
-from aicrun.records import files, fresh
+from aicrun.records import files, fresh, heartbeat
 from aicrun.records.identity import Job, Process
 from aicrun.schedulers.base import Allocation, JobStatus, Pause, Scheduler, tag
+from aicrun.settings import Settings
 
 # The shell waits for a line, so the job is on file before it does anything. It outlives a TERM to keep the status.
 _JOB = 'read -r go || exit; trap : TERM; sh "$1" <&3 3<&-; echo $? >"$2.new" && mv "$2.new" "$2"'
@@ -45,8 +46,9 @@ class Local(Scheduler):
 
     def submit(self, job: Job, script: str, argv: Sequence[str], env: Mapping[str, str]) -> Job:
         job = job._replace(id=job_id_for(job.token))
-        folder = self._folder(job.id)
+        folder = _folder(self.settings, job.id)
         folder.mkdir(parents=True)
+        heartbeat.beat(beat_file(self.settings, job.id))
         output = next(word for word in argv if word.startswith("--output=")).removeprefix("--output=")
         gate, opener = os.pipe()
         with open(output, "ab") as log, open(opener, "wb") as go:
@@ -65,11 +67,13 @@ class Local(Scheduler):
         return job
 
     def lookup(self, job_id: str, cluster: str = "") -> list[JobStatus]:
-        folder = self._folder(job_id)
+        folder = _folder(self.settings, job_id)
         started = files.read(folder / "job.json", _Started)
         if started is None:
             return []
         alive = started.process.alive()
+        if alive is None and (stopped := heartbeat.has_stopped(beat_file(self.settings, job_id))) is not None:
+            alive = not stopped
         cancelled, code = fresh.exists(folder / "cancelled"), fresh.text(folder / "exit").strip()
         if text.is_number(code):
             state = "CANCELLED" if cancelled else "FAILED" if int(code) else "COMPLETED"
@@ -89,14 +93,20 @@ class Local(Scheduler):
 
     def send_cancel(self, job_ids: Sequence[str], cluster: str) -> None:
         for job_id in job_ids:
-            if started := files.read(self._folder(job_id) / "job.json", _Started):
+            if started := files.read(_folder(self.settings, job_id) / "job.json", _Started):
                 try:
-                    (self._folder(job_id) / "cancelled").touch()
+                    (_folder(self.settings, job_id) / "cancelled").touch()
                 finally:  # a full disk must not keep the job alive
                     started.process.signal(signal.SIGTERM, group=True)
 
-    def _folder(self, job_id: str) -> Path:
-        return self.settings.path("state_dir") / "local" / text.slug(job_id)
+
+def beat_file(settings: Settings, job_id: str) -> Path:
+    """The job's exec touches it, for a session that has adopted the run on another login node."""
+    return _folder(settings, job_id) / "beat"
+
+
+def _folder(settings: Settings, job_id: str) -> Path:
+    return settings.path("state_dir") / "local" / text.slug(job_id)
 
 
 def job_id_for(token: str) -> str:

@@ -134,6 +134,14 @@ def test_a_session_that_dies_is_replaced_and_the_verdict_holds(cluster):
     assert (run.wait(), run.stdout, cluster.read("runs")) == (7, "started\ndone\n", "ran\n")
 
 
+def test_a_cancel_that_cannot_be_written_down_still_ends_the_job(cluster):
+    run = cluster.spawn(f"exec aicrun submit --hold -- {GATED} 0")
+    assert run.job
+    cluster.sh(f"chmod a-w {cluster.state}/runs/{run.key}")
+    run.signal("TERM")
+    until(lambda: not cluster.jobs())
+
+
 @pytest.mark.parametrize(
     ("mount", "complaint"), [("ro", "Read-only file system"), ("size=4k,mode=777", "No space left")]
 )

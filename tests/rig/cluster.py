@@ -178,6 +178,11 @@ class Cluster:
     def afterwards(self, script):
         self._undo.callback(self.sh, script, "root")
 
+    def let_beats_age(self):
+        """As if everything that keeps a heartbeat had been silent for a long time."""
+        for beat in self.path(self.state).rglob("*beat"):
+            os.utime(beat, (0, 0))
+
     def stop_controller(self):
         self.sh("pid=$(cat /run/slurmctld.pid); kill $pid; while kill -0 $pid 2>/dev/null; do sleep 0.05; done", "root")
         self._undo.callback(self.start_controller)

@@ -1,0 +1,55 @@
+"""The sessions of a run, one after another. Only the latest may act."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from aicrun.records import files, fresh, heartbeat
+from aicrun.records.identity import Process
+
+
+class Term(NamedTuple):
+    """One session's time in charge."""
+
+    folder: Path
+    number: int
+
+    def process(self) -> Process | None:
+        return files.read(self._file("json"), Process)
+
+    def next(self) -> "Term":
+        return Term(self.folder, self.number + 1)
+
+    def claim(self, process: Process) -> bool:
+        """True for exactly one of those who try, whichever hosts they are on."""
+        self.folder.mkdir(exist_ok=True)
+        self.beat()
+        return files.write(self._file("json"), process, replace=False)
+
+    def beat(self) -> None:
+        heartbeat.beat(self._file("beat"))
+
+    def step_down(self) -> None:
+        self._file("left").touch()
+
+    def stepped_down(self) -> bool:
+        return fresh.exists(self._file("left"))
+
+    def is_vacant(self) -> bool:
+        """The session was lost with its login or its host. That says nothing against the run."""
+        process = self.process()
+        if process is None:
+            return False
+        if self.stepped_down() or process.predates_boot():
+            return True
+        return process.alive() is None and bool(heartbeat.has_stopped(self._file("beat")))
+
+    def is_superseded(self) -> bool:
+        return fresh.exists(self.next()._file("json"))
+
+    def _file(self, suffix: str) -> Path:
+        return self.folder / f"{self.number}.{suffix}"
+
+
+def terms(folder: Path) -> list[Term]:
+    stems = (name.removesuffix(".json") for name in files.names(folder))
+    return sorted(Term(folder, int(stem)) for stem in stems if stem.isdecimal())

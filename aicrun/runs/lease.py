@@ -1,0 +1,51 @@
+"""The lease: a run ends once its runner has been silent for too long. The session and each job see to that."""
+
+import contextlib
+import time
+
+from aicrun.errors import AicrunError
+from aicrun.records.record import Record
+from aicrun.records.verdict import Verdict
+from aicrun.runs.plan import Plan
+
+_STALL = 5  # between two checks
+_SESSION_FIRST = 5  # a session that lives ends the run more tidily than its jobs can
+
+
+class Lease:
+    """Timed by this host's clock alone: only a change in the runner's pulse counts."""
+
+    def __init__(self, record: Record, seconds: float, *, first: float | None = None) -> None:
+        self.record, self.seconds = record, seconds
+        self._seen, self._checked, self._extended = record.last_pulse(), time.monotonic(), False
+        self._end = self._checked + (seconds if first is None else first)
+
+    def check(self) -> Verdict | None:
+        pulse, now = self.record.last_pulse(), time.monotonic()
+        if pulse != self._seen:
+            self._seen, self._end, self._extended = pulse, now + self.seconds, False
+        elif now - self._checked > _STALL and not self._extended:
+            # A file server that has kept us waiting has kept the runner's pulse waiting too.
+            self._end, self._extended = max(self._end, now + min(self.seconds, 2 * _STALL)), True
+        self._checked = now
+        if now < self._end:
+            return None
+        return Verdict.infrastructure("cancel", f"cancelled: nothing was heard from the runner for {self.seconds:g} s")
+
+
+class JobLease(Lease):
+    """For the time when the run has no session. A job may have waited in the queue since its runner vanished."""
+
+    @staticmethod
+    def of(root: Record) -> "JobLease | None":
+        with contextlib.suppress(AicrunError, OSError):
+            if (plan := root.read("plan", Plan)) and plan.lease:
+                seconds = plan.lease + _SESSION_FIRST
+                return JobLease(root, seconds, first=seconds - root.pulse_age())
+        return None
+
+    def check(self) -> Verdict | None:
+        if verdict := super().check():
+            with contextlib.suppress(OSError):
+                self.record.cancel(verdict)  # for the run's other jobs, and for whoever adopts it
+        return verdict
