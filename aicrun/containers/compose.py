@@ -6,7 +6,7 @@ import socket
 from typing import Any
 
 from aicrun import messages, options, programs
-from aicrun.containers import compose_model, docker, grammars, labels, neighbours
+from aicrun.containers import compose_model, daemon, docker, grammars, labels, neighbours
 from aicrun.containers.engine import Container, Engine
 from aicrun.containers.prefix import Command
 from aicrun.containers.request import Request, is_steering
@@ -90,7 +90,7 @@ class _Call:
 
         wants_gpus = False
         for name, service in model.get("services", {}).items():
-            request = Request(rootless=engine.rootless)
+            request = daemon.request_on(engine)
             variables: dict[str, str] = {}
             if verb == "run" and [name] == targets:
                 given, variables = self._run_options(given, request)

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 
 from aicrun import options, programs
-from aicrun.containers import grammars, labels, neighbours
+from aicrun.containers import daemon, grammars, labels, neighbours
 from aicrun.containers.engine import CONNECTION_VARIABLES, Container, Engine
 from aicrun.containers.fence import Fence
 from aicrun.containers.prefix import Command
@@ -74,7 +74,7 @@ def _create(command: Command, verb: str, arguments: list[str], engine: Engine, s
 
     decided, added = None, []
     if not scene.exempts(marks, f"the container from {image_on[0]}"):
-        request = Request(rootless=engine.rootless)
+        request = daemon.request_on(engine)
         request.offered = scene.direct
         given = _read(command, given, request)
         decided = scene.decide(request)

@@ -14,6 +14,7 @@ CONNECTION_VARIABLES = (
     *("CONTAINER_HOST", "CONTAINER_CONNECTION", "CONTAINERS_STORAGE_CONF", "CONTAINERS_CONF"),
 )
 DEFAULT_SOCKET = "unix:///var/run/docker.sock"
+_endpoints: dict[str, str] = {}
 
 
 class Container(NamedTuple):
@@ -29,7 +30,7 @@ class Engine(NamedTuple):
     kind: str  # docker or podman
     argv: tuple[str, ...]  # any sudo, the client, and its global options
     env: dict[str, str]
-    rootless: bool = False
+    rootless: bool = False  # podman, run by a user. Whether a Docker daemon is, only the daemon can say
 
     @staticmethod
     def installed() -> list["Engine"]:
@@ -107,4 +108,6 @@ class Engine(NamedTuple):
         config = os.path.join(self.env.get("DOCKER_CONFIG") or os.path.expanduser("~/.docker"), "contexts")
         if len(self.argv) == 1 and "DOCKER_CONTEXT" not in self.env and not os.path.exists(config):
             return self.env.get("DOCKER_HOST") or DEFAULT_SOCKET
-        return self.call("context", "inspect", "--format={{.Endpoints.docker.Host}}").out.strip() or DEFAULT_SOCKET
+        if not _endpoints.get(self.name):
+            _endpoints[self.name] = self.call("context", "inspect", "--format={{.Endpoints.docker.Host}}").out.strip()
+        return _endpoints[self.name] or DEFAULT_SOCKET

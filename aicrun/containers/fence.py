@@ -46,6 +46,9 @@ def decide(request: Request, holdings: Holdings) -> Fence:
     view = _view(request, privileged) if machine.total else "own"
     gpus, env = spellings.translate(request.masks, _selected(request, holdings), view, allocation, machine)
 
+    if request.in_other_step and view != "own":
+        _must_not_count(env, machine)
+
     devices: list[str] = []
     uuids = masks.uuids(gpus) if machine.vendor == "nvidia" else []
     if machine.vendor == "nvidia":  # its images say "all", which a default runtime would obey
@@ -57,6 +60,8 @@ def decide(request: Request, holdings: Holdings) -> Fence:
     # One render node that is in sight but closed by its mode stops ROCr altogether.
     in_sight = [gpu.device for gpu in machine.gpus] if devices and (view != "own" or request.binds_dev) else []
     gids = {holdings.gids.get(name, 0) for name in (*devices, *in_sight, *request.groups)} - {0}
+    if not request.host_groups:
+        gids.clear()
     gids |= {int(group) for group in request.groups if text.is_number(group)}
     return Fence(gpus, tuple(devices), tuple(uuids), tuple(sorted(gids)), env, privileged, view)
 
@@ -65,6 +70,16 @@ def _view(request: Request, privileged: bool) -> View:
     if request.rootless:
         return "host" if privileged or request.binds_dev else "own"
     return "machine" if privileged or (request.binds_dev and request.opens_any_device) else "own"
+
+
+def _must_not_count(env: Mapping[str, str], machine: Machine) -> None:
+    """A number counts within the GPUs that the container's cgroup allows, while a UUID is the same everywhere."""
+    constrained = len(machine.reachable) < machine.total
+    if constrained and any(map(text.is_number, env.get(masks.ROCR, "").split(","))):
+        raise Refusal(
+            "the rootless Docker daemon runs in another job or step, so no mask can name our GPUs in its container.",
+            "Pass --device /dev/dri in place of --privileged or a bind of /dev, or start the daemon in this step.",
+        )
 
 
 def _selected(request: Request, holdings: Holdings) -> tuple[Gpu, ...]:

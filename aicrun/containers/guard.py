@@ -9,7 +9,7 @@ import subprocess
 from collections.abc import Mapping
 from pathlib import Path
 
-from aicrun.containers import labels
+from aicrun.containers import daemon, labels
 from aicrun.containers.engine import Engine
 from aicrun.errors import AicrunError
 from aicrun.records.identity import Process
@@ -33,7 +33,7 @@ def start(engine: Engine, owner: Mapping[str, str], lifeline: int) -> Process | 
         *("run", "--interactive", "--sig-proxy=false", f"--name={name(token)}", "--log-driver=none"),
         f"--mount=type=bind,source={endpoint.removeprefix('unix://')},target=/engine.sock",
         *(f"--label={key}={value}" for key, value in marks.items()),
-        *bare_container(),
+        *bare_container(rootless=daemon.is_rootless(engine)),
         *(python, "-I", "-S", "-c", Path(__file__).with_name("guard_program.py").read_text(), f"{labels.EXEC}={token}"),
     ]
     try:
@@ -48,13 +48,14 @@ def name(token: str) -> str:
     return f"aicrun-guard-{token}"
 
 
-def bare_container() -> list[str]:
+def bare_container(*, rootless: bool = False) -> list[str]:
     """Options and image for a container that can run the host's programs, and no more."""
     folders = [folder for folder in ("/usr", "/lib", "/lib64") if os.path.isdir(folder)]
+    network = "none" if rootless else "host"  # a rootless daemon may lack the right to enter the host's
     return [
         *("--rm", "--pull=never", "--cap-drop=ALL", "--read-only", "--userns=host"),
         # An empty network namespace costs more than the rest of the start. This filter allows only Unix sockets.
-        *("--network=host", f"--security-opt=seccomp={Path(__file__).with_name('no_network.json')}"),
+        *(f"--network={network}", f"--security-opt=seccomp={Path(__file__).with_name('no_network.json')}"),
         *("--security-opt=no-new-privileges", "--security-opt=label=disable"),
         *(f"--mount=type=bind,source={os.path.realpath(folder)},target={folder},readonly" for folder in folders),
         IMAGE,

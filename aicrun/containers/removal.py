@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator
 
 from aicrun import messages
-from aicrun.containers import guard, labels
+from aicrun.containers import daemon, guard, labels
 from aicrun.containers.context import EngineUse
 from aicrun.containers.engine import Container, Engine
 from aicrun.errors import AicrunError
@@ -99,5 +99,7 @@ def reclaim(engine: Engine, folder: str) -> None:
     elif "," not in folder and guard.make_image(engine):
         chown = os.path.realpath("/bin/chown")
         mounts = [f"--mount=type=bind,source={folder},target=/tree", f"--mount=type=bind,source={chown},target=/chown"]
-        powers = ["--cap-add=CHOWN", "--cap-add=DAC_OVERRIDE", *guard.bare_container()]
-        engine.call("run", *mounts, *powers, "/chown", "-hR", f"{os.getuid()}:{os.getgid()}", "/tree", timeout=600)
+        rootless = daemon.is_rootless(engine)
+        owner = "0:0" if rootless else f"{os.getuid()}:{os.getgid()}"  # a rootless daemon's root is the user
+        powers = ["--cap-add=CHOWN", "--cap-add=DAC_OVERRIDE", *guard.bare_container(rootless=rootless)]
+        engine.call("run", *mounts, *powers, "/chown", "-hR", owner, "/tree", timeout=600)

@@ -23,6 +23,8 @@ class Request:
 
     def __init__(self, *, rootless: bool = False) -> None:
         self.rootless = rootless  # no device cgroup of its own: whatever is in /dev opens
+        self.host_groups = True  # the host's group ids mean the same inside it
+        self.in_other_step = False  # it lands in the cgroup of another job or step, whose GPUs are not known
         self.asked = ""  # the first thing that asked for a GPU
         self.offered = False  # it gets the GPUs if there are any, without having asked
         self.everything = False

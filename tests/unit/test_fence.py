@@ -8,14 +8,22 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from aicrun.containers import docker, grammars, launch, prefix, shims
+from aicrun.containers import daemon, docker, grammars, launch, prefix, shims
+from aicrun.containers.engine import Engine
 from aicrun.errors import AicrunError, Refusal
+from aicrun.programs import Reply
 from aicrun.schedulers import batch
 from tests.rig.cluster import TOOLS
 from tests.unit.machines import Host, scene, shared_cases
 
 OWNED = ["renderD128", "renderD134"]
 U128, U134 = "GPU-00a1c0001a1c0001", "GPU-00a1c0007a1c0007"
+
+
+@pytest.fixture(autouse=True)
+def no_daemon(monkeypatch):
+    """Whatever daemon this machine has must not be asked."""
+    monkeypatch.setattr(Engine, "endpoint", lambda _: "unix:///nonexistent")
 
 
 @pytest.fixture(scope="module")
@@ -75,6 +83,22 @@ def test_a_privileged_container_gets_masks_for_the_whole_machine(fence):
         masks_in(fence("docker run --privileged -e CUDA_VISIBLE_DEVICES=1 img")) == f"ROCR={U128},{U134} HIP=1 CUDA=1"
     )
     assert masks_in(fence("docker run --privileged img", owned=[])) == "ROCR=-1 HIP=-1"
+
+
+@pytest.mark.parametrize(
+    ("answer", "expected"),
+    [
+        ('{"security": ["name=rootless", "name=cgroupns"], "cgroups": "systemd"}', f"ROCR={U128},{U134} HIP=0,1"),
+        ('{"security": null, "cgroups": "cgroupfs"}', ""),
+        ('{"security": null, "cgroups": ""}', ""),
+    ],
+    ids=["rootless", "rootful", "down"],
+)
+def test_a_daemon_without_a_socket_is_asked_what_it_is(fence, monkeypatch, answer, expected):
+    monkeypatch.setattr(daemon, "_known", {})
+    monkeypatch.setattr(Engine, "endpoint", lambda _: "tcp://localhost:2375")
+    monkeypatch.setattr(Engine, "call", lambda *_, **__: Reply(0, answer, ""))
+    assert masks_in(fence("docker run -v /dev:/dev img")) == expected
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from aicrun.containers import launch
+from aicrun.containers.engine import Engine
 from aicrun.errors import Refusal
 from aicrun.gpus import libraries, masks
 from aicrun.gpus.inventory import inventory
@@ -15,6 +16,12 @@ from aicrun.settings import Settings
 from tests.unit.machines import Host, names, scene
 
 BUSES = {"0000:17:00.0": 2, "0000:65:00.0": 0, "0000:b1:00.0": 1}  # minors are not in PCI order
+
+
+@pytest.fixture(autouse=True)
+def no_daemon(monkeypatch):
+    """Whatever daemon this machine has must not be asked."""
+    monkeypatch.setattr(Engine, "endpoint", lambda _: "unix:///nonexistent")
 
 
 def uuid(minor):

@@ -1,0 +1,90 @@
+"""Whether a Docker daemon is rootless, and what its containers can then open. The client's words do not tell."""
+
+import contextlib
+import json
+import os
+import socket
+import struct
+from typing import NamedTuple
+
+from aicrun.containers.engine import Engine
+from aicrun.containers.request import Request
+from aicrun.errors import AicrunError
+from aicrun.probe import Probe
+from aicrun.schedulers.slurm import place
+
+_QUESTION = '--format={"security": {{json .SecurityOptions}}, "cgroups": {{json .CgroupDriver}}}'
+
+
+class _Daemon(NamedTuple):
+    rootless: bool = False
+    moves_containers: bool = False  # systemd gives each a scope, outside the daemon's own cgroup
+
+
+_known: dict[str, _Daemon] = {}
+
+
+def is_rootless(engine: Engine) -> bool:
+    return _describe(engine).rootless
+
+
+def request_on(engine: Engine) -> Request:
+    """An empty request for a container of this engine."""
+    request, daemon = Request(rootless=engine.rootless), _describe(engine)
+    if not daemon.rootless:
+        return request
+    # No device rule is enforced, so a container reaches whatever the cgroup that it lands in allows.
+    request.host_groups = False
+    pid = None if daemon.moves_containers else _listener(_socket_of(engine))
+    if pid and _shares_our_cgroup(pid):
+        request.rootless = True
+    else:
+        request.opens_any_device = True
+        request.in_other_step = bool(pid and place.from_cgroup(Probe(), pid))
+    return request
+
+
+def _describe(engine: Engine) -> _Daemon:
+    if engine.kind != "docker":
+        return _Daemon()
+    if engine.name in _known:
+        return _known[engine.name]
+    # Asking costs a tenth of a second, which the usual daemon, behind a socket of root's, is spared.
+    path = _socket_of(engine)
+    if path and not _belongs_to_a_user(path):
+        return _Daemon()
+    with contextlib.suppress(AicrunError, ValueError):
+        info = json.loads(engine.call("info", _QUESTION, timeout=20).out)
+        if info["cgroups"]:  # a client that reaches no daemon still fills in the template
+            _known[engine.name] = _Daemon("name=rootless" in (info["security"] or ()), info["cgroups"] == "systemd")
+    # With no answer, a socket that a user owns is the best evidence there is.
+    return _known.get(engine.name, _Daemon(rootless=bool(path)))
+
+
+def _socket_of(engine: Engine) -> str:
+    scheme, _, path = engine.endpoint().partition("://")
+    return path if scheme == "unix" else ""
+
+
+def _belongs_to_a_user(path: str) -> bool:
+    try:
+        return os.stat(path).st_uid != 0
+    except OSError:
+        return False
+
+
+def _listener(path: str) -> int | None:
+    """The daemon's pid, if this process can see it."""
+    with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as link:
+        link.settimeout(5)
+        link.connect(path)
+        pid: int = struct.unpack("3i", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
+        return pid or None
+    return None
+
+
+def _shares_our_cgroup(pid: int) -> bool:
+    probe = Probe()
+    if theirs := place.from_cgroup(probe, pid):  # Slurm limits devices by step, and has a cgroup per task below
+        return theirs == place.from_cgroup(probe)
+    return probe.read_or(f"/proc/{pid}/cgroup") == probe.read_or("/proc/self/cgroup")
