@@ -8,6 +8,8 @@ from aicrun.containers.fence import Fence
 from aicrun.containers.request import Request, is_steering
 
 Node = dict[str, Any]
+# With no driver named, any one of these makes the daemon choose a GPU driver.
+_GPU_CAPABILITIES = {"gpu", "amd", "nvidia", "compute", "compat32", "display", "graphics", "utility", "video"}
 
 
 def read(service: Node, request: Request, extra: Mapping[str, str]) -> None:
@@ -21,9 +23,13 @@ def read(service: Node, request: Request, extra: Mapping[str, str]) -> None:
         if entry.get("driver") == "cdi":
             take(entry, "device_ids", request.device)
             return not entry.get("device_ids")
-        return ("gpu" in entry.get("capabilities", ()) or entry.get("driver") in ("amd", "nvidia")) and gpus(entry)
+        driver, capabilities = entry.get("driver"), set(entry.get("capabilities", ()))
+        if driver:
+            return (driver in ("amd", "nvidia") or "gpu" in capabilities) and gpus(entry)
+        return bool(capabilities & _GPU_CAPABILITIES) and gpus(entry)
 
     def gpus(entry: Node) -> bool:
+        request.capabilities += entry.get("capabilities") or ()
         ids = entry.get("device_ids")
         return request.gpus(f'"device={",".join(ids)}"' if ids else str(entry.get("count", "all")))
 
@@ -45,7 +51,7 @@ def apply(service: Node, decided: Fence, engine: Engine) -> None:
     service["devices"] = [*service.get("devices", ()), *(f"{device}:{device}" for device in decided.devices)]
     if decided.uuids:
         reservations = service.setdefault("deploy", {}).setdefault("resources", {}).setdefault("reservations", {})
-        wanted = {"driver": "nvidia", "device_ids": list(decided.uuids), "capabilities": ["gpu"]}
+        wanted = {"driver": "nvidia", "device_ids": list(decided.uuids), "capabilities": ["gpu", *decided.capabilities]}
         reservations.setdefault("devices", []).append(wanted)
     groups = ["keep-groups"] if engine.rootless and decided.gids else map(str, decided.gids)
     service["group_add"] = list(dict.fromkeys([*map(str, service.get("group_add", ())), *groups]))

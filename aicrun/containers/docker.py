@@ -129,7 +129,8 @@ def fence_options(decided: Fence, engine: Engine) -> list[str]:
     if engine.kind == "podman":
         found += [f"--device=nvidia.com/gpu={uuid}" for uuid in decided.uuids]
     elif decided.uuids:  # Docker reads the value as CSV, so the quotes belong to it
-        found.append(f'--gpus="device={",".join(decided.uuids)}"')
+        fields = {"device": decided.uuids, "capabilities": decided.capabilities}
+        found.append("--gpus=" + ",".join(f'"{key}={",".join(items)}"' for key, items in fields.items() if items))
     # In a user namespace the host's GIDs mean nothing, but the user's own groups can be kept.
     groups = ["keep-groups"] if engine.rootless and decided.gids else decided.gids
     return [*found, *(f"--group-add={g}" for g in groups), *(f"--env={k}={v}" for k, v in decided.env.items())]

@@ -27,6 +27,7 @@ class Fence(NamedTuple):
     env: dict[str, str]
     privileged: bool
     view: View
+    capabilities: tuple[str, ...] = ()  # NVIDIA: besides gpu, which every request has
 
 
 def decide(request: Request, holdings: Holdings) -> Fence:
@@ -63,7 +64,8 @@ def decide(request: Request, holdings: Holdings) -> Fence:
     if not request.host_groups:
         gids.clear()
     gids |= {int(group) for group in request.groups if text.is_number(group)}
-    return Fence(gpus, tuple(devices), tuple(uuids), tuple(sorted(gids)), env, privileged, view)
+    capabilities = tuple(name for name in dict.fromkeys(request.capabilities) if name not in ("", "gpu"))
+    return Fence(gpus, tuple(devices), tuple(uuids), tuple(sorted(gids)), env, privileged, view, capabilities)
 
 
 def _view(request: Request, privileged: bool) -> View:

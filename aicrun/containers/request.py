@@ -37,6 +37,7 @@ class Request:
         self.masks: dict[str, str] = {}
         self.toolkit: set[str] = set()
         self.groups: list[str] = []
+        self.capabilities: list[str] = []  # which of NVIDIA's driver libraries it wants, such as video
 
     def device(self, spec: str) -> bool:
         """A host path, perhaps with `:target:permissions`, or a CDI name."""
@@ -70,10 +71,22 @@ class Request:
 
     def gpus(self, value: str) -> bool:
         """Docker's --gpus, which is a line of CSV: `all`, `2`, `"device=0,1"`, `count=2,capabilities=compute`."""
-        fields = next(csv.reader([value.replace("\n", " ").replace("\r", " ")]), [])
-        devices = [field.removeprefix("device=") for field in fields if field.startswith("device=")]
-        counts = [field.removeprefix("count=") for field in fields if field.startswith("count=") or "=" not in field]
-        if devices:  # a shell has often eaten the quotes round the list
+        devices: list[str] = []
+        counts: list[str] = []
+        key = ""
+        # A shell has often eaten the quotes round a list, which leaves its later items as fields of their own.
+        for field in next(csv.reader([value.replace("\n", " ").replace("\r", " ")]), []):
+            if "=" in field:
+                key, _, field = field.partition("=")
+            elif key != "capabilities" or field in ("all", "-1") or text.is_number(field):
+                key = "count"
+            if key == "device":
+                devices.append(field)
+            elif key == "count":
+                counts.append(field)
+            elif key == "capabilities":
+                self.capabilities += field.split(",")
+        if devices:
             self._pick("--gpus", ",".join(devices + counts))
         else:
             self.number("--gpus", counts[0] if counts else "1")

@@ -67,13 +67,17 @@ def test_several_files_and_the_other_ways_to_ask(cluster):
             image: rig/rocm
             command: hsa-agents
             deploy: {resources: {reservations: {devices: [{capabilities: [gpu], count: 1}]}}}
+          capable:
+            image: rig/rocm
+            command: hsa-agents
+            deploy: {resources: {reservations: {devices: [{capabilities: [compute, video]}]}}}
           toolkit: {image: rig/rocm, command: hsa-agents, runtime: amd, environment: [AMD_VISIBLE_DEVICES=1]}
           plain: {image: rig/rocm, command: "sh -c 'ls /dev/kfd || echo no gpu'"}
     """
     cluster.write("more.yaml", more)
     up = "aicrun exec -- docker compose -f compose.yaml -f more.yaml up --no-log-prefix"
-    output = cluster.in_job(f"{up} reserved; {up} toolkit; {up} plain")
-    assert seen(output) == BOTH and "no gpu" in output
+    output = cluster.in_job(f"{up} reserved; {up} toolkit; {up} capable; {up} plain")
+    assert seen(output) == BOTH * 2 and "no gpu" in output
 
 
 def test_a_detached_stack_serves_later_commands_without_being_recreated(cluster):

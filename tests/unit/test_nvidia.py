@@ -1,12 +1,14 @@
 """NVIDIA, against the documented formats of /proc/driver/nvidia and nvidia-smi. No real GPU is involved."""
 
+import csv
 import os
 import sys
 
 import pytest
 
-from aicrun.containers import launch
+from aicrun.containers import compose_model, launch
 from aicrun.containers.engine import Engine
+from aicrun.containers.request import Request
 from aicrun.errors import Refusal
 from aicrun.gpus import libraries, masks
 from aicrun.gpus.inventory import inventory
@@ -88,6 +90,43 @@ def test_docker_gets_quoted_uuids_and_a_container_that_does_not_ask_gets_none(tm
     assert "--env=NVIDIA_VISIBLE_DEVICES=void" in fenced("docker run img", direct=False)
     with pytest.raises(Refusal, match="does not own"):
         fenced("docker run --device /dev/nvidia2 img")
+
+
+@pytest.mark.parametrize(
+    ("options", "kept"),
+    [
+        (['--gpus=all,"capabilities=compute,video"'], "compute,video"),
+        (['--gpus="capabilities=video,gpu","device=0,1"'], "video"),
+        (["--gpus=capabilities=compute,video,2"], "compute,video"),  # the shell ate the quotes
+        (["--gpus=device=0,capabilities=utility", "--gpus=device=1,capabilities=graphics"], "utility,graphics"),
+    ],
+)
+def test_driver_capabilities_are_kept(tmp_path, options, kept):
+    here = scene(machine(tmp_path), ["nvidia0", "nvidia1"])
+    argv = launch.prepare(["docker", "run", *options, "img"], here).argv
+    [value] = [word.removeprefix("--gpus=") for word in argv if word.startswith("--gpus")]
+    assert next(csv.reader([value])) == [f"device={uuid(0)},{uuid(1)}", f"capabilities={kept}"]
+    assert launch.prepare(argv, here).argv == argv
+
+
+def reserving(*devices):
+    return {"deploy": {"resources": {"reservations": {"devices": list(devices)}}}}
+
+
+@pytest.mark.parametrize(
+    "service",
+    [
+        lambda: reserving({"capabilities": ["gpu", "video"], "count": -1}),
+        lambda: reserving({"capabilities": ["video"], "count": -1}),  # the daemon finds NVIDIA's driver by this alone
+        lambda: {"gpus": [{"capabilities": ["video"], "count": -1}]},
+    ],
+)
+def test_compose_keeps_driver_capabilities(tmp_path, service):
+    service, request = service(), Request()
+    compose_model.read(service, request, {})
+    compose_model.apply(service, scene(machine(tmp_path), ["nvidia1"]).decide(request), Engine("docker", (), {}))
+    wanted = {"driver": "nvidia", "device_ids": [uuid(1)], "capabilities": ["gpu", "video"]}
+    assert service["deploy"] == reserving(wanted)["deploy"] and not service.get("gpus")
 
 
 def test_mig_is_refused(tmp_path):
