@@ -22,6 +22,9 @@ def before(context: Context, vendor: str, pause: Pause) -> tuple[list[Reading], 
         faults = [finding for reading in now for finding in broken(reading)]
         taken = [finding for reading in now if (finding := busy(reading, context))]
         if faults or not taken or (deadline and time.monotonic() >= deadline):
+            for reading in now:
+                for lines in doubts(reading):
+                    messages.warn(*lines)
             return now, faults + taken
         if deadline is None:
             from aicrun.containers import removal
@@ -54,6 +57,19 @@ def broken(reading: Reading) -> list[Finding]:
         for present, cause, what, evidence in faults
         if present
     ]
+
+
+def doubts(reading: Reading) -> list[tuple[str, str]]:
+    """What the administrators should hear of, though it neither stops a command nor counts against the node."""
+    device, found = reading.gpu.device, []
+    if reading.doubtful_pages:
+        found.append(
+            (
+                f"{device} may have bad memory that is not retired.",
+                f"bad pages marked F: {reading.doubtful_pages}. amdgpu before April 2024 marks retired pages so too.",
+            )
+        )
+    return found
 
 
 def busy(reading: Reading, context: Context) -> Finding | None:
@@ -93,6 +109,9 @@ def after(earlier: Sequence[Reading], vendor: str) -> list[Finding]:
             found.append(Finding("ecc", "node", summary, rise, _TELL_ADMINS, new.gpu.device, hard=True))
         known = {"ecc", *(finding.cause for finding in broken(old))}
         found += [finding for finding in broken(new) if finding.cause not in known]
+        for lines in doubts(new):
+            if lines not in doubts(old):
+                messages.warn(*lines)
     return found
 
 

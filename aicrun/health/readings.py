@@ -23,6 +23,7 @@ class Reading(NamedTuple):
     uncorrectable: int | None = None
     bad_pages: int | None = None  # found bad, and still in use
     compute_mode: str | None = None
+    doubtful_pages: int | None = None  # amdgpu says that it could not retire them, which older drivers say wrongly
 
 
 def read(gpus: Sequence[Gpu], vendor: str) -> list[Reading]:
@@ -68,7 +69,8 @@ def _amd(gpus: Sequence[Gpu]) -> list[Reading]:
                 uncorrectable=_uncorrectable(
                     {name: probe.read_or(f"{card}/ras/{name}") for name in ras if _block(name)}
                 ),
-                bad_pages=None if pages is None else len(re.findall(r"(?m): *[PF] *$", pages)),
+                bad_pages=_pages_marked("P", pages),
+                doubtful_pages=_pages_marked("F", pages),
             )
         )
     if any(None in (reading.used_mib, reading.uncorrectable) for reading in found):
@@ -77,6 +79,10 @@ def _amd(gpus: Sequence[Gpu]) -> list[Reading]:
             known = extra.get(str(reading.gpu.kfd_id), {})
             found[at] = reading._replace(**{k: v for k, v in known.items() if getattr(reading, k) is None})
     return found
+
+
+def _pages_marked(flag: str, pages: str | None) -> int | None:
+    return None if pages is None else len(re.findall(rf"(?m): *{flag} *$", pages))
 
 
 def _block(file: str) -> str:

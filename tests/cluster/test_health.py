@@ -123,9 +123,21 @@ def test_exclusions_never_make_a_job_unschedulable(cluster):
 
 
 def test_when_every_node_is_broken_the_run_ends(cluster):
-    Card(cluster, 0).set("ras/gpu_vram_bad_pages", "0x00000001 : 0x00001000 : F")
+    Card(cluster, 0).set("ras/gpu_vram_bad_pages", "0x00000001 : 0x00001000 : P")
     done = cluster.run("aicrun submit --gpus 1 -- true")
     assert done.returncode == 75 and done.stderr.count("submitted job") == 2
+
+
+def test_a_page_marked_f_is_a_warning_and_blames_no_node(cluster):
+    card = Card(cluster, 0)
+    card.set("ras/gpu_vram_bad_pages", "0x00000001 : 0x00001000 : R")
+    pages = f"{card.folder}/ras/gpu_vram_bad_pages"
+    marks = f"sh -c 'echo 0x00000002 : 0x00001000 : F | sudo tee -a {pages}; exit 3'"
+    for command, code in ((marks, 3), ("true", 0), ("false", 1)):
+        done = cluster.run(f"aicrun submit --gpus 1 -w node1 -- {command}")
+        assert (done.returncode, done.stderr.count("bad pages marked F: 1")) == (code, 1), done.stderr
+        assert "likely cause" not in done.stderr
+    assert (nodes(cluster)["node1"]["streak"], nodes(cluster)["node1"]["incident"]) == (0, None)
 
 
 def test_a_failing_test_suite_and_old_corrected_errors_blame_no_node(cluster):
