@@ -69,6 +69,8 @@ def _nvml() -> Iterator[tuple[str, dict[str, Any]]]:
             compute_mode=lambda: modes.get(nvml.nvmlDeviceGetComputeMode(gpu), "exclusive"),
             uncorrectable=lambda: nvml.nvmlDeviceGetTotalEccErrors(gpu, *kind),
             pages_pending=lambda: bool(nvml.nvmlDeviceGetRetiredPagesPendingStatus(gpu)),
+            remap_pending=lambda: bool(nvml.nvmlDeviceGetRemappedRows(gpu)[2]),
+            remap_failed=lambda: bool(nvml.nvmlDeviceGetRemappedRows(gpu)[3]),
             processes=lambda: {
                 str(p.pid): (p.usedGpuMemory or 0) >> 20 for p in nvml.nvmlDeviceGetComputeRunningProcesses(gpu)
             },

@@ -12,6 +12,8 @@ from aicrun.probe import Probe
 DRIVER = "/proc/driver/nvidia"
 _QUERY = "pci.bus_id,uuid,memory.used,memory.total,compute_mode,ecc.errors.uncorrected.volatile.total"
 _QUERY += ",retired_pages.pending"
+_REMAP_QUERY = "gpu_uuid,remapped_rows.pending,remapped_rows.failure"
+_FLAGS = {"Yes": True, "No": False, "1": True, "0": False}  # the spelling depends on the query and the driver
 
 
 class Status(NamedTuple):
@@ -24,6 +26,8 @@ class Status(NamedTuple):
     uncorrectable: int | None = None
     pages_pending: bool | None = None
     processes: dict[str, int] | None = None  # pid -> MiB
+    remap_pending: bool | None = None  # from Ampere on, rows are remapped where pages were retired
+    remap_failed: bool | None = None
 
 
 def inventory(probe: Probe) -> Machine:
@@ -58,17 +62,23 @@ def statuses(probe: Probe) -> dict[str, Status]:
         return {_short_address(pci): Status(**status) for pci, status in answer.items()}
     rows = _smi(probe, f"--query-gpu={_QUERY}")
     users = _smi(probe, "--query-compute-apps=gpu_uuid,pid,used_memory") if rows else None
+    # A query of its own: a driver that lacks one field rejects the whole query.
+    remaps = _smi(probe, f"--query-remapped-rows={_REMAP_QUERY}") if rows else None
+    remapping = {row[0]: row[1:] for row in remaps or () if len(row) == 3}
     found = {}
     for pci, uuid, used, total, mode, errors, pending in (row for row in rows or () if len(row) == 7):
         processes = {row[1]: _number(row[2]) or 0 for row in users or () if len(row) == 3 and row[0] == uuid}
+        remap_pending, remap_failed = remapping.get(uuid, ("", ""))
         found[_short_address(pci)] = Status(
             uuid=uuid,
             used_mib=_number(used),
             total_mib=_number(total),
             compute_mode=None if "N/A" in mode else mode.lower().partition("_")[0],
             uncorrectable=_number(errors),
-            pages_pending={"Yes": True, "No": False}.get(pending),
+            pages_pending=_FLAGS.get(pending),
             processes=None if users is None else processes,
+            remap_pending=_FLAGS.get(remap_pending),
+            remap_failed=_FLAGS.get(remap_failed),
         )
     return found
 

@@ -50,6 +50,7 @@ def broken(reading: Reading) -> list[Finding]:
             f"uncorrectable errors: {reading.uncorrectable}",
         ),
         (reading.bad_pages, "bad-pages", "has bad memory that is not retired", f"bad pages: {reading.bad_pages}"),
+        (reading.remap_failed, "bad-pages", "has bad memory that could not be remapped", "row remapping: failed"),
         (reading.compute_mode == "prohibited", "compute-mode", "accepts no work", "compute mode: prohibited"),
     ]
     return [
@@ -69,6 +70,8 @@ def doubts(reading: Reading) -> list[tuple[str, str]]:
                 f"bad pages marked F: {reading.doubtful_pages}. amdgpu before April 2024 marks retired pages so too.",
             )
         )
+    if reading.remap_pending:  # the driver keeps work off that memory until the reset
+        found.append((f"{device} needs a reset to replace bad memory.", "row remapping: pending"))
     return found
 
 

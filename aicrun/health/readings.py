@@ -24,6 +24,8 @@ class Reading(NamedTuple):
     bad_pages: int | None = None  # found bad, and still in use
     compute_mode: str | None = None
     doubtful_pages: int | None = None  # amdgpu says that it could not retire them, which older drivers say wrongly
+    remap_pending: bool | None = None
+    remap_failed: bool | None = None
 
 
 def read(gpus: Sequence[Gpu], vendor: str) -> list[Reading]:
@@ -112,6 +114,8 @@ def _nvidia(gpus: Sequence[Gpu]) -> list[Reading]:
             uncorrectable=status.uncorrectable,
             bad_pages=None if status.pages_pending is None else int(status.pages_pending),
             compute_mode=status.compute_mode,
+            remap_pending=status.remap_pending,
+            remap_failed=status.remap_failed,
         )
         for gpu in gpus
         for status in [known.get(gpu.pci, nvidia.Status())]

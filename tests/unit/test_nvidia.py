@@ -46,9 +46,13 @@ def machine(tmp_path, named=True, **how):
     return host
 
 
-def smi(mode="Default", errors="0", used=0, apps=""):
+def smi(mode="Default", errors="0", used=0, apps="", remapped=None):
     rows = [f"0000{pci.upper()}, {uuid(minor)}, {used}, 81559, {mode}, {errors}, [N/A]" for pci, minor in BUSES.items()]
-    return {"nvidia-smi --query-gpu": "\n".join(rows), "nvidia-smi --query-compute-apps": apps}
+    answers = {"nvidia-smi --query-gpu": "\n".join(rows), "nvidia-smi --query-compute-apps": apps}
+    if remapped:
+        query = "nvidia-smi --query-remapped-rows=gpu_uuid,remapped_rows.pending,remapped_rows.failure"
+        answers[query] = f"{uuid(2)}, Yes, Yes\n{uuid(0)}, {remapped}\n{uuid(1)}, No, No\n"
+    return answers
 
 
 @pytest.mark.parametrize(("conf", "minor"), [("Name=gpu File=/dev/nvidia[0-2]", 1), ("AutoDetect=nvml", 0)])
@@ -152,6 +156,51 @@ def test_the_same_checks(tmp_path, monkeypatch, state, causes):
     context = scene(host, ["nvidia0"]).context
     [reading] = readings._nvidia(context.allocation.gpus)
     assert [finding.cause for finding in (*check.broken(reading), check.busy(reading, context)) if finding] == causes
+
+
+def checked(host, monkeypatch):
+    """The evidence of each finding on nvidia0."""
+    monkeypatch.setattr(readings, "Probe", lambda: host)
+    monkeypatch.setattr(readings, "_open_error", lambda _: "")
+    _, findings = check.before(scene(host, ["nvidia0"]).context, "nvidia", None)
+    return [(finding.cause, finding.evidence) for finding in findings]
+
+
+@pytest.mark.parametrize(
+    ("remapped", "failed", "pending"),
+    [
+        ("No, No", False, False),
+        ("0, 0", False, False),  # older drivers print numbers
+        ("[N/A], [N/A]", False, False),
+        (None, False, False),  # this nvidia-smi lacks the query
+        ("No, Yes", True, False),
+        ("0, 1", True, False),
+        ("Yes, No", False, True),
+        ("1, 0", False, True),
+    ],
+)
+def test_a_failed_row_remapping_is_a_fault_and_a_pending_one_a_warning(
+    tmp_path, monkeypatch, capsys, remapped, failed, pending
+):
+    found = checked(machine(tmp_path, commands=smi(remapped=remapped)), monkeypatch)
+    assert found == ([("bad-pages", "row remapping: failed")] if failed else [])
+    assert ("row remapping: pending" in capsys.readouterr().err) == pending
+
+
+def test_row_remapping_through_nvml(tmp_path, monkeypatch, capsys):
+    (tmp_path / "pynvml.py").write_text(
+        "import types\n"
+        "NVML_MEMORY_ERROR_TYPE_UNCORRECTED, NVML_VOLATILE_ECC = 1, 0\n"
+        "NVML_COMPUTEMODE_DEFAULT, NVML_COMPUTEMODE_PROHIBITED, NVMLError = 0, 2, OSError\n"
+        "nvmlInit = nvmlDeviceGetCount = nvmlDeviceGetHandleByIndex = lambda *_: 1\n"
+        "nvmlDeviceGetPciInfo = lambda _: types.SimpleNamespace(busId='00000000:65:00.0')\n"
+        "nvmlDeviceGetRemappedRows = lambda _: (3, 8, 0, 1)\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    host = machine(tmp_path)
+    del host.facts["library nvml"]
+    assert checked(host, monkeypatch) == [("bad-pages", "row remapping: failed")]
+    assert capsys.readouterr().err == ""
 
 
 @pytest.mark.skipif(os.path.exists("/proc/driver/nvidia"), reason="this machine has the driver")
