@@ -85,18 +85,22 @@ def busy(reading: Reading, context: Context) -> Finding | None:
         return None
     from aicrun.health import holders
 
-    known = {pid: holders.identify(pid, context) for pid in usage}
-    others = [f"{holder.description}: {_size(usage[pid])}" for pid, holder in known.items() if not holder.ours]
+    if not any(usage.values()) and holders.unlisted_may_be_ours(reading.gpu, context):
+        return None
+    known = holders.identify(usage, reading.gpu, context)
+    others = [pid for pid, holder in known.items() if not holder.ours]
     used -= sum(usage[pid] for pid, holder in known.items() if holder.ours)
     if used <= context.settings.busy_mib and not (exclusive and others):
         return None
+    suspects = [pid for pid, holder in known.items() if not holder.ours or holder.unseen]
+    named = [f"{known[pid].description}: {_size(usage[pid])}" for pid in suspects]
     of = f" of its {_size(reading.total_mib)}" if reading.total_mib and whole is not None else ""
     mode = " It is in exclusive compute mode, so it takes one process only." if exclusive else ""
     return Finding(
         BUSY,
         "neighbour",
         f"{reading.gpu.device} is busy: something else holds {_size(used)}{of}.{mode}",
-        "held by " + ("; ".join(others) or "no process that the driver lists"),
+        "held by " + ("; ".join(named) or "no process that the driver lists"),
         "Ask its owner to stop it, or run on another node.",
         reading.gpu.device,
     )

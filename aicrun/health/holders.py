@@ -1,34 +1,96 @@
-"""Who a process that holds GPU memory is, and whether it is one of the job's own."""
+"""Who the processes that hold a GPU's memory are, and which of them are the job's own.
+
+The driver's pids are the host's. Inside a PID namespace they name no process, or the wrong one, and
+nothing translates them. There the job's own users of the GPU are found by the device that they have open.
+"""
 
 import contextlib
 import os
 import re
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import psutil
 
+from aicrun import text
 from aicrun.containers import labels
 from aicrun.containers.context import Context
 from aicrun.containers.engine import Container, Engine
 from aicrun.errors import AicrunError
+from aicrun.gpus.model import Gpu
 from aicrun.probe import Probe
-from aicrun.records.identity import environment_of
+from aicrun.records.identity import Process, environment_of
 from aicrun.schedulers.slurm import place
+
+_HOST_PID_NAMESPACE = str(0xEFFFFFFC)  # the kernel gives the first namespace this fixed inode
 
 
 class Holder(NamedTuple):
     description: str
     ours: bool
+    unseen: bool = False  # then `ours` is only the benefit of the doubt
 
 
-def identify(pid: int, context: Context) -> Holder:
+def identify(usage: Mapping[int, int], gpu: Gpu, context: Context) -> dict[int, Holder]:
+    """By the driver's pid."""
+    found = {}
+    for pid in usage:
+        is_namesake = _in_namespace() and _has_open(pid, gpu) is False
+        if not is_namesake and (holder := _visible(pid, context)):
+            found[pid] = holder
+    unseen = sorted(usage.keys() - found.keys(), key=lambda pid: usage[pid], reverse=True)
+    if not unseen:
+        return found
+    # Each process of ours accounts for one holder. Which one is unknown, so the largest raise no alarm.
+    ours = len(unseen) if _has_container_on(gpu, context) else len(_own_users(gpu, context) - found.keys())
+    for rank, pid in enumerate(unseen):
+        found[pid] = Holder(f"pid {pid}, which is not visible from here", rank < ours, unseen=True)
+    return found
+
+
+def unlisted_may_be_ours(gpu: Gpu, context: Context) -> bool:
+    """For memory that no holder accounts for: in a PID namespace, NVIDIA may list no process, or no sizes."""
+    return _in_namespace() and (bool(_own_users(gpu, context)) or _has_container_on(gpu, context))
+
+
+def _in_namespace() -> bool:
+    return Process.current().namespace != _HOST_PID_NAMESPACE
+
+
+def _has_open(pid: int, gpu: Gpu) -> bool | None:
+    """None for a process that is gone, or another user's."""
+    try:
+        descriptors = os.listdir(f"/proc/{pid}/fd")
+    except OSError:
+        return None
+    for descriptor in descriptors:
+        try:
+            if os.readlink(f"/proc/{pid}/fd/{descriptor}") == gpu.device:
+                return True
+        except FileNotFoundError:  # it was closed meanwhile
+            continue
+        except OSError:
+            return None
+    return False
+
+
+def _own_users(gpu: Gpu, context: Context) -> set[int]:
+    """The job's processes that the driver lists under other pids."""
+    if not _in_namespace():
+        return set()
+    users = (int(pid) for pid in os.listdir("/proc") if text.is_number(pid) and _has_open(int(pid), gpu))
+    return {pid for pid in users if (holder := _visible(pid, context)) and holder.ours}
+
+
+def _visible(pid: int, context: Context) -> Holder | None:
     scopes = (context.labels.get(labels.SCOPE), context.shared_scope)
     try:
         process = psutil.Process(pid)
         parts = [f"pid {pid} ({process.name()}) of {process.username()}"]
     except psutil.Error:
-        # The driver's pids are the host's. From inside a PID namespace, a container of ours may be this one.
-        return Holder(f"pid {pid}, which is not visible from here", _has_containers(context.shared_scope))
+        return None
+    if context.allocation.scheduler == "pod" and _in_namespace():  # only the pod's own processes are in sight
+        return Holder(parts[0], True)
     if container := _container(pid):
         parts.append(f"in container {container.name}")
         if labels.SCOPE in container.labels:
@@ -53,9 +115,14 @@ def _container(pid: int) -> Container | None:
     return Container(found[0], found[0][:12], {})
 
 
-def _has_containers(scope: str) -> bool:
+def _has_container_on(gpu: Gpu, context: Context) -> bool:
+    """A container's processes are the daemon's children, so they may be out of sight too."""
     for engine in Engine.installed():
         with contextlib.suppress(AicrunError):
-            if engine.ids(f"{labels.SCOPE}={scope}", f"{labels.UID}={os.getuid()}", labels.EXEC):
-                return True
+            for container in engine.containers(f"{labels.SCOPE}={context.shared_scope}", f"{labels.UID}={os.getuid()}"):
+                # One that was made with `docker-flags` has no list, and all the job's GPUs.
+                devices = container.labels.get(labels.DEVICES, gpu.device).split()
+                alive = container.state in ("running", "paused")
+                if alive and gpu.device in devices and labels.GUARD not in container.labels:
+                    return True
     return False

@@ -10,6 +10,11 @@ from tests.waiting import until
 
 GIB = 1 << 30
 FAULT = "sh -c 'echo CUDA error: uncorrectable ECC error encountered; exit 1'"
+# No driver is behind the stand-in nodes, so only O_PATH opens them.
+SERVER = (
+    'python3 -c \'import glob, os, signal; [os.open(node, os.O_PATH) for node in glob.glob("/dev/dri/renderD*")];'
+    ' open("serving", "w"); signal.pause()\''
+)
 
 
 class Card:
@@ -155,7 +160,7 @@ def test_a_failing_test_suite_and_old_corrected_errors_blame_no_node(cluster):
 @pytest.mark.parametrize(
     "server",
     [
-        "sleep 300 & echo $! >pid",
+        f"{SERVER} & echo $! >pid",
         "aicrun exec -- docker run -d --name s1 rig/busybox sleep 300; docker inspect -f {{.State.Pid}} s1 >pid",
     ],
     ids=["process", "container"],
@@ -164,9 +169,72 @@ def test_the_jobs_own_server_is_no_alarm(cluster, server):
     job = cluster.sbatch(
         f"{server}\nuntil [ -e go ]; do sleep 0.05; done; aicrun exec --check fail --gpu-wait 0 -- true", "--gpus 1"
     )
+    until(lambda: "docker" in server or cluster.path("serving").exists())
     Card(cluster, 0).held_by(until(lambda: cluster.read("pid").strip()), 50)
     cluster.write("go", "")
     assert job.wait() == "COMPLETED", job.output
+
+
+class Namespaced:
+    """A job in a PID namespace of its own, as SPUR makes. The cluster's pids play the host's."""
+
+    def __init__(self, cluster, start):
+        self.cluster = cluster
+        check = "aicrun exec --check fail --gpu-wait 0 -- true; echo exit $?"
+        script = f"#!/bin/bash\n{start}\necho ready\nuntil [ -e go ]; do sleep 0.05; done\n{check}\n"
+        user = "setpriv --reuid ci --regid ci --init-groups env PATH=$PATH"
+        line = f"sudo -E unshare --pid --fork --mount-proc {user} {cluster.write('inner', script)}"
+        self.job = cluster.sbatch(line, "--gpus 1 -w node1").await_output("ready")
+
+    def check(self):
+        self.cluster.write("go", "")
+        self.job.wait()
+        return self.job.output
+
+
+SERVING = f"{SERVER} &\nuntil [ -e serving ]; do sleep 0.05; done"
+
+
+def test_in_a_pid_namespace_the_jobs_own_server_is_no_alarm(cluster):
+    job = Namespaced(cluster, SERVING)
+    [pid] = cluster.processes("^python3 -c import glob")
+    Card(cluster, 0).held_by(pid, 50)
+    assert job.check().endswith("ready\nexit 0\n")
+
+
+def test_in_a_pid_namespace_a_driver_that_lists_no_process_is_no_alarm_beside_ones_own_server(cluster):
+    job = Namespaced(cluster, SERVING)
+    Card(cluster, 0).set("mem_info_vram_used", 50 * GIB)
+    assert job.check().endswith("ready\nexit 0\n")
+
+
+def test_in_a_pid_namespace_the_jobs_own_container_is_no_alarm(cluster):
+    job = Namespaced(cluster, "docker run -d --name s1 $(aicrun docker-flags) rig/busybox sleep 300")
+    Card(cluster, 0).held_by(cluster.sh("docker inspect -f {{.State.Pid}} s1").strip(), 50)
+    assert job.check().endswith("ready\nexit 0\n")
+
+
+@pytest.mark.parametrize(
+    ("start", "holders"),
+    [
+        ("", [70001]),
+        (SERVING, [70001, 70002]),
+        ("", [1]),
+        (
+            "aicrun exec --grace 0 -- sh -c 'docker run -d rig/busybox sleep 300; touch up; sleep 300' &\n"
+            "until [ -e up ]; do sleep 0.05; done",
+            [70001],
+        ),
+    ],
+    ids=["alone", "beside-our-server", "with-the-pid-of-our-shell", "beside-our-container-without-gpus"],
+)
+def test_in_a_pid_namespace_a_neighbour_is_still_found(cluster, start, holders):
+    job = Namespaced(cluster, start)
+    for pid in holders:
+        Card(cluster, 0).held_by(pid, 50)
+    Card(cluster, 0).set("mem_info_vram_used", len(holders) * 50 * GIB)
+    output = job.check()
+    assert "exit 75" in output and all(f"pid {pid}, which is not visible from here" in output for pid in holders)
 
 
 @pytest.mark.cluster(topology="partitioned")

@@ -12,7 +12,7 @@ from aicrun.containers.request import Request
 from aicrun.errors import Refusal
 from aicrun.gpus import libraries, masks
 from aicrun.gpus.inventory import inventory
-from aicrun.health import check, readings
+from aicrun.health import check, holders, readings
 from aicrun.schedulers import detect
 from aicrun.settings import Settings
 from tests.unit.machines import Host, names, scene
@@ -24,6 +24,7 @@ BUSES = {"0000:17:00.0": 2, "0000:65:00.0": 0, "0000:b1:00.0": 1}  # minors are 
 def no_daemon(monkeypatch):
     """Whatever daemon this machine has must not be asked."""
     monkeypatch.setattr(Engine, "endpoint", lambda _: "unix:///nonexistent")
+    monkeypatch.setattr(Engine, "installed", list)
 
 
 def uuid(minor):
@@ -156,6 +157,20 @@ def test_the_same_checks(tmp_path, monkeypatch, state, causes):
     context = scene(host, ["nvidia0"]).context
     [reading] = readings._nvidia(context.allocation.gpus)
     assert [finding.cause for finding in (*check.broken(reading), check.busy(reading, context)) if finding] == causes
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "namespaced", "busy"), [("pod", True, False), ("pod", False, True), ("slurm", True, True)]
+)
+def test_a_process_in_sight_is_ours_only_in_a_pod_with_its_own_pids(tmp_path, monkeypatch, scheduler, namespaced, busy):
+    monkeypatch.setattr(holders, "_in_namespace", lambda: namespaced)
+    context = scene(machine(tmp_path), ["nvidia0"]).context
+    context = context._replace(allocation=context.allocation._replace(scheduler=scheduler))
+    gpu = context.allocation.gpus[0]._replace(device=str(tmp_path / "device"))
+    with open(gpu.device, "w"):
+        assert bool(check.busy(readings.Reading(gpu, processes={1 << 23: 50000}), context)) == busy
+        # Some drivers list a process in a namespace without its memory.
+        assert bool(check.busy(readings.Reading(gpu, used_mib=50000, processes={os.getpid(): 0}), context)) == busy
 
 
 def checked(host, monkeypatch):
