@@ -19,7 +19,7 @@ from aicrun.containers.engine import Container, Engine
 from aicrun.errors import AicrunError
 from aicrun.gpus.model import Gpu
 from aicrun.probe import Probe
-from aicrun.records.identity import Process, environment_of
+from aicrun.records.identity import Process, ancestors, environment_of
 from aicrun.schedulers.slurm import place
 
 _HOST_PID_NAMESPACE = str(0xEFFFFFFC)  # the kernel gives the first namespace this fixed inode
@@ -105,14 +105,26 @@ def _visible(pid: int, context: Context) -> Holder | None:
 
 
 def _container(pid: int) -> Container | None:
-    found = re.search(r"[0-9a-f]{64}", Probe().read_or(f"/proc/{pid}/cgroup"))
-    if found is None:
+    found = _container_id(pid)
+    if not found:
         return None
     for engine in Engine.installed():
         with contextlib.suppress(AicrunError):
-            for container in engine.inspect([found[0]]):
+            for container in engine.inspect([found]):
                 return container
-    return Container(found[0], found[0][:12], {})
+    return Container(found, found[:12], {})
+
+
+def _container_id(pid: int) -> str:
+    probe = Probe()
+    if in_cgroup := re.search(r"[0-9a-f]{64}", probe.read_or(f"/proc/{pid}/cgroup")):
+        return in_cgroup[0]
+    # Rootless Docker makes no cgroups without systemd, but the shim above a container is given its id.
+    for process in ancestors(pid):
+        words = probe.read_or(f"/proc/{process.pid}/cmdline")
+        if shim := re.match(r"[^\0]*containerd-shim.*\0-id\0([0-9a-f]{64})\0", words):
+            return shim[1]
+    return ""
 
 
 def _has_container_on(gpu: Gpu, context: Context) -> bool:

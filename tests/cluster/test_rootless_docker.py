@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.cluster.test_health import Card
 from tests.rig.cluster import GPU_FLAGS, STUBBORN, TOOLS, seen
 from tests.waiting import until
 
@@ -118,6 +119,21 @@ def test_the_guard_removes_the_containers_of_a_killed_job(cluster, rootless, net
     cluster.sh(f"scancel --full --signal=KILL {job.id}")
     job.wait()
     until(lambda: rootless.sh("docker ps -aq") == "")
+
+
+def test_the_jobs_own_container_is_no_busy_neighbour(cluster, rootless):
+    """On cgroup v1 it has no cgroup of its own that would name it."""
+    job = cluster.sbatch(
+        f"""
+        {rootless.start().use}
+        aicrun exec --grace 0 -- docker run -d --name s1 --user 1000 rig/rocm sleep 300; echo started
+        until [ -e go ]; do sleep 0.05; done; aicrun exec --check fail --gpu-wait 0 -- true
+        """,
+        "--gres=gpu:1 -w node1",
+    ).await_output("started")
+    Card(cluster, 3).held_by(rootless.sh("docker inspect -f {{.State.Pid}} s1").strip(), 50)
+    cluster.write("go", "")
+    assert job.wait() == "COMPLETED", job.output
 
 
 def test_what_a_containers_users_wrote_goes_with_the_worktree_and_the_artifacts(cluster, rootless):
