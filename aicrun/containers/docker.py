@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 
 from aicrun import options, programs
-from aicrun.containers import grammars, labels, neighbours
+from aicrun.containers import daemon, grammars, labels, neighbours
 from aicrun.containers.engine import CONNECTION_VARIABLES, Container, Engine
 from aicrun.containers.fence import Fence
 from aicrun.containers.prefix import Command
@@ -74,7 +74,7 @@ def _create(command: Command, verb: str, arguments: list[str], engine: Engine, s
 
     decided, added = None, []
     if not scene.exempts(marks, f"the container from {image_on[0]}"):
-        request = Request(rootless=engine.rootless)
+        request = daemon.request_on(engine)
         request.offered = scene.direct
         given = _read(command, given, request)
         decided = scene.decide(request)
@@ -129,7 +129,8 @@ def fence_options(decided: Fence, engine: Engine) -> list[str]:
     if engine.kind == "podman":
         found += [f"--device=nvidia.com/gpu={uuid}" for uuid in decided.uuids]
     elif decided.uuids:  # Docker reads the value as CSV, so the quotes belong to it
-        found.append(f'--gpus="device={",".join(decided.uuids)}"')
+        fields = {"device": decided.uuids, "capabilities": decided.capabilities}
+        found.append("--gpus=" + ",".join(f'"{key}={",".join(items)}"' for key, items in fields.items() if items))
     # In a user namespace the host's GIDs mean nothing, but the user's own groups can be kept.
     groups = ["keep-groups"] if engine.rootless and decided.gids else decided.gids
     return [*found, *(f"--group-add={g}" for g in groups), *(f"--env={k}={v}" for k, v in decided.env.items())]

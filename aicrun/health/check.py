@@ -22,6 +22,9 @@ def before(context: Context, vendor: str, pause: Pause) -> tuple[list[Reading], 
         faults = [finding for reading in now for finding in broken(reading)]
         taken = [finding for reading in now if (finding := busy(reading, context))]
         if faults or not taken or (deadline and time.monotonic() >= deadline):
+            for reading in now:
+                for lines in doubts(reading):
+                    messages.warn(*lines)
             return now, faults + taken
         if deadline is None:
             from aicrun.containers import removal
@@ -47,6 +50,7 @@ def broken(reading: Reading) -> list[Finding]:
             f"uncorrectable errors: {reading.uncorrectable}",
         ),
         (reading.bad_pages, "bad-pages", "has bad memory that is not retired", f"bad pages: {reading.bad_pages}"),
+        (reading.remap_failed, "bad-pages", "has bad memory that could not be remapped", "row remapping: failed"),
         (reading.compute_mode == "prohibited", "compute-mode", "accepts no work", "compute mode: prohibited"),
     ]
     return [
@@ -54,6 +58,21 @@ def broken(reading: Reading) -> list[Finding]:
         for present, cause, what, evidence in faults
         if present
     ]
+
+
+def doubts(reading: Reading) -> list[tuple[str, str]]:
+    """What the administrators should hear of, though it neither stops a command nor counts against the node."""
+    device, found = reading.gpu.device, []
+    if reading.doubtful_pages:
+        found.append(
+            (
+                f"{device} may have bad memory that is not retired.",
+                f"bad pages marked F: {reading.doubtful_pages}. amdgpu before April 2024 marks retired pages so too.",
+            )
+        )
+    if reading.remap_pending:  # the driver keeps work off that memory until the reset
+        found.append((f"{device} needs a reset to replace bad memory.", "row remapping: pending"))
+    return found
 
 
 def busy(reading: Reading, context: Context) -> Finding | None:
@@ -66,18 +85,22 @@ def busy(reading: Reading, context: Context) -> Finding | None:
         return None
     from aicrun.health import holders
 
-    known = {pid: holders.identify(pid, context) for pid in usage}
-    others = [f"{holder.description}: {_size(usage[pid])}" for pid, holder in known.items() if not holder.ours]
+    if not any(usage.values()) and holders.unlisted_may_be_ours(reading.gpu, context):
+        return None
+    known = holders.identify(usage, reading.gpu, context)
+    others = [pid for pid, holder in known.items() if not holder.ours]
     used -= sum(usage[pid] for pid, holder in known.items() if holder.ours)
     if used <= context.settings.busy_mib and not (exclusive and others):
         return None
+    suspects = [pid for pid, holder in known.items() if not holder.ours or holder.unseen]
+    named = [f"{known[pid].description}: {_size(usage[pid])}" for pid in suspects]
     of = f" of its {_size(reading.total_mib)}" if reading.total_mib and whole is not None else ""
     mode = " It is in exclusive compute mode, so it takes one process only." if exclusive else ""
     return Finding(
         BUSY,
         "neighbour",
         f"{reading.gpu.device} is busy: something else holds {_size(used)}{of}.{mode}",
-        "held by " + ("; ".join(others) or "no process that the driver lists"),
+        "held by " + ("; ".join(named) or "no process that the driver lists"),
         "Ask its owner to stop it, or run on another node.",
         reading.gpu.device,
     )
@@ -93,6 +116,9 @@ def after(earlier: Sequence[Reading], vendor: str) -> list[Finding]:
             found.append(Finding("ecc", "node", summary, rise, _TELL_ADMINS, new.gpu.device, hard=True))
         known = {"ecc", *(finding.cause for finding in broken(old))}
         found += [finding for finding in broken(new) if finding.cause not in known]
+        for lines in doubts(new):
+            if lines not in doubts(old):
+                messages.warn(*lines)
     return found
 
 

@@ -23,6 +23,9 @@ class Reading(NamedTuple):
     uncorrectable: int | None = None
     bad_pages: int | None = None  # found bad, and still in use
     compute_mode: str | None = None
+    doubtful_pages: int | None = None  # amdgpu says that it could not retire them, which older drivers say wrongly
+    remap_pending: bool | None = None
+    remap_failed: bool | None = None
 
 
 def read(gpus: Sequence[Gpu], vendor: str) -> list[Reading]:
@@ -68,7 +71,8 @@ def _amd(gpus: Sequence[Gpu]) -> list[Reading]:
                 uncorrectable=_uncorrectable(
                     {name: probe.read_or(f"{card}/ras/{name}") for name in ras if _block(name)}
                 ),
-                bad_pages=None if pages is None else len(re.findall(r"(?m): *[PF] *$", pages)),
+                bad_pages=_pages_marked("P", pages),
+                doubtful_pages=_pages_marked("F", pages),
             )
         )
     if any(None in (reading.used_mib, reading.uncorrectable) for reading in found):
@@ -77,6 +81,10 @@ def _amd(gpus: Sequence[Gpu]) -> list[Reading]:
             known = extra.get(str(reading.gpu.kfd_id), {})
             found[at] = reading._replace(**{k: v for k, v in known.items() if getattr(reading, k) is None})
     return found
+
+
+def _pages_marked(flag: str, pages: str | None) -> int | None:
+    return None if pages is None else len(re.findall(rf"(?m): *{flag} *$", pages))
 
 
 def _block(file: str) -> str:
@@ -106,6 +114,8 @@ def _nvidia(gpus: Sequence[Gpu]) -> list[Reading]:
             uncorrectable=status.uncorrectable,
             bad_pages=None if status.pages_pending is None else int(status.pages_pending),
             compute_mode=status.compute_mode,
+            remap_pending=status.remap_pending,
+            remap_failed=status.remap_failed,
         )
         for gpu in gpus
         for status in [known.get(gpu.pci, nvidia.Status())]

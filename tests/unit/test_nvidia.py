@@ -1,20 +1,30 @@
 """NVIDIA, against the documented formats of /proc/driver/nvidia and nvidia-smi. No real GPU is involved."""
 
+import csv
 import os
 import sys
 
 import pytest
 
-from aicrun.containers import launch
+from aicrun.containers import compose_model, launch
+from aicrun.containers.engine import Engine
+from aicrun.containers.request import Request
 from aicrun.errors import Refusal
 from aicrun.gpus import libraries, masks
 from aicrun.gpus.inventory import inventory
-from aicrun.health import check, readings
+from aicrun.health import check, holders, readings
 from aicrun.schedulers import detect
 from aicrun.settings import Settings
 from tests.unit.machines import Host, names, scene
 
 BUSES = {"0000:17:00.0": 2, "0000:65:00.0": 0, "0000:b1:00.0": 1}  # minors are not in PCI order
+
+
+@pytest.fixture(autouse=True)
+def no_daemon(monkeypatch):
+    """Whatever daemon this machine has must not be asked."""
+    monkeypatch.setattr(Engine, "endpoint", lambda _: "unix:///nonexistent")
+    monkeypatch.setattr(Engine, "installed", list)
 
 
 def uuid(minor):
@@ -37,9 +47,13 @@ def machine(tmp_path, named=True, **how):
     return host
 
 
-def smi(mode="Default", errors="0", used=0, apps=""):
+def smi(mode="Default", errors="0", used=0, apps="", remapped=None):
     rows = [f"0000{pci.upper()}, {uuid(minor)}, {used}, 81559, {mode}, {errors}, [N/A]" for pci, minor in BUSES.items()]
-    return {"nvidia-smi --query-gpu": "\n".join(rows), "nvidia-smi --query-compute-apps": apps}
+    answers = {"nvidia-smi --query-gpu": "\n".join(rows), "nvidia-smi --query-compute-apps": apps}
+    if remapped:
+        query = "nvidia-smi --query-remapped-rows=gpu_uuid,remapped_rows.pending,remapped_rows.failure"
+        answers[query] = f"{uuid(2)}, Yes, Yes\n{uuid(0)}, {remapped}\n{uuid(1)}, No, No\n"
+    return answers
 
 
 @pytest.mark.parametrize(("conf", "minor"), [("Name=gpu File=/dev/nvidia[0-2]", 1), ("AutoDetect=nvml", 0)])
@@ -83,6 +97,43 @@ def test_docker_gets_quoted_uuids_and_a_container_that_does_not_ask_gets_none(tm
         fenced("docker run --device /dev/nvidia2 img")
 
 
+@pytest.mark.parametrize(
+    ("options", "kept"),
+    [
+        (['--gpus=all,"capabilities=compute,video"'], "compute,video"),
+        (['--gpus="capabilities=video,gpu","device=0,1"'], "video"),
+        (["--gpus=capabilities=compute,video,2"], "compute,video"),  # the shell ate the quotes
+        (["--gpus=device=0,capabilities=utility", "--gpus=device=1,capabilities=graphics"], "utility,graphics"),
+    ],
+)
+def test_driver_capabilities_are_kept(tmp_path, options, kept):
+    here = scene(machine(tmp_path), ["nvidia0", "nvidia1"])
+    argv = launch.prepare(["docker", "run", *options, "img"], here).argv
+    [value] = [word.removeprefix("--gpus=") for word in argv if word.startswith("--gpus")]
+    assert next(csv.reader([value])) == [f"device={uuid(0)},{uuid(1)}", f"capabilities={kept}"]
+    assert launch.prepare(argv, here).argv == argv
+
+
+def reserving(*devices):
+    return {"deploy": {"resources": {"reservations": {"devices": list(devices)}}}}
+
+
+@pytest.mark.parametrize(
+    "service",
+    [
+        lambda: reserving({"capabilities": ["gpu", "video"], "count": -1}),
+        lambda: reserving({"capabilities": ["video"], "count": -1}),  # the daemon finds NVIDIA's driver by this alone
+        lambda: {"gpus": [{"capabilities": ["video"], "count": -1}]},
+    ],
+)
+def test_compose_keeps_driver_capabilities(tmp_path, service):
+    service, request = service(), Request()
+    compose_model.read(service, request, {})
+    compose_model.apply(service, scene(machine(tmp_path), ["nvidia1"]).decide(request), Engine("docker", (), {}))
+    wanted = {"driver": "nvidia", "device_ids": [uuid(1)], "capabilities": ["gpu", "video"]}
+    assert service["deploy"] == reserving(wanted)["deploy"] and not service.get("gpus")
+
+
 def test_mig_is_refused(tmp_path):
     host = machine(tmp_path).put("/proc/driver/nvidia/capabilities/gpu0/mig/gi1/access", "")
     with pytest.raises(Refusal, match="MIG"):
@@ -106,6 +157,65 @@ def test_the_same_checks(tmp_path, monkeypatch, state, causes):
     context = scene(host, ["nvidia0"]).context
     [reading] = readings._nvidia(context.allocation.gpus)
     assert [finding.cause for finding in (*check.broken(reading), check.busy(reading, context)) if finding] == causes
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "namespaced", "busy"), [("pod", True, False), ("pod", False, True), ("slurm", True, True)]
+)
+def test_a_process_in_sight_is_ours_only_in_a_pod_with_its_own_pids(tmp_path, monkeypatch, scheduler, namespaced, busy):
+    monkeypatch.setattr(holders, "_in_namespace", lambda: namespaced)
+    context = scene(machine(tmp_path), ["nvidia0"]).context
+    context = context._replace(allocation=context.allocation._replace(scheduler=scheduler))
+    gpu = context.allocation.gpus[0]._replace(device=str(tmp_path / "device"))
+    with open(gpu.device, "w"):
+        assert bool(check.busy(readings.Reading(gpu, processes={1 << 23: 50000}), context)) == busy
+        # Some drivers list a process in a namespace without its memory.
+        assert bool(check.busy(readings.Reading(gpu, used_mib=50000, processes={os.getpid(): 0}), context)) == busy
+
+
+def checked(host, monkeypatch):
+    """The evidence of each finding on nvidia0."""
+    monkeypatch.setattr(readings, "Probe", lambda: host)
+    monkeypatch.setattr(readings, "_open_error", lambda _: "")
+    _, findings = check.before(scene(host, ["nvidia0"]).context, "nvidia", None)
+    return [(finding.cause, finding.evidence) for finding in findings]
+
+
+@pytest.mark.parametrize(
+    ("remapped", "failed", "pending"),
+    [
+        ("No, No", False, False),
+        ("0, 0", False, False),  # older drivers print numbers
+        ("[N/A], [N/A]", False, False),
+        (None, False, False),  # this nvidia-smi lacks the query
+        ("No, Yes", True, False),
+        ("0, 1", True, False),
+        ("Yes, No", False, True),
+        ("1, 0", False, True),
+    ],
+)
+def test_a_failed_row_remapping_is_a_fault_and_a_pending_one_a_warning(
+    tmp_path, monkeypatch, capsys, remapped, failed, pending
+):
+    found = checked(machine(tmp_path, commands=smi(remapped=remapped)), monkeypatch)
+    assert found == ([("bad-pages", "row remapping: failed")] if failed else [])
+    assert ("row remapping: pending" in capsys.readouterr().err) == pending
+
+
+def test_row_remapping_through_nvml(tmp_path, monkeypatch, capsys):
+    (tmp_path / "pynvml.py").write_text(
+        "import types\n"
+        "NVML_MEMORY_ERROR_TYPE_UNCORRECTED, NVML_VOLATILE_ECC = 1, 0\n"
+        "NVML_COMPUTEMODE_DEFAULT, NVML_COMPUTEMODE_PROHIBITED, NVMLError = 0, 2, OSError\n"
+        "nvmlInit = nvmlDeviceGetCount = nvmlDeviceGetHandleByIndex = lambda *_: 1\n"
+        "nvmlDeviceGetPciInfo = lambda _: types.SimpleNamespace(busId='00000000:65:00.0')\n"
+        "nvmlDeviceGetRemappedRows = lambda _: (3, 8, 0, 1)\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    host = machine(tmp_path)
+    del host.facts["library nvml"]
+    assert checked(host, monkeypatch) == [("bad-pages", "row remapping: failed")]
+    assert capsys.readouterr().err == ""
 
 
 @pytest.mark.skipif(os.path.exists("/proc/driver/nvidia"), reason="this machine has the driver")
