@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator
 
 from aicrun import messages
-from aicrun.containers import daemon, guard, labels
+from aicrun.containers import daemon, errands, labels
 from aicrun.containers.context import EngineUse
 from aicrun.containers.engine import Container, Engine
 from aicrun.errors import AicrunError
@@ -96,10 +96,7 @@ def reclaim(engine: Engine, folder: str) -> None:
     """Give the user back the files that containers wrote as root, or as a mapped user."""
     if engine.rootless:
         engine.call("unshare", "chown", "-hR", "0:0", folder, timeout=600)
-    elif "," not in folder and guard.make_image(engine):
-        chown = os.path.realpath("/bin/chown")
-        mounts = [f"--mount=type=bind,source={folder},target=/tree", f"--mount=type=bind,source={chown},target=/chown"]
+    else:
         rootless = daemon.is_rootless(engine)
         owner = "0:0" if rootless else f"{os.getuid()}:{os.getgid()}"  # a rootless daemon's root is the user
-        powers = ["--cap-add=CHOWN", "--cap-add=DAC_OVERRIDE", *guard.bare_container(rootless=rootless)]
-        engine.call("run", *mounts, *powers, "/chown", "-hR", owner, "/tree", timeout=600)
+        errands.run(engine, folder, ["chown", "-hR", owner, errands.TREE], "--cap-add=CHOWN", "--cap-add=DAC_OVERRIDE")

@@ -32,6 +32,7 @@ class Request:
         self.picks: list[str] = []  # lists of indices or UUIDs
         self.count: int | None = None
         self.privileged = False
+        self.binds: list[str] = []  # paths of the host
         self.binds_dev = False
         self.opens_any_device = False
         self.masks: dict[str, str] = {}
@@ -51,6 +52,8 @@ class Request:
 
     def bind(self, source: str) -> bool:
         path = _host_path(source)
+        if path.startswith("/"):
+            self.binds.append(path)
         if path == "/dev":  # it stays, for the sake of the other devices
             self.binds_dev = self.offered = True
         return self._node(path)

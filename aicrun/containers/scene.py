@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from aicrun import messages
-from aicrun.containers import fence, guard, labels, removal
+from aicrun.containers import fence, guard, labels, removal, squash
 from aicrun.containers.context import Context, EngineUse
 from aicrun.containers.engine import Engine
 from aicrun.containers.request import GPU_GROUPS, Request
@@ -32,6 +32,8 @@ class Scene:
 
     def decide(self, request: Request, *, quiet: bool = False) -> fence.Fence:
         decided = fence.decide(request, self.holdings)
+        if self.record:
+            squash.note_binds(self.record, request.binds)
         if decided.view != "own" and not quiet:
             self.once(
                 "advisory",

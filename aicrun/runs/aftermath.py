@@ -13,6 +13,7 @@ from aicrun.health import check, incidents
 from aicrun.health.history import Outcome
 from aicrun.health.readings import Reading
 from aicrun.probe import Probe, user_name
+from aicrun.records import files
 from aicrun.records.identity import Process
 from aicrun.records.record import Record
 from aicrun.records.verdict import Finding, Verdict
@@ -96,6 +97,14 @@ def diagnose(
         reason = f"{verdict.reason}, and its GPU broke meanwhile"
         verdict = verdict._replace(code=INFRASTRUCTURE, source="health", reason=reason, retry=True)
     return verdict._replace(findings=tuple(found))
+
+
+def explain_binds(verdict: Verdict, record: Record) -> Verdict:
+    if verdict.source != "command" or not verdict.code or not files.names(record.path / "binds"):
+        return verdict
+    from aicrun.containers import squash
+
+    return verdict._replace(findings=(*squash.explain_binds(record), *verdict.findings))
 
 
 def remember(verdict: Verdict, record: Record, context: Context) -> None:

@@ -7,14 +7,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from aicrun import messages, text
-from aicrun.containers import removal
 from aicrun.containers.engine import Engine
 from aicrun.errors import AicrunError, describe
 from aicrun.health.history import History
 from aicrun.records import files, fresh
 from aicrun.records.record import Closing, Record
 from aicrun.records.store import Store
-from aicrun.runs import environment, git, trees
+from aicrun.runs import environment, git, reclaiming, trees
 from aicrun.schedulers import detect
 from aicrun.settings import Settings
 
@@ -65,10 +64,7 @@ def _remove_record(store: Store, record: Record) -> str | None:
 
 def _insist(path: Path, remove: Remover) -> str | None:
     """Containers write artifacts as root."""
-    if (trouble := remove()) and not trees.mounts_under(path) and trees.has_foreign_files(path):
-        for engine in Engine.installed():
-            with contextlib.suppress(AicrunError):
-                removal.reclaim(engine, str(path))
+    if (trouble := remove()) and reclaiming.reclaim(path, Engine.installed()):
         return remove()
     return trouble
 

@@ -193,6 +193,8 @@ class Execution:
                 verdict, self.findings, self.readings, self.vendor, self.output.files, self.settings
             )
             aftermath.remember(verdict, record, self.context)
+        with ending.step():
+            verdict = aftermath.explain_binds(verdict, record)
         ending.remove()
         with ending.step():
             self._note(output_end=self.output.files[0].size if self.progress.output else 0)

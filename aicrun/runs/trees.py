@@ -2,11 +2,11 @@
 
 import contextlib
 import os
-import re
 import shutil
 import stat
 from pathlib import Path
 
+from aicrun import mounts
 from aicrun.errors import Refusal
 from aicrun.records import fresh
 
@@ -49,8 +49,8 @@ def remove(path: Path, owner: str) -> str | None:
 
 def empty_and_remove(path: Path, *, last: str) -> str | None:
     """For a directory whose ownership the caller has proven by the file `last`."""
-    if mounts := mounts_under(path):
-        return f"{mounts[0]} is a mount point"
+    if points := mounts.under(path):
+        return f"{points[0]} is a mount point"
     trouble: list[OSError] = []
     for name in set(os.listdir(path)) - {last}:
         try:
@@ -69,21 +69,6 @@ def empty_and_remove(path: Path, *, last: str) -> str | None:
     except OSError as error:
         return f"{error.filename}: {error.strerror}"
     return None
-
-
-def has_foreign_files(path: Path) -> bool:
-    for _, folders, names, folder in os.fwalk(path):
-        for name in folders + names:
-            with contextlib.suppress(OSError):
-                if os.lstat(name, dir_fd=folder).st_uid != os.getuid():
-                    return True
-    return False
-
-
-def mounts_under(path: Path) -> list[str]:
-    with open("/proc/self/mountinfo", errors="surrogateescape") as table:
-        points = (re.sub(r"\\([0-7]{3})", lambda m: chr(int(m[1], 8)), line.split()[4]) for line in table)
-        return [point for point in points if Path(point).is_relative_to(os.path.realpath(path))]
 
 
 def _remove_entry(path: Path) -> None:
@@ -105,10 +90,14 @@ def _remove_entry(path: Path) -> None:
 
 def _open_up(path: Path) -> None:
     """Build tools leave read-only directories."""
-    with contextlib.suppress(OSError):
-        path.chmod(0o700)
+    _allow_owner(path)
     for top, folders, _ in os.walk(path):
-        for folder in (Path(top, name) for name in folders):
-            with contextlib.suppress(OSError):
-                if not folder.is_symlink():
-                    folder.chmod(0o700)
+        for name in folders:
+            _allow_owner(Path(top, name))
+
+
+def _allow_owner(folder: Path) -> None:
+    """Others keep their rights: a squashed root may yet have to get through."""
+    with contextlib.suppress(OSError):
+        if stat.S_ISDIR(mode := folder.lstat().st_mode):
+            folder.chmod(mode | stat.S_IRWXU)

@@ -1,18 +1,15 @@
 """A run's private worktree: where it is, making it, and removing it."""
 
-import contextlib
 import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from aicrun.containers import removal
 from aicrun.containers.engine import Engine
-from aicrun.errors import AicrunError
 from aicrun.records import fresh
 from aicrun.records.identity import this_host
 from aicrun.records.record import Record
-from aicrun.runs import trees
+from aicrun.runs import reclaiming, trees
 from aicrun.schedulers.base import Pause
 from aicrun.settings import Settings
 
@@ -69,12 +66,7 @@ def reclaim(record: Record, engines: Iterable[Engine]) -> bool:
     tree, engines = of(record), list(engines)
     if not engines or tree is None or not trees.is_marked(path := Path(tree.path), _owner(record)):
         return False
-    if trees.mounts_under(path) or not trees.has_foreign_files(path):
-        return False
-    for engine in engines:
-        with contextlib.suppress(AicrunError, OSError):
-            removal.reclaim(engine, tree.path)
-    return True
+    return reclaiming.reclaim(path, engines)
 
 
 def _owner(record: Record) -> str:

@@ -97,7 +97,7 @@ def test_a_reused_job_id_is_never_hit(cluster):
 def test_files_that_a_container_wrote_as_root_are_removed(cluster):
     repo, _ = cluster.repository(
         {
-            "test.sh": "#!/bin/sh\ndocker run --rm -v $PWD:/w rig/busybox sh -c 'mkdir -p /w/a/b; touch /w/a/b/c; chmod 700 /w/a'"
+            "test.sh": "#!/bin/sh\nchmod 777 .\ndocker run --rm -v $PWD:/w rig/busybox sh -c 'mkdir -p /w/a/b; touch /w/a/b/c; chmod 700 /w/a'"
         }
     )
     done = cluster.run(f"aicrun submit --repo {repo} -- ./test.sh")

@@ -156,7 +156,7 @@ def test_the_command_of_run_is_followed_from_another_login_node(cluster, command
 
 
 def lose_runner_and_session(cluster, run):
-    doomed = [run.pid, *cluster.processes("_session|stdin.buffer")]
+    doomed = [run.pid, *cluster.processes("^(?!.*docker run).*(_session|stdin.buffer)")]
     cluster.kill("STOP", *doomed), cluster.kill("KILL", *doomed)
 
 

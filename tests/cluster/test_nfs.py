@@ -50,3 +50,41 @@ def test_results_are_collected_though_the_head_node_had_missed_them(cluster):
     cluster.sh(f"ls {cluster.state}/cwd; ! test -e {cluster.state}/cwd/out/result")
     cluster.write("go", "")
     assert run.wait() == 0 and cluster.read("got/out/result") == "1\n"
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "{run} rig/busybox sh -c 'mkdir /w/out/sub; touch /w/out/sub/f'",
+        "{run} rig/busybox sh -c 'cd /w/out; mkdir -p a/b sticky; touch a/b/f sticky/f; chmod 0 a/b a; chmod 1777 sticky'",
+        "{run} rig/busybox mkdir -m 777 /w/out/a; {run} -u 1234 rig/busybox mkdir -p /w/out/a/b/c; {run} rig/busybox chmod 700 /w/out/a",
+        "{run} rig/busybox mkdir -p /w/out/a/b; chmod 500 out",
+    ],
+    ids=["plain", "closed-and-sticky", "two-users", "behind-our-own"],
+)
+def test_what_a_squashed_root_wrote_is_removed(cluster, script):
+    script = script.format(run="docker run --rm -v $PWD:/w")
+    repo, _ = cluster.repository({"test.sh": f"#!/bin/sh -e\nmkdir -m 777 out\n{script}"})
+    done = cluster.run(f"aicrun submit --repo {repo} -- ./test.sh")
+    assert done.returncode == 0 and "warning" not in done.stderr, done.stderr
+    cluster.assert_nothing_left()
+
+
+@pytest.mark.parametrize("start", ["submit --repo {repo}", "exec --scheduler local --repo {repo}"])
+def test_a_bind_behind_a_closed_folder_is_explained(cluster, start):
+    repo, _ = cluster.repository({"test.sh": "#!/bin/sh\ndocker run --rm -v $PWD:/w rig/busybox true"})
+    cluster.sh(f"mkdir -m 700 {cluster.state}")
+    bare = cluster.run(f"mkdir {cluster.state}/w; docker run --rm -v {cluster.state}/w:/w rig/busybox true")
+    done = cluster.run(f"aicrun {start.format(repo=repo)} -- ./test.sh")
+    assert done.returncode == bare.returncode != 0
+    assert all(word in done.stderr for word in ("root_squash", f"{cluster.state} is closed", "worktree_dir"))
+
+
+def test_a_folder_that_the_engine_may_not_make_is_explained(cluster):
+    done = cluster.run(f"aicrun submit -- docker run --rm -v {cluster.state}/new:/w rig/busybox true")
+    assert done.returncode and "a squashed root may not make it" in done.stderr
+
+
+def test_a_failure_beside_a_bind_that_works_is_not_blamed_on_it(cluster):
+    done = cluster.run(f"aicrun submit -- docker run --rm -v {cluster.state}/runs:/w rig/busybox false")
+    assert done.returncode == 1 and "squash" not in done.stderr

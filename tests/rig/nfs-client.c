@@ -4,7 +4,7 @@
  *   - A name that was missing stays missing for a minute, unless its folder is opened.
  *   - What is appended to a file stays on this host until the file is closed or looked at here.
  * The real client also forgets misses when it changes the folder itself, and writes back after 30 s.
- * This one does neither, so that no test passes by luck.
+ * This one does neither, so that no test passes by luck. Like the usual server, it takes root for nobody.
  */
 #define _GNU_SOURCE
 #define FUSE_USE_VERSION 31
@@ -14,17 +14,25 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/fsuid.h>
 #include <time.h>
 #include <unistd.h>
 
-enum { REMEMBER_SECONDS = 60, MAX_HELD = 1 << 20, MAX_FILES = 4096 };
+enum { REMEMBER_SECONDS = 60, MAX_HELD = 1 << 20, MAX_FILES = 4096, NOBODY = 65534 };
 
 static struct miss { struct miss *next; time_t expires; char path[]; } *misses;
 static struct { char *data; size_t size; ino_t inode; } held[MAX_FILES]; /* by descriptor */
 static int last_held;
 
 static int result(long status) { return status < 0 ? -errno : (int)status; }
-static const char *real(const char *path) { return path[1] ? path + 1 : "."; }
+
+/* The name in the shared folder, which from now on is accessed with the caller's rights. */
+static const char *real(const char *path) {
+    struct fuse_context *caller = fuse_get_context();
+    setfsgid(caller->gid ? caller->gid : NOBODY);
+    setfsuid(caller->uid ? caller->uid : NOBODY);
+    return path[1] ? path + 1 : ".";
+}
 
 static int is_in(const char *path, const char *folder) {
     size_t length = folder[1] ? strlen(folder) : 0;
@@ -69,7 +77,6 @@ static int write_back(int file) {
 static int made(const char *path, int status) {
     status = result(status);
     forget(is_same, path);
-    if (status >= 0 && lchown(real(path), fuse_get_context()->uid, fuse_get_context()->gid)) return -errno;
     return status;
 }
 
@@ -133,6 +140,7 @@ static int on_release(const char *path, struct fuse_file_info *info) { return wr
 static int on_mkdir(const char *path, mode_t mode) { return made(path, mkdir(real(path), mode)); }
 static int on_symlink(const char *target, const char *path) { return made(path, symlink(target, real(path))); }
 static int on_unlink(const char *path) { return result(unlink(real(path))); }
+static int on_access(const char *path, int mode) { return result(faccessat(AT_FDCWD, real(path), mode, AT_EACCESS)); }
 static int on_rmdir(const char *path) { return result(rmdir(real(path))); }
 static int on_statfs(const char *path, struct statvfs *status) { return result(statvfs(".", status)); }
 
@@ -185,10 +193,10 @@ int main(int count, char **words) {
         .create = on_create, .read = on_read, .write = on_write, .flush = on_flush, .release = on_release,
         .mkdir = on_mkdir, .symlink = on_symlink, .unlink = on_unlink, .rmdir = on_rmdir, .statfs = on_statfs,
         .link = on_link, .rename = on_rename, .readlink = on_readlink, .chmod = on_chmod, .chown = on_chown,
-        .truncate = on_truncate, .utimens = on_utimens,
+        .truncate = on_truncate, .utimens = on_utimens, .access = on_access,
     };
     if (count != 3) return fputs("usage: nfs-client FOLDER MOUNTPOINT\n", stderr), 2;
     shared = words[1];
-    char *arguments[] = {words[0], "-s", "-o", "allow_other,default_permissions", words[2]};
+    char *arguments[] = {words[0], "-s", "-o", "allow_other", words[2]};
     return fuse_main(5, arguments, &operations, NULL);
 }

@@ -1,0 +1,78 @@
+"""A file server with root_squash, where the engine and a container's root are nobody."""
+
+import contextlib
+import os
+import stat
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from aicrun import mounts, text
+from aicrun.containers import daemon, errands
+from aicrun.containers.context import EngineUse
+from aicrun.containers.engine import Engine
+from aicrun.errors import AicrunError
+from aicrun.records.record import Record
+from aicrun.records.verdict import Finding
+
+ADVICE = "Set `worktree_dir` to a place that others may enter, and bind only what lies there."
+
+
+class Bind(NamedTuple):
+    """One that cannot work if root is squashed. Only trying tells whether it is."""
+
+    source: str
+    obstacle: str  # the folder that is closed to others
+
+
+def applies_to(engine: Engine) -> bool:
+    """A rootless engine is the user, whom the file server trusts."""
+    return not (engine.rootless or daemon.is_rootless(engine))
+
+
+def obstacle_to(source: Path) -> Path | None:
+    """The folder that would keep nobody from reaching the source, or from making it if it is missing."""
+    for folder in reversed(source.parents):
+        try:
+            mode = folder.stat().st_mode
+        except OSError:
+            return None
+        is_there = os.path.lexists(folder / source.relative_to(folder).parts[0])
+        needed = stat.S_IXOTH if is_there else stat.S_IXOTH | stat.S_IWOTH
+        if mode & needed != needed and mounts.of(folder).may_be_remote:
+            return folder
+    return None
+
+
+def note_binds(record: Record, sources: Iterable[str]) -> None:
+    """A shim becomes the engine's client, so only the exec above it learns that the command failed."""
+    for source in sources:
+        if obstacle := obstacle_to(Path(source)):
+            with contextlib.suppress(OSError):
+                record.write(f"binds/{text.digest(source)}", Bind(source, str(obstacle)))
+
+
+def explain_binds(record: Record) -> list[Finding]:
+    with contextlib.suppress(AicrunError, OSError):
+        engines = [use.engine for use in record.read_all("engines", EngineUse) if applies_to(use.engine)]
+        for bind in record.read_all("binds", Bind) if engines else []:
+            if not os.path.exists(bind.source):
+                summary = f"{bind.source} is missing, and a squashed root may not make it in {bind.obstacle}."
+                return [Finding("root-squash", "code", summary, advice="Make it before the container starts.")]
+            if is_denied(engines[0], bind.source):
+                summary = f"{engines[0].kind} cannot bind {bind.source}: the file server squashes root (root_squash)."
+                evidence = f"{bind.obstacle} is closed to others, and so to the engine"
+                advice = f"{ADVICE} Or open that folder: chmod o+x {bind.obstacle}"
+                return [Finding("root-squash", "code", summary, evidence, advice)]
+    return []
+
+
+def is_denied(engine: Engine, folder: str) -> bool:
+    reply = errands.run(engine, folder, ["true"])
+    return reply.code != 0 and "permission denied" in reply.err.lower()
+
+
+def open_folders(engine: Engine, folder: str, owner: int) -> None:
+    """Root may not give away what is there, but the owner may let everybody delete it."""
+    command = ["find", errands.TREE, "-type", "d", "-uid", str(owner), "-exec", "/chmod", "0777", "{}", "+"]
+    errands.run(engine, folder, command, f"--user={owner}", errands.lend("chmod"))

@@ -1,0 +1,50 @@
+"""Making what containers wrote, as root or any other user, ours to remove."""
+
+import contextlib
+import os
+import stat
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from aicrun import mounts
+from aicrun.containers import removal, squash
+from aicrun.containers.engine import Engine
+from aicrun.errors import AicrunError
+
+
+def reclaim(tree: Path, engines: Iterable[Engine]) -> bool:
+    """For a tree that the caller has proven to be ours. Returns whether it held anything of another user's."""
+    if mounts.under(tree) or not any(_foreign(tree)):
+        return False
+    for engine in engines:
+        with contextlib.suppress(AicrunError, OSError):
+            removal.reclaim(engine, str(tree))
+            if squash.applies_to(engine):
+                _open_foreign_folders(tree, engine)
+    return True
+
+
+def _open_foreign_folders(tree: Path, engine: Engine) -> None:
+    """Where root is squashed, chown has changed nothing. A folder that is opened may show more of them."""
+    tried: set[Path] = set()
+    while closed := {
+        path: status.st_uid for path, status in _foreign(tree) if _is_closed(status) and path not in tried
+    }:
+        tried |= set(closed)
+        for folder in {parent for path in closed for parent in path.parents if parent.is_relative_to(tree)}:
+            with contextlib.suppress(PermissionError):  # its owner, who must get through ours, opens it below
+                folder.chmod(folder.stat().st_mode | stat.S_IROTH | stat.S_IXOTH)
+        for owner in set(closed.values()):
+            squash.open_folders(engine, str(tree), owner)
+
+
+def _is_closed(status: os.stat_result) -> bool:
+    return stat.S_ISDIR(status.st_mode) and stat.S_IMODE(status.st_mode) & 0o1777 != 0o777
+
+
+def _foreign(tree: Path) -> Iterator[tuple[Path, os.stat_result]]:
+    for top, folders, names, descriptor in os.fwalk(tree):
+        for name in folders + names:
+            with contextlib.suppress(OSError):
+                if (status := os.lstat(name, dir_fd=descriptor)).st_uid != os.getuid():
+                    yield Path(top, name), status
