@@ -27,9 +27,10 @@ def reclaim(tree: Path, engines: Iterable[Engine]) -> bool:
 def _open_foreign_folders(tree: Path, engine: Engine) -> None:
     """Where root is squashed, chown has changed nothing. A folder that is opened may show more of them."""
     tried: set[Path] = set()
-    while closed := {
-        path: status.st_uid for path, status in _foreign(tree) if _is_closed(status) and path not in tried
-    }:
+    while True:
+        closed = {path: status.st_uid for path, status in _foreign(tree) if _is_closed(status) and path not in tried}
+        if not closed:
+            return
         tried |= set(closed)
         for folder in {parent for path in closed for parent in path.parents if parent.is_relative_to(tree)}:
             with contextlib.suppress(PermissionError):  # its owner, who must get through ours, opens it below
@@ -43,8 +44,8 @@ def _is_closed(status: os.stat_result) -> bool:
 
 
 def _foreign(tree: Path) -> Iterator[tuple[Path, os.stat_result]]:
-    for top, folders, names, descriptor in os.fwalk(tree):
-        for name in folders + names:
+    for top, folders, names in os.walk(tree):
+        for path in (Path(top, name) for name in folders + names):
             with contextlib.suppress(OSError):
-                if (status := os.lstat(name, dir_fd=descriptor)).st_uid != os.getuid():
-                    yield Path(top, name), status
+                if (status := path.lstat()).st_uid != os.getuid():
+                    yield path, status

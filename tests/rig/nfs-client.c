@@ -92,7 +92,7 @@ static int on_getattr(const char *path, struct stat *status, struct fuse_file_in
 
 static int on_opendir(const char *path, struct fuse_file_info *info) {
     forget(is_in, path);
-    return 0;
+    return result(faccessat(AT_FDCWD, real(path), R_OK, AT_EACCESS));
 }
 
 static int on_readdir(const char *path, void *list, fuse_fill_dir_t add, off_t at, struct fuse_file_info *info,
