@@ -9,7 +9,7 @@ from aicrun.errors import AicrunError
 
 
 @click.command("doctor", epilog="\b\nExample:\n  aicrun doctor --host head -- -p mi300 --gpus 1")
-@click.option("--no-job", is_flag=True, help="Send no test job. The compute nodes then go unchecked.")
+@click.option("--no-job", is_flag=True, help="Run no test command. The compute nodes then go unchecked.")
 @click.option("--snapshot", metavar="FILE", help="Save the node's facts, without secrets, for `gpus --snapshot`.")
 @flags.as_json
 @flags.host
@@ -22,7 +22,7 @@ def command(no_job: bool, snapshot: str | None, as_json: bool, options: tuple[st
     """
     from aicrun.records import files
     from aicrun.remote import operations
-    from aicrun.runs.doctor import Check, Examination
+    from aicrun.runs.doctor.report import Check, Examination
 
     chosen = settings.chosen(rest)
     checks = [Check("ssh", "ok", f"reached {chosen['host']}")] if chosen.get("host") else []

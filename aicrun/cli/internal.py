@@ -1,6 +1,5 @@
 """The verbs by which aicrun calls itself. They are no part of the public interface."""
 
-import json
 from pathlib import Path
 
 from aicrun.errors import UsageError
@@ -38,7 +37,13 @@ def dispatch(verb: str, *arguments: str) -> int:
 
         return library.serve(*arguments)
     if verb == "_doctor":
-        return _doctor()
+        from aicrun.runs.doctor import patient
+
+        return patient.serve(*arguments)
+    if verb == "_trial":
+        from aicrun.runs.doctor import trial
+
+        return trial.serve_exec().code
     raise UsageError(f"no such command: {verb}")
 
 
@@ -54,15 +59,3 @@ def _task(parent: str, *command: str) -> int:
     context = record.read("context", Context)  # None on a node that does not share the state directory
     settings = context.settings._replace(timeout=0) if context else load()
     return wrapping.conclude(Execution(Task(command, keep_job=True), settings, record if context else None))
-
-
-def _doctor() -> int:
-    """The command of doctor's test job."""
-    from aicrun.containers import context
-    from aicrun.records import files
-    from aicrun.runs import doctor
-    from aicrun.settings import load
-
-    above = context.inherited()
-    print(json.dumps(files.encode(doctor.examine_node(above[1].settings if above else load()))))
-    return 0

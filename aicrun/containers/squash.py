@@ -12,10 +12,9 @@ from aicrun.containers import daemon, errands
 from aicrun.containers.context import EngineUse
 from aicrun.containers.engine import Engine
 from aicrun.errors import AicrunError
+from aicrun.programs import Reply
 from aicrun.records.record import Record
 from aicrun.records.verdict import Finding
-
-ADVICE = "Set `worktree_dir` to a place that others may enter, and bind only what lies there."
 
 
 class Bind(NamedTuple):
@@ -59,16 +58,18 @@ def explain_binds(record: Record) -> list[Finding]:
             if not os.path.exists(bind.source):
                 summary = f"{bind.source} is missing, and a squashed root may not make it in {bind.obstacle}."
                 return [Finding("root-squash", "code", summary, advice="Make it before the container starts.")]
-            if is_denied(engines[0], bind.source):
+            if was_denied(errands.run(engines[0], bind.source, ["true"])):
                 summary = f"{engines[0].kind} cannot bind {bind.source}: the file server squashes root (root_squash)."
                 evidence = f"{bind.obstacle} is closed to others, and so to the engine"
-                advice = f"{ADVICE} Or open that folder: chmod o+x {bind.obstacle}"
-                return [Finding("root-squash", "code", summary, evidence, advice)]
+                return [Finding("root-squash", "code", summary, evidence, advice(bind.obstacle))]
     return []
 
 
-def is_denied(engine: Engine, folder: str) -> bool:
-    reply = errands.run(engine, folder, ["true"])
+def advice(obstacle: Path | str) -> str:
+    return f"Set `worktree_dir` to a place that others may enter, or let them through: chmod o+x {obstacle}"
+
+
+def was_denied(reply: Reply) -> bool:
     return reply.code != 0 and "permission denied" in reply.err.lower()
 
 

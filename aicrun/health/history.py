@@ -14,6 +14,7 @@ from aicrun.records.verdict import Finding
 from aicrun.settings import Settings
 
 KEPT_IN_VIEW = 500  # outcomes per node that anyone reads
+TRIAL_STAGE = "aicrun doctor"  # it fails on purpose, which says nothing about the node
 
 
 class Outcome(NamedTuple):

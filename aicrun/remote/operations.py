@@ -47,9 +47,9 @@ def _clear(settings: Settings, node: str) -> Any:
 
 
 def _doctor(settings: Settings, options: list[str], job: bool) -> Any:
-    from aicrun.runs import doctor
+    from aicrun.runs.doctor import examination
 
-    return doctor.examine(settings, options, job)
+    return examination.examine(settings, options, job)
 
 
 _OPERATIONS: dict[str, Callable[..., Any]] = {

@@ -10,7 +10,7 @@ from aicrun.containers import shims
 from aicrun.containers.context import Context
 from aicrun.errors import INFRASTRUCTURE, AicrunError
 from aicrun.health import check, incidents
-from aicrun.health.history import Outcome
+from aicrun.health.history import TRIAL_STAGE, Outcome
 from aicrun.health.readings import Reading
 from aicrun.probe import Probe, user_name
 from aicrun.records import files
@@ -109,7 +109,8 @@ def explain_binds(verdict: Verdict, record: Record) -> Verdict:
 
 def remember(verdict: Verdict, record: Record, context: Context) -> None:
     """A cancel or a refusal says nothing about the node. Nor does a log that several nodes wrote to."""
-    if verdict.source in ("command", "health", "timeout"):
+    is_trial = any(run.stage.endswith(TRIAL_STAGE) for run in (record.run, record.root.run))
+    if verdict.source in ("command", "health", "timeout") and not is_trial:
         own = [f for f in verdict.findings if f.device or context.allocation.node_count == 1]
         result = "failed" if verdict.code else "passed"
         outcome = Outcome(

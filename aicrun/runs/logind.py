@@ -19,15 +19,17 @@ def lingers() -> bool:
     return os.path.exists(f"/var/lib/systemd/linger/{user_name()}")
 
 
+def has_own_scope() -> bool:
+    """Whether the user's own systemd will take a process."""
+    try:
+        return programs.call([*_OWN_SCOPE, "true"], timeout=10).code == 0
+    except AicrunError:
+        return False
+
+
 def way_out() -> list[str]:
     """What to put before a command so that it leaves this login, under the same pid. Empty if there is no way."""
-    if not (in_login() and lingers()):
-        return []
-    try:
-        works = programs.call([*_OWN_SCOPE, "true"], timeout=10).code == 0
-    except AicrunError:
-        return []
-    return list(_OWN_SCOPE) if works else []
+    return list(_OWN_SCOPE) if in_login() and lingers() and has_own_scope() else []
 
 
 def kills_at_logout() -> bool:

@@ -42,6 +42,10 @@ class Clients(Scheduler):
             raise Unreachable(f"{program} failed: {reply.complaint}")
         return reply.out
 
+    def version(self) -> str:
+        """SPUR's sbatch has no --version under `spur sbatch`, so the program itself is asked."""
+        return self.probe.call([self.command("sbatch")[0], "--version"]).out.strip() or self.name
+
     def submit(self, job: Job, script: str, argv: Sequence[str], env: Mapping[str, str]) -> Job:
         sbatch = [*self.command("sbatch"), "--parsable", *argv, script]
         reply = self.probe.call(sbatch, {**env, **self.pinned()}, timeout=300)

@@ -80,3 +80,8 @@ def test_run_gives_the_commands_verdict(cluster, aicrun):
     done = cluster.run(f"{aicrun('run')} -- sh -c 'echo out; setsid sleep 300 & exit 4'")
     assert (done.returncode, done.stdout) == (4, "out\n")
     cluster.assert_nothing_left()
+
+
+def test_doctor_finds_nothing_wrong(cluster, aicrun):
+    checks = cluster.json(f"{aicrun('doctor')} --json")["checks"]
+    assert {"container", "verdict"} <= {check["name"] for check in checks if check["result"] == "ok"}

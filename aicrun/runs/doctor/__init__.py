@@ -1,0 +1,1 @@
+"""`aicrun doctor`: is this set-up fit to keep the promises, and if not, what mends it."""

@@ -1,0 +1,26 @@
+"""What doctor finds."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from aicrun.errors import AicrunError, describe
+from aicrun.runs.snapshot import Snapshot
+
+
+class Check(NamedTuple):
+    name: str
+    result: str  # ok, warning or failed
+    detail: str
+    fix: str = ""
+
+
+class Examination(NamedTuple):
+    checks: tuple[Check, ...]
+    snapshot: Snapshot | None = None
+
+
+def attempt(name: str, look: Callable[[], str], fix: str) -> Check:
+    try:
+        return Check(name, "ok", look())
+    except (AicrunError, OSError) as error:
+        return Check(name, "failed", describe(error), fix)

@@ -1,0 +1,69 @@
+"""The site's own choices that bear on a run: how its folders are mounted, and what a logout ends."""
+
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from aicrun import mounts
+from aicrun.containers import errands, squash
+from aicrun.containers.engine import Engine
+from aicrun.errors import AicrunError, describe
+from aicrun.records import fresh
+from aicrun.records.identity import this_host
+from aicrun.runs import logind
+from aicrun.runs.doctor.report import Check
+from aicrun.settings import Settings
+
+
+def mount_options(settings: Settings) -> Iterator[Check]:
+    state, trees = mounts.of(settings.path("state_dir")), mounts.of(settings.path("worktree_dir", "worktrees"))
+    if "noexec" in state.options:
+        detail = f"{this_host()} mounts {state.point} noexec, so the shims that fence containers cannot run"
+        yield Check("noexec", "failed", detail, "Set AICRUN_STATE_DIR to a shared directory that allows programs.")
+    elif "noexec" in trees.options:
+        detail = f"{this_host()} mounts {trees.point} noexec, so the scripts of a --repo cannot be started"
+        yield Check("noexec", "warning", detail, "Set `worktree_dir` to a shared directory that allows programs.")
+    if "nocto" in state.options:
+        detail = f"{this_host()} mounts {state.point} nocto, so logs and cancels can be a minute late"
+        yield Check("nocto", "warning", detail, "Set AICRUN_STATE_DIR to a mount without that option.")
+
+
+def logouts() -> Iterator[Check]:
+    if not logind.kills_at_logout():
+        return
+    said = f"logind on {this_host()} has KillUserProcesses=yes"
+    if logind.lingers() and logind.has_own_scope():
+        yield Check("logouts", "ok", f"{said}, but you linger, so a run's session outlives your login")
+    else:
+        yield Check(
+            "logouts",
+            "warning",
+            f"{said}. A logout ends the command of `run`. The job of `submit` goes on, unwatched until it is adopted",
+            "Run `loginctl enable-linger`, and see that `systemd-run --user --scope true` works.",
+        )
+
+
+def root_squash(engine: Engine, settings: Settings) -> Iterator[Check]:
+    """Found by trying: only the file server knows how it treats root."""
+    trees = settings.path("worktree_dir", "worktrees")
+    if not (mounts.of(trees).may_be_remote and squash.applies_to(engine)):
+        return
+    try:
+        trees.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".doctor-", dir=trees.resolve()) as folder:
+            yield from _try_writing(engine, Path(folder))
+    except (AicrunError, OSError) as error:
+        yield Check("root_squash", "warning", f"could not be checked: {describe(error)}")
+
+
+def _try_writing(engine: Engine, folder: Path) -> Iterator[Check]:
+    folder.chmod(0o777)
+    reply = errands.run(engine, str(folder), ["touch", f"{errands.TREE}/file"])
+    if (obstacle := squash.obstacle_to(folder)) and squash.was_denied(reply):
+        detail = f"{engine.kind} cannot bind a worktree: root is squashed, and {obstacle} is closed to others"
+        yield Check("root_squash", "warning", detail, squash.advice(obstacle))
+    elif not fresh.exists(folder / "file"):
+        raise AicrunError(reply.complaint)
+    elif (folder / "file").stat().st_uid:
+        detail = f"in {folder.parent} a container's root is nobody, who can write only where everybody can"
+        yield Check("root_squash", "warning", detail, "Start containers that write there with --user $(id -u).")

@@ -1,0 +1,90 @@
+"""Doctor's trial run: a command goes the whole way that a user's would."""
+
+import contextlib
+import json
+import sys
+from collections.abc import Sequence
+
+from aicrun import programs
+from aicrun.ci.identity import Names
+from aicrun.health.history import TRIAL_STAGE
+from aicrun.records import files
+from aicrun.records.verdict import Verdict
+from aicrun.runs.attachment import Attachment
+from aicrun.runs.doctor import patient
+from aicrun.runs.doctor.report import Check, Examination
+from aicrun.runs.execution import Execution, Task
+from aicrun.runs.plan import Plan
+from aicrun.runs.request import Request
+from aicrun.schedulers import detect
+from aicrun.settings import Settings
+
+QUEUE_PATIENCE = 60
+
+
+def through_job(settings: Settings, options: Sequence[str]) -> Examination:
+    limits = settings._replace(queue_timeout=settings.queue_timeout or QUEUE_PATIENCE, retries=0)
+    for wanted in [tuple(options)] if options else [("--gpus=1",), ()]:
+        verdict, log = _submit(_lenient(limits), wanted)
+        if verdict.job:  # else it was rejected, as on a cluster without GPUs
+            break
+    if found := _findings(log):
+        shared = Check("shared state", "ok", f"job {verdict.job} on {verdict.node} read and wrote it")
+        return found._replace(checks=(shared, *found.checks, _verdict(verdict.code, verdict.reason)))
+    detail = "\n".join(verdict.explain())
+    if verdict.source == "timeout":
+        return Examination((Check("test job", "warning", detail, "Try again when a GPU is free."),))
+    if verdict.job and not verdict.gpus and verdict.command_code is None and not log:
+        fix = "Set AICRUN_STATE_DIR to a directory that all nodes mount, and install aicrun on such a one too."
+        return Examination((Check("shared state", "failed", detail, fix),))
+    fix = "Give sbatch options that work here: aicrun doctor -- -p PARTITION"
+    return Examination((Check("test job", "failed", detail, fix),))
+
+
+def through_exec(settings: Settings) -> list[Check]:
+    """In a job or pod, or on a plain host. An exec needs a process of its own."""
+    told = json.dumps(files.encode(_lenient(settings).anchored())).encode()
+    reply = programs.call(programs.myself("_trial"), stdin=told, timeout=300)
+    found = _findings(reply.out.encode(errors="replace")) or Examination(())
+    return [*found.checks, _verdict(reply.code, reply.err.strip())]
+
+
+def serve_exec() -> Verdict:
+    settings = files.decode(Settings, json.load(sys.stdin))
+    gpus = 0 if detect.survey(settings)[0].name == "local" else None  # on a plain host they may all be taken
+    task = Task(tuple(programs.myself("_doctor", "here")), gpus, keep_job=True, stage=TRIAL_STAGE)
+    verdict = Execution(task, settings).run()
+    print(*verdict.explain(), sep="\n", file=sys.stderr)
+    return verdict
+
+
+def _lenient(settings: Settings) -> Settings:
+    return settings._replace(check="warn", gpu_wait=0)
+
+
+def _submit(settings: Settings, options: tuple[str, ...]) -> tuple[Verdict, bytes]:
+    token = files.new_token()
+    names = Names(f"doctor-{token[:8]}", "", TRIAL_STAGE)
+    plan = Plan("submit", token, names, tuple(programs.myself("_doctor", "job")), options)
+    attachment = Attachment(Request(names.key, plan), settings, local=True)
+    said, answered = {"log": b"", "end": b""}, False
+    for kind, data in attachment.frames():
+        said[kind] = said.get(kind, b"") + data
+        if not answered and patient.CALL.encode() in said["log"]:
+            attachment.record.mark(patient.HEARD)
+            answered = True
+    return files.decode(Verdict, json.loads(said["end"])["verdict"]), said["log"]
+
+
+def _findings(log: bytes) -> Examination | None:
+    for line in log.splitlines():
+        with contextlib.suppress(ValueError):
+            return files.decode(Examination, json.loads(line))
+    return None
+
+
+def _verdict(code: int, reason: str) -> Check:
+    if code == patient.EXIT_CODE:
+        return Check("verdict", "ok", f"a command that exits {code} is reported as {code}")
+    detail = f"a command that exits {patient.EXIT_CODE} is reported as {code}: {reason}"
+    return Check("verdict", "failed", detail, "Please report this, with the output of this command.")

@@ -1,0 +1,76 @@
+"""`aicrun doctor` goes the way that a user's command would, and names what the site does differently."""
+
+import json
+
+import pytest
+
+
+def examine(cluster, line="aicrun doctor", user="ci"):
+    done = cluster.run(f"{line} --json", user)
+    checks = {check["name"]: check for check in json.loads(done.stdout)["checks"]}
+    assert done.returncode == any(check["result"] == "failed" for check in checks.values())
+    return checks
+
+
+def unwell(checks):
+    return {name: check["result"] for name, check in checks.items() if check["result"] != "ok"}
+
+
+@pytest.mark.parametrize(
+    ("line", "sees"),
+    [
+        ("aicrun doctor", "renderD128"),
+        ("srun --gpus 1 aicrun doctor", "renderD128"),
+        ("aicrun doctor --scheduler local", "no GPU"),
+    ],
+)
+def test_a_failing_command_and_a_container_go_the_real_way(cluster, line, sees):
+    cluster.neighbour()
+    checks = examine(cluster, line)
+    assert unwell(checks) == {}
+    assert checks["container"]["detail"].endswith(f"saw {sees}") and "reported as 3" in checks["verdict"]["detail"]
+    assert cluster.json("aicrun nodes --json")["nodes"] == []
+    cluster.assert_nothing_left()
+
+
+def test_shims_that_are_passed_over_are_noticed(cluster):
+    examine(cluster)
+    cluster.sh(f"chmod a-x {cluster.state}/shims/*/docker")
+    assert unwell(examine(cluster)) == {"container": "failed"}
+
+
+def test_a_wrong_verdict_is_noticed(cluster):
+    lying = cluster.wrap("scontrol", '$real "$@" | sed s/JobState=FAILED/JobState=TIMEOUT/; exit')
+    assert unwell(examine(cluster, f"{lying} aicrun doctor")) == {"verdict": "failed"}
+
+
+@pytest.mark.parametrize(("mode", "says"), [("755", "root is nobody"), ("700", "is closed to others")])
+def test_root_squash_is_named_and_the_log_delay_is_reported(cluster, mode, says):
+    cluster.keep_state_on_nfs()
+    cluster.sh(f"mkdir -m {mode} {cluster.state}")
+    checks = examine(cluster)
+    assert unwell(checks).keys() - {"log delay"} == {"root_squash"} and says in checks["root_squash"]["detail"]
+    assert "took at most" in checks["log delay"]["detail"]
+    cluster.assert_nothing_left()
+
+
+@pytest.mark.parametrize(("setting", "result"), [("STATE_DIR", "failed"), ("WORKTREE_DIR", "warning")])
+def test_noexec_is_named(cluster, setting, result):
+    cluster.sh("mkdir inert; mount -t tmpfs -o noexec,mode=777 none inert", "root")
+    cluster.afterwards("umount inert")
+    assert unwell(examine(cluster, f"AICRUN_{setting}=inert/x aicrun doctor --no-job")) == {"noexec": result}
+
+
+@pytest.mark.parametrize(
+    ("said", "named"),
+    [
+        ("KillUserProcesses=yes", True),
+        ("KillUserProcesses=no", False),
+        ("KillUserProcesses=no\nKillOnlyUsers=other ci", True),
+        ("KillUserProcesses=yes\nKillExcludeUsers=ci", False),
+    ],
+)
+def test_kill_user_processes_is_named_where_it_hits_this_user(cluster, said, named):
+    cluster.write("bin/loginctl", f"#!/bin/sh\necho '{said}'")  # the VM suite has the real one
+    checks = examine(cluster, "PATH=$PWD/bin:$PATH aicrun doctor --no-job")
+    assert unwell(checks) == ({"logouts": "warning"} if named else {})
