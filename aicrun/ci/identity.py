@@ -9,6 +9,9 @@ from aicrun.records import files
 from aicrun.records.identity import Process, ancestors, environment_of
 from aicrun.records.record import RECORD_VARIABLE
 
+BUILDKITE_MARKER = "BUILDKITE_BUILD_NUMBER"
+_FORKED_WITHOUT_EXEC = 0x40  # the kernel's PF_FORKNOEXEC
+
 
 class CiJob(NamedTuple):
     marker: str  # the variable that every process of a step carries
@@ -40,13 +43,13 @@ def detect(leg: str = "") -> CiJob | None:
     if run := var("CI_PIPELINE_ID"):  # a retry is a new job there
         leg = leg + var("CI_JOB_ID")
         return CiJob("CI_PIPELINE_ID", var("CI_PROJECT_PATH"), run, "1", leg, var("CI_JOB_NAME"), var("CI_JOB_URL"))
-    if run := var("BUILDKITE_BUILD_NUMBER"):
+    if run := var(BUILDKITE_MARKER):
         repository = f"{var('BUILDKITE_ORGANIZATION_SLUG')}/{var('BUILDKITE_PIPELINE_SLUG')}"
         retries = var("BUILDKITE_RETRY_COUNT")
         attempt = str(int(retries) + 1) if text.is_number(retries) else "1"
         leg = leg or text.digest(var("BUILDKITE_JOB_ID"))
         name = var("BUILDKITE_STEP_KEY") or var("BUILDKITE_LABEL")
-        return CiJob("BUILDKITE_BUILD_NUMBER", repository, run, attempt, leg, name, var("BUILDKITE_BUILD_URL"))
+        return CiJob(BUILDKITE_MARKER, repository, run, attempt, leg, name, var("BUILDKITE_BUILD_URL"))
     return None
 
 
@@ -68,13 +71,27 @@ def name_run(stage: str | None, command: tuple[str, ...], leg: str = "") -> Name
 
 
 def step_processes() -> list[Process]:
-    """Our ancestors within the CI step, then the runner's worker. If one dies, the step is over.
+    """Our ancestors within the CI step, then the process that gave it the job's variables. If one dies, it is over.
 
     A runner signals only the step's first process, so that death is often the only notice we get.
     """
-    job, found = on_runner(), []
-    for process in ancestors() if job else ():
+    job = on_runner()
+    if job is None:
+        return []
+    found = []
+    for process in ancestors():
         found.append(process)
-        if job and job.marker not in environment_of(process.pid):
+        # GitLab's script exports the variables itself, so /proc shows them neither in its shell nor in a subshell.
+        if job.marker not in environment_of(process.pid) and not _is_fork(process):
             break
     return found
+
+
+def _is_fork(process: Process) -> bool:
+    """Whether it still runs its parent's program, as a subshell does."""
+    try:
+        with open(f"/proc/{process.pid}/stat", "rb") as file:
+            flags = int(file.read().rpartition(b")")[2].split()[6])
+    except (OSError, IndexError):
+        return False
+    return bool(flags & _FORKED_WITHOUT_EXEC)

@@ -12,10 +12,11 @@ from typing import NoReturn
 
 from aicrun import messages
 from aicrun.ci import identity as ci
+from aicrun.ci import lifetime
 from aicrun.containers import labels
 from aicrun.containers.context import EngineUse
 from aicrun.errors import AicrunError
-from aicrun.records.identity import Job, Process, environment_of
+from aicrun.records.identity import Job, Process
 from aicrun.records.record import Record
 from aicrun.records.verdict import Verdict
 from aicrun.runs import processes, watch
@@ -32,15 +33,15 @@ def anchor(job: Job | None) -> Process | None:
     """The process whose death ends the step, CI job or login session that this exec is part of."""
     if job:
         return found[0] if (found := place.stepd()) else None
-    if ci_job := ci.on_runner():
-        worker = ci.step_processes()[-1:]
-        return next((process for process in worker if ci_job.marker not in environment_of(process.pid)), None)
+    if ci.on_runner():
+        return lifetime.job_process()
     return Process.of(os.getsid(0) if os.getsid(0) != os.getpid() else os.getppid())
 
 
 class Warden:
     def __init__(self, record: Record, settings: Settings, job: Job | None, until: Process | None) -> None:
         self.record, self.settings, self.job, self.until = record, settings, job, until
+        self._end = lifetime.JobEnd(until)
         unused, self._lifeline = os.pipe()
         os.close(unused)
         self.lifeline = f"/proc/{os.getpid()}/fd/{self._lifeline}"  # a guard's input: opening it gives a read end
@@ -87,17 +88,16 @@ class Warden:
             os._exit(0)
 
     def _hold(self) -> None:
-        until = [self.until] if self.until else []
-        waiting = watch.Watch(watch.sentinel(self.record), watch.death_of(until, "its step ended"))
+        waiting = watch.Watch(watch.sentinel(self.record))
         engine_due = scheduler_due = time.monotonic() + _ASK_ENGINE_EVERY
         with contextlib.suppress(watch.Ended):
-            while True:
+            while not self._end.reached():
                 waiting.pause(0.25)
                 if time.monotonic() > engine_due:
                     engine_due = time.monotonic() + _ASK_ENGINE_EVERY
                     if not self._holds_anything():
                         return
-                if self.job and not until and time.monotonic() > scheduler_due:
+                if self.job and not self.until and time.monotonic() > scheduler_due:
                     scheduler_due = time.monotonic() + _ASK_SCHEDULER_EVERY
                     if detect.of_job(self.job, self.settings).ended(self.job):
                         return

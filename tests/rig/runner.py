@@ -1,5 +1,6 @@
 """The user `other` as a CI runner, which reaches ci@head over the real sshd."""
 
+import shlex
 from pathlib import Path
 
 GITHUB = {
@@ -14,6 +15,25 @@ GITHUB = {
     "RUNNER_TRACKING_ID": "leg-a",
     "RUNNER_TEMP": "$PWD",
 }
+
+GITLAB = {"CI_PIPELINE_ID": "5", "CI_JOB_ID": "9", "CI_PROJECT_PATH": "a/b"}
+BUILDKITE = {"BUILDKITE_BUILD_NUMBER": "5", "BUILDKITE_JOB_ID": "9", "BUILDKITE_PIPELINE_SLUG": "b"}
+
+
+def assignments(variables):
+    return " ".join(f"{key}={value}" for key, value in variables.items())
+
+
+def gitlab_stage(cluster, name, body, **variables):
+    """The command line of one stage under GitLab's shell executor.
+
+    Its shell starts without the job's variables and reads a script, in which a subshell exports them.
+    """
+    exported = f"export {assignments(GITLAB | variables)}\n{body}"
+    cluster.write(
+        f"{name}.sh", f"echo $$ >{name}.pid\n(trap exit TERM; eval {shlex.quote(exported)}) </dev/null\nexit 0\n"
+    )
+    return f"bash <{name}.sh"
 
 
 class Runner:
@@ -34,7 +54,7 @@ class Runner:
         """As GitHub runs one: `bash -e FILE`, under a worker that does not have the job's variables."""
         name = f"step{len(list(self.cluster.path('.').glob('step*.sh')))}"
         self.cluster.write(f"{name}.sh", body)
-        env = " ".join(f"{key}={value}" for key, value in (GITHUB | variables).items())
+        env = assignments(GITHUB | variables)
         step = self.spawn(f"{env} sh -c 'echo $$ >{name}.pid; exec bash -e {name}.sh'; echo step ended $?")
         step.entry = lambda: int(self.cluster.read(f"{name}.pid"))
         return step
