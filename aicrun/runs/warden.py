@@ -12,7 +12,7 @@ from typing import NoReturn
 
 from aicrun import messages
 from aicrun.ci import identity as ci
-from aicrun.ci import lifetime
+from aicrun.ci import lifetime, orphans
 from aicrun.containers import labels
 from aicrun.containers.context import EngineUse
 from aicrun.errors import AicrunError
@@ -77,21 +77,22 @@ class Warden:
             os.setsid()
             os.close(self._orders)
             _let_go_of_streams()
+            tracking_id = orphans.drop_tracking_id()
             order = os.read(orders, 1)
             if order != _DISMISS:
                 messages.redirect(self.record.log_message)
                 if order == _HOLD:
-                    self._hold()
+                    self._hold(orphans.Decoy(tracking_id))
                 os.close(self._lifeline)
                 Teardown(self.record, self.settings).run(Verdict.cancelled("aicrun was killed", signal.SIGKILL))
         finally:
             os._exit(0)
 
-    def _hold(self) -> None:
+    def _hold(self, decoy: orphans.Decoy) -> None:
         waiting = watch.Watch(watch.sentinel(self.record))
         engine_due = scheduler_due = time.monotonic() + _ASK_ENGINE_EVERY
         with contextlib.suppress(watch.Ended):
-            while not self._end.reached():
+            while not self._end.reached() and not decoy.killed():
                 waiting.pause(0.25)
                 if time.monotonic() > engine_due:
                     engine_due = time.monotonic() + _ASK_ENGINE_EVERY

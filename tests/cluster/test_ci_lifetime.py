@@ -3,7 +3,7 @@
 import pytest
 
 from tests.rig.cluster import STUBBORN
-from tests.rig.runner import BUILDKITE, Runner, assignments, gitlab_stage
+from tests.rig.runner import BUILDKITE, GITHUB, Runner, assignments, gitlab_stage, kill_orphans
 from tests.waiting import until
 
 LOCAL = "export AICRUN_SCHEDULER=local AICRUN_GRACE=0"
@@ -53,3 +53,21 @@ def test_on_gitlab_a_run_ends_when_only_the_stages_shell_is_killed(cluster):
     runner.await_output("started\n")
     cluster.kill("KILL", cluster.read("script.pid").strip())
     cluster.assert_nothing_left()
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        f"{DETACH}; echo started",
+        f"setsid -f sh -c 'until [ -e go ]; do sleep 0.05; done; {DETACH}; echo started'",
+        f"aicrun exec -- docker run rig/busybox {STUBBORN}",
+    ],
+    ids=["detached", "detached-by-an-orphan", "attached"],
+)
+def test_githubs_killing_of_orphans_leaves_no_container_even_without_a_guard(cluster, step):
+    cluster.write("step.sh", step)
+    worker = cluster.spawn(f"{LOCAL} AICRUN_GUARD=false; {assignments(GITHUB)} bash step.sh; touch go; exec sleep 300")
+    worker.await_output("started\n")
+    assert cluster.containers()
+    kill_orphans(cluster)
+    assert_only_the_runner_is_left(cluster, worker)

@@ -36,6 +36,17 @@ def gitlab_stage(cluster, name, body, **variables):
     return f"bash <{name}.sh"
 
 
+def kill_orphans(cluster, user="ci"):
+    """What GitHub's worker does as its job ends, here to the test cluster's processes."""
+    entry = f"RUNNER_TRACKING_ID={GITHUB['RUNNER_TRACKING_ID']}"
+    tracked = [pid for pid in cluster.processes(user=user) if _started_with(cluster, pid, entry)]
+    cluster.kill("KILL", *tracked)
+
+
+def _started_with(cluster, pid, entry):
+    return cluster.run(f"grep -qzxF {entry} /proc/{pid}/environ", "root").returncode == 0
+
+
 class Runner:
     def __init__(self, cluster, transport="openssh"):
         self.cluster = cluster
