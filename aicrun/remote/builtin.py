@@ -18,10 +18,9 @@ from aicrun import messages, programs
 from aicrun.errors import AicrunError, UsageError
 from aicrun.remote import openssh
 from aicrun.remote.protocol import Lost
-from aicrun.remote.transport import KEEPALIVE, KEY_VARIABLE, KNOWN_HOSTS_VARIABLE
+from aicrun.remote.transport import KEEPALIVE, KEY_VARIABLE, KNOWN_HOSTS_VARIABLE, check_hops, split_destination
 from aicrun.settings import Settings
 
-MAX_HOPS = 8
 logging.getLogger("paramiko").addHandler(logging.NullHandler())  # else its thread prints tracebacks
 
 
@@ -66,8 +65,7 @@ class Paramiko:
         return None if code < 0 else code, self._errors.decode(errors="replace").strip()
 
     def _reach(self, destination: str, through: paramiko.Transport | None = None, hops: int = 0) -> paramiko.Transport:
-        if hops > MAX_HOPS:
-            raise UsageError(f"ProxyJump leads through more than {MAX_HOPS} hosts. Does it loop?")
+        check_hops(hops)
         config = _configuration(destination, self._settings)
         address = config["hostname"], int(config.get("port", 22))
         if through is None and config.get("proxyjump", "none") != "none":
@@ -125,10 +123,7 @@ class _RejectUnknown(paramiko.MissingHostKeyPolicy):
 
 def _configuration(destination: str, settings: Settings) -> dict[str, Any]:
     """Where there is an ssh, it resolves the configuration: paramiko skips Include, and much of Match."""
-    parts = re.fullmatch(r"(?:ssh://)?(?:(.*)@)?(\[.*\]|[^-:][^:]*)(?::([0-9]+))?", destination)
-    if not parts:
-        raise UsageError(f"{destination!r} is not [USER@]HOST.")
-    user, host, port = parts[1], parts[2].strip("[]"), parts[3]
+    user, host, port = split_destination(destination)
     if programs.find("ssh"):
         reply = programs.call([*openssh.command_line(settings), "-G", "--", host])
         if reply.code:

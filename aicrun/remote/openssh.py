@@ -2,7 +2,9 @@
 
 import contextlib
 import os
+import re
 import select
+import shlex
 import signal
 import subprocess
 import tempfile
@@ -10,6 +12,7 @@ import tempfile
 from aicrun import programs
 from aicrun.ci import identity as ci
 from aicrun.errors import AicrunError
+from aicrun.remote import transport
 from aicrun.remote.transport import KEEPALIVE, KNOWN_HOSTS_VARIABLE
 from aicrun.settings import Settings
 
@@ -25,12 +28,52 @@ def may_prompt() -> bool:
     return os.isatty(0) and not ci.on_runner()
 
 
+def _verifying(settings: Settings, known_file: str, host: str, flags: list[str], hops: int = 0) -> list[str]:
+    """ssh with the options that make it verify the key of `host`, and of every jump host on the way.
+
+    ssh hands no -o to the ssh that it starts for a ProxyJump, so we spell that one out as a ProxyCommand.
+    """
+    transport.check_hops(hops)
+    config = _configuration(settings, host, flags)
+    argv = [*command_line(settings), "-oStrictHostKeyChecking=yes", "-oNoHostAuthenticationForLocalhost=no"]
+    if known_file:
+        others = [path for path in config.get("globalknownhostsfile", "").split() if path != "none"]
+        argv.append(" ".join([f'-oGlobalKnownHostsFile="{known_file}"', *others]))
+    if config.get("proxyjump", "none") == "none":
+        return argv
+
+    tokens = {
+        "%%": "%",
+        "%h": config["hostname"],
+        "%n": config.get("host", host),
+        "%p": config["port"],
+        "%r": config["user"],
+    }
+    jumps = re.sub("%.", lambda token: tokens.get(token[0], token[0]), config["proxyjump"])
+    earlier, _, last = jumps.rpartition(",")
+    user, jump, port = transport.split_destination(last)
+    login = [f"{flag}{value}" for flag, value in (("-l", user), ("-p", port)) if value]
+    route = [f"-oProxyJump={earlier}"] if earlier else []
+    hop = _verifying(settings, known_file, jump, [*login, *route], hops + 1)
+    proxy = shlex.join([*hop, *login, f"-W[{config['hostname']}]:{config['port']}", "--", jump])
+    argv += ["-oProxyCommand=" + proxy.replace("%", "%%"), "-oProxyUseFdpass=no"]
+    # A shared connection's name may depend on ProxyJump (by %j or %C), which the ProxyCommand has just displaced.
+    if (shared := config.get("controlpath")) and "%" not in shared:
+        argv.append(f'-oControlPath="{shared}"')
+    return argv
+
+
+def _configuration(settings: Settings, host: str, flags: list[str]) -> dict[str, str]:
+    reply = programs.call([*command_line(settings), *flags, "-G", "--", host])
+    if reply.code:
+        raise transport.failure(settings, reply.code, reply.complaint)
+    return {name: value for name, _, value in (line.partition(" ") for line in reply.out.splitlines())}
+
+
 class OpenSsh:
     def __init__(self, settings: Settings, command: str) -> None:
         self._patience = settings.ssh_timeout or None
         options = {
-            "StrictHostKeyChecking": "yes",
-            "NoHostAuthenticationForLocalhost": "no",
             "ServerAliveInterval": KEEPALIVE,
             "ConnectTimeout": max(round(settings.ssh_timeout), 1) if settings.ssh_timeout else "none",
             "RemoteCommand": "none",
@@ -38,12 +81,18 @@ class OpenSsh:
         }
         self._scratch = contextlib.ExitStack()
         self._errors = self._scratch.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        known_file = ""
         if known := os.environ.get(KNOWN_HOSTS_VARIABLE):
             hosts = self._scratch.enter_context(tempfile.NamedTemporaryFile("w"))  # noqa: SIM115
             print(known, file=hosts, flush=True)
-            options["GlobalKnownHostsFile"] = hosts.name
+            known_file = hosts.name
+        try:
+            ssh = _verifying(settings, known_file, settings.host, [])
+        except AicrunError:
+            self._scratch.close()
+            raise
         self._ssh = subprocess.Popen(
-            [*command_line(settings), "-T", *(f"-o{k}={v}" for k, v in options.items()), "--", settings.host, command],
+            [*ssh, "-T", *(f"-o{k}={v}" for k, v in options.items()), "--", settings.host, command],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._errors,

@@ -5,12 +5,13 @@ import re
 from typing import Protocol
 
 from aicrun import programs
-from aicrun.errors import AicrunError
+from aicrun.errors import AicrunError, UsageError
 from aicrun.remote.protocol import Lost
 from aicrun.settings import Settings
 
 KEY_VARIABLE, KNOWN_HOSTS_VARIABLE = "AICRUN_SSH_KEY", "AICRUN_SSH_KNOWN_HOSTS"
 KEEPALIVE = 10
+MAX_HOPS = 8
 _FOR_GOOD = re.compile(
     r"Permission denied|Host key verification failed|Too many authentication|Bad (config|owner)|Can't open user"
 )
@@ -36,6 +37,19 @@ def connect(settings: Settings, command: str) -> Channel:
     from aicrun.remote.builtin import Paramiko
 
     return Paramiko(settings, command)
+
+
+def split_destination(destination: str) -> tuple[str | None, str, str | None]:
+    """User, host and port, written as in ProxyJump."""
+    parts = re.fullmatch(r"(?:ssh://)?(?:(.*)@)?(\[.*\]|[^-:][^:]*)(?::([0-9]+))?", destination)
+    if not parts:
+        raise UsageError(f"{destination!r} is not [USER@]HOST.")
+    return parts[1], parts[2].strip("[]"), parts[3]
+
+
+def check_hops(hops: int) -> None:
+    if hops > MAX_HOPS:
+        raise UsageError(f"ProxyJump leads through more than {MAX_HOPS} hosts. Does it loop?")
 
 
 def failure(settings: Settings, code: int | None, said: str) -> AicrunError:

@@ -147,6 +147,51 @@ def test_a_jump_host_from_an_included_configuration(cluster, runner):
     assert runner.sh("AICRUN_SSH_CONFIG=config aicrun run --host inner -- hostname") == "head\n"
 
 
+ROUTES = {
+    "one": "Host inner\n ProxyJump first\n",
+    "listed": "Host inner\n ProxyJump %r@first:22,ssh://ci@second\n",
+    "nested": "Host inner\n ProxyJump second\nHost second\n ProxyJump first\n",
+}
+
+
+def jump(cluster, runner, route, known, everywhere=""):
+    """All three hosts are the one sshd, but each needs an entry of its own."""
+    names = "".join(f"Host {name}\n HostKeyAlias {name}\n" for name in ("inner", "first", "second"))
+    common = f"Host *\n HostName 127.0.0.1\n User ci\n UserKnownHostsFile /dev/null\n {everywhere}\n"
+    cluster.write("my 100% config", route + names + common, mode=0o644)
+    key = (cluster.dir / "ssh/host_key.pub").read_text()
+    cluster.write("global", f"second {key}", mode=0o644)
+    settings = f"AICRUN_SSH_CONFIG='my 100% config' AICRUN_SSH_KNOWN_HOSTS='{known} {key}'"
+    return runner.run(f"{settings} aicrun status --host inner")
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_jump_hosts_are_known_from_the_variable_and_from_the_global_file(cluster, runner, route):
+    done = jump(cluster, runner, ROUTES[route], "inner,first", f"GlobalKnownHostsFile {cluster.cwd}/global")
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize(("route", "known"), [("one", "inner"), ("listed", "inner,second"), ("nested", "inner,first")])
+def test_an_unknown_jump_host_is_refused_whatever_the_configuration_says(cluster, runner, route, known):
+    done = jump(cluster, runner, ROUTES[route], known, "StrictHostKeyChecking no")
+    assert done.returncode == 1 and "Host key verification failed" in done.stderr, done.stderr
+
+
+def test_jump_hosts_in_a_circle_are_refused(cluster, runner):
+    done = jump(cluster, runner, ROUTES["nested"] + "Host first\n ProxyJump second\n", "inner,first,second")
+    assert "Does it loop?" in done.stderr
+
+
+def test_a_shared_connection_through_a_jump_host_is_still_used(cluster):
+    runner = Runner(cluster)
+    shared = f"ControlPath {cluster.cwd}/%C"
+    assert jump(cluster, runner, ROUTES["one"], "inner,first", shared).returncode == 0
+    cluster.sh("sed 's/%C/%C\\n StrictHostKeyChecking no/' my*config >lax")
+    runner.sh("ssh -F lax -fNM inner >/dev/null 2>&1")
+    done = jump(cluster, runner, ROUTES["one"], "nobody", shared)
+    assert done.returncode == 0, done.stderr
+
+
 @pytest.mark.parametrize(
     ("setup", "code", "words"),
     [
