@@ -3,6 +3,11 @@
 import json
 import os
 import sys
+import time
+
+COMPLETE = ".complete"
+_WRITERS = 8  # each call to a file server is a round trip, and these overlap
+_SIGN_EVERY = 0.5
 
 
 def send(data: bytes) -> None:
@@ -10,23 +15,56 @@ def send(data: bytes) -> None:
     sys.stdout.buffer.flush()
 
 
-def unpack(folder: str) -> None:
+class Progress:
+    """Signs of life. They follow work that was done and not a clock, so a file server that hangs is still noticed."""
+
+    def __init__(self) -> None:
+        self.shown = time.monotonic()
+
+    def show(self) -> None:
+        if time.monotonic() - self.shown >= _SIGN_EVERY:
+            self.shown = time.monotonic()
+            send(b"idle 0\n")
+
+    def find_spec(self, *_: object) -> None:
+        """Python calls this before each import, and then asks its own finders."""
+        self.show()
+
+
+def is_complete(folder: str) -> bool:
+    return os.path.exists(os.path.join(folder, COMPLETE))
+
+
+def install(contents: "dict[str, bytes]", folder: str, progress: "Progress | None" = None) -> None:
+    """Write in place, and the mark last. There is no draft to leave behind: the next call completes a partial copy.
+
+    The folder is named after its content and no file is truncated, so callers that overlap write the same bytes.
+    """
+    from concurrent.futures import ThreadPoolExecutor
+
+    def write(name: str) -> None:
+        with open(os.open(os.path.join(folder, name), os.O_WRONLY | os.O_CREAT, 0o644), "wb") as file:
+            file.write(contents[name])
+
+    os.makedirs(folder, mode=0o700, exist_ok=True)
+    for below in sorted({os.path.dirname(name) for name in contents}):
+        os.makedirs(os.path.join(folder, below), exist_ok=True)
+        if progress:
+            progress.show()
+    with ThreadPoolExecutor(_WRITERS) as writers:
+        for _ in writers.map(write, contents):
+            if progress:
+                progress.show()
+    open(os.path.join(folder, COMPLETE), "a").close()
+
+
+def receive() -> "dict[str, bytes]":
     import io
-    import shutil
-    import tempfile
     import zipfile
 
     size = int(sys.stdin.buffer.readline())
     archive = zipfile.ZipFile(io.BytesIO(sys.stdin.buffer.read(size)))
-    os.makedirs(os.path.dirname(folder), exist_ok=True)
-    draft = tempfile.mkdtemp(prefix=".", dir=os.path.dirname(folder))
-    try:
-        archive.extractall(draft)
-        os.rename(draft, folder)
-    except OSError:
-        shutil.rmtree(draft)
-        if not os.path.isdir(folder):  # else another runner was quicker
-            raise
+    return {name: archive.read(name) for name in archive.namelist()}
 
 
 def main() -> None:
@@ -38,19 +76,22 @@ def main() -> None:
     state = wanted["state"] or os.environ.get("AICRUN_STATE_DIR") or "~/.local/state/aicrun"
     folder = os.path.abspath(os.path.expanduser(os.path.join(state, "lib", wanted["name"])))
     send(wanted["marker"].encode())
-    if not os.path.isdir(folder):
+    progress = Progress()
+    sys.meta_path.insert(0, progress)
+    if not is_complete(folder):
         if host.machine != wanted["machine"]:
             sys.exit(
                 "this host is " + host.machine + ", unlike the caller. Install aicrun here, and set remote_command."
             )
         send(b"ship 0\n")
         try:
-            unpack(folder)
+            install(receive(), folder, progress)
         except OSError as error:
             sys.exit("cannot write to the state directory: " + str(error))
     sys.path.insert(0, folder)
     from aicrun.remote import agent
 
+    sys.meta_path.remove(progress)
     agent.serve(marked=True)
 
 

@@ -6,13 +6,11 @@ import importlib.util
 import io
 import json
 import os
-import shutil
 import sys
 from pathlib import Path
 
 from aicrun.errors import AicrunError
-from aicrun.records import files
-from aicrun.remote import protocol
+from aicrun.remote import bootstrap, protocol
 from aicrun.settings import Settings
 
 # Each is pure Python or abi3, so the head node's Python need not be the runner's.
@@ -66,11 +64,7 @@ def share(settings: Settings) -> None:
     here = Path(__file__).parents[2]
     target = settings.path("state_dir") / "lib" / here.name
     if here.name.startswith(_PREFIX) and here != target:
-        if not target.is_dir():
-            draft = target.with_name(f".{files.new_token()}")
-            shutil.copytree(here, draft)
-            try:
-                draft.rename(target)
-            except OSError:
-                shutil.rmtree(draft)
+        if not bootstrap.is_complete(str(target)):
+            shipped = (path for path in here.rglob("*") if path.name.endswith(_SUFFIXES))
+            bootstrap.install({str(path.relative_to(here)): path.read_bytes() for path in shipped}, str(target))
         sys.path.insert(1, str(target))

@@ -192,6 +192,49 @@ def test_a_shared_connection_through_a_jump_host_is_still_used(cluster):
     assert done.returncode == 0, done.stderr
 
 
+def python_with_a_fault(cluster, fault):
+    """A remote Python that runs `fault` before it opens each file under a lib/ of the test's."""
+    script = f"""
+        #!/usr/bin/python3 -I
+        import itertools, os, sys, threading, time
+        opened, one_at_a_time = itertools.count(), threading.Lock()
+        def hook(event, arguments):
+            if event == "open" and str(arguments[0]).startswith("{cluster.cwd}") and "/lib/" in str(arguments[0]):
+                with one_at_a_time:
+                    {fault}
+        sys.addaudithook(hook)
+        exec(sys.argv[-1], {{"__name__": "__main__"}})
+    """
+    return f"AICRUN_REMOTE_PYTHON={cluster.write('faulty-python', script)}"
+
+
+def test_a_slow_file_server_is_not_taken_for_silence(cluster, runner):
+    python = python_with_a_fault(cluster, "time.sleep(0.03)")
+    runner.sh(f"{python} AICRUN_SSH_TIMEOUT=4 aicrun status --host head")
+    assert len(list(cluster.path(f"{cluster.state}/lib").iterdir())) == 1
+
+
+def test_a_file_server_that_hangs_is_still_noticed(cluster):
+    python = python_with_a_fault(cluster, "time.sleep(300)")
+    done = Runner(cluster).run(f"{python} AICRUN_SSH_TIMEOUT=4 aicrun status --host head")
+    assert "has been silent" in done.stderr
+
+
+def test_a_first_call_that_is_killed_leaves_no_draft_and_the_next_completes_it(cluster):
+    runner, python = Runner(cluster), python_with_a_fault(cluster, "next(opened) == 40 and os.kill(os.getpid(), 9)")
+    assert runner.run(f"{python} aicrun status --host head").returncode == 1
+    assert runner.sh("aicrun submit --host head -- echo whole") == "whole\n"
+    assert len(list(cluster.path(f"{cluster.state}/lib").iterdir())) == 1
+
+
+def test_nor_does_the_copy_to_the_state_directory_that_the_head_node_names(cluster):
+    cluster.change("/home/ci/.config/aicrun/aicrun.toml", f'state_dir = "{cluster.state}"')
+    fault = "'/state/lib/' in str(arguments[0]) and next(opened) == 40 and os.kill(os.getpid(), 9)"
+    assert cluster.run(f"{python_with_a_fault(cluster, fault)} aicrun status --host head", "other").returncode == 1
+    assert cluster.sh("aicrun submit --host head -- echo whole", "other") == "whole\n"
+    assert len(list(cluster.path(f"{cluster.state}/lib").iterdir())) == 1
+
+
 @pytest.mark.parametrize(
     ("setup", "code", "words"),
     [
