@@ -2,15 +2,18 @@
 # step.sh main|post: the action's two steps. Inputs arrive as variables, so none is ever read as shell code.
 set -euo pipefail
 
-if ! command -v aicrun >/dev/null; then
-    "$(dirname "$0")/../runners/install.sh" "$RUNNER_TEMP/aicrun" >&2
-    PATH=$RUNNER_TEMP/aicrun/bin:$PATH
-fi
-
 if [[ $1 == post ]]; then
-    aicrun cleanup --ci-job || echo "::warning title=aicrun::not everything could be cleaned up"
+    # The main step notes its aicrun before it starts anything. Later steps may have changed PATH.
+    [[ ${STATE_aicrun:-} ]] || exit 0
+    "$STATE_aicrun" cleanup --ci-job || echo "::warning title=aicrun::not everything could be cleaned up"
     exit 0
 fi
+
+if ! command -v aicrun >/dev/null; then
+    PATH=$RUNNER_TEMP/aicrun/bin:$PATH # an earlier step of this job may have installed it
+    command -v aicrun >/dev/null || "$(dirname "$0")/../runners/install.sh" "$RUNNER_TEMP/aicrun" >&2
+fi
+echo "aicrun=$(command -v aicrun)" >>"$GITHUB_STATE"
 
 [[ ${INPUT_MODE:=submit} =~ ^(submit|run)$ ]] || { echo "::error title=aicrun::mode must be submit or run"; exit 125; }
 [[ ${INPUT_RUN:-} ]] || { echo "::error title=aicrun::the input 'run' is empty"; exit 125; }

@@ -141,7 +141,8 @@ def action(cluster, inputs, **variables):
         shutil.copytree(ROOT / "scripts", cluster.path("action/scripts"))
     main = yaml.safe_load((ROOT / "action.yml").read_text())["runs"]["main"]
     given = " ".join(f"INPUT_{name.upper()}={shlex.quote(str(value))}" for name, value in inputs.items())
-    body = f"export {given} GITHUB_STATE=saved\ncode=0; node action/{main} || code=$?\nSTATE_started=true node action/{main}; exit $code"
+    post = f"env $(sed s/^/STATE_/ saved) node action/{main}"
+    body = f"export {given} GITHUB_STATE=saved; : >saved\ncode=0; node action/{main} || code=$?\n{post}; exit $code"
     return Runner(cluster).step(body, **variables)
 
 
@@ -181,6 +182,32 @@ def test_the_actions_post_step_cleans_up_after_a_killed_main_step(cluster):
     )
     step.await_output("step ended 1")
     assert cluster.jobs() == []
+
+
+def without_aicrun(cluster, installer):
+    """A runner's PATH that lacks aicrun. The installer is a stand-in, since the test cluster reaches no index."""
+    shutil.copytree(ROOT / "scripts", cluster.path("action/scripts"))
+    cluster.write("action/scripts/runners/install.sh", f"#!/bin/sh -e\necho once >>installs\n{installer}")
+    cluster.sh("mkdir tools; ln -s $(type -P node bash sh env sed xargs printf dirname mkdir ln ssh python3) tools")
+    return f"{cluster.cwd}/tools"
+
+
+def test_the_action_installs_once_a_job_and_its_post_step_uses_that_copy(cluster):
+    real = cluster.sh("command -v aicrun").strip()
+    path = without_aicrun(cluster, f"mkdir $1 $1/bin; ln -s {real} $1/bin")
+    first = action(cluster, {"host": "head", "run": "true"}, PATH=path)
+    assert first.await_output("step ended (.*)\n")[1] == "0", first.stderr
+    second = action(cluster, {"host": "head", "options": "--grace 1", "run": "echo started; sleep 300"}, PATH=path)
+    second.await_output("started\n")
+    cluster.kill("KILL", *cluster.processes("bin.aicrun submit", "other"))
+    second.await_output("step ended 1")
+    assert cluster.jobs() == [] and cluster.read("installs") == "once\n"
+
+
+def test_the_post_step_does_not_install_what_the_main_step_could_not(cluster):
+    step = action(cluster, {"run": "true"}, PATH=without_aicrun(cluster, "exit 7"))
+    step.await_output("step ended 7")
+    assert cluster.read("installs") == "once\n"
 
 
 def test_the_cleanup_workflow_takes_only_a_number(cluster):
