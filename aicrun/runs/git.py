@@ -11,6 +11,7 @@ import re
 import shutil
 import signal
 import subprocess
+import tempfile
 from pathlib import Path
 
 from aicrun.errors import AicrunError, Unreachable, UsageError
@@ -21,11 +22,19 @@ from aicrun.schedulers.base import Pause
 MIRROR = "mirror"
 MAX_PACKS = 200
 MAX_SUBMODULE_DEPTH = 10
+_HASHES = {40: "sha1", 64: "sha256"}  # by the length of an object's name
 _CREDENTIALS = re.compile(r"(?<=://)[^/@\s]*:[^/@\s]*@|(?<=https://)[^/@\s]*@|(?<=http://)[^/@\s]*@")
 _NETWORK = re.compile(
     r"Could not resolve|timed out|Connection (refused|reset|closed)|Failed to connect|early EOF|: 50[0-9]"
 )
-_SETTINGS = {"gc.auto": "0", "maintenance.auto": "false", "fetch.unpackLimit": "1", "advice.detachedHead": "false"}
+_SETTINGS = {
+    "gc.auto": "0",
+    "maintenance.auto": "false",
+    "fetch.unpackLimit": "1",
+    "advice.detachedHead": "false",
+    # git runs only in repositories that we made or the user named, never in one that it comes upon inside a tree.
+    "safe.bareRepository": "all",
+}
 # A hook or CI step that calls aicrun may have aimed git at its own repository.
 _AIMING = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY", "GIT_COMMON_DIR", "GIT_NAMESPACE")
 
@@ -36,7 +45,7 @@ def without_credentials(url: str) -> str:
 
 def is_fragmented(mirror: Path) -> bool:
     """Each fetch adds a pack. To repack would race with other runs, so such a mirror is dropped and fetched anew."""
-    return len(list(mirror.glob("git/objects/pack/*.idx"))) > MAX_PACKS
+    return len(list(mirror.glob("git*/objects/pack/*.idx"))) > MAX_PACKS
 
 
 class Git:
@@ -52,20 +61,57 @@ class Git:
         for at, (key, value) in enumerate(settings.items(), first):
             self.env |= {f"GIT_CONFIG_KEY_{at}": key, f"GIT_CONFIG_VALUE_{at}": value, "GIT_CONFIG_COUNT": str(at + 1)}
         self.env |= {"GIT_TERMINAL_PROMPT": "0", "LC_ALL": "C", TOKEN_VARIABLE: token}
+        self.env["GIT_DEFAULT_REF_FORMAT"] = "files"  # a run's refs are a folder, which it deletes without a lock
 
     def check_out(self, ref: str, target: Path, url: str = "", depth: int = 0) -> str:
         url = url or self.url
         if ref.startswith(("-", "+", "^")) or re.search(r"[\s:*]", ref):
             raise UsageError(f"{ref!r} is not a branch, tag, ref or commit.")
-        mirror = self._mirror(url)
-        commit = self._fetch(mirror, url, ref or "HEAD")
         target.mkdir(parents=True, exist_ok=True)
-        self._run(target, "init", "--quiet")
-        self._run(target, "config", "--", "remote.origin.url", url)
-        _link_packs(mirror, target / ".git")
+        # That runs git inside the source, so it is not for a path that a project's .gitmodules names.
+        if depth == 0 and (source := self._partial_clone(url)):
+            commit = self._copy_partial_clone(source, url, ref or "HEAD", target)
+        else:
+            mirror, commit = self._through_mirror(url, ref or "HEAD")
+            self._init(target, url, commit)
+            _link_packs(mirror, target / ".git")
         self._run(target, "checkout", "--quiet", "--detach", commit)
         if (target / ".gitmodules").exists():
             self._submodules(target, depth + 1)
+        return commit
+
+    def _init(self, target: Path, url: str, commit: str) -> None:
+        self._run(target, "init", "--quiet", f"--object-format={_HASHES[len(commit)]}")
+        self._run(target, "config", "--", "remote.origin.url", url)
+
+    def _partial_clone(self, url: str) -> Path | None:
+        source = Path(url.removeprefix("file://"))
+        if not source.is_absolute() or not any(os.path.exists(source / name) for name in (".git", "objects")):
+            return None
+        promises = r"^(remote\..*\.promisor|extensions\.partialclone)$"
+        return source if self._try(source, "config", "--local", "--get-regexp", promises) else None
+
+    def _copy_partial_clone(self, source: Path, url: str, ref: str, target: Path) -> str:
+        """It cannot serve a fetch, for it lacks old files. The tree gets what it has, and all files of the commit."""
+        commit = self._commit(source, ref)
+        if commit is None:
+            raise UsageError(f"{url} has no commit {ref}.")
+        self._init(target, url, commit)
+        self._run(target, "config", "remote.origin.promisor", "true")  # so git accepts that objects are missing
+        # The source fetches what these commands need and it lacks, as it would for a checkout of its own.
+        entries = [line.split() for line in self._run(source, "ls-tree", "-r", "--full-tree", commit).split("\n")]
+        blobs = [entry[2] for entry in entries if entry[1:2] == ["blob"]]
+        present = self._run(source, "rev-list", "--objects", "--missing=allow-any", commit, "--")
+        pack = target / ".git/objects/pack" / f"pack-{commit}.pack"
+        with tempfile.TemporaryFile() as wanted, open(pack, "wb") as packed:
+            wanted.write(os.fsencode("\n".join([present, *blobs, ""])))
+            wanted.seek(0)
+            self._run(source, "pack-objects", "--quiet", "--stdout", stdin=wanted.fileno(), stdout=packed.fileno())
+        self._run(target, "index-pack", os.path.abspath(pack))
+        pack.with_suffix(".promisor").touch()
+        with contextlib.suppress(FileNotFoundError):
+            shallow = source / self._run(source, "rev-parse", "--git-path", "shallow")
+            shutil.copyfile(shallow, target / ".git/shallow")
         return commit
 
     def _submodules(self, tree: Path, depth: int) -> None:
@@ -82,21 +128,35 @@ class Git:
             if entry[1:2] == ["commit"] and url and not skipped:
                 self.check_out(entry[2], tree / path, url, depth)
 
-    def _mirror(self, url: str) -> Path:
+    def _through_mirror(self, url: str, ref: str) -> tuple[Path, str]:
+        """A mirror must use its server's hash. To ask costs a connection, so we do that only after a failure."""
         folder = self.mirrors / hashlib.sha256(os.fsencode(url)).hexdigest()[:24]
         trees.make(folder, MIRROR)
         os.utime(folder)  # in use, so cleanup leaves it
-        if not (folder / "git").exists():
-            self._run(folder, "init", "--quiet", "--bare", f".{self.token}")
+        mirror = max(folder.glob("git*"), default=None) or self._mirror(folder / "git", "sha1")
+        try:
+            return mirror, self._fetch(mirror, url, ref)
+        except UsageError:
+            listed = self._try(mirror, "ls-remote", "--", url) or ""
+            theirs = _HASHES.get(len(listed.partition("\t")[0]))
+            if theirs is None or theirs == self._run(mirror, "rev-parse", "--show-object-format"):
+                raise
+        mirror = self._mirror(folder / f"git-{theirs}", theirs)
+        return mirror, self._fetch(mirror, url, ref)
+
+    def _mirror(self, mirror: Path, hash_name: str) -> Path:
+        if not mirror.exists():
+            draft = mirror.with_name(f".{self.token}")
+            self._run(mirror.parent, "init", "--quiet", "--bare", f"--object-format={hash_name}", draft.name)
             try:
-                (folder / f".{self.token}").rename(folder / "git")
+                draft.rename(mirror)
             except OSError:  # another run was quicker
-                shutil.rmtree(folder / f".{self.token}")
-        return folder / "git"
+                shutil.rmtree(draft)
+        return mirror
 
     def _fetch(self, mirror: Path, url: str, ref: str) -> str:
         # A ref under kept/ says that a commit is whole, and tells the server what we have.
-        if re.fullmatch("[0-9a-f]{40}", ref) and (commit := self._commit(mirror, f"refs/kept/{ref}")):
+        if re.fullmatch("[0-9a-f]{40}|[0-9a-f]{64}", ref) and (commit := self._commit(mirror, f"refs/kept/{ref}")):
             return commit
         ours, fetch = (
             f"refs/runs/{self.token}",
@@ -107,7 +167,7 @@ class Git:
                 self._run(mirror, *fetch, f"+{ref}:{ours}/wanted")
                 commit = self._commit(mirror, f"{ours}/wanted")
             except UsageError:
-                if not re.fullmatch("[0-9a-f]{4,40}", ref):
+                if not re.fullmatch("[0-9a-f]{4,64}", ref):
                     raise
                 # An abbreviated commit, or a server that hands out only what its refs point at.
                 self._run(mirror, *fetch, *(f"+refs/{kind}/*:{ours}/{kind}/*" for kind in ("heads", "tags", "pull")))
@@ -127,16 +187,17 @@ class Git:
             return self._run(folder, *arguments)
         return None
 
-    def _run(self, folder: Path, *arguments: str) -> str:
-        pipe = subprocess.PIPE
+    def _run(
+        self, folder: Path, *arguments: str, stdin: int = subprocess.DEVNULL, stdout: int = subprocess.PIPE
+    ) -> str:
         try:
             git = subprocess.Popen(
                 ["git", *arguments],
                 cwd=folder,
                 env=self.env,
-                stdin=subprocess.DEVNULL,
-                stdout=pipe,
-                stderr=pipe,
+                stdin=stdin,
+                stdout=stdout,
+                stderr=subprocess.PIPE,
                 start_new_session=True,
             )
         except FileNotFoundError:
@@ -154,7 +215,7 @@ class Git:
             complaint = without_credentials(err.decode(errors="replace").strip())
             kind = Unreachable if _NETWORK.search(complaint) else UsageError
             raise kind(f"git {arguments[0]} failed for {self.url}.", complaint)
-        return os.fsdecode(out).rstrip("\n")
+        return os.fsdecode(out or b"").rstrip("\n")
 
 
 def _link_packs(mirror: Path, repository: Path) -> None:

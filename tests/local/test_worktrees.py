@@ -135,3 +135,58 @@ def test_a_shallow_clone_as_the_repository(sh, git, tmp_path):
         f"git clone -q --depth 1 file://{tmp_path}/repo shallow; aicrun exec --repo shallow -- git log --format=%s"
     )
     assert (done.returncode, done.stdout) == (0, "change\n"), done.stderr
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "GIT_CONFIG_COUNT=1 GIT_CONFIG_KEY_0=safe.bareRepository GIT_CONFIG_VALUE_0=explicit",
+        "GIT_DEFAULT_HASH=sha256",
+        "GIT_DEFAULT_REF_FORMAT=reftable",
+    ],
+)
+def test_the_users_defaults_for_new_repositories_do_not_matter(sh, git, setting):
+    commit = git("repo", "echo one >file")
+    done = sh(f"{setting} aicrun exec --repo repo -- git rev-parse HEAD")
+    assert (done.returncode, done.stdout) == (0, f"{commit}\n"), done.stderr
+    assert sh("git --git-dir state/mirrors/*/git for-each-ref --format='%(refname)'").stdout == f"refs/kept/{commit}\n"
+
+
+def test_a_sha256_repository_by_any_kind_of_ref_and_then_without_its_server(sh, git, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("GIT_DEFAULT_HASH", "sha256")
+        git("inner", "echo pinned >file")
+        commit = git("repo", "git -c protocol.file.allow=always submodule add -q ../inner")
+    line = f"aicrun exec --repo file://{tmp_path}/repo --ref {{}} -- cat inner/file"
+    for ref in (commit, "main", commit[:9], commit[:50]):
+        done = sh(line.format(ref))
+        assert done.stdout == "pinned\n", done.stderr
+    assert "gone" in sh(line.format("gone")).stderr
+    shutil.rmtree(tmp_path / "repo")
+    assert sh(line.format(commit)).stdout == "pinned\n"
+
+
+def test_a_repository_that_is_made_anew_with_another_hash(sh, git, tmp_path, monkeypatch):
+    for name in ("sha1", "sha256", "sha1"):
+        monkeypatch.setenv("GIT_DEFAULT_HASH", name)
+        git("repo", f"echo {name} >file")
+        done = sh("aicrun exec --repo repo -- cat file")
+        assert done.stdout == f"{name}\n", done.stderr
+        shutil.rmtree(tmp_path / "repo")
+
+
+@pytest.mark.parametrize(
+    "flags", ["--filter=blob:none", "--filter=tree:0", "--filter=blob:none --bare", "--filter=blob:none --depth 2"]
+)
+def test_a_partial_clone_as_the_repository(sh, git, tmp_path, monkeypatch, flags):
+    monkeypatch.delenv("GIT_NO_LAZY_FETCH", raising=False)
+    git("repo", "git config uploadpack.allowFilter true; mkdir sub; echo one >sub/file")
+    second = git("repo", "echo two >sub/file")
+    git("repo", "echo three >sub/file")
+    assert sh(f"git clone -q {flags} file://{tmp_path}/repo partial").returncode == 0
+    history = "change\n" * (1 if "depth" in flags else 2)
+    look = "sh -c 'cat sub/file; git status --short; git log --format=%s'"
+    done = sh(f"aicrun exec --repo partial --ref {second} -- {look}")
+    assert (done.returncode, done.stdout) == (0, f"two\n{history}"), done.stderr
+    assert sh(f"aicrun exec --repo file://{tmp_path}/partial -- cat sub/file").stdout == "three\n"
+    assert "has no commit gone" in sh("aicrun exec --repo partial --ref gone -- true").stderr
