@@ -3,10 +3,18 @@ PYTHON ?= /usr/bin/python3
 BIN := .venv/bin
 WORKERS ?= 4
 
-.PHONY: test lint demo bench chaos tools
+.PHONY: test test-vm lint demo bench bench-vm chaos tools
 
 test: tools
 	$(BIN)/pytest -n $(WORKERS) -q $(ARGS)
+
+test-vm: tools
+	tests/vm/vm install
+	$(BIN)/pytest -v --timeout=1800 tests/vm $(ARGS)
+
+bench-vm: tools
+	tests/vm/vm install
+	$(BIN)/python -m tests.vm.bench
 
 lint: tools
 	$(BIN)/ruff check .
@@ -14,6 +22,7 @@ lint: tools
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	shellcheck -ax .ci/run scripts/*/*.sh tests/rig/rig tests/rig/oracle/build tests/rig/oracle/open-nodes
+	shellcheck -ax tests/vm/vm tests/vm/guest/*
 
 demo bench: tools
 	$(BIN)/python -m tests.$@ $(ARGS)

@@ -12,7 +12,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-collect_ignore = [] if os.environ.get("AICRUN_TEST_SPUR") else ["cluster/test_spur.py"]
+collect_ignore = ["vm"]  # `make test-vm` names that folder, which overrules this
+if not os.environ.get("AICRUN_TEST_SPUR"):
+    collect_ignore.append("cluster/test_spur.py")
 
 CLUSTERS_KEPT = 2
 _FOREIGN = ("AICRUN_", "AIC_", "SLURM_", "SPUR_", "GITHUB_", "RUNNER_", "CI_", "BUILDKITE_", "DOCKER_", "KUBERNETES_")
@@ -79,7 +81,7 @@ def pytest_terminal_summary(terminalreporter):
     for reason, count in reasons.items():
         reason = "../shared has no real inputs" if "empty parameter set" in reason else reason
         terminalreporter.write_line(f"{count} skipped: {reason.removeprefix('Skipped: ')}")
-    if collect_ignore:
+    if not os.environ.get("AICRUN_TEST_SPUR"):
         terminalreporter.write_line("AICRUN_TEST_SPUR is not set: SPUR was tested on recorded replies only.")
     reports = [report for outcome in ("passed", "failed") for report in terminalreporter.stats.get(outcome, [])]
     if any(("judge", "nodes") in report.user_properties for report in reports):
