@@ -5,6 +5,7 @@ import pytest
 from aicrun.errors import AicrunError, Refusal
 from aicrun.schedulers import detect
 from aicrun.settings import Settings
+from tests.unit import test_nvidia
 from tests.unit.machines import Host, names, shared_cases
 
 LISTED = "Name=gpu File=/dev/dri/renderD[128-135]"
@@ -37,6 +38,46 @@ def test_with_autodetect_the_kernel_decides_if_the_count_agrees(tmp_path):
     assert allocate(tmp_path, "AutoDetect=rsmi", allowed=nodes(128, 134)) == [128, 134]
     with pytest.raises(Refusal, match="the driver hides some"):
         allocate(tmp_path, "AutoDetect=rsmi", allowed=nodes(128, 134, 135))
+
+
+def test_a_gres_conf_without_a_gpu_line_leaves_it_to_the_kernel(tmp_path):
+    assert allocate(tmp_path, "Name=nic File=/dev/nic0", allowed=nodes(128, 134)) == [128, 134]
+    with pytest.raises(Refusal, match="names no GPU"):
+        allocate(tmp_path, "Name=nic File=/dev/nic0")
+
+
+def test_autodetect_full_on_amd_is_pci_order_unless_the_file_lines_give_another(tmp_path):
+    assert allocate(tmp_path, "AutoDetect=full") == [128, 134]
+    with pytest.raises(Refusal, match="depends on how Slurm was built"):
+        allocate(tmp_path, f"AutoDetect=full\n{LISTED}")
+
+
+@pytest.mark.parametrize("plugin", ["nvml", "nvidia"])
+def test_autodetect_for_another_vendor_leaves_the_order_to_the_file_lines(tmp_path, plugin):
+    assert allocate(tmp_path, f"AutoDetect={plugin}\n{LISTED}") == [131, 132]
+    with pytest.raises(Refusal, match="depends on how Slurm was built"):
+        allocate(tmp_path, f"AutoDetect={plugin}\nName=gpu File=/dev/dri/renderD[135,128-134]")
+
+
+def on_nvidia(tmp_path, conf, index, allowed=None):
+    """The minors are 2, 0 and 1 in PCI order."""
+    job = f"JobId=9 JobName=x\n   UserId=ci(1)\n   JobState=RUNNING\n   NodeList=node1\n     Nodes=node1 CPU_IDs=0 Mem=0 GRES=gpu:1(IDX:{index})\n"
+    commands = {"scontrol -d": job, "scontrol show node": "Gres=gpu:3"}
+    host = test_nvidia.machine(tmp_path, allowed=allowed, env={"SLURM_JOB_ID": "9"}, commands=commands)
+    host.put("/etc/slurm/slurm.conf", "ClusterName=c").put("/etc/slurm/gres.conf", conf)
+    return names(detect.allocation_of(*detect.survey(Settings(), host)).gpus)
+
+
+@pytest.mark.parametrize("files", ["", "Name=gpu File=/dev/nvidia[2,1,0]"])
+def test_autodetect_nvidia_is_the_order_of_the_minors(tmp_path, files):
+    assert on_nvidia(tmp_path, f"AutoDetect=nvidia\n{files}", 0) == ["nvidia0"]
+
+
+def test_autodetect_full_on_nvidia_has_two_possible_orders_so_the_kernel_decides(tmp_path):
+    for minor in ("nvidia0", "nvidia2"):
+        assert on_nvidia(tmp_path, "AutoDetect=full", 0, allowed=[minor]) == [minor]
+    with pytest.raises(Refusal, match="depends on how Slurm was built"):
+        on_nvidia(tmp_path, "AutoDetect=full", 0)
 
 
 def test_a_bound_task_is_judged_by_the_kernel_and_not_by_its_wrong_variable(tmp_path):

@@ -16,6 +16,7 @@ from aicrun.schedulers import hostlist
 from aicrun.schedulers.slurm import site
 
 _ITEMS = re.compile(r"(?:[^,(]|\([^)]*\))+")
+_DETECTORS = {"amd": ("rsmi", "full"), "nvidia": ("nvml", "nvidia", "full")}
 
 
 class Unmappable(Refusal):
@@ -76,29 +77,58 @@ def node_config(lines: Iterable[dict[str, str]], node: str) -> NodeConfig:
 
 def in_order(config: NodeConfig, machine: Machine, node_gres: Callable[[], str]) -> list[Device]:
     """The node's GPUs by IDX. `node_gres` costs a call to the controller, so it is used only where it matters."""
-    if config.autodetect:
+    if config.autodetect in _DETECTORS[machine.vendor]:
         return _detected(config, machine, sum(count for _, count in configured(node_gres())))
+    if not config.devices:
+        raise Unmappable("it names no GPU of this node.")
+    listed = _listed(config, node_gres)
+    # Another vendor's plugin finds nothing. If its library loads all the same, slurmd sorts the files by name.
+    if config.autodetect and listed != _by_name(listed):
+        raise _ambiguous(config)
+    return listed
+
+
+def _listed(config: NodeConfig, node_gres: Callable[[], str]) -> list[Device]:
     if len({device.type for device in config.devices}) < 2:
         return config.devices
     ordered: list[Device] = []
     for kind, count in configured(node_gres()):
         ordered += [d for d in config.devices if kind in ("", d.type) and d not in ordered][:count]
+    if not ordered:
+        raise Unmappable("none of its types is in the node's Gres=.")
     return ordered
 
 
 def _detected(config: NodeConfig, machine: Machine, count: int) -> list[Device]:
-    """AutoDetect orders by PCI address, whatever the order of any File= lines."""
+    """slurmd sorts what it detects by file name, and then by PCI address if the plugin reports that."""
     gpus = machine.by_pci()
     if gpus is None:
         raise Unmappable(f"AutoDetect={config.autodetect} orders GPUs by PCI address, and the driver hides some.")
-    if config.devices:
-        named = {file for device in config.devices for file in device.files}
+    named = [file for device in config.devices for file in device.files]
+    if named:
         gpus = [gpu for gpu in gpus if gpu.device in named]
     if len(gpus) != count:
         raise Unmappable(f"AutoDetect={config.autodetect} finds {len(gpus)} GPUs, but the node is set up with {count}.")
-    if config.autodetect not in ("rsmi", "nvml") and gpus != sorted(gpus, key=lambda g: (len(g.device), g.device)):
-        raise Unmappable(f"the order that AutoDetect={config.autodetect} gives is unknown to aicrun.")
-    return [Device("", (gpu.device,)) for gpu in gpus]
+    by_pci = [Device("", (gpu.device,)) for gpu in gpus]
+    if config.autodetect == "nvidia":
+        return _by_name(by_pci)
+    if config.autodetect == "full":
+        # It takes the first plugin that works. Without nvml that is nvidia; without rsmi only File= lines are left.
+        if machine.vendor == "nvidia" and by_pci != _by_name(by_pci):
+            raise _ambiguous(config)
+        found = [gpu.device for gpu in gpus]
+        if machine.vendor == "amd" and named and [file for file in named if file in found] != found:
+            raise _ambiguous(config)
+    return by_pci
+
+
+def _by_name(devices: list[Device]) -> list[Device]:
+    """nvidia2 comes before nvidia10."""
+    return sorted(devices, key=lambda device: (len(device.files[0]), device.files[0]))
+
+
+def _ambiguous(config: NodeConfig) -> Unmappable:
+    return Unmappable(f"the order that AutoDetect={config.autodetect} gives here depends on how Slurm was built.")
 
 
 def devices(probe: Probe, machine: Machine, node: str, cluster: str, node_gres: Callable[[], str]) -> list[Device]:
