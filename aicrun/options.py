@@ -1,9 +1,15 @@
 """Reading another program's command line far enough to find where its options end."""
 
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from aicrun.errors import Refusal
+
+Spellings = dict[str, tuple[str, str]]  # spelling -> (long name, kind)
+
+# Prose that goes on from the line above is indented further than any option.
+_HELP_LINE = re.compile(r"(?m)^ {1,8}(?:-(\w),? +)?--(\w[\w-]+)( <|\S*)")
 
 
 class Option(NamedTuple):
@@ -20,12 +26,22 @@ class Grammar:
     """Tables are space-separated names; `e|env` gives spellings, of which the last is the name.
 
     `optional` options take a value only when it is attached. `getopt` allows the abbreviations of
-    getopt_long, and takes an unknown option before another option for a plugin's flag.
+    getopt_long, and takes an unknown option before another option for a plugin's flag. `read_help`
+    gives the installed program's --help, and is called only for an option that the tables leave open.
     """
 
-    def __init__(self, program: str, *, valued: str, flags: str, optional: str = "", getopt: bool = False):
-        self.program, self.getopt = program, getopt
-        self.spellings = {
+    def __init__(
+        self,
+        program: str,
+        *,
+        valued: str,
+        flags: str,
+        optional: str = "",
+        getopt: bool = False,
+        read_help: Callable[[str], str] | None = None,
+    ):
+        self.program, self.getopt, self.read_help = program, getopt, read_help
+        self.spellings: Spellings = {
             spelling: (entry.rpartition("|")[2], kind)
             for kind, table in (("valued", valued), ("flag", flags), ("optional", optional))
             for entry in table.split()
@@ -62,23 +78,42 @@ class Grammar:
         spelling, attached, value = word[2:].partition("=")
         known = self.spellings.get(spelling) if len(spelling) > 1 else None
         if known is None and self.getopt:
-            matches = {entry for name, entry in self.spellings.items() if name.startswith(spelling)}
-            known = matches.pop() if len(matches) == 1 else None
+            known = self._beyond_exact(spelling, attached=bool(attached))
         if attached:
             return Option(known[0] if known else spelling or word, value, (word,))
-        if known is None:
+        if known is None or known[1] == "unclear":
             if self.getopt and (following is None or following.startswith("-")):
                 return Option(spelling, None, (word,))
             raise self._unknown(word)
         return self._with_next(known[0], word, following) if known[1] == "valued" else Option(known[0], None, (word,))
 
+    def _beyond_exact(self, spelling: str, *, attached: bool) -> tuple[str, str] | None:
+        """An abbreviation, or an option of a plugin or of a later release."""
+        matches = _beginning_with(spelling, self.spellings)
+        if len(matches) == 1:
+            return matches.pop()
+        if attached and not matches:
+            return None
+        # The tables span many releases, so what is ambiguous in them may be plain to the installed one.
+        installed = self._installed()
+        if len(spelling) > 1 and spelling in installed:
+            return installed[spelling]
+        matches = _beginning_with(spelling, installed)
+        return matches.pop() if len(matches) == 1 else None
+
+    def _installed(self) -> Spellings:
+        """Help texts get the kind of some options wrong, so the tables win where they know one."""
+        listed = from_help(self.read_help(self.program)) if self.read_help else {}
+        return {spelling: self.spellings.get(entry[0], entry) for spelling, entry in listed.items()}
+
     def _short(self, word: str, following: str | None) -> list[Option]:
         flags: list[str] = []
         last: list[Option] = []
         for at, letter in enumerate(word[1:], 2):
-            if letter not in self.spellings:
+            known = self.spellings.get(letter) or self._installed().get(letter)
+            if known is None or known[1] == "unclear":
                 raise self._unknown(f"-{letter}")
-            (name, kind), tail = self.spellings[letter], word[at:]
+            (name, kind), tail = known, word[at:]
             if tail and (kind != "flag" or tail[0] == "="):
                 last = [Option(name, tail if self.getopt else tail.removeprefix("="), (f"-{letter}{tail}",))]
             elif kind == "valued":
@@ -99,6 +134,30 @@ class Grammar:
             f"cannot tell where the options of `{self.program}` end: {word} is unknown to aicrun.",
             "Write it in its long form with an equals sign (--name=value, or --name=true).",
         )
+
+
+def from_help(listing: str) -> Spellings:
+    """The options in lines such as `  -p, --partition=name   text`."""
+    found: Spellings = {}
+    for letter, name, value in _HELP_LINE.findall(listing):
+        if not value:
+            kind = "flag"
+        elif value.startswith("[="):
+            kind = "optional"
+        elif value.startswith("=[") and value.endswith("]") and value.count("[") == 1:
+            kind = "unclear"  # plugins write both an optional value and a choice this way
+        elif value.startswith(("=", " <")):
+            kind = "valued"
+        else:
+            kind = "unclear"
+        found[name] = (name, kind)
+        if letter:
+            found[letter] = (name, kind)
+    return found
+
+
+def _beginning_with(start: str, spellings: Spellings) -> set[tuple[str, str]]:
+    return {entry for spelling, entry in spellings.items() if spelling.startswith(start)}
 
 
 def words(options: Iterable[Option]) -> list[str]:

@@ -1,16 +1,18 @@
 """The command lines of sbatch, srun and salloc, and the #SBATCH lines of a script."""
 
+import functools
 import itertools
 import re
 import shlex
 from collections.abc import Collection
 
-from aicrun import options
-from aicrun.errors import UsageError
+from aicrun import options, programs
+from aicrun.errors import AicrunError, UsageError
 from aicrun.options import Grammar, Option
 
 GPU_OPTIONS = ("gpus", "gres", "gpus-per-node", "gpus-per-task", "gpus-per-socket", "tres-per-task")
 
+# The options of Slurm 22.05 to 26.05, among them those that --help leaves out; then SPUR's and pyxis's.
 _VALUED = """
     A|account acctg-freq bb bbf b|begin D|chdir cluster-constraint M|cluster|clusters comment C|constraint
     container container-id S|core-spec cores-per-socket cpu-freq cpus-per-gpu c|cpus-per-task deadline
@@ -20,6 +22,7 @@ _VALUED = """
     ntasks-per-core ntasks-per-gpu tasks-per-node|ntasks-per-node ntasks-per-socket p|partition power prefer
     priority profile q|qos reservation segment signal sockets-per-node switches thread-spec threads-per-core
     t|time time-min tmp tres-bind tres-per-task uid wait-all-nodes wckey
+    autocomplete container-type context mem-update ntasks-per-tres resources
     controller mpi topology het-group container-image container-mounts container-workdir container-name
     container-env container-save
 """
@@ -31,21 +34,38 @@ _FLAGS = """
 """
 _OPTIONAL = "exclusive get-user-env nice k|no-kill oom-kill-step propagate resv-ports x11"
 
+
+def _read_help(program: str) -> str:
+    path = programs.find(program)
+    return _help_of(path) if path else ""
+
+
+@functools.cache
+def _help_of(path: str) -> str:
+    try:
+        return programs.call([path, "--help"]).out
+    except (AicrunError, OSError):
+        return ""
+
+
 SBATCH = Grammar(
     "sbatch",
     valued=f"{_VALUED} a|array batch e|error export export-file i|input kill-on-invalid-dep open-mode o|output wrap",
-    flags=f"{_FLAGS} ignore-pbs no-requeue parsable W|wait",
+    flags=f"{_FLAGS} external ignore-pbs no-requeue parsable W|wait",
     optional=f"{_OPTIONAL} requeue",
     getopt=True,
+    read_help=_read_help,
 )
 SRUN = Grammar(
     "srun",
-    valued=f"""{_VALUED} bcast-exclude cpu_bind|cpu-bind epilog e|error export i|input jobid msg-timeout open-mode
-        o|output prolog r|relative slurmd-debug task-epilog task-prolog T|threads W|wait""",
-    flags=f"""{_FLAGS} X|disable-status exact external-launcher interactive l|label multi-prog Z|no-allocate
-        overlap E|preserve-env quit-on-interrupt u|unbuffered wait-for-children""",
-    optional=f"{_OPTIONAL} bcast compress I|immediate K|kill-on-bad-exit pty send-libs",
+    valued=f"""{_VALUED} accel-bind bcast-exclude cpu_bind|cpu-bind epilog e|error export ignore-signals i|input jobid
+        msg-timeout open-mode o|output pack-group prolog r|relative slurmd-debug task-epilog task-prolog T|threads
+        treewidth W|wait""",
+    flags=f"""{_FLAGS} async debugger-test X|disable-status exact interactive l|label multi-prog Z|no-allocate
+        parsable E|preserve-env quit-on-interrupt u|unbuffered wait-for-children whole""",
+    optional=f"{_OPTIONAL} bcast compress external-launcher I|immediate K|kill-on-bad-exit overlap pty send-libs",
     getopt=True,
+    read_help=_read_help,
 )
 SALLOC = Grammar(
     "salloc",
@@ -53,6 +73,7 @@ SALLOC = Grammar(
     flags=f"{_FLAGS} bell no-bell no-shell",
     optional=f"{_OPTIONAL} I|immediate K|kill-command",
     getopt=True,
+    read_help=_read_help,
 )
 
 
