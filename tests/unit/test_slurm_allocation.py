@@ -4,6 +4,7 @@ import pytest
 
 from aicrun.errors import AicrunError, Refusal
 from aicrun.schedulers import detect
+from aicrun.schedulers.slurm import place
 from aicrun.settings import Settings
 from tests.unit import test_nvidia
 from tests.unit.machines import Host, names, shared_cases
@@ -92,6 +93,21 @@ def test_shards_need_the_kernels_word(tmp_path):
 
 def test_without_a_cgroup_a_step_id_counts_only_if_the_controller_knows_it(tmp_path):
     assert allocate(tmp_path, step="", SLURM_STEP_ID="0", SLURM_STEP_GPUS="0") == [131, 132]
+
+
+@pytest.mark.parametrize(
+    ("path", "expected"),
+    [
+        ("/system.slice/slurmstepd.scope/sEKNKTV3WPV500/step_extern/user/task_special", ("sEKNKTV3WPV500", "extern")),
+        ("/system.slice/n1_slurmstepd.scope/sEKNKTV3WPV500/step_3/user/task_0", ("sEKNKTV3WPV500", "3")),
+        ("/system.slice/slurmstepd.scope/job_9/step_batch/user/task_0", ("9", "batch")),
+        ("/slurm_n1/uid_5/job_9/step_4294967292", ("9", "extern")),
+        ("/system.slice/slurmstepd.scope/system", None),
+        ("/system.slice/slurmstepd.scope/sEKNKTV3WPV500X", None),
+    ],
+)
+def test_cgroup_paths(tmp_path, path, expected):
+    assert place.from_cgroup(Host(tmp_path).put("/proc/self/cgroup", f"0::{path}\n")) == expected
 
 
 def test_a_node_may_have_another_name_than_its_host(tmp_path):

@@ -3,12 +3,12 @@
 from typing import Protocol
 
 from aicrun import text
-from aicrun.errors import Refusal, Unreachable
+from aicrun.errors import AicrunError, Refusal, Unreachable
 from aicrun.gpus.model import Gpu, Machine
 from aicrun.probe import Probe
 from aicrun.records.identity import Job
 from aicrun.schedulers import hostlist
-from aicrun.schedulers.base import Allocation, JobStatus
+from aicrun.schedulers.base import Allocation, JobStatus, Place
 from aicrun.schedulers.slurm import gres, ownership, place
 
 
@@ -32,7 +32,9 @@ class Resolver:
         self.controller, self.probe = controller, probe
 
     def resolve(self, machine: Machine) -> Allocation:
-        proven = place.proven(self.probe)
+        proven, status = place.proven(self.probe), None
+        if not proven and (status := self._by_sluid()):
+            proven = (place.from_cgroup(self.probe) or Place())._replace(job=status.id)
         job_id, step = proven or place.claimed(self.probe)
         if not job_id:
             raise Refusal(
@@ -41,10 +43,10 @@ class Resolver:
                 "If Slurm does not manage this host's GPUs, pass --scheduler local.",
             )
         evidence = [ownership.kernel_evidence(machine)]
-        status, node = None, self.probe.var("SLURMD_NODENAME") or self.probe.host
+        node = self.probe.var("SLURMD_NODENAME") or self.probe.host
         held, shared = None, False
         try:
-            status = self._running(job_id)
+            status = self._running(job_id, [status] if status else self.controller.details(job_id))
         except Unreachable as error:
             if not proven:
                 raise
@@ -88,13 +90,25 @@ class Resolver:
             ),
             step,
             {gpu.device: str(index) for index, gpu in enumerate(table or ()) if gpu},
-            batch=bool(status and status.batch) and step in ("batch", ""),
+            batch=bool(status and status.batch) and self._is_script(step),
             shared=shared,
             node_count=len(hostlist.expand(status.nodes)) if status else 1,
         )
 
-    def _running(self, job_id: str) -> JobStatus:
-        status = next((status for status in self.controller.details(job_id) if status.id == job_id), None)
+    def _by_sluid(self) -> JobStatus | None:
+        sluid = place.sluid(self.probe)
+        try:
+            found = self.controller.details(sluid) if sluid else []
+        except AicrunError:  # pyslurm takes only numbers, and the variable may still name the job
+            return None
+        return found[0] if len(found) == 1 else None
+
+    def _is_script(self, step: str) -> bool:
+        """Where the step is unknown, a login differs from the script in having no variable but the job's id."""
+        return step == "batch" or (not step and bool(self.probe.var("SLURMD_NODENAME")))
+
+    def _running(self, job_id: str, found: list[JobStatus]) -> JobStatus:
+        status = next((status for status in found if status.id == job_id), None)
         if status is None or status.state not in ("RUNNING", "CONFIGURING", "SIGNALING", "RESIZING"):
             state = status.state if status else "unknown to Slurm"
             raise Refusal(f"job {job_id} is {state}, so it owns no GPUs.", "Is SLURM_JOB_ID left over from it?")

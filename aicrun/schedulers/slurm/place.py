@@ -8,11 +8,23 @@ from aicrun.records.identity import Process, ancestors
 from aicrun.schedulers.base import Place
 
 _SPECIAL_STEPS = {"4294967290": "interactive", "4294967291": "batch", "4294967292": "extern"}
+# With cgroup v2, Slurm 26.05 names a job's cgroup by its SLUID: an s and 13 digits of base 32.
+_CGROUP = re.compile(r"(?m)slurm.*?/(?:job_([0-9]+)|(s[0-9A-HJKMNP-TV-Z]{13})(?=/|$))(?:/step_(\w+))?")
 
 
 def from_cgroup(probe: Probe, pid: int | str = "self") -> Place | None:
-    found = re.findall(r"(?m)slurm.*?/job_([0-9]+)(?:/step_(\w+))?", probe.read_or(f"/proc/{pid}/cgroup"))
-    return _place(*max(found, key=lambda pair: bool(pair[1]))) if found else None
+    """Its job is a number or a SLUID."""
+    found = _CGROUP.findall(probe.read_or(f"/proc/{pid}/cgroup"))
+    if not found:
+        return None
+    number, unique, step = max(found, key=lambda groups: bool(groups[2]))
+    return _place(number or unique, step)
+
+
+def sluid(probe: Probe) -> str:
+    """The name of our job's cgroup, if that is not its number. Only the controller can translate it."""
+    place = from_cgroup(probe)
+    return place.job if place and not text.is_number(place.job) else ""
 
 
 def stepd() -> tuple[Process, Place] | None:
@@ -25,7 +37,9 @@ def stepd() -> tuple[Process, Place] | None:
 
 
 def proven(probe: Probe) -> Place | None:
-    if (place := from_cgroup(probe)) and place.step:
+    """The job's number and the step, from the kernel."""
+    place = None if sluid(probe) else from_cgroup(probe)
+    if place and place.step:
         return place
     above = probe.ask("slurmstepd", lambda: (found := stepd()) and found[1])
     return Place(*above) if above else place
@@ -33,6 +47,8 @@ def proven(probe: Probe) -> Place | None:
 
 def claimed(probe: Probe) -> Place:
     job, step = probe.var("SLURM_JOB_ID") or "", probe.var("SLURM_STEP_ID") or ""
+    if place := from_cgroup(probe):
+        step = place.step or step  # a cgroup that does not give the job's number still gives the step
     return _place(job, step) if text.is_number(job) else Place()
 
 
