@@ -39,7 +39,7 @@ def identify(pid: int, context: Context) -> Holder:
     if job:
         parts.append(f"in job {job}")
     own_job = context.allocation.job
-    return Holder(" ".join(parts), bool(own_job and job == own_job.id))
+    return Holder(" ".join(parts), bool(own_job and job and job in (own_job.id, place.sluid(Probe()))))
 
 
 def _container(pid: int) -> Container | None:
