@@ -1,0 +1,37 @@
+"""Options that the installed srun takes must pass through the shim."""
+
+from tests.rig.cluster import seen
+
+
+def test_options_that_help_does_not_list(cluster):
+    cluster.neighbour()
+    output = cluster.in_job("aicrun exec -- sh -c 'srun --accel-bind v --whole hsa-agents'")
+    assert seen(output) == cluster.gpus(3, 2)
+
+
+def test_an_abbreviation_means_what_it_does_to_the_installed_release(cluster):
+    plain = cluster.run("srun --par gpu true").returncode
+    assert (cluster.run("aicrun run -- sh -c 'srun --par gpu true'").returncode == 0) == (plain == 0)
+
+
+def test_the_options_of_a_plugin_are_read_from_help(cluster):
+    source = cluster.write(
+        "plugin.c",
+        """
+        struct option { char *name, *arginfo, *usage; int has_arg, val; void *callback; };
+        const char plugin_name[] = "paint", plugin_type[] = "spank";
+        const unsigned int plugin_version = VERSION;
+        struct option colour = {"colour", "NAME", "Takes a value.", 1, 0, 0}, glossy = {"glossy", 0, "Takes none.", 0, 1, 0};
+        int spank_option_register(void *, struct option *);
+        int slurm_spank_init(void *spank, int count, char **arguments) {
+            return spank_option_register(spank, &colour) || spank_option_register(spank, &glossy);
+        }
+        """,
+    )
+    major, minor, micro = map(int, cluster.sh("srun --version").split()[-1].split("."))
+    cluster.sh(f"gcc -shared -fPIC -DVERSION={major << 16 | minor << 8 | micro} -o plugin.so {source}")
+    cluster.change("/etc/slurm/plugstack.conf", f"optional {cluster.cwd}/plugin.so")
+    cluster.neighbour()
+    output = cluster.sh("aicrun run -- sh -c 'srun -w node1 --gpus 2 --colour red --glossy hsa-agents'")
+    assert seen(output) == cluster.gpus(3, 2)
+    assert cluster.sh("aicrun submit --colour red -- echo hello") == "hello\n"
