@@ -11,7 +11,7 @@ from aicrun.options import Option
 from aicrun.records.identity import Job
 from aicrun.schedulers.base import FINAL, Allocation, JobStatus, Place
 from aicrun.schedulers.clients import Clients
-from aicrun.schedulers.slurm import place, site
+from aicrun.schedulers.slurm import crashes, place, site
 from aicrun.schedulers.slurm.allocation import Resolver
 
 
@@ -39,7 +39,11 @@ class Slurm(Clients):
 
     def details(self, job_id: str) -> list[JobStatus]:
         """With the layout. For that scontrol also fetches the whole node table, so only resolution asks for it."""
-        return self._show_job(job_id, "-d")
+        try:
+            with crashes.no_core_file():
+                return self._show_job(job_id, "-d")
+        except crashes.Crashed:
+            return self.lookup(job_id)
 
     def _show_job(self, job_id: str, *options: str, cluster: str = "") -> list[JobStatus]:
         reply = self.call("scontrol", *options, "show", "job", job_id, cluster=cluster)
@@ -47,6 +51,7 @@ class Slurm(Clients):
             return []
         if jobs := self.parse(reply.out):
             return jobs
+        crashes.check(reply)
         raise Unreachable(f"scontrol gave no answer about job {job_id}: {reply.complaint}")
 
     def node(self, name: str) -> dict[str, str]:
