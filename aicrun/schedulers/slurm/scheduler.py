@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import re
+import time
 from collections.abc import Mapping, Sequence
 
 from aicrun.errors import Refusal, Unreachable
@@ -88,8 +89,11 @@ class Slurm(Clients):
         planned = re.search(r" on nodes (\S+)", reply.err)
         if reply.code or not planned:
             return False
-        states = self.answer("sinfo", "-hN", "-n", planned[1], "-o", "%T")
-        return not re.search(r"down|drain|fail|maint|inval|future|\*", states)
+        states = self.call("sinfo", "-hN", "-n", planned[1], "-o", "%T")
+        if states.code:  # with PrivateData=nodes, only the planned start tells
+            start = re.search(r" to start at ([0-9]+) ", reply.err)
+            return bool(start and int(start[1]) < time.time() + 300 * 86400)
+        return not re.search(r"down|drain|fail|maint|inval|future|\*", states.out)
 
     def place(self) -> Place:
         return place.proven(self.probe) or place.claimed(self.probe)
