@@ -32,10 +32,11 @@ class Fence(NamedTuple):
 def decide(request: Request, holdings: Holdings) -> Fence:
     allocation, machine = holdings.allocation, holdings.machine
     if request.asked and not allocation.gpus:
+        program = "srun" if allocation.in_step else "sbatch"
         raise Refusal(
             f"{allocation.owner} has no GPUs on {allocation.node}, but the container asks for {request.asked}.",
             *allocation.evidence,
-            "Request one: sbatch --gpus=1 ..." if allocation.scheduler in ("slurm", "spur") else "",
+            f"Request one: {program} --gpus=1 ..." if allocation.scheduler in ("slurm", "spur") else "",
         )
     privileged = request.privileged and (holdings.privileged == "mask" or not machine.total)
     if request.privileged and not privileged and holdings.privileged == "refuse":

@@ -36,7 +36,14 @@ class Allocation(NamedTuple):
     node_count: int = 1
 
     @property
+    def in_step(self) -> bool:
+        """One of Slurm's steps, which may have fewer GPUs than its job."""
+        return self.scheduler == "slurm" and text.is_number(self.step)
+
+    @property
     def owner(self) -> str:
+        if self.job and self.in_step:
+            return f"step {self.step} of job {self.job.id}"
         return f"job {self.job.id}" if self.job else "this pod" if self.scheduler == "pod" else "this run"
 
     def narrowed(self, count: int | None) -> "Allocation":
