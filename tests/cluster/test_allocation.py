@@ -1,5 +1,7 @@
 """Only your GPUs, on a real Slurm. A neighbour holds the first three, and ROCr is the judge."""
 
+import re
+
 import pytest
 
 from tests.rig import topologies
@@ -114,6 +116,16 @@ def test_a_job_without_gpus_sees_none_and_its_container_is_told_what_to_add(clus
     assert seen(job.output) == []
     assert f"job {job.id} has no GPUs on node1, but the container asks for /dev/kfd" in job.output
     assert "sbatch --gpus=1" in job.output and "exit 125" in job.output
+
+
+@constraints
+def test_a_step_without_gpus_is_told_apart_from_its_job(cluster, constrained):
+    container = f"aicrun exec -- docker run --rm {GPU_FLAGS} rig/rocm hsa-agents"
+    done = cluster.run(f"srun --exclusive -w node1 {container}")
+    assert done.returncode == 125
+    assert re.search(r"step 0 of job \d+ has no GPUs on node1", done.stderr), done.stderr
+    assert "none of the job's 8 GPUs" in done.stderr and "srun --gpus=1" in done.stderr
+    assert seen(cluster.sh(f"srun --exclusive -w node1 --gpus=8 {container}")) == cluster.gpus(0, 8)
 
 
 def test_gpus_narrows_and_a_nested_exec_cannot_widen(cluster):

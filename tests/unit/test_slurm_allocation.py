@@ -3,8 +3,9 @@
 import pytest
 
 from aicrun.errors import AicrunError, Refusal
+from aicrun.probe import Probe
 from aicrun.schedulers import detect
-from aicrun.schedulers.slurm import place
+from aicrun.schedulers.slurm import place, site
 from aicrun.settings import Settings
 from tests.unit import test_nvidia
 from tests.unit.machines import Host, names, shared_cases
@@ -149,3 +150,31 @@ def test_a_pyslurm_that_exits_on_import_is_explained(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(AicrunError, match=r"(?s)does not load.*Incompatible plugin version.*matches Slurm's"):
         detect.named("pyslurm", Settings()).lookup("1")
+
+
+def test_slurm_conf_tells_what_a_private_node_table_would(tmp_path, monkeypatch):
+    (tmp_path / "slurm.conf").write_text("NodeName=DEFAULT Gres=gpu:4\nInclude nodes.conf\nPartitionName=p Nodes=d")
+    (tmp_path / "nodes.conf").write_text("NodeName=a[1-2] NodeHostname=h[8-9]\nNodeName=b,c Gres=gpu:new:2")
+    monkeypatch.setenv("SLURM_CONF", str(tmp_path / "slurm.conf"))
+    assert site.node(Probe(), "a2", "") == {"NodeHostName": "h9", "Gres": "gpu:4"}
+    assert site.node(Probe(), "c", "") == {"NodeHostName": "c", "Gres": "gpu:new:2"}
+    assert site.node(Probe(), "d", "") == {}
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {},
+        {"SLURM_JOB_ID": "8", "SLURM_JOB_GPUS": "1"},
+        {"SLURM_JOB_ID": "9", "SLURM_JOB_GPUS": "1", "SLURM_SHARDS_ON_NODE": "2"},
+    ],
+    ids=["unreadable", "another job's", "shards"],
+)
+def test_without_the_idx_or_the_kernel_a_variable_is_not_enough(tmp_path, variables):
+    job = "JobId=9 JobName=x\n   UserId=ci(4242)\n   JobState=RUNNING\n   NodeList=node1\n"
+    host = Host(tmp_path, "shuffled", env={"SLURM_JOB_GPUS": "1"}, commands={"scontrol -d": job})
+    host.put("/etc/slurm/slurm.conf", "ClusterName=c").put("/etc/slurm/gres.conf", LISTED)
+    host.put("/proc/self/cgroup", "0::/system.slice/slurmstepd.scope/job_9/step_batch/user/task_0\n")
+    host.facts["variables from slurmstepd"] = variables
+    with pytest.raises(Refusal, match="its IDX is not shown"):
+        detect.allocation_of(*detect.survey(Settings(), host))

@@ -9,7 +9,7 @@ from aicrun.probe import Probe
 from aicrun.records.identity import Job
 from aicrun.schedulers import hostlist
 from aicrun.schedulers.base import Allocation, JobStatus, Place
-from aicrun.schedulers.slurm import gres, ownership, place
+from aicrun.schedulers.slurm import gres, launch, ownership, place, site
 
 
 class Controller(Protocol):
@@ -30,6 +30,7 @@ class Resolver:
 
     def __init__(self, controller: Controller, probe: Probe) -> None:
         self.controller, self.probe = controller, probe
+        self._no_nodes: Unreachable | None = None
 
     def resolve(self, machine: Machine) -> Allocation:
         proven, status = place.proven(self.probe), None
@@ -53,11 +54,10 @@ class Resolver:
             evidence.append(f"controller: {error}")
         if status:
             node = self._this_node(status, trust_variable=bool(proven))
-            items = next((items for nodes, items in status.layout if node in hostlist.expand(nodes)), None)
-            evidence.append(f"controller: job {job_id} has GRES={items or '(none)'} on {node}")
-            held = None if items is None else gres.held(items)
-            if shared := not held and gres.is_shared(items or ""):
-                held = None  # shards are numbered among themselves: only the kernel knows the GPU
+            if status.layout:
+                held, shared = _from_layout(status, node, evidence)
+            else:
+                held, shared = self._from_launch(Place(job_id, step), machine, evidence)
         if not proven and text.is_number(step) and not self.controller.step_exists(job_id, step):
             step = ""  # inherited from the step that called sbatch
 
@@ -66,7 +66,7 @@ class Resolver:
             try:
                 table = self._table(machine, node)
                 evidence += _mapping_evidence(table, held)
-            except gres.Unmappable as error:
+            except (gres.Unmappable, Unreachable) as error:
                 evidence.append(f"gres.conf: {error}")
         name = "SLURM_STEP_GPUS" if text.is_number(step) else "SLURM_JOB_GPUS"
         variable = self.probe.var(name) if step == "batch" or text.is_number(step) else None
@@ -76,6 +76,8 @@ class Resolver:
             evidence.append(f"environment: {name}={variable}")
 
         gpus = ownership.owned(ownership.Facts(machine, step, held, table, variable, evidence))
+        if held and not gpus and text.is_number(step):
+            evidence.append(f"step {step} was given none of the job's {text.count(len(held), 'GPU')}")
         return Allocation(
             self.controller.name,
             node,
@@ -94,6 +96,30 @@ class Resolver:
             shared=shared,
             node_count=len(hostlist.expand(status.nodes)) if status else 1,
         )
+
+    def _from_launch(self, here: Place, machine: Machine, evidence: list[str]) -> tuple[list[int] | None, bool]:
+        """As `_from_layout`, for a site with PrivateData=nodes whose scontrol cannot show the layout."""
+        evidence.append(f"controller: job {here.job} runs here, but its IDX is not shown")
+        given = launch.of(self.probe, here)
+        if given is None:
+            return None, False
+        if given.shared:
+            return None, True
+        evidence.append(f"slurmstepd: gave IDX {','.join(map(str, given.indices)) or '(none)'}")
+        if given.indices and len(machine.reachable) < machine.total:
+            return None, False  # the kernel knows better, since a bound task may be given another's numbers
+        return given.indices, False
+
+    def _node(self, name: str) -> dict[str, str]:
+        """From the controller, or from slurm.conf where that is silent or keeps its nodes private."""
+        if self._no_nodes is None:
+            try:
+                return self.controller.node(name)
+            except Unreachable as error:
+                self._no_nodes = error
+        if configured := site.node(self.probe, name, self.controller.cluster):
+            return configured
+        raise self._no_nodes
 
     def _by_sluid(self) -> JobStatus | None:
         sluid = place.sluid(self.probe)
@@ -124,7 +150,7 @@ class Resolver:
             return stated
         # A node's name need not be its host name, and the variable may come from another node.
         for name in (*(n for n in (stated, *names) if n in nodes), *nodes[:64]):
-            if name in names or self.controller.node(name).get("NodeHostName") in names:
+            if name in names or self._node(name).get("NodeHostName") in names:
                 return name
         raise Refusal(
             f"job {status.id} runs on {status.nodes}, and this is {host}.",
@@ -138,13 +164,25 @@ class Resolver:
 
         table = []
         for device in gres.devices(
-            self.probe, machine, node, self.controller.cluster, lambda: self.controller.node(node).get("Gres", "")
+            self.probe, machine, node, self.controller.cluster, lambda: self._node(node).get("Gres", "")
         ):
             gpu = gpu_of(device.files)
             if gpu is None and not (machine.hidden and any(self.probe.exists(file) for file in device.files)):
                 raise gres.Unmappable(f"{device.files[0]} is none of this machine's {machine.vendor.upper()} GPUs.")
             table.append(gpu)
         return table
+
+
+def _from_layout(status: JobStatus, node: str, evidence: list[str]) -> tuple[list[int] | None, bool]:
+    """The IDX held on this node, or None if unknown; and whether other jobs share those GPUs."""
+    items = next((items for nodes, items in status.layout if node in hostlist.expand(nodes)), None)
+    evidence.append(f"controller: job {status.id} has GRES={items or '(none)'} on {node}")
+    if items is None:
+        return None, False
+    held = gres.held(items)
+    if not held and gres.is_shared(items):
+        return None, True  # shards are numbered among themselves: only the kernel knows the GPU
+    return held, False
 
 
 def _mapping_evidence(table: list[Gpu | None], held: list[int] | None) -> list[str]:

@@ -11,7 +11,7 @@ from aicrun.schedulers import hostlist
 class Facts(NamedTuple):
     machine: Machine
     step: str  # a number for an srun step; else batch, extern, interactive or unknown
-    held: list[int] | None  # the controller's IDX for this node; None if it names none
+    held: list[int] | None  # the IDX on this node, from the controller or else slurmstepd; None if unknown
     table: list[Gpu | None] | None  # by IDX, with None for a GPU that the driver hides; None if unknown
     variable: str | None  # SLURM_STEP_GPUS in a step, SLURM_JOB_GPUS in a batch script
     evidence: list[str]
@@ -30,6 +30,8 @@ def owned(facts: Facts) -> list[Gpu]:
         return []
     if held is not None and facts.step == "batch" and listed and listed != held:
         raise conflict("Slurm's variable disagrees with its controller")
+    if held is None and not listed and not machine.reachable:
+        return []
     if held is None or table is None:
         expected = len(listed) if in_step or held is None else len(held)
         enforced = len(machine.reachable) < machine.total
@@ -59,4 +61,6 @@ def owned(facts: Facts) -> list[Gpu]:
 def kernel_evidence(machine: Machine) -> str:
     if len(machine.reachable) == machine.total:
         return f"kernel: denies none of the {text.count(machine.total, 'GPU')}"
+    if not machine.reachable:
+        return f"kernel: allows none of the {text.count(machine.total, 'GPU')}"
     return f"kernel: allows only {listing(machine.reachable)}, of {text.count(machine.total, 'GPU')}"

@@ -5,8 +5,9 @@ import os
 import re
 from collections.abc import Iterator
 
-from aicrun.errors import Refusal
+from aicrun.errors import AicrunError, Refusal
 from aicrun.probe import Probe
+from aicrun.schedulers import hostlist
 
 MAX_FILES = 200
 _FOLDERS = ("/etc/slurm", "/etc/slurm-llnl", "/usr/local/etc", "/run/slurm/conf")  # the last is configless
@@ -40,3 +41,28 @@ def lines(probe: Probe, path: str, cluster: str = "") -> Iterator[dict[str, str]
                 yield {key.lower(): quoted or bare for key, quoted, bare in pairs}
 
     return read(path)
+
+
+def node(probe: Probe, name: str, cluster: str) -> dict[str, str]:
+    """NodeHostName and Gres as slurm.conf has them, in scontrol's words. Empty if it does not tell."""
+    try:
+        # One question, so that a snapshot holds the answer and not the site's files.
+        return probe.ask(f"slurm.conf on node {name}", lambda: _node(Probe(), name, cluster))
+    except (AicrunError, OSError):
+        return {}
+
+
+def _node(probe: Probe, name: str, cluster: str) -> dict[str, str]:
+    conf = slurm_conf(probe)
+    if conf is None:
+        return {}
+    default_gres = ""
+    for line in lines(probe, conf, cluster):
+        names = hostlist.expand(line.get("nodename", ""))
+        if line.get("nodename", "").upper() == "DEFAULT":
+            default_gres = line.get("gres", default_gres)
+        elif name in names:
+            hosts = hostlist.expand(line.get("nodehostname", "")) or names
+            host = hosts[0] if len(hosts) == 1 else dict(zip(names, hosts, strict=False)).get(name, "")
+            return {"NodeHostName": host, "Gres": line.get("gres", default_gres)}
+    return {}
