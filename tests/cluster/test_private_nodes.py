@@ -41,6 +41,11 @@ def test_a_variable_that_the_script_has_changed_gives_no_foreign_gpu(cluster, tr
     assert "exit 125" in output or seen(output) == cluster.gpus(3, 2)
 
 
+def test_a_step_without_gpus_does_not_keep_those_in_an_inherited_variable(cluster, traits):
+    cluster.neighbour()
+    assert seen(cluster.sh("SLURM_STEP_GPUS=0 SLURM_JOB_GPUS=0 srun -w node1 aicrun exec -- hsa-agents")) == []
+
+
 def test_a_snapshot_replays(cluster, traits):
     cluster.neighbour()
     cluster.in_job("aicrun doctor --snapshot node.json; aicrun gpus --json >live")

@@ -68,12 +68,7 @@ class Resolver:
                 evidence += _mapping_evidence(table, held)
             except (gres.Unmappable, Unreachable) as error:
                 evidence.append(f"gres.conf: {error}")
-        name = "SLURM_STEP_GPUS" if text.is_number(step) else "SLURM_JOB_GPUS"
-        variable = self.probe.var(name) if step == "batch" or text.is_number(step) else None
-        if variable is None and text.is_number(step) and self.probe.var("SLURM_STEP_ID") == step:
-            variable = ""  # Slurm removes it from a step that has no GPU
-        if variable is not None:
-            evidence.append(f"environment: {name}={variable}")
+        variable = self._variable(step, evidence)
 
         gpus = ownership.owned(ownership.Facts(machine, step, held, table, variable, evidence))
         if held and not gpus and text.is_number(step):
@@ -96,6 +91,18 @@ class Resolver:
             shared=shared,
             node_count=len(hostlist.expand(status.nodes)) if status else 1,
         )
+
+    def _variable(self, step: str, evidence: list[str]) -> str | None:
+        name = "SLURM_STEP_GPUS" if text.is_number(step) else "SLURM_JOB_GPUS"
+        try:
+            variable = self.probe.var(name) if step == "batch" or text.is_number(step) else None
+            if variable is None and text.is_number(step) and self.probe.var("SLURM_STEP_ID") == step:
+                variable = ""  # Slurm removes it from a step that has no GPU
+        except AicrunError:  # the snapshot of an aicrun that gave up before it came to this
+            return None
+        if variable is not None:
+            evidence.append(f"environment: {name}={variable}")
+        return variable
 
     def _from_launch(self, here: Place, machine: Machine, evidence: list[str]) -> tuple[list[int] | None, bool]:
         """As `_from_layout`, for a site with PrivateData=nodes whose scontrol cannot show the layout."""
