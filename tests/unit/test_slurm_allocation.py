@@ -123,6 +123,7 @@ def test_a_node_may_have_another_name_than_its_host(tmp_path):
         ({"step": "0"}, "have been cleared"),
         ({"gres": "gpu:1(IDX:8)"}, "holds IDX 8"),
         ({"allowed": nodes(128, 129)}, "the kernel denies"),
+        ({"conf": "", "allowed": nodes(128)}, "does not confirm how many"),
         ({"conf": "Name=gpu File=/dev/vfio/[1-8]"}, "none of this machine's"),
     ],
 )

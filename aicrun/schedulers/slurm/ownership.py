@@ -38,6 +38,8 @@ def owned(facts: Facts) -> list[Gpu]:
         left = [gpu for gpu in machine.reachable if table is None or gpu in table]
         if expected and len(left) == expected and (enforced or held is not None):
             return left
+        if enforced:
+            raise conflict("Slurm's answer is incomplete, and does not confirm how many GPUs the kernel should allow")
         raise conflict("the kernel does not confine the job, and Slurm's answer is incomplete")
     if held[-1] >= len(table):
         raise conflict(f"the job holds IDX {held[-1]}, but gres.conf lists {text.count(len(table), 'GPU')}")
