@@ -3,13 +3,13 @@
 from typing import Protocol
 
 from aicrun import text
-from aicrun.errors import Refusal, Unreachable
+from aicrun.errors import AicrunError, Refusal, Unreachable
 from aicrun.gpus.model import Gpu, Machine
 from aicrun.probe import Probe
 from aicrun.records.identity import Job
 from aicrun.schedulers import hostlist
-from aicrun.schedulers.base import Allocation, JobStatus
-from aicrun.schedulers.slurm import gres, ownership, place
+from aicrun.schedulers.base import Allocation, JobStatus, Place
+from aicrun.schedulers.slurm import gres, launch, ownership, place, site
 
 
 class Controller(Protocol):
@@ -30,9 +30,12 @@ class Resolver:
 
     def __init__(self, controller: Controller, probe: Probe) -> None:
         self.controller, self.probe = controller, probe
+        self._no_nodes: Unreachable | None = None
 
     def resolve(self, machine: Machine) -> Allocation:
-        proven = place.proven(self.probe)
+        proven, status = place.proven(self.probe), None
+        if not proven and (status := self._by_sluid()):
+            proven = (place.from_cgroup(self.probe) or Place())._replace(job=status.id)
         job_id, step = proven or place.claimed(self.probe)
         if not job_id:
             raise Refusal(
@@ -41,21 +44,20 @@ class Resolver:
                 "If Slurm does not manage this host's GPUs, pass --scheduler local.",
             )
         evidence = [ownership.kernel_evidence(machine)]
-        status, node = None, self.probe.var("SLURMD_NODENAME") or self.probe.host
+        node = self.probe.var("SLURMD_NODENAME") or self.probe.host
         held, shared = None, False
         try:
-            status = self._running(job_id)
+            status = self._running(job_id, [status] if status else self.controller.details(job_id))
         except Unreachable as error:
             if not proven:
                 raise
             evidence.append(f"controller: {error}")
         if status:
             node = self._this_node(status, trust_variable=bool(proven))
-            items = next((items for nodes, items in status.layout if node in hostlist.expand(nodes)), None)
-            evidence.append(f"controller: job {job_id} has GRES={items or '(none)'} on {node}")
-            held = None if items is None else gres.held(items)
-            if shared := not held and gres.is_shared(items or ""):
-                held = None  # shards are numbered among themselves: only the kernel knows the GPU
+            if status.layout:
+                held, shared = _from_layout(status, node, evidence)
+            else:
+                held, shared = self._from_launch(Place(job_id, step), machine, evidence)
         if not proven and text.is_number(step) and not self.controller.step_exists(job_id, step):
             step = ""  # inherited from the step that called sbatch
 
@@ -64,16 +66,13 @@ class Resolver:
             try:
                 table = self._table(machine, node)
                 evidence += _mapping_evidence(table, held)
-            except gres.Unmappable as error:
+            except (gres.Unmappable, Unreachable) as error:
                 evidence.append(f"gres.conf: {error}")
-        name = "SLURM_STEP_GPUS" if text.is_number(step) else "SLURM_JOB_GPUS"
-        variable = self.probe.var(name) if step == "batch" or text.is_number(step) else None
-        if variable is None and text.is_number(step) and self.probe.var("SLURM_STEP_ID") == step:
-            variable = ""  # Slurm removes it from a step that has no GPU
-        if variable is not None:
-            evidence.append(f"environment: {name}={variable}")
+        variable = self._variable(step, evidence)
 
         gpus = ownership.owned(ownership.Facts(machine, step, held, table, variable, evidence))
+        if held and not gpus and text.is_number(step):
+            evidence.append(f"step {step} was given none of the job's {text.count(len(held), 'GPU')}")
         return Allocation(
             self.controller.name,
             node,
@@ -88,13 +87,61 @@ class Resolver:
             ),
             step,
             {gpu.device: str(index) for index, gpu in enumerate(table or ()) if gpu},
-            batch=bool(status and status.batch) and step in ("batch", ""),
+            batch=bool(status and status.batch) and self._is_script(step),
             shared=shared,
             node_count=len(hostlist.expand(status.nodes)) if status else 1,
         )
 
-    def _running(self, job_id: str) -> JobStatus:
-        status = next((status for status in self.controller.details(job_id) if status.id == job_id), None)
+    def _variable(self, step: str, evidence: list[str]) -> str | None:
+        name = "SLURM_STEP_GPUS" if text.is_number(step) else "SLURM_JOB_GPUS"
+        try:
+            variable = self.probe.var(name) if step == "batch" or text.is_number(step) else None
+            if variable is None and text.is_number(step) and self.probe.var("SLURM_STEP_ID") == step:
+                variable = ""  # Slurm removes it from a step that has no GPU
+        except AicrunError:  # the snapshot of an aicrun that gave up before it came to this
+            return None
+        if variable is not None:
+            evidence.append(f"environment: {name}={variable}")
+        return variable
+
+    def _from_launch(self, here: Place, machine: Machine, evidence: list[str]) -> tuple[list[int] | None, bool]:
+        """As `_from_layout`, for a site with PrivateData=nodes whose scontrol cannot show the layout."""
+        evidence.append(f"controller: job {here.job} runs here, but its IDX is not shown")
+        given = launch.of(self.probe, here)
+        if given is None:
+            return None, False
+        if given.shared:
+            return None, True
+        evidence.append(f"slurmstepd: gave IDX {','.join(map(str, given.indices)) or '(none)'}")
+        if given.indices and len(machine.reachable) < machine.total:
+            return None, False  # the kernel knows better, since a bound task may be given another's numbers
+        return given.indices, False
+
+    def _node(self, name: str) -> dict[str, str]:
+        """From the controller, or from slurm.conf where that is silent or keeps its nodes private."""
+        if self._no_nodes is None:
+            try:
+                return self.controller.node(name)
+            except Unreachable as error:
+                self._no_nodes = error
+        if configured := site.node(self.probe, name, self.controller.cluster):
+            return configured
+        raise self._no_nodes
+
+    def _by_sluid(self) -> JobStatus | None:
+        sluid = place.sluid(self.probe)
+        try:
+            found = self.controller.details(sluid) if sluid else []
+        except AicrunError:  # pyslurm takes only numbers, and the variable may still name the job
+            return None
+        return found[0] if len(found) == 1 else None
+
+    def _is_script(self, step: str) -> bool:
+        """Where the step is unknown, a login differs from the script in having no variable but the job's id."""
+        return step == "batch" or (not step and bool(self.probe.var("SLURMD_NODENAME")))
+
+    def _running(self, job_id: str, found: list[JobStatus]) -> JobStatus:
+        status = next((status for status in found if status.id == job_id), None)
         if status is None or status.state not in ("RUNNING", "CONFIGURING", "SIGNALING", "RESIZING"):
             state = status.state if status else "unknown to Slurm"
             raise Refusal(f"job {job_id} is {state}, so it owns no GPUs.", "Is SLURM_JOB_ID left over from it?")
@@ -110,7 +157,7 @@ class Resolver:
             return stated
         # A node's name need not be its host name, and the variable may come from another node.
         for name in (*(n for n in (stated, *names) if n in nodes), *nodes[:64]):
-            if name in names or self.controller.node(name).get("NodeHostName") in names:
+            if name in names or self._node(name).get("NodeHostName") in names:
                 return name
         raise Refusal(
             f"job {status.id} runs on {status.nodes}, and this is {host}.",
@@ -124,13 +171,25 @@ class Resolver:
 
         table = []
         for device in gres.devices(
-            self.probe, machine, node, self.controller.cluster, lambda: self.controller.node(node).get("Gres", "")
+            self.probe, machine, node, self.controller.cluster, lambda: self._node(node).get("Gres", "")
         ):
             gpu = gpu_of(device.files)
             if gpu is None and not (machine.hidden and any(self.probe.exists(file) for file in device.files)):
                 raise gres.Unmappable(f"{device.files[0]} is none of this machine's {machine.vendor.upper()} GPUs.")
             table.append(gpu)
         return table
+
+
+def _from_layout(status: JobStatus, node: str, evidence: list[str]) -> tuple[list[int] | None, bool]:
+    """The IDX held on this node, or None if unknown; and whether other jobs share those GPUs."""
+    items = next((items for nodes, items in status.layout if node in hostlist.expand(nodes)), None)
+    evidence.append(f"controller: job {status.id} has GRES={items or '(none)'} on {node}")
+    if items is None:
+        return None, False
+    held = gres.held(items)
+    if not held and gres.is_shared(items):
+        return None, True  # shards are numbered among themselves: only the kernel knows the GPU
+    return held, False
 
 
 def _mapping_evidence(table: list[Gpu | None], held: list[int] | None) -> list[str]:

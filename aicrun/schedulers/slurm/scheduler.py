@@ -2,6 +2,7 @@
 
 import functools
 import re
+import time
 from collections.abc import Mapping, Sequence
 
 from aicrun.errors import Refusal, Unreachable
@@ -10,7 +11,7 @@ from aicrun.options import Option
 from aicrun.records.identity import Job
 from aicrun.schedulers.base import FINAL, Allocation, JobStatus, Place
 from aicrun.schedulers.clients import Clients
-from aicrun.schedulers.slurm import accounting, place, site
+from aicrun.schedulers.slurm import accounting, crashes, place, site
 from aicrun.schedulers.slurm.allocation import Resolver
 
 
@@ -42,7 +43,11 @@ class Slurm(Clients):
 
     def details(self, job_id: str) -> list[JobStatus]:
         """With the layout. For that scontrol also fetches the whole node table, so only resolution asks for it."""
-        return self._show_job(job_id, "-d")
+        try:
+            with crashes.no_core_file():
+                return self._show_job(job_id, "-d")
+        except crashes.Crashed:
+            return self.lookup(job_id)
 
     def _show_job(self, job_id: str, *options: str, cluster: str = "") -> list[JobStatus]:
         reply = self.call("scontrol", *options, "show", "job", job_id, cluster=cluster)
@@ -50,6 +55,7 @@ class Slurm(Clients):
             return []
         if jobs := self.parse(reply.out):
             return jobs
+        crashes.check(reply)
         raise Unreachable(f"scontrol gave no answer about job {job_id}: {reply.complaint}")
 
     def node(self, name: str) -> dict[str, str]:
@@ -80,8 +86,11 @@ class Slurm(Clients):
         planned = re.search(r" on nodes (\S+)", reply.err)
         if reply.code or not planned:
             return False
-        states = self.answer("sinfo", "-hN", "-n", planned[1], "-o", "%T")
-        return not re.search(r"down|drain|fail|maint|inval|future|\*", states)
+        states = self.call("sinfo", "-hN", "-n", planned[1], "-o", "%T")
+        if states.code:  # with PrivateData=nodes, only the planned start tells
+            start = re.search(r" to start at ([0-9]+) ", reply.err)
+            return bool(start and int(start[1]) < time.time() + 300 * 86400)
+        return not re.search(r"down|drain|fail|maint|inval|future|\*", states.out)
 
     def place(self) -> Place:
         return place.proven(self.probe) or place.claimed(self.probe)
