@@ -74,6 +74,8 @@ class _SchedulerCall:
         wrapped = options.last(given, "wrap")
         if options.has(given, *_ONLY_ASKS) or (rest and (wrapped is not None or not os.path.exists(rest[0]))):
             self._unchanged()
+        if options.has(groups[0], "external"):
+            return self._external(groups, rest)
         if wrapped is not None:
             name, source = "wrap", os.fsencode(f"#!/bin/sh\n{wrapped}\n")
         else:
@@ -81,9 +83,9 @@ class _SchedulerCall:
                 (os.path.basename(rest[0]), Path(rest[0]).read_bytes()) if rest else ("sbatch", sys.stdin.buffer.read())
             )
         text = os.fsdecode(source)
-        if self.scheduler.name == "slurm" and (not text.startswith("#!") or "\r\n" in text or "\0" in text):
-            rejection = subprocess.run([self.real, *self.arguments], input=source, env=self.env)  # in its own words
-            return rejection.returncode
+        malformed = not text.startswith("#!") or "\r\n" in text or "\0" in text
+        if malformed and wrapped is None and self.scheduler.name == "slurm":
+            return self._rejection(source)
         header, directives = batch.header(text if wrapped is None else "")
         given = directives + given
         if self.root.run.kind == "exec" and "AICRUN_WORKTREE" in os.environ and not options.has(given, "wait"):
@@ -101,8 +103,23 @@ class _SchedulerCall:
             first.append(f"--job-name={name}")  # as sbatch would have named it
         first += placement.exclusion(self.scheduler, given, script, first, self.env)[0]
         argv = [self.real, *first, *(word for group in later for word in (":", *group)), script, *rest[1:]]
+        return self._send(argv, self._write_ahead("sbatch", batch.array_size(given)))
 
-        submission = self._write_ahead("sbatch", batch.array_size(given))
+    def _external(self, groups: list[list[Option]], rest: list[str]) -> int:
+        """It has no script, and only holds nodes until the run ends, as `salloc --no-shell` does."""
+        first, *later = map(options.words, groups)
+        first += [batch.comment_option(groups[0], tag(self.token), self.root.run.url)]
+        argv = [self.real, *first, *(word for group in later for word in (":", *group)), *rest]
+        return self._send(argv, self._write_ahead("salloc"))
+
+    def _rejection(self, source: bytes) -> int:
+        """In sbatch's own words. A site's wrapper may be more lenient, so it is not allowed to make a job."""
+        code = subprocess.run([self.real, "--test-only", *self.arguments], input=source, env=self.env).returncode
+        if code == 0:
+            raise Refusal("nothing was submitted: a script must begin with #!, and hold no DOS line breaks or NULs.")
+        return programs.exit_code(code)
+
+    def _send(self, argv: list[str], submission: Submission) -> int:
         with subprocess.Popen(argv, stdout=subprocess.PIPE, env=self.env) as process:
             for line in process.stdout or ():
                 if job := clients.submitted_job(submission.job, line.decode(errors="replace")):

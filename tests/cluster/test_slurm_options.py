@@ -35,3 +35,30 @@ def test_the_options_of_a_plugin_are_read_from_help(cluster):
     output = cluster.sh("aicrun run -- sh -c 'srun -w node1 --gpus 2 --colour red --glossy hsa-agents'")
     assert seen(output) == cluster.gpus(3, 2)
     assert cluster.sh("aicrun submit --colour red -- echo hello") == "hello\n"
+
+
+def test_an_external_job_ends_with_its_run(cluster):
+    """Before Slurm 25.05 there is no --external, so a job that only sleeps stands for it."""
+    path = cluster.wrap(
+        "sbatch",
+        """
+        $real --external --version >/dev/null 2>&1 || set -- "${@/#--external/--wrap=sleep 900}"
+        """,
+    )
+    assert cluster.sh(f"{path} aicrun run -- sh -c 'sbatch --external --parsable'").strip().isdigit()
+    cluster.assert_nothing_left()
+
+
+def test_a_script_that_sbatch_should_reject_never_becomes_a_job_without_a_record(cluster):
+    cluster.write("bare.sh", "sleep 900\n")
+    refused = cluster.run("aicrun run -- sh -c 'sbatch bare.sh'")
+    assert refused.returncode == 1 and "does not look like a batch script" in refused.stderr
+    lenient = cluster.wrap("sbatch", 'set -- "${@/#bare.sh/--wrap=sleep 900}"')
+    refused = cluster.run(f"{lenient} aicrun run -- sh -c 'sbatch bare.sh'")
+    assert refused.returncode == 125 and "#!" in refused.stderr
+    cluster.assert_nothing_left()
+
+
+def test_a_wrapped_command_with_dos_line_breaks_is_owned_like_any_other(cluster):
+    cluster.write("driver.sh", "#!/bin/bash\nsbatch -o /dev/null --wrap $'# comment\\r\\nexit 3'\n")
+    assert cluster.run("aicrun run -- ./driver.sh").returncode == 3
