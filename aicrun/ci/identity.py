@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from aicrun import text
 from aicrun.records import files
-from aicrun.records.identity import Process, ancestors, environment_of
+from aicrun.records.identity import Process, ancestors, environment_of, stat_of
 from aicrun.records.record import RECORD_VARIABLE
 
 BUILDKITE_MARKER = "BUILDKITE_BUILD_NUMBER"
@@ -89,9 +89,5 @@ def step_processes() -> list[Process]:
 
 def _is_fork(process: Process) -> bool:
     """Whether it still runs its parent's program, as a subshell does."""
-    try:
-        with open(f"/proc/{process.pid}/stat", "rb") as file:
-            flags = int(file.read().rpartition(b")")[2].split()[6])
-    except (OSError, IndexError):
-        return False
-    return bool(flags & _FORKED_WITHOUT_EXEC)
+    stat = stat_of(process.pid)
+    return bool(stat and stat.flags & _FORKED_WITHOUT_EXEC)

@@ -6,6 +6,7 @@ import signal
 import subprocess
 
 from aicrun import programs
+from aicrun.records.identity import stat_of
 
 TRACKING_VARIABLE = "RUNNER_TRACKING_ID"
 
@@ -21,8 +22,9 @@ def drop_tracking_id() -> str:
 
 def _blank_in_first_environment(name: str) -> None:
     """/proc shows the memory in which the process got its variables, and unsetenv leaves that as it was."""
-    with open("/proc/self/stat", "rb") as file:
-        address = int(file.read().rpartition(b")")[2].split()[47])  # env_start, field 50 in proc(5)
+    stat = stat_of(os.getpid())
+    assert stat, "/proc is not mounted"
+    address = stat.env_start
     with open("/proc/self/environ", "rb") as file:
         entries = file.read().split(b"\0")
     with open("/proc/self/mem", "r+b", buffering=0) as memory:

@@ -7,6 +7,16 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 
+class Stat(NamedTuple):
+    """From /proc/PID/stat, as proc(5) names the fields."""
+
+    state: str
+    ppid: int
+    flags: int
+    starttime: int
+    env_start: int
+
+
 class Process(NamedTuple):
     host: str
     boot: str
@@ -16,8 +26,8 @@ class Process(NamedTuple):
 
     @staticmethod
     def of(pid: int) -> "Process | None":
-        fields = _stat(pid)
-        return Process(*_here(), pid, int(fields[19])) if fields and fields[0] not in "ZX" else None
+        stat = stat_of(pid)
+        return Process(*_here(), pid, stat.starttime) if stat and stat.state not in "ZX" else None
 
     @staticmethod
     def current() -> "Process":
@@ -44,7 +54,7 @@ class Process(NamedTuple):
             return False
         if self.namespace != namespace:
             return None
-        if _stat(self.pid):
+        if stat_of(self.pid):
             return Process.of(self.pid) == self
         try:
             os.kill(self.pid, 0)
@@ -85,8 +95,9 @@ def any_alive(processes: Iterable[Process]) -> bool | None:
 def ancestors(pid: int | None = None) -> Iterator[Process]:
     """From the parent upwards."""
     pid = pid or os.getpid()
-    while (fields := _stat(pid)) and (parent := Process.of(pid := int(fields[1]))):
+    while (stat := stat_of(pid)) and (parent := Process.of(stat.ppid)):
         yield parent
+        pid = parent.pid
 
 
 def environment_of(pid: int) -> dict[str, str]:
@@ -109,10 +120,12 @@ def _here() -> tuple[str, str, str]:
         return os.uname().nodename, file.read().strip(), str(os.stat("/proc/self/ns/pid").st_ino)
 
 
-def _stat(pid: int) -> list[str]:
-    """The fields of /proc/PID/stat after the name, which may itself hold spaces and brackets."""
+def stat_of(pid: int) -> Stat | None:
     try:
         with open(f"/proc/{pid}/stat", "rb") as file:
-            return file.read().rpartition(b")")[2].decode().split()
+            fields = file.read().rpartition(b")")[2].split()  # the name may itself hold spaces and brackets
     except OSError:
-        return []
+        return None
+    if not fields:
+        return None
+    return Stat(fields[0].decode(), int(fields[1]), int(fields[6]), int(fields[19]), int(fields[47]))
