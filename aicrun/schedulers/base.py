@@ -80,6 +80,7 @@ class JobStatus(NamedTuple):
     layout: tuple[tuple[str, ...], ...] = ()  # (host list, GRES) pairs
     command: str = ""
     array: str = ""  # the id of the array that it is a task of
+    siblings: tuple[str, ...] = ()  # the clusters of a federation on which it is active
 
     def is_of(self, job: Job) -> bool:
         """A site or the job itself may rewrite the comment and the name, and a requeue moves the submit time."""

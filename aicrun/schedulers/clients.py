@@ -114,6 +114,7 @@ def parse_jobs(listing: str, final_states: set[str]) -> list[JobStatus]:
                 layout=parse_layout(body),
                 command=_free_text(lines, "Command="),
                 array=fields.get("ArrayJobId", ""),
+                siblings=tuple(re.findall(r"[^,]+", fields.get("FedActiveSiblings", "").replace("(null)", ""))),
             )
         )
     return jobs

@@ -114,14 +114,18 @@ def test_accounting_that_is_behind_is_waited_for(cluster, lag):
     assert run.wait() == 0
 
 
-@pytest.mark.parametrize(("sibling", "code"), [("cat", 0), ("sed s/JobState=[A-Z]*/JobState=REVOKED/", 75)])
+REVOKE = "sed s/JobState=[A-Z]*/JobState=REVOKED/"
+SIBLING_DOWN = f"if [ -e done ]; then cat; else {REVOKE} | sed 's/Priority=/FedActiveSiblings=far &/'; fi"
+
+
+@pytest.mark.parametrize(("sibling", "code"), [("cat", 0), (REVOKE, 75), (SIBLING_DOWN, 0)])
 def test_a_revoked_job_has_ended_unless_a_sibling_cluster_has_it(cluster, sibling, code):
     site = cluster.wrap(
         "scontrol",
         f"""
         [ $1 != --sibling ] || {{ $real "${{@:2}}" | {sibling}; exit; }}
-        [ $1 != show ] || {{ $real "$@" | sed s/JobState=[A-Z]*/JobState=REVOKED/; exit; }}
+        [ $1 != show ] || {{ $real "$@" | {REVOKE}; exit; }}
         """,
     )
-    done = cluster.run(f"{site} aicrun submit -- sleep 1")
+    done = cluster.run(f"{site} aicrun submit --begin=now+2 -- touch done")
     assert done.returncode == code, done.stderr

@@ -36,9 +36,13 @@ class Slurm(Clients):
 
     def lookup(self, job_id: str, cluster: str = "") -> list[JobStatus]:
         found = self._show_job(job_id, cluster=cluster)
-        if any(status.state == "REVOKED" for status in found):  # a sibling cluster of the federation may be running it
-            elsewhere = self._show_job(job_id, "--sibling", cluster=cluster)
-            return [status for status in elsewhere if status.state != "REVOKED"] or found
+        if all(status.state != "REVOKED" for status in found):
+            return found
+        copies = self._show_job(job_id, "--sibling", cluster=cluster)
+        if running := [status for status in copies if status.state != "REVOKED"]:
+            return running
+        if silent := {name for status in copies for name in status.siblings} - {cluster or self.cluster}:
+            raise Unreachable(f"job {job_id} has moved to the cluster {min(silent)}, which says nothing of it.")
         return found
 
     def details(self, job_id: str) -> list[JobStatus]:
