@@ -10,6 +10,7 @@ from typing import NamedTuple, NoReturn
 from aicrun.errors import AicrunError, Unreachable
 
 SHIM_FOLDER_PREFIX = "aicrun-shims-"
+_START = "from aicrun.__main__ import main; main()"
 
 
 class Reply(NamedTuple):
@@ -81,5 +82,9 @@ def myself(*arguments: str) -> list[str]:
     inside = {standard, f"{standard}/lib-dynload"}  # the node's Python brings its own
     folders = dict.fromkeys(p for p in (root, *sys.path) if p[:1] == "/" and p not in inside)
     paths = [p for p in folders if os.path.isdir(p)]
-    code = f"import sys; sys.path += {paths!r}; from aicrun.__main__ import main; main()"
-    return [sys.executable, "-I", "-S", "-c", code, *arguments]
+    return [sys.executable, "-I", "-S", "-c", f"import sys; sys.path += {paths!r}; {_START}", *arguments]
+
+
+def command_of_myself(argv: Sequence[str]) -> str:
+    """The first argument of a command line that `myself` made. Empty for any other."""
+    return argv[5] if len(argv) > 5 and argv[4].endswith(_START) else ""

@@ -13,18 +13,20 @@ pytestmark = [
 
 def test_a_script_and_its_steps_get_their_gpus_and_no_core_file(cluster, traits):
     cluster.neighbour()
+    cluster.write("task.sh", "#!/bin/sh\naicrun exec -- hsa-agents >task$SLURM_PROCID\n")
     output = cluster.in_job(
         f"""
         ulimit -c $(ulimit -Hc)
         aicrun exec -- docker run --rm {GPU_FLAGS} rig/rocm hsa-agents; echo ---
         srun -n1 --gres=gpu:1 aicrun exec -- hsa-agents; echo ---
         srun -n1 --gres=none aicrun exec -- hsa-agents; echo ---
-        srun -n2 --gpus-per-task=1 sh -c 'aicrun exec -- hsa-agents >task$SLURM_PROCID'; cat task1
+        srun -n2 --gpus-per-task=1 ./task.sh; cat task1; echo ---
+        aicrun exec -- sh -c 'srun -n1 --gres=gpu:1 hsa-agents'
         aicrun exec -- sh -c 'ulimit -c' >limit; ulimit -c | cmp - limit
         """,
         "--gres=gpu:2 -n2 -N1 -w node1",
     )
-    assert sections(output) == [cluster.gpus(3, 2), cluster.gpus(3, 1), [], cluster.gpus(4, 1)]
+    assert sections(output) == [cluster.gpus(3, 2), cluster.gpus(3, 1), [], cluster.gpus(4, 1), cluster.gpus(3, 1)]
     assert not list(cluster.path("").glob("core*"))
 
 
@@ -35,10 +37,21 @@ def test_submit_works_from_no_gpu_to_the_whole_node(cluster, traits, count):
     assert seen(output) == cluster.gpus(0, count)
 
 
-def test_a_variable_that_the_script_has_changed_gives_no_foreign_gpu(cluster, traits):
+@pytest.mark.parametrize(
+    "start",
+    [
+        "SLURM_JOB_GPUS=0,1",
+        "export SLURM_JOB_GPUS=0,1; exec",
+        "unset SLURM_JOB_GPUS; exec",
+        "srun env SLURM_STEP_GPUS=0,1",
+        "srun bash -c 'SLURM_STEP_GPUS=0,1 exec bash -c \"$*; exit\"' bash",
+    ],
+)
+def test_a_variable_that_the_script_has_changed_gives_its_own_gpus_or_a_refusal(cluster, traits, start):
     cluster.neighbour()
-    output = cluster.in_job("SLURM_JOB_GPUS=0,1 aicrun exec -- hsa-agents || echo exit $?")
-    assert "exit 125" in output or seen(output) == cluster.gpus(3, 2)
+    job = cluster.sbatch(f"{start} aicrun exec -- hsa-agents", "--gres=gpu:2 -w node1")
+    job.wait()
+    assert "cannot tell which GPUs are ours" in job.output or seen(job.output) == cluster.gpus(3, 2), job.output
 
 
 def test_a_step_without_gpus_does_not_keep_those_in_an_inherited_variable(cluster, traits):

@@ -24,6 +24,8 @@ class Controller(Protocol):
     def node(self, name: str) -> dict[str, str]: ...
     def step_exists(self, job_id: str, step: str) -> bool: ...
 
+    def step_name(self, job_id: str, step: str) -> str: ...
+
 
 class Resolver:
     """Works out which GPUs this process owns."""
@@ -112,9 +114,12 @@ class Resolver:
             return None, False
         if given.shared:
             return None, True
-        evidence.append(f"slurmstepd: gave IDX {','.join(map(str, given.indices)) or '(none)'}")
-        if given.indices and len(machine.reachable) < machine.total:
+        if len(machine.reachable) < machine.total:
             return None, False  # the kernel knows better, since a bound task may be given another's numbers
+        if not launch.is_untouched(self.probe, here, lambda: self.controller.step_name(*here)):
+            evidence.append("slurmstepd: its variables count only in the script that it started, and not after an exec")
+            return None, False
+        evidence.append(f"slurmstepd: gave IDX {','.join(map(str, given.indices)) or '(none)'}")
         return given.indices, False
 
     def _node(self, name: str) -> dict[str, str]:

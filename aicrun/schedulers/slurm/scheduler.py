@@ -72,6 +72,10 @@ class Slurm(Clients):
     def step_exists(self, job_id: str, step: str) -> bool:
         return f"StepId={job_id}.{step} " in self.call("scontrol", "show", "step", f"{job_id}.{step}").out
 
+    def step_name(self, job_id: str, step: str) -> str:
+        found = re.search(r" Name=(\S+)", self.call("scontrol", "show", "step", f"{job_id}.{step}").out)
+        return found[1] if found else ""
+
     def history(self, job: Job) -> list[JobStatus]:
         if not self.probe.find("sacct"):
             return []
