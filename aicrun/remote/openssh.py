@@ -57,6 +57,11 @@ def _verifying(settings: Settings, known_file: str, host: str, flags: list[str],
     hop = _verifying(settings, known_file, jump, [*login, *route], hops + 1)
     proxy = shlex.join([*hop, *login, f"-W[{config['hostname']}]:{config['port']}", "--", jump])
     argv += ["-oProxyCommand=" + proxy.replace("%", "%%"), "-oProxyUseFdpass=no"]
+    # With `yes`, our ProxyCommand would also switch off the step that gave the host its full name, and its settings.
+    if config.get("canonicalizehostname") == "true":
+        always = "-oCanonicalizeHostname=always"
+        if _configuration(settings, host, [*flags, always])["hostname"] == config["hostname"]:
+            argv.append(always)
     # A shared connection's name may depend on ProxyJump (by %j or %C), which the ProxyCommand has just displaced.
     if (shared := config.get("controlpath")) and "%" not in shared:
         argv.append(f'-oControlPath="{shared}"')

@@ -177,6 +177,14 @@ def test_an_unknown_jump_host_is_refused_whatever_the_configuration_says(cluster
     assert done.returncode == 1 and "Host key verification failed" in done.stderr, done.stderr
 
 
+def test_a_host_whose_canonical_name_brings_the_jump_host(cluster, runner):
+    cluster.change("/etc/hosts", cluster.sh("cat /etc/hosts") + "127.0.0.1 short.corp short.corp.")
+    route = "CanonicalizeHostname yes\nCanonicalDomains corp\nHost *.corp\n ProxyJump first\n User ci\n"
+    cluster.write("config", route + "Host first\n HostName 127.0.0.1\n HostKeyAlias first\n User ci\n", mode=0o644)
+    key = (cluster.dir / "ssh/host_key.pub").read_text()
+    runner.sh(f"AICRUN_SSH_CONFIG=config AICRUN_SSH_KNOWN_HOSTS='first,short.corp {key}' aicrun status --host short")
+
+
 def test_jump_hosts_in_a_circle_are_refused(cluster, runner):
     done = jump(cluster, runner, ROUTES["nested"] + "Host first\n ProxyJump second\n", "inner,first,second")
     assert "Does it loop?" in done.stderr
