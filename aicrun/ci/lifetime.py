@@ -13,14 +13,28 @@ _SECONDS = {"h": 3600, "m": 60, "s": 1, "ms": 0.001}
 
 
 def job_process() -> Process | None:
-    """The ancestor that lasts longest without outlasting the CI job."""
+    """The process that lasts longest without outlasting the CI job."""
     job, step = identity.on_runner(), identity.step_processes()
     if job is None or not step:
         return None
-    marked = [process for process in step if job.marker in environment_of(process.pid)]
-    if job.marker == identity.BUILDKITE_MARKER and marked:
-        return marked[-1]  # This is the job's bootstrap. The agent above it goes on to other jobs.
-    return None if step[-1] in marked else step[-1]
+    if job.marker == identity.BUILDKITE_MARKER:
+        return _bootstrap()
+    return None if job.marker in environment_of(step[-1].pid) else step[-1]
+
+
+def _bootstrap() -> Process | None:
+    """The first process of a Buildkite job. The agent above it goes on to other jobs.
+
+    It is no ancestor of a helper that a hook has left in the background.
+    """
+    names = (identity.BUILDKITE_MARKER, "BUILDKITE_JOB_ID")
+    ours = [os.environ.get(name) for name in names]
+    found = []
+    for pid in map(int, filter(str.isdecimal, os.listdir("/proc"))):
+        theirs = environment_of(pid)
+        if [theirs.get(name) for name in names] == ours and (process := Process.of(pid)):
+            found.append(process)
+    return min(found, key=lambda process: (process.started, process.pid), default=None)
 
 
 class JobEnd:
@@ -34,12 +48,14 @@ class JobEnd:
         self._process = process
         self._file = os.environ.get("GITLAB_ENV", "") if identity.on_runner() else ""
         self._inode: int | None = None
-        with contextlib.suppress(OSError):
-            self._inode = os.stat(self._file).st_ino
         self._died: float | None = None
+        self._note_file()
 
     def reached(self) -> bool:
-        if self._died is None and self._process and self._process.alive() is False:
+        if self._died is None and self._process:
+            if self._process.alive() is not False:
+                self._note_file()  # the script may replace it, as sed -i does
+                return False
             self._died = time.monotonic()
         if self._inode is None:
             return self._died is not None
@@ -49,6 +65,10 @@ class JobEnd:
             return os.stat(self._file).st_ino != self._inode  # the next job makes one of the same name
         except OSError as error:
             return isinstance(error, FileNotFoundError)
+
+    def _note_file(self) -> None:
+        with contextlib.suppress(OSError):
+            self._inode = os.stat(self._file).st_ino
 
 
 def _after_script_limit() -> float:

@@ -25,6 +25,25 @@ def test_on_buildkite_it_outlasts_its_hook_and_ends_with_the_job_though_the_agen
     assert_only_the_runner_is_left(cluster, agent)
 
 
+@pytest.mark.parametrize("last", [f"{DETACH} >started; true", f"exec {DETACH} >started"], ids=["child", "orphan"])
+def test_on_buildkite_the_same_holds_for_a_helper_that_a_hook_left_in_the_background(cluster, last):
+    cluster.write("helper", f"until [ -e go ]; do sleep 0.05; done; {last}")
+    hook = "bash -c 'bash helper 2>&1 &'; touch go; until [ -s started ]; do sleep 0.05; done"
+    cluster.write("bootstrap", f"{hook}\nbash -c '{STILL_THERE}'\ntrue")
+    agent = cluster.spawn(f"{LOCAL}; {assignments(BUILDKITE)} bash bootstrap; exec sleep 300")
+    agent.await_output("still there")
+    assert_only_the_runner_is_left(cluster, agent)
+
+
+def test_on_gitlab_the_script_may_replace_its_env_file(cluster):
+    body = f"echo A=1 >env; {DETACH}; sed -i s/1/2/ env; {STILL_THERE}"
+    script = gitlab_stage(cluster, "script", body, GITLAB_ENV=f"{cluster.cwd}/env")
+    runner = cluster.spawn(f"{LOCAL}; {script}; rm env; echo over; exec sleep 300")
+    runner.await_output("over\n")
+    assert "still there" in runner.stdout
+    assert_only_the_runner_is_left(cluster, runner)
+
+
 def test_on_gitlab_it_outlasts_the_subshell_that_started_it(cluster):
     script = gitlab_stage(cluster, "script", f"cid=$({DETACH} | tail -1); {STILL_THERE}; echo over")
     runner = cluster.spawn(f"{LOCAL}; {script}; exec sleep 300")
