@@ -27,6 +27,7 @@ _CREDENTIALS = re.compile(r"(?<=://)[^/@\s]*:[^/@\s]*@|(?<=https://)[^/@\s]*@|(?
 _NETWORK = re.compile(
     r"Could not resolve|timed out|Connection (refused|reset|closed)|Failed to connect|early EOF|: 50[0-9]"
 )
+_PARTIAL_SOURCE = "The source is a partial clone, and lacks files that it cannot fetch. Name a whole repository."
 _SETTINGS = {
     "gc.auto": "0",
     "maintenance.auto": "false",
@@ -85,7 +86,8 @@ class Git:
         self._run(target, "config", "--", "remote.origin.url", url)
 
     def _partial_clone(self, url: str) -> Path | None:
-        source = Path(url.removeprefix("file://"))
+        path = url.removeprefix("file://")
+        source = Path(path if os.path.exists(path) else f"{path}.git")  # git tries that ending too
         if not source.is_absolute() or not any(os.path.exists(source / name) for name in (".git", "objects")):
             return None
         promises = r"^(remote\..*\.promisor|extensions\.partialclone)$"
@@ -214,7 +216,8 @@ class Git:
         if git.returncode:
             complaint = without_credentials(err.decode(errors="replace").strip())
             kind = Unreachable if _NETWORK.search(complaint) else UsageError
-            raise kind(f"git {arguments[0]} failed for {self.url}.", complaint)
+            advice = _PARTIAL_SOURCE if "from promisor remote" in complaint else ""
+            raise kind(f"git {arguments[0]} failed for {self.url}.", complaint, advice)
         return os.fsdecode(out or b"").rstrip("\n")
 
 

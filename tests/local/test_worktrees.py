@@ -190,3 +190,15 @@ def test_a_partial_clone_as_the_repository(sh, git, tmp_path, monkeypatch, flags
     assert (done.returncode, done.stdout) == (0, f"two\n{history}"), done.stderr
     assert sh(f"aicrun exec --repo file://{tmp_path}/partial -- cat sub/file").stdout == "three\n"
     assert "has no commit gone" in sh("aicrun exec --repo partial --ref gone -- true").stderr
+    assert (
+        sh(f"mv partial partial.git; aicrun exec --repo file://{tmp_path}/partial -- cat sub/file").stdout == "three\n"
+    )
+
+
+def test_a_partial_clone_that_cannot_serve_a_submodule_is_named_as_the_cause(sh, git, tmp_path):
+    git("repo", "git config uploadpack.allowFilter true; echo one >file")
+    git("repo", "echo two >file")
+    assert sh(f"git clone -q --bare --filter=blob:none file://{tmp_path}/repo partial").returncode == 0
+    git("super", f"git clone -q ../repo sub; git submodule add -q {tmp_path}/partial sub")
+    done = sh("GIT_NO_LAZY_FETCH=1 aicrun exec --repo super -- true")
+    assert done.returncode == 125 and "is a partial clone" in done.stderr, done.stderr
