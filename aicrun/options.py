@@ -90,15 +90,13 @@ class Grammar:
     def _beyond_exact(self, spelling: str, *, attached: bool) -> tuple[str, str] | None:
         """An abbreviation, or an option of a plugin or of a later release."""
         matches = _beginning_with(spelling, self.spellings)
-        if len(matches) == 1:
-            return matches.pop()
         if attached and not matches:
             return None
-        # The tables span many releases, so what is ambiguous in them may be plain to the installed one.
         installed = self._installed()
         if len(spelling) > 1 and spelling in installed:
             return installed[spelling]
-        matches = _beginning_with(spelling, installed)
+        if len(matches) != 1:  # the tables span many releases, and the installed one may leave no doubt
+            matches = _beginning_with(spelling, installed)
         return matches.pop() if len(matches) == 1 else None
 
     def _installed(self) -> Spellings:

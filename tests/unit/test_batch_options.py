@@ -16,6 +16,7 @@ HELP = """Usage: srun [OPTIONS] executable
       --vague=[a|b]           a plugin's, whose value may be optional
       --image=[USER@]NAME     a plugin's
       --gpu                   a plugin's, which begins as several of Slurm's do
+      --auto                  a plugin's, which begins as one of Slurm's does
       --clap <VALUE>          as SPUR prints it
 """
 
@@ -34,7 +35,7 @@ def install(tmp_path, monkeypatch, body):
         "--async --parsable",
         "--mem-update 10",
         "--treewidth 4 --pack-group 0 --ntasks-per-tres 1 --resources a:1 --container-type x --ignore-signals INT",
-        "--part gpu --new=1",
+        "--partition gpu --new=1",
     ],
 )
 def test_the_tables_answer_without_a_call(tmp_path, monkeypatch, line):
@@ -57,6 +58,8 @@ def test_the_tables_answer_without_a_call(tmp_path, monkeypatch, line):
         "--clap x",
         "--yawn --bcast",
         "--par gpu",
+        "--part gpu",
+        "--auto",
     ],
 )
 def test_help_tells_what_the_tables_lack_in_one_call(tmp_path, monkeypatch, line):
