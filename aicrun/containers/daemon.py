@@ -19,6 +19,7 @@ _QUESTION = '--format={"security": {{json .SecurityOptions}}, "cgroups": {{json 
 class _Daemon(NamedTuple):
     rootless: bool = False
     moves_containers: bool = False  # systemd gives each a scope, outside the daemon's own cgroup
+    guessed: bool = False
 
 
 _known: dict[str, _Daemon] = {}
@@ -26,6 +27,11 @@ _known: dict[str, _Daemon] = {}
 
 def is_rootless(engine: Engine) -> bool:
     return _describe(engine).rootless
+
+
+def is_known(engine: Engine) -> bool:
+    """Whether `is_rootless` is more than a guess."""
+    return not _describe(engine).guessed
 
 
 def request_on(engine: Engine) -> Request:
@@ -58,7 +64,7 @@ def _describe(engine: Engine) -> _Daemon:
         if info["cgroups"]:  # a client that reaches no daemon still fills in the template
             _known[engine.name] = _Daemon("name=rootless" in (info["security"] or ()), info["cgroups"] == "systemd")
     # With no answer, a socket that a user owns is the best evidence there is.
-    return _known.get(engine.name, _Daemon(rootless=bool(path)))
+    return _known.get(engine.name, _Daemon(rootless=bool(path), guessed=bool(path)))
 
 
 def _socket_of(engine: Engine) -> str:

@@ -96,7 +96,7 @@ def reclaim(engine: Engine, folder: str) -> None:
     """Give the user back the files that containers wrote as root, or as a mapped user."""
     if engine.rootless:
         engine.call("unshare", "chown", "-hR", "0:0", folder, timeout=600)
-    else:
+    elif daemon.is_known(engine):  # a wrong guess would give the whole folder to another user
         rootless = daemon.is_rootless(engine)
         owner = "0:0" if rootless else f"{os.getuid()}:{os.getgid()}"  # a rootless daemon's root is the user
         errands.run(engine, folder, ["chown", "-hR", owner, errands.TREE], "--cap-add=CHOWN", "--cap-add=DAC_OVERRIDE")

@@ -148,3 +148,15 @@ def test_what_a_containers_users_wrote_goes_with_the_worktree_and_the_artifacts(
     assert list(cluster.path("state").rglob("sub"))
     rootless.sh("aicrun cleanup --orphans --older-than 0")
     assert not list(cluster.path("state").rglob("sub"))
+
+
+def test_a_silent_daemon_behind_a_users_socket_is_not_told_to_give_a_tree_to_root(cluster):
+    cluster.afterwards("chown root /run/docker.sock")
+    cluster.sh("chown ci /run/docker.sock", "root")
+    silent = cluster.wrap("docker", f'[[ -e {cluster.cwd}/answers || "$*" != *SecurityOptions* ]] || exit 1')
+    script = "#!/bin/sh\necho $PWD >$1; docker run --rm -v $PWD:/w rig/rocm sh -c 'mkdir /w/out; touch /w/out/f'"
+    repo, _ = cluster.repository({"test.sh": script})
+    cluster.in_job(f"{silent} AICRUN_GUARD=false aicrun exec --repo {repo} --ref main -- ./test.sh {cluster.cwd}/tree")
+    assert cluster.path(cluster.read("tree").strip()).stat().st_uid != 0
+    cluster.in_job("touch answers; aicrun cleanup --orphans")
+    cluster.assert_nothing_left()
