@@ -22,6 +22,7 @@ class Bind(NamedTuple):
 
     source: str
     obstacle: str  # the folder that is closed to others
+    missing: bool  # the engine would have had to make it
 
 
 def applies_to(engine: Engine) -> bool:
@@ -48,17 +49,18 @@ def note_binds(record: Record, sources: Iterable[str]) -> None:
     for source in sources:
         if obstacle := obstacle_to(Path(source)):
             with contextlib.suppress(OSError):
-                record.write(f"binds/{text.digest(source)}", Bind(source, str(obstacle)))
+                record.write(f"binds/{text.digest(source)}", Bind(source, str(obstacle), not os.path.exists(source)))
 
 
 def explain_binds(record: Record) -> list[Finding]:
     with contextlib.suppress(AicrunError, OSError):
         engines = [use.engine for use in record.read_all("engines", EngineUse) if applies_to(use.engine)]
         for bind in record.read_all("binds", Bind) if engines else []:
-            if not os.path.exists(bind.source):
+            is_there = os.path.exists(bind.source)
+            if bind.missing and not is_there:
                 summary = f"{bind.source} is missing, and a squashed root may not make it in {bind.obstacle}."
                 return [Finding("root-squash", "code", summary, advice="Make it before the container starts.")]
-            if was_denied(errands.run(engines[0], bind.source, ["true"])):
+            if is_there and was_denied(errands.run(engines[0], bind.source, ["true"])):
                 summary = f"{engines[0].kind} cannot bind {bind.source}: the file server squashes root (root_squash)."
                 evidence = f"{bind.obstacle} is closed to others, and so to the engine"
                 return [Finding("root-squash", "code", summary, evidence, advice(bind.obstacle))]

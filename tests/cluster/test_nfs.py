@@ -88,3 +88,12 @@ def test_a_folder_that_the_engine_may_not_make_is_explained(cluster):
 def test_a_failure_beside_a_bind_that_works_is_not_blamed_on_it(cluster):
     done = cluster.run(f"aicrun submit -- docker run --rm -v {cluster.state}/runs:/w rig/busybox false")
     assert done.returncode == 1 and "squash" not in done.stderr
+
+
+def test_nor_on_one_that_the_script_has_removed_since(cluster):
+    folder = f"{cluster.state}/private/work"
+    script = (
+        f"mkdir -p {folder}; chmod 700 {folder}/..; docker create -v {folder}:/w rig/busybox; rmdir {folder}; exit 3"
+    )
+    done = cluster.run(f"aicrun submit -- sh -c '{script}'")
+    assert done.returncode == 3 and "may not make it" not in done.stderr, done.stderr
