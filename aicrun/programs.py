@@ -1,5 +1,6 @@
 """Finding and calling other programs, and aicrun itself."""
 
+import errno
 import os
 import signal
 import subprocess
@@ -67,7 +68,13 @@ def call(
 
 def become(argv: Sequence[str], env: Mapping[str, str]) -> NoReturn:
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and that would be inherited
-    os.execvpe(argv[0], list(argv), env)
+    try:
+        os.execvpe(argv[0], list(argv), env)
+    except OSError as error:
+        if error.errno != errno.ENOEXEC:
+            raise
+    script = find(argv[0], env.get("PATH")) or argv[0]  # it has no #! line, so as in C's execvp it is the shell's
+    os.execve("/bin/sh", ["/bin/sh", script, *argv[1:]], env)
 
 
 def exit_code(status: int) -> int:

@@ -35,6 +35,7 @@ class Submission(NamedTuple):
     submitter: Process
     rejected: bool = False
     tasks: int = 0  # of an array
+    began: float = 0  # by the submitter's clock
 
 
 class Progress(NamedTuple):

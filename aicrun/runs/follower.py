@@ -21,6 +21,7 @@ from aicrun.settings import Settings
 SLOWEST_POLL = 20  # well inside the 300 s for which Slurm remembers an ended job
 PULSE_MISSED = 3
 LATE_FILES = 65  # a file system that cannot be made to look again may take a minute to show another host's writes
+LOOK_AGAIN = 1  # for such files; each look writes to the file server
 NEVER_BEGAN = 3  # most jobs that fail without a trace will never leave one
 ACCOUNTING_LAG = 60
 LOST_REPLY = 5  # a request that was in flight may still be queued at the controller
@@ -65,8 +66,9 @@ class Follower:
             self._ask(now)
             steady = self._is_busy() and "silent" not in self._phases.values()
             self._delay = SLOWEST_POLL if steady else min(self._delay * 1.5, SLOWEST_POLL)
-            self._due = time.monotonic() + self._delay
-        if self._ended_at is not None:
+            self._due = time.monotonic() + self._delay if self._ended_at is None else now
+        if self._ended_at is not None and now >= self._due:
+            self._due = now + LOOK_AGAIN
             self._judge_if_reported(now - self._ended_at)
 
     def judged(self) -> Verdict:
@@ -160,9 +162,9 @@ class Follower:
             self._ended_at, self.finished = now, all(status.final for status in found)
 
     def _identify(self, status: JobStatus) -> None:
-        """If its submitter could not. One task cannot stand for an array whose own id is unknown."""
+        """If its submitter could not."""
         job = self.submission.job
-        if not job.submitted and (job.id or status.array or not job.array):
+        if not job.submitted and status.can_stand_for(job):
             self.submission = self.submission._replace(job=status.identifying(job))
             with contextlib.suppress(OSError):
                 self.record.note_submission(self.submission)
@@ -174,9 +176,13 @@ class Follower:
         if not self.submission.job.id or (expected <= settled and len(settled) >= max(self.submission.tasks, 1)):
             return True
         with contextlib.suppress(Unreachable):
-            remembered = [status for status in self.scheduler.history(self.submission.job) if status.id not in settled]
-            self.statuses |= {status.id: status for status in remembered if status.final}
-            if all(status.final for status in remembered):
+            remembered = self.scheduler.history(self.submission.job)
+            if remembered is None:
+                return True
+            ended = {status.id: status for status in remembered if status.final and status.id not in settled}
+            self.statuses |= ended
+            settled |= ended.keys()
+            if settled and settled >= expected | {status.id for status in remembered}:
                 return True
         if self._forgotten_at is None:
             self._forgotten_at = now

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import signal
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
@@ -12,6 +13,7 @@ from typing import NoReturn
 from aicrun import programs
 from aicrun.errors import AicrunError
 from aicrun.records.record import Record
+from aicrun.runs import identification, watch
 from aicrun.schedulers import detect
 from aicrun.settings import Settings
 
@@ -33,6 +35,9 @@ def serve(root_path: str, token: str, *command: str) -> NoReturn:
 def overhear(root: Record, token: str, salloc: Sequence[str], env: Mapping[str, str], *, quiet: bool) -> int:
     """`salloc --no-shell` starts nothing that could report. It names its job on stderr, unless it is told --quiet."""
     with subprocess.Popen(salloc, stderr=subprocess.PIPE, env=env) as process:
+        for number in watch.ENDING:
+            if signal.getsignal(number) != signal.SIG_IGN:  # the script takes this process for salloc
+                signal.signal(number, lambda number, _: process.send_signal(number))
         for line in process.stderr or ():
             if announced := _ANNOUNCEMENT.match(line):
                 _note(root, token, announced[1].decode())
@@ -46,5 +51,5 @@ def _note(root: Record, token: str, job_id: str) -> None:
     with contextlib.suppress(AicrunError, OSError):  # the job's comment may still lead to it
         submission = root.submission(token)
         if submission and not submission.job.id:
-            job = detect.of_job(submission.job, Settings()).identify(submission.job._replace(id=job_id))
-            root.note_submission(submission._replace(job=job))
+            job = submission.job._replace(id=job_id)
+            identification.note(root, submission._replace(job=job), detect.of_job(job, Settings()))

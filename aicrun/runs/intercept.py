@@ -4,6 +4,7 @@ import contextlib
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 from typing import NoReturn
 
@@ -19,7 +20,7 @@ from aicrun.probe import Probe
 from aicrun.records import files
 from aicrun.records.identity import Job, Process, ancestors, environment_of
 from aicrun.records.record import RECORD_VARIABLE, TOKEN_VARIABLE, Record, Submission
-from aicrun.runs import environment, grants, payload, placement
+from aicrun.runs import environment, grants, identification, payload, placement
 from aicrun.schedulers import batch, clients, detect
 from aicrun.schedulers.base import tag
 
@@ -122,10 +123,9 @@ class _SchedulerCall:
     def _send(self, argv: list[str], submission: Submission) -> int:
         with subprocess.Popen(argv, stdout=subprocess.PIPE, env=self.env) as process:
             for line in process.stdout or ():
-                if job := clients.submitted_job(submission.job, line.decode(errors="replace")):
-                    self.root.note_submission(submission._replace(job=job))
-                    submission = submission._replace(job=self.scheduler.identify(job))
-                    self.root.note_submission(submission)
+                job = clients.submitted_job(submission.job, line.decode(errors="replace"))
+                if job and not submission.job.submitted:
+                    submission = identification.note(self.root, submission._replace(job=job), self.scheduler)
                 os.write(1, line)
         if process.returncode and (submission.job.id or not self.scheduler.find(self.token)):
             self.root.mark(f"excused-{self.token}")  # the script has seen this failure, and decides what it means
@@ -215,7 +215,8 @@ class _SchedulerCall:
     def _write_ahead(self, via: str, tasks: int = 0) -> Submission:
         scheduler = self.scheduler
         job = Job(scheduler.name, scheduler.cluster, "", scheduler.probe.user, self.token, array=bool(tasks))
-        self.root.note_submission(submission := Submission(job, via, Process.current(), tasks=tasks))
+        submission = Submission(job, via, Process.current(), tasks=tasks, began=time.time())
+        self.root.note_submission(submission)
         if cancelled := self.root.cancellation():
             self.root.note_submission(submission._replace(rejected=True))
             raise Refusal(f"nothing was submitted, since this run is over ({cancelled.reason}).")

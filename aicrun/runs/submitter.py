@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import time
 from collections.abc import Callable, Collection
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from aicrun.options import Option
 from aicrun.records import files
 from aicrun.records.identity import Job, Process
 from aicrun.records.record import TOKEN_VARIABLE, Record, Submission
-from aicrun.runs import environment, payload, placement
+from aicrun.runs import environment, identification, payload, placement
 from aicrun.runs.plan import Plan
 from aicrun.runs.watch import Watch
 from aicrun.schedulers import batch, detect, hostlist
@@ -136,7 +137,7 @@ class Submitter:
         self, scheduler: Scheduler, token: str, script: str, argv: list[str], env: dict[str, str], tasks: int = 0
     ) -> None:
         job = Job(scheduler.name, scheduler.cluster, "", scheduler.probe.user, token, array=bool(tasks))
-        submission = Submission(job, self.plan.kind, Process.current(), tasks=tasks)
+        submission = Submission(job, self.plan.kind, Process.current(), tasks=tasks, began=time.time())
         self.before_sending()
         self.record.note_submission(submission)
         try:
@@ -149,8 +150,7 @@ class Submitter:
             messages.warn(str(error), "The job may exist all the same, so it is looked up and not sent again.")
             return
         try:
-            self.record.note_submission(submission)
-            self.record.note_submission(submission._replace(job=scheduler.identify(submission.job)))
+            identification.note(self.record, submission, scheduler)
         except OSError:
             scheduler.cancel(submission.job, patience=0)  # nobody could find it again
             raise

@@ -1,6 +1,5 @@
 """The interface that every scheduler serves, and the rules of job identity that they share."""
 
-import contextlib
 import re
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -91,6 +90,10 @@ class JobStatus(NamedTuple):
         same_name = self.name == job.name or not (self.name and job.name)
         return bool(job.submitted) and self.submitted == job.submitted and same_name
 
+    def can_stand_for(self, job: Job) -> bool:
+        """One task cannot stand for an array whose own id is unknown."""
+        return bool(job.id or self.array or not job.array)
+
     def identifying(self, job: Job) -> Job:
         """The job, with what tells it from a later holder of its id."""
         return job._replace(id=job.id or self.array or self.id, submitted=self.submitted, name=self.name)
@@ -153,20 +156,12 @@ class Scheduler:
         """The ids of the user's jobs that carry this token."""
         raise NotImplementedError
 
-    def history(self, job: Job) -> list[JobStatus]:
-        """What accounting remembers of a job that the controller has forgotten. Empty if there is none."""
-        return []
+    def history(self, job: Job) -> list[JobStatus] | None:
+        """What accounting remembers of a job that the controller has forgotten. None if there is no accounting."""
+        return None
 
     def send_cancel(self, job_ids: Sequence[str], cluster: str) -> None:
         raise NotImplementedError
-
-    def identify(self, job: Job) -> Job:
-        """For an id that was given out a moment ago, and so cannot be anybody else's yet."""
-        with contextlib.suppress(Unreachable):
-            for status in self.lookup(job.id, job.cluster):
-                if status.user == job.user:
-                    return status.identifying(job)
-        return job
 
     def status(self, job: Job) -> list[JobStatus]:
         """This very job. Empty if it is forgotten, or if its id now belongs to another."""

@@ -1,9 +1,12 @@
 """A job stays ours on a site that hides its partition, rewrites its comment, or forgets it."""
 
 import json
+import re
+import time
 
 import pytest
 
+from aicrun.runs.identification import CLOCK_SKEW
 from tests.waiting import until
 
 pytestmark = pytest.mark.cluster(
@@ -57,6 +60,34 @@ def test_a_batch_job_passes_even_if_its_id_was_never_told(cluster, where, line):
         cluster.sh(f"{cluster.wrap('sbatch', LOSE_REPLY)} aicrun {line.format(where)}")
 
 
+@pytest.mark.parametrize("line", ["submit -- true", "run -- sbatch --wrap true"])
+@pytest.mark.parametrize("wrapper", ['echo {}; $real "$@"; exit', '$real "$@"; echo {}; exit'], ids=["before", "after"])
+def test_another_job_that_a_sites_wrapper_mentions_is_not_taken_for_ours(cluster, line, wrapper):
+    other = cluster.sbatch("sleep 300", "--hold")
+    cluster.sh(f"{cluster.wrap('sbatch', wrapper.format(other.id))} timeout 30 aicrun {line}")
+    assert other.state == "PENDING"
+
+
+def test_an_older_allocation_that_a_sites_wrapper_runs_srun_in_is_not_taken_for_ours(cluster):
+    standing = re.search(r"allocation (\d+)", cluster.run("salloc --no-shell").stderr)[1]
+    submitted = int(cluster.sh(f"SLURM_TIME_FORMAT=%s squeue -h -j {standing} -o %V"))
+    until(lambda: time.time() > submitted + CLOCK_SKEW)
+    site = cluster.wrap("srun", f'set -- --jobid={standing} "$@"')
+    assert cluster.sh(f"{site} aicrun run -- srun printenv SLURM_JOB_ID") == f"{standing}\n"
+    assert cluster.jobs() == [standing]
+
+
+def test_salloc_runs_a_script_that_names_no_interpreter(cluster):
+    cluster.write("plain.sh", "echo hello\n")
+    assert cluster.sh("aicrun run -- salloc ./plain.sh") == "hello\n"
+
+
+def test_a_script_can_withdraw_a_waiting_salloc_by_a_signal(cluster):
+    waiting = "squeue -h -t pending | grep -q ."
+    script = f"salloc --no-shell --hold & until {waiting}; do sleep 0.05; done; kill $!; wait; ! {waiting}"
+    cluster.sh(f"aicrun run -- bash -c '{script}'")
+
+
 def test_a_waiting_orphan_is_found_and_ended(cluster, where):
     cluster.sh(f"aicrun submit {where} --detach --hold -- true")
     cluster.kill("KILL", *cluster.processes("_session"))
@@ -104,7 +135,9 @@ def test_an_array_that_is_purged_task_by_task_is_judged_by_accounting(cluster):
 
 
 @pytest.mark.parametrize(
-    "lag", ["echo 'sacct: error: Connection refused' >&2; exit 1", f"{SACCT} | sed s/COMPLETED/RUNNING/; exit"]
+    "lag",
+    ["echo 'sacct: error: Connection refused' >&2; exit 1", f"{SACCT} | sed s/COMPLETED/RUNNING/; exit", "exit 0"],
+    ids=["down", "old row", "no row"],
 )
 def test_accounting_that_is_behind_is_waited_for(cluster, lag):
     cluster.wrap("sacct", f"[ -e caught-up ] || {{ {lag}; }}; {SACCT}; exit")

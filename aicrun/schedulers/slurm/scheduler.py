@@ -76,11 +76,13 @@ class Slurm(Clients):
         found = re.search(r" Name=(\S+)", self.call("scontrol", "show", "step", f"{job_id}.{step}").out)
         return found[1] if found else ""
 
-    def history(self, job: Job) -> list[JobStatus]:
+    def history(self, job: Job) -> list[JobStatus] | None:
         if not self.probe.find("sacct"):
-            return []
+            return None
         reply = self.call("sacct", "-XnP", "-j", job.id, f"--format={accounting.FIELDS}", cluster=job.cluster)
-        if reply.code and not accounting.is_disabled(reply):
+        if accounting.is_disabled(reply):
+            return None
+        if reply.code:
             raise Unreachable(f"sacct failed: {reply.complaint}")
         return [status for status in accounting.parse(reply.out, self.final_states) if status.is_of(job)]
 
