@@ -42,7 +42,8 @@ def start(
     lease = mine.lease if mine.lease >= 0 else CI_LEASE * bool(ci.on_runner())
     names = ci.name_run(stage, cmd, mine.leg)
     plan = Plan(kind, files.new_token(), names, cmd, options, repo, ref, collect, _values(env), detach=detach)
-    plan = plan._replace(lease=lease if mine.host and not detach else 0)
+    # A runner on the head node itself is watched directly, but it may go down together with the session.
+    plan = plan._replace(lease=lease if (mine.host or ci.on_runner()) and not detach else 0)
 
     ending = watch.Watch(watch.death_of(ci.step_processes(), "the CI step has ended"))
     if not detach:

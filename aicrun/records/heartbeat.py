@@ -1,6 +1,8 @@
 """Telling from another host whether a process is still there: it keeps touching a file."""
 
 import contextlib
+import threading
+import time
 from pathlib import Path
 
 from aicrun.records import fresh
@@ -11,6 +13,17 @@ EVERY, SILENCE = 3, 30
 def beat(path: Path) -> None:
     with contextlib.suppress(OSError):
         path.touch()
+
+
+def keep_beating(path: Path) -> None:
+    """From a thread, so that it goes on while the process waits for something else."""
+
+    def beat_forever() -> None:
+        while True:
+            time.sleep(EVERY)
+            beat(path)
+
+    threading.Thread(target=beat_forever, daemon=True).start()
 
 
 def has_stopped(path: Path) -> bool | None:

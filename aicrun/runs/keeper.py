@@ -30,7 +30,7 @@ class Orders(NamedTuple):
     plan: Plan
     term: int
     may_start: bool
-    nested: bool  # it was started under an exec, and ends with that
+    nested: bool  # the run was started under an exec, and ends with that
 
 
 def ensure(record: Record, plan: Plan | None, *, stdin: int | None = subprocess.DEVNULL) -> None:
@@ -43,7 +43,10 @@ def ensure(record: Record, plan: Plan | None, *, stdin: int | None = subprocess.
     if plan:
         record.write("plan", plan.for_the_record(), replace=False)
     term = terms[-1].next() if terms else record.term(1)
-    orders = Orders(plan or _recorded_plan(record), term.number, plan is not None, RECORD_VARIABLE in os.environ)
+    if plan:
+        orders = Orders(plan, term.number, may_start=True, nested=RECORD_VARIABLE in os.environ)
+    else:
+        orders = Orders(_recorded_plan(record), term.number, may_start=False, nested=False)
     _start(record, term, orders, stdin)
 
 

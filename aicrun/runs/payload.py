@@ -1,6 +1,5 @@
 """A job's script: written on the head node, and run under exec on the job's own."""
 
-import functools
 import os
 import shlex
 from collections.abc import Sequence
@@ -12,7 +11,6 @@ from aicrun.errors import BadRecord
 from aicrun.records import heartbeat
 from aicrun.records.record import Record
 from aicrun.records.verdict import Verdict
-from aicrun.runs import watch
 from aicrun.schedulers import detect, local
 from aicrun.settings import Settings
 
@@ -72,8 +70,6 @@ def serve(root_path: str, token: str, *arguments: str) -> Verdict:
         streamed=payload.streamed,
         on_head=payload.on_head,
     )
-    execution = Execution(task, payload.settings, root)
     if payload.local:
-        beat = functools.partial(heartbeat.beat, local.beat_file(payload.settings, job_id))
-        execution.watch.checks.append(watch.every(heartbeat.EVERY, beat))
-    return execution.run()
+        heartbeat.keep_beating(local.beat_file(payload.settings, job_id))
+    return Execution(task, payload.settings, root).run()

@@ -56,9 +56,13 @@ class Session:
         try:
             verdict = self.record.verdict() or self._conduct()
         except watch.Ended as ended:
-            if (heeded := self._heed(ended)) is None:
-                return
-            verdict = heeded
+            verdict = ended.verdict
+            # TERM and HUP are how a logout or a shutdown ends a process, and no cancel.
+            if ended.signal in keeper.DISMISSALS and not self.nested:
+                if cancelled := self._cancel_meanwhile():
+                    verdict = cancelled
+                elif self._step_down():
+                    return
         except Exception as error:  # whatever went wrong, the jobs must not stay
             traceback.print_exc()
             verdict = Verdict.of_error(error)
@@ -78,20 +82,21 @@ class Session:
         if self.term.is_superseded():
             os._exit(0)
 
-    def _heed(self, ended: watch.Ended) -> Verdict | None:
-        """None once it has stepped down. TERM and HUP are how a logout or a shutdown ends a process, and no cancel."""
-        if ended.signal not in keeper.DISMISSALS or self.nested or not self.roster.main:
-            return ended.verdict
+    def _cancel_meanwhile(self) -> Verdict | None:
         if self.plan.client:
             time.sleep(_CLIENT_LAG)  # if it has got the same signal, it cancels the run
         try:
             self.watch.check()
-            self.term.step_down()
-        except watch.Ended as cancelled:
-            return cancelled.verdict
-        except OSError:
+        except watch.Ended as ended:
             return ended.verdict
         return None
+
+    def _step_down(self) -> bool:
+        try:
+            self.term.step_down()
+        except OSError:  # nobody could adopt the run either
+            return False
+        return True
 
     def _conduct(self) -> Verdict:
         self.watch.check()

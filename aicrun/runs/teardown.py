@@ -135,5 +135,8 @@ def sweep(store: Store, settings: Settings) -> None:
     """Finish what earlier runs on this host left. A run that is still undecided is left for a reconnect to adopt."""
     for record in store.unfinished(this_host(), quiet=True):
         with contextlib.suppress(AicrunError, OSError):
-            if record.kept() is False and (record.run.kind == "exec" or record.cancellation()):
-                Teardown(record, settings._replace(grace=0)).run(Verdict.cancelled("its exec was killed", 9))
+            if record.kept() is not False:
+                continue
+            why = Verdict.cancelled("its exec was killed", 9) if record.run.kind == "exec" else record.cancellation()
+            if why:
+                Teardown(record, settings._replace(grace=0)).run(why)

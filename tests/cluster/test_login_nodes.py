@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.rig.cluster import STUBBORN
-from tests.rig.runner import Runner
+from tests.rig.runner import GITHUB, Runner, assignments
 from tests.waiting import until
 
 ELSEWHERE = "ci@login2"
@@ -112,6 +112,26 @@ def test_the_next_run_finishes_one_that_nobody_came_back_for(cluster):
     assert cluster.run(f"aicrun logs --exit-status {key}").returncode == 5
 
 
+def test_a_run_does_not_end_with_the_exec_under_which_it_was_adopted(cluster):
+    key = start(cluster)
+    end_sessions(cluster, "TERM")
+    assert cluster.sh("aicrun run -- aicrun cleanup --orphans") == f"adopted the run {key}\n"
+    cluster.write("go", "")
+    assert cluster.run(f"aicrun logs -f --exit-status {key}").returncode == 5
+
+
+def test_a_logout_during_the_fetch_is_no_cancel(cluster):
+    repo, _ = cluster.repository({"file": ""})
+    stall = f'case "$*" in *fetch*) mkdir {cluster.cwd}/once && sleep 300;; esac'
+    cluster.change("/usr/local/bin/git", f'#!/bin/sh\n{stall}\nexec /usr/bin/git "$@"')
+    cluster.sh("chmod 755 /usr/local/bin/git", "root")
+    run = Runner(cluster).spawn(f"exec aicrun submit --host head --repo {repo} -- true")
+    until(lambda: cluster.processes("sleep 300"))
+    cluster.kill("TERM", *cluster.processes("_session|stdin.buffer"))
+    assert run.wait() == 0, run.stderr
+    cluster.assert_nothing_left()
+
+
 def test_any_number_of_logouts_even_while_a_session_starts(cluster):
     key = start(cluster)
     end_sessions(cluster, "TERM")
@@ -155,20 +175,43 @@ def test_the_command_of_run_is_followed_from_another_login_node(cluster, command
     assert reader.wait() == code and "warning" not in reader.stderr
 
 
+def test_the_command_of_run_shows_that_it_lives_during_its_teardown_too(cluster):
+    cluster.write(
+        "ci.sh",
+        "#!/bin/sh\n(trap 'touch ending' TERM; touch ready; while :; do sleep 0.1; done) &\n"
+        "until [ -e ready ]; do sleep 0.05; done",
+    )
+    cluster.sh("aicrun run --detach --grace 100 -- ./ci.sh")
+    until(cluster.path("ending").exists)
+    cluster.let_beats_age()
+    [beat] = cluster.path(f"{cluster.state}/local").glob("*/beat")
+    until(lambda: beat.stat().st_mtime, timeout=20)
+
+
 def lose_runner_and_session(cluster, run):
     doomed = [run.pid, *cluster.processes("^(?!.*docker run).*(_session|stdin.buffer)")]
     cluster.kill("STOP", *doomed), cluster.kill("KILL", *doomed)
 
 
-def test_a_job_ends_by_itself_when_runner_and_session_are_both_gone(cluster):
+@pytest.mark.parametrize("swept", [False, True], ids=["adopted", "swept"])
+def test_a_job_ends_by_itself_when_runner_and_session_are_both_gone(cluster, swept):
     run = Runner(cluster).spawn(
         f"exec aicrun submit --host head --lease 4 --grace 1 -- docker run rig/busybox {STUBBORN}"
     )
     run.await_output("started\n")
     lose_runner_and_session(cluster, run)
     cluster.assert_nothing_left()
+    if swept:
+        cluster.sh("aicrun submit -- true")
     done = cluster.run(f"aicrun logs -f --exit-status {run.key}")
     assert done.returncode == 75 and "nothing was heard from the runner" in done.stderr
+
+
+def test_that_holds_for_a_runner_on_the_login_node_itself(cluster):
+    run = cluster.spawn(f"{assignments(GITHUB)} exec aicrun submit --lease 4 -- {gated(cluster)}")
+    run.await_output("started\n")
+    lose_runner_and_session(cluster, run)
+    cluster.assert_nothing_left()
 
 
 def test_a_job_that_starts_after_the_lease_has_run_out_runs_nothing(cluster):
