@@ -14,7 +14,7 @@ def command(as_json: bool, **rest: Any) -> None:
 
     For what exec cannot wrap. The labels let `cleanup` find the container, but no guard watches it.
     """
-    from aicrun.runs.preview import Preview
+    from aicrun.node.preview import Preview
 
     words = Preview.here(settings.load(rest)).owned().docker_flags()
     if as_json:

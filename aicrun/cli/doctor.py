@@ -20,9 +20,9 @@ def command(no_job: bool, snapshot: str | None, as_json: bool, options: tuple[st
 
     On a head node this sends a small test job with one GPU, or with the sbatch options given.
     """
+    from aicrun.admin.doctor.report import Check, Examination
     from aicrun.records import files
     from aicrun.remote import operations
-    from aicrun.runs.doctor.report import Check, Examination
 
     chosen = settings.chosen(rest)
     checks = [Check("ssh", "ok", f"reached {chosen['host']}")] if chosen.get("host") else []

@@ -12,7 +12,7 @@ from aicrun.cli import flags, printing
 @flags.scheduling
 def command(as_json: bool, **rest: Any) -> None:
     """Print this job's GPU variables, as shell exports."""
-    from aicrun.runs.preview import Preview
+    from aicrun.node.preview import Preview
 
     changes = Preview.here(settings.load(rest)).owned().variables()
     if as_json:

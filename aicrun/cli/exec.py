@@ -29,7 +29,7 @@ def command(
     """
     repo = flags.repository(repo, ref)
     if dry_run:
-        from aicrun.runs.preview import Preview
+        from aicrun.node.preview import Preview
 
         preview = Preview.here(settings.load(rest), gpus)
         changes = preview.variables()

@@ -26,9 +26,9 @@ _COLUMNS = {
 @flags.scheduling
 def command(snapshot: str | None, as_json: bool, **rest: Any) -> None:
     """Show this job's GPUs, by every numbering, and the evidence."""
+    from aicrun.admin import snapshot as snapshots
+    from aicrun.node.preview import Preview
     from aicrun.records import files
-    from aicrun.runs import snapshot as snapshots
-    from aicrun.runs.preview import Preview
 
     if snapshot:
         saved = files.read(Path(snapshot), snapshots.Snapshot)

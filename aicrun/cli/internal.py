@@ -7,21 +7,21 @@ from aicrun.errors import UsageError
 
 def dispatch(verb: str, *arguments: str) -> int:
     if verb == "_shim":
-        from aicrun.runs import intercept
+        from aicrun.node import intercept
 
         return intercept.serve(*arguments)
     if verb == "_job":
-        from aicrun.runs import payload
+        from aicrun.node import job_script
 
-        return payload.serve(*arguments).code
+        return job_script.serve(*arguments).code
     if verb == "_task":
         return _task(*arguments)
     if verb == "_granted":
-        from aicrun.runs import grants
+        from aicrun.node import grants
 
         grants.serve(*arguments)
     if verb == "_session":
-        from aicrun.runs import session
+        from aicrun.head import session
 
         return session.serve(*arguments)
     if verb == "_agent":
@@ -37,11 +37,11 @@ def dispatch(verb: str, *arguments: str) -> int:
 
         return library.serve(*arguments)
     if verb == "_doctor":
-        from aicrun.runs.doctor import patient
+        from aicrun.admin.doctor import patient
 
         return patient.serve(*arguments)
     if verb == "_trial":
-        from aicrun.runs.doctor import trial
+        from aicrun.admin.doctor import trial
 
         return trial.serve_exec().code
     raise UsageError(f"no such command: {verb}")
@@ -51,8 +51,8 @@ def _task(parent: str, *command: str) -> int:
     """A task of an srun that a shim has seen."""
     from aicrun.cli import wrapping
     from aicrun.containers.context import Context
+    from aicrun.node.execution import Execution, Task
     from aicrun.records.record import Record
-    from aicrun.runs.execution import Execution, Task
     from aicrun.settings import load
 
     record = Record(Path(parent))

@@ -20,7 +20,7 @@ from aicrun.cli import flags
 def command(key: str, follow: bool, exit_status: bool, collect_to: str | None, **rest: Any) -> int:
     """Show a run's log, and its verdict."""
     from aicrun.cli import viewer
-    from aicrun.runs.request import Request
+    from aicrun.head.request import Request
 
     attachment = viewer.attach(Request(key, follow=follow, wants_files=bool(collect_to)), settings.chosen(rest))
 

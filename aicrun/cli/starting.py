@@ -12,12 +12,12 @@ from aicrun.ci import github, ledger
 from aicrun.ci import identity as ci
 from aicrun.cli import flags, viewer
 from aicrun.errors import AicrunError, UsageError
+from aicrun.head import collect as collecting
+from aicrun.head.request import Request
 from aicrun.records import files
 from aicrun.records.verdict import Verdict
-from aicrun.runs import collect as collecting
 from aicrun.runs import watch
 from aicrun.runs.plan import Plan
-from aicrun.runs.request import Request
 
 CI_LEASE = 120
 

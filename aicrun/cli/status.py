@@ -15,9 +15,9 @@ from aicrun.cli import flags, printing
 @flags.debug
 def command(key: str, everything: bool, as_json: bool, **rest: Any) -> None:
     """List your runs: what is running, and what ended lately."""
+    from aicrun.admin.status import RunStatus
     from aicrun.records import files
     from aicrun.remote import operations
-    from aicrun.runs.status import RunStatus
 
     answer = operations.call("status", settings.chosen(rest), key=key, everything=everything)
     runs = [files.decode(RunStatus, run) for run in answer]

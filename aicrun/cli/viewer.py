@@ -12,10 +12,10 @@ from typing import Any, BinaryIO, Protocol
 from aicrun import messages, text
 from aicrun.ci import github
 from aicrun.errors import AicrunError, describe
+from aicrun.head import collect
+from aicrun.head.request import Frame, Request
 from aicrun.records import files
 from aicrun.records.verdict import Verdict
-from aicrun.runs import collect
-from aicrun.runs.request import Frame, Request
 from aicrun.settings import Settings
 
 
@@ -30,7 +30,7 @@ def attach(request: Request, chosen: dict[str, Any]) -> Attached:
         from aicrun.remote.client import RemoteAttachment
 
         return RemoteAttachment(request, chosen)
-    from aicrun.runs.attachment import Attachment
+    from aicrun.head.attachment import Attachment
 
     return Attachment(request, Settings(**chosen), local=True)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from aicrun import messages, settings
 from aicrun.ci import identity as ci
-from aicrun.runs.execution import Execution, Task
+from aicrun.node.execution import Execution, Task
 
 
 def execute(command: tuple[str, ...], flags: Mapping[str, Any], **task: Any) -> int:

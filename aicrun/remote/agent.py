@@ -11,11 +11,11 @@ from typing import Any, NoReturn
 
 from aicrun import messages, settings
 from aicrun.errors import REFUSED, AicrunError, UsageError, describe
+from aicrun.head.attachment import Attachment
+from aicrun.head.request import Request
 from aicrun.records import files
 from aicrun.records.verdict import Verdict
 from aicrun.remote import bundle, operations, protocol
-from aicrun.runs.attachment import Attachment
-from aicrun.runs.request import Request
 
 HEARTBEAT = 1
 _FORGOTTEN = 300  # a client that is still there reconnects

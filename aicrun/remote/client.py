@@ -9,10 +9,10 @@ from typing import Any
 
 from aicrun import messages, text
 from aicrun.errors import AicrunError, Unreachable, UsageError
+from aicrun.head.request import STREAMS, Frame, Request
 from aicrun.records.verdict import Verdict
 from aicrun.remote import bundle, openssh, protocol, transport
 from aicrun.remote.protocol import Lost
-from aicrun.runs.request import STREAMS, Frame, Request
 from aicrun.settings import Settings
 
 # One pair of single quotes round plain characters: sh, csh and fish all read it alike.

@@ -9,7 +9,7 @@ from aicrun.settings import Settings
 
 
 def _status(settings: Settings, key: str, everything: bool) -> Any:
-    from aicrun.runs import status
+    from aicrun.admin import status
 
     return status.report(settings, key, everything)
 
@@ -17,7 +17,7 @@ def _status(settings: Settings, key: str, everything: bool) -> Any:
 def _cleanup(
     settings: Settings, dry_run: bool, job: str = "", run: str = "", token: str = "", older_than: float = 0
 ) -> Any:
-    from aicrun.runs.cleanup import Cleanup
+    from aicrun.admin.cleanup import Cleanup
 
     cleanup = Cleanup(settings, dry_run=dry_run)
     if job:
@@ -47,7 +47,7 @@ def _clear(settings: Settings, node: str) -> Any:
 
 
 def _doctor(settings: Settings, options: list[str], job: bool) -> Any:
-    from aicrun.runs.doctor import examination
+    from aicrun.admin.doctor import examination
 
     return examination.examine(settings, options, job)
 

@@ -1,1 +1,1 @@
-"""Running a command: worktrees, supervising a process, following a job, teardown."""
+"""What the head node and the compute node share: watching, judging, the job script and the teardown."""

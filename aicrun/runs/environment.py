@@ -53,7 +53,7 @@ def _artifacts(root: Record, settings: Settings) -> Path:
     """In CI it is shared by a whole run's stages and attempts. Elsewhere it lives and ages with the record."""
     folder = root.path / ARTIFACTS
     if root.run.artifacts:
-        from aicrun.runs import trees
+        from aicrun.worktrees import trees
 
         shared = settings.path("state_dir") / ARTIFACTS / os.path.basename(root.run.artifacts)
         trees.make(shared, ARTIFACTS)

@@ -6,12 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from aicrun import programs, text
-from aicrun.errors import BadRecord
-from aicrun.records import heartbeat
+from aicrun import programs
 from aicrun.records.record import Record
-from aicrun.records.verdict import Verdict
-from aicrun.schedulers import detect, local
 from aicrun.settings import Settings
 
 
@@ -44,32 +40,3 @@ def interpreter(script: str) -> list[str]:
     """As the kernel reads a #! line. The file itself need not be executable, nor on a mount that allows it."""
     first = script.partition("\n")[0]
     return first[2:].strip().split(None, 1) if first.startswith("#!") else ["/bin/sh"]
-
-
-def serve(root_path: str, token: str, *arguments: str) -> Verdict:
-    from aicrun.runs.execution import Execution, Task
-
-    root = Record(Path(root_path))
-    payload = root.read(f"payloads/{token}", Payload)
-    if payload is None:
-        raise BadRecord(
-            f"{root.path} cannot be seen from {os.uname().nodename}.", "The state directory must be shared."
-        )
-    path = os.environ.get("PATH", os.defpath)
-    if payload.clients and payload.clients not in path.split(":"):
-        os.environ["PATH"] = f"{payload.clients}:{path}"
-    if payload.errors_to:
-        os.dup2(os.open(payload.errors_to, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600), 2)
-    job_id = local.job_id_for(token) if payload.local else detect.whereabouts(payload.settings).job
-    rank = os.environ.get("SPUR_NODE_RANK", "0") if os.environ.get("SPUR_JOB_ID") == job_id else "0"
-    task = Task(
-        (*payload.command, *arguments),
-        payload.gpus,
-        keep_job=True,  # it ends when this process does
-        payload_of=f"{token}-{job_id}-{text.slug(rank)}",
-        streamed=payload.streamed,
-        on_head=payload.on_head,
-    )
-    if payload.local:
-        heartbeat.keep_beating(local.beat_file(payload.settings, job_id))
-    return Execution(task, payload.settings, root).run()

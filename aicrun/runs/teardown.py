@@ -72,7 +72,7 @@ class Teardown:
             owners = [r for r in {self.record, self.record.root} if fresh.exists(r.path / "worktree.json")]
             if not owners:
                 return
-            from aicrun.runs import worktree
+            from aicrun.worktrees import worktree
 
             below = (use for record in self.record.children() for use in record.read_all("engines", EngineUse))
             engines = {use.engine.name: use.engine for use in (*self._uses(), *below)}.values()

@@ -108,7 +108,7 @@ def test_the_commonest_call_imports_nothing_heavy(sh):
     imported = {
         line.split("|")[-1].strip() for line in sh("PYTHONPROFILEIMPORTTIME=1 aicrun exec -- true").stderr.splitlines()
     }
-    assert "aicrun.runs.execution" in imported
+    assert "aicrun.node.execution" in imported
     assert not imported & {"click", "rich", "paramiko", "psutil", "h2", "google.protobuf", "tomli"}
 
 

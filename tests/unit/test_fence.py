@@ -8,7 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from aicrun.containers import daemon, docker, grammars, launch, prefix, shims
+from aicrun.containers import daemon, shims
+from aicrun.containers.commands import docker, grammars, launch, prefix
 from aicrun.containers.engine import Engine
 from aicrun.errors import AicrunError, Refusal
 from aicrun.programs import Reply

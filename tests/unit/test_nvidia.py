@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from aicrun.containers import compose_model, launch
+from aicrun.containers.commands import compose_model, launch
 from aicrun.containers.engine import Engine
 from aicrun.containers.request import Request
 from aicrun.errors import Refusal

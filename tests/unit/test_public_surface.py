@@ -9,11 +9,11 @@ import pytest
 
 import aicrun
 from aicrun import errors
+from aicrun.admin import status
 from aicrun.cli import group
 from aicrun.containers import labels
 from aicrun.health.history import History
 from aicrun.records.store import Store
-from aicrun.runs import status
 from aicrun.runs.plan import Plan
 from aicrun.schedulers import batch
 from aicrun.settings import Settings

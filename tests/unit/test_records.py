@@ -8,12 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from aicrun.errors import BadRecord, Refusal
+from aicrun.head import collect
 from aicrun.records import files
 from aicrun.records.identity import Process
 from aicrun.records.record import Run, Submission
 from aicrun.records.store import Store
 from aicrun.records.verdict import Finding, Verdict
-from aicrun.runs import collect, trees
+from aicrun.worktrees import trees
 
 anything = st.recursive(
     st.none() | st.booleans() | st.integers() | st.text(max_size=3),

@@ -1,7 +1,7 @@
 import time
 
-from aicrun.runs import tail
-from aicrun.runs.tail import Tail
+from aicrun.head import tail
+from aicrun.head.tail import Tail
 
 
 def read(reader, **options):

@@ -13,13 +13,14 @@ from aicrun.errors import AicrunError
 from aicrun.gpus.model import Machine
 from aicrun.health import check
 from aicrun.health.readings import Reading
+from aicrun.node import aftermath, holdings, supervisor, warden
+from aicrun.node.output import Output
 from aicrun.records import files
 from aicrun.records.identity import Process
 from aicrun.records.record import Progress, Record, Run
 from aicrun.records.store import Store
 from aicrun.records.verdict import Finding, Verdict
-from aicrun.runs import aftermath, environment, holdings, lease, processes, supervisor, teardown, warden, watch
-from aicrun.runs.output import Output
+from aicrun.runs import environment, lease, processes, teardown, watch
 from aicrun.schedulers.base import Allocation
 from aicrun.settings import Settings
 
@@ -104,7 +105,7 @@ class Execution:
 
         changes = environment.of_gpus(allocation, machine) | environment.of_run(record, settings)
         if task.repo:
-            from aicrun.runs import worktree
+            from aicrun.worktrees import worktree
 
             cwd = str(worktree.make(record, task.repo, task.ref, settings, self.watch.pause).checkout)
             changes |= {"AICRUN_WORKTREE": cwd, "PWD": cwd}
@@ -127,7 +128,7 @@ class Execution:
 
     def _count(self, offer: Allocation) -> int | None:
         if self.task.gpus is None and offer.scheduler == "local" and self._may_be_container():
-            from aicrun.containers import launch
+            from aicrun.containers.commands import launch
 
             return None if launch.needs_gpus(self.task.command) else 0
         return self.task.gpus
@@ -161,7 +162,7 @@ class Execution:
 
     def _fenced(self, context: Context, machine: Machine) -> tuple[list[str], environment.Changes]:
         if self._may_be_container():
-            from aicrun.containers import launch
+            from aicrun.containers.commands import launch
             from aicrun.containers.scene import Scene
 
             if prepared := launch.prepare(self.task.command, Scene(context, machine, self.record, direct=True)):

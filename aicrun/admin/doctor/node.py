@@ -3,16 +3,16 @@
 import os
 from collections.abc import Iterator
 
+from aicrun.admin import snapshot
+from aicrun.admin.doctor import site
+from aicrun.admin.doctor.report import Check, Examination, attempt
 from aicrun.containers import guard, labels
 from aicrun.containers.engine import Engine
 from aicrun.errors import AicrunError
 from aicrun.gpus.model import listing
+from aicrun.node.preview import Preview
 from aicrun.records import files
 from aicrun.records.identity import this_host
-from aicrun.runs import snapshot
-from aicrun.runs.doctor import site
-from aicrun.runs.doctor.report import Check, Examination, attempt
-from aicrun.runs.preview import Preview
 from aicrun.settings import Settings
 
 

@@ -15,6 +15,10 @@ import traceback
 from pathlib import Path
 
 from aicrun import messages, text
+from aicrun.head import collect, keeper
+from aicrun.head.narrator import Narrator
+from aicrun.head.roster import Roster
+from aicrun.head.submitter import NowhereElse, Submitter
 from aicrun.health import incidents
 from aicrun.health.history import Outcome
 from aicrun.probe import user_name
@@ -22,11 +26,9 @@ from aicrun.records import files, fresh, heartbeat
 from aicrun.records.record import Record
 from aicrun.records.store import Store
 from aicrun.records.verdict import Verdict
-from aicrun.runs import collect, keeper, lease, teardown, watch, worktree
-from aicrun.runs.narrator import Narrator
-from aicrun.runs.roster import Roster
-from aicrun.runs.submitter import NowhereElse, Submitter
+from aicrun.runs import lease, teardown, watch
 from aicrun.schedulers import hostlist
+from aicrun.worktrees import worktree
 
 RESUBMISSIONS = 2
 _TICK = 0.1

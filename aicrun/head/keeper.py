@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 from aicrun import programs
 from aicrun.errors import AicrunError, Unreachable
+from aicrun.head import logind
 from aicrun.records import files
 from aicrun.records.identity import Process, this_host
 from aicrun.records.record import RECORD_VARIABLE, TOKEN_VARIABLE, Record
 from aicrun.records.sessions import Term
 from aicrun.records.store import Store
-from aicrun.runs import logind
 from aicrun.runs.plan import Plan
 
 MAX_DEATHS = 6  # in a row

@@ -7,6 +7,8 @@ import time
 from collections.abc import Iterator
 
 from aicrun import programs, text
+from aicrun.admin.doctor import node, site
+from aicrun.admin.doctor.report import Check, Examination
 from aicrun.containers import context as contexts
 from aicrun.containers import daemon, errands, guard
 from aicrun.containers.context import Context, EngineUse
@@ -14,8 +16,6 @@ from aicrun.containers.engine import Engine
 from aicrun.errors import AicrunError
 from aicrun.records import files
 from aicrun.records.record import Record
-from aicrun.runs.doctor import node, site
-from aicrun.runs.doctor.report import Check, Examination
 
 EXIT_CODE = 3
 CALL, HEARD = "aicrun doctor calling", "doctor-heard"

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from aicrun.admin.snapshot import Snapshot
 from aicrun.errors import AicrunError, describe
-from aicrun.runs.snapshot import Snapshot
 
 
 class Check(NamedTuple):

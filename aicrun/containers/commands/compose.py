@@ -6,9 +6,10 @@ import socket
 from typing import Any
 
 from aicrun import messages, options, programs
-from aicrun.containers import compose_model, daemon, docker, grammars, labels, neighbours
+from aicrun.containers import daemon, labels, neighbours
+from aicrun.containers.commands import compose_model, docker, grammars
+from aicrun.containers.commands.prefix import Command
 from aicrun.containers.engine import Container, Engine
-from aicrun.containers.prefix import Command
 from aicrun.containers.request import Request, is_steering
 from aicrun.containers.scene import Launch, Scene
 from aicrun.errors import Refusal

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from aicrun.containers import docker, grammars, neighbours, prefix, shims
+from aicrun.containers import shims
+from aicrun.containers.commands import docker, existing, grammars, prefix
 from aicrun.containers.scene import Launch, Scene
 
 
@@ -12,16 +13,16 @@ def prepare(argv: Sequence[str], scene: Scene) -> Launch | None:
     if command is None:
         return None
     if command.name in ("apptainer", "singularity"):
-        from aicrun.containers import apptainer
+        from aicrun.containers.commands import apptainer
 
         return apptainer.prepare(command, scene)
     if command.name == "docker-compose":
-        from aicrun.containers import compose
+        from aicrun.containers.commands import compose
 
         return compose.prepare(command, [], command.arguments, docker.engine_of(command, program="docker"), scene)
     try:
         return docker.prepare(command, scene)
-    except neighbours.NothingToDo:
+    except existing.NothingToDo:
         return Launch(["true"])
 
 
@@ -34,7 +35,7 @@ def needs_gpus(argv: Sequence[str]) -> bool:
         docker.split(command) if command.name != "docker-compose" else ([], ["compose"], command.arguments)
     )
     if verb == ["compose"]:
-        from aicrun.containers import compose
+        from aicrun.containers.commands import compose
 
         return any(word in compose.CREATING for word in grammars.COMPOSE.scan(arguments)[1][:1])
     return verb in (["run"], ["create"], ["container", "run"], ["container", "create"])

@@ -5,14 +5,16 @@ import signal
 import time
 from typing import NamedTuple
 
+from aicrun.admin import ageing
 from aicrun.containers import labels, removal
 from aicrun.containers.engine import Container, Engine
 from aicrun.errors import Refusal, Unreachable, collected
+from aicrun.head import keeper
 from aicrun.records.identity import Job, Process, this_host
 from aicrun.records.record import Closing, Record, Run
 from aicrun.records.store import Store
 from aicrun.records.verdict import Verdict
-from aicrun.runs import ageing, keeper, teardown
+from aicrun.runs import teardown
 from aicrun.schedulers import detect, hostlist
 from aicrun.schedulers.base import Scheduler
 from aicrun.settings import Settings

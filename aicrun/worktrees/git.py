@@ -16,8 +16,8 @@ from pathlib import Path
 
 from aicrun.errors import AicrunError, Unreachable, UsageError
 from aicrun.records.record import TOKEN_VARIABLE
-from aicrun.runs import trees
 from aicrun.schedulers.base import Pause
+from aicrun.worktrees import trees
 
 MIRROR = "mirror"
 MAX_PACKS = 200

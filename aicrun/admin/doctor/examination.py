@@ -4,10 +4,10 @@ import sys
 from collections.abc import Sequence
 
 from aicrun import __version__
+from aicrun.admin.doctor import node, site, trial
+from aicrun.admin.doctor.report import Check, Examination, attempt
 from aicrun.records import files, fresh
 from aicrun.records.identity import this_host
-from aicrun.runs.doctor import node, site, trial
-from aicrun.runs.doctor.report import Check, Examination, attempt
 from aicrun.schedulers import detect
 from aicrun.schedulers.clients import Clients
 from aicrun.settings import Settings

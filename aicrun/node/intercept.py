@@ -15,12 +15,13 @@ from aicrun.containers.context import Context
 from aicrun.errors import Refusal, Unreachable
 from aicrun.gpus import masks
 from aicrun.gpus.inventory import inventory
+from aicrun.node import grants
 from aicrun.options import Option
 from aicrun.probe import Probe
 from aicrun.records import files
 from aicrun.records.identity import Job, Process, ancestors, environment_of
 from aicrun.records.record import RECORD_VARIABLE, TOKEN_VARIABLE, Record, Submission
-from aicrun.runs import environment, grants, identification, payload, placement
+from aicrun.runs import environment, identification, payload, placement
 from aicrun.schedulers import batch, clients, detect
 from aicrun.schedulers.base import tag
 
@@ -49,7 +50,7 @@ def serve(real: str, *arguments: str) -> int:
 
 
 def _container(argv: list[str]) -> NoReturn:
-    from aicrun.containers import launch
+    from aicrun.containers.commands import launch
     from aicrun.containers.scene import Scene
 
     env = environment.changed(environment.path_with(None))

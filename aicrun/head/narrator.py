@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from aicrun import messages
+from aicrun.head.follower import LATE_FILES, Follower
+from aicrun.head.tail import Tail
 from aicrun.records import fresh
 from aicrun.records.record import Record
-from aicrun.runs.follower import LATE_FILES, Follower
-from aicrun.runs.tail import Tail
 
 _QUIET_WAIT, _REMIND_EVERY = 2, 60
 

@@ -6,8 +6,8 @@ Their containers are our descendants, so they need no guard. They see the host's
 import re
 
 from aicrun import options
-from aicrun.containers import docker, grammars
-from aicrun.containers.prefix import Command
+from aicrun.containers.commands import docker, grammars
+from aicrun.containers.commands.prefix import Command
 from aicrun.containers.request import Request, is_steering
 from aicrun.containers.scene import Launch, Scene
 from aicrun.errors import Refusal

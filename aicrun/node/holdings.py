@@ -6,11 +6,11 @@ from aicrun.containers import labels
 from aicrun.containers.context import Context
 from aicrun.gpus.inventory import inventory
 from aicrun.gpus.model import Machine, listing
+from aicrun.node import warden
 from aicrun.probe import Probe
 from aicrun.records.identity import Process, this_host
 from aicrun.records.record import Record
 from aicrun.records.store import Store
-from aicrun.runs import warden
 from aicrun.schedulers import detect
 from aicrun.schedulers.base import Allocation, Scheduler
 from aicrun.settings import Settings

@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from aicrun.containers import context as contexts
-from aicrun.containers import docker, labels, launch
+from aicrun.containers import labels
+from aicrun.containers.commands import docker, launch
 from aicrun.containers.engine import Engine
 from aicrun.containers.request import Request
 from aicrun.containers.scene import Scene
 from aicrun.errors import Refusal
-from aicrun.runs import environment, holdings
+from aicrun.node import holdings
+from aicrun.runs import environment
 from aicrun.settings import Settings
 
 

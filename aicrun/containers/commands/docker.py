@@ -5,10 +5,11 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 
 from aicrun import options, programs
-from aicrun.containers import daemon, grammars, labels, neighbours
+from aicrun.containers import daemon, labels, neighbours
+from aicrun.containers.commands import existing, grammars
+from aicrun.containers.commands.prefix import Command
 from aicrun.containers.engine import CONNECTION_VARIABLES, Container, Engine
 from aicrun.containers.fence import Fence
-from aicrun.containers.prefix import Command
 from aicrun.containers.request import Request, is_steering
 from aicrun.containers.scene import Launch, Scene
 from aicrun.errors import Refusal
@@ -43,7 +44,7 @@ def prepare(command: Command, scene: Scene) -> Launch:
     name = " ".join(verb).removeprefix("container ")
     detaches = False
     if name == "compose":
-        from aicrun.containers import compose
+        from aicrun.containers.commands import compose
 
         return compose.prepare(command, head, arguments, engine, scene)
     if name in CREATING:
@@ -52,10 +53,10 @@ def prepare(command: Command, scene: Scene) -> Launch:
         given, rest = grammars.EXEC.scan(arguments)
         target = neighbours.check(engine, rest[:1], "enter", scene)
         arguments = [*entering(command, given, target, scene), *rest]
-    elif name in neighbours.VERBS:
-        arguments = neighbours.vet(engine, name, arguments, scene)
+    elif name in existing.VERBS:
+        arguments = existing.vet(engine, name, arguments, scene)
     elif name in ("prune", "system prune"):
-        arguments = neighbours.spare_from_prune(engine, arguments, scene)
+        arguments = existing.spare_from_prune(engine, arguments, scene)
     elif name == "network create" and not scene.direct:
         scene.before_create(engine, gpus=False, networks=True)
         arguments = [*label_options(scene.labels_for(None, detaches=False)), *arguments]

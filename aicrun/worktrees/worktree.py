@@ -9,9 +9,9 @@ from aicrun.containers.engine import Engine
 from aicrun.records import fresh
 from aicrun.records.identity import this_host
 from aicrun.records.record import Record
-from aicrun.runs import reclaiming, trees
 from aicrun.schedulers.base import Pause
 from aicrun.settings import Settings
+from aicrun.worktrees import reclaiming, trees
 
 
 class Worktree(NamedTuple):
@@ -29,7 +29,7 @@ def of(record: Record) -> Worktree | None:
 
 
 def make(record: Record, repo: str, ref: str, settings: Settings, pause: Pause) -> Worktree:
-    from aicrun.runs import git
+    from aicrun.worktrees import git
 
     tree = Worktree(str(settings.path("worktree_dir", "worktrees") / f"{record.key[:200]}-{record.run.token}"))
     if earlier := of(record):  # of an attempt that did not get far, or is being retried

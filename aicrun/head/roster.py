@@ -4,11 +4,11 @@ import time
 
 from aicrun import messages, text
 from aicrun.errors import INFRASTRUCTURE
+from aicrun.head.follower import Follower
 from aicrun.records import files, fresh
 from aicrun.records.record import Record
 from aicrun.records.verdict import Verdict
 from aicrun.runs import judge
-from aicrun.runs.follower import Follower
 from aicrun.settings import Settings
 
 

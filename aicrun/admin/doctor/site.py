@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from aicrun import mounts
+from aicrun.admin.doctor.report import Check
 from aicrun.containers import errands, squash
 from aicrun.containers.engine import Engine
 from aicrun.errors import AicrunError, describe
+from aicrun.head import logind
 from aicrun.records import fresh
 from aicrun.records.identity import this_host
-from aicrun.runs import logind
-from aicrun.runs.doctor.report import Check
 from aicrun.settings import Settings
 
 

@@ -11,15 +11,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from aicrun.errors import Unreachable
+from aicrun.head import keeper
+from aicrun.head.request import STREAMS, Frame, Request
+from aicrun.head.tail import Tail
 from aicrun.records import files
 from aicrun.records.identity import Process, this_host
 from aicrun.records.record import Record, Run
 from aicrun.records.store import Store
 from aicrun.records.verdict import Verdict
-from aicrun.runs import keeper
 from aicrun.runs.plan import Plan
-from aicrun.runs.request import STREAMS, Frame, Request
-from aicrun.runs.tail import Tail
 from aicrun.settings import Settings
 
 _POLL = 0.06
@@ -93,7 +93,7 @@ class Attachment:
         return True
 
     def _files(self) -> Iterator[Frame]:
-        from aicrun.runs import collect
+        from aicrun.head import collect
 
         for name, path in collect.held(self.record):
             yield _json("file", {"name": name, "executable": os.access(path, os.X_OK)})

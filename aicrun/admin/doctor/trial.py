@@ -6,16 +6,16 @@ import sys
 from collections.abc import Sequence
 
 from aicrun import programs
+from aicrun.admin.doctor import patient
+from aicrun.admin.doctor.report import Check, Examination
 from aicrun.ci.identity import Names
+from aicrun.head.attachment import Attachment
+from aicrun.head.request import Request
 from aicrun.health.history import TRIAL_STAGE
+from aicrun.node.execution import Execution, Task
 from aicrun.records import files
 from aicrun.records.verdict import Verdict
-from aicrun.runs.attachment import Attachment
-from aicrun.runs.doctor import patient
-from aicrun.runs.doctor.report import Check, Examination
-from aicrun.runs.execution import Execution, Task
 from aicrun.runs.plan import Plan
-from aicrun.runs.request import Request
 from aicrun.schedulers import detect
 from aicrun.settings import Settings
 

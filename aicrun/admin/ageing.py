@@ -13,9 +13,10 @@ from aicrun.health.history import History
 from aicrun.records import files, fresh
 from aicrun.records.record import Closing, Record
 from aicrun.records.store import Store
-from aicrun.runs import environment, git, reclaiming, trees
+from aicrun.runs import environment
 from aicrun.schedulers import detect
 from aicrun.settings import Settings
+from aicrun.worktrees import git, reclaiming, trees
 
 Remover = Callable[[], str | None]  # returns the trouble, if any
 

@@ -12,13 +12,13 @@ from aicrun.errors import INFRASTRUCTURE, AicrunError
 from aicrun.health import check, incidents
 from aicrun.health.history import TRIAL_STAGE, Outcome
 from aicrun.health.readings import Reading
+from aicrun.node.output import LogFile
 from aicrun.probe import Probe, user_name
 from aicrun.records import files
 from aicrun.records.identity import Process
 from aicrun.records.record import Record
 from aicrun.records.verdict import Finding, Verdict
 from aicrun.runs import processes
-from aicrun.runs.output import LogFile
 from aicrun.runs.teardown import Teardown
 from aicrun.schedulers import detect
 from aicrun.schedulers.base import Allocation, Pause

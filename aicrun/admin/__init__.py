@@ -1,0 +1,1 @@
+"""What a person asks about runs, or does to them, from outside: status, cleanup and doctor."""

@@ -1,0 +1,1 @@
+"""Adapters that put the fence into the command lines of Docker, podman, compose and apptainer."""

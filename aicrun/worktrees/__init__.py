@@ -1,0 +1,1 @@
+"""Mirrors, checkouts, and removing them safely."""
