@@ -44,9 +44,9 @@ def main() -> NoReturn:
 
 def _dispatch(arguments: list[str]) -> int:
     if arguments[:2] == ["exec", "--"] and arguments[2:]:  # no flags, so no need to load the parser
-        from aicrun.cli import wrapping
+        from aicrun.cli import exec_direct
 
-        return wrapping.execute(tuple(arguments[2:]), {})
+        return exec_direct.execute(tuple(arguments[2:]), {})
     if arguments and arguments[0].startswith("_"):
         from aicrun.cli import internal
 

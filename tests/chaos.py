@@ -103,7 +103,7 @@ def random_trial(cluster, seed):
     elif hit and party == "job":
         cluster.run(f"{fault} {hit[0]}")
     elif hit:
-        victim = chance.choice(hit)  # for exec: itself or its warden
+        victim = chance.choice(hit)  # for exec: itself or its watchdog
         cluster.kill(fault, victim)
         if fault == "STOP":
             time.sleep(pause), cluster.kill("CONT", victim)

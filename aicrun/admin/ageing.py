@@ -16,7 +16,7 @@ from aicrun.records.store import Store
 from aicrun.runs import environment
 from aicrun.schedulers import detect
 from aicrun.settings import Settings
-from aicrun.worktrees import git, reclaiming, trees
+from aicrun.worktrees import git, marked_folders, reclaiming
 
 Remover = Callable[[], str | None]  # returns the trouble, if any
 
@@ -32,25 +32,25 @@ def expired(store: Store, settings: Settings, seconds: float) -> Iterator[tuple[
                 yield f"the record and log of {record.key}", functools.partial(_remove_record, store, record)
         except (AicrunError, OSError) as error:
             messages.warn(f"skipped: {describe(error)}")
-    in_use = {record.root.run.artifacts for record in live}
+    in_use = {record.root.header.artifacts for record in live}
     for kind, mark in ((environment.ARTIFACTS, environment.ARTIFACTS), ("mirrors", git.MIRROR)):
         for path in (store.path / kind / name for name in files.names(store.path / kind)):
             busy = path.name in in_use or (kind == "mirrors" and any(record.closing() is None for record in live))
             status = path.lstat()
             spent = status.st_mtime < cutoff or (kind == "mirrors" and git.is_fragmented(path))
-            if spent and not busy and status.st_uid == os.getuid() and trees.is_marked(path, mark):
+            if spent and not busy and status.st_uid == os.getuid() and marked_folders.is_marked(path, mark):
                 yield (
                     f"{kind}/{path.name}",
-                    functools.partial(_insist, path, functools.partial(trees.remove, path, mark)),
+                    functools.partial(_insist, path, functools.partial(marked_folders.remove, path, mark)),
                 )
     if old := list(History(settings).older_than(cutoff)):
         yield f"{text.count(len(old), 'outcome')} of node history", functools.partial(_unlink, old)
 
 
 def _is_over(record: Record, settings: Settings) -> bool:
-    if record.run.uid != os.getuid() or record.closing() != Closing():
+    if record.header.uid != os.getuid() or record.closing() != Closing():
         return False
-    left_to_run = [s.job for s in record.submissions() if record.run.kind == "exec" and not s.rejected]
+    left_to_run = [s.job for s in record.submissions() if record.header.kind == "exec" and not s.rejected]
     return all(detect.of_job(job, settings).ended(job) for job in left_to_run)
 
 
@@ -60,7 +60,7 @@ def _remove_record(store: Store, record: Record) -> str | None:
         with contextlib.suppress(OSError):
             _unlink([folder / name for name in ("job.json", "exit", "cancelled", "beat")])
             folder.rmdir()
-    return _insist(record.path, functools.partial(trees.empty_and_remove, record.path, last="run.json"))
+    return _insist(record.path, functools.partial(marked_folders.empty_and_remove, record.path, last="run.json"))
 
 
 def _insist(path: Path, remove: Remover) -> str | None:

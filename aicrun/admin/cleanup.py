@@ -9,9 +9,9 @@ from aicrun.admin import ageing
 from aicrun.containers import labels, removal
 from aicrun.containers.engine import Container, Engine
 from aicrun.errors import Refusal, Unreachable, collected
-from aicrun.head import keeper
+from aicrun.head import spawn
 from aicrun.records.identity import Job, Process, this_host
-from aicrun.records.record import Closing, Record, Run
+from aicrun.records.record import Closing, Header, Record
 from aicrun.records.store import Store
 from aicrun.records.verdict import Verdict
 from aicrun.runs import teardown
@@ -67,7 +67,7 @@ class Cleanup:
             )
 
     def run(self, record: Record) -> None:
-        if record.run.uid != os.getuid():
+        if record.header.uid != os.getuid():
             raise Refusal(f"run {record.key} is another user's. Nothing was touched.")
         if record.closing() is None and not teardown.is_abandoned(record, self.settings):
             self._act(f"cancel run {record.key}", f"cancelled run {record.key}")
@@ -76,7 +76,7 @@ class Cleanup:
             record.cancel(Verdict.cancelled("by `aicrun cleanup`"))
             self._await(record, self.settings.grace + _KEEPER_PATIENCE)
             if record.closing() is None and not self._stop_keepers(record):
-                self.left.append(f"run {record.key} is kept on {record.run.creator.host}, and has not answered yet")
+                self.left.append(f"run {record.key} is kept on {record.header.creator.host}, and has not answered yet")
                 ending = teardown.Teardown(record, self.settings)
                 ending.cancel_jobs(Verdict.cancelled("by `aicrun cleanup`"))
                 self.left += ending.left
@@ -86,14 +86,14 @@ class Cleanup:
     def claimed(self, key: str, token: str) -> None:
         """The run that a runner asked for. If it has not arrived yet, it will find itself cancelled."""
         if not self.dry_run:
-            record = self.store.create(key, Run("submit", token, (), os.getuid(), Process.current()))
-            if record.run.creator != Process.current():
+            record = self.store.create(key, Header("submit", token, (), os.getuid(), Process.current()))
+            if record.header.creator != Process.current():
                 self.run(record)
             else:
                 teardown.Teardown(record, self.settings).run(Verdict.cancelled("its CI job had ended"))
             return
         for record in self.store.unfinished():
-            if record.run.token == token:
+            if record.header.token == token:
                 self.run(record)
 
     def orphans(self, older_than: float) -> None:
@@ -127,16 +127,16 @@ class Cleanup:
     def _after_job(self, record: Record) -> None:
         """A keeper that lives sees the job's end by itself. The other jobs of its run are not ours to end."""
         if record.is_vacant() and not self.dry_run:
-            keeper.ensure(record, None)
-        if record.run.kind == "submit" and not self.dry_run:
+            spawn.ensure(record, None)
+        if record.header.kind == "submit" and not self.dry_run:
             self._await(record, self.settings.grace + 2)
-        if teardown.is_abandoned(record, self.settings) or (self.dry_run and record.run.kind != "run"):
+        if teardown.is_abandoned(record, self.settings) or (self.dry_run and record.header.kind != "run"):
             self._tear_down(record)
 
     def _adopt(self, record: Record) -> None:
         """Its jobs go on. If they have ended, the new session has only to finish the run."""
         if not self.dry_run:
-            keeper.ensure(record, None)
+            spawn.ensure(record, None)
             if self._jobs_ended(record):
                 self._await(record, self.settings.grace + _KEEPER_PATIENCE)
         self._act(f"adopt the run {record.key}", f"adopted the run {record.key}")
@@ -160,8 +160,8 @@ class Cleanup:
     def _tear_down(self, record: Record) -> None:
         """A record that was closed in good order may still have jobs: a bare exec leaves those that it submitted."""
         submitted, jobs_ended = any(not s.rejected for s in record.submissions()), self._jobs_ended(record)
-        if submitted and jobs_ended and record.run.kind != "exec" and not (record.closing() or self.dry_run):
-            keeper.ensure(record, None)  # it has a true verdict, and perhaps results, which a session can still fetch
+        if submitted and jobs_ended and record.header.kind != "exec" and not (record.closing() or self.dry_run):
+            spawn.ensure(record, None)  # it has a true verdict, and perhaps results, which a session can still fetch
             self._await(record, self.settings.grace + _KEEPER_PATIENCE)
             if record.kept() and not record.closing():
                 self.unchecked.append(f"run {record.key} is being finished by a new session")
@@ -170,7 +170,8 @@ class Cleanup:
         if record.closing() == Closing() and jobs_ended:
             return
         what = (
-            f"the {'task' if record.nested else 'run'} {record.key}" + f" on {record.run.creator.host}" * record.nested
+            f"the {'task' if record.nested else 'run'} {record.key}"
+            + f" on {record.header.creator.host}" * record.nested
         )
         why = Verdict.infrastructure("cancel", "cancelled: its keeper had died, and `aicrun cleanup` ended it")
         left = [] if self.dry_run else teardown.Teardown(record, self.settings).run(record.cancellation() or why)

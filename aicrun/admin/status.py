@@ -50,7 +50,7 @@ def report(settings: Settings, key: str = "", everything: bool = False) -> list[
 
 
 def _status(record: Record, now: float) -> RunStatus:
-    run, verdict, closing = record.run, record.verdict(), record.closing()
+    run, verdict, closing = record.header, record.verdict(), record.closing()
     payloads = [record] if run.kind == "exec" else [r for r in record.execs()[:1000] if "_" not in r.path.name]
     progress = [payload.progress() for payload in payloads[-50:]]
     place = next((p for p in reversed(progress) if p.gpus), progress[-1] if progress else None)

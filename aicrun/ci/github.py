@@ -4,14 +4,14 @@ import os
 import re
 
 from aicrun import messages
-from aicrun.ci import identity
+from aicrun.ci import runner
 from aicrun.errors import describe
 from aicrun.records import files
 from aicrun.records.verdict import Verdict
 
 
 def active() -> bool:
-    return os.environ.get("GITHUB_ACTIONS") == "true" and identity.on_runner() is not None
+    return os.environ.get("GITHUB_ACTIONS") == "true" and runner.on_runner() is not None
 
 
 def annotate(level: str, text: str) -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from aicrun import messages
-from aicrun.ci import identity
+from aicrun.ci import runner
 from aicrun.errors import describe
 from aicrun.records import files
 
@@ -17,7 +17,7 @@ class Entry(NamedTuple):
 
 
 def add(entry: Entry) -> None:
-    if identity.on_runner() and (folder := _folder()):
+    if runner.on_runner() and (folder := _folder()):
         try:
             folder.mkdir(mode=0o700, exist_ok=True)
             files.write(folder / f"{entry.token}.json", entry)

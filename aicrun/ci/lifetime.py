@@ -5,7 +5,7 @@ import os
 import re
 import time
 
-from aicrun.ci import identity
+from aicrun.ci import runner
 from aicrun.records.identity import Process, environment_of
 
 _AFTER_SCRIPT_LIMIT = 300  # GitLab's default
@@ -14,10 +14,10 @@ _SECONDS = {"h": 3600, "m": 60, "s": 1, "ms": 0.001}
 
 def job_process() -> Process | None:
     """The process that lasts longest without outlasting the CI job."""
-    job, step = identity.on_runner(), identity.step_processes()
+    job, step = runner.on_runner(), runner.step_processes()
     if job is None or not step:
         return None
-    if job.marker == identity.BUILDKITE_MARKER:
+    if job.marker == runner.BUILDKITE_MARKER:
         return _bootstrap()
     return None if job.marker in environment_of(step[-1].pid) else step[-1]
 
@@ -27,7 +27,7 @@ def _bootstrap() -> Process | None:
 
     It is no ancestor of a helper that a hook has left in the background.
     """
-    names = (identity.BUILDKITE_MARKER, "BUILDKITE_JOB_ID")
+    names = (runner.BUILDKITE_MARKER, "BUILDKITE_JOB_ID")
     ours = [os.environ.get(name) for name in names]
     found = []
     for pid in map(int, filter(str.isdecimal, os.listdir("/proc"))):
@@ -46,7 +46,7 @@ class JobEnd:
 
     def __init__(self, process: Process | None) -> None:
         self._process = process
-        self._file = os.environ.get("GITLAB_ENV", "") if identity.on_runner() else ""
+        self._file = os.environ.get("GITLAB_ENV", "") if runner.on_runner() else ""
         self._inode: int | None = None
         self._died: float | None = None
         self._note_file()

@@ -38,6 +38,6 @@ def command(
         line = shlex.join(["env", *unset, *assigned, *preview.command(cmd)])
         click.echo(line.encode(errors="surrogateescape"))
         return 0
-    from aicrun.cli import wrapping
+    from aicrun.cli import exec_direct
 
-    return wrapping.execute(cmd, rest, gpus=gpus, keep_job=keep_job, repo=repo, ref=ref, stage=stage)
+    return exec_direct.execute(cmd, rest, gpus=gpus, keep_job=keep_job, repo=repo, ref=ref, stage=stage)

@@ -38,7 +38,7 @@ def command(snapshot: str | None, as_json: bool, **rest: Any) -> None:
         reserved = allocation.scheduler != "local"
     else:
         preview = Preview.here(settings.load(rest))
-        machine, allocation, reserved = preview.scene.machine, preview.scene.context.allocation, preview.reserved
+        machine, allocation, reserved = preview.owner.machine, preview.owner.context.allocation, preview.reserved
     ranks = {gpu.device: rank for rank, gpu in enumerate(machine.by_pci() or ())}
     gpus = [
         {

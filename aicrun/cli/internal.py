@@ -7,9 +7,9 @@ from aicrun.errors import UsageError
 
 def dispatch(verb: str, *arguments: str) -> int:
     if verb == "_shim":
-        from aicrun.node import intercept
+        from aicrun.node import shim_calls
 
-        return intercept.serve(*arguments)
+        return shim_calls.serve(*arguments)
     if verb == "_job":
         from aicrun.node import job_script
 
@@ -49,13 +49,13 @@ def dispatch(verb: str, *arguments: str) -> int:
 
 def _task(parent: str, *command: str) -> int:
     """A task of an srun that a shim has seen."""
-    from aicrun.cli import wrapping
+    from aicrun.cli import exec_direct
     from aicrun.containers.context import Context
-    from aicrun.node.execution import Execution, Task
+    from aicrun.node.execution import Execution, Work
     from aicrun.records.record import Record
     from aicrun.settings import load
 
     record = Record(Path(parent))
     context = record.read("context", Context)  # None on a node that does not share the state directory
     settings = context.settings._replace(timeout=0) if context else load()
-    return wrapping.conclude(Execution(Task(command, keep_job=True), settings, record if context else None))
+    return exec_direct.conclude(Execution(Work(command, keep_job=True), settings, record if context else None))

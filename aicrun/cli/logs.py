@@ -20,9 +20,9 @@ from aicrun.cli import flags
 def command(key: str, follow: bool, exit_status: bool, collect_to: str | None, **rest: Any) -> int:
     """Show a run's log, and its verdict."""
     from aicrun.cli import viewer
-    from aicrun.head.request import Request
+    from aicrun.head.frames import Subscription
 
-    attachment = viewer.attach(Request(key, follow=follow, wants_files=bool(collect_to)), settings.chosen(rest))
+    attachment = viewer.attach(Subscription(key, follow=follow, wants_files=bool(collect_to)), settings.chosen(rest))
 
     def stay_in_touch() -> None:
         while True:

@@ -21,6 +21,6 @@ def command(**given: Any) -> int:
     Every sbatch, srun and salloc inside is recorded and fenced. If CMD succeeds, its jobs are
     waited for, and their verdicts count.
     """
-    from aicrun.cli import starting
+    from aicrun.cli import submit_and_run
 
-    return starting.start("run", options=(), **given)
+    return submit_and_run.start("run", options=(), **given)

@@ -35,6 +35,6 @@ def command(**given: Any) -> int:
     CMD runs under `exec`, and its log streams live. It may be a batch script, whose #SBATCH lines
     count. Any sbatch option passes through, such as --gpus N.
     """
-    from aicrun.cli import starting
+    from aicrun.cli import submit_and_run
 
-    return starting.start("submit", **given)
+    return submit_and_run.start("submit", **given)

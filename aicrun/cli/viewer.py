@@ -13,7 +13,7 @@ from aicrun import messages, text
 from aicrun.ci import github
 from aicrun.errors import AicrunError, describe
 from aicrun.head import collect
-from aicrun.head.request import Frame, Request
+from aicrun.head.frames import Frame, Subscription
 from aicrun.records import files
 from aicrun.records.verdict import Verdict
 from aicrun.settings import Settings
@@ -25,7 +25,7 @@ class Attached(Protocol):
     def renew(self) -> None: ...
 
 
-def attach(request: Request, chosen: dict[str, Any]) -> Attached:
+def attach(request: Subscription, chosen: dict[str, Any]) -> Attached:
     if chosen.get("host"):
         from aicrun.remote.client import RemoteAttachment
 

@@ -23,7 +23,7 @@ def inherited() -> tuple[Record, Context] | None:
     """The exec above this process. Variables travel, so it counts only on its own host, job and step."""
     record = Record.inherited()
     context = record.read("context", Context) if record else None
-    if record and context and record.run.creator.alive() and context.place == detect.whereabouts(context.settings):
+    if record and context and record.header.creator.alive() and context.place == detect.whereabouts(context.settings):
         return record, context
     return None
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from aicrun import text
-from aicrun.containers import spellings
+from aicrun.containers import gpu_lists
 from aicrun.containers.request import Request, View
 from aicrun.errors import Refusal
 from aicrun.gpus import masks
@@ -46,7 +46,7 @@ def decide(request: Request, holdings: Holdings) -> Fence:
             "Remove the flag, or add the capabilities you need with --cap-add.",
         )
     view = _view(request, privileged) if machine.total else "own"
-    gpus, env = spellings.translate(request.masks, _selected(request, holdings), view, allocation, machine)
+    gpus, env = gpu_lists.translate(request.masks, _selected(request, holdings), view, allocation, machine)
 
     if request.in_other_step and view != "own":
         _must_not_count(env, machine)
@@ -99,7 +99,7 @@ def _selected(request: Request, holdings: Holdings) -> tuple[Gpu, ...]:
             )
         chosen.add(gpu)
     for pick in request.picks:
-        chosen.update(spellings.resolve("the GPU list", pick, owned, allocation, holdings.machine))
+        chosen.update(gpu_lists.resolve("the GPU list", pick, owned, allocation, holdings.machine))
     if request.count is not None:
         if request.count > len(owned):
             has = f"{allocation.owner} has {len(owned)}: {listing(owned)}"

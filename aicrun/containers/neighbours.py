@@ -6,18 +6,18 @@ from collections.abc import Sequence
 from aicrun import messages
 from aicrun.containers import labels, removal
 from aicrun.containers.engine import Container, Engine
+from aicrun.containers.owner import Owner
 from aicrun.containers.request import Request
-from aicrun.containers.scene import Scene
 from aicrun.errors import Refusal
 
 
-def check(engine: Engine, names: Sequence[str], action: str, scene: Scene) -> list[Container]:
-    found = engine.inspect(names) if scene.record else []
+def check(engine: Engine, names: Sequence[str], action: str, owner: Owner) -> list[Container]:
+    found = engine.inspect(names) if owner.record else []
     for container in found:
-        if not scene.is_foreign(container.labels):
+        if not owner.is_foreign(container.labels):
             continue
         # An ended job's container may be removed, but never used: it still holds that job's GPUs.
-        if action in ("start", "restart", "enter") or not labels.abandoned(container.labels, scene.context.settings):
+        if action in ("start", "restart", "enter") or not labels.abandoned(container.labels, owner.context.settings):
             raise Refusal(
                 f"will not {action} container {container.name}: it belongs to {labels.owner(container.labels)}.",
                 "Give your containers names of their own, such as NAME-$SLURM_JOB_ID.",
@@ -25,13 +25,13 @@ def check(engine: Engine, names: Sequence[str], action: str, scene: Scene) -> li
     return found
 
 
-def must_be_fenced(container: Container, scene: Scene) -> None:
+def must_be_fenced(container: Container, owner: Owner) -> None:
     """The devices of a container are fixed when it is created."""
-    request, owned = Request(), scene.context.allocation.gpus
+    request, owned = Request(), owner.context.allocation.gpus
     for device in container.devices:
         request.device(device)
     ours = {node for gpu in owned for node in (gpu.device, gpu.card)}
-    wide = (request.everything or container.privileged) and len(owned) < scene.machine.total
+    wide = (request.everything or container.privileged) and len(owned) < owner.machine.total
     if labels.SCOPE not in container.labels and (wide or set(request.nodes) - ours):
         raise Refusal(
             f"will not start container {container.name}: it was created without aicrun, and reaches others' GPUs.",
@@ -39,14 +39,14 @@ def must_be_fenced(container: Container, scene: Scene) -> None:
         )
 
 
-def free_name(engine: Engine, name: str, scene: Scene) -> None:
+def free_name(engine: Engine, name: str, owner: Owner) -> None:
     """A name that an ended job of the same user holds is freed; one that a live job holds is refused."""
-    for container in engine.inspect([name]) if scene.record else []:
+    for container in engine.inspect([name]) if owner.record else []:
         if container.name != name or labels.SCOPE not in container.labels:
             continue
         mine = container.labels.get(labels.UID) == str(os.getuid())
-        if mine and labels.abandoned(container.labels, scene.context.settings):
+        if mine and labels.abandoned(container.labels, owner.context.settings):
             if not removal.remove(engine, [container]):
                 messages.note(f"removed container {name}, left by {labels.owner(container.labels)}")
         else:
-            check(engine, [container.id], "take the name of", scene)
+            check(engine, [container.id], "take the name of", owner)

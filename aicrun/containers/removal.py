@@ -13,7 +13,7 @@ from aicrun.errors import AicrunError
 from aicrun.settings import Settings
 
 
-class Ending:
+class Stopping:
     """The containers of one exec on one engine. They get their grace while the exec's processes get theirs."""
 
     def __init__(self, use: EngineUse, token: str, grace: float) -> None:

@@ -11,12 +11,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from aicrun.errors import Unreachable
-from aicrun.head import keeper
-from aicrun.head.request import STREAMS, Frame, Request
+from aicrun.head import spawn
+from aicrun.head.frames import STREAMS, Frame, Subscription
 from aicrun.head.tail import Tail
 from aicrun.records import files
 from aicrun.records.identity import Process, this_host
-from aicrun.records.record import Record, Run
+from aicrun.records.record import Header, Record
 from aicrun.records.store import Store
 from aicrun.records.verdict import Verdict
 from aicrun.runs.plan import Plan
@@ -27,7 +27,7 @@ _CHECK_HERE, _CHECK_ELSEWHERE = 0.25, 2  # a keeper on another host is judged by
 
 
 class Attachment:
-    def __init__(self, request: Request, settings: Settings, *, local: bool = False) -> None:
+    def __init__(self, request: Subscription, settings: Settings, *, local: bool = False) -> None:
         self.request, self.settings, self.plan = request, settings, request.plan
         store = Store(settings.path("state_dir"))
         self._stdin: int | None = subprocess.DEVNULL
@@ -47,7 +47,7 @@ class Attachment:
         try:
             self.record.cancel(verdict)
         except OSError:  # a full disk must not keep a job alive
-            self.record.keepers()[0].signal(keeper.CANCEL)
+            self.record.keepers()[0].signal(spawn.CANCEL)
 
     def renew(self) -> None:
         if self.plan and self.plan.lease:
@@ -72,7 +72,7 @@ class Attachment:
             time.sleep(_POLL)
         if request.wants_files and record.closing():
             yield from self._files()
-        ended = record.closing() or record.run.kind == "exec"
+        ended = record.closing() or record.header.kind == "exec"
         yield _json("end", {"verdict": files.encode(record.verdict() if ended else None)})
 
     def _is_detached(self) -> bool:
@@ -83,11 +83,11 @@ class Attachment:
 
     def _keep_alive(self) -> bool:
         """False if nobody will ever finish this record."""
-        if self.record.run.kind == "exec":
+        if self.record.header.kind == "exec":
             return self.record.kept() is not False and self.record.verdict() is None
         try:
             if self.request.follow:
-                keeper.ensure(self.record, self.plan, stdin=self._stdin)
+                spawn.ensure(self.record, self.plan, stdin=self._stdin)
         except OSError as error:
             raise Unreachable(f"the state directory failed: {error.strerror} ({self.record.path}).") from None
         return True
@@ -102,7 +102,7 @@ class Attachment:
 
 def create(store: Store, plan: Plan) -> Record:
     names = plan.names
-    run = Run(
+    run = Header(
         plan.kind, plan.token, plan.command, os.getuid(), Process.current(), names.stage, names.url, names.artifacts
     )
     return store.create(names.key, run)

@@ -137,7 +137,7 @@ class Follower:
         if (latest := record.last_pulse()) != pulse:
             since = now
         self._pulses[record.path.name] = latest, since
-        if now - since > PULSE_MISSED or record.run.creator.alive() is False:
+        if now - since > PULSE_MISSED or record.header.creator.alive() is False:
             return "silent"
         return "running" if record.progress().node else "starting"
 

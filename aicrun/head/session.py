@@ -15,9 +15,9 @@ import traceback
 from pathlib import Path
 
 from aicrun import messages, text
-from aicrun.head import collect, keeper
-from aicrun.head.narrator import Narrator
-from aicrun.head.roster import Roster
+from aicrun.head import collect, spawn
+from aicrun.head.jobs import Jobs
+from aicrun.head.logs import Logs
 from aicrun.head.submitter import NowhereElse, Submitter
 from aicrun.health import incidents
 from aicrun.health.history import Outcome
@@ -36,22 +36,22 @@ _CLIENT_LAG = 1
 
 
 class Session:
-    def __init__(self, record: Record, orders: keeper.Orders) -> None:
+    def __init__(self, record: Record, orders: spawn.Orders) -> None:
         plan = orders.plan
         self.record, self.plan, self.settings = record, plan, plan.settings
         self.term, self.may_start, self.nested = record.term(orders.term), orders.may_start, orders.nested
-        self.roster = Roster(record, self.settings)
-        self.narrator = Narrator(record)
-        self.watch = watch.Watch(self._yield_to_successor, watch.sentinel(record), self.roster.overdue)
-        self.watch.catch([keeper.CANCEL])
+        self.jobs = Jobs(record, self.settings)
+        self.logs = Logs(record)
+        self.watch = watch.Watch(self._yield_to_successor, watch.sentinel(record), self.jobs.overdue)
+        self.watch.catch([spawn.CANCEL])
         self.watch.on_signal = _cancel_by_signal
         if plan.client:
-            self.watch.checks.append(watch.death_of([plan.client], "the aicrun that started this run was killed"))
+            self.watch.conditions.append(watch.death_of([plan.client], "the aicrun that started this run was killed"))
         if plan.lease:
-            self.watch.checks.append(lease.Lease(record, plan.lease).check)
+            self.watch.conditions.append(lease.Lease(record, plan.lease).check)
         if plan.kind == "run":
             limit = text.duration(self.settings.timeout)
-            self.watch.checks.append(watch.deadline(self.settings.timeout, f"the run took {limit}, its --timeout"))
+            self.watch.conditions.append(watch.deadline(self.settings.timeout, f"the run took {limit}, its --timeout"))
 
     def run(self) -> None:
         threading.Thread(target=self._beat, daemon=True).start()
@@ -60,7 +60,7 @@ class Session:
         except watch.Ended as ended:
             verdict = ended.verdict
             # TERM and HUP are how a logout or a shutdown ends a process, and no cancel.
-            if ended.signal in keeper.DISMISSALS and not self.nested:
+            if ended.signal in spawn.DISMISSALS and not self.nested:
                 if cancelled := self._cancel_meanwhile():
                     verdict = cancelled
                 elif self._step_down():
@@ -68,7 +68,7 @@ class Session:
         except Exception as error:  # whatever went wrong, the jobs must not stay
             traceback.print_exc()
             verdict = Verdict.of_error(error)
-            if self.roster.followers and isinstance(error, OSError):
+            if self.jobs.followers and isinstance(error, OSError):
                 verdict = Verdict.infrastructure("aicrun", f"the state directory failed: {verdict.reason}")
         self._conclude(verdict)
 
@@ -102,8 +102,8 @@ class Session:
 
     def _conduct(self) -> Verdict:
         self.watch.check()
-        self.roster.update()
-        if not self.roster.main:
+        self.jobs.update()
+        if not self.jobs.main:
             if not self.may_start:
                 return Verdict.infrastructure("aicrun", "the run's session died before it had submitted anything")
             self._submit(fresh_tree=True)
@@ -125,28 +125,28 @@ class Session:
     def _follow(self) -> Verdict:
         while True:
             with fresh.tick():
-                verdict = self.roster.advance()
-                self.narrator.update(self.roster.followers)
+                verdict = self.jobs.advance()
+                self.logs.update(self.jobs.followers)
             if verdict:
                 return verdict
             self.watch.pause(_TICK)
 
     def _may_move(self, verdict: Verdict) -> bool:
         """Its GPUs failed their check, and no part of the command has run."""
-        main = self.roster.main
+        main = self.jobs.main
         whole = main is not None and main.submission.via == "submit" and not main.submission.job.array
         return self.may_start and whole and verdict.source == "health" and verdict.command_code is None
 
     def _again(self, verdict: Verdict, why: str, *, fresh_tree: bool, **avoiding: list[str]) -> None:
-        self.narrator.await_output(self.roster.followers)
-        for follower in self.roster.followers:
+        self.logs.await_output(self.jobs.followers)
+        for follower in self.jobs.followers:
             if not follower.finished:
                 follower.scheduler.cancel(follower.submission.job, teardown.JOB_PATIENCE)
         self._submit(fresh_tree=fresh_tree, **avoiding)
         messages.warn(*verdict.explain(), why)
 
     def _submit(self, *, fresh_tree: bool, **avoiding: list[str]) -> None:
-        submitter = Submitter(self.record, self.plan, self.watch, before_sending=self.roster.replace_all)
+        submitter = Submitter(self.record, self.plan, self.watch, before_sending=self.jobs.replace_all)
         os.chdir(self.plan.cwd)
         if self.plan.repo and fresh_tree:
             worktree.make(self.record, self.plan.repo, self.plan.ref, self.settings, self.watch.pause)
@@ -158,9 +158,11 @@ class Session:
     def _remember(self, verdict: Verdict) -> None:
         """A job's exec keeps its node's history, unless the node fails under it. Of several, any may be the one."""
         finding = next((finding for finding in verdict.findings if finding.cause == "node-fail"), None)
-        queued = any(follower.scheduler.queues and follower.verdict == verdict for follower in self.roster.followers)
+        queued = any(follower.scheduler.queues and follower.verdict == verdict for follower in self.jobs.followers)
         if finding and queued and len(hostlist.expand(verdict.node)) == 1:
-            outcome = Outcome(verdict.node, "failed", self.record.key, verdict.job, self.record.run.stage, user_name())
+            outcome = Outcome(
+                verdict.node, "failed", self.record.key, verdict.job, self.record.header.stage, user_name()
+            )
             incidents.record(outcome._replace(gpus=verdict.gpus, finding=finding), self.settings)
 
     def _conclude(self, verdict: Verdict) -> None:
@@ -168,8 +170,8 @@ class Session:
         with ending.step():
             record.write("verdict", verdict)
         with ending.step():
-            self.roster.update()  # a session that adopts a judged run has followed nothing yet
-        followers = self.roster.followers
+            self.jobs.update()  # a session that adopts a judged run has followed nothing yet
+        followers = self.jobs.followers
         finished = {follower.submission.job.token for follower in followers if follower.finished}
         why = verdict if verdict.code else Verdict.cancelled("the run is over")
         ending.cancel_jobs(why, [follower.submission for follower in followers], finished)
@@ -178,8 +180,8 @@ class Session:
         with ending.step():
             for follower in followers:
                 follower.look_at_payloads(record.execs())
-            self.narrator.await_output(followers)
-            verdict = self.roster.placed(verdict)
+            self.logs.await_output(followers)
+            verdict = self.jobs.placed(verdict)
         with ending.step():
             tree = worktree.of(record)
             if self.plan.collect and followers:
@@ -200,15 +202,15 @@ def serve(path: str, channel: str) -> int:
     with open(int(channel), "rb") as pipe:
         message = pipe.read()
     if message:  # else another client's session won the race
-        record, orders = Record(Path(path)), files.decode(keeper.Orders, json.loads(message))
+        record, orders = Record(Path(path)), files.decode(spawn.Orders, json.loads(message))
         messages.redirect(record.log_message)
         plain = dict(os.environ)
         os.environ.update(orders.plan.env or {})
         session = Session(record, orders)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, keeper.HELD)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, spawn.HELD)
         session.run()
         if record.closing() and not orders.nested:
             os.environ.clear()
             os.environ.update(plain)  # this run's secrets are not for the others
-            keeper.adopt_vacant(Store.of(record))
+            spawn.adopt_vacant(Store.of(record))
     return 0

@@ -49,7 +49,7 @@ class Submitter:
     def submit(self, must_avoid: Collection[str] = (), would_avoid: Collection[str] = ()) -> None:
         token = files.new_token()
         env = {name: value for name, value in environment.for_scheduler().items() if not _STRAY.fullmatch(name)}
-        env[TOKEN_VARIABLE] = self.record.run.token  # so that a teardown finds an sbatch that is in flight
+        env[TOKEN_VARIABLE] = self.record.header.token  # so that a teardown finds an sbatch that is in flight
         if self.plan.kind == "submit" and self.scheduler.queues:
             self._to_queue(token, env, must_avoid, would_avoid)
         elif must_avoid:

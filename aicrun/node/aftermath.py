@@ -29,7 +29,7 @@ _SHIM_START = 0.3  # a shell may have forked, and not yet become the shim
 
 def await_submitters(record: Record, spared: Collection[Process], pause: Pause) -> None:
     """A script may leave an `srun ... &` behind. Its job is part of the work, so it is not cut short."""
-    if record.root.run.kind != "run":
+    if record.root.header.kind != "run":
         return
     ours, until = processes.members(record, spared), time.monotonic() + _SHIM_START
     seen = set(ours)
@@ -109,12 +109,12 @@ def explain_binds(verdict: Verdict, record: Record) -> Verdict:
 
 def remember(verdict: Verdict, record: Record, context: Context) -> None:
     """A cancel or a refusal says nothing about the node. Nor does a log that several nodes wrote to."""
-    is_trial = any(run.stage.endswith(TRIAL_STAGE) for run in (record.run, record.root.run))
+    is_trial = any(run.stage.endswith(TRIAL_STAGE) for run in (record.header, record.root.header))
     if verdict.source in ("command", "health", "timeout") and not is_trial:
         own = [f for f in verdict.findings if f.device or context.allocation.node_count == 1]
         result = "failed" if verdict.code else "passed"
         outcome = Outcome(
-            verdict.node, result, record.key, verdict.job, record.root.run.stage, user_name(), verdict.gpus
+            verdict.node, result, record.key, verdict.job, record.root.header.stage, user_name(), verdict.gpus
         )
         incidents.record(outcome._replace(finding=own[0] if own else None), context.settings)
 

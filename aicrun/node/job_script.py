@@ -5,7 +5,7 @@ from pathlib import Path
 
 from aicrun import text
 from aicrun.errors import BadRecord
-from aicrun.node.execution import Execution, Task
+from aicrun.node.execution import Execution, Work
 from aicrun.records import heartbeat
 from aicrun.records.record import Record
 from aicrun.records.verdict import Verdict
@@ -27,7 +27,7 @@ def serve(root_path: str, token: str, *arguments: str) -> Verdict:
         os.dup2(os.open(payload.errors_to, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600), 2)
     job_id = local.job_id_for(token) if payload.local else detect.whereabouts(payload.settings).job
     rank = os.environ.get("SPUR_NODE_RANK", "0") if os.environ.get("SPUR_JOB_ID") == job_id else "0"
-    task = Task(
+    work = Work(
         (*payload.command, *arguments),
         payload.gpus,
         keep_job=True,  # it ends when this process does
@@ -37,4 +37,4 @@ def serve(root_path: str, token: str, *arguments: str) -> Verdict:
     )
     if payload.local:
         heartbeat.keep_beating(local.beat_file(payload.settings, job_id))
-    return Execution(task, payload.settings, root).run()
+    return Execution(work, payload.settings, root).run()

@@ -7,30 +7,30 @@ from aicrun.containers import context as contexts
 from aicrun.containers import labels
 from aicrun.containers.commands import docker, launch
 from aicrun.containers.engine import Engine
+from aicrun.containers.owner import Owner
 from aicrun.containers.request import Request
-from aicrun.containers.scene import Scene
 from aicrun.errors import Refusal
-from aicrun.node import holdings
+from aicrun.node import allocations
 from aicrun.runs import environment
 from aicrun.settings import Settings
 
 
 class Preview(NamedTuple):
-    scene: Scene
+    owner: Owner
     reserved: bool  # false on a plain host, where only a running exec owns anything
 
     @staticmethod
     def here(settings: Settings, count: int | None = None) -> "Preview":
         above = found[1] if (found := contexts.inherited()) else None
-        scheduler, machine, allocation = holdings.resolve(settings, above)
+        scheduler, machine, allocation = allocations.resolve(settings, above)
         allocation = allocation.narrowed(count)
         context = (
             above._replace(allocation=allocation)
             if above
-            else holdings.context_for(allocation, settings, None, None, None)
+            else allocations.context_for(allocation, settings, None, None, None)
         )
         reserved = not (scheduler and scheduler.name == "local" and allocation.gpus)
-        return Preview(Scene(context, machine, None, direct=True), reserved)
+        return Preview(Owner(context, machine, None, direct=True), reserved)
 
     def owned(self) -> "Preview":
         if not self.reserved:
@@ -43,15 +43,15 @@ class Preview(NamedTuple):
         """No flag holds a space, so a shell may split them."""
         request = Request()
         request.offered = True
-        marks = labels.of_job(self.scene.context.allocation.job)
+        marks = labels.of_job(self.owner.context.allocation.job)
         return [
-            *docker.fence_options(self.scene.decide(request), Engine("docker", (), {})),
+            *docker.fence_options(self.owner.decide(request), Engine("docker", (), {})),
             *docker.label_options(marks),
         ]
 
     def variables(self) -> environment.Changes:
-        return environment.of_gpus(self.scene.context.allocation, self.scene.machine)
+        return environment.of_gpus(self.owner.context.allocation, self.owner.machine)
 
     def command(self, argv: Sequence[str]) -> list[str]:
-        prepared = launch.prepare(argv, self.scene)
+        prepared = launch.prepare(argv, self.owner)
         return prepared.argv if prepared else list(argv)

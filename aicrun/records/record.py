@@ -16,7 +16,7 @@ RECORD_VARIABLE = "AICRUN_RECORD"
 TOKEN_VARIABLE = "AICRUN_EXEC"
 
 
-class Run(NamedTuple):
+class Header(NamedTuple):
     kind: str  # exec, submit or run
     token: str
     command: tuple[str, ...]
@@ -59,7 +59,7 @@ class Closing(NamedTuple):
 class Record:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._run: Run | None = None
+        self._header: Header | None = None
 
     @staticmethod
     def inherited() -> "Record | None":
@@ -81,11 +81,11 @@ class Record:
         return self.root.path.name
 
     @property
-    def run(self) -> Run:
-        self._run = self._run or self.read("run", Run)
-        if self._run is None:
+    def header(self) -> Header:
+        self._header = self._header or self.read("run", Header)
+        if self._header is None:
             raise BadRecord(f"{self.path} has no run.json.")
-        return self._run
+        return self._header
 
     def read(self, name: str, shape: type[T]) -> T | None:
         return files.read(self.path / f"{name}.json", shape)
@@ -106,7 +106,7 @@ class Record:
         return [Record(folder / name) for name in files.names(folder) if name.startswith(prefix)]
 
     def children(self) -> list["Record"]:
-        return self.execs(f"{self.run.token}_" if self.nested else "")
+        return self.execs(f"{self.header.token}_" if self.nested else "")
 
     def mark(self, name: str) -> None:
         self.write(f"marks/{name}", {})
@@ -137,10 +137,10 @@ class Record:
         self.write(f"jobs/{submission.job.token}", submission)
 
     def keepers(self) -> list[Process]:
-        """The processes that answer for this record: an exec and its warden, or the latest session."""
+        """The processes that answer for this record: an exec and its watchdog, or the latest session."""
         terms = self.terms()
         session = terms[-1].process() if terms else None
-        return [session] if session else [self.run.creator, *filter(None, [self.warden()])]
+        return [session] if session else [self.header.creator, *filter(None, [self.watchdog()])]
 
     def term(self, number: int) -> sessions.Term:
         return sessions.Term(self.path / "sessions", number)
@@ -153,7 +153,7 @@ class Record:
         terms = self.terms()
         return bool(terms) and terms[-1].is_vacant() and self.closing() is None
 
-    def warden(self) -> Process | None:
+    def watchdog(self) -> Process | None:
         return self.read("warden", Process)
 
     def kept(self) -> bool | None:

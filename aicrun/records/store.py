@@ -12,7 +12,7 @@ from typing import NamedTuple
 from aicrun import messages, text
 from aicrun.errors import AicrunError, BadRecord, UsageError, describe
 from aicrun.records import files, fresh
-from aicrun.records.record import Closing, Record, Run
+from aicrun.records.record import Closing, Header, Record
 
 
 class _Pointer(NamedTuple):
@@ -28,15 +28,15 @@ class Store:
     def of(record: Record) -> "Store":
         return Store(record.root.path.parent.parent)
 
-    def create(self, key: str, run: Run, inside: Record | None = None) -> Record:
+    def create(self, key: str, header: Header, inside: Record | None = None) -> Record:
         """Claim KEY, or KEY.2 and so on. Claiming again with the same token gives the same record."""
         folder = inside.root.path / "execs" if inside else self.runs
         draft = folder / f".{files.new_token()}"
         try:
             folder.mkdir(parents=True, exist_ok=True)
             draft.mkdir(mode=0o700)
-            files.write(draft / "run.json", run)
-            record = self._claim(draft, key, run.token)
+            files.write(draft / "run.json", header)
+            record = self._claim(draft, key, header.token)
             if record.closing() is None:
                 self._index(record)
             return record
@@ -60,7 +60,7 @@ class Store:
                 if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
                     raise
             with contextlib.suppress(BadRecord):
-                if record.run.token == token:
+                if record.header.token == token:
                     return record
         raise AssertionError
 
@@ -85,7 +85,7 @@ class Store:
         for folder in [text.slug(host)] if host else files.names(live):
             for name in files.names(live / folder):
                 try:
-                    if (record := self._follow(live / folder / name)) and record.run.uid == os.getuid():
+                    if (record := self._follow(live / folder / name)) and record.header.uid == os.getuid():
                         yield record
                 except PermissionError:
                     continue  # a colleague's
@@ -124,4 +124,4 @@ class Store:
         files.write(pointer, _Pointer(str(record.path.relative_to(self.runs))))
 
     def _pointer(self, record: Record) -> Path:
-        return self.path / "live" / text.slug(record.run.creator.host) / f"{text.slug(record.run.token)}.json"
+        return self.path / "live" / text.slug(record.header.creator.host) / f"{text.slug(record.header.token)}.json"

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 from aicrun import messages, settings
 from aicrun.errors import REFUSED, AicrunError, UsageError, describe
 from aicrun.head.attachment import Attachment
-from aicrun.head.request import Request
+from aicrun.head.frames import Subscription
 from aicrun.records import files
 from aicrun.records.verdict import Verdict
 from aicrun.remote import bundle, operations, protocol
@@ -51,7 +51,7 @@ class _Agent:
             if kind == "call":
                 self.send("result", operations.perform(asked["name"], mine, asked["arguments"]))
             else:
-                self._attach(Attachment(files.decode(Request, asked["request"]), mine))
+                self._attach(Attachment(files.decode(Subscription, asked["request"]), mine))
         except Exception as error:
             code = error.exit_code if isinstance(error, AicrunError) else REFUSED
             self.send("error", {"code": code, "usage": isinstance(error, UsageError), "text": describe(error)})

@@ -15,7 +15,7 @@ def send(data: bytes) -> None:
     sys.stdout.buffer.flush()
 
 
-class Progress:
+class SignsOfLife:
     """Signs of life. They follow work that was done and not a clock, so a file server that hangs is still noticed."""
 
     def __init__(self) -> None:
@@ -35,7 +35,7 @@ def is_complete(folder: str) -> bool:
     return os.path.exists(os.path.join(folder, COMPLETE))
 
 
-def install(contents: "dict[str, bytes]", folder: str, progress: "Progress | None" = None) -> None:
+def install(contents: "dict[str, bytes]", folder: str, progress: "SignsOfLife | None" = None) -> None:
     """Write in place, and the mark last. There is no draft to leave behind: the next call completes a partial copy.
 
     The folder is named after its content and no file is truncated, so callers that overlap write the same bytes.
@@ -76,7 +76,7 @@ def main() -> None:
     state = wanted["state"] or os.environ.get("AICRUN_STATE_DIR") or "~/.local/state/aicrun"
     folder = os.path.abspath(os.path.expanduser(os.path.join(state, "lib", wanted["name"])))
     send(wanted["marker"].encode())
-    progress = Progress()
+    progress = SignsOfLife()
     sys.meta_path.insert(0, progress)
     if not is_complete(folder):
         if host.machine != wanted["machine"]:

@@ -9,9 +9,9 @@ from typing import Any
 
 from aicrun import messages, text
 from aicrun.errors import AicrunError, Unreachable, UsageError
-from aicrun.head.request import STREAMS, Frame, Request
+from aicrun.head.frames import STREAMS, Frame, Subscription
 from aicrun.records.verdict import Verdict
-from aicrun.remote import bundle, openssh, protocol, transport
+from aicrun.remote import bundle, openssh_transport, protocol, transport
 from aicrun.remote.protocol import Lost
 from aicrun.settings import Settings
 
@@ -68,7 +68,7 @@ class Link:
             # Counted and not clocked, so that a suspended client does not blame the network.
             silent = 0 if data else silent + 0.25
             limit = _HURRIED if self.hurried() and self._ready else self.settings.ssh_timeout
-            if limit and silent >= limit and (self._ready or not openssh.may_prompt()):
+            if limit and silent >= limit and (self._ready or not openssh_transport.may_prompt()):
                 raise Lost(f"{self.settings.host} has been silent for {text.duration(silent)}.")
             for kind, payload in decoder.feed(data or b""):
                 if kind == "message":
@@ -99,7 +99,7 @@ def call(name: str, chosen: dict[str, Any], arguments: dict[str, Any]) -> Any:
 class RemoteAttachment:
     """Like an Attachment. It counts the bytes that it has handed on, and asks for the rest after a reconnect."""
 
-    def __init__(self, request: Request, chosen: dict[str, Any]) -> None:
+    def __init__(self, request: Subscription, chosen: dict[str, Any]) -> None:
         self.request, self.chosen, self.settings = request, chosen, Settings(**chosen)
         self._link: Link | None = None
         self._asked = False  # the head node may have heard of the run

@@ -31,10 +31,10 @@ class Channel(Protocol):
 def connect(settings: Settings, command: str) -> Channel:
     plain = programs.find("ssh") and not os.environ.get(KEY_VARIABLE)
     if settings.transport == "openssh" or (settings.transport == "auto" and plain):
-        from aicrun.remote.openssh import OpenSsh
+        from aicrun.remote.openssh_transport import OpenSsh
 
         return OpenSsh(settings, command)
-    from aicrun.remote.builtin import Paramiko
+    from aicrun.remote.paramiko_transport import Paramiko
 
     return Paramiko(settings, command)
 

@@ -30,7 +30,7 @@ def of_run(record: Record, settings: Settings) -> Changes:
         "AICRUN_STATE_DIR": str(settings.path("state_dir")),
         "AICRUN_ARTIFACTS": os.environ.get("AICRUN_ARTIFACTS") or str(_artifacts(record.root, settings)),
         RECORD_VARIABLE: str(record.path),
-        TOKEN_VARIABLE: record.run.token,
+        TOKEN_VARIABLE: record.header.token,
     }
     return changes | ({"SPUR_CONTROLLER_ADDR": settings.controller} if settings.controller else {})
 
@@ -52,11 +52,11 @@ def for_scheduler() -> dict[str, str]:
 def _artifacts(root: Record, settings: Settings) -> Path:
     """In CI it is shared by a whole run's stages and attempts. Elsewhere it lives and ages with the record."""
     folder = root.path / ARTIFACTS
-    if root.run.artifacts:
-        from aicrun.worktrees import trees
+    if root.header.artifacts:
+        from aicrun.worktrees import marked_folders
 
-        shared = settings.path("state_dir") / ARTIFACTS / os.path.basename(root.run.artifacts)
-        trees.make(shared, ARTIFACTS)
+        shared = settings.path("state_dir") / ARTIFACTS / os.path.basename(root.header.artifacts)
+        marked_folders.make(shared, ARTIFACTS)
         os.utime(shared)
         folder = shared / "files"
     folder.mkdir(exist_ok=True)

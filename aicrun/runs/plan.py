@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from aicrun.ci.identity import Names
+from aicrun.ci.runner import Names
 from aicrun.records.identity import Process
 from aicrun.settings import Settings
 

@@ -17,7 +17,7 @@ _KILL_PATIENCE = 5
 
 
 def members(record: Record, spared: Collection[Process] = ()) -> set[Process]:
-    ours = record.run.kind == "exec" and record.run.creator == Process.current()
+    ours = record.header.kind == "exec" and record.header.creator == Process.current()
     if ours and children() <= set(spared):
         return set()  # the usual end of an exec, which need not pay for psutil
     import psutil
@@ -27,7 +27,7 @@ def members(record: Record, spared: Collection[Process] = ()) -> set[Process]:
         roots = {os.getpid()}
     else:
         mine = (pid for pid, info in table.items() if info["uids"] and info["uids"].real == os.getuid())
-        roots = {pid for pid in mine if environment_of(pid).get(TOKEN_VARIABLE) == record.run.token}
+        roots = {pid for pid in mine if environment_of(pid).get(TOKEN_VARIABLE) == record.header.token}
         if (leader := record.read("command", Process)) and leader.alive():
             roots.add(leader.pid)
     # Rootless podman keeps one process for all of a user's containers, whoever started it.

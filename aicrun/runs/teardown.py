@@ -57,10 +57,10 @@ class Teardown:
     def stop(self, first: int = signal.SIGTERM, spared: Collection[Process] = ()) -> None:
         """Processes and containers, here and in the execs below this one."""
         with self.step():
-            if self.record.run.creator.host == this_host():
+            if self.record.header.creator.host == this_host():
                 self._stop_here(first, spared)
             elif any(not use.guarded for use in self._uses()):
-                self.left.append(f"containers on {self.record.run.creator.host} {UNCHECKED}")
+                self.left.append(f"containers on {self.record.header.creator.host} {UNCHECKED}")
         with self.step():
             for child in self.record.children():
                 with self.step():
@@ -114,9 +114,9 @@ class Teardown:
                 self.left += finish(self.settled)
 
     def _ending(self, use: EngineUse) -> Callable[[bool], list[str]]:
-        from aicrun.containers.removal import Ending
+        from aicrun.containers.removal import Stopping
 
-        return Ending(use, self.record.run.token, self.settings.grace).finish
+        return Stopping(use, self.record.header.token, self.settings.grace).finish
 
 
 def is_abandoned(record: Record, settings: Settings) -> bool:
@@ -137,6 +137,6 @@ def sweep(store: Store, settings: Settings) -> None:
         with contextlib.suppress(AicrunError, OSError):
             if record.kept() is not False:
                 continue
-            why = Verdict.cancelled("its exec was killed", 9) if record.run.kind == "exec" else record.cancellation()
+            why = Verdict.cancelled("its exec was killed", 9) if record.header.kind == "exec" else record.cancellation()
             if why:
                 Teardown(record, settings._replace(grace=0)).run(why)

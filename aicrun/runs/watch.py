@@ -13,7 +13,7 @@ from aicrun.records.record import Record
 from aicrun.records.verdict import Verdict, signal_name
 
 ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-Check = Callable[[], Verdict | None]
+Condition = Callable[[], Verdict | None]
 _CHECK_EVERY = 0.1
 
 
@@ -25,8 +25,8 @@ class Ended(Exception):
 class Watch:
     """Signals only write to a pipe, so no handler ever interrupts a write-ahead or a teardown."""
 
-    def __init__(self, *checks: Check) -> None:
-        self.checks = list(checks)
+    def __init__(self, *conditions: Condition) -> None:
+        self.conditions = list(conditions)
         self.on_signal: Callable[[int], None] = lambda number: None
         self._checked = 0.0
         self._wakeups, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -51,12 +51,12 @@ class Watch:
 
     def check(self) -> None:
         self._checked = time.monotonic()
-        for check in self.checks:
-            if verdict := check():
+        for condition in self.conditions:
+            if verdict := condition():
                 raise Ended(verdict)
 
 
-def every(seconds: float, check: Check) -> Check:
+def every(seconds: float, condition: Condition) -> Condition:
     """For one that costs too much to make at every turn."""
     due = 0.0
 
@@ -65,24 +65,24 @@ def every(seconds: float, check: Check) -> Check:
         if time.monotonic() < due:
             return None
         due = time.monotonic() + seconds
-        return check()
+        return condition()
 
     return when_due
 
 
-def sentinel(record: Record) -> Check:
-    def check() -> Verdict | None:
+def sentinel(record: Record) -> Condition:
+    def condition() -> Verdict | None:
         with contextlib.suppress(OSError, AicrunError):  # a hiccup of the file server is no cancel
             return record.cancellation()
         return None
 
-    return check
+    return condition
 
 
-def death_of(processes: Sequence[Process], why: str) -> Check:
+def death_of(processes: Sequence[Process], why: str) -> Condition:
     return lambda: Verdict.cancelled(why) if any(process.alive() is False for process in processes) else None
 
 
-def deadline(seconds: float, why: str) -> Check:
+def deadline(seconds: float, why: str) -> Condition:
     end = time.monotonic() + seconds
     return lambda: Verdict.timed_out(why) if seconds and time.monotonic() >= end else None

@@ -17,6 +17,10 @@ FINAL = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "NODE_FAIL", "BOOT_FAIL"
 Pause = Callable[[float], None]  # sleeps, and raises if the run is cancelled meanwhile
 
 
+class Unmappable(Refusal):
+    """The table behind the scheduler's GPU numbers cannot be rebuilt from here."""
+
+
 class Place(NamedTuple):
     """Where in a scheduler's work a process runs. Empty outside any job."""
 

@@ -17,7 +17,7 @@ from pathlib import Path
 from aicrun.errors import AicrunError, Unreachable, UsageError
 from aicrun.records.record import TOKEN_VARIABLE
 from aicrun.schedulers.base import Pause
-from aicrun.worktrees import trees
+from aicrun.worktrees import marked_folders
 
 MIRROR = "mirror"
 MAX_PACKS = 200
@@ -133,7 +133,7 @@ class Git:
     def _through_mirror(self, url: str, ref: str) -> tuple[Path, str]:
         """A mirror must use its server's hash. To ask costs a connection, so we do that only after a failure."""
         folder = self.mirrors / hashlib.sha256(os.fsencode(url)).hexdigest()[:24]
-        trees.make(folder, MIRROR)
+        marked_folders.make(folder, MIRROR)
         os.utime(folder)  # in use, so cleanup leaves it
         mirror = max(folder.glob("git*"), default=None) or self._mirror(folder / "git", "sha1")
         try:

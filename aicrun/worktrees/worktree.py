@@ -11,7 +11,7 @@ from aicrun.records.identity import this_host
 from aicrun.records.record import Record
 from aicrun.schedulers.base import Pause
 from aicrun.settings import Settings
-from aicrun.worktrees import reclaiming, trees
+from aicrun.worktrees import marked_folders, reclaiming
 
 
 class Worktree(NamedTuple):
@@ -31,14 +31,14 @@ def of(record: Record) -> Worktree | None:
 def make(record: Record, repo: str, ref: str, settings: Settings, pause: Pause) -> Worktree:
     from aicrun.worktrees import git
 
-    tree = Worktree(str(settings.path("worktree_dir", "worktrees") / f"{record.key[:200]}-{record.run.token}"))
+    tree = Worktree(str(settings.path("worktree_dir", "worktrees") / f"{record.key[:200]}-{record.header.token}"))
     if earlier := of(record):  # of an attempt that did not get far, or is being retried
         ref = earlier.commit or ref
         if remove(record, ()):
             tree = Worktree(f"{tree.path}-{os.urandom(2).hex()}", earlier=(*earlier.earlier, earlier.path))
     record.write("worktree", tree)
-    trees.make(Path(tree.path), _owner(record))
-    commit = git.Git(settings.path("state_dir") / "mirrors", repo, record.run.token, pause).check_out(
+    marked_folders.make(Path(tree.path), _owner(record))
+    commit = git.Git(settings.path("state_dir") / "mirrors", repo, record.header.token, pause).check_out(
         ref, tree.checkout
     )
     record.write("worktree", tree := tree._replace(commit=commit))
@@ -50,13 +50,13 @@ def remove(record: Record, engines: Iterable[Engine]) -> list[str]:
     tree = of(record)
     if tree is None:
         return []
-    host, left = record.run.creator.host, []
+    host, left = record.header.creator.host, []
     if host != this_host() and not fresh.exists(Path(tree.path).parent):
         return [f"the worktree {tree.path} is on {host}"]
     for path in map(Path, (*tree.earlier, tree.path)):
-        trouble = trees.remove(path, _owner(record))
+        trouble = marked_folders.remove(path, _owner(record))
         if trouble and reclaim(record, engines):
-            trouble = trees.remove(path, _owner(record))
+            trouble = marked_folders.remove(path, _owner(record))
         left += [f"the worktree {path} could not be removed ({trouble})"] if trouble else []
     return left
 
@@ -64,10 +64,10 @@ def remove(record: Record, engines: Iterable[Engine]) -> list[str]:
 def reclaim(record: Record, engines: Iterable[Engine]) -> bool:
     """Have the engines hand back what their containers wrote as root. Returns whether there was any."""
     tree, engines = of(record), list(engines)
-    if not engines or tree is None or not trees.is_marked(path := Path(tree.path), _owner(record)):
+    if not engines or tree is None or not marked_folders.is_marked(path := Path(tree.path), _owner(record)):
         return False
     return reclaiming.reclaim(path, engines)
 
 
 def _owner(record: Record) -> str:
-    return f"worktree of {record.key} {record.run.token}"
+    return f"worktree of {record.key} {record.header.token}"

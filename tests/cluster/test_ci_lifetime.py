@@ -8,7 +8,7 @@ from tests.waiting import until
 
 LOCAL = "export AICRUN_SCHEDULER=local AICRUN_GRACE=0"
 DETACH = "aicrun exec -- docker run -d --name server rig/busybox sleep 300"
-# A warden that is going to let go has done so by the time that another exec has come and gone.
+# A watchdog that is going to let go has done so by the time that another exec has come and gone.
 STILL_THERE = "aicrun exec --gpus 0 -- docker run --rm rig/busybox sleep 2; docker exec server echo still there"
 
 

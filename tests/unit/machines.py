@@ -5,7 +5,7 @@ import json
 import os
 
 from aicrun.containers.context import Context
-from aicrun.containers.scene import Scene
+from aicrun.containers.owner import Owner
 from aicrun.gpus.inventory import inventory
 from aicrun.probe import Probe
 from aicrun.programs import Reply
@@ -74,7 +74,7 @@ def names(gpus):
     return [gpu.name for gpu in gpus]
 
 
-def scene(host, owned, *, direct=True, **settings):
+def owner(host, owned, *, direct=True, **settings):
     """A dry run in job 812, which holds these GPUs."""
     machine = inventory(host)
     gpus = tuple(gpu for gpu in machine.gpus if gpu.name in owned)
@@ -83,7 +83,7 @@ def scene(host, owned, *, direct=True, **settings):
     context = Context(
         allocation, Settings(**settings), {"aicrun.exec": "0" * 16, "aicrun.scope": "job812"}, Place(), "job812"
     )
-    found = Scene(context, machine, None, direct=direct)
+    found = Owner(context, machine, None, direct=direct)
     gids = {"/dev/kfd": 110, "render": 110, "video": 44} | {gpu.device: 110 for gpu in machine.gpus}
     found.holdings = found.holdings._replace(gids=gids)
     return found

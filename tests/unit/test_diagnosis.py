@@ -48,7 +48,7 @@ SAMPLES = {
     ],
     "shared-memory": ["NCCL WARN Error while creating shared memory segment /dev/shm/nccl-Ab12 (size 9637888)"],
     "collective": ["[Rank 3] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=9, OpType=ALLREDUCE)"],
-    "host-oom": ["ray.exceptions.OutOfMemoryError: Task was killed due to the node running low on memory."],
+    "host-oom": ["ray.exceptions.OutOfMemoryError: Work was killed due to the node running low on memory."],
     "image": ["docker: Error response from daemon: pull access denied for app, repository does not exist"],
     "engine-permission": [
         "permission denied while trying to connect to the Docker daemon socket at unix:///var/run/docker.sock"

@@ -15,7 +15,7 @@ from aicrun.errors import AicrunError, Refusal
 from aicrun.programs import Reply
 from aicrun.schedulers import batch
 from tests.rig.cluster import TOOLS
-from tests.unit.machines import Host, scene, shared_cases
+from tests.unit.machines import Host, owner, shared_cases
 
 OWNED = ["renderD128", "renderD134"]
 U128, U134 = "GPU-00a1c0001a1c0001", "GPU-00a1c0007a1c0007"
@@ -35,7 +35,7 @@ def hosts(tmp_path_factory):
 @pytest.fixture
 def fence(hosts):
     return lambda line, owned=OWNED, **how: (
-        launch.prepare(shlex.split(line), scene(hosts["shuffled"], owned, **how)).argv
+        launch.prepare(shlex.split(line), owner(hosts["shuffled"], owned, **how)).argv
     )
 
 
@@ -181,7 +181,7 @@ asking = st.one_of(
 )
 def test_whatever_the_arguments(hosts, options, after, topology, direct):
     tail = ["img", *(word for option in after for word in option)]
-    here = scene(hosts[topology], OWNED, direct=direct)
+    here = owner(hosts[topology], OWNED, direct=direct)
     try:
         once = launch.prepare(["docker", "run", *(word for option in options for word in option), *tail], here).argv
     except Refusal:
@@ -214,7 +214,7 @@ def test_whatever_the_arguments(hosts, options, after, topology, direct):
 def test_no_argument_list_crashes_an_adapter(hosts, words):
     for program in ("docker", "podman", "apptainer"):
         try:
-            assert launch.prepare([program, "run", *words], scene(hosts["shuffled"], OWNED)).argv[0] == program
+            assert launch.prepare([program, "run", *words], owner(hosts["shuffled"], OWNED)).argv[0] == program
         except AicrunError as error:
             assert str(error)
 
@@ -240,7 +240,7 @@ def test_real_command_lines(hosts, case):
         assert grammar.scan(command.arguments[1:])[1] == argv[image:]
         everything = [f"renderD{minor}" for minor in range(128, 138)]
         local = [word.replace("/proj/job.env", "/dev/null").replace("0x0123456789ABCDEF", "1") for word in argv]
-        fenced = launch.prepare(local, scene(hosts["partitioned"], everything)).argv
+        fenced = launch.prepare(local, owner(hosts["partitioned"], everything)).argv
         assert fenced[image - len(argv) :] == argv[image:] and not {"/dev/dri", "--device=/dev/dri"} & set(
             fenced[: image - len(argv)]
         )

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from aicrun.ci import github, identity
+from aicrun.ci import github, runner
 from aicrun.cli import printing
 from aicrun.records.verdict import Verdict
 
@@ -23,18 +23,18 @@ def on_github(monkeypatch):
 
 def test_a_key_tells_attempts_legs_and_stages_apart_but_artifacts_do_not(monkeypatch):
     names = [
-        identity.name_run(stage, (), leg) for stage, leg in [("a", "1"), ("a", "2"), ("b/../c", "1"), ("b/..-c", "1")]
+        runner.name_run(stage, (), leg) for stage, leg in [("a", "1"), ("a", "2"), ("b/../c", "1"), ("b/..-c", "1")]
     ]
     monkeypatch.setenv("GITHUB_RUN_ATTEMPT", "2")
-    names.append(identity.name_run("a", (), "1"))
+    names.append(runner.name_run("a", (), "1"))
     assert names[0].key == "a_b-7-1-1-a" and len({name.key for name in names}) == 5
     assert all(re.fullmatch(r"[\w-]+", name.key) and name.artifacts == "a_b-7" for name in names)
 
 
 def test_variables_that_leaked_into_a_job_do_not_make_it_a_runner(monkeypatch):
-    assert github.active() and identity.step_processes()
+    assert github.active() and runner.step_processes()
     monkeypatch.setenv("SLURM_JOB_ID", "1")
-    assert not github.active() and not identity.step_processes()
+    assert not github.active() and not runner.step_processes()
 
 
 def test_users_text_stays_text(capsys, tmp_path):

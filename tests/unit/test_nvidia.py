@@ -15,7 +15,7 @@ from aicrun.gpus.inventory import inventory
 from aicrun.health import check, holders, readings
 from aicrun.schedulers import detect
 from aicrun.settings import Settings
-from tests.unit.machines import Host, names, scene
+from tests.unit.machines import Host, names, owner
 
 BUSES = {"0000:17:00.0": 2, "0000:65:00.0": 0, "0000:b1:00.0": 1}  # minors are not in PCI order
 
@@ -86,7 +86,7 @@ def test_missing_uuids_come_from_nvidia_smi_or_it_refuses(tmp_path):
 
 def test_docker_gets_quoted_uuids_and_a_container_that_does_not_ask_gets_none(tmp_path):
     def fenced(line, **how):
-        return launch.prepare(line.split(), scene(machine(tmp_path), ["nvidia0", "nvidia1"], **how)).argv
+        return launch.prepare(line.split(), owner(machine(tmp_path), ["nvidia0", "nvidia1"], **how)).argv
 
     argv = fenced("docker run --gpus all -e CUDA_VISIBLE_DEVICES=1,2 img")
     assert f'--gpus="device={uuid(0)},{uuid(1)}"' in argv and "--env=CUDA_VISIBLE_DEVICES=0,1" in argv
@@ -107,7 +107,7 @@ def test_docker_gets_quoted_uuids_and_a_container_that_does_not_ask_gets_none(tm
     ],
 )
 def test_driver_capabilities_are_kept(tmp_path, options, kept):
-    here = scene(machine(tmp_path), ["nvidia0", "nvidia1"])
+    here = owner(machine(tmp_path), ["nvidia0", "nvidia1"])
     argv = launch.prepare(["docker", "run", *options, "img"], here).argv
     [value] = [word.removeprefix("--gpus=") for word in argv if word.startswith("--gpus")]
     assert next(csv.reader([value])) == [f"device={uuid(0)},{uuid(1)}", f"capabilities={kept}"]
@@ -129,7 +129,7 @@ def reserving(*devices):
 def test_compose_keeps_driver_capabilities(tmp_path, service):
     service, request = service(), Request()
     compose_model.read(service, request, {})
-    compose_model.apply(service, scene(machine(tmp_path), ["nvidia1"]).decide(request), Engine("docker", (), {}))
+    compose_model.apply(service, owner(machine(tmp_path), ["nvidia1"]).decide(request), Engine("docker", (), {}))
     wanted = {"driver": "nvidia", "device_ids": [uuid(1)], "capabilities": ["gpu", "video"]}
     assert service["deploy"] == reserving(wanted)["deploy"] and not service.get("gpus")
 
@@ -154,7 +154,7 @@ def test_mig_is_refused(tmp_path):
 def test_the_same_checks(tmp_path, monkeypatch, state, causes):
     host = machine(tmp_path, commands=smi(**state))
     monkeypatch.setattr(readings, "Probe", lambda: host)
-    context = scene(host, ["nvidia0"]).context
+    context = owner(host, ["nvidia0"]).context
     [reading] = readings._nvidia(context.allocation.gpus)
     assert [finding.cause for finding in (*check.broken(reading), check.busy(reading, context)) if finding] == causes
 
@@ -164,7 +164,7 @@ def test_the_same_checks(tmp_path, monkeypatch, state, causes):
 )
 def test_a_process_in_sight_is_ours_only_in_a_pod_with_its_own_pids(tmp_path, monkeypatch, scheduler, namespaced, busy):
     monkeypatch.setattr(holders, "_in_namespace", lambda: namespaced)
-    context = scene(machine(tmp_path), ["nvidia0"]).context
+    context = owner(machine(tmp_path), ["nvidia0"]).context
     context = context._replace(allocation=context.allocation._replace(scheduler=scheduler))
     gpu = context.allocation.gpus[0]._replace(device=str(tmp_path / "device"))
     with open(gpu.device, "w"):
@@ -177,7 +177,7 @@ def checked(host, monkeypatch):
     """The evidence of each finding on nvidia0."""
     monkeypatch.setattr(readings, "Probe", lambda: host)
     monkeypatch.setattr(readings, "_open_error", lambda _: "")
-    _, findings = check.before(scene(host, ["nvidia0"]).context, "nvidia", None)
+    _, findings = check.before(owner(host, ["nvidia0"]).context, "nvidia", None)
     return [(finding.cause, finding.evidence) for finding in findings]
 
 

@@ -11,10 +11,10 @@ from aicrun.errors import BadRecord, Refusal
 from aicrun.head import collect
 from aicrun.records import files
 from aicrun.records.identity import Process
-from aicrun.records.record import Run, Submission
+from aicrun.records.record import Header, Submission
 from aicrun.records.store import Store
 from aicrun.records.verdict import Finding, Verdict
-from aicrun.worktrees import trees
+from aicrun.worktrees import marked_folders
 
 anything = st.recursive(
     st.none() | st.booleans() | st.integers() | st.text(max_size=3),
@@ -25,7 +25,7 @@ anything = st.recursive(
 
 
 def run(token):
-    return Run("submit", token, ("true",), os.getuid(), Process.current())
+    return Header("submit", token, ("true",), os.getuid(), Process.current())
 
 
 @given(st.integers(), st.text(), st.none() | st.integers())
@@ -73,24 +73,24 @@ def test_a_reused_pid_is_another_process_and_another_hosts_is_unknown():
 def test_a_tree_goes_with_its_read_only_folders_but_not_with_what_its_links_point_at(tmp_path):
     (tmp_path / "outside").mkdir()
     (tmp_path / "outside/kept").touch()
-    trees.make(tree := tmp_path / "tree", "mine")
+    marked_folders.make(tree := tmp_path / "tree", "mine")
     (tree / "a/b").mkdir(parents=True)
     (tree / "a/b/link").symlink_to(tmp_path / "outside")
     (tree / "link").symlink_to(tmp_path / "outside")
     (tree / "a/b").chmod(0o500)
-    assert trees.remove(tree, "mine") is None
+    assert marked_folders.remove(tree, "mine") is None
     assert not tree.exists() and (tmp_path / "outside/kept").exists()
 
 
 @pytest.mark.parametrize("name", ["theirs", "unmarked", "link"])
 def test_a_tree_without_our_mark_stays(tmp_path, name):
-    trees.make(tmp_path / "theirs", "another run")
-    trees.make(tmp_path / "ours", "mine")
+    marked_folders.make(tmp_path / "theirs", "another run")
+    marked_folders.make(tmp_path / "ours", "mine")
     (tmp_path / "unmarked/data").mkdir(parents=True)
     (tmp_path / "link").symlink_to(tmp_path / "ours")
     before = sorted(tmp_path.rglob("*"))
     with pytest.raises(Refusal):
-        trees.remove(tmp_path / name, "mine")
+        marked_folders.remove(tmp_path / name, "mine")
     assert sorted(tmp_path.rglob("*")) == before
 
 

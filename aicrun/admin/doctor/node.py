@@ -29,7 +29,7 @@ def examine(settings: Settings) -> Examination:
 
 
 def _mapping(settings: Settings) -> str:
-    allocation = Preview.here(settings).scene.context.allocation
+    allocation = Preview.here(settings).owner.context.allocation
     return "\n".join([f"{listing(allocation.gpus)} on {allocation.node}", *allocation.evidence])
 
 

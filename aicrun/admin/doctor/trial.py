@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from aicrun import programs
 from aicrun.admin.doctor import patient
 from aicrun.admin.doctor.report import Check, Examination
-from aicrun.ci.identity import Names
+from aicrun.ci.runner import Names
 from aicrun.head.attachment import Attachment
-from aicrun.head.request import Request
+from aicrun.head.frames import Subscription
 from aicrun.health.history import TRIAL_STAGE
-from aicrun.node.execution import Execution, Task
+from aicrun.node.execution import Execution, Work
 from aicrun.records import files
 from aicrun.records.verdict import Verdict
 from aicrun.runs.plan import Plan
@@ -52,8 +52,8 @@ def through_exec(settings: Settings) -> list[Check]:
 def serve_exec() -> Verdict:
     settings = files.decode(Settings, json.load(sys.stdin))
     gpus = 0 if detect.survey(settings)[0].name == "local" else None  # on a plain host they may all be taken
-    task = Task(tuple(programs.myself("_doctor", "here")), gpus, keep_job=True, stage=TRIAL_STAGE)
-    verdict = Execution(task, settings).run()
+    work = Work(tuple(programs.myself("_doctor", "here")), gpus, keep_job=True, stage=TRIAL_STAGE)
+    verdict = Execution(work, settings).run()
     print(*verdict.explain(), sep="\n", file=sys.stderr)
     return verdict
 
@@ -66,7 +66,7 @@ def _submit(settings: Settings, options: tuple[str, ...]) -> tuple[Verdict, byte
     token = files.new_token()
     names = Names(f"doctor-{token[:8]}", "", TRIAL_STAGE)
     plan = Plan("submit", token, names, tuple(programs.myself("_doctor", "job")), options)
-    attachment = Attachment(Request(names.key, plan), settings, local=True)
+    attachment = Attachment(Subscription(names.key, plan), settings, local=True)
     said, answered = {"log": b"", "end": b""}, False
     for kind, data in attachment.frames():
         said[kind] = said.get(kind, b"") + data

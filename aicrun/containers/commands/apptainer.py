@@ -8,8 +8,8 @@ import re
 from aicrun import options
 from aicrun.containers.commands import docker, grammars
 from aicrun.containers.commands.prefix import Command
+from aicrun.containers.owner import Launch, Owner
 from aicrun.containers.request import Request, is_steering
-from aicrun.containers.scene import Launch, Scene
 from aicrun.errors import Refusal
 from aicrun.gpus.masks import MASKS
 from aicrun.options import Option
@@ -17,7 +17,7 @@ from aicrun.options import Option
 VERBS = ("exec", "run", "shell", "test", "instance")
 
 
-def prepare(command: Command, scene: Scene) -> Launch:
+def prepare(command: Command, owner: Owner) -> Launch:
     leading, rest = grammars.APPTAINER.scan(command.arguments)
     verb = rest[:2] if rest[:2] in (["instance", "start"], ["instance", "run"]) else rest[:1]
     if not verb or verb[0] not in VERBS or verb == ["instance"]:
@@ -33,15 +33,15 @@ def prepare(command: Command, scene: Scene) -> Launch:
     vendor_flag = next((f"--{name}" for name in ("rocm", "nv", "nvccli") if options.has(given, name)), "")
     request.asked = vendor_flag
     request.binds_dev = bool(vendor_flag) or not contained or image_on[0].startswith("instance://")
-    request.offered = scene.direct or request.binds_dev
+    request.offered = owner.direct or request.binds_dev
     kept = _read(command, given, request)
-    decided = scene.decide(request, quiet=True)
+    decided = owner.decide(request, quiet=True)
 
     added = [f"--env={name}={value}" for name, value in decided.env.items()]
     if decided.view == "own":
         added += [f"--bind={device}" for device in decided.devices]
     head = [*options.words(leading), *verb]
-    return Launch(command.with_arguments([*head, *added, *kept, *image_on]), scene.direct and len(verb) == 2)
+    return Launch(command.with_arguments([*head, *added, *kept, *image_on]), owner.direct and len(verb) == 2)
 
 
 def _read(command: Command, given: list[Option], request: Request) -> list[str]:

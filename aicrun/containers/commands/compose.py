@@ -10,8 +10,8 @@ from aicrun.containers import daemon, labels, neighbours
 from aicrun.containers.commands import compose_model, docker, grammars
 from aicrun.containers.commands.prefix import Command
 from aicrun.containers.engine import Container, Engine
+from aicrun.containers.owner import Launch, Owner
 from aicrun.containers.request import Request, is_steering
-from aicrun.containers.scene import Launch, Scene
 from aicrun.errors import Refusal
 from aicrun.options import Option
 
@@ -20,11 +20,11 @@ _PROJECT_FREE = ("build", "config", "convert", "help", "ls", "publish", "pull", 
 _PROJECT, _SERVICE = "com.docker.compose.project", "com.docker.compose.service"
 
 
-def prepare(command: Command, head: list[str], arguments: list[str], engine: Engine, scene: Scene) -> Launch:
+def prepare(command: Command, head: list[str], arguments: list[str], engine: Engine, owner: Owner) -> Launch:
     leading, rest = grammars.COMPOSE.scan(arguments)
     if not rest or rest[0] in _PROJECT_FREE or rest[1:2] in (["--help"], ["-h"]):
         return Launch(command.with_arguments([*head, *arguments]))
-    call = _Call(command, head, leading, engine, scene)
+    call = _Call(command, head, leading, engine, owner)
     verb = rest[0]
     if verb in CREATING:
         return call.create(verb, rest[1:])
@@ -32,13 +32,13 @@ def prepare(command: Command, head: list[str], arguments: list[str], engine: Eng
     if verb == "exec":
         given, operands = grammars.COMPOSE_RUN.scan(rest[1:])
         found = [container for container in existing if [container.labels.get(_SERVICE)] == operands[:1]]
-        rest = [verb, *docker.entering(command, given, found, scene), *operands]
+        rest = [verb, *docker.entering(command, given, found, owner), *operands]
     return Launch(call.argv([f"--project-name={project}", *rest], without=("project-name",)))
 
 
 class _Call:
-    def __init__(self, command: Command, head: list[str], leading: list[Option], engine: Engine, scene: Scene):
-        self.command, self.head, self.leading, self.engine, self.scene = command, head, leading, engine, scene
+    def __init__(self, command: Command, head: list[str], leading: list[Option], engine: Engine, owner: Owner):
+        self.command, self.head, self.leading, self.engine, self.owner = command, head, leading, engine, owner
         # A file on stdin can be read only once.
         self.leading = [
             Option("file", path := _in_memory(os.fdopen(0, "rb", closefd=False).read()), (f"--file={path}",))
@@ -69,22 +69,22 @@ class _Call:
 
     def project(self, name: str, *, detaches: bool) -> tuple[str, list[Container]]:
         """A name of our own, so that no other job's containers count as this project's."""
-        context = self.scene.context
+        context = self.owner.context
         shared, private = (f"{name}-{end}" for end in (context.shared_scope, context.labels[labels.EXEC][:8]))
-        found = self.engine.containers(f"{_PROJECT}={shared}") if self.scene.record else []
-        if found or detaches or self.scene.record is None:
+        found = self.engine.containers(f"{_PROJECT}={shared}") if self.owner.record else []
+        if found or detaches or self.owner.record is None:
             return shared, found
         return private, self.engine.containers(f"{_PROJECT}={private}")
 
     def create(self, verb: str, arguments: list[str]) -> Launch:
-        scene, engine = self.scene, self.engine
+        owner, engine = self.owner, self.engine
         if verb == "run":
             given, operands = grammars.COMPOSE_RUN.scan(arguments)
             targets = operands[:1]
         else:
             given, operands = grammars.COMPOSE_UP.scan_mixed(arguments)
             targets = [operand.partition("=")[0] for operand in operands]
-        detaches = scene.direct and (verb in ("create", "scale") or options.has(given, "detach", "wait", "no-start"))
+        detaches = owner.direct and (verb in ("create", "scale") or options.has(given, "detach", "wait", "no-start"))
         model = self.model(targets)
         project, existing = self.project(model["name"], detaches=detaches)
         compose_model.rename(model, project)
@@ -96,27 +96,27 @@ class _Call:
             if verb == "run" and [name] == targets:
                 given, variables = self._run_options(given, request)
             decided = None
-            if not scene.exempts(service.get("labels", {}), f"the service {name}"):
+            if not owner.exempts(service.get("labels", {}), f"the service {name}"):
                 compose_model.read(service, request, variables)
-                decided = scene.decide(request)
+                decided = owner.decide(request)
                 compose_model.apply(service, decided, engine)
                 wants_gpus |= bool(decided.gpus)
             earlier = [container for container in existing if container.labels.get(_SERVICE) == name]
-            compose_model.label(service, _steady(scene.labels_for(decided, detaches=detaches), earlier))
+            compose_model.label(service, _steady(owner.labels_for(decided, detaches=detaches), earlier))
             if wanted := service.get("container_name"):
                 self._settle_name(model, service, wanted, project, earlier)
         for resource in compose_model.own_resources(model):
-            compose_model.label(resource, _steady(scene.labels_for(None, detaches=detaches), existing))
+            compose_model.label(resource, _steady(owner.labels_for(None, detaches=detaches), existing))
         if existing:
             compose_model.mention(model, self.config("--profile=*", "config", "--services").out.split())
 
         if detaches:
             messages.note(f"the compose project is {project}: run later compose commands under exec, or with -p")
         if any(volume in compose_model.own_resources(model) for volume in model.get("volumes", {}).values()):
-            scene.once(
+            owner.once(
                 "volumes", "compose volumes are private to this run, and go with it. To keep one, give it a name:."
             )
-        scene.before_create(engine, gpus=wants_gpus, networks=True)
+        owner.before_create(engine, gpus=wants_gpus, networks=True)
         ours = [f"--file={_in_memory(json.dumps(model).encode())}", f"--project-name={project}"]
         ours.append(f"--project-directory={self.directory}")
         rest = [verb, *options.words(given), *operands]
@@ -125,7 +125,7 @@ class _Call:
     def _run_options(self, given: list[Option], request: Request) -> tuple[list[Option], dict[str, str]]:
         """`run` adds variables and volumes to its service. Those that steer GPUs move into the model."""
         if name := options.last(given, "name"):
-            neighbours.free_name(self.engine, name, self.scene)
+            neighbours.free_name(self.engine, name, self.owner)
         from_files = self.command.variables(docker.values(given, "env-from-file"), [])
         if steering := [name for name in from_files if is_steering(name)]:
             raise Refusal(
@@ -140,9 +140,9 @@ class _Call:
     ) -> None:
         """A fixed container_name is kept if it is free, because scripts use it."""
         name = earlier[0].name if earlier else wanted
-        if not earlier and self.scene.record:
+        if not earlier and self.owner.record:
             try:
-                neighbours.free_name(self.engine, wanted, self.scene)
+                neighbours.free_name(self.engine, wanted, self.owner)
                 if any(labels.SCOPE in container.labels for container in self.engine.inspect([wanted])):
                     raise Refusal
                 _claim(wanted)

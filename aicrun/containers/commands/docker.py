@@ -10,8 +10,8 @@ from aicrun.containers.commands import existing, grammars
 from aicrun.containers.commands.prefix import Command
 from aicrun.containers.engine import CONNECTION_VARIABLES, Container, Engine
 from aicrun.containers.fence import Fence
+from aicrun.containers.owner import Launch, Owner
 from aicrun.containers.request import Request, is_steering
-from aicrun.containers.scene import Launch, Scene
 from aicrun.errors import Refusal
 from aicrun.options import Option
 
@@ -38,7 +38,7 @@ def engine_of(command: Command, leading: Sequence[Option] = (), program: str = "
     return Engine(kind, argv, env, rootless=kind == "podman" and not command.as_root)
 
 
-def prepare(command: Command, scene: Scene) -> Launch:
+def prepare(command: Command, owner: Owner) -> Launch:
     leading, verb, arguments = split(command)
     engine, head = engine_of(command, leading), [*options.words(leading), *verb]
     name = " ".join(verb).removeprefix("container ")
@@ -46,48 +46,48 @@ def prepare(command: Command, scene: Scene) -> Launch:
     if name == "compose":
         from aicrun.containers.commands import compose
 
-        return compose.prepare(command, head, arguments, engine, scene)
+        return compose.prepare(command, head, arguments, engine, owner)
     if name in CREATING:
-        arguments, detaches = _create(command, name, arguments, engine, scene)
+        arguments, detaches = _create(command, name, arguments, engine, owner)
     elif name == "exec":
         given, rest = grammars.EXEC.scan(arguments)
-        target = neighbours.check(engine, rest[:1], "enter", scene)
-        arguments = [*entering(command, given, target, scene), *rest]
+        target = neighbours.check(engine, rest[:1], "enter", owner)
+        arguments = [*entering(command, given, target, owner), *rest]
     elif name in existing.VERBS:
-        arguments = existing.vet(engine, name, arguments, scene)
+        arguments = existing.vet(engine, name, arguments, owner)
     elif name in ("prune", "system prune"):
-        arguments = existing.spare_from_prune(engine, arguments, scene)
-    elif name == "network create" and not scene.direct:
-        scene.before_create(engine, gpus=False, networks=True)
-        arguments = [*label_options(scene.labels_for(None, detaches=False)), *arguments]
+        arguments = existing.spare_from_prune(engine, arguments, owner)
+    elif name == "network create" and not owner.direct:
+        owner.before_create(engine, gpus=False, networks=True)
+        arguments = [*label_options(owner.labels_for(None, detaches=False)), *arguments]
     return Launch(command.with_arguments([*head, *arguments]), detaches)
 
 
-def _create(command: Command, verb: str, arguments: list[str], engine: Engine, scene: Scene) -> tuple[list[str], bool]:
+def _create(command: Command, verb: str, arguments: list[str], engine: Engine, owner: Owner) -> tuple[list[str], bool]:
     given, image_on = grammars.RUN.scan(arguments)
     if options.has(given, "help"):
         return arguments, False
     if not image_on:
         raise Refusal(f"`{command.name} {verb}` names no image.")
-    detaches = scene.direct and (verb == "create" or options.has(given, "detach"))
+    detaches = owner.direct and (verb == "create" or options.has(given, "detach"))
     marks = dict(value.partition("=")[::2] for value in values(given, "label"))
     given = [o for o in given if not (o.name == "label" and labels.is_reserved((o.value or "").partition("=")[0]))]
 
     decided, added = None, []
-    if not scene.exempts(marks, f"the container from {image_on[0]}"):
+    if not owner.exempts(marks, f"the container from {image_on[0]}"):
         request = daemon.request_on(engine)
-        request.offered = scene.direct
+        request.offered = owner.direct
         given = _read(command, given, request)
-        decided = scene.decide(request)
+        decided = owner.decide(request)
         if engine.rootless and decided.gids:
             given = [o for o in given if o[:2] != ("group-add", "keep-groups")]
         if request.privileged and not decided.privileged:
             given = [o for o in given if o.name != "privileged"]
         added = fence_options(decided, engine)
     if name := options.last(given, "name"):
-        neighbours.free_name(engine, name, scene)
-    scene.before_create(engine, gpus=bool(decided and decided.gpus))
-    added += label_options(scene.labels_for(decided, detaches=detaches))
+        neighbours.free_name(engine, name, owner)
+    owner.before_create(engine, gpus=bool(decided and decided.gpus))
+    added += label_options(owner.labels_for(decided, detaches=detaches))
     return [*added, *options.words(given), *image_on], detaches
 
 
@@ -109,7 +109,7 @@ def _read(command: Command, given: list[Option], request: Request) -> list[Optio
     return [o for o in given if not (o.name in readers and readers[o.name](o.value or ""))]
 
 
-def entering(command: Command, given: list[Option], found: list[Container], scene: Scene) -> list[str]:
+def entering(command: Command, given: list[Option], found: list[Container], owner: Owner) -> list[str]:
     """The options of an `exec` into a container, with its masks in that container's numbers."""
     variables = command.variables(values(given, "env-file"), values(given, "env"))
     request = Request()
@@ -120,7 +120,7 @@ def entering(command: Command, given: list[Option], found: list[Container], scen
     request.nodes = found[0].labels[labels.DEVICES].split()
     request.count, request.binds_dev = 0, view != "own"
     request.rootless, request.opens_any_device = view == "host", view == "machine"
-    env = {name: value for name, value in scene.decide(request).env.items() if name not in request.toolkit}
+    env = {name: value for name, value in owner.decide(request).env.items() if name not in request.toolkit}
     kept = [o for o in given if not (o.name == "env" and (o.value or "").partition("=")[0] in env)]
     return [*(f"--env={name}={value}" for name, value in env.items()), *options.words(kept)]
 

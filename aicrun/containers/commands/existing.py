@@ -4,19 +4,19 @@ from aicrun import options
 from aicrun.containers import labels, neighbours
 from aicrun.containers.commands import grammars
 from aicrun.containers.engine import Engine
-from aicrun.containers.scene import Scene
+from aicrun.containers.owner import Owner
 
 VERBS = ("stop", "kill", "rm", "remove", "restart", "pause", "rename", "start")
 
 
-def vet(engine: Engine, verb: str, arguments: list[str], scene: Scene) -> list[str]:
+def vet(engine: Engine, verb: str, arguments: list[str], owner: Owner) -> list[str]:
     given, names = (grammars.REMOVE if verb in ("rm", "remove") else grammars.LIFECYCLE).scan_mixed(arguments)
     targets = names[:1] if verb == "rename" else names
-    if not targets and scene.record and (options.has(given, "all", "latest") or options.last(given, "filter")):
+    if not targets and owner.record and (options.has(given, "all", "latest") or options.last(given, "filter")):
         targets = engine.ids(labels.SCOPE)
-    found = neighbours.check(engine, targets, verb, scene)
+    found = neighbours.check(engine, targets, verb, owner)
     for container in found if verb in ("start", "restart") else ():
-        neighbours.must_be_fenced(container, scene)
+        neighbours.must_be_fenced(container, owner)
     guards = [container for container in found if labels.GUARD in container.labels]
     # `docker rm -f $(docker ps -aq)` means the user's containers, not our guard.
     kept = [name for name in names if not any(name == c.name or c.id.startswith(name) for c in guards)]
@@ -27,12 +27,12 @@ def vet(engine: Engine, verb: str, arguments: list[str], scene: Scene) -> list[s
     return [*options.words(given), *kept]
 
 
-def spare_from_prune(engine: Engine, arguments: list[str], scene: Scene) -> list[str]:
+def spare_from_prune(engine: Engine, arguments: list[str], owner: Owner) -> list[str]:
     """Docker spares only what matches every `label!` filter, so ours would cancel one of the user's."""
     if not any("label!" in word for word in arguments):
         return [f"--filter=label!={labels.SCOPE}", *arguments]
-    stopped = [c.id for c in engine.containers(labels.SCOPE) if c.state != "running"] if scene.record else []
-    neighbours.check(engine, stopped, "prune", scene)
+    stopped = [c.id for c in engine.containers(labels.SCOPE) if c.state != "running"] if owner.record else []
+    neighbours.check(engine, stopped, "prune", owner)
     return arguments
 
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from aicrun.containers import shims
 from aicrun.containers.commands import docker, existing, grammars, prefix
-from aicrun.containers.scene import Launch, Scene
+from aicrun.containers.owner import Launch, Owner
 
 
-def prepare(argv: Sequence[str], scene: Scene) -> Launch | None:
+def prepare(argv: Sequence[str], owner: Owner) -> Launch | None:
     """The fenced command, with its guard ready. None if this is no container command."""
     command = prefix.split(argv, shims.CONTAINER_PROGRAMS)
     if command is None:
@@ -15,13 +15,13 @@ def prepare(argv: Sequence[str], scene: Scene) -> Launch | None:
     if command.name in ("apptainer", "singularity"):
         from aicrun.containers.commands import apptainer
 
-        return apptainer.prepare(command, scene)
+        return apptainer.prepare(command, owner)
     if command.name == "docker-compose":
         from aicrun.containers.commands import compose
 
-        return compose.prepare(command, [], command.arguments, docker.engine_of(command, program="docker"), scene)
+        return compose.prepare(command, [], command.arguments, docker.engine_of(command, program="docker"), owner)
     try:
-        return docker.prepare(command, scene)
+        return docker.prepare(command, owner)
     except existing.NothingToDo:
         return Launch(["true"])
 

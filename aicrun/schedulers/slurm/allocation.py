@@ -8,7 +8,7 @@ from aicrun.gpus.model import Gpu, Machine
 from aicrun.probe import Probe
 from aicrun.records.identity import Job
 from aicrun.schedulers import hostlist
-from aicrun.schedulers.base import Allocation, JobStatus, Place
+from aicrun.schedulers.base import Allocation, JobStatus, Place, Unmappable
 from aicrun.schedulers.slurm import gres, launch, ownership, place, site
 
 
@@ -68,7 +68,7 @@ class Resolver:
             try:
                 table = self._table(machine, node)
                 evidence += _mapping_evidence(table, held)
-            except (gres.Unmappable, Unreachable) as error:
+            except (Unmappable, Unreachable) as error:
                 evidence.append(f"gres.conf: {error}")
         variable = self._variable(step, evidence)
 
@@ -180,7 +180,7 @@ class Resolver:
         ):
             gpu = gpu_of(device.files)
             if gpu is None and not (machine.hidden and any(self.probe.exists(file) for file in device.files)):
-                raise gres.Unmappable(f"{device.files[0]} is none of this machine's {machine.vendor.upper()} GPUs.")
+                raise Unmappable(f"{device.files[0]} is none of this machine's {machine.vendor.upper()} GPUs.")
             table.append(gpu)
         return table
 

@@ -9,18 +9,15 @@ import re
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from aicrun.errors import Refusal, describe
+from aicrun.errors import describe
 from aicrun.gpus.model import Machine
 from aicrun.probe import Probe
 from aicrun.schedulers import hostlist
+from aicrun.schedulers.base import Unmappable
 from aicrun.schedulers.slurm import site
 
 _ITEMS = re.compile(r"(?:[^,(]|\([^)]*\))+")
 _DETECTORS = {"amd": ("rsmi", "full"), "nvidia": ("nvml", "nvidia", "full")}
-
-
-class Unmappable(Refusal):
-    """The list cannot be rebuilt from here. The kernel may still know the answer."""
 
 
 class Device(NamedTuple):

@@ -22,12 +22,12 @@ _NAMES = ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_JOB_GPUS", "SLURM_STEP_GPUS", 
 _OUR_ENTRIES = ("_job", "_task")  # nothing of the user's runs before these
 
 
-class Launch(NamedTuple):
+class Handout(NamedTuple):
     indices: list[int]
     shared: bool  # the indices then count shards, and not GPUs
 
 
-def of(probe: Probe, here: Place) -> Launch | None:
+def of(probe: Probe, here: Place) -> Handout | None:
     """None for a login, and where that process has dropped its variables."""
     try:
         variables = probe.ask("variables from slurmstepd", lambda: _variables(here))
@@ -41,7 +41,7 @@ def of(probe: Probe, here: Place) -> Launch | None:
         listed = variables.get("SLURM_STEP_GPUS", "")
     else:
         return None
-    return Launch(sorted(hostlist.indices(listed)), any(name in variables for name in _SHARING))
+    return Handout(sorted(hostlist.indices(listed)), any(name in variables for name in _SHARING))
 
 
 def is_untouched(probe: Probe, here: Place, step_name: Callable[[], str]) -> bool:

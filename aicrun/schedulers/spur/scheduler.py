@@ -11,7 +11,7 @@ from aicrun.gpus.masks import ROCR
 from aicrun.gpus.model import Gpu, Machine, listing
 from aicrun.records.identity import Job
 from aicrun.schedulers import hostlist
-from aicrun.schedulers.base import Allocation, JobStatus, Place
+from aicrun.schedulers.base import Allocation, JobStatus, Place, Unmappable
 from aicrun.schedulers.clients import Clients
 from aicrun.schedulers.spur import site
 
@@ -95,8 +95,8 @@ class Spur(Clients):
         stated = None if variable is None else hostlist.indices("" if variable == "-1" else variable)
         evidence = [f"environment: SPUR_JOB_GPUS={'(unset)' if variable is None else variable}"]
         try:
-            table: list[Gpu] | site.Unmappable = site.device_table(self.probe, machine)
-        except site.Unmappable as error:
+            table: list[Gpu] | Unmappable = site.device_table(self.probe, machine)
+        except Unmappable as error:
             table = error
 
         if self._masked():
@@ -193,17 +193,17 @@ class Spur(Clients):
         return [int(word) for word in share] if several and set(share) <= set(map(str, ids)) else ids
 
     @staticmethod
-    def _gpus_of(ids: list[int], table: "list[Gpu] | site.Unmappable", evidence: list[str]) -> list[Gpu]:
+    def _gpus_of(ids: list[int], table: list[Gpu] | Unmappable, evidence: list[str]) -> list[Gpu]:
         if not ids:
             return []
-        if isinstance(table, site.Unmappable) or max(ids) >= len(table):
-            why = str(table) if isinstance(table, site.Unmappable) else f"SPUR's table has no id {max(ids)}."
+        if isinstance(table, Unmappable) or max(ids) >= len(table):
+            why = str(table) if isinstance(table, Unmappable) else f"SPUR's table has no id {max(ids)}."
             raise Refusal(f"cannot tell which GPUs are ours: {why}", *evidence)
         evidence.append("SPUR's table: " + " ".join(f"{index}={table[index].name}" for index in ids))
         return [table[index] for index in ids]
 
 
-def _agree(gpus: list[Gpu], ids: list[int], table: "list[Gpu] | site.Unmappable") -> bool:
-    if isinstance(table, site.Unmappable) or not table:
+def _agree(gpus: list[Gpu], ids: list[int], table: list[Gpu] | Unmappable) -> bool:
+    if isinstance(table, Unmappable) or not table:
         return len(ids) == len(gpus)
     return {gpu for index, gpu in enumerate(table) if index in ids} == set(gpus)

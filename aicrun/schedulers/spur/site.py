@@ -4,17 +4,13 @@ import json
 import os
 from typing import Any
 
-from aicrun.errors import Refusal
 from aicrun.gpus.model import Gpu, Machine
 from aicrun.probe import Probe
 from aicrun.schedulers import hostlist
+from aicrun.schedulers.base import Unmappable
 from aicrun.settings import parse_toml
 
 _PORT = "6817"
-
-
-class Unmappable(Refusal):
-    """spurd's table cannot be reproduced from here."""
 
 
 def _section(probe: Probe, name: str) -> dict[str, Any]:

@@ -20,7 +20,7 @@ class _Copied(NamedTuple):
     offsets: dict[str, int]
 
 
-class Narrator:
+class Logs:
     def __init__(self, record: Record) -> None:
         self.record = record
         self._offsets = (record.read("copied", _Copied) or _Copied({})).offsets

@@ -23,7 +23,7 @@ class Launch(NamedTuple):
     detaches: bool = False  # its containers are meant to outlive it
 
 
-class Scene:
+class Owner:
     """`direct` is for a command that exec itself wraps. With no record, this is a dry run: nothing is changed."""
 
     def __init__(self, context: Context, machine: Machine, record: Record | None, *, direct: bool) -> None:

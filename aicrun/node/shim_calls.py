@@ -51,14 +51,14 @@ def serve(real: str, *arguments: str) -> int:
 
 def _container(argv: list[str]) -> NoReturn:
     from aicrun.containers.commands import launch
-    from aicrun.containers.scene import Scene
+    from aicrun.containers.owner import Owner
 
     env = environment.changed(environment.path_with(None))
     above = contexts.inherited()
     if above is None:  # PATH has travelled to another node or step, which owns other GPUs
         programs.become(programs.myself("exec", "--keep-job", "--", *argv) if launch.needs_gpus(argv) else argv, env)
     record, context = above
-    prepared = launch.prepare(argv, Scene(context, inventory(Probe(), context.settings.vendor), record, direct=False))
+    prepared = launch.prepare(argv, Owner(context, inventory(Probe(), context.settings.vendor), record, direct=False))
     programs.become(prepared.argv if prepared else argv, env)
 
 
@@ -90,7 +90,7 @@ class _SchedulerCall:
             return self._rejection(source)
         header, directives = batch.header(text if wrapped is None else "")
         given = directives + given
-        if self.root.run.kind == "exec" and "AICRUN_WORKTREE" in os.environ and not options.has(given, "wait"):
+        if self.root.header.kind == "exec" and "AICRUN_WORKTREE" in os.environ and not options.has(given, "wait"):
             raise Refusal(
                 "this job would outlive the worktree of its exec.", "Use `aicrun run --repo`, or sbatch --wait."
             )
@@ -100,7 +100,7 @@ class _SchedulerCall:
         shell = payload.interpreter(text) if self.scheduler.name == "slurm" else ["/bin/bash"]
         script = payload.write(self.root, self.token, payload.Payload((*shell, str(copy)), self.settings), header)
         first, *later = (options.words(o for o in group if o.name not in ("wrap", "")) for group in groups)
-        first += [batch.comment_option(given, tag(self.token), self.root.run.url)]
+        first += [batch.comment_option(given, tag(self.token), self.root.header.url)]
         if not (options.last(given, "job-name") or os.environ.get("SBATCH_JOB_NAME")):
             first.append(f"--job-name={name}")  # as sbatch would have named it
         first += placement.exclusion(self.scheduler, given, script, first, self.env)[0]
@@ -110,7 +110,7 @@ class _SchedulerCall:
     def _external(self, groups: list[list[Option]], rest: list[str]) -> int:
         """It has no script, and only holds nodes until the run ends, as `salloc --no-shell` does."""
         first, *later = map(options.words, groups)
-        first += [batch.comment_option(groups[0], tag(self.token), self.root.run.url)]
+        first += [batch.comment_option(groups[0], tag(self.token), self.root.header.url)]
         argv = [self.real, *first, *(word for group in later for word in (":", *group)), *rest]
         return self._send(argv, self._write_ahead("salloc"))
 
@@ -201,7 +201,7 @@ class _SchedulerCall:
         if self.scheduler.name == "spur":  # its srun and salloc take no comment
             ours = [f"--job-name={options.last(given, 'job-name') or via}.{tag(self.token)}"]
         else:
-            ours = [batch.comment_option(given, tag(self.token), self.root.run.url)]
+            ours = [batch.comment_option(given, tag(self.token), self.root.header.url)]
         probe = payload.script_path(self.root, self.token)
         probe.write_text("#!/bin/sh\n")
         placing = [o for o in given if batch.SALLOC.spellings.get(o.name, "  ")[1] == "valued" and o.name != "mpi"]

@@ -1,12 +1,12 @@
 """What this process may use: the GPUs of the exec above it, or else those that the scheduler gives it."""
 
 from aicrun import text
-from aicrun.ci import identity as ci
+from aicrun.ci import runner as ci
 from aicrun.containers import labels
 from aicrun.containers.context import Context
 from aicrun.gpus.inventory import inventory
 from aicrun.gpus.model import Machine, listing
-from aicrun.node import warden
+from aicrun.node import watchdog
 from aicrun.probe import Probe
 from aicrun.records.identity import Process, this_host
 from aicrun.records.record import Record
@@ -37,7 +37,7 @@ def context_for(
 ) -> Context:
     """With no record, for a dry run."""
     marks = labels.of_job(allocation.job)
-    token = record.run.token if record else "0" * 16
+    token = record.header.token if record else "0" * 16
     marks |= {labels.EXEC: token, labels.RUN: record.key if record else "dry-run"}
     if above:
         marks[labels.SCOPE], shared = above.labels[labels.SCOPE], above.shared_scope
@@ -55,7 +55,7 @@ def borrow(offer: Allocation, count: int | None, record: Record) -> Allocation |
     """
     if offer.scheduler != "local" or not offer.gpus:
         return None
-    scope, lenders = _shared_scope(warden.anchor(None)), {}
+    scope, lenders = _shared_scope(watchdog.anchor(None)), {}
     for other in Store.of(record).unfinished(this_host(), quiet=True):
         context = other.read("context", Context) if other.marked("holding") and other.kept() else None
         if context and context.shared_scope == scope:
@@ -64,7 +64,7 @@ def borrow(offer: Allocation, count: int | None, record: Record) -> Allocation |
     if not held or (count is not None and count <= len(offer.gpus) - len(held)):
         return None
     for lender in lenders:
-        lender.write(f"borrowers/{record.run.token}", record.run.creator)
+        lender.write(f"borrowers/{record.header.token}", record.header.creator)
     evidence = f"a detached container of this session holds {listing(held)}"
     return offer._replace(gpus=held, evidence=(*offer.evidence, evidence)).narrowed(count)
 

@@ -10,7 +10,7 @@ import subprocess
 import tempfile
 
 from aicrun import programs
-from aicrun.ci import identity as ci
+from aicrun.ci import runner as ci
 from aicrun.errors import AicrunError
 from aicrun.remote import transport
 from aicrun.remote.transport import KEEPALIVE, KNOWN_HOSTS_VARIABLE

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from aicrun import messages, settings
-from aicrun.ci import identity as ci
-from aicrun.node.execution import Execution, Task
+from aicrun.ci import runner as ci
+from aicrun.node.execution import Execution, Work
 
 
-def execute(command: tuple[str, ...], flags: Mapping[str, Any], **task: Any) -> int:
-    return conclude(Execution(Task(command, **task), settings.load(flags)))
+def execute(command: tuple[str, ...], flags: Mapping[str, Any], **work: Any) -> int:
+    return conclude(Execution(Work(command, **work), settings.load(flags)))
 
 
 def conclude(execution: Execution) -> int:

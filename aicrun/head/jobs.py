@@ -12,7 +12,7 @@ from aicrun.runs import judge
 from aicrun.settings import Settings
 
 
-class Roster:
+class Jobs:
     def __init__(self, record: Record, settings: Settings) -> None:
         self.record, self.settings = record, settings
         self._by_token: dict[str, Follower] = {}
@@ -24,7 +24,7 @@ class Roster:
 
     @property
     def main(self) -> Follower | None:
-        return next((f for f in self.followers if f.submission.via == self.record.run.kind), None)
+        return next((f for f in self.followers if f.submission.via == self.record.header.kind), None)
 
     def update(self) -> None:
         """Takes up the submissions that are new. A shim writes one again as it learns what identifies the job."""

@@ -16,7 +16,7 @@ from paramiko.hostkeys import HostKeyEntry, InvalidHostKey
 
 from aicrun import messages, programs
 from aicrun.errors import AicrunError, UsageError
-from aicrun.remote import openssh
+from aicrun.remote import openssh_transport
 from aicrun.remote.protocol import Lost
 from aicrun.remote.transport import KEEPALIVE, KEY_VARIABLE, KNOWN_HOSTS_VARIABLE, check_hops, split_destination
 from aicrun.settings import Settings
@@ -125,7 +125,7 @@ def _configuration(destination: str, settings: Settings) -> dict[str, Any]:
     """Where there is an ssh, it resolves the configuration: paramiko skips Include, and much of Match."""
     user, host, port = split_destination(destination)
     if programs.find("ssh"):
-        reply = programs.call([*openssh.command_line(settings), "-G", "--", host])
+        reply = programs.call([*openssh_transport.command_line(settings), "-G", "--", host])
         if reply.code:
             raise UsageError("ssh cannot read its configuration.", reply.complaint)
         wanted = re.compile("(hostname|port|user|proxy|identit|hostkeyalias|(user|global)knownhostsfile)")

@@ -11,8 +11,8 @@ import time
 from typing import NoReturn
 
 from aicrun import messages
-from aicrun.ci import identity as ci
 from aicrun.ci import lifetime, orphans
+from aicrun.ci import runner as ci
 from aicrun.containers import labels
 from aicrun.containers.context import EngineUse
 from aicrun.errors import AicrunError
@@ -38,7 +38,7 @@ def anchor(job: Job | None) -> Process | None:
     return Process.of(os.getsid(0) if os.getsid(0) != os.getpid() else os.getppid())
 
 
-class Warden:
+class Watchdog:
     def __init__(self, record: Record, settings: Settings, job: Job | None, until: Process | None) -> None:
         self.record, self.settings, self.job, self.until = record, settings, job, until
         self._end = lifetime.JobEnd(until)
@@ -108,7 +108,7 @@ class Warden:
             if any(borrower.alive() for borrower in self.record.read_all("borrowers", Process)):
                 return True
             if uses := self.record.read_all("engines", EngineUse):
-                return any(use.engine.ids(f"{labels.EXEC}={self.record.run.token}") for use in uses)
+                return any(use.engine.ids(f"{labels.EXEC}={self.record.header.token}") for use in uses)
             return bool(processes.members(self.record))
         except (AicrunError, OSError):
             return True

@@ -9,7 +9,7 @@ STREAMS = ("events", "log", "err")
 Frame = tuple[str, bytes]  # a stream's bytes, or: run, idle, file, data, end
 
 
-class Request(NamedTuple):
+class Subscription(NamedTuple):
     key: str
     plan: Plan | None = None  # sent again on a reconnect: starting is idempotent
     offsets: dict[str, int] | None = None

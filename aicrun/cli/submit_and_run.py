@@ -9,11 +9,11 @@ from typing import Any
 
 from aicrun import messages, settings
 from aicrun.ci import github, ledger
-from aicrun.ci import identity as ci
+from aicrun.ci import runner as ci
 from aicrun.cli import flags, viewer
 from aicrun.errors import AicrunError, UsageError
 from aicrun.head import collect as collecting
-from aicrun.head.request import Request
+from aicrun.head.frames import Subscription
 from aicrun.records import files
 from aicrun.records.verdict import Verdict
 from aicrun.runs import watch
@@ -50,14 +50,16 @@ def start(
         ledger.add(
             ledger.Entry(names.key, plan.token, chosen if mine.host else mine.anchored()._asdict() | {"lease": 0})
         )
-    view, owner = viewer.Viewer(Path(collect_to), starts=True), None
+    view, attendant = viewer.Viewer(Path(collect_to), starts=True), None
     try:
-        owner = _Owner(viewer.attach(Request(names.key, plan, wants_files=bool(collect)), chosen), ending, plan.lease)
-        verdict = view.show(owner.attachment, owner.output_closed)
+        attendant = _Attendant(
+            viewer.attach(Subscription(names.key, plan, wants_files=bool(collect)), chosen), ending, plan.lease
+        )
+        verdict = view.show(attendant.attachment, attendant.output_closed)
         ledger.strike(plan.token)
     except (AicrunError, OSError) as error:
-        verdict = (owner and owner.cancelled) or Verdict.of_error(error)
-        if owner and owner.cancelled:
+        verdict = (attendant and attendant.cancelled) or Verdict.of_error(error)
+        if attendant and attendant.cancelled:
             messages.warn(str(error))
     if verdict is None and not detach:
         verdict = Verdict.infrastructure("aicrun", "the run has ended, but its verdict could not be written down")
@@ -80,7 +82,7 @@ def _values(names: tuple[str, ...]) -> dict[str, str]:
     return {name: os.environ[name] for name in names}
 
 
-class _Owner:
+class _Attendant:
     """Watches from a thread of its own, since the main one may be stuck writing the log to a full pipe."""
 
     def __init__(self, attachment: viewer.Attached, ending: watch.Watch, lease: float) -> None:
@@ -99,7 +101,7 @@ class _Owner:
             try:
                 self.ending.pause(0.1)
             except watch.Ended as ended:
-                self.ending.checks.clear()
+                self.ending.conditions.clear()
                 # The same cancel often comes twice at once: to the process, and to its group.
                 if self.cancelled and time.monotonic() - self._cancelled_at > 1:
                     messages.note("not waiting for the teardown, which goes on")
