@@ -13,7 +13,7 @@ from aicrun.errors import AicrunError
 from aicrun.gpus.model import Machine
 from aicrun.health import check
 from aicrun.health.readings import Reading
-from aicrun.node import aftermath, allocations, supervisor, watchdog
+from aicrun.node import allocations, causes, own_job, submitted, supervisor, watchdog
 from aicrun.node.output import Output
 from aicrun.records import files
 from aicrun.records.identity import Process
@@ -74,7 +74,7 @@ class Execution:
             verdict = Verdict.of_error(error)
         verdict = self._conclude(verdict, first)
         if first and self.context and not (self.work.keep_job or self.above):
-            aftermath.cancel_own_job(self.context.allocation, self.settings)
+            own_job.cancel(self.context.allocation, self.settings)
         return verdict
 
     def _create_record(self, parent: Record | None) -> Record:
@@ -123,7 +123,7 @@ class Execution:
         os.chdir("/")
         status = self.command.wait()
         if status == 0:
-            aftermath.await_submitters(record, self._spared(), self.watch.pause)
+            submitted.await_submitters(record, self._spared(), self.watch.pause)
         return Verdict.of_command(status)
 
     def _count(self, offer: Allocation) -> int | None:
@@ -183,19 +183,19 @@ class Execution:
             return verdict
 
         if not record.nested:
-            aftermath.settle_jobs(ending, verdict)
+            submitted.settle_jobs(ending, verdict)
         ending.stop(first or signal.SIGTERM, self._spared())
         self.output.flush()
         self.output.publish()
         if self.command.started and verdict.source != "command":
-            verdict = aftermath.with_status(verdict, self.command.reap(), signalled=bool(first))
+            verdict = causes.with_status(verdict, self.command.reap(), signalled=bool(first))
         if self.context and not self.above and not self.work.on_head:
-            verdict = aftermath.diagnose(
+            verdict = causes.diagnose(
                 verdict, self.findings, self.readings, self.vendor, self.output.files, self.settings
             )
-            aftermath.remember(verdict, record, self.context)
+            causes.remember(verdict, record, self.context)
         with ending.step():
-            verdict = aftermath.explain_binds(verdict, record)
+            verdict = causes.explain_binds(verdict, record)
         ending.remove()
         with ending.step():
             self._note(output_end=self.output.files[0].size if self.progress.output else 0)

@@ -1,34 +1,20 @@
 """The far end of the shims: a script's docker, sbatch, srun or salloc call, fenced and put on record."""
 
-import contextlib
 import os
-import subprocess
-import sys
-import time
-from pathlib import Path
 from typing import NoReturn
 
-from aicrun import options, programs
+from aicrun import programs
 from aicrun.containers import context as contexts
 from aicrun.containers import shims
 from aicrun.containers.context import Context
-from aicrun.errors import Refusal, Unreachable
-from aicrun.gpus import masks
 from aicrun.gpus.inventory import inventory
-from aicrun.node import grants
-from aicrun.options import Option
+from aicrun.node.scheduler_calls import SchedulerCall
 from aicrun.probe import Probe
-from aicrun.records import files
-from aicrun.records.identity import Job, Process, ancestors, environment_of
-from aicrun.records.record import RECORD_VARIABLE, TOKEN_VARIABLE, Record, Submission
-from aicrun.runs import environment, identification, payload, placement
-from aicrun.schedulers import batch, clients, detect
-from aicrun.schedulers.base import tag
+from aicrun.records.identity import ancestors, environment_of
+from aicrun.records.record import RECORD_VARIABLE, TOKEN_VARIABLE, Record
+from aicrun.runs import environment
 
 _WHEREABOUTS = (RECORD_VARIABLE, TOKEN_VARIABLE, "SLURM_JOB_ID", "SLURM_STEP_ID", "SPUR_JOB_ID", "SPUR_STEP_ID")
-_ONLY_ASKS = ("help", "usage", "version", "test-only")
-# With these the task is not a program on the node's own file system. Slurm's cgroup confines it.
-_UNWRAPPABLE = ("multi-prog", "bcast", "container", "container-image", "container-name")
 
 
 def serve(real: str, *arguments: str) -> int:
@@ -45,7 +31,7 @@ def serve(real: str, *arguments: str) -> int:
     context = record.read("context", Context) if record else None
     if not (record and context):
         programs.become([real, *arguments], environment.for_scheduler())
-    call = _SchedulerCall(real, list(arguments), record, context)
+    call = SchedulerCall(real, list(arguments), record, context)
     return {"sbatch": call.sbatch, "srun": call.srun, "salloc": call.salloc, "scancel": call.scancel}[name]()
 
 
@@ -60,178 +46,3 @@ def _container(argv: list[str]) -> NoReturn:
     record, context = above
     prepared = launch.prepare(argv, Owner(context, inventory(Probe(), context.settings.vendor), record, direct=False))
     programs.become(prepared.argv if prepared else argv, env)
-
-
-class _SchedulerCall:
-    def __init__(self, real: str, arguments: list[str], record: Record, context: Context) -> None:
-        self.real, self.arguments, self.record, self.root = real, arguments, record, record.root
-        self.settings = context.settings._replace(timeout=0)
-        self.allocation = context.allocation
-        self.scheduler = detect.named(context.allocation.scheduler, self.settings)
-        self.token, self.env = files.new_token(), environment.for_scheduler()
-
-    def sbatch(self) -> int:
-        groups, rest = self._components(batch.SBATCH)
-        given = [option for group in groups for option in group]
-        wrapped = options.last(given, "wrap")
-        if options.has(given, *_ONLY_ASKS) or (rest and (wrapped is not None or not os.path.exists(rest[0]))):
-            self._unchanged()
-        if options.has(groups[0], "external"):
-            return self._external(groups, rest)
-        if wrapped is not None:
-            name, source = "wrap", os.fsencode(f"#!/bin/sh\n{wrapped}\n")
-        else:
-            name, source = (
-                (os.path.basename(rest[0]), Path(rest[0]).read_bytes()) if rest else ("sbatch", sys.stdin.buffer.read())
-            )
-        text = os.fsdecode(source)
-        malformed = not text.startswith("#!") or "\r\n" in text or "\0" in text
-        if malformed and wrapped is None and self.scheduler.name == "slurm":
-            return self._rejection(source)
-        header, directives = batch.header(text if wrapped is None else "")
-        given = directives + given
-        if self.root.header.kind == "exec" and "AICRUN_WORKTREE" in os.environ and not options.has(given, "wait"):
-            raise Refusal(
-                "this job would outlive the worktree of its exec.", "Use `aicrun run --repo`, or sbatch --wait."
-            )
-
-        copy = payload.script_path(self.root, f"{self.token}.original")  # sbatch also takes the text as it is now
-        copy.write_bytes(source)
-        shell = payload.interpreter(text) if self.scheduler.name == "slurm" else ["/bin/bash"]
-        script = payload.write(self.root, self.token, payload.Payload((*shell, str(copy)), self.settings), header)
-        first, *later = (options.words(o for o in group if o.name not in ("wrap", "")) for group in groups)
-        first += [batch.comment_option(given, tag(self.token), self.root.header.url)]
-        if not (options.last(given, "job-name") or os.environ.get("SBATCH_JOB_NAME")):
-            first.append(f"--job-name={name}")  # as sbatch would have named it
-        first += placement.exclusion(self.scheduler, given, script, first, self.env)[0]
-        argv = [self.real, *first, *(word for group in later for word in (":", *group)), script, *rest[1:]]
-        return self._send(argv, self._write_ahead("sbatch", batch.array_size(given)))
-
-    def _external(self, groups: list[list[Option]], rest: list[str]) -> int:
-        """It has no script, and only holds nodes until the run ends, as `salloc --no-shell` does."""
-        first, *later = map(options.words, groups)
-        first += [batch.comment_option(groups[0], tag(self.token), self.root.header.url)]
-        argv = [self.real, *first, *(word for group in later for word in (":", *group)), *rest]
-        return self._send(argv, self._write_ahead("salloc"))
-
-    def _rejection(self, source: bytes) -> int:
-        """In sbatch's own words. A site's wrapper may be more lenient, so it is not allowed to make a job."""
-        code = subprocess.run([self.real, "--test-only", *self.arguments], input=source, env=self.env).returncode
-        if code == 0:
-            raise Refusal("nothing was submitted: a script must begin with #!, and hold no DOS line breaks or NULs.")
-        return programs.exit_code(code)
-
-    def _send(self, argv: list[str], submission: Submission) -> int:
-        with subprocess.Popen(argv, stdout=subprocess.PIPE, env=self.env) as process:
-            for line in process.stdout or ():
-                job = clients.submitted_job(submission.job, line.decode(errors="replace"))
-                if job and not submission.job.submitted:
-                    submission = identification.note(self.root, submission._replace(job=job), self.scheduler)
-                os.write(1, line)
-        if process.returncode and (submission.job.id or not self.scheduler.find(self.token)):
-            self.root.mark(f"excused-{self.token}")  # the script has seen this failure, and decides what it means
-        return programs.exit_code(process.returncode)
-
-    def srun(self) -> NoReturn:
-        parts = _split(self.arguments, ":")
-        scanned = [batch.SRUN.scan(part) for part in parts]
-        given = [option for found, _ in scanned for option in found]
-        if options.has(given, *_ONLY_ASKS) or not scanned[-1][1]:
-            self._unchanged()
-        in_job = os.environ.get("SLURM_JOB_ID") or options.last(given, "jobid")
-        argv = [self.real, *([] if in_job else self._new_job("srun", given))]
-        for at, (found, command) in enumerate(scanned):
-            if command and not any(option.name in _UNWRAPPABLE for option in found):
-                if not programs.find(command[0]) and os.path.isfile(command[0]):  # srun also looks here
-                    command[0] = os.path.abspath(command[0])
-                command = programs.myself("_task", str(self.record.path), *self._own_mask(), *command)
-                if not in_job and at == 0:
-                    command = self._reporting(command)
-            kept = found if in_job or at else [o for o in found if not self._is_replaced(o, argv)]
-            argv += [*[":"] * bool(at), *options.words(kept), *command]
-        programs.become(argv, self.env)
-
-    def salloc(self) -> int:
-        given, rest = batch.SALLOC.scan(self.arguments)
-        if options.has(given, *_ONLY_ASKS):
-            self._unchanged()
-        ours = self._new_job("salloc", given)
-        kept = [option for option in given if not self._is_replaced(option, ours)]
-        if self.scheduler.name != "slurm" or not options.has(given, "no-shell"):
-            if rest and (found := programs.find(rest[0])) and os.access(found, os.X_OK):
-                rest = self._reporting(rest)
-            env = {**self.env, "PATH": os.environ["PATH"]}  # its sruns need the shims
-            programs.become([self.real, *ours, *options.words(kept), *rest], env)
-        argv = [self.real, *ours, *options.words(option for option in kept if option.name != "quiet"), *rest]
-        return grants.overhear(self.root, self.token, argv, self.env, quiet=options.has(given, "quiet"))
-
-    def scancel(self) -> int:
-        """A job that the script itself cancels, such as a server, has not failed."""
-        jobs = [s.job for s in self.root.submissions() if s.via == "sbatch" and not s.rejected]
-        going_on = [job for job in jobs if not self.root.marked(f"excused-{job.token}") and self._goes_on(job)]
-        code = subprocess.run([self.real, *self.arguments], env=self.env).returncode
-        for job in (job for job in going_on if not self._goes_on(job)):
-            self.root.mark(f"excused-{job.token}")
-        return code
-
-    def _goes_on(self, job: Job) -> bool:
-        with contextlib.suppress(Unreachable):
-            return any(not (status.final or status.state == "COMPLETING") for status in self.scheduler.status(job))
-        return True
-
-    def _reporting(self, command: list[str]) -> list[str]:
-        """On SPUR the token is in the job's name, which a site leaves alone."""
-        return grants.reporting(self.root, self.token, command) if self.scheduler.name == "slurm" else command
-
-    def _own_mask(self) -> list[str]:
-        """`HIP_VISIBLE_DEVICES=1 srun ...` counts within the task's GPUs, so it can never reach others."""
-        mask = os.environ.get(masks.HIP)
-        changed = self.allocation.gpus and mask not in (None, masks.numbers(range(len(self.allocation.gpus))))
-        return ["env", f"{masks.HIP}={mask}"] if changed else []
-
-    def _components(self, grammar: options.Grammar) -> tuple[list[list[Option]], list[str]]:
-        """A colon separates the parts of a heterogeneous job."""
-        groups, rest = [], [":", *self.arguments]
-        while rest[:1] == [":"]:
-            given, rest = grammar.scan(rest[1:])
-            groups.append(given)
-        return groups, rest
-
-    def _new_job(self, via: str, given: list[Option]) -> list[str]:
-        if self.scheduler.name == "spur":  # its srun and salloc take no comment
-            ours = [f"--job-name={options.last(given, 'job-name') or via}.{tag(self.token)}"]
-        else:
-            ours = [batch.comment_option(given, tag(self.token), self.root.header.url)]
-        probe = payload.script_path(self.root, self.token)
-        probe.write_text("#!/bin/sh\n")
-        placing = [o for o in given if batch.SALLOC.spellings.get(o.name, "  ")[1] == "valued" and o.name != "mpi"]
-        ours += placement.exclusion(self.scheduler, given, str(probe), batch.spelled(placing), self.env)[0]
-        self._write_ahead(via)
-        return ours
-
-    @staticmethod
-    def _is_replaced(option: Option, ours: list[str]) -> bool:
-        return bool(option.name) and any(word.startswith(f"--{option.name}=") for word in ours)
-
-    def _write_ahead(self, via: str, tasks: int = 0) -> Submission:
-        scheduler = self.scheduler
-        job = Job(scheduler.name, scheduler.cluster, "", scheduler.probe.user, self.token, array=bool(tasks))
-        submission = Submission(job, via, Process.current(), tasks=tasks, began=time.time())
-        self.root.note_submission(submission)
-        if cancelled := self.root.cancellation():
-            self.root.note_submission(submission._replace(rejected=True))
-            raise Refusal(f"nothing was submitted, since this run is over ({cancelled.reason}).")
-        return submission
-
-    def _unchanged(self) -> NoReturn:
-        programs.become([self.real, *self.arguments], self.env)
-
-
-def _split(words: list[str], separator: str) -> list[list[str]]:
-    parts: list[list[str]] = [[]]
-    for word in words:
-        if word == separator:
-            parts.append([])
-        else:
-            parts[-1].append(word)
-    return parts

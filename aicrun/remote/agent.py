@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from aicrun import messages, settings
@@ -15,14 +15,15 @@ from aicrun.head.attachment import Attachment
 from aicrun.head.frames import Subscription
 from aicrun.records import files
 from aicrun.records.verdict import Verdict
-from aicrun.remote import bundle, operations, protocol
+from aicrun.remote import operations, protocol
 
 HEARTBEAT = 1
 _FORGOTTEN = 300  # a client that is still there reconnects
 
 
 class _Agent:
-    def __init__(self) -> None:
+    def __init__(self, share: Callable[[str], None] | None) -> None:
+        self._share = share
         self._output = open(os.dup(1), "wb")  # noqa: SIM115
         os.dup2(2, 1)  # nothing else may write between frames
         self._lock = threading.Lock()
@@ -47,7 +48,8 @@ class _Agent:
         try:
             asked = json.loads(data)
             mine = settings.load(asked["settings"])._replace(host="")
-            bundle.share(mine)
+            if self._share:
+                self._share(str(mine.path("state_dir")))
             if kind == "call":
                 self.send("result", operations.perform(asked["name"], mine, asked["arguments"]))
             else:
@@ -88,9 +90,10 @@ class _Agent:
             yield from decoder.feed(data)
 
 
-def serve(*, marked: bool = False) -> NoReturn:
-    agent = _Agent()
-    if not marked:
+def serve(share: Callable[[str], None] | None = None) -> NoReturn:
+    """`share` copies a shipped aicrun to a state directory. The bootstrap that gives it has sent the marker already."""
+    agent = _Agent(share)
+    if share is None:
         agent.write(protocol.MARKER)
     agent.serve()
     os._exit(0)  # a thread is still reading stdin

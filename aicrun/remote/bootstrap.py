@@ -58,6 +58,22 @@ def install(contents: "dict[str, bytes]", folder: str, progress: "SignsOfLife | 
     open(os.path.join(folder, COMPLETE), "a").close()
 
 
+def share(folder: str, state: str) -> None:
+    """The head node's own settings may name another state directory, and only that one is sure to reach the nodes."""
+    target = os.path.join(state, "lib", os.path.basename(folder))
+    if target == folder:
+        return
+    if not is_complete(target):
+        contents = {}
+        for top, below, names in os.walk(folder):
+            below[:] = [name for name in below if name != "__pycache__"]
+            for path in (os.path.join(top, name) for name in names if name != COMPLETE):
+                with open(path, "rb") as file:
+                    contents[os.path.relpath(path, folder)] = file.read()
+        install(contents, target)
+    sys.path.insert(1, target)
+
+
 def receive() -> "dict[str, bytes]":
     import io
     import zipfile
@@ -92,7 +108,7 @@ def main() -> None:
     from aicrun.remote import agent
 
     sys.meta_path.remove(progress)
-    agent.serve(marked=True)
+    agent.serve(share=lambda state_dir: share(folder, state_dir))
 
 
 if __name__ == "__main__":

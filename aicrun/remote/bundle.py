@@ -6,17 +6,14 @@ import importlib.util
 import io
 import json
 import os
-import sys
 from pathlib import Path
 
 from aicrun.errors import AicrunError
-from aicrun.remote import bootstrap, protocol
-from aicrun.settings import Settings
+from aicrun.remote import protocol
 
 # Each is pure Python or abi3, so the head node's Python need not be the runner's.
 PACKAGES = ("aicrun", "click", "rich", "psutil", "tomli", "h2", "hpack", "hyperframe", "google.protobuf")
 _SUFFIXES = (".py", ".toml", ".json", ".abi3.so")
-_PREFIX = "bundle-"
 
 
 @functools.cache
@@ -39,7 +36,7 @@ def name() -> str:
     digest = hashlib.sha256()
     for path, data in _contents().items():
         digest.update(b"%s %d\n" % (path.encode(), len(data)) + data)
-    return _PREFIX + digest.hexdigest()[:24]
+    return f"bundle-{digest.hexdigest()[:24]}"
 
 
 def opening(state_dir: str) -> bytes:
@@ -57,14 +54,3 @@ def archive() -> bytes:
         for path, content in _contents().items():
             zipped.writestr(path, content)
     return b"%d\n%s" % (data.tell(), data.getvalue())
-
-
-def share(settings: Settings) -> None:
-    """The head node's own settings may name another state directory, and only that one is sure to reach the nodes."""
-    here = Path(__file__).parents[2]
-    target = settings.path("state_dir") / "lib" / here.name
-    if here.name.startswith(_PREFIX) and here != target:
-        if not bootstrap.is_complete(str(target)):
-            shipped = (path for path in here.rglob("*") if path.name.endswith(_SUFFIXES))
-            bootstrap.install({str(path.relative_to(here)): path.read_bytes() for path in shipped}, str(target))
-        sys.path.insert(1, str(target))

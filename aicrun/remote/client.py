@@ -2,12 +2,13 @@
 
 import contextlib
 import json
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from aicrun import messages, text
+from aicrun import messages, programs, text
 from aicrun.errors import AicrunError, Unreachable, UsageError
 from aicrun.head.frames import STREAMS, Frame, Subscription
 from aicrun.records.verdict import Verdict
@@ -31,7 +32,7 @@ class Link:
         self._last_words: tuple[int | None, str] = None, ""
         installed = self.settings.remote_command
         command = f"{installed} _agent" if installed else f"{self.settings.remote_python} {_BOOT}"
-        self._channel = transport.connect(self.settings, command)
+        self._channel = _connect(self.settings, command)
         self.frames = self._frames()
 
     def open(self) -> None:
@@ -81,6 +82,15 @@ class Link:
         if self._ready:
             raise Lost(f"the connection to {self.settings.host} was lost.", self._last_words[1])
         raise transport.failure(self.settings, *self._last_words)
+
+
+def _connect(settings: Settings, command: str) -> transport.Channel:
+    plain = programs.find("ssh") and not os.environ.get(transport.KEY_VARIABLE)
+    if settings.transport == "openssh" or (settings.transport == "auto" and plain):
+        return openssh_transport.OpenSsh(settings, command)
+    from aicrun.remote.paramiko_transport import Paramiko
+
+    return Paramiko(settings, command)
 
 
 def _error(told: dict[str, Any]) -> AicrunError:

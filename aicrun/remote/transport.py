@@ -1,10 +1,8 @@
 """The one interface behind which OpenSSH and paramiko run a command on another host."""
 
-import os
 import re
 from typing import Protocol
 
-from aicrun import programs
 from aicrun.errors import AicrunError, UsageError
 from aicrun.remote.protocol import Lost
 from aicrun.settings import Settings
@@ -26,17 +24,6 @@ class Channel(Protocol):
 
     def close(self) -> tuple[int | None, str]:
         """The command's exit code if it has one, and what it and SSH wrote to stderr."""
-
-
-def connect(settings: Settings, command: str) -> Channel:
-    plain = programs.find("ssh") and not os.environ.get(KEY_VARIABLE)
-    if settings.transport == "openssh" or (settings.transport == "auto" and plain):
-        from aicrun.remote.openssh_transport import OpenSsh
-
-        return OpenSsh(settings, command)
-    from aicrun.remote.paramiko_transport import Paramiko
-
-    return Paramiko(settings, command)
 
 
 def split_destination(destination: str) -> tuple[str | None, str, str | None]:

@@ -43,10 +43,6 @@ def prepare(command: Command, owner: Owner) -> Launch:
     engine, head = engine_of(command, leading), [*options.words(leading), *verb]
     name = " ".join(verb).removeprefix("container ")
     detaches = False
-    if name == "compose":
-        from aicrun.containers.commands import compose
-
-        return compose.prepare(command, head, arguments, engine, owner)
     if name in CREATING:
         arguments, detaches = _create(command, name, arguments, engine, owner)
     elif name == "exec":

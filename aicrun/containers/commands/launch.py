@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from aicrun import options
 from aicrun.containers import shims
 from aicrun.containers.commands import docker, existing, grammars, prefix
 from aicrun.containers.owner import Launch, Owner
@@ -16,10 +17,14 @@ def prepare(argv: Sequence[str], owner: Owner) -> Launch | None:
         from aicrun.containers.commands import apptainer
 
         return apptainer.prepare(command, owner)
-    if command.name == "docker-compose":
+    leading, verb, arguments = _words_of(command)
+    if verb == ["compose"]:
         from aicrun.containers.commands import compose
 
-        return compose.prepare(command, [], command.arguments, docker.engine_of(command, program="docker"), owner)
+        if command.name == "docker-compose":
+            return compose.prepare(command, [], arguments, docker.engine_of(command, program="docker"), owner)
+        head = [*options.words(leading), *verb]
+        return compose.prepare(command, head, arguments, docker.engine_of(command, leading), owner)
     try:
         return docker.prepare(command, owner)
     except existing.NothingToDo:
@@ -31,11 +36,16 @@ def needs_gpus(argv: Sequence[str]) -> bool:
     command = prefix.split(argv, ("docker", "podman", "docker-compose"))
     if command is None:
         return True
-    _, verb, arguments = (
-        docker.split(command) if command.name != "docker-compose" else ([], ["compose"], command.arguments)
-    )
+    _, verb, arguments = _words_of(command)
     if verb == ["compose"]:
         from aicrun.containers.commands import compose
 
         return any(word in compose.CREATING for word in grammars.COMPOSE.scan(arguments)[1][:1])
     return verb in (["run"], ["create"], ["container", "run"], ["container", "create"])
+
+
+def _words_of(command: prefix.Command) -> tuple[list[options.Option], list[str], list[str]]:
+    """Global options, the verb, and its arguments. The program docker-compose is a verb by itself."""
+    if command.name == "docker-compose":
+        return [], ["compose"], command.arguments
+    return docker.split(command)

@@ -1,0 +1,76 @@
+"""Why the command may have failed, and what that says about its node."""
+
+import contextlib
+from collections.abc import Sequence
+
+from aicrun import messages
+from aicrun.containers.context import Context
+from aicrun.errors import INFRASTRUCTURE
+from aicrun.health import check, incidents
+from aicrun.health.history import TRIAL_STAGE, Outcome
+from aicrun.health.readings import Reading
+from aicrun.node.output import LogFile
+from aicrun.probe import user_name
+from aicrun.records import files
+from aicrun.records.record import Record
+from aicrun.records.verdict import Finding, Verdict
+from aicrun.settings import Settings
+
+
+def with_status(verdict: Verdict, status: int | None, *, signalled: bool) -> Verdict:
+    """A command that answers a signal with a failure code of its own keeps that code. Cancelled is never 0."""
+    if status is None:
+        return verdict
+    code = status if signalled and status > 0 else verdict.code
+    return verdict._replace(code=code, command_code=Verdict.of_command(status).code)
+
+
+def diagnose(
+    verdict: Verdict,
+    before: Sequence[Finding],
+    readings: Sequence[Reading],
+    vendor: str,
+    logs: Sequence[LogFile],
+    settings: Settings,
+) -> Verdict:
+    if verdict.source not in ("command", "timeout"):
+        return verdict._replace(findings=tuple(before))
+    broke = check.after(readings, vendor)
+    if verdict.code == 0:
+        for finding in broke:
+            messages.warn(finding.summary, finding.evidence, "The command passed all the same.")
+        return verdict._replace(findings=tuple(broke))
+    found = [*broke, *before]
+    if logs:
+        from aicrun.health import diagnosis
+
+        with contextlib.suppress(OSError):
+            blocks = (block for log in logs for block in diagnosis.excerpts(log.alias, log.start))
+            hinted = diagnosis.scan(blocks, diagnosis.signatures(settings))
+            if any(finding.cause == "gpu-unavailable" for finding in hinted):
+                found += check.hints(readings)
+            found += hinted
+    if broke:  # the kernel's word, unlike a log's, decides the exit code
+        reason = f"{verdict.reason}, and its GPU broke meanwhile"
+        verdict = verdict._replace(code=INFRASTRUCTURE, source="health", reason=reason, retry=True)
+    return verdict._replace(findings=tuple(found))
+
+
+def explain_binds(verdict: Verdict, record: Record) -> Verdict:
+    if verdict.source != "command" or not verdict.code or not files.names(record.path / "binds"):
+        return verdict
+    from aicrun.containers import squash
+
+    return verdict._replace(findings=(*squash.explain_binds(record), *verdict.findings))
+
+
+def remember(verdict: Verdict, record: Record, context: Context) -> None:
+    """A cancel or a refusal says nothing about the node. Nor does a log that several nodes wrote to."""
+    is_trial = any(run.stage.endswith(TRIAL_STAGE) for run in (record.header, record.root.header))
+    if verdict.source in ("command", "health", "timeout") and not is_trial:
+        own = [f for f in verdict.findings if f.device or context.allocation.node_count == 1]
+        result = "failed" if verdict.code else "passed"
+        outcome = Outcome(
+            verdict.node, result, record.key, verdict.job, record.root.header.stage, user_name(), verdict.gpus
+        )
+        incidents.record(outcome._replace(finding=own[0] if own else None), context.settings)

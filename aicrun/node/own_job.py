@@ -1,0 +1,25 @@
+"""Ending the job that an interrupted exec runs in."""
+
+from aicrun import messages
+from aicrun.errors import AicrunError
+from aicrun.schedulers import detect
+from aicrun.schedulers.base import Allocation
+from aicrun.settings import Settings
+
+
+def cancel(allocation: Allocation, settings: Settings) -> None:
+    """Last of all, since it ends this process too."""
+    if not (allocation.job and allocation.batch):
+        return
+    job = allocation.job
+    try:
+        scheduler = detect.of_job(job, settings)
+        # In any other state the scheduler is ending or requeuing it, and a cancel would overrule that.
+        if any(status.state == "RUNNING" and not status.preempted for status in scheduler.status(job)):
+            messages.note(f"cancelling job {job.id}, since this exec was interrupted (--keep-job prevents that)")
+            if any(status.state == "RUNNING" for status in scheduler.cancel(job, patience=0)):
+                messages.warn(f"job {job.id} is still running after scancel.")
+        elif not job.submitted:
+            messages.warn(f"job {job.id} was not cancelled: its controller could not be asked.")
+    except AicrunError as error:
+        messages.warn(f"job {job.id} could not be cancelled: {error}")
