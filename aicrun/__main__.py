@@ -5,7 +5,7 @@ import os
 import sys
 from typing import NoReturn
 
-from aicrun import messages
+from aicrun import messages, secrets, trace
 from aicrun.errors import REFUSED, AicrunError, UsageError, describe
 
 WRAPPERS = ("exec", "submit", "run")
@@ -14,6 +14,10 @@ WRAPPERS = ("exec", "submit", "run")
 def main() -> NoReturn:
     arguments = sys.argv[1:]
     verb = next((word for word in arguments if not word.startswith("-")), "")
+    if verb.startswith("_") or verb == "exec":
+        trace.party = verb.removeprefix("_")
+    if not verb.startswith("_"):  # below a shim or in a job, such a variable is one that a script has set for itself
+        secrets.take_variables()
     if "GITHUB_ACTIONS" in os.environ:
         from aicrun.ci import github
 
@@ -30,10 +34,7 @@ def main() -> NoReturn:
     except BrokenPipeError:
         os._exit(141)
     except Exception as error:
-        if os.environ.get("AICRUN_DEBUG"):
-            import traceback
-
-            traceback.print_exc()
+        trace.failure(error)
         messages.error(describe(error))
         if verb in WRAPPERS or verb.startswith("_"):
             code = error.exit_code if isinstance(error, AicrunError) else REFUSED

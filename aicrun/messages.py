@@ -14,7 +14,7 @@ def printable(text: str) -> str:
 
 
 def to_stderr(level: str, text: str) -> None:
-    label = "warning: " if level == "warning" else ""
+    label = f"{level}: " if level in ("warning", "debug") else ""
     write_line(f"aicrun: {label}" + printable(text).replace("\n", "\n  "))
 
 

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, NoReturn
 
+from aicrun import trace
 from aicrun.errors import AicrunError, Unreachable
 
 SHIM_FOLDER_PREFIX = "aicrun-shims-"
@@ -51,6 +52,7 @@ def call(
     program = find(argv[0])
     if program is None:
         raise AicrunError(f"{argv[0]} is not on PATH.")
+    trace.event("calling", *argv)
     try:
         done = subprocess.run(
             [program, *argv[1:]],
@@ -63,10 +65,15 @@ def call(
         )
     except subprocess.TimeoutExpired:
         raise Unreachable(f"{os.path.basename(argv[0])} gave no answer in {timeout:g} s.") from None
-    return Reply(done.returncode, os.fsdecode(done.stdout), os.fsdecode(done.stderr))
+    reply = Reply(done.returncode, os.fsdecode(done.stdout), os.fsdecode(done.stderr))
+    if trace.enabled:
+        complaint = f": {reply.err.strip()}" if reply.code and reply.err.strip() else ""
+        trace.event(f"{os.path.basename(argv[0])} exited {reply.code}{complaint}")
+    return reply
 
 
 def become(argv: Sequence[str], env: Mapping[str, str]) -> NoReturn:
+    trace.event("becoming", argv[0])  # its arguments are the user's, and may hold anything
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and that would be inherited
     try:
         os.execvpe(argv[0], list(argv), env)

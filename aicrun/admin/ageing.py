@@ -1,12 +1,11 @@
 """What has been kept long enough: records with their logs, artifacts, mirrors, and node history."""
 
-import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from aicrun import messages, text
+from aicrun import messages, text, trace
 from aicrun.containers.engine import Engine
 from aicrun.errors import AicrunError, describe
 from aicrun.health.history import History
@@ -57,7 +56,7 @@ def _is_over(record: Record, settings: Settings) -> bool:
 def _remove_record(store: Store, record: Record) -> str | None:
     for job in (s.job for s in record.submissions() if s.job.scheduler == "local" and text.is_number(s.job.id)):
         folder = store.path / "local" / job.id
-        with contextlib.suppress(OSError):
+        with trace.ignoring(OSError):
             _unlink([folder / name for name in ("job.json", "exit", "cancelled", "beat")])
             folder.rmdir()
     return _insist(record.path, functools.partial(marked_folders.empty_and_remove, record.path, last="run.json"))

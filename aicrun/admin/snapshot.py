@@ -1,10 +1,9 @@
 """A node's answers to the questions that GPU resolution asks, saved so that it can be run again elsewhere."""
 
-import contextlib
 import re
 from typing import Any, NamedTuple
 
-from aicrun import __version__
+from aicrun import __version__, trace
 from aicrun.errors import AicrunError, UsageError
 from aicrun.gpus.model import Machine
 from aicrun.probe import Recorder, Replay
@@ -31,7 +30,7 @@ class Snapshot(NamedTuple):
 
 def take(settings: Settings) -> Snapshot:
     recorder = Recorder()
-    with contextlib.suppress(AicrunError):  # a refusal is what people report
+    with trace.ignoring(AicrunError):  # a refusal is what people report
         detect.allocation_of(*detect.survey(settings, recorder))
     for question, saved in recorder.answers.items():
         if "value" in saved:

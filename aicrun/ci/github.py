@@ -17,7 +17,7 @@ def active() -> bool:
 def annotate(level: str, text: str) -> None:
     """A message sink. The runner finds `##[` anywhere in a line, and `::` after any indent."""
     text = messages.printable(text).replace("##[", "## [")
-    if level == "note":
+    if level in ("note", "debug"):
         messages.to_stderr(level, re.sub(r"(?m)^(\s*):(?=:)", r"\1: ", text))
     else:
         messages.write_line(f"::{level} title=aicrun::" + text.replace("%", "%25").replace("\n", "%0A"))

@@ -1,10 +1,10 @@
 """Telling when the CI job is over, for what is meant to outlive its step. Each runner shows it in its own way."""
 
-import contextlib
 import os
 import re
 import time
 
+from aicrun import trace
 from aicrun.ci import runner
 from aicrun.records.identity import Process, environment_of
 
@@ -67,7 +67,7 @@ class JobEnd:
             return isinstance(error, FileNotFoundError)
 
     def _note_file(self) -> None:
-        with contextlib.suppress(OSError):
+        with trace.ignoring(OSError):
             self._inode = os.stat(self._file).st_ino
 
 

@@ -1,11 +1,10 @@
 """As a job ends, GitHub's runner kills every process that has the job's tracking id in /proc/PID/environ."""
 
-import contextlib
 import os
 import signal
 import subprocess
 
-from aicrun import programs
+from aicrun import programs, trace
 from aicrun.records.identity import stat_of
 
 TRACKING_VARIABLE = "RUNNER_TRACKING_ID"
@@ -15,7 +14,7 @@ def drop_tracking_id() -> str:
     """Have the runner spare this process and its future children. Returns the id, if there was one."""
     tracking_id = os.environ.pop(TRACKING_VARIABLE, "")
     if tracking_id:
-        with contextlib.suppress(OSError):  # without the right to do so, the guard and the next exec remain
+        with trace.ignoring(OSError):  # without the right to do so, the guard and the next exec remain
             _blank_in_first_environment(TRACKING_VARIABLE)
     return tracking_id
 
@@ -40,7 +39,7 @@ class Decoy:
     def __init__(self, tracking_id: str) -> None:
         self._child: subprocess.Popen[bytes] | None = None
         if tracking_id and (cat := programs.find("cat")):
-            with contextlib.suppress(OSError):
+            with trace.ignoring(OSError):
                 self._child = subprocess.Popen([cat], stdin=subprocess.PIPE, env={TRACKING_VARIABLE: tracking_id})
 
     def killed(self) -> bool:

@@ -1,6 +1,5 @@
 """Flags that several commands share. One that is named after a setting is passed on as that setting."""
 
-import os
 import re
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -8,7 +7,7 @@ from urllib.parse import quote
 
 import click
 
-from aicrun import settings
+from aicrun import secrets, settings, trace
 from aicrun.errors import UsageError
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -29,10 +28,12 @@ def _choice(name: str, description: str) -> Callable[[F], F]:
 
 def _enable_debug(ctx: click.Context, parameter: click.Parameter, value: bool) -> None:
     if value:
-        os.environ["AICRUN_DEBUG"] = "1"
+        trace.enable()
 
 
-debug = click.option("--debug", is_flag=True, expose_value=False, callback=_enable_debug, help="Show tracebacks.")
+debug = click.option(
+    "--debug", is_flag=True, expose_value=False, callback=_enable_debug, help="Trace what aicrun does."
+)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 host = click.option("--host", metavar="[USER@]HOST", help="Work on this head node, over SSH.")
 scheduling = _together(
@@ -58,7 +59,7 @@ head_node = _together(
     ),
     click.option("--collect-to", metavar="DIR", default="aicrun-results", show_default=True, help="Where they go."),
     click.option(
-        "--lease", metavar="S", help="With --host: cancel after this long without contact. Default: 120 in CI."
+        "--lease", metavar="S", help="Cancel after this long without contact with the runner. Default: 120 in CI."
     ),
     click.option("--detach", is_flag=True, help="Print the run's key, and return once it is submitted."),
     click.option("--queue-timeout", metavar="S", help="Give up on a job that has waited this long, with exit 124."),
@@ -68,10 +69,10 @@ head_node = _together(
 
 
 def repository(repo: str, ref: str) -> str:
-    """With the token of AICRUN_REPO_TOKEN in it, which is for git alone: the command does not inherit it."""
+    """With the token of AICRUN_REPO_TOKEN in it."""
     if ref and not repo:
         raise UsageError("--ref needs --repo.")
-    token = os.environ.pop("AICRUN_REPO_TOKEN", "").strip()
+    token = (secrets.variable(secrets.REPO_TOKEN) or "").strip()
     if token and re.match("https?://[^@/]*/", repo):
         return repo.replace("://", f"://x-access-token:{quote(token, safe='')}@", 1)
     return repo

@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from aicrun import messages, settings
+from aicrun import messages, secrets, settings, trace
 from aicrun.ci import github, ledger
 from aicrun.ci import runner as ci
 from aicrun.cli import flags, viewer
@@ -58,6 +58,7 @@ def start(
         verdict = view.show(attendant.attachment, attendant.output_closed)
         ledger.strike(plan.token)
     except (AicrunError, OSError) as error:
+        trace.failure(error)
         verdict = (attendant and attendant.cancelled) or Verdict.of_error(error)
         if attendant and attendant.cancelled:
             messages.warn(str(error))
@@ -74,12 +75,15 @@ def start(
 
 
 def _values(names: tuple[str, ...]) -> dict[str, str]:
+    values = {}
     for name in names:
         if "=" in name:
             raise UsageError("--env takes a name, so that the value stays out of argument lists. Export it first.")
-        if name not in os.environ:
+        if (value := secrets.variable(name)) is None:
             raise UsageError(f"--env {name}: there is no such variable here.")
-    return {name: os.environ[name] for name in names}
+        values[name] = value
+    secrets.hide(values.values())
+    return values
 
 
 class _Attendant:

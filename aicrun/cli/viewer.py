@@ -1,6 +1,5 @@
 """Showing a run: its log on stdout, byte for byte, and aicrun's own words on stderr."""
 
-import contextlib
 import json
 import os
 import select
@@ -9,7 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, Protocol
 
-from aicrun import messages, text
+from aicrun import messages, text, trace
 from aicrun.ci import github
 from aicrun.errors import AicrunError, describe
 from aicrun.head import collect
@@ -80,7 +79,7 @@ class Viewer:
         self.key = key
 
     def _event(self, line: bytes) -> None:
-        with contextlib.suppress(ValueError, TypeError, AttributeError):  # a torn line must not cost the log
+        with trace.ignoring(ValueError, TypeError, AttributeError):  # a torn line must not cost the log
             event = json.loads(line)
             if "pending" in event:
                 self._waiting.set(event["pending"], event["waited"])
@@ -106,7 +105,7 @@ class Viewer:
 
     def _close_file(self) -> None:
         if self._file:
-            with contextlib.suppress(OSError):
+            with trace.ignoring(OSError):
                 self._file.close()
         self._file = None
 

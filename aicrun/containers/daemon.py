@@ -1,12 +1,12 @@
 """Whether a Docker daemon is rootless, and what its containers can then open. The client's words do not tell."""
 
-import contextlib
 import json
 import os
 import socket
 import struct
 from typing import NamedTuple
 
+from aicrun import trace
 from aicrun.containers.engine import Engine
 from aicrun.containers.request import Request
 from aicrun.errors import AicrunError
@@ -59,7 +59,7 @@ def _describe(engine: Engine) -> _Daemon:
     path = _socket_of(engine)
     if path and not _belongs_to_a_user(path):
         return _Daemon()
-    with contextlib.suppress(AicrunError, ValueError):
+    with trace.ignoring(AicrunError, ValueError):
         info = json.loads(engine.call("info", _QUESTION, timeout=20).out)
         if info["cgroups"]:  # a client that reaches no daemon still fills in the template
             _known[engine.name] = _Daemon("name=rootless" in (info["security"] or ()), info["cgroups"] == "systemd")
@@ -81,7 +81,7 @@ def _belongs_to_a_user(path: str) -> bool:
 
 def _listener(path: str) -> int | None:
     """The daemon's pid, if this process can see it."""
-    with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as link:
+    with trace.ignoring(OSError), socket.socket(socket.AF_UNIX) as link:
         link.settimeout(5)
         link.connect(path)
         pid: int = struct.unpack("3i", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]

@@ -9,6 +9,7 @@ import subprocess
 from collections.abc import Mapping
 from pathlib import Path
 
+from aicrun import trace
 from aicrun.containers import daemon, labels
 from aicrun.containers.engine import Engine
 from aicrun.errors import AicrunError
@@ -69,6 +70,7 @@ def make_image(engine: Engine) -> bool:
 
 
 def _attach(engine: Engine, arguments: list[str], lifeline: int) -> Process | None:
+    trace.event("starting the guard on", engine.kind)
     reader, writer = os.pipe()
     with open(reader, "rb", buffering=0) as output:
         try:

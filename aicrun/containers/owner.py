@@ -1,6 +1,5 @@
 """The exec on whose behalf a container command runs: what it owns, and what must happen before a create."""
 
-import contextlib
 import fcntl
 import grp
 import os
@@ -8,7 +7,7 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from aicrun import messages
+from aicrun import messages, trace
 from aicrun.containers import fence, guard, labels, removal, squash
 from aicrun.containers.context import Context, EngineUse
 from aicrun.containers.engine import Engine
@@ -63,7 +62,7 @@ class Owner:
         return labels.SCOPE in marks and marks[labels.SCOPE] not in ours
 
     def once(self, topic: str, *lines: str) -> None:
-        with contextlib.suppress(OSError):
+        with trace.ignoring(OSError):
             if self.record is None or self.record.write(f"said/{topic}", {}, replace=False):
                 messages.warn(*lines)
 
@@ -120,10 +119,10 @@ class Owner:
 def _gids(machine: Machine) -> dict[str, int]:
     found = {}
     for path in (KFD, *(node for gpu in machine.gpus for node in (gpu.device, gpu.card) if node)):
-        with contextlib.suppress(OSError):
+        with trace.ignoring(OSError):
             found[path] = os.stat(path).st_gid
     for name in GPU_GROUPS:
-        with contextlib.suppress(KeyError):
+        with trace.ignoring(KeyError):
             found[name] = grp.getgrnam(name).gr_gid
     # A node that is hidden from this process is still there for the daemon, most likely in /dev/kfd's group.
     return {gpu.device: found.get(KFD, 0) for gpu in machine.gpus} | found

@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Iterator
 
-from aicrun import messages
+from aicrun import messages, trace
 from aicrun.containers import daemon, errands, labels
 from aicrun.containers.context import EngineUse
 from aicrun.containers.engine import Container, Engine
@@ -24,7 +24,7 @@ class Stopping:
         self._stopping.start()
 
     def _stop(self) -> None:
-        with contextlib.suppress(AicrunError, OSError):
+        with trace.ignoring(AicrunError, OSError):
             self.seen = self.use.engine.ids(self.label)
             if self.seen and self.grace >= 1:
                 self.use.engine.call("stop", "-t", str(int(self.grace)), *self.seen, timeout=self.grace + 1)
@@ -74,7 +74,7 @@ def remove(engine: Engine, containers: list[Container]) -> list[Container]:
 
 
 def reap(engine: Engine, settings: Settings) -> None:
-    with contextlib.suppress(AicrunError, OSError):  # an engine that is down fails the user's own command next
+    with trace.ignoring(AicrunError, OSError):  # an engine that is down fails the user's own command next
         found = abandoned(engine, settings)
         left = remove(engine, found)
         for container in found:

@@ -1,12 +1,11 @@
 """The shims that come first on a command's PATH, so that what its scripts start passes through aicrun."""
 
-import contextlib
 import os
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from aicrun import programs, text
+from aicrun import programs, text, trace
 from aicrun.records import files, fresh
 
 CONTAINER_PROGRAMS = ("docker", "podman", "docker-compose", "apptainer", "singularity")
@@ -49,7 +48,7 @@ def install(state: Path, names: Sequence[str]) -> Path:
         except OSError:  # another exec was quicker
             for name in scripts:
                 (draft / name).unlink()
-            with contextlib.suppress(OSError):
+            with trace.ignoring(OSError):
                 draft.rmdir()
             fresh.refresh(folder.parent)
     return folder

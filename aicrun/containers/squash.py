@@ -1,13 +1,12 @@
 """A file server with root_squash, where the engine and a container's root are nobody."""
 
-import contextlib
 import os
 import stat
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from aicrun import mounts, text
+from aicrun import mounts, text, trace
 from aicrun.containers import daemon, errands
 from aicrun.containers.context import EngineUse
 from aicrun.containers.engine import Engine
@@ -48,12 +47,12 @@ def note_binds(record: Record, sources: Iterable[str]) -> None:
     """A shim becomes the engine's client, so only the exec above it learns that the command failed."""
     for source in sources:
         if obstacle := obstacle_to(Path(source)):
-            with contextlib.suppress(OSError):
+            with trace.ignoring(OSError):
                 record.write(f"binds/{text.digest(source)}", Bind(source, str(obstacle), not os.path.exists(source)))
 
 
 def explain_binds(record: Record) -> list[Finding]:
-    with contextlib.suppress(AicrunError, OSError):
+    with trace.ignoring(AicrunError, OSError):
         engines = [use.engine for use in record.read_all("engines", EngineUse) if applies_to(use.engine)]
         for bind in record.read_all("binds", Bind) if engines else []:
             is_there = os.path.exists(bind.source)

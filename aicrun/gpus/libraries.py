@@ -1,12 +1,11 @@
 """The optional vendor libraries. They can print, raise oddly, hang or exit, so they run in a child."""
 
-import contextlib
 import json
 from collections.abc import Callable, Iterator
 from importlib.machinery import PathFinder
 from typing import Any
 
-from aicrun import programs
+from aicrun import programs, trace
 from aicrun.errors import AicrunError
 
 Answer = dict[str, dict[str, Any]]
@@ -16,7 +15,7 @@ def ask(library: str) -> Answer | None:
     """What the library says of each GPU, or None where it is missing or does not work."""
     if PathFinder.find_spec(library) is None:
         return None
-    with contextlib.suppress(AicrunError, ValueError):
+    with trace.ignoring(AicrunError, ValueError):
         reply = programs.call(programs.myself("_library", library), timeout=20)
         if reply.code == 0:
             answer: Answer = json.loads(reply.out.rpartition("\n\0")[2].partition("\n")[0])
@@ -34,7 +33,7 @@ def _gather(**queries: Callable[[], Any]) -> dict[str, Any]:
     """Each query fails by itself on hardware that lacks the feature."""
     found = {}
     for name, query in queries.items():
-        with contextlib.suppress(Exception):
+        with trace.ignoring(Exception):
             found[name] = query()
     return found
 
@@ -78,6 +77,6 @@ def _nvml() -> Iterator[tuple[str, dict[str, Any]]]:
 
     nvml.nvmlInit()
     for index in range(nvml.nvmlDeviceGetCount()):
-        with contextlib.suppress(nvml.NVMLError):
+        with trace.ignoring(nvml.NVMLError):
             gpu = nvml.nvmlDeviceGetHandleByIndex(index)
             yield nvml.nvmlDeviceGetPciInfo(gpu).busId, read(gpu)

@@ -4,11 +4,10 @@ The job's exec says in the shared record that it lives and when it ends. The sch
 quickly only around those moments.
 """
 
-import contextlib
 import signal
 import time
 
-from aicrun import messages, text
+from aicrun import messages, text, trace
 from aicrun.errors import Unreachable
 from aicrun.records import fresh
 from aicrun.records.record import Record, Submission
@@ -91,7 +90,7 @@ class Follower:
 
     def refresh(self) -> None:
         """Out of turn, for a decision or a report that must not rest on an old answer."""
-        with contextlib.suppress(Unreachable):
+        with trace.ignoring(Unreachable):
             self.statuses |= {status.id: status for status in self.scheduler.status(self.submission.job)}
 
     def _judge_if_reported(self, waited: float) -> None:
@@ -166,7 +165,7 @@ class Follower:
         job = self.submission.job
         if not job.submitted and status.can_stand_for(job):
             self.submission = self.submission._replace(job=status.identifying(job))
-            with contextlib.suppress(OSError):
+            with trace.ignoring(OSError):
                 self.record.note_submission(self.submission)
 
     def _accounted_for(self, found: list[JobStatus], now: float) -> bool:
@@ -175,7 +174,7 @@ class Follower:
         expected = {*self.statuses, *(job_id for job_id, _ in self.payloads)}
         if not self.submission.job.id or (expected <= settled and len(settled) >= max(self.submission.tasks, 1)):
             return True
-        with contextlib.suppress(Unreachable):
+        with trace.ignoring(Unreachable):
             remembered = self.scheduler.history(self.submission.job)
             if remembered is None:
                 return True

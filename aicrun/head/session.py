@@ -5,7 +5,6 @@ session cancels the run when its client goes, and a client starts a new session 
 The client may be on any login node. A session that is told to go leaves the jobs to its successor.
 """
 
-import contextlib
 import json
 import os
 import signal
@@ -14,7 +13,7 @@ import time
 import traceback
 from pathlib import Path
 
-from aicrun import messages, text
+from aicrun import messages, secrets, text, trace
 from aicrun.head import collect, spawn
 from aicrun.head.jobs import Jobs
 from aicrun.head.logs import Logs
@@ -67,6 +66,7 @@ class Session:
                     return
         except Exception as error:  # whatever went wrong, the jobs must not stay
             traceback.print_exc()
+            trace.failure(error)
             verdict = Verdict.of_error(error)
             if self.jobs.followers and isinstance(error, OSError):
                 verdict = Verdict.infrastructure("aicrun", f"the state directory failed: {verdict.reason}")
@@ -114,7 +114,7 @@ class Session:
             failed_on += [verdict.node] * bool(verdict.node and verdict.findings)
             if self._may_move(verdict) and resubmitted < RESUBMISSIONS:
                 resubmitted += 1
-                with contextlib.suppress(NowhereElse):
+                with trace.ignoring(NowhereElse):
                     self._again(verdict, "trying another node", fresh_tree=False, must_avoid=failed_on)
                     continue
             if not (self.may_start and verdict.retry and retried < self.settings.retries):
@@ -206,6 +206,7 @@ def serve(path: str, channel: str) -> int:
         messages.redirect(record.log_message)
         plain = dict(os.environ)
         os.environ.update(orders.plan.env or {})
+        secrets.hide((orders.plan.env or {}).values())
         session = Session(record, orders)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, spawn.HELD)
         session.run()

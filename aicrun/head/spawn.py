@@ -8,7 +8,7 @@ import subprocess
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from aicrun import programs
+from aicrun import programs, trace
 from aicrun.errors import AicrunError, Unreachable
 from aicrun.head import logind
 from aicrun.records import files
@@ -53,7 +53,7 @@ def ensure(record: Record, plan: Plan | None, *, stdin: int | None = subprocess.
 def adopt_vacant(store: Store) -> None:
     """The runs that were started here and have lost their session with its login. Nobody may come back for them."""
     for record in store.unfinished(this_host(), quiet=True):
-        with contextlib.suppress(AicrunError, OSError):
+        with trace.ignoring(AicrunError, OSError):
             if record.is_vacant():
                 ensure(record, None)
 

@@ -77,6 +77,7 @@ class Submitter:
             on_head=self.scheduler.queues,
             errors_to=str(self.record.path / "err") if is_run else "",
             local=True,
+            forwarded=tuple(self.plan.env or ()),
         )
         script = payload.write(self.record, token, work)
         self._send(detect.named("local", self.settings), token, script, [f"--output={self.record.path}/log"], env)
@@ -99,7 +100,8 @@ class Submitter:
             named = [] if export == "NONE" else [export]
             argv.append("--export=" + ",".join([*named, *(self.plan.env or ()), "AICRUN_WORKTREE"]))
 
-        script = payload.write(self.record, token, payload.Payload(command, self.settings, streamed=True), header)
+        work = payload.Payload(command, self.settings, streamed=True, forwarded=tuple(self.plan.env or ()))
+        script = payload.write(self.record, token, work, header)
         excluding, excluded = placement.exclusion(self.scheduler, given, script, argv, env, [*must_avoid, *would_avoid])
         if not set(must_avoid) <= set(excluded):
             raise NowhereElse

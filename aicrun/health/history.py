@@ -1,13 +1,12 @@
 """What each node has done. One file per outcome, so any number of writers can share it over NFS."""
 
-import contextlib
 import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from aicrun import messages, text
+from aicrun import messages, text, trace
 from aicrun.errors import BadRecord
 from aicrun.records import files, fresh
 from aicrun.records.verdict import Finding
@@ -95,7 +94,7 @@ class History:
         """The user's own outcome files."""
         for folder in (self.path / "nodes" / node for node in self.nodes()):
             for name in files.names(folder):
-                with contextlib.suppress(OSError, ValueError):
+                with trace.ignoring(OSError, ValueError):
                     if float(name.partition("-")[0]) < cutoff and (folder / name).lstat().st_uid == os.getuid():
                         yield folder / name
 
@@ -108,7 +107,7 @@ class History:
         folder = self.path
         for part in parts:
             folder = folder / part
-            with contextlib.suppress(FileExistsError):
+            with trace.ignoring(FileExistsError):
                 folder.mkdir()
                 folder.chmod(self.path.stat().st_mode & 0o2777)
         return folder

@@ -4,7 +4,6 @@ The driver's pids are the host's. Inside a PID namespace they name no process, o
 nothing translates them. There the job's own users of the GPU are found by the device that they have open.
 """
 
-import contextlib
 import os
 import re
 from collections.abc import Mapping
@@ -12,7 +11,7 @@ from typing import NamedTuple
 
 import psutil
 
-from aicrun import text
+from aicrun import text, trace
 from aicrun.containers import labels
 from aicrun.containers.context import Context
 from aicrun.containers.engine import Container, Engine
@@ -109,7 +108,7 @@ def _container(pid: int) -> Container | None:
     if not found:
         return None
     for engine in Engine.installed():
-        with contextlib.suppress(AicrunError):
+        with trace.ignoring(AicrunError):
             for container in engine.inspect([found]):
                 return container
     return Container(found, found[:12], {})
@@ -130,7 +129,7 @@ def _container_id(pid: int) -> str:
 def _has_container_on(gpu: Gpu, context: Context) -> bool:
     """A container's processes are the daemon's children, so they may be out of sight too."""
     for engine in Engine.installed():
-        with contextlib.suppress(AicrunError):
+        with trace.ignoring(AicrunError):
             for container in engine.containers(f"{labels.SCOPE}={context.shared_scope}", f"{labels.UID}={os.getuid()}"):
                 # One that was made with `docker-flags` has no list, and all the job's GPUs.
                 devices = container.labels.get(labels.DEVICES, gpu.device).split()

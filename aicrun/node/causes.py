@@ -1,9 +1,8 @@
 """Why the command may have failed, and what that says about its node."""
 
-import contextlib
 from collections.abc import Sequence
 
-from aicrun import messages
+from aicrun import messages, trace
 from aicrun.containers.context import Context
 from aicrun.errors import INFRASTRUCTURE
 from aicrun.health import check, incidents
@@ -44,7 +43,7 @@ def diagnose(
     if logs:
         from aicrun.health import diagnosis
 
-        with contextlib.suppress(OSError):
+        with trace.ignoring(OSError):
             blocks = (block for log in logs for block in diagnosis.excerpts(log.alias, log.start))
             hinted = diagnosis.scan(blocks, diagnosis.signatures(settings))
             if any(finding.cause == "gpu-unavailable" for finding in hinted):

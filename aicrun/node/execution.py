@@ -4,7 +4,7 @@ import os
 import signal
 from typing import NamedTuple
 
-from aicrun import messages, text
+from aicrun import messages, text, trace
 from aicrun.ci import runner as ci
 from aicrun.containers import context as contexts
 from aicrun.containers import labels, shims
@@ -71,6 +71,7 @@ class Execution:
         except watch.Ended as ended:
             verdict, first = ended.verdict, ended.signal
         except (AicrunError, OSError) as error:
+            trace.failure(error)
             verdict = Verdict.of_error(error)
         verdict = self._conclude(verdict, first)
         if first and self.context and not (self.work.keep_job or self.above):

@@ -1,6 +1,5 @@
 """Learning the id of a job that srun or salloc was granted. Unlike sbatch, they do not print it for their caller."""
 
-import contextlib
 import os
 import re
 import signal
@@ -10,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from aicrun import programs
+from aicrun import programs, trace
 from aicrun.errors import AicrunError
 from aicrun.records.record import Record
 from aicrun.runs import identification, watch
@@ -48,7 +47,7 @@ def overhear(root: Record, token: str, salloc: Sequence[str], env: Mapping[str, 
 
 
 def _note(root: Record, token: str, job_id: str) -> None:
-    with contextlib.suppress(AicrunError, OSError):  # the job's comment may still lead to it
+    with trace.ignoring(AicrunError, OSError):  # the job's comment may still lead to it
         submission = root.submission(token)
         if submission and not submission.job.id:
             job = submission.job._replace(id=job_id)

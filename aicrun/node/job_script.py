@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from aicrun import text
+from aicrun import secrets, text, trace
 from aicrun.errors import BadRecord
 from aicrun.node.execution import Execution, Work
 from aicrun.records import heartbeat
@@ -14,6 +14,7 @@ from aicrun.schedulers import detect, local
 
 
 def serve(root_path: str, token: str, *arguments: str) -> Verdict:
+    trace.enabled = False  # until the exec has its record, a line would land in the command's log
     root = Record(Path(root_path))
     payload = root.read(f"payloads/{token}", Payload)
     if payload is None:
@@ -37,4 +38,8 @@ def serve(root_path: str, token: str, *arguments: str) -> Verdict:
     )
     if payload.local:
         heartbeat.keep_beating(local.beat_file(payload.settings, job_id))
-    return Execution(work, payload.settings, root).run()
+    execution = Execution(work, payload.settings, root)
+    if payload.debug:
+        secrets.hide(os.environ.get(name, "") for name in payload.forwarded)
+        trace.enable()
+    return execution.run()

@@ -1,11 +1,11 @@
 """The files behind exec's stdout and stderr."""
 
-import contextlib
 import os
 import stat
 import subprocess
 from typing import NamedTuple
 
+from aicrun import trace
 from aicrun.records import fresh
 from aicrun.records.identity import Process
 
@@ -29,7 +29,7 @@ class Output:
         self.relays: list[Process] = []
         self._cats: list[subprocess.Popen[bytes]] = []
         for descriptor in (1, 2):
-            with contextlib.suppress(OSError):
+            with trace.ignoring(OSError):
                 status = os.fstat(descriptor)
                 if stat.S_ISREG(status.st_mode) and not (self.files and os.path.sameopenfile(1, 2)):
                     self.files.append(LogFile(descriptor, status.st_size))
@@ -67,5 +67,5 @@ class Output:
 
     def flush(self) -> None:
         for cat in self._cats:
-            with contextlib.suppress(subprocess.TimeoutExpired):  # something outside the run may hold the pipe
+            with trace.ignoring(subprocess.TimeoutExpired):  # something outside the run may hold the pipe
                 cat.communicate(timeout=5)

@@ -1,6 +1,5 @@
 """A script's sbatch, srun, salloc or scancel, put on record and made to run its work under exec."""
 
-import contextlib
 import os
 import subprocess
 import sys
@@ -8,7 +7,7 @@ import time
 from pathlib import Path
 from typing import NoReturn
 
-from aicrun import options, programs
+from aicrun import options, programs, trace
 from aicrun.containers.context import Context
 from aicrun.errors import Refusal, Unreachable
 from aicrun.gpus import masks
@@ -86,6 +85,7 @@ class SchedulerCall:
         return programs.exit_code(code)
 
     def _send(self, argv: list[str], submission: Submission) -> int:
+        trace.event("calling sbatch for the script")
         with subprocess.Popen(argv, stdout=subprocess.PIPE, env=self.env) as process:
             for line in process.stdout or ():
                 job = clients.submitted_job(submission.job, line.decode(errors="replace"))
@@ -139,7 +139,7 @@ class SchedulerCall:
         return code
 
     def _goes_on(self, job: Job) -> bool:
-        with contextlib.suppress(Unreachable):
+        with trace.ignoring(Unreachable):
             return any(not (status.final or status.state == "COMPLETING") for status in self.scheduler.status(job))
         return True
 

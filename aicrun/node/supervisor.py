@@ -1,6 +1,5 @@
 """Running one command as if aicrun were not there: same streams, same terminal, same signals, same status."""
 
-import contextlib
 import ctypes
 import errno
 import os
@@ -8,6 +7,7 @@ import signal
 import subprocess
 from collections.abc import Mapping, Sequence
 
+from aicrun import trace
 from aicrun.errors import NOT_EXECUTABLE, NOT_FOUND, AicrunError
 from aicrun.records.identity import Process
 from aicrun.records.record import Record
@@ -38,7 +38,7 @@ class Supervisor:
         self.started = False
         self.status: int | None = None  # negative for a signal
         self._terminal: int | None = None
-        with contextlib.suppress(OSError):
+        with trace.ignoring(OSError):
             self._terminal = os.open("/dev/tty", os.O_RDWR)
         # In a pipeline a pager may need the terminal too. There the command gets it only when it asks.
         self._in_front = os.isatty(0) and os.isatty(1)
@@ -71,6 +71,7 @@ class Supervisor:
             if isinstance(error, OSError):
                 raise CannotStart(argv[0], error) from None
             raise AicrunError(f"cannot write to {self.record.path}.") from None
+        trace.event("started", argv[0], "as process", self._child.pid)
         self.started, self.watch.on_signal = True, self._forward
 
     def wait(self) -> int:
@@ -84,7 +85,7 @@ class Supervisor:
 
     def reap(self) -> int | None:
         """Collects orphans too, or they would stay as zombies."""
-        with contextlib.suppress(ChildProcessError):
+        with trace.ignoring(ChildProcessError):
             while (found := os.waitpid(-1, os.WNOHANG | os.WUNTRACED))[0]:
                 pid, status = found
                 if pid == self._child.pid and os.WIFSTOPPED(status):
@@ -99,7 +100,8 @@ class Supervisor:
         if number != signal.SIGCHLD and self.status is None:
             # The terminal's own signals go to a whole group. Others would kill children that have no handler.
             whole_group = number in (signal.SIGTSTP, signal.SIGCONT, signal.SIGWINCH, signal.SIGQUIT)
-            with contextlib.suppress(ProcessLookupError, PermissionError):
+            trace.event("passing on signal", number)
+            with trace.ignoring(ProcessLookupError, PermissionError):
                 (os.killpg if whole_group else os.kill)(self._child.pid, number)
 
     def _stopped(self, number: int) -> None:
@@ -115,13 +117,13 @@ class Supervisor:
         self._forward(signal.SIGCONT)
 
     def _holder(self) -> int | None:
-        with contextlib.suppress(OSError):
+        with trace.ignoring(OSError):
             return None if self._terminal is None else os.tcgetpgrp(self._terminal)
         return None
 
     def _give_terminal(self, group: int) -> None:
         # From the background, tcsetpgrp would stop the caller with SIGTTOU.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTTOU])
-        with contextlib.suppress(OSError):
+        with trace.ignoring(OSError):
             os.tcsetpgrp(self._terminal or 0, group)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)

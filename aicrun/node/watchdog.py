@@ -4,13 +4,12 @@ It shares exec's GPU locks, so those are free only once the GPUs are. Where the 
 killed it dies too, and the guard takes over.
 """
 
-import contextlib
 import os
 import signal
 import time
 from typing import NoReturn
 
-from aicrun import messages
+from aicrun import messages, trace
 from aicrun.ci import lifetime, orphans
 from aicrun.ci import runner as ci
 from aicrun.containers import labels
@@ -54,25 +53,26 @@ class Watchdog:
 
     def dismiss(self, *, guard_too: bool) -> None:
         """A guard that is not dismissed sweeps once more when exec exits."""
-        with contextlib.suppress(BrokenPipeError):
+        with trace.ignoring(BrokenPipeError):
             os.write(self._lifeline, _DISMISS * guard_too)
         self._order(_DISMISS)
-        with contextlib.suppress(ChildProcessError):
+        with trace.ignoring(ChildProcessError):
             if self.process and self.process.alive():
                 os.waitpid(self.process.pid, 0)
 
     def hold(self) -> bool:
-        with contextlib.suppress(OSError):
+        with trace.ignoring(OSError):
             self.record.mark("holding")
         return self._order(_HOLD)
 
     def _order(self, order: bytes) -> bool:
-        with contextlib.suppress(BrokenPipeError):
+        with trace.ignoring(BrokenPipeError):
             return bool(os.write(self._orders, order))
         return False
 
     def _stand_by(self, orders: int) -> NoReturn:
         try:
+            trace.party = "watchdog"
             signal.set_wakeup_fd(-1)
             os.setsid()
             os.close(self._orders)
@@ -91,7 +91,7 @@ class Watchdog:
     def _hold(self, decoy: orphans.Decoy) -> None:
         waiting = watch.Watch(watch.sentinel(self.record))
         engine_due = scheduler_due = time.monotonic() + _ASK_ENGINE_EVERY
-        with contextlib.suppress(watch.Ended):
+        with trace.ignoring(watch.Ended):
             while not self._end.reached() and not decoy.killed():
                 waiting.pause(0.25)
                 if time.monotonic() > engine_due:
@@ -119,6 +119,6 @@ def _let_go_of_streams() -> None:
     os.chdir("/")
     null = os.open(os.devnull, os.O_RDWR)
     for descriptor in map(int, os.listdir("/proc/self/fd")):
-        with contextlib.suppress(OSError):
+        with trace.ignoring(OSError):
             if os.get_inheritable(descriptor):
                 os.dup2(null, descriptor)

@@ -1,12 +1,12 @@
 """Small versioned JSON files that are safe on NFS: written whole, then renamed or linked into place."""
 
-import contextlib
 import json
 import os
 import types
 from pathlib import Path
 from typing import Any, TypeVar, Union, cast, get_args, get_origin
 
+from aicrun import trace
 from aicrun.errors import BadRecord
 from aicrun.records import fresh
 
@@ -58,10 +58,11 @@ def write(path: Path, value: Any, *, replace: bool = True, public: bool = False)
         if public:
             draft.chmod(0o644)
         (os.replace if replace else os.link)(draft, path)
+        trace.event("wrote", path)
     except FileExistsError:
         return draft.stat().st_nlink == 2  # a request that NFS had to repeat finds its own link in the way
     finally:
-        with contextlib.suppress(OSError):
+        with trace.ignoring(OSError):
             draft.unlink()
     return True
 

@@ -13,6 +13,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
+from aicrun import trace
+
 T = TypeVar("T")
 _STALE_TRIES = 3
 
@@ -45,7 +47,7 @@ def refresh(folder: Path) -> None:
         if folder in _tick.refreshed:
             return
         _tick.refreshed.add(folder)
-    with contextlib.suppress(OSError):  # the caller's own access reports what is wrong
+    with trace.ignoring(OSError):  # the caller's own access reports what is wrong
         os.close(attempt(folder, lambda: os.open(folder, os.O_RDONLY | os.O_DIRECTORY)))
         if _tick.by_writing:
             server_time(folder)
@@ -79,7 +81,7 @@ def names(folder: Path) -> list[str]:
 
 def text(path: Path) -> str:
     """Empty if there is no such file, or it cannot be read."""
-    with contextlib.suppress(OSError):
+    with trace.ignoring(OSError):
         return attempt(path, lambda: path.read_text(errors="replace"))
     return ""
 
@@ -91,14 +93,14 @@ def status(path: Path) -> os.stat_result | None:
         with open(path, "rb") as file:
             return os.fstat(file.fileno())
 
-    with contextlib.suppress(OSError):
+    with trace.ignoring(OSError):
         return attempt(path, ask)
     return None
 
 
 def publish(descriptor: int) -> None:
     """Send what was written to an open file to the server. NFS does that at any close, and else after 30 s."""
-    with contextlib.suppress(OSError):
+    with trace.ignoring(OSError):
         os.close(os.dup(descriptor))
 
 

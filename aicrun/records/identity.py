@@ -1,10 +1,11 @@
 """What a process and a job are, given that their numbers get reused."""
 
-import contextlib
 import functools
 import os
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
+
+from aicrun import trace
 
 
 class Stat(NamedTuple):
@@ -37,7 +38,7 @@ class Process(NamedTuple):
 
     @staticmethod
     def parse(word: str) -> "Process | None":
-        with contextlib.suppress(ValueError):
+        with trace.ignoring(ValueError):
             host, boot, namespace, pid, started = word.split("/")
             return Process(host, boot, namespace, int(pid), int(started))
         return None
@@ -70,7 +71,8 @@ class Process(NamedTuple):
 
     def signal(self, number: int, *, group: bool = False) -> None:
         if self.alive():
-            with contextlib.suppress(ProcessLookupError, PermissionError):
+            trace.event("sending signal", int(number), "to group" if group else "to process", self.pid)
+            with trace.ignoring(ProcessLookupError, PermissionError):
                 (os.killpg if group else os.kill)(self.pid, number)
 
 

@@ -1,11 +1,11 @@
 """A run's record: a directory of control files. docs/architecture.md is the reference."""
 
-import contextlib
 import json
 import os
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from aicrun import trace
 from aicrun.errors import BadRecord
 from aicrun.records import files, fresh, sessions
 from aicrun.records.identity import Job, Process, any_alive
@@ -116,7 +116,7 @@ class Record:
 
     def pulse(self) -> None:
         """A sign of life for a reader on another host, who only asks whether it has changed."""
-        with contextlib.suppress(OSError):
+        with trace.ignoring(OSError):
             (self.path / "pulse").write_text(files.new_token())
 
     def last_pulse(self) -> str:
@@ -176,7 +176,7 @@ class Record:
         return self.read("cancel", Verdict) or (self.root.cancellation() if self.nested else None)
 
     def log_event(self, **event: Any) -> None:
-        with contextlib.suppress(OSError), open(self.path / "events", "a") as file:
+        with trace.ignoring(OSError), open(self.path / "events", "a") as file:
             file.write(json.dumps(event) + "\n")
 
     def log_message(self, level: str, text: str) -> None:

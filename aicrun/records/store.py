@@ -1,6 +1,5 @@
 """The state directory: every record, and an index of those that may still have something to end."""
 
-import contextlib
 import errno
 import itertools
 import os
@@ -9,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from aicrun import messages, text
+from aicrun import messages, text, trace
 from aicrun.errors import AicrunError, BadRecord, UsageError, describe
 from aicrun.records import files, fresh
 from aicrun.records.record import Closing, Header, Record
@@ -46,7 +45,7 @@ class Store:
                 "Free some space, or set AICRUN_STATE_DIR to a directory that head and compute nodes share.",
             ) from None
         finally:
-            with contextlib.suppress(OSError):
+            with trace.ignoring(OSError):
                 (draft / "run.json").unlink(missing_ok=True)
                 draft.rmdir()
 
@@ -59,7 +58,7 @@ class Store:
             except OSError as error:
                 if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
                     raise
-            with contextlib.suppress(BadRecord):
+            with trace.ignoring(BadRecord):
                 if record.header.token == token:
                     return record
         raise AssertionError
@@ -96,9 +95,9 @@ class Store:
     def newest_first(self) -> list[tuple[float, Record]]:
         """Every record, with the time of its last change."""
         found = []
-        with contextlib.suppress(FileNotFoundError), os.scandir(self.runs) as entries:
+        with trace.ignoring(FileNotFoundError), os.scandir(self.runs) as entries:
             for entry in entries:
-                with contextlib.suppress(FileNotFoundError):
+                with trace.ignoring(FileNotFoundError):
                     status = entry.stat(follow_symlinks=False)
                     if entry.is_dir(follow_symlinks=False) and status.st_uid == os.getuid() and entry.name[0] != ".":
                         found.append((status.st_mtime, entry.name))

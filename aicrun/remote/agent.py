@@ -1,6 +1,5 @@
 """aicrun's end of the connection on the head node. It keeps nothing: the run is in the record and its session."""
 
-import contextlib
 import json
 import os
 import sys
@@ -9,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-from aicrun import messages, settings
+from aicrun import messages, settings, trace
 from aicrun.errors import REFUSED, AicrunError, UsageError, describe
 from aicrun.head.attachment import Attachment
 from aicrun.head.frames import Subscription
@@ -31,7 +30,8 @@ class _Agent:
         self._heard: float | None = None
 
     def write(self, data: bytes) -> None:
-        with self._lock, contextlib.suppress(OSError):  # a cleanup goes on without its audience
+        # A cleanup goes on without its audience. The lock is let go first, since the trace writes here too.
+        with trace.ignoring(OSError), self._lock:
             self._output.write(data)
             self._output.flush()
 
@@ -47,6 +47,8 @@ class _Agent:
         messages.redirect(lambda level, text: self.send("message", [level, text]))
         try:
             asked = json.loads(data)
+            if asked.get("debug"):
+                trace.enable()
             mine = settings.load(asked["settings"])._replace(host="")
             if self._share:
                 self._share(str(mine.path("state_dir")))
@@ -55,6 +57,7 @@ class _Agent:
             else:
                 self._attach(Attachment(files.decode(Subscription, asked["request"]), mine))
         except Exception as error:
+            trace.failure(error)
             code = error.exit_code if isinstance(error, AicrunError) else REFUSED
             self.send("error", {"code": code, "usage": isinstance(error, UsageError), "text": describe(error)})
 

@@ -2,13 +2,12 @@
 
 import contextlib
 import json
-import os
 import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from aicrun import messages, programs, text
+from aicrun import messages, programs, secrets, text, trace
 from aicrun.errors import AicrunError, Unreachable, UsageError
 from aicrun.head.frames import STREAMS, Frame, Subscription
 from aicrun.records.verdict import Verdict
@@ -32,6 +31,7 @@ class Link:
         self._last_words: tuple[int | None, str] = None, ""
         installed = self.settings.remote_command
         command = f"{installed} _agent" if installed else f"{self.settings.remote_python} {_BOOT}"
+        trace.event("connecting to", self.settings.host)
         self._channel = _connect(self.settings, command)
         self.frames = self._frames()
 
@@ -50,7 +50,8 @@ class Link:
                 return
 
     def ask(self, kind: str, **parts: Any) -> None:
-        self.send(kind, {"settings": {k: v for k, v in self.chosen.items() if k not in _OURS}, **parts})
+        theirs = {name: value for name, value in self.chosen.items() if name not in _OURS}
+        self.send(kind, {"settings": theirs, "debug": trace.enabled, **parts})
 
     def send(self, kind: str, value: Any = None) -> None:
         self._write(protocol.frame(kind, protocol.pack(value)))
@@ -60,7 +61,7 @@ class Link:
             self._closed, self._last_words = True, self._channel.close()
 
     def _write(self, data: bytes) -> None:
-        with self._lock, contextlib.suppress(OSError, ValueError):  # the reader finds out, and why
+        with self._lock, trace.ignoring(OSError, ValueError):  # the reader finds out, and why
             self._channel.send(data)
 
     def _frames(self) -> Iterator[Frame]:
@@ -85,7 +86,7 @@ class Link:
 
 
 def _connect(settings: Settings, command: str) -> transport.Channel:
-    plain = programs.find("ssh") and not os.environ.get(transport.KEY_VARIABLE)
+    plain = programs.find("ssh") and not secrets.variable(secrets.SSH_KEY)
     if settings.transport == "openssh" or (settings.transport == "auto" and plain):
         return openssh_transport.OpenSsh(settings, command)
     from aicrun.remote.paramiko_transport import Paramiko
@@ -111,6 +112,7 @@ class RemoteAttachment:
 
     def __init__(self, request: Subscription, chosen: dict[str, Any]) -> None:
         self.request, self.chosen, self.settings = request, chosen, Settings(**chosen)
+        self._key = request.key  # the head node adds a number to one that is taken
         self._link: Link | None = None
         self._asked = False  # the head node may have heard of the run
         self._cancel: Verdict | None = None
@@ -131,6 +133,8 @@ class RemoteAttachment:
         while True:
             try:
                 for kind, data in self._connection(offsets):
+                    if kind == "run":
+                        self._key = json.loads(data)["key"]
                     if failures and kind == "run":
                         messages.note(f"connected to {self.settings.host} again")
                         failures = 0
@@ -176,5 +180,5 @@ class RemoteAttachment:
                 if plan and plan.lease
                 else "It goes on."
             )
-            back = f"aicrun logs -f --host {self.settings.host} {self.request.key}"
-            raise Unreachable(f"lost touch with run {self.request.key}.", str(error), f"{fate} To get back in: {back}")
+            back = f"aicrun logs -f --host {self.settings.host} {self._key}"
+            raise Unreachable(f"lost touch with run {self._key}.", str(error), f"{fate} To get back in: {back}")

@@ -9,7 +9,7 @@ import signal
 import subprocess
 import tempfile
 
-from aicrun import programs
+from aicrun import programs, trace
 from aicrun.ci import runner as ci
 from aicrun.errors import AicrunError
 from aicrun.remote import transport
@@ -121,7 +121,7 @@ class OpenSsh:
             return None
         data = os.read(self._output.fileno(), 1 << 20)
         if not data:
-            with contextlib.suppress(subprocess.TimeoutExpired):
+            with trace.ignoring(subprocess.TimeoutExpired):
                 self._ssh.wait(2)  # for its last words
         return data
 

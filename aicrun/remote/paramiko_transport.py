@@ -14,11 +14,11 @@ from typing import Any
 import paramiko
 from paramiko.hostkeys import HostKeyEntry, InvalidHostKey
 
-from aicrun import messages, programs
+from aicrun import messages, programs, secrets, trace
 from aicrun.errors import AicrunError, UsageError
 from aicrun.remote import openssh_transport
 from aicrun.remote.protocol import Lost
-from aicrun.remote.transport import KEEPALIVE, KEY_VARIABLE, KNOWN_HOSTS_VARIABLE, check_hops, split_destination
+from aicrun.remote.transport import KEEPALIVE, KNOWN_HOSTS_VARIABLE, check_hops, split_destination
 from aicrun.settings import Settings
 
 logging.getLogger("paramiko").addHandler(logging.NullHandler())  # else its thread prints tracebacks
@@ -145,11 +145,11 @@ def _load_known_hosts(client: paramiko.SSHClient, config: dict[str, Any]) -> Non
     paths += config.get("globalknownhostsfile", "/etc/ssh/ssh_known_hosts").split()
     lines = os.environ.get(KNOWN_HOSTS_VARIABLE, "").splitlines()
     for path in paths:
-        with contextlib.suppress(OSError):
+        with trace.ignoring(OSError):
             lines += Path(path).expanduser().read_text(errors="replace").splitlines()
     revoked = {word for line in lines if line.lstrip().startswith("@revoked") for word in line.split()[3:4]}
     for line in (" ".join(line.split()) for line in lines if line.strip()[:1] not in ("", "#", "@")):
-        with contextlib.suppress(InvalidHostKey, paramiko.SSHException, ValueError):
+        with trace.ignoring(InvalidHostKey, paramiko.SSHException, ValueError):
             entry = HostKeyEntry.from_line(line)
             if entry and entry.key.get_base64() not in revoked:
                 for name in entry.hostnames:
@@ -157,10 +157,10 @@ def _load_known_hosts(client: paramiko.SSHClient, config: dict[str, Any]) -> Non
 
 
 def _key_from_variable() -> paramiko.PKey | None:
-    source = os.environ.get(KEY_VARIABLE, "").strip().replace("\r", "")
+    source = (secrets.variable(secrets.SSH_KEY) or "").strip().replace("\r", "")
     for kind in (paramiko.Ed25519Key, paramiko.ECDSAKey, paramiko.RSAKey) if source else ():
-        with contextlib.suppress(paramiko.SSHException, ValueError, IndexError):
+        with trace.ignoring(paramiko.SSHException, ValueError, IndexError):
             return kind.from_private_key(io.StringIO(source + "\n"))
     if source:
-        raise UsageError(f"{KEY_VARIABLE} is not an Ed25519, ECDSA or RSA private key without a passphrase.")
+        raise UsageError(f"{secrets.SSH_KEY} is not an Ed25519, ECDSA or RSA private key without a passphrase.")
     return None

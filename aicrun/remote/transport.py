@@ -7,7 +7,7 @@ from aicrun.errors import AicrunError, UsageError
 from aicrun.remote.protocol import Lost
 from aicrun.settings import Settings
 
-KEY_VARIABLE, KNOWN_HOSTS_VARIABLE = "AICRUN_SSH_KEY", "AICRUN_SSH_KNOWN_HOSTS"
+KNOWN_HOSTS_VARIABLE = "AICRUN_SSH_KNOWN_HOSTS"
 KEEPALIVE = 10
 MAX_HOPS = 8
 _FOR_GOOD = re.compile(

@@ -1,8 +1,6 @@
 """Putting on file which job a submission became, while its id is too new to have been given out again."""
 
-import contextlib
-
-from aicrun import text
+from aicrun import text, trace
 from aicrun.errors import Unreachable
 from aicrun.records.identity import Job
 from aicrun.records.record import Record, Submission
@@ -14,7 +12,7 @@ CLOCK_SKEW = 5  # by which the controller's clock may be behind the submitter's
 def note(root: Record, submission: Submission, scheduler: Scheduler) -> Submission:
     """For a submission that has just been told its id. That is written first, since the scheduler may not answer."""
     root.note_submission(submission)
-    with contextlib.suppress(Unreachable):
+    with trace.ignoring(Unreachable):
         submission = submission._replace(job=_identified(submission, scheduler))
         root.note_submission(submission)
     return submission

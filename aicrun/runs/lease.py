@@ -1,8 +1,8 @@
 """The lease: a run ends once its runner has been silent for too long. The session and each job see to that."""
 
-import contextlib
 import time
 
+from aicrun import trace
 from aicrun.errors import AicrunError
 from aicrun.records.record import Record
 from aicrun.records.verdict import Verdict
@@ -38,7 +38,7 @@ class JobLease(Lease):
 
     @staticmethod
     def of(root: Record) -> "JobLease | None":
-        with contextlib.suppress(AicrunError, OSError):
+        with trace.ignoring(AicrunError, OSError):
             if (plan := root.read("plan", Plan)) and plan.lease:
                 seconds = plan.lease + _SESSION_FIRST
                 return JobLease(root, seconds, first=seconds - root.pulse_age())
@@ -46,6 +46,6 @@ class JobLease(Lease):
 
     def check(self) -> Verdict | None:
         if verdict := super().check():
-            with contextlib.suppress(OSError):
+            with trace.ignoring(OSError):
                 self.record.cancel(verdict)  # for the run's other jobs, and for whoever adopts it
         return verdict

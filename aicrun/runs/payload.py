@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from aicrun import programs
+from aicrun import programs, trace
 from aicrun.records.record import Record
 from aicrun.settings import Settings
 
@@ -20,11 +20,14 @@ class Payload(NamedTuple):
     errors_to: str = ""  # keeps stderr apart from stdout
     local: bool = False
     clients: str = ""  # the folder of the scheduler's commands, which --export=NONE takes off PATH
+    debug: bool = False
+    forwarded: tuple[str, ...] = ()  # the names of --env, whose values the trace must hide
 
 
 def write(root: Record, token: str, payload: Payload, header: Sequence[str] = ()) -> str:
     """The scheduler reads the user's own #SBATCH lines from it."""
-    root.write(f"payloads/{token}", payload._replace(clients=os.path.dirname(programs.find("scontrol") or "")))
+    clients = os.path.dirname(programs.find("scontrol") or "")
+    root.write(f"payloads/{token}", payload._replace(clients=clients, debug=trace.enabled))
     script = script_path(root, token)
     start = shlex.join(programs.myself("_job", str(root.path), token))
     script.write_bytes(os.fsencode("\n".join(["#!/bin/sh", *header, f'exec {start} "$@"\n'])))

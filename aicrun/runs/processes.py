@@ -4,12 +4,12 @@ A process is the run's if it descends from the run's exec, or, once that is dead
 with the run's random token in its environment or descends from one that was.
 """
 
-import contextlib
 import os
 import signal
 import time
 from collections.abc import Collection, Iterable
 
+from aicrun import trace
 from aicrun.records.identity import Process, environment_of
 from aicrun.records.record import TOKEN_VARIABLE, Record
 
@@ -70,7 +70,7 @@ def _wait(processes: Iterable[Process], deadline: float) -> bool:
 
 
 def _group(process: Process) -> int | None:
-    with contextlib.suppress(OSError):
+    with trace.ignoring(OSError):
         return os.getpgid(process.pid)
     return None
 
@@ -88,6 +88,6 @@ def children() -> set[Process]:
 
 def _podman_pause() -> int | None:
     for folder in (os.environ.get("XDG_RUNTIME_DIR"), f"/run/user/{os.getuid()}", f"/tmp/podman-run-{os.getuid()}"):
-        with contextlib.suppress(OSError, ValueError), open(f"{folder}/libpod/tmp/pause.pid") as file:
+        with trace.ignoring(OSError, ValueError), open(f"{folder}/libpod/tmp/pause.pid") as file:
             return int(file.read())
     return None

@@ -4,7 +4,7 @@ import contextlib
 import signal
 from collections.abc import Callable, Collection
 
-from aicrun import messages
+from aicrun import messages, trace
 from aicrun.containers.context import EngineUse
 from aicrun.errors import AicrunError, collected
 from aicrun.records import fresh
@@ -50,7 +50,7 @@ class Teardown:
             with self.step():
                 jobs = {s.job.token: s.job for s in self.record.submissions() if not s.rejected} | jobs
             for job in (job for token, job in jobs.items() if token not in finished):
-                with self.step() if patience else contextlib.suppress(AicrunError, OSError):
+                with self.step() if patience else trace.ignoring(AicrunError, OSError):
                     statuses = detect.of_job(job, self.settings).cancel(job, patience)
                     self.left += [f"job {s.id} is still {s.state}" for s in statuses if patience and not s.final]
 
@@ -134,7 +134,7 @@ def is_abandoned(record: Record, settings: Settings) -> bool:
 def sweep(store: Store, settings: Settings) -> None:
     """Finish what earlier runs on this host left. A run that is still undecided is left for a reconnect to adopt."""
     for record in store.unfinished(this_host(), quiet=True):
-        with contextlib.suppress(AicrunError, OSError):
+        with trace.ignoring(AicrunError, OSError):
             if record.kept() is not False:
                 continue
             why = Verdict.cancelled("its exec was killed", 9) if record.header.kind == "exec" else record.cancellation()

@@ -1,12 +1,12 @@
 """Everything that can end a run early, behind one way to wait."""
 
-import contextlib
 import os
 import select
 import signal
 import time
 from collections.abc import Callable, Iterable, Sequence
 
+from aicrun import trace
 from aicrun.errors import AicrunError
 from aicrun.records.identity import Process
 from aicrun.records.record import Record
@@ -43,6 +43,7 @@ class Watch:
         """Returns early on any signal, and raises Ended if the run is over."""
         if select.select([self._wakeups], [], [], seconds)[0]:
             for number in os.read(self._wakeups, 256):
+                trace.event("got", signal_name(number))
                 if number in ENDING:
                     raise Ended(Verdict.cancelled(f"aicrun got {signal_name(number)}", number), number)
                 self.on_signal(number)
@@ -72,7 +73,7 @@ def every(seconds: float, condition: Condition) -> Condition:
 
 def sentinel(record: Record) -> Condition:
     def condition() -> Verdict | None:
-        with contextlib.suppress(OSError, AicrunError):  # a hiccup of the file server is no cancel
+        with trace.ignoring(OSError, AicrunError):  # a hiccup of the file server is no cancel
             return record.cancellation()
         return None
 

@@ -1,13 +1,12 @@
 """Host-wide GPU locks. They are flocks, so they work across users and die with their last holder."""
 
-import contextlib
 import fcntl
 import os
 import stat
 from collections.abc import Sequence
 from pathlib import Path
 
-from aicrun import messages, text
+from aicrun import messages, text, trace
 from aicrun.errors import AicrunError, describe
 from aicrun.gpus.model import Gpu
 from aicrun.probe import user_name
@@ -16,7 +15,7 @@ from aicrun.schedulers.base import Pause
 
 def default_folder() -> Path:
     """Every user must arrive at the same place, so this goes by the mode and not by our own rights."""
-    with contextlib.suppress(OSError):
+    with trace.ignoring(OSError):
         if os.stat("/run/lock").st_mode & stat.S_IWOTH:
             return Path("/run/lock/aicrun")
     return Path("/tmp/aicrun-locks")
@@ -25,7 +24,7 @@ def default_folder() -> Path:
 def acquire(folder: Path, gpus: Sequence[Gpu], count: int, pause: Pause) -> tuple[Gpu, ...]:
     """Wait for `count` GPUs. Only the head of the queue collects, so a large request is not starved."""
     try:
-        with contextlib.suppress(FileExistsError):
+        with trace.ignoring(FileExistsError):
             folder.mkdir(parents=True)
             folder.chmod(0o1777)
         held: set[Gpu] = set()
@@ -67,7 +66,7 @@ def _open(path: Path) -> int:
         draft = path.with_name(f".{path.name}.{os.urandom(8).hex()}")
         draft.touch(exist_ok=False)
         draft.chmod(0o666)
-        with contextlib.suppress(FileExistsError):
+        with trace.ignoring(FileExistsError):
             os.link(draft, path)
         draft.unlink()
     return os.open(path, os.O_RDWR | os.O_NOFOLLOW)

@@ -4,7 +4,6 @@ Runs share a mirror safely because git's objects are write-once, each run fetche
 own, and nothing is ever pruned.
 """
 
-import contextlib
 import hashlib
 import os
 import re
@@ -14,6 +13,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+from aicrun import secrets, trace
 from aicrun.errors import AicrunError, Unreachable, UsageError
 from aicrun.records.record import TOKEN_VARIABLE
 from aicrun.schedulers.base import Pause
@@ -23,7 +23,6 @@ MIRROR = "mirror"
 MAX_PACKS = 200
 MAX_SUBMODULE_DEPTH = 10
 _HASHES = {40: "sha1", 64: "sha256"}  # by the length of an object's name
-_CREDENTIALS = re.compile(r"(?<=://)[^/@\s]*:[^/@\s]*@|(?<=https://)[^/@\s]*@|(?<=http://)[^/@\s]*@")
 _NETWORK = re.compile(
     r"Could not resolve|timed out|Connection (refused|reset|closed)|Failed to connect|early EOF|: 50[0-9]"
 )
@@ -40,10 +39,6 @@ _SETTINGS = {
 _AIMING = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY", "GIT_COMMON_DIR", "GIT_NAMESPACE")
 
 
-def without_credentials(url: str) -> str:
-    return _CREDENTIALS.sub("", url)
-
-
 def is_fragmented(mirror: Path) -> bool:
     """Each fetch adds a pack. To repack would race with other runs, so such a mirror is dropped and fetched anew."""
     return len(list(mirror.glob("git*/objects/pack/*.idx"))) > MAX_PACKS
@@ -52,11 +47,11 @@ def is_fragmented(mirror: Path) -> bool:
 class Git:
     def __init__(self, mirrors: Path, repo: str, token: str, pause: Pause) -> None:
         self.mirrors, self.token, self.pause = mirrors, token, pause
-        self.url = os.path.abspath(repo) if os.path.exists(repo) else without_credentials(repo)
+        self.url = os.path.abspath(repo) if os.path.exists(repo) else secrets.without_credentials(repo)
         settings = dict(_SETTINGS)
-        if secret := _CREDENTIALS.search(repo):  # it reaches git by variable: not in arguments, not on disk
+        if secret := secrets.IN_URL.search(repo):  # it reaches git by variable: not in arguments, not on disk
             site = repo[: repo.find("/", secret.end()) + 1] or repo
-            settings[f"url.{site}.insteadOf"] = without_credentials(site)
+            settings[f"url.{site}.insteadOf"] = secrets.without_credentials(site)
         self.env = {name: value for name, value in os.environ.items() if name not in _AIMING}
         first = int(self.env.get("GIT_CONFIG_COUNT") or 0)
         for at, (key, value) in enumerate(settings.items(), first):
@@ -111,7 +106,7 @@ class Git:
             self._run(source, "pack-objects", "--quiet", "--stdout", stdin=wanted.fileno(), stdout=packed.fileno())
         self._run(target, "index-pack", os.path.abspath(pack))
         pack.with_suffix(".promisor").touch()
-        with contextlib.suppress(FileNotFoundError):
+        with trace.ignoring(FileNotFoundError):
             shallow = source / self._run(source, "rev-parse", "--git-path", "shallow")
             shutil.copyfile(shallow, target / ".git/shallow")
         return commit
@@ -185,13 +180,14 @@ class Git:
         return self._try(mirror, "rev-parse", "--quiet", "--verify", f"{name}^{{commit}}")
 
     def _try(self, folder: Path, *arguments: str) -> str | None:
-        with contextlib.suppress(UsageError):
+        with trace.ignoring(UsageError):
             return self._run(folder, *arguments)
         return None
 
     def _run(
         self, folder: Path, *arguments: str, stdin: int = subprocess.DEVNULL, stdout: int = subprocess.PIPE
     ) -> str:
+        trace.event("git", *arguments)
         try:
             git = subprocess.Popen(
                 ["git", *arguments],
@@ -207,14 +203,14 @@ class Git:
         with git:
             try:
                 while git.returncode is None:
-                    with contextlib.suppress(subprocess.TimeoutExpired):
+                    with trace.ignoring(subprocess.TimeoutExpired):
                         out, err = git.communicate(timeout=0.1)
                     self.pause(0)
             finally:
                 if git.poll() is None:
                     os.killpg(git.pid, signal.SIGKILL)
         if git.returncode:
-            complaint = without_credentials(err.decode(errors="replace").strip())
+            complaint = secrets.without_credentials(err.decode(errors="replace").strip())
             kind = Unreachable if _NETWORK.search(complaint) else UsageError
             advice = _PARTIAL_SOURCE if "from promisor remote" in complaint else ""
             raise kind(f"git {arguments[0]} failed for {self.url}.", complaint, advice)
@@ -223,7 +219,7 @@ class Git:
 
 def _link_packs(mirror: Path, repository: Path) -> None:
     """Hard links cost nothing and, unlike alternates, still work when the tree is mounted in a container."""
-    with contextlib.suppress(FileNotFoundError):
+    with trace.ignoring(FileNotFoundError):
         shutil.copyfile(mirror / "shallow", repository / "shallow")
     for index in (mirror / "objects/pack").glob("pack-*.idx"):  # git writes a pack's index last
         for source in (index.with_suffix(".pack"), index):

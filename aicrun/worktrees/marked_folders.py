@@ -1,12 +1,11 @@
 """Directories that aicrun makes and may later delete. A marker inside is the proof that it made them."""
 
-import contextlib
 import os
 import shutil
 import stat
 from pathlib import Path
 
-from aicrun import mounts
+from aicrun import mounts, trace
 from aicrun.errors import Refusal
 from aicrun.records import fresh
 
@@ -29,7 +28,7 @@ def make(path: Path, owner: str) -> None:
 
 
 def is_marked(path: Path, owner: str) -> bool:
-    with contextlib.suppress(OSError, ValueError):
+    with trace.ignoring(OSError, ValueError):
         marker = path / MARKER
         return fresh.exists(marker) and not (path.is_symlink() or marker.is_symlink()) and marker.read_text() == owner
     return False
@@ -40,7 +39,7 @@ def remove(path: Path, owner: str) -> str | None:
     if not fresh.exists(path):
         return None
     if not is_marked(path, owner) or path.lstat().st_uid != os.getuid():
-        with contextlib.suppress(OSError):
+        with trace.ignoring(OSError):
             path.rmdir()  # the very last step of an earlier try
             return None
         raise Refusal(f"will not remove {path}: it lacks the mark that aicrun gave it.")
@@ -98,6 +97,6 @@ def _open_up(path: Path) -> None:
 
 def _allow_owner(folder: Path) -> None:
     """Others keep their rights: a squashed root may yet have to get through."""
-    with contextlib.suppress(OSError):
+    with trace.ignoring(OSError):
         if stat.S_ISDIR(mode := folder.lstat().st_mode):
             folder.chmod(mode | stat.S_IRWXU)

@@ -1,12 +1,11 @@
 """Making what containers wrote, as root or any other user, ours to remove."""
 
-import contextlib
 import os
 import stat
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from aicrun import mounts
+from aicrun import mounts, trace
 from aicrun.containers import removal, squash
 from aicrun.containers.engine import Engine
 from aicrun.errors import AicrunError
@@ -17,7 +16,7 @@ def reclaim(tree: Path, engines: Iterable[Engine]) -> bool:
     if mounts.under(tree) or not any(_foreign(tree)):
         return False
     for engine in engines:
-        with contextlib.suppress(AicrunError, OSError):
+        with trace.ignoring(AicrunError, OSError):
             removal.reclaim(engine, str(tree))
             if squash.applies_to(engine):
                 _open_foreign_folders(tree, engine)
@@ -33,7 +32,7 @@ def _open_foreign_folders(tree: Path, engine: Engine) -> None:
             return
         tried |= set(closed)
         for folder in {parent for path in closed for parent in path.parents if parent.is_relative_to(tree)}:
-            with contextlib.suppress(PermissionError):  # its owner, who must get through ours, opens it below
+            with trace.ignoring(PermissionError):  # its owner, who must get through ours, opens it below
                 folder.chmod(folder.stat().st_mode | stat.S_IROTH | stat.S_IXOTH)
         for owner in set(closed.values()):
             squash.open_folders(engine, str(tree), owner)
@@ -46,6 +45,6 @@ def _is_closed(status: os.stat_result) -> bool:
 def _foreign(tree: Path) -> Iterator[tuple[Path, os.stat_result]]:
     for top, folders, names in os.walk(tree):
         for path in (Path(top, name) for name in folders + names):
-            with contextlib.suppress(OSError):
+            with trace.ignoring(OSError):
                 if (status := path.lstat()).st_uid != os.getuid():
                     yield path, status

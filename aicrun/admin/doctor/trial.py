@@ -1,11 +1,10 @@
 """Doctor's trial run: a command goes the whole way that a user's would."""
 
-import contextlib
 import json
 import sys
 from collections.abc import Sequence
 
-from aicrun import programs
+from aicrun import programs, trace
 from aicrun.admin.doctor import patient
 from aicrun.admin.doctor.report import Check, Examination
 from aicrun.ci.runner import Names
@@ -78,7 +77,7 @@ def _submit(settings: Settings, options: tuple[str, ...]) -> tuple[Verdict, byte
 
 def _findings(log: bytes) -> Examination | None:
     for line in log.splitlines():
-        with contextlib.suppress(ValueError):
+        with trace.ignoring(ValueError):
             return files.decode(Examination, json.loads(line))
     return None
 

@@ -3,14 +3,13 @@
 The library is built for one Slurm release and can end the process on import, so each call runs in a child.
 """
 
-import contextlib
 import json
 import os
 import re
 from collections.abc import Sequence
 from typing import Any
 
-from aicrun import programs
+from aicrun import programs, trace
 from aicrun.errors import AicrunError, Unreachable
 from aicrun.records import files
 from aicrun.schedulers import hostlist
@@ -78,7 +77,7 @@ def serve(verb: str, *arguments: str) -> int:
         answer = int(arguments[1]) in pyslurm.JobSteps.load(int(arguments[0]))
     else:
         for job_id in arguments:
-            with contextlib.suppress(pyslurm.RPCError):  # the caller reads back
+            with trace.ignoring(pyslurm.RPCError):  # the caller reads back
                 pyslurm.Job(int(job_id)).cancel()
     print(json.dumps(files.encode(answer)))
     return 0
@@ -124,7 +123,7 @@ def _gres(items: dict[str, Any]) -> str:
     """Back into scontrol's words. pyslurm misreads a type such as 4090, so the count must add up."""
 
     def item(name: str, value: Any) -> str:
-        with contextlib.suppress(TypeError, AicrunError):
+        with trace.ignoring(TypeError, AicrunError):
             if len(hostlist.indices(value["indexes"])) == int(value["count"]):
                 return f"{name}:{value['count']}(IDX:{value['indexes']})"
         return f"{name}:unreadable"

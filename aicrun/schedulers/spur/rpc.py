@@ -14,6 +14,7 @@ import h2.events
 import h2.exceptions
 from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory
 
+from aicrun import trace
 from aicrun.errors import Refusal, Unreachable
 
 CONNECT_TIMEOUT = 2
@@ -81,6 +82,7 @@ def _decode(body: bytes, job_id: int) -> dict[str, Any]:
 
 def _call(address: str, request: bytes) -> tuple[str, str, bytes]:
     """One unary call. A failure comes as HTTP 200 too, with grpc-status in the headers or trailers."""
+    trace.event("calling GetJob at", address)
     host, _, port = address.rpartition(":")
     headers = [
         (":method", "POST"),
