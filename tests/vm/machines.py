@@ -2,7 +2,7 @@
 
 import compileall
 import contextlib
-import importlib.util
+import io
 import itertools
 import os
 import re
@@ -11,6 +11,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import zipfile
 from pathlib import Path
 
 from aicrun.remote import bundle
@@ -50,9 +51,7 @@ class Machines:
 
     def _install(self):
         folder = self.scratch / "aicrun"
-        for package in bundle.PACKAGES:
-            source = Path(importlib.util.find_spec(package).origin).parent
-            shutil.copytree(source, folder / package.replace(".", "/"), ignore=shutil.ignore_patterns("__pycache__"))
+        zipfile.ZipFile(io.BytesIO(bundle.archive().partition(b"\n")[2])).extractall(folder)
         compileall.compile_dir(folder, quiet=2, ddir="/opt/aicrun")
         archive = subprocess.run(["tar", "-cC", self.scratch, "aicrun"], capture_output=True, check=True).stdout
         script = f"""
