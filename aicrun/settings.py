@@ -1,4 +1,4 @@
-"""Settings: a flag, then an AICRUN_* variable, then aicrun.toml, then the default."""
+"""Settings: a flag, then an AICRUN_* variable, then the exec above, then aicrun.toml, then the default."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -50,6 +50,10 @@ class Settings(NamedTuple):
             return self.path("state_dir") / default
         return Path(os.path.abspath(os.path.expanduser(value)))
 
+    def handed_down(self) -> "Settings":
+        """What the execs below get: nested ones, tasks, and jobs. Limits and connections are each call's own."""
+        return self._replace(**{name: self._field_defaults[name] for name in _OWN})
+
     def anchored(self) -> "Settings":
         """With absolute paths, for a process that will have another directory or HOME."""
         paths: dict[str, Any] = {name: str(self.path(name)) for name in _PATHS if getattr(self, name)}
@@ -63,6 +67,7 @@ CHOICES = {
     "check": ("auto", "off", "warn", "fail"),
     "transport": ("auto", "openssh", "paramiko"),
 }
+_OWN = ("timeout", "queue_timeout", "retries", "host", "lease")
 _PATHS = ("state_dir", "worktree_dir", "lock_dir", "history_dir", "signatures")
 _FALLBACKS = {
     "host": ("AIC_SPUR_HOST",),
@@ -72,11 +77,11 @@ _FALLBACKS = {
 _BOOLEANS = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
 
 
-def load(flags: Mapping[str, Any] | None = None) -> Settings:
-    return Settings(**chosen(flags))
+def load(flags: Mapping[str, Any] | None = None, above: Settings | None = None) -> Settings:
+    return Settings(**chosen(flags, above))
 
 
-def chosen(flags: Mapping[str, Any] | None = None) -> dict[str, Any]:
+def chosen(flags: Mapping[str, Any] | None = None, above: Settings | None = None) -> dict[str, Any]:
     """The settings that somebody set. Only these travel to a head node, which has defaults of its own."""
     values: dict[str, Any] = {}
     for name, variables in _FALLBACKS.items():
@@ -85,6 +90,9 @@ def chosen(flags: Mapping[str, Any] | None = None) -> dict[str, Any]:
     for path in _files():
         for name, value in read_toml(path).items():
             values[name] = _checked(name, value, f"{path}: {name}")
+    if above:
+        inherited = above.handed_down()._asdict()
+        values |= {name: value for name, value in inherited.items() if value != Settings._field_defaults[name]}
     for name in Settings._fields:
         variable = f"AICRUN_{name.upper()}"
         if word := os.environ.get(variable, "").strip():

@@ -2,7 +2,6 @@ from typing import Any
 
 import click
 
-from aicrun import settings
 from aicrun.cli import flags, printing
 
 
@@ -16,7 +15,7 @@ def command(as_json: bool, **rest: Any) -> None:
     """
     from aicrun.node.preview import Preview
 
-    words = Preview.here(settings.load(rest)).owned().docker_flags()
+    words = Preview.of_flags(rest).owned().docker_flags()
     if as_json:
         printing.show_json(words)
     else:

@@ -3,7 +3,6 @@ from typing import Any
 
 import click
 
-from aicrun import settings
 from aicrun.cli import flags, printing
 
 
@@ -14,7 +13,7 @@ def command(as_json: bool, **rest: Any) -> None:
     """Print this job's GPU variables, as shell exports."""
     from aicrun.node.preview import Preview
 
-    changes = Preview.here(settings.load(rest)).owned().variables()
+    changes = Preview.of_flags(rest).owned().variables()
     if as_json:
         printing.show_json(changes)
         return

@@ -3,7 +3,6 @@ from typing import Any
 
 import click
 
-from aicrun import settings
 from aicrun.cli import flags
 
 
@@ -31,7 +30,7 @@ def command(
     if dry_run:
         from aicrun.node.preview import Preview
 
-        preview = Preview.here(settings.load(rest), gpus)
+        preview = Preview.of_flags(rest, gpus)
         changes = preview.variables()
         unset = [word for name, value in changes.items() if value is None for word in ("-u", name)]
         assigned = [f"{name}={value}" for name, value in changes.items() if value is not None]

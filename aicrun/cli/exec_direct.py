@@ -3,13 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
-from aicrun import messages, settings
+from aicrun import messages
 from aicrun.ci import runner as ci
+from aicrun.containers.context import settings_here
 from aicrun.node.execution import Execution, Work
 
 
 def execute(command: tuple[str, ...], flags: Mapping[str, Any], **work: Any) -> int:
-    return conclude(Execution(Work(command, **work), settings.load(flags)))
+    return conclude(Execution(Work(command, **work), settings_here(flags)))
 
 
 def conclude(execution: Execution) -> int:

@@ -3,7 +3,7 @@ from typing import Any
 
 import click
 
-from aicrun import messages, settings, text
+from aicrun import messages, text
 from aicrun.cli import flags, printing
 from aicrun.errors import UsageError
 
@@ -37,7 +37,7 @@ def command(snapshot: str | None, as_json: bool, **rest: Any) -> None:
         machine, allocation = snapshots.replay(saved)
         reserved = allocation.scheduler != "local"
     else:
-        preview = Preview.here(settings.load(rest))
+        preview = Preview.of_flags(rest)
         machine, allocation, reserved = preview.owner.machine, preview.owner.context.allocation, preview.reserved
     ranks = {gpu.device: rank for rank, gpu in enumerate(machine.by_pci() or ())}
     gpus = [

@@ -1,13 +1,14 @@
 """What an exec tells the shims below it, and what it keeps on file about the engines that they use."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from aicrun.containers.engine import Engine
 from aicrun.records.identity import Process
 from aicrun.records.record import Record
 from aicrun.schedulers import detect
 from aicrun.schedulers.base import Allocation, Place
-from aicrun.settings import Settings
+from aicrun.settings import Settings, load
 
 
 class Context(NamedTuple):
@@ -26,6 +27,13 @@ def inherited() -> tuple[Record, Context] | None:
     if record and context and record.header.creator.alive() and context.place == detect.whereabouts(context.settings):
         return record, context
     return None
+
+
+def settings_here(flags: Mapping[str, Any]) -> Settings:
+    """For an exec, or for what shows its doings. Unlike GPUs, settings are inherited on any host."""
+    record = Record.inherited()
+    context = record.read("context", Context) if record else None
+    return load(flags, above=context.settings if context else None)
 
 
 class EngineUse(NamedTuple):

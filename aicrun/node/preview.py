@@ -1,7 +1,7 @@
 """What exec would do, without doing it."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from aicrun.containers import context as contexts
 from aicrun.containers import labels
@@ -20,12 +20,16 @@ class Preview(NamedTuple):
     reserved: bool  # false on a plain host, where only a running exec owns anything
 
     @staticmethod
+    def of_flags(flags: Mapping[str, Any], count: int | None = None) -> "Preview":
+        return Preview.here(contexts.settings_here(flags), count)
+
+    @staticmethod
     def here(settings: Settings, count: int | None = None) -> "Preview":
         above = found[1] if (found := contexts.inherited()) else None
         scheduler, machine, allocation = allocations.resolve(settings, above)
         allocation = allocation.narrowed(count)
         context = (
-            above._replace(allocation=allocation)
+            above._replace(allocation=allocation, settings=settings)
             if above
             else allocations.context_for(allocation, settings, None, None, None)
         )
