@@ -1,6 +1,5 @@
 """A run's private worktree: where it is, making it, and removing it."""
 
-import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -17,7 +16,11 @@ from aicrun.worktrees import marked_folders, reclaiming
 class Worktree(NamedTuple):
     path: str  # the marked directory; the checkout is inside
     commit: str = ""
-    earlier: tuple[str, ...] = ()  # of attempts before a retry, if they could not be removed then
+    earlier: tuple[str, ...] = ()  # of the attempts before
+
+    @property
+    def paths(self) -> tuple[str, ...]:
+        return (*self.earlier, self.path)
 
     @property
     def checkout(self) -> Path:
@@ -32,10 +35,9 @@ def make(record: Record, repo: str, ref: str, settings: Settings, pause: Pause) 
     from aicrun.worktrees import git
 
     tree = Worktree(str(settings.path("worktree_dir", "worktrees") / f"{record.key[:200]}-{record.header.token}"))
-    if earlier := of(record):  # of an attempt that did not get far, or is being retried
+    if earlier := of(record):  # that attempt may still be writing, so its tree is left to the teardown
         ref = earlier.commit or ref
-        if remove(record, ()):
-            tree = Worktree(f"{tree.path}-{os.urandom(2).hex()}", earlier=(*earlier.earlier, earlier.path))
+        tree = Worktree(f"{tree.path}-{len(earlier.paths) + 1}", earlier=earlier.paths)
     record.write("worktree", tree)
     marked_folders.make(Path(tree.path), _owner(record))
     commit = git.Git(settings.path("state_dir") / "mirrors", repo, record.header.token, pause).check_out(
@@ -53,20 +55,23 @@ def remove(record: Record, engines: Iterable[Engine]) -> list[str]:
     host, left = record.header.creator.host, []
     if host != this_host() and not fresh.exists(Path(tree.path).parent):
         return [f"the worktree {tree.path} is on {host}"]
-    for path in map(Path, (*tree.earlier, tree.path)):
+    for path in map(Path, tree.paths):
         trouble = marked_folders.remove(path, _owner(record))
         if trouble and reclaim(record, engines):
             trouble = marked_folders.remove(path, _owner(record))
-        left += [f"the worktree {path} could not be removed ({trouble})"] if trouble else []
+        if trouble:
+            left.append(f"the worktree {path} could not be removed ({trouble})")
     return left
 
 
 def reclaim(record: Record, engines: Iterable[Engine]) -> bool:
     """Have the engines hand back what their containers wrote as root. Returns whether there was any."""
     tree, engines = of(record), list(engines)
-    if not engines or tree is None or not marked_folders.is_marked(path := Path(tree.path), _owner(record)):
+    if not engines or tree is None:
         return False
-    return reclaiming.reclaim(path, engines)
+    ours = [path for path in map(Path, tree.paths) if marked_folders.is_marked(path, _owner(record))]
+    reclaimed = [reclaiming.reclaim(path, engines) for path in ours]
+    return any(reclaimed)
 
 
 def _owner(record: Record) -> str:
