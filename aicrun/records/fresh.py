@@ -7,11 +7,11 @@ ask the server again; `stat` does not. So no absence is believed here until its 
 import contextlib
 import errno
 import os
-import threading
 import time
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from aicrun import trace
 
@@ -19,12 +19,12 @@ T = TypeVar("T")
 _STALE_TRIES = 3
 
 
-class _Tick(threading.local):
-    refreshed: set[Path] | None = None
-    by_writing = False
+class _Tick(NamedTuple):
+    refreshed: set[Path]
+    by_writing: bool
 
 
-_tick = _Tick()
+_tick: ContextVar[_Tick | None] = ContextVar("tick", default=None)
 
 
 @contextlib.contextmanager
@@ -33,23 +33,22 @@ def tick(*, by_writing: bool = False) -> Iterator[None]:
 
     `by_writing` also gets past the mount option `nocto`. It costs a file per folder, so it is for a last look.
     """
-    outer = _tick.refreshed, _tick.by_writing
-    _tick.refreshed, _tick.by_writing = set(), by_writing
+    outer = _tick.set(_Tick(set(), by_writing))
     try:
         yield
     finally:
-        _tick.refreshed, _tick.by_writing = outer
+        _tick.reset(outer)
 
 
 def refresh(folder: Path) -> None:
     """Make this host forget what it knew about the names in the folder."""
-    if _tick.refreshed is not None:
-        if folder in _tick.refreshed:
+    if present := _tick.get():
+        if folder in present.refreshed:
             return
-        _tick.refreshed.add(folder)
+        present.refreshed.add(folder)
     with trace.ignoring(OSError):  # the caller's own access reports what is wrong
         os.close(attempt(folder, lambda: os.open(folder, os.O_RDONLY | os.O_DIRECTORY)))
-        if _tick.by_writing:
+        if present and present.by_writing:
             server_time(folder)
 
 
@@ -74,7 +73,7 @@ def exists(path: Path) -> bool:
 
 def names(folder: Path) -> list[str]:
     """Listing opens the folder, so it needs no refresh of its own."""
-    if _tick.by_writing:
+    if (present := _tick.get()) and present.by_writing:
         refresh(folder)
     return attempt(folder, lambda: os.listdir(folder))
 
