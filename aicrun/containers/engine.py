@@ -4,7 +4,7 @@ import json
 import os
 import time
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from aicrun import programs, text
 from aicrun.errors import Unreachable
@@ -13,6 +13,7 @@ CONNECTION_VARIABLES = (
     *("DOCKER_HOST", "DOCKER_CONTEXT", "DOCKER_CONFIG", "DOCKER_TLS_VERIFY", "DOCKER_CERT_PATH"),
     *("CONTAINER_HOST", "CONTAINER_CONNECTION", "CONTAINERS_STORAGE_CONF", "CONTAINERS_CONF"),
 )
+EngineKind = Literal["docker", "podman"]
 DEFAULT_SOCKET = "unix:///var/run/docker.sock"
 _endpoints: dict[str, str] = {}
 
@@ -27,7 +28,7 @@ class Container(NamedTuple):
 
 
 class Engine(NamedTuple):
-    kind: str  # docker or podman
+    kind: EngineKind
     argv: tuple[str, ...]  # any sudo, the client, and its global options
     env: dict[str, str]
     rootless: bool = False  # podman, run by a user. Whether a Docker daemon is, only the daemon can say
@@ -35,7 +36,7 @@ class Engine(NamedTuple):
     @staticmethod
     def installed() -> list["Engine"]:
         env = {name: os.environ[name] for name in CONNECTION_VARIABLES if name in os.environ}
-        found = [(kind, path) for kind in ("docker", "podman") if (path := programs.find(kind))]
+        found = [(kind, path) for kind in get_args(EngineKind) if (path := programs.find(kind))]
         engines = [Engine(kind, (path,), env, kind == "podman" and os.getuid() != 0) for kind, path in found]
         # Asking a rootless podman anything starts a process that stays, so leave it be if it was never used.
         data = os.environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share")

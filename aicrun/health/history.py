@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from aicrun import messages, text, trace
 from aicrun.errors import BadRecord
@@ -18,7 +18,7 @@ TRIAL_STAGE = "aicrun doctor"  # it fails on purpose, which says nothing about t
 
 class Outcome(NamedTuple):
     node: str
-    result: str  # passed, failed, or cleared by a person
+    result: Literal["passed", "failed", "cleared"]  # the last by a person
     run: str = ""
     job: str = ""
     stage: str = ""

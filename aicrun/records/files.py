@@ -4,7 +4,7 @@ import json
 import os
 import types
 from pathlib import Path
-from typing import Any, TypeVar, Union, cast, get_args, get_origin
+from typing import Any, Literal, TypeVar, Union, cast, get_args, get_origin
 
 from aicrun import trace
 from aicrun.errors import BadRecord
@@ -37,6 +37,8 @@ def _decode(shape: Any, data: Any, where: str) -> Any:
     origin, parts = get_origin(shape), get_args(shape)
     if origin in (types.UnionType, Union):
         return None if data is None else _decode(parts[0], data, where)
+    if origin is Literal and type(data) is str:  # a later release may know more words
+        return data
     if origin is tuple and isinstance(data, list):
         return tuple(_decode(parts[0], item, where) for item in data)
     if origin is dict and isinstance(data, dict):

@@ -1,7 +1,7 @@
 """What doctor finds."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from aicrun.admin.snapshot import Snapshot
 from aicrun.errors import AicrunError, describe
@@ -9,7 +9,7 @@ from aicrun.errors import AicrunError, describe
 
 class Check(NamedTuple):
     name: str
-    result: str  # ok, warning or failed
+    result: Literal["ok", "warning", "failed"]
     detail: str
     fix: str = ""
 

@@ -8,7 +8,7 @@ from aicrun import options, programs
 from aicrun.containers import daemon, labels, neighbours
 from aicrun.containers.commands import existing, grammars
 from aicrun.containers.commands.prefix import Command
-from aicrun.containers.engine import CONNECTION_VARIABLES, Container, Engine
+from aicrun.containers.engine import CONNECTION_VARIABLES, Container, Engine, EngineKind
 from aicrun.containers.fence import Fence
 from aicrun.containers.owner import Launch, Owner
 from aicrun.containers.request import Request, is_steering
@@ -28,14 +28,21 @@ def split(command: Command) -> tuple[list[Option], list[str], list[str]]:
 def engine_of(command: Command, leading: Sequence[Option] = (), program: str = "") -> Engine:
     program = program or command.program
     path = programs.find(program, command.env.get("PATH")) or program
-    # Some distributions install podman under Docker's name.
-    kind = "podman" if "podman" in os.path.basename(program) + os.path.basename(os.path.realpath(path)) else "docker"
-    if kind == "docker" and os.path.isfile(path) and os.path.getsize(path) < 1024:
-        with open(path, "rb") as script:
-            kind = "podman" if b"/podman" in script.read() else kind
+    kind = _kind_of(program, path)
     env = {name: command.env[name] for name in CONNECTION_VARIABLES if name in command.env}
     argv = (*command.sudo, path, *options.words(leading))
     return Engine(kind, argv, env, rootless=kind == "podman" and not command.as_root)
+
+
+def _kind_of(program: str, path: str) -> EngineKind:
+    """Some distributions install podman under Docker's name, as a link or as a small script."""
+    if "podman" in os.path.basename(program) or "podman" in os.path.basename(os.path.realpath(path)):
+        return "podman"
+    if os.path.isfile(path) and os.path.getsize(path) < 1024:
+        with open(path, "rb") as script:
+            if b"/podman" in script.read():
+                return "podman"
+    return "docker"
 
 
 def prepare(command: Command, owner: Owner) -> Launch:
