@@ -9,48 +9,59 @@ from aicrun import messages, text, trace
 from aicrun.containers.engine import Engine
 from aicrun.errors import AicrunError, describe
 from aicrun.health.history import History
-from aicrun.records import files, fresh
-from aicrun.records.record import Closing, Record
+from aicrun.records import files, fresh, lifecycle
+from aicrun.records.record import Record
 from aicrun.records.store import Store
 from aicrun.runs import environment
-from aicrun.schedulers import detect
-from aicrun.settings import Settings
+from aicrun.runs.world import World
 from aicrun.worktrees import git, marked_folders, reclaiming
 
 Remover = Callable[[], str | None]  # returns the trouble, if any
 
 
-def expired(store: Store, settings: Settings, seconds: float) -> Iterator[tuple[str, Remover]]:
+def expired(world: World, seconds: float) -> Iterator[tuple[str, Remover]]:
+    store = world.store
     if not store.runs.is_dir():
         return
     cutoff = fresh.server_time(store.runs) - seconds
-    live = list(store.unfinished(quiet=True))
     for changed, record in store.newest_first():
         try:
-            if changed < cutoff and _is_over(record, settings):
+            if changed < cutoff and _is_over(record, world):
                 yield f"the record and log of {record.key}", functools.partial(_remove_record, store, record)
         except (AicrunError, OSError) as error:
             messages.warn(f"skipped: {describe(error)}")
-    in_use = {record.root.header.artifacts for record in live}
-    for kind, mark in ((environment.ARTIFACTS, environment.ARTIFACTS), ("mirrors", git.MIRROR)):
-        for path in (store.path / kind / name for name in files.names(store.path / kind)):
-            busy = path.name in in_use or (kind == "mirrors" and any(record.closing() is None for record in live))
-            status = path.lstat()
-            spent = status.st_mtime < cutoff or (kind == "mirrors" and git.is_fragmented(path))
-            if spent and not busy and status.st_uid == os.getuid() and marked_folders.is_marked(path, mark):
-                yield (
-                    f"{kind}/{path.name}",
-                    functools.partial(_insist, path, functools.partial(marked_folders.remove, path, mark)),
-                )
-    if old := list(History(settings).older_than(cutoff)):
+    yield from _expired_folders(store, cutoff)
+    if old := list(History(world.settings).older_than(cutoff)):
         yield f"{text.count(len(old), 'outcome')} of node history", functools.partial(_unlink, old)
 
 
-def _is_over(record: Record, settings: Settings) -> bool:
-    if record.header.uid != os.getuid() or record.closing() != Closing():
+def _expired_folders(store: Store, cutoff: float) -> Iterator[tuple[str, Remover]]:
+    live = list(store.unfinished(quiet=True))
+    in_use = {record.root.header.artifacts for record in live}
+    for path in _marked(store.path / environment.ARTIFACTS, environment.ARTIFACTS):
+        if path.lstat().st_mtime < cutoff and path.name not in in_use:
+            yield f"{environment.ARTIFACTS}/{path.name}", _remover(path, environment.ARTIFACTS)
+    if any(record.closing() is None for record in live):  # such a run may be fetching into any mirror
+        return
+    for path in _marked(store.path / "mirrors", git.MIRROR):
+        if path.lstat().st_mtime < cutoff or git.is_fragmented(path):
+            yield f"mirrors/{path.name}", _remover(path, git.MIRROR)
+
+
+def _marked(folder: Path, mark: str) -> list[Path]:
+    paths = (folder / name for name in files.names(folder))
+    return [path for path in paths if marked_folders.is_marked(path, mark) and path.lstat().st_uid == os.getuid()]
+
+
+def _remover(path: Path, mark: str) -> Remover:
+    return lambda: _insist(path, lambda: marked_folders.remove(path, mark))
+
+
+def _is_over(record: Record, world: World) -> bool:
+    """A bare exec may have left jobs to run, and they write to its record."""
+    if record.header.uid != os.getuid() or lifecycle.phase(lifecycle.observe(record)) != "closed":
         return False
-    left_to_run = [s.job for s in record.submissions() if record.header.kind == "exec" and not s.rejected]
-    return all(detect.of_job(job, settings).ended(job) for job in left_to_run)
+    return record.header.kind != "exec" or all(world.has_ended(submission.job) for submission in record.jobs_on_file())
 
 
 def _remove_record(store: Store, record: Record) -> str | None:

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import time
 from typing import NamedTuple
 
 from aicrun.admin import ageing
@@ -10,16 +9,19 @@ from aicrun.containers import labels, removal
 from aicrun.containers.engine import Container, Engine
 from aicrun.errors import Refusal, Unreachable, collected
 from aicrun.head import spawn
+from aicrun.records import lifecycle
+from aicrun.records.header import Header
 from aicrun.records.identity import Job, Process, this_host
-from aicrun.records.record import Closing, Header, Record
-from aicrun.records.store import Store
+from aicrun.records.record import Record
 from aicrun.records.verdict import Verdict
 from aicrun.runs import teardown
-from aicrun.schedulers import detect, hostlist
+from aicrun.runs.world import World
+from aicrun.schedulers import hostlist
 from aicrun.schedulers.base import Scheduler
-from aicrun.settings import Settings
 
 _KEEPER_PATIENCE = 10  # beyond the grace
+_BY_CLEANUP = Verdict.cancelled("by `aicrun cleanup`")
+_KEEPER_DIED = Verdict.infrastructure("cancel", "cancelled: its keeper had died, and `aicrun cleanup` ended it")
 
 
 class Report(NamedTuple):
@@ -29,9 +31,10 @@ class Report(NamedTuple):
 
 
 class Cleanup:
-    def __init__(self, settings: Settings, *, dry_run: bool = False) -> None:
-        self.settings, self.dry_run = settings.anchored(), dry_run
-        self.store = Store(settings.path("state_dir"))
+    """One call of the command. A run that has a keeper is asked to end, and only one without is ended from here."""
+
+    def __init__(self, world: World, *, dry_run: bool = False) -> None:
+        self.world, self.settings, self.store, self.dry_run = world, world.settings, world.store, dry_run
         self.done: list[str] = []
         self.left: list[str] = []
         self.unchecked: list[str] = []
@@ -40,7 +43,7 @@ class Cleanup:
         return Report(*(tuple(dict.fromkeys(lines)) for lines in (self.done, self.left, self.unchecked)))
 
     def job(self, job_id: str) -> None:
-        scheduler = detect.detect(self.settings)
+        scheduler = self.world.scheduler()
         statuses = scheduler.lookup(job_id)
         if others := {status.user for status in statuses} - {scheduler.probe.user}:
             raise Refusal(
@@ -49,9 +52,7 @@ class Cleanup:
         if not statuses:
             self.unchecked.append(f"{scheduler.name} does not know job {job_id}: it ended long ago, or never existed")
         jobs = scheduler.members(statuses)
-        for patience in (0, self.settings.grace + teardown.JOB_PATIENCE):  # tell them all, then wait
-            for job in jobs:
-                self._cancel(scheduler, job, patience)
+        self._cancel(scheduler, [job for job in jobs if not all(status.final for status in scheduler.status(job))])
         if self.left:
             return
         ids = {job_id, *(job.id for job in jobs)}
@@ -69,19 +70,14 @@ class Cleanup:
     def run(self, record: Record) -> None:
         if record.header.uid != os.getuid():
             raise Refusal(f"run {record.key} is another user's. Nothing was touched.")
-        if record.closing() is None and not teardown.is_abandoned(record, self.settings):
+        facts = teardown.observe_closely(record, self.world)
+        if not (facts.closing or facts.is_unkept):
             self._act(f"cancel run {record.key}", f"cancelled run {record.key}")
-            if self.dry_run:
+            if self.dry_run or not self._ask_to_end(record):
                 return
-            record.cancel(Verdict.cancelled("by `aicrun cleanup`"))
-            self._await(record, self.settings.grace + _KEEPER_PATIENCE)
-            if record.closing() is None and not self._stop_keepers(record):
-                self.left.append(f"run {record.key} is kept on {record.header.creator.host}, and has not answered yet")
-                ending = teardown.Teardown(record, self.settings)
-                ending.cancel_jobs(Verdict.cancelled("by `aicrun cleanup`"))
-                self.left += ending.left
-                return
-        self._tear_down(record)
+        elif lifecycle.phase(facts) in ("closed", "leftovers") and not self.dry_run:
+            record.cancel(_BY_CLEANUP)  # this reaches the jobs that a bare exec has left to run
+        self._end(record)
 
     def claimed(self, key: str, token: str) -> None:
         """The run that a runner asked for. If it has not arrived yet, it will find itself cancelled."""
@@ -90,7 +86,7 @@ class Cleanup:
             if record.header.creator != Process.current():
                 self.run(record)
             else:
-                teardown.Teardown(record, self.settings).run(Verdict.cancelled("its CI job had ended"))
+                teardown.Teardown(record, self.world).take_over(Verdict.cancelled("its CI job had ended"))
             return
         for record in self.store.unfinished():
             if record.header.token == token:
@@ -99,86 +95,122 @@ class Cleanup:
     def orphans(self, older_than: float) -> None:
         for record in sorted(self.store.unfinished(), key=lambda record: record.nested):
             with collected(self.left):
-                if record.closing() == Closing():
-                    self.store.close(record, [])  # it was killed at its very last step
-                elif record.is_vacant() and not record.cancellation():
-                    self._adopt(record)
-                elif record.closing() or teardown.is_abandoned(record, self.settings):
-                    self._tear_down(record)
-                elif record.kept() is None and not record.progress().job:
-                    self.unchecked.append(f"run {record.key} is kept on {record.keepers()[0].host}: run this there")
+                self._orphan(record)
         self._containers()
-        for what, remove in ageing.expired(self.store, self.settings, older_than):
+        for what, remove in ageing.expired(self.world, older_than):
             with collected(self.left):
                 if trouble := None if self.dry_run else remove():
                     self.left.append(f"{what} could not be removed ({trouble})")
                 else:
                     self._act(f"remove {what}", f"removed {what}")
 
-    def _cancel(self, scheduler: Scheduler, job: Job, patience: float) -> None:
-        statuses = scheduler.status(job)
-        if all(status.final for status in statuses):
+    def _orphan(self, record: Record) -> None:
+        facts = teardown.observe_closely(record, self.world)
+        phase, remedy = lifecycle.phase(facts), lifecycle.remedy(facts)
+        if phase == "closed":
+            self.store.close(record, [])  # it was killed at its very last step, and is still in the index
+        elif remedy == "adopt" and phase != "decided":
+            self._adopt(record)
+        elif remedy != "none":
+            self._end(record)
+        elif facts.keeper == "unknown" and not record.progress().job:
+            self.unchecked.append(f"run {record.key} is kept on {record.keepers()[0].host}: run this there")
+
+    def _cancel(self, scheduler: Scheduler, jobs: list[Job]) -> None:
+        if self.dry_run:
+            self.done += [f"would cancel job {job.id}" for job in jobs]
             return
-        self._act(f"cancel job {job.id}", f"cancelled job {job.id}")
-        if not self.dry_run and (live := [s for s in scheduler.cancel(job, patience) if patience and not s.final]):
-            self.done = [line for line in self.done if line != f"cancelled job {job.id}"]
-            self.left.append(f"job {job.id} is still {live[0].state}")
+        for job in jobs:  # all are told before any is waited for
+            scheduler.cancel(job, patience=0)
+        for job in jobs:
+            statuses = scheduler.cancel(job, self.settings.grace + teardown.JOB_PATIENCE)
+            if live := [status for status in statuses if not status.final]:
+                self.left.append(f"job {job.id} is still {live[0].state}")
+            else:
+                self.done.append(f"cancelled job {job.id}")
 
     def _after_job(self, record: Record) -> None:
         """A keeper that lives sees the job's end by itself. The other jobs of its run are not ours to end."""
-        if record.is_vacant() and not self.dry_run:
+        if self.dry_run:
+            if record.header.kind != "run" or teardown.observe_closely(record, self.world).is_unkept:
+                self._end(record)
+            return
+        if lifecycle.remedy(lifecycle.observe(record)) == "adopt":
             spawn.ensure(record, None)
-        if record.header.kind == "submit" and not self.dry_run:
-            self._await(record, self.settings.grace + 2)
-        if teardown.is_abandoned(record, self.settings) or (self.dry_run and record.header.kind != "run"):
-            self._tear_down(record)
+        if record.header.kind == "submit":
+            self._await_closing(record, self.settings.grace + 2)
+        if lifecycle.remedy(teardown.observe_closely(record, self.world)) != "none":
+            self._end(record)
 
     def _adopt(self, record: Record) -> None:
         """Its jobs go on. If they have ended, the new session has only to finish the run."""
         if not self.dry_run:
             spawn.ensure(record, None)
             if self._jobs_ended(record):
-                self._await(record, self.settings.grace + _KEEPER_PATIENCE)
+                self._await_closing(record, self.settings.grace + _KEEPER_PATIENCE)
         self._act(f"adopt the run {record.key}", f"adopted the run {record.key}")
 
-    def _jobs_ended(self, record: Record) -> bool:
-        jobs = [submission.job for submission in record.submissions() if not submission.rejected]
-        return all(detect.of_job(job, self.settings).ended(job) for job in jobs)
-
-    def _await(self, record: Record, patience: float) -> None:
-        deadline = time.monotonic() + patience
-        while record.closing() is None and record.kept() is not False and time.monotonic() < deadline:
-            time.sleep(0.05)
-
-    def _stop_keepers(self, record: Record) -> bool:
-        """One that is stopped or hung has had its chance."""
+    def _ask_to_end(self, record: Record) -> bool:
+        """Whether its keeper has done so, or is gone. One that is stopped or hung gets its chance, and then SIGKILL."""
+        record.cancel(_BY_CLEANUP)
+        self._await_closing(record, self.settings.grace + _KEEPER_PATIENCE)
+        if record.closing():
+            return True
         for process in record.keepers():
             process.signal(signal.SIGKILL)
-        self._await(record, 1)
-        return teardown.is_abandoned(record, self.settings)
+        self._await_closing(record, 1)
+        facts = teardown.observe_closely(record, self.world)
+        if facts.closing or facts.is_unkept:
+            return True
+        self.left.append(f"run {record.key} is kept on {record.header.creator.host}, and has not answered yet")
+        ending = teardown.Teardown(record, self.world)
+        ending.cancel_jobs(_BY_CLEANUP)
+        self.left += ending.left
+        return False
+
+    def _end(self, record: Record) -> None:
+        """For a record with no keeper. One that was closed in good order may still have jobs, of a bare exec."""
+        facts, jobs_ended = lifecycle.observe(record), self._jobs_ended(record)
+        has_outcome = facts.verdict or (facts.written_ahead and jobs_ended)
+        if has_outcome and lifecycle.lacks_session(facts) and not self.dry_run:
+            if self._finish_by_session(record):
+                return
+            facts, jobs_ended = lifecycle.observe(record), self._jobs_ended(record)
+        if lifecycle.phase(facts) != "closed" or not jobs_ended:
+            self._tear_down(record)
+
+    def _finish_by_session(self, record: Record) -> bool:
+        """Only a session can give the true verdict, and fetch the results. Returns whether it is still at it."""
+        spawn.ensure(record, None)
+        self._await_closing(record, self.settings.grace + _KEEPER_PATIENCE)
+        if record.closing():
+            self.done.append(f"finished the run {record.key}")
+        elif lifecycle.may_be_kept(record):
+            self.unchecked.append(f"run {record.key} is being finished by a new session")
+            return True
+        return False
 
     def _tear_down(self, record: Record) -> None:
-        """A record that was closed in good order may still have jobs: a bare exec leaves those that it submitted."""
-        submitted, jobs_ended = any(not s.rejected for s in record.submissions()), self._jobs_ended(record)
-        if submitted and jobs_ended and record.header.kind != "exec" and not (record.closing() or self.dry_run):
-            spawn.ensure(record, None)  # it has a true verdict, and perhaps results, which a session can still fetch
-            self._await(record, self.settings.grace + _KEEPER_PATIENCE)
-            if record.kept() and not record.closing():
-                self.unchecked.append(f"run {record.key} is being finished by a new session")
-                return
-            self.done += [f"finished the run {record.key}"] * bool(record.closing())
-        if record.closing() == Closing() and jobs_ended:
-            return
-        what = (
-            f"the {'task' if record.nested else 'run'} {record.key}"
-            + f" on {record.header.creator.host}" * record.nested
-        )
-        why = Verdict.infrastructure("cancel", "cancelled: its keeper had died, and `aicrun cleanup` ended it")
-        left = [] if self.dry_run else teardown.Teardown(record, self.settings).run(record.cancellation() or why)
-        self.left += [line for line in left if teardown.UNCHECKED not in line]
-        self.unchecked += [line for line in left if teardown.UNCHECKED in line]
-        if not left:
+        ending = teardown.Teardown(record, self.world)
+        if not self.dry_run:
+            ending.take_over(_KEEPER_DIED)
+        self.left += ending.left
+        self.unchecked += ending.unchecked
+        if not (ending.left or ending.unchecked):
+            what = (
+                f"the task {record.key} on {record.header.creator.host}" if record.nested else f"the run {record.key}"
+            )
             self._act(f"tear down {what}", f"tore down {what}")
+
+    def _jobs_ended(self, record: Record) -> bool:
+        return all(self.world.has_ended(submission.job) for submission in record.jobs_on_file())
+
+    def _await_closing(self, record: Record, patience: float) -> None:
+        """Or the loss of its keeper."""
+        clock = self.world.clock
+        deadline = clock.now() + patience
+        while clock.now() < deadline and not record.closing() and lifecycle.may_be_kept(record):
+            clock.sleep(0.05)
 
     def _containers(self, jobs: set[str] | None = None) -> None:
         for engine in Engine.installed():

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from aicrun import messages
 from aicrun.errors import AicrunError, describe
-from aicrun.records import fresh
-from aicrun.records.record import Record
+from aicrun.records import fresh, lifecycle
+from aicrun.records.header import Kind
+from aicrun.records.record import Progress, Record
 from aicrun.records.store import Store
 from aicrun.records.verdict import Verdict
 from aicrun.settings import Settings
@@ -16,7 +17,7 @@ RECENT = 10
 
 class RunStatus(NamedTuple):
     key: str
-    kind: str
+    kind: Kind
     state: str  # waiting, running, holding, orphaned, passed, failed, cancelled or timed-out
     command: tuple[str, ...]
     jobs: tuple[str, ...]
@@ -50,21 +51,35 @@ def report(settings: Settings, key: str = "", everything: bool = False) -> list[
 
 
 def _status(record: Record, now: float) -> RunStatus:
-    run, verdict, closing = record.header, record.verdict(), record.closing()
-    payloads = [record] if run.kind == "exec" else [r for r in record.execs()[:1000] if "_" not in r.path.name]
-    progress = [payload.progress() for payload in payloads[-50:]]
-    place = next((p for p in reversed(progress) if p.gpus), progress[-1] if progress else None)
-    jobs = [s.job.id for s in record.submissions() if s.job.id and s.via != "run"]
-    jobs += [p.job.id for p in progress if p.job and run.kind == "exec"]
-    if closing and verdict:
-        state = verdict.word
-    elif record.kept() is False:
-        state = "orphaned"
-    elif record.marked("holding"):
-        state = "holding"
-    else:
-        state = "running" if any(p.started for p in progress) else "waiting"
-    age = max(now - (record.path / "run.json").stat().st_mtime, 0)
-    node, gpus = (place.node, place.gpus) if place else ("", ())
-    left = closing.left if closing else ()
-    return RunStatus(record.key, run.kind, state, run.command, tuple(jobs), node, gpus, age, run.url, verdict, left)
+    header, facts = record.header, lifecycle.observe(record)
+    execs = [record] if header.kind == "exec" else record.latest_scripts()
+    progress = [one.progress() for one in execs]
+    place = next((one for one in progress if one.gpus), progress[0] if progress else Progress())
+    jobs = [submission.job.id for submission in record.submissions() if submission.job.id and submission.via != "run"]
+    if header.kind == "exec" and place.job:
+        jobs.append(place.job.id)
+    return RunStatus(
+        key=record.key,
+        kind=header.kind,
+        state=_state(facts),
+        command=header.command,
+        jobs=tuple(jobs),
+        node=place.node,
+        gpus=place.gpus,
+        age=max(now - record.created(), 0),
+        url=header.url,
+        verdict=facts.verdict,
+        left=facts.closing.left if facts.closing else (),
+    )
+
+
+def _state(facts: lifecycle.Facts) -> str:
+    match lifecycle.phase(facts):
+        case "closed" | "leftovers":
+            return facts.verdict.word if facts.verdict else "orphaned"
+        case _ if facts.is_unkept:
+            return "orphaned"
+        case "holding":
+            return "holding"
+        case _:
+            return "running" if facts.started else "waiting"

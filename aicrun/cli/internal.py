@@ -57,5 +57,7 @@ def _task(parent: str, *command: str) -> int:
 
     record = Record(Path(parent))
     context = record.read("context", Context)  # None on a node that does not share the state directory
-    settings = context.settings._replace(timeout=0) if context else load()
-    return exec_direct.conclude(Execution(Work(command, keep_job=True), settings, record if context else None))
+    settings = context.settings.handed_down() if context else load()
+    return exec_direct.conclude(
+        Execution(Work(command, keep_job=True, role="task"), settings, record if context else None)
+    )

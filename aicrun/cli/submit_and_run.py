@@ -5,12 +5,13 @@ import signal
 import threading
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from aicrun import messages, secrets, settings, trace
 from aicrun.ci import github, ledger
 from aicrun.ci import runner as ci
 from aicrun.cli import flags, viewer
+from aicrun.clock import Clock
 from aicrun.errors import AicrunError, UsageError
 from aicrun.head import collect as collecting
 from aicrun.head.frames import Subscription
@@ -18,12 +19,13 @@ from aicrun.records import files
 from aicrun.records.verdict import Verdict
 from aicrun.runs import watch
 from aicrun.runs.plan import Plan
+from aicrun.runs.signals import Signals
 
 CI_LEASE = 120
 
 
 def start(
-    kind: str,
+    kind: Literal["submit", "run"],
     cmd: tuple[str, ...],
     options: tuple[str, ...],
     repo: str,
@@ -39,13 +41,11 @@ def start(
     collecting.validate(collect)
     chosen = settings.chosen(rest)
     mine = settings.Settings(**chosen)
-    lease = mine.lease if mine.lease >= 0 else CI_LEASE * bool(ci.on_runner())
     names = ci.name_run(stage, cmd, mine.leg)
     plan = Plan(kind, files.new_token(), names, cmd, options, repo, ref, collect, _values(env), detach=detach)
-    # A runner on the head node itself is watched directly, but it may go down together with the session.
-    plan = plan._replace(lease=lease if (mine.host or ci.on_runner()) and not detach else 0)
+    plan = plan._replace(lease=0 if detach else _lease(mine))
 
-    ending = watch.Watch(watch.death_of(ci.step_processes(), "the CI step has ended"))
+    ending = watch.Watch(Clock(), Signals(), watch.death_of(ci.step_processes(), "the CI step has ended"))
     if not detach:
         ledger.add(
             ledger.Entry(names.key, plan.token, chosen if mine.host else mine.anchored()._asdict() | {"lease": 0})
@@ -66,12 +66,20 @@ def start(
         verdict = Verdict.infrastructure("aicrun", "the run has ended, but its verdict could not be written down")
     if verdict is None:
         print(view.key)
-        messages.note(f"to follow it: aicrun logs -f {f'--host {mine.host} ' * bool(mine.host)}{view.key}")
+        where = f"--host {mine.host} " if mine.host else ""
+        messages.note(f"to follow it: aicrun logs -f {where}{view.key}")
         return 0
     if verdict.code:
         messages.error(*verdict.explain())
     github.conclude(view.key or names.key, verdict)
     return verdict.code
+
+
+def _lease(mine: settings.Settings) -> float:
+    """A runner on the head node itself is watched directly, but it may go down together with the session."""
+    if ci.on_runner():
+        return CI_LEASE if mine.lease < 0 else mine.lease
+    return max(mine.lease, 0) if mine.host else 0
 
 
 def _values(names: tuple[str, ...]) -> dict[str, str]:

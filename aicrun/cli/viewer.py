@@ -30,8 +30,9 @@ def attach(request: Subscription, chosen: dict[str, Any]) -> Attached:
 
         return RemoteAttachment(request, chosen)
     from aicrun.head.attachment import Attachment
+    from aicrun.runs.world import World
 
-    return Attachment(request, Settings(**chosen), local=True)
+    return Attachment(request, World(Settings(**chosen)), local=True)
 
 
 class Viewer:

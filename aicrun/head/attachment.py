@@ -6,7 +6,6 @@ The same frames go to a viewer in this process or over SSH, so there is one way 
 import json
 import os
 import subprocess
-import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,22 +13,25 @@ from aicrun.errors import Unreachable
 from aicrun.head import spawn
 from aicrun.head.frames import STREAMS, Frame, Subscription
 from aicrun.head.tail import Tail
-from aicrun.records import files
+from aicrun.records import files, lifecycle
+from aicrun.records.header import Header
 from aicrun.records.identity import Process, this_host
-from aicrun.records.record import Header, Record
+from aicrun.records.record import Record
 from aicrun.records.store import Store
 from aicrun.records.verdict import Verdict
 from aicrun.runs.plan import Plan
-from aicrun.settings import Settings
+from aicrun.runs.world import World
 
 _POLL = 0.06
 _CHECK_HERE, _CHECK_ELSEWHERE = 0.25, 2  # a keeper on another host is judged by files, which costs more
 
 
 class Attachment:
-    def __init__(self, request: Subscription, settings: Settings, *, local: bool = False) -> None:
-        self.request, self.settings, self.plan = request, settings, request.plan
-        store = Store(settings.path("state_dir"))
+    """It keeps nothing of its own, so any number may follow one run, and each may come and go."""
+
+    def __init__(self, request: Subscription, world: World, *, local: bool = False) -> None:
+        self.request, self.plan, self.clock = request, request.plan, world.clock
+        store, settings = world.store, world.settings
         self._stdin: int | None = subprocess.DEVNULL
         if plan := request.plan:
             attended = local and not plan.detach
@@ -58,18 +60,18 @@ class Attachment:
         self._keep_alive()
         yield _json("run", {"key": record.key, "path": str(record.path)})
         tails = {name: Tail(record.path / name, (request.offsets or {}).get(name, 0)) for name in STREAMS}
-        due = time.monotonic() + _CHECK_HERE
+        due = self.clock.now() + _CHECK_HERE
         while True:
             over = record.closing() is not None or self._is_detached() or not request.follow
-            if not over and time.monotonic() > due:
+            if not over and self.clock.now() > due:
                 over = not self._keep_alive()
-                due = time.monotonic() + (_CHECK_HERE if record.keepers()[0].host == this_host() else _CHECK_ELSEWHERE)
+                due = self.clock.now() + (_CHECK_HERE if record.keepers()[0].host == this_host() else _CHECK_ELSEWHERE)
             for name, tail in tails.items():
                 yield from ((name, chunk) for chunk in tail.read(finished=over))
             if over:
                 break
             yield "idle", b""
-            time.sleep(_POLL)
+            self.clock.sleep(_POLL)
         if request.wants_files and record.closing():
             yield from self._files()
         ended = record.closing() or record.header.kind == "exec"
@@ -77,14 +79,15 @@ class Attachment:
 
     def _is_detached(self) -> bool:
         """--detach returns once the scheduler has the job, so that a rejection is still seen."""
-        if not (self.plan and self.plan.detach) or self.record.cancellation():
+        if not (self.plan and self.plan.detach) or self.record.sentinel():
             return False
         return any(submission.job.id for submission in self.record.submissions())
 
     def _keep_alive(self) -> bool:
         """False if nobody will ever finish this record."""
         if self.record.header.kind == "exec":
-            return self.record.kept() is not False and self.record.verdict() is None
+            facts = lifecycle.observe(self.record)
+            return not (facts.is_unkept or facts.verdict)
         try:
             if self.request.follow:
                 spawn.ensure(self.record, self.plan, stdin=self._stdin)

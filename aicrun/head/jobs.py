@@ -1,22 +1,25 @@
 """All the jobs of a run: the main one, and those that its command submits. Together they give one verdict."""
 
-import time
+from collections.abc import Collection
 
 from aicrun import messages, text
-from aicrun.errors import INFRASTRUCTURE
 from aicrun.head.follower import Follower
-from aicrun.records import files, fresh
-from aicrun.records.record import Record
+from aicrun.records import fresh
+from aicrun.records.record import Record, Submission
 from aicrun.records.verdict import Verdict
 from aicrun.runs import judge
-from aicrun.settings import Settings
+from aicrun.runs.world import World
 
 
 class Jobs:
-    def __init__(self, record: Record, settings: Settings) -> None:
-        self.record, self.settings = record, settings
+    """A follower for each submission of the present attempt."""
+
+    def __init__(self, record: Record, world: World) -> None:
+        self.record, self.world = record, world
         self._by_token: dict[str, Follower] = {}
+        self._replaced: Collection[str] = ()
         self._main_ended = False
+        self._clock_offset = world.clock.now() - fresh.now(record.path)
 
     @property
     def followers(self) -> list[Follower]:
@@ -24,14 +27,17 @@ class Jobs:
 
     @property
     def main(self) -> Follower | None:
-        return next((f for f in self.followers if f.submission.via == self.record.header.kind), None)
+        return next((follower for follower in self.followers if follower.submission.is_main), None)
+
+    def forget(self, replaced: Collection[str]) -> None:
+        """The submissions of earlier attempts, by token."""
+        self._by_token, self._replaced, self._main_ended = {}, replaced, False
 
     def update(self) -> None:
         """Takes up the submissions that are new. A shim writes one again as it learns what identifies the job."""
-        for name in files.names(self.record.path / "jobs"):
-            token = name.removesuffix(".json")
+        for token in self.record.submission_tokens():
             known = self._by_token.get(token)
-            if (known and (known.submission.job.submitted or known.verdict)) or self.record.marked(f"replaced-{token}"):
+            if token in self._replaced or (known and (known.submission.job.submitted or known.verdict)):
                 continue
             submission = self.record.submission(token)
             if submission is None or submission.rejected:
@@ -39,13 +45,7 @@ class Jobs:
             elif known:
                 known.submission = submission
             else:
-                self._by_token[token] = Follower(self.record, submission, self.settings)
-
-    def replace_all(self) -> None:
-        """Before a retry is put on record, so that a session which adopts the run never finds two attempts."""
-        for token in self._by_token:
-            self.record.mark(f"replaced-{token}")
-        self._by_token, self._main_ended = {}, False
+                self._by_token[token] = Follower(self.record, submission, self.world, self._began(submission))
 
     def advance(self) -> Verdict | None:
         """The run's verdict, once it has one."""
@@ -53,13 +53,10 @@ class Jobs:
         main = self.main
         if main is None or main.verdict is None:
             return None
-        others = [follower for follower in self.followers if follower is not main]
-        if not self._main_ended:  # once more, for what the command did in its last moment
+        if not self._main_ended:
             self._main_ended = True
-            for follower in others:
-                follower.hurry()
-            with fresh.tick(by_writing=True):
-                return self.advance()
+            self._catch_up()
+        others = [follower for follower in self.followers if follower is not main]
         if main.verdict.code:
             return self._blame(main.verdict, others)
         verdicts = [main.verdict, *(follower.verdict for follower in others if self._counts(follower))]
@@ -67,9 +64,11 @@ class Jobs:
 
     def overdue(self) -> Verdict | None:
         """For a job that has waited beyond --queue-timeout."""
-        limit = self.settings.queue_timeout
-        for follower in self.followers if limit else ():
-            if not follower.verdict and follower.waiting_for() and time.monotonic() - follower.began > limit:
+        limit = self.world.settings.queue_timeout
+        if not limit:
+            return None
+        for follower in self.followers:
+            if not follower.verdict and follower.waiting_for() and self.world.clock.now() - follower.began > limit:
                 follower.refresh()
                 if reason := follower.waiting_for():
                     waited = f"the job waited {text.duration(limit)}, its --queue-timeout"
@@ -90,34 +89,44 @@ class Jobs:
             verdict = verdict._replace(**where)
         return verdict._replace(log=verdict.log or str(self.record.path / "log"))
 
+    def _began(self, submission: Submission) -> float:
+        """On our own clock, though an earlier session on another host may have submitted it."""
+        now = self.world.clock.now()
+        return min(submission.filed + self._clock_offset, now) if submission.filed else now
+
     def _advance_each(self) -> None:
         self.update()
-        execs = self.record.execs()
+        scripts = self.record.scripts()
         for follower in self.followers:
             if not follower.verdict:
-                follower.advance(execs)
+                follower.advance(scripts)
+
+    def _catch_up(self) -> None:
+        """With what the command did in its last moment, such as to submit one more job."""
+        for follower in self.followers:
+            follower.hurry()
+        with fresh.tick(by_writing=True):
+            self._advance_each()
 
     def _counts(self, follower: Follower) -> bool:
         """Not a job whose end the script has seen for itself, or has brought about."""
         token = follower.submission.job.token
         waited_for = follower.submission.via == "sbatch" or self.record.marked(f"awaited-{token}")
         # A branch that was not taken, as `-d afternotok`. If a failure is the reason, that one counts.
-        untaken = any(status.reason == "DependencyNeverSatisfied" for status in follower.statuses.values())
+        untaken = any(status.can_never_run for status in follower.statuses.values())
         return waited_for and not untaken and not self.record.marked(f"excused-{token}")
 
-    def _blame(self, verdict: Verdict, jobs: list[Follower]) -> Verdict:
+    def _blame(self, verdict: Verdict, others: list[Follower]) -> Verdict:
         """A failed command may only have passed on the failure of a job or task."""
         if verdict.source != "command":
             return verdict
-        failures = [job.verdict for job in jobs if job.verdict and job.verdict.code]
-        for task in (record for record in self.record.execs() if "_" in record.path.name):
-            own, mark = task.verdict(), f"blamed-{task.path.name}"
-            if own and own.source == "health" and not self.record.marked(mark):  # marked, it is an earlier try's
+        failures = [follower.verdict for follower in others if follower.verdict and follower.verdict.code]
+        for task in self.record.tasks():
+            own = task.verdict()
+            if own and own.source == "health" and task.header.token not in self._replaced:
                 failures.append(own)
-                self.record.mark(mark)
-        if cause := next((failure for failure in failures if failure.retry), None):
-            reason = f"{verdict.reason} after job {cause.job} failed: {cause.reason}"
-            return cause._replace(code=INFRASTRUCTURE, reason=reason, command_code=verdict.command_code)
-        for failure in failures:
-            messages.note(*failure.explain())
-        return verdict
+        blamed = judge.passed_on(verdict, failures)
+        if blamed is None:
+            for failure in failures:
+                messages.note(*failure.explain())
+        return blamed or verdict

@@ -1,15 +1,15 @@
 """Keeping a run's log and events up to date with what its jobs do."""
 
 import os
-import time
 from pathlib import Path
 from typing import NamedTuple
 
 from aicrun import messages
+from aicrun.clock import Clock
 from aicrun.head.follower import LATE_FILES, Follower
 from aicrun.head.tail import Tail
 from aicrun.records import fresh
-from aicrun.records.record import Record
+from aicrun.records.record import Progress, Record
 
 _QUIET_WAIT, _REMIND_EVERY = 2, 60
 
@@ -21,8 +21,10 @@ class _Copied(NamedTuple):
 
 
 class Logs:
-    def __init__(self, record: Record) -> None:
-        self.record = record
+    """Copies each job's output and events to where the run's client reads them, and tells of jobs that wait."""
+
+    def __init__(self, record: Record, clock: Clock) -> None:
+        self.record, self.clock = record, clock
         self._offsets = (record.read("copied", _Copied) or _Copied({})).offsets
         self._tails: dict[str, Tail] = {}
         self._told: set[str] = set()
@@ -34,44 +36,51 @@ class Logs:
         for follower in followers:
             if follower.submission.via == "submit" and follower.job_id:
                 self._tell(follower.job_id, f"submitted job {follower.job_id}", job=follower.job_id)
-            for (job_id, _), payload in follower.payloads.items():
-                if payload.path not in self._complete:
-                    self._update(follower, job_id, payload, final=final)
+            for script in follower.scripts.records:
+                if script.path not in self._complete:
+                    self._update(follower, script, final=final)
         if self._offsets != before:
             self.record.write("copied", _Copied(self._offsets))
         self._tell_pending([follower for follower in followers if not follower.verdict and not final])
 
     def await_output(self, followers: list[Follower]) -> None:
         """The end of a log can reach this host after the news that its job has ended."""
-        deadline = time.monotonic() + LATE_FILES
-        for payload in (p for f in followers if f.submission.via == "submit" for p in f.payloads.values()):
-            progress = payload.progress()
+        deadline = self.clock.now() + LATE_FILES
+        for script in (p for f in followers if f.submission.via == "submit" for p in f.scripts.records):
+            progress = script.progress()
             while progress.output_end and _size(progress.output) < progress.output_end:
-                if time.monotonic() > deadline or not fresh.exists(Path(progress.output).parent):
+                if self.clock.now() > deadline or not fresh.exists(Path(progress.output).parent):
                     messages.warn(f"the end of the log {progress.output} cannot be seen from here.")
                     break
-                time.sleep(0.05)
+                self.clock.sleep(0.05)
         self._complete.clear()
         self.update(followers, final=True)
 
-    def _update(self, follower: Follower, job_id: str, payload: Record, *, final: bool) -> None:
-        closed, progress, via = payload.closing(), payload.progress(), follower.submission.via
+    def _update(self, follower: Follower, script: Record, *, final: bool) -> None:
+        closed, progress, via = script.closing(), script.progress(), follower.submission.via
+        job_id, serial = script.header.job, script.header.serial
         if progress.node and via != "run":
             gpus = " ".join(os.path.basename(device) for device in progress.gpus) or "no GPU"
-            again = " again" if "." in payload.path.name else ""
+            again = " again" if serial > 1 else ""
             facts = {"job": job_id, "node": progress.node, "gpus": ",".join(progress.gpus)}
-            self._tell(payload.path.name, f"job {job_id} runs{again} on {progress.node} with {gpus}", **facts)
-        self._copy(payload.path / "events", "events", 0, whole_lines=True, finished=True)
-        # A later attempt may begin the same file anew. The tasks of an array may share one.
-        attempt = "" if follower.submission.job.array else follower.submission.job.token + payload.path.suffix
-        finished = bool(closed) or final
-        whole_lines = follower.submission.job.array and not finished
+            self._tell(script.path.name, f"job {job_id} runs{again} on {progress.node} with {gpus}", **facts)
+        self._copy(script.path / "events", "events", 0, whole_lines=True, finished=True)
+        if via == "submit":
+            self._copy_output(follower, progress, serial, finished=bool(closed) or final)
+        if closed:
+            self._complete.add(script.path)
+
+    def _copy_output(self, follower: Follower, progress: Progress, serial: int, *, finished: bool) -> None:
+        """A later attempt may begin the same file anew, and the tasks of an array may share one."""
+        job = follower.submission.job
+        attempt = job.token if serial == 1 else f"{job.token}.{serial}"
+        if job.array:
+            attempt = ""
+        whole_lines = job.array and not finished
         sources = (progress.output, "log", progress.output_start), (progress.errors, "err", progress.errors_start)
-        for path, target, start in sources if via == "submit" else ():
+        for path, target, start in sources:
             if path and not _same_file(path, self.record.path / "log"):
                 self._copy(Path(path), target, start, whole_lines=whole_lines, finished=finished, attempt=attempt)
-        if closed:
-            self._complete.add(payload.path)
 
     def _copy(
         self, source: Path, target: str, start: int, *, whole_lines: bool, finished: bool, attempt: str = ""
@@ -91,7 +100,7 @@ class Logs:
                 self.record.mark(f"told-{topic}")
 
     def _tell_pending(self, followers: list[Follower]) -> None:
-        now = time.monotonic()
+        now = self.clock.now()
         waiting = next((f for f in followers if f.waiting_for() and now - f.began > _QUIET_WAIT), None)
         what = f"job {waiting.job_id} is waiting: {waiting.waiting_for()}" if waiting else None
         if what != self._pending[0] or (what and now - self._pending[1] > _REMIND_EVERY):

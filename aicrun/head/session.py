@@ -8,76 +8,101 @@ The client may be on any login node. A session that is told to go leaves the job
 import json
 import os
 import signal
-import threading
-import time
 import traceback
 from pathlib import Path
 
 from aicrun import messages, secrets, text, trace
+from aicrun.errors import AicrunError
 from aicrun.head import collect, spawn
+from aicrun.head.attempts import Attempts
 from aicrun.head.jobs import Jobs
 from aicrun.head.logs import Logs
-from aicrun.head.submitter import NowhereElse, Submitter
-from aicrun.health import incidents
-from aicrun.health.history import Outcome
-from aicrun.probe import user_name
 from aicrun.records import files, fresh, heartbeat
 from aicrun.records.record import Record
 from aicrun.records.store import Store
 from aicrun.records.verdict import Verdict
-from aicrun.runs import lease, teardown, watch
-from aicrun.schedulers import hostlist
+from aicrun.runs import judge, lease, teardown, watch
+from aicrun.runs.world import World
 from aicrun.worktrees import worktree
 
-RESUBMISSIONS = 2
 _TICK = 0.1
 _CLIENT_LAG = 1
 
 
 class Session:
-    def __init__(self, record: Record, orders: spawn.Orders) -> None:
-        plan = orders.plan
-        self.record, self.plan, self.settings = record, plan, plan.settings
-        self.term, self.may_start, self.nested = record.term(orders.term), orders.may_start, orders.nested
-        self.jobs = Jobs(record, self.settings)
-        self.logs = Logs(record)
-        self.watch = watch.Watch(self._yield_to_successor, watch.sentinel(record), self.jobs.overdue)
-        self.watch.catch([spawn.CANCEL])
-        self.watch.on_signal = _cancel_by_signal
-        if plan.client:
-            self.watch.conditions.append(watch.death_of([plan.client], "the aicrun that started this run was killed"))
-        if plan.lease:
-            self.watch.conditions.append(lease.Lease(record, plan.lease).check)
-        if plan.kind == "run":
-            limit = text.duration(self.settings.timeout)
-            self.watch.conditions.append(watch.deadline(self.settings.timeout, f"the run took {limit}, its --timeout"))
+    """Submits unless an earlier session has, follows the jobs to a verdict, and tears the run down."""
+
+    def __init__(self, record: Record, orders: spawn.Orders, world: World) -> None:
+        self.record, self.orders, self.plan, self.world = record, orders, orders.plan, world
+        self.term = record.term(orders.term)
+        self.jobs = Jobs(record, world)
+        self.logs = Logs(record, world.clock)
+        self.watch = self._watch()
+        self.attempts = Attempts(record, self.plan, world, self.jobs, self.watch)
 
     def run(self) -> None:
-        threading.Thread(target=self._beat, daemon=True).start()
+        self.world.clock.every(heartbeat.EVERY, self._beat)
         try:
             verdict = self.record.verdict() or self._conduct()
         except watch.Ended as ended:
             verdict = ended.verdict
             # TERM and HUP are how a logout or a shutdown ends a process, and no cancel.
-            if ended.signal in spawn.DISMISSALS and not self.nested:
+            if ended.signal in spawn.DISMISSALS and not self.orders.nested:
                 if cancelled := self._cancel_meanwhile():
                     verdict = cancelled
                 elif self._step_down():
                     return
         except Exception as error:  # whatever went wrong, the jobs must not stay
-            traceback.print_exc()
+            if not isinstance(error, AicrunError):
+                traceback.print_exc()  # to session.log
             trace.failure(error)
-            verdict = Verdict.of_error(error)
-            if self.jobs.followers and isinstance(error, OSError):
-                verdict = Verdict.infrastructure("aicrun", f"the state directory failed: {verdict.reason}")
-        self._conclude(verdict)
+            verdict = judge.of_session_error(error, has_jobs=bool(self.jobs.followers))
+        self._tear_down(verdict)
+
+    def _watch(self) -> watch.Watch:
+        found = watch.Watch(self.world.clock, self.world.signals())
+        found.signals.catch([spawn.CANCEL])
+        found.on_signal = _cancel_by_signal
+        found.add(self._yield_to_successor)
+        found.add(watch.on_file(self.record.sentinel))
+        found.add(self.jobs.overdue)
+        if self.plan.client:
+            found.add(watch.death_of([self.plan.client], "the aicrun that started this run was killed"))
+        if self.plan.lease:
+            found.add(lease.Lease(self.record, self.plan.lease, self.world.clock).check)
+        return found
+
+    def _conduct(self) -> Verdict:
+        if deadline := self.attempts.resume().deadline:
+            limit = text.duration(self.world.settings.timeout)
+            self.watch.add_deadline(deadline - fresh.now(self.record.path), f"the run took {limit}, its --timeout")
+        if not self.jobs.main:
+            self.watch.check()
+            if not self.orders.may_start:
+                return Verdict.infrastructure("aicrun", "the run's session died before it had submitted anything")
+            self.attempts.begin()
+        while True:
+            verdict = self._follow()
+            self.attempts.remember(verdict)
+            if not (self.orders.may_start and self.attempts.allow_another(verdict)):
+                return verdict
+            self.logs.await_output(self.jobs.followers)
+            if not self.attempts.try_again(verdict):
+                return verdict
+
+    def _follow(self) -> Verdict:
+        """The jobs come before the watch: what ended while the run had no session is judged as it ended."""
+        while True:
+            with fresh.tick():
+                verdict = self.jobs.advance()
+                self.logs.update(self.jobs.followers)
+            if verdict:
+                return verdict
+            self.watch.pause(_TICK)
 
     def _beat(self) -> None:
-        """In a thread, since the scheduler or git may keep the main one waiting."""
-        while True:
-            time.sleep(heartbeat.EVERY)
-            self._yield_to_successor()
-            self.term.beat()
+        self._yield_to_successor()
+        self.term.beat()
 
     def _yield_to_successor(self) -> None:
         """This host was taken for lost. The run is another session's now, so nothing may be torn down."""
@@ -86,7 +111,7 @@ class Session:
 
     def _cancel_meanwhile(self) -> Verdict | None:
         if self.plan.client:
-            time.sleep(_CLIENT_LAG)  # if it has got the same signal, it cancels the run
+            self.world.clock.sleep(_CLIENT_LAG)  # if it has got the same signal, it cancels the run
         try:
             self.watch.check()
         except watch.Ended as ended:
@@ -100,98 +125,32 @@ class Session:
             return False
         return True
 
-    def _conduct(self) -> Verdict:
-        self.watch.check()
-        self.jobs.update()
-        if not self.jobs.main:
-            if not self.may_start:
-                return Verdict.infrastructure("aicrun", "the run's session died before it had submitted anything")
-            self._submit(fresh_tree=True)
-        resubmitted, retried, failed_on = 0, 0, list[str]()
-        while True:
-            verdict = self._follow()
-            self._remember(verdict)
-            failed_on += [verdict.node] * bool(verdict.node and verdict.findings)
-            if self._may_move(verdict) and resubmitted < RESUBMISSIONS:
-                resubmitted += 1
-                with trace.ignoring(NowhereElse):
-                    self._again(verdict, "trying another node", fresh_tree=False, must_avoid=failed_on)
-                    continue
-            if not (self.may_start and verdict.retry and retried < self.settings.retries):
-                return verdict
-            retried += 1
-            self._again(verdict, f"retry {retried} of {self.settings.retries}", fresh_tree=True, would_avoid=failed_on)
-
-    def _follow(self) -> Verdict:
-        while True:
-            with fresh.tick():
-                verdict = self.jobs.advance()
-                self.logs.update(self.jobs.followers)
-            if verdict:
-                return verdict
-            self.watch.pause(_TICK)
-
-    def _may_move(self, verdict: Verdict) -> bool:
-        """Its GPUs failed their check, and no part of the command has run."""
-        main = self.jobs.main
-        whole = main is not None and main.submission.via == "submit" and not main.submission.job.array
-        return self.may_start and whole and verdict.source == "health" and verdict.command_code is None
-
-    def _again(self, verdict: Verdict, why: str, *, fresh_tree: bool, **avoiding: list[str]) -> None:
-        self.logs.await_output(self.jobs.followers)
-        for follower in self.jobs.followers:
-            if not follower.finished:
-                follower.scheduler.cancel(follower.submission.job, teardown.JOB_PATIENCE)
-        self._submit(fresh_tree=fresh_tree, **avoiding)
-        messages.warn(*verdict.explain(), why)
-
-    def _submit(self, *, fresh_tree: bool, **avoiding: list[str]) -> None:
-        submitter = Submitter(self.record, self.plan, self.watch, before_sending=self.jobs.replace_all)
-        os.chdir(self.plan.cwd)
-        if self.plan.repo and fresh_tree:
-            worktree.make(self.record, self.plan.repo, self.plan.ref, self.settings, self.watch.pause)
-        if tree := worktree.of(self.record):
-            os.chdir(tree.checkout)
-            os.environ["AICRUN_WORKTREE"] = os.environ["PWD"] = str(tree.checkout)
-        submitter.submit(**avoiding)
-
-    def _remember(self, verdict: Verdict) -> None:
-        """A job's exec keeps its node's history, unless the node fails under it. Of several, any may be the one."""
-        finding = next((finding for finding in verdict.findings if finding.cause == "node-fail"), None)
-        queued = any(follower.scheduler.queues and follower.verdict == verdict for follower in self.jobs.followers)
-        if finding and queued and len(hostlist.expand(verdict.node)) == 1:
-            outcome = Outcome(
-                verdict.node, "failed", self.record.key, verdict.job, self.record.header.stage, user_name()
-            )
-            incidents.record(outcome._replace(gpus=verdict.gpus, finding=finding), self.settings)
-
-    def _conclude(self, verdict: Verdict) -> None:
-        record, ending = self.record, teardown.Teardown(self.record, self.settings)
+    def _tear_down(self, verdict: Verdict) -> None:
+        ending = teardown.Teardown(self.record, self.world)
         with ending.step():
-            record.write("verdict", verdict)
-        with ending.step():
-            self.jobs.update()  # a session that adopts a judged run has followed nothing yet
+            if not self.jobs.followers:  # a session that adopts a decided run has followed nothing yet
+                self.attempts.resume()
         followers = self.jobs.followers
-        finished = {follower.submission.job.token for follower in followers if follower.finished}
-        why = verdict if verdict.code else Verdict.cancelled("the run is over")
-        ending.cancel_jobs(why, [follower.submission for follower in followers], finished)
-        ending.stop()
-        teardown.sweep(Store.of(record), self.settings)  # the command may itself have been `aicrun submit`
+        ending.known_jobs = [follower.submission.job for follower in followers]
+        ending.ended_jobs = {follower.submission.job.token for follower in followers if follower.finished}
+        ending.warns = True
+        ending.run(verdict, lambda verdict: self._gather(verdict, ending))
+
+    def _gather(self, verdict: Verdict, ending: teardown.Teardown) -> Verdict:
+        """The rest of the log, where it all ran, and the results."""
+        teardown.sweep(self.world)  # the command may itself have been `aicrun submit`
         with ending.step():
-            for follower in followers:
-                follower.look_at_payloads(record.execs())
-            self.logs.await_output(followers)
+            self.jobs.update()
+            for follower in self.jobs.followers:
+                follower.look_at(self.record.scripts())
+            self.logs.await_output(self.jobs.followers)
             verdict = self.jobs.placed(verdict)
         with ending.step():
-            tree = worktree.of(record)
-            if self.plan.collect and followers:
-                collect.put_aside(record, tree.checkout if tree else Path(self.plan.cwd), self.plan.collect)
-        os.chdir("/")
-        ending.remove()
-        with ending.step():
-            record.write("verdict", verdict)
-        ending.warn()
-        ending.close()
+            if self.plan.collect and self.jobs.followers:
+                tree = worktree.of(self.record)
+                collect.put_aside(self.record, tree.checkout if tree else Path(self.plan.cwd), self.plan.collect)
+        os.chdir("/")  # out of the tree that is about to go
+        return verdict
 
 
 def _cancel_by_signal(number: int) -> None:
@@ -201,17 +160,19 @@ def _cancel_by_signal(number: int) -> None:
 def serve(path: str, channel: str) -> int:
     with open(int(channel), "rb") as pipe:
         message = pipe.read()
-    if message:  # else another client's session won the race
-        record, orders = Record(Path(path)), files.decode(spawn.Orders, json.loads(message))
-        messages.redirect(record.log_message)
-        plain = dict(os.environ)
-        os.environ.update(orders.plan.env or {})
-        secrets.hide((orders.plan.env or {}).values())
-        session = Session(record, orders)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, spawn.HELD)
-        session.run()
-        if record.closing() and not orders.nested:
-            os.environ.clear()
-            os.environ.update(plain)  # this run's secrets are not for the others
-            spawn.adopt_vacant(Store.of(record))
+    if not message:  # another client's session has won the race
+        return 0
+    record, orders = Record(Path(path)), files.decode(spawn.Orders, json.loads(message))
+    messages.redirect(record.log_message)
+    plain, forwarded = dict(os.environ), orders.plan.env or {}
+    os.environ.update(forwarded)
+    secrets.hide(forwarded.values())
+    world = World(orders.plan.settings, Store.of(record))
+    session = Session(record, orders, world)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, spawn.HELD)
+    session.run()
+    if record.closing() and not orders.nested:
+        os.environ.clear()
+        os.environ.update(plain)  # this run's secrets are not for the others
+        spawn.adopt_unkept(world.store)
     return 0

@@ -1,19 +1,17 @@
 """Seeing to it that a run has a session. Of several clients that find it gone, exactly one starts the next."""
 
-import contextlib
 import json
 import os
 import signal
 import subprocess
-from collections.abc import Iterator
 from typing import NamedTuple
 
-from aicrun import programs, trace
+from aicrun import trace
 from aicrun.errors import AicrunError, Unreachable
-from aicrun.head import logind
-from aicrun.records import files
-from aicrun.records.identity import Process, this_host
-from aicrun.records.record import RECORD_VARIABLE, TOKEN_VARIABLE, Record
+from aicrun.head import detached
+from aicrun.records import files, lifecycle
+from aicrun.records.identity import this_host
+from aicrun.records.record import RECORD_VARIABLE, Record
 from aicrun.records.sessions import Term
 from aicrun.records.store import Store
 from aicrun.runs.plan import Plan
@@ -34,9 +32,12 @@ class Orders(NamedTuple):
 
 
 def ensure(record: Record, plan: Plan | None, *, stdin: int | None = subprocess.DEVNULL) -> None:
-    """Start a session unless one is alive. With no plan it can only see through what was started."""
-    terms = record.terms()
-    if record.closing() or ((terms or not plan) and record.kept() is not False):
+    """Start a session if the run lacks one. With no plan it can only see through what was started."""
+    terms = record.terms()  # before the look, so that our claim fails if another is made after it
+    if plan and not terms:
+        if record.closing():
+            return
+    elif lifecycle.may_be_kept(record) or not lifecycle.lacks_session(lifecycle.observe(record)):
         return
     if len(terms) >= MAX_DEATHS and not any(term.stepped_down() for term in terms[-MAX_DEATHS:]):
         raise Unreachable(f"the session of run {record.key} keeps dying; see {record.path / 'session.log'}.")
@@ -50,11 +51,11 @@ def ensure(record: Record, plan: Plan | None, *, stdin: int | None = subprocess.
     _start(record, term, orders, stdin)
 
 
-def adopt_vacant(store: Store) -> None:
-    """The runs that were started here and have lost their session with its login. Nobody may come back for them."""
+def adopt_unkept(store: Store) -> None:
+    """The runs that were started here and only need a session to go on. Nobody may come back for them."""
     for record in store.unfinished(this_host(), quiet=True):
         with trace.ignoring(AicrunError, OSError):
-            if record.is_vacant():
+            if not lifecycle.may_be_kept(record) and lifecycle.remedy(lifecycle.observe(record)) == "adopt":
                 ensure(record, None)
 
 
@@ -67,32 +68,9 @@ def _recorded_plan(record: Record) -> Plan:
 
 
 def _start(record: Record, term: Term, orders: Orders, stdin: int | None) -> None:
-    # A GitHub runner kills whatever carries its tracking id when the job ends.
-    dropped = ("RUNNER_TRACKING_ID", RECORD_VARIABLE, TOKEN_VARIABLE)
-    way_out = [] if orders.nested or orders.plan.client else logind.way_out()
-    reader, writer = os.pipe()
-    with open(record.path / "session.log", "ab") as log, open(writer, "wb") as channel, _signals_held():
-        child = subprocess.Popen(
-            [*way_out, *programs.myself("_session", str(record.path), str(reader))],
-            stdin=stdin,
-            stdout=log,
-            stderr=log,
-            env={name: value for name, value in os.environ.items() if name not in dropped},
-            pass_fds=[reader],
-            start_new_session=True,
-        )
-        os.close(reader)
-        if (process := Process.of(child.pid)) and term.claim(process):
+    unattended = not (orders.nested or orders.plan.client)
+    with detached.session(record, stdin, HELD, leave_login=unattended) as child:
+        if child.process and term.claim(child.process):
             if term.number > 1:
                 record.log_message("note", f"the run's session had died; a new one takes over on {this_host()}")
-            channel.write(json.dumps(files.encode(orders)).encode())
-
-
-@contextlib.contextmanager
-def _signals_held() -> Iterator[None]:
-    """The child inherits this, so a logout that comes while its Python starts waits until it can step down."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, HELD)
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+            child.tell(json.dumps(files.encode(orders)).encode())

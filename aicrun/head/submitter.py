@@ -3,7 +3,6 @@
 import os
 import re
 import shutil
-import time
 from collections.abc import Callable, Collection
 from pathlib import Path
 
@@ -11,12 +10,12 @@ from aicrun import messages, options, programs, text
 from aicrun.errors import AicrunError, Unreachable, UsageError
 from aicrun.options import Option
 from aicrun.records import files
-from aicrun.records.identity import Job, Process
-from aicrun.records.record import TOKEN_VARIABLE, Record, Submission
-from aicrun.runs import environment, identification, payload, placement
+from aicrun.records.record import TOKEN_VARIABLE, Record
+from aicrun.runs import environment, payload, placement, submissions
 from aicrun.runs.plan import Plan
 from aicrun.runs.watch import Watch
-from aicrun.schedulers import batch, detect, hostlist
+from aicrun.runs.world import World
+from aicrun.schedulers import batch, hostlist
 from aicrun.schedulers.base import Scheduler, tag
 from aicrun.schedulers.clients import NotSubmitted
 
@@ -34,9 +33,14 @@ class NowhereElse(AicrunError):
 
 
 class Submitter:
-    def __init__(self, record: Record, plan: Plan, watch: Watch, before_sending: Callable[[], None]) -> None:
-        self.record, self.plan, self.watch, self.before_sending = record, plan, watch, before_sending
-        self.scheduler = detect.detect(plan.settings)
+    """One attempt's main job. `before_sending` is called once it is certain that there will be one."""
+
+    def __init__(
+        self, record: Record, plan: Plan, world: World, watch: Watch, before_sending: Callable[[], None] = lambda: None
+    ) -> None:
+        self.record, self.plan, self.world, self.watch = record, plan, world, watch
+        self.before_sending = before_sending
+        self.scheduler = world.scheduler()
         chosen = plan.settings.scheduler if plan.settings.scheduler != "auto" else self.scheduler.name
         check = "fail" if plan.settings.check == "auto" else plan.settings.check
         self.settings = plan.settings._replace(scheduler=chosen, check=check)
@@ -65,22 +69,19 @@ class Submitter:
             raise UsageError(
                 f"--{ignored[0]} needs Slurm or SPUR, and {self.scheduler.probe.host} has neither.", advice
             )
-        wanted = options.last(directives + self.given, *batch.GPU_OPTIONS)
-        count = None if wanted is None else "1" if wanted == "gpu" else wanted.rpartition(":")[2]
-        if count is not None and not text.is_number(count):
-            raise UsageError(f"cannot read a number of GPUs from {wanted!r}.")
         work = payload.Payload(
             command,
-            self.settings._replace(timeout=0) if is_run else self.settings,
-            None if count is None else int(count),
+            self.settings._replace(timeout=0) if is_run else self.settings,  # the session times the whole of a run
+            _gpu_count(directives + self.given),
             streamed=True,
             on_head=self.scheduler.queues,
             errors_to=str(self.record.path / "err") if is_run else "",
             local=True,
+            role="run command" if is_run else "job script",
             forwarded=tuple(self.plan.env or ()),
         )
         script = payload.write(self.record, token, work)
-        self._send(detect.named("local", self.settings), token, script, [f"--output={self.record.path}/log"], env)
+        self._send(self.world.scheduler("local"), token, script, [f"--output={self.record.path}/log"], env)
 
     def _to_queue(
         self, token: str, env: dict[str, str], must_avoid: Collection[str], would_avoid: Collection[str]
@@ -111,7 +112,8 @@ class Submitter:
         ours = {} if options.last(given, "job-name") else {"job-name": f"aicrun-{self.record.key}"[:200]}
         if not options.last(given, "output"):
             # Appends from several nodes to one NFS file lose data, so an array's tasks get a file each.
-            ours["output"] = str(self.record.path / "log").replace("%", "%%") + "-%j" * array
+            log = str(self.record.path / "log").replace("%", "%%")
+            ours["output"] = f"{log}-%j" if array else log
             ours["open-mode"] = "append"
         return [Option(name, value, ()) for name, value in ours.items()]
 
@@ -138,13 +140,11 @@ class Submitter:
     def _send(
         self, scheduler: Scheduler, token: str, script: str, argv: list[str], env: dict[str, str], tasks: int = 0
     ) -> None:
-        job = Job(scheduler.name, scheduler.cluster, "", scheduler.probe.user, token, array=bool(tasks))
-        submission = Submission(job, self.plan.kind, Process.current(), tasks=tasks, began=time.time())
         self.before_sending()
-        self.record.note_submission(submission)
+        submission = submissions.write_ahead(self.record, scheduler, self.plan.kind, token, tasks)
         try:
             self.watch.check()
-            submission = submission._replace(job=scheduler.submit(job, script, argv, env))
+            submission = submission._replace(job=scheduler.submit(submission.job, script, argv, env))
         except Exception as error:
             if isinstance(error, NotSubmitted) or not isinstance(error, Unreachable):
                 self.record.note_submission(submission._replace(rejected=True))
@@ -152,10 +152,20 @@ class Submitter:
             messages.warn(str(error), "The job may exist all the same, so it is looked up and not sent again.")
             return
         try:
-            identification.note(self.record, submission, scheduler)
+            submissions.note_id(self.record, submission, scheduler)
         except OSError:
             scheduler.cancel(submission.job, patience=0)  # nobody could find it again
             raise
+
+
+def _gpu_count(given: list[Option]) -> int | None:
+    wanted = options.last(given, *batch.GPU_OPTIONS)
+    if wanted is None:
+        return None
+    count = "1" if wanted == "gpu" else wanted.rpartition(":")[2]
+    if not text.is_number(count):
+        raise UsageError(f"cannot read a number of GPUs from {wanted!r}.")
+    return int(count)
 
 
 def _would_spread(given: list[Option], env: dict[str, str]) -> bool:

@@ -3,23 +3,23 @@
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 from aicrun import messages
 from aicrun.errors import UsageError
 from aicrun.records import files
-from aicrun.records.verdict import Finding
+from aicrun.records.verdict import Blame, Finding
 from aicrun.settings import Settings, read_toml
 
 HEAD_BYTES, TAIL_BYTES = 1 << 20, 4 << 20  # a fault shows at start-up or near the end
 LINE_BYTES = 2000
 MOST = 3
-_BLAMES = ("node", "neighbour", "code", "unknown")
+_BLAMES = get_args(Blame)
 
 
 class Signature(NamedTuple):
     cause: str
-    blame: str
+    blame: Blame
     pattern: str
     summary: str
     advice: str = ""

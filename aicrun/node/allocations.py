@@ -8,6 +8,7 @@ from aicrun.gpus.inventory import inventory
 from aicrun.gpus.model import Machine, listing
 from aicrun.node import watchdog
 from aicrun.probe import Probe
+from aicrun.records import lifecycle
 from aicrun.records.identity import Process, this_host
 from aicrun.records.record import Record
 from aicrun.records.store import Store
@@ -57,7 +58,8 @@ def borrow(offer: Allocation, count: int | None, record: Record) -> Allocation |
         return None
     scope, lenders = _shared_scope(watchdog.anchor(None)), {}
     for other in Store.of(record).unfinished(this_host(), quiet=True):
-        context = other.read("context", Context) if other.marked("holding") and other.kept() else None
+        is_holding = other.marked("holding") and lifecycle.keeper_of(other) == "alive"
+        context = other.read("context", Context) if is_holding else None
         if context and context.shared_scope == scope:
             lenders[other] = {gpu.device for gpu in context.allocation.gpus}
     held = tuple(gpu for gpu in offer.gpus if any(gpu.device in devices for devices in lenders.values()))

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from aicrun import messages, trace
 from aicrun.containers.context import Context
-from aicrun.errors import INFRASTRUCTURE
 from aicrun.health import check, incidents
 from aicrun.health.history import TRIAL_STAGE, Outcome
 from aicrun.health.readings import Reading
@@ -13,15 +12,8 @@ from aicrun.probe import user_name
 from aicrun.records import files
 from aicrun.records.record import Record
 from aicrun.records.verdict import Finding, Verdict
+from aicrun.runs import judge
 from aicrun.settings import Settings
-
-
-def with_status(verdict: Verdict, status: int | None, *, signalled: bool) -> Verdict:
-    """A command that answers a signal with a failure code of its own keeps that code. Cancelled is never 0."""
-    if status is None:
-        return verdict
-    code = status if signalled and status > 0 else verdict.code
-    return verdict._replace(code=code, command_code=Verdict.of_command(status).code)
 
 
 def diagnose(
@@ -49,9 +41,8 @@ def diagnose(
             if any(finding.cause == "gpu-unavailable" for finding in hinted):
                 found += check.hints(readings)
             found += hinted
-    if broke:  # the kernel's word, unlike a log's, decides the exit code
-        reason = f"{verdict.reason}, and its GPU broke meanwhile"
-        verdict = verdict._replace(code=INFRASTRUCTURE, source="health", reason=reason, retry=True)
+    if broke:
+        verdict = judge.with_broken_gpu(verdict)
     return verdict._replace(findings=tuple(found))
 
 
@@ -68,8 +59,8 @@ def remember(verdict: Verdict, record: Record, context: Context) -> None:
     is_trial = any(run.stage.endswith(TRIAL_STAGE) for run in (record.header, record.root.header))
     if verdict.source in ("command", "health", "timeout") and not is_trial:
         own = [f for f in verdict.findings if f.device or context.allocation.node_count == 1]
-        result = "failed" if verdict.code else "passed"
-        outcome = Outcome(
-            verdict.node, result, record.key, verdict.job, record.root.header.stage, user_name(), verdict.gpus
-        )
+        stage = record.root.header.stage
+        outcome = Outcome(verdict.node, "passed", record.key, verdict.job, stage, user_name(), verdict.gpus)
+        if verdict.code:
+            outcome = outcome._replace(result="failed")
         incidents.record(outcome._replace(finding=own[0] if own else None), context.settings)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from aicrun import messages, text, trace
 from aicrun.ci import runner as ci
+from aicrun.clock import Clock
 from aicrun.containers import context as contexts
 from aicrun.containers import labels, shims
 from aicrun.containers.context import Context
@@ -13,49 +14,62 @@ from aicrun.errors import AicrunError
 from aicrun.gpus.model import Machine
 from aicrun.health import check
 from aicrun.health.readings import Reading
-from aicrun.node import allocations, causes, own_job, submitted, supervisor, watchdog
+from aicrun.node import allocations, causes, membership, own_job, submitted, supervisor, watchdog
 from aicrun.node.output import Output
-from aicrun.records import files
+from aicrun.records.header import Role
 from aicrun.records.identity import Process
-from aicrun.records.record import Header, Progress, Record
+from aicrun.records.record import Progress, Record
 from aicrun.records.store import Store
 from aicrun.records.verdict import Finding, Verdict
-from aicrun.runs import environment, lease, processes, teardown, watch
+from aicrun.runs import environment, judge, processes, teardown, watch
+from aicrun.runs.signals import Signals
+from aicrun.runs.world import World
 from aicrun.schedulers.base import Allocation
 from aicrun.settings import Settings
 
-_PULSE_EVERY, _PUBLISH_EVERY = 1, 0.25
+_PUBLISH_EVERY = 0.25
+
+
+class Script(NamedTuple):
+    """Which job's script an exec is."""
+
+    submission: str  # its token
+    job: str
+    rank: str
 
 
 class Work(NamedTuple):
+    """What an exec is asked to do."""
+
     command: tuple[str, ...]
     gpus: int | None = None
     keep_job: bool = False
     repo: str = ""
     ref: str = ""
     stage: str = ""
-    payload_of: str = ""  # for a job's own script: its name in the run's record
+    role: Role = "bare"  # which becomes `nested` if there turns out to be an exec above
+    script: Script | None = None
     streamed: bool = False  # somebody follows its output
-    on_head: bool = False  # the command of `aicrun run`, which owns no GPU of a cluster
+    on_head: bool = False  # of a cluster, where it owns no GPU
 
 
 class Execution:
+    """Finds the GPUs, puts them on file, checks them, runs the command, and tears down."""
+
     def __init__(self, work: Work, settings: Settings, parent: Record | None = None) -> None:
         self.work, self.settings = work, settings.anchored()
-        step = [] if work.payload_of else ci.step_processes()
-        self.watch = watch.Watch(watch.death_of(step, "the CI step has ended"))
+        step = [] if work.script else ci.step_processes()
+        self.watch = watch.Watch(Clock(), Signals(), watch.death_of(step, "the CI step has ended"))
         self.strangers = processes.children()  # as the shell's `> >(tee log)`: ours by birth, but not the command's
-        self.above = contexts.inherited() if not work.payload_of else None
+        self.above = None if work.script else contexts.inherited()
         self.record = self._create_record(parent or Record.inherited())
-        self.watch.conditions.append(watch.sentinel(self.record))
-        if self.record.nested and not self.above and (held := lease.JobLease.of(self.record.root)):
-            self.watch.conditions.append(watch.every(_PULSE_EVERY, held.check))
-        if work.payload_of:
-            self.watch.conditions.append(watch.every(_PULSE_EVERY, self.record.pulse))
+        self.world = World(self.settings, Store.of(self.record))
+        if work.script:
             messages.redirect(self.record.log_message)
+        membership.listen(self.record, self.watch, holds_lease=self.record.nested and not self.above)
         self.output = Output()
         if work.streamed:
-            self.watch.conditions.append(watch.every(_PUBLISH_EVERY, self.output.publish))
+            self.watch.add_every(_PUBLISH_EVERY, self.output.publish)
         self.command = supervisor.Supervisor(self.record, self.watch)
         self.progress = Progress()
         self.context: Context | None = None
@@ -79,20 +93,20 @@ class Execution:
         return verdict
 
     def _create_record(self, parent: Record | None) -> Record:
-        names, token = ci.name_run(self.work.stage, self.work.command, self.settings.leg), files.new_token()
-        run = Header(
-            "exec", token, self.work.command, os.getuid(), Process.current(), names.stage, names.url, names.artifacts
-        )
-        if parent and (self.work.payload_of or parent.root.closing() is None):
-            name = self.work.payload_of or f"{parent.header.token}_{token}"
-            return Store.of(parent).create(name, run, inside=parent)
-        return Store(self.settings.path("state_dir")).create(names.key, run)
+        work = self.work
+        names = ci.name_run(work.stage, work.command, self.settings.leg)
+        header = membership.new_header(work.command, names, work.role)
+        if parent and work.script:
+            return membership.join_as_script(parent, header, *work.script)
+        if parent and parent.root.closing() is None:
+            return membership.join_below(parent, header._replace(role="nested") if work.role == "bare" else header)
+        return Store(self.settings.path("state_dir")).create(names.key, header)
 
     def _conduct(self) -> Verdict:
         work, settings, record = self.work, self.settings, self.record
         self.watch.check()
         if not self.above:
-            teardown.sweep(Store.of(record), settings)
+            teardown.sweep(self.world)
         scheduler, machine, offer = allocations.resolve(settings, self.above and self.above[1], on_head=work.on_head)
         self._note(job=offer.job)
         if scheduler is None:
@@ -117,9 +131,8 @@ class Execution:
         self.watch.pause(0)
         self.watch.check()
         self._note(started=True)
-        self.watch.conditions.append(
-            watch.deadline(settings.timeout, f"the command ran for {text.duration(settings.timeout)}, its --timeout")
-        )
+        if limit := settings.timeout:
+            self.watch.add_deadline(limit, f"the command ran for {text.duration(limit)}, its --timeout")
         self.command.start(argv, environment.changed(changes | path), outputs)
         os.chdir("/")
         status = self.command.wait()
@@ -144,7 +157,7 @@ class Execution:
         self.vendor = machine.vendor
         self._note(node=allocation.node, gpus=tuple(gpu.device for gpu in allocation.gpus), **self.output.places())
         until = self.above[0].header.creator if self.above else watchdog.anchor(allocation.job)
-        self.watchdog = watchdog.Watchdog(self.record, self.settings, allocation.job, until)
+        self.watchdog = watchdog.Watchdog(self.record, self.world, allocation.job, until)
         context = allocations.context_for(allocation, self.settings, self.record, self.above and self.above[1], until)
         context.labels[labels.PROCESSES] = " ".join(map(str, self.record.keepers()))
         self.context = context._replace(lifeline=self.watchdog.lifeline)
@@ -174,38 +187,39 @@ class Execution:
         return list(self.work.command), environment.path_with(shims.install(self.settings.path("state_dir"), names))
 
     def _conclude(self, verdict: Verdict, first: int | None) -> Verdict:
-        record, ending = self.record, teardown.Teardown(self.record, self.settings)
-        verdict = verdict._replace(
-            job=self.progress.job.id if self.progress.job else "", node=self.progress.node, gpus=self.progress.gpus
-        )
-        with ending.step():
-            record.write("verdict", verdict)
-        if self.detaches and not verdict.code and not self.work.payload_of and self.watchdog and self.watchdog.hold():
-            return verdict
+        job = self.progress.job.id if self.progress.job else ""
+        verdict = verdict._replace(job=job, node=self.progress.node, gpus=self.progress.gpus)
+        if self.detaches and not verdict.code and not self.work.script and self.watchdog:
+            with trace.ignoring(OSError):
+                self.record.write("verdict", verdict)
+            if self.watchdog.hold():
+                return verdict
 
-        if not record.nested:
-            submitted.settle_jobs(ending, verdict)
-        ending.stop(first or signal.SIGTERM, self._spared())
+        ending = teardown.Teardown(self.record, self.world)
+        ending.first_signal, ending.spared = first or signal.SIGTERM, self._spared()
+        ending.warns = not self.work.script  # the run's session tries again, and then warns
+        verdict = ending.run(verdict, lambda verdict: self._complete(verdict, ending, signalled=bool(first)))
+        if self.watchdog:
+            self.watchdog.dismiss(guard_too=ending.settled and not ending.left)
+        return verdict
+
+    def _complete(self, verdict: Verdict, ending: teardown.Teardown, *, signalled: bool) -> Verdict:
+        """Now that the command is gone: its last words, its status, and why it may have failed."""
         self.output.flush()
         self.output.publish()
         if self.command.started and verdict.source != "command":
-            verdict = causes.with_status(verdict, self.command.reap(), signalled=bool(first))
+            verdict = judge.with_status(verdict, self.command.reap(), signalled=signalled)
         if self.context and not self.above and not self.work.on_head:
-            verdict = causes.diagnose(
-                verdict, self.findings, self.readings, self.vendor, self.output.files, self.settings
-            )
-            causes.remember(verdict, record, self.context)
+            logs = self.output.files
+            verdict = causes.diagnose(verdict, self.findings, self.readings, self.vendor, logs, self.settings)
+            causes.remember(verdict, self.record, self.context)
         with ending.step():
-            verdict = causes.explain_binds(verdict, record)
-        ending.remove()
+            verdict = causes.explain_binds(verdict, self.record)
         with ending.step():
-            self._note(output_end=self.output.files[0].size if self.progress.output else 0)
-            record.write("verdict", verdict)
-        if not self.work.payload_of:  # the run's session tries again, and then warns
-            ending.warn()
-        ending.close()
-        if self.watchdog:
-            self.watchdog.dismiss(guard_too=ending.settled and not ending.left)
+            if not (verdict.code or self.record.nested):
+                submitted.tell_of_jobs_left(self.record)
+            if self.progress.output:
+                self._note(output_end=self.output.files[0].size)
         return verdict
 
     def _spared(self) -> list[Process]:

@@ -12,7 +12,7 @@ from typing import NoReturn
 from aicrun import programs, trace
 from aicrun.errors import AicrunError
 from aicrun.records.record import Record
-from aicrun.runs import identification, watch
+from aicrun.runs import signals, submissions
 from aicrun.schedulers import detect
 from aicrun.settings import Settings
 
@@ -34,7 +34,7 @@ def serve(root_path: str, token: str, *command: str) -> NoReturn:
 def overhear(root: Record, token: str, salloc: Sequence[str], env: Mapping[str, str], *, quiet: bool) -> int:
     """`salloc --no-shell` starts nothing that could report. It names its job on stderr, unless it is told --quiet."""
     with subprocess.Popen(salloc, stderr=subprocess.PIPE, env=env) as process:
-        for number in watch.ENDING:
+        for number in signals.ENDING:
             if signal.getsignal(number) != signal.SIG_IGN:  # the script takes this process for salloc
                 signal.signal(number, lambda number, _: process.send_signal(number))
         for line in process.stderr or ():
@@ -51,4 +51,4 @@ def _note(root: Record, token: str, job_id: str) -> None:
         submission = root.submission(token)
         if submission and not submission.job.id:
             job = submission.job._replace(id=job_id)
-            identification.note(root, submission._replace(job=job), detect.of_job(job, Settings()))
+            submissions.note_id(root, submission._replace(job=job), detect.of_job(job, Settings()))

@@ -3,9 +3,10 @@
 import os
 from pathlib import Path
 
-from aicrun import secrets, text, trace
+from aicrun import secrets, trace
+from aicrun.clock import Clock
 from aicrun.errors import BadRecord
-from aicrun.node.execution import Execution, Work
+from aicrun.node.execution import Execution, Script, Work
 from aicrun.records import heartbeat
 from aicrun.records.record import Record
 from aicrun.records.verdict import Verdict
@@ -32,12 +33,14 @@ def serve(root_path: str, token: str, *arguments: str) -> Verdict:
         (*payload.command, *arguments),
         payload.gpus,
         keep_job=True,  # it ends when this process does
-        payload_of=f"{token}-{job_id}-{text.slug(rank)}",
+        role=payload.role,
+        script=Script(token, job_id, rank),
         streamed=payload.streamed,
         on_head=payload.on_head,
     )
     if payload.local:
-        heartbeat.keep_beating(local.beat_file(payload.settings, job_id))
+        beat_file = local.beat_file(payload.settings, job_id)
+        Clock().every(heartbeat.EVERY, lambda: heartbeat.beat(beat_file))
     execution = Execution(work, payload.settings, root)
     if payload.debug:
         secrets.hide(os.environ.get(name, "") for name in payload.forwarded)

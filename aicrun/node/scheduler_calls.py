@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-import time
 from pathlib import Path
 from typing import NoReturn
 
@@ -14,9 +13,10 @@ from aicrun.gpus import masks
 from aicrun.node import grants
 from aicrun.options import Option
 from aicrun.records import files
-from aicrun.records.identity import Job, Process
-from aicrun.records.record import Record, Submission
-from aicrun.runs import environment, identification, payload, placement
+from aicrun.records.identity import Job
+from aicrun.records.record import Record, Submission, Via
+from aicrun.runs import environment, payload, placement, submissions
+from aicrun.runs.watch import Ended
 from aicrun.schedulers import batch, clients, detect
 from aicrun.schedulers.base import tag
 
@@ -28,7 +28,7 @@ _UNWRAPPABLE = ("multi-prog", "bcast", "container", "container-image", "containe
 class SchedulerCall:
     def __init__(self, real: str, arguments: list[str], record: Record, context: Context) -> None:
         self.real, self.arguments, self.record, self.root = real, arguments, record, record.root
-        self.settings = context.settings._replace(timeout=0)
+        self.settings = context.settings.handed_down()
         self.allocation = context.allocation
         self.scheduler = detect.named(context.allocation.scheduler, self.settings)
         self.token, self.env = files.new_token(), environment.for_scheduler()
@@ -90,7 +90,7 @@ class SchedulerCall:
             for line in process.stdout or ():
                 job = clients.submitted_job(submission.job, line.decode(errors="replace"))
                 if job and not submission.job.submitted:
-                    submission = identification.note(self.root, submission._replace(job=job), self.scheduler)
+                    submission = submissions.note_id(self.root, submission._replace(job=job), self.scheduler)
                 os.write(1, line)
         if process.returncode and (submission.job.id or not self.scheduler.find(self.token)):
             self.root.mark(f"excused-{self.token}")  # the script has seen this failure, and decides what it means
@@ -161,7 +161,7 @@ class SchedulerCall:
             groups.append(given)
         return groups, rest
 
-    def _new_job(self, via: str, given: list[Option]) -> list[str]:
+    def _new_job(self, via: Via, given: list[Option]) -> list[str]:
         if self.scheduler.name == "spur":  # its srun and salloc take no comment
             ours = [f"--job-name={options.last(given, 'job-name') or via}.{tag(self.token)}"]
         else:
@@ -177,15 +177,11 @@ class SchedulerCall:
     def _is_replaced(option: Option, ours: list[str]) -> bool:
         return bool(option.name) and any(word.startswith(f"--{option.name}=") for word in ours)
 
-    def _write_ahead(self, via: str, tasks: int = 0) -> Submission:
-        scheduler = self.scheduler
-        job = Job(scheduler.name, scheduler.cluster, "", scheduler.probe.user, self.token, array=bool(tasks))
-        submission = Submission(job, via, Process.current(), tasks=tasks, began=time.time())
-        self.root.note_submission(submission)
-        if cancelled := self.root.cancellation():
-            self.root.note_submission(submission._replace(rejected=True))
-            raise Refusal(f"nothing was submitted, since this run is over ({cancelled.reason}).")
-        return submission
+    def _write_ahead(self, via: Via, tasks: int = 0) -> Submission:
+        try:
+            return submissions.write_ahead(self.root, self.scheduler, via, self.token, tasks)
+        except Ended as over:
+            raise Refusal(f"nothing was submitted, since this run is over ({over.verdict.reason}).") from None
 
     def _unchanged(self) -> NoReturn:
         programs.become([self.real, *self.arguments], self.env)

@@ -9,9 +9,7 @@ from aicrun.containers import shims
 from aicrun.probe import Probe
 from aicrun.records.identity import Process
 from aicrun.records.record import Record
-from aicrun.records.verdict import Verdict
 from aicrun.runs import processes
-from aicrun.runs.teardown import Teardown
 from aicrun.schedulers.base import Pause
 
 _SHIM_START = 0.3  # a shell may have forked, and not yet become the shim
@@ -40,11 +38,7 @@ def _is_unrecorded_shim(process: Process, record: Record) -> bool:
     return is_shim and submits and all(process != s.submitter for s in record.root.submissions())
 
 
-def settle_jobs(ending: Teardown, verdict: Verdict) -> None:
-    """The jobs that a bare exec's command submitted. After a success they are its result, and stay."""
-    with ending.step():
-        jobs = [s.job.id for s in ending.record.submissions() if s.via == "sbatch" and not s.rejected]
-        if verdict.code:
-            ending.cancel_jobs(verdict)
-        elif jobs:
-            messages.note(f"left to run: job {', '.join(jobs)}. `aicrun cleanup --run {ending.record.key}` ends that.")
+def tell_of_jobs_left(record: Record) -> None:
+    """After a bare exec's success they are its result, and stay."""
+    if jobs := [submission.job.id for submission in record.jobs_on_file() if submission.via == "sbatch"]:
+        messages.note(f"left to run: job {', '.join(jobs)}. `aicrun cleanup --run {record.key}` ends that.")

@@ -33,6 +33,8 @@ def adopt_orphans() -> None:
 
 
 class Supervisor:
+    """The command gets a process group of its own, so that it can be signalled without us."""
+
     def __init__(self, record: Record, watch: Watch) -> None:
         self.record, self.watch = record, watch
         self.started = False
@@ -57,7 +59,7 @@ class Supervisor:
             # Inherited descriptors stay open: make's job server and MPI's PMI live in them.
             return subprocess.Popen(argv, env=env, stdout=stdout, stderr=stderr, close_fds=False, preexec_fn=in_child)
 
-        self.watch.catch([signal.SIGCHLD, *_FORWARDED])
+        self.watch.signals.catch([signal.SIGCHLD, *_FORWARDED])
         try:
             try:
                 self._child = spawn(argv)

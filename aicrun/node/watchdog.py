@@ -20,9 +20,8 @@ from aicrun.records.record import Record
 from aicrun.records.verdict import Verdict
 from aicrun.runs import processes, watch
 from aicrun.runs.teardown import Teardown
-from aicrun.schedulers import detect
+from aicrun.runs.world import World
 from aicrun.schedulers.slurm import place
-from aicrun.settings import Settings
 
 _DISMISS, _HOLD = b"d", b"h"
 _ASK_ENGINE_EVERY, _ASK_SCHEDULER_EVERY = 2, 20
@@ -38,8 +37,10 @@ def anchor(job: Job | None) -> Process | None:
 
 
 class Watchdog:
-    def __init__(self, record: Record, settings: Settings, job: Job | None, until: Process | None) -> None:
-        self.record, self.settings, self.job, self.until = record, settings, job, until
+    """exec's handle on it. It waits for one order, and takes the end of the pipe without one for exec's death."""
+
+    def __init__(self, record: Record, world: World, job: Job | None, until: Process | None) -> None:
+        self.record, self.world, self.job, self.until = record, world, job, until
         self._end = lifetime.JobEnd(until)
         unused, self._lifeline = os.pipe()
         os.close(unused)
@@ -53,8 +54,9 @@ class Watchdog:
 
     def dismiss(self, *, guard_too: bool) -> None:
         """A guard that is not dismissed sweeps once more when exec exits."""
-        with trace.ignoring(BrokenPipeError):
-            os.write(self._lifeline, _DISMISS * guard_too)
+        if guard_too:
+            with trace.ignoring(BrokenPipeError):
+                os.write(self._lifeline, _DISMISS)
         self._order(_DISMISS)
         with trace.ignoring(ChildProcessError):
             if self.process and self.process.alive():
@@ -84,12 +86,12 @@ class Watchdog:
                 if order == _HOLD:
                     self._hold(orphans.Decoy(tracking_id))
                 os.close(self._lifeline)
-                Teardown(self.record, self.settings).run(Verdict.cancelled("aicrun was killed", signal.SIGKILL))
+                Teardown(self.record, self.world).take_over(Verdict.cancelled("aicrun was killed", signal.SIGKILL))
         finally:
             os._exit(0)
 
     def _hold(self, decoy: orphans.Decoy) -> None:
-        waiting = watch.Watch(watch.sentinel(self.record))
+        waiting = watch.Watch(self.world.clock, self.world.signals(), watch.on_file(self.record.sentinel))
         engine_due = scheduler_due = time.monotonic() + _ASK_ENGINE_EVERY
         with trace.ignoring(watch.Ended):
             while not self._end.reached() and not decoy.killed():
@@ -100,7 +102,7 @@ class Watchdog:
                         return
                 if self.job and not self.until and time.monotonic() > scheduler_due:
                     scheduler_due = time.monotonic() + _ASK_SCHEDULER_EVERY
-                    if detect.of_job(self.job, self.settings).ended(self.job):
+                    if self.world.has_ended(self.job):
                         return
 
     def _holds_anything(self) -> bool:

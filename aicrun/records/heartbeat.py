@@ -1,7 +1,5 @@
 """Telling from another host whether a process is still there: it keeps touching a file."""
 
-import threading
-import time
 from pathlib import Path
 
 from aicrun import trace
@@ -13,17 +11,6 @@ EVERY, SILENCE = 3, 30
 def beat(path: Path) -> None:
     with trace.ignoring(OSError):
         path.touch()
-
-
-def keep_beating(path: Path) -> None:
-    """From a thread, so that it goes on while the process waits for something else."""
-
-    def beat_forever() -> None:
-        while True:
-            time.sleep(EVERY)
-            beat(path)
-
-    threading.Thread(target=beat_forever, daemon=True).start()
 
 
 def has_stopped(path: Path) -> bool | None:

@@ -1,41 +1,56 @@
 """A run's record: a directory of control files. docs/architecture.md is the reference."""
 
+import itertools
 import json
 import os
+import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from aicrun import trace
 from aicrun.errors import BadRecord
 from aicrun.records import files, fresh, sessions
-from aicrun.records.identity import Job, Process, any_alive
+from aicrun.records.header import Header, upgraded
+from aicrun.records.identity import Job, Process
 from aicrun.records.verdict import Verdict
 
 T = TypeVar("T")
 RECORD_VARIABLE = "AICRUN_RECORD"
 TOKEN_VARIABLE = "AICRUN_EXEC"
-
-
-class Header(NamedTuple):
-    kind: str  # exec, submit or run
-    token: str
-    command: tuple[str, ...]
-    uid: int
-    creator: Process
-    stage: str = ""  # names the same work across runs, for node history
-    url: str = ""
-    artifacts: str = ""
+Via = Literal["submit", "run", "sbatch", "srun", "salloc"]  # the command that made a job
+_LATEST_SCRIPTS = 50
 
 
 class Submission(NamedTuple):
     """Written before the scheduler is called, and again once the job's id is known."""
 
     job: Job
-    via: str  # submit, run, sbatch, srun or salloc
+    via: Via
     submitter: Process
     rejected: bool = False
     tasks: int = 0  # of an array
-    began: float = 0  # by the submitter's clock
+    sent: float = 0  # by the submitter's clock, which is close to the controller's
+    filed: float = 0  # by the file server's clock, which is the same for every session
+
+    @property
+    def is_main(self) -> bool:
+        return self.via in ("submit", "run")
+
+    @property
+    def has_script(self) -> bool:
+        """Else the scheduler itself waits for the job's command."""
+        return self.via not in ("srun", "salloc")
+
+
+class Attempt(NamedTuple):
+    """What a session that adopts the run must know of the attempts so far."""
+
+    retries: int = 0
+    moves: int = 0
+    failed_on: tuple[str, ...] = ()  # nodes
+    replaced: tuple[str, ...] = ()  # the tokens of earlier attempts' submissions and tasks
+    deadline: float = 0  # of the whole run, by the file server's clock
 
 
 class Progress(NamedTuple):
@@ -56,9 +71,18 @@ class Closing(NamedTuple):
     left: tuple[str, ...] = ()
 
 
+class _Seal(NamedTuple):
+    """Beside its verdict, a sentinel says whether it is only the first step of a teardown."""
+
+    sealed: bool = False
+
+
 class Record:
+    """One run, or one exec inside a run. Any number of processes on any number of hosts may use it at once."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._execs: dict[str, Record] = {}  # kept, so that a poll reads each one's header once
         self._header: Header | None = None
 
     @staticmethod
@@ -82,10 +106,16 @@ class Record:
 
     @property
     def header(self) -> Header:
-        self._header = self._header or self.read("run", Header)
         if self._header is None:
-            raise BadRecord(f"{self.path} has no run.json.")
+            found = self.read("run", Header)
+            if found is None:
+                raise BadRecord(f"{self.path} has no run.json.")
+            self._header = upgraded(found, self.path.name) if self.nested and found.role is None else found
         return self._header
+
+    def created(self) -> float:
+        """By the file server's clock."""
+        return (self.path / "run.json").stat().st_mtime
 
     def read(self, name: str, shape: type[T]) -> T | None:
         return files.read(self.path / f"{name}.json", shape)
@@ -101,9 +131,24 @@ class Record:
         return files.write(path, value, replace=replace)
 
     def execs(self, prefix: str = "") -> list["Record"]:
-        """The run's execs: JOBTOKEN-JOBID-RANK for a job's script, PARENTTOKEN_TOKEN for one that another started."""
+        """All of the run's."""
         folder = self.root.path / "execs"
-        return [Record(folder / name) for name in files.names(folder) if name.startswith(prefix)]
+        names = [name for name in files.names(folder) if name.startswith(prefix)]
+        self._execs |= {name: Record(folder / name) for name in names if name not in self._execs}
+        return [self._execs[name] for name in names]
+
+    def scripts(self) -> list["Record"]:
+        """The execs that are the whole of a job."""
+        return [record for record in _readable(self.execs()) if record.header.is_script]
+
+    def latest_scripts(self) -> list["Record"]:
+        """Enough to say how a run is doing, however large its array is."""
+        scripts = (record for record in _readable(reversed(self.execs())) if record.header.is_script)
+        return list(itertools.islice(scripts, _LATEST_SCRIPTS))
+
+    def tasks(self) -> list["Record"]:
+        """The execs that another exec's command has started."""
+        return [record for record in _readable(self.execs()) if not record.header.is_script]
 
     def children(self) -> list["Record"]:
         return self.execs(f"{self.header.token}_" if self.nested else "")
@@ -130,11 +175,27 @@ class Record:
     def submissions(self) -> list[Submission]:
         return self.read_all("jobs", Submission)
 
+    def jobs_on_file(self) -> list[Submission]:
+        """Those that may have become a job."""
+        return [submission for submission in self.submissions() if not submission.rejected]
+
+    def submission_tokens(self) -> list[str]:
+        return [name.removesuffix(".json") for name in files.names(self.path / "jobs")]
+
     def submission(self, token: str) -> Submission | None:
         return self.read(f"jobs/{token}", Submission)
 
     def note_submission(self, submission: Submission) -> None:
         self.write(f"jobs/{submission.job.token}", submission)
+
+    def attempt(self) -> Attempt:
+        if attempt := self.read("attempt", Attempt):
+            return attempt
+        # aicrun 0.1 left a mark for each submission and task that it had replaced.
+        marks = (
+            re.fullmatch(r"(?:replaced-|blamed-\w+_)(\w+)\.json", name) for name in files.names(self.path / "marks")
+        )
+        return Attempt(replaced=tuple(mark[1] for mark in marks if mark))
 
     def keepers(self) -> list[Process]:
         """The processes that answer for this record: an exec and its watchdog, or the latest session."""
@@ -148,16 +209,8 @@ class Record:
     def terms(self) -> list[sessions.Term]:
         return sessions.terms(self.path / "sessions")
 
-    def is_vacant(self) -> bool:
-        """It has lost its session with that one's login or host, and waits to be adopted."""
-        terms = self.terms()
-        return bool(terms) and terms[-1].is_vacant() and self.closing() is None
-
     def watchdog(self) -> Process | None:
         return self.read("warden", Process)
-
-    def kept(self) -> bool | None:
-        return False if self.is_vacant() else any_alive(self.keepers())
 
     def progress(self) -> Progress:
         return self.read("progress", Progress) or Progress()
@@ -172,8 +225,19 @@ class Record:
         """Leave the sentinel. Whoever is about to start something looks for it after writing ahead."""
         self.write("cancel", verdict, replace=False)
 
+    def seal(self, verdict: Verdict) -> None:
+        """Leave the sentinel for a run that has come to its end. It stops what is left, and is no cancel."""
+        why = verdict if verdict.code else Verdict.cancelled("the run is over")
+        self.write("cancel", why._asdict() | _Seal(True)._asdict(), replace=False)
+
+    def sentinel(self) -> Verdict | None:
+        """Why nothing may start or go on, if that is so."""
+        return self.read("cancel", Verdict) or (self.root.sentinel() if self.nested else None)
+
     def cancellation(self) -> Verdict | None:
-        return self.read("cancel", Verdict) or (self.root.cancellation() if self.nested else None)
+        """Of this very record."""
+        verdict = self.read("cancel", Verdict)
+        return verdict if verdict and self.read("cancel", _Seal) == _Seal(False) else None
 
     def log_event(self, **event: Any) -> None:
         with trace.ignoring(OSError), open(self.path / "events", "a") as file:
@@ -181,3 +245,13 @@ class Record:
 
     def log_message(self, level: str, text: str) -> None:
         self.log_event(level=level, text=text)
+
+
+def _readable(records: Iterable[Record]) -> Iterator[Record]:
+    """One damaged exec must not hide the others."""
+    for record in records:
+        header = None
+        with trace.ignoring(BadRecord):
+            header = record.header
+        if header:
+            yield record

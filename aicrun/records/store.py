@@ -11,7 +11,8 @@ from typing import NamedTuple
 from aicrun import messages, text, trace
 from aicrun.errors import AicrunError, BadRecord, UsageError, describe
 from aicrun.records import files, fresh
-from aicrun.records.record import Closing, Header, Record
+from aicrun.records.header import Header
+from aicrun.records.record import Closing, Record
 
 
 class _Pointer(NamedTuple):
@@ -19,6 +20,8 @@ class _Pointer(NamedTuple):
 
 
 class Store:
+    """Makes, finds and closes records."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.runs = path / "runs"
@@ -34,8 +37,7 @@ class Store:
         try:
             folder.mkdir(parents=True, exist_ok=True)
             draft.mkdir(mode=0o700)
-            files.write(draft / "run.json", header)
-            record = self._claim(draft, key, header.token)
+            record = self._claim(draft, key, header)
             if record.closing() is None:
                 self._index(record)
             return record
@@ -49,8 +51,9 @@ class Store:
                 (draft / "run.json").unlink(missing_ok=True)
                 draft.rmdir()
 
-    def _claim(self, draft: Path, key: str, token: str) -> Record:
+    def _claim(self, draft: Path, key: str, header: Header) -> Record:
         for number in itertools.count(1):
+            files.write(draft / "run.json", header._replace(serial=number))
             record = Record(draft.with_name(key if number == 1 else f"{key}.{number}"))
             try:
                 os.rename(draft, record.path)
@@ -59,7 +62,7 @@ class Store:
                 if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
                     raise
             with trace.ignoring(BadRecord):
-                if record.header.token == token:
+                if record.header.token == header.token:
                     return record
         raise AssertionError
 

@@ -1,16 +1,19 @@
 """How a run ended."""
 
 import signal
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from aicrun.errors import INFRASTRUCTURE, REFUSED, TIME_LIMIT, AicrunError, describe
+
+Source = Literal["command", "cancel", "timeout", "scheduler", "health", "aicrun"]  # who decided
+Blame = Literal["node", "neighbour", "code", "unknown"]
 
 
 class Finding(NamedTuple):
     """Something that may explain a failure."""
 
     cause: str  # such as gpu-busy or ecc
-    blame: str  # node, neighbour, code or unknown
+    blame: Blame
     summary: str
     evidence: str = ""
     advice: str = ""
@@ -22,8 +25,10 @@ class Finding(NamedTuple):
 
 
 class Verdict(NamedTuple):
+    """Anybody may state a reason to end. Only `runs.judge` weighs one against another, or changes a code."""
+
     code: int  # what aicrun exits with
-    source: str  # command, cancel, timeout, scheduler, health or aicrun
+    source: Source
     reason: str
     command_code: int | None = None  # from wait(); None if the command never ended by itself or never ran
     retry: bool = False
@@ -55,12 +60,14 @@ class Verdict(NamedTuple):
         return Verdict(TIME_LIMIT, "timeout", why)
 
     @staticmethod
-    def infrastructure(source: str, why: str) -> "Verdict":
+    def infrastructure(source: Source, why: str) -> "Verdict":
         return Verdict(INFRASTRUCTURE, source, why, retry=True)
 
     @property
     def word(self) -> str:
-        return {"cancel": "cancelled", "timeout": "timed-out"}.get(self.source, "failed") if self.code else "passed"
+        if self.code == 0:
+            return "passed"
+        return {"cancel": "cancelled", "timeout": "timed-out"}.get(self.source, "failed")
 
     def explain(self) -> list[str]:
         """Never a bare "failed": the reason, where it ran, the likely cause, and where the log is."""

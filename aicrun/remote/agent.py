@@ -15,6 +15,7 @@ from aicrun.head.frames import Subscription
 from aicrun.records import files
 from aicrun.records.verdict import Verdict
 from aicrun.remote import operations, protocol
+from aicrun.runs.world import World
 
 HEARTBEAT = 1
 _FORGOTTEN = 300  # a client that is still there reconnects
@@ -55,7 +56,7 @@ class _Agent:
             if kind == "call":
                 self.send("result", operations.perform(asked["name"], mine, asked["arguments"]))
             else:
-                self._attach(Attachment(files.decode(Subscription, asked["request"]), mine))
+                self._attach(Attachment(files.decode(Subscription, asked["request"]), World(mine)))
         except Exception as error:
             trace.failure(error)
             code = error.exit_code if isinstance(error, AicrunError) else REFUSED

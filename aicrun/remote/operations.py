@@ -18,14 +18,15 @@ def _cleanup(
     settings: Settings, dry_run: bool, job: str = "", run: str = "", token: str = "", older_than: float = 0
 ) -> Any:
     from aicrun.admin.cleanup import Cleanup
+    from aicrun.runs.world import World
 
-    cleanup = Cleanup(settings, dry_run=dry_run)
+    cleanup = Cleanup(World(settings.anchored()), dry_run=dry_run)
     if job:
         cleanup.job(job)
     elif token:
         cleanup.claimed(run, token)
     elif run:
-        cleanup.run(cleanup.store.open(run))
+        cleanup.run(cleanup.world.store.open(run))
     else:
         cleanup.orphans(older_than)
     return cleanup.report()

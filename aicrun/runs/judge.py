@@ -1,9 +1,13 @@
-"""The verdict of a job, from the scheduler's word and the command's own. Success needs both. No I/O here."""
+"""The one place where verdicts are weighed, and where a code can change. Nothing here does I/O.
+
+A job has passed only on the word of both the scheduler and the command.
+"""
 
 import signal
 from collections.abc import Sequence
 
-from aicrun.errors import REFUSED
+from aicrun import text
+from aicrun.errors import INFRASTRUCTURE, REFUSED
 from aicrun.records.verdict import Finding, Verdict, signal_name
 from aicrun.schedulers.base import JobStatus
 
@@ -14,24 +18,23 @@ def is_stuck(status: JobStatus) -> bool:
     """It is alive, but will never run unless somebody steps in."""
     reason = status.reason.replace("_", " ").lower()
     held = status.state == "PENDING" and "requeued" in reason and "held" in reason
-    return held or status.state in _HELD or status.reason == "DependencyNeverSatisfied"
+    return held or status.state in _HELD or status.can_never_run
 
 
-def judge(status: JobStatus, own: Verdict | None) -> Verdict:
+def of_job(status: JobStatus, own: Verdict | None) -> Verdict:
     """`status` is the last that the scheduler gave: one that is not final or stuck was forgotten afterwards."""
-    verdict = _decide(status, own)
+    verdict = _by_scheduler(status, own) or _by_command(status, own)
     if own and verdict is not own:
         verdict = verdict._replace(command_code=own.command_code, findings=verdict.findings + own.findings)
-    known = status.final or is_stuck(status)
-    return verdict._replace(
-        job=status.id,
-        state=(status.state if known else "UNKNOWN") + (f" ({status.reason})" if known and status.reason else ""),
-        node=own.node if own and own.node else status.nodes,
-        gpus=own.gpus if own else (),
-    )
+    state = "UNKNOWN"
+    if status.final or is_stuck(status):
+        state = f"{status.state} ({status.reason})" if status.reason else status.state
+    node = own.node if own and own.node else status.nodes
+    return verdict._replace(job=status.id, state=state, node=node, gpus=own.gpus if own else ())
 
 
-def _decide(status: JobStatus, own: Verdict | None) -> Verdict:
+def _by_scheduler(status: JobStatus, own: Verdict | None) -> Verdict | None:
+    """Where the scheduler has ended the job, or will never run it. That outweighs what the command then said."""
     state, failed = status.state, own if own and own.code else None
     if state in ("NODE_FAIL", "BOOT_FAIL"):
         finding = Finding("node-fail", "node", "the node stopped answering, or was taken down.", f"job state: {state}")
@@ -50,13 +53,15 @@ def _decide(status: JobStatus, own: Verdict | None) -> Verdict:
         return Verdict(code, "scheduler", "the kernel killed a process of the job", findings=(advice,))
     if state == "CANCELLED":
         return Verdict.cancelled(f"somebody cancelled the job{'' if own else ' before its command ended'}")
-    if status.reason == "DependencyNeverSatisfied":
+    if status.can_never_run:
         return Verdict(REFUSED, "scheduler", "the job depends on one that did not end as required")
     if is_stuck(status):
         return Verdict.infrastructure("scheduler", "the job was requeued and held")
-    if failed:
-        return failed
-    if state == "COMPLETED" and own:
+    return None
+
+
+def _by_command(status: JobStatus, own: Verdict | None) -> Verdict:
+    if own and (own.code or status.state == "COMPLETED"):
         return own
     if not status.final:
         passed = " The command itself exited 0." if own else ""
@@ -78,7 +83,63 @@ def _decide(status: JobStatus, own: Verdict | None) -> Verdict:
 def of_allocation(status: JobStatus) -> Verdict:
     """For a job of srun or salloc, whose command the scheduler waited for itself."""
     code = -status.signal if status.signal else status.exit_code
-    return judge(status, Verdict.of_command(code) if status.state in ("COMPLETED", "FAILED") else None)
+    return of_job(status, Verdict.of_command(code) if status.state in ("COMPLETED", "FAILED") else None)
+
+
+def of_copies(verdicts: Sequence[Verdict], expected: int) -> Verdict | None:
+    """The command's own word, where the script ran on several nodes. A success needs every one of them."""
+    if any(verdict.code for verdict in verdicts) or (verdicts and len(verdicts) >= expected):
+        return fold(verdicts)
+    return None
+
+
+def of_tasks(verdicts: Sequence[Verdict], expected: int, job_id: str) -> Verdict:
+    """Of an array, or of a single job. Slurm keeps no record of a task that is cancelled while it waits."""
+    failed = [verdict for verdict in verdicts if verdict.code]
+    if len(verdicts) < expected and not failed:
+        return Verdict.cancelled(f"{expected - len(verdicts)} of the array's tasks never ran")._replace(job=job_id)
+    verdict = fold(verdicts)
+    if failed and len(verdicts) > 1:
+        return verdict._replace(reason=f"{verdict.reason} ({len(failed)} of {len(verdicts)} tasks failed)")
+    return verdict
+
+
+def of_silence(own: Sequence[Verdict], waited: float, job_id: str) -> Verdict:
+    """The scheduler has stopped answering. A failure of the command stands, but its success is not enough."""
+    unknown = Verdict.infrastructure("scheduler", f"the scheduler gave no answer for {text.duration(waited)}")
+    unknown = unknown._replace(command_code=own[0].command_code if own else None)
+    return fold([*own, unknown])._replace(job=job_id, state="UNKNOWN")
+
+
+def of_session_error(error: BaseException, *, has_jobs: bool) -> Verdict:
+    """Once there are jobs, the state directory has worked before, and so another try may well succeed."""
+    verdict = Verdict.of_error(error)
+    if has_jobs and isinstance(error, OSError):
+        return Verdict.infrastructure("aicrun", f"the state directory failed: {verdict.reason}")
+    return verdict
+
+
+def passed_on(verdict: Verdict, failures: Sequence[Verdict]) -> Verdict | None:
+    """A command that failed after one of its jobs had failed for the infrastructure's sake is not to blame."""
+    cause = next((failure for failure in failures if failure.retry), None)
+    if cause is None:
+        return None
+    reason = f"{verdict.reason} after job {cause.job} failed: {cause.reason}"
+    return cause._replace(code=INFRASTRUCTURE, reason=reason, command_code=verdict.command_code)
+
+
+def with_status(verdict: Verdict, status: int | None, *, signalled: bool) -> Verdict:
+    """A command that answers a signal with a failure code of its own keeps that code. Cancelled is never 0."""
+    if status is None:
+        return verdict
+    code = status if signalled and status > 0 else verdict.code
+    return verdict._replace(code=code, command_code=Verdict.of_command(status).code)
+
+
+def with_broken_gpu(verdict: Verdict) -> Verdict:
+    """For a command that failed. The kernel's word about a GPU decides the code, as a line in a log never does."""
+    reason = f"{verdict.reason}, and its GPU broke meanwhile"
+    return verdict._replace(code=INFRASTRUCTURE, source="health", reason=reason, retry=True)
 
 
 def fold(verdicts: Sequence[Verdict]) -> Verdict:

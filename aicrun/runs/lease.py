@@ -1,8 +1,7 @@
 """The lease: a run ends once its runner has been silent for too long. The session and each job see to that."""
 
-import time
-
 from aicrun import trace
+from aicrun.clock import Clock
 from aicrun.errors import AicrunError
 from aicrun.records.record import Record
 from aicrun.records.verdict import Verdict
@@ -15,13 +14,13 @@ _SESSION_FIRST = 5  # a session that lives ends the run more tidily than its job
 class Lease:
     """Timed by this host's clock alone: only a change in the runner's pulse counts."""
 
-    def __init__(self, record: Record, seconds: float, *, first: float | None = None) -> None:
-        self.record, self.seconds = record, seconds
-        self._seen, self._checked, self._extended = record.last_pulse(), time.monotonic(), False
+    def __init__(self, record: Record, seconds: float, clock: Clock, *, first: float | None = None) -> None:
+        self.record, self.seconds, self.clock = record, seconds, clock
+        self._seen, self._checked, self._extended = record.last_pulse(), self.clock.now(), False
         self._end = self._checked + (seconds if first is None else first)
 
     def check(self) -> Verdict | None:
-        pulse, now = self.record.last_pulse(), time.monotonic()
+        pulse, now = self.record.last_pulse(), self.clock.now()
         if pulse != self._seen:
             self._seen, self._end, self._extended = pulse, now + self.seconds, False
         elif now - self._checked > _STALL and not self._extended:
@@ -37,11 +36,11 @@ class JobLease(Lease):
     """For the time when the run has no session. A job may have waited in the queue since its runner vanished."""
 
     @staticmethod
-    def of(root: Record) -> "JobLease | None":
+    def of(root: Record, clock: Clock) -> "JobLease | None":
         with trace.ignoring(AicrunError, OSError):
             if (plan := root.read("plan", Plan)) and plan.lease:
                 seconds = plan.lease + _SESSION_FIRST
-                return JobLease(root, seconds, first=seconds - root.pulse_age())
+                return JobLease(root, seconds, clock, first=seconds - root.pulse_age())
         return None
 
     def check(self) -> Verdict | None:

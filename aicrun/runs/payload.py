@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from aicrun import programs, trace
+from aicrun.records.header import Role
 from aicrun.records.record import Record
 from aicrun.settings import Settings
 
@@ -16,10 +17,11 @@ class Payload(NamedTuple):
     settings: Settings
     gpus: int | None = None
     streamed: bool = False
-    on_head: bool = False
+    on_head: bool = False  # of a cluster, where it owns no GPU
     errors_to: str = ""  # keeps stderr apart from stdout
     local: bool = False
     clients: str = ""  # the folder of the scheduler's commands, which --export=NONE takes off PATH
+    role: Role = "job script"
     debug: bool = False
     forwarded: tuple[str, ...] = ()  # the names of --env, whose values the trace must hide
 

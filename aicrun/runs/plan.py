@@ -1,6 +1,6 @@
 """What `submit` or `run` was asked to do. It crosses SSH, so it holds plain values only."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from aicrun.ci.runner import Names
 from aicrun.records.identity import Process
@@ -8,7 +8,7 @@ from aicrun.settings import Settings
 
 
 class Plan(NamedTuple):
-    kind: str  # submit or run
+    kind: Literal["submit", "run"]
     token: str
     names: Names
     command: tuple[str, ...]

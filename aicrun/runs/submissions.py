@@ -1,20 +1,38 @@
-"""Putting on file which job a submission became, while its id is too new to have been given out again."""
+"""Putting a job on file: before the scheduler is called, and again while its id is too new to have been reused."""
 
 from aicrun import text, trace
 from aicrun.errors import Unreachable
-from aicrun.records.identity import Job
-from aicrun.records.record import Record, Submission
+from aicrun.records import fresh
+from aicrun.records.identity import Job, Process
+from aicrun.records.record import Record, Submission, Via
+from aicrun.records.verdict import Verdict
+from aicrun.runs.watch import Ended
 from aicrun.schedulers.base import JobStatus, Scheduler
 
 CLOCK_SKEW = 5  # by which the controller's clock may be behind the submitter's
+REPLACED = Verdict.cancelled("another attempt has taken its place")
 
 
-def note(root: Record, submission: Submission, scheduler: Scheduler) -> Submission:
+def write_ahead(root: Record, scheduler: Scheduler, via: Via, token: str, tasks: int = 0) -> Submission:
+    """Raises Ended if the run is over. A teardown leaves the sentinel and then reads this, so one sees the other."""
+    job = Job(scheduler.name, scheduler.cluster, "", scheduler.probe.user, token, array=bool(tasks))
+    times = {"sent": scheduler.clock.wall(), "filed": fresh.now(root.path)}
+    submission = Submission(job, via, Process.current(), rejected=False, tasks=tasks, **times)
+    root.note_submission(submission)
+    if over := root.sentinel():
+        root.note_submission(submission._replace(rejected=True))
+        raise Ended(over)
+    return submission
+
+
+def note_id(root: Record, submission: Submission, scheduler: Scheduler) -> Submission:
     """For a submission that has just been told its id. That is written first, since the scheduler may not answer."""
     root.note_submission(submission)
     with trace.ignoring(Unreachable):
         submission = submission._replace(job=_identified(submission, scheduler))
         root.note_submission(submission)
+        if root.sentinel():  # the teardown may have looked for the job before it was there
+            scheduler.cancel(submission.job, patience=0)
     return submission
 
 
@@ -35,4 +53,4 @@ def _identified(submission: Submission, scheduler: Scheduler) -> Job:
 
 def _is_new(status: JobStatus, submission: Submission) -> bool:
     """For a job whose token the site has taken away."""
-    return text.is_number(status.submitted) and int(status.submitted) >= submission.began - CLOCK_SKEW
+    return text.is_number(status.submitted) and int(status.submitted) >= submission.sent - CLOCK_SKEW

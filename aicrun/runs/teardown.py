@@ -7,70 +7,157 @@ from collections.abc import Callable, Collection
 from aicrun import messages, trace
 from aicrun.containers.context import EngineUse
 from aicrun.errors import AicrunError, collected
-from aicrun.records import fresh
-from aicrun.records.identity import Process, this_host
-from aicrun.records.record import Closing, Record, Submission
-from aicrun.records.store import Store
+from aicrun.records import fresh, lifecycle
+from aicrun.records.identity import Job, Process, this_host
+from aicrun.records.record import Record
 from aicrun.records.verdict import Verdict
 from aicrun.runs import processes
-from aicrun.schedulers import detect
-from aicrun.settings import Settings
+from aicrun.runs.world import World
 
-UNCHECKED = "cannot be checked from here"
 JOB_PATIENCE = 45  # beyond Slurm's usual KillWait
+EXEC_KILLED = Verdict.cancelled("its exec was killed", signal.SIGKILL)
 
 
 class Teardown:
-    """Each step collects what it could not remove, and the next step runs all the same."""
+    """Each step collects what it could not remove, and the next step runs all the same.
 
-    def __init__(self, record: Record, settings: Settings) -> None:
-        self.record, self.settings = record, settings
+    The record's own keeper may set the attributes below before `run`, since it knows more than the record does.
+    """
+
+    def __init__(self, record: Record, world: World) -> None:
+        self.record, self.world = record, world
+        self.grace = world.settings.grace
+        self.first_signal: int = signal.SIGTERM  # for the command's own group
+        self.spared: Collection[Process] = ()
+        self.known_jobs: Collection[Job] = ()  # in case the record has become unreadable
+        self.ended_jobs: set[str] = set()  # by token
+        self.warns = False  # before the record is closed, since its reader leaves then
         self.left: list[str] = []
+        self.unchecked: list[str] = []
         self.settled = False  # no process had to be ended, so no create can still be in flight
 
-    def run(self, verdict: Verdict) -> list[str]:
-        """All of it, for a run whose keeper is gone. `verdict` stands only if the run has none."""
+    def run(self, verdict: Verdict, complete: Callable[[Verdict], Verdict] | None = None) -> Verdict:
+        """The first verdict on file stands. `complete` may add to it, once nothing runs and before anything is gone."""
         with self.step():
-            self.record.write("verdict", verdict, replace=False)
-        self.cancel_jobs(verdict)
-        self.stop()
-        self.remove()
-        self.close()
-        return self.left
+            if not self.record.write("verdict", verdict, replace=False):
+                verdict = self.record.verdict() or verdict
+        ends_jobs = self._ends_jobs(verdict)
+        if ends_jobs:
+            self.cancel_jobs(verdict)
+        self._stop_processes_and_containers()
+        if ends_jobs:
+            self._await_jobs(self._jobs())  # an sbatch that was in flight may have got through before it was stopped
+        self._take_over_execs_below()
+        if complete:
+            with self.step():
+                verdict = complete(verdict)
+        self._remove_worktree()
+        if complete:
+            with self.step():
+                self.record.write("verdict", verdict)
+        if self.warns:
+            self._warn()
+        self._close()
+        return verdict
+
+    def take_over(self, why: Verdict) -> None:
+        """For a record whose keeper is gone. Unless that had come to its end, the run counts as cancelled."""
+        with self.step():
+            if self.record.closing() is None:
+                self.record.cancel(why)
+                why = self.record.cancellation() or why
+        self.run(why)
 
     def step(self) -> contextlib.AbstractContextManager[None]:
         return collected(self.left)
 
-    def cancel_jobs(self, why: Verdict, known: Collection[Submission] = (), finished: Collection[str] = ()) -> None:
+    def cancel_jobs(self, verdict: Verdict) -> None:
         """The sentinel goes first: a submitter writes ahead and then looks for it, so one of us sees the other."""
         with self.step():
-            self.record.cancel(why)
-        for patience in (0, self.settings.grace + JOB_PATIENCE):  # tell them all, then wait
-            jobs = {submission.job.token: submission.job for submission in known}  # in case the record is unreadable
-            with self.step():
-                jobs = {s.job.token: s.job for s in self.record.submissions() if not s.rejected} | jobs
-            for job in (job for token, job in jobs.items() if token not in finished):
-                with self.step() if patience else trace.ignoring(AicrunError, OSError):
-                    statuses = detect.of_job(job, self.settings).cancel(job, patience)
-                    self.left += [f"job {s.id} is still {s.state}" for s in statuses if patience and not s.final]
+            self.record.seal(verdict)
+        jobs = self._jobs()
+        for job in jobs:  # all are told before any is waited for
+            with trace.ignoring(AicrunError, OSError):
+                self.world.scheduler(job.scheduler).cancel(job, patience=0)
+        self._await_jobs(jobs)
 
-    def stop(self, first: int = signal.SIGTERM, spared: Collection[Process] = ()) -> None:
-        """Processes and containers, here and in the execs below this one."""
+    def _warn(self) -> None:
+        if self.left or self.unchecked:
+            messages.warn(
+                "not everything could be cleaned up. The verdict stands.",
+                *dict.fromkeys(self.left + self.unchecked),
+                f"aicrun tries again later; `aicrun cleanup --run {self.record.key}` does so now.",
+            )
+
+    def _ends_jobs(self, verdict: Verdict) -> bool:
+        """The jobs that a bare exec has submitted are its result. They stay, unless it failed or was cancelled."""
+        if self.record.nested:
+            return False
         with self.step():
-            if self.record.header.creator.host == this_host():
-                self._stop_here(first, spared)
+            return self.record.header.kind != "exec" or verdict.code != 0 or self.record.cancellation() is not None
+        return verdict.code != 0 or bool(self.known_jobs)
+
+    def _jobs(self) -> list[Job]:
+        """Those that have not been dealt with."""
+        jobs = {job.token: job for job in self.known_jobs}
+        with self.step():
+            jobs = {submission.job.token: submission.job for submission in self.record.jobs_on_file()} | jobs
+        return [job for token, job in jobs.items() if token not in self.ended_jobs]
+
+    def _await_jobs(self, jobs: list[Job]) -> None:
+        for job in jobs:
+            with self.step():
+                statuses = self.world.scheduler(job.scheduler).cancel(job, self.grace + JOB_PATIENCE)
+                self.left += [f"job {status.id} is still {status.state}" for status in statuses if not status.final]
+                if statuses or job.id:
+                    self.ended_jobs.add(job.token)
+
+    def _stop_processes_and_containers(self) -> None:
+        with self.step():
+            host = self.record.header.creator.host
+            if host == this_host():
+                self._stop_here()
             elif any(not use.guarded for use in self._uses()):
-                self.left.append(f"containers on {self.record.header.creator.host} {UNCHECKED}")
+                self.unchecked.append(f"containers on {host} cannot be checked from here")
+
+    def _stop_here(self) -> None:
+        """Containers get their grace while the processes get theirs."""
+        uses: list[EngineUse] = []
+        with self.step():
+            uses = self._uses()
+        spared = {*self.spared, *(use.guard for use in uses if use.guard)}
+        finishers = [self._begin_stopping(use) for use in uses]
+        with self.step():
+            any_ran, left = processes.end(self.record, self.grace, spared, self.first_signal)
+            self.left += left
+            self.settled = not any_ran
+        if not self.settled:  # a shim may have been about to use another engine
+            engines = [use.engine for use in uses]
+            with self.step():
+                finishers += [self._begin_stopping(use) for use in self._uses() if use.engine not in engines]
+        for finish in finishers:
+            with self.step():
+                self.left += finish(self.settled)
+
+    def _begin_stopping(self, use: EngineUse) -> Callable[[bool], list[str]]:
+        from aicrun.containers.removal import Stopping
+
+        return Stopping(use, self.record.header.token, self.grace).finish
+
+    def _take_over_execs_below(self) -> None:
         with self.step():
             for child in self.record.children():
                 with self.step():
-                    if child.closing() != Closing() and is_abandoned(child, self.settings):
-                        self.left += Teardown(child, self.settings).run(Verdict.cancelled("its exec was killed", 9))
+                    if lifecycle.remedy(observe_closely(child, self.world)) == "tear down":
+                        below = Teardown(child, self.world)
+                        below.grace = self.grace
+                        below.take_over(EXEC_KILLED)
+                        self.left += below.left
+                        self.unchecked += below.unchecked
 
-    def remove(self) -> None:
+    def _remove_worktree(self) -> None:
         with self.step():
-            owners = [r for r in {self.record, self.record.root} if fresh.exists(r.path / "worktree.json")]
-            if not owners:
+            if not any(fresh.exists(record.path / "worktree.json") for record in {self.record, self.record.root}):
                 return
             from aicrun.worktrees import worktree
 
@@ -80,63 +167,34 @@ class Teardown:
                 worktree.reclaim(self.record.root, engines)
             self.left += worktree.remove(self.record, engines)
 
-    def close(self) -> None:
-        self.left = list(dict.fromkeys(self.left))
+    def _close(self) -> None:
+        self.left, self.unchecked = list(dict.fromkeys(self.left)), list(dict.fromkeys(self.unchecked))
         with self.step():
-            Store.of(self.record).close(self.record, self.left)
-
-    def warn(self) -> None:
-        if self.left:
-            messages.warn(
-                "not everything could be cleaned up. The verdict stands.",
-                *dict.fromkeys(self.left),
-                f"aicrun tries again later; `aicrun cleanup --run {self.record.key}` does so now.",
-            )
+            self.world.store.close(self.record, self.left + self.unchecked)
 
     def _uses(self) -> list[EngineUse]:
         return self.record.read_all("engines", EngineUse)
 
-    def _stop_here(self, first: int, spared: Collection[Process]) -> None:
-        uses: list[EngineUse] = []
-        with self.step():
-            uses = self._uses()
-        spared = {*spared, *(use.guard for use in uses if use.guard)}
-        finishers = [self._ending(use) for use in uses]
-        with self.step():
-            any_ran, left = processes.end(self.record, self.settings.grace, spared, first)
-            self.left += left
-            self.settled = not any_ran
-        if not self.settled:  # a shim may have been about to use another engine
-            with self.step():
-                finishers += [self._ending(use) for use in self._uses() if use.engine not in [u.engine for u in uses]]
-        for finish in finishers:
-            with self.step():
-                self.left += finish(self.settled)
 
-    def _ending(self, use: EngineUse) -> Callable[[bool], list[str]]:
-        from aicrun.containers.removal import Stopping
-
-        return Stopping(use, self.record.header.token, self.settings.grace).finish
+def observe_closely(record: Record, world: World) -> lifecycle.Facts:
+    """An exec on another host cannot be seen. But it is dead if it ran in a job that has ended."""
+    facts = lifecycle.observe(record)
+    if facts.keeper == "unknown" and not facts.closing:
+        progress = record.progress()
+        with trace.ignoring(AicrunError):
+            job = progress.job
+            if job and world.has_ended(job) and world.scheduler(job.scheduler).knows_node(progress.node):
+                return facts._replace(keeper="dead")
+    return facts
 
 
-def is_abandoned(record: Record, settings: Settings) -> bool:
-    """Only on proof: whoever kept the record is dead, or ran in a job that has ended."""
-    if (kept := record.kept()) is not None:
-        return not kept
-    job = record.progress().job
-    try:
-        scheduler = detect.of_job(job, settings) if job else None
-        return bool(job and scheduler and scheduler.ended(job) and scheduler.knows_node(record.progress().node))
-    except AicrunError:
-        return False
-
-
-def sweep(store: Store, settings: Settings) -> None:
-    """Finish what earlier runs on this host left. A run that is still undecided is left for a reconnect to adopt."""
-    for record in store.unfinished(this_host(), quiet=True):
+def sweep(world: World) -> None:
+    """Finish what earlier runs on this host left, as far as that takes nothing from a client who may come back."""
+    for record in world.store.unfinished(this_host(), quiet=True):
         with trace.ignoring(AicrunError, OSError):
-            if record.kept() is not False:
+            if lifecycle.may_be_kept(record):
                 continue
-            why = Verdict.cancelled("its exec was killed", 9) if record.header.kind == "exec" else record.cancellation()
-            if why:
-                Teardown(record, settings._replace(grace=0)).run(why)
+            if lifecycle.remedy(lifecycle.observe(record)) == "tear down":
+                teardown = Teardown(record, world)
+                teardown.grace = 0  # whatever is left has had its chance
+                teardown.take_over(EXEC_KILLED)

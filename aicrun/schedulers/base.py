@@ -1,11 +1,11 @@
 """The interface that every scheduler serves, and the rules of job identity that they share."""
 
 import re
-import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from aicrun import text
+from aicrun.clock import Clock
 from aicrun.errors import Refusal, Unreachable
 from aicrun.gpus.model import Gpu, Machine, listing
 from aicrun.options import Option
@@ -14,6 +14,7 @@ from aicrun.records.identity import Job
 from aicrun.settings import Settings
 
 FINAL = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "NODE_FAIL", "BOOT_FAIL", "DEADLINE", "OUT_OF_MEMORY"}
+_CANCEL_AGAIN, _USUALLY_GONE = 1, 8
 Pause = Callable[[float], None]  # sleeps, and raises if the run is cancelled meanwhile
 
 
@@ -85,6 +86,10 @@ class JobStatus(NamedTuple):
     array: str = ""  # the id of the array that it is a task of
     siblings: tuple[str, ...] = ()  # the clusters of a federation on which it is active
 
+    @property
+    def can_never_run(self) -> bool:
+        return self.reason == "DependencyNeverSatisfied"
+
     def is_of(self, job: Job) -> bool:
         """A site or the job itself may rewrite the comment and the name, and a requeue moves the submit time."""
         if self.user != job.user:
@@ -113,7 +118,10 @@ def carries(description: str, token: str) -> bool:
 
 
 class Scheduler:
+    """What aicrun asks of whoever shares out the GPUs. A subclass supplies the calls, and this the rules of proof."""
+
     name = ""
+    clock = Clock()
     queues = False  # it places jobs on other nodes
 
     def __init__(self, settings: Settings, probe: Probe) -> None:
@@ -190,17 +198,19 @@ class Scheduler:
 
     def cancel(self, job: Job, patience: float) -> list[JobStatus]:
         """Verify, cancel, and read back until the job has ended or `patience` runs out."""
-        deadline, delay, sent = time.monotonic() + patience, 0.02, 0.0
+        began, delay = self.clock.now(), 0.02
+        sent: float | None = None
         while True:
             statuses = self.status(job)
+            now = self.clock.now()
             live = [status for status in statuses if not status.final]
-            if not live or (sent and time.monotonic() > deadline):
+            if not live or (sent is not None and now - began > patience):
                 return statuses
             # scancel can exit 0 and do nothing, so ask again while the job is not on its way out.
             unmoved = [status.task or status.id for status in live if status.state != "COMPLETING"]
-            if unmoved and (not sent or time.monotonic() - sent > 1):
-                self.send_cancel(unmoved, job.cluster)
-                sent = time.monotonic()
-            sent = sent or time.monotonic()
-            time.sleep(delay)
-            delay = min(delay * 1.5, 0.25 if time.monotonic() < deadline - patience + 8 else 2)
+            if sent is None or (unmoved and now - sent > _CANCEL_AGAIN):
+                if unmoved:
+                    self.send_cancel(unmoved, job.cluster)
+                sent = self.clock.now()
+            self.clock.sleep(delay)
+            delay = min(delay * 1.5, 0.25 if now - began < _USUALLY_GONE else 2)

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from aicrun.runs.identification import CLOCK_SKEW
+from aicrun.runs.submissions import CLOCK_SKEW
 from tests.waiting import until
 
 pytestmark = pytest.mark.cluster(

@@ -11,7 +11,7 @@ own_verdicts = st.none() | st.integers(-15, 3).map(Verdict.of_command) | st.just
 
 @given(states, st.integers(-1, 3), st.sampled_from([0, 9]), own_verdicts)
 def test_success_needs_both_the_scheduler_and_the_command(state, code, signal, own):
-    verdict = judge.judge(JobStatus("1", "ci", state, state in FINAL, exit_code=code, signal=signal), own)
+    verdict = judge.of_job(JobStatus("1", "ci", state, state in FINAL, exit_code=code, signal=signal), own)
     assert (verdict.code == 0) == (state == "COMPLETED" and own is not None and own.code == 0)
     assert 0 <= verdict.code < 256 and verdict.reason and verdict.retry == (verdict.code == 75)
 

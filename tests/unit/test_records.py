@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 from aicrun.errors import BadRecord, Refusal
 from aicrun.head import collect
 from aicrun.records import files
+from aicrun.records.header import Header
 from aicrun.records.identity import Process
-from aicrun.records.record import Header, Submission
+from aicrun.records.record import Submission
 from aicrun.records.store import Store
 from aicrun.records.verdict import Finding, Verdict
 from aicrun.worktrees import marked_folders

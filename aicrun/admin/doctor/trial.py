@@ -15,6 +15,7 @@ from aicrun.node.execution import Execution, Work
 from aicrun.records import files
 from aicrun.records.verdict import Verdict
 from aicrun.runs.plan import Plan
+from aicrun.runs.world import World
 from aicrun.schedulers import detect
 from aicrun.settings import Settings
 
@@ -65,7 +66,7 @@ def _submit(settings: Settings, options: tuple[str, ...]) -> tuple[Verdict, byte
     token = files.new_token()
     names = Names(f"doctor-{token[:8]}", "", TRIAL_STAGE)
     plan = Plan("submit", token, names, tuple(programs.myself("_doctor", "job")), options)
-    attachment = Attachment(Subscription(names.key, plan), settings, local=True)
+    attachment = Attachment(Subscription(names.key, plan), World(settings), local=True)
     said, answered = {"log": b"", "end": b""}, False
     for kind, data in attachment.frames():
         said[kind] = said.get(kind, b"") + data

@@ -1,0 +1,29 @@
+"""Time, as the code of a run's life cycle sees it. The simulation has a clock of its own."""
+
+import threading
+import time
+from collections.abc import Callable
+
+
+class Clock:
+    """This host's."""
+
+    def now(self) -> float:
+        """For measuring within one process."""
+        return time.monotonic()
+
+    def wall(self) -> float:
+        return time.time()
+
+    def sleep(self, seconds: float) -> None:
+        time.sleep(seconds)
+
+    def every(self, seconds: float, action: Callable[[], None]) -> None:
+        """For the rest of this process's life, and from a thread, so that no slow call holds it up."""
+
+        def repeat() -> None:
+            while True:
+                time.sleep(seconds)
+                action()
+
+        threading.Thread(target=repeat, daemon=True).start()

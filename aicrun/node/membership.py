@@ -1,0 +1,41 @@
+"""An exec's place in its run: its record, and what the rest of the run can end it by."""
+
+import os
+
+from aicrun import text
+from aicrun.ci.runner import Names
+from aicrun.records import files
+from aicrun.records.header import Header, Role
+from aicrun.records.identity import Process
+from aicrun.records.record import Record
+from aicrun.records.store import Store
+from aicrun.runs import lease, submissions, watch
+
+PULSE_EVERY = 1
+
+
+def new_header(command: tuple[str, ...], names: Names, role: Role) -> Header:
+    token, creator = files.new_token(), Process.current()
+    return Header("exec", token, command, os.getuid(), creator, names.stage, names.url, names.artifacts, role)
+
+
+def join_as_script(root: Record, header: Header, submission: str, job: str, rank: str) -> Record:
+    header = header._replace(parent=submission, job=job, rank=rank)
+    return Store.of(root).create(f"{submission}-{job}-{text.slug(rank)}", header, inside=root)
+
+
+def join_below(parent: Record, header: Header) -> Record:
+    """The name begins with the parent's token, so that one finds its own without reading every header."""
+    header = header._replace(parent=parent.header.token)
+    return Store.of(parent).create(f"{header.parent}_{header.token}", header, inside=parent)
+
+
+def listen(record: Record, ending: watch.Watch, *, holds_lease: bool) -> None:
+    """The record is on file by now. So whoever ends the attempt later finds it, and we find who did so earlier."""
+    ending.add(watch.on_file(record.sentinel))
+    if record.header.is_script:
+        if record.header.parent in record.root.attempt().replaced:
+            record.cancel(submissions.REPLACED)
+        ending.add_every(PULSE_EVERY, record.pulse)
+    if holds_lease and (held := lease.JobLease.of(record.root, ending.clock)):
+        ending.add_every(PULSE_EVERY, held.check)

@@ -1,0 +1,104 @@
+"""Where a run is in its life, and what that asks of whoever comes by. docs/architecture.md has the picture.
+
+`observe` reads a record. The rest is pure.
+"""
+
+from typing import Literal, NamedTuple
+
+from aicrun.records.header import Kind
+from aicrun.records.identity import any_alive
+from aicrun.records.record import Closing, Record
+from aicrun.records.verdict import Verdict
+
+Phase = Literal["created", "submitting", "queued", "running", "holding", "decided", "leftovers", "closed"]
+# A session is away if it was lost with its login or its host. Unlike a death, that says nothing against the run.
+Keeper = Literal["alive", "dead", "away", "unknown"]
+Remedy = Literal["none", "adopt", "adopt or end", "tear down"]
+
+
+class Facts(NamedTuple):
+    kind: Kind
+    keeper: Keeper = "unknown"
+    written_ahead: bool = False  # a submission is on file
+    accepted: bool = False  # the scheduler has given one an id
+    started: bool = False  # the command has
+    holding: bool = False  # a detached container is being kept
+    cancellation: Verdict | None = None
+    verdict: Verdict | None = None
+    closing: Closing | None = None
+
+    @property
+    def is_unkept(self) -> bool:
+        return self.keeper in ("dead", "away")
+
+
+def observe(record: Record) -> Facts:
+    """The keeper is looked at first. If it is gone, all that it ever wrote is then there to be read."""
+    kind = record.header.kind
+    if closing := record.closing():
+        return Facts(kind, verdict=record.verdict(), closing=closing)
+    keeper = keeper_of(record)
+    submissions = [] if record.nested else record.jobs_on_file()
+    execs = [record] if kind == "exec" else record.latest_scripts()
+    return Facts(
+        kind,
+        keeper,
+        written_ahead=bool(submissions),
+        accepted=any(submission.job.id for submission in submissions),
+        started=any(one.progress().started for one in execs),
+        holding=kind == "exec" and record.marked("holding"),
+        cancellation=record.cancellation(),
+        closing=record.closing(),
+        verdict=record.verdict(),
+    )
+
+
+def keeper_of(record: Record) -> Keeper:
+    terms = record.terms()
+    if terms and terms[-1].is_vacant():
+        return "away"
+    alive = any_alive(record.keepers())
+    if alive is None:
+        return "unknown"
+    return "alive" if alive else "dead"
+
+
+def may_be_kept(record: Record) -> bool:
+    """The cheap part of `observe`, for those who poll, or who go through many records."""
+    return keeper_of(record) in ("alive", "unknown")
+
+
+def phase(facts: Facts) -> Phase:
+    if facts.closing:
+        return "leftovers" if facts.closing.left else "closed"
+    if facts.holding:
+        return "holding"
+    if facts.verdict:
+        return "decided"
+    if facts.started:
+        return "running"
+    if facts.accepted:
+        return "queued"
+    return "submitting" if facts.written_ahead else "created"
+
+
+def remedy(facts: Facts) -> Remedy:
+    """With `adopt or end`, a client may yet come back for the run. So it is ended only when a person asks."""
+    match phase(facts):
+        case "closed":
+            return "none"
+        case "leftovers":
+            return "tear down"
+        case _ if not facts.is_unkept:
+            return "none"
+        case _ if facts.kind == "exec" or facts.cancellation:
+            return "tear down"
+        case "decided":
+            return "adopt"  # a session still has to fetch the log and the results
+        case _:
+            return "adopt" if facts.keeper == "away" else "adopt or end"
+
+
+def lacks_session(facts: Facts) -> bool:
+    """Whether a client who follows the run has to start one."""
+    return facts.kind != "exec" and phase(facts) not in ("closed", "leftovers") and facts.is_unkept
