@@ -59,8 +59,8 @@ class Follower:
         self._due, self._delay = self.clock.now(), 0.02
 
     def advance(self, scripts: list[Record]) -> None:
-        now = self.clock.now()
         self.look_at(scripts)
+        now = self.clock.now()
         if self._ended_at is None and now >= self._due:
             self._ask(now)
             steady = self._is_busy() and "silent" not in self.scripts.activities
