@@ -14,17 +14,7 @@ WRAPPERS = ("exec", "submit", "run")
 def main() -> NoReturn:
     arguments = sys.argv[1:]
     verb = next((word for word in arguments if not word.startswith("-")), "")
-    if verb.startswith("_") or verb == "exec":
-        trace.party = verb.removeprefix("_")
-    if not verb.startswith("_"):  # below a shim or in a job, such a variable is one that a script has set for itself
-        secrets.take_variables()
-    if "GITHUB_ACTIONS" in os.environ:
-        from aicrun.ci import github
-
-        if github.active():
-            messages.redirect(github.annotate)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a table of users' commands, in an ASCII locale
+    _set_up(verb)
     try:
         code = _dispatch(arguments)
         if sys.stdout:
@@ -36,11 +26,29 @@ def main() -> NoReturn:
     except Exception as error:
         trace.failure(error)
         messages.error(describe(error))
-        if verb in WRAPPERS or verb.startswith("_"):
-            code = error.exit_code if isinstance(error, AicrunError) else REFUSED
-        else:
-            code = 2 if isinstance(error, UsageError) else 1
+        code = _exit_code(verb, error)
     os._exit(code)  # every file is closed by now, and taking the interpreter apart is time that users wait for
+
+
+def _set_up(verb: str) -> None:
+    if verb.startswith("_") or verb == "exec":
+        trace.party = verb.removeprefix("_")
+    if not verb.startswith("_"):  # below a shim or in a job, such a variable is one that a script has set for itself
+        secrets.take_variables()
+    if "GITHUB_ACTIONS" in os.environ:
+        from aicrun.ci import github
+
+        if github.active():
+            messages.redirect(github.annotate)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a table of users' commands, in an ASCII locale
+
+
+def _exit_code(verb: str, error: Exception) -> int:
+    """A wrapper leaves 1 and 2 to its command."""
+    if verb in WRAPPERS or verb.startswith("_"):
+        return error.exit_code if isinstance(error, AicrunError) else REFUSED
+    return 2 if isinstance(error, UsageError) else 1
 
 
 def _dispatch(arguments: list[str]) -> int:

@@ -48,6 +48,9 @@ class Grammar:
             for spelling in entry.split("|")
         }
 
+    def takes_value(self, name: str) -> bool:
+        return name in self.spellings and self.spellings[name][1] == "valued"
+
     def scan(self, argv: Sequence[str]) -> tuple[list[Option], list[str]]:
         """The leading options, and everything from the first operand on."""
         options: list[Option] = []

@@ -16,6 +16,8 @@ MAX_FILE_BYTES = 16 << 20
 
 
 class Probe:
+    """Asks the real machine."""
+
     def ask(self, question: str, answer: Callable[[], T]) -> T:
         """The one door to the outside. Answers must survive a trip through JSON."""
         return answer()
@@ -69,6 +71,8 @@ class Probe:
 
 
 class Recorder(Probe):
+    """Asks the real machine, and keeps the answers."""
+
     def __init__(self) -> None:
         self.answers: dict[str, dict[str, Any]] = {}
 
@@ -86,6 +90,8 @@ class Recorder(Probe):
 
 
 class Replay(Probe):
+    """Gives the answers that a Recorder has kept."""
+
     def __init__(self, answers: Mapping[str, Mapping[str, Any]]) -> None:
         self.answers = answers
 

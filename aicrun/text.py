@@ -40,7 +40,7 @@ def parse_duration(text: str) -> float:
 
 def duration(seconds: float) -> str:
     for unit, size in _SECONDS.items():
-        if seconds >= 2 * size > 2:
+        if unit != "s" and seconds >= 2 * size:  # rounding down to 1h could hide half of the time
             return f"{math.floor(seconds / size)}{unit}"
     return f"{round(seconds, 1) if seconds < 10 else round(seconds):g}s"
 

@@ -34,7 +34,6 @@ def command(
     **rest: Any,
 ) -> int:
     """End what was left behind. Running it twice is fine."""
-    from aicrun.ci import ledger
     from aicrun.remote import operations
 
     if [job is not None, run is not None, orphans, ci_job].count(True) != 1:
@@ -46,31 +45,42 @@ def command(
     if older_than is not None and not orphans:
         raise UsageError("--older-than goes with --orphans.")
 
-    report: dict[str, list[str]] = {"done": [], "left": [], "unchecked": []}
     if ci_job:
-        for entry in ledger.entries():
-            try:
-                part = operations.call("cleanup", entry.settings, dry_run=dry_run, run=entry.key, token=entry.token)
-            except AicrunError as error:
-                part = {"left": [f"run {entry.key}: {error}"]}
-            report = {name: lines + part.get(name, []) for name, lines in report.items()}
-            if not (dry_run or part["left"]):
-                ledger.strike(entry.token)
+        report = _of_ci_job(dry_run)
     else:
-        target = {
-            "job": str(int(job)) if job else "",
-            "run": run or "",
-            "older_than": text.parse_duration(older_than or "30d"),
-        }
-        report = operations.call("cleanup", settings.chosen(rest), dry_run=dry_run, **target)
-
+        job_id, age = str(int(job)) if job else "", text.parse_duration(older_than or "30d")
+        chosen = settings.chosen(rest)
+        report = operations.call("cleanup", chosen, dry_run=dry_run, job=job_id, run=run or "", older_than=age)
     if as_json:
         printing.show_json(report)
     else:
-        for line in report["done"] or ["nothing to do"] * (not report["left"]):
-            click.echo(messages.printable(line))
-        for line in report["unchecked"]:
-            messages.note(line)
-        if report["left"]:
-            messages.error("not everything could be cleaned up.", *report["left"])
+        _show(report)
     return 1 if report["left"] else 0
+
+
+def _of_ci_job(dry_run: bool) -> dict[str, list[str]]:
+    """Each run may be on another host, and one that cannot be reached must not save the others."""
+    from aicrun.ci import ledger
+    from aicrun.remote import operations
+
+    report: dict[str, list[str]] = {"done": [], "left": [], "unchecked": []}
+    for entry in ledger.entries():
+        try:
+            part = operations.call("cleanup", entry.settings, dry_run=dry_run, run=entry.key, token=entry.token)
+        except AicrunError as error:
+            part = {"left": [f"run {entry.key}: {error}"]}
+        report = {name: lines + part.get(name, []) for name, lines in report.items()}
+        if not (dry_run or part["left"]):
+            ledger.strike(entry.token)
+    return report
+
+
+def _show(report: dict[str, list[str]]) -> None:
+    if not (report["done"] or report["left"]):
+        click.echo("nothing to do")
+    for line in report["done"]:
+        click.echo(messages.printable(line))
+    for line in report["unchecked"]:
+        messages.note(line)
+    if report["left"]:
+        messages.error("not everything could be cleaned up.", *report["left"])

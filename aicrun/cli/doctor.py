@@ -41,8 +41,13 @@ def command(no_job: bool, snapshot: str | None, as_json: bool, options: tuple[st
 
     if as_json:
         printing.show_json({"checks": checks})
-    for check in () if as_json else checks:
-        details = "\n".join(filter(None, (check.detail, check.fix and f"fix: {check.fix}")))
-        mark = click.style(f"{check.result:8}", fg={"ok": "green", "warning": "yellow"}.get(check.result, "red"))
-        click.echo(f"{mark}{check.name}: " + messages.printable(details).replace("\n", "\n" + " " * 10))
-    return int(any(check.result == "failed" for check in checks))
+    else:
+        for check in checks:
+            _show(check.result, check.name, check.detail, check.fix)
+    return 1 if any(check.result == "failed" for check in checks) else 0
+
+
+def _show(result: str, name: str, detail: str, fix: str) -> None:
+    details = f"{detail}\nfix: {fix}" if fix else detail
+    mark = click.style(f"{result:8}", fg={"ok": "green", "warning": "yellow"}.get(result, "red"))
+    click.echo(f"{mark}{name}: " + messages.printable(details).replace("\n", "\n" + " " * 10))

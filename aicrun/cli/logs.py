@@ -36,4 +36,6 @@ def command(key: str, follow: bool, exit_status: bool, collect_to: str | None, *
     else:
         first, *details = verdict.explain()
         messages.note(f"{verdict.word} (exit {verdict.code}): {first}", *details)
-    return (verdict.code if verdict else 1) if exit_status else 0
+    if not exit_status:
+        return 0
+    return verdict.code if verdict else 1

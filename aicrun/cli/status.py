@@ -4,6 +4,7 @@ from typing import Any
 import click
 
 from aicrun import messages, settings, text
+from aicrun.admin.status import RunStatus
 from aicrun.cli import flags, printing
 
 
@@ -15,7 +16,6 @@ from aicrun.cli import flags, printing
 @flags.debug
 def command(key: str, everything: bool, as_json: bool, **rest: Any) -> None:
     """List your runs: what is running, and what ended lately."""
-    from aicrun.admin.status import RunStatus
     from aicrun.records import files
     from aicrun.remote import operations
 
@@ -26,20 +26,18 @@ def command(key: str, everything: bool, as_json: bool, **rest: Any) -> None:
     elif not runs:
         messages.note("no runs on record")
     else:
-        rows = [
-            (
-                run.key,
-                run.state + ", leftovers" * bool(run.left),
-                run.verdict.code if run.verdict else None,
-                ",".join(run.jobs[:3]) + ",..." * (len(run.jobs) > 3),
-                run.node,
-                len(run.gpus),
-                text.duration(round(run.age)),
-                line if len(line := shlex.join(run.command).replace("\n", " ")) <= 60 else line[:57] + "...",
-            )
-            for run in runs
-        ]
-        printing.show_table(("Run", "State", "Exit", "Job", "Node", "GPUs", "Age", "Command"), rows, wrap="Command")
+        headings = ("Run", "State", "Exit", "Job", "Node", "GPUs", "Age", "Command")
+        printing.show_table(headings, map(_row, runs), wrap="Command")
         if key:
-            details = [*(runs[0].verdict.explain() if runs[0].verdict else ()), *runs[0].left, runs[0].url]
-            click.echo(messages.printable("\n".join(filter(None, details))))
+            explanation = runs[0].verdict.explain() if runs[0].verdict else []
+            click.echo(messages.printable("\n".join(filter(None, [*explanation, *runs[0].left, runs[0].url]))))
+
+
+def _row(run: RunStatus) -> tuple[object, ...]:
+    state = f"{run.state}, leftovers" if run.left else run.state
+    jobs = run.jobs if len(run.jobs) <= 3 else (*run.jobs[:3], "...")
+    line = shlex.join(run.command).replace("\n", " ")
+    if len(line) > 60:
+        line = line[:57] + "..."
+    code = run.verdict.code if run.verdict else None
+    return run.key, state, code, ",".join(jobs), run.node, len(run.gpus), text.duration(round(run.age)), line

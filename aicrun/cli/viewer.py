@@ -19,6 +19,8 @@ from aicrun.settings import Settings
 
 
 class Attached(Protocol):
+    """A hold on a run, here or over SSH."""
+
     def frames(self) -> Iterator[Frame]: ...
     def cancel(self, verdict: Verdict) -> None: ...
     def renew(self) -> None: ...
@@ -36,6 +38,8 @@ def attach(request: Subscription, chosen: dict[str, Any]) -> Attached:
 
 
 class Viewer:
+    """Turns frames into output, messages and collected files. `starts` is for the client that has started the run."""
+
     def __init__(self, results: Path, *, starts: bool = False) -> None:
         self.results, self.starts = results, starts
         self.key = ""

@@ -28,6 +28,8 @@ class Container(NamedTuple):
 
 
 class Engine(NamedTuple):
+    """One way to reach one daemon. It is put on file, so that a teardown in another process can use the same."""
+
     kind: EngineKind
     argv: tuple[str, ...]  # any sudo, the client, and its global options
     env: dict[str, str]
@@ -97,9 +99,9 @@ class Engine(NamedTuple):
             if self.call("rm", "--force", "--volumes", *at_once, *left).code == 0:
                 return []
             left = [container.id for container in self.inspect(left)]
-            if time.monotonic() > deadline:
+            if not left or time.monotonic() > deadline:
                 break
-            time.sleep(0.02 * bool(left))
+            time.sleep(0.02)
         return left
 
     def endpoint(self) -> str:

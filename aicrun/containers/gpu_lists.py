@@ -47,7 +47,8 @@ def translate(
     first = resolve(ROCR, given[ROCR], gpus, allocation, machine) if layered and ROCR in given else list(gpus)
     # exec unsets these two on AMD, so a script's `-e CUDA_VISIBLE_DEVICES=$CUDA_VISIBLE_DEVICES` passes nothing.
     stated = [name for name in given if given[name].strip() or not (layered and name in (CUDA, OPENCL))]
-    name = next((name for name in ((HIP, CUDA, OPENCL) if layered else (CUDA,)) if name in stated), None)
+    obeyed = (HIP, CUDA, OPENCL) if layered else (CUDA,)
+    name = next((name for name in obeyed if name in stated), None)
     second = _within(name, given[name], first, gpus, allocation, machine) if name else first
 
     env = {}

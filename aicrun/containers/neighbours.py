@@ -41,7 +41,9 @@ def must_be_fenced(container: Container, owner: Owner) -> None:
 
 def free_name(engine: Engine, name: str, owner: Owner) -> None:
     """A name that an ended job of the same user holds is freed; one that a live job holds is refused."""
-    for container in engine.inspect([name]) if owner.record else []:
+    if owner.record is None:
+        return
+    for container in engine.inspect([name]):
         if container.name != name or labels.SCOPE not in container.labels:
             continue
         mine = container.labels.get(labels.UID) == str(os.getuid())

@@ -74,7 +74,9 @@ class Owner:
             self._must_be_local(engine)
         lifeline, turn = self._open_lifeline(), self._open_lifeline()
         try:
-            fcntl.flock(turn, fcntl.LOCK_EX)  # `make -j` brings many shims at once; a pipe can be locked, NFS not
+            # `make -j` brings many shims at once, and only one may start a guard. A lock on NFS is not to be
+            # trusted, so they take turns by locking the pipe that they all can open.
+            fcntl.flock(turn, fcntl.LOCK_EX)
             name = f"engines/{engine.name}"
             known = self.record.read(name, EngineUse)
             use = (known or EngineUse(engine))._replace(networks=networks or bool(known and known.networks))

@@ -54,7 +54,9 @@ def note_binds(record: Record, sources: Iterable[str]) -> None:
 def explain_binds(record: Record) -> list[Finding]:
     with trace.ignoring(AicrunError, OSError):
         engines = [use.engine for use in record.read_all("engines", EngineUse) if applies_to(use.engine)]
-        for bind in record.read_all("binds", Bind) if engines else []:
+        if not engines:
+            return []
+        for bind in record.read_all("binds", Bind):
             is_there = os.path.exists(bind.source)
             if bind.missing and not is_there:
                 summary = f"{bind.source} is missing, and a squashed root may not make it in {bind.obstacle}."

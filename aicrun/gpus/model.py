@@ -7,6 +7,8 @@ KFD = "/dev/kfd"
 
 
 class Gpu(NamedTuple):
+    """As this process sees it."""
+
     device: str  # /dev/dri/renderD130 or /dev/nvidia2
     ordinal: int | None = None  # as a runtime counts it that sees the whole machine
     pci: str = ""  # a partition's number is in the function digit
@@ -30,6 +32,8 @@ class Gpu(NamedTuple):
 
 
 class Machine(NamedTuple):
+    """The GPUs of one vendor on this host."""
+
     vendor: str  # amd or nvidia
     gpus: tuple[Gpu, ...] = ()  # in the runtime's order
     hidden: int = 0  # further GPUs, about which the driver tells this process nothing

@@ -27,7 +27,9 @@ def put_aside(record: Record, source: Path, patterns: Sequence[str]) -> None:
     for pattern in patterns:
         _refresh_along(source, PurePosixPath(pattern).parts)
         matches = [source / name for name in glob.glob(pattern, root_dir=source, recursive=True)]
-        found = [file for match in matches for file in (_files_in(match) if match.is_dir() else [match])]
+        found: list[Path] = []
+        for match in matches:
+            found += _files_in(match) if match.is_dir() else [match]
         if not found:
             messages.warn(f"--collect {pattern} matched nothing in {source}.")
         for file in dict.fromkeys(found):

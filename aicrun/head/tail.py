@@ -12,6 +12,8 @@ _HOLE, _HOLE_PATIENCE = bytes(4096), 2
 
 
 class Tail:
+    """A position in a file. A file that does not exist yet reads as empty."""
+
     def __init__(self, path: Path, offset: int = 0) -> None:
         self.path, self.offset = path, offset
         self._doubted_until, self._doubted_since = 0, 0.0

@@ -73,8 +73,10 @@ def excerpts(path: str, start: int) -> Iterator[str]:
     with open(path, "rb") as file:
         end = file.seek(0, 2)
         start = start if start <= end else 0
-        whole = end - start <= HEAD_BYTES + TAIL_BYTES
-        for at, size in [(start, end - start)] if whole else [(start, HEAD_BYTES), (end - TAIL_BYTES, TAIL_BYTES)]:
+        parts = [(start, end - start)]
+        if end - start > HEAD_BYTES + TAIL_BYTES:
+            parts = [(start, HEAD_BYTES), (end - TAIL_BYTES, TAIL_BYTES)]
+        for at, size in parts:
             file.seek(at)
             lines = file.read(size).splitlines()
             pieces = (line[i : i + LINE_BYTES] for line in lines for i in range(0, len(line), LINE_BYTES))

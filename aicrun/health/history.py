@@ -43,6 +43,8 @@ class Incident(NamedTuple):
 
 
 class History:
+    """The outcomes and incidents of every node, which a team may share."""
+
     def __init__(self, settings: Settings) -> None:
         self.path = settings.path("history_dir", "history")
 

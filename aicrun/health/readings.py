@@ -105,6 +105,7 @@ def _nvidia(gpus: Sequence[Gpu]) -> list[Reading]:
     from aicrun.gpus import nvidia
 
     known = nvidia.statuses(Probe())
+    statuses = [known.get(gpu.pci, nvidia.Status()) for gpu in gpus]
     return [
         Reading(
             gpu,
@@ -117,6 +118,5 @@ def _nvidia(gpus: Sequence[Gpu]) -> list[Reading]:
             remap_pending=status.remap_pending,
             remap_failed=status.remap_failed,
         )
-        for gpu in gpus
-        for status in [known.get(gpu.pci, nvidia.Status())]
+        for gpu, status in zip(gpus, statuses, strict=True)
     ]

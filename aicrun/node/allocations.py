@@ -72,4 +72,5 @@ def borrow(offer: Allocation, count: int | None, record: Record) -> Allocation |
 
 
 def _shared_scope(until: Process | None) -> str:
+    """Outside a job, detached containers belong to the CI job or the login."""
     return text.digest(str(ci.on_runner() or until))

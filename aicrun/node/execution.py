@@ -60,7 +60,8 @@ class Execution:
         self.work, self.settings = work, settings.anchored()
         step = [] if work.script else ci.step_processes()
         self.watch = watch.Watch(Clock(), Signals(), watch.death_of(step, "the CI step has ended"))
-        self.strangers = processes.children()  # as the shell's `> >(tee log)`: ours by birth, but not the command's
+        # The shell's `> >(tee log)` is our child from the start. It is not the command's, so the teardown spares it.
+        self.strangers = processes.children()
         self.above = None if work.script else contexts.inherited()
         self.record = self._create_record(parent or Record.inherited())
         self.world = World(self.settings, Store.of(self.record))

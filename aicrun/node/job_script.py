@@ -32,7 +32,7 @@ def serve(root_path: str, token: str, *arguments: str) -> Verdict:
     work = Work(
         (*payload.command, *arguments),
         payload.gpus,
-        keep_job=True,  # it ends when this process does
+        keep_job=True,  # the job ends when this process does, so there is none to cancel
         role=payload.role,
         script=Script(token, job_id, rank),
         streamed=payload.streamed,

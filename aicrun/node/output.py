@@ -24,6 +24,8 @@ class LogFile(NamedTuple):
 
 
 class Output:
+    """Those of the two streams that are regular files. A follower reads them, and so does the diagnosis."""
+
     def __init__(self) -> None:
         self.files: list[LogFile] = []
         self.relays: list[Process] = []

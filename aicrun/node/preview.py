@@ -16,6 +16,8 @@ from aicrun.settings import Settings
 
 
 class Preview(NamedTuple):
+    """The same resolution and the same fence as exec's, with no record and no locks."""
+
     owner: Owner
     reserved: bool  # false on a plain host, where only a running exec owns anything
 

@@ -26,6 +26,8 @@ _UNWRAPPABLE = ("multi-prog", "bcast", "container", "container-image", "containe
 
 
 class SchedulerCall:
+    """One call that a shim has caught. Each public method stands for the program of its name."""
+
     def __init__(self, real: str, arguments: list[str], record: Record, context: Context) -> None:
         self.real, self.arguments, self.record, self.root = real, arguments, record, record.root
         self.settings = context.settings.handed_down()
@@ -41,12 +43,7 @@ class SchedulerCall:
             self._unchanged()
         if options.has(groups[0], "external"):
             return self._external(groups, rest)
-        if wrapped is not None:
-            name, source = "wrap", os.fsencode(f"#!/bin/sh\n{wrapped}\n")
-        else:
-            name, source = (
-                (os.path.basename(rest[0]), Path(rest[0]).read_bytes()) if rest else ("sbatch", sys.stdin.buffer.read())
-            )
+        name, source = _script_of(wrapped, rest)
         text = os.fsdecode(source)
         malformed = not text.startswith("#!") or "\r\n" in text or "\0" in text
         if malformed and wrapped is None and self.scheduler.name == "slurm":
@@ -67,14 +64,14 @@ class SchedulerCall:
         if not (options.last(given, "job-name") or os.environ.get("SBATCH_JOB_NAME")):
             first.append(f"--job-name={name}")  # as sbatch would have named it
         first += placement.exclusion(self.scheduler, given, script, first, self.env)[0]
-        argv = [self.real, *first, *(word for group in later for word in (":", *group)), script, *rest[1:]]
+        argv = [self.real, *_joined(first, *later), script, *rest[1:]]
         return self._send(argv, self._write_ahead("sbatch", batch.array_size(given)))
 
     def _external(self, groups: list[list[Option]], rest: list[str]) -> int:
         """It has no script, and only holds nodes until the run ends, as `salloc --no-shell` does."""
         first, *later = map(options.words, groups)
         first += [batch.comment_option(groups[0], tag(self.token), self.root.header.url)]
-        argv = [self.real, *first, *(word for group in later for word in (":", *group)), *rest]
+        argv = [self.real, *_joined(first, *later), *rest]
         return self._send(argv, self._write_ahead("salloc"))
 
     def _rejection(self, source: bytes) -> int:
@@ -102,18 +99,25 @@ class SchedulerCall:
         given = [option for found, _ in scanned for option in found]
         if options.has(given, *_ONLY_ASKS) or not scanned[-1][1]:
             self._unchanged()
-        in_job = os.environ.get("SLURM_JOB_ID") or options.last(given, "jobid")
-        argv = [self.real, *([] if in_job else self._new_job("srun", given))]
-        for at, (found, command) in enumerate(scanned):
-            if command and not any(option.name in _UNWRAPPABLE for option in found):
-                if not programs.find(command[0]) and os.path.isfile(command[0]):  # srun also looks here
-                    command[0] = os.path.abspath(command[0])
-                command = programs.myself("_task", str(self.record.path), *self._own_mask(), *command)
-                if not in_job and at == 0:
-                    command = self._reporting(command)
-            kept = found if in_job or at else [o for o in found if not self._is_replaced(o, argv)]
-            argv += [*[":"] * bool(at), *options.words(kept), *command]
-        programs.become(argv, self.env)
+        ours = []
+        makes_job = not (os.environ.get("SLURM_JOB_ID") or options.last(given, "jobid"))
+        if makes_job:
+            ours = self._new_job("srun", given)
+        (found, command), *later = scanned
+        kept = [option for option in found if not self._is_replaced(option, ours)]
+        first = [*ours, *options.words(kept), *self._task(found, command, reports=makes_job)]
+        others = ([*options.words(found), *self._task(found, command, reports=False)] for found, command in later)
+        programs.become([self.real, *_joined(first, *others)], self.env)
+
+    def _task(self, given: list[Option], command: list[str], *, reports: bool) -> list[str]:
+        """The command, under an exec of its own wherever srun starts it."""
+        if not command or any(option.name in _UNWRAPPABLE for option in given):
+            return command
+        program, *arguments = command
+        if not programs.find(program) and os.path.isfile(program):  # srun also looks in the working directory
+            program = os.path.abspath(program)
+        wrapped = programs.myself("_task", str(self.record.path), *self._own_mask(), program, *arguments)
+        return self._reporting(wrapped) if reports else wrapped
 
     def salloc(self) -> int:
         given, rest = batch.SALLOC.scan(self.arguments)
@@ -168,7 +172,8 @@ class SchedulerCall:
             ours = [batch.comment_option(given, tag(self.token), self.root.header.url)]
         probe = payload.script_path(self.root, self.token)
         probe.write_text("#!/bin/sh\n")
-        placing = [o for o in given if batch.SALLOC.spellings.get(o.name, "  ")[1] == "valued" and o.name != "mpi"]
+        # The test is made with sbatch, which takes only the options that it shares with salloc.
+        placing = [option for option in given if batch.SALLOC.takes_value(option.name) and option.name != "mpi"]
         ours += placement.exclusion(self.scheduler, given, str(probe), batch.spelled(placing), self.env)[0]
         self._write_ahead(via)
         return ours
@@ -185,6 +190,20 @@ class SchedulerCall:
 
     def _unchanged(self) -> NoReturn:
         programs.become([self.real, *self.arguments], self.env)
+
+
+def _script_of(wrapped: str | None, operands: list[str]) -> tuple[str, bytes]:
+    """The name that sbatch would give the job, and the script that it would read."""
+    if wrapped is not None:
+        return "wrap", os.fsencode(f"#!/bin/sh\n{wrapped}\n")
+    if operands:
+        return os.path.basename(operands[0]), Path(operands[0]).read_bytes()
+    return "sbatch", sys.stdin.buffer.read()
+
+
+def _joined(first: list[str], *later: list[str]) -> list[str]:
+    """The parts of a heterogeneous job."""
+    return [*first, *(word for part in later for word in (":", *part))]
 
 
 def _split(words: list[str], separator: str) -> list[list[str]]:

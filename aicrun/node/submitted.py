@@ -12,7 +12,7 @@ from aicrun.records.record import Record
 from aicrun.runs import processes
 from aicrun.schedulers.base import Pause
 
-_SHIM_START = 0.3  # a shell may have forked, and not yet become the shim
+_SHIM_START = 0.3  # a shell may have forked for an `srun &` and not yet become the shim, which hides it
 
 
 def await_submitters(record: Record, spared: Collection[Process], pause: Pause) -> None:

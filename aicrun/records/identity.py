@@ -19,6 +19,8 @@ class Stat(NamedTuple):
 
 
 class Process(NamedTuple):
+    """Enough to tell a process from every other that has had its pid, on any host."""
+
     host: str
     boot: str
     namespace: str
@@ -91,7 +93,9 @@ class Job(NamedTuple):
 
 def any_alive(processes: Iterable[Process]) -> bool | None:
     states = {process.alive() for process in processes}
-    return True if True in states else False if states == {False} else None
+    if True in states:
+        return True
+    return False if states == {False} else None
 
 
 def ancestors(pid: int | None = None) -> Iterator[Process]:

@@ -84,7 +84,8 @@ class Store:
     def unfinished(self, host: str | None = None, *, quiet: bool = False) -> Iterator[Record]:
         """The user's records that are live or have leftovers. The cost does not grow with history."""
         live = self.path / "live"
-        for folder in [text.slug(host)] if host else files.names(live):
+        folders = [text.slug(host)] if host else files.names(live)
+        for folder in folders:
             for name in files.names(live / folder):
                 try:
                     if (record := self._follow(live / folder / name)) and record.header.uid == os.getuid():

@@ -22,6 +22,8 @@ _FORGOTTEN = 300  # a client that is still there reconnects
 
 
 class _Agent:
+    """Serves one request, and ends with the connection."""
+
     def __init__(self, share: Callable[[str], None] | None) -> None:
         self._share = share
         self._output = open(os.dup(1), "wb")  # noqa: SIM115

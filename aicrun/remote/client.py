@@ -24,7 +24,9 @@ _HURRIED = 3  # the agent sends something every second
 
 
 class Link:
-    def __init__(self, chosen: dict[str, Any], hurried: Callable[[], bool] = bool) -> None:
+    """One connection to an agent, which it ships and starts if need be."""
+
+    def __init__(self, chosen: dict[str, Any], hurried: Callable[[], bool] = lambda: False) -> None:
         self.settings, self.chosen, self.hurried = Settings(**chosen), chosen, hurried
         self._lock = threading.Lock()
         self._ready, self._closed = False, False

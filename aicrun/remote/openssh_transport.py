@@ -76,6 +76,8 @@ def _configuration(settings: Settings, host: str, flags: list[str]) -> dict[str,
 
 
 class OpenSsh:
+    """A Channel through a child process."""
+
     def __init__(self, settings: Settings, command: str) -> None:
         self._patience = settings.ssh_timeout or None
         options = {

@@ -25,6 +25,8 @@ logging.getLogger("paramiko").addHandler(logging.NullHandler())  # else its thre
 
 
 class Paramiko:
+    """A Channel within this process."""
+
     def __init__(self, settings: Settings, command: str) -> None:
         self._settings, self._patience = settings, settings.ssh_timeout or None
         self._opened = contextlib.ExitStack()
@@ -135,7 +137,7 @@ def _configuration(destination: str, settings: Settings) -> dict[str, Any]:
         source = path.read_text() if settings.ssh_config or path.exists() else ""
         if re.search(r"(?im)^\s*include\b", source):
             messages.warn(f"{path} has Include lines, which are not followed without OpenSSH.")
-    given = [f"User {user}"] * bool(user) + [f"Port {port}"] * bool(port)
+    given = [f"{keyword} {value}" for keyword, value in (("User", user), ("Port", port)) if value]
     return dict(paramiko.SSHConfig.from_text("\n".join([*given, source])).lookup(host))
 
 
@@ -158,9 +160,9 @@ def _load_known_hosts(client: paramiko.SSHClient, config: dict[str, Any]) -> Non
 
 def _key_from_variable() -> paramiko.PKey | None:
     source = (secrets.variable(secrets.SSH_KEY) or "").strip().replace("\r", "")
-    for kind in (paramiko.Ed25519Key, paramiko.ECDSAKey, paramiko.RSAKey) if source else ():
+    if not source:
+        return None
+    for kind in (paramiko.Ed25519Key, paramiko.ECDSAKey, paramiko.RSAKey):
         with trace.ignoring(paramiko.SSHException, ValueError, IndexError):
             return kind.from_private_key(io.StringIO(source + "\n"))
-    if source:
-        raise UsageError(f"{secrets.SSH_KEY} is not an Ed25519, ECDSA or RSA private key without a passphrase.")
-    return None
+    raise UsageError(f"{secrets.SSH_KEY} is not an Ed25519, ECDSA or RSA private key without a passphrase.")

@@ -29,6 +29,8 @@ def pack(value: Any) -> bytes:
 
 
 class Decoder:
+    """Cuts a stream of bytes into frames."""
+
     def __init__(self, *, after_noise: bool = False) -> None:
         self.in_noise = after_noise
         self.buffer = bytearray()

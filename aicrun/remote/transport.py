@@ -16,6 +16,8 @@ _FOR_GOOD = re.compile(
 
 
 class Channel(Protocol):
+    """The input and output of a command on another host."""
+
     def send(self, data: bytes) -> None:
         """Raises OSError if the other side is gone or takes nothing for `ssh_timeout`."""
 

@@ -1,7 +1,7 @@
 """Steering a job away from nodes that are being avoided."""
 
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from aicrun import messages, options
 from aicrun.health.history import History
@@ -31,12 +31,20 @@ def exclusion(
         spoken = batch.spelled([o for o in batch.SBATCH.scan(argv)[0] if o.name not in ("quiet", "wait")])
         return scheduler.can_exclude(nodes, script, [*spoken, *option(nodes)], env)
 
-    chosen = list(dict.fromkeys([*also, *incidents]))
-    if chosen and not fits(chosen):
-        wanted, chosen = chosen, []
-        for node in wanted if len(wanted) > 1 else ():
-            chosen += [node] if fits([*chosen, node]) else []
+    chosen = _as_many_as_fit(list(dict.fromkeys([*also, *incidents])), fits)
     for node, incident in incidents.items():
         if node in chosen:
             messages.note(f"avoiding node {node}: {incident.reason}")
     return option(chosen), chosen
+
+
+def _as_many_as_fit(wanted: list[str], fits: Callable[[list[str]], bool]) -> list[str]:
+    """Each try is a call to the controller, so the whole list goes first."""
+    if not wanted or fits(wanted):
+        return wanted
+    chosen: list[str] = []
+    if len(wanted) > 1:
+        for node in wanted:
+            if fits([*chosen, node]):
+                chosen.append(node)
+    return chosen

@@ -30,6 +30,8 @@ class Place(NamedTuple):
 
 
 class Allocation(NamedTuple):
+    """The GPUs that one process may use on its node, and why."""
+
     scheduler: str
     node: str
     gpus: tuple[Gpu, ...]  # in the runtime's order
@@ -50,7 +52,9 @@ class Allocation(NamedTuple):
     def owner(self) -> str:
         if self.job and self.in_step:
             return f"step {self.step} of job {self.job.id}"
-        return f"job {self.job.id}" if self.job else "this pod" if self.scheduler == "pod" else "this run"
+        if self.job:
+            return f"job {self.job.id}"
+        return "this pod" if self.scheduler == "pod" else "this run"
 
     def narrowed(self, count: int | None) -> "Allocation":
         if count is None or count == len(self.gpus):
@@ -66,6 +70,8 @@ class Allocation(NamedTuple):
 
 
 class JobStatus(NamedTuple):
+    """What a scheduler says of the job that has an id now. `is_of` tells whether that is ours."""
+
     id: str
     user: str
     state: str

@@ -109,9 +109,10 @@ def array_size(given: list[Option]) -> int:
     if spec is None:
         return 0
     found = re.findall(r"([0-9]{1,7})(?:-([0-9]{1,7})(?::([1-9][0-9]{0,6}))?)?", spec.partition("%")[0])
-    return (
-        len({task for low, high, step in found for task in range(int(low), int(high or low) + 1, int(step or 1))}) or 1
-    )
+    tasks: set[int] = set()
+    for low, high, step in found:
+        tasks.update(range(int(low), int(high or low) + 1, int(step or 1)))
+    return len(tasks) or 1
 
 
 def comment_option(given: list[Option], *tags: str) -> str:

@@ -20,6 +20,8 @@ _FREE_TEXT = ("Command=", "WorkDir=", "StdOut=", "StdErr=", "StdIn=", "AdminComm
 
 
 class Clients(Scheduler):
+    """The base of Slurm and Spur."""
+
     queues = True
     final_states = FINAL
 

@@ -25,6 +25,8 @@ class _Started(NamedTuple):
 
 
 class Local(Scheduler):
+    """It also runs the command of `aicrun run`, so that the session can follow that like any other job."""
+
     name = "local"
 
     def allocation(self, machine: Machine) -> Allocation:
@@ -75,14 +77,16 @@ class Local(Scheduler):
         if alive is None and (stopped := heartbeat.has_stopped(beat_file(self.settings, job_id))) is not None:
             alive = not stopped
         cancelled, code = fresh.exists(folder / "cancelled"), fresh.text(folder / "exit").strip()
-        if text.is_number(code):
-            state = "CANCELLED" if cancelled else "FAILED" if int(code) else "COMPLETED"
+        if cancelled and (text.is_number(code) or alive is False):
+            state = "CANCELLED"
+        elif text.is_number(code):
+            state = "FAILED" if int(code) else "COMPLETED"
         elif alive is None:
             raise Unreachable(f"job {job_id} is a process on {started.process.host}, and cannot be seen from here.")
         elif alive:
             state = "COMPLETING" if cancelled else "RUNNING"
         else:
-            state = "CANCELLED" if cancelled else "NODE_FAIL"
+            state = "NODE_FAIL"
         final = state not in ("RUNNING", "COMPLETING")
         status = JobStatus(job_id, started.job.user, state, final, nodes=started.process.host)
         exit_code = int(code) if text.is_number(code) else 0

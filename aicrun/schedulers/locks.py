@@ -30,13 +30,15 @@ def acquire(folder: Path, gpus: Sequence[Gpu], count: int, pause: Pause) -> tupl
         held: set[Gpu] = set()
         turn, told, waited = None, "", False
         while True:
-            turn = turn if turn is not None else _try(folder / "queue")
-            for gpu in gpus if turn is not None else ():
-                if len(held) < count and gpu not in held and _try(folder / gpu.name) is not None:
-                    held.add(gpu)
-            if turn is not None and len(held) == count:
-                os.close(turn)
-                return tuple(gpu for gpu in gpus if gpu in held)
+            if turn is None:
+                turn = _try(folder / "queue")
+            if turn is not None:
+                for gpu in gpus:
+                    if len(held) < count and gpu not in held and _try(folder / gpu.name) is not None:
+                        held.add(gpu)
+                if len(held) == count:
+                    os.close(turn)
+                    return tuple(gpu for gpu in gpus if gpu in held)
             in_the_way = ["queue"] if turn is None else [gpu.name for gpu in gpus if gpu not in held]
             holders = ", ".join(sorted({(folder / name).read_text(errors="replace").strip() for name in in_the_way}))
             if holders != told and (turn is not None or waited):  # the queue is taken for an instant by everyone

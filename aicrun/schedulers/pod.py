@@ -80,8 +80,8 @@ def _masks(source: str) -> dict[str, str]:
         r"""\b(\w+_VISIBLE_DEVICES)["']?[ \t]*[=: \t][ \t]*["']?((?:[\w-]*[ \t]*,[ \t]*)*[\w-]*)""", source
     )
     values = dict(pairs)
-    names = [ROCR] * (ROCR in values) + [name for name in (HIP, CUDA) if name in values][:1]
-    return {name: re.sub(r"\s", "", values[name]) for name in names}
+    names = (ROCR, HIP if HIP in values else CUDA)  # HIP reads CUDA's only where it has none of its own
+    return {name: re.sub(r"\s", "", values[name]) for name in names if name in values}
 
 
 def _selected(masks: dict[str, str], machine: Machine, evidence: list[str]) -> list[Gpu]:

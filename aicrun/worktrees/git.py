@@ -45,6 +45,8 @@ def is_fragmented(mirror: Path) -> bool:
 
 
 class Git:
+    """One run's use of git. It waits through `pause`, so a cancel interrupts a fetch."""
+
     def __init__(self, mirrors: Path, repo: str, token: str, pause: Pause) -> None:
         self.mirrors, self.token, self.pause = mirrors, token, pause
         self.url = os.path.abspath(repo) if os.path.exists(repo) else secrets.without_credentials(repo)

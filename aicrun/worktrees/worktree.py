@@ -14,6 +14,8 @@ from aicrun.worktrees import marked_folders, reclaiming
 
 
 class Worktree(NamedTuple):
+    """worktree.json, which is written before the folder is made."""
+
     path: str  # the marked directory; the checkout is inside
     commit: str = ""
     earlier: tuple[str, ...] = ()  # of the attempts before

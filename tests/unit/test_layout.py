@@ -3,6 +3,7 @@
 import ast
 import collections
 import graphlib
+import re
 
 import grimp
 
@@ -26,3 +27,10 @@ def test_a_public_class_name_means_one_thing():
     classes = [node for path in SOURCES for node in ast.parse(path.read_text()).body if isinstance(node, ast.ClassDef)]
     names = collections.Counter(node.name for node in classes if not node.name.startswith("_"))
     assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_only_the_judge_makes_or_changes_a_verdicts_code():
+    deciders = [
+        path.name for path in SOURCES if re.search(r"\bVerdict\((?!NamedTuple)|_replace\(code=", path.read_text())
+    ]
+    assert deciders == ["verdict.py", "judge.py"]

@@ -185,7 +185,7 @@ def spur(tmp_path, **commands):
 @pytest.mark.parametrize(("job", "own", "code"), [("completed", 0, 0), ("failed", 3, 3), ("cancelled", None, 143)])
 def test_verdicts(tmp_path, job, own, code):
     [status] = spur(tmp_path).lookup(JOBS[job]["id"])
-    assert status.final and judge.judge(status, None if own is None else Verdict.of_command(own)).code == code
+    assert status.final and judge.of_job(status, None if own is None else Verdict.of_command(own)).code == code
 
 
 def test_a_job_is_found_by_its_token_and_a_cancel_is_read_back(tmp_path):

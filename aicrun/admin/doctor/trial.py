@@ -24,10 +24,9 @@ QUEUE_PATIENCE = 60
 
 def through_job(settings: Settings, options: Sequence[str]) -> Examination:
     limits = settings._replace(queue_timeout=settings.queue_timeout or QUEUE_PATIENCE, retries=0)
-    for wanted in [tuple(options)] if options else [("--gpus=1",), ()]:
-        verdict, log = _submit(_lenient(limits), wanted)
-        if verdict.job:  # else it was rejected, as on a cluster without GPUs
-            break
+    verdict, log = _submit(_lenient(limits), tuple(options) or ("--gpus=1",))
+    if not (verdict.job or options):  # it was rejected, as on a cluster without GPUs
+        verdict, log = _submit(_lenient(limits), ())
     if found := _findings(log):
         shared = Check("shared state", "ok", f"job {verdict.job} on {verdict.node} read and wrote it")
         return found._replace(checks=(shared, *found.checks, _verdict(verdict.code, verdict.reason)))

@@ -47,7 +47,9 @@ def prepare(command: Command, owner: Owner) -> Launch:
 def _read(command: Command, given: list[Option], request: Request) -> list[str]:
     """Fill in the request, and return the words that are none of its business. Its lists are comma-separated."""
     inherited = not options.has(given, "cleanenv", "containall", "compat")
-    prefixes = [""] * inherited + ["SINGULARITYENV_", "APPTAINERENV_"]
+    prefixes = ["SINGULARITYENV_", "APPTAINERENV_"]  # of which the later wins
+    if inherited:
+        prefixes.insert(0, "")
     variables = {name: command.env[p + name] for p in prefixes for name in MASKS if p + name in command.env}
     variables |= command.variables(docker.values(given, "env-file"), [])
     kept: list[str] = []
@@ -59,10 +61,14 @@ def _read(command: Command, given: list[Option], request: Request) -> list[str]:
             variables |= dict(entry.strip('"').partition("=")[::2] for entry in entries if entry not in others)
         elif option.name in ("bind", "device"):
             entries = value.split(",")
-            others = [entry for entry in entries if not getattr(request, option.name)(entry)]
+            takes = request.bind if option.name == "bind" else request.device
+            others = [entry for entry in entries if not takes(entry)]
         else:
             entries = [value]
             others = [] if option.name == "mount" and request.bind(docker.mount_source(value)) else entries
-        kept += option.words if others == entries else [f"--{option.name}={','.join(others)}"] * bool(others)
+        if others == entries:
+            kept += option.words
+        elif others:
+            kept.append(f"--{option.name}={','.join(others)}")
     request.variables(variables)
     return kept

@@ -10,6 +10,7 @@ from aicrun.containers import daemon, labels, neighbours
 from aicrun.containers.commands import compose_model, docker, grammars
 from aicrun.containers.commands.prefix import Command
 from aicrun.containers.engine import Container, Engine
+from aicrun.containers.fence import Fence
 from aicrun.containers.owner import Launch, Owner
 from aicrun.containers.request import Request, is_steering
 from aicrun.errors import Refusal
@@ -37,15 +38,14 @@ def prepare(command: Command, head: list[str], arguments: list[str], engine: Eng
 
 
 class _Call:
+    """One compose command line, with the options that come before its verb."""
+
     def __init__(self, command: Command, head: list[str], leading: list[Option], engine: Engine, owner: Owner):
-        self.command, self.head, self.leading, self.engine, self.owner = command, head, leading, engine, owner
-        # A file on stdin can be read only once.
-        self.leading = [
-            Option("file", path := _in_memory(os.fdopen(0, "rb", closefd=False).read()), (f"--file={path}",))
-            if option[:2] == ("file", "-")
-            else option
-            for option in leading
-        ]
+        self.command, self.head, self.leading, self.engine, self.owner = command, head, list(leading), engine, owner
+        for at, option in enumerate(leading):
+            if (option.name, option.value) == ("file", "-"):  # stdin can be read only once, and we need it twice
+                path = _in_memory(os.fdopen(0, "rb", closefd=False).read())
+                self.leading[at] = Option("file", path, (f"--file={path}",))
         files = docker.values(leading, "file") or os.environ.get("COMPOSE_FILE", "").split(":")
         self.directory = options.last(leading, "project-directory") or os.path.dirname(files[0]) or "."
         if files[0] == "-":
@@ -95,12 +95,8 @@ class _Call:
             variables: dict[str, str] = {}
             if verb == "run" and [name] == targets:
                 given, variables = self._run_options(given, request)
-            decided = None
-            if not owner.exempts(service.get("labels", {}), f"the service {name}"):
-                compose_model.read(service, request, variables)
-                decided = owner.decide(request)
-                compose_model.apply(service, decided, engine)
-                wants_gpus |= bool(decided.gpus)
+            decided = self._fence(name, service, request, variables)
+            wants_gpus |= bool(decided and decided.gpus)
             earlier = [container for container in existing if container.labels.get(_SERVICE) == name]
             compose_model.label(service, _steady(owner.labels_for(decided, detaches=detaches), earlier))
             if wanted := service.get("container_name"):
@@ -110,17 +106,29 @@ class _Call:
         if existing:
             compose_model.mention(model, self.config("--profile=*", "config", "--services").out.split())
 
-        if detaches:
-            messages.note(f"the compose project is {project}: run later compose commands under exec, or with -p")
-        if any(volume in compose_model.own_resources(model) for volume in model.get("volumes", {}).values()):
-            owner.once(
-                "volumes", "compose volumes are private to this run, and go with it. To keep one, give it a name:."
-            )
+        self._tell(model, project, detaches=detaches)
         owner.before_create(engine, gpus=wants_gpus, networks=True)
         ours = [f"--file={_in_memory(json.dumps(model).encode())}", f"--project-name={project}"]
         ours.append(f"--project-directory={self.directory}")
         rest = [verb, *options.words(given), *operands]
         return Launch(self.argv(ours + rest, without=("file", "project-name", "project-directory")), detaches)
+
+    def _fence(self, name: str, service: dict[str, Any], request: Request, variables: dict[str, str]) -> Fence | None:
+        """None for a service that is exempt."""
+        if self.owner.exempts(service.get("labels", {}), f"the service {name}"):
+            return None
+        compose_model.read(service, request, variables)
+        decided = self.owner.decide(request)
+        compose_model.apply(service, decided, self.engine)
+        return decided
+
+    def _tell(self, model: dict[str, Any], project: str, *, detaches: bool) -> None:
+        """What the new project name means for the user."""
+        if detaches:
+            messages.note(f"the compose project is {project}: run later compose commands under exec, or with -p")
+        if any(volume in compose_model.own_resources(model) for volume in model.get("volumes", {}).values()):
+            advice = "compose volumes are private to this run, and go with it. To keep one, give it a name:."
+            self.owner.once("volumes", advice)
 
     def _run_options(self, given: list[Option], request: Request) -> tuple[list[Option], dict[str, str]]:
         """`run` adds variables and volumes to its service. Those that steer GPUs move into the model."""

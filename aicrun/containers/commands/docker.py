@@ -83,7 +83,7 @@ def _create(command: Command, verb: str, arguments: list[str], engine: Engine, o
         given = _read(command, given, request)
         decided = owner.decide(request)
         if engine.rootless and decided.gids:
-            given = [o for o in given if o[:2] != ("group-add", "keep-groups")]
+            given = [o for o in given if (o.name, o.value) != ("group-add", "keep-groups")]
         if request.privileged and not decided.privileged:
             given = [o for o in given if o.name != "privileged"]
         added = fence_options(decided, engine)
@@ -97,7 +97,7 @@ def _create(command: Command, verb: str, arguments: list[str], engine: Engine, o
 def _read(command: Command, given: list[Option], request: Request) -> list[Option]:
     """Fill in the request, and return the options that are none of its business."""
     request.privileged = options.has(given, "privileged")
-    inherited = ["*"] * options.has(given, "env-host")
+    inherited = ["*"] if options.has(given, "env-host") else []
     request.variables(command.variables(values(given, "env-file"), inherited + values(given, "env")))
     readers: dict[str, Callable[[str], bool]] = {
         "device": request.device,

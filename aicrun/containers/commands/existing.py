@@ -15,8 +15,9 @@ def vet(engine: Engine, verb: str, arguments: list[str], owner: Owner) -> list[s
     if not targets and owner.record and (options.has(given, "all", "latest") or options.last(given, "filter")):
         targets = engine.ids(labels.SCOPE)
     found = neighbours.check(engine, targets, verb, owner)
-    for container in found if verb in ("start", "restart") else ():
-        neighbours.must_be_fenced(container, owner)
+    if verb in ("start", "restart"):
+        for container in found:
+            neighbours.must_be_fenced(container, owner)
     guards = [container for container in found if labels.GUARD in container.labels]
     # `docker rm -f $(docker ps -aq)` means the user's containers, not our guard.
     kept = [name for name in names if not any(name == c.name or c.id.startswith(name) for c in guards)]

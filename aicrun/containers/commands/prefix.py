@@ -96,9 +96,11 @@ def split(argv: Sequence[str], programs: Sequence[str]) -> Command | None:
             as_root = options.last(given, "user") in (None, "root", "#0")
         elif name == "env":
             env = {} if options.has(given, "ignore-environment") else env
-            env = {key: value for key, value in env.items() if ("unset", key) not in [o[:2] for o in given]}
+            unset = [option.value for option in given if option.name == "unset"]
+            env = {key: value for key, value in env.items() if key not in unset}
         while name in ("env", "sudo") and after and "=" in after[0]:
-            key, _, env[key] = after.pop(0).partition("=")
+            key, _, value = after.pop(0).partition("=")
+            env[key] = value
         rest = after[1:] if name == "timeout" else after
     if not rest or os.path.basename(rest[0]) not in programs:
         return None

@@ -72,7 +72,7 @@ class Resolver:
                 evidence.append(f"gres.conf: {error}")
         variable = self._variable(step, evidence)
 
-        gpus = ownership.owned(ownership.Facts(machine, step, held, table, variable, evidence))
+        gpus = ownership.owned(ownership.Clues(machine, step, held, table, variable, evidence))
         if held and not gpus and text.is_number(step):
             evidence.append(f"step {step} was given none of the job's {text.count(len(held), 'GPU')}")
         return Allocation(

@@ -20,6 +20,8 @@ _IMPORTED = "\0imported"
 
 
 class PySlurm(Slurm):
+    """Slurm, asked through pyslurm wherever that has a call for it."""
+
     def lookup(self, job_id: str, cluster: str = "") -> list[JobStatus]:
         if cluster and cluster != self.cluster:
             raise Unreachable(f"job {job_id} is on cluster {cluster}; pyslurm reaches only {self.cluster}.")

@@ -8,7 +8,7 @@ from aicrun.gpus.model import Gpu, Machine, listing
 from aicrun.schedulers import hostlist
 
 
-class Facts(NamedTuple):
+class Clues(NamedTuple):
     machine: Machine
     step: str  # a number for an srun step; else batch, extern, interactive or unknown
     held: list[int] | None  # the IDX on this node, from the controller or else slurmstepd; None if unknown
@@ -16,48 +16,65 @@ class Facts(NamedTuple):
     variable: str | None  # SLURM_STEP_GPUS in a step, SLURM_JOB_GPUS in a batch script
     evidence: list[str]
 
+    @property
+    def in_step(self) -> bool:
+        return text.is_number(self.step)
 
-def owned(facts: Facts) -> list[Gpu]:
+    @property
+    def listed(self) -> list[int]:
+        return hostlist.indices(self.variable or "")
+
+
+def owned(clues: Clues) -> list[Gpu]:
     """The kernel first, then the controller, then the variable; each later one cross-checks."""
-    machine, held, table = facts.machine, facts.held, facts.table
-    in_step = text.is_number(facts.step)
-    listed = hostlist.indices(facts.variable or "")
-
-    def conflict(what: str) -> Refusal:
-        return Refusal(f"cannot tell which GPUs are ours: {what}.", *facts.evidence)
-
-    if held == [] or (in_step and facts.variable == ""):
+    held, listed = clues.held, clues.listed
+    if held == [] or (clues.in_step and clues.variable == ""):
         return []
-    if held is not None and facts.step == "batch" and listed and listed != held:
-        raise conflict("Slurm's variable disagrees with its controller")
-    if held is None and not listed and not machine.reachable:
+    if held is not None and clues.step == "batch" and listed and listed != held:
+        raise _conflict(clues, "Slurm's variable disagrees with its controller")
+    if held is None or clues.table is None:
+        return _by_kernel(clues)
+    return _by_table(clues, held, clues.table)
+
+
+def _by_kernel(clues: Clues) -> list[Gpu]:
+    """Slurm's answer is incomplete, so it can only confirm how many the kernel should allow."""
+    machine, held, table = clues.machine, clues.held, clues.table
+    if held is None and not clues.listed and not machine.reachable:
         return []
-    if held is None or table is None:
-        expected = len(listed) if in_step or held is None else len(held)
-        enforced = len(machine.reachable) < machine.total
-        left = [gpu for gpu in machine.reachable if table is None or gpu in table]
-        if expected and len(left) == expected and (enforced or held is not None):
-            return left
-        if enforced:
-            raise conflict("Slurm's answer is incomplete, and does not confirm how many GPUs the kernel should allow")
-        raise conflict("the kernel does not confine the job, and Slurm's answer is incomplete")
+    expected = len(clues.listed) if clues.in_step or held is None else len(held)
+    enforced = len(machine.reachable) < machine.total
+    left = [gpu for gpu in machine.reachable if table is None or gpu in table]
+    if expected and len(left) == expected and (enforced or held is not None):
+        return left
+    if enforced:
+        raise _conflict(
+            clues, "Slurm's answer is incomplete, and does not confirm how many GPUs the kernel should allow"
+        )
+    raise _conflict(clues, "the kernel does not confine the job, and Slurm's answer is incomplete")
+
+
+def _by_table(clues: Clues, held: list[int], table: list[Gpu | None]) -> list[Gpu]:
     if held[-1] >= len(table):
-        raise conflict(f"the job holds IDX {held[-1]}, but gres.conf lists {text.count(len(table), 'GPU')}")
-
+        raise _conflict(clues, f"the job holds IDX {held[-1]}, but gres.conf lists {text.count(len(table), 'GPU')}")
     allowed = [gpu for index in held if (gpu := table[index]) and not gpu.fenced_off]
     if len(allowed) < len(held):
         # A step or task has a cgroup of its own. With per-task binding its variable has the
         # right length but may hold another task's numbers.
-        if in_step and (len(allowed) == len(listed) or (facts.variable is None and allowed)):
+        if clues.in_step and (len(allowed) == len(clues.listed) or (clues.variable is None and allowed)):
             return allowed
-        raise conflict("the kernel denies GPUs that Slurm says we hold")
-    if not in_step:
+        raise _conflict(clues, "the kernel denies GPUs that Slurm says we hold")
+    if not clues.in_step:
         return allowed
-    if facts.variable is None:
-        raise conflict("this is a step, and the variables that name its GPUs have been cleared")
-    if not set(listed) <= set(held):
-        raise conflict("the step's variable names GPUs outside the job")
-    return [gpu for index in listed if (gpu := table[index])]
+    if clues.variable is None:
+        raise _conflict(clues, "this is a step, and the variables that name its GPUs have been cleared")
+    if not set(clues.listed) <= set(held):
+        raise _conflict(clues, "the step's variable names GPUs outside the job")
+    return [gpu for index in clues.listed if (gpu := table[index])]
+
+
+def _conflict(clues: Clues, what: str) -> Refusal:
+    return Refusal(f"cannot tell which GPUs are ours: {what}.", *clues.evidence)
 
 
 def kernel_evidence(machine: Machine) -> str:

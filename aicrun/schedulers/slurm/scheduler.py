@@ -16,6 +16,8 @@ from aicrun.schedulers.slurm.allocation import Resolver
 
 
 class Slurm(Clients):
+    """The parts of job control in which Slurm differs from SPUR. Resolver works out the GPUs."""
+
     name = "slurm"
     final_states = FINAL | {"PREEMPTED", "REVOKED"}
 

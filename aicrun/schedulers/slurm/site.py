@@ -35,7 +35,8 @@ def lines(probe: Probe, path: str, cluster: str = "") -> Iterator[dict[str, str]
         for line in re.sub(r"\\[ \t]*\n", "", source).splitlines():
             if include := re.match(r'\s*include\s+"?([^\s"]+)', line, re.IGNORECASE):
                 folder, name = os.path.split(os.path.join(os.path.dirname(path), include[1].replace("%c", cluster)))
-                for match in fnmatch.filter(probe.names(folder), name) if "*" in name else [name]:
+                matches = fnmatch.filter(probe.names(folder), name) if "*" in name else [name]
+                for match in matches:
                     yield from read(f"{folder}/{match}")
             elif pairs := re.findall(r'(?<!\S)(\w+)\s*=\s*(?:"([^"]*)"|(\S*))', line):
                 yield {key.lower(): quoted or bare for key, quoted, bare in pairs}

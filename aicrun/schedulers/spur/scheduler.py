@@ -17,6 +17,8 @@ from aicrun.schedulers.spur import site
 
 
 class Spur(Clients):
+    """The parts of job control in which SPUR differs from Slurm, and its GPUs."""
+
     name = "spur"
 
     def pinned(self) -> dict[str, str]:

@@ -73,7 +73,9 @@ def _cdi_devices(probe: Probe, folders: list[str]) -> list[tuple[tuple[bool, str
         try:
             spec = json.loads(probe.read(path))
             described = described or bool(spec["devices"])
-            for device in spec["devices"] if spec["kind"].endswith("/gpu") else ():
+            if not spec["kind"].endswith("/gpu"):
+                continue
+            for device in spec["devices"]:
                 nodes = [node.get("hostPath") or node["path"] for node in device["containerEdits"]["deviceNodes"]]
                 address = device.get("annotations", {}).get("spur.amd.com/pci-bdf")
                 found.append(((address is None, address or nodes[0]), nodes))
