@@ -173,6 +173,11 @@ asking = st.one_of(
 )
 
 
+def may_be_refused(option):
+    """It names another job's node, or GPUs by anything but the first one's number."""
+    return bool(re.search(r"renderD130|card1|(DEVICES|device)=(?!0\"?$)", " ".join(option)))
+
+
 @given(
     st.lists(st.sampled_from(UNRELATED) | asking, max_size=6),
     st.lists(asking, max_size=2),
@@ -185,6 +190,7 @@ def test_whatever_the_arguments(hosts, options, after, topology, direct):
     try:
         once = launch.prepare(["docker", "run", *(word for option in options for word in option), *tail], here).argv
     except Refusal:
+        assert any(map(may_be_refused, options)), "nothing here names a GPU that the job lacks"
         return
     head = once[: -len(tail)]
     assert once[-len(tail) :] == tail

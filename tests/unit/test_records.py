@@ -1,7 +1,10 @@
+import contextlib
 import json
 import os
 import subprocess
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -23,6 +26,8 @@ anything = st.recursive(
         st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from([*Verdict._fields, *Submission._fields]), inner)
     ),
 )
+
+NOBODY = 65534
 
 
 def run(token):
@@ -71,7 +76,19 @@ def test_a_reused_pid_is_another_process_and_another_hosts_is_unknown():
     assert (child.returncode, real.alive()) == (0, False)
 
 
-def test_a_tree_goes_with_its_read_only_folders_but_not_with_what_its_links_point_at(tmp_path):
+@pytest.fixture
+def unprivileged():
+    """A folder of a user for whom modes matter, as they do not for root. The test runs as that user."""
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as undo:
+        if os.getuid() == 0:
+            os.chown(folder, NOBODY, NOBODY)
+            os.setresuid(NOBODY, NOBODY, 0)
+            undo.callback(os.setresuid, 0, 0, 0)
+        yield Path(folder)
+
+
+def test_a_tree_goes_with_its_read_only_folders_but_not_with_what_its_links_point_at(unprivileged):
+    tmp_path = unprivileged
     (tmp_path / "outside").mkdir()
     (tmp_path / "outside/kept").touch()
     marked_folders.make(tree := tmp_path / "tree", "mine")
@@ -79,6 +96,8 @@ def test_a_tree_goes_with_its_read_only_folders_but_not_with_what_its_links_poin
     (tree / "a/b/link").symlink_to(tmp_path / "outside")
     (tree / "link").symlink_to(tmp_path / "outside")
     (tree / "a/b").chmod(0o500)
+    with pytest.raises(PermissionError):
+        (tree / "a/b/link").unlink()
     assert marked_folders.remove(tree, "mine") is None
     assert not tree.exists() and (tmp_path / "outside/kept").exists()
 
