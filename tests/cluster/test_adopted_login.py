@@ -49,7 +49,9 @@ def test_the_sluid_outweighs_a_variable_that_names_another_job(cluster):
 
 def test_a_process_of_the_same_job_is_no_neighbour_whatever_its_variables(cluster):
     login = Login(cluster, "sluid")
-    holder = cluster.spawn(login.script("env -i /bin/sh -c 'echo started; exec sleep 300'"), "root")
+    opening = f"os.open('/dev/dri/{cluster.gpus(3, 1)[0]}', os.O_PATH)"  # a stand-in has no driver to open
+    cluster.write("hold.py", f"import os, time; {opening}; print('started', flush=True); time.sleep(300)")
+    holder = cluster.spawn(login.script(f"env -i /usr/bin/python3 {cluster.cwd}/hold.py"), "root")
     holder.await_output("started")
     Card(cluster, 3).held_by(holder.pid, 20)
     cluster.sh(login.script("aicrun exec --check fail --gpu-wait 0 -- true"), "root")

@@ -124,6 +124,7 @@ def test_the_other_commands_work_from_afar(cluster, runner):
         c["name"] for c in checks if c["result"] == "ok"
     }
     assert "renderD130" in runner.sh("aicrun gpus --snapshot node.json")
+    runner.sh("aicrun submit --host head -w node1 -- true")
     assert "node1" in runner.sh("aicrun nodes --host head")
     assert runner.run("aicrun logs --host head no-such-run").returncode == 1
 

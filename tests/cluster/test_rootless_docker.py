@@ -28,7 +28,8 @@ class Rootless:
     def command(self, network="slirp4netns"):
         """A user's own daemon, as Docker's script starts it."""
         options = f"DOCKERD_ROOTLESS_ROOTLESSKIT_NET={network} DOCKERD_ROOTLESS_ROOTLESSKIT_PORT_DRIVER=none"
-        return f"env XDG_RUNTIME_DIR={self.home} XDG_DATA_HOME={self.home}/data {options} {DAEMON} >daemon.log 2>&1"
+        folders = f"XDG_RUNTIME_DIR={self.home} XDG_DATA_HOME={self.home}/data XDG_CONFIG_HOME={self.home}/config"
+        return f"env {folders} {options} {DAEMON} >daemon.log 2>&1"
 
     def start(self, network="slirp4netns"):
         self.cluster.spawn(f"exec {self.command(network)}")
