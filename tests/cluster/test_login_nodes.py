@@ -200,18 +200,19 @@ def test_a_job_ends_by_itself_when_runner_and_session_are_both_gone(cluster, swe
     )
     run.await_output("started\n")
     lose_runner_and_session(cluster, run)
-    cluster.assert_nothing_left()
+    cluster.await_only_records()
     if swept:
         cluster.sh("aicrun submit -- true")
     done = cluster.run(f"aicrun logs -f --exit-status {run.key}")
     assert done.returncode == 75 and "nothing was heard from the runner" in done.stderr
+    cluster.assert_nothing_left()
 
 
 def test_that_holds_for_a_runner_on_the_login_node_itself(cluster):
     run = cluster.spawn(f"{assignments(GITHUB)} exec aicrun submit --lease 4 -- {gated(cluster)}")
     run.await_output("started\n")
     lose_runner_and_session(cluster, run)
-    cluster.assert_nothing_left()
+    cluster.assert_nothing_left(unkept=True)
 
 
 def test_a_job_that_starts_after_the_lease_has_run_out_runs_nothing(cluster):
@@ -219,5 +220,5 @@ def test_a_job_that_starts_after_the_lease_has_run_out_runs_nothing(cluster):
     job = run.job
     lose_runner_and_session(cluster, run)
     cluster.sh(f"touch -d '1 hour ago' {cluster.state}/runs/{run.key}/pulse; scontrol release {job}")
-    cluster.assert_nothing_left()
+    cluster.assert_nothing_left(unkept=True)
     assert not cluster.path("ran").exists()

@@ -18,6 +18,7 @@ from tests.waiting import until
 
 RIG = Path(__file__).with_name("rig")
 ROOT = RIG.parents[2]
+RELEASED = "c59a9d2"
 TOOLS = Path(os.environ.get("RIG_TOOLS", "/opt/aicrun-tools"))
 STUBBORN = "sh -c 'trap \"\" TERM INT; echo started; while :; do sleep 1; done'"
 GPU_FLAGS = "--device /dev/kfd --device /dev/dri"
@@ -213,19 +214,48 @@ class Cluster:
         return {pid: args for pid, args in live.items() if re.search(pattern, args)}
 
     def kill(self, number, *pids):
-        self.run(f"kill -{number} {' '.join(map(str, pids))}", "root")
+        """Returns whether they were all there."""
+        return self.run(f"kill -{number} {' '.join(map(str, pids))}", "root").returncode == 0
 
     def leftovers(self):
         trees = [path.name for path in self.path(f"{self.state}/worktrees").glob("*")]
+        ours = "--filter label=aicrun.user=ci"
         found = {
             "jobs": self.jobs(),
             "containers": self.containers(),
             "processes": self.processes(),
             "worktrees": trees,
+            "networks and volumes": self.sh(f"docker network ls -q {ours}; docker volume ls -q {ours}", "root").split(),
+            "records": self.unfinished_records(),
         }
         return {kind: things for kind, things in found.items() if things}
 
-    def assert_nothing_left(self):
+    def unfinished_records(self):
+        """The folders of those in the index, by the host that they were made on."""
+        found = {}
+        for pointer in self.path(f"{self.state}/live").glob("*/[!.]*"):
+            with contextlib.suppress(FileNotFoundError):
+                found.setdefault(pointer.parent.name, []).append(json.loads(pointer.read_text())["record"])
+        return found
+
+    def await_only_records(self):
+        until(lambda: set(self.leftovers()) <= {"records"}, explain=self.leftovers)
+
+    def clean_up_on(self, host):
+        enter = f"unshare --uts sh -c 'hostname {host}; exec \"$@\"' sh setpriv --reuid ci --regid ci --init-groups"
+        self.sh(f"{enter} env HOME=/home/ci AICRUN_STATE_DIR={self.state} aicrun cleanup --orphans", "root")
+
+    def assert_nothing_left(self, *, unkept=False):
+        """Where a whole job is killed, nobody closes a bare exec's record, and the next exec or cleanup must.
+
+        A submit or run closes its own, unless the test has left it `unkept`.
+        """
+        self.await_only_records()
+        for host, records in self.unfinished_records().items():
+            for root in (f"{self.state}/runs/{record.partition('/')[0]}" for record in records):
+                is_exec = json.loads(self.read(f"{root}/run.json"))["kind"] == "exec"
+                assert unkept or is_exec or '"left": ["' in self.read(f"{root}/closed.json"), self.leftovers()
+            self.clean_up_on(host)
         until(lambda: not self.leftovers(), explain=self.leftovers)
         for job, has_container in self.neighbours:
             assert job.state == "RUNNING"
@@ -240,6 +270,7 @@ class Cluster:
             ids=$(squeue -h -o %A); [ -z "$ids" ] || scancel $ids
             ids=$(ps -u ci,other -o pid=,comm= | awk '$2 != "catatonit" && $2 !~ /^podman.pause/ {print $1}'); [ -z "$ids" ] || kill -KILL $ids
             ids=$(docker ps -aq); [ -z "$ids" ] || docker rm -f $ids
+            docker network prune -f; docker volume prune -f
             rm -rf /home/other/.local/state /home/ci/.local/state
             """,
             "root",
