@@ -3,7 +3,7 @@ PYTHON ?= /usr/bin/python3
 BIN := .venv/bin
 WORKERS ?= 4
 
-.PHONY: test test-vm lint demo bench bench-vm chaos tools
+.PHONY: test test-vm lint demo bench bench-vm simulate chaos tools
 
 test: tools
 	$(BIN)/pytest -n $(WORKERS) -q $(ARGS)
@@ -27,7 +27,11 @@ lint: tools
 demo bench: tools
 	$(BIN)/python -m tests.$@ $(ARGS)
 
+simulate: tools
+	$(BIN)/python -m tests.simulation $(or $(ARGS),10000)
+
 chaos: tools
+	$(BIN)/python -m tests.simulation 10000
 	$(BIN)/python -m tests.chaos writes
 	$(BIN)/python -m tests.chaos $(or $(ARGS),0 300)
 

@@ -2,10 +2,12 @@
 
 import importlib.util
 import os
+import sysconfig
 
 import pytest
 
-from tests.rig.cluster import STUBBORN, seen
+from tests.rig.cluster import ROOT, STUBBORN, seen
+from tests.simulation import contract
 from tests.waiting import until
 
 SPUR = os.environ.get("AICRUN_TEST_SPUR")
@@ -85,3 +87,9 @@ def test_run_gives_the_commands_verdict(cluster, aicrun):
 def test_doctor_finds_nothing_wrong(cluster, aicrun):
     checks = cluster.json(f"{aicrun('doctor')} --json")["checks"]
     assert {"container", "verdict"} <= {check["name"] for check in checks if check["result"] == "ok"}
+
+
+@pytest.mark.parametrize("clause", contract.CLAUSES)
+def test_real_slurm_keeps_the_contract_that_the_simulations_scheduler_keeps(cluster, clause):
+    path = f"{ROOT}:{sysconfig.get_path('purelib')}"
+    assert cluster.sh(f"PYTHONPATH={path} python3 -Bm tests.simulation.contract {clause}") == "holds\n"

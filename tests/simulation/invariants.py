@@ -1,0 +1,93 @@
+"""What must hold, judged by what truly happened and not by what aicrun has written about it."""
+
+import collections
+
+from aicrun.head.attempts import MOVES
+from aicrun.records import lifecycle
+from tests.simulation.kernel import EPOCH
+from tests.simulation.site import LOGIN_NODES
+
+PATIENCE = 600
+REACTION = 20  # by which a command has been told to stop, with the simulation's slow turns
+
+
+class Violation(AssertionError):
+    pass
+
+
+def require(condition, otherwise):
+    if not condition:
+        raise Violation(otherwise)
+
+
+def at_any_time(site):
+    verdicts = [*site.shown, *filter(None, [site.record.verdict()])]
+    require(len({verdict.code for verdict in verdicts}) <= 1, f"the verdict changed: {verdicts}")
+    for verdict in verdicts:
+        require("internal error" not in verdict.reason, verdict.reason)
+        if verdict.code == 0:
+            require(_truly_passed(site), "exit 0 for a run that did not pass")
+
+    accepted = collections.Counter(site.slurm.accepted + site.local.accepted)
+    require(set(accepted.values()) <= {1}, "a token has several jobs")
+    require(
+        len(_main(site).accepted) <= 1 + site.case.retries + (MOVES if site.unfit_nodes else 0), "too many attempts"
+    )
+    require(not site.live_at_closing, "a closed run has a live job")
+    require(all(job.state == "RUNNING" for job in site.foreign), "a foreign job was ended")
+
+    last_attempt = _last_attempt(site)
+    for command in site.commands:
+        if site.sealed_at is not None:
+            require(command.last_seen < site.sealed_at + REACTION, "a command ran on after its run was over")
+        if command.job not in last_attempt:
+            successor = last_attempt[0]
+            require(EPOCH + command.last_seen < successor.accepted + REACTION, "an attempt ran on beside the next")
+            tree = command.job.env.get("AICRUN_WORKTREE")
+            require(tree is None or tree != successor.env["AICRUN_WORKTREE"], "two attempts share a worktree")
+
+
+def in_the_end(site):
+    """The faults stop. If the run has lost all who watched it, its user comes back, and then cron does."""
+    kernel = site.kernel
+    kernel.run(60, until=lambda: not kernel.living() or not site.has_doomed())
+    site.heal()
+    kernel.run(max(site.slurm.down_until - kernel.time, 0))
+    reader = site.follow("head")
+    kernel.run(PATIENCE, until=lambda: not reader.alive and not kernel.living())
+    undisturbed = not site.harms
+    for host in (*LOGIN_NODES, "node1", "node2"):
+        if any(site.state.glob(f"live/{host}/[!.]*")):
+            site.clean_up(host, "--orphans")
+            kernel.run(PATIENCE, until=lambda: not kernel.living())
+    kernel.run(PATIENCE, until=lambda: not kernel.living() and not any(job.is_live for job in site.jobs))
+
+    at_any_time(site)
+    require(not kernel.living(), f"still there: {[process.role for process in kernel.living()]}")
+    require(not [job for job in site.jobs if job.is_live], "a job never ended")
+    if not (site.record.path / "run.json").exists():
+        require(not site.jobs, "a job has no record")
+        return
+    require(lifecycle.phase(lifecycle.observe(site.record)) == "closed", "the run never ended")
+    require(not [*site.state.glob("worktrees/[!.]*"), *site.state.glob("live/*/[!.]*")], "something is left")
+
+    verdict = site.record.verdict()
+    nothing_ran = site.lost_before_submitting and not site.commands and verdict.code == 75
+    if undisturbed and not nothing_ran:
+        require(verdict.code == site.case.code, f"an undisturbed run gave {verdict}")
+
+
+def _main(site):
+    return site.local if site.case.kind == "run" else site.slurm
+
+
+def _last_attempt(site):
+    """Its main job, and what was submitted from then on."""
+    main = [job for job in site.jobs if job.token in _main(site).accepted[-1:]]
+    return main + [job for job in site.jobs if main and job not in main and job.accepted > main[0].accepted]
+
+
+def _truly_passed(site):
+    """Every job of the last attempt has completed, and in its last go the command exited 0."""
+    jobs, codes = _last_attempt(site), {command.job: command.code for command in site.commands}
+    return bool(jobs) and all(job.state == "COMPLETED" and codes.get(job) == 0 for job in jobs)

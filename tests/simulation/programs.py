@@ -1,0 +1,118 @@
+"""The processes round the session: clients, cleanup, and a job's exec with its command.
+
+The clients and cleanup are the real code. The exec is the real code that joins, watches and tears down a run,
+round a command that only lets time pass.
+"""
+
+import dataclasses
+import json
+from pathlib import Path
+
+from aicrun.admin.cleanup import Cleanup
+from aicrun.ci.runner import Names
+from aicrun.errors import AicrunError
+from aicrun.head.attachment import Attachment
+from aicrun.head.frames import Subscription
+from aicrun.node import membership
+from aicrun.records import files
+from aicrun.records.identity import Job
+from aicrun.records.record import TOKEN_VARIABLE, Progress, Record
+from aicrun.records.verdict import Verdict
+from aicrun.runs import payload, submissions
+from aicrun.runs.teardown import Teardown
+from aicrun.runs.watch import Ended, Watch
+from aicrun.schedulers.base import tag
+from tests.simulation.hosts import FakeWorld
+from tests.simulation.scheduler import USER
+
+KEY = "run"
+NAMES = Names(KEY, "", "work")
+
+
+@dataclasses.dataclass
+class Command:
+    """What truly happened."""
+
+    job: object
+    process: object
+    began: float
+    last_seen: float
+    code: int | None = None  # if it came to its own end
+
+
+def client(site, plan, *, local):
+    """With a plan it starts the run, or reconnects to it. Without one it is `logs -f`."""
+    try:
+        attachment = Attachment(Subscription(KEY, plan), FakeWorld(site), local=local)
+        for kind, data in attachment.frames():
+            attachment.renew()
+            if plan and site.interrupted:
+                attachment.cancel(Verdict.cancelled("Ctrl-C"))
+            if kind == "end" and (verdict := json.loads(data)["verdict"]):
+                site.shown.append(files.decode(Verdict, verdict))
+    except AicrunError:
+        return 1
+    return 0
+
+
+def cleanup(site, target, job_id=""):
+    cleaning = Cleanup(FakeWorld(site))
+    try:
+        if target == "--orphans":
+            cleaning.orphans(older_than=86400)
+        elif target == "--job":
+            cleaning.job(job_id)
+        else:
+            cleaning.run(cleaning.store.open(KEY))
+    except AicrunError:
+        return 1
+    return 1 if cleaning.left else 0
+
+
+def job_script(site, job):
+    world, root = FakeWorld(site), Record(Path(job.script).parents[1])
+    told = root.read(f"payloads/{job.token}", payload.Payload)
+    if told is None:
+        return 125
+    watch = Watch(world.clock, world.signals())
+    header = membership.new_header(told.command, NAMES, told.role)
+    record = membership.join_as_script(root, header, job.token, job.id, "0")
+    membership.listen(record, watch, holds_lease=True)
+    try:
+        watch.check()
+        own = None if told.local else Job("slurm", "", job.id, USER, submitted=str(int(job.submitted)))
+        record.write("progress", Progress(job.node, job=own, started=True))
+        watch.pause(0)
+        watch.check()
+        if job.node in site.unfit_nodes:
+            verdict = Verdict.infrastructure("health", "unfit")._replace(node=job.node, findings=(site.FINDING,))
+        else:
+            verdict = Verdict.of_command(_command(site, job, record, watch, submits=told.local))
+    except Ended as ended:
+        verdict = ended.verdict
+    return Teardown(record, world).run(verdict, lambda verdict: verdict).code
+
+
+def _command(site, job, record, watch, *, submits):
+    """That of `run` calls sbatch, and leaves the work to that job."""
+    kernel = site.kernel
+    site.commands.append(command := Command(job, kernel.current, kernel.time, kernel.time))
+    token = record.header.token
+    shim = kernel.spawn(job.node, "shim", lambda: _sbatch_shim(site, record.root, token), token) if submits else None
+    while shim.alive if shim else kernel.time < command.began + site.case.duration:
+        watch.pause(0.1)
+        command.last_seen = kernel.time
+    command.code = shim.code if shim else site.case.code
+    return command.code
+
+
+def _sbatch_shim(site, root, exec_token):
+    scheduler, token, root = FakeWorld(site).scheduler(), files.new_token(), Record(root.path)
+    script = payload.write(root, token, payload.Payload(("work",), site.settings))
+    try:
+        submission = submissions.write_ahead(root, scheduler, "sbatch", token)
+        job = scheduler.submit(submission.job, script, [f"--comment={tag(token)}"], {TOKEN_VARIABLE: exec_token})
+    except (Ended, AicrunError):
+        return 1
+    submissions.note_id(root, submission._replace(job=job), scheduler)
+    return 0
