@@ -1,5 +1,6 @@
 """The entry point. aicrun also calls itself, by verbs that begin with an underscore and need no parser."""
 
+import gc
 import io
 import os
 import sys
@@ -31,6 +32,7 @@ def main() -> NoReturn:
 
 
 def _set_up(verb: str) -> None:
+    gc.set_threshold(50_000)  # what the imports make is never garbage, and looking through it takes milliseconds
     if verb.startswith("_") or verb == "exec":
         trace.party = verb.removeprefix("_")
     if not verb.startswith("_"):  # below a shim or in a job, such a variable is one that a script has set for itself

@@ -5,8 +5,9 @@ import re
 from collections.abc import Iterable
 
 REPO_TOKEN, SSH_KEY = "AICRUN_REPO_TOKEN", "AICRUN_SSH_KEY"
-IN_URL = re.compile(r"(?<=://)[^/@\s]*:[^/@\s]*@|(?<=https://)[^/@\s]*@|(?<=http://)[^/@\s]*@")
-_ASSIGNMENT = re.compile(r"\b(?![A-Z]+_VISIBLE_DEVICES=)([A-Z][A-Z0-9_]*=)(?:'[^']*'|[^\s,']+)")
+# These are compiled when they are first used, which most calls never do.
+IN_URL = r"(?<=://)[^/@\s]*:[^/@\s]*@|(?<=https://)[^/@\s]*@|(?<=http://)[^/@\s]*@"
+_ASSIGNMENT = r"\b(?![A-Z]+_VISIBLE_DEVICES=)([A-Z][A-Z0-9_]*=)(?:'[^']*'|[^\s,']+)"
 _HIDDEN = "***"
 _SHORTEST = 4  # a value such as 1 is everywhere, and is no secret
 
@@ -33,11 +34,11 @@ def hide(values: Iterable[str]) -> None:
 
 
 def without_credentials(text: str) -> str:
-    return IN_URL.sub("", text)
+    return re.sub(IN_URL, "", text)
 
 
 def scrubbed(text: str) -> str:
     """For the trace, which quotes command lines and other programs' complaints, and gets pasted into bug reports."""
     for value in sorted(_values, key=len, reverse=True):
         text = text.replace(value, _HIDDEN)
-    return _ASSIGNMENT.sub(rf"\1{_HIDDEN}", without_credentials(text))
+    return re.sub(_ASSIGNMENT, rf"\1{_HIDDEN}", without_credentials(text))

@@ -12,7 +12,8 @@ _SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 def decode(data: bytes) -> str:
     """A hand-written file, whichever editor saved it: any BOM, any line ending."""
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return re.sub(r"\r\n?", "\n", data.decode("utf-16" if wide else "utf-8-sig", errors="replace"))
+    decoded = data.removeprefix(codecs.BOM_UTF8).decode("utf-16" if wide else "utf-8", errors="replace")
+    return decoded.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def assignments(text: str) -> dict[str, str | None]:

@@ -9,9 +9,9 @@ from aicrun.head.submitter import NowhereElse, Submitter
 from aicrun.health import incidents
 from aicrun.health.history import Outcome
 from aicrun.probe import user_name
-from aicrun.records.record import Attempt, Record
+from aicrun.records.record import REPLACED, Attempt, Record
 from aicrun.records.verdict import Verdict
-from aicrun.runs import submissions, teardown
+from aicrun.runs import teardown
 from aicrun.runs.plan import Plan
 from aicrun.runs.watch import Watch
 from aicrun.runs.world import World
@@ -109,7 +109,7 @@ class Attempts:
         self.jobs.forget(self.present.replaced)
         for one in self.record.execs():
             if one.closing() is None:
-                one.cancel(submissions.REPLACED)
+                one.cancel(REPLACED)
 
     def _enter_worktree(self, *, new: bool) -> None:
         os.chdir(self.plan.cwd)

@@ -14,7 +14,7 @@ from aicrun.errors import AicrunError
 from aicrun.gpus.model import Machine
 from aicrun.health import check
 from aicrun.health.readings import Reading
-from aicrun.node import allocations, causes, membership, own_job, submitted, supervisor, watchdog
+from aicrun.node import allocations, causes, membership, submitted, supervisor, watchdog
 from aicrun.node.output import Output
 from aicrun.records.header import Role
 from aicrun.records.identity import Process
@@ -90,6 +90,8 @@ class Execution:
             verdict = Verdict.of_error(error)
         verdict = self._conclude(verdict, first)
         if first and self.context and not (self.work.keep_job or self.above):
+            from aicrun.node import own_job
+
             own_job.cancel(self.context.allocation, self.settings)
         return verdict
 

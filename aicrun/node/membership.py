@@ -7,9 +7,9 @@ from aicrun.ci.runner import Names
 from aicrun.records import files
 from aicrun.records.header import Header, Role
 from aicrun.records.identity import Process
-from aicrun.records.record import Record
+from aicrun.records.record import REPLACED, Record
 from aicrun.records.store import Store
-from aicrun.runs import lease, submissions, watch
+from aicrun.runs import watch
 
 PULSE_EVERY = 1
 
@@ -35,7 +35,10 @@ def listen(record: Record, ending: watch.Watch, *, holds_lease: bool) -> None:
     ending.add(watch.on_file(record.sentinel))
     if record.header.is_script:
         if record.header.parent in record.root.attempt().replaced:
-            record.cancel(submissions.REPLACED)
+            record.cancel(REPLACED)
         ending.add_every(PULSE_EVERY, record.pulse)
-    if holds_lease and (held := lease.JobLease.of(record.root, ending.clock)):
-        ending.add_every(PULSE_EVERY, held.check)
+    if holds_lease:
+        from aicrun.runs.lease import JobLease
+
+        if lease := JobLease.of(record.root, ending.clock):
+            ending.add_every(PULSE_EVERY, lease.check)

@@ -19,6 +19,7 @@ T = TypeVar("T")
 RECORD_VARIABLE = "AICRUN_RECORD"
 TOKEN_VARIABLE = "AICRUN_EXEC"
 Via = Literal["submit", "run", "sbatch", "srun", "salloc"]  # the command that made a job
+REPLACED = Verdict.cancelled("another attempt has taken its place")
 _LATEST_SCRIPTS = 50
 
 

@@ -5,12 +5,10 @@ from aicrun.errors import Unreachable
 from aicrun.records import fresh
 from aicrun.records.identity import Job, Process
 from aicrun.records.record import Record, Submission, Via
-from aicrun.records.verdict import Verdict
 from aicrun.runs.watch import Ended
 from aicrun.schedulers.base import JobStatus, Scheduler
 
 CLOCK_SKEW = 5  # by which the controller's clock may be behind the submitter's
-REPLACED = Verdict.cancelled("another attempt has taken its place")
 
 
 def write_ahead(root: Record, scheduler: Scheduler, via: Via, token: str, tasks: int = 0) -> Submission:

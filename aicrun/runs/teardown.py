@@ -38,9 +38,10 @@ class Teardown:
 
     def run(self, verdict: Verdict, complete: Callable[[Verdict], Verdict] | None = None) -> Verdict:
         """The first verdict on file stands. `complete` may add to it, once nothing runs and before anything is gone."""
+        on_file = None
         with self.step():
-            if not self.record.write("verdict", verdict, replace=False):
-                verdict = self.record.verdict() or verdict
+            on_file = verdict if self.record.write("verdict", verdict, replace=False) else self.record.verdict()
+        verdict = on_file or verdict
         ends_jobs = self._ends_jobs(verdict)
         if ends_jobs:
             self.cancel_jobs(verdict)
@@ -52,7 +53,7 @@ class Teardown:
             with self.step():
                 verdict = complete(verdict)
         self._remove_worktree()
-        if complete:
+        if verdict != on_file:
             with self.step():
                 self.record.write("verdict", verdict)
         if self.warns:

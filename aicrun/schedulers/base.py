@@ -2,16 +2,18 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from aicrun import text
 from aicrun.clock import Clock
 from aicrun.errors import Refusal, Unreachable
 from aicrun.gpus.model import Gpu, Machine, listing
-from aicrun.options import Option
 from aicrun.probe import Probe
 from aicrun.records.identity import Job
 from aicrun.settings import Settings
+
+if TYPE_CHECKING:  # exec parses no options, and its start is timed
+    from aicrun.options import Option
 
 FINAL = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "NODE_FAIL", "BOOT_FAIL", "DEADLINE", "OUT_OF_MEMORY"}
 _CANCEL_AGAIN, _USUALLY_GONE = 1, 8
@@ -152,7 +154,7 @@ class Scheduler:
         """Start the script with these sbatch options. Unreachable means that the job may exist all the same."""
         raise NotImplementedError
 
-    def submit_defaults(self, given: Sequence[Option]) -> list[str]:
+    def submit_defaults(self, given: Sequence["Option"]) -> list[str]:
         """Options that this scheduler needs beside the user's."""
         return []
 

@@ -14,8 +14,8 @@ from aicrun.schedulers.base import FINAL, JobStatus, Scheduler, carries
 _DEFAULTS_OF_CLIENTS = ("SQUEUE_", "SCANCEL_", "SCONTROL_", "SACCT_", "SINFO_", "SLURM_CLUSTERS", "SLURM_BITSTR_LEN")
 # Without these, the jobs and nodes of a hidden partition are left out.
 _SHOW_ALL = dict.fromkeys(("SQUEUE_ALL", "SINFO_ALL", "SCONTROL_ALL"), "1")
-_NO_ANSWER = re.compile(r"timed? ?out|unable to contact|zero bytes|connect|transport|unavailable|temporar", re.I)
-_NEVER_SENT = re.compile(r"connect failure|failed to connect")
+_NO_ANSWER = r"(?i)timed? ?out|unable to contact|zero bytes|connect|transport|unavailable|temporar"
+_NEVER_SENT = r"connect failure|failed to connect"
 _FREE_TEXT = ("Command=", "WorkDir=", "StdOut=", "StdErr=", "StdIn=", "AdminComment=", "SubmitLine=", "Extra=")
 
 
@@ -55,9 +55,9 @@ class Clients(Scheduler):
             if reply.err.strip():
                 messages.note(reply.err.strip())
             return submitted
-        if _NEVER_SENT.search(reply.err):
+        if re.search(_NEVER_SENT, reply.err):
             raise NotSubmitted(f"the {self.name} controller cannot be reached.", reply.complaint)
-        if reply.code <= 0 or _NO_ANSWER.search(reply.err) or self.find(job.token):
+        if reply.code <= 0 or re.search(_NO_ANSWER, reply.err) or self.find(job.token):
             raise Unreachable(f"sbatch gave no job id: {reply.complaint}")
         raise UsageError(f"{self.name} rejected the job.", reply.complaint)
 

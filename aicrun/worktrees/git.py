@@ -51,7 +51,7 @@ class Git:
         self.mirrors, self.token, self.pause = mirrors, token, pause
         self.url = os.path.abspath(repo) if os.path.exists(repo) else secrets.without_credentials(repo)
         settings = dict(_SETTINGS)
-        if secret := secrets.IN_URL.search(repo):  # it reaches git by variable: not in arguments, not on disk
+        if secret := re.search(secrets.IN_URL, repo):  # it reaches git by variable: not in arguments, not on disk
             site = repo[: repo.find("/", secret.end()) + 1] or repo
             settings[f"url.{site}.insteadOf"] = secrets.without_credentials(site)
         self.env = {name: value for name, value in os.environ.items() if name not in _AIMING}

@@ -9,7 +9,7 @@ from aicrun.probe import Probe
 from aicrun.records.identity import Job
 from aicrun.schedulers import hostlist
 from aicrun.schedulers.base import Allocation, JobStatus, Place, Unmappable
-from aicrun.schedulers.slurm import gres, launch, ownership, place, site
+from aicrun.schedulers.slurm import gres, ownership, place, site
 
 
 class Controller(Protocol):
@@ -108,6 +108,8 @@ class Resolver:
 
     def _from_launch(self, here: Place, machine: Machine, evidence: list[str]) -> tuple[list[int] | None, bool]:
         """As `_from_layout`, for a site with PrivateData=nodes whose scontrol cannot show the layout."""
+        from aicrun.schedulers.slurm import launch
+
         evidence.append(f"controller: job {here.job} runs here, but its IDX is not shown")
         given = launch.of(self.probe, here)
         if given is None:

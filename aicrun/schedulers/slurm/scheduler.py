@@ -4,15 +4,18 @@ import functools
 import re
 import time
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from aicrun.errors import Refusal, Unreachable
 from aicrun.gpus.model import Machine
-from aicrun.options import Option
 from aicrun.records.identity import Job
 from aicrun.schedulers.base import FINAL, Allocation, JobStatus, Place
 from aicrun.schedulers.clients import Clients
-from aicrun.schedulers.slurm import accounting, crashes, place, site
+from aicrun.schedulers.slurm import crashes, place, site
 from aicrun.schedulers.slurm.allocation import Resolver
+
+if TYPE_CHECKING:
+    from aicrun.options import Option
 
 
 class Slurm(Clients):
@@ -79,6 +82,8 @@ class Slurm(Clients):
         return found[1] if found else ""
 
     def history(self, job: Job) -> list[JobStatus] | None:
+        from aicrun.schedulers.slurm import accounting
+
         if not self.probe.find("sacct"):
             return None
         reply = self.call("sacct", "-XnP", "-j", job.id, f"--format={accounting.FIELDS}", cluster=job.cluster)
@@ -88,7 +93,7 @@ class Slurm(Clients):
             raise Unreachable(f"sacct failed: {reply.complaint}")
         return [status for status in accounting.parse(reply.out, self.final_states) if status.is_of(job)]
 
-    def submit_defaults(self, given: Sequence[Option]) -> list[str]:
+    def submit_defaults(self, given: Sequence["Option"]) -> list[str]:
         """Slurm would run a script again by itself after a node failure or preemption."""
         return [] if any(option.name == "requeue" for option in given) else ["--no-requeue"]
 
