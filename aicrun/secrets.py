@@ -41,4 +41,6 @@ def scrubbed(text: str) -> str:
     """For the trace, which quotes command lines and other programs' complaints, and gets pasted into bug reports."""
     for value in sorted(_values, key=len, reverse=True):
         text = text.replace(value, _HIDDEN)
+    if text.startswith("--export="):  # its names may be in any case, and its values may hold spaces
+        return "--export=" + re.sub("=[^,]*", f"={_HIDDEN}", text.removeprefix("--export="))
     return re.sub(_ASSIGNMENT, rf"\1{_HIDDEN}", without_credentials(text))

@@ -59,7 +59,12 @@ def _remover(path: Path, mark: str) -> Remover:
 
 def _is_over(record: Record, world: World) -> bool:
     """A bare exec may have left jobs to run, and they write to its record."""
-    if record.header.uid != os.getuid() or lifecycle.phase(lifecycle.observe(record)) != "closed":
+    if record.header.uid != os.getuid():
+        return False
+    facts = lifecycle.observe(record)
+    if lifecycle.phase(facts) == "created":  # its creator may have died before the index knew of it
+        return facts.keeper == "dead" and not fresh.exists(record.path / "worktree.json")
+    if lifecycle.phase(facts) != "closed":
         return False
     return record.header.kind != "exec" or all(world.has_ended(submission.job) for submission in record.jobs_on_file())
 

@@ -4,10 +4,11 @@ import os
 import signal
 from typing import NamedTuple
 
+from aicrun import trace
 from aicrun.admin import ageing
 from aicrun.containers import labels, removal
 from aicrun.containers.engine import Container, Engine
-from aicrun.errors import Refusal, Unreachable, collected
+from aicrun.errors import AicrunError, BadRecord, Refusal, Unreachable, collected
 from aicrun.head import spawn
 from aicrun.records import lifecycle
 from aicrun.records.header import Header
@@ -75,9 +76,7 @@ class Cleanup:
             self._act(f"cancel run {record.key}", f"cancelled run {record.key}")
             if self.dry_run or not self._ask_to_end(record):
                 return
-        elif lifecycle.phase(facts) in ("closed", "leftovers") and not self.dry_run:
-            record.cancel(_BY_CLEANUP)  # this reaches the jobs that a bare exec has left to run
-        self._end(record)
+        self._end(record, spare_no_job=True)
 
     def claimed(self, key: str, token: str) -> None:
         """The run that a runner asked for. If it has not arrived yet, it will find itself cancelled."""
@@ -168,7 +167,7 @@ class Cleanup:
         self.left += ending.left
         return False
 
-    def _end(self, record: Record) -> None:
+    def _end(self, record: Record, *, spare_no_job: bool = False) -> None:
         """For a record with no keeper. One that was closed in good order may still have jobs, of a bare exec."""
         facts, jobs_ended = lifecycle.observe(record), self._jobs_ended(record)
         has_outcome = facts.verdict or (facts.written_ahead and jobs_ended)
@@ -177,11 +176,12 @@ class Cleanup:
                 return
             facts, jobs_ended = lifecycle.observe(record), self._jobs_ended(record)
         if lifecycle.phase(facts) != "closed" or not jobs_ended:
-            self._tear_down(record)
+            self._tear_down(record, spare_no_job=spare_no_job)
 
     def _finish_by_session(self, record: Record) -> bool:
         """Only a session can give the true verdict, and fetch the results. Returns whether it is still at it."""
-        spawn.ensure(record, None)
+        with trace.ignoring(AicrunError):  # where no session can start, the teardown is ours
+            spawn.ensure(record, None)
         self._await_closing(record, self.settings.grace + _KEEPER_PATIENCE)
         if record.closing():
             self.done.append(f"finished the run {record.key}")
@@ -190,10 +190,10 @@ class Cleanup:
             return True
         return False
 
-    def _tear_down(self, record: Record) -> None:
+    def _tear_down(self, record: Record, *, spare_no_job: bool) -> None:
         ending = teardown.Teardown(record, self.world)
         if not self.dry_run:
-            ending.take_over(_KEEPER_DIED)
+            ending.take_over(_KEEPER_DIED, spare_no_job=spare_no_job)
         self.left += ending.left
         self.unchecked += ending.unchecked
         if not (ending.left or ending.unchecked):
@@ -203,7 +203,9 @@ class Cleanup:
             self._act(f"tear down {what}", f"tore down {what}")
 
     def _jobs_ended(self, record: Record) -> bool:
-        return all(self.world.has_ended(submission.job) for submission in record.jobs_on_file())
+        with trace.ignoring(BadRecord):
+            return all(self.world.has_ended(submission.job) for submission in record.jobs_on_file())
+        return False
 
     def _await_closing(self, record: Record, patience: float) -> None:
         """Or the loss of its keeper."""

@@ -35,13 +35,14 @@ class Attempts:
         if self.plan.kind == "run" and limit and not self.present.deadline:
             self.present = self.present._replace(deadline=self.record.created() + limit)
             self.record.write("attempt", self.present)
-        self.jobs.forget(self.present.replaced)
+        self._leave_replaced()  # the session before may have died halfway through this
         self.jobs.update()
         return self.present
 
     def begin(self) -> None:
+        submitter = Submitter(self.record, self.plan, self.world, self.watch)  # it refuses bad options before a clone
         self._enter_worktree(new=True)
-        Submitter(self.record, self.plan, self.world, self.watch).submit()
+        submitter.submit(would_avoid=self.present.failed_on)
 
     def allow_another(self, verdict: Verdict) -> bool:
         return self._may_move(verdict) or self._may_retry(verdict)
@@ -99,16 +100,20 @@ class Attempts:
         submitter.submit(must_avoid, would_avoid)
 
     def _retire(self, following: Attempt) -> None:
-        """One write ends the present attempt, so a session that adopts the run never finds two.
-
-        A node that the scheduler has given up may still run its job, and only the record reaches that.
-        """
+        """One write ends the present attempt, so a session that adopts the run never finds two."""
         tokens = [*self.record.submission_tokens(), *(task.header.token for task in self.record.tasks())]
         self.present = following._replace(replaced=tuple(tokens))
         self.record.write("attempt", self.present)
-        self.jobs.forget(self.present.replaced)
-        for one in self.record.execs():
-            if one.closing() is None:
+        self._leave_replaced()
+
+    def _leave_replaced(self) -> None:
+        """A node that the scheduler has given up may still run its job, and only the record reaches that."""
+        replaced = self.present.replaced
+        self.jobs.forget(replaced)
+        if not replaced:
+            return
+        for one in (*self.record.scripts(), *self.record.tasks()):
+            if (one.header.parent in replaced or one.header.token in replaced) and one.closing() is None:
                 one.cancel(REPLACED)
 
     def _enter_worktree(self, *, new: bool) -> None:

@@ -5,6 +5,7 @@ session cancels the run when its client goes, and a client starts a new session 
 The client may be on any login node. A session that is told to go leaves the jobs to its successor.
 """
 
+import functools
 import json
 import os
 import signal
@@ -126,15 +127,14 @@ class Session:
         return True
 
     def _tear_down(self, verdict: Verdict) -> None:
-        ending = teardown.Teardown(self.record, self.world)
-        with ending.step():
-            if not self.jobs.followers:  # a session that adopts a decided run has followed nothing yet
+        if not self.jobs.followers:  # a session that adopts a decided run has followed nothing yet
+            with trace.ignoring(AicrunError, OSError):  # the teardown reads the same files, and reports that
                 self.attempts.resume()
         followers = self.jobs.followers
-        ending.known_jobs = [follower.submission.job for follower in followers]
-        ending.ended_jobs = {follower.submission.job.token for follower in followers if follower.finished}
-        ending.warns = True
-        ending.run(verdict, lambda verdict: self._gather(verdict, ending))
+        jobs = [follower.submission.job for follower in followers]
+        ended = [follower.submission.job.token for follower in followers if follower.finished]
+        ending = teardown.Teardown(self.record, self.world, teardown.Keeping(jobs=jobs, ended=ended, warns=True))
+        ending.run(verdict, functools.partial(self._gather, ending=ending))
 
     def _gather(self, verdict: Verdict, ending: teardown.Teardown) -> Verdict:
         """The rest of the log, where it all ran, and the results."""

@@ -4,7 +4,7 @@ import itertools
 import json
 from collections.abc import Iterable
 
-from aicrun import messages, programs, text
+from aicrun import messages, programs, secrets, text
 from aicrun.errors import AicrunError, describe
 from aicrun.health.history import History, Incident, Outcome
 from aicrun.records import files
@@ -63,6 +63,7 @@ def _announce(incident: Incident, settings: Settings) -> None:
         f"`aicrun nodes --report {incident.node}` prints a ticket; `aicrun nodes --clear {incident.node}` ends this.",
     )
     if settings.notify_command:
+        secrets.hide([settings.notify_command])  # a webhook's address is its password
         evidence = json.dumps(files.encode(incident)).encode() + b"\n"
         reply = programs.call(["/bin/sh", "-c", settings.notify_command], stdin=evidence, timeout=30)
         if reply.code:

@@ -1,5 +1,6 @@
 """`aicrun exec`: one command, on the GPUs that its job owns, with nothing left behind."""
 
+import functools
 import os
 import signal
 from typing import NamedTuple
@@ -198,10 +199,10 @@ class Execution:
             if self.watchdog.hold():
                 return verdict
 
-        ending = teardown.Teardown(self.record, self.world)
-        ending.first_signal, ending.spared = first or signal.SIGTERM, self._spared()
-        ending.warns = not self.work.script  # the run's session tries again, and then warns
-        verdict = ending.run(verdict, lambda verdict: self._complete(verdict, ending, signalled=bool(first)))
+        # A script does not warn, since the run's session tries again and then does.
+        keeping = teardown.Keeping(first or signal.SIGTERM, self._spared(), warns=not self.work.script)
+        ending = teardown.Teardown(self.record, self.world, keeping)
+        verdict = ending.run(verdict, functools.partial(self._complete, ending=ending, signalled=bool(first)))
         if self.watchdog:
             self.watchdog.dismiss(guard_too=ending.settled and not ending.left)
         return verdict

@@ -3,13 +3,17 @@
 `observe` reads a record. The rest is pure.
 """
 
-from typing import Literal, NamedTuple
+from collections.abc import Callable
+from typing import Literal, NamedTuple, TypeVar
 
+from aicrun import trace
+from aicrun.errors import BadRecord
 from aicrun.records.header import Kind
 from aicrun.records.identity import any_alive
 from aicrun.records.record import Closing, Record
 from aicrun.records.verdict import Verdict
 
+T = TypeVar("T")
 Phase = Literal["created", "submitting", "queued", "running", "holding", "decided", "leftovers", "closed"]
 # A session is away if it was lost with its login or its host. Unlike a death, that says nothing against the run.
 Keeper = Literal["alive", "dead", "away", "unknown"]
@@ -31,26 +35,39 @@ class Facts(NamedTuple):
     def is_unkept(self) -> bool:
         return self.keeper in ("dead", "away")
 
+    @property
+    def was_cancelled(self) -> bool:
+        """A signal to the keeper leaves no sentinel of its own, only the verdict."""
+        return bool(self.cancellation or (self.verdict and self.verdict.source == "cancel"))
+
 
 def observe(record: Record) -> Facts:
     """The keeper is looked at first. If it is gone, all that it ever wrote is then there to be read."""
     kind = record.header.kind
     if closing := record.closing():
-        return Facts(kind, verdict=record.verdict(), closing=closing)
+        return Facts(kind, verdict=_unless_damaged(record.verdict), closing=closing)
     keeper = keeper_of(record)
-    submissions = [] if record.nested else record.jobs_on_file()
+    submissions = _unless_damaged(record.jobs_on_file) or []
     execs = [record] if kind == "exec" else record.latest_scripts()
+    progress = filter(None, (_unless_damaged(one.progress) for one in execs))
     return Facts(
         kind,
         keeper,
         written_ahead=bool(submissions),
         accepted=any(submission.job.id for submission in submissions),
-        started=any(one.progress().started for one in execs),
+        started=any(one.started for one in progress),
         holding=kind == "exec" and record.marked("holding"),
-        cancellation=record.cancellation(),
+        cancellation=_unless_damaged(record.cancellation),
         closing=record.closing(),
-        verdict=record.verdict(),
+        verdict=_unless_damaged(record.verdict),
     )
+
+
+def _unless_damaged(read: Callable[[], T]) -> T | None:
+    """A host that crashes may leave an empty file, and that must not keep anybody from ending the run."""
+    with trace.ignoring(BadRecord):
+        return read()
+    return None
 
 
 def keeper_of(record: Record) -> Keeper:
@@ -91,7 +108,7 @@ def remedy(facts: Facts) -> Remedy:
             return "tear down"
         case _ if not facts.is_unkept:
             return "none"
-        case _ if facts.kind == "exec" or facts.cancellation:
+        case _ if facts.kind == "exec" or facts.was_cancelled:
             return "tear down"
         case "decided":
             return "adopt"  # a session still has to fetch the log and the results

@@ -237,8 +237,8 @@ class Record:
 
     def cancellation(self) -> Verdict | None:
         """Of this very record."""
-        verdict = self.read("cancel", Verdict)
-        return verdict if verdict and self.read("cancel", _Seal) == _Seal(False) else None
+        seal = self.read("cancel", _Seal)
+        return None if seal is None or seal.sealed else self.read("cancel", Verdict)
 
     def log_event(self, **event: Any) -> None:
         with trace.ignoring(OSError), open(self.path / "events", "a") as file:

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-from aicrun import messages, settings, trace
+from aicrun import messages, secrets, settings, trace
 from aicrun.errors import REFUSED, AicrunError, UsageError, describe
 from aicrun.head.attachment import Attachment
 from aicrun.head.frames import Subscription
@@ -98,6 +98,7 @@ class _Agent:
 
 def serve(share: Callable[[str], None] | None = None) -> NoReturn:
     """`share` copies a shipped aicrun to a state directory. The bootstrap that gives it has sent the marker already."""
+    secrets.take_variables()
     agent = _Agent(share)
     if share is None:
         agent.write(protocol.MARKER)

@@ -3,6 +3,7 @@
 import contextlib
 import signal
 from collections.abc import Callable, Collection
+from typing import NamedTuple
 
 from aicrun import messages, trace
 from aicrun.containers.context import EngineUse
@@ -18,20 +19,26 @@ JOB_PATIENCE = 45  # beyond Slurm's usual KillWait
 EXEC_KILLED = Verdict.cancelled("its exec was killed", signal.SIGKILL)
 
 
+class Keeping(NamedTuple):
+    """What a record's own keeper knows beyond the record."""
+
+    first_signal: int = signal.SIGTERM  # for the command's own group
+    spared: Collection[Process] = ()
+    jobs: Collection[Job] = ()  # in case the record has become unreadable
+    ended: Collection[str] = ()  # the tokens of those that it has seen end
+    warns: bool = False  # of what is left, before the record is closed and its reader leaves
+
+
 class Teardown:
-    """Each step collects what it could not remove, and the next step runs all the same.
+    """Each step collects what it could not remove, and the next step runs all the same."""
 
-    The record's own keeper may set the attributes below before `run`, since it knows more than the record does.
-    """
-
-    def __init__(self, record: Record, world: World) -> None:
-        self.record, self.world = record, world
-        self.grace = world.settings.grace
-        self.first_signal: int = signal.SIGTERM  # for the command's own group
-        self.spared: Collection[Process] = ()
-        self.known_jobs: Collection[Job] = ()  # in case the record has become unreadable
-        self.ended_jobs: set[str] = set()  # by token
-        self.warns = False  # before the record is closed, since its reader leaves then
+    def __init__(
+        self, record: Record, world: World, keeping: Keeping | None = None, *, grace: float | None = None
+    ) -> None:
+        self.record, self.world, self.keeping = record, world, keeping or Keeping()
+        self.grace = world.settings.grace if grace is None else grace
+        self._ended_jobs = set(self.keeping.ended)
+        self._spares_no_job = False
         self.left: list[str] = []
         self.unchecked: list[str] = []
         self.settled = False  # no process had to be ended, so no create can still be in flight
@@ -56,15 +63,16 @@ class Teardown:
         if verdict != on_file:
             with self.step():
                 self.record.write("verdict", verdict)
-        if self.warns:
+        if self.keeping.warns:
             self._warn()
         self._close()
         return verdict
 
-    def take_over(self, why: Verdict) -> None:
-        """For a record whose keeper is gone. Unless that had come to its end, the run counts as cancelled."""
+    def take_over(self, why: Verdict, *, spare_no_job: bool = False) -> None:
+        """For a record whose keeper is gone. Unless that had come to a verdict, the run counts as cancelled."""
+        self._spares_no_job = spare_no_job
         with self.step():
-            if self.record.closing() is None:
+            if not (self.record.closing() or self.record.verdict()):
                 self.record.cancel(why)
                 why = self.record.cancellation() or why
         self.run(why)
@@ -94,16 +102,18 @@ class Teardown:
         """The jobs that a bare exec has submitted are its result. They stay, unless it failed or was cancelled."""
         if self.record.nested:
             return False
+        if verdict.code or self._spares_no_job or self.keeping.jobs:
+            return True
         with self.step():
-            return self.record.header.kind != "exec" or verdict.code != 0 or self.record.cancellation() is not None
-        return verdict.code != 0 or bool(self.known_jobs)
+            return self.record.header.kind != "exec" or self.record.cancellation() is not None
+        return False
 
     def _jobs(self) -> list[Job]:
         """Those that have not been dealt with."""
-        jobs = {job.token: job for job in self.known_jobs}
+        jobs = {job.token: job for job in self.keeping.jobs}
         with self.step():
             jobs = {submission.job.token: submission.job for submission in self.record.jobs_on_file()} | jobs
-        return [job for token, job in jobs.items() if token not in self.ended_jobs]
+        return [job for token, job in jobs.items() if token not in self._ended_jobs]
 
     def _await_jobs(self, jobs: list[Job]) -> None:
         for job in jobs:
@@ -111,7 +121,7 @@ class Teardown:
                 statuses = self.world.scheduler(job.scheduler).cancel(job, self.grace + JOB_PATIENCE)
                 self.left += [f"job {status.id} is still {status.state}" for status in statuses if not status.final]
                 if statuses or job.id:
-                    self.ended_jobs.add(job.token)
+                    self._ended_jobs.add(job.token)
 
     def _stop_processes_and_containers(self) -> None:
         with self.step():
@@ -126,10 +136,10 @@ class Teardown:
         uses: list[EngineUse] = []
         with self.step():
             uses = self._uses()
-        spared = {*self.spared, *(use.guard for use in uses if use.guard)}
+        spared = {*self.keeping.spared, *(use.guard for use in uses if use.guard)}
         finishers = [self._begin_stopping(use) for use in uses]
         with self.step():
-            any_ran, left = processes.end(self.record, self.grace, spared, self.first_signal)
+            any_ran, left = processes.end(self.record, self.grace, spared, self.keeping.first_signal)
             self.left += left
             self.settled = not any_ran
         if not self.settled:  # a shim may have been about to use another engine
@@ -150,8 +160,7 @@ class Teardown:
             for child in self.record.children():
                 with self.step():
                     if lifecycle.remedy(observe_closely(child, self.world)) == "tear down":
-                        below = Teardown(child, self.world)
-                        below.grace = self.grace
+                        below = Teardown(child, self.world, grace=self.grace)
                         below.take_over(EXEC_KILLED)
                         self.left += below.left
                         self.unchecked += below.unchecked
@@ -203,6 +212,4 @@ def sweep(world: World) -> None:
             if lifecycle.may_be_kept(record):
                 continue
             if lifecycle.remedy(lifecycle.observe(record)) == "tear down":
-                teardown = Teardown(record, world)
-                teardown.grace = 0  # whatever is left has had its chance
-                teardown.take_over(EXEC_KILLED)
+                Teardown(record, world, grace=0).take_over(EXEC_KILLED)  # whatever is left has had its chance

@@ -99,6 +99,13 @@ def test_a_job_that_was_left_to_run_outlasts_the_removal_of_a_leftover(cluster, 
     assert cluster.jobs() == []
 
 
+def test_it_also_outlasts_a_record_that_could_not_be_closed(cluster):
+    unclose = "rm $record/closed.json; cp -r index/. $AICRUN_STATE_DIR/live"
+    script = "sbatch --hold --parsable --wrap true >left; cp -r $AICRUN_STATE_DIR/live index; echo $AICRUN_RECORD"
+    cluster.in_job(f"record=$(aicrun exec -- sh -c '{script}'); {unclose}; aicrun exec -- true; ls $record/closed.json")
+    assert cluster.jobs() == cluster.read("left").split()
+
+
 @pytest.mark.parametrize("inner", ["exec", "exec --dry-run"])
 @pytest.mark.parametrize("outer", ["exec", "submit --gpus 1"])
 def test_a_nested_exec_has_the_settings_of_the_one_above(cluster, outer, inner):

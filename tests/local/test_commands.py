@@ -81,3 +81,9 @@ def test_ageing_takes_only_what_aicrun_made_and_is_done_with(sh, spawn, git, tmp
     assert [path.name[-4:] for path in tmp_path.glob("state/runs/*")] == ["live"]
     assert [path.name for path in tmp_path.glob("state/artifacts/*")] == ["somebody-elses"]
     assert not list(tmp_path.glob("state/local/*"))
+
+
+def test_a_damaged_file_does_not_keep_cleanup_from_ending_a_run(sh, spawn):
+    run = spawn("aicrun exec -- sh -c ': >$AICRUN_RECORD/progress.json; echo $AICRUN_RUN; sleep 300'")
+    assert sh(f"aicrun cleanup --run {run.stdout.readline()}").returncode == 0
+    assert run.wait(30) == 143

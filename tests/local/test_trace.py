@@ -42,6 +42,7 @@ def test_the_trace_holds_no_secret(sh):
     ("line", "shown"),
     [
         ("sbatch --export=ALL,TOKEN=abc,B=c x", "sbatch --export=ALL,TOKEN=***,B=*** x"),
+        ("--export=ALL,api_key=two words,B=c", "--export=ALL,api_key=***,B=***"),
         ("fetch https://me:abc@host/r", "fetch https://host/r"),
         ("--env=HIP_VISIBLE_DEVICES=0 --gpus=2", "--env=HIP_VISIBLE_DEVICES=0 --gpus=2"),
     ],

@@ -9,6 +9,11 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 from tests.simulation import invariants
 from tests.simulation.site import LOGIN_NODES, Case, Site
 
+
+def _doomed(role):
+    return st.tuples(st.just(role), st.integers(0, 10)) if role else st.none()
+
+
 cases = st.builds(
     Case,
     seed=st.integers(0, 1 << 20),
@@ -22,6 +27,8 @@ cases = st.builds(
     wait=st.sampled_from([0, 0, 5, 40]),
     accounting=st.booleans(),
     rewrites_comments=st.booleans(),
+    early_crash=st.sampled_from([None] * 6 + ["client", "session"]).flatmap(_doomed),
+    cron_first=st.booleans(),
 )
 # Most of a run is waiting. So a fault comes at one of its turning points, or a little later, or with the fault before.
 TURNS = {

@@ -48,11 +48,15 @@ def at_any_time(site):
 
 
 def in_the_end(site):
-    """The faults stop. If the run has lost all who watched it, its user comes back, and then cron does."""
+    """The faults stop. If the run has lost all who watched it, its user comes back, and so does cron."""
     kernel = site.kernel
     kernel.run(60, until=lambda: not kernel.living() or not site.has_doomed())
     site.heal()
     kernel.run(max(site.slurm.down_until - kernel.time, 0))
+    if site.case.cron_first:
+        kernel.run(PATIENCE, until=lambda: not kernel.living() and not any(job.is_live for job in site.jobs))
+        site.clean_up("head", "--orphans")
+        kernel.run(PATIENCE, until=lambda: not kernel.living())
     reader = site.follow("head")
     kernel.run(PATIENCE, until=lambda: not reader.alive and not kernel.living())
     undisturbed = not site.harms
@@ -65,8 +69,8 @@ def in_the_end(site):
     at_any_time(site)
     require(not kernel.living(), f"still there: {[process.role for process in kernel.living()]}")
     require(not [job for job in site.jobs if job.is_live], "a job never ended")
-    if not (site.record.path / "run.json").exists():
-        require(not site.jobs, "a job has no record")
+    if not (site.record.path / "run.json").exists() or not site.was_indexed:
+        require(not site.jobs, "a job has no record")  # its client died within the first writes, and ageing removes it
         return
     require(lifecycle.phase(lifecycle.observe(site.record)) == "closed", "the run never ended")
     require(not [*site.state.glob("worktrees/[!.]*"), *site.state.glob("live/*/[!.]*")], "something is left")

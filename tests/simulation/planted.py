@@ -1,5 +1,6 @@
 """Bugs that the simulation must catch, or it proves nothing. Each takes away one safeguard."""
 
+from aicrun.admin.cleanup import Cleanup
 from aicrun.head.attempts import Attempts
 from aicrun.head.session import Session
 from aicrun.records import fresh
@@ -40,14 +41,11 @@ def the_commands_word_is_enough(patch):
 
 
 def an_earlier_attempt_is_not_told(patch):
-    real = Attempts._retire
+    patch(Attempts, "_leave_replaced", lambda attempts: attempts.jobs.forget(attempts.present.replaced))
 
-    def retire(attempts, following):
-        attempts.record.execs, execs = lambda prefix="": [], attempts.record.execs
-        real(attempts, following)
-        attempts.record.execs = execs
 
-    patch(Attempts, "_retire", retire)
+def cleanup_does_not_look_at_how_the_job_ended(patch):
+    patch(Cleanup, "_finish_by_session", lambda cleanup, record: False)
 
 
 # With the cases in which each can show, so that the search is short.
@@ -55,6 +53,7 @@ BUGS = {
     no_write_ahead: {},
     no_sentinel_check: {"duration": 45, "retries": 0, "wait": 0},
     no_fresh_read: {},
+    cleanup_does_not_look_at_how_the_job_ended: {"client": "detached", "cron_first": True, "retries": 0, "duration": 5},
     an_id_is_proof_enough: {"duration": 0, "wait": 0},
     the_commands_word_is_enough: {"duration": 0, "code": 0},
     an_earlier_attempt_is_not_told: {"duration": 45, "retries": 1, "kind": "submit", "client": "attended", "wait": 0},

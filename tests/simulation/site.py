@@ -35,6 +35,8 @@ class Case(NamedTuple):
     wait: float = 0
     accounting: bool = False
     rewrites_comments: bool = False
+    early_crash: tuple[str, int] | None = None  # a role, and its steps to live
+    cron_first: bool = False  # cleanup comes by before the user does
 
 
 class Site:
@@ -46,6 +48,7 @@ class Site:
         self.harms = set()  # what has happened that may rightly change the verdict
         self.unfit_nodes, self.doomed = set(), {}
         self.interrupted = self.runner_gone = self.session_crashed = self.lost_before_submitting = False
+        self.was_indexed = False
         self.sealed_at = self.closed_at = None
         self.live_at_closing = []
 
@@ -65,6 +68,8 @@ class Site:
         self.kernel.on_start, self.kernel.on_crash = self._started, self._crashed
         self._stack.enter_context(System(self).installed(disk))
         self._stack.callback(self.kernel.shut_down)
+        if case.early_crash:
+            self.crash(*case.early_crash)
         self._connect("head")
 
     def close(self):
@@ -111,8 +116,15 @@ class Site:
         if target != "--orphans":
             self.harms.add("cancelled")
         cleaning = self.kernel.spawn(host, "cleanup", lambda: programs.cleanup(self, target, job_id))
-        cleaning.on_exit.append(lambda: self.session_crashed and self.harms.add("cleanup may have met a dead session"))
+        was_over = bool(self.jobs) and not any(job.is_live for job in self.jobs) and not self.kernel.living("sbatch")
+        if not was_over or self.case.retries:
+            cleaning.on_exit.append(self._may_have_ended_a_live_run)
         return cleaning
+
+    def _may_have_ended_a_live_run(self):
+        """That is what `cleanup --orphans` is for, where it finds the session dead."""
+        if self.session_crashed:
+            self.harms.add("cleanup may have met a dead session")
 
     def interrupt(self):
         self.harms.add("cancelled")
@@ -224,6 +236,7 @@ class Site:
         self.lost_before_submitting |= not self.jobs
 
     def _written(self, path):
+        self.was_indexed |= path.endswith("/runtoken.json")
         if path == f"{self.record.path}/cancel.json":
             self.sealed_at = self.kernel.time
         if path == f"{self.record.path}/closed.json" and self.closed_at is None:

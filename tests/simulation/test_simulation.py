@@ -1,3 +1,5 @@
+import contextlib
+
 import pytest
 
 from tests.simulation import contract, histories, invariants, planted
@@ -15,6 +17,33 @@ def test_a_planted_bug_is_caught(plant, monkeypatch):
     plant(monkeypatch.setattr)
     with pytest.raises(invariants.Violation):
         histories.explore(1500, shrink=False, **planted.BUGS[plant])
+
+
+def lose_the_node_then_the_session(site, steps):
+    site.kernel.run(60, until=lambda: site.commands)
+    site.fail_node(job_goes_on=True)
+    site.crash("session", steps)
+
+
+def lose_the_client_then_cleanup(site, steps):
+    site.kernel.run(5)
+    site.crash("cleanup", steps)
+    site.clean_up("head", "--orphans")
+
+
+@pytest.mark.parametrize("steps", range(30))
+@pytest.mark.parametrize(
+    ("case", "faults"),
+    [
+        (Case(duration=100, retries=1, repo=True), lose_the_node_then_the_session),
+        (Case(early_crash=("client", 3)), lose_the_client_then_cleanup),
+    ],
+    ids=["retry", "cleanup"],
+)
+def test_a_crash_at_each_step_in_turn(case, faults, steps):
+    with contextlib.closing(Site(case)) as site:
+        faults(site, steps)
+        invariants.in_the_end(site)
 
 
 def test_a_history_can_be_replayed():
