@@ -105,6 +105,9 @@ class Follower:
         return judge.of_copies(self.scripts.verdicts(status.id), self.scheduler.script_copies(status))
 
     def _ask(self, now: float) -> None:
+        job = self.submission.job
+        if self.scripts.job_ids and not (job.id or job.array):  # sbatch's reply was lost, but the job knows its id
+            self.submission = self.submission._replace(job=job._replace(id=self.scripts.job_ids[0]))
         try:
             found = self.scheduler.status(self.submission.job)
         except Unreachable as error:

@@ -3,7 +3,7 @@
 import os
 import re
 import shutil
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 from aicrun import messages, options, programs, text
@@ -106,7 +106,7 @@ class Submitter:
         excluding, excluded = placement.exclusion(self.scheduler, given, script, argv, env, [*must_avoid, *would_avoid])
         if not set(must_avoid) <= set(excluded):
             raise NowhereElse
-        self._send(self.scheduler, token, script, argv + excluding, env, tasks)
+        self._send(self.scheduler, token, script, argv + excluding, env, given)
 
     def _our_options(self, given: list[Option], array: bool) -> list[Option]:
         ours = {} if options.last(given, "job-name") else {"job-name": f"aicrun-{self.record.key}"[:200]}
@@ -138,10 +138,17 @@ class Submitter:
         return (*interpreter, path, *arguments), header, directives
 
     def _send(
-        self, scheduler: Scheduler, token: str, script: str, argv: list[str], env: dict[str, str], tasks: int = 0
+        self,
+        scheduler: Scheduler,
+        token: str,
+        script: str,
+        argv: list[str],
+        env: dict[str, str],
+        given: Sequence[Option] = (),
     ) -> None:
         self.before_sending()
-        submission = submissions.write_ahead(self.record, scheduler, self.plan.kind, token, tasks)
+        tasks, name = batch.array_size(given), options.last(given, "job-name") or ""
+        submission = submissions.write_ahead(self.record, scheduler, self.plan.kind, token, tasks, name)
         try:
             self.watch.check()
             submission = submission._replace(job=scheduler.submit(submission.job, script, argv, env))

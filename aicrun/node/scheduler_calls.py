@@ -61,11 +61,14 @@ class SchedulerCall:
         script = payload.write(self.root, self.token, payload.Payload((*shell, str(copy)), self.settings), header)
         first, *later = (options.words(o for o in group if o.name not in ("wrap", "")) for group in groups)
         first += [batch.comment_option(given, tag(self.token), self.root.header.url)]
-        if not (options.last(given, "job-name") or os.environ.get("SBATCH_JOB_NAME")):
+        chosen = (
+            options.last(groups[0], "job-name") or os.environ.get("SBATCH_JOB_NAME") or options.last(given, "job-name")
+        )
+        if not chosen:
             first.append(f"--job-name={name}")  # as sbatch would have named it
         first += placement.exclusion(self.scheduler, given, script, first, self.env)[0]
         argv = [self.real, *_joined(first, *later), script, *rest[1:]]
-        return self._send(argv, self._write_ahead("sbatch", batch.array_size(given)))
+        return self._send(argv, self._write_ahead("sbatch", batch.array_size(given), chosen or name))
 
     def _external(self, groups: list[list[Option]], rest: list[str]) -> int:
         """It has no script, and only holds nodes until the run ends, as `salloc --no-shell` does."""
@@ -182,9 +185,9 @@ class SchedulerCall:
     def _is_replaced(option: Option, ours: list[str]) -> bool:
         return bool(option.name) and any(word.startswith(f"--{option.name}=") for word in ours)
 
-    def _write_ahead(self, via: Via, tasks: int = 0) -> Submission:
+    def _write_ahead(self, via: Via, tasks: int = 0, name: str = "") -> Submission:
         try:
-            return submissions.write_ahead(self.root, self.scheduler, via, self.token, tasks)
+            return submissions.write_ahead(self.root, self.scheduler, via, self.token, tasks, name)
         except Ended as over:
             raise Refusal(f"nothing was submitted, since this run is over ({over.verdict.reason}).") from None
 

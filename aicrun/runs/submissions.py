@@ -11,9 +11,9 @@ from aicrun.schedulers.base import JobStatus, Scheduler
 CLOCK_SKEW = 5  # by which the controller's clock may be behind the submitter's
 
 
-def write_ahead(root: Record, scheduler: Scheduler, via: Via, token: str, tasks: int = 0) -> Submission:
+def write_ahead(root: Record, scheduler: Scheduler, via: Via, token: str, tasks: int = 0, name: str = "") -> Submission:
     """Raises Ended if the run is over. A teardown leaves the sentinel and then reads this, so one sees the other."""
-    job = Job(scheduler.name, scheduler.cluster, "", scheduler.probe.user, token, array=bool(tasks))
+    job = Job(scheduler.name, scheduler.cluster, "", scheduler.probe.user, token, array=bool(tasks), name=name)
     times = {"sent": scheduler.clock.wall(), "filed": fresh.now(root.path)}
     submission = Submission(job, via, Process.current(), rejected=False, tasks=tasks, **times)
     root.note_submission(submission)
@@ -46,9 +46,11 @@ def _identified(submission: Submission, scheduler: Scheduler) -> Job:
             return status.identifying(without_id)
     if not named:
         return job
-    return named[0].identifying(job) if _is_new(named[0], submission) else without_id
+    if not _is_new(named[0], submission):
+        return without_id
+    # The site has taken the token away, or else ours is over and forgotten, and the id is another job's already.
+    return named[0].identifying(job) if job.name in ("", named[0].name) else job
 
 
 def _is_new(status: JobStatus, submission: Submission) -> bool:
-    """For a job whose token the site has taken away."""
     return text.is_number(status.submitted) and int(status.submitted) >= submission.sent - CLOCK_SKEW

@@ -4,7 +4,7 @@ import functools
 import itertools
 import re
 import shlex
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from aicrun import options, programs
 from aicrun.errors import AicrunError, UsageError
@@ -103,7 +103,7 @@ def spelled(given: list[Option]) -> list[str]:
     return [f"--{o.name}" + ("" if o.value is None else f"={o.value}") for o in given if o.name]
 
 
-def array_size(given: list[Option]) -> int:
+def array_size(given: Sequence[Option]) -> int:
     """How many tasks `--array 0-9:2,15%4` asks for; 0 for no array, and 1 for one that sbatch will reject."""
     spec = options.last(given, "array")
     if spec is None:

@@ -110,8 +110,10 @@ def _sbatch_shim(site, root, exec_token):
     scheduler, token, root = FakeWorld(site).scheduler(), files.new_token(), Record(root.path)
     script = payload.write(root, token, payload.Payload(("work",), site.settings))
     try:
-        submission = submissions.write_ahead(root, scheduler, "sbatch", token)
-        job = scheduler.submit(submission.job, script, [f"--comment={tag(token)}"], {TOKEN_VARIABLE: exec_token})
+        submission = submissions.write_ahead(root, scheduler, "sbatch", token, name="work")
+        job = scheduler.submit(
+            submission.job, script, [f"--comment={tag(token)}", "--job-name=work"], {TOKEN_VARIABLE: exec_token}
+        )
     except (Ended, AicrunError):
         return 1
     submissions.note_id(root, submission._replace(job=job), scheduler)
