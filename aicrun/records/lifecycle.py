@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple, TypeVar
 
 from aicrun import trace
 from aicrun.errors import BadRecord
+from aicrun.records import heartbeat
 from aicrun.records.header import Kind
 from aicrun.records.identity import any_alive
 from aicrun.records.record import Closing, Record
@@ -75,9 +76,11 @@ def keeper_of(record: Record) -> Keeper:
     if terms and terms[-1].is_vacant():
         return "away"
     alive = any_alive(record.keepers())
-    if alive is None:
-        return "unknown"
-    return "alive" if alive else "dead"
+    if alive is not None:
+        return "alive" if alive else "dead"
+    # A client starts the first session at once. If that is long overdue, it has died, whichever host it was on.
+    awaits_session = not terms and record.header.kind != "exec"
+    return "dead" if awaits_session and heartbeat.has_stopped(record.path / "run.json") else "unknown"
 
 
 def may_be_kept(record: Record) -> bool:
