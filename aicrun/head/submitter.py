@@ -25,6 +25,7 @@ _STRAY = re.compile(
     r"(SBATCH|SPUR)_(WAIT|ARRAY_INX|CLUSTERS|OUTPUT|ERROR|INPUT|OPEN_MODE|EXPORT|REQUEUE|JOB_NAME)|SLURM_CLUSTERS"
 )
 _STRAY_IF_GPUS_GIVEN = re.compile(r"(SBATCH|SPUR)_(GRES|GPUS\w*)")
+_SHAPING = ("gres", "gpus-per-task", "gpus-per-socket", "ntasks-per-gpu", "tres-per-task")  # clash with --gpus-per-node
 _SCRIPT_HEAD_BYTES = 1 << 20
 
 
@@ -95,13 +96,17 @@ class Submitter:
         argv.append(batch.comment_option(given, tag(token), self.plan.names.url))
         if any(option.name in batch.GPU_OPTIONS for option in given):
             env = {name: value for name, value in env.items() if not _STRAY_IF_GPUS_GIVEN.fullmatch(name)}
-        if _would_spread(given, env):
+        unset: tuple[str, ...] = ()
+        if total := _gpus_that_would_spread(given, env):
             argv.append("--nodes=1")
+            if not any(option.name in _SHAPING for option in given) and self.scheduler.miscounts_on_one_node():
+                argv.append(f"--gpus-per-node={total}")
+                unset = ("SLURM_GPUS_PER_NODE",)  # every srun in the job would ask for as many
         if (export := options.last(given, "export")) and not export.startswith("ALL"):
             named = [] if export == "NONE" else [export]
             argv.append("--export=" + ",".join([*named, *(self.plan.env or ()), "AICRUN_WORKTREE"]))
 
-        work = payload.Payload(command, self.settings, streamed=True, forwarded=tuple(self.plan.env or ()))
+        work = payload.Payload(command, self.settings, streamed=True, forwarded=tuple(self.plan.env or ()), unset=unset)
         script = payload.write(self.record, token, work, header)
         excluding, excluded = placement.exclusion(self.scheduler, given, script, argv, env, [*must_avoid, *would_avoid])
         if not set(must_avoid) <= set(excluded):
@@ -175,9 +180,9 @@ def _gpu_count(given: list[Option]) -> int | None:
     return int(count)
 
 
-def _would_spread(given: list[Option], env: dict[str, str]) -> bool:
+def _gpus_that_would_spread(given: list[Option], env: dict[str, str]) -> str | None:
     """Slurm may split --gpus over nodes, and the command would see only the first one's."""
     named = hostlist.expand(options.last(given, "nodelist") or "")
     wants_total = options.last(given, "gpus") or env.get("SBATCH_GPUS")
     shaped = options.last(given, "nodes", "nodefile", "gpus-per-node", "ntasks-per-node")
-    return bool(wants_total) and not shaped and len(named) < 2
+    return None if shaped or len(named) > 1 else wants_total

@@ -25,6 +25,8 @@ def serve(root_path: str, token: str, *arguments: str) -> Verdict:
     path = os.environ.get("PATH", os.defpath)
     if payload.clients and payload.clients not in path.split(":"):
         os.environ["PATH"] = f"{payload.clients}:{path}"
+    for name in payload.unset:
+        os.environ.pop(name, None)
     if payload.errors_to:
         os.dup2(os.open(payload.errors_to, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600), 2)
     job_id = local.job_id_for(token) if payload.local else detect.whereabouts(payload.settings).job

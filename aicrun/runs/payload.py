@@ -22,6 +22,7 @@ class Payload(NamedTuple):
     local: bool = False
     clients: str = ""  # the folder of the scheduler's commands, which --export=NONE takes off PATH
     role: Role = "job script"
+    unset: tuple[str, ...] = ()  # variables that only our own options have brought into the job
     debug: bool = False
     forwarded: tuple[str, ...] = ()  # the names of --env, whose values the trace must hide
 

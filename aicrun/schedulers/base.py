@@ -158,6 +158,10 @@ class Scheduler:
         """Options that this scheduler needs beside the user's."""
         return []
 
+    def miscounts_on_one_node(self) -> bool:
+        """Whether `--gpus=N --nodes=1` may start a job with fewer than N."""
+        return False
+
     def can_exclude(self, nodes: Sequence[str], script: str, argv: Sequence[str], env: Mapping[str, str]) -> bool:
         """Whether the job, whose `argv` excludes these nodes, would still find a place."""
         return False

@@ -22,6 +22,11 @@ def test_gpus_stay_on_one_node_and_the_container_sees_them(cluster):
     assert seen(cluster.sh("aicrun submit --gpus 1 -- docker run --rm rig/rocm hsa-agents")) == cluster.gpus(7, 1)
 
 
+def test_a_step_may_ask_for_fewer_gpus_than_its_job(cluster):
+    output = cluster.sh("aicrun submit --gpus 2 -- sh -c 'srun --gpus 1 hsa-agents; srun hsa-agents'")
+    assert seen(output) == cluster.gpus(0, 1) + cluster.gpus(0, 2)
+
+
 def test_the_log_arrives_byte_for_byte_and_alone_on_stdout(cluster):
     cluster.write(
         "noisy", "#!/bin/sh\nhead -c 3000000 /dev/urandom | tee copy; echo err >/dev/stderr; printf 'no newline\\r'"

@@ -97,6 +97,11 @@ class Slurm(Clients):
         """Slurm would run a script again by itself after a node failure or preemption."""
         return [] if any(option.name == "requeue" for option in given) else ["--no-requeue"]
 
+    def miscounts_on_one_node(self) -> bool:
+        """26.05 does so if other nodes have the rest free, and 24.11 does not. Those between are not trusted."""
+        release = re.search(r"([0-9]+)\.[0-9]+\.[0-9]+", self.probe.call(["scontrol", "--version"]).out)
+        return bool(release and int(release[1]) >= 25)
+
     def can_exclude(self, nodes: Sequence[str], script: str, argv: Sequence[str], env: Mapping[str, str]) -> bool:
         reply = self.probe.call(["sbatch", "--test-only", *argv, script], {**env, **self.pinned()})
         # Slurm also plans jobs onto nodes that are down, a year ahead.
