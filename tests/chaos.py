@@ -18,7 +18,7 @@ from tests.waiting import until
 
 PARTIES = {
     "runner": ("other", "bin/aicrun submit"),
-    "ssh": ("other", "/ssh -T"),
+    "ssh": ("other", "/ssh .* -T "),
     "agent": ("ci", "stdin.buffer"),
     "session": ("ci", "_session"),
     "exec": ("ci", "main.. _job"),

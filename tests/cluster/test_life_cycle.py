@@ -72,7 +72,8 @@ def test_an_attempt_on_a_node_that_is_taken_for_lost_is_stopped_and_shares_no_wo
     run = cluster.spawn(f"exec aicrun submit --retries 1 --repo {repo} -- ./test.sh {cluster.cwd}")
     pid, node, tree = run.await_output(r"attempt (\d+) on (\w+) in (\S+)\n").groups()
     slurmd = f"$(cat /run/slurmd-{node}.pid)"
-    cluster.afterwards(f"kill -CONT {slurmd}; scontrol update nodename={node} state=resume")
+    resume = f"until sinfo -h -n {node} -o %T | grep -qx idle; do scontrol update nodename={node} state=resume; sleep 0.2; done"
+    cluster.afterwards(f"kill -CONT {slurmd}; {resume}")
     cluster.sh(f"kill -STOP {slurmd}; scontrol update nodename={node} state=down reason=test", "root")
     assert run.await_output(rf"attempt (?!{pid})\d+ on \w+ in (\S+)\n")[1] != tree
     until(lambda: int(pid) not in cluster.processes())

@@ -193,7 +193,7 @@ class Cluster:
         until(lambda: self.run("squeue").returncode == 0)
 
     def jobs(self, user="ci"):
-        return self.sh(f"squeue -ah -u {user} -o %A").split()
+        return self.sh(f"SQUEUE_ALL=1 squeue -h -u {user} -o %A").split()
 
     def containers(self):
         """All but the neighbour's and its guard."""
