@@ -117,13 +117,13 @@ def user_name(uid: int | None = None) -> str:
 
 
 def _read(path: str) -> str:
-    with open(path, "rb") as file:
-        data = file.read(1 << 16)
-        if len(data) == 1 << 16:  # a large read() allocates its whole size, so ask only when there is more
-            data += file.read(MAX_FILE_BYTES)
+    data = bytearray()
+    with open(path, "rb", buffering=0) as file:  # exec reads dozens of tiny files, and a buffer costs more than they do
+        while len(data) <= MAX_FILE_BYTES and (more := file.read(1 << 14)):
+            data += more
     if len(data) > MAX_FILE_BYTES:
         raise OSError(errno.EFBIG, f"larger than {MAX_FILE_BYTES >> 20} MiB", path)
-    return text.decode(data)
+    return text.decode(bytes(data))
 
 
 def _access(device: str) -> str:

@@ -15,7 +15,7 @@ from aicrun.records.header import Header
 from aicrun.records.identity import Job, Process, this_host
 from aicrun.records.record import Record
 from aicrun.records.verdict import Verdict
-from aicrun.runs import teardown
+from aicrun.runs import teardown, unkept
 from aicrun.runs.world import World
 from aicrun.schedulers import hostlist
 from aicrun.schedulers.base import Scheduler
@@ -71,7 +71,7 @@ class Cleanup:
     def run(self, record: Record) -> None:
         if record.header.uid != os.getuid():
             raise Refusal(f"run {record.key} is another user's. Nothing was touched.")
-        facts = teardown.observe_closely(record, self.world)
+        facts = unkept.observe_closely(record, self.world)
         if not (facts.closing or facts.is_unkept):
             self._act(f"cancel run {record.key}", f"cancelled run {record.key}")
             if self.dry_run or not self._ask_to_end(record):
@@ -104,7 +104,7 @@ class Cleanup:
                     self._act(f"remove {what}", f"removed {what}")
 
     def _orphan(self, record: Record) -> None:
-        facts = teardown.observe_closely(record, self.world)
+        facts = unkept.observe_closely(record, self.world)
         phase, remedy = lifecycle.phase(facts), lifecycle.remedy(facts)
         if phase == "closed":
             self.store.close(record, [])  # it was killed at its very last step, and is still in the index
@@ -131,14 +131,14 @@ class Cleanup:
     def _after_job(self, record: Record) -> None:
         """A keeper that lives sees the job's end by itself. The other jobs of its run are not ours to end."""
         if self.dry_run:
-            if record.header.kind != "run" or teardown.observe_closely(record, self.world).is_unkept:
+            if record.header.kind != "run" or unkept.observe_closely(record, self.world).is_unkept:
                 self._end(record)
             return
         if lifecycle.remedy(lifecycle.observe(record)) == "adopt":
             spawn.ensure(record, None)
         if record.header.kind == "submit":
             self._await_closing(record, self.settings.grace + 2)
-        if lifecycle.remedy(teardown.observe_closely(record, self.world)) != "none":
+        if lifecycle.remedy(unkept.observe_closely(record, self.world)) != "none":
             self._end(record)
 
     def _adopt(self, record: Record) -> None:
@@ -158,7 +158,7 @@ class Cleanup:
         for process in record.keepers():
             process.signal(signal.SIGKILL)
         self._await_closing(record, 1)
-        facts = teardown.observe_closely(record, self.world)
+        facts = unkept.observe_closely(record, self.world)
         if facts.closing or facts.is_unkept:
             return True
         self.left.append(f"run {record.key} is kept on {record.header.creator.host}, and has not answered yet")

@@ -67,8 +67,9 @@ class JobEnd:
             return isinstance(error, FileNotFoundError)
 
     def _note_file(self) -> None:
-        with trace.ignoring(OSError):
-            self._inode = os.stat(self._file).st_ino
+        if self._file:
+            with trace.ignoring(OSError):
+                self._inode = os.stat(self._file).st_ino
 
 
 def _after_script_limit() -> float:

@@ -138,7 +138,7 @@ class Session:
 
     def _gather(self, verdict: Verdict, ending: teardown.Teardown) -> Verdict:
         """The rest of the log, where it all ran, and the results."""
-        teardown.sweep(self.world)  # the command may itself have been `aicrun submit`
+        teardown.sweep(self.world, besides=self.record)  # the command may itself have been `aicrun submit`
         with ending.step():
             self.jobs.update()
             for follower in self.jobs.followers:

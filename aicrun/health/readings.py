@@ -88,8 +88,9 @@ def _pages_marked(flag: str, pages: str | None) -> int | None:
 
 
 def _block(file: str) -> str:
-    match = re.fullmatch(r"(\w+)_err_count|aca_(\w+)", file)
-    return (match[1] or match[2]) if match else ""
+    if file.endswith("_err_count"):
+        return file.removesuffix("_err_count")
+    return file.removeprefix("aca_") if file.startswith("aca_") else ""
 
 
 def _uncorrectable(counters: dict[str, str]) -> int | None:

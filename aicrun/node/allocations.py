@@ -8,7 +8,6 @@ from aicrun.gpus.inventory import inventory
 from aicrun.gpus.model import Machine, listing
 from aicrun.node import watchdog
 from aicrun.probe import Probe
-from aicrun.records import lifecycle
 from aicrun.records.identity import Process, this_host
 from aicrun.records.record import Record
 from aicrun.records.store import Store
@@ -56,6 +55,8 @@ def borrow(offer: Allocation, count: int | None, record: Record) -> Allocation |
     """
     if offer.scheduler != "local" or not offer.gpus:
         return None
+    from aicrun.records import lifecycle
+
     scope, lenders = _shared_scope(watchdog.anchor(None)), {}
     for other in Store.of(record).unfinished(this_host(), quiet=True):
         is_holding = other.marked("holding") and lifecycle.keeper_of(other) == "alive"

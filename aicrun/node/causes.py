@@ -12,7 +12,6 @@ from aicrun.probe import user_name
 from aicrun.records import files
 from aicrun.records.record import Record
 from aicrun.records.verdict import Finding, Verdict
-from aicrun.runs import judge
 from aicrun.settings import Settings
 
 
@@ -42,6 +41,8 @@ def diagnose(
                 found += check.hints(readings)
             found += hinted
     if broke:
+        from aicrun.runs import judge
+
         verdict = judge.with_broken_gpu(verdict)
     return verdict._replace(findings=tuple(found))
 

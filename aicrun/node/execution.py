@@ -22,7 +22,7 @@ from aicrun.records.identity import Process
 from aicrun.records.record import Progress, Record
 from aicrun.records.store import Store
 from aicrun.records.verdict import Finding, Verdict
-from aicrun.runs import environment, judge, processes, teardown, watch
+from aicrun.runs import environment, processes, teardown, watch
 from aicrun.runs.signals import Signals
 from aicrun.runs.world import World
 from aicrun.schedulers.base import Allocation
@@ -110,9 +110,9 @@ class Execution:
         work, settings, record = self.work, self.settings, self.record
         self.watch.check()
         if not self.above:
-            teardown.sweep(self.world)
+            teardown.sweep(self.world, besides=record)
         scheduler, machine, offer = allocations.resolve(settings, self.above and self.above[1], on_head=work.on_head)
-        self._note(job=offer.job)
+        self.progress = self.progress._replace(job=offer.job)  # it goes on file with the GPUs
         if scheduler is None:
             allocation = offer.narrowed(work.gpus)
         else:
@@ -212,6 +212,8 @@ class Execution:
         self.output.flush()
         self.output.publish()
         if self.command.started and verdict.source != "command":
+            from aicrun.runs import judge
+
             verdict = judge.with_status(verdict, self.command.reap(), signalled=signalled)
         if self.context and not self.above and not self.work.on_head:
             logs = self.output.files

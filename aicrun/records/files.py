@@ -65,7 +65,7 @@ def write(path: Path, value: Any, *, replace: bool = True, public: bool = False)
         return draft.stat().st_nlink == 2  # a request that NFS had to repeat finds its own link in the way
     finally:
         with trace.ignoring(OSError):
-            draft.unlink()
+            draft.unlink(missing_ok=True)
     return True
 
 

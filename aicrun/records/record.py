@@ -6,14 +6,17 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
 from aicrun import trace
 from aicrun.errors import BadRecord
-from aicrun.records import files, fresh, sessions
+from aicrun.records import files, fresh
 from aicrun.records.header import Header, upgraded
 from aicrun.records.identity import Job, Process
 from aicrun.records.verdict import Verdict
+
+if TYPE_CHECKING:
+    from aicrun.records.sessions import Term
 
 T = TypeVar("T")
 RECORD_VARIABLE = "AICRUN_RECORD"
@@ -204,10 +207,16 @@ class Record:
         session = terms[-1].process() if terms else None
         return [session] if session else [self.header.creator, *filter(None, [self.watchdog()])]
 
-    def term(self, number: int) -> sessions.Term:
+    def term(self, number: int) -> "Term":
+        from aicrun.records import sessions
+
         return sessions.Term(self.path / "sessions", number)
 
-    def terms(self) -> list[sessions.Term]:
+    def terms(self) -> list["Term"]:
+        if self.header.kind == "exec":
+            return []
+        from aicrun.records import sessions
+
         return sessions.terms(self.path / "sessions")
 
     def watchdog(self) -> Process | None:

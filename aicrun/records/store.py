@@ -47,9 +47,10 @@ class Store:
                 "Free some space, or set AICRUN_STATE_DIR to a directory that head and compute nodes share.",
             ) from None
         finally:
-            with trace.ignoring(OSError):
-                (draft / "run.json").unlink(missing_ok=True)
-                draft.rmdir()
+            if os.path.exists(draft):  # it was not renamed into place
+                with trace.ignoring(OSError):
+                    (draft / "run.json").unlink(missing_ok=True)
+                    draft.rmdir()
 
     def _claim(self, draft: Path, key: str, header: Header) -> Record:
         for number in itertools.count(1):
@@ -81,12 +82,17 @@ class Store:
         if not left:
             self._pointer(record).unlink(missing_ok=True)
 
-    def unfinished(self, host: str | None = None, *, quiet: bool = False) -> Iterator[Record]:
+    def unfinished(
+        self, host: str | None = None, *, quiet: bool = False, besides: Record | None = None
+    ) -> Iterator[Record]:
         """The user's records that are live or have leftovers. The cost does not grow with history."""
         live = self.path / "live"
         folders = [text.slug(host)] if host else files.names(live)
+        skipped = self._pointer(besides).name if besides else None
         for folder in folders:
             for name in files.names(live / folder):
+                if name == skipped:
+                    continue
                 try:
                     if (record := self._follow(live / folder / name)) and record.header.uid == os.getuid():
                         yield record

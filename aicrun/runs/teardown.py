@@ -8,7 +8,7 @@ from typing import NamedTuple
 from aicrun import messages, trace
 from aicrun.containers.context import EngineUse
 from aicrun.errors import AicrunError, collected
-from aicrun.records import fresh, lifecycle
+from aicrun.records import fresh
 from aicrun.records.identity import Job, Process, this_host
 from aicrun.records.record import Record
 from aicrun.records.verdict import Verdict
@@ -158,8 +158,11 @@ class Teardown:
     def _take_over_execs_below(self) -> None:
         with self.step():
             for child in self.record.children():
+                from aicrun.records import lifecycle
+                from aicrun.runs import unkept
+
                 with self.step():
-                    if lifecycle.remedy(observe_closely(child, self.world)) == "tear down":
+                    if lifecycle.remedy(unkept.observe_closely(child, self.world)) == "tear down":
                         below = Teardown(child, self.world, grace=self.grace)
                         below.take_over(EXEC_KILLED)
                         self.left += below.left
@@ -186,28 +189,11 @@ class Teardown:
         return self.record.read_all("engines", EngineUse)
 
 
-def observe_closely(record: Record, world: World) -> lifecycle.Facts:
-    """An exec on another host cannot be seen. But it is dead if it ran in a job that has ended."""
-    facts = lifecycle.observe(record)
-    if facts.keeper == "unknown" and not facts.closing:
-        with trace.ignoring(AicrunError):
-            if _job_has_ended(record, world):
-                return facts._replace(keeper="dead")
-    return facts
-
-
-def _job_has_ended(record: Record, world: World) -> bool:
-    progress = record.progress()
-    if job := progress.job:
-        return world.has_ended(job) and world.scheduler(job.scheduler).knows_node(progress.node)
-    # A script that was killed before it had asked about its job is still known by its submission.
-    submission = record.root.submission(record.header.parent) if record.header.is_script else None
-    return submission is not None and world.has_ended(submission.job)
-
-
-def sweep(world: World) -> None:
+def sweep(world: World, besides: Record) -> None:
     """Finish what earlier runs on this host left, as far as that takes nothing from a client who may come back."""
-    for record in world.store.unfinished(this_host(), quiet=True):
+    for record in world.store.unfinished(this_host(), quiet=True, besides=besides):
+        from aicrun.records import lifecycle  # most execs meet no other record, and their start is timed
+
         with trace.ignoring(AicrunError, OSError):
             if lifecycle.may_be_kept(record):
                 continue

@@ -86,7 +86,8 @@ def submitted_job(job: Job, output: str) -> Job | None:
 def parse_jobs(listing: str, final_states: set[str]) -> list[JobStatus]:
     """The records of `scontrol show job`. Names, comments and paths are unescaped, so they are set aside first."""
     jobs = []
-    for record in re.split(r"(?m)^(?=JobId=)", listing)[1:]:
+    for rest in f"\n{listing}".split("\nJobId=")[1:]:
+        record = f"JobId={rest}"
         head, _, name = record.partition("\n")[0].partition(" JobName=")
         lines = [line.strip() for line in record.split("\n")[1:] if line.startswith("   ")]
         body = "\n".join([head, *(line for line in lines if not line.startswith(("Comment=", *_FREE_TEXT)))])
@@ -116,7 +117,7 @@ def parse_jobs(listing: str, final_states: set[str]) -> list[JobStatus]:
                 layout=parse_layout(body),
                 command=_free_text(lines, "Command="),
                 array=fields.get("ArrayJobId", ""),
-                siblings=tuple(re.findall(r"[^,]+", fields.get("FedActiveSiblings", "").replace("(null)", ""))),
+                siblings=tuple(fields.get("FedActiveSiblings", "").replace("(null)", "").replace(",", " ").split()),
             )
         )
     return jobs

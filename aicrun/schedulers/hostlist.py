@@ -4,15 +4,20 @@ import itertools
 import math
 import re
 
+from aicrun import text
 from aicrun.errors import Refusal
 
 MAX_ITEMS = 200_000
 
 
 def expand(hostlist: str) -> list[str]:
+    if "[" not in hostlist and "]" not in hostlist:  # the usual case, which spares exec three patterns to compile
+        names = hostlist.replace(",", " ").split()
+        _within_limit(len(names), hostlist)
+        return names
     if not re.fullmatch(r"(?:[^\[\]]|\[[^\[\]]*\])*", hostlist):
         raise Refusal(f"{hostlist[:200]!r} is not a host list: its brackets do not pair up.")
-    names: list[str] = []
+    names = []
     for item in re.findall(r"(?:[^,\[\s]|\[[^\]]*\])+", hostlist):
         pieces = re.split(r"\[([^\]]*)\]", item)
         choices: list[list[str]] = []
@@ -30,12 +35,13 @@ def indices(ranges: str) -> list[int]:
 def _padded(ranges: str) -> list[str]:
     numbers: list[str] = []
     for part in ranges.split(","):
-        match = re.fullmatch(r"([0-9]{1,18})(?:-([0-9]{1,18}))?", part)
-        if not match or int(match[2] or match[1]) < int(match[1]):
+        first, dash, last = part.partition("-")
+        last = last if dash else first
+        if not (text.is_number(first) and text.is_number(last)) or int(last) < int(first):
             raise Refusal(f"{ranges[:200]!r} is not a list of numbers and ranges.")
-        low, high = int(match[1]), int(match[2] or match[1])
+        low, high = int(first), int(last)
         _within_limit(len(numbers) + high - low + 1, ranges)
-        numbers += (f"{number:0{len(match[1])}}" for number in range(low, high + 1))
+        numbers += (f"{number:0{len(first)}}" for number in range(low, high + 1))
     return numbers
 
 
