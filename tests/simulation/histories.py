@@ -137,7 +137,7 @@ class History(RuleBasedStateMachine):
                 verdict = self.site.record.verdict()
                 tally["histories"] += 1
                 tally["undisturbed"] += not self.site.harms
-                tally["adopted"] += len(self.site.record.terms()) > 1
+                tally["adopted"] += (self.site.record.path / "sessions/2.json").exists()
                 tally[f"exit {verdict.code}" if verdict else "never began"] += 1
         finally:
             self.site.close()
