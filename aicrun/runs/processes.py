@@ -87,7 +87,8 @@ def children() -> set[Process]:
 
 
 def _podman_pause() -> int | None:
-    for folder in (os.environ.get("XDG_RUNTIME_DIR"), f"/run/user/{os.getuid()}", f"/tmp/podman-run-{os.getuid()}"):
+    folders = (os.environ.get("XDG_RUNTIME_DIR"), f"/run/user/{os.getuid()}", f"/tmp/podman-run-{os.getuid()}")
+    for folder in filter(None, folders):
         with trace.ignoring(OSError, ValueError), open(f"{folder}/libpod/tmp/pause.pid") as file:
             return int(file.read())
     return None
