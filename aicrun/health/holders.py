@@ -9,16 +9,14 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-import psutil
-
-from aicrun import text, trace
+from aicrun import trace
 from aicrun.containers import labels
 from aicrun.containers.context import Context
 from aicrun.containers.engine import Container, Engine
 from aicrun.errors import AicrunError
 from aicrun.gpus.model import Gpu
-from aicrun.probe import Probe
-from aicrun.records.identity import Process, ancestors, environment_of
+from aicrun.probe import Probe, user_name
+from aicrun.records.identity import Process, all_pids, ancestors, environment_of
 from aicrun.schedulers.slurm import place
 
 _HOST_PID_NAMESPACE = str(0xEFFFFFFC)  # the kernel gives the first namespace this fixed inode
@@ -77,16 +75,16 @@ def _own_users(gpu: Gpu, context: Context) -> set[int]:
     """The job's processes that the driver lists under other pids."""
     if not _in_namespace():
         return set()
-    users = (int(pid) for pid in os.listdir("/proc") if text.is_number(pid) and _has_open(int(pid), gpu))
+    users = (pid for pid in all_pids() if _has_open(pid, gpu))
     return {pid for pid in users if (holder := _visible(pid, context)) and holder.ours}
 
 
 def _visible(pid: int, context: Context) -> Holder | None:
     scopes = (context.labels.get(labels.SCOPE), context.shared_scope)
     try:
-        process = psutil.Process(pid)
-        parts = [f"pid {pid} ({process.name()}) of {process.username()}"]
-    except psutil.Error:
+        name, owner = Probe().read(f"/proc/{pid}/comm").strip(), os.stat(f"/proc/{pid}").st_uid
+        parts = [f"pid {pid} ({name}) of {user_name(owner)}"]
+    except OSError:
         return None
     if context.allocation.scheduler == "pod" and _in_namespace():  # only the pod's own processes are in sight
         return Holder(parts[0], True)

@@ -106,6 +106,19 @@ def ancestors(pid: int | None = None) -> Iterator[Process]:
         pid = parent.pid
 
 
+def all_pids() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdecimal()]
+
+
+def command_line_of(pid: int) -> list[str]:
+    """Empty if it is gone."""
+    try:
+        with open(f"/proc/{pid}/cmdline", "rb") as file:
+            return os.fsdecode(file.read()).split("\0")[:-1]
+    except OSError:
+        return []
+
+
 def environment_of(pid: int) -> dict[str, str]:
     """As the process was started; empty if it is gone or somebody else's."""
     try:

@@ -85,7 +85,6 @@ def receive() -> "dict[str, bytes]":
 
 def main() -> None:
     wanted = json.loads(sys.stdin.buffer.readline().decode())
-    host = os.uname()
     if list(sys.version_info) < [3, 10]:
         found = sys.executable + " is " + sys.version.split()[0]
         sys.exit("aicrun needs Python 3.10 or later, and " + found + ". The setting remote_python names another.")
@@ -95,10 +94,6 @@ def main() -> None:
     progress = SignsOfLife()
     sys.meta_path.insert(0, progress)
     if not is_complete(folder):
-        if host.machine != wanted["machine"]:
-            sys.exit(
-                "this host is " + host.machine + ", unlike the caller. Install aicrun here, and set remote_command."
-            )
         send(b"ship 0\n")
         try:
             install(receive(), folder, progress)

@@ -11,9 +11,9 @@ from pathlib import Path
 from aicrun.errors import AicrunError
 from aicrun.remote import protocol
 
-# Each is pure Python or abi3, so the head node's Python need not be the runner's.
-PACKAGES = ("aicrun", "click", "rich", "psutil", "tomli", "h2", "hpack", "hyperframe", "google.protobuf")
-_SUFFIXES = (".py", ".toml", ".json", ".abi3.so")
+# Each is pure Python, so the head node's Python need not be the runner's.
+PACKAGES = ("aicrun", "click", "rich", "tomli", "h2", "hpack", "hyperframe", "google.protobuf")
+_SUFFIXES = (".py", ".toml", ".json")
 
 
 @functools.cache
@@ -42,7 +42,7 @@ def name() -> str:
 def opening(state_dir: str) -> bytes:
     """What the remote Python reads first: its program, then what to look for."""
     program = Path(__file__).with_name("bootstrap.py").read_text()
-    wanted = {"state": state_dir, "name": name(), "machine": os.uname().machine, "marker": protocol.MARKER.decode()}
+    wanted = {"state": state_dir, "name": name(), "marker": protocol.MARKER.decode()}
     return f"{program!a}\n{json.dumps(wanted)}\n".encode()
 
 

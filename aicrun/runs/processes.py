@@ -10,7 +10,7 @@ import time
 from collections.abc import Collection, Iterable
 
 from aicrun import trace
-from aicrun.records.identity import Process, environment_of
+from aicrun.records.identity import Process, all_pids, environment_of, stat_of
 from aicrun.records.record import TOKEN_VARIABLE, Record
 
 _KILL_PATIENCE = 5
@@ -19,14 +19,12 @@ _KILL_PATIENCE = 5
 def members(record: Record, spared: Collection[Process] = ()) -> set[Process]:
     ours = record.header.kind == "exec" and record.header.creator == Process.current()
     if ours and children() <= set(spared):
-        return set()  # the usual end of an exec, which need not pay for psutil
-    import psutil
-
-    table = {p.pid: p.info for p in psutil.process_iter(["ppid", "uids"])}
+        return set()  # the usual end of an exec, which need not look at every process
+    parents = _parents()
     if ours:
         roots = {os.getpid()}
     else:
-        mine = (pid for pid, info in table.items() if info["uids"] and info["uids"].real == os.getuid())
+        mine = filter(_is_mine, parents)
         roots = {pid for pid in mine if environment_of(pid).get(TOKEN_VARIABLE) == record.header.token}
         if (leader := record.read("command", Process)) and leader.alive():
             roots.add(leader.pid)
@@ -35,7 +33,7 @@ def members(record: Record, spared: Collection[Process] = ()) -> set[Process]:
     found, new = set(), roots - skipped
     while new:
         found |= new
-        new = {pid for pid, info in table.items() if info["ppid"] in new} - found - skipped
+        new = {pid for pid, parent in parents.items() if parent in new} - found - skipped
     return {process for pid in found - {os.getpid()} if (process := Process.of(pid))}
 
 
@@ -80,10 +78,19 @@ def children() -> set[Process]:
         with open(f"/proc/self/task/{os.getpid()}/children") as file:
             pids = list(map(int, file.read().split()))
     except OSError:  # not every kernel is built with that file
-        import psutil
-
-        pids = [child.pid for child in psutil.Process().children()]
+        pids = [pid for pid, parent in _parents().items() if parent == os.getpid()]
     return set(filter(None, map(Process.of, pids)))
+
+
+def _parents() -> dict[int, int]:
+    return {pid: stat.ppid for pid in all_pids() if (stat := stat_of(pid))}
+
+
+def _is_mine(pid: int) -> bool:
+    try:
+        return os.stat(f"/proc/{pid}").st_uid == os.getuid()
+    except OSError:
+        return False
 
 
 def _podman_pause() -> int | None:

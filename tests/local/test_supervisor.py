@@ -109,7 +109,7 @@ def test_the_commonest_call_imports_nothing_heavy(sh):
         line.split("|")[-1].strip() for line in sh("PYTHONPROFILEIMPORTTIME=1 aicrun exec -- true").stderr.splitlines()
     }
     assert "aicrun.node.execution" in imported
-    assert not imported & {"click", "rich", "paramiko", "psutil", "h2", "google.protobuf", "tomli"}
+    assert not imported & {"click", "rich", "paramiko", "h2", "google.protobuf", "tomli"}
 
 
 class Terminal:
