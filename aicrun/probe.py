@@ -8,11 +8,10 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
-from aicrun import programs, text
+from aicrun import limits, programs, text
 from aicrun.errors import AicrunError, Unreachable
 
 T = TypeVar("T")
-MAX_FILE_BYTES = 16 << 20
 
 
 class Probe:
@@ -26,7 +25,7 @@ class Probe:
         return self.ask(f"var {name}", lambda: os.environ.get(name))
 
     def read(self, path: str) -> str:
-        return self.ask(f"read {path}", lambda: _read(path))
+        return self.ask(f"read {path}", lambda: text.decode(limits.read(path)))
 
     def read_or(self, path: str, default: str = "") -> str:
         try:
@@ -114,16 +113,6 @@ def user_name(uid: int | None = None) -> str:
         return pwd.getpwuid(uid).pw_name
     except KeyError:
         return str(uid)
-
-
-def _read(path: str) -> str:
-    data = bytearray()
-    with open(path, "rb", buffering=0) as file:  # exec reads dozens of tiny files, and a buffer costs more than they do
-        while len(data) <= MAX_FILE_BYTES and (more := file.read(1 << 14)):
-            data += more
-    if len(data) > MAX_FILE_BYTES:
-        raise OSError(errno.EFBIG, f"larger than {MAX_FILE_BYTES >> 20} MiB", path)
-    return text.decode(bytes(data))
 
 
 def _access(device: str) -> str:

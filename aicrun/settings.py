@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from aicrun import text
+from aicrun import limits, text
 from aicrun.errors import UsageError, describe
 
 
@@ -105,7 +105,7 @@ def chosen(flags: Mapping[str, Any] | None = None, above: Settings | None = None
 
 def read_toml(path: Path) -> dict[str, Any]:
     try:
-        return parse_toml(text.decode(path.read_bytes()), str(path))
+        return parse_toml(text.decode(limits.read(path)), str(path))
     except OSError as error:
         raise UsageError(f"cannot read {describe(error)}") from None
 

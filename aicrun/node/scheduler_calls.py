@@ -2,11 +2,9 @@
 
 import os
 import subprocess
-import sys
-from pathlib import Path
 from typing import NoReturn
 
-from aicrun import options, programs, trace
+from aicrun import limits, options, programs, trace
 from aicrun.containers.context import Context
 from aicrun.errors import Refusal, Unreachable
 from aicrun.gpus import masks
@@ -200,8 +198,8 @@ def _script_of(wrapped: str | None, operands: list[str]) -> tuple[str, bytes]:
     if wrapped is not None:
         return "wrap", os.fsencode(f"#!/bin/sh\n{wrapped}\n")
     if operands:
-        return os.path.basename(operands[0]), Path(operands[0]).read_bytes()
-    return "sbatch", sys.stdin.buffer.read()
+        return os.path.basename(operands[0]), limits.read(operands[0], limits.SCRIPT)
+    return "sbatch", limits.read(0, limits.SCRIPT)
 
 
 def _joined(first: list[str], *later: list[str]) -> list[str]:

@@ -1,17 +1,17 @@
 """Small versioned JSON files that are safe on NFS: written whole, then renamed or linked into place."""
 
+import errno
 import json
 import os
 import types
 from pathlib import Path
 from typing import Any, Literal, TypeVar, Union, cast, get_args, get_origin
 
-from aicrun import trace
+from aicrun import limits, trace
 from aicrun.errors import BadRecord
 from aicrun.records import fresh
 
 FORMAT = 1
-MAX_BYTES = 16 << 20
 T = TypeVar("T")
 
 
@@ -85,10 +85,12 @@ def read(path: Path, shape: type[T]) -> T | None:
 
 
 def _content(path: Path) -> bytes:
-    with open(path, "rb") as file:
-        if os.fstat(file.fileno()).st_size > MAX_BYTES:
-            raise ValueError(f"it is larger than {MAX_BYTES >> 20} MiB")
-        return file.read()
+    try:
+        return limits.read(path, flags=os.O_NONBLOCK)  # a pipe in its place must not keep us waiting
+    except OSError as error:
+        if error.errno in (errno.EFBIG, errno.EISDIR, errno.EAGAIN):
+            raise ValueError(error.strerror) from None
+        raise
 
 
 def names(folder: Path) -> list[str]:

@@ -13,7 +13,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from aicrun import trace
+from aicrun import limits, trace
 
 T = TypeVar("T")
 _STALE_TRIES = 3
@@ -81,7 +81,7 @@ def names(folder: Path) -> list[str]:
 def text(path: Path) -> str:
     """Empty if there is no such file, or it cannot be read."""
     with trace.ignoring(OSError):
-        return attempt(path, lambda: path.read_text(errors="replace"))
+        return attempt(path, lambda: limits.read(path, flags=os.O_NONBLOCK)).decode(errors="replace")
     return ""
 
 

@@ -10,6 +10,7 @@ from aicrun import options, programs
 from aicrun.errors import AicrunError, UsageError
 from aicrun.options import Grammar, Option
 
+MAX_TASKS = 4_000_001  # the most that Slurm can be set to allow
 GPU_OPTIONS = ("gpus", "gres", "gpus-per-node", "gpus-per-task", "gpus-per-socket", "tres-per-task")
 
 # The options of Slurm 22.05 to 26.05, among them those that --help leaves out; then SPUR's and pyxis's.
@@ -110,8 +111,13 @@ def array_size(given: Sequence[Option]) -> int:
         return 0
     found = re.findall(r"([0-9]{1,7})(?:-([0-9]{1,7})(?::([1-9][0-9]{0,6}))?)?", spec.partition("%")[0])
     tasks: set[int] = set()
+    listed = 0
     for low, high, step in found:
-        tasks.update(range(int(low), int(high or low) + 1, int(step or 1)))
+        numbers = range(int(low), int(high or low) + 1, int(step or 1))
+        listed += len(numbers)
+        if listed > MAX_TASKS:
+            raise UsageError(f"--array names more than {MAX_TASKS:,} tasks.")
+        tasks.update(numbers)
     return len(tasks) or 1
 
 

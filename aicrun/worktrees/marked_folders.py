@@ -30,7 +30,7 @@ def make(path: Path, owner: str) -> None:
 def is_marked(path: Path, owner: str) -> bool:
     with trace.ignoring(OSError, ValueError):
         marker = path / MARKER
-        return fresh.exists(marker) and not (path.is_symlink() or marker.is_symlink()) and marker.read_text() == owner
+        return fresh.exists(marker) and not (path.is_symlink() or marker.is_symlink()) and fresh.text(marker) == owner
     return False
 
 

@@ -5,7 +5,7 @@ import os
 import socket
 from typing import Any
 
-from aicrun import messages, options, programs
+from aicrun import limits, messages, options, programs
 from aicrun.containers import daemon, labels, neighbours
 from aicrun.containers.commands import compose_model, docker, grammars
 from aicrun.containers.commands.prefix import Command
@@ -44,7 +44,7 @@ class _Call:
         self.command, self.head, self.leading, self.engine, self.owner = command, head, list(leading), engine, owner
         for at, option in enumerate(leading):
             if (option.name, option.value) == ("file", "-"):  # stdin can be read only once, and we need it twice
-                path = _in_memory(os.fdopen(0, "rb", closefd=False).read())
+                path = _in_memory(limits.read(0, limits.SCRIPT))
                 self.leading[at] = Option("file", path, (f"--file={path}",))
         files = docker.values(leading, "file") or os.environ.get("COMPOSE_FILE", "").split(":")
         self.directory = options.last(leading, "project-directory") or os.path.dirname(files[0]) or "."

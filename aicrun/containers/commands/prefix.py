@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from aicrun import options, text
+from aicrun import limits, options, text
 from aicrun.errors import Refusal, UsageError, describe
 from aicrun.options import Grammar
 
@@ -51,8 +51,7 @@ class Command(NamedTuple):
             try:
                 if not os.path.isfile(path) and os.path.exists(path):
                     _rewindable(path)
-                with open(path, "rb") as source:
-                    found |= text.assignments(text.decode(source.read()))
+                found |= text.assignments(text.decode(limits.read(path)))
             except OSError as error:
                 raise UsageError(f"cannot read the env file {describe(error)}.") from None
         for name, assigned, value in (entry.partition("=") for entry in given):
@@ -68,8 +67,8 @@ def _rewindable(path: str) -> None:
     """`--env-file <(...)` is a pipe, and the engine must still find it full after we have looked."""
     match = re.fullmatch(r"/(?:dev|proc/self)/fd/([0-9]+)", path.replace("/dev/stdin", "/dev/fd/0"))
     if match:
-        with open(path, "rb") as pipe, open(os.memfd_create("env-file"), "wb") as copy:
-            copy.write(pipe.read())
+        with open(os.memfd_create("env-file"), "wb") as copy:
+            copy.write(limits.read(path))
             copy.flush()
             os.dup2(copy.fileno(), int(match[1]))
             os.lseek(copy.fileno(), 0, os.SEEK_SET)

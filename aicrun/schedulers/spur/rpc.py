@@ -14,7 +14,7 @@ import h2.events
 import h2.exceptions
 from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory
 
-from aicrun import trace
+from aicrun import limits, trace
 from aicrun.errors import Refusal, Unreachable
 
 CONNECT_TIMEOUT = 2
@@ -126,7 +126,7 @@ def _token() -> str:
         return token
     try:
         with open(os.path.expanduser("~/.spur/token")) as file:
-            return "" if os.fstat(file.fileno()).st_mode & 0o077 else file.read().strip()
+            return "" if os.fstat(file.fileno()).st_mode & 0o077 else file.read(limits.FILE).strip()
     except OSError:
         return ""
 
