@@ -4,6 +4,8 @@ import threading
 import time
 from collections.abc import Callable
 
+from aicrun import waiting
+
 
 class Clock:
     """This host's."""
@@ -17,6 +19,14 @@ class Clock:
 
     def sleep(self, seconds: float) -> None:
         time.sleep(seconds)
+        waiting.step()
+
+    def alarm(self, seconds: float, action: Callable[[], None]) -> Callable[[], None]:
+        """From a thread, unless what this returns is called first."""
+        timer = threading.Timer(seconds, action)
+        timer.daemon = True
+        timer.start()
+        return timer.cancel
 
     def every(self, seconds: float, action: Callable[[], None]) -> None:
         """For the rest of this process's life, and from a thread, so that no slow call holds it up."""

@@ -5,11 +5,12 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, NoReturn
 
-from aicrun import trace
+from aicrun import limits, trace, waiting
 from aicrun.errors import AicrunError, Unreachable
+from aicrun.waiting import Wait
 
 SHIM_FOLDER_PREFIX = "aicrun-shims-"
 _START = "from aicrun.__main__ import main; main()"
@@ -44,32 +45,66 @@ def call(
     argv: Sequence[str],
     *,
     env: Mapping[str, str] | None = None,
-    timeout: float | None = 60,
+    timeout: float = 60,
     stdin: bytes = b"",
     cwd: str | None = None,
+    wait: Wait | None = None,
 ) -> Reply:
-    """Run a program to its end. It gets its own session, so Ctrl-C cannot cut a cancel short."""
+    """Run a program to its end. It gets its own session, so Ctrl-C cannot cut a cancel short.
+
+    `wait` takes the place of `timeout`, for a caller that has better words for what it waits for.
+    """
     program = find(argv[0])
     if program is None:
         raise AicrunError(f"{argv[0]} is not on PATH.")
     trace.event("calling", *argv)
-    try:
-        done = subprocess.run(
-            [program, *argv[1:]],
-            input=stdin,
-            capture_output=True,
-            env=env,
-            cwd=cwd,
-            timeout=timeout,
-            start_new_session=True,
-        )
-    except subprocess.TimeoutExpired:
-        raise Unreachable(f"{os.path.basename(argv[0])} gave no answer in {timeout:g} s.") from None
-    reply = Reply(done.returncode, os.fsdecode(done.stdout), os.fsdecode(done.stderr))
+    name, pipe = os.path.basename(argv[0]), subprocess.PIPE
+    wait = wait or Wait(name, timeout, party=name)
+    child = subprocess.Popen(
+        [program, *argv[1:]], stdin=pipe, stdout=pipe, stderr=pipe, env=env, cwd=cwd, start_new_session=True
+    )
+    reply = finish(child, wait, stdin)
     if trace.enabled:
         complaint = f": {reply.err.strip()}" if reply.code and reply.err.strip() else ""
-        trace.event(f"{os.path.basename(argv[0])} exited {reply.code}{complaint}")
+        trace.event(f"{name} exited {reply.code}{complaint}")
     return reply
+
+
+def finish(
+    child: "subprocess.Popen[bytes]", wait: Wait, stdin: bytes | None = None, pause: Callable[[], None] | None = None
+) -> Reply:
+    """Wait for a child that leads its own group. Whatever cuts the wait short also ends the group."""
+    try:
+        while True:
+            try:
+                out, err = child.communicate(stdin, timeout=waiting.SLICE)
+                break
+            except subprocess.TimeoutExpired as so_far:
+                if len(so_far.stdout or b"") + len(so_far.stderr or b"") > limits.REPLY:
+                    raise Unreachable(f"{wait.what} has printed more than {limits.REPLY >> 20} MiB.") from None
+            stdin = None  # the rest of it is already on its way
+            wait.tick()
+            if pause:
+                pause()
+    except BaseException:
+        end_group(child)
+        raise
+    waiting.step()
+    if child.returncode:
+        wait.failed()
+    return Reply(child.returncode, os.fsdecode(out or b""), os.fsdecode(err or b""))
+
+
+def end_group(child: "subprocess.Popen[bytes]") -> None:
+    """TERM comes first, since sudo can pass that on, and git then removes its locks."""
+    for number in (signal.SIGTERM, signal.SIGKILL):
+        with trace.ignoring(OSError, subprocess.TimeoutExpired):  # one that hangs in the kernel is not waited for
+            if child.returncode is None:
+                os.killpg(child.pid, number)
+                child.wait(waiting.SLICE)
+    for stream in filter(None, (child.stdin, child.stdout, child.stderr)):
+        with trace.ignoring(OSError):
+            stream.close()
 
 
 def become(argv: Sequence[str], env: Mapping[str, str]) -> NoReturn:

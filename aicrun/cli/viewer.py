@@ -2,13 +2,12 @@
 
 import json
 import os
-import select
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, Protocol
 
-from aicrun import messages, text, trace
+from aicrun import messages, text, trace, waiting
 from aicrun.ci import github
 from aicrun.errors import AicrunError, describe
 from aicrun.head import collect
@@ -153,4 +152,4 @@ def _write(descriptor: int, data: bytes) -> None:
         try:
             rest = rest[os.write(descriptor, rest) :]
         except BlockingIOError:  # some CI runners hand out non-blocking pipes
-            select.select([], [descriptor], [])
+            waiting.ready(descriptor, None, writing=True)

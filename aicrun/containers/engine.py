@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple, get_args
 
 from aicrun import programs, text
 from aicrun.errors import Unreachable
+from aicrun.waiting import Wait
 
 CONNECTION_VARIABLES = (
     *("DOCKER_HOST", "DOCKER_CONTEXT", "DOCKER_CONFIG", "DOCKER_TLS_VERIFY", "DOCKER_CERT_PATH"),
@@ -42,7 +43,8 @@ class Engine(NamedTuple):
         engines = [Engine(kind, (path,), env, kind == "podman" and os.getuid() != 0) for kind, path in found]
         # Asking a rootless podman anything starts a process that stays, so leave it be if it was never used.
         data = os.environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share")
-        used = any(map(os.path.exists, (f"{data}/containers", f"{os.environ.get('XDG_RUNTIME_DIR')}/libpod")))
+        runtime = os.environ.get("XDG_RUNTIME_DIR")
+        used = os.path.exists(f"{data}/containers") or bool(runtime and os.path.exists(f"{runtime}/libpod"))
         return [engine for engine in engines if used or not engine.rootless]
 
     @property
@@ -53,9 +55,11 @@ class Engine(NamedTuple):
         env = {name: value for name, value in os.environ.items() if name not in CONNECTION_VARIABLES}
         return env | self.env | {"PATH": programs.without_shims(os.environ.get("PATH", os.defpath))}
 
-    def call(self, *arguments: str, stdin: bytes = b"", timeout: float = 60) -> programs.Reply:
+    def call(self, *arguments: str, stdin: bytes = b"", timeout: float = 60, lengthy: bool = False) -> programs.Reply:
+        """A `lengthy` call has real work to do, so its slowness says nothing against the engine."""
+        wait = Wait(f"{self.kind} {arguments[0]}", timeout, party="" if lengthy else self.kind)
         # The working directory may be a worktree that is about to go.
-        return programs.call([*self.argv, *arguments], env=self.environment(), stdin=stdin, timeout=timeout, cwd="/")
+        return programs.call([*self.argv, *arguments], env=self.environment(), stdin=stdin, cwd="/", wait=wait)
 
     def answer(self, *arguments: str) -> str:
         reply = self.call(*arguments)

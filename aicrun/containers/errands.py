@@ -17,7 +17,7 @@ def run(engine: Engine, folder: str, command: Sequence[str], *options: str) -> p
         raise AicrunError(f"{engine.kind} cannot make the empty image {guard.IMAGE}.")
     program, *arguments = command
     container = [_bind(folder, TREE), lend(program), *guard.bare_container(rootless=daemon.is_rootless(engine))]
-    return engine.call("run", *options, *container, f"/{program}", *arguments, timeout=600)
+    return engine.call("run", *options, *container, f"/{program}", *arguments, timeout=600, lengthy=True)
 
 
 def lend(program: str) -> str:

@@ -4,16 +4,16 @@ Its input is a pipe whose other end only exec holds, so the kernel tells it when
 """
 
 import os
-import select
 import subprocess
 from collections.abc import Mapping
 from pathlib import Path
 
-from aicrun import trace
+from aicrun import programs, trace, waiting
 from aicrun.containers import daemon, labels
 from aicrun.containers.engine import Engine
-from aicrun.errors import AicrunError
+from aicrun.errors import AicrunError, Unreachable
 from aicrun.records.identity import Process
+from aicrun.waiting import Wait
 
 IMAGE = "localhost/aicrun-guard:1"  # empty: the host's /usr supplies the programs
 START_TIMEOUT = 60
@@ -39,8 +39,8 @@ def start(engine: Engine, owner: Mapping[str, str], lifeline: int) -> Process | 
     ]
     try:
         return _attach(engine, arguments, lifeline)
-    except AicrunError:
-        if not make_image(engine):
+    except AicrunError as error:
+        if isinstance(error, Unreachable) or not make_image(engine):
             raise
         return _attach(engine, arguments, lifeline)
 
@@ -71,6 +71,7 @@ def make_image(engine: Engine) -> bool:
 
 def _attach(engine: Engine, arguments: list[str], lifeline: int) -> Process | None:
     trace.event("starting the guard on", engine.kind)
+    wait = Wait(f"{engine.kind} to start the guard", START_TIMEOUT, party=engine.kind)
     reader, writer = os.pipe()
     with open(reader, "rb", buffering=0) as output:
         try:
@@ -85,14 +86,20 @@ def _attach(engine: Engine, arguments: list[str], lifeline: int) -> Process | No
             )
         finally:
             os.close(writer)
-        said = b""
-        while not said.endswith(b"ready\n"):
-            if not select.select([output], [], [], START_TIMEOUT)[0] or not (more := output.read(4096)):
-                client.kill()
-                client.wait()
-                complaint = [
-                    line for line in said.decode(errors="replace").splitlines() if line and "--help" not in line
-                ]
-                raise AicrunError(complaint[-1] if complaint else "it did not start.")
-            said += more
+        try:
+            _await_ready(output.fileno(), wait)
+        except BaseException:
+            programs.end_group(client)
+            raise
     return Process.of(client.pid)
+
+
+def _await_ready(output: int, wait: Wait) -> None:
+    said = b""
+    while not said.endswith(b"ready\n"):
+        if waiting.ready(output, waiting.SLICE):
+            if not (more := os.read(output, 4096)):
+                lines = [line for line in said.decode(errors="replace").splitlines() if line and "--help" not in line]
+                raise AicrunError(lines[-1] if lines else "it did not start.")
+            said = said[-4096:] + more
+        wait.tick()

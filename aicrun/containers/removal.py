@@ -27,7 +27,9 @@ class Stopping:
         with trace.ignoring(AicrunError, OSError):
             self.seen = self.use.engine.ids(self.label)
             if self.seen and self.grace >= 1:
-                self.use.engine.call("stop", "-t", str(int(self.grace)), *self.seen, timeout=self.grace + 1)
+                self.use.engine.call(
+                    "stop", "-t", str(int(self.grace)), *self.seen, timeout=self.grace + 1, lengthy=True
+                )
 
     def finish(self, settled: bool) -> list[str]:
         """Returns what is left. `settled` means that no process was there to create another meanwhile."""
@@ -95,7 +97,7 @@ def reaping_meanwhile(engine: Engine, settings: Settings) -> Iterator[None]:
 def reclaim(engine: Engine, folder: str) -> None:
     """Give the user back the files that containers wrote as root, or as a mapped user."""
     if engine.rootless:
-        engine.call("unshare", "chown", "-hR", "0:0", folder, timeout=600)
+        engine.call("unshare", "chown", "-hR", "0:0", folder, timeout=600, lengthy=True)
     elif daemon.is_known(engine):  # a wrong guess would give the whole folder to another user
         rootless = daemon.is_rootless(engine)
         owner = "0:0" if rootless else f"{os.getuid()}:{os.getgid()}"  # a rootless daemon's root is the user

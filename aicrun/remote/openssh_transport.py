@@ -3,13 +3,12 @@
 import contextlib
 import os
 import re
-import select
 import shlex
 import signal
 import subprocess
 import tempfile
 
-from aicrun import programs, trace
+from aicrun import programs, trace, waiting
 from aicrun.ci import runner as ci
 from aicrun.errors import AicrunError
 from aicrun.remote import transport
@@ -114,12 +113,12 @@ class OpenSsh:
     def send(self, data: bytes) -> None:
         rest = memoryview(data)
         while rest:
-            if not select.select([], [self._input], [], self._patience)[1]:
+            if not waiting.ready(self._input.fileno(), self._patience, writing=True):
                 raise TimeoutError
             rest = rest[os.write(self._input.fileno(), rest) :]
 
     def receive(self, timeout: float) -> bytes | None:
-        if not select.select([self._output], [], [], timeout)[0]:
+        if not waiting.ready(self._output.fileno(), timeout):
             return None
         data = os.read(self._output.fileno(), 1 << 20)
         if not data:

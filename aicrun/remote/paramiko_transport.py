@@ -5,7 +5,6 @@ import io
 import logging
 import os
 import re
-import select
 import socket
 import subprocess
 from pathlib import Path
@@ -14,7 +13,7 @@ from typing import Any
 import paramiko
 from paramiko.hostkeys import HostKeyEntry, InvalidHostKey
 
-from aicrun import messages, programs, secrets, trace
+from aicrun import messages, programs, secrets, trace, waiting
 from aicrun.errors import AicrunError, UsageError
 from aicrun.remote import openssh_transport
 from aicrun.remote.protocol import Lost
@@ -51,7 +50,7 @@ class Paramiko:
             raise ConnectionError(error) from None
 
     def receive(self, timeout: float) -> bytes | None:
-        select.select([self._channel], [], [], timeout)
+        waiting.ready(self._channel.fileno(), timeout)
         while self._channel.recv_stderr_ready():
             self._errors = (self._errors + self._channel.recv_stderr(1 << 16))[-2000:]
         over = self._channel.eof_received or self._channel.closed

@@ -1,9 +1,10 @@
 """Signals, as something to wait for."""
 
 import os
-import select
 import signal
 from collections.abc import Iterable
+
+from aicrun import waiting
 
 ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
@@ -24,6 +25,6 @@ class Signals:
 
     def wait(self, seconds: float) -> list[int]:
         """Those that have come, as soon as there are any."""
-        if select.select([self._wakeups], [], [], seconds)[0]:
+        if waiting.ready(self._wakeups, seconds):
             return list(os.read(self._wakeups, 256))
         return []

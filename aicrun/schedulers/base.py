@@ -11,6 +11,7 @@ from aicrun.gpus.model import Gpu, Machine, listing
 from aicrun.probe import Probe
 from aicrun.records.identity import Job
 from aicrun.settings import Settings
+from aicrun.waiting import Wait
 
 if TYPE_CHECKING:  # exec parses no options, and its start is timed
     from aicrun.options import Option
@@ -212,6 +213,7 @@ class Scheduler:
         """Verify, cancel, and read back until the job has ended or `patience` runs out."""
         began, delay = self.clock.now(), 0.02
         sent: float | None = None
+        wait = Wait(f"job {job.id} to end" if job.id else "a job to end")
         while True:
             statuses = self.status(job)
             now = self.clock.now()
@@ -225,4 +227,5 @@ class Scheduler:
                     self.send_cancel(unmoved, job.cluster)
                 sent = self.clock.now()
             self.clock.sleep(delay)
+            wait.tick()
             delay = min(delay * 1.5, 0.25 if now - began < _USUALLY_GONE else 2)

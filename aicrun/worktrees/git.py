@@ -8,18 +8,19 @@ import hashlib
 import os
 import re
 import shutil
-import signal
 import subprocess
 import tempfile
 from pathlib import Path
 
-from aicrun import secrets, trace
+from aicrun import programs, secrets, trace
 from aicrun.errors import AicrunError, Unreachable, UsageError
 from aicrun.records.record import TOKEN_VARIABLE
 from aicrun.schedulers.base import Pause
+from aicrun.waiting import Wait
 from aicrun.worktrees import marked_folders
 
 MIRROR = "mirror"
+PATIENCE = 4 * 3600  # for one git command
 MAX_PACKS = 200
 MAX_SUBMODULE_DEPTH = 10
 _HASHES = {40: "sha1", 64: "sha256"}  # by the length of an object's name
@@ -202,21 +203,14 @@ class Git:
             )
         except FileNotFoundError:
             raise AicrunError("--repo needs git, which is not on PATH.") from None
-        with git:
-            try:
-                while git.returncode is None:
-                    with trace.ignoring(subprocess.TimeoutExpired):
-                        out, err = git.communicate(timeout=0.1)
-                    self.pause(0)
-            finally:
-                if git.poll() is None:
-                    os.killpg(git.pid, signal.SIGKILL)
-        if git.returncode:
-            complaint = secrets.without_credentials(err.decode(errors="replace").strip())
+        reply = programs.finish(git, Wait(f"git {arguments[0]}", PATIENCE), pause=lambda: self.pause(0))
+        self.pause(0)
+        if reply.code:
+            complaint = secrets.without_credentials(reply.err.strip())
             kind = Unreachable if _NETWORK.search(complaint) else UsageError
             advice = _PARTIAL_SOURCE if "from promisor remote" in complaint else ""
             raise kind(f"git {arguments[0]} failed for {self.url}.", complaint, advice)
-        return os.fsdecode(out or b"").rstrip("\n")
+        return reply.out.rstrip("\n")
 
 
 def _link_packs(mirror: Path, repository: Path) -> None:

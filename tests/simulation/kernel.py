@@ -64,6 +64,10 @@ class Kernel(Clock):
     def sleep(self, seconds):
         self._wait(seconds + self.random.random() * OVERSLEEP)
 
+    def alarm(self, seconds, action):
+        """It is for a write that hangs, which none does here."""
+        return lambda: None
+
     def every(self, seconds, action):
         def repeat():
             while True:
