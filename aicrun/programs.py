@@ -4,11 +4,10 @@ import errno
 import os
 import signal
 import subprocess
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, NoReturn
 
-from aicrun import limits, trace, waiting
+from aicrun import installation, limits, trace, waiting
 from aicrun.errors import AicrunError, Unreachable
 from aicrun.waiting import Wait
 
@@ -126,12 +125,16 @@ def exit_code(status: int) -> int:
 
 def myself(*arguments: str) -> list[str]:
     """A command line that runs this very aicrun, whatever the directory and environment are by then."""
-    root = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
-    standard = os.path.dirname(os.__file__)
-    inside = {standard, f"{standard}/lib-dynload"}  # the node's Python brings its own
-    folders = dict.fromkeys(p for p in (root, *sys.path) if p[:1] == "/" and p not in inside)
-    paths = [p for p in folders if os.path.isdir(p)]
-    return [sys.executable, "-I", "-S", "-c", f"import sys; sys.path += {paths!r}; {_START}", *arguments]
+    start = f"import sys; sys.path += {installation.search_path()!a}; {_START}"
+    return [installation.INTERPRETER, "-I", "-S", "-c", start, *arguments]
+
+
+def in_memory(name: str, data: bytes, *, inherited: bool = False) -> str:
+    """A file for another program that never touches a disk. The path outlasts sudo's closing of files."""
+    file = os.memfd_create(name, 0 if inherited else os.MFD_CLOEXEC)
+    with open(file, "wb", closefd=False) as writer:
+        writer.write(data)
+    return f"/proc/{os.getpid()}/fd/{file}"
 
 
 def command_of_myself(argv: Sequence[str]) -> str:

@@ -56,6 +56,10 @@ def slug(text: str, limit: int = 40) -> str:
     return safe if safe == text and 0 < len(safe) <= limit else f"{safe[:limit] or 'x'}-{digest(text)}"
 
 
+def long_digest(text: str) -> str:
+    return digest(text) + digest(text[::-1])
+
+
 def digest(text: str) -> str:
     from binascii import crc32  # hashlib would load OpenSSL on the path of every exec
 

@@ -129,10 +129,11 @@ class _Waiting:
         else:
             self._what, self._since = messages.printable(what), time.monotonic() - waited
             if self._status is None:
-                from rich.console import Console
+                with trace.ignoring(ImportError):  # the installation may have gone meanwhile
+                    from rich.console import Console
 
-                self._status = Console(stderr=True).status("")
-                self._status.start()
+                    self._status = Console(stderr=True).status("")
+                    self._status.start()
 
     def refresh(self) -> None:
         if self._status:

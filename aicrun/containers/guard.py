@@ -3,12 +3,12 @@
 Its input is a pipe whose other end only exec holds, so the kernel tells it when exec is gone.
 """
 
+import functools
 import os
 import subprocess
 from collections.abc import Mapping
-from pathlib import Path
 
-from aicrun import programs, trace, waiting
+from aicrun import installation, programs, trace, waiting
 from aicrun.containers import daemon, labels
 from aicrun.containers.engine import Engine
 from aicrun.errors import AicrunError, Unreachable
@@ -30,12 +30,13 @@ def start(engine: Engine, owner: Mapping[str, str], lifeline: int) -> Process | 
         raise AicrunError("this host has no Python under /usr.")
     token = owner[labels.EXEC]
     marks = {key: value for key, value in owner.items() if key != labels.EXEC} | {labels.GUARD: token}
+    program = installation.resource("containers/guard_program.py").decode()
     arguments = [
         *("run", "--interactive", "--sig-proxy=false", f"--name={name(token)}", "--log-driver=none"),
         f"--mount=type=bind,source={endpoint.removeprefix('unix://')},target=/engine.sock",
         *(f"--label={key}={value}" for key, value in marks.items()),
         *bare_container(rootless=daemon.is_rootless(engine)),
-        *(python, "-I", "-S", "-c", Path(__file__).with_name("guard_program.py").read_text(), f"{labels.EXEC}={token}"),
+        *(python, "-I", "-S", "-c", program, f"{labels.EXEC}={token}"),
     ]
     try:
         return _attach(engine, arguments, lifeline)
@@ -56,11 +57,17 @@ def bare_container(*, rootless: bool = False) -> list[str]:
     return [
         *("--rm", "--pull=never", "--cap-drop=ALL", "--read-only", "--userns=host"),
         # An empty network namespace costs more than the rest of the start. This filter allows only Unix sockets.
-        *(f"--network={network}", f"--security-opt=seccomp={Path(__file__).with_name('no_network.json')}"),
+        *(f"--network={network}", f"--security-opt=seccomp={_no_network(os.getpid())}"),
         *("--security-opt=no-new-privileges", "--security-opt=label=disable"),
         *(f"--mount=type=bind,source={os.path.realpath(folder)},target={folder},readonly" for folder in folders),
         IMAGE,
     ]
+
+
+@functools.cache
+def _no_network(pid: int) -> str:
+    """The path holds the pid, so a fork needs its own."""
+    return programs.in_memory("no_network.json", installation.resource("containers/no_network.json"))
 
 
 def make_image(engine: Engine) -> bool:

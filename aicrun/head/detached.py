@@ -7,11 +7,12 @@ import subprocess
 from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
-from aicrun import programs
+from aicrun import installation, programs
 from aicrun.ci.orphans import TRACKING_VARIABLE
 from aicrun.head import logind
 from aicrun.records.identity import Process
 from aicrun.records.record import RECORD_VARIABLE, TOKEN_VARIABLE, Record
+from aicrun.records.store import Store
 
 
 class Child(NamedTuple):
@@ -22,6 +23,7 @@ class Child(NamedTuple):
 @contextlib.contextmanager
 def session(record: Record, stdin: int | None, held: Collection[int], *, leave_login: bool) -> Iterator[Child]:
     """It starts with the `held` signals blocked, so a logout that comes while Python loads waits for its handler."""
+    installation.keep(Store.of(record).path)
     dropped = (TRACKING_VARIABLE, RECORD_VARIABLE, TOKEN_VARIABLE)
     way_out = logind.way_out() if leave_login else []
     reader, writer = os.pipe()

@@ -12,7 +12,7 @@ import signal
 import traceback
 from pathlib import Path
 
-from aicrun import messages, secrets, text, trace
+from aicrun import installation, messages, secrets, text, trace
 from aicrun.errors import AicrunError
 from aicrun.head import collect, spawn
 from aicrun.head.attempts import Attempts
@@ -168,6 +168,7 @@ def serve(path: str, channel: str) -> int:
     os.environ.update(forwarded)
     secrets.hide(forwarded.values())
     world = World(orders.plan.settings, Store.of(record))
+    installation.keep(world.store.path)
     session = Session(record, orders, world)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, spawn.HELD)
     session.run()

@@ -3,13 +3,13 @@
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple, get_args
+from typing import Any, NamedTuple, get_args
 
-from aicrun import messages
+from aicrun import installation, messages
 from aicrun.errors import UsageError
 from aicrun.records import files
 from aicrun.records.verdict import Blame, Finding
-from aicrun.settings import Settings, read_toml
+from aicrun.settings import Settings, parse_toml, read_toml
 
 HEAD_BYTES, TAIL_BYTES = 1 << 20, 4 << 20  # a fault shows at start-up or near the end
 LINE_BYTES = 2000
@@ -26,7 +26,10 @@ class Signature(NamedTuple):
 
 
 def load(path: Path) -> list[Signature]:
-    table = read_toml(path)
+    return _checked(read_toml(path), path)
+
+
+def _checked(table: dict[str, Any], path: Path | str) -> list[Signature]:
     found = []
     if set(table) - {"signature"} or not isinstance(table.get("signature", []), list):
         raise UsageError(f"{path}: expected only [[signature]] tables.")
@@ -44,7 +47,8 @@ def load(path: Path) -> list[Signature]:
 
 def signatures(settings: Settings) -> list[Signature]:
     """The site's come first, so they win."""
-    built_in = load(Path(__file__).with_name("signatures.toml"))
+    name = "health/signatures.toml"
+    built_in = _checked(parse_toml(installation.resource(name).decode(), name), name)
     try:
         return (load(settings.path("signatures")) if settings.signatures else []) + built_in
     except UsageError as error:

@@ -5,7 +5,7 @@ import os
 import signal
 from typing import NamedTuple
 
-from aicrun import messages, text, trace
+from aicrun import installation, messages, text, trace
 from aicrun.ci import runner as ci
 from aicrun.clock import Clock
 from aicrun.containers import context as contexts
@@ -109,6 +109,7 @@ class Execution:
     def _conduct(self) -> Verdict:
         work, settings, record = self.work, self.settings, self.record
         self.watch.check()
+        installation.keep(self.world.store.path)
         if not self.above:
             teardown.sweep(self.world, besides=record)
         scheduler, machine, offer = allocations.resolve(settings, self.above and self.above[1], on_head=work.on_head)

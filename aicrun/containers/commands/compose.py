@@ -44,7 +44,7 @@ class _Call:
         self.command, self.head, self.leading, self.engine, self.owner = command, head, list(leading), engine, owner
         for at, option in enumerate(leading):
             if (option.name, option.value) == ("file", "-"):  # stdin can be read only once, and we need it twice
-                path = _in_memory(limits.read(0, limits.SCRIPT))
+                path = programs.in_memory("compose.yaml", limits.read(0, limits.SCRIPT), inherited=True)
                 self.leading[at] = Option("file", path, (f"--file={path}",))
         files = docker.values(leading, "file") or os.environ.get("COMPOSE_FILE", "").split(":")
         self.directory = options.last(leading, "project-directory") or os.path.dirname(files[0]) or "."
@@ -108,7 +108,8 @@ class _Call:
 
         self._tell(model, project, detaches=detaches)
         owner.before_create(engine, gpus=wants_gpus, networks=True)
-        ours = [f"--file={_in_memory(json.dumps(model).encode())}", f"--project-name={project}"]
+        fenced = programs.in_memory("compose.json", json.dumps(model).encode(), inherited=True)  # it holds secrets
+        ours = [f"--file={fenced}", f"--project-name={project}"]
         ours.append(f"--project-directory={self.directory}")
         rest = [verb, *options.words(given), *operands]
         return Launch(self.argv(ours + rest, without=("file", "project-name", "project-directory")), detaches)
@@ -172,11 +173,3 @@ def _claim(name: str) -> None:
     claim = socket.socket(socket.AF_UNIX)
     claim.bind(f"\0aicrun-container-{name}"[:100])
     os.set_inheritable(claim.detach(), True)
-
-
-def _in_memory(data: bytes) -> str:
-    """A resolved model holds secrets, so it never touches a disk. The path outlasts sudo's closing of files."""
-    file = os.memfd_create("compose.json", 0)
-    with open(file, "wb", closefd=False) as writer:
-        writer.write(data)
-    return f"/proc/{os.getpid()}/fd/{file}"

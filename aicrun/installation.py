@@ -1,0 +1,132 @@
+"""aicrun's own code. A run works from a copy, so that an upgrade or a deleted venv does not reach it.
+
+The copy is one archive in the state directory, so a purge takes all of it or nothing. The processes that a
+run starts look there first, and then in the installation. Those that live long also hold it in memory.
+"""
+
+import os
+import sys
+import time
+import zipimport
+from pathlib import Path
+
+from aicrun import limits, text, trace
+
+FOLDER, PREFIX = "lib", "code-"
+TOUCH_EVERY = 3600
+_END_OF_ARCHIVE = b"PK\5\6"
+_SOURCE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))  # a folder, or the archive
+
+_archive = _SOURCE if os.path.basename(_SOURCE).startswith(PREFIX) and os.path.isfile(_SOURCE) else ""
+_in_memory = ""
+
+
+def keep(state: Path) -> None:
+    """Where the copy cannot be written, the installation has to do. Calling this again mends a purge."""
+    global _archive
+    with trace.ignoring(OSError):
+        target = state / FOLDER / (os.path.basename(_archive) if _in_memory and _archive else _name())
+        if not _in_memory:
+            _hold(_stored(target) or _packed())
+        if not _is_in_place(target):
+            write_whole(target, limits.read(_in_memory), 0o600)
+        _archive = str(target)
+
+
+def search_path() -> list[str]:
+    """For another process of this run. The node's Python brings its own standard library."""
+    standard = os.path.dirname(os.__file__)
+    folders = dict.fromkeys(path for path in (_SOURCE, *sys.path) if path[:1] == "/")
+    installed = [path for path in folders if path not in (standard, f"{standard}/lib-dynload") and os.path.isdir(path)]
+    return [_archive, *installed, f"{_archive}/libraries"] if _archive else installed
+
+
+def resource(name: str) -> bytes:
+    """A file of the package."""
+    if archive := _in_memory or _archive:
+        return zipimport.zipimporter(archive).get_data(f"aicrun/{name}")
+    return Path(_SOURCE, "aicrun", name).read_bytes()
+
+
+def _find_interpreter() -> str:
+    """The one that the venv was made from, by the name that the venv knows it by: nodes may link that differently."""
+    path = sys.executable
+    while sys.prefix != sys.base_prefix and path.startswith(f"{sys.prefix}/"):
+        if not os.path.islink(path):
+            return str(getattr(sys, "_base_executable", path))
+        path = os.path.normpath(os.path.join(os.path.dirname(path), os.readlink(path)))
+    return path
+
+
+INTERPRETER = _find_interpreter()
+
+
+def write_whole(path: Path, data: bytes, mode: int) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+    try:
+        draft.write_bytes(data)
+        draft.chmod(mode)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def keep_young(path: Path, status: os.stat_result) -> None:
+    """A site's purge, and our own ageing, take what looks unused."""
+    if time.time() - status.st_mtime > TOUCH_EVERY:
+        os.utime(path)
+
+
+def _name() -> str:
+    if _archive:
+        stem = os.path.basename(_archive).partition(".")[0]
+    else:
+        stem = PREFIX + text.long_digest(repr((_SOURCE, sorted(_stamps(f"{_SOURCE}/aicrun")))))
+    return f"{stem}.{sys.implementation.cache_tag}.zip"
+
+
+def _stamps(folder: str) -> list[tuple[str, int, int]]:
+    found = []
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if not entry.is_dir():
+                status = entry.stat()
+                found.append((entry.name, status.st_size, status.st_mtime_ns))
+            elif entry.name != "__pycache__":
+                found += _stamps(entry.path)
+    return found
+
+
+def _stored(path: Path) -> bytes | None:
+    with trace.ignoring(OSError):
+        if path.lstat().st_uid == os.getuid() and (data := path.read_bytes())[-22:].startswith(_END_OF_ARCHIVE):
+            return data
+    return None
+
+
+def _packed() -> bytes:
+    from aicrun import packing
+
+    return packing.archive()
+
+
+def _is_in_place(path: Path) -> bool:
+    with trace.ignoring(OSError):
+        status = path.lstat()
+        keep_young(path, status)
+        return status.st_uid == os.getuid() and status.st_size == os.stat(_in_memory).st_size
+    return False
+
+
+def _hold(archive: bytes) -> None:
+    """What this process has not imported yet comes from memory from now on."""
+    global _in_memory
+    descriptor = os.memfd_create("aicrun-code")
+    with open(descriptor, "wb", closefd=False) as file:
+        file.write(archive)
+    _in_memory = f"/proc/self/fd/{descriptor}"
+    for name, module in list(sys.modules.items()):
+        if name.partition(".")[0] == "aicrun" and hasattr(module, "__path__"):
+            module.__path__ = [f"{_in_memory}/{name.replace('.', '/')}"]
+    sys.path.append(f"{_in_memory}/libraries")
