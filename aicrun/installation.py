@@ -12,7 +12,7 @@ from pathlib import Path
 
 from aicrun import limits, text, trace
 
-FOLDER, PREFIX = "lib", "code-"
+FOLDER, PREFIX = "code", "code-"
 TOUCH_EVERY = 3600
 _END_OF_ARCHIVE = b"PK\5\6"
 _SOURCE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))  # a folder, or the archive
@@ -28,9 +28,12 @@ def keep(state: Path) -> None:
         target = state / FOLDER / (os.path.basename(_archive) if _in_memory and _archive else _name())
         if not _in_memory:
             _hold(_stored(target) or _packed())
-        if not _is_in_place(target):
-            write_whole(target, limits.read(_in_memory), 0o600)
-        _archive = str(target)
+        if not os.path.lexists(target):
+            with trace.ignoring(FileExistsError):  # another run was quicker, and somebody may be reading its copy
+                write_whole(target, limits.read(_in_memory), 0o600, replace=False)
+        if (status := target.lstat()).st_uid == os.getuid():
+            _archive = str(target)
+            keep_young(target, status)
 
 
 def search_path() -> list[str]:
@@ -61,13 +64,13 @@ def _find_interpreter() -> str:
 INTERPRETER = _find_interpreter()
 
 
-def write_whole(path: Path, data: bytes, mode: int) -> None:
+def write_whole(path: Path, data: bytes, mode: int, *, replace: bool = True) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     try:
         draft.write_bytes(data)
         draft.chmod(mode)
-        draft.replace(path)
+        (os.replace if replace else os.link)(draft, path)
     finally:
         draft.unlink(missing_ok=True)
 
@@ -92,7 +95,7 @@ def _stamps(folder: str) -> list[tuple[str, int, int]]:
         for entry in entries:
             if not entry.is_dir():
                 status = entry.stat()
-                found.append((entry.name, status.st_size, status.st_mtime_ns))
+                found.append((entry.name, status.st_size, status.st_ctime_ns))
             elif entry.name != "__pycache__":
                 found += _stamps(entry.path)
     return found
@@ -100,8 +103,10 @@ def _stamps(folder: str) -> list[tuple[str, int, int]]:
 
 def _stored(path: Path) -> bytes | None:
     with trace.ignoring(OSError):
-        if path.lstat().st_uid == os.getuid() and (data := path.read_bytes())[-22:].startswith(_END_OF_ARCHIVE):
-            return data
+        if path.lstat().st_uid == os.getuid():
+            if (data := path.read_bytes())[-22:].startswith(_END_OF_ARCHIVE):
+                return data
+            path.unlink()  # a crash has cut it short
     return None
 
 
@@ -109,14 +114,6 @@ def _packed() -> bytes:
     from aicrun import packing
 
     return packing.archive()
-
-
-def _is_in_place(path: Path) -> bool:
-    with trace.ignoring(OSError):
-        status = path.lstat()
-        keep_young(path, status)
-        return status.st_uid == os.getuid() and status.st_size == os.stat(_in_memory).st_size
-    return False
 
 
 def _hold(archive: bytes) -> None:
