@@ -32,6 +32,7 @@ def main() -> NoReturn:
 
 
 def _set_up(verb: str) -> None:
+    _fill_closed_streams()
     gc.set_threshold(50_000)  # what the imports make is never garbage, and looking through it takes milliseconds
     if verb.startswith("_") or verb == "exec":
         trace.party = verb.removeprefix("_")
@@ -44,6 +45,13 @@ def _set_up(verb: str) -> None:
             messages.redirect(github.annotate)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a table of users' commands, in an ASCII locale
+
+
+def _fill_closed_streams() -> None:
+    """Or one of our own files would take the number, and be read or written as that stream."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
 
 
 def _exit_code(verb: str, error: Exception) -> int:

@@ -126,7 +126,10 @@ def _files() -> Iterator[Path]:
     if named := os.environ.get("AICRUN_CONFIG"):
         yield Path(named)
         return
-    here = Path.cwd()
+    try:
+        here = Path.cwd()
+    except FileNotFoundError:  # it has been deleted
+        return
     # Above the checkout, as in /tmp, the file could be anybody's.
     top = next((folder for folder in (here, *here.parents) if os.path.exists(f"{folder}/.git")), here)
     for folder in (here, *here.parents):

@@ -9,7 +9,7 @@ import subprocess
 from collections.abc import Iterator
 from typing import Any
 
-from aicrun.errors import Unreachable
+from aicrun.errors import Unreachable, UsageError
 from aicrun.head import spawn
 from aicrun.head.frames import STREAMS, Frame, Subscription
 from aicrun.head.tail import Tail
@@ -36,7 +36,7 @@ class Attachment:
         if plan := request.plan:
             attended = local and not plan.detach
             self.plan = plan._replace(
-                settings=settings.anchored(), cwd=os.getcwd(), client=Process.current() if attended else None
+                settings=settings.anchored(), cwd=_cwd(), client=Process.current() if attended else None
             )
             self._stdin = None if attended and plan.kind == "run" else subprocess.DEVNULL
             self.record = create(store, plan)
@@ -109,6 +109,13 @@ def create(store: Store, plan: Plan) -> Record:
         plan.kind, plan.token, plan.command, os.getuid(), Process.current(), names.stage, names.url, names.artifacts
     )
     return store.create(names.key, run)
+
+
+def _cwd() -> str:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        raise UsageError("the working directory has been deleted, so nothing can be started in it.") from None
 
 
 def _json(kind: str, value: Any) -> Frame:
