@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from aicrun import limits, text
+from aicrun import limits, messages, text
 from aicrun.errors import UsageError, describe
 
 
@@ -68,6 +68,7 @@ CHOICES = {
     "transport": ("auto", "openssh", "paramiko"),
 }
 _OWN = ("timeout", "queue_timeout", "retries", "host", "lease")
+_NAMING_PROGRAMS = ("notify_command", "remote_command", "remote_python", "ssh_config")
 _PATHS = ("state_dir", "worktree_dir", "lock_dir", "history_dir", "signatures")
 _FALLBACKS = {
     "host": ("AIC_SPUR_HOST",),
@@ -87,9 +88,9 @@ def chosen(flags: Mapping[str, Any] | None = None, above: Settings | None = None
     for name, variables in _FALLBACKS.items():
         if word := next(filter(None, (os.environ.get(variable, "").strip() for variable in variables)), None):
             values[name] = word
-    for path in _files():
-        for name, value in read_toml(path).items():
-            values[name] = _checked(name, value, f"{path}: {name}")
+    for path, is_trusted in _files():
+        written = {name: _checked(name, value, f"{path}: {name}") for name, value in read_toml(path).items()}
+        values |= written if is_trusted else _harmless(written, path)
     if above:
         inherited = above.handed_down()._asdict()
         values |= {name: value for name, value in inherited.items() if value != Settings._field_defaults[name]}
@@ -119,25 +120,48 @@ def parse_toml(source: str, where: str) -> dict[str, Any]:
         raise UsageError(f"{where} is not valid TOML: {error}") from None
 
 
-def _files() -> Iterator[Path]:
-    """The site's, the user's, then the project's: later ones win."""
+def _files() -> Iterator[tuple[Path, bool]]:
+    """The site's, the user's, then the project's: later ones win. With each, whether it may name programs."""
     home = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
-    yield from (Path(p) for p in ("/etc/aicrun.toml", f"{home}/aicrun/aicrun.toml") if os.path.isfile(p))
+    yield from ((Path(p), True) for p in ("/etc/aicrun.toml", f"{home}/aicrun/aicrun.toml") if os.path.isfile(p))
     if named := os.environ.get("AICRUN_CONFIG"):
-        yield Path(named)
-        return
+        yield Path(named), True
+    elif found := _projects_file():
+        yield found, _is_own(found)
+
+
+def _projects_file() -> Path | None:
     try:
         here = Path.cwd()
     except FileNotFoundError:  # it has been deleted
-        return
+        return None
     # Above the checkout, as in /tmp, the file could be anybody's.
     top = next((folder for folder in (here, *here.parents) if os.path.exists(f"{folder}/.git")), here)
     for folder in (here, *here.parents):
         if os.path.isfile(f"{folder}/aicrun.toml"):
-            yield folder / "aicrun.toml"
-            return
+            return folder / "aicrun.toml"
         if folder == top:
-            return
+            break
+    return None
+
+
+def _is_own(path: Path) -> bool:
+    return os.path.exists(path) and path.lstat().st_uid == path.stat().st_uid == os.getuid()
+
+
+def _harmless(values: dict[str, Any], path: Path) -> dict[str, Any]:
+    """Of a colleague's file. Programs are run from the state directory, so that has to be the user's own."""
+    ignored = [name for name in _NAMING_PROGRAMS if values.get(name)]
+    for name in ("state_dir", "worktree_dir"):
+        folder = values.get(name, "")
+        if folder and not (_is_own(Path(folder)) or (folder.startswith("~/") and ".." not in folder)):
+            ignored.append(name)
+    if ignored:
+        messages.warn(
+            f"{path} is not yours, so it may not set {', '.join(ignored)}.",
+            f"If you trust it, export AICRUN_CONFIG={path}",
+        )
+    return {name: value for name, value in values.items() if name not in ignored}
 
 
 def _from_word(name: str, word: str) -> Any:

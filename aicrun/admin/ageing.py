@@ -59,7 +59,7 @@ def _remover(path: Path, mark: str) -> Remover:
 
 def _is_over(record: Record, world: World) -> bool:
     """A bare exec may have left jobs to run, and they write to its record."""
-    if record.header.uid != os.getuid():
+    if not record.is_own():
         return False
     facts = lifecycle.observe(record)
     if lifecycle.phase(facts) == "created":  # its creator may have died before the index knew of it

@@ -69,7 +69,7 @@ class Cleanup:
             )
 
     def run(self, record: Record) -> None:
-        if record.header.uid != os.getuid():
+        if not record.is_own():
             raise Refusal(f"run {record.key} is another user's. Nothing was touched.")
         facts = unkept.observe_closely(record, self.world)
         if not (facts.closing or facts.is_unkept):

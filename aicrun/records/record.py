@@ -117,6 +117,10 @@ class Record:
             self._header = upgraded(found, self.path.name) if self.nested and found.role is None else found
         return self._header
 
+    def is_own(self) -> bool:
+        """A record names programs that a teardown runs, so its own word is not enough."""
+        return self.header.uid == os.getuid() == self.path.stat().st_uid
+
     def created(self) -> float:
         """By the file server's clock."""
         return (self.path / "run.json").stat().st_mtime

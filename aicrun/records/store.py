@@ -94,7 +94,7 @@ class Store:
                 if name == skipped:
                     continue
                 try:
-                    if (record := self._follow(live / folder / name)) and record.header.uid == os.getuid():
+                    if (record := self._follow(live / folder / name)) and record.is_own():
                         yield record
                 except PermissionError:
                     continue  # a colleague's
