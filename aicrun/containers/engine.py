@@ -1,12 +1,14 @@
 """Asking Docker or podman about containers, through the same client and connection that the user's command uses."""
 
 import json
+import math
 import os
+import re
 import time
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple, get_args
 
-from aicrun import programs, text
+from aicrun import programs, text, trace
 from aicrun.errors import Unreachable
 from aicrun.waiting import Wait
 
@@ -26,6 +28,7 @@ class Container(NamedTuple):
     state: str = "running"
     devices: tuple[str, ...] = ()
     privileged: bool = False
+    created: float = math.inf
 
 
 class Engine(NamedTuple):
@@ -88,6 +91,7 @@ class Engine(NamedTuple):
                 c["State"]["Status"],
                 tuple(device["PathOnHost"] for device in c["HostConfig"].get("Devices") or ()),
                 bool(c["HostConfig"].get("Privileged")),
+                _moment(c.get("Created", "")),
             )
             for c in found
         ]
@@ -118,3 +122,12 @@ class Engine(NamedTuple):
         if not _endpoints.get(self.name):
             _endpoints[self.name] = self.call("context", "inspect", "--format={{.Endpoints.docker.Host}}").out.strip()
         return _endpoints[self.name] or DEFAULT_SOCKET
+
+
+def _moment(stamp: str) -> float:
+    """Python 3.10 reads neither nanoseconds nor a Z."""
+    from datetime import datetime
+
+    with trace.ignoring(ValueError):
+        return datetime.fromisoformat(re.sub(r"\.[0-9]+", "", stamp).replace("Z", "+00:00")).timestamp()
+    return math.inf

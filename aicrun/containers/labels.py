@@ -1,12 +1,14 @@
 """A container is its labels: they say whose it is, and how to tell that its owner has gone."""
 
 import os
+import time
 from collections.abc import Mapping
 
 from aicrun import text
+from aicrun.containers.engine import Container
 from aicrun.errors import AicrunError
 from aicrun.probe import user_name
-from aicrun.records.identity import Job, Process, any_alive
+from aicrun.records.identity import Job, Process, any_alive, uptime
 from aicrun.schedulers import detect
 from aicrun.settings import Settings
 
@@ -44,11 +46,14 @@ def job_of(labels: Mapping[str, str]) -> Job | None:
     return Job(scheduler, cluster, labels[JOB], user, submitted=submitted)
 
 
-def abandoned(labels: Mapping[str, str], settings: Settings) -> bool:
+def abandoned(container: Container, settings: Settings) -> bool:
     """Only on proof: its exec is dead, or its job has ended."""
-    alive = any_alive(filter(None, map(Process.parse, labels.get(PROCESSES, "").split())))
-    if alive is not None:
+    labels = container.labels
+    keepers = list(filter(None, map(Process.parse, labels.get(PROCESSES, "").split())))
+    if (alive := any_alive(keepers)) is not None:
         return not alive
+    if keepers and keepers[0].is_from_another_boot() and container.created < time.time() - uptime():
+        return True
     try:
         return bool((job := job_of(labels)) and detect.of_job(job, settings).ended(job))
     except AicrunError:

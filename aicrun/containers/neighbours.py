@@ -17,7 +17,7 @@ def check(engine: Engine, names: Sequence[str], action: str, owner: Owner) -> li
         if not owner.is_foreign(container.labels):
             continue
         # An ended job's container may be removed, but never used: it still holds that job's GPUs.
-        if action in ("start", "restart", "enter") or not labels.abandoned(container.labels, owner.context.settings):
+        if action in ("start", "restart", "enter") or not labels.abandoned(container, owner.context.settings):
             raise Refusal(
                 f"will not {action} container {container.name}: it belongs to {labels.owner(container.labels)}.",
                 "Give your containers names of their own, such as NAME-$SLURM_JOB_ID.",
@@ -47,7 +47,7 @@ def free_name(engine: Engine, name: str, owner: Owner) -> None:
         if container.name != name or labels.SCOPE not in container.labels:
             continue
         mine = container.labels.get(labels.UID) == str(os.getuid())
-        if mine and labels.abandoned(container.labels, owner.context.settings):
+        if mine and labels.abandoned(container, owner.context.settings):
             if not removal.remove(engine, [container]):
                 messages.note(f"removed container {name}, left by {labels.owner(container.labels)}")
         else:

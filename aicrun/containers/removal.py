@@ -57,14 +57,14 @@ def abandoned(engine: Engine, settings: Settings) -> list[Container]:
     """The user's own containers whose exec or job has ended. A guard that got started sees to itself."""
     verdicts: dict[tuple[str | None, ...], bool] = {}
 
-    def is_abandoned(marks: dict[str, str]) -> bool:
-        owner = tuple(map(marks.get, (labels.EXEC, labels.JOB, labels.SUBMITTED)))
+    def is_abandoned(container: Container) -> bool:
+        owner = tuple(map(container.labels.get, (labels.EXEC, labels.JOB, labels.SUBMITTED)))
         if owner not in verdicts:
-            verdicts[owner] = labels.abandoned(marks, settings)
+            verdicts[owner] = labels.abandoned(container, settings)
         return verdicts[owner]
 
     mine = engine.containers(f"{labels.UID}={os.getuid()}")
-    return [c for c in mine if not (labels.GUARD in c.labels and c.state != "created") and is_abandoned(c.labels)]
+    return [c for c in mine if not (labels.GUARD in c.labels and c.state != "created") and is_abandoned(c)]
 
 
 def remove(engine: Engine, containers: list[Container]) -> list[Container]:

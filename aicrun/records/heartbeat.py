@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from aicrun import trace
-from aicrun.records import fresh
+from aicrun.records import fresh, identity
 
 EVERY, SILENCE = 3, 30
 
@@ -13,9 +13,15 @@ def beat(path: Path) -> None:
         path.touch()
 
 
-def has_stopped(path: Path) -> bool | None:
+def has_stopped(path: Path, silence: float = SILENCE) -> bool | None:
     """By the file server's clock. None where that cannot be known, as for a process that never beat."""
     with trace.ignoring(OSError):
         if status := fresh.status(path):
-            return fresh.server_time(path.parent) - status.st_mtime > SILENCE
+            return fresh.server_time(path.parent) - status.st_mtime > silence
     return None
+
+
+def stopped_before_boot(beats: Path, made: Path) -> bool:
+    """This tells a reboot from a second machine of the same name. The file `made` stands in for a first beat."""
+    last = beats if fresh.exists(beats) else made
+    return bool(has_stopped(last, max(SILENCE, identity.uptime())))

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import time
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -49,13 +50,8 @@ class Process(NamedTuple):
         return "/".join(map(str, self))
 
     def alive(self) -> bool | None:
-        """None where it cannot be known: on another host, in another PID namespace, or behind hidepid."""
-        host, boot, namespace = _here()
-        if self.host != host or not 0 < self.pid < 1 << 31:
-            return None
-        if self.boot != boot:
-            return False
-        if self.namespace != namespace:
+        """None where it cannot be known: on another host or boot, in another PID namespace, or behind hidepid."""
+        if (self.host, self.boot, self.namespace) != _here() or not 0 < self.pid < 1 << 31:
             return None
         if stat_of(self.pid):
             return Process.of(self.pid) == self
@@ -67,7 +63,8 @@ class Process(NamedTuple):
             pass
         return False
 
-    def predates_boot(self) -> bool:
+    def is_from_another_boot(self) -> bool:
+        """Of this host, or else of another machine with the same name."""
         host, boot, _ = _here()
         return self.host == host and self.boot != boot
 
@@ -127,6 +124,10 @@ def environment_of(pid: int) -> dict[str, str]:
     except OSError:
         return {}
     return {name: value for name, _, value in (entry.partition("=") for entry in entries)}
+
+
+def uptime() -> float:
+    return time.clock_gettime(time.CLOCK_BOOTTIME)
 
 
 def this_host() -> str:

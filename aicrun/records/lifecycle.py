@@ -78,6 +78,8 @@ def keeper_of(record: Record) -> Keeper:
     alive = any_alive(record.keepers())
     if alive is not None:
         return "alive" if alive else "dead"
+    if record.header.kind == "exec" and record.header.creator.is_from_another_boot():
+        return "dead" if heartbeat.stopped_before_boot(record.beat_file, record.path / "run.json") else "unknown"
     # A client starts the first session at once. If that is long overdue, it has died, whichever host it was on.
     awaits_session = not terms and record.header.kind != "exec"
     return "dead" if awaits_session and heartbeat.has_stopped(record.path / "run.json") else "unknown"

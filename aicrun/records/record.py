@@ -109,6 +109,11 @@ class Record:
         return self.root.path.name
 
     @property
+    def beat_file(self) -> Path:
+        """An exec's watchdog keeps touching it."""
+        return self.path / "beat"
+
+    @property
     def header(self) -> Header:
         if self._header is None:
             found = self.read("run", Header)

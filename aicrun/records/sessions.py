@@ -39,9 +39,11 @@ class Term(NamedTuple):
         process = self.process()
         if process is None:
             return False
-        if self.stepped_down() or process.predates_boot():
+        if self.stepped_down():
             return True
-        return process.alive() is None and bool(heartbeat.has_stopped(self._file("beat")))
+        if process.alive() is None and heartbeat.has_stopped(self._file("beat")):
+            return True
+        return process.is_from_another_boot() and heartbeat.stopped_before_boot(self._file("beat"), self._file("json"))
 
     def is_superseded(self) -> bool:
         return fresh.exists(self.next()._file("json"))

@@ -52,6 +52,7 @@ class System:
         replacements = [
             *disk.replacements(),
             (identity, "_here", self.here),
+            (identity, "uptime", kernel.uptime),
             (identity, "stat_of", self.stat_of),
             (identity.Process, "current", staticmethod(lambda: kernel.current.identity)),
             (identity.Process, "signal", lambda process, number, group=False: self.signal(process, number)),

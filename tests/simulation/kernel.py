@@ -52,6 +52,9 @@ class Kernel(Clock):
     def boot_of(self, host):
         return f"boot {self.boots.get(host, 0)}"
 
+    def uptime(self):
+        return self.time - self.boots.get(self.current.host, 0)
+
     def living(self, role=None):
         return [process for process in self.processes.values() if process.alive and role in (None, process.role)]
 
@@ -132,7 +135,7 @@ class Kernel(Clock):
                 self._schedule(thread, self.time)
 
     def reboot(self, host):
-        self.boots[host] = self.boots.get(host, 0) + 1
+        self.boots[host] = self.time
         for process in self.living():
             if process.host == host:
                 self.end(process, 128 + signal.SIGKILL)
