@@ -6,7 +6,7 @@ import os
 import re
 import time
 from collections.abc import Iterable, Sequence
-from typing import Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 from aicrun import programs, text, trace
 from aicrun.errors import Unreachable
@@ -26,9 +26,8 @@ class Container(NamedTuple):
     name: str
     labels: dict[str, str]
     state: str = "running"
-    devices: tuple[str, ...] = ()
-    privileged: bool = False
     created: float = math.inf
+    inspection: dict[str, Any] | None = None  # all that the engine says of it
 
 
 class Engine(NamedTuple):
@@ -89,9 +88,8 @@ class Engine(NamedTuple):
                 c["Name"].lstrip("/"),
                 c["Config"].get("Labels") or {},
                 c["State"]["Status"],
-                tuple(device["PathOnHost"] for device in c["HostConfig"].get("Devices") or ()),
-                bool(c["HostConfig"].get("Privileged")),
                 _moment(c.get("Created", "")),
+                c,
             )
             for c in found
         ]

@@ -7,7 +7,6 @@ from aicrun import messages
 from aicrun.containers import labels, removal
 from aicrun.containers.engine import Container, Engine
 from aicrun.containers.owner import Owner
-from aicrun.containers.request import Request
 from aicrun.errors import Refusal
 
 
@@ -23,20 +22,6 @@ def check(engine: Engine, names: Sequence[str], action: str, owner: Owner) -> li
                 "Give your containers names of their own, such as NAME-$SLURM_JOB_ID.",
             )
     return found
-
-
-def must_be_fenced(container: Container, owner: Owner) -> None:
-    """The devices of a container are fixed when it is created."""
-    request, owned = Request(), owner.context.allocation.gpus
-    for device in container.devices:
-        request.device(device)
-    ours = {node for gpu in owned for node in (gpu.device, gpu.card)}
-    wide = (request.everything or container.privileged) and len(owned) < owner.machine.total
-    if labels.SCOPE not in container.labels and (wide or set(request.nodes) - ours):
-        raise Refusal(
-            f"will not start container {container.name}: it was created without aicrun, and reaches others' GPUs.",
-            "Remove it, and create it again under exec.",
-        )
 
 
 def free_name(engine: Engine, name: str, owner: Owner) -> None:

@@ -42,13 +42,20 @@ class Request:
 
     def device(self, spec: str) -> bool:
         """A host path, perhaps with `:target:permissions`, or a CDI name."""
-        if cdi := re.fullmatch(r"(?:amd|nvidia)\.com/gpu=(.+)", spec):
+        if cdi := re.fullmatch(r"(?:[\w.-]+\.)?(?:amd|nvidia)\.com/\w*gpu=(.+)", spec):
             self._pick(spec, cdi[1])
             return True
         path = _host_path(spec)
         if path in ("/dev", "/"):
             raise Refusal(f"--device {spec} would hand over every GPU of the node.", "Name the devices you need.")
         return self._node(path)
+
+    def annotation(self, entry: str) -> bool:
+        """A runtime also takes CDI names from here."""
+        name, _, value = entry.partition("=")
+        if name.startswith("cdi.k8s.io/") and "gpu=" in value:
+            raise Refusal(f"the annotation {name} asks for GPUs, which aicrun cannot fence there.", "Use --device.")
+        return False
 
     def bind(self, source: str) -> bool:
         path = _host_path(source)

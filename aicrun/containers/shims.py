@@ -13,6 +13,7 @@ SCHEDULER_PROGRAMS = ("sbatch", "srun", "salloc", "scancel")
 
 # Every other verb costs one `sh` and no Python.
 _ENGINE_VERBS = "-*|run|create|exec|compose|stop|kill|rm|remove|restart|pause|rename|start|prune"
+_ENGINE_VERBS += "|kube|play|pod|clone|restore|runlabel|service|stack"
 _ENGINE = f"""\
 case $1 in container|network|system) verb=$2 ;; *) verb=$1 ;; esac
 case $verb in {_ENGINE_VERBS}) ;; *) exec {{real}} "$@" ;; esac

@@ -4,8 +4,8 @@ import csv
 import os
 from collections.abc import Callable, Mapping, Sequence
 
-from aicrun import options, programs
-from aicrun.containers import daemon, labels, neighbours
+from aicrun import options, programs, text
+from aicrun.containers import daemon, labels, neighbours, unfenced
 from aicrun.containers.commands import existing, grammars
 from aicrun.containers.commands.prefix import Command
 from aicrun.containers.engine import CONNECTION_VARIABLES, Container, Engine, EngineKind
@@ -16,6 +16,10 @@ from aicrun.errors import Refusal
 from aicrun.options import Option
 
 CREATING = ("run", "create")
+_BEYOND_THE_FENCE = (
+    *("kube play", "play kube", "pod create", "pod start", "pod restart", "pod clone"),
+    *("container clone", "container restore", "container runlabel", "service create", "stack deploy"),
+)
 
 
 def split(command: Command) -> tuple[list[Option], list[str], list[str]]:
@@ -55,6 +59,8 @@ def prepare(command: Command, owner: Owner) -> Launch:
     elif name == "exec":
         given, rest = grammars.EXEC.scan(arguments)
         target = neighbours.check(engine, rest[:1], "enter", owner)
+        for container in target:
+            unfenced.warn_of_entering(engine, container, owner)
         arguments = [*entering(command, given, target, owner), *rest]
     elif name in existing.VERBS:
         arguments = existing.vet(engine, name, arguments, owner)
@@ -63,6 +69,9 @@ def prepare(command: Command, owner: Owner) -> Launch:
     elif name == "network create" and not owner.direct:
         owner.before_create(engine, gpus=False, networks=True)
         arguments = [*label_options(owner.labels_for(None, detaches=False)), *arguments]
+    elif (spoken := " ".join([*verb, *arguments][:2])) in _BEYOND_THE_FENCE and owner.machine.total:
+        advice = "They can reach other jobs' GPUs, and stay when the run ends. Use `run` or compose."
+        owner.once(text.slug(spoken), f"aicrun cannot fence the containers of `{command.name} {spoken}`.", advice)
     return Launch(command.with_arguments([*head, *arguments]), detaches)
 
 
@@ -104,6 +113,7 @@ def _read(command: Command, given: list[Option], request: Request) -> list[Optio
         "volume": lambda spec: ":" in spec and request.bind(spec),
         "mount": lambda spec: request.bind(mount_source(spec)),
         "device-cgroup-rule": request.cgroup_rule,
+        "annotation": request.annotation,
         "gpus": request.gpus,
         "runtime": request.runtime,
         "group-add": request.group,

@@ -1,23 +1,24 @@
 """The verbs that act on containers which exist, such as stop, rm and prune."""
 
 from aicrun import options
-from aicrun.containers import labels, neighbours
+from aicrun.containers import labels, neighbours, unfenced
 from aicrun.containers.commands import grammars
 from aicrun.containers.engine import Engine
 from aicrun.containers.owner import Owner
 
 VERBS = ("stop", "kill", "rm", "remove", "restart", "pause", "rename", "start")
+_STARTING = ("start", "restart")
 
 
 def vet(engine: Engine, verb: str, arguments: list[str], owner: Owner) -> list[str]:
     given, names = (grammars.REMOVE if verb in ("rm", "remove") else grammars.LIFECYCLE).scan_mixed(arguments)
     targets = names[:1] if verb == "rename" else names
     if not targets and owner.record and (options.has(given, "all", "latest") or options.last(given, "filter")):
-        targets = engine.ids(labels.SCOPE)
+        targets = engine.ids() if verb in _STARTING else engine.ids(labels.SCOPE)
     found = neighbours.check(engine, targets, verb, owner)
-    if verb in ("start", "restart"):
+    if verb in _STARTING:
         for container in found:
-            neighbours.must_be_fenced(container, owner)
+            unfenced.must_not_start(engine, container, owner)
     guards = [container for container in found if labels.GUARD in container.labels]
     # `docker rm -f $(docker ps -aq)` means the user's containers, not our guard.
     kept = [name for name in names if not any(name == c.name or c.id.startswith(name) for c in guards)]
