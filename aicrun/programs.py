@@ -24,6 +24,11 @@ class Reply(NamedTuple):
     def complaint(self) -> str:
         return (self.err.strip() or self.out.strip() or f"exit {self.code}, and no message")[-2000:]
 
+    @property
+    def everything(self) -> str:
+        """A site's wrapper may explain itself at length, and on either stream."""
+        return "\n".join(filter(None, (self.out.strip(), self.err.strip())))[-64_000:] or self.complaint
+
 
 def without_shims(path: str) -> str:
     return ":".join(d for d in path.split(":") if not os.path.basename(d).startswith(SHIM_FOLDER_PREFIX))

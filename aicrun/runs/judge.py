@@ -51,10 +51,16 @@ def _by_scheduler(status: JobStatus, own: Verdict | None) -> Verdict | None:
         )
         code = failed.code if failed else 128 + signal.SIGKILL
         return Verdict(code, "scheduler", "the kernel killed a process of the job", findings=(advice,))
-    if state == "CANCELLED":
+    if state == "CANCELLED" and not status.can_never_run:
         return Verdict.cancelled(f"somebody cancelled the job{'' if own else ' before its command ended'}")
+    return None if own and not is_stuck(status) else _never_ran(status)
+
+
+def _never_ran(status: JobStatus) -> Verdict | None:
     if status.can_never_run:
         return Verdict(REFUSED, "scheduler", "the job depends on one that did not end as required")
+    if status.was_rejected:
+        return Verdict(REFUSED, "scheduler", "the scheduler rejected the job")
     if is_stuck(status):
         return Verdict.infrastructure("scheduler", "the job was requeued and held")
     return None
@@ -83,7 +89,8 @@ def _by_command(status: JobStatus, own: Verdict | None) -> Verdict:
 def of_allocation(status: JobStatus) -> Verdict:
     """For a job of srun or salloc, whose command the scheduler waited for itself."""
     code = -status.signal if status.signal else status.exit_code
-    return of_job(status, Verdict.of_command(code) if status.state in ("COMPLETED", "FAILED") else None)
+    has_run = status.state in ("COMPLETED", "FAILED") and not status.was_rejected
+    return of_job(status, Verdict.of_command(code) if has_run else None)
 
 
 def of_copies(verdicts: Sequence[Verdict], expected: int) -> Verdict | None:

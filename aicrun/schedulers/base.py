@@ -99,6 +99,11 @@ class JobStatus(NamedTuple):
     def can_never_run(self) -> bool:
         return self.reason == "DependencyNeverSatisfied"
 
+    @property
+    def was_rejected(self) -> bool:
+        """Slurm keeps a record of a request that it has turned down, as if SIGHUP had ended it."""
+        return self.state == "FAILED" and not self.nodes
+
     def is_of(self, job: Job) -> bool:
         """A site or the job itself may rewrite the comment and the name, and a requeue moves the submit time."""
         if self.user != job.user:
@@ -196,6 +201,10 @@ class Scheduler:
         proven = self.find(job.token)
         found = {status.id: status for job_id in proven for status in self.lookup(job_id, job.cluster)}
         return [status for status in found.values() if status.id in proven or status.is_of(job)]
+
+    def has_taken(self, job: Job) -> bool:
+        """Whether a submission that seemed to fail has become a job all the same. One that ended unstarted has not."""
+        return any(status.nodes or not status.final for status in self.status(job))
 
     def members(self, statuses: Sequence[JobStatus]) -> list[Job]:
         """What `lookup` found, pinned down so that a later holder of the same id is never hit."""

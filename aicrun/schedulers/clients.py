@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 
-from aicrun import messages, text
+from aicrun import messages, text, trace
 from aicrun.errors import AicrunError, Unreachable, UsageError
 from aicrun.programs import Reply
 from aicrun.records.identity import Job
@@ -14,8 +14,13 @@ from aicrun.schedulers.base import FINAL, JobStatus, Scheduler, carries
 _DEFAULTS_OF_CLIENTS = ("SQUEUE_", "SCANCEL_", "SCONTROL_", "SACCT_", "SINFO_", "SLURM_CLUSTERS", "SLURM_BITSTR_LEN")
 # Without these, the jobs and nodes of a hidden partition are left out.
 _SHOW_ALL = dict.fromkeys(("SQUEUE_ALL", "SINFO_ALL", "SCONTROL_ALL"), "1")
-_NO_ANSWER = r"(?i)timed? ?out|unable to contact|zero bytes|connect|transport|unavailable|temporar"
-_NEVER_SENT = r"connect failure|failed to connect"
+# Whole phrases of Slurm and SPUR, since a complaint also quotes the user's own words and the site's.
+_NO_ANSWER = (
+    r"Socket timed out on send/recv|Zero Bytes were transmitted|Unable to contact slurm controller"
+    r"|submission failed: (?:Connection |Communication |Transport |Resource temporarily|Unexpected message|Controller is)"
+    r"|transport error|status: (?:Unavailable|DeadlineExceeded|Cancelled)|service is currently unavailable"
+)
+_NEVER_SENT = r"controller \(connect failure\)|failed to connect to spurctld"
 _FREE_TEXT = ("Command=", "WorkDir=", "StdOut=", "StdErr=", "StdIn=", "AdminComment=", "SubmitLine=", "Extra=")
 
 
@@ -56,10 +61,16 @@ class Clients(Scheduler):
                 messages.note(reply.err.strip())
             return submitted
         if re.search(_NEVER_SENT, reply.err):
-            raise NotSubmitted(f"the {self.name} controller cannot be reached.", reply.complaint)
-        if reply.code <= 0 or re.search(_NO_ANSWER, reply.err) or self.find(job.token):
-            raise Unreachable(f"sbatch gave no job id: {reply.complaint}")
-        raise UsageError(f"{self.name} rejected the job.", reply.complaint)
+            raise NotSubmitted(f"the {self.name} controller cannot be reached.", reply.everything)
+        if reply.code <= 0 or re.search(_NO_ANSWER, reply.err) or self._may_have_taken(job):
+            raise Unreachable(f"sbatch gave no job id: {reply.everything}")
+        raise UsageError(f"{self.name} rejected the job.", reply.everything)
+
+    def _may_have_taken(self, job: Job) -> bool:
+        """Where the controller cannot be asked, sbatch's own word stands: the sentinel would stop such a job."""
+        with trace.ignoring(Unreachable):
+            return self.has_taken(job)
+        return False
 
     def find(self, token: str) -> list[str]:
         listing = self.answer("squeue", "-h", "-t", "all", "-u", self.probe.user, "-o", "%A %j %k %o")
