@@ -50,6 +50,8 @@ class Submitter:
             raise UsageError(f"{operands[0]!r} is not an sbatch option. The command goes after `--`.")
         if unfit := [o.name for o in self.given if o.name in ("wrap", "test-only", "help", "usage", "version")]:
             raise UsageError(f"--{unfit[0]} makes no sense here: submit runs the command after `--`.")
+        if broken := [o.name for o in self.given if "\n" in (o.value or "")]:
+            raise UsageError(f"--{broken[0]} holds a line break, which would garble the scheduler's answers.")
 
     def submit(self, must_avoid: Collection[str] = (), would_avoid: Collection[str] = ()) -> None:
         token = files.new_token()

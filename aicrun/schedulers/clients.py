@@ -17,7 +17,7 @@ _SHOW_ALL = dict.fromkeys(("SQUEUE_ALL", "SINFO_ALL", "SCONTROL_ALL"), "1")
 # Whole phrases of Slurm and SPUR, since a complaint also quotes the user's own words and the site's.
 _NO_ANSWER = (
     r"Socket timed out on send/recv|Zero Bytes were transmitted|Unable to contact slurm controller"
-    r"|submission failed: (?:Connection |Communication |Transport |Resource temporarily|Unexpected message|Controller is)"
+    r"|submission failed: (?:Connection |Communication |Transport |Resource temporarily|Unexpected message)"
     r"|transport error|status: (?:Unavailable|DeadlineExceeded|Cancelled)|service is currently unavailable"
 )
 _NEVER_SENT = r"controller \(connect failure\)|failed to connect to spurctld"
@@ -74,7 +74,8 @@ class Clients(Scheduler):
 
     def find(self, token: str) -> list[str]:
         listing = self.answer("squeue", "-h", "-t", "all", "-u", self.probe.user, "-o", "%A %j %k %o")
-        ids = {line.split()[0] for line in listing.splitlines() if carries(line, token)}
+        # A line break in a name or comment begins a line with anything, so each line counts for the last id above.
+        ids = {row.split()[0] for row in re.split(r"\n(?=[0-9]+ )", listing) if carries(row, token)}
         return sorted(filter(text.is_number, ids), key=int)
 
     def send_cancel(self, job_ids: Sequence[str], cluster: str) -> None:
@@ -97,11 +98,12 @@ def submitted_job(job: Job, output: str) -> Job | None:
 def parse_jobs(listing: str, final_states: set[str]) -> list[JobStatus]:
     """The records of `scontrol show job`. Names, comments and paths are unescaped, so they are set aside first."""
     jobs = []
-    for rest in f"\n{listing}".split("\nJobId=")[1:]:
-        record = f"JobId={rest}"
-        head, _, name = record.partition("\n")[0].partition(" JobName=")
-        lines = [line.strip() for line in record.split("\n")[1:] if line.startswith("   ")]
-        body = "\n".join([head, *(line for line in lines if not line.startswith(("Comment=", *_FREE_TEXT)))])
+    for head, name, record in _records(listing):
+        lines = [line.strip() for line in record.split("\n") if line.startswith("   ")]
+        last = next((at for at, line in enumerate(lines) if line.startswith("WorkDir=")), len(lines))
+        tail = [line for line in lines[last:] if line.startswith(("ExitCode=", "Fed"))]  # SPUR's order, and Slurm's
+        fixed = [line for line in lines[:last] if not line.startswith(("Comment=", *_FREE_TEXT))]
+        body = "\n".join([head, *fixed, *tail])
         fields = dict(reversed(re.findall(r"(?<!\S)(\w+)=(\S*)", body)))
         if "JobState" not in fields:
             continue
@@ -131,7 +133,29 @@ def parse_jobs(listing: str, final_states: set[str]) -> list[JobStatus]:
                 siblings=tuple(fields.get("FedActiveSiblings", "").replace("(null)", "").replace(",", " ").split()),
             )
         )
+    unfederated = [job.id for job in jobs if not job.siblings and job.state != "REVOKED"]
+    if len(set(unfederated)) < len(unfederated):
+        raise Unreachable("scontrol's answer is ambiguous: it lists one job twice.")
     return jobs
+
+
+def _records(listing: str) -> list[tuple[str, str, str]]:
+    """The first line, the name and the rest of each. A name may hold line breaks, so it lasts up to the user's line."""
+    found = []
+    for chunk in re.split(
+        r"(?:\A|\n)(?=JobId=[0-9]+ [^\n]*JobName=[^\n]*\n   (?:UserId|Comment)=)|\n\n(?=JobId=)", listing
+    ):
+        if not chunk.startswith("JobId=") and "\nJobId=" in chunk:  # a wrapper has printed something first
+            chunk = chunk[chunk.index("\nJobId=") + 1 :]
+        if not chunk.startswith("JobId="):
+            continue
+        title, _, rest = chunk.partition("\n   UserId=")
+        if "\n   UserId=" in rest:
+            raise Unreachable("scontrol's answer is ambiguous: a job's name or comment imitates its fields.")
+        title, _, comment = title.partition("\n   Comment=")  # SPUR puts it here
+        head, _, name = title.partition(" JobName=")
+        found.append((head, name, f"   UserId={rest}" + (f"\n   Comment={comment}" if comment else "")))
+    return found
 
 
 def _free_text(lines: list[str], key: str) -> str:
