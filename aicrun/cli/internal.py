@@ -14,8 +14,8 @@ def dispatch(verb: str, *arguments: str) -> int:
         from aicrun.node import job_script
 
         return job_script.serve(*arguments).code
-    if verb == "_task":
-        return _task(*arguments)
+    if verb in ("_task", "_exec"):
+        return _task(*arguments) if verb == "_task" else _exec(*arguments)
     if verb == "_granted":
         from aicrun.node import grants
 
@@ -45,6 +45,13 @@ def dispatch(verb: str, *arguments: str) -> int:
 
         return trial.serve_exec().code
     raise UsageError(f"no such command: {verb}")
+
+
+def _exec(*command: str) -> int:
+    """A container command that a shim has met outside its exec's node or step."""
+    from aicrun.cli import exec_direct
+
+    return exec_direct.execute(command, {}, keep_job=True)
 
 
 def _task(parent: str, *command: str) -> int:

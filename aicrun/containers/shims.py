@@ -1,15 +1,21 @@
 """The shims that come first on a command's PATH, so that what its scripts start passes through aicrun."""
 
 import os
+import re
 import shlex
+import stat
 from collections.abc import Sequence
 from pathlib import Path
 
-from aicrun import programs, text, trace
-from aicrun.records import files, fresh
+from aicrun import installation, limits, messages, programs, text, trace
+from aicrun.errors import Refusal, collected
+from aicrun.records.identity import Process
 
 CONTAINER_PROGRAMS = ("docker", "podman", "docker-compose", "apptainer", "singularity")
 SCHEDULER_PROGRAMS = ("sbatch", "srun", "salloc", "scancel")
+FOLDER = "shims"
+_SPARE = f"{programs.SHIM_FOLDER_PREFIX}spare"
+_LOCAL_PLACES = ("/tmp", "/var/tmp", "/dev/shm")
 
 # Every other verb costs one `sh` and no Python.
 _ENGINE_VERBS = "-*|run|create|exec|compose|stop|kill|rm|remove|restart|pause|rename|start|prune"
@@ -26,30 +32,149 @@ if shopt -q login_shell; then PATH=${{BASH_SOURCE%/*}}:$PATH; fi
 """
 
 
-def install(state: Path, names: Sequence[str]) -> Path:
+class Shims:
+    """One exec's. They are on PATH twice, so that no purge of one place lets a script reach the real programs.
+
+    The copy in the state directory is shared, and serves other nodes too. The spare is on this node's own disk.
+    """
+
+    def __init__(self, state: Path, names: Sequence[str]) -> None:
+        self._scripts = _scripts(names)
+        self._shared = state / FOLDER / (programs.SHIM_FOLDER_PREFIX + text.long_digest(repr(self._scripts)))
+        self._spare: Path | None = None
+        self._handle: int | None = None
+        self._troubles: list[str] = []
+
+    def install(self) -> list[str]:
+        """The entries for PATH, each proven to hold programs that can run."""
+        entries = [str(self._shared)] if self.mend_shared() else []
+        if self._make_spare():
+            # Not by its name, which anybody could take on another node that PATH travels to.
+            entries.append(f"/proc/{os.getpid()}/fd/{self._handle}/{_SPARE}")
+        if not entries:
+            raise Refusal(
+                "the command was not started: there is no place for the shims that fence its containers and jobs.",
+                *self._troubles,
+                "Set AICRUN_STATE_DIR to a directory that allows programs.",
+            )
+        return entries
+
+    def mend_shared(self) -> bool:
+        if re.search(r"""[:$`"\\\n]""", str(self._shared)):
+            self._troubles.append(f"{self._shared.parent}: PATH or BASH_ENV cannot hold such a name")
+            return False
+        return self._fill(self._shared)
+
+    def mend_spare(self) -> None:
+        """It is cheap, unless something has cleared the node's temporary files."""
+        if self._spare is None or all(os.access(self._spare / name, os.X_OK) for name in self._scripts):
+            return
+        had_shared = all(os.access(self._shared / name, os.X_OK) for name in self._scripts)
+        if not (self._make_spare() and had_shared):
+            messages.warn("the shims were deleted while the command ran. What it started just then is not fenced.")
+        self.mend_shared()
+
+    def _make_spare(self) -> bool:
+        for home in _homes():
+            folder = home / str(Process.current()).replace("/", "+") / _SPARE
+            with collected(self._troubles):
+                _claim(home)
+                if self._fill(folder):
+                    self._point_at(folder)
+                    return True
+                _remove(folder)
+        return False
+
+    def _point_at(self, folder: Path) -> None:
+        opened = os.open(folder.parent, os.O_RDONLY | os.O_DIRECTORY)
+        if self._handle is None:
+            self._handle = opened
+        else:
+            os.dup2(opened, self._handle, inheritable=False)
+            os.close(opened)
+        self._spare = folder
+
+    def _fill(self, folder: Path) -> bool:
+        with collected(self._troubles):
+            for name, script in self._scripts.items():
+                if not _is_whole(folder / name, script):
+                    installation.write_whole(folder / name, script, 0o755)
+            if (status := folder.stat()).st_uid != os.getuid():
+                raise Refusal(f"{folder} is another user's")
+            installation.keep_young(folder, status)
+            if not os.access(folder / "aicrun", os.X_OK):
+                raise Refusal(f"{folder.parent} is mounted noexec")
+            return True
+        return False
+
+
+def remove_spares() -> None:
+    """This process's own, and those of execs that have died."""
+    for home in _homes():
+        with trace.ignoring(OSError):
+            for name in os.listdir(home) if _is_private(home) else ():
+                process = Process.parse(name.replace("+", "/"))
+                if process and (process == Process.current() or process.alive() is False):
+                    _remove(home / name / _SPARE)
+
+
+def users_bash_env() -> str | None:
+    """What BASH_ENV was before any exec."""
+    named = os.environ.get("BASH_ENV")
+    if named and os.path.basename(os.path.dirname(named)).startswith(programs.SHIM_FOLDER_PREFIX):
+        with trace.ignoring(OSError, ValueError, IndexError):
+            return shlex.split(os.fsdecode(limits.read(named)))[3] or None
+    return named
+
+
+def is_ours(folder: Path) -> bool:
+    """Whether this is a folder of shims, by what it holds. A purge may have emptied it."""
+    names = os.listdir(folder)
+    scripts = [name for name in names if name != BASH_ENV]
+    return all(b"from aicrun.__main__ import main" in limits.read(folder / name) for name in scripts)
+
+
+def _scripts(names: Sequence[str]) -> dict[str, bytes]:
     """Only for programs that exist, so that `command -v podman` still tells the truth."""
     aicrun = shlex.join(programs.myself())
     scripts = {"aicrun": f'#!/bin/sh\nexec {aicrun} "$@"\n'}
-    scripts[BASH_ENV] = _LOGIN.format(earlier=shlex.quote(os.environ.get("BASH_ENV", "")))
+    scripts[BASH_ENV] = _LOGIN.format(earlier=shlex.quote(users_bash_env() or ""))
     for name in names:
         if found := programs.find(name):
             real = shlex.quote(found)
             shortcut = _ENGINE.format(real=real) if name in ("docker", "podman") else ""
             scripts[name] = f'#!/bin/sh\n{shortcut}exec {aicrun} _shim {real} "$@"\n'
-    everything = repr(scripts)
-    folder = state / "shims" / f"{programs.SHIM_FOLDER_PREFIX}{text.digest(everything)}{text.digest(everything[::-1])}"
-    if not fresh.exists(folder):
-        draft = folder.with_name(f".{files.new_token()}")
-        draft.mkdir(parents=True)
-        for name, script in scripts.items():
-            (draft / name).write_bytes(os.fsencode(script))
-            (draft / name).chmod(0o755)
-        try:
-            draft.rename(folder)
-        except OSError:  # another exec was quicker
-            for name in scripts:
-                (draft / name).unlink()
-            with trace.ignoring(OSError):
-                draft.rmdir()
-            fresh.refresh(folder.parent)
-    return folder
+    return {name: os.fsencode(script) for name, script in scripts.items()}
+
+
+def _is_whole(path: Path, script: bytes) -> bool:
+    with trace.ignoring(OSError):
+        status = path.lstat()
+        if status.st_mode == stat.S_IFREG | 0o755 and limits.read(path) == script:
+            installation.keep_young(path, status)
+            return True
+    return False
+
+
+def _homes() -> list[Path]:
+    return [Path(place, f"aicrun-{os.getuid()}") for place in _LOCAL_PLACES]
+
+
+def _claim(home: Path) -> None:
+    home.mkdir(mode=0o700, exist_ok=True)
+    if not _is_private(home):
+        raise Refusal(f"{home} is not a private directory of yours")
+
+
+def _is_private(home: Path) -> bool:
+    status = home.lstat()
+    return stat.S_ISDIR(status.st_mode) and status.st_uid == os.getuid() and not status.st_mode & 0o077
+
+
+def _remove(spare: Path) -> None:
+    with trace.ignoring(OSError):
+        for name in os.listdir(spare):
+            (spare / name).unlink()
+        spare.rmdir()
+    with trace.ignoring(OSError):
+        spare.parent.rmdir()

@@ -90,6 +90,7 @@ class Execution:
             trace.failure(error)
             verdict = Verdict.of_error(error)
         verdict = self._conclude(verdict, first)
+        shims.remove_spares()
         if first and self.context and not (self.work.keep_job or self.above):
             from aicrun.node import own_job
 
@@ -186,10 +187,11 @@ class Execution:
 
             if prepared := launch.prepare(self.work.command, Owner(context, machine, self.record, direct=True)):
                 self.detaches = prepared.detaches
-                return prepared.argv, environment.path_with(None)
+                return prepared.argv, environment.without_shims()
         queues = context.allocation.scheduler in ("slurm", "spur")
         names = shims.CONTAINER_PROGRAMS + (shims.SCHEDULER_PROGRAMS if queues else ())
-        return list(self.work.command), environment.path_with(shims.install(self.settings.path("state_dir"), names))
+        self.shims = shims.Shims(self.settings.path("state_dir"), names)
+        return list(self.work.command), environment.with_shims(self.shims.install())
 
     def _conclude(self, verdict: Verdict, first: int | None) -> Verdict:
         job = self.progress.job.id if self.progress.job else ""

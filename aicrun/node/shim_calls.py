@@ -1,12 +1,14 @@
 """The far end of the shims: a script's docker, sbatch, srun or salloc call, fenced and put on record."""
 
 import os
+from collections.abc import Sequence
 from typing import NoReturn
 
-from aicrun import programs
+from aicrun import messages, programs
 from aicrun.containers import context as contexts
 from aicrun.containers import shims
 from aicrun.containers.context import Context
+from aicrun.errors import Refusal
 from aicrun.gpus.inventory import inventory
 from aicrun.node.scheduler_calls import SchedulerCall
 from aicrun.probe import Probe
@@ -30,19 +32,29 @@ def serve(real: str, *arguments: str) -> int:
     record = Record.inherited()
     context = record.read("context", Context) if record else None
     if not (record and context):
-        programs.become([real, *arguments], environment.for_scheduler())
+        _without_record(real, arguments)
     call = SchedulerCall(real, list(arguments), record, context)
     return {"sbatch": call.sbatch, "srun": call.srun, "salloc": call.salloc, "scancel": call.scancel}[name]()
+
+
+def _without_record(real: str, arguments: Sequence[str]) -> NoReturn:
+    name = os.path.basename(real)
+    if name != "scancel":
+        if path := os.environ.get(RECORD_VARIABLE):
+            raise Refusal(f"{name} was not run: its job could not be put on record, since {path} is gone.")
+        messages.warn(f"this {name} is under no exec any more, so its job is neither fenced nor owned.")
+    programs.become([real, *arguments], environment.for_scheduler())
 
 
 def _container(argv: list[str]) -> NoReturn:
     from aicrun.containers.commands import launch
     from aicrun.containers.owner import Owner
 
-    env = environment.changed(environment.path_with(None))
+    env = environment.changed(environment.without_shims())
     above = contexts.inherited()
     if above is None:  # PATH has travelled to another node or step, which owns other GPUs
-        programs.become(programs.myself("exec", "--keep-job", "--", *argv) if launch.needs_gpus(argv) else argv, env)
+        must_be_seen = launch.needs_gpus(argv) or launch.starts_existing(argv)
+        programs.become(programs.myself("_exec", *argv) if must_be_seen else argv, env)
     record, context = above
     prepared = launch.prepare(argv, Owner(context, inventory(Probe(), context.settings.vendor), record, direct=False))
     programs.become(prepared.argv if prepared else argv, env)

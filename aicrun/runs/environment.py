@@ -1,7 +1,7 @@
 """The variables that a command gets from exec."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from aicrun import programs
@@ -39,14 +39,18 @@ def changed(changes: Changes, base: Mapping[str, str] = os.environ) -> dict[str,
     return {name: value for name, value in {**base, **changes}.items() if value is not None}
 
 
-def path_with(folder: Path | None) -> Changes:
-    plain = programs.without_shims(os.environ.get("PATH", os.defpath))
-    return {"PATH": f"{folder}:{plain}", "BASH_ENV": str(folder / shims.BASH_ENV)} if folder else {"PATH": plain}
+def with_shims(folders: Sequence[str]) -> Changes:
+    path = ":".join([*folders, programs.without_shims(os.environ.get("PATH", os.defpath))])
+    return {"PATH": path, "BASH_ENV": f"{folders[0]}/{shims.BASH_ENV}" if folders else shims.users_bash_env()}
+
+
+def without_shims() -> Changes:
+    return with_shims([])
 
 
 def for_scheduler() -> dict[str, str]:
     """Our masks and shims are for this host and job. A new job or task works out its own."""
-    return changed({**dict.fromkeys(masks.MASKS), **path_with(None)})
+    return changed({**dict.fromkeys(masks.MASKS), **without_shims()})
 
 
 def _artifacts(root: Record, settings: Settings) -> Path:

@@ -18,8 +18,8 @@ from aicrun.settings import Settings
 def mount_options(settings: Settings) -> Iterator[Check]:
     state, trees = mounts.of(settings.path("state_dir")), mounts.of(settings.path("worktree_dir", "worktrees"))
     if "noexec" in state.options:
-        detail = f"{this_host()} mounts {state.point} noexec, so the shims that fence containers cannot run"
-        yield Check("noexec", "failed", detail, "Set AICRUN_STATE_DIR to a shared directory that allows programs.")
+        detail = f"{this_host()} mounts {state.point} noexec, so shims work only on the node of their exec"
+        yield Check("noexec", "warning", detail, "Set AICRUN_STATE_DIR to a shared directory that allows programs.")
     elif "noexec" in trees.options:
         detail = f"{this_host()} mounts {trees.point} noexec, so the scripts of a --repo cannot be started"
         yield Check("noexec", "warning", detail, "Set `worktree_dir` to a shared directory that allows programs.")

@@ -7,16 +7,16 @@ from aicrun.containers.engine import Engine
 from aicrun.containers.owner import Owner
 
 VERBS = ("stop", "kill", "rm", "remove", "restart", "pause", "rename", "start")
-_STARTING = ("start", "restart")
+STARTING = ("start", "restart")
 
 
 def vet(engine: Engine, verb: str, arguments: list[str], owner: Owner) -> list[str]:
     given, names = (grammars.REMOVE if verb in ("rm", "remove") else grammars.LIFECYCLE).scan_mixed(arguments)
     targets = names[:1] if verb == "rename" else names
     if not targets and owner.record and (options.has(given, "all", "latest") or options.last(given, "filter")):
-        targets = engine.ids() if verb in _STARTING else engine.ids(labels.SCOPE)
+        targets = engine.ids() if verb in STARTING else engine.ids(labels.SCOPE)
     found = neighbours.check(engine, targets, verb, owner)
-    if verb in _STARTING:
+    if verb in STARTING:
         for container in found:
             unfenced.must_not_start(engine, container, owner)
     guards = [container for container in found if labels.GUARD in container.labels]

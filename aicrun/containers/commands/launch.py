@@ -44,6 +44,11 @@ def needs_gpus(argv: Sequence[str]) -> bool:
     return verb in (["run"], ["create"], ["container", "run"], ["container", "create"])
 
 
+def starts_existing(argv: Sequence[str]) -> bool:
+    command = prefix.split(argv, ("docker", "podman"))
+    return command is not None and any(word in existing.STARTING for word in docker.split(command)[1])
+
+
 def _words_of(command: prefix.Command) -> tuple[list[options.Option], list[str], list[str]]:
     """Global options, the verb, and its arguments. The program docker-compose is a verb by itself."""
     if command.name == "docker-compose":
