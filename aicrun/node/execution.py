@@ -5,7 +5,7 @@ import os
 import signal
 from typing import NamedTuple
 
-from aicrun import installation, messages, text, trace
+from aicrun import installation, messages, programs, text, trace
 from aicrun.ci import runner as ci
 from aicrun.clock import Clock
 from aicrun.containers import context as contexts
@@ -191,7 +191,10 @@ class Execution:
         queues = context.allocation.scheduler in ("slurm", "spur")
         names = shims.CONTAINER_PROGRAMS + (shims.SCHEDULER_PROGRAMS if queues else ())
         self.shims = shims.Shims(self.settings.path("state_dir"), names)
-        return list(self.work.command), environment.with_shims(self.shims.install())
+        argv = list(self.work.command)
+        if queues and "/" in argv[0] and os.path.basename(argv[0]) in shims.SCHEDULER_PROGRAMS:
+            argv = programs.myself("_shim", *argv)  # a path would pass the shims by
+        return argv, environment.with_shims(self.shims.install())
 
     def _conclude(self, verdict: Verdict, first: int | None) -> Verdict:
         job = self.progress.job.id if self.progress.job else ""

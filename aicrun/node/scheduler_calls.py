@@ -1,12 +1,13 @@
 """A script's sbatch, srun, salloc or scancel, put on record and made to run its work under exec."""
 
+import errno
 import os
 import subprocess
 from typing import NoReturn
 
 from aicrun import limits, options, programs, trace
 from aicrun.containers.context import Context
-from aicrun.errors import Refusal, Unreachable
+from aicrun.errors import Refusal, Unreachable, describe
 from aicrun.gpus import masks
 from aicrun.node import grants
 from aicrun.options import Option
@@ -37,15 +38,22 @@ class SchedulerCall:
         groups, rest = self._components(batch.SBATCH)
         given = [option for group in groups for option in group]
         wrapped = options.last(given, "wrap")
-        if options.has(given, *_ONLY_ASKS) or (rest and (wrapped is not None or not os.path.exists(rest[0]))):
+        if options.has(given, *_ONLY_ASKS):
             self._unchanged()
         if options.has(groups[0], "external"):
             return self._external(groups, rest)
-        name, source = _script_of(wrapped, rest)
+        if rest and wrapped is not None:
+            return self._rejection("--wrap takes no script and no arguments")
+        try:
+            name, source = _script_of(wrapped, [self._located(rest[0], groups[0])] if rest else [])
+        except OSError as error:
+            if error.errno == errno.EFBIG:
+                raise
+            return self._rejection(f"cannot read {describe(error)}")
         text = os.fsdecode(source)
         malformed = not text.startswith("#!") or "\r\n" in text or "\0" in text
         if malformed and wrapped is None and self.scheduler.name == "slurm":
-            return self._rejection(source)
+            return self._rejection("a script must begin with #!, and hold no DOS line breaks or NULs", source)
         header, directives = batch.header(text if wrapped is None else "")
         given = directives + given
         if self.root.header.kind == "exec" and "AICRUN_WORKTREE" in os.environ and not options.has(given, "wait"):
@@ -75,11 +83,20 @@ class SchedulerCall:
         argv = [self.real, *_joined(first, *later), *rest]
         return self._send(argv, self._write_ahead("salloc"))
 
-    def _rejection(self, source: bytes) -> int:
+    def _located(self, script: str, given: list[Option]) -> str:
+        """Slurm looks for a plain name in the job's directory, then on PATH, and last of all here."""
+        if self.scheduler.name != "slurm" or script.startswith(("/", ".")):
+            return script
+        start = options.last(given, "chdir") or "."
+        folders = [start, *(os.path.join(start, f) if f[0] == "." else f for f in self.env["PATH"].split(":") if f)]
+        return next((path for folder in folders if os.path.isfile(path := os.path.join(folder, script))), script)
+
+    def _rejection(self, why: str, source: bytes = b"") -> int:
         """In sbatch's own words. A site's wrapper may be more lenient, so it is not allowed to make a job."""
-        code = subprocess.run([self.real, "--test-only", *self.arguments], input=source, env=self.env).returncode
-        if code == 0:
-            raise Refusal("nothing was submitted: a script must begin with #!, and hold no DOS line breaks or NULs.")
+        test = [self.real, "--test-only", *self.arguments]
+        code = self.scheduler.name == "slurm" and subprocess.run(test, input=source, env=self.env).returncode
+        if not code:
+            raise Refusal(f"nothing was submitted: {why}.")
         return programs.exit_code(code)
 
     def _send(self, argv: list[str], submission: Submission) -> int:
@@ -108,7 +125,12 @@ class SchedulerCall:
         kept = [option for option in found if not self._is_replaced(option, ours)]
         first = [*ours, *options.words(kept), *self._task(found, command, reports=makes_job)]
         others = ([*options.words(found), *self._task(found, command, reports=False)] for found, command in later)
-        programs.become([self.real, *_joined(first, *others)], self.env)
+        is_wrapped = not any(option.name in _UNWRAPPABLE for option in given)
+        programs.become([self.real, *_joined(first, *others)], self.env if is_wrapped else self._with_shims())
+
+    def _with_shims(self) -> dict[str, str]:
+        """For what no exec of its own will run. A shim that it meets starts one."""
+        return self.env | {name: os.environ[name] for name in ("PATH", "BASH_ENV") if name in os.environ}
 
     def _task(self, given: list[Option], command: list[str], *, reports: bool) -> list[str]:
         """The command, under an exec of its own wherever srun starts it."""
@@ -129,8 +151,7 @@ class SchedulerCall:
         if self.scheduler.name != "slurm" or not options.has(given, "no-shell"):
             if rest and (found := programs.find(rest[0])) and os.access(found, os.X_OK):
                 rest = self._reporting(rest)
-            env = {**self.env, "PATH": os.environ["PATH"]}  # its sruns need the shims
-            programs.become([self.real, *ours, *options.words(kept), *rest], env)
+            programs.become([self.real, *ours, *options.words(kept), *rest], self._with_shims())
         argv = [self.real, *ours, *options.words(option for option in kept if option.name != "quiet"), *rest]
         return grants.overhear(self.root, self.token, argv, self.env, quiet=options.has(given, "quiet"))
 
