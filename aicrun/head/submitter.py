@@ -1,13 +1,12 @@
 """Turning a plan into a job."""
 
-import os
 import re
 import shutil
 from collections.abc import Callable, Collection, Sequence
-from pathlib import Path
 
-from aicrun import messages, options, programs, text
+from aicrun import messages, options, text
 from aicrun.errors import AicrunError, Unreachable, UsageError
+from aicrun.head.command import TALKING, script_named
 from aicrun.options import Option
 from aicrun.records import files
 from aicrun.records.record import TOKEN_VARIABLE, Record
@@ -19,14 +18,12 @@ from aicrun.schedulers import batch, hostlist
 from aicrun.schedulers.base import Scheduler, tag
 from aicrun.schedulers.clients import NotSubmitted
 
-_OURS = ("wait", "quiet", "parsable")  # how sbatch talks to its caller, which here is aicrun
 # Meant for some other sbatch call, or leaked from a job. Defaults such as SBATCH_PARTITION still count.
 _STRAY = re.compile(
     r"(SBATCH|SPUR)_(WAIT|ARRAY_INX|CLUSTERS|OUTPUT|ERROR|INPUT|OPEN_MODE|EXPORT|REQUEUE|JOB_NAME)|SLURM_CLUSTERS"
 )
 _STRAY_IF_GPUS_GIVEN = re.compile(r"(SBATCH|SPUR)_(GRES|GPUS\w*)")
 _SHAPING = ("gres", "gpus-per-task", "gpus-per-socket", "ntasks-per-gpu", "tres-per-task")  # clash with --gpus-per-node
-_SCRIPT_HEAD_BYTES = 1 << 20
 
 
 class NowhereElse(AicrunError):
@@ -67,7 +64,7 @@ class Submitter:
     def _to_this_host(self, token: str, env: dict[str, str]) -> None:
         is_run = self.plan.kind == "run"
         command, _, directives = (self.plan.command, [], []) if is_run else self._read_script()
-        if ignored := [o.name for o in self.given if o.name not in (*batch.GPU_OPTIONS, "job-name", *_OURS)]:
+        if ignored := [o.name for o in self.given if o.name not in (*batch.GPU_OPTIONS, "job-name", *TALKING)]:
             advice = "Set --scheduler if this host should have one."
             raise UsageError(
                 f"--{ignored[0]} needs Slurm or SPUR, and {self.scheduler.probe.host} has neither.", advice
@@ -90,7 +87,7 @@ class Submitter:
         self, token: str, env: dict[str, str], must_avoid: Collection[str], would_avoid: Collection[str]
     ) -> None:
         command, header, directives = self._read_script()
-        own = [option for option in self.given if option.name not in _OURS]
+        own = [option for option in self.given if option.name not in TALKING]
         tasks = batch.array_size(directives + own)
         own += self._our_options(directives + own, bool(tasks))
         given = directives + own
@@ -127,22 +124,13 @@ class Submitter:
     def _read_script(self) -> tuple[tuple[str, ...], list[str], list[Option]]:
         """The command to run, and its #SBATCH lines if it is a batch script."""
         first, *arguments = self.plan.command
-        try:
-            with open(first, "rb") as file:
-                head = file.read(_SCRIPT_HEAD_BYTES) if file.peek(1)[:1] == b"#" or first.endswith(".sh") else b""
-        except (OSError, ValueError):
-            head = b""
-        if head.partition(b"\n")[0].endswith(b"\r"):
-            raise UsageError(f"{first} has DOS line breaks, which no shell accepts.", f"Convert it: dos2unix {first}")
-        source = os.fsdecode(head)
-        header, directives = batch.header(source, without=_OURS)
-        if not head or ("/" not in first and not directives and os.access(first, os.X_OK) and programs.find(first)):
+        script = script_named(first)
+        if script is None:
             return self.plan.command, [], []
-        path = str(Path(first).absolute())
-        if directives and not self.plan.repo:  # like sbatch, run the text as it is now
-            path = str(shutil.copy(path, payload.script_path(self.record, f"{files.new_token()}.original")))
-        interpreter = [] if os.access(path, os.X_OK) else payload.interpreter(source)
-        return (*interpreter, path, *arguments), header, directives
+        if script.directives and not self.plan.repo:  # like sbatch, run the text as it is now
+            copy = payload.script_path(self.record, f"{files.new_token()}.original")
+            script = script._replace(path=str(shutil.copy(script.path, copy)))
+        return (*script.interpreter, script.path, *arguments), script.header, script.directives
 
     def _send(
         self,
