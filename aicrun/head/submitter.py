@@ -10,7 +10,7 @@ from aicrun.head.command import TALKING, script_named
 from aicrun.options import Option
 from aicrun.records import files
 from aicrun.records.record import TOKEN_VARIABLE, Record
-from aicrun.runs import environment, payload, placement, submissions
+from aicrun.runs import environment, log_folders, payload, placement, submissions
 from aicrun.runs.plan import Plan
 from aicrun.runs.watch import Watch
 from aicrun.runs.world import World
@@ -89,6 +89,8 @@ class Submitter:
         command, header, directives = self._read_script()
         own = [option for option in self.given if option.name not in TALKING]
         tasks = batch.array_size(directives + own)
+        log_folders.make(directives + own)
+        log_folders.warn_of_missing(directives + own)
         own += self._our_options(directives + own, bool(tasks))
         given = directives + own
         argv = [*batch.spelled(own), *self.scheduler.submit_defaults(given)]
@@ -116,8 +118,8 @@ class Submitter:
         ours = {} if options.last(given, "job-name") else {"job-name": f"aicrun-{self.record.key}"[:200]}
         if not options.last(given, "output"):
             # Appends from several nodes to one NFS file lose data, so an array's tasks get a file each.
-            log = str(self.record.path / "log").replace("%", "%%")
-            ours["output"] = f"{log}-%j" if array else log
+            log = str(self.record.path / "log")
+            ours["output"] = log_folders.escaped(log, numbered=array, scheduler=self.scheduler.name)
             ours["open-mode"] = "append"
         return [Option(name, value, ()) for name, value in ours.items()]
 

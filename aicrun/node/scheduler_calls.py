@@ -14,7 +14,7 @@ from aicrun.options import Option
 from aicrun.records import files
 from aicrun.records.identity import Job
 from aicrun.records.record import Record, Submission, Via
-from aicrun.runs import environment, payload, placement, submissions
+from aicrun.runs import environment, log_folders, payload, placement, submissions
 from aicrun.runs.watch import Ended
 from aicrun.schedulers import batch, clients, detect
 from aicrun.schedulers.base import tag
@@ -61,6 +61,7 @@ class SchedulerCall:
                 "this job would outlive the worktree of its exec.", "Use `aicrun run --repo`, or sbatch --wait."
             )
 
+        log_folders.warn_of_missing(given)
         copy = payload.script_path(self.root, f"{self.token}.original")  # sbatch also takes the text as it is now
         copy.write_bytes(source)
         shell = payload.interpreter(text) if self.scheduler.name == "slurm" else ["/bin/bash"]
