@@ -1,14 +1,18 @@
 """Keeping a run's log and events up to date with what its jobs do."""
 
+import contextlib
+import functools
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from aicrun import messages
+from aicrun import messages, waiting
 from aicrun.clock import Clock
+from aicrun.errors import describe
 from aicrun.head.follower import LATE_FILES, Follower
 from aicrun.head.tail import Tail
-from aicrun.records import fresh
+from aicrun.records import fresh, space
 from aicrun.records.record import Progress, Record
 
 _QUIET_WAIT, _REMIND_EVERY = 2, 60
@@ -38,9 +42,11 @@ class Logs:
                 self._tell(follower.job_id, f"submitted job {follower.job_id}", job=follower.job_id)
             for script in follower.scripts.records:
                 if script.path not in self._complete:
-                    self._update(follower, script, final=final)
+                    with self._tolerating():
+                        self._update(follower, script, final=final)
         if self._offsets != before:
-            self.record.write("copied", _Copied(self._offsets))
+            with self._tolerating():
+                self.record.write("copied", _Copied(self._offsets))
         self._tell_pending([follower for follower in followers if not follower.verdict and not final])
 
     def await_output(self, followers: list[Follower]) -> None:
@@ -88,16 +94,34 @@ class Logs:
         key = f"{attempt} {source}"
         tail = self._tails.setdefault(key, Tail(source, self._offsets.get(key, start)))
         for chunk in tail.read(whole_lines=whole_lines, finished=finished):
-            with open(self.record.path / target, "ab") as file:
-                file.write(chunk)
-            self._offsets[key] = tail.offset
+            rest = bytearray(chunk)
+            append = functools.partial(_append, self.record.path / target, rest)
+            try:
+                if finished:
+                    space.insist(append, self.record.path)
+                else:
+                    append()
+            finally:
+                tail.offset -= len(rest)  # what the disk has not taken is read again
+                self._offsets[key] = tail.offset
 
     def _tell(self, topic: str, text: str, **facts: str) -> None:
         if topic not in self._told:
             self._told.add(topic)
             if not self.record.marked(f"told-{topic}"):
                 self.record.log_event(level="note", text=text, facts=facts)
-                self.record.mark(f"told-{topic}")
+                with self._tolerating():
+                    self.record.mark(f"told-{topic}")
+
+    @contextlib.contextmanager
+    def _tolerating(self) -> Iterator[None]:
+        """The jobs do not depend on their log being shown, and the next update tries again."""
+        try:
+            yield
+        except OSError as error:
+            if "trouble" not in self._told:
+                self._told.add("trouble")
+                messages.warn(f"the log may be late or incomplete: {describe(error)}.")
 
     def _tell_pending(self, followers: list[Follower]) -> None:
         now = self.clock.now()
@@ -106,6 +130,13 @@ class Logs:
         if what != self._pending[0] or (what and now - self._pending[1] > _REMIND_EVERY):
             self._pending = what, now
             self.record.log_event(pending=what, waited=now - waiting.began if waiting else 0)
+
+
+def _append(path: Path, rest: bytearray) -> None:
+    with open(path, "ab", buffering=0) as file:
+        while rest:
+            del rest[: file.write(rest)]
+    waiting.step()
 
 
 def _size(path: str) -> int:

@@ -18,7 +18,7 @@ from aicrun.head import collect, spawn
 from aicrun.head.attempts import Attempts
 from aicrun.head.jobs import Jobs
 from aicrun.head.logs import Logs
-from aicrun.records import files, fresh, heartbeat
+from aicrun.records import files, fresh, heartbeat, space
 from aicrun.records.record import Record
 from aicrun.records.store import Store
 from aicrun.records.verdict import Verdict
@@ -81,6 +81,7 @@ class Session:
             self.watch.check()
             if not self.orders.may_start:
                 return Verdict.infrastructure("aicrun", "the run's session died before it had submitted anything")
+            space.reserve(self.record.path)
             self.attempts.begin()
         while True:
             verdict = self._follow()

@@ -1,7 +1,7 @@
 """Turning a plan into a job."""
 
+import os
 import re
-import shutil
 from collections.abc import Callable, Collection, Sequence
 
 from aicrun import messages, options, text
@@ -130,8 +130,9 @@ class Submitter:
         if script is None:
             return self.plan.command, [], []
         if script.directives and not self.plan.repo:  # like sbatch, run the text as it is now
-            copy = payload.script_path(self.record, f"{files.new_token()}.original")
-            script = script._replace(path=str(shutil.copy(script.path, copy)))
+            mode = 0o700 if os.access(script.path, os.X_OK) else 0o600
+            copy = payload.save_script(self.record, f"{files.new_token()}.original", script.source, mode)
+            script = script._replace(path=copy)
         return (*script.interpreter, script.path, *arguments), script.header, script.directives
 
     def _send(

@@ -120,6 +120,7 @@ class Execution:
         else:
             count = self._count(offer)
             allocation = allocations.borrow(offer, count, record) or scheduler.reserve(offer, count, self.watch.pause)
+        outputs = self.output.divert() if work.streamed else [None, None]
         context = self._take_charge(allocation, machine)
         if verdict := self._check_gpus(context):
             return verdict
@@ -133,7 +134,7 @@ class Execution:
             os.chdir(cwd)  # a container command's files are found from here
         supervisor.adopt_orphans()
         argv, path = self._fenced(context, machine)
-        outputs = self.output.relay() if work.streamed else [None, None]
+        self.output.start_relays()
         self.watch.pause(0)
         self.watch.check()
         self._note(started=True)
@@ -236,7 +237,7 @@ class Execution:
 
     def _spared(self) -> list[Process]:
         """Our children that are not the command's."""
-        return [*filter(None, [self.watchdog.process if self.watchdog else None]), *self.output.relays, *self.strangers]
+        return [*filter(None, [self.watchdog.process if self.watchdog else None]), *self.strangers]
 
     def _note(self, **facts: object) -> None:
         self.progress = self.progress._replace(**facts)  # type: ignore[arg-type]

@@ -4,7 +4,7 @@ import os
 
 from aicrun import text
 from aicrun.ci.runner import Names
-from aicrun.records import files
+from aicrun.records import files, space
 from aicrun.records.header import Header, Role
 from aicrun.records.identity import Process
 from aicrun.records.record import REPLACED, Record
@@ -21,7 +21,9 @@ def new_header(command: tuple[str, ...], names: Names, role: Role) -> Header:
 
 def join_as_script(root: Record, header: Header, submission: str, job: str, rank: str) -> Record:
     header = header._replace(parent=submission, job=job, rank=rank)
-    return Store.of(root).create(f"{submission}-{job}-{text.slug(rank)}", header, inside=root)
+    record = Store.of(root).create(f"{submission}-{job}-{text.slug(rank)}", header, inside=root)
+    space.reserve(record.path)
+    return record
 
 
 def join_below(parent: Record, header: Header) -> Record:

@@ -2,12 +2,11 @@
 
 import os
 import stat
-import subprocess
 from typing import NamedTuple
 
 from aicrun import trace
+from aicrun.node.relay import Relay
 from aicrun.records import fresh
-from aicrun.records.identity import Process
 
 
 class LogFile(NamedTuple):
@@ -28,8 +27,7 @@ class Output:
 
     def __init__(self) -> None:
         self.files: list[LogFile] = []
-        self.relays: list[Process] = []
-        self._cats: list[subprocess.Popen[bytes]] = []
+        self._relays: dict[int, Relay] = {}
         for descriptor in (1, 2):
             with trace.ignoring(OSError):
                 status = os.fstat(descriptor)
@@ -44,23 +42,15 @@ class Output:
             found |= {name: os.readlink(file.alias), f"{name}_start": file.start}
         return found
 
-    def relay(self) -> list[int | None]:
+    def divert(self) -> list[int | None]:
         """Pipes for the command to write to. Given the file itself, `echo >/dev/stderr` would truncate the log."""
-        pipes: dict[int, int] = {}
-        for file in self.files:
-            cat = subprocess.Popen(
-                ["/bin/sh", "-c", "trap '' INT TERM HUP; exec cat"],  # it must outlast the command's last words
-                stdin=subprocess.PIPE,
-                stdout=file.descriptor,
-                env={"PATH": os.environ.get("PATH", os.defpath)},
-                cwd="/",
-                start_new_session=True,
-            )
-            assert cat.stdin
-            pipes[file.descriptor] = cat.stdin.fileno()
-            self._cats.append(cat)
-            self.relays += filter(None, [Process.of(cat.pid)])
+        self._relays = {file.descriptor: Relay(file.descriptor) for file in self.files}
+        pipes = {descriptor: relay.inlet for descriptor, relay in self._relays.items()}
         return [pipes.get(1), pipes.get(2, pipes.get(1) if os.path.sameopenfile(1, 2) else None)]
+
+    def start_relays(self) -> None:
+        for relay in self._relays.values():
+            relay.start()
 
     def publish(self) -> None:
         """For a reader on another host."""
@@ -68,6 +58,5 @@ class Output:
             fresh.publish(file.descriptor)
 
     def flush(self) -> None:
-        for cat in self._cats:
-            with trace.ignoring(subprocess.TimeoutExpired):  # something outside the run may hold the pipe
-                cat.communicate(timeout=5)
+        for relay in self._relays.values():
+            relay.flush()

@@ -62,10 +62,9 @@ class SchedulerCall:
             )
 
         log_folders.warn_of_missing(given)
-        copy = payload.script_path(self.root, f"{self.token}.original")  # sbatch also takes the text as it is now
-        copy.write_bytes(source)
+        copy = payload.save_script(self.root, f"{self.token}.original", source)  # sbatch also takes it as it is now
         shell = payload.interpreter(text) if self.scheduler.name == "slurm" else ["/bin/bash"]
-        script = payload.write(self.root, self.token, payload.Payload((*shell, str(copy)), self.settings), header)
+        script = payload.write(self.root, self.token, payload.Payload((*shell, copy), self.settings), header)
         first, *later = (options.words(o for o in group if o.name not in ("wrap", "")) for group in groups)
         first += [batch.comment_option(given, tag(self.token), self.root.header.url)]
         chosen = (
@@ -193,11 +192,10 @@ class SchedulerCall:
             ours = [f"--job-name={options.last(given, 'job-name') or via}.{tag(self.token)}"]
         else:
             ours = [batch.comment_option(given, tag(self.token), self.root.header.url)]
-        probe = payload.script_path(self.root, self.token)
-        probe.write_text("#!/bin/sh\n")
+        probe = payload.save_script(self.root, self.token, b"#!/bin/sh\n")
         # The test is made with sbatch, which takes only the options that it shares with salloc.
         placing = [option for option in given if batch.SALLOC.takes_value(option.name) and option.name != "mpi"]
-        ours += placement.exclusion(self.scheduler, given, str(probe), batch.spelled(placing), self.env)[0]
+        ours += placement.exclusion(self.scheduler, given, probe, batch.spelled(placing), self.env)[0]
         self._write_ahead(via)
         return ours
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
 from aicrun import trace
 from aicrun.errors import BadRecord
-from aicrun.records import files, fresh
+from aicrun.records import files, fresh, space
 from aicrun.records.header import Header, upgraded
 from aicrun.records.identity import Job, Process
 from aicrun.records.verdict import Verdict
@@ -139,9 +139,13 @@ class Record:
 
     def write(self, name: str, value: Any, *, replace: bool = True) -> bool:
         path = self.path / f"{name}.json"
-        if "/" in name:
-            path.parent.mkdir(exist_ok=True)
-        return files.write(path, value, replace=replace)
+
+        def attempt() -> bool:
+            if "/" in name:
+                path.parent.mkdir(exist_ok=True)
+            return files.write(path, value, replace=replace)
+
+        return space.insist(attempt, self.path)
 
     def execs(self, prefix: str = "") -> list["Record"]:
         """All of the run's."""

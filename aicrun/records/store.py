@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from aicrun import messages, text, trace
 from aicrun.errors import AicrunError, BadRecord, UsageError, describe
-from aicrun.records import files, fresh
+from aicrun.records import files, fresh, space
 from aicrun.records.header import Header
 from aicrun.records.record import Closing, Record
 
@@ -32,7 +32,17 @@ class Store:
 
     def create(self, key: str, header: Header, inside: Record | None = None) -> Record:
         """Claim KEY, or KEY.2 and so on. Claiming again with the same token gives the same record."""
-        folder = inside.root.path / "execs" if inside else self.runs
+        try:
+            if inside:  # a job that has waited its turn is worth some patience
+                return space.insist(lambda: self._create(inside.root.path / "execs", key, header), self.path)
+            return self._create(self.runs, key, header)
+        except OSError as error:
+            raise AicrunError(
+                f"cannot write to the state directory {self.path}: {error.strerror}.",
+                "Free some space, or set AICRUN_STATE_DIR to a directory that head and compute nodes share.",
+            ) from None
+
+    def _create(self, folder: Path, key: str, header: Header) -> Record:
         draft = folder / f".{files.new_token()}"
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -41,11 +51,6 @@ class Store:
             if record.closing() is None:
                 self._index(record)
             return record
-        except OSError as error:
-            raise AicrunError(
-                f"cannot write to the state directory {self.path}: {error.strerror}.",
-                "Free some space, or set AICRUN_STATE_DIR to a directory that head and compute nodes share.",
-            ) from None
         finally:
             if os.path.exists(draft):  # it was not renamed into place
                 with trace.ignoring(OSError):

@@ -3,10 +3,10 @@
 import os
 import shlex
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
-from aicrun import programs, trace
+from aicrun import installation, programs, trace
+from aicrun.records import space
 from aicrun.records.header import Role
 from aicrun.records.record import Record
 from aicrun.settings import Settings
@@ -31,15 +31,14 @@ def write(root: Record, token: str, payload: Payload, header: Sequence[str] = ()
     """The scheduler reads the user's own #SBATCH lines from it."""
     clients = os.path.dirname(programs.find("scontrol") or "")
     root.write(f"payloads/{token}", payload._replace(clients=clients, debug=trace.enabled))
-    script = script_path(root, token)
     start = shlex.join(programs.myself("_job", str(root.path), token))
-    script.write_bytes(os.fsencode("\n".join(["#!/bin/sh", *header, f'exec {start} "$@"\n'])))
-    return str(script)
+    return save_script(root, token, os.fsencode("\n".join(["#!/bin/sh", *header, f'exec {start} "$@"\n'])))
 
 
-def script_path(root: Record, name: str) -> Path:
-    (root.path / "scripts").mkdir(exist_ok=True)
-    return root.path / "scripts" / name
+def save_script(root: Record, name: str, source: bytes, mode: int = 0o600) -> str:
+    path = root.path / "scripts" / name
+    space.insist(lambda: installation.write_whole(path, source, mode), root.path)
+    return str(path)
 
 
 def interpreter(script: str) -> list[str]:

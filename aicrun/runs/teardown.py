@@ -8,7 +8,7 @@ from typing import NamedTuple
 from aicrun import messages, trace
 from aicrun.containers.context import EngineUse
 from aicrun.errors import AicrunError, collected
-from aicrun.records import fresh
+from aicrun.records import fresh, space
 from aicrun.records.identity import Job, Process, this_host
 from aicrun.records.record import Record
 from aicrun.records.verdict import Verdict
@@ -45,6 +45,7 @@ class Teardown:
 
     def run(self, verdict: Verdict, complete: Callable[[Verdict], Verdict] | None = None) -> Verdict:
         """The first verdict on file stands. `complete` may add to it, once nothing runs and before anything is gone."""
+        space.release(self.record.path)
         on_file = None
         with self.step():
             on_file = verdict if self.record.write("verdict", verdict, replace=False) else self.record.verdict()
