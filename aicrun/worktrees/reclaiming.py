@@ -9,6 +9,7 @@ from aicrun import mounts, trace
 from aicrun.containers import removal, squash
 from aicrun.containers.engine import Engine
 from aicrun.errors import AicrunError
+from aicrun.worktrees import trees
 
 
 def reclaim(tree: Path, engines: Iterable[Engine]) -> bool:
@@ -43,8 +44,7 @@ def _is_closed(status: os.stat_result) -> bool:
 
 
 def _foreign(tree: Path) -> Iterator[tuple[Path, os.stat_result]]:
-    for top, folders, names in os.walk(tree):
-        for path in (Path(top, name) for name in folders + names):
-            with trace.ignoring(OSError):
-                if (status := path.lstat()).st_uid != os.getuid():
-                    yield path, status
+    for entry in trees.walk(tree):
+        with trace.ignoring(OSError):
+            if (status := entry.stat(follow_symlinks=False)).st_uid != os.getuid():
+                yield Path(entry.path), status
