@@ -45,6 +45,7 @@ class Viewer:
         self._unfinished_event = b""
         self._waiting = _Waiting()
         self._file: BinaryIO | None = None
+        self._name = ""
         self._collected: set[str] = set()
 
     def show(self, attachment: Attached, on_closed: Callable[[], None]) -> Verdict | None:
@@ -99,11 +100,16 @@ class Viewer:
                 self._close_file()
                 header = json.loads(data)
                 self._file = collect.create(self.results, header["name"], executable=header["executable"])
-                self._collected.add(header["name"])
+                self._name = header["name"]
+                self._collected.add(self._name)
             elif self._file:
                 self._file.write(data)
                 self._file.flush()
         except (AicrunError, OSError) as error:
+            if self._file:  # half of it would pass for the whole
+                self._collected.discard(self._name)
+                with trace.ignoring(OSError):
+                    (self.results / self._name).unlink()
             self._close_file()
             messages.warn(f"not collected: {describe(error)}")
 
