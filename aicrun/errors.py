@@ -37,6 +37,10 @@ class BadRecord(AicrunError):
     """A control file is torn, malformed, or from a newer aicrun."""
 
 
+class Damaged(BadRecord):
+    """It is torn or malformed, as after a crash of its host. Whoever can do without it does."""
+
+
 def describe(error: BaseException) -> str:
     """Any exception in words for a user."""
     if isinstance(error, AicrunError):
@@ -51,5 +55,5 @@ def collected(troubles: list[str]) -> Iterator[None]:
     """For one step of many: its failure is noted, and the next step runs all the same."""
     try:
         yield
-    except (AicrunError, OSError) as error:
+    except Exception as error:
         troubles.append(describe(error))

@@ -68,7 +68,7 @@ def _status(record: Record, now: float) -> RunStatus:
         gpus=place.gpus,
         age=max(now - record.created(), 0),
         url=header.url,
-        verdict=record.verdict(),  # unlike `observe`, this reports a damaged one
+        verdict=record.read("verdict", Verdict),  # unlike `observe`, this reports a damaged one
         left=facts.closing.left if facts.closing else (),
     )
 

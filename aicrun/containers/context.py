@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from aicrun import trace
 from aicrun.containers.engine import Engine
+from aicrun.errors import Damaged
 from aicrun.records.identity import Process
 from aicrun.records.record import Record
 from aicrun.schedulers import detect
@@ -32,7 +34,7 @@ def inherited() -> tuple[Record, Context] | None:
 def settings_here(flags: Mapping[str, Any]) -> Settings:
     """For an exec, or for what shows its doings. Unlike GPUs, settings are inherited on any host."""
     record = Record.inherited()
-    context = record.read("context", Context) if record else None
+    context = record.salvage("context", Context) if record else None
     return load(flags, above=context.settings if context else None)
 
 
@@ -43,3 +45,10 @@ class EngineUse(NamedTuple):
     guard: Process | None = None  # the client that is attached to it
     guarded: bool = False
     networks: bool = False  # networks or volumes may carry our label too
+
+    @staticmethod
+    def all_of(record: Record) -> list["EngineUse"]:
+        """If the record of one is damaged, any engine may have been meant."""
+        with trace.ignoring(Damaged):
+            return record.read_all("engines", EngineUse)
+        return [EngineUse(engine, networks=True) for engine in Engine.installed()]

@@ -78,7 +78,7 @@ class Owner:
             # trusted, so they take turns by locking the pipe that they all can open.
             fcntl.flock(turn, fcntl.LOCK_EX)
             name = f"engines/{engine.name}"
-            known = self.record.read(name, EngineUse)
+            known = self.record.salvage(name, EngineUse)
             use = (known or EngineUse(engine))._replace(networks=networks or bool(known and known.networks))
             if use != known:
                 self.record.write(name, use)

@@ -10,7 +10,7 @@ from aicrun import messages, trace
 from aicrun.errors import Unreachable
 from aicrun.head.scripts import Scripts
 from aicrun.records import fresh
-from aicrun.records.record import Record, Submission
+from aicrun.records.record import Progress, Record, Submission
 from aicrun.records.verdict import Verdict
 from aicrun.runs import judge
 from aicrun.runs.world import World
@@ -86,8 +86,10 @@ class Follower:
             return judge.fold([judge.of_allocation(status) for status in statuses])
         verdicts = []
         for status in statuses:
-            log = next((record.progress().output for record in self.scripts.of_job(status.id)), "")
-            verdicts.append(judge.of_job(status, self._own_verdict(status))._replace(log=log))
+            progress = next((record.progress() for record in self.scripts.of_job(status.id)), Progress())
+            own = self._own_verdict(status) or (judge.of_unwritten(status) if progress.started else None)
+            verdict = judge.of_job(status, own)
+            verdicts.append(verdict._replace(gpus=verdict.gpus or progress.gpus, log=progress.output))
         return judge.of_tasks(verdicts, self.submission.tasks, self.job_id)
 
     def refresh(self) -> None:

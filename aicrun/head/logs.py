@@ -29,7 +29,7 @@ class Logs:
 
     def __init__(self, record: Record, clock: Clock) -> None:
         self.record, self.clock = record, clock
-        self._offsets = (record.read("copied", _Copied) or _Copied({})).offsets
+        self._offsets = (record.salvage("copied", _Copied) or _Copied({})).offsets
         self._tails: dict[str, Tail] = {}
         self._told: set[str] = set()
         self._pending: tuple[str | None, float] = (None, 0)

@@ -60,7 +60,7 @@ def borrow(offer: Allocation, count: int | None, record: Record) -> Allocation |
     scope, lenders = _shared_scope(watchdog.anchor(None)), {}
     for other in Store.of(record).unfinished(this_host(), quiet=True):
         is_holding = other.marked("holding") and lifecycle.keeper_of(other) == "alive"
-        context = other.read("context", Context) if is_holding else None
+        context = other.salvage("context", Context) if is_holding else None
         if context and context.shared_scope == scope:
             lenders[other] = {gpu.device for gpu in context.allocation.gpus}
     held = tuple(gpu for gpu in offer.gpus if any(gpu.device in devices for devices in lenders.values()))

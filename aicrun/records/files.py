@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar, Union, cast, get_args, get_origin
 
 from aicrun import limits, trace
-from aicrun.errors import BadRecord
+from aicrun.errors import BadRecord, Damaged
 from aicrun.records import fresh
 
 FORMAT = 1
@@ -81,7 +81,7 @@ def read(path: Path, shape: type[T]) -> T | None:
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (ValueError, RecursionError) as error:
-        raise BadRecord(f"{path} is damaged: {error}") from None
+        raise Damaged(f"{path} is damaged: {error}") from None
 
 
 def _content(path: Path) -> bytes:

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
 from aicrun import trace
-from aicrun.errors import BadRecord
+from aicrun.errors import BadRecord, Damaged
+from aicrun.probe import user_name
 from aicrun.records import files, fresh, space
 from aicrun.records.header import Header, upgraded
 from aicrun.records.identity import Job, Process
@@ -23,6 +24,7 @@ RECORD_VARIABLE = "AICRUN_RECORD"
 TOKEN_VARIABLE = "AICRUN_EXEC"
 Via = Literal["submit", "run", "sbatch", "srun", "salloc"]  # the command that made a job
 REPLACED = Verdict.cancelled("another attempt has taken its place")
+_UNKNOWN_CANCEL = Verdict.cancelled("the file that says why is damaged")
 _LATEST_SCRIPTS = 50
 
 
@@ -81,6 +83,13 @@ class _Seal(NamedTuple):
     sealed: bool = False
 
 
+class _Payload(NamedTuple):
+    """What a payload tells of its submission."""
+
+    streamed: bool = False
+    local: bool = False
+
+
 class Record:
     """One run, or one exec inside a run. Any number of processes on any number of hosts may use it at once."""
 
@@ -132,6 +141,12 @@ class Record:
 
     def read(self, name: str, shape: type[T]) -> T | None:
         return files.read(self.path / f"{name}.json", shape)
+
+    def salvage(self, name: str, shape: type[T], if_damaged: T | None = None) -> T | None:
+        """For a file that must not hold up the run if it cannot be read."""
+        with trace.ignoring(Damaged):
+            return self.read(name, shape)
+        return if_damaged
 
     def read_all(self, folder: str, shape: type[T]) -> list[T]:
         paths = (self.path / folder / name for name in files.names(self.path / folder) if name.endswith(".json"))
@@ -190,7 +205,7 @@ class Record:
         return fresh.server_time(self.path) - status.st_mtime if status else 0
 
     def submissions(self) -> list[Submission]:
-        return self.read_all("jobs", Submission)
+        return list(filter(None, map(self.submission, self.submission_tokens())))
 
     def jobs_on_file(self) -> list[Submission]:
         """Those that may have become a job."""
@@ -200,7 +215,15 @@ class Record:
         return [name.removesuffix(".json") for name in files.names(self.path / "jobs")]
 
     def submission(self, token: str) -> Submission | None:
-        return self.read(f"jobs/{token}", Submission)
+        """If its file is damaged, the token in that file's name still finds the job."""
+        with trace.ignoring(Damaged):
+            return self.read(f"jobs/{token}", Submission)
+        payload = self.salvage(f"payloads/{token}", _Payload)
+        via: Via = "srun" if payload is None else "sbatch"
+        if payload and payload.streamed:
+            via = "run" if self.header.kind == "run" else "submit"
+        job = Job("local" if payload and payload.local else "", "", "", user_name(), token)
+        return Submission(job, via, self.header.creator)
 
     def note_submission(self, submission: Submission) -> None:
         self.write(f"jobs/{submission.job.token}", submission)
@@ -233,16 +256,16 @@ class Record:
         return sessions.terms(self.path / "sessions")
 
     def watchdog(self) -> Process | None:
-        return self.read("warden", Process)
+        return self.salvage("warden", Process)
 
     def progress(self) -> Progress:
-        return self.read("progress", Progress) or Progress()
+        return self.salvage("progress", Progress) or Progress()
 
     def verdict(self) -> Verdict | None:
-        return self.read("verdict", Verdict)
+        return self.salvage("verdict", Verdict)
 
     def closing(self) -> Closing | None:
-        return self.read("closed", Closing)
+        return self.salvage("closed", Closing, Closing(("its list of leftovers is damaged",)))
 
     def cancel(self, verdict: Verdict) -> None:
         """Leave the sentinel. Whoever is about to start something looks for it after writing ahead."""
@@ -255,12 +278,12 @@ class Record:
 
     def sentinel(self) -> Verdict | None:
         """Why nothing may start or go on, if that is so."""
-        return self.read("cancel", Verdict) or (self.root.sentinel() if self.nested else None)
+        return self.salvage("cancel", Verdict, _UNKNOWN_CANCEL) or (self.root.sentinel() if self.nested else None)
 
     def cancellation(self) -> Verdict | None:
         """Of this very record."""
-        seal = self.read("cancel", _Seal)
-        return None if seal is None or seal.sealed else self.read("cancel", Verdict)
+        seal = self.salvage("cancel", _Seal, _Seal())
+        return None if seal is None or seal.sealed else self.salvage("cancel", Verdict, _UNKNOWN_CANCEL)
 
     def log_event(self, **event: Any) -> None:
         with trace.ignoring(OSError), open(self.path / "events", "a") as file:

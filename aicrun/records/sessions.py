@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import NamedTuple
 
+from aicrun import trace
+from aicrun.errors import Damaged
 from aicrun.records import files, fresh, heartbeat
 from aicrun.records.identity import Process
 
@@ -14,7 +16,9 @@ class Term(NamedTuple):
     number: int
 
     def process(self) -> Process | None:
-        return files.read(self._file("json"), Process)
+        with trace.ignoring(Damaged):
+            return files.read(self._file("json"), Process)
+        return Process("an unknown host", "", "", 0, 0)  # so its heartbeat decides
 
     def next(self) -> "Term":
         return Term(self.folder, self.number + 1)

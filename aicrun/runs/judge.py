@@ -86,6 +86,15 @@ def _by_command(status: JobStatus, own: Verdict | None) -> Verdict:
     )
 
 
+def of_unwritten(status: JobStatus) -> Verdict | None:
+    """Stands in for the verdict of an exec that has started its command, and could not put the end on file."""
+    if status.state == "FAILED" and not status.signal and 0 < status.exit_code <= 128:
+        return Verdict.of_command(status.exit_code)  # the job's exit code is exec's
+    if status.state == "COMPLETED":
+        return Verdict.infrastructure("aicrun", "the job completed, but its command's status could not be written down")
+    return None
+
+
 def of_allocation(status: JobStatus) -> Verdict:
     """For a job of srun or salloc, whose command the scheduler waited for itself."""
     code = -status.signal if status.signal else status.exit_code

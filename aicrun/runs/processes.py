@@ -26,7 +26,7 @@ def members(record: Record, spared: Collection[Process] = ()) -> set[Process]:
     else:
         mine = filter(_is_mine, parents)
         roots = {pid for pid in mine if environment_of(pid).get(TOKEN_VARIABLE) == record.header.token}
-        if (leader := record.read("command", Process)) and leader.alive():
+        if (leader := record.salvage("command", Process)) and leader.alive():
             roots.add(leader.pid)
     # Rootless podman keeps one process for all of a user's containers, whoever started it.
     skipped = {process.pid for process in spared if process.alive()} | {_podman_pause()}
@@ -44,7 +44,7 @@ def end(
     running = members(record, spared)
     if not running:
         return False, []
-    leader = record.read("command", Process)
+    leader = None if first == signal.SIGTERM else record.salvage("command", Process)
     for process in running:
         process.signal(first if leader and _group(process) == leader.pid else signal.SIGTERM)
         process.signal(signal.SIGCONT)  # a stopped process cannot act on it

@@ -175,7 +175,8 @@ class Teardown:
                 return
             from aicrun.worktrees import worktree
 
-            below = (use for record in self.record.children() for use in record.read_all("engines", EngineUse))
+            worktree.mend_record(self.record.root, self.world.settings)
+            below = (use for record in self.record.children() for use in EngineUse.all_of(record))
             engines = {use.engine.name: use.engine for use in (*self._uses(), *below)}.values()
             if self.record.nested:  # the head node, which removes the run's tree, may have no engine
                 worktree.reclaim(self.record.root, engines)
@@ -187,7 +188,7 @@ class Teardown:
             self.world.store.close(self.record, self.left + self.unchecked)
 
     def _uses(self) -> list[EngineUse]:
-        return self.record.read_all("engines", EngineUse)
+        return EngineUse.all_of(self.record)
 
 
 def sweep(world: World, besides: Record) -> None:

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from aicrun.containers.engine import Engine
-from aicrun.records import fresh
+from aicrun.errors import Damaged
+from aicrun.records import files, fresh
 from aicrun.records.identity import this_host
 from aicrun.records.record import Record
 from aicrun.schedulers.base import Pause
@@ -47,6 +48,17 @@ def make(record: Record, repo: str, ref: str, settings: Settings, pause: Pause) 
     )
     record.write("worktree", tree := tree._replace(commit=commit))
     return tree
+
+
+def mend_record(record: Record, settings: Settings) -> None:
+    """If worktree.json is damaged, the trees are found again by their markers."""
+    try:
+        of(record)
+    except Damaged:
+        home = settings.path("worktree_dir", "worktrees")
+        paths = (home / name for name in files.names(home) if record.header.token in name)
+        *earlier, last = [str(path) for path in paths if marked_folders.is_marked(path, _owner(record))] or [""]
+        record.write("worktree", Worktree(last or str(home / record.header.token), earlier=tuple(earlier)))
 
 
 def remove(record: Record, engines: Iterable[Engine]) -> list[str]:
