@@ -20,7 +20,7 @@ START_TIMEOUT = 60
 _EMPTY_TAR = bytes(10240)
 
 
-def start(engine: Engine, owner: Mapping[str, str], lifeline: int) -> Process | None:
+def start(engine: Engine, owner: Mapping[str, str], lifeline: int, suffix: str = "") -> Process | None:
     """Returns the attached client once the guard is ready; raises if this site does not allow one."""
     endpoint = engine.endpoint()
     if not endpoint.startswith("unix://"):
@@ -32,11 +32,13 @@ def start(engine: Engine, owner: Mapping[str, str], lifeline: int) -> Process | 
     marks = {key: value for key, value in owner.items() if key != labels.EXEC} | {labels.GUARD: token}
     program = installation.resource("containers/guard_program.py").decode()
     arguments = [
-        *("run", "--interactive", "--sig-proxy=false", f"--name={name(token)}", "--log-driver=none"),
+        *("run", "--interactive", "--sig-proxy=false", f"--name={name(token)}{suffix}", "--log-driver=none"),
         f"--mount=type=bind,source={endpoint.removeprefix('unix://')},target=/engine.sock",
+        "--mount=type=bind,source=/proc,target=/host-proc,readonly",
         *(f"--label={key}={value}" for key, value in marks.items()),
         *bare_container(rootless=daemon.is_rootless(engine)),
         *(python, "-I", "-S", "-c", program, f"{labels.EXEC}={token}"),
+        *(f"{keeper.pid}/{keeper.started}" for keeper in labels.keepers(owner)),
     ]
     try:
         return _attach(engine, arguments, lifeline)

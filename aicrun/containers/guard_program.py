@@ -1,14 +1,22 @@
-"""The guard: it runs in a container, and if its input ends without a word, removes all that carries a label.
+"""The guard: it runs in a container, and once its exec is gone, removes all that carries a label.
+
+Its input ends when exec does, and also when only the client that carries it dies. So it then looks for exec itself.
 
 The host's own Python runs this text with nothing else in reach, so it keeps to what 3.6 has.
 """
 
+import contextlib
+import os
 import socket
 import sys
 import time
 
 QUIET_SECONDS = 1.5  # a client that died with the job may have left a create in flight
 GIVE_UP_SECONDS = 120
+RELIEF_SECONDS = 5  # where exec cannot be seen: if it lives, it has replaced this guard by then
+DISMISS, SWEEP = b"d", b"s"
+PROC = "/host-proc"
+_EXITING = 4  # among a process's flags
 
 
 def request(method: str, path: str) -> bytes:
@@ -39,11 +47,42 @@ def sweep(label: str) -> bool:
     return bool(containers or others)
 
 
-def main(label: str) -> None:
+def start_time(pid: str) -> str:
+    """Empty unless the process lives."""
+    try:
+        with open(f"{PROC}/{pid}/stat", "rb") as file:
+            fields = file.read().rpartition(b")")[2].split()
+        return "" if int(fields[6]) & _EXITING else fields[19].decode()
+    except (OSError, IndexError):
+        return ""
+
+
+def locate(pid: str, started: str) -> str:
+    """A process of a job's own PID namespace has another number here. Empty if it cannot be seen."""
+    if start_time(pid) == started:
+        return pid
+    for other in os.listdir(PROC):
+        if other.isdigit() and start_time(other) == started:
+            with contextlib.suppress(OSError), open(f"{PROC}/{other}/status", "rb") as file:
+                if any(line.startswith(b"NSpid:") and line.split()[-1] == pid.encode() for line in file):
+                    return other
+    return ""
+
+
+def main(label: str, *keepers: str) -> None:
+    """Each keeper is PID/START_TIME."""
     request("GET", "/_ping")
+    located = [(locate(pid, started), started) for pid, _, started in (keeper.partition("/") for keeper in keepers)]
+    seen_here = [(pid, started) for pid, started in located if pid]
     print("ready", flush=True)
-    if sys.stdin.buffer.read(1):  # exec has finished the work itself
+    order = sys.stdin.buffer.read(1)
+    if order == DISMISS:  # exec has finished the work itself
         return
+    if order != SWEEP:
+        if keepers and not seen_here:
+            time.sleep(RELIEF_SECONDS)
+        while any(start_time(pid) == started for pid, started in seen_here):
+            time.sleep(0.02)
     began = seen = time.monotonic()
     while time.monotonic() - seen < QUIET_SECONDS and time.monotonic() - began < GIVE_UP_SECONDS:
         try:
@@ -56,4 +95,4 @@ def main(label: str) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

@@ -46,13 +46,17 @@ def job_of(labels: Mapping[str, str]) -> Job | None:
     return Job(scheduler, cluster, labels[JOB], user, submitted=submitted)
 
 
+def keepers(labels: Mapping[str, str]) -> list[Process]:
+    return list(filter(None, map(Process.parse, labels.get(PROCESSES, "").split())))
+
+
 def abandoned(container: Container, settings: Settings) -> bool:
     """Only on proof: its exec is dead, or its job has ended."""
     labels = container.labels
-    keepers = list(filter(None, map(Process.parse, labels.get(PROCESSES, "").split())))
-    if (alive := any_alive(keepers)) is not None:
+    processes = keepers(labels)
+    if (alive := any_alive(processes)) is not None:
         return not alive
-    if keepers and keepers[0].is_from_another_boot() and container.created < time.time() - uptime():
+    if processes and processes[0].is_from_another_boot() and container.created < time.time() - uptime():
         return True
     try:
         return bool((job := job_of(labels)) and detect.of_job(job, settings).ended(job))

@@ -1,6 +1,5 @@
 """The exec on whose behalf a container command runs: what it owns, and what must happen before a create."""
 
-import fcntl
 import grp
 import os
 import re
@@ -8,9 +7,10 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from aicrun import messages, trace
-from aicrun.containers import fence, guard, labels, removal, squash
-from aicrun.containers.context import Context, EngineUse
+from aicrun.containers import fence, labels, squash
+from aicrun.containers.context import Context
 from aicrun.containers.engine import Engine
+from aicrun.containers.guarding import Guards
 from aicrun.containers.request import GPU_GROUPS, Request
 from aicrun.errors import AicrunError, Refusal
 from aicrun.gpus.model import KFD, Machine
@@ -62,9 +62,11 @@ class Owner:
         return labels.SCOPE in marks and marks[labels.SCOPE] not in ours
 
     def once(self, topic: str, *lines: str) -> None:
+        is_new = True
         with trace.ignoring(OSError):
-            if self.record is None or self.record.write(f"said/{topic}", {}, replace=False):
-                messages.warn(*lines)
+            is_new = self.record is None or self.record.write(f"said/{topic}", {}, replace=False)
+        if is_new:
+            messages.warn(*lines)
 
     def before_create(self, engine: Engine, *, gpus: bool, networks: bool = False) -> None:
         """Put the engine on file and have its guard ready."""
@@ -72,42 +74,15 @@ class Owner:
             return
         if gpus:
             self._must_be_local(engine)
-        lifeline, turn = self._open_lifeline(), self._open_lifeline()
-        try:
-            # `make -j` brings many shims at once, and only one may start a guard. A lock on NFS is not to be
-            # trusted, so they take turns by locking the pipe that they all can open.
-            fcntl.flock(turn, fcntl.LOCK_EX)
-            name = f"engines/{engine.name}"
-            known = self.record.salvage(name, EngineUse)
-            use = (known or EngineUse(engine))._replace(networks=networks or bool(known and known.networks))
-            if use != known:
-                self.record.write(name, use)
-            if known is None or (known.guard and not known.guard.alive()):
-                self.record.write(name, self._guarded(use, lifeline))
-        finally:
-            os.close(lifeline)
-            os.close(turn)
+        Guards(self.record, self.context).ensure(engine, networks=networks, on_unguarded=self._warn_of_no_guard)
 
-    def _open_lifeline(self) -> int:
-        try:
-            return os.open(self.context.lifeline, os.O_RDONLY)
-        except OSError:
-            raise Refusal("the exec that this command belongs to has ended.") from None
-
-    def _guarded(self, use: EngineUse, lifeline: int) -> EngineUse:
-        engine, settings = use.engine, self.context.settings
-        with removal.reaping_meanwhile(engine, settings):
-            if engine.kind == "docker" and settings.guard:
-                try:
-                    return use._replace(guard=guard.start(engine, self.context.labels, lifeline), guarded=True)
-                except AicrunError as error:
-                    self.once(
-                        "unguarded",
-                        f"running without a guard container: {error}",
-                        "If the job is killed outright, its containers stay until the next exec or `aicrun cleanup`.",
-                        "Set guard = false to silence this.",
-                    )
-        return use._replace(guard=None)
+    def _warn_of_no_guard(self, error: AicrunError) -> None:
+        self.once(
+            "unguarded",
+            f"running without a guard container: {error}",
+            "If the job is killed outright, its containers stay until the next exec or `aicrun cleanup`.",
+            "Set guard = false to silence this.",
+        )
 
     def _must_be_local(self, engine: Engine) -> None:
         """Device names mean other GPUs on another machine. A pod's sidecar shares its node."""

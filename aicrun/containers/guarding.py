@@ -1,0 +1,105 @@
+"""Seeing to it that each engine which an exec uses is on file and has a guard, at first and after any loss."""
+
+import contextlib
+import fcntl
+import os
+import time
+from collections.abc import Callable, Iterator
+
+from aicrun import trace
+from aicrun.containers import guard, labels, removal
+from aicrun.containers.context import Context, EngineUse
+from aicrun.containers.engine import Engine
+from aicrun.errors import AicrunError, Refusal
+from aicrun.records import files
+from aicrun.records.record import Record
+from aicrun.waiting import Wait
+
+
+class Guards:
+    """One exec's, for whichever of its processes needs them: a shim before a create, or the watchdog."""
+
+    def __init__(self, record: Record, context: Context) -> None:
+        self.record, self.context = record, context
+        self._known: dict[str, EngineUse] = {}  # so that a guard is replaced even if the record cannot be read
+
+    def ensure(self, engine: Engine, *, networks: bool, on_unguarded: Callable[[AicrunError], None]) -> None:
+        with self._turn() as lifeline:
+            known = self._on_file(engine.name)
+            use = (known or EngineUse(engine))._replace(networks=networks or bool(known and known.networks))
+            if use != known:
+                self._file(use)
+            try:
+                if known is None:
+                    with removal.reaping_meanwhile(engine, self.context.settings):
+                        self._start_first(use, lifeline)
+                elif _is_lost(use):
+                    self._replace(use, lifeline)
+            except AicrunError as error:
+                on_unguarded(error)
+
+    def replace_lost(self) -> None:
+        """The engine may be down for a while, so a failure only means another try."""
+        with trace.ignoring(OSError, AicrunError):
+            for name in (name.removesuffix(".json") for name in files.names(self.record.path / "engines")):
+                if not (name in self._known and self._known[name].guarded) and (use := self._on_file(name)):
+                    self._known[name] = use
+        for name, use in list(self._known.items()):
+            if _is_lost(use):
+                with trace.ignoring(OSError, AicrunError), self._turn() as lifeline:
+                    with trace.ignoring(OSError):
+                        use = self._known[name] = self._on_file(name) or use  # a shim may have been quicker
+                    if _is_lost(use):
+                        self._replace(use, lifeline)
+
+    def _start_first(self, use: EngineUse, lifeline: int) -> None:
+        if use.engine.kind == "docker" and self.context.settings.guard:
+            self._file(use._replace(guard=guard.start(use.engine, self.context.labels, lifeline), guarded=True))
+
+    def _replace(self, use: EngineUse, lifeline: int) -> None:
+        """The old one may live on without its client, and serves until the new one is ready."""
+        engine = use.engine
+        earlier = engine.ids(f"{labels.GUARD}={self.context.labels[labels.EXEC]}")
+        client = guard.start(engine, self.context.labels, lifeline, suffix=f"-{os.urandom(2).hex()}")
+        trace.event("replaced the guard on", engine.kind)
+        with trace.ignoring(OSError):
+            self._file(use._replace(guard=client))
+        engine.remove(earlier)
+
+    def _on_file(self, name: str) -> EngineUse | None:
+        return self.record.salvage(f"engines/{name}", EngineUse)
+
+    def _file(self, use: EngineUse) -> None:
+        self._known[use.engine.name] = use
+        self.record.write(f"engines/{use.engine.name}", use)
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[int]:
+        """Gives a read end of the lifeline.
+
+        `make -j` brings many shims at once, and only one may start a guard. A lock on NFS is not to be trusted,
+        so they take turns by locking the pipe that they all can open.
+        """
+        with contextlib.ExitStack() as opened:
+            try:
+                lifeline, turn = (opened.enter_context(open(self.context.lifeline, "rb")) for _ in range(2))
+            except OSError:
+                raise Refusal("the exec that this command belongs to has ended.") from None
+            wait = Wait("another command to start the guard", 3 * guard.START_TIMEOUT)
+            while not _try_lock(turn.fileno()):
+                time.sleep(0.01)
+                wait.tick()
+            yield lifeline.fileno()
+
+
+def _is_lost(use: EngineUse) -> bool:
+    """Its client ends with it, and with the daemon."""
+    return use.guarded and not (use.guard and use.guard.alive())
+
+
+def _try_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
