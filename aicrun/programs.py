@@ -14,6 +14,8 @@ from aicrun.waiting import Wait
 SHIM_FOLDER_PREFIX = "aicrun-shims-"
 _START = "from aicrun.__main__ import main; main()"
 
+called: set[int] = set()  # our own children, which are no part of any command
+
 
 class Reply(NamedTuple):
     code: int
@@ -78,6 +80,7 @@ def finish(
     child: "subprocess.Popen[bytes]", wait: Wait, stdin: bytes | None = None, pause: Callable[[], None] | None = None
 ) -> Reply:
     """Wait for a child that leads its own group. Whatever cuts the wait short also ends the group."""
+    called.add(child.pid)
     try:
         while True:
             try:
@@ -93,6 +96,8 @@ def finish(
     except BaseException:
         end_group(child)
         raise
+    finally:
+        called.discard(child.pid)
     waiting.step()
     if child.returncode:
         wait.failed()

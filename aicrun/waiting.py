@@ -84,6 +84,11 @@ def hurry(until: float) -> None:
     _hurry_until = min(_hurry_until, until)
 
 
+def met_silence() -> bool:
+    """Whether a program has hung within the present block or hurry."""
+    return bool(_silent)
+
+
 def is_late() -> bool:
     return time.monotonic() > _hurry_until
 

@@ -56,6 +56,10 @@ class Verdict(NamedTuple):
         return Verdict(128 + number, "cancel", f"cancelled: {why}")
 
     @staticmethod
+    def signalled(number: int) -> "Verdict":
+        return Verdict.cancelled(f"aicrun got {signal_name(number)}", number)
+
+    @staticmethod
     def timed_out(why: str) -> "Verdict":
         return Verdict(TIME_LIMIT, "timeout", why)
 

@@ -9,7 +9,7 @@ import signal
 import time
 from collections.abc import Collection, Iterable
 
-from aicrun import trace
+from aicrun import programs, trace, waiting
 from aicrun.records.identity import Process, all_pids, environment_of, stat_of
 from aicrun.records.record import TOKEN_VARIABLE, Record
 
@@ -29,7 +29,7 @@ def members(record: Record, spared: Collection[Process] = ()) -> set[Process]:
         if (leader := record.salvage("command", Process)) and leader.alive():
             roots.add(leader.pid)
     # Rootless podman keeps one process for all of a user's containers, whoever started it.
-    skipped = {process.pid for process in spared if process.alive()} | {_podman_pause()}
+    skipped = {process.pid for process in spared if process.alive()} | {_podman_pause()} | programs.called
     found, new = set(), roots - skipped
     while new:
         found |= new
@@ -64,6 +64,7 @@ def _wait(processes: Iterable[Process], deadline: float) -> bool:
         if not any(process.alive() for process in processes):
             return True
         time.sleep(0.01)
+        waiting.step()
     return False
 
 
@@ -74,12 +75,20 @@ def _group(process: Process) -> int | None:
 
 
 def children() -> set[Process]:
+    """One that exits while we look leaves its own children to us, so the list is read until it stands still."""
+    pids = _child_pids()
+    while True:
+        found, before, pids = set(filter(None, map(Process.of, pids))), pids, _child_pids()
+        if set(pids) <= set(before):
+            return found
+
+
+def _child_pids() -> list[int]:
     try:
         with open(f"/proc/self/task/{os.getpid()}/children") as file:
-            pids = list(map(int, file.read().split()))
+            return list(map(int, file.read().split()))
     except OSError:  # not every kernel is built with that file
-        pids = [pid for pid, parent in _parents().items() if parent == os.getpid()]
-    return set(filter(None, map(Process.of, pids)))
+        return [pid for pid, parent in _parents().items() if parent == os.getpid()]
 
 
 def _parents() -> dict[int, int]:

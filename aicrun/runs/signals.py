@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 from collections.abc import Iterable
 
 from aicrun import waiting
@@ -15,6 +16,8 @@ class Signals:
     def __init__(self) -> None:
         self._wakeups, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+        self._unread: list[int] = []
+        self._lock = threading.Lock()
         self.catch(ENDING)
 
     def catch(self, numbers: Iterable[int]) -> None:
@@ -25,6 +28,21 @@ class Signals:
 
     def wait(self, seconds: float) -> list[int]:
         """Those that have come, as soon as there are any."""
-        if waiting.ready(self._wakeups, seconds):
-            return list(os.read(self._wakeups, 256))
-        return []
+        if not self._unread:
+            waiting.ready(self._wakeups, seconds)
+        with self._lock:
+            self._read()
+            come, self._unread = self._unread, []
+        return come
+
+    def peek(self) -> list[int]:
+        """For another thread. The kernel hands a signal to the main one even if that is stuck, until a mask changes."""
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, ENDING)
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+        with self._lock:
+            self._read()
+            return list(self._unread)
+
+    def _read(self) -> None:
+        if waiting.ready(self._wakeups, 0):
+            self._unread += os.read(self._wakeups, 256)

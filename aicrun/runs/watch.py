@@ -1,8 +1,9 @@
 """Everything that can end a run early, behind one way to wait."""
 
+import threading
 from collections.abc import Callable, Sequence
 
-from aicrun import trace
+from aicrun import trace, waiting
 from aicrun.clock import Clock
 from aicrun.errors import AicrunError
 from aicrun.records.identity import Process
@@ -26,23 +27,39 @@ class Watch:
     def __init__(self, clock: Clock, signals: Signals, *conditions: Condition) -> None:
         self.clock, self.signals, self.conditions = clock, signals, list(conditions)
         self.on_signal: Callable[[int], None] = lambda number: None
-        self._checked = 0.0
+        self.deadline: tuple[float, Verdict] | None = None
+        self._checked, self._is_checking = 0.0, False
 
     def pause(self, seconds: float) -> None:
         """Returns early on any signal, and raises Ended if the run is over."""
+        if threading.current_thread() is threading.main_thread():
+            waiting.step()
         for number in self.signals.wait(seconds):
             trace.event("got", signal_name(number))
             if number in ENDING:
-                raise Ended(Verdict.cancelled(f"aicrun got {signal_name(number)}", number), number)
+                raise Ended(Verdict.signalled(number), number)
             self.on_signal(number)
         if self.clock.now() - self._checked >= _CHECK_EVERY:
             self.check()
 
     def check(self) -> None:
-        self._checked = self.clock.now()
-        for condition in self.conditions:
-            if verdict := condition():
-                raise Ended(verdict)
+        self._checked, self._is_checking = self.clock.now(), True
+        try:
+            for condition in self.conditions:
+                if verdict := condition():
+                    raise Ended(verdict)
+        finally:
+            self._is_checking = False
+
+    def glance(self) -> Verdict | None:
+        """From within some other wait. The next check will come to the same verdict."""
+        if self._is_checking or threading.current_thread() is not threading.main_thread():
+            return None
+        try:
+            self.check()
+        except Ended as ended:
+            return ended.verdict
+        return None
 
     def add(self, condition: Condition) -> None:
         self.conditions.append(condition)
@@ -61,8 +78,8 @@ class Watch:
         self.add(when_due)
 
     def add_deadline(self, seconds: float, why: str) -> None:
-        end = self.clock.now() + seconds
-        self.add(lambda: Verdict.timed_out(why) if self.clock.now() >= end else None)
+        self.deadline = end, verdict = self.clock.now() + seconds, Verdict.timed_out(why)
+        self.add(lambda: verdict if self.clock.now() >= end else None)
 
 
 def on_file(read: Condition) -> Condition:
