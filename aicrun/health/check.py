@@ -3,7 +3,7 @@
 import time
 from collections.abc import Sequence
 
-from aicrun import messages, text
+from aicrun import messages, text, waiting
 from aicrun.containers.context import Context
 from aicrun.health import readings
 from aicrun.health.readings import Reading
@@ -11,6 +11,7 @@ from aicrun.records.verdict import Finding
 from aicrun.schedulers.base import Pause
 
 BUSY = "gpu-busy"
+_ENGINE_PATIENCE = 10
 _TELL_ADMINS = "Tell the node's administrators: `aicrun nodes --report NODE` prints a ticket."
 
 
@@ -30,8 +31,9 @@ def before(context: Context, vendor: str, pause: Pause) -> tuple[list[Reading], 
             from aicrun.containers import removal
             from aicrun.containers.engine import Engine
 
-            for engine in Engine.installed():
-                removal.reap(engine, context.settings)
+            with waiting.briefly(_ENGINE_PATIENCE):
+                for engine in Engine.installed():
+                    removal.reap(engine, context.settings)
             deadline = time.monotonic() + context.settings.gpu_wait
             if context.settings.gpu_wait:
                 messages.note(f"{taken[0].summary} Waiting up to {text.duration(context.settings.gpu_wait)} for it.")

@@ -75,6 +75,7 @@ class Progress(NamedTuple):
 
 class Closing(NamedTuple):
     left: tuple[str, ...] = ()
+    tries: int = 0  # that have failed though everybody answered
 
 
 class _Seal(NamedTuple):

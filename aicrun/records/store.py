@@ -79,11 +79,13 @@ class Store:
             raise AicrunError(f"there is no run {key} in {self.path}. `aicrun status --all` lists them.")
         return Record(self.runs / key)
 
-    def close(self, record: Record, left: list[str]) -> None:
+    def close(self, record: Record, left: list[str], *, in_vain: bool = False) -> None:
         """What could not be removed keeps the record in the index, for next time."""
+        tries = 0
         if left:
             self._index(record)
-        record.write("closed", Closing(tuple(left)))
+            tries = (record.closing() or Closing()).tries + in_vain
+        record.write("closed", Closing(tuple(left), tries))
         if not left:
             self._pointer(record).unlink(missing_ok=True)
 

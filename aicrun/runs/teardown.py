@@ -5,17 +5,21 @@ import signal
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
-from aicrun import messages, trace
+from aicrun import messages, trace, waiting
 from aicrun.containers.context import EngineUse
 from aicrun.errors import AicrunError, collected
-from aicrun.records import fresh, space
+from aicrun.records import fresh, heartbeat, space
 from aicrun.records.identity import Job, Process, this_host
-from aicrun.records.record import Record
+from aicrun.records.record import Closing, Record
 from aicrun.records.verdict import Verdict
 from aicrun.runs import processes
 from aicrun.runs.world import World
 
 JOB_PATIENCE = 45  # beyond Slurm's usual KillWait
+CALL_PATIENCE = 30
+PERSISTENCE = 600
+_SWEEP_PATIENCE = 5
+_SWEEP_TRIES, _SWEEP_AGAIN = 3, 3600
 EXEC_KILLED = Verdict.cancelled("its exec was killed", signal.SIGKILL)
 
 
@@ -38,13 +42,35 @@ class Teardown:
         self.record, self.world, self.keeping = record, world, keeping or Keeping()
         self.grace = world.settings.grace if grace is None else grace
         self._ended_jobs = set(self.keeping.ended)
+        self.job_patience = self.grace + JOB_PATIENCE
+        self.is_stopping = False  # it has reached the processes
+        self.unanswered = False  # an engine or scheduler has hung, so that another try may get further
         self._spares_no_job = False
         self.left: list[str] = []
         self.unchecked: list[str] = []
         self.settled = False  # no process had to be ended, so no create can still be in flight
+        self._knew_engines = False
+
+    @property
+    def has_cleared_engines(self) -> bool:
+        """Whether a guard would find nothing. If the record names no engine, it may have been purged."""
+        return self._knew_engines and self.settled and not self.left
 
     def run(self, verdict: Verdict, complete: Callable[[Verdict], Verdict] | None = None) -> Verdict:
         """The first verdict on file stands. `complete` may add to it, once nothing runs and before anything is gone."""
+        with waiting.briefly(CALL_PATIENCE):
+            return self._run(verdict, complete)
+
+    def persist(self, verdict: Verdict) -> None:
+        """For a keeper that nobody waits for: try again until the engine or the scheduler is back."""
+        clock = self.world.clock
+        ending, deadline = self, clock.now() + PERSISTENCE
+        while ending.unanswered and clock.now() < deadline and self.record.closing() != Closing():
+            clock.sleep(1)
+            ending = Teardown(self.record, self.world, self.keeping._replace(warns=False), grace=self.grace)
+            ending.run(verdict)
+
+    def _run(self, verdict: Verdict, complete: Callable[[Verdict], Verdict] | None) -> Verdict:
         space.release(self.record.path)
         on_file = None
         with self.step():
@@ -119,7 +145,7 @@ class Teardown:
     def _await_jobs(self, jobs: list[Job]) -> None:
         for job in jobs:
             with self.step():
-                statuses = self.world.scheduler(job.scheduler).cancel(job, self.grace + JOB_PATIENCE)
+                statuses = self.world.scheduler(job.scheduler).cancel(job, self.job_patience)
                 self.left += [f"job {status.id} is still {status.state}" for status in statuses if not status.final]
                 if statuses or job.id:
                     self._ended_jobs.add(job.token)
@@ -139,6 +165,7 @@ class Teardown:
             uses = self._uses()
         spared = {*self.keeping.spared, *(use.guard for use in uses if use.guard)}
         finishers = [self._begin_stopping(use) for use in uses]
+        self.is_stopping, self._knew_engines = True, bool(uses)
         with self.step():
             any_ran, left = processes.end(self.record, self.grace, spared, self.keeping.first_signal)
             self.left += left
@@ -165,6 +192,7 @@ class Teardown:
                 with self.step():
                     if lifecycle.remedy(unkept.observe_closely(child, self.world)) == "tear down":
                         below = Teardown(child, self.world, grace=self.grace)
+                        below.job_patience = self.job_patience
                         below.take_over(EXEC_KILLED)
                         self.left += below.left
                         self.unchecked += below.unchecked
@@ -183,9 +211,10 @@ class Teardown:
             self.left += worktree.remove(self.record, engines)
 
     def _close(self) -> None:
+        self.unanswered = bool(self.left) and waiting.met_silence()
         self.left, self.unchecked = list(dict.fromkeys(self.left)), list(dict.fromkeys(self.unchecked))
         with self.step():
-            self.world.store.close(self.record, self.left + self.unchecked)
+            self.world.store.close(self.record, self.left + self.unchecked, in_vain=not self.unanswered)
 
     def _uses(self) -> list[EngineUse]:
         return EngineUse.all_of(self.record)
@@ -193,11 +222,22 @@ class Teardown:
 
 def sweep(world: World, besides: Record) -> None:
     """Finish what earlier runs on this host left, as far as that takes nothing from a client who may come back."""
-    for record in world.store.unfinished(this_host(), quiet=True, besides=besides):
-        from aicrun.records import lifecycle  # most execs meet no other record, and their start is timed
+    with trace.ignoring(OSError), waiting.briefly(_SWEEP_PATIENCE):
+        for record in world.store.unfinished(this_host(), quiet=True, besides=besides):
+            with trace.ignoring(Exception):  # no other record's trouble is this run's
+                _sweep_one(record, world)
 
-        with trace.ignoring(AicrunError, OSError):
-            if lifecycle.may_be_kept(record):
-                continue
-            if lifecycle.remedy(lifecycle.observe(record)) == "tear down":
-                Teardown(record, world, grace=0).take_over(EXEC_KILLED)  # whatever is left has had its chance
+
+def _sweep_one(record: Record, world: World) -> None:
+    from aicrun.records import lifecycle  # most execs meet no other record, and their start is timed
+
+    if lifecycle.may_be_kept(record) or lifecycle.remedy(facts := lifecycle.observe(record)) != "tear down":
+        return
+    is_hopeless = facts.closing and facts.closing.tries >= _SWEEP_TRIES
+    if is_hopeless and not heartbeat.has_stopped(record.path / "closed.json", _SWEEP_AGAIN):
+        return
+    ending = Teardown(record, world, grace=0)  # whatever is left has had its chance
+    ending.job_patience = _SWEEP_PATIENCE
+    ending.take_over(EXEC_KILLED)
+    if ending.unanswered:
+        messages.note(f"what run {record.key} has left must wait: {ending.left[0].splitlines()[0]}")
