@@ -17,6 +17,7 @@ Examples:
 @click.option("--gpus", metavar="N", type=click.IntRange(0), help="Use only this many. Default: all.")
 @click.option("--keep-job", is_flag=True, help="Do not cancel the job when interrupted.")
 @click.option("--dry-run", is_flag=True, help="Print what would run.")
+@click.option("--queue-timeout", metavar="S", help="On a plain host: give up waiting for GPUs, with exit 124.")
 @flags.wrapper
 @click.argument("cmd", nargs=-1, required=True, type=click.UNPROCESSED, metavar="-- CMD...")
 def command(

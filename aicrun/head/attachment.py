@@ -16,7 +16,7 @@ from aicrun.head.tail import Tail
 from aicrun.records import files, lifecycle
 from aicrun.records.header import Header
 from aicrun.records.identity import Process, this_host
-from aicrun.records.record import Record
+from aicrun.records.record import RECORD_VARIABLE, Record
 from aicrun.records.store import Store
 from aicrun.records.verdict import Verdict
 from aicrun.runs.plan import Plan
@@ -38,6 +38,7 @@ class Attachment:
             self.plan = plan._replace(
                 settings=settings.anchored(), cwd=_cwd(), client=Process.current() if attended else None
             )
+            self.plan = self.plan._replace(within=os.environ.get(RECORD_VARIABLE, ""))
             self._stdin = None if attended and plan.kind == "run" else subprocess.DEVNULL
             self.record = create(store, plan)
         else:

@@ -79,6 +79,7 @@ class Submitter:
             local=True,
             role="run command" if is_run else "job script",
             forwarded=tuple(self.plan.env or ()),
+            within=self.plan.within,
         )
         script = payload.write(self.record, token, work)
         self._send(self.world.scheduler("local"), token, script, [f"--output={self.record.path}/log"], env)

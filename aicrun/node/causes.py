@@ -1,9 +1,11 @@
 """Why the command may have failed, and what that says about its node."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 
 from aicrun import messages, trace
 from aicrun.containers.context import Context
+from aicrun.errors import describe
 from aicrun.health import check, incidents
 from aicrun.health.history import TRIAL_STAGE, Outcome
 from aicrun.health.readings import Reading
@@ -13,6 +15,16 @@ from aicrun.records import files
 from aicrun.records.record import Record
 from aicrun.records.verdict import Finding, Verdict
 from aicrun.settings import Settings
+
+
+@contextlib.contextmanager
+def as_an_aid() -> Iterator[None]:
+    """A verdict stands without its explanation."""
+    try:
+        yield
+    except Exception as error:
+        trace.failure(error)
+        messages.warn(f"the outcome could not be looked into: {describe(error).splitlines()[0]}")
 
 
 def diagnose(

@@ -1,32 +1,37 @@
 """`aicrun exec`: one command, on the GPUs that its job owns, with nothing left behind."""
 
 import functools
+import math
 import os
 import signal
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
-from aicrun import installation, messages, programs, text, trace
+from aicrun import installation, messages, programs, text, trace, waiting
 from aicrun.ci import runner as ci
 from aicrun.clock import Clock
 from aicrun.containers import context as contexts
 from aicrun.containers import labels, shims
 from aicrun.containers.context import Context
-from aicrun.errors import AicrunError
 from aicrun.gpus.model import Machine
 from aicrun.health import check
 from aicrun.health.readings import Reading
 from aicrun.node import allocations, causes, membership, submitted, supervisor, watchdog
 from aicrun.node.output import Output
+from aicrun.node.upkeep import Upkeep
 from aicrun.records.header import Role
 from aicrun.records.identity import Process
 from aicrun.records.record import Progress, Record
 from aicrun.records.store import Store
 from aicrun.records.verdict import Finding, Verdict
 from aicrun.runs import environment, processes, teardown, watch
+from aicrun.runs.backstop import Backstop, aside
 from aicrun.runs.signals import Signals
 from aicrun.runs.world import World
 from aicrun.schedulers.base import Allocation
 from aicrun.settings import Settings
+
+if TYPE_CHECKING:
+    from aicrun.node.plain_host import Reservation
 
 _PUBLISH_EVERY = 0.25
 
@@ -52,6 +57,7 @@ class Work(NamedTuple):
     script: Script | None = None
     streamed: bool = False  # somebody follows its output
     on_head: bool = False  # of a cluster, where it owns no GPU
+    within: Record | None = None  # on a plain host: the exec under which its run was started
 
 
 class Execution:
@@ -73,7 +79,13 @@ class Execution:
         if work.streamed:
             self.watch.add_every(_PUBLISH_EVERY, self.output.publish)
         self.command = supervisor.Supervisor(self.record, self.watch)
+        self.backstop = Backstop(self.watch, settings.grace, self.world.store.path)
+        self.backstop.first_aid, self.backstop.give_up = self._first_aid, self._give_up
+        self.backstop.timeout = settings.timeout
         self.progress = Progress()
+        self.reservation: Reservation | None = None
+        self.ending: teardown.Teardown | None = None
+        self.verdict: Verdict | None = None
         self.context: Context | None = None
         self.watchdog: watchdog.Watchdog | None = None
         self.readings: list[Reading] = []
@@ -82,20 +94,29 @@ class Execution:
 
     def run(self) -> Verdict:
         first: int | None = None
+        self.backstop.start()
         try:
-            verdict = self._conduct()
+            self.verdict = self._attempt()
         except watch.Ended as ended:
-            verdict, first = ended.verdict, ended.signal
-        except (AicrunError, OSError) as error:
-            trace.failure(error)
-            verdict = Verdict.of_error(error)
-        verdict = self._conclude(verdict, first)
+            self.verdict, first = ended.verdict, ended.signal
+            self.backstop.end(self.verdict)
+        self.backstop.stop_looking()
+        self.verdict = self._conclude(self.verdict, first)
         shims.remove_spares()
-        if first and self.context and not (self.work.keep_job or self.above):
-            from aicrun.node import own_job
+        if first:
+            self._cancel_own_job()
+        return self.verdict
 
-            own_job.cancel(self.context.allocation, self.settings)
-        return verdict
+    def _attempt(self) -> Verdict:
+        try:
+            return self._conduct()
+        except watch.Ended:
+            raise
+        except Exception as error:
+            trace.failure(error)
+            self.watch.pause(0)  # a call that was cut short for a signal's sake is not the reason
+            self.watch.check()
+            return Verdict.of_error(error)
 
     def _create_record(self, parent: Record | None) -> Record:
         work = self.work
@@ -113,13 +134,7 @@ class Execution:
         installation.keep(self.world.store.path)
         if not self.above:
             teardown.sweep(self.world, besides=record)
-        scheduler, machine, offer = allocations.resolve(settings, self.above and self.above[1], on_head=work.on_head)
-        self.progress = self.progress._replace(job=offer.job)  # it goes on file with the GPUs
-        if scheduler is None:
-            allocation = offer.narrowed(work.gpus)
-        else:
-            count = self._count(offer)
-            allocation = allocations.borrow(offer, count, record) or scheduler.reserve(offer, count, self.watch.pause)
+        allocation, machine = self._allocate()
         outputs = self.output.divert() if work.streamed else [None, None]
         context = self._take_charge(allocation, machine)
         if verdict := self._check_gpus(context):
@@ -133,26 +148,38 @@ class Execution:
             changes |= {"AICRUN_WORKTREE": cwd, "PWD": cwd}
             os.chdir(cwd)  # a container command's files are found from here
         supervisor.adopt_orphans()
-        argv, path = self._fenced(context, machine)
+        if limit := settings.timeout:  # it covers the start of the guard, for which an engine may keep us waiting
+            self.watch.add_deadline(limit, f"the command ran for {text.duration(limit)}, its --timeout")
+        upkeep = Upkeep(record, context, self.watchdog)
+        argv, path = self._fenced(context, machine, upkeep)
         self.output.start_relays()
         self.watch.pause(0)
         self.watch.check()
         self._note(started=True)
-        if limit := settings.timeout:
-            self.watch.add_deadline(limit, f"the command ran for {text.duration(limit)}, its --timeout")
-        self.command.start(argv, environment.changed(changes | path), outputs)
+        self.command.start(argv, environment.changed(changes | path), outputs, self._hand_down_locks)
         os.chdir("/")
-        status = self.command.wait()
+        status = self.command.wait(upkeep.see_to)
         if status == 0:
             submitted.await_submitters(record, self._spared(), self.watch.pause)
         return Verdict.of_command(status)
 
-    def _count(self, offer: Allocation) -> int | None:
-        if self.work.gpus is None and offer.scheduler == "local" and self._may_be_container():
+    def _allocate(self) -> tuple[Allocation, Machine]:
+        work, above = self.work, self.above and self.above[1]
+        # --timeout has not begun, but no silent controller is waited for beyond what that would have allowed.
+        with waiting.briefly(self.settings.timeout + self.settings.grace + 5 if self.settings.timeout else math.inf):
+            scheduler, machine, offer = allocations.resolve(self.settings, above, on_head=work.on_head)
+        self.progress = self.progress._replace(job=offer.job)  # it goes on file with the GPUs
+        if not (scheduler and scheduler.name == "local" and (offer.gpus or work.gpus)):
+            return offer.narrowed(work.gpus), machine
+        from aicrun.node.plain_host import Reservation
+
+        enters = False
+        if self._may_be_container():
             from aicrun.containers.commands import launch
 
-            return None if launch.needs_gpus(self.work.command) else 0
-        return self.work.gpus
+            enters = not launch.needs_gpus(work.command)
+        self.reservation = Reservation(self.record, self.world, self.watch)
+        return self.reservation.take(offer, work.gpus, enters=enters, within=work.within), machine
 
     def _may_be_container(self) -> bool:
         """The adapters are imported only for a command that can need them."""
@@ -164,7 +191,9 @@ class Execution:
         self.vendor = machine.vendor
         self._note(node=allocation.node, gpus=tuple(gpu.device for gpu in allocation.gpus), **self.output.places())
         until = self.above[0].header.creator if self.above else watchdog.anchor(allocation.job)
-        self.watchdog = watchdog.Watchdog(self.record, self.world, allocation.job, until)
+        self.watchdog = watchdog.Watchdog(
+            self.record, self.world, watchdog.Charge(self.output, self._release_locks, allocation.job, until)
+        )
         context = allocations.context_for(allocation, self.settings, self.record, self.above and self.above[1], until)
         context.labels[labels.PROCESSES] = " ".join(map(str, self.record.keepers()))
         self.context = context._replace(lifeline=self.watchdog.lifeline)
@@ -181,7 +210,7 @@ class Execution:
             messages.warn(finding.summary, finding.evidence)
         return None
 
-    def _fenced(self, context: Context, machine: Machine) -> tuple[list[str], environment.Changes]:
+    def _fenced(self, context: Context, machine: Machine, upkeep: Upkeep) -> tuple[list[str], environment.Changes]:
         if self._may_be_container():
             from aicrun.containers.commands import launch
             from aicrun.containers.owner import Owner
@@ -191,11 +220,11 @@ class Execution:
                 return prepared.argv, environment.without_shims()
         queues = context.allocation.scheduler in ("slurm", "spur")
         names = shims.CONTAINER_PROGRAMS + (shims.SCHEDULER_PROGRAMS if queues else ())
-        self.shims = shims.Shims(self.settings.path("state_dir"), names)
+        upkeep.shims = shims.Shims(self.settings.path("state_dir"), names)
         argv = list(self.work.command)
         if queues and "/" in argv[0] and os.path.basename(argv[0]) in shims.SCHEDULER_PROGRAMS:
             argv = programs.myself("_shim", *argv)  # a path would pass the shims by
-        return argv, environment.with_shims(self.shims.install())
+        return argv, environment.with_shims(upkeep.shims.install())
 
     def _conclude(self, verdict: Verdict, first: int | None) -> Verdict:
         job = self.progress.job.id if self.progress.job else ""
@@ -208,11 +237,45 @@ class Execution:
 
         # A script does not warn, since the run's session tries again and then does.
         keeping = teardown.Keeping(first or signal.SIGTERM, self._spared(), warns=not self.work.script)
-        ending = teardown.Teardown(self.record, self.world, keeping)
+        ending = self.ending = teardown.Teardown(self.record, self.world, keeping)
         verdict = ending.run(verdict, functools.partial(self._complete, ending=ending, signalled=bool(first)))
-        if self.watchdog:
-            self.watchdog.dismiss(guard_too=ending.settled and not ending.left)
+        if self.watchdog and ending.unanswered:
+            self.watchdog.finish(verdict)
+        elif self.watchdog:
+            self.watchdog.dismiss(guard_too=ending.has_cleared_engines)
+        if not ending.left:
+            self._release_locks()
         return verdict
+
+    def _first_aid(self) -> None:
+        """From the backstop's thread, so with no use of the record."""
+        if self.command.started and not (self.ending and self.ending.is_stopping):
+            processes.end(self.record, self.settings.grace, self._spared(), signal.SIGTERM)
+            if self.watchdog:
+                self.watchdog.have_guard_sweep()
+
+    def _give_up(self, why: Verdict) -> NoReturn:
+        verdict = self.verdict or why
+        if self.watchdog:
+            self.watchdog.finish(verdict)
+        aside(lambda: messages.error(verdict.reason, "A file system hangs. The clean-up goes on when it is back."), 0.5)
+        if verdict.source == "cancel" and not self.record.nested:
+            aside(self._cancel_own_job, 0.5)
+        os._exit(verdict.code)
+
+    def _cancel_own_job(self) -> None:
+        if self.context and not (self.work.keep_job or self.above):
+            from aicrun.node import own_job
+
+            own_job.cancel(self.context.allocation, self.settings)
+
+    def _hand_down_locks(self) -> None:
+        if self.reservation:
+            self.reservation.hand_down()
+
+    def _release_locks(self) -> None:
+        if self.reservation:
+            self.reservation.release()
 
     def _complete(self, verdict: Verdict, ending: teardown.Teardown, *, signalled: bool) -> Verdict:
         """Now that the command is gone: its last words, its status, and why it may have failed."""
@@ -224,8 +287,9 @@ class Execution:
             verdict = judge.with_status(verdict, self.command.reap(), signalled=signalled)
         if self.context and not self.above and not self.work.on_head:
             logs = self.output.files
-            verdict = causes.diagnose(verdict, self.findings, self.readings, self.vendor, logs, self.settings)
-            causes.remember(verdict, self.record, self.context)
+            with causes.as_an_aid():
+                verdict = causes.diagnose(verdict, self.findings, self.readings, self.vendor, logs, self.settings)
+                causes.remember(verdict, self.record, self.context)
         with ending.step():
             verdict = causes.explain_binds(verdict, self.record)
         with ending.step():

@@ -5,7 +5,7 @@ import errno
 import os
 import signal
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from aicrun import trace
 from aicrun.errors import NOT_EXECUTABLE, NOT_FOUND, AicrunError
@@ -45,12 +45,16 @@ class Supervisor:
         # In a pipeline a pager may need the terminal too. There the command gets it only when it asks.
         self._in_front = os.isatty(0) and os.isatty(1)
 
-    def start(self, argv: Sequence[str], env: Mapping[str, str], outputs: Sequence[int | None]) -> None:
+    def start(
+        self, argv: Sequence[str], env: Mapping[str, str], outputs: Sequence[int | None], prepare: Callable[[], None]
+    ) -> None:
+        """`prepare` is called in the command's process."""
         takes_terminal = self._in_front and self._holder() == os.getpgrp()
 
         def in_child() -> None:
             os.setpgid(0, 0)
             self.record.write("command", Process.current())
+            prepare()
             if takes_terminal:
                 self._give_terminal(os.getpid())
 
@@ -76,9 +80,10 @@ class Supervisor:
         trace.event("started", argv[0], "as process", self._child.pid)
         self.started, self.watch.on_signal = True, self._forward
 
-    def wait(self) -> int:
+    def wait(self, meanwhile: Callable[[], None]) -> int:
         try:
             while (status := self.reap()) is None:
+                meanwhile()
                 self.watch.pause(0.1)
             return status
         finally:

@@ -1,29 +1,36 @@
 """A fork of exec that tears the run down if exec is killed, and holds containers that are meant to outlive it.
 
 It shares exec's GPU locks, so those are free only once the GPUs are. Where the whole job is
-killed it dies too, and the guard takes over.
+killed it dies too, and the guard takes over. It replaces a guard that is lost, as exec replaces it.
 """
 
+import json
 import os
 import signal
+import threading
 import time
-from typing import NoReturn
+from collections.abc import Callable
+from typing import NamedTuple, NoReturn
 
-from aicrun import messages, trace
+from aicrun import messages, trace, waiting
 from aicrun.ci import lifetime, orphans
 from aicrun.ci import runner as ci
-from aicrun.containers import labels
-from aicrun.containers.context import EngineUse
+from aicrun.containers import labels, shims
+from aicrun.containers.context import Context, EngineUse
 from aicrun.errors import AicrunError
+from aicrun.node.output import Output
+from aicrun.records import files, heartbeat
 from aicrun.records.identity import Job, Process
-from aicrun.records.record import Record
+from aicrun.records.record import Closing, Record
 from aicrun.records.verdict import Verdict
 from aicrun.runs import processes, watch
 from aicrun.runs.teardown import Teardown
 from aicrun.runs.world import World
 from aicrun.schedulers.slurm import place
 
-_DISMISS, _HOLD = b"d", b"h"
+_DISMISS, _HOLD, _FINISH = b"d", b"h", b"f"
+_GUARD_DISMISS, _GUARD_SWEEP = b"d", b"s"
+_WATCH_EVERY, _BEAT_EVERY = 0.5, 10
 _ASK_ENGINE_EVERY, _ASK_SCHEDULER_EVERY = 2, 20
 
 
@@ -36,59 +43,136 @@ def anchor(job: Job | None) -> Process | None:
     return Process.of(os.getsid(0) if os.getsid(0) != os.getpid() else os.getppid())
 
 
+class Charge(NamedTuple):
+    """What an exec has in its care besides its record, and so its watchdog after it."""
+
+    output: Output
+    release: Callable[[], None]  # of the GPUs, once nothing is left on them
+    job: Job | None
+    until: Process | None  # its death ends the hold on a detached container
+
+
 class Watchdog:
     """exec's handle on it. It waits for one order, and takes the end of the pipe without one for exec's death."""
 
-    def __init__(self, record: Record, world: World, job: Job | None, until: Process | None) -> None:
-        self.record, self.world, self.job, self.until = record, world, job, until
-        self._end = lifetime.JobEnd(until)
+    def __init__(self, record: Record, world: World, charge: Charge) -> None:
+        self.record, self.world, self.charge = record, world, charge
+        self._end = lifetime.JobEnd(charge.until)
         unused, self._lifeline = os.pipe()
         os.close(unused)
-        self.lifeline = f"/proc/{os.getpid()}/fd/{self._lifeline}"  # a guard's input: opening it gives a read end
+        self._is_guarding = True
+        self._guards: threading.Thread | None = None
+        self._fork()
+
+    @property
+    def lifeline(self) -> str:
+        """A guard's input: opening it gives a read end."""
+        return f"/proc/{os.getpid()}/fd/{self._lifeline}"
+
+    def replace_if_lost(self) -> None:
+        if not (self.process and self.process.alive()):
+            trace.event("replacing the watchdog")
+            os.close(self._orders)
+            self._fork()
+
+    def dismiss(self, *, guard_too: bool) -> None:
+        """A guard that is not dismissed sweeps once more when exec exits."""
+        self._order(_DISMISS)
+        with trace.ignoring(ChildProcessError):
+            if self.process and self.process.alive():
+                os.waitpid(self.process.pid, 0)
+        if guard_too:
+            self._tell_guard(_GUARD_DISMISS)
+
+    def hold(self) -> bool:
+        self.replace_if_lost()
+        with trace.ignoring(OSError):
+            self.record.mark("holding")
+        return self._order(_HOLD)
+
+    def finish(self, verdict: Verdict) -> None:
+        """exec is about to exit before its teardown is through."""
+        self._order(_FINISH + json.dumps(files.encode(verdict._replace(findings=()))).encode())
+
+    def have_guard_sweep(self) -> None:
+        self._tell_guard(_GUARD_SWEEP)
+
+    def _fork(self) -> None:
         orders, self._orders = os.pipe()
         if (pid := os.fork()) == 0:
             self._stand_by(orders)
         os.close(orders)
         self.process = Process.of(pid)
-        record.write("warden", self.process or {})
-
-    def dismiss(self, *, guard_too: bool) -> None:
-        """A guard that is not dismissed sweeps once more when exec exits."""
-        if guard_too:
-            with trace.ignoring(BrokenPipeError):
-                os.write(self._lifeline, _DISMISS)
-        self._order(_DISMISS)
-        with trace.ignoring(ChildProcessError):
-            if self.process and self.process.alive():
-                os.waitpid(self.process.pid, 0)
-
-    def hold(self) -> bool:
-        with trace.ignoring(OSError):
-            self.record.mark("holding")
-        return self._order(_HOLD)
+        self.record.write("warden", self.process or {})
 
     def _order(self, order: bytes) -> bool:
         with trace.ignoring(BrokenPipeError):
-            return bool(os.write(self._orders, order))
+            os.write(self._orders, order)
+            if self.process:
+                self.process.signal(signal.SIGCONT)
+            return True
         return False
+
+    def _tell_guard(self, word: bytes) -> None:
+        with trace.ignoring(BrokenPipeError):
+            os.write(self._lifeline, word)
 
     def _stand_by(self, orders: int) -> NoReturn:
         try:
             trace.party = "watchdog"
             signal.set_wakeup_fd(-1)
+            waiting.relax()
             os.setsid()
             os.close(self._orders)
             _let_go_of_streams()
             tracking_id = orphans.drop_tracking_id()
-            order = os.read(orders, 1)
+            messages.redirect(self.record.log_message)
+            if not waiting.ready(orders, _WATCH_EVERY):  # most execs are over by then
+                self._start_watching()
+            order = os.read(orders, 1 << 16)
+            if order == _HOLD:
+                self._start_watching()
+                self._hold(orphans.Decoy(tracking_id))
             if order != _DISMISS:
-                messages.redirect(self.record.log_message)
-                if order == _HOLD:
-                    self._hold(orphans.Decoy(tracking_id))
-                os.close(self._lifeline)
-                Teardown(self.record, self.world).take_over(Verdict.cancelled("aicrun was killed", signal.SIGKILL))
+                self._take_over(order)
         finally:
             os._exit(0)
+
+    def _start_watching(self) -> None:
+        if not self._guards:
+            self._guards = threading.Thread(target=self._keep_guards, daemon=True)
+            self._guards.start()
+            self.world.clock.every(_BEAT_EVERY, lambda: heartbeat.beat(self.record.beat_file))
+
+    def _keep_guards(self) -> None:
+        guards = None
+        while self._is_guarding:
+            with trace.ignoring(AicrunError, OSError):
+                if guards is None and files.names(self.record.path / "engines"):
+                    from aicrun.containers.guarding import Guards
+
+                    context = self.record.read("context", Context)
+                    guards = context and Guards(self.record, context._replace(lifeline=self.lifeline))
+                if guards:
+                    guards.replace_lost()
+            time.sleep(_WATCH_EVERY)
+
+    def _take_over(self, order: bytes) -> None:
+        """The guard is told first, since everything else may hang."""
+        self._is_guarding = False
+        self.have_guard_sweep()
+        self.charge.output.start_relays()
+        verdict = Verdict.cancelled("aicrun was killed", signal.SIGKILL)
+        ending = Teardown(self.record, self.world)
+        if order.startswith(_FINISH):
+            verdict = ending.run(files.decode(Verdict, json.loads(order[1:])))
+        else:
+            ending.take_over(verdict)
+        self.charge.output.flush()
+        ending.persist(verdict)
+        shims.remove_spares()
+        if self.record.closing() == Closing():
+            self.charge.release()
 
     def _hold(self, decoy: orphans.Decoy) -> None:
         waiting = watch.Watch(self.world.clock, self.world.signals(), watch.on_file(self.record.sentinel))
@@ -100,16 +184,16 @@ class Watchdog:
                     engine_due = time.monotonic() + _ASK_ENGINE_EVERY
                     if not self._holds_anything():
                         return
-                if self.job and not self.until and time.monotonic() > scheduler_due:
+                if self.charge.job and not self.charge.until and time.monotonic() > scheduler_due:
                     scheduler_due = time.monotonic() + _ASK_SCHEDULER_EVERY
-                    if self.world.has_ended(self.job):
+                    if self.world.has_ended(self.charge.job):
                         return
 
     def _holds_anything(self) -> bool:
         try:
             if any(borrower.alive() for borrower in self.record.read_all("borrowers", Process)):
                 return True
-            if uses := self.record.read_all("engines", EngineUse):
+            if uses := EngineUse.all_of(self.record):
                 return any(use.engine.ids(f"{labels.EXEC}={self.record.header.token}") for use in uses)
             return bool(processes.members(self.record))
         except (AicrunError, OSError):

@@ -25,6 +25,7 @@ class Payload(NamedTuple):
     unset: tuple[str, ...] = ()  # variables that only our own options have brought into the job
     debug: bool = False
     forwarded: tuple[str, ...] = ()  # the names of --env, whose values the trace must hide
+    within: str = ""  # on a plain host: the record of the exec under which the run was started
 
 
 def write(root: Record, token: str, payload: Payload, header: Sequence[str] = ()) -> str:

@@ -152,10 +152,6 @@ class Scheduler:
         """The GPUs that this process may use. Refuses where the evidence is missing or conflicts."""
         raise NotImplementedError
 
-    def reserve(self, allocation: Allocation, count: int | None, pause: Pause) -> Allocation:
-        """Take `count` of them, for as long as this process or a fork of it lives."""
-        return allocation.narrowed(count)
-
     def submit(self, job: Job, script: str, argv: Sequence[str], env: Mapping[str, str]) -> Job:
         """Start the script with these sbatch options. Unreachable means that the job may exist all the same."""
         raise NotImplementedError

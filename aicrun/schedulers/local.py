@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from aicrun import text
-from aicrun.errors import Refusal, Unreachable
-from aicrun.gpus.model import Machine, listing
+from aicrun.errors import Unreachable
+from aicrun.gpus.model import Machine
 from aicrun.records import files, fresh, heartbeat
 from aicrun.records.identity import Job, Process
-from aicrun.schedulers.base import Allocation, JobStatus, Pause, Scheduler, tag
+from aicrun.schedulers.base import Allocation, JobStatus, Scheduler, tag
 from aicrun.settings import Settings
 
 # The shell waits for a line, so the job is on file before it does anything. It outlives a TERM to keep the status.
@@ -30,21 +30,9 @@ class Local(Scheduler):
     name = "local"
 
     def allocation(self, machine: Machine) -> Allocation:
-        """What this host has to share out. None of it is ours before `reserve`."""
+        """What this host has to share out. None of it is ours before it is locked."""
         evidence = f"no scheduler; this host has {text.count(len(machine.reachable), 'GPU')}"
         return Allocation(self.name, self.probe.host, machine.reachable, (evidence,))
-
-    def reserve(self, allocation: Allocation, count: int | None, pause: Pause) -> Allocation:
-        count = len(allocation.gpus) if count is None else count
-        if count > len(allocation.gpus):
-            raise Refusal(f"--gpus {count} can never be met: {allocation.evidence[0]}.")
-        if not count:
-            return allocation._replace(gpus=())
-        from aicrun.schedulers import locks
-
-        folder = self.settings.path("lock_dir") if self.settings.lock_dir else locks.default_folder()
-        gpus = locks.acquire(folder, allocation.gpus, count, pause)
-        return allocation._replace(gpus=gpus, evidence=(*allocation.evidence, f"locks in {folder}: {listing(gpus)}"))
 
     def submit(self, job: Job, script: str, argv: Sequence[str], env: Mapping[str, str]) -> Job:
         job = job._replace(id=job_id_for(job.token))

@@ -1,9 +1,15 @@
-"""Host-wide GPU locks. They are flocks, so they work across users and die with their last holder."""
+"""Host-wide GPU locks. They work across users, and last as long as any process of the run that took them.
 
+Each is a flock, which the command inherits, and an abstract socket, which nobody can delete. The file names its
+holder until that has cleaned up. So whoever takes over from a run that was killed knows to look for its containers.
+"""
+
+import errno
 import fcntl
 import os
+import socket
 import stat
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from aicrun import messages, text, trace
@@ -11,6 +17,10 @@ from aicrun.errors import AicrunError, describe
 from aicrun.gpus.model import Gpu
 from aicrun.probe import user_name
 from aicrun.schedulers.base import Pause
+from aicrun.schedulers.line import Ticket
+
+_NAME_BYTES = 80  # the holder's token follows
+_OUT_OF_THE_WAY = 200  # scripts choose low descriptors for themselves
 
 
 def default_folder() -> Path:
@@ -21,45 +31,111 @@ def default_folder() -> Path:
     return Path("/tmp/aicrun-locks")
 
 
-def acquire(folder: Path, gpus: Sequence[Gpu], count: int, pause: Pause) -> tuple[Gpu, ...]:
-    """Wait for `count` GPUs. Only the head of the queue collects, so a large request is not starved."""
-    try:
+class Locks:
+    """One exec's. `has_remains` says whether the dead exec with some token still has something running."""
+
+    def __init__(self, folder: Path, token: str, has_remains: Callable[[str], bool]) -> None:
+        self.folder, self.token, self.has_remains = folder, token, has_remains
+        self._who = f"{user_name()} (pid {os.getpid()})"
+        self._held: list[_Lock] = []
+
+    def acquire(self, gpus: Sequence[Gpu], count: int, pause: Pause) -> tuple[Gpu, ...]:
+        """Only the first in line may take any, so a large request is not starved. It takes all or none."""
+        ticket, told, has_waited = Ticket(self.folder, self.token, self._who), "", False
+        try:
+            while True:
+                ahead: list[str] = []
+                holders: list[str] = []
+                with trace.ignoring(FileNotFoundError):  # somebody is deleting the folder
+                    self._make_folder()
+                    ahead = ticket.ahead()
+                    free, holders = ([], []) if ahead else self._survey(gpus, count)
+                    if len(free) == count and self._take(free):
+                        return tuple(free)
+                reason = f"behind {', '.join(ahead)}" if ahead else f"now held by {', '.join(sorted(set(holders)))}"
+                if reason != told and (holders or (ahead and has_waited)):  # everyone is in line for an instant
+                    messages.note(f"waiting for {text.count(count, 'GPU')}, {reason}")
+                    told = reason
+                pause(0.1)
+                has_waited = True
+        except OSError as error:
+            advice = "Set lock_dir to a folder open to all."
+            raise AicrunError(f"cannot lock GPUs: {describe(error)}.", advice) from None
+        finally:
+            ticket.leave()
+
+    def hand_down(self) -> None:
+        """In the command's process, before it starts."""
+        for lock in self._held:
+            with trace.ignoring(OSError):
+                fcntl.fcntl(lock.file, fcntl.F_DUPFD, _OUT_OF_THE_WAY)
+
+    def release(self) -> None:
+        """Once nothing of the run is left. This also frees them from a shared daemon that has inherited one."""
+        while self._held:
+            with trace.ignoring(OSError):
+                lock = self._held.pop()
+                os.ftruncate(lock.file, 0)
+                fcntl.flock(lock.file, fcntl.LOCK_UN)
+                lock.close()
+
+    def _make_folder(self) -> None:
         with trace.ignoring(FileExistsError):
-            folder.mkdir(parents=True)
-            folder.chmod(0o1777)
-        held: set[Gpu] = set()
-        turn, told, waited = None, "", False
-        while True:
-            if turn is None:
-                turn = _try(folder / "queue")
-            if turn is not None:
-                for gpu in gpus:
-                    if len(held) < count and gpu not in held and _try(folder / gpu.name) is not None:
-                        held.add(gpu)
-                if len(held) == count:
-                    os.close(turn)
-                    return tuple(gpu for gpu in gpus if gpu in held)
-            in_the_way = ["queue"] if turn is None else [gpu.name for gpu in gpus if gpu not in held]
-            holders = ", ".join(sorted({(folder / name).read_text(errors="replace").strip() for name in in_the_way}))
-            if holders != told and (turn is not None or waited):  # the queue is taken for an instant by everyone
-                relation = "behind" if turn is None else "now held by"
-                messages.note(f"waiting for {text.count(count, 'GPU')}, {relation} {holders}")
-                told = holders
-            pause(0.1)
-            waited = True
-    except OSError as error:
-        raise AicrunError(f"cannot lock GPUs: {describe(error)}.", "Set lock_dir to a folder open to all.") from None
+            self.folder.mkdir(parents=True)
+            self.folder.chmod(0o1777)
+
+    def _survey(self, gpus: Sequence[Gpu], count: int) -> tuple[list[Gpu], list[str]]:
+        """The first that are free, and who holds the others. Nothing is held meanwhile, since we may be stopped."""
+        free, holders = [], []
+        for gpu in gpus:
+            lock = _Lock(self.folder / gpu.name)
+            is_free, (who, token) = lock.take(), lock.holder()
+            lock.close()
+            if not is_free:
+                holders.append(who or "another run")
+            elif token and self.has_remains(token):
+                holders.append(f"a container that {who} has left")
+            else:
+                free.append(gpu)
+            if len(free) == count:
+                break
+        return free, holders
+
+    def _take(self, gpus: Sequence[Gpu]) -> bool:
+        locks = [_Lock(self.folder / gpu.name) for gpu in gpus]
+        if not all(lock.take() for lock in locks):
+            for lock in locks:
+                lock.close()
+            return False
+        for lock in locks:
+            os.pwrite(lock.file, self._who.encode()[:_NAME_BYTES].ljust(_NAME_BYTES) + self.token.encode(), 0)
+        self._held = locks
+        return True
 
 
-def _try(path: Path) -> int | None:
-    lock = _open(path)
-    try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        os.close(lock)
-        return None
-    os.pwrite(lock, f"{user_name()} (pid {os.getpid()})".ljust(80).encode(), 0)
-    return lock
+class _Lock:
+    def __init__(self, path: Path) -> None:
+        self._name = f"\0aicrun-gpu-{text.long_digest(os.path.realpath(path))}"
+        self.file, self._socket = _open(path), socket.socket(socket.AF_UNIX)
+
+    def take(self) -> bool:
+        try:
+            fcntl.flock(self.file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._socket.bind(self._name)
+        except OSError as error:
+            if error.errno in (errno.EAGAIN, errno.EADDRINUSE):
+                return False
+            raise
+        return True
+
+    def holder(self) -> tuple[str, str]:
+        """Its name and its token."""
+        written = os.pread(self.file, 2 * _NAME_BYTES, 0)
+        return os.fsdecode(written[:_NAME_BYTES]).strip(), os.fsdecode(written[_NAME_BYTES:]).strip()
+
+    def close(self) -> None:
+        os.close(self.file)
+        self._socket.close()
 
 
 def _open(path: Path) -> int:

@@ -5,7 +5,7 @@ import re
 from aicrun.errors import Refusal
 from aicrun.gpus.masks import CUDA, HIP, NONE, ROCR
 from aicrun.gpus.model import Gpu, Machine, listing
-from aicrun.schedulers.base import Allocation, Pause
+from aicrun.schedulers.base import Allocation
 from aicrun.schedulers.local import Local
 
 DEVICES_FILE = "gha-render-devices"
@@ -43,9 +43,6 @@ class Pod(Local):
         return Allocation(
             self.name, self.probe.var("NODE_NAME") or self.probe.host, tuple(ordered), tuple(evidence), ids=ids
         )
-
-    def reserve(self, allocation: Allocation, count: int | None, pause: Pause) -> Allocation:
-        return allocation.narrowed(count)
 
     def _read(self, name: str) -> str | None:
         try:

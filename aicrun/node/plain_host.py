@@ -1,0 +1,133 @@
+"""Getting GPUs where no scheduler hands them out: under locks, or from a run of ours that holds them already."""
+
+import time
+from pathlib import Path
+
+from aicrun import messages, text, trace
+from aicrun.containers import labels
+from aicrun.containers.context import Context
+from aicrun.containers.engine import Engine
+from aicrun.errors import AicrunError, Refusal
+from aicrun.gpus.model import Gpu, listing
+from aicrun.node import allocations, watchdog
+from aicrun.records import lifecycle
+from aicrun.records.identity import this_host
+from aicrun.records.record import Record
+from aicrun.records.verdict import Verdict
+from aicrun.runs import teardown
+from aicrun.runs.watch import Ended, Watch
+from aicrun.runs.world import World
+from aicrun.schedulers import locks
+from aicrun.schedulers.base import Allocation
+
+_LOOK_EVERY = 1
+
+
+class Reservation:
+    """One exec's share of the host."""
+
+    def __init__(self, record: Record, world: World, watch: Watch) -> None:
+        self.record, self.world, self.watch, self.settings = record, world, watch, world.settings
+        self.folder = self.settings.path("lock_dir") if self.settings.lock_dir else locks.default_folder()
+        self._locks: locks.Locks | None = None
+        self._began = self._swept = time.monotonic()
+        self._remains: dict[str, tuple[float, bool]] = {}
+
+    def take(self, offer: Allocation, count: int | None, *, enters: bool, within: Record | None) -> Allocation:
+        """A command that `enters` only works on containers that exist. `within` is an exec that waits for this one."""
+        total = len(offer.gpus)
+        if count is not None and count > total:
+            raise Refusal(f"--gpus {count} can never be met: {offer.evidence[0]}.")
+        if count == 0:
+            return offer._replace(gpus=())
+        if borrowed := self._borrow(offer, count, enters=enters):
+            return borrowed
+        if enters and count is None:
+            return offer._replace(gpus=())
+        outer = within.salvage("context", Context) if within else None
+        outer = outer if within and outer and within.header.creator.alive() else None
+        theirs = _among(offer, outer)
+        if within and theirs and (count or 0) <= len(theirs):
+            evidence = f"the exec that this run was started under holds {listing(theirs)}"
+            offer = offer._replace(gpus=theirs, evidence=(*offer.evidence, evidence))
+            return self._lock(offer, count, self._inner_folder(within))
+        if count is not None and count > total - len(theirs):
+            raise Refusal(f"--gpus {count} can never be met: the exec above holds {listing(theirs)}, and waits for us.")
+        return self._lock(offer, count, self.folder)
+
+    def hand_down(self) -> None:
+        if self._locks:
+            self._locks.hand_down()
+
+    def release(self) -> None:
+        if self._locks:
+            self._locks.release()
+            inner = self._inner_folder(self.record)
+            with trace.ignoring(OSError):
+                for path in inner.iterdir() if not inner.is_symlink() else ():
+                    path.unlink()
+                inner.rmdir()
+
+    def _inner_folder(self, outer: Record) -> Path:
+        """The runs inside an exec share out its GPUs among themselves."""
+        return self.folder / f"within-{outer.header.token}"
+
+    def _lock(self, offer: Allocation, count: int | None, folder: Path) -> Allocation:
+        self._locks = locks.Locks(folder, self.record.header.token, self._has_remains)
+        gpus = self._locks.acquire(offer.gpus, count or len(offer.gpus), self._pause)
+        return offer._replace(gpus=gpus, evidence=(*offer.evidence, f"locks in {folder}: {listing(gpus)}"))
+
+    def _pause(self, seconds: float) -> None:
+        self.watch.pause(seconds)
+        limit = self.settings.queue_timeout
+        if limit and time.monotonic() - self._began > limit:
+            raise Ended(Verdict.timed_out(f"it waited {text.duration(limit)} for free GPUs, its --queue-timeout"))
+        if time.monotonic() - self._swept > _LOOK_EVERY:
+            self._sweep()
+
+    def _sweep(self) -> None:
+        """The holder may be a run of ours that was killed together with its watchdog."""
+        teardown.sweep(self.world, besides=self.record)
+        self._swept = time.monotonic()
+
+    def _has_remains(self, token: str) -> bool:
+        looked, found = self._remains.get(token, (0, True))
+        if found and time.monotonic() - looked > _LOOK_EVERY:
+            self._sweep()
+            found = any(_runs_container_of(engine, token) for engine in Engine.installed())
+            self._remains[token] = time.monotonic(), found
+        return found
+
+    def _borrow(self, offer: Allocation, count: int | None, *, enters: bool) -> Allocation | None:
+        """A detached container of this very session holds its GPUs until the session ends.
+
+        To wait for those would be to wait for ever, so a command that cannot do without them shares them.
+        """
+        scope, lenders = allocations.shared_scope(watchdog.anchor(None)), {}
+        for other in self.world.store.unfinished(this_host(), quiet=True):
+            is_holding = other.marked("holding") and lifecycle.keeper_of(other) == "alive"
+            context = other.salvage("context", Context) if is_holding else None
+            if context and context.shared_scope == scope:
+                lenders[other] = _among(offer, context)
+        held = tuple(gpu for gpu in offer.gpus if any(gpu in gpus for gpus in lenders.values()))
+        if not held or (not enters and count is not None and count <= len(offer.gpus) - len(held)):
+            return None
+        for lender in lenders:
+            lender.write(f"borrowers/{self.record.header.token}", self.record.header.creator)
+        evidence = f"a detached container of this session holds {listing(held)}"
+        return offer._replace(gpus=held, evidence=(*offer.evidence, evidence)).narrowed(None if enters else count)
+
+
+def _among(offer: Allocation, context: Context | None) -> tuple[Gpu, ...]:
+    devices = {gpu.device for gpu in context.allocation.gpus} if context else set()
+    return tuple(gpu for gpu in offer.gpus if gpu.device in devices)
+
+
+def _runs_container_of(engine: Engine, token: str) -> bool:
+    try:
+        reply = engine.call("ps", "--quiet", f"--filter=label={labels.EXEC}={token}", timeout=10)
+    except AicrunError:  # it hangs, and its containers go on
+        return True
+    if reply.code and "permission denied" in reply.err.lower():
+        messages.warn(f"the last holder of a GPU was killed, and you may not ask {engine.kind} what it has left.")
+    return reply.code == 0 and bool(reply.out.strip())

@@ -1,0 +1,43 @@
+"""What exec sees to while its command runs."""
+
+import time
+
+from aicrun import installation, trace
+from aicrun.containers.context import Context
+from aicrun.containers.shims import Shims
+from aicrun.errors import AicrunError
+from aicrun.node.watchdog import Watchdog
+from aicrun.records.record import Record
+
+_OFTEN, _SELDOM = 1, 60
+
+
+class Upkeep:
+    """None of it is done for a command that is over within a second, and none of its trouble is the command's."""
+
+    def __init__(self, record: Record, context: Context, watchdog: Watchdog | None) -> None:
+        self.record, self.context, self.watchdog = record, context, watchdog
+        self.shims: Shims | None = None
+        self._often = self._seldom = time.monotonic()
+
+    def see_to(self) -> None:
+        now = time.monotonic()
+        if now - self._often >= _OFTEN:
+            self._often = now
+            with trace.ignoring(AicrunError, OSError):
+                self._on_this_node()
+        if now - self._seldom >= _SELDOM:
+            self._seldom = now
+            with trace.ignoring(AicrunError, OSError):
+                self._beyond_it()
+
+    def _on_this_node(self) -> None:
+        if self.watchdog:
+            self.watchdog.replace_if_lost()
+        if self.shims:
+            self.shims.mend_spare()
+
+    def _beyond_it(self) -> None:
+        installation.keep(self.context.settings.path("state_dir"))
+        if self.shims:
+            self.shims.mend_shared()
