@@ -5,7 +5,7 @@ import signal
 import threading
 import time
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 from aicrun import messages, secrets, settings, trace
 from aicrun.ci import github, ledger
@@ -18,6 +18,7 @@ from aicrun.head.frames import Subscription
 from aicrun.records import files
 from aicrun.records.verdict import Verdict
 from aicrun.runs import watch
+from aicrun.runs.backstop import HUNG, Backstop, aside
 from aicrun.runs.plan import Plan
 from aicrun.runs.signals import Signals
 
@@ -51,10 +52,10 @@ def start(
             ledger.Entry(names.key, plan.token, chosen if mine.host else mine.anchored()._asdict() | {"lease": 0})
         )
     view, attendant = viewer.Viewer(Path(collect_to), starts=True), None
+    backstop = None if mine.host else _backstop(ending, mine)  # the agent on a head node has its own
     try:
-        attendant = _Attendant(
-            viewer.attach(Subscription(names.key, plan, wants_files=bool(collect)), chosen), ending, plan.lease
-        )
+        request = Subscription(names.key, plan, wants_files=bool(collect))
+        attendant = _Attendant(viewer.attach(request, chosen, backstop), ending, plan.lease)
         verdict = view.show(attendant.attachment, attendant.output_closed)
         ledger.strike(plan.token)
     except (AicrunError, OSError) as error:
@@ -73,6 +74,18 @@ def start(
         messages.error(*verdict.explain())
     github.conclude(view.key or names.key, verdict)
     return verdict.code
+
+
+def _backstop(ending: watch.Watch, mine: settings.Settings) -> Backstop:
+    def give_up(verdict: Verdict) -> NoReturn:
+        aside(lambda: messages.error(verdict.reason, HUNG), 0.5)
+        os._exit(verdict.code)
+
+    backstop = Backstop(ending, mine.grace, mine.path("state_dir"))
+    backstop.give_up, backstop.timeout = give_up, mine.timeout
+    backstop.start()
+    backstop.stop_looking()  # that watch is the attendant's to check
+    return backstop
 
 
 def _lease(mine: settings.Settings) -> float:
@@ -95,7 +108,10 @@ def _values(names: tuple[str, ...]) -> dict[str, str]:
 
 
 class _Attendant:
-    """Watches from a thread of its own, since the main one may be stuck writing the log to a full pipe."""
+    """Watches from a thread of its own, since the main one may be stuck writing the log to a full pipe.
+
+    What it writes is written aside, so that no file system can make it deaf.
+    """
 
     def __init__(self, attachment: viewer.Attached, ending: watch.Watch, lease: float) -> None:
         self.attachment, self.ending = attachment, ending
@@ -108,7 +124,7 @@ class _Attendant:
         self._cancel(Verdict.cancelled("nobody reads the output any more", signal.SIGPIPE))
 
     def _watch(self) -> None:
-        renewed = time.monotonic()
+        renewed, renewal = time.monotonic(), None
         while True:
             try:
                 self.ending.pause(0.1)
@@ -121,9 +137,10 @@ class _Attendant:
                 self._cancel(ended.verdict)
             if time.monotonic() - renewed >= self.interval:
                 renewed = time.monotonic()
-                self.attachment.renew()
+                if not (renewal and renewal.is_alive()):
+                    renewal = aside(self.attachment.renew)
 
     def _cancel(self, verdict: Verdict) -> None:
         if not self.cancelled:
             self.cancelled, self._cancelled_at = verdict, time.monotonic()
-            self.attachment.cancel(verdict)
+            aside(lambda: self.attachment.cancel(verdict))

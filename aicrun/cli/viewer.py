@@ -14,6 +14,7 @@ from aicrun.head import collect
 from aicrun.head.frames import Frame, Subscription
 from aicrun.records import files
 from aicrun.records.verdict import Verdict
+from aicrun.runs.backstop import Backstop
 from aicrun.settings import Settings
 
 
@@ -25,7 +26,7 @@ class Attached(Protocol):
     def renew(self) -> None: ...
 
 
-def attach(request: Subscription, chosen: dict[str, Any]) -> Attached:
+def attach(request: Subscription, chosen: dict[str, Any], backstop: Backstop | None = None) -> Attached:
     if chosen.get("host"):
         from aicrun.remote.client import RemoteAttachment
 
@@ -33,7 +34,7 @@ def attach(request: Subscription, chosen: dict[str, Any]) -> Attached:
     from aicrun.head.attachment import Attachment
     from aicrun.runs.world import World
 
-    return Attachment(request, World(Settings(**chosen)), local=True)
+    return Attachment(request, World(Settings(**chosen)), local=True, backstop=backstop)
 
 
 class Viewer:
@@ -55,7 +56,8 @@ class Viewer:
                 if kind in ("log", "err"):
                     self._waiting.end()
                     try:
-                        _write(1 if kind == "log" else 2, data)
+                        with waiting.idle():
+                            _write(1 if kind == "log" else 2, data)
                     except OSError:
                         on_closed()
                 elif kind == "events":

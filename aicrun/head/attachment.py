@@ -7,8 +7,10 @@ import json
 import os
 import subprocess
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
+from aicrun import text
 from aicrun.errors import Unreachable, UsageError
 from aicrun.head import spawn
 from aicrun.head.frames import STREAMS, Frame, Subscription
@@ -19,19 +21,26 @@ from aicrun.records.identity import Process, this_host
 from aicrun.records.record import RECORD_VARIABLE, Record
 from aicrun.records.store import Store
 from aicrun.records.verdict import Verdict
+from aicrun.runs.backstop import Backstop
 from aicrun.runs.plan import Plan
 from aicrun.runs.world import World
 
 _POLL = 0.06
+_WRITE_PATIENCE = 1
 _CHECK_HERE, _CHECK_ELSEWHERE = 0.25, 2  # a keeper on another host is judged by files, which costs more
 
 
 class Attachment:
     """It keeps nothing of its own, so any number may follow one run, and each may come and go."""
 
-    def __init__(self, request: Subscription, world: World, *, local: bool = False) -> None:
+    def __init__(
+        self, request: Subscription, world: World, *, local: bool = False, backstop: Backstop | None = None
+    ) -> None:
         self.request, self.plan, self.clock = request, request.plan, world.clock
         store, settings = world.store, world.settings
+        self.backstop = backstop or Backstop(None, settings.grace, store.path)
+        self._session: Process | None = None
+        self._running: set[Path] = set()
         self._stdin: int | None = subprocess.DEVNULL
         if plan := request.plan:
             attended = local and not plan.detach
@@ -47,10 +56,20 @@ class Attachment:
             self.cancel(request.cancel)
 
     def cancel(self, verdict: Verdict) -> None:
+        """A disk that is full or hangs must not keep a job alive, so the session then gets a signal."""
+        self.backstop.end(verdict)
+        call_off = self.clock.alarm(_WRITE_PATIENCE, self._signal_session)
         try:
-            self.record.cancel(verdict)
-        except OSError:  # a full disk must not keep a job alive
-            self.record.keepers()[0].signal(spawn.CANCEL)
+            if not self.record.cancel(verdict):
+                self._signal_session()  # it is tearing down already, and should hurry
+        except OSError:
+            self._signal_session()
+        finally:
+            call_off()
+
+    def _signal_session(self) -> None:
+        if self._session:
+            self._session.signal(spawn.CANCEL)
 
     def renew(self) -> None:
         if self.plan and self.plan.lease:
@@ -66,7 +85,8 @@ class Attachment:
             over = record.closing() is not None or self._is_detached() or not request.follow
             if not over and self.clock.now() > due:
                 over = not self._keep_alive()
-                due = self.clock.now() + (_CHECK_HERE if record.keepers()[0].host == this_host() else _CHECK_ELSEWHERE)
+                is_here = (self._session or record.header.creator).host == this_host()
+                due = self.clock.now() + (_CHECK_HERE if is_here else _CHECK_ELSEWHERE)
             for name, tail in tails.items():
                 yield from ((name, chunk) for chunk in tail.read(finished=over))
             if over:
@@ -92,9 +112,26 @@ class Attachment:
         try:
             if self.request.follow:
                 spawn.ensure(self.record, self.plan, stdin=self._stdin)
+                self._session = terms[-1].process() if (terms := self.record.terms()) else None
+                self._note_deadline()
         except OSError as error:
             raise Unreachable(f"the state directory failed: {error.strerror} ({self.record.path}).") from None
         return True
+
+    def _note_deadline(self) -> None:
+        """The run keeps its own time limit. This is for when a file system hangs and hides that from us."""
+        if not (self.plan and (limit := self.plan.settings.timeout)):
+            return
+        verdict = Verdict.timed_out(f"the run's --timeout of {text.duration(limit)} has passed")
+        if self.plan.kind == "run":
+            self.backstop.deadline = self.backstop.deadline or (self.clock.now() + limit, verdict)
+            return
+        running = {one.path for one in self.record.latest_scripts() if one.progress().started and not one.closing()}
+        if running - self._running:
+            self.backstop.deadline = self.clock.now() + limit, verdict
+        elif not running:
+            self.backstop.deadline = None
+        self._running = running
 
     def _files(self) -> Iterator[Frame]:
         from aicrun.head import collect

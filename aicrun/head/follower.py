@@ -6,7 +6,7 @@ quickly only around those moments.
 
 import signal
 
-from aicrun import messages, trace
+from aicrun import messages, text, trace
 from aicrun.errors import Unreachable
 from aicrun.head.scripts import Scripts
 from aicrun.records import fresh
@@ -15,12 +15,14 @@ from aicrun.records.verdict import Verdict
 from aicrun.runs import judge
 from aicrun.runs.world import World
 from aicrun.schedulers.base import JobStatus
+from aicrun.waiting import TELL_AFTER
 
 SLOWEST_POLL = 20  # well inside the 300 s for which Slurm remembers an ended job
 LATE_FILES = 65  # a file system that cannot be made to look again may take a minute to show another host's writes
 LOOK_AGAIN = 1  # for such files; each look writes to the file server
 NEVER_BEGAN = 3  # most jobs that fail without a trace will never leave one
 ACCOUNTING_LAG = 60
+UNSEEN_SUBMITTER = 600  # a shim on another host
 LOST_REPLY = 5  # a request that was in flight may still be queued at the controller
 
 
@@ -36,6 +38,7 @@ class Follower:
         self.finished = False  # nothing of it is left to cancel
         self.began = began
         self._due, self._delay = began + 0.5, 0.25
+        self._asked_at: float | None = None  # while a question is under way
         self._silent_since: float | None = None
         self._ended_at: float | None = None
         self._missing_since: float | None = None
@@ -97,6 +100,29 @@ class Follower:
         with trace.ignoring(Unreachable):
             self.statuses |= {status.id: status for status in self.scheduler.status(self.submission.job)}
 
+    def stop(self) -> None:
+        """Without a look at any file."""
+        if self.scheduler.queues:
+            self.scheduler.cancel(self.submission.job, patience=0)
+            return
+        for script in self.scripts.records:
+            script.header.creator.signal(signal.SIGTERM)
+
+    def out_of_time(self) -> Verdict | None:
+        """What --timeout means for `submit` while the controller keeps us waiting. Otherwise the job sees to it."""
+        limit, now = self.settings.timeout, self.clock.now()
+        is_kept_waiting = self._silent_since is not None or (self._asked_at is not None and now - self._asked_at > 1)
+        if not (limit and is_kept_waiting) or self.submission.job.array:
+            return None
+        if not (self.job_id or self.scripts.records):
+            too_long = now - self.began > max(limit, LOST_REPLY)
+            return (
+                Verdict.timed_out(f"no job was confirmed in {text.duration(limit)}, the --timeout")
+                if too_long
+                else None
+            )
+        return next((verdict for verdict in self.scripts.verdicts() if verdict.source == "timeout"), None)
+
     def _is_busy(self) -> bool:
         return "running" in self.scripts.activities
 
@@ -110,11 +136,14 @@ class Follower:
         job = self.submission.job
         if self.scripts.job_ids and not (job.id or job.array):  # sbatch's reply was lost, but the job knows its id
             self.submission = self.submission._replace(job=job._replace(id=self.scripts.job_ids[0]))
+        self._asked_at = now
         try:
             found = self.scheduler.status(self.submission.job)
         except Unreachable as error:
             self._unanswered(error, now)
             return
+        finally:
+            self._asked_at = None
         if self._silent_since is not None:
             messages.note("the scheduler answers again")
             self._silent_since = None
@@ -160,7 +189,8 @@ class Follower:
 
     def _not_found(self, now: float) -> None:
         """The submitter never learned a job id, and no job carries its token."""
-        if not self.submission.is_main and self.submission.submitter.alive() is not False:
+        is_alive = not self.submission.is_main and self.submission.submitter.alive()
+        if is_alive or (is_alive is None and now - self.began < UNSEEN_SUBMITTER):
             return  # the shim may still be waiting for the scheduler
         if self._missing_since is None:
             self._missing_since = now
@@ -185,6 +215,8 @@ class Follower:
             self.look_at(self.record.scripts())
             if waited >= max(map(self._patience, self.statuses.values())):
                 self.verdict = self.judged()
+            elif TELL_AFTER <= waited < TELL_AFTER + LOOK_AGAIN:
+                messages.note(f"job {self.job_id} has ended; waiting for its status to appear in the state directory")
 
     def _patience(self, status: JobStatus) -> float:
         """How long to wait for the files that are still missing, of a job that ended in an orderly way."""

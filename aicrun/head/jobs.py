@@ -62,6 +62,10 @@ class Jobs:
         verdicts = [main.verdict, *(follower.verdict for follower in others if self._counts(follower))]
         return judge.fold(list(filter(None, verdicts))) if all(verdicts) else None
 
+    def out_of_time(self) -> Verdict | None:
+        main = self.main
+        return main.out_of_time() if main and main.submission.via == "submit" else None
+
     def overdue(self) -> Verdict | None:
         """For a job that has waited beyond --queue-timeout."""
         limit = self.world.settings.queue_timeout

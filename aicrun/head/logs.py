@@ -51,14 +51,15 @@ class Logs:
 
     def await_output(self, followers: list[Follower]) -> None:
         """The end of a log can reach this host after the news that its job has ended."""
-        deadline = self.clock.now() + LATE_FILES
+        deadline, wait = self.clock.now() + LATE_FILES, waiting.Wait("the end of the log")
         for script in (p for f in followers if f.submission.via == "submit" for p in f.scripts.records):
             progress = script.progress()
             while progress.output_end and _size(progress.output) < progress.output_end:
-                if self.clock.now() > deadline or not fresh.exists(Path(progress.output).parent):
+                if self.clock.now() > deadline or waiting.is_late() or not fresh.exists(Path(progress.output).parent):
                     messages.warn(f"the end of the log {progress.output} cannot be seen from here.")
                     break
                 self.clock.sleep(0.05)
+                wait.tick()
         self._complete.clear()
         self.update(followers, final=True)
 
@@ -125,11 +126,11 @@ class Logs:
 
     def _tell_pending(self, followers: list[Follower]) -> None:
         now = self.clock.now()
-        waiting = next((f for f in followers if f.waiting_for() and now - f.began > _QUIET_WAIT), None)
-        what = f"job {waiting.job_id} is waiting: {waiting.waiting_for()}" if waiting else None
+        first = next((f for f in followers if f.waiting_for() and now - f.began > _QUIET_WAIT), None)
+        what = f"job {first.job_id} is waiting: {first.waiting_for()}" if first else None
         if what != self._pending[0] or (what and now - self._pending[1] > _REMIND_EVERY):
             self._pending = what, now
-            self.record.log_event(pending=what, waited=now - waiting.began if waiting else 0)
+            self.record.log_event(pending=what, waited=now - first.began if first else 0)
 
 
 def _append(path: Path, rest: bytearray) -> None:

@@ -23,6 +23,7 @@ from aicrun.records.record import Record
 from aicrun.records.store import Store
 from aicrun.records.verdict import Verdict
 from aicrun.runs import judge, lease, teardown, watch
+from aicrun.runs.backstop import Backstop
 from aicrun.runs.world import World
 from aicrun.worktrees import worktree
 
@@ -39,6 +40,8 @@ class Session:
         self.jobs = Jobs(record, world)
         self.logs = Logs(record, world.clock)
         self.watch = self._watch()
+        self.backstop = Backstop(self.watch, world.settings.grace, world.store.path, (signal.SIGINT, spawn.CANCEL))
+        self.backstop.first_aid = self._first_aid
         self.attempts = Attempts(record, self.plan, world, self.jobs, self.watch)
 
     def run(self) -> None:
@@ -53,6 +56,7 @@ class Session:
                     verdict = cancelled
                 elif self._step_down():
                     return
+            self.backstop.end(verdict)
         except Exception as error:  # whatever went wrong, the jobs must not stay
             if not isinstance(error, AicrunError):
                 traceback.print_exc()  # to session.log
@@ -63,10 +67,10 @@ class Session:
     def _watch(self) -> watch.Watch:
         found = watch.Watch(self.world.clock, self.world.signals())
         found.signals.catch([spawn.CANCEL])
-        found.on_signal = _cancel_by_signal
+        found.on_signal = self._cancel_by_signal
         found.add(self._yield_to_successor)
         found.add(watch.on_file(self.record.sentinel))
-        found.add(self.jobs.overdue)
+        found.add(self.jobs.out_of_time)
         if self.plan.client:
             found.add(watch.death_of([self.plan.client], "the aicrun that started this run was killed"))
         if self.plan.lease:
@@ -101,6 +105,19 @@ class Session:
             if verdict:
                 return verdict
             self.watch.pause(_TICK)
+            if verdict := self.jobs.overdue():
+                raise watch.Ended(verdict)
+
+    def _cancel_by_signal(self, number: int) -> None:
+        unwritten = Verdict.cancelled("by its client, which could not write to the state directory")
+        raise watch.Ended(watch.on_file(self.record.sentinel)() or unwritten)
+
+    def _first_aid(self) -> None:
+        """From the backstop's thread. The jobs are stopped by what is in memory, since the record hangs."""
+        if self.backstop.is_stuck():
+            for follower in self.jobs.followers:
+                with trace.ignoring(AicrunError, OSError):
+                    follower.stop()
 
     def _beat(self) -> None:
         self._yield_to_successor()
@@ -135,7 +152,10 @@ class Session:
         jobs = [follower.submission.job for follower in followers]
         ended = [follower.submission.job.token for follower in followers if follower.finished]
         ending = teardown.Teardown(self.record, self.world, teardown.Keeping(jobs=jobs, ended=ended, warns=True))
-        ending.run(verdict, functools.partial(self._gather, ending=ending))
+        self.backstop.stop_looking()
+        verdict = ending.run(verdict, functools.partial(self._gather, ending=ending))
+        self.backstop.stop()
+        ending.persist(verdict)
 
     def _gather(self, verdict: Verdict, ending: teardown.Teardown) -> Verdict:
         """The rest of the log, where it all ran, and the results."""
@@ -154,10 +174,6 @@ class Session:
         return verdict
 
 
-def _cancel_by_signal(number: int) -> None:
-    raise watch.Ended(Verdict.cancelled("by its client, which could not write to the state directory"))
-
-
 def serve(path: str, channel: str) -> int:
     with open(int(channel), "rb") as pipe:
         message = pipe.read()
@@ -172,6 +188,7 @@ def serve(path: str, channel: str) -> int:
     installation.keep(world.store.path)
     session = Session(record, orders, world)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, spawn.HELD)
+    session.backstop.start()
     session.run()
     if record.closing() and not orders.nested:
         os.environ.clear()

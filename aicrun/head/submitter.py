@@ -1,12 +1,14 @@
 """Turning a plan into a job."""
 
+import math
 import os
 import re
 from collections.abc import Callable, Collection, Sequence
 
-from aicrun import messages, options, text
+from aicrun import messages, options, text, waiting
 from aicrun.errors import AicrunError, Unreachable, UsageError
 from aicrun.head.command import TALKING, script_named
+from aicrun.head.follower import LOST_REPLY
 from aicrun.options import Option
 from aicrun.records import files
 from aicrun.records.record import TOKEN_VARIABLE, Record
@@ -150,7 +152,8 @@ class Submitter:
         submission = submissions.write_ahead(self.record, scheduler, self.plan.kind, token, tasks, name)
         try:
             self.watch.check()
-            submission = submission._replace(job=scheduler.submit(submission.job, script, argv, env))
+            with waiting.briefly(max(self.settings.timeout, LOST_REPLY) if self.settings.timeout else math.inf):
+                submission = submission._replace(job=scheduler.submit(submission.job, script, argv, env))
         except Exception as error:
             if isinstance(error, NotSubmitted) or not isinstance(error, Unreachable):
                 self.record.note_submission(submission._replace(rejected=True))

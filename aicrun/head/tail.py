@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from aicrun import waiting
 from aicrun.records import fresh
 
 CHUNK = 256 << 10
@@ -38,6 +39,7 @@ class Tail:
                 if not chunk:
                     return
                 self.offset += len(chunk)
+                waiting.step()
                 yield chunk
 
     def _before_hole(self, chunk: bytes, end: int) -> bytes:

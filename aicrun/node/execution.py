@@ -24,7 +24,7 @@ from aicrun.records.record import Progress, Record
 from aicrun.records.store import Store
 from aicrun.records.verdict import Finding, Verdict
 from aicrun.runs import environment, processes, teardown, watch
-from aicrun.runs.backstop import Backstop, aside
+from aicrun.runs.backstop import HUNG, Backstop, aside
 from aicrun.runs.signals import Signals
 from aicrun.runs.world import World
 from aicrun.schedulers.base import Allocation
@@ -258,7 +258,7 @@ class Execution:
         verdict = self.verdict or why
         if self.watchdog:
             self.watchdog.finish(verdict)
-        aside(lambda: messages.error(verdict.reason, "A file system hangs. The clean-up goes on when it is back."), 0.5)
+        aside(lambda: messages.error(verdict.reason, HUNG), 0.5)
         if verdict.source == "cancel" and not self.record.nested:
             aside(self._cancel_own_job, 0.5)
         os._exit(verdict.code)

@@ -268,9 +268,9 @@ class Record:
     def closing(self) -> Closing | None:
         return self.salvage("closed", Closing, Closing(("its list of leftovers is damaged",)))
 
-    def cancel(self, verdict: Verdict) -> None:
-        """Leave the sentinel. Whoever is about to start something looks for it after writing ahead."""
-        self.write("cancel", verdict, replace=False)
+    def cancel(self, verdict: Verdict) -> bool:
+        """Leave the sentinel, unless there is one. Whoever starts something looks for it after writing ahead."""
+        return self.write("cancel", verdict, replace=False)
 
     def seal(self, verdict: Verdict) -> None:
         """Leave the sentinel for a run that has come to its end. It stops what is left, and is no cancel."""

@@ -1,5 +1,6 @@
 """aicrun's end of the connection on the head node. It keeps nothing: the run is in the record and its session."""
 
+import functools
 import json
 import os
 import sys
@@ -8,13 +9,14 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-from aicrun import messages, secrets, settings, trace
+from aicrun import messages, secrets, settings, trace, waiting
 from aicrun.errors import REFUSED, AicrunError, UsageError, describe
 from aicrun.head.attachment import Attachment
 from aicrun.head.frames import Subscription
 from aicrun.records import files
 from aicrun.records.verdict import Verdict
 from aicrun.remote import operations, protocol
+from aicrun.runs.backstop import HUNG, Backstop, aside
 from aicrun.runs.world import World
 
 HEARTBEAT = 1
@@ -58,27 +60,42 @@ class _Agent:
             if kind == "call":
                 self.send("result", operations.perform(asked["name"], mine, asked["arguments"]))
             else:
-                self._attach(Attachment(files.decode(Subscription, asked["request"]), World(mine)))
+                request = files.decode(Subscription, asked["request"])
+                self._attach(Attachment(request, World(mine), backstop=self._backstop(mine, request)))
         except Exception as error:
             trace.failure(error)
             code = error.exit_code if isinstance(error, AicrunError) else REFUSED
             self.send("error", {"code": code, "usage": isinstance(error, UsageError), "text": describe(error)})
+
+    def _backstop(self, mine: settings.Settings, request: Subscription) -> Backstop:
+        def give_up(verdict: Verdict) -> NoReturn:
+            messages.warn(HUNG)
+            self.send("end", {"verdict": verdict})
+            os._exit(0)
+
+        backstop = Backstop(None, mine.grace, mine.path("state_dir"))
+        backstop.give_up, backstop.timeout = give_up, mine.timeout if request.plan else 0
+        backstop.start()
+        return backstop
 
     def _attach(self, attachment: Attachment) -> None:
         for kind, data in attachment.frames():
             if kind == "run":
                 threading.Thread(target=self._listen, args=(attachment,), daemon=True).start()
             if kind != "idle":
-                self.write(protocol.frame(kind, data))
+                with waiting.idle():
+                    self.write(protocol.frame(kind, data))
 
     def _listen(self, attachment: Attachment) -> NoReturn:
         try:
             self._heard = time.monotonic()
-            for kind, data in self._incoming:
+            renewal = cancel = None
+            for kind, data in self._incoming:  # what follows from them is done aside, since a file system may hang
                 self._heard = time.monotonic()
-                attachment.renew()
-                if kind == "cancel":
-                    attachment.cancel(files.decode(Verdict, json.loads(data)))
+                if not (renewal and renewal.is_alive()):
+                    renewal = aside(attachment.renew)
+                if kind == "cancel" and cancel is None:
+                    cancel = aside(functools.partial(attachment.cancel, files.decode(Verdict, json.loads(data))), 1)
         finally:
             os._exit(0)  # a dropped connection is no cancel: the lease decides
 

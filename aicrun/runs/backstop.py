@@ -19,6 +19,7 @@ from aicrun.runs.signals import ENDING
 from aicrun.runs.watch import Watch
 
 FIRST_AID, GIVE_UP_CALLS, GIVE_UP = 2, 6, 7
+HUNG = "A file system hangs. The clean-up goes on when it is back."
 _STUCK = 2
 
 
@@ -93,8 +94,9 @@ class Backstop:
         return self._stuck_for >= _STUCK
 
 
-def aside(action: Callable[[], object], patience: float = 0) -> None:
+def aside(action: Callable[[], object], patience: float = 0) -> threading.Thread:
     """In a thread, since it may hang as well."""
     thread = threading.Thread(target=action, daemon=True)
     thread.start()
     thread.join(patience)
+    return thread
