@@ -7,7 +7,7 @@ from aicrun.errors import UsageError
 
 def dispatch(verb: str, *arguments: str) -> int:
     if verb == "_shim":
-        from aicrun.node import shim_calls
+        from aicrun.node.shimmed import shim_calls
 
         return shim_calls.serve(*arguments)
     if verb == "_job":
@@ -17,7 +17,7 @@ def dispatch(verb: str, *arguments: str) -> int:
     if verb in ("_task", "_exec"):
         return _task(*arguments) if verb == "_task" else _exec(*arguments)
     if verb == "_granted":
-        from aicrun.node import grants
+        from aicrun.node.shimmed import grants
 
         grants.serve(*arguments)
     if verb == "_session":

@@ -10,7 +10,7 @@ from aicrun.containers import shims
 from aicrun.containers.context import Context
 from aicrun.errors import Refusal
 from aicrun.gpus.inventory import inventory
-from aicrun.node.scheduler_calls import SchedulerCall
+from aicrun.node.shimmed.scheduler_calls import SchedulerCall
 from aicrun.probe import Probe
 from aicrun.records.identity import ancestors, environment_of
 from aicrun.records.record import RECORD_VARIABLE, TOKEN_VARIABLE, Record

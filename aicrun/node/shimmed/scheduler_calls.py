@@ -9,7 +9,7 @@ from aicrun import limits, options, programs, trace
 from aicrun.containers.context import Context
 from aicrun.errors import Refusal, Unreachable, describe
 from aicrun.gpus import masks
-from aicrun.node import grants
+from aicrun.node.shimmed import grants
 from aicrun.options import Option
 from aicrun.records import files
 from aicrun.records.identity import Job
