@@ -10,6 +10,8 @@ IN_URL = r"(?<=://)[^/@\s]*:[^/@\s]*@|(?<=https://)[^/@\s]*@|(?<=http://)[^/@\s]
 _ASSIGNMENT = r"\b(?![A-Z]+_VISIBLE_DEVICES=)([A-Z][A-Z0-9_]*=)(?:'[^']*'|[^\s,']+)"
 _HIDDEN = "***"
 _SHORTEST = 4  # a value such as 1 is everywhere, and is no secret
+_TELLING_NAME = r"(?i)TOKEN|SECRET|PASSW|CREDENTIAL|_KEY$|APIKEY"
+_SHORTEST_GUESSED = 8
 
 _taken: dict[str, str] = {}
 _values: set[str] = set()
@@ -29,18 +31,32 @@ def variable(name: str) -> str | None:
 
 
 def hide(values: Iterable[str]) -> None:
-    """From now on, `scrubbed` knows these."""
-    _values.update(value.strip() for value in values if len(value.strip()) >= _SHORTEST)
+    """From now on, `masked` knows these. A log may show a key line by line."""
+    lines = (line.strip() for value in values for line in value.splitlines())
+    _values.update(line for line in lines if len(line) >= _SHORTEST)
 
 
 def without_credentials(text: str) -> str:
     return re.sub(IN_URL, "", text)
 
 
-def scrubbed(text: str) -> str:
-    """For the trace, which quotes command lines and other programs' complaints, and gets pasted into bug reports."""
+def hide_variables(forwarded: Iterable[str]) -> None:
+    """Those that --env has named, and any whose name says that it is a secret."""
+    hide(os.environ.get(name, "") for name in forwarded)
+    telling = {name: value for name, value in os.environ.items() if re.search(_TELLING_NAME, name)}
+    hide(value for value in telling.values() if len(value) >= _SHORTEST_GUESSED and not value.startswith("/"))
+
+
+def masked(text: str) -> str:
+    """Without the secrets that this process knows."""
     for value in sorted(_values, key=len, reverse=True):
         text = text.replace(value, _HIDDEN)
+    return without_credentials(text)
+
+
+def scrubbed(text: str) -> str:
+    """For the trace, which quotes command lines and other programs' complaints, and gets pasted into bug reports."""
+    text = masked(text)
     if text.startswith("--export="):  # its names may be in any case, and its values may hold spaces
         return "--export=" + re.sub("=[^,]*", f"={_HIDDEN}", text.removeprefix("--export="))
-    return re.sub(_ASSIGNMENT, rf"\1{_HIDDEN}", without_credentials(text))
+    return re.sub(_ASSIGNMENT, rf"\1{_HIDDEN}", text)

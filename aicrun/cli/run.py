@@ -13,6 +13,7 @@ Examples:
   aicrun run -- make test
   aicrun run --host head --repo URL --ref main --collect 'reports/*.xml' -- ./ci.sh""",
 )
+@click.option("--ignore-job-failures", is_flag=True, help="Let CMD alone decide, as for a driver that retries jobs.")
 @flags.head_node
 @click.argument("cmd", nargs=-1, required=True, type=click.UNPROCESSED, metavar="-- CMD...")
 def command(**given: Any) -> int:

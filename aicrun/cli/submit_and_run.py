@@ -36,6 +36,7 @@ def start(
     collect: tuple[str, ...],
     collect_to: str,
     detach: bool,
+    ignore_job_failures: bool = False,
     **rest: Any,
 ) -> int:
     repo = flags.repository(repo, ref)
@@ -44,7 +45,7 @@ def start(
     mine = settings.Settings(**chosen)
     names = ci.name_run(stage, cmd, mine.leg)
     plan = Plan(kind, files.new_token(), names, cmd, options, repo, ref, collect, _values(env), detach=detach)
-    plan = plan._replace(lease=0 if detach else _lease(mine))
+    plan = plan._replace(lease=0 if detach else _lease(mine), command_decides=ignore_job_failures)
 
     ending = watch.Watch(Clock(), Signals(), watch.death_of(ci.step_processes(), "the CI step has ended"))
     if not detach:

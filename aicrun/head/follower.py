@@ -14,7 +14,7 @@ from aicrun.records.record import Progress, Record, Submission
 from aicrun.records.verdict import Verdict
 from aicrun.runs import judge
 from aicrun.runs.world import World
-from aicrun.schedulers.base import JobStatus
+from aicrun.schedulers.base import NEVER_SATISFIED, JobStatus
 from aicrun.waiting import TELL_AFTER
 
 SLOWEST_POLL = 20  # well inside the 300 s for which Slurm remembers an ended job
@@ -35,6 +35,7 @@ class Follower:
         self.scripts = Scripts(submission.job.token, world.clock)
         self.statuses: dict[str, JobStatus] = {}
         self.verdict: Verdict | None = None
+        self.task_verdicts: list[Verdict] = []
         self.finished = False  # nothing of it is left to cancel
         self.began = began
         self._due, self._delay = began + 0.5, 0.25
@@ -83,17 +84,32 @@ class Follower:
 
     def judged(self) -> Verdict:
         """By what is known now."""
-        purged = {job_id: self._forgotten(job_id) for job_id in self.scripts.job_ids}
-        statuses = [status for status in (purged | self.statuses).values() if status.runs_script]
         if not self.submission.has_script:
-            return judge.fold([judge.of_allocation(status) for status in statuses])
-        verdicts = []
-        for status in statuses:
-            progress = next((record.progress() for record in self.scripts.of_job(status.id)), Progress())
-            own = self._own_verdict(status) or (judge.of_unwritten(status) if progress.started else None)
-            verdict = judge.of_job(status, own)
-            verdicts.append(verdict._replace(gpus=verdict.gpus or progress.gpus, log=progress.output))
-        return judge.of_tasks(verdicts, self.submission.tasks, self.job_id)
+            return judge.fold([judge.of_allocation(status) for status in self._statuses_that_count()])
+        self.task_verdicts = [self._of_task(status) for status in self._statuses_that_count()]
+        return judge.of_tasks(self.task_verdicts, self.submission.tasks, self.job_id)
+
+    def give_up(self) -> None:
+        """It waits behind a job that can never run."""
+        if self.waiting_for() == "Dependency":
+            self.refresh()
+        if self.waiting_for() == "Dependency":
+            self.statuses = {key: status._replace(reason=NEVER_SATISFIED) for key, status in self.statuses.items()}
+            self.verdict = self.judged()
+
+    @property
+    def can_never_run(self) -> bool:
+        return bool(self.statuses) and all(status.can_never_run for status in self.statuses.values())
+
+    def _statuses_that_count(self) -> list[JobStatus]:
+        purged = {job_id: self._forgotten(job_id) for job_id in self.scripts.job_ids}
+        return [status for status in (purged | self.statuses).values() if status.runs_script]
+
+    def _of_task(self, status: JobStatus) -> Verdict:
+        progress = next((record.progress() for record in self.scripts.of_job(status.id)), Progress())
+        own = self._own_verdict(status) or (judge.of_unwritten(status) if progress.started else None)
+        verdict = judge.of_job(status, own)
+        return verdict._replace(gpus=verdict.gpus or progress.gpus, log=progress.output)
 
     def refresh(self) -> None:
         """Out of turn, for a decision or a report that must not rest on an old answer."""

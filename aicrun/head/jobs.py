@@ -2,8 +2,9 @@
 
 from collections.abc import Collection
 
-from aicrun import messages, text
+from aicrun import text
 from aicrun.head.follower import Follower
+from aicrun.head.tally import Tally
 from aicrun.records import fresh
 from aicrun.records.record import Record, Submission
 from aicrun.records.verdict import Verdict
@@ -14,8 +15,9 @@ from aicrun.runs.world import World
 class Jobs:
     """A follower for each submission of the present attempt."""
 
-    def __init__(self, record: Record, world: World) -> None:
-        self.record, self.world = record, world
+    def __init__(self, record: Record, world: World, *, command_decides: bool = False) -> None:
+        self.record, self.world, self.command_decides = record, world, command_decides
+        self._ignored: list[Verdict] = []
         self._by_token: dict[str, Follower] = {}
         self._replaced: Collection[str] = ()
         self._main_ended = False
@@ -56,11 +58,28 @@ class Jobs:
         if not self._main_ended:
             self._main_ended = True
             self._catch_up()
-        others = [follower for follower in self.followers if follower is not main]
         if main.verdict.code:
-            return self._blame(main.verdict, others)
-        verdicts = [main.verdict, *(follower.verdict for follower in others if self._counts(follower))]
-        return judge.fold(list(filter(None, verdicts))) if all(verdicts) else None
+            return main.verdict if self.command_decides else self._blame(main.verdict)
+        failures = self._tally().failures()
+        if failures is None:
+            return None
+        self._ignored = failures if self.command_decides else []
+        self._tally().tell_of_excused()
+        return main.verdict if self.command_decides else judge.fold([main.verdict, *failures])
+
+    def other_failures(self, verdict: Verdict) -> list[Verdict]:
+        """Those that have not decided the run, once it is over."""
+        if not self._main_ended:
+            return []
+        found = [*self._tally().seen_by_script(), *self._ignored]
+        if self.main and self.main.verdict and self.main.verdict.code:
+            ended = (follower.verdict for follower in self._others if follower.finished and follower.verdict)
+            found += [judge.of_submitted(one) for one in ended if one.code and one.source != "cancel" and one.node]
+        return [
+            one
+            for one in dict.fromkeys(found)
+            if (one.job, one.source) != (verdict.job, verdict.source) or not verdict.code
+        ]
 
     def out_of_time(self) -> Verdict | None:
         main = self.main
@@ -91,7 +110,7 @@ class Jobs:
             seen = main.judged() if main.statuses else verdict
             where = {name: getattr(seen, name) for name in ("job", "state", "node", "gpus", "log", "command_code")}
             verdict = verdict._replace(**where)
-        return verdict._replace(log=verdict.log or str(self.record.path / "log"))
+        return verdict
 
     def _began(self, submission: Submission) -> float:
         """On our own clock, though an earlier session on another host may have submitted it."""
@@ -112,25 +131,20 @@ class Jobs:
         with fresh.tick(by_writing=True):
             self._advance_each()
 
-    def _counts(self, follower: Follower) -> bool:
-        """Not a job whose end the script has seen for itself, or has brought about."""
-        token = follower.submission.job.token
-        waited_for = follower.submission.via == "sbatch" or self.record.marked(f"awaited-{token}")
-        # A branch that was not taken, as `-d afternotok`. If a failure is the reason, that one counts.
-        untaken = any(status.can_never_run for status in follower.statuses.values())
-        return waited_for and not untaken and not self.record.marked(f"excused-{token}")
+    @property
+    def _others(self) -> list[Follower]:
+        return [follower for follower in self.followers if not follower.submission.is_main]
 
-    def _blame(self, verdict: Verdict, others: list[Follower]) -> Verdict:
+    def _tally(self) -> Tally:
+        return Tally(self.record, self._others)
+
+    def _blame(self, verdict: Verdict) -> Verdict:
         """A failed command may only have passed on the failure of a job or task."""
         if verdict.source != "command":
             return verdict
-        failures = [follower.verdict for follower in others if follower.verdict and follower.verdict.code]
+        failures = [follower.verdict for follower in self._others if follower.verdict and follower.verdict.code]
         for task in self.record.tasks():
             own = task.verdict()
             if own and own.source == "health" and task.header.token not in self._replaced:
                 failures.append(own)
-        blamed = judge.passed_on(verdict, failures)
-        if blamed is None:
-            for failure in failures:
-                messages.note(*failure.explain())
-        return blamed or verdict
+        return judge.passed_on(verdict, failures) or verdict

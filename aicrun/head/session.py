@@ -14,7 +14,7 @@ from pathlib import Path
 
 from aicrun import installation, messages, secrets, text, trace
 from aicrun.errors import AicrunError
-from aicrun.head import collect, spawn
+from aicrun.head import collect, job_logs, spawn
 from aicrun.head.attempts import Attempts
 from aicrun.head.jobs import Jobs
 from aicrun.head.logs import Logs
@@ -37,7 +37,7 @@ class Session:
     def __init__(self, record: Record, orders: spawn.Orders, world: World) -> None:
         self.record, self.orders, self.plan, self.world = record, orders, orders.plan, world
         self.term = record.term(orders.term)
-        self.jobs = Jobs(record, world)
+        self.jobs = Jobs(record, world, command_decides=self.plan.command_decides)
         self.logs = Logs(record, world.clock)
         self.watch = self._watch()
         self.backstop = Backstop(self.watch, world.settings.grace, world.store.path, (signal.SIGINT, spawn.CANCEL))
@@ -93,7 +93,7 @@ class Session:
             if not (self.orders.may_start and self.attempts.allow_another(verdict)):
                 return verdict
             self.logs.await_output(self.jobs.followers)
-            if not self.attempts.try_again(verdict):
+            if not self.attempts.try_again(self._with_log(verdict)):
                 return verdict
 
     def _follow(self) -> Verdict:
@@ -157,6 +157,11 @@ class Session:
         self.backstop.stop()
         ending.persist(verdict)
 
+    def _with_log(self, verdict: Verdict) -> Verdict:
+        main = self.jobs.main
+        own_logs = [script.progress().output for script in main.scripts.records] if main else []
+        return job_logs.settle(self.record, verdict, is_streamed=verdict.log in own_logs or not verdict.code)
+
     def _gather(self, verdict: Verdict, ending: teardown.Teardown) -> Verdict:
         """The rest of the log, where it all ran, and the results."""
         teardown.sweep(self.world, besides=self.record)  # the command may itself have been `aicrun submit`
@@ -165,7 +170,15 @@ class Session:
             for follower in self.jobs.followers:
                 follower.look_at(self.record.scripts())
             self.logs.await_output(self.jobs.followers)
-            verdict = self.jobs.placed(verdict)
+            verdict = self._with_log(self.jobs.placed(verdict))
+        with ending.step():
+            for failure in self.jobs.other_failures(verdict):
+                first, *details = self._with_log(failure).explain()
+                if verdict.code:
+                    messages.note(first, *details)
+                else:
+                    why = "--ignore-job-failures" if self.plan.command_decides else "the script was told, and went on"
+                    messages.warn(f"{first}. That does not count: {why}.", *details)
         with ending.step():
             if self.plan.collect and self.jobs.followers:
                 tree = worktree.of(self.record)

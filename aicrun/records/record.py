@@ -38,6 +38,7 @@ class Submission(NamedTuple):
     tasks: int = 0  # of an array
     sent: float = 0  # by the submitter's clock, which is close to the controller's
     filed: float = 0  # by the file server's clock, which is the same for every session
+    dependency: str = ""  # as it was given to sbatch
 
     @property
     def is_main(self) -> bool:

@@ -3,6 +3,7 @@
 A job has passed only on the word of both the scheduler and the command.
 """
 
+import re
 import signal
 from collections.abc import Sequence
 
@@ -30,7 +31,8 @@ def of_job(status: JobStatus, own: Verdict | None) -> Verdict:
     if status.final or is_stuck(status):
         state = f"{status.state} ({status.reason})" if status.reason else status.state
     node = own.node if own and own.node else status.nodes
-    return verdict._replace(job=status.id, state=state, node=node, gpus=own.gpus if own else ())
+    job = own.job if own and own.job and verdict is own else status.id  # that of a task whose failure it passes on
+    return verdict._replace(job=job, state=state, node=node, gpus=own.gpus if own else ())
 
 
 def _by_scheduler(status: JobStatus, own: Verdict | None) -> Verdict | None:
@@ -118,6 +120,14 @@ def of_tasks(verdicts: Sequence[Verdict], expected: int, job_id: str) -> Verdict
     if failed and len(verdicts) > 1:
         return verdict._replace(reason=f"{verdict.reason} ({len(failed)} of {len(verdicts)} tasks failed)")
     return verdict
+
+
+def of_submitted(verdict: Verdict) -> Verdict:
+    """For a job that the run's command has submitted, where "the command" would mean the wrong one."""
+    reason = (
+        re.sub(r"^the (command|job)\b(?!')", f"job {verdict.job}", verdict.reason) if verdict.job else verdict.reason
+    )
+    return verdict._replace(reason=reason)
 
 
 def of_silence(own: Sequence[Verdict], waited: float, job_id: str) -> Verdict:

@@ -22,6 +22,7 @@ class Plan(NamedTuple):
     client: Process | None = None  # if it is on this host, its death cancels the run
     cwd: str = ""  # this and the settings are filled in on the head node
     settings: Settings = Settings()
+    command_decides: bool = False  # --ignore-job-failures
     within: str = ""  # the record of the exec under which it was started
 
     def for_the_record(self) -> "Plan":

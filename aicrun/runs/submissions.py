@@ -11,11 +11,13 @@ from aicrun.schedulers.base import JobStatus, Scheduler
 CLOCK_SKEW = 5  # by which the controller's clock may be behind the submitter's
 
 
-def write_ahead(root: Record, scheduler: Scheduler, via: Via, token: str, tasks: int = 0, name: str = "") -> Submission:
+def write_ahead(
+    root: Record, scheduler: Scheduler, via: Via, token: str, tasks: int = 0, name: str = "", dependency: str = ""
+) -> Submission:
     """Raises Ended if the run is over. A teardown leaves the sentinel and then reads this, so one sees the other."""
     job = Job(scheduler.name, scheduler.cluster, "", scheduler.probe.user, token, array=bool(tasks), name=name)
     times = {"sent": scheduler.clock.wall(), "filed": fresh.now(root.path)}
-    submission = Submission(job, via, Process.current(), rejected=False, tasks=tasks, **times)
+    submission = Submission(job, via, Process.current(), rejected=False, tasks=tasks, dependency=dependency, **times)
     root.note_submission(submission)
     if over := root.sentinel():
         root.note_submission(submission._replace(rejected=True))

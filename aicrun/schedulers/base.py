@@ -17,6 +17,7 @@ if TYPE_CHECKING:  # exec parses no options, and its start is timed
     from aicrun.options import Option
 
 FINAL = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "NODE_FAIL", "BOOT_FAIL", "DEADLINE", "OUT_OF_MEMORY"}
+NEVER_SATISFIED = "DependencyNeverSatisfied"
 _CANCEL_AGAIN, _USUALLY_GONE = 1, 8
 Pause = Callable[[float], None]  # sleeps, and raises if the run is cancelled meanwhile
 
@@ -97,7 +98,7 @@ class JobStatus(NamedTuple):
 
     @property
     def can_never_run(self) -> bool:
-        return self.reason == "DependencyNeverSatisfied"
+        return self.reason == NEVER_SATISFIED
 
     @property
     def was_rejected(self) -> bool:

@@ -12,7 +12,6 @@ from aicrun.gpus import masks
 from aicrun.node.shimmed import grants
 from aicrun.options import Option
 from aicrun.records import files
-from aicrun.records.identity import Job
 from aicrun.records.record import Record, Submission, Via
 from aicrun.runs import environment, log_folders, payload, placement, submissions
 from aicrun.runs.watch import Ended
@@ -74,7 +73,8 @@ class SchedulerCall:
             first.append(f"--job-name={name}")  # as sbatch would have named it
         first += placement.exclusion(self.scheduler, given, script, first, self.env)[0]
         argv = [self.real, *_joined(first, *later), script, *rest[1:]]
-        return self._send(argv, self._write_ahead("sbatch", batch.array_size(given), chosen or name))
+        dependency = options.last(given, "dependency") or ""
+        return self._send(argv, self._write_ahead("sbatch", batch.array_size(given), chosen or name, dependency))
 
     def _external(self, groups: list[list[Option]], rest: list[str]) -> int:
         """It has no script, and only holds nodes until the run ends, as `salloc --no-shell` does."""
@@ -107,9 +107,19 @@ class SchedulerCall:
                 if job and not submission.job.submitted:
                     submission = submissions.note_id(self.root, submission._replace(job=job), self.scheduler)
                 os.write(1, line)
-        if process.returncode and (submission.job.id or not self.scheduler.find(self.token)):
-            self.root.mark(f"excused-{self.token}")  # the script has seen this failure, and decides what it means
+        if process.returncode:
+            with trace.ignoring(Unreachable):
+                self._note_failure(submission)
         return programs.exit_code(process.returncode)
+
+    def _note_failure(self, submission: Submission) -> None:
+        """The script has seen sbatch fail, and decides what that means. But a job that goes on is still the run's."""
+        if submission.job.id:
+            has_ended = all(s.final or s.state == "COMPLETING" for s in self.scheduler.status(submission.job))
+        else:
+            has_ended = not self.scheduler.has_taken(submission.job)
+        if has_ended:
+            self.root.mark(f"excused-{self.token}")
 
     def srun(self) -> NoReturn:
         parts = _split(self.arguments, ":")
@@ -156,18 +166,9 @@ class SchedulerCall:
         return grants.overhear(self.root, self.token, argv, self.env, quiet=options.has(given, "quiet"))
 
     def scancel(self) -> int:
-        """A job that the script itself cancels, such as a server, has not failed."""
-        jobs = [s.job for s in self.root.submissions() if s.via == "sbatch" and not s.rejected]
-        going_on = [job for job in jobs if not self.root.marked(f"excused-{job.token}") and self._goes_on(job)]
-        code = subprocess.run([self.real, *self.arguments], env=self.env).returncode
-        for job in (job for job in going_on if not self._goes_on(job)):
-            self.root.mark(f"excused-{job.token}")
-        return code
+        from aicrun.node.shimmed import cancels
 
-    def _goes_on(self, job: Job) -> bool:
-        with trace.ignoring(Unreachable):
-            return any(not (status.final or status.state == "COMPLETING") for status in self.scheduler.status(job))
-        return True
+        return cancels.scancel([self.real, *self.arguments], self.env, self.root, self.scheduler)
 
     def _reporting(self, command: list[str]) -> list[str]:
         """On SPUR the token is in the job's name, which a site leaves alone."""
@@ -203,9 +204,9 @@ class SchedulerCall:
     def _is_replaced(option: Option, ours: list[str]) -> bool:
         return bool(option.name) and any(word.startswith(f"--{option.name}=") for word in ours)
 
-    def _write_ahead(self, via: Via, tasks: int = 0, name: str = "") -> Submission:
+    def _write_ahead(self, via: Via, tasks: int = 0, name: str = "", dependency: str = "") -> Submission:
         try:
-            return submissions.write_ahead(self.root, self.scheduler, via, self.token, tasks, name)
+            return submissions.write_ahead(self.root, self.scheduler, via, self.token, tasks, name, dependency)
         except Ended as over:
             raise Refusal(f"nothing was submitted, since this run is over ({over.verdict.reason}).") from None
 
