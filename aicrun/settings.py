@@ -24,6 +24,7 @@ class Settings(NamedTuple):
     grace: float = 3
     timeout: float = 0
     queue_timeout: float = 0
+    background_wait: float = 10
     retries: int = 0
     guard: bool = True
     privileged: str = "mask"

@@ -160,7 +160,7 @@ class Execution:
         os.chdir("/")
         status = self.command.wait(upkeep.see_to)
         if status == 0:
-            submitted.await_submitters(record, self._spared(), self.watch.pause)
+            submitted.await_background(record, context, self._spared(), self._pause_and_reap)
         return Verdict.of_command(status)
 
     def _allocate(self) -> tuple[Allocation, Machine]:
@@ -246,6 +246,10 @@ class Execution:
         if not ending.left:
             self._release_locks()
         return verdict
+
+    def _pause_and_reap(self, seconds: float) -> None:
+        self.command.reap()
+        self.watch.pause(seconds)
 
     def _first_aid(self) -> None:
         """From the backstop's thread, so with no use of the record."""

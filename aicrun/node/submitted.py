@@ -1,41 +1,71 @@
-"""The jobs that exec's command has submitted, once that command has ended."""
+"""The jobs that exec's command has submitted, or was about to, once that command has ended."""
 
 import os
 import time
 from collections.abc import Collection
 
-from aicrun import messages, programs
+from aicrun import messages, programs, text
 from aicrun.containers import shims
+from aicrun.containers.context import Context
 from aicrun.probe import Probe
-from aicrun.records.identity import Process
+from aicrun.records.identity import Process, command_line_of
 from aicrun.records.record import Record
 from aicrun.runs import processes
 from aicrun.schedulers.base import Pause
+from aicrun.waiting import Wait
 
-_SHIM_START = 0.3  # a shell may have forked for an `srun &` and not yet become the shim, which hides it
+_IN_A_JOB = 1  # there the scheduler itself would have ended them at once
+# These start no job. The list only saves time: any other program is waited for.
+_PASSIVE = ("sleep", "tail", "cat", "tee", "docker", "podman", "conmon", "catatonit", "ssh-agent", "gpg-agent")
 
 
-def await_submitters(record: Record, spared: Collection[Process], pause: Pause) -> None:
-    """A script may leave an `srun ... &` behind. Its job is part of the work, so it is not cut short."""
-    if record.root.header.kind != "run":
+def await_background(record: Record, context: Context, spared: Collection[Process], pause: Pause) -> None:
+    """A script may leave `srun ... &` behind, or a subshell that will call it. That job is part of the work.
+
+    So all that could still submit is waited for. Only a daemon never ends, and it is named when we give up on it.
+    """
+    if record.root.header.kind != "run" or context.allocation.scheduler not in ("slurm", "spur"):
         return
-    ours, until = processes.members(record, spared), time.monotonic() + _SHIM_START
-    seen = set(ours)
-    while ours and (time.monotonic() < until or any(_is_unrecorded_shim(process, record) for process in ours)):
+    patience = _IN_A_JOB if context.allocation.job else context.settings.background_wait or float("inf")
+    wait, quiet_since = Wait("what the command has left in the background"), time.monotonic()
+    before: set[Process] | None = None
+    marked: set[Process] = set()
+    while ours := processes.members(record, spared) | processes.children() - set(spared):
+        for submission in record.root.submissions():
+            if submission.submitter in ours - marked:
+                record.root.mark(f"awaited-{submission.job.token}")
+                marked.add(submission.submitter)
+        active = [process for process in ours if _name(process) not in _PASSIVE]
+        if ours & marked or any(map(_is_scheduler_shim, active)):
+            quiet_since = time.monotonic()
+        elif not active and ours == before:  # one look alone could miss a fork
+            return
+        elif time.monotonic() - quiet_since > patience:
+            if not context.allocation.job:
+                _tell_of_giving_up(active, patience)
+            return
+        else:
+            wait.tick()
+        before = ours
         pause(0.05)
-        seen |= (ours := processes.members(record, spared))
-    waited = [submission for submission in record.root.submissions() if submission.submitter in seen]
-    for submission in waited:
-        record.root.mark(f"awaited-{submission.job.token}")
-    while any(submission.submitter.alive() for submission in waited):
-        pause(0.1)
 
 
-def _is_unrecorded_shim(process: Process, record: Record) -> bool:
-    words = Probe().read_or(f"/proc/{process.pid}/cmdline").split("\0")
+def _name(process: Process) -> str:
+    return Probe().read_or(f"/proc/{process.pid}/comm").strip()
+
+
+def _is_scheduler_shim(process: Process) -> bool:
+    words = command_line_of(process.pid)
     is_shim = "_shim" in words or any(programs.SHIM_FOLDER_PREFIX in word for word in words[1:2])
-    submits = any(os.path.basename(word) in shims.SCHEDULER_PROGRAMS for word in words[:7])
-    return is_shim and submits and all(process != s.submitter for s in record.root.submissions())
+    return is_shim and any(os.path.basename(word) in shims.SCHEDULER_PROGRAMS for word in words[:7])
+
+
+def _tell_of_giving_up(active: list[Process], patience: float) -> None:
+    names = ", ".join(sorted({_name(process) for process in active} - {""}))
+    messages.warn(
+        f"ending what the command has left running for {text.duration(patience)}: {names}.",
+        "A job that this would still have submitted has not run. Use `wait` in the script, or raise background_wait.",
+    )
 
 
 def tell_of_jobs_left(record: Record) -> None:
