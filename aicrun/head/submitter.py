@@ -81,6 +81,7 @@ class Submitter:
             local=True,
             role="run command" if is_run else "job script",
             forwarded=tuple(self.plan.env or ()),
+            command_decides=self.plan.command_decides,
             within=self.plan.within,
         )
         script = payload.write(self.record, token, work)

@@ -32,6 +32,7 @@ from aicrun.settings import Settings
 
 if TYPE_CHECKING:
     from aicrun.node.plain_host import Reservation
+    from aicrun.node.strays import Strays
 
 _PUBLISH_EVERY = 0.25
 
@@ -57,6 +58,7 @@ class Work(NamedTuple):
     script: Script | None = None
     streamed: bool = False  # somebody follows its output
     on_head: bool = False  # of a cluster, where it owns no GPU
+    command_decides: bool = False
     within: Record | None = None  # on a plain host: the exec under which its run was started
 
 
@@ -84,6 +86,7 @@ class Execution:
         self.backstop.timeout = settings.timeout
         self.progress = Progress()
         self.reservation: Reservation | None = None
+        self.strays: Strays | None = None
         self.ending: teardown.Teardown | None = None
         self.verdict: Verdict | None = None
         self.context: Context | None = None
@@ -151,6 +154,10 @@ class Execution:
         if limit := settings.timeout:  # it covers the start of the guard, for which an engine may keep us waiting
             self.watch.add_deadline(limit, f"the command ran for {text.duration(limit)}, its --timeout")
         upkeep = Upkeep(record, context, self.watchdog)
+        if work.on_head:
+            from aicrun.node.strays import Strays
+
+            upkeep.strays = self.strays = Strays(record.root, self.world.scheduler(allocation.scheduler))
         argv, path = self._fenced(context, machine, upkeep)
         self.output.start_relays()
         self.watch.pause(0)
@@ -159,9 +166,13 @@ class Execution:
         self.command.start(argv, environment.changed(changes | path), outputs, self._hand_down_locks)
         os.chdir("/")
         status = self.command.wait(upkeep.see_to)
-        if status == 0:
-            submitted.await_background(record, context, self._spared(), self._pause_and_reap)
-        return Verdict.of_command(status)
+        return (None if status else self._what_it_has_left(context)) or Verdict.of_command(status)
+
+    def _what_it_has_left(self, context: Context) -> Verdict | None:
+        """For a command that has passed."""
+        submitted.await_background(self.record, context, self._spared(), self._pause_and_reap)
+        strays, self.strays = self.strays, None
+        return strays.outcome(self.watch.pause, must_pass=not self.work.command_decides) if strays else None
 
     def _allocate(self) -> tuple[Allocation, Machine]:
         work, above = self.work, self.above and self.above[1]
@@ -228,7 +239,8 @@ class Execution:
 
     def _conclude(self, verdict: Verdict, first: int | None) -> Verdict:
         job = self.progress.job.id if self.progress.job else ""
-        verdict = verdict._replace(job=job, node=self.progress.node, gpus=self.progress.gpus)
+        if not verdict.job:  # else it is a stray job's
+            verdict = verdict._replace(job=job, node=self.progress.node, gpus=self.progress.gpus)
         if self.detaches and not verdict.code and not self.work.script and self.watchdog:
             with trace.ignoring(OSError):
                 self.record.write("verdict", verdict)
@@ -285,7 +297,7 @@ class Execution:
         """Now that the command is gone: its last words, its status, and why it may have failed."""
         self.output.flush()
         self.output.publish()
-        if self.command.started and verdict.source != "command":
+        if self.command.started and verdict.source not in ("command", "scheduler"):
             from aicrun.runs import judge
 
             verdict = judge.with_status(verdict, self.command.reap(), signalled=signalled)
@@ -299,6 +311,8 @@ class Execution:
         with ending.step():
             if not (verdict.code or self.record.nested):
                 submitted.tell_of_jobs_left(self.record)
+            if self.strays:
+                self.strays.tell_of_live()
             if self.progress.output:
                 self._note(output_end=self.output.files[0].size)
         return verdict

@@ -39,6 +39,7 @@ def serve(root_path: str, token: str, *arguments: str) -> Verdict:
         script=Script(token, job_id, rank),
         streamed=payload.streamed,
         on_head=payload.on_head,
+        command_decides=payload.command_decides,
         within=Record(Path(payload.within)) if payload.within else None,
     )
     if payload.local:

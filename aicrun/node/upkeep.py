@@ -1,6 +1,7 @@
 """What exec sees to while its command runs."""
 
 import time
+from typing import TYPE_CHECKING
 
 from aicrun import installation, trace
 from aicrun.containers.context import Context
@@ -8,6 +9,9 @@ from aicrun.containers.shims import Shims
 from aicrun.errors import AicrunError
 from aicrun.node.watchdog import Watchdog
 from aicrun.records.record import Record
+
+if TYPE_CHECKING:
+    from aicrun.node.strays import Strays
 
 _OFTEN, _SELDOM = 1, 60
 
@@ -18,6 +22,7 @@ class Upkeep:
     def __init__(self, record: Record, context: Context, watchdog: Watchdog | None) -> None:
         self.record, self.context, self.watchdog = record, context, watchdog
         self.shims: Shims | None = None
+        self.strays: Strays | None = None
         self._often = self._seldom = time.monotonic()
 
     def see_to(self) -> None:
@@ -41,3 +46,5 @@ class Upkeep:
         installation.keep(self.context.settings.path("state_dir"))
         if self.shims:
             self.shims.mend_shared()
+        if self.strays:
+            self.strays.look()

@@ -183,6 +183,14 @@ class Scheduler:
         """The ids of the user's jobs that carry this token."""
         raise NotImplementedError
 
+    def sent_by_session(self, session: int, since: float) -> list[str]:
+        """The ids of the user's jobs that were sent from this session of this host, where the scheduler notes that."""
+        return []
+
+    def memory(self) -> float:
+        """For how long a job that has ended can still be looked up."""
+        return 300
+
     def history(self, job: Job) -> list[JobStatus] | None:
         """What accounting remembers of a job that the controller has forgotten. None if there is no accounting."""
         return None

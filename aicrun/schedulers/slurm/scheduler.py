@@ -6,6 +6,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from aicrun import text, trace
 from aicrun.errors import Refusal, Unreachable
 from aicrun.gpus.model import Machine
 from aicrun.records.identity import Job
@@ -80,6 +81,24 @@ class Slurm(Clients):
     def step_name(self, job_id: str, step: str) -> str:
         found = re.search(r" Name=(\S+)", self.call("scontrol", "show", "step", f"{job_id}.{step}").out)
         return found[1] if found else ""
+
+    def sent_by_session(self, session: int, since: float) -> list[str]:
+        columns = "ArrayJobID:24,AllocSID:24,SubmitTime:24,AllocNodes:256"
+        rows = map(
+            str.split, self.answer("squeue", "-h", "-t", "all", "-u", self.probe.user, "-O", columns).splitlines()
+        )
+        # The controller names the host by its address, and that may be the loopback.
+        here = (self.probe.host.partition(".")[0], "localhost")
+        ours = (row for row in rows if len(row) == 4 and row[1] == str(session) and row[3].partition(".")[0] in here)
+        return [job_id for job_id, _, sent, _ in ours if text.is_number(sent) and int(sent) >= since]
+
+    def memory(self) -> float:
+        """MinJobAge, where 0 means for ever."""
+        with trace.ignoring(Unreachable):
+            found = re.search(r"(?m)^MinJobAge\s*= ([1-9][0-9]{0,9})", self.answer("scontrol", "show", "config"))
+            if found:
+                return int(found[1])
+        return super().memory()
 
     def history(self, job: Job) -> list[JobStatus] | None:
         from aicrun.schedulers.slurm import accounting
