@@ -23,6 +23,7 @@ class Upkeep:
         self.record, self.context, self.watchdog = record, context, watchdog
         self.shims: Shims | None = None
         self.strays: Strays | None = None
+        self._is_bypassed = False
         self._often = self._seldom = time.monotonic()
 
     def see_to(self) -> None:
@@ -41,6 +42,10 @@ class Upkeep:
             self.watchdog.replace_if_lost()
         if self.shims:
             self.shims.mend_spare()
+        if self.shims and not self._is_bypassed:
+            from aicrun.node import bypass
+
+            self._is_bypassed = bypass.warn_of_any_below()
 
     def _beyond_it(self) -> None:
         installation.keep(self.context.settings.path("state_dir"))
