@@ -13,6 +13,7 @@ from aicrun.records.verdict import Verdict
 from aicrun.settings import Settings
 
 RECENT = 10
+_SOME_TASKS = 50
 
 
 class RunStatus(NamedTuple):
@@ -54,9 +55,13 @@ def _status(record: Record, now: float) -> RunStatus:
     header, facts = record.header, lifecycle.observe(record)
     execs = [record] if header.kind == "exec" else record.latest_scripts()
     progress = [one.progress() for one in execs]
-    place = next((one for one in progress if one.gpus), progress[0] if progress else Progress())
+    if header.kind == "run" and not any(one.job for one in progress):  # its work may be all in srun's tasks
+        progress += [one.progress() for one in record.execs()[:_SOME_TASKS]]
+    place = max(progress, key=lambda one: (bool(one.gpus), bool(one.job)), default=Progress())
+    if facts.verdict and facts.verdict.code and facts.verdict.job and facts.verdict.node:
+        place = place._replace(node=facts.verdict.node, gpus=facts.verdict.gpus)
     jobs = [submission.job.id for submission in record.submissions() if submission.job.id and submission.via != "run"]
-    if header.kind == "exec" and place.job:
+    if place.job and (header.kind == "exec" or not jobs):
         jobs.append(place.job.id)
     return RunStatus(
         key=record.key,

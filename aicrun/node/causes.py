@@ -14,6 +14,7 @@ from aicrun.probe import user_name
 from aicrun.records import files
 from aicrun.records.record import Record
 from aicrun.records.verdict import Finding, Verdict
+from aicrun.schedulers.base import Place
 from aicrun.settings import Settings
 
 
@@ -65,6 +66,25 @@ def explain_binds(verdict: Verdict, record: Record) -> Verdict:
     from aicrun.containers import squash
 
     return verdict._replace(findings=(*squash.explain_binds(record), *verdict.findings))
+
+
+def place_by_task(verdict: Verdict, record: Record) -> Verdict:
+    """A script that passes on the exit code of srun has failed where that task did, which may be another node."""
+    if verdict.source != "command" or not verdict.code:
+        return verdict
+    failed = [(task, own) for task in record.children() if (own := task.verdict()) and own.code and own.node]
+    if not any(own.code == verdict.code for _, own in failed):
+        return verdict
+    # The latest step is the one that the script gave up on. In that, the others were ended for the first one's sake.
+    latest = max((task for task, own in failed if own.code == verdict.code), key=Record.created)
+    step = [own for task, own in failed if _step_of(task) == _step_of(latest)]
+    first = min(step, key=lambda own: (own.source == "cancel" or own.code > 128, own.code != verdict.code))
+    return verdict._replace(job=first.job or verdict.job, node=first.node, gpus=first.gpus)
+
+
+def _step_of(task: Record) -> Place | None:
+    context = task.salvage("context", Context)
+    return context.place if context else None
 
 
 def remember(verdict: Verdict, record: Record, context: Context) -> None:

@@ -308,6 +308,8 @@ class Execution:
                 causes.remember(verdict, self.record, self.context)
         with ending.step():
             verdict = causes.explain_binds(verdict, self.record)
+        with causes.as_an_aid():
+            verdict = causes.place_by_task(verdict, self.record)
         with ending.step():
             if not (verdict.code or self.record.nested):
                 submitted.tell_of_jobs_left(self.record)
