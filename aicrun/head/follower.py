@@ -4,6 +4,7 @@ The job's exec says in the shared record that it lives and when it ends. The sch
 quickly only around those moments.
 """
 
+import functools
 import signal
 
 from aicrun import messages, text, trace
@@ -45,6 +46,11 @@ class Follower:
         self._missing_since: float | None = None
         self._forgotten_at: float | None = None
 
+    @functools.cached_property
+    def _slowest(self) -> float:
+        """A task of an array ends with no question of its own, and must be seen before the controller forgets it."""
+        return min(SLOWEST_POLL, self.scheduler.memory() / 3) if self.submission.job.array else SLOWEST_POLL
+
     @property
     def job_id(self) -> str:
         return self.submission.job.id or next(iter(self.statuses), "")
@@ -68,7 +74,7 @@ class Follower:
         if self._ended_at is None and now >= self._due:
             self._ask(now)
             steady = self._is_busy() and "silent" not in self.scripts.activities
-            self._delay = SLOWEST_POLL if steady else min(self._delay * 1.5, SLOWEST_POLL)
+            self._delay = self._slowest if steady else min(self._delay * 1.5, self._slowest)
             self._due = self.clock.now() + self._delay if self._ended_at is None else now
         if self._ended_at is not None and now >= self._due:
             self._due = now + LOOK_AGAIN
@@ -80,7 +86,7 @@ class Follower:
         if "silent" in changed or ("closed" in changed and not self._is_busy()):
             self.hurry()
         elif "running" in changed and len(self.scripts.records) == 1 and self._ended_at is None:
-            self._due, self._delay = self.clock.now() + SLOWEST_POLL, SLOWEST_POLL
+            self._due, self._delay = self.clock.now() + self._slowest, self._slowest
 
     def judged(self) -> Verdict:
         """By what is known now."""
