@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -16,6 +17,18 @@ from aicrun.records import fresh, space
 from aicrun.records.record import Progress, Record
 
 _QUIET_WAIT, _REMIND_EVERY = 2, 60
+# Reasons that no other job's end will mend.
+_BEYOND_WAITING = {
+    "PartitionConfig": "it asks for more than its partition's nodes have, or may not use the partition",
+    "PartitionNodeLimit": "its number of nodes is outside its partition's limits",
+    "PartitionTimeLimit": "its time limit is above its partition's",
+    "BadConstraints": "no node meets its constraints",
+    "InvalidAccount": "its account is not valid",
+    "InvalidQOS": "its QOS is not valid",
+    "AccountNotAllowed": "its partition does not allow its account",
+    "QOSNotAllowed": "its partition does not allow its QOS",
+}
+_PER_JOB_LIMIT = r"(QOS|Assoc)(Max\w+PerJob|Max\w+PerNode|Min)\w*"
 
 
 class _Copied(NamedTuple):
@@ -40,6 +53,10 @@ class Logs:
         for follower in followers:
             if follower.submission.via == "submit" and follower.job_id:
                 self._tell(follower.job_id, f"submitted job {follower.job_id}", job=follower.job_id)
+            if (reason := follower.waiting_for()) and (why := _why_it_cannot_start(reason)):
+                what = f"job {follower.job_id} cannot start as it stands: {why} ({reason})."
+                advice = "It waits until somebody changes that, or until --queue-timeout."
+                self._tell(f"{follower.job_id}-{reason}", f"{what}\n{advice}", level="warning")
             for script in follower.scripts.records:
                 if script.path not in self._complete:
                     with self._tolerating():
@@ -106,11 +123,11 @@ class Logs:
                 tail.offset -= len(rest)  # what the disk has not taken is read again
                 self._offsets[key] = tail.offset
 
-    def _tell(self, topic: str, text: str, **facts: str) -> None:
+    def _tell(self, topic: str, text: str, *, level: str = "note", **facts: str) -> None:
         if topic not in self._told:
             self._told.add(topic)
             if not self.record.marked(f"told-{topic}"):
-                self.record.log_event(level="note", text=text, facts=facts)
+                self.record.log_event(level=level, text=text, facts=facts)
                 with self._tolerating():
                     self.record.mark(f"told-{topic}")
 
@@ -131,6 +148,12 @@ class Logs:
         if what != self._pending[0] or (what and now - self._pending[1] > _REMIND_EVERY):
             self._pending = what, now
             self.record.log_event(pending=what, waited=now - first.began if first else 0)
+
+
+def _why_it_cannot_start(reason: str) -> str | None:
+    if re.fullmatch(_PER_JOB_LIMIT, reason):
+        return "it is outside the limits that its account or QOS sets for one job"
+    return _BEYOND_WAITING.get(reason)
 
 
 def _append(path: Path, rest: bytearray) -> None:
