@@ -10,7 +10,7 @@ IN_URL = r"(?<=://)[^/@\s]*:[^/@\s]*@|(?<=https://)[^/@\s]*@|(?<=http://)[^/@\s]
 _ASSIGNMENT = r"\b(?![A-Z]+_VISIBLE_DEVICES=)([A-Z][A-Z0-9_]*=)(?:'[^']*'|[^\s,']+)"
 _HIDDEN = "***"
 _SHORTEST = 4  # a value such as 1 is everywhere, and is no secret
-_TELLING_NAME = r"(?i)TOKEN|SECRET|PASSW|CREDENTIAL|_KEY$|APIKEY"
+_TELLING = ("TOKEN=", "SECRET", "PASSW", "CREDENTIAL", "_KEY=", "APIKEY=")
 _SHORTEST_GUESSED = 8
 
 _taken: dict[str, str] = {}
@@ -37,14 +37,20 @@ def hide(values: Iterable[str]) -> None:
 
 
 def without_credentials(text: str) -> str:
-    return re.sub(IN_URL, "", text)
+    return re.sub(IN_URL, "", text) if "@" in text else text
 
 
-def hide_variables(forwarded: Iterable[str]) -> None:
+def command_without(words: Iterable[str]) -> tuple[str, ...]:
+    """For a record, where a command is only ever shown."""
+    hide_variables()
+    return tuple(map(masked, words))
+
+
+def hide_variables(forwarded: Iterable[str] = ()) -> None:
     """Those that --env has named, and any whose name says that it is a secret."""
     hide(os.environ.get(name, "") for name in forwarded)
-    telling = {name: value for name, value in os.environ.items() if re.search(_TELLING_NAME, name)}
-    hide(value for value in telling.values() if len(value) >= _SHORTEST_GUESSED and not value.startswith("/"))
+    telling = [os.environ[name] for name in os.environ if any(word in f"{name.upper()}=" for word in _TELLING)]
+    hide(value for value in telling if len(value) >= _SHORTEST_GUESSED and not value.startswith("/"))
 
 
 def masked(text: str) -> str:

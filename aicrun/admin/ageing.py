@@ -12,7 +12,7 @@ from aicrun.health.history import History
 from aicrun.records import files, fresh, lifecycle
 from aicrun.records.record import Record
 from aicrun.records.store import Store
-from aicrun.runs import environment
+from aicrun.runs import environment, forgetting
 from aicrun.runs.world import World
 from aicrun.worktrees import git, marked_folders, reclaiming
 
@@ -28,6 +28,8 @@ def expired(world: World, seconds: float) -> Iterator[tuple[str, Remover]]:
         try:
             if changed < cutoff and _is_over(record, world):
                 yield f"the record and log of {record.key}", functools.partial(_remove_record, store, record)
+            elif forgetting.has_scripts(record) and record.closing() and _is_over(record, world):
+                yield f"the job scripts of {record.key}", functools.partial(forgetting.drop_scripts, record)
         except (AicrunError, OSError) as error:
             messages.warn(f"skipped: {describe(error)}")
     yield from _expired_folders(store, cutoff)

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from aicrun import text
+from aicrun import secrets, text
 from aicrun.errors import Unreachable, UsageError
 from aicrun.head import spawn
 from aicrun.head.frames import STREAMS, Frame, Subscription
@@ -143,8 +143,10 @@ class Attachment:
 
 def create(store: Store, plan: Plan) -> Record:
     names = plan.names
+    secrets.hide((plan.env or {}).values())
+    command = secrets.command_without(plan.command)
     run = Header(
-        plan.kind, plan.token, plan.command, os.getuid(), Process.current(), names.stage, names.url, names.artifacts
+        plan.kind, plan.token, command, os.getuid(), Process.current(), names.stage, names.url, names.artifacts
     )
     return store.create(names.key, run)
 

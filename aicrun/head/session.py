@@ -196,7 +196,7 @@ def serve(path: str, channel: str) -> int:
     messages.redirect(record.log_message)
     plain, forwarded = dict(os.environ), orders.plan.env or {}
     os.environ.update(forwarded)
-    secrets.hide(forwarded.values())
+    secrets.hide_variables([*forwarded, *orders.plan.forwarded])
     world = World(orders.plan.settings, Store.of(record))
     installation.keep(world.store.path)
     session = Session(record, orders, world)

@@ -1,11 +1,12 @@
 """Known messages in a failed command's output. They hint; they never change the exit code."""
 
+import os
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
-from aicrun import installation, messages
+from aicrun import installation, messages, secrets
 from aicrun.errors import UsageError
 from aicrun.records import files
 from aicrun.records.verdict import Blame, Finding
@@ -73,7 +74,7 @@ def scan(blocks: Iterable[str], known: list[Signature]) -> list[Finding]:
 
 
 def excerpts(path: str, start: int) -> Iterator[str]:
-    """The beginning and the end of what was written from `start` on, with long lines broken up."""
+    """The beginning and the end of what was written from `start` on, with no secrets and no long lines."""
     with open(path, "rb") as file:
         end = file.seek(0, 2)
         start = start if start <= end else 0
@@ -82,6 +83,6 @@ def excerpts(path: str, start: int) -> Iterator[str]:
             parts = [(start, HEAD_BYTES), (end - TAIL_BYTES, TAIL_BYTES)]
         for at, size in parts:
             file.seek(at)
-            lines = file.read(size).splitlines()
+            lines = os.fsencode(secrets.masked(os.fsdecode(file.read(size)))).splitlines()
             pieces = (line[i : i + LINE_BYTES] for line in lines for i in range(0, len(line), LINE_BYTES))
             yield b"\n".join(pieces).decode(errors="replace")

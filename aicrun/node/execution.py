@@ -123,6 +123,8 @@ class Execution:
 
     def _create_record(self, parent: Record | None) -> Record:
         work = self.work
+        if parent:
+            membership.learn_secrets(parent.root)
         names = ci.name_run(work.stage, work.command, self.settings.leg)
         header = membership.new_header(work.command, names, work.role)
         if parent and work.script:

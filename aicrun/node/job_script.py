@@ -18,6 +18,8 @@ def serve(root_path: str, token: str, *arguments: str) -> Verdict:
     trace.enabled = False  # until the exec has its record, a line would land in the command's log
     root = Record(Path(root_path))
     payload = root.read(f"payloads/{token}", Payload)
+    if payload is None and (over := root.sentinel()):
+        return over
     if payload is None:
         raise BadRecord(
             f"{root.path} cannot be seen from {os.uname().nodename}.", "The state directory must be shared."
@@ -47,6 +49,6 @@ def serve(root_path: str, token: str, *arguments: str) -> Verdict:
         Clock().every(heartbeat.EVERY, lambda: heartbeat.beat(beat_file))
     execution = Execution(work, payload.settings, root)
     if payload.debug:
-        secrets.hide(os.environ.get(name, "") for name in payload.forwarded)
+        secrets.hide_variables(payload.forwarded)
         trace.enable()
     return execution.run()

@@ -2,8 +2,9 @@
 
 import os
 
-from aicrun import text
+from aicrun import secrets, text, trace
 from aicrun.ci.runner import Names
+from aicrun.errors import AicrunError
 from aicrun.records import files, space
 from aicrun.records.header import Header, Role
 from aicrun.records.identity import Process
@@ -16,7 +17,17 @@ PULSE_EVERY = 1
 
 def new_header(command: tuple[str, ...], names: Names, role: Role) -> Header:
     token, creator = files.new_token(), Process.current()
+    command = secrets.command_without(command)
     return Header("exec", token, command, os.getuid(), creator, names.stage, names.url, names.artifacts, role)
+
+
+def learn_secrets(root: Record) -> None:
+    """What --env has forwarded must not go from the log into a verdict or the node's history."""
+    from aicrun.runs.plan import Plan
+
+    with trace.ignoring(AicrunError, OSError):
+        if plan := root.read("plan", Plan):
+            secrets.hide_variables(plan.forwarded)
 
 
 def join_as_script(root: Record, header: Header, submission: str, job: str, rank: str) -> Record:

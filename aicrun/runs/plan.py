@@ -2,6 +2,7 @@
 
 from typing import Literal, NamedTuple
 
+from aicrun import secrets
 from aicrun.ci.runner import Names
 from aicrun.records.identity import Process
 from aicrun.settings import Settings
@@ -23,8 +24,10 @@ class Plan(NamedTuple):
     cwd: str = ""  # this and the settings are filled in on the head node
     settings: Settings = Settings()
     command_decides: bool = False  # --ignore-job-failures
+    forwarded: tuple[str, ...] = ()  # the names in `env`, once that is gone
     within: str = ""  # the record of the exec under which it was started
 
     def for_the_record(self) -> "Plan":
         """Enough for a later session to see the run through, but not to start anything."""
-        return self._replace(repo="", env=None)
+        command, options = (tuple(map(secrets.scrubbed, words)) for words in (self.command, self.options))
+        return self._replace(command=command, options=options, repo="", env=None, forwarded=tuple(self.env or ()))

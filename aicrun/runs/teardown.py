@@ -12,7 +12,7 @@ from aicrun.records import fresh, heartbeat, space
 from aicrun.records.identity import Job, Process, this_host
 from aicrun.records.record import Closing, Record
 from aicrun.records.verdict import Verdict
-from aicrun.runs import processes
+from aicrun.runs import forgetting, processes
 from aicrun.runs.world import World
 
 JOB_PATIENCE = 45  # beyond Slurm's usual KillWait
@@ -87,6 +87,7 @@ class Teardown:
             with self.step():
                 verdict = complete(verdict)
         self._remove_worktree()
+        self._forget_secrets(jobs_are_over=ends_jobs)
         if verdict != on_file:
             with self.step():
                 self.record.write("verdict", verdict)
@@ -209,6 +210,15 @@ class Teardown:
             if self.record.nested:  # the head node, which removes the run's tree, may have no engine
                 worktree.reclaim(self.record.root, engines)
             self.left += worktree.remove(self.record, engines)
+
+    def _forget_secrets(self, *, jobs_are_over: bool) -> None:
+        with self.step():
+            if jobs_are_over:
+                forgetting.drop_scripts(self.record)
+            # An exec knows that it has none to drop, and its end is timed.
+            if self.world.settings.notify_command or not self.keeping.spared:
+                for record in (self.record, *self.record.children()):
+                    forgetting.drop_notify_command(record)
 
     def _close(self) -> None:
         self.unanswered = bool(self.left) and waiting.met_silence()
