@@ -4,8 +4,9 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from aicrun import programs
+from aicrun import programs, trace
 from aicrun.containers import shims
+from aicrun.errors import Refusal
 from aicrun.gpus import masks
 from aicrun.gpus.model import Machine
 from aicrun.records.record import RECORD_VARIABLE, TOKEN_VARIABLE, Record
@@ -60,7 +61,8 @@ def _artifacts(root: Record, settings: Settings) -> Path:
         from aicrun.worktrees import marked_folders
 
         shared = settings.path("state_dir") / ARTIFACTS / os.path.basename(root.header.artifacts)
-        marked_folders.make(shared, ARTIFACTS)
+        with trace.ignoring(Refusal):  # a purge has taken the marker. It still serves, though we never remove it
+            marked_folders.make(shared, ARTIFACTS)
         os.utime(shared)
         folder = shared / "files"
     folder.mkdir(exist_ok=True)

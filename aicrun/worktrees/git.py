@@ -5,7 +5,9 @@ own, and nothing is ever pruned.
 """
 
 import hashlib
+import itertools
 import os
+import random
 import re
 import shutil
 import subprocess
@@ -13,11 +15,11 @@ import tempfile
 from pathlib import Path
 
 from aicrun import programs, secrets, trace
-from aicrun.errors import AicrunError, Unreachable, UsageError
+from aicrun.errors import AicrunError, Refusal, Unreachable, UsageError
 from aicrun.records.record import TOKEN_VARIABLE
 from aicrun.schedulers.base import Pause
 from aicrun.waiting import Wait
-from aicrun.worktrees import marked_folders
+from aicrun.worktrees import marked_folders, trees
 
 MIRROR = "mirror"
 PATIENCE = 4 * 3600  # for one git command
@@ -27,6 +29,10 @@ _HASHES = {40: "sha1", 64: "sha256"}  # by the length of an object's name
 _NETWORK = re.compile(
     r"Could not resolve|timed out|Connection (refused|reset|closed)|Failed to connect|early EOF|: 50[0-9]"
 )
+_NOT_THE_MIRROR = re.compile(r"couldn't find remote ref|has no commit|Authentication failed|from promisor remote")
+_DAMAGE = re.compile(r"not a git repository|bad object|corrupt")
+_CONTENTION = re.compile(r"shallow\.lock|shallow file has changed")
+_TRIES = 8
 _PARTIAL_SOURCE = "The source is a partial clone, and lacks files that it cannot fetch. Name a whole repository."
 _SETTINGS = {
     "gc.auto": "0",
@@ -48,8 +54,8 @@ def is_fragmented(mirror: Path) -> bool:
 class Git:
     """One run's use of git. It waits through `pause`, so a cancel interrupts a fetch."""
 
-    def __init__(self, mirrors: Path, repo: str, token: str, pause: Pause) -> None:
-        self.mirrors, self.token, self.pause = mirrors, token, pause
+    def __init__(self, mirrors: Path, scratch: Path, repo: str, token: str, pause: Pause) -> None:
+        self.mirrors, self.scratch, self.token, self.pause = mirrors, scratch, token, pause
         self.url = os.path.abspath(repo) if os.path.exists(repo) else secrets.without_credentials(repo)
         settings = dict(_SETTINGS)
         if secret := re.search(secrets.IN_URL, repo):  # it reaches git by variable: not in arguments, not on disk
@@ -60,6 +66,8 @@ class Git:
         for at, (key, value) in enumerate(settings.items(), first):
             self.env |= {f"GIT_CONFIG_KEY_{at}": key, f"GIT_CONFIG_VALUE_{at}": value, "GIT_CONFIG_COUNT": str(at + 1)}
         self.env |= {"GIT_TERMINAL_PROMPT": "0", "LC_ALL": "C", TOKEN_VARIABLE: token}
+        # A damaged mirror is no repository, and git would go on to whichever one the state directory lies in.
+        self.env["GIT_CEILING_DIRECTORIES"] = f"{os.path.realpath(mirrors)}:{os.path.realpath(scratch)}"
         self.env["GIT_DEFAULT_REF_FORMAT"] = "files"  # a run's refs are a folder, which it deletes without a lock
 
     def check_out(self, ref: str, target: Path, url: str = "", depth: int = 0) -> str:
@@ -71,12 +79,48 @@ class Git:
         if depth == 0 and (source := self._partial_clone(url)):
             commit = self._copy_partial_clone(source, url, ref or "HEAD", target)
         else:
-            mirror, commit = self._through_mirror(url, ref or "HEAD")
-            self._init(target, url, commit)
-            _link_packs(mirror, target / ".git")
+            commit = self._fill(target, url, ref or "HEAD")
         self._run(target, "checkout", "--quiet", "--detach", commit)
         if (target / ".gitmodules").exists():
             self._submodules(target, depth + 1)
+        return commit
+
+    def _fill(self, target: Path, url: str, ref: str) -> str:
+        """A mirror is only a cache. If a purge, a crash or a killed git has damaged it, a new one takes its place."""
+        folder = self._folder_for(url)
+        try:
+            return self._fill_from(folder, target, url, ref)
+        except (UsageError, FileNotFoundError) as error:
+            if _NOT_THE_MIRROR.search(str(error)) and not _DAMAGE.search(str(error)):
+                raise
+            trace.event("the mirror may be damaged:", error)
+        trees.empty(target, sparing="")
+        # It is made beside the checkout, so that it goes with the worktree if this fails too.
+        spare = self.scratch / f"mirror-{os.urandom(4).hex()}"
+        marked_folders.make(spare, MIRROR)
+        commit = self._fill_from(spare, target, url, ref)
+        with trace.ignoring(OSError, Refusal):
+            _replace(folder, spare)
+        return commit
+
+    def _folder_for(self, url: str) -> Path:
+        """One that has lost its marker and still holds files is no longer provably ours, and is passed over."""
+        name = hashlib.sha256(os.fsencode(url)).hexdigest()[:24]
+        for number in itertools.count(1):
+            folder = self.mirrors / (name if number == 1 else f"{name}.{number}")
+            with trace.ignoring(Refusal):
+                marked_folders.make(folder, MIRROR)
+                os.utime(folder)  # in use, so cleanup leaves it
+                return folder
+        raise AssertionError
+
+    def _fill_from(self, folder: Path, target: Path, url: str, ref: str) -> str:
+        mirror, commit = self._through_mirror(folder, url, ref)
+        self._init(target, url, commit)
+        _link_packs(mirror, target / ".git")
+        # checkout itself may pass over a file that it cannot read.
+        self._run(target, "rev-list", "--quiet", commit)
+        self._run(target, "rev-list", "--quiet", "--objects", "--max-count=1", commit)
         return commit
 
     def _init(self, target: Path, url: str, commit: str) -> None:
@@ -128,11 +172,8 @@ class Git:
             if entry[1:2] == ["commit"] and url and not skipped:
                 self.check_out(entry[2], tree / path, url, depth)
 
-    def _through_mirror(self, url: str, ref: str) -> tuple[Path, str]:
+    def _through_mirror(self, folder: Path, url: str, ref: str) -> tuple[Path, str]:
         """A mirror must use its server's hash. To ask costs a connection, so we do that only after a failure."""
-        folder = self.mirrors / hashlib.sha256(os.fsencode(url)).hexdigest()[:24]
-        marked_folders.make(folder, MIRROR)
-        os.utime(folder)  # in use, so cleanup leaves it
         mirror = max(folder.glob("git*"), default=None) or self._mirror(folder / "git", "sha1")
         try:
             return mirror, self._fetch(mirror, url, ref)
@@ -164,13 +205,13 @@ class Git:
         )
         try:
             try:
-                self._run(mirror, *fetch, f"+{ref}:{ours}/wanted")
+                self._insist(mirror, *fetch, f"+{ref}:{ours}/wanted")
                 commit = self._commit(mirror, f"{ours}/wanted")
             except UsageError:
                 if not re.fullmatch("[0-9a-f]{4,64}", ref):
                     raise
                 # An abbreviated commit, or a server that hands out only what its refs point at.
-                self._run(mirror, *fetch, *(f"+refs/{kind}/*:{ours}/{kind}/*" for kind in ("heads", "tags", "pull")))
+                self._insist(mirror, *fetch, *(f"+refs/{kind}/*:{ours}/{kind}/*" for kind in ("heads", "tags", "pull")))
                 commit = self._commit(mirror, ref)
             if commit is None:
                 raise UsageError(f"{url} has no commit {ref}.")
@@ -178,6 +219,18 @@ class Git:
             return commit
         finally:
             shutil.rmtree(mirror / ours, ignore_errors=True)
+
+    def _insist(self, mirror: Path, *fetch: str) -> None:
+        """Runs that fetch from a shallow source at the same time get in each other's way over the file `shallow`."""
+        for _ in range(_TRIES):
+            try:
+                self._run(mirror, *fetch)
+                return
+            except UsageError as error:
+                if not _CONTENTION.search(str(error)):
+                    raise
+            self.pause(random.uniform(0.05, 0.3))
+        self._run(mirror, *fetch)
 
     def _commit(self, mirror: Path, name: str) -> str | None:
         return self._try(mirror, "rev-parse", "--quiet", "--verify", f"{name}^{{commit}}")
@@ -211,6 +264,21 @@ class Git:
             advice = _PARTIAL_SOURCE if "from promisor remote" in complaint else ""
             raise kind(f"git {arguments[0]} failed for {self.url}.", complaint, advice)
         return reply.out.rstrip("\n")
+
+
+def _replace(damaged: Path, sound: Path) -> None:
+    """A run that is using the damaged one fails with it, and then does the same."""
+    retired = damaged.with_name(f"{damaged.name}.retired-{os.urandom(4).hex()}")
+    damaged.rename(retired)
+    with trace.ignoring(OSError):  # on another file system, the next run fetches anew
+        sound.rename(damaged)
+    marked_folders.remove(retired, MIRROR)
+
+
+def debris(mirror: Path) -> list[Path]:
+    """What fetches that were cut short have left: half a pack, a run's refs, the draft of a repository."""
+    patterns = ("git*/objects/pack/tmp_*", "git*/objects/tmp_*", "git*/refs/runs/*", ".[0-9a-f]*[0-9a-f]")
+    return [path for pattern in patterns for path in mirror.glob(pattern)]
 
 
 def _link_packs(mirror: Path, repository: Path) -> None:

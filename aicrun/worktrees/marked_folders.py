@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from aicrun import mounts, trace
+from aicrun import installation, mounts, trace
 from aicrun.errors import Refusal
 from aicrun.records import fresh
 from aicrun.worktrees import trees
@@ -22,8 +22,18 @@ def make(path: Path, owner: str) -> None:
         except OSError:
             (draft / MARKER).unlink()
             draft.rmdir()
+    if not is_marked(path, owner) and _is_purged(path):
+        installation.write_whole(path / MARKER, owner.encode(), 0o644)
     if not is_marked(path, owner):
         raise Refusal(f"{path} exists, and aicrun did not make it.")
+    with trace.ignoring(OSError):
+        installation.keep_young(path / MARKER, (path / MARKER).stat())
+
+
+def _is_purged(path: Path) -> bool:
+    """A purge takes the files, the marker too, and leaves the folders. With no file in it, nothing is at stake."""
+    is_own = path.is_dir() and not path.is_symlink() and path.stat().st_uid == os.getuid()
+    return is_own and all(entry.is_dir(follow_symlinks=False) for entry in trees.walk(path))
 
 
 def is_marked(path: Path, owner: str) -> bool:

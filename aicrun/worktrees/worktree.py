@@ -43,9 +43,8 @@ def make(record: Record, repo: str, ref: str, settings: Settings, pause: Pause) 
         tree = Worktree(f"{tree.path}-{len(earlier.paths) + 1}", earlier=earlier.paths)
     record.write("worktree", tree)
     marked_folders.make(Path(tree.path), _owner(record))
-    commit = git.Git(settings.path("state_dir") / "mirrors", repo, record.header.token, pause).check_out(
-        ref, tree.checkout
-    )
+    mirrors = settings.path("state_dir") / "mirrors"
+    commit = git.Git(mirrors, Path(tree.path), repo, record.header.token, pause).check_out(ref, tree.checkout)
     record.write("worktree", tree := tree._replace(commit=commit))
     return tree
 
