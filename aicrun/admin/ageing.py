@@ -1,11 +1,14 @@
-"""What has been kept long enough: records with their logs, artifacts, mirrors, and node history."""
+"""What has been kept long enough: records with their logs, artifacts, mirrors, shims, and node history."""
 
 import functools
 import os
+import sys
+import zipfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from aicrun import messages, text, trace
+from aicrun import installation, messages, text, trace
+from aicrun.containers import shims
 from aicrun.containers.engine import Engine
 from aicrun.errors import AicrunError, describe
 from aicrun.health.history import History
@@ -17,13 +20,15 @@ from aicrun.runs.world import World
 from aicrun.worktrees import git, marked_folders, reclaiming
 
 Remover = Callable[[], str | None]  # returns the trouble, if any
+_DEBRIS_AGE = 86400
 
 
 def expired(world: World, seconds: float) -> Iterator[tuple[str, Remover]]:
     store = world.store
     if not store.runs.is_dir():
         return
-    cutoff = fresh.server_time(store.runs) - seconds
+    now = fresh.server_time(store.runs)
+    cutoff = now - seconds
     for changed, record in store.newest_first():
         try:
             if changed < cutoff and _is_over(record, world):
@@ -32,22 +37,64 @@ def expired(world: World, seconds: float) -> Iterator[tuple[str, Remover]]:
                 yield f"the job scripts of {record.key}", functools.partial(forgetting.drop_scripts, record)
         except (AicrunError, OSError) as error:
             messages.warn(f"skipped: {describe(error)}")
-    yield from _expired_folders(store, cutoff)
+    yield from _expired_folders(store, cutoff, now)
     if old := list(History(world.settings).older_than(cutoff)):
         yield f"{text.count(len(old), 'outcome')} of node history", functools.partial(_unlink, old)
 
 
-def _expired_folders(store: Store, cutoff: float) -> Iterator[tuple[str, Remover]]:
+def _expired_folders(store: Store, cutoff: float, now: float) -> Iterator[tuple[str, Remover]]:
     live = list(store.unfinished(quiet=True))
     in_use = {record.root.header.artifacts for record in live}
     for path in _marked(store.path / environment.ARTIFACTS, environment.ARTIFACTS):
         if path.lstat().st_mtime < cutoff and path.name not in in_use:
             yield f"{environment.ARTIFACTS}/{path.name}", _remover(path, environment.ARTIFACTS)
-    if any(record.closing() is None for record in live):  # such a run may be fetching into any mirror
+    if any(record.closing() is None for record in live):  # such a run may be using any mirror or shim
         return
     for path in _marked(store.path / "mirrors", git.MIRROR):
         if path.lstat().st_mtime < cutoff or git.is_fragmented(path):
             yield f"mirrors/{path.name}", _remover(path, git.MIRROR)
+        elif debris := [one for one in git.debris(path) if one.lstat().st_mtime < max(cutoff, now - _DEBRIS_AGE)]:
+            yield f"what cancelled fetches have left in mirrors/{path.name}", functools.partial(_remove_all, debris)
+    for path in _own_programs(store):
+        # Whoever uses one touches it, though not every time.
+        if path.lstat().st_mtime < cutoff - installation.TOUCH_EVERY and not _is_running_from(path):
+            yield f"{path.parent.name}/{path.name}", functools.partial(_remove_all, [path])
+
+
+def _own_programs(store: Store) -> Iterator[Path]:
+    """Shims, and copies of aicrun. Each is known by what it holds."""
+    kinds = {shims.FOLDER: shims.is_ours, "lib": _is_shipped_copy, installation.FOLDER: _is_archive}
+    for folder, is_ours in kinds.items():
+        with trace.ignoring(FileNotFoundError):
+            for path in sorted((store.path / folder).iterdir()):
+                with trace.ignoring(OSError):
+                    if path.lstat().st_uid == os.getuid() and not path.is_symlink() and is_ours(path):
+                        yield path
+
+
+def _is_shipped_copy(path: Path) -> bool:
+    """A purge leaves the folders."""
+    return (path / "aicrun" / "remote").is_dir() and (path / "aicrun" / "records").is_dir()
+
+
+def _is_archive(path: Path) -> bool:
+    with trace.ignoring(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        return "aicrun/installation.py" in archive.namelist()
+    return False
+
+
+def _is_running_from(path: Path) -> bool:
+    return any(os.path.realpath(entry) == os.path.realpath(path) for entry in sys.path)
+
+
+def _remove_all(paths: list[Path]) -> str | None:
+    for path in paths:
+        if path.is_dir() and not path.is_symlink():
+            if trouble := marked_folders.empty_and_remove(path, last=marked_folders.MARKER):
+                return trouble
+        else:
+            path.unlink(missing_ok=True)
+    return None
 
 
 def _marked(folder: Path, mark: str) -> list[Path]:

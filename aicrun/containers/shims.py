@@ -128,10 +128,11 @@ def users_bash_env() -> str | None:
 
 
 def is_ours(folder: Path) -> bool:
-    """Whether this is a folder of shims, by what it holds. A purge may have emptied it."""
+    """Whether this is a folder of shims, by its name and all that it holds. A purge may have emptied it."""
     names = os.listdir(folder)
     scripts = [name for name in names if name != BASH_ENV]
-    return all(b"from aicrun.__main__ import main" in limits.read(folder / name) for name in scripts)
+    is_named = folder.name.startswith(programs.SHIM_FOLDER_PREFIX)
+    return is_named and all(b"from aicrun.__main__ import main" in limits.read(folder / name) for name in scripts)
 
 
 def _scripts(names: Sequence[str]) -> dict[str, bytes]:

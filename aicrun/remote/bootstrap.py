@@ -32,7 +32,8 @@ class SignsOfLife:
 
 
 def is_complete(folder: str) -> bool:
-    return os.path.exists(os.path.join(folder, COMPLETE))
+    """A purge takes the oldest files first, and the mark is the youngest."""
+    return all(os.path.exists(os.path.join(folder, name)) for name in (COMPLETE, "aicrun/__init__.py"))
 
 
 def install(contents: "dict[str, bytes]", folder: str, progress: "SignsOfLife | None" = None) -> None:
@@ -71,6 +72,7 @@ def share(folder: str, state: str) -> None:
                 with open(path, "rb") as file:
                     contents[os.path.relpath(path, folder)] = file.read()
         install(contents, target)
+    os.utime(target)
     sys.path.insert(1, target)
 
 
@@ -99,6 +101,7 @@ def main() -> None:
             install(receive(), folder, progress)
         except OSError as error:
             sys.exit("cannot write to the state directory: " + str(error))
+    os.utime(folder)  # in use, so cleanup leaves it
     sys.path.insert(0, folder)
     from aicrun.remote import agent
 
