@@ -33,10 +33,11 @@ def test_a_failing_command_and_a_container_go_the_real_way(cluster, line, sees):
     cluster.assert_nothing_left()
 
 
-def test_shims_that_are_passed_over_are_noticed(cluster):
+def test_shims_that_would_be_passed_over_are_mended(cluster):
     examine(cluster)
     cluster.sh(f"chmod a-x {cluster.state}/shims/*/docker")
-    assert unwell(examine(cluster)) == {"container": "failed"}
+    checks = examine(cluster)
+    assert unwell(checks) == {} and "went through the shims" in checks["container"]["detail"]
 
 
 def test_a_wrong_verdict_is_noticed(cluster):
@@ -54,11 +55,11 @@ def test_root_squash_is_named_and_the_log_delay_is_reported(cluster, mode, says)
     cluster.assert_nothing_left()
 
 
-@pytest.mark.parametrize(("setting", "result"), [("STATE_DIR", "failed"), ("WORKTREE_DIR", "warning")])
-def test_noexec_is_named(cluster, setting, result):
+@pytest.mark.parametrize("setting", ["STATE_DIR", "WORKTREE_DIR"])
+def test_noexec_is_named(cluster, setting):
     cluster.sh("mkdir inert; mount -t tmpfs -o noexec,mode=777 none inert", "root")
     cluster.afterwards("umount inert")
-    assert unwell(examine(cluster, f"AICRUN_{setting}=inert/x aicrun doctor --no-job")) == {"noexec": result}
+    assert unwell(examine(cluster, f"AICRUN_{setting}=inert/x aicrun doctor --no-job")) == {"noexec": "warning"}
 
 
 @pytest.mark.parametrize(
