@@ -12,7 +12,13 @@ from aicrun.errors import Refusal, collected
 from aicrun.records.identity import Process
 
 CONTAINER_PROGRAMS = ("docker", "podman", "docker-compose", "apptainer", "singularity")
-SCHEDULER_PROGRAMS = ("sbatch", "srun", "salloc", "scancel")
+SCHEDULER_PROGRAMS = ("sbatch", "srun", "salloc", "scancel", "spur")
+SPUR_VERBS = {  # with the program that each stands for
+    **dict.fromkeys(("sbatch", "submit"), "sbatch"),
+    **dict.fromkeys(("srun", "run"), "srun"),
+    **dict.fromkeys(("salloc", "alloc"), "salloc"),
+    **dict.fromkeys(("scancel", "cancel", "kill"), "scancel"),
+}
 FOLDER = "shims"
 _SPARE = f"{programs.SHIM_FOLDER_PREFIX}spare"
 _LOCAL_PLACES = ("/tmp", "/var/tmp", "/dev/shm")
@@ -24,6 +30,7 @@ _ENGINE = f"""\
 case $1 in container|network|system) verb=$2 ;; *) verb=$1 ;; esac
 case $verb in {_ENGINE_VERBS}) ;; *) exec {{real}} "$@" ;; esac
 """
+_SPUR = f'case $1 in {"|".join(SPUR_VERBS)}) ;; *) exec {{real}} "$@" ;; esac\n'
 BASH_ENV = "bash-env"
 # /etc/profile sets PATH anew for `bash -l`, which reads this file afterwards.
 _LOGIN = """\
@@ -108,6 +115,12 @@ class Shims:
         return False
 
 
+def names_for(scheduler: str) -> tuple[str, ...]:
+    if scheduler == "slurm":
+        return CONTAINER_PROGRAMS + tuple(name for name in SCHEDULER_PROGRAMS if name != "spur")
+    return CONTAINER_PROGRAMS + (SCHEDULER_PROGRAMS if scheduler == "spur" else ())
+
+
 def remove_spares() -> None:
     """This process's own, and those of execs that have died."""
     for home in _homes():
@@ -143,7 +156,7 @@ def _scripts(names: Sequence[str]) -> dict[str, bytes]:
     for name in names:
         if found := programs.find(name):
             real = shlex.quote(found)
-            shortcut = _ENGINE.format(real=real) if name in ("docker", "podman") else ""
+            shortcut = {"docker": _ENGINE, "podman": _ENGINE, "spur": _SPUR}.get(name, "").format(real=real)
             scripts[name] = f'#!/bin/sh\n{shortcut}exec {aicrun} _shim {real} "$@"\n'
     return {name: os.fsencode(script) for name, script in scripts.items()}
 

@@ -231,11 +231,10 @@ class Execution:
             if prepared := launch.prepare(self.work.command, Owner(context, machine, self.record, direct=True)):
                 self.detaches = prepared.detaches
                 return prepared.argv, environment.without_shims()
-        queues = context.allocation.scheduler in ("slurm", "spur")
-        names = shims.CONTAINER_PROGRAMS + (shims.SCHEDULER_PROGRAMS if queues else ())
+        names = shims.names_for(context.allocation.scheduler)
         upkeep.shims = shims.Shims(self.settings.path("state_dir"), names)
         argv = list(self.work.command)
-        if queues and "/" in argv[0] and os.path.basename(argv[0]) in shims.SCHEDULER_PROGRAMS:
+        if "/" in argv[0] and os.path.basename(argv[0]) in names:
             argv = programs.myself("_shim", *argv)  # a path would pass the shims by
         return argv, environment.with_shims(upkeep.shims.install())
 

@@ -24,15 +24,17 @@ SCANCEL = Grammar(
 _ENDING = {signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGKILL}
 
 
-def scancel(argv: Sequence[str], env: Mapping[str, str], root: Record, scheduler: Scheduler) -> int:
+def scancel(
+    real: list[str], arguments: Sequence[str], env: Mapping[str, str], root: Record, scheduler: Scheduler
+) -> int:
     given: list[Option] = []
     named: list[str] = []
     with trace.ignoring(AicrunError):  # then what becomes of each job has to tell
-        given, operands = SCANCEL.scan_mixed(argv[1:])
+        given, operands = SCANCEL.scan_mixed(arguments)
         named = [word for operand in operands for word in re.findall(r"(?:[^,\[\s]|\[[^\]]*\])+", operand)]
     ours = [submission for submission in root.jobs_on_file() if submission.via == "sbatch"]
     before = {s: live for s in ours if (live := _targets(s, given, named, root, scheduler))}
-    code = subprocess.run(argv, env=env).returncode
+    code = subprocess.run([*real, *arguments], env=env).returncode
     for submission, targets in before.items():
         with trace.ignoring(Unreachable):
             cancel = _outcome(submission, targets, named, scheduler)

@@ -26,7 +26,7 @@ _UNWRAPPABLE = ("multi-prog", "bcast", "container", "container-image", "containe
 class SchedulerCall:
     """One call that a shim has caught. Each public method stands for the program of its name."""
 
-    def __init__(self, real: str, arguments: list[str], record: Record, context: Context) -> None:
+    def __init__(self, real: list[str], arguments: list[str], record: Record, context: Context) -> None:
         self.real, self.arguments, self.record, self.root = real, arguments, record, record.root
         self.settings = context.settings.handed_down()
         self.allocation = context.allocation
@@ -72,7 +72,7 @@ class SchedulerCall:
         if not chosen:
             first.append(f"--job-name={name}")  # as sbatch would have named it
         first += placement.exclusion(self.scheduler, given, script, first, self.env)[0]
-        argv = [self.real, *_joined(first, *later), script, *rest[1:]]
+        argv = [*self.real, *_joined(first, *later), script, *rest[1:]]
         dependency = options.last(given, "dependency") or ""
         return self._send(argv, self._write_ahead("sbatch", batch.array_size(given), chosen or name, dependency))
 
@@ -80,7 +80,7 @@ class SchedulerCall:
         """It has no script, and only holds nodes until the run ends, as `salloc --no-shell` does."""
         first, *later = map(options.words, groups)
         first += [batch.comment_option(groups[0], tag(self.token), self.root.header.url)]
-        argv = [self.real, *_joined(first, *later), *rest]
+        argv = [*self.real, *_joined(first, *later), *rest]
         return self._send(argv, self._write_ahead("salloc"))
 
     def _located(self, script: str, given: list[Option]) -> str:
@@ -93,7 +93,7 @@ class SchedulerCall:
 
     def _rejection(self, why: str, source: bytes = b"") -> int:
         """In sbatch's own words. A site's wrapper may be more lenient, so it is not allowed to make a job."""
-        test = [self.real, "--test-only", *self.arguments]
+        test = [*self.real, "--test-only", *self.arguments]
         code = self.scheduler.name == "slurm" and subprocess.run(test, input=source, env=self.env).returncode
         if not code:
             raise Refusal(f"nothing was submitted: {why}.")
@@ -136,7 +136,7 @@ class SchedulerCall:
         first = [*ours, *options.words(kept), *self._task(found, command, reports=makes_job)]
         others = ([*options.words(found), *self._task(found, command, reports=False)] for found, command in later)
         is_wrapped = not any(option.name in _UNWRAPPABLE for option in given)
-        programs.become([self.real, *_joined(first, *others)], self.env if is_wrapped else self._with_shims())
+        programs.become([*self.real, *_joined(first, *others)], self.env if is_wrapped else self._with_shims())
 
     def _with_shims(self) -> dict[str, str]:
         """For what no exec of its own will run. A shim that it meets starts one."""
@@ -161,14 +161,14 @@ class SchedulerCall:
         if self.scheduler.name != "slurm" or not options.has(given, "no-shell"):
             if rest and (found := programs.find(rest[0])) and os.access(found, os.X_OK):
                 rest = self._reporting(rest)
-            programs.become([self.real, *ours, *options.words(kept), *rest], self._with_shims())
-        argv = [self.real, *ours, *options.words(option for option in kept if option.name != "quiet"), *rest]
+            programs.become([*self.real, *ours, *options.words(kept), *rest], self._with_shims())
+        argv = [*self.real, *ours, *options.words(option for option in kept if option.name != "quiet"), *rest]
         return grants.overhear(self.root, self.token, argv, self.env, quiet=options.has(given, "quiet"))
 
     def scancel(self) -> int:
         from aicrun.node.shimmed import cancels
 
-        return cancels.scancel([self.real, *self.arguments], self.env, self.root, self.scheduler)
+        return cancels.scancel(self.real, self.arguments, self.env, self.root, self.scheduler)
 
     def _reporting(self, command: list[str]) -> list[str]:
         """On SPUR the token is in the job's name, which a site leaves alone."""
@@ -211,7 +211,7 @@ class SchedulerCall:
             raise Refusal(f"nothing was submitted, since this run is over ({over.verdict.reason}).") from None
 
     def _unchanged(self) -> NoReturn:
-        programs.become([self.real, *self.arguments], self.env)
+        programs.become([*self.real, *self.arguments], self.env)
 
 
 def _script_of(wrapped: str | None, operands: list[str]) -> tuple[str, bytes]:

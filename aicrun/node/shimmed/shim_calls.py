@@ -29,21 +29,25 @@ def serve(real: str, *arguments: str) -> int:
         )
     if name in shims.CONTAINER_PROGRAMS:
         _container([real, *arguments])
+    program = [real]
+    if name == "spur":
+        if not arguments or arguments[0] not in shims.SPUR_VERBS:
+            programs.become([real, *arguments], os.environ)
+        name, program, arguments = shims.SPUR_VERBS[arguments[0]], [real, arguments[0]], arguments[1:]
     record = Record.inherited()
     context = record.read("context", Context) if record else None
     if not (record and context):
-        _without_record(real, arguments)
-    call = SchedulerCall(real, list(arguments), record, context)
+        _without_record(name, [*program, *arguments])
+    call = SchedulerCall(program, list(arguments), record, context)
     return {"sbatch": call.sbatch, "srun": call.srun, "salloc": call.salloc, "scancel": call.scancel}[name]()
 
 
-def _without_record(real: str, arguments: Sequence[str]) -> NoReturn:
-    name = os.path.basename(real)
+def _without_record(name: str, argv: Sequence[str]) -> NoReturn:
     if name != "scancel":
         if path := os.environ.get(RECORD_VARIABLE):
             raise Refusal(f"{name} was not run: its job could not be put on record, since {path} is gone.")
         messages.warn(f"this {name} is under no exec any more, so its job is neither fenced nor owned.")
-    programs.become([real, *arguments], environment.for_scheduler())
+    programs.become(argv, environment.for_scheduler())
 
 
 def _container(argv: list[str]) -> NoReturn:
