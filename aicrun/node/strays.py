@@ -1,19 +1,23 @@
 """Jobs that the command of `run` has submitted past the shims: by a full path, another PATH, or a library.
 
-Slurm notes the host and the session that each job was sent from, and the command has a session to itself. That is
-enough to wait for such a job and count it. It is no proof that would allow a cancel.
+Slurm notes the host and the session that each job was sent from, and the command has a session to itself. SPUR notes
+the directory, which says as much if it is the run's own worktree. That is enough to wait for such a job and count it.
+It is no proof that would allow a cancel.
 """
 
 import os
+import re
 import time
 
 from aicrun import messages, trace
 from aicrun.errors import Unreachable
+from aicrun.records.identity import Job
 from aicrun.records.record import Record
 from aicrun.records.verdict import Verdict
 from aicrun.runs import judge, submissions
-from aicrun.schedulers.base import JobStatus, Pause, Scheduler
+from aicrun.schedulers.base import JobStatus, Origin, Pause, Scheduler, tag
 from aicrun.waiting import Wait
+from aicrun.worktrees import worktree
 
 _SLOWEST_POLL = 20
 
@@ -23,22 +27,25 @@ class Strays:
 
     def __init__(self, root: Record, scheduler: Scheduler) -> None:
         self.root, self.scheduler = root, scheduler
-        self._since = time.time() - submissions.CLOCK_SKEW
+        self._origin = Origin(os.getsid(0), os.getcwd(), time.time() - submissions.CLOCK_SKEW)
+        self._is_sure = scheduler.notes_sessions or worktree.of(root) is not None
         self._found: dict[str, list[JobStatus]] = {}
 
     def look(self) -> None:
-        sent = self.scheduler.sent_by_session(os.getsid(0), self._since)
+        sent = self.scheduler.sent_from(self._origin)
         recorded = [submission.job for submission in self.root.submissions()]
         for job_id in sorted(set(sent) - {job.id for job in recorded}):
             if not _has_ended(self._found.get(job_id)):
                 statuses = [status for status in self.scheduler.lookup(job_id) if not status.was_rejected]
-                if statuses and not any(status.is_of(job) for status in statuses for job in recorded):
+                if statuses and not any(_is_on_record(status, recorded) for status in statuses):
                     self._note(job_id, statuses)
 
     def outcome(self, pause: Pause, *, must_pass: bool) -> Verdict | None:
         """For a command that has passed: the first failure among its stray batch jobs, once those have ended."""
         with trace.ignoring(Unreachable):
             self.look()
+        if not self._is_sure:
+            return None
         wait, delay = Wait("the jobs that went past the shims"), 0.25
         while going_on := [
             job_id for job_id, statuses in self._found.items() if statuses[0].batch and not _has_ended(statuses)
@@ -69,11 +76,17 @@ class Strays:
 
     def _note(self, job_id: str, statuses: list[JobStatus]) -> None:
         if job_id not in self._found:
-            messages.warn(
-                f"job {job_id} was submitted past aicrun's shims, so its containers are not fenced.",
-                "Call sbatch, srun and salloc by name, and add to PATH at its end.",
-            )
+            what = "It is waited for and counts, but may not be fenced."
+            if not self._is_sure:
+                what = "It came from this directory, but may be another command's, so it does not count."
+            advice = "Call sbatch, srun and salloc by name, and add to PATH at its end."
+            messages.warn(f"job {job_id} was submitted past aicrun's shims. {what}", advice)
         self._found[job_id] = statuses
+
+
+def _is_on_record(status: JobStatus, recorded: list[Job]) -> bool:
+    """In this run's, or by its tag in another's."""
+    return any(map(status.is_of, recorded)) or bool(re.search(tag("[0-9a-f]{16}"), f"{status.name} {status.comment}"))
 
 
 def _has_ended(statuses: list[JobStatus] | None) -> bool:

@@ -33,6 +33,14 @@ class Place(NamedTuple):
     step: str = ""
 
 
+class Origin(NamedTuple):
+    """Where and when a command on this host may have submitted jobs."""
+
+    session: int
+    folder: str
+    since: float
+
+
 class Allocation(NamedTuple):
     """The GPUs that one process may use on its node, and why."""
 
@@ -138,6 +146,7 @@ class Scheduler:
     name = ""
     clock = Clock()
     queues = False  # it places jobs on other nodes
+    notes_sessions = False  # it knows the session that each job was sent from
 
     def __init__(self, settings: Settings, probe: Probe) -> None:
         self.settings, self.probe = settings, probe
@@ -183,8 +192,8 @@ class Scheduler:
         """The ids of the user's jobs that carry this token."""
         raise NotImplementedError
 
-    def sent_by_session(self, session: int, since: float) -> list[str]:
-        """The ids of the user's jobs that were sent from this session of this host, where the scheduler notes that."""
+    def sent_from(self, origin: Origin) -> list[str]:
+        """The ids of the user's jobs that came from there, by as much of it as the scheduler notes."""
         return []
 
     def memory(self) -> float:

@@ -102,3 +102,15 @@ def test_a_broken_node_is_left_for_another(cluster):
     for _ in range(3):
         cluster.run(f"aicrun submit -w {node} -- ./fault")
     assert cluster.sh("aicrun submit -- hostname").strip() != node
+
+
+@pytest.mark.parametrize("verb", ["sbatch", "submit"])
+def test_spurs_own_verbs_are_shimmed(cluster, verb):
+    done = cluster.run(f"aicrun run -- sh -c \"spur queue; spur {verb} --wrap 'exit 7'\"")
+    assert done.returncode == 7 and "warning" not in done.stderr, done.stderr
+
+
+def test_a_job_that_is_submitted_past_the_shims_counts_in_a_worktree_and_is_named_elsewhere(cluster):
+    repo, _ = cluster.repository({"ci.sh": "#!/bin/sh\n/run/rig/bin/sbatch --wrap 'sleep 1; exit 7'"})
+    assert cluster.run(f"aicrun run --repo {repo} -- ./ci.sh").returncode == 7
+    assert "was submitted past aicrun's shims" in cluster.run("aicrun run -- repo/ci.sh").stderr

@@ -10,7 +10,7 @@ from aicrun import text, trace
 from aicrun.errors import Refusal, Unreachable
 from aicrun.gpus.model import Machine
 from aicrun.records.identity import Job
-from aicrun.schedulers.base import FINAL, Allocation, JobStatus, Place
+from aicrun.schedulers.base import FINAL, Allocation, JobStatus, Origin, Place
 from aicrun.schedulers.clients import Clients
 from aicrun.schedulers.slurm import crashes, place, site
 from aicrun.schedulers.slurm.allocation import Resolver
@@ -23,6 +23,7 @@ class Slurm(Clients):
     """The parts of job control in which Slurm differs from SPUR. Resolver works out the GPUs."""
 
     name = "slurm"
+    notes_sessions = True
     final_states = FINAL | {"PREEMPTED", "REVOKED"}
 
     def pinned(self) -> dict[str, str]:
@@ -82,15 +83,17 @@ class Slurm(Clients):
         found = re.search(r" Name=(\S+)", self.call("scontrol", "show", "step", f"{job_id}.{step}").out)
         return found[1] if found else ""
 
-    def sent_by_session(self, session: int, since: float) -> list[str]:
+    def sent_from(self, origin: Origin) -> list[str]:
         columns = "ArrayJobID:24,AllocSID:24,SubmitTime:24,AllocNodes:256"
         rows = map(
             str.split, self.answer("squeue", "-h", "-t", "all", "-u", self.probe.user, "-O", columns).splitlines()
         )
         # The controller names the host by its address, and that may be the loopback.
         here = (self.probe.host.partition(".")[0], "localhost")
-        ours = (row for row in rows if len(row) == 4 and row[1] == str(session) and row[3].partition(".")[0] in here)
-        return [job_id for job_id, _, sent, _ in ours if text.is_number(sent) and int(sent) >= since]
+        ours = (
+            row for row in rows if len(row) == 4 and row[1] == str(origin.session) and row[3].partition(".")[0] in here
+        )
+        return [job_id for job_id, _, sent, _ in ours if text.is_number(sent) and int(sent) >= origin.since]
 
     def memory(self) -> float:
         """MinJobAge, where 0 means for ever."""

@@ -3,6 +3,7 @@
 import re
 import time
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from aicrun import options, text
@@ -11,7 +12,7 @@ from aicrun.gpus.masks import ROCR
 from aicrun.gpus.model import Gpu, Machine, listing
 from aicrun.records.identity import Job
 from aicrun.schedulers import hostlist
-from aicrun.schedulers.base import Allocation, JobStatus, Place, Unmappable
+from aicrun.schedulers.base import Allocation, JobStatus, Origin, Place, Unmappable
 from aicrun.schedulers.clients import Clients
 from aicrun.schedulers.spur import site
 
@@ -50,6 +51,12 @@ class Spur(Clients):
             tasks = [job_id for job_id in alike if self._get_job(job_id, [])["array"] == status.id]
             found += [task for job_id in tasks for task in self.lookup(job_id)] or [status]
         return super().members(found)
+
+    def sent_from(self, origin: Origin) -> list[str]:
+        listing = self.answer("squeue", "-h", "-t", "all", "-u", self.probe.user, "-o", "%A %V %Z")
+        since = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(origin.since))
+        rows = re.findall(r"(?m)^([0-9]+) ([0-9T:-]+) (.*)$", listing)
+        return [job_id for job_id, sent, folder in rows if sent >= since and Path(folder).is_relative_to(origin.folder)]
 
     def script_copies(self, status: JobStatus) -> int:
         """Unlike Slurm, it runs the batch script on every node."""
