@@ -12,7 +12,7 @@ from aicrun import installation, programs, trace, waiting
 from aicrun.containers import daemon, labels
 from aicrun.containers.engine import Engine
 from aicrun.errors import AicrunError, Unreachable
-from aicrun.records.identity import Process
+from aicrun.records.identity import Process, command_line_of
 from aicrun.waiting import Wait
 
 IMAGE = "localhost/aicrun-guard:1"  # empty: the host's /usr supplies the programs
@@ -50,6 +50,11 @@ def start(engine: Engine, owner: Mapping[str, str], lifeline: int, suffix: str =
 
 def name(token: str) -> str:
     return f"aicrun-guard-{token}"
+
+
+def is_client(process: Process) -> bool:
+    """For sparing one, where the record cannot be asked."""
+    return any(word.startswith(f"--name={name('')}") for word in command_line_of(process.pid))
 
 
 def bare_container(*, rootless: bool = False) -> list[str]:

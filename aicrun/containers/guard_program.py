@@ -16,7 +16,8 @@ GIVE_UP_SECONDS = 120
 RELIEF_SECONDS = 5  # where exec cannot be seen: if it lives, it has replaced this guard by then
 DISMISS, SWEEP = b"d", b"s"
 PROC = "/host-proc"
-_EXITING = 4  # among a process's flags
+# Among a process's flags, and its pending signals. One that hangs in a file system may take long to go.
+_EXITING, _KILLED = 4, 1 << 8
 
 
 def request(method: str, path: str) -> bytes:
@@ -52,7 +53,7 @@ def start_time(pid: str) -> str:
     try:
         with open(f"{PROC}/{pid}/stat", "rb") as file:
             fields = file.read().rpartition(b")")[2].split()
-        return "" if int(fields[6]) & _EXITING else fields[19].decode()
+        return "" if int(fields[6]) & _EXITING or int(fields[28]) & _KILLED else fields[19].decode()
     except (OSError, IndexError):
         return ""
 

@@ -39,6 +39,7 @@ class Attachment:
         self.request, self.plan, self.clock = request, request.plan, world.clock
         store, settings = world.store, world.settings
         self.backstop = backstop or Backstop(None, settings.grace, store.path)
+        self.backstop.last_aid = self._signal_session  # the run must not go on once its client has been told its end
         self._session: Process | None = None
         self._running: set[Path] = set()
         self._stdin: int | None = subprocess.DEVNULL

@@ -125,6 +125,7 @@ class Follower:
     def stop(self) -> None:
         """Without a look at any file."""
         if self.scheduler.queues:
+            self.scheduler.interrupt(self.submission.job)
             self.scheduler.cancel(self.submission.job, patience=0)
             return
         for script in self.scripts.records:

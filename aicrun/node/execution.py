@@ -267,7 +267,11 @@ class Execution:
     def _first_aid(self) -> None:
         """From the backstop's thread, so with no use of the record."""
         if self.command.started and not (self.ending and self.ending.is_stopping):
-            processes.end(self.record, self.settings.grace, self._spared(), signal.SIGTERM)
+            from aicrun.containers import guard
+
+            spared = self._spared()
+            spared += filter(guard.is_client, processes.members(self.record, spared))
+            processes.end(self.record, self.settings.grace, spared, signal.SIGTERM)
             if self.watchdog:
                 self.watchdog.have_guard_sweep()
 

@@ -30,6 +30,7 @@ class Backstop:
         self.watch, self.grace, self.place, self.ending = watch, grace, place, ending
         self.first_aid: Callable[[], object] = lambda: None
         self.give_up: Callable[[Verdict], object] = lambda verdict: None
+        self.last_aid: Callable[[], object] = lambda: None  # just before that; it must not hang
         self.deadline: tuple[float, Verdict] | None = None  # for an owner without a watch of its own
         self.timeout = 0.0  # before there is a deadline: for how long the process may be stuck
         self._ended: tuple[float, Verdict] | None = None
@@ -74,7 +75,7 @@ class Backstop:
                 self._enforce(*due)
             elif self.timeout and self._stuck_for > self.timeout + self.grace + GIVE_UP:
                 limit = text.duration(self.timeout)
-                self.give_up(Verdict.timed_out(f"a file system has hung for more than {limit}, the --timeout"))
+                self._give_up(Verdict.timed_out(f"a file system has hung for more than {limit}, the --timeout"))
 
     def _due(self) -> tuple[float, Verdict] | None:
         reasons = (self._ended, self.deadline, self.watch and self.watch.deadline)
@@ -88,7 +89,11 @@ class Backstop:
             self._is_aided = True
             aside(self.first_aid)
         if late >= self.grace + GIVE_UP and self.is_stuck():
-            self.give_up(verdict)
+            self._give_up(verdict)
+
+    def _give_up(self, verdict: Verdict) -> None:
+        self.last_aid()
+        self.give_up(verdict)
 
     def is_stuck(self) -> bool:
         return self._stuck_for >= _STUCK

@@ -207,6 +207,9 @@ class Scheduler:
     def send_cancel(self, job_ids: Sequence[str], cluster: str) -> None:
         raise NotImplementedError
 
+    def interrupt(self, job: Job) -> None:
+        """Reach a running job's script, where a cancel would first write to its log."""
+
     def status(self, job: Job) -> list[JobStatus]:
         """This very job. Empty if it is forgotten, or if its id now belongs to another."""
         if job.id:

@@ -83,6 +83,10 @@ class Slurm(Clients):
         found = re.search(r" Name=(\S+)", self.call("scontrol", "show", "step", f"{job_id}.{step}").out)
         return found[1] if found else ""
 
+    def interrupt(self, job: Job) -> None:
+        if running := [status.task or status.id for status in self.status(job) if status.state == "RUNNING"]:
+            self.call("scancel", "--batch", "--signal=HUP", *running, cluster=job.cluster)
+
     def sent_from(self, origin: Origin) -> list[str]:
         columns = "ArrayJobID:24,AllocSID:24,SubmitTime:24,AllocNodes:256"
         rows = map(
