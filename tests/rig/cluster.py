@@ -21,6 +21,8 @@ ROOT = RIG.parents[2]
 RELEASED = "c59a9d2"
 TOOLS = Path(os.environ.get("RIG_TOOLS", "/opt/aicrun-tools"))
 STUBBORN = "sh -c 'trap \"\" TERM INT; echo started; while :; do sleep 1; done'"
+GATE = "until [ -e go ]; do sleep 0.05; done"
+EXEC_AND_WATCHDOG = r"^\S*python.*aicrun exec "
 GPU_FLAGS = "--device /dev/kfd --device /dev/dri"
 
 
@@ -192,6 +194,39 @@ class Cluster:
         self.sh("ss -Hltn 'sport = :6817' | grep -q . || slurmctld </dev/null >/dev/null 2>&1", "root")
         until(lambda: self.run("squeue").returncode == 0)
 
+    def freeze(self, daemon):
+        """It hangs until `thaw`, or until the test ends."""
+        pid = min(self.processes(rf"^(\S*/)?{daemon}\b", "root"))
+        self._undo.callback(self.kill, "CONT", pid)
+        self.kill("STOP", pid)
+
+    def thaw(self, daemon):
+        self.kill("CONT", *self.processes(rf"^(\S*/)?{daemon}\b", "root"))
+
+    def restart_engine(self):
+        """As with live-restore: the containers go on, and every client loses its connection."""
+        [(pid, line)] = self.processes("^dockerd ", "root").items()
+        self.kill("KILL", pid)
+        until(lambda: not self.kill(0, pid))
+        self.sh(f"setsid {line.replace(' --live-restore', '')} --live-restore </dev/null >/dev/null 2>&1 &", "root")
+        until(lambda: self.run("docker ps", "root").returncode == 0)
+
+    def mount(self, name, options="size=32m"):
+        """A small disk of its own, until the test ends."""
+        self.sh(f"mkdir -p {name}; mount -t tmpfs -o {options},uid=4242,gid=4242,mode=755 none {name}", "root")
+        self.afterwards(f"umount -l {self.cwd}/{name} || true")
+
+    def guards(self):
+        """The ids of those that run for `ci`."""
+        return self.sh("docker ps -q --filter label=aicrun.guard --filter label=aicrun.user=ci", "root").split()
+
+    def as_twin(self, command):
+        """As `ci` on a second machine that has this one's name, and so another boot id."""
+        self.write("boot_id", "00000000-0000-0000-0000-000000000000\n")
+        mount = "mount --bind boot_id /proc/sys/kernel/random/boot_id"
+        user = f"setpriv --reuid ci --regid ci --init-groups env HOME=/home/ci AICRUN_STATE_DIR={self.state}"
+        return self.run(f"unshare --mount sh -c '{mount}; exec {user} {command}'", "root")
+
     def jobs(self, user="ci"):
         return self.sh(f"SQUEUE_ALL=1 squeue -h -u {user} -o %A").split()
 
@@ -216,6 +251,11 @@ class Cluster:
     def kill(self, number, *pids):
         """Returns whether they were all there."""
         return self.run(f"kill -{number} {' '.join(map(str, pids))}", "root").returncode == 0
+
+    def kill_at_once(self, pattern, user="ci"):
+        """So that none of them sees another go."""
+        pids = self.processes(pattern, user)
+        assert self.kill("STOP", *pids) and self.kill("KILL", *pids)
 
     def leftovers(self):
         trees = [path.name for path in self.path(f"{self.state}/worktrees").glob("*")]
