@@ -1,0 +1,112 @@
+"""Under `run`, a job that failed is excused only for a reason that is true of that job."""
+
+import re
+
+import pytest
+
+from tests.rig.cluster import GATE
+
+SUBMIT = "sbatch --parsable"
+AWAIT = 'ended() { while squeue -h -j $1 -o %T | grep -q .; do sleep 0.05; done; }; up() { until [ -e "$1" ]; do sleep 0.05; done; }'
+
+
+def run(cluster, script, flags="", before=""):
+    cluster.write("ci.sh", f"#!/bin/sh\n{AWAIT}\n{script}\n")
+    return cluster.run(f"{before} aicrun run {flags} -- ./ci.sh")
+
+
+@pytest.mark.parametrize(
+    ("fate", "code"), [("touch go", 3), ("$real $(cat job)", 143)], ids=["fails", "is cancelled by another"]
+)
+def test_a_job_that_ends_during_the_scancel_of_another_counts(cluster, fate, code):
+    slow = cluster.wrap(
+        "scancel",
+        f"if [ $1 = --name=spare ]; then {fate}; while squeue -h -j $(cat job) | grep -q .; do sleep 0.05; done; fi",
+    )
+    script = f"{SUBMIT} --wrap 'touch up; {GATE}; exit 3' >job; sbatch -J spare --wrap 'sleep 300'; up up; scancel --name=spare"
+    assert run(cluster, script, before=slow).returncode == code
+
+
+@pytest.mark.parametrize(("exits", "code"), [(0, 0), (3, 3)])
+def test_a_cancelled_task_excuses_itself_alone(cluster, exits, code):
+    script = f"""j=$({SUBMIT} -a 1-4%2 --wrap 'touch up$SLURM_ARRAY_TASK_ID; {GATE}; exit {exits}')
+        up up1; up up2; scancel ${{j}}_3; scancel ${{j}}_1; touch go"""
+    done = run(cluster, script)
+    assert done.returncode == code, done.stderr
+
+
+@pytest.mark.parametrize("how", ["$j", "-b -s TERM $j", "-u ci"])
+def test_a_server_that_the_script_ends_has_not_failed_and_the_reason_is_given(cluster, how):
+    done = run(cluster, f"j=$({SUBMIT} --wrap 'touch up; sleep 300'); up up; scancel {how}")
+    assert done.returncode == 0 and "does not count: the script has cancelled it" in done.stderr, done.stderr
+
+
+@pytest.mark.parametrize(
+    "first",
+    [
+        "j=$(cat foreign)",
+        f"j=$({SUBMIT} --wait --wrap false)",
+        f"j=$({SUBMIT} --hold --wrap true); trap 'scancel $j' EXIT",
+    ],
+    ids=["of another run", "seen to fail", "cancelled"],
+)
+@pytest.mark.parametrize("flag", ["", "--kill-on-invalid-dep=yes"])
+def test_a_job_that_never_ran_because_another_failed_is_no_pass(cluster, first, flag):
+    cluster.write("foreign", (foreign := cluster.sbatch("exit 1")).id), foreign.wait()
+    done = run(cluster, f"{first}; sbatch {flag} -d afterok:$j --wrap true")
+    assert done.returncode == 125 and "depends on one that did not end as required" in done.stderr, done.stderr
+
+
+@pytest.mark.parametrize(("exits", "code"), [(0, 0), (3, 3)])
+def test_chains_behind_the_branch_that_is_not_taken(cluster, exits, code):
+    script = f"""first=$({SUBMIT} --wrap 'exit {exits}')
+        for kind in afterok afternotok; do j=$({SUBMIT} -d $kind:$first --wrap true); sbatch -d afterok:$j --wrap true; done"""
+    done = run(cluster, script)
+    assert done.returncode == code, done.stderr
+    cluster.assert_nothing_left()
+
+
+@pytest.mark.parametrize("line", ["srun false | tee log", "sbatch --wait --wrap false | tee log"])
+def test_a_failure_that_the_script_has_swallowed_is_named(cluster, line):
+    done = run(cluster, line)
+    assert done.returncode == 0 and re.search(r"warning: job \d+ exited 1. That does not count", done.stderr), (
+        done.stderr
+    )
+
+
+def test_a_job_counts_if_only_the_sbatch_that_waited_for_it_failed(cluster):
+    losing = cluster.wrap("sbatch", '[[ $1 == --wait ]] && { $real "${@:2}"; exit 1; }')
+    assert run(cluster, f"sbatch --wait --wrap '{GATE}; exit 3'; touch go", before=losing).returncode == 3
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "(sleep 2; sbatch --wrap 'exit 3') &",
+        "(sleep 2; srun sh -c 'exit 3') &",
+        "sbatch --wait --wrap 'sleep 1; exit 3' &",
+        "setsid python3 -c \"import os, time; time.sleep(2); os.system('sbatch --wrap exit\\ 3')\" &",
+    ],
+)
+def test_a_submission_from_the_background_is_not_missed(cluster, line):
+    assert run(cluster, line).returncode == 3
+
+
+def test_a_daemon_that_is_left_is_named_and_ended(cluster):
+    done = run(cluster, "while :; do sleep 1; done &", before="AICRUN_BACKGROUND_WAIT=1")
+    assert done.returncode == 0 and "ending what the command has left running for 1s: ci.sh" in done.stderr
+    assert "warning" not in run(cluster, "sleep 300 & tail -F log 2>&- &", before="AICRUN_BACKGROUND_WAIT=0").stderr
+    cluster.assert_nothing_left()
+
+
+def test_a_driver_can_have_the_last_word(cluster):
+    driver = (
+        "import submitit\nexecutor = submitit.SlurmExecutor('jobs')\nassert executor.submit(int, 'x').exception()\n"
+    )
+    cluster.write("driver.py", driver)
+    line = "/run/rig/venv/bin/python driver.py"
+    assert run(cluster, line).returncode == 1
+    done = run(cluster, line, "--ignore-job-failures")
+    assert done.returncode == 0 and "That does not count: --ignore-job-failures" in done.stderr, done.stderr
+    assert run(cluster, "sbatch --wrap 'sleep 1; touch ran'", "--ignore-job-failures").returncode == 0
+    assert cluster.path("ran").exists() and run(cluster, "exit 4", "--ignore-job-failures").returncode == 4
