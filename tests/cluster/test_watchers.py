@@ -1,0 +1,106 @@
+"""A watcher that is lost is replaced, and no loss but its own ends a live run."""
+
+import json
+import os
+
+import pytest
+
+from tests.rig.cluster import EXEC_AND_WATCHDOG, GATE, STUBBORN
+from tests.waiting import until
+
+SERVER = f"docker run -d --name payload rig/busybox {STUBBORN}"
+GUARD_CLIENT = "docker run --interactive"
+
+
+def start(cluster, shape="script", prefix=""):
+    line = (
+        f"sh -c 'docker run -d --name payload rig/busybox sleep 300; echo started; {GATE}'"
+        if shape == "script"
+        else SERVER
+    )
+    return cluster.sbatch(f"{prefix} aicrun exec --grace 0 -- {line}; echo started, exit $?; {GATE}").await_output(
+        "started"
+    )
+
+
+def await_new_guard(cluster, old):
+    until(
+        lambda: len(now := cluster.guards()) == 1 and now != old and cluster.processes(GUARD_CLIENT),
+        explain=cluster.guards,
+    )
+    until(
+        lambda: all(
+            json.loads(path.read_text())["guard"]["pid"] in cluster.processes()
+            for path in cluster.path("state/runs").glob("*/engines/d*")
+        )
+    )
+
+
+@pytest.mark.parametrize("shape", ["script", "detached"])
+@pytest.mark.parametrize("loss", ["a neighbour removes it", "the engine restarts", "its client is killed"])
+def test_a_lost_guard_is_replaced(cluster, shape, loss):
+    job, old = start(cluster, shape), cluster.guards()
+    if "neighbour" in loss:
+        cluster.sh(f"docker rm -f {old[0]}", "other")
+    elif "engine" in loss:
+        cluster.restart_engine()
+    else:
+        cluster.kill("KILL", *cluster.processes(GUARD_CLIENT))
+    await_new_guard(cluster, old)
+    assert cluster.sh("docker inspect -f '{{.State.Running}}' payload") == "true\n"
+    cluster.sh(f"scancel -f -s KILL {job.id}")
+    cluster.assert_nothing_left()
+
+
+@pytest.mark.parametrize(
+    "prefix",
+    ["", "sudo -E unshare --pid --fork --mount-proc setpriv --reuid ci --regid ci --init-groups env PATH=$PATH"],
+    ids=["plain", "own PID namespace"],
+)
+def test_a_guard_without_its_client_spares_a_live_run_and_still_sees_its_end(cluster, prefix):
+    refusing = cluster.wrap(
+        "docker",
+        f"[[ $* == *--name=aicrun-guard-* && -e {cluster.cwd}/refused ]] && {{ echo >>{cluster.cwd}/refused; exit 125; }}",
+    )
+    job = start(cluster, prefix=f"{refusing}; {prefix}")
+    cluster.write("refused", "")
+    cluster.kill("KILL", *cluster.processes(GUARD_CLIENT))
+    until(lambda: cluster.read("refused").count("\n") >= 3)
+    assert "payload" in cluster.containers()
+    cluster.sh(f"scancel -f -s KILL {job.id}")
+    until(lambda: not cluster.containers())
+
+
+def test_a_lost_watchdog_is_replaced(cluster):
+    start(cluster, prefix="AICRUN_GUARD=false")
+    first, watchdog = sorted(cluster.processes("python.*aicrun exec"))
+    cluster.kill("KILL", watchdog)
+    until(lambda: set(cluster.processes("python.*aicrun exec")) - {first, watchdog})
+    cluster.kill("KILL", first)
+    until(lambda: not cluster.containers())
+
+
+@pytest.mark.parametrize("verb", ["exec --scheduler local --gpus 1", "submit", "run"])
+def test_a_machine_of_the_same_name_ends_no_live_run(cluster, verb):
+    run = cluster.spawn(
+        f"exec aicrun {verb} -- sh -c 'docker run -d --name payload rig/busybox sleep 300; echo started; {GATE}; docker exec payload true'"
+    )
+    run.await_output("started\n")
+    for command in (
+        "aicrun exec --scheduler local --gpus 0 -- docker run --rm rig/busybox true",
+        "aicrun cleanup --orphans",
+    ):
+        assert cluster.as_twin(command).returncode == 0
+    cluster.write("go", "")
+    assert run.wait() == 0 and "takes over" not in run.stderr, run.stderr
+
+
+def test_after_a_real_reboot_the_run_is_torn_down(cluster):
+    repo, _ = cluster.repository({"file": ""})
+    run = cluster.spawn(f"exec aicrun exec --scheduler local --repo {repo} -- sh -c 'echo started; sleep 300'")
+    run.await_output("started\n")
+    cluster.kill_at_once(f"{EXEC_AND_WATCHDOG}|^sleep|^sh -c echo")
+    for path in cluster.path("state/runs").glob("*/*"):
+        os.utime(path, (0, 0))
+    assert "tore down the run" in cluster.as_twin("aicrun cleanup --orphans").stdout
+    assert not cluster.leftovers()
