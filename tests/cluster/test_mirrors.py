@@ -1,0 +1,59 @@
+"""The mirror is a cache: whatever has happened to it, a run gets its commit. And what is old goes."""
+
+import pytest
+
+from tests.waiting import until
+
+EXEC = "aicrun exec --scheduler local --gpus 0"
+COMMIT = "git -c user.name=t -c user.email=t@example.invalid commit -qam more"
+
+
+def test_eight_runs_at_once_on_a_cold_mirror_of_a_shallow_clone(cluster):
+    repo, _ = cluster.repository({"file": "one"})
+    cluster.sh(f"cd repo; head -c 3M /dev/urandom >file; {COMMIT}; git clone -q --depth 1 file://{repo} ../shallow")
+    done = cluster.run(f"for n in $(seq 8); do ({EXEC} --repo shallow -- git fsck --no-progress; echo $?) & done; wait")
+    assert done.stdout.split() == ["0"] * 8, done.stderr
+
+
+@pytest.mark.parametrize(
+    "mishap",
+    [
+        "find . -type f -delete",
+        "find . -type f ! -name .aicrun -delete",
+        "rm */.aicrun */git/HEAD",
+        "rm -f */git/objects/pack/*",
+        "rm -f */git/objects/pack/*.pack",
+        "rm -f $(ls -t */git/objects/pack/* | tail -2)",
+        "chmod u+w */git/objects/pack/*; truncate -s 20 */git/objects/pack/*.pack",
+    ],
+)
+def test_a_damaged_mirror_is_rebuilt(cluster, mishap):
+    cluster.repository({"old": "one", "new": "one"})
+    cluster.sh(
+        f"git init -q; {EXEC} --repo repo -- true; cd repo; echo two >new; {COMMIT}; cd ..; {EXEC} --repo repo -- true"
+    )
+    commit = cluster.sh("git -C repo rev-parse HEAD").strip()
+    cluster.sh(f"cd state/mirrors; {mishap}")
+    for ref in (commit, "main"):
+        assert cluster.sh(f"{EXEC} --repo repo --ref {ref} -- cat old new") == "onetwo\n"
+    assert cluster.sh(f"rm -rf repo/.git; {EXEC} --repo repo --ref {commit} -- cat old") == "one"
+    assert cluster.sh("git for-each-ref; git count-objects -v | grep in-pack") == "in-pack: 0\n"
+
+
+def test_what_a_cancelled_fetch_leaves_and_old_programs_age_out(cluster):
+    cluster.repository({"file": ""})
+    cluster.sh(f"{EXEC} --repo repo -- true; cd repo; head -c 20M /dev/urandom >file; {COMMIT}")
+    cluster.write("slow", '#!/bin/sh\n"$@" | { head -c 1M; sleep 300; }')
+    cluster.write("gitconfig", f"[uploadpack]\npackObjectsHook = {cluster.cwd}/slow")
+    run = cluster.spawn(f"GIT_CONFIG_GLOBAL=$PWD/gitconfig exec {EXEC} --repo repo -- true")
+    until(lambda: list(cluster.path("state/mirrors").rglob("tmp_pack*")))
+    run.signal("TERM"), run.wait()
+    cluster.sh(f"AICRUN_STATE_DIR={cluster.state} aicrun status --host head", "other")
+    cluster.write("state/lib/mine/notes", ""), cluster.write("state/shims/aicrun-shims-mine/notes", "")
+    everything = "cd state; find shims lib code -mindepth 1 -maxdepth 1; find mirrors -name 'tmp_*'"
+    young = cluster.sh(everything)
+    cluster.sh("aicrun cleanup --orphans")
+    assert cluster.sh(everything) == young
+    cluster.sh("cd state; find shims lib code mirrors/*/git | xargs touch -d '40 days ago'; aicrun cleanup --orphans")
+    assert sorted(cluster.sh(everything).split()) == ["lib/mine", "shims/aicrun-shims-mine"]
+    cluster.sh(f"{EXEC} --repo repo -- true")
