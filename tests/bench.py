@@ -151,6 +151,26 @@ def cancelling(cluster):
         until(lambda: not cluster.jobs() and not cluster.containers())
 
 
+def hanging(cluster):
+    row("What hangs", "Under", "TERM to exit (s)", "`--timeout` to exit (s)")
+    work = "docker run rig/busybox sh -c 'echo started; sleep 300'"
+    for what, daemon in (("the engine", "dockerd"), ("the controller", "slurmctld"), ("the state directory", "bindfs")):
+        for verb in ("exec --scheduler local", "submit")[daemon == "slurmctld" :]:
+            times = []
+            for limit in (0, 4):
+                cluster.state = f"/home/shared/{cluster.cwd.rpartition('/')[2]}"
+                run = cluster.spawn(f"exec aicrun {verb} --timeout {limit} -- {work}")
+                run.await_output("started\n")
+                due = time.monotonic() + limit
+                cluster.freeze(daemon)
+                if not limit:
+                    run.signal("TERM")
+                run.wait()
+                times.append(time.monotonic() - due)
+                cluster.reset()
+            row(what, f"`{verb.split()[0]}`", *times)
+
+
 def remote(cluster):
     row("Over SSH, warm", "Seconds")
     runner = Runner(cluster)
@@ -207,7 +227,7 @@ def history(cluster):
 def main(names):
     cluster = Cluster()
     try:
-        for section in (startup, following, cancelling, remote, volume, history):
+        for section in (startup, following, cancelling, hanging, remote, volume, history):
             if not names or section.__name__ in names:
                 section(cluster)
                 cluster.reset()
