@@ -71,6 +71,17 @@ def exists(path: Path) -> bool:
     return os.path.lexists(path)
 
 
+def is_absent(path: Path) -> bool:
+    """For when that means "nothing is left". Unlike `exists`, it raises if the path cannot be looked at."""
+    if exists(path):
+        return False
+    try:
+        os.lstat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return True
+    return False
+
+
 def names(folder: Path) -> list[str]:
     """Listing opens the folder, so it needs no refresh of its own."""
     if (present := _tick.get()) and present.by_writing:

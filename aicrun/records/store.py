@@ -132,7 +132,7 @@ class Store:
         return None
 
     def _has(self, name: str) -> bool:
-        return fresh.exists(self.runs / name) and (self.runs / name).is_dir()
+        return not fresh.is_absent(self.runs / name) and (self.runs / name).is_dir()
 
     def _index(self, record: Record) -> None:
         pointer = self._pointer(record)

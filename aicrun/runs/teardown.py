@@ -200,7 +200,7 @@ class Teardown:
 
     def _remove_worktree(self) -> None:
         with self.step():
-            if not any(fresh.exists(record.path / "worktree.json") for record in {self.record, self.record.root}):
+            if all(fresh.is_absent(record.path / "worktree.json") for record in {self.record, self.record.root}):
                 return
             from aicrun.worktrees import worktree
 

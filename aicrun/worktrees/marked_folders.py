@@ -45,7 +45,7 @@ def is_marked(path: Path, owner: str) -> bool:
 
 def remove(path: Path, owner: str) -> str | None:
     """Returns the trouble, if any. The marker goes last, so that another try can prove ownership again."""
-    if not fresh.exists(path):
+    if fresh.is_absent(path):
         return None
     if not is_marked(path, owner) or path.lstat().st_uid != os.getuid():
         with trace.ignoring(OSError):
