@@ -73,8 +73,9 @@ class Grammar:
             options += found
             if found and not found[-1].name:
                 return options, operands + rest
-            operands += rest[:1]
-            argv = rest[1:]
+            end = next((at for at in range(1, len(rest)) if rest[at].startswith("-")), len(rest))
+            operands += rest[:end]
+            argv = rest[end:]
         return options, operands
 
     def _long(self, word: str, following: str | None) -> Option:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 REPO_TOKEN, SSH_KEY = "AICRUN_REPO_TOKEN", "AICRUN_SSH_KEY"
 # These are compiled when they are first used, which most calls never do.
-IN_URL = r"(?<=://)[^/@\s]*:[^/@\s]*@|(?<=https://)[^/@\s]*@|(?<=http://)[^/@\s]*@"
+IN_URL = r"(?<=://)[^/@\s:]*:[^/@\s]*@|(?<=https://)[^/@\s]*@|(?<=http://)[^/@\s]*@"
 _ASSIGNMENT = r"\b(?![A-Z]+_VISIBLE_DEVICES=)([A-Z][A-Z0-9_]*=)(?:'[^']*'|[^\s,']+)"
 _HIDDEN = "***"
 _SHORTEST = 4  # a value such as 1 is everywhere, and is no secret

@@ -22,7 +22,7 @@ def assignments(text: str) -> dict[str, str | None]:
     for line in text.splitlines():
         if match := re.fullmatch(r"\s*(?:export\s+)?(\w+)\s*(?:=(.*))?", line):
             name, value = match.groups()
-            found[name] = value and re.sub(r"\s+#.*", "", value).strip().strip("\"'")
+            found[name] = value and re.sub(r"\s#.*", "", value).strip().strip("\"'")
     return found
 
 

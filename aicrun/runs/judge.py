@@ -74,11 +74,11 @@ def _by_command(status: JobStatus, own: Verdict | None) -> Verdict:
     if not status.final:
         passed = " The command itself exited 0." if own else ""
         return Verdict.infrastructure("scheduler", f"the scheduler forgot the job before saying how it ended.{passed}")
-    if 0 < status.signal < signal.SIGRTMIN and not own:  # Slurm puts its own error numbers in this field too
+    if status.real_signal and not own:
         return Verdict(128 + status.signal, "scheduler", f"the job was ended by {signal_name(status.signal)}")
     if own:
         return Verdict.infrastructure("scheduler", "the command exited 0, but the scheduler reports a failure")
-    if status.exit_code > 128:  # a shell's way to report a signal
+    if 128 < status.exit_code < 256:  # a shell's way to report a signal
         return Verdict(status.exit_code, "scheduler", f"the job was ended by {signal_name(status.exit_code - 128)}")
     return Verdict(
         REFUSED,
@@ -99,7 +99,7 @@ def of_unwritten(status: JobStatus) -> Verdict | None:
 
 def of_allocation(status: JobStatus) -> Verdict:
     """For a job of srun or salloc, whose command the scheduler waited for itself."""
-    code = -status.signal if status.signal else status.exit_code
+    code = -status.real_signal or status.failure_code
     has_run = status.state in ("COMPLETED", "FAILED") and not status.was_rejected
     return of_job(status, Verdict.of_command(code) if has_run else None)
 

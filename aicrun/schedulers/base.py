@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from signal import SIGRTMIN
 from typing import TYPE_CHECKING, NamedTuple
 
 from aicrun import text
@@ -107,6 +108,16 @@ class JobStatus(NamedTuple):
     @property
     def can_never_run(self) -> bool:
         return self.reason == NEVER_SATISFIED
+
+    @property
+    def real_signal(self) -> int:
+        """Slurm puts its own error numbers in that field too."""
+        return self.signal if 0 < self.signal < SIGRTMIN else 0
+
+    @property
+    def failure_code(self) -> int:
+        """As a process can exit with it. A larger number could wrap round to 0."""
+        return self.exit_code if 0 <= self.exit_code < 256 else 255
 
     @property
     def was_rejected(self) -> bool:

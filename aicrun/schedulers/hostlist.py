@@ -1,7 +1,6 @@
 """Slurm's compact lists: `node[01-03,7],gpu5` and `0,2-3`."""
 
 import itertools
-import math
 import re
 
 from aicrun import text
@@ -21,9 +20,11 @@ def expand(hostlist: str) -> list[str]:
     for item in re.findall(r"(?:[^,\[\s]|\[[^\]]*\])+", hostlist):
         pieces = re.split(r"\[([^\]]*)\]", item)
         choices: list[list[str]] = []
+        count = 1
         for at, piece in enumerate(pieces):
             choices.append(_padded(piece) if at % 2 else [piece])
-            _within_limit(len(names) + math.prod(map(len, choices)), hostlist)
+            count *= len(choices[-1])
+            _within_limit(len(names) + count, hostlist)
         names += map("".join, itertools.product(*choices))
     return names
 

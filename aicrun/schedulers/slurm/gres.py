@@ -16,7 +16,7 @@ from aicrun.schedulers import hostlist
 from aicrun.schedulers.base import Unmappable
 from aicrun.schedulers.slurm import site
 
-_ITEMS = re.compile(r"(?:[^,(]|\([^)]*\))+")
+_ITEMS = re.compile(r"(?:[^,(]|\([^()]*\))+")
 _DETECTORS = {"amd": ("rsmi", "full"), "nvidia": ("nvml", "nvidia", "full")}
 
 
