@@ -3,7 +3,7 @@ PYTHON ?= /usr/bin/python3
 BIN := .venv/bin
 WORKERS ?= 4
 
-.PHONY: test test-vm lint demo bench bench-vm simulate chaos tools
+.PHONY: test test-vm lint demo bench bench-vm simulate chaos fuzz tools
 
 test: tools
 	$(BIN)/pytest -n $(WORKERS) -q $(ARGS)
@@ -34,6 +34,11 @@ chaos: tools
 	$(BIN)/python -m tests.simulation 10000
 	$(BIN)/python -m tests.chaos writes
 	$(BIN)/python -m tests.chaos $(or $(ARGS),0 300)
+
+fuzz: tools
+	$(BIN)/pip install --quiet atheris
+	for target in options gres scontrol hostlist records; do \
+		$(BIN)/python -m tests.fuzz $$target -max_total_time=$(or $(ARGS),180) || exit; done
 
 tools:
 	@[ "$$(id -u)" != 0 ] || tests/rig/rig install || echo "The test cluster could not be installed."
