@@ -1,56 +1,53 @@
-"""`make chaos`: the full path beside a neighbour, with one fault at a random instant.
+"""`make chaos`: the full path beside a neighbour, with two faults at once, at a random instant.
 
     python -m tests.chaos FIRST_SEED COUNT     random trials
     python -m tests.chaos writes               a kill at every write-ahead point in turn
 
-A seed fixes the fault and its delay; the machine's timing still varies. A fault that comes too late to hit
+A seed fixes the faults and their delay; the machine's timing still varies. A fault that comes too late to hit
 anybody proves nothing, so that trial is made again.
 """
 
 import random
+import re
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
-from tests.rig.cluster import RIG, Cluster, Job
+from tests import faults
+from tests.rig.cluster import RIG, Cluster
 from tests.rig.runner import Runner
 from tests.waiting import until
 
-PARTIES = {
-    "runner": ("other", "bin/aicrun submit"),
-    "ssh": ("other", "/ssh .* -T "),
-    "agent": ("ci", "stdin.buffer"),
-    "session": ("ci", "_session"),
-    "exec": ("ci", "main.. _job"),
-    "docker client": ("ci", "docker run --device"),
-    "guard client": ("ci", "docker run --interactive"),
-}
-FAULTS = [(party, signal) for party in PARTIES for signal in ("KILL", "STOP", "TERM")]
-FAULTS += [("job", "scancel"), ("job", "scancel -f -s KILL")] * 2
-FAULTS += [("controller", "restart"), ("state", "full"), ("state", "denied")]
 PAYLOAD = """
     #!/bin/sh -e
     setsid sleep 300 &
-    docker run --device /dev/dri -v $PWD:/w rig/busybox sh -c "trap '' TERM; mkdir -p /w/root/owned; echo started; sleep $2"
+    docker run --device /dev/dri -v $PWD:/w rig/busybox sh -c "trap '' TERM; mkdir -p /w/root/$3; ln -s .. /w/root/loop; echo started with /dev/dri/render*; sleep $2"
     touch $1/finished
+    exit $4
 """
+# Each of the first is watched only by the second. If both are hit at once, nobody is left to clean up.
+LAST_WATCHERS = [({"runner", "ssh", "agent"}, {"session"}), ({"job", "exec"}, {"guard", "guard client"})]
 
 
 class Trial:
-    def __init__(self, cluster, seconds):
+    def __init__(self, cluster, seconds, *, depth=1, code=0):
         self.cluster = cluster
         if not cluster.neighbours:
             cluster.neighbour(container=True)
         cluster.fresh(keep_neighbours=True)
         repo, commit = cluster.repository({"test.sh": PAYLOAD})
         self.arguments = (
-            f"--gpus 1 -w node1 --grace 1 --repo {repo} --ref {commit} -- ./test.sh {cluster.cwd} {seconds}"
+            f"--gpus 1 -w node1 --grace 1 --repo {repo} --ref {commit} --collect '**/test.sh' "
+            f"-- ./test.sh {cluster.cwd} {seconds} {'d/' * depth} {code}"
         )
 
     def judge(self, run, *, may_need_cleanup, unkept=False):
         cluster = self.cluster
         code = run.wait()
         assert code != 0 or cluster.path("finished").exists(), f"exit 0 for a run that did not finish\n{run.stderr}"
+        gpus = re.findall(r"renderD\d+", run.stdout)
+        assert set(gpus) <= set(cluster.gpus(3, 1)), f"its container saw {gpus}"
         assert "Traceback" not in run.stderr and "internal error" not in run.stderr, run.stderr
         if may_need_cleanup:
             until(
@@ -81,82 +78,71 @@ class Trial:
 class RandomTrial(Trial):
     def __init__(self, cluster, seed, *, sure):
         """A `sure` one has a command that never ends, and no delay."""
-        self.chance = chance = random.Random(seed)
-        (self.party, self.fault), self.endless = chance.choice(FAULTS), chance.random() < 0.5 or sure
-        super().__init__(cluster, 300 if self.endless else 1)
-        if self.party == "state":
-            cluster.sh("mkdir state; mount -t tmpfs -o size=32m,uid=4242,mode=755 none state", "root")
-        transport = "openssh" if self.party == "ssh" else chance.choice(["openssh", "paramiko"])
+        chance = random.Random(seed)
+        first = chance.choice(faults.ALL)
+        second = chance.choice([fault for fault in faults.ALL if fault[0] != first[0]])
+        self.faults = [faults.Fault(cluster, *fault, chance.random()) for fault in (first, second)]
+        self.endless, self.code = chance.random() < 0.5 or sure, chance.choice([0, 0, 3])
+        super().__init__(cluster, 300 if self.endless else 1, depth=chance.choice([1, 1, 1, 1100]), code=self.code)
+        self.has_own_disk = bool({("state", "is full"), ("state", "is denied")} & {first, second})
+        if self.has_own_disk:
+            cluster.mount("state")
+        elif ("state", "hangs") in (first, second):
+            cluster.state = f"/home/shared/{cluster.cwd.rpartition('/')[2]}"
+        transport = "openssh" if "ssh" in (first[0], second[0]) else chance.choice(["openssh", "paramiko"])
         settings = "AICRUN_SSH_TIMEOUT=6 AICRUN_LEASE=8"
         self.run = Runner(cluster, transport).spawn(f"{settings} exec aicrun submit --host head {self.arguments}")
         self.delay = 0 if sure else chance.choice([0.2, 1, 3]) * chance.random()
+        self.gap = 0 if sure else chance.choice([0, 0.1, 0.5]) * chance.random()
 
     def is_over(self):
         return self.run.process.poll() is not None
 
-    def victims(self):
-        """A fault of the controller or the disk needs a run to befall, and so waits for its session."""
-        if self.party == "job":
-            return self.cluster.jobs()
-        user, pattern = PARTIES.get(self.party, PARTIES["session"])
-        return sorted(pid for pid, line in self.cluster.processes(pattern, user).items() if not line.startswith("bash"))
-
     def strike(self):
-        """Returns whether it hit."""
-        until(lambda: self.victims() or self.is_over())
+        until(lambda: all(fault.victims() for fault in self.faults) or self.is_over())
         time.sleep(self.delay)  # the random instant
-        pause, victims = self.chance.uniform(0.2, 4), self.victims()
-        if not victims:
-            return False
-        if self.party == "job":
-            self.cluster.run(f"{self.fault} {victims[0]}")
-            return Job(self.cluster, victims[0]).wait() != "COMPLETED"
-        if self.party in ("controller", "state"):
-            return self._interrupt_service(pause)
-        victim = self.chance.choice(victims)  # for exec: itself or its watchdog
-        hit = self.cluster.kill(self.fault, victim)
-        if self.fault == "STOP":
-            time.sleep(pause), self.cluster.kill("CONT", victim)
-        return hit
+        victims = [fault.victims() for fault in self.faults]
+        with ThreadPoolExecutor() as pool:
+            first = pool.submit(self.faults[0].strike, victims[0])
+            time.sleep(self.gap)
+            self.faults[1].strike(victims[1])
+            first.result()
+        for fault, its_victims in zip(self.faults, victims, strict=True):
+            fault.confirm(its_victims)
 
-    def _interrupt_service(self, pause):
-        cluster = self.cluster
-        if self.party == "controller":
-            cluster.stop_controller()
-        else:
-            cluster.run("cat /dev/zero >state/fill" if self.fault == "full" else "chmod 0 state", "root")
-        hit = not cluster.path("finished").exists()
-        time.sleep(pause)
-        if self.party == "controller":
-            cluster.start_controller()
-        else:
-            cluster.sh("chmod 755 state; rm -f state/fill", "root")
-        return hit
-
-    def finish(self, hit):
+    def finish(self):
         """Some faults must end the run by themselves. After any other, an endless run is cancelled as a user would."""
-        party, fault, run = self.party, self.fault, self.run
-        fatal = hit and (party == "job" or (party in ("runner", "docker client") and fault == "KILL"))
-        if self.endless and not fatal:
+        run, hits = self.run, {(fault.party, fault.what) for fault in self.faults if fault.hit}
+        is_harmless = all(fault.is_harmless for fault in self.faults)
+        if self.endless and not any(fault.is_fatal for fault in self.faults):
             until(lambda: "started" in run.stdout or self.is_over(), explain=lambda: run.stderr)
-            if not self.is_over() and (party, fault) != ("runner", "TERM"):
+            assert not (is_harmless and self.is_over()), f"a harmless fault has ended the run\n{run.stderr}"
+            if not self.is_over() and ("runner", "TERM") not in hits:
                 run.signal("TERM")
-        elif fault == "TERM" and party == "docker client":
-            until(self.is_over, explain=lambda: run.stderr)
-        code = self.judge(run, may_need_cleanup=party == "state")
-        if party == "state":
+        parties = {party for party, what in hits if what != "STOP"}
+        is_unwatched = any(parties & watched and parties & watcher for watched, watcher in LAST_WATCHERS)
+        code = self.judge(run, may_need_cleanup=self.has_own_disk or is_unwatched)
+        expected = 143 if self.endless else self.code
+        assert code == expected or not is_harmless, f"exit {code} in place of {expected}\n{run.stderr}"
+        if self.has_own_disk:  # which cannot be seen from outside
+            until(lambda: not self.cluster.sh("aicrun cleanup --orphans >&2; ls state/worktrees || true"))
             self.cluster.sh("umount -l state", "root")
         return code
 
 
 def random_trial(cluster, seed):
+    """One fault may take the other's victim away, so in the end one hit is enough."""
     for sure in (False, True):
         trial = RandomTrial(cluster, seed, sure=sure)
-        hit = trial.strike()
-        code = trial.finish(hit)
-        if hit:
-            return f"{trial.party}: {trial.fault}, exit {code}"
-    raise AssertionError(f"{trial.party}: {trial.fault} hit nobody")
+        try:
+            trial.strike()
+            code = trial.finish()
+        except AssertionError as error:
+            raise AssertionError(f"{' + '.join(map(str, trial.faults))}: {error}") from error
+        hits = [fault.hit for fault in trial.faults]
+        if all(hits) or (sure and any(hits)):
+            return f"{' + '.join(map(str, trial.faults))}, exit {code}"
+    raise AssertionError(f"{' + '.join(map(str, trial.faults))} hit nobody")
 
 
 def write_ahead_trial(cluster, number):
