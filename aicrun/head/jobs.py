@@ -17,7 +17,7 @@ class Jobs:
 
     def __init__(self, record: Record, world: World, *, command_decides: bool = False) -> None:
         self.record, self.world, self.command_decides = record, world, command_decides
-        self._ignored: list[Verdict] = []
+        self._failures: list[Verdict] = []
         self._by_token: dict[str, Follower] = {}
         self._replaced: Collection[str] = ()
         self._main_ended = False
@@ -34,6 +34,7 @@ class Jobs:
     def forget(self, replaced: Collection[str]) -> None:
         """The submissions of earlier attempts, by token."""
         self._by_token, self._replaced, self._main_ended = {}, replaced, False
+        self._failures = []
 
     def update(self) -> None:
         """Takes up the submissions that are new. A shim writes one again as it learns what identifies the job."""
@@ -63,7 +64,7 @@ class Jobs:
         failures = self._tally().failures()
         if failures is None:
             return None
-        self._ignored = failures if self.command_decides else []
+        self._failures = failures
         self._tally().tell_of_excused()
         return main.verdict if self.command_decides else judge.fold([main.verdict, *failures])
 
@@ -71,8 +72,12 @@ class Jobs:
         """Those that have not decided the run, once it is over."""
         if not self._main_ended:
             return []
-        found = [*self._tally().seen_by_script(), *self._ignored]
-        if self.main and self.main.verdict and self.main.verdict.code:
+        passed = bool(self.main and self.main.verdict and not self.main.verdict.code)
+        found = [
+            *self._tally().seen_by_script(command_passed=passed),
+            *(one for one in self._failures if one.node or not verdict.code),
+        ]
+        if not passed:
             ended = (follower.verdict for follower in self._others if follower.finished and follower.verdict)
             found += [judge.of_submitted(one) for one in ended if one.code and one.source != "cancel" and one.node]
         return [

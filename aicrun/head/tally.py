@@ -26,17 +26,20 @@ class Tally:
         awaited.sort(key=lambda follower: follower.can_never_run)
         return [judge.of_submitted(failure) for failure in map(self._failure, awaited) if failure]
 
-    def seen_by_script(self) -> list[Verdict]:
+    def seen_by_script(self, *, command_passed: bool) -> list[Verdict]:
         """The failures that srun or `sbatch --wait` has reported to the script."""
-        found = []
+        found: list[Verdict] = []
         for follower in self.followers:
             if not self._is_awaited(follower):
                 if not follower.verdict:
                     follower.refresh()
                 ran = [status for status in follower.statuses.values() if status.final and status.nodes]
-                if any(status.state not in ("COMPLETED", "CANCELLED") for status in ran):
-                    found.append(judge.of_submitted(follower.verdict or follower.judged()))
-        return found
+                # An allocation without a command ends by a cancel, and so does all else once the command has failed.
+                is_cancel_news = command_passed and follower.submission.via != "salloc"
+                if any(s.state != "COMPLETED" and (is_cancel_news or s.state != "CANCELLED") for s in ran):
+                    follower.verdict = follower.verdict or follower.judged()
+                    found += filter(None, [self._failure(follower)])
+        return list(map(judge.of_submitted, found))
 
     def tell_of_excused(self) -> None:
         for follower in self.followers:
@@ -53,8 +56,18 @@ class Tally:
         """Not if the script has waited for it itself. What it left in the background, it has not."""
         token = follower.submission.job.token
         if self.record.marked(f"awaited-{token}"):
-            return True
+            return not self._has_fallback(follower)
         return follower.submission.via == "sbatch" and not self.record.marked(f"excused-{token}")
+
+    def _has_fallback(self, follower: Follower) -> bool:
+        """It was rejected in the background, as in `(sbatch BIG || sbatch SMALL) &`."""
+        ours = follower.submission
+        if any(status.nodes for status in follower.statuses.values()) or not self.record.marked(
+            f"excused-{ours.job.token}"
+        ):
+            return False
+        later = (other.submission for other in self.followers if other.submission.sent > ours.sent)
+        return any(self.record.marked(f"awaited-{submission.job.token}") for submission in later)
 
     def _failure(self, follower: Follower) -> Verdict | None:
         verdict = follower.verdict

@@ -14,13 +14,14 @@ class Cancel(NamedTuple):
     """What one scancel of the script's did to one submission."""
 
     jobs: tuple[str, ...] = ()  # that were live before it, and on their way out after it
-    signal: int = 0  # if it only sent one; the jobs are then those that it was aimed at
-    unstarted: int = 0  # tasks of an array, which leave no record
+    unstarted: int = 0  # further tasks of an array, which leave no record
+    signal: int = 0  # that it sent in place of a cancel
+    signalled: tuple[str, ...] = ()
 
     def explains(self, verdict: Verdict) -> bool:
-        if verdict.job not in self.jobs:
-            return False
-        return verdict.state.startswith("CANCELLED") or bool(self.signal and verdict.code == 128 + self.signal)
+        if verdict.state.startswith("CANCELLED"):
+            return verdict.job in self.jobs
+        return verdict.job in self.signalled and verdict.code == 128 + self.signal
 
 
 def cancels_of(root: Record, token: str) -> list[Cancel]:
@@ -53,5 +54,6 @@ class Dependency(NamedTuple):
     def is_untaken_branch(self, has_passed: Callable[[str], bool], is_untaken: Callable[[str], bool]) -> bool:
         """For a job that can never run: whether that is only because nothing has failed."""
         needed = [job for kind, job in self.conditions if kind in _NEEDS_SUCCESS]
-        awaits_failure = any(kind == "afternotok" or is_untaken(job) for kind, job in self.conditions)
-        return awaits_failure and all(has_passed(job) or is_untaken(job) for job in needed)
+        awaits_failure = any(kind == "afternotok" for kind, _ in self.conditions) or any(map(is_untaken, needed))
+        follows_only_such = bool(self.conditions) and all(is_untaken(job) for _, job in self.conditions)
+        return (awaits_failure or follows_only_such) and all(has_passed(job) or is_untaken(job) for job in needed)

@@ -103,6 +103,8 @@ class JobStatus(NamedTuple):
     layout: tuple[tuple[str, ...], ...] = ()  # (host list, GRES) pairs
     command: str = ""
     array: str = ""  # the id of the array that it is a task of
+    indices: str = ""  # its index in that array, or those of all the tasks that still wait
+    dependency: str = ""  # what is still unmet
     siblings: tuple[str, ...] = ()  # the clusters of a federation on which it is active
 
     @property

@@ -107,8 +107,10 @@ def spelled(given: list[Option]) -> list[str]:
 def array_size(given: Sequence[Option]) -> int:
     """How many tasks `--array 0-9:2,15%4` asks for; 0 for no array, and 1 for one that sbatch will reject."""
     spec = options.last(given, "array")
-    if spec is None:
-        return 0
+    return 0 if spec is None else len(array_indices(spec)) or 1
+
+
+def array_indices(spec: str) -> set[int]:
     found = re.findall(r"([0-9]{1,7})(?:-([0-9]{1,7})(?::([1-9][0-9]{0,6}))?)?", spec.partition("%")[0])
     tasks: set[int] = set()
     listed = 0
@@ -118,7 +120,7 @@ def array_size(given: Sequence[Option]) -> int:
         if listed > MAX_TASKS:
             raise UsageError(f"--array names more than {MAX_TASKS:,} tasks.")
         tasks.update(numbers)
-    return len(tasks) or 1
+    return tasks
 
 
 def comment_option(given: list[Option], *tags: str) -> str:

@@ -130,6 +130,8 @@ def parse_jobs(listing: str, final_states: set[str]) -> list[JobStatus]:
                 layout=parse_layout(body),
                 command=_free_text(lines, "Command="),
                 array=fields.get("ArrayJobId", ""),
+                indices=index,
+                dependency=re.sub(r"\(\w+\)", "", fields.get("Dependency", "")),
                 siblings=tuple(fields.get("FedActiveSiblings", "").replace("(null)", "").replace(",", " ").split()),
             )
         )

@@ -110,3 +110,48 @@ def test_a_driver_can_have_the_last_word(cluster):
     assert done.returncode == 0 and "That does not count: --ignore-job-failures" in done.stderr, done.stderr
     assert run(cluster, "sbatch --wrap 'sleep 1; touch ran'", "--ignore-job-failures").returncode == 0
     assert cluster.path("ran").exists() and run(cluster, "exit 4", "--ignore-job-failures").returncode == 4
+
+
+@pytest.mark.parametrize(
+    ("script", "code"),
+    [
+        (
+            f"j=$({SUBMIT} -a 1-2 --wrap 'touch up$SLURM_ARRAY_TASK_ID; {GATE}; kill -9 $$'); up up1; up up2; scancel -s KILL ${{j}}_1; touch go",
+            137,
+        ),
+        (f"j=$({SUBMIT} --wrap 'touch up; sleep 300'); up up; scancel -s HUP $j; ADMIN $j", 143),
+        (
+            f"j=$({SUBMIT} -a 1-4%1 --wrap 'touch up; {GATE}'); up up; ADMIN ${{j}}_[2-3]; scancel ${{j}}_4; touch go",
+            143,
+        ),
+        ("sbatch --wrap 'trap \"\" TERM; scancel $SLURM_JOB_ID; exit 3'", 143),
+        ("sbatch -a 1-3%1 --wrap 'trap \"\" TERM; scancel $SLURM_ARRAY_JOB_ID; exit 3'", 143),
+        (
+            f"a=$({SUBMIT} --wrap true); sbatch -d afterany:$({SUBMIT} -d afterok:$a --wrap true):$({SUBMIT} -d afternotok:$a --wrap true) --wrap true",
+            125,
+        ),
+        (f"j=$({SUBMIT} -a 1-9%1 --wrap 'touch up; sleep 300'); up up; scancel $j", 0),
+        ("(sleep 1; sbatch --gres=gpu:9 --wrap true || sbatch --wrap true) &", 0),
+        ("sbatch --gres=gpu:9 --wrap true &", 125),
+    ],
+    ids=[
+        "a signal to another task",
+        "a signal that it survived",
+        "tasks that another has cancelled",
+        "it gives up",
+        "its array gives up",
+        "behind both branches",
+        "a whole array",
+        "a fallback in the background",
+        "a rejection in the background",
+    ],
+)
+def test_an_excuse_reaches_no_further_than_its_reason(cluster, script, code):
+    done = run(cluster, script.replace("ADMIN", cluster.sh("command -v scancel").strip()))
+    assert done.returncode == code, done.stderr
+
+
+def test_a_cancel_that_the_script_has_swallowed_and_a_second_failure_are_named(cluster):
+    waiting = f"sbatch --wait --wrap '{cluster.sh('command -v scancel').strip()} $SLURM_JOB_ID; sleep 300' | tee log"
+    done = run(cluster, f"{waiting}; sbatch --wrap 'exit 3'; sbatch --wrap 'exit 4'")
+    assert all(words in done.stderr for words in ("somebody cancelled", "exited 3", "exited 4")), done.stderr

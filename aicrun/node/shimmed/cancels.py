@@ -4,11 +4,13 @@ import re
 import signal
 import subprocess
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from aicrun import options, programs, trace
 from aicrun.errors import AicrunError, Unreachable
-from aicrun.options import Grammar, Option
+from aicrun.options import Grammar
 from aicrun.records import files
+from aicrun.records.identity import Job
 from aicrun.records.record import Record, Submission
 from aicrun.runs import excuses
 from aicrun.schedulers import batch
@@ -21,64 +23,89 @@ SCANCEL = Grammar(
     flags="b|batch ctld c|cron f|full help H|hurry i|interactive me Q|quiet usage v|verbose V|version",
     getopt=True,
 )
+_STATES = {"PD": "PENDING", "R": "RUNNING", "S": "SUSPENDED"}
 _ENDING = {signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGKILL}
+
+
+class _Aim(NamedTuple):
+    """Which jobs a call is meant for, as far as its words and a job's status can tell."""
+
+    named: list[str]  # such as 12, 12_3 or 12_[1-4]
+    name: str | None = None
+    state: str | None = None
+    signal: int = 0  # one that asks a job to end, if that is sent in place of a cancel
+
+    def indices_in(self, array: str) -> set[int] | None:
+        """None for all of them."""
+        if not self.named or array in self.named:
+            return None
+        specs = (word.partition("_")[2] for word in self.named if word.startswith(f"{array}_"))
+        return {index for spec in specs for index in batch.array_indices(spec)}
+
+    def covers(self, status: JobStatus, array: str) -> bool:
+        if self.name and status.name not in self.name.split(","):
+            return False
+        if self.state and status.state not in (_STATES.get(word, word) for word in self.state.upper().split(",")):
+            return False
+        indices = self.indices_in(array)
+        is_named = any(word.partition("+")[0] == status.id for word in self.named)
+        return is_named or indices is None or bool(indices & batch.array_indices(status.indices))
 
 
 def scancel(
     real: list[str], arguments: Sequence[str], env: Mapping[str, str], root: Record, scheduler: Scheduler
 ) -> int:
-    given: list[Option] = []
-    named: list[str] = []
-    with trace.ignoring(AicrunError):  # then what becomes of each job has to tell
-        given, operands = SCANCEL.scan_mixed(arguments)
-        named = [word for operand in operands for word in re.findall(r"(?:[^,\[\s]|\[[^\]]*\])+", operand)]
+    aim = _aim_of(arguments)
     ours = [submission for submission in root.jobs_on_file() if submission.via == "sbatch"]
-    before = {s: live for s in ours if (live := _targets(s, given, named, root, scheduler))}
+    before = {submission: live for submission in ours if (live := _targets(submission, aim, root, scheduler))}
     code = subprocess.run([*real, *arguments], env=env).returncode
     for submission, targets in before.items():
         with trace.ignoring(Unreachable):
-            cancel = _outcome(submission, targets, named, scheduler)
-            if (number := _signal(given)) and (named or options.last(given, "name")) and code == 0:
-                cancel = cancel._replace(jobs=tuple(status.id for status in targets), signal=number)
+            cancel = _outcome(submission.job, targets, aim, scheduler)
+            if aim.signal and (aim.named or aim.name) and code == 0:
+                cancel = cancel._replace(signal=aim.signal, signalled=tuple(status.id for status in targets))
             excuses.note_cancel(root, submission.job.token, cancel, files.new_token())
     return programs.exit_code(code)
 
 
-def _targets(
-    submission: Submission, given: list[Option], named: list[str], root: Record, scheduler: Scheduler
-) -> list[JobStatus]:
+def _aim_of(arguments: Sequence[str]) -> _Aim:
+    try:
+        given, operands = SCANCEL.scan_mixed(arguments)
+    except AicrunError:  # then what becomes of each job has to tell
+        return _Aim([])
+    named = [word for operand in operands for word in re.findall(r"(?:[^,\[\s]|\[[^\]]*\])+", operand)]
+    word = (options.last(given, "signal") or "").upper().removeprefix("SIG")
+    number = next((int(number) for number in _ENDING if word in (str(int(number)), number.name[3:])), 0)
+    return _Aim(named, options.last(given, "name"), options.last(given, "state"), number)
+
+
+def _targets(submission: Submission, aim: _Aim, root: Record, scheduler: Scheduler) -> list[JobStatus]:
     """Those that the call may be meant for, and whose command has not come to its own end."""
-    job, name = submission.job, options.last(given, "name")
-    ids = {re.split(r"[_+]", word)[0] for word in named}
-    if named and job.id and not job.array and job.id not in ids:
+    job = submission.job
+    if aim.named and job.id and not job.array and job.id not in (word.partition("+")[0] for word in aim.named):
         return []
-    scripts = (script for script in root.scripts() if script.header.parent == job.token)
+    scripts = [script for script in root.scripts() if script.header.parent == job.token]
+    if any(script.header.job == scheduler.place().job for script in scripts):
+        return []  # a job that cancels itself, or its own array, is giving up
     decided = {script.header.job for script in scripts if (own := script.verdict()) and own.source == "command"}
     with trace.ignoring(Unreachable):
         live = [status for status in scheduler.status(job) if _goes_on(status) and status.id not in decided]
-        return [s for s in live if (not named or ids & {s.id, job.id}) and (not name or s.name in name.split(","))]
+        return [status for status in live if aim.covers(status, job.id)]
     return []
 
 
-def _outcome(
-    submission: Submission, targets: list[JobStatus], named: list[str], scheduler: Scheduler
-) -> excuses.Cancel:
-    going_on = [status for status in scheduler.status(submission.job) if _goes_on(status)]
-    ended = tuple(status.id for status in targets if status.id not in {other.id for other in going_on})
-    unstarted = 0
-    if submission.job.array and any(status.state == "PENDING" for status in targets):
-        ranges = [word.partition("_")[2].strip("[]") for word in named if word.startswith(f"{submission.job.id}_")]
-        unstarted = sum(batch.array_size([Option("array", spec, ())]) for spec in ranges)
-        if not any(status.state == "PENDING" for status in going_on):
-            unstarted = submission.tasks
-    return excuses.Cancel(ended, unstarted=unstarted)
+def _outcome(job: Job, targets: list[JobStatus], aim: _Aim, scheduler: Scheduler) -> excuses.Cancel:
+    going_on = [status for status in scheduler.status(job) if _goes_on(status)]
+    ended = [status for status in targets if status.id not in {other.id for other in going_on}]
+    gone, aimed = _indices(targets) - _indices(going_on), aim.indices_in(job.id)
+    if aimed is not None:
+        gone &= aimed
+    return excuses.Cancel(tuple(status.id for status in ended), unstarted=max(len(gone) - len(ended), 0))
+
+
+def _indices(statuses: list[JobStatus]) -> set[int]:
+    return {index for status in statuses for index in batch.array_indices(status.indices)}
 
 
 def _goes_on(status: JobStatus) -> bool:
     return not (status.final or status.state == "COMPLETING")
-
-
-def _signal(given: list[Option]) -> int:
-    """Its number, if it is one that asks a job to end."""
-    word = (options.last(given, "signal") or "").upper().removeprefix("SIG")
-    return next((int(number) for number in _ENDING if word in (str(int(number)), number.name[3:])), 0)
