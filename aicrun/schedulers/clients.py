@@ -56,13 +56,15 @@ class Clients(Scheduler):
     def submit(self, job: Job, script: str, argv: Sequence[str], env: Mapping[str, str]) -> Job:
         sbatch = [*self.command("sbatch"), "--parsable", *argv, script]
         reply = self.probe.call(sbatch, {**env, **self.pinned()}, timeout=300)
-        if submitted := submitted_job(job, reply.out):
+        # A wrapper that fails may print numbers of its own.
+        if (submitted := submitted_job(job, reply.out)) and (reply.code == 0 or self._may_have_taken(submitted)):
             if reply.err.strip():
                 messages.note(reply.err.strip())
             return submitted
         if re.search(_NEVER_SENT, reply.err):
             raise NotSubmitted(f"the {self.name} controller cannot be reached.", reply.everything)
-        if reply.code <= 0 or re.search(_NO_ANSWER, reply.err) or self._may_have_taken(job):
+        is_unexplained = reply.code < 0 or not (reply.code or reply.out.strip() or reply.err.strip())
+        if is_unexplained or re.search(_NO_ANSWER, reply.err) or self._may_have_taken(job):
             raise Unreachable(f"sbatch gave no job id: {reply.everything}")
         raise UsageError(f"{self.name} rejected the job.", reply.everything)
 

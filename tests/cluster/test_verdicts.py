@@ -30,9 +30,10 @@ def test_a_rejected_heterogeneous_job(cluster):
     assert done.returncode == 125 and "rejected the job" in done.stderr, done.stderr
 
 
-def test_all_that_a_sites_wrapper_says_is_shown(cluster):
+@pytest.mark.parametrize("end", ["exit 1", "exit 0", "echo 0; exit 1"])
+def test_all_that_a_sites_wrapper_says_is_shown(cluster, end):
     wrapper = cluster.wrap(
-        "sbatch", "echo Ask for an account; seq 2000 >&2; echo 'cannot connect to your budget' >&2; exit 1"
+        "sbatch", f"echo Ask for an account; seq 2000 >&2; echo 'cannot connect to your budget' >&2; {end}"
     )
     done = cluster.run(f"{wrapper} aicrun submit -- true")
     assert done.returncode == 125 and all(part in done.stderr for part in ("an account", " 1\n", "your budget"))
@@ -85,7 +86,7 @@ def test_the_node_of_the_rank_that_failed_is_named(cluster, line):
     linger = "sleep 300" if "-K" in line else "true"
     done = cluster.run(f"aicrun {line} sh -c '[ $(hostname) = node2 ] && exit 3; {linger}'")
     place = f"node node2, GPUs {cluster.gpus(0, 1)[0]}"
-    assert done.returncode and re.search(rf"job \d{{1,6}} \w+.*, {place}\n[^\n]*\n?$", done.stderr), done.stderr
+    assert done.returncode and re.search(rf"job \d{{1,6}}\b.*, {place}\n[^\n]*\n?$", done.stderr), done.stderr
 
 
 def test_a_job_that_was_killed_outright_had_its_gpu(cluster):
