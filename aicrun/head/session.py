@@ -24,6 +24,7 @@ from aicrun.records.store import Store
 from aicrun.records.verdict import Verdict
 from aicrun.runs import judge, lease, teardown, watch
 from aicrun.runs.backstop import Backstop
+from aicrun.runs.strays import Strays
 from aicrun.runs.world import World
 from aicrun.worktrees import worktree
 
@@ -157,6 +158,13 @@ class Session:
         self.backstop.stop()
         ending.persist(verdict)
 
+    def _look_for_strays(self) -> None:
+        """The command's exec has done so for the command. Its jobs may have submitted more since."""
+        if sent := [follower for follower in self.jobs.followers if follower.submission.via == "sbatch"]:
+            tree = worktree.of(self.record)
+            folder, since = tree.checkout if tree else self.plan.cwd, min(follower.submission.sent for follower in sent)
+            Strays(self.record, sent[0].scheduler, os.path.realpath(folder), since).look(counts=False)
+
     def _with_log(self, verdict: Verdict) -> Verdict:
         main = self.jobs.main
         own_logs = [script.progress().output for script in main.scripts.records] if main else []
@@ -179,6 +187,8 @@ class Session:
                 else:
                     why = "--ignore-job-failures" if self.plan.command_decides else "the script was told, and went on"
                     messages.warn(f"{first}. That does not count: {why}.", *details)
+        with trace.ignoring(AicrunError, OSError):
+            self._look_for_strays()
         with ending.step():
             if self.plan.collect and self.jobs.followers:
                 tree = worktree.of(self.record)

@@ -4,6 +4,7 @@ import functools
 import math
 import os
 import signal
+import time
 from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 from aicrun import installation, messages, programs, text, trace, waiting
@@ -12,6 +13,7 @@ from aicrun.clock import Clock
 from aicrun.containers import context as contexts
 from aicrun.containers import labels, shims
 from aicrun.containers.context import Context
+from aicrun.errors import Unreachable
 from aicrun.gpus.model import Machine
 from aicrun.health import check
 from aicrun.health.readings import Reading
@@ -32,7 +34,7 @@ from aicrun.settings import Settings
 
 if TYPE_CHECKING:
     from aicrun.node.plain_host import Reservation
-    from aicrun.node.strays import Strays
+    from aicrun.runs.strays import Strays
 
 _PUBLISH_EVERY = 0.25
 
@@ -157,9 +159,10 @@ class Execution:
             self.watch.add_deadline(limit, f"the command ran for {text.duration(limit)}, its --timeout")
         upkeep = Upkeep(record, context, self.watchdog)
         if work.on_head:
-            from aicrun.node.strays import Strays
+            from aicrun.runs.strays import Strays
 
-            upkeep.strays = self.strays = Strays(record.root, self.world.scheduler(allocation.scheduler))
+            scheduler = self.world.scheduler(allocation.scheduler)
+            upkeep.strays = self.strays = Strays(record.root, scheduler, os.getcwd(), time.time())
         argv, path = self._fenced(context, machine, upkeep)
         self.output.start_relays()
         self.watch.pause(0)
@@ -319,6 +322,8 @@ class Execution:
             if not (verdict.code or self.record.nested):
                 submitted.tell_of_jobs_left(self.record)
             if self.strays:
+                with trace.ignoring(Unreachable):
+                    self.strays.look(counts=False)
                 self.strays.tell_of_live()
             if self.progress.output:
                 self._note(output_end=self.output.files[0].size)

@@ -11,7 +11,7 @@ from aicrun.node.watchdog import Watchdog
 from aicrun.records.record import Record
 
 if TYPE_CHECKING:
-    from aicrun.node.strays import Strays
+    from aicrun.runs.strays import Strays
 
 _OFTEN, _SELDOM = 1, 60
 

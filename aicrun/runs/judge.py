@@ -31,8 +31,9 @@ def of_job(status: JobStatus, own: Verdict | None) -> Verdict:
     if status.final or is_stuck(status):
         state = f"{status.state} ({status.reason})" if status.reason else status.state
     node = own.node if own and own.node else status.nodes
-    job = own.job if own and own.job and verdict is own else status.id  # that of a task whose failure it passes on
-    return verdict._replace(job=job, state=state, node=node, gpus=own.gpus if own else ())
+    if verdict is own and own.job not in ("", status.id):  # it passes on the failure of another job
+        return own
+    return verdict._replace(job=status.id, state=state, node=node, gpus=own.gpus if own else ())
 
 
 def _by_scheduler(status: JobStatus, own: Verdict | None) -> Verdict | None:

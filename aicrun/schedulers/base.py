@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from signal import SIGRTMIN
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -39,7 +40,11 @@ class Origin(NamedTuple):
 
     session: int
     folder: str
+    is_private: bool  # nobody else works in that folder
     since: float
+
+    def covers(self, folder: str) -> bool:
+        return Path(folder).is_relative_to(self.folder) if self.is_private else folder == self.folder
 
 
 class Allocation(NamedTuple):
@@ -159,7 +164,6 @@ class Scheduler:
     name = ""
     clock = Clock()
     queues = False  # it places jobs on other nodes
-    notes_sessions = False  # it knows the session that each job was sent from
 
     def __init__(self, settings: Settings, probe: Probe) -> None:
         self.settings, self.probe = settings, probe
@@ -205,9 +209,9 @@ class Scheduler:
         """The ids of the user's jobs that carry this token."""
         raise NotImplementedError
 
-    def sent_from(self, origin: Origin) -> list[str]:
-        """The ids of the user's jobs that came from there, by as much of it as the scheduler notes."""
-        return []
+    def sent_from(self, origin: Origin) -> dict[str, bool]:
+        """The ids of the user's jobs that may have come from there, and whether each surely has."""
+        return {}
 
     def memory(self) -> float:
         """For how long a job that has ended can still be looked up."""

@@ -107,12 +107,40 @@ def test_a_job_that_is_submitted_past_the_shims_still_counts(cluster, line):
     assert done.returncode == 7 and ("past aicrun's shims" in done.stderr) == (line != "{}"), done.stderr
 
 
-def test_a_job_of_another_session_is_not_taken_for_a_stray(cluster):
+def test_a_job_of_another_session_does_not_count(cluster):
     run = cluster.spawn(f"exec aicrun run -- sh -c 'echo started; {GATE}'")
     run.await_output("started\n")
     cluster.sbatch("exit 7").wait()
     cluster.write("go", "")
-    assert run.wait() == 0 and "warning" not in run.stderr
+    assert run.wait() == 0 and "neither waited for nor counted" in run.stderr
+
+
+@pytest.mark.parametrize(("exits", "code"), [(0, 0), (3, 3)])
+def test_stray_jobs_that_depend_on_each_other(cluster, exits, code):
+    cluster.write(
+        "ci.sh",
+        f"""
+        #!/bin/sh
+        PATH={cluster.sh("dirname $(command -v sbatch)").strip()}:$PATH; first=$(sbatch --parsable --wrap 'exit {exits}')
+        for kind in afterok afternotok; do sbatch -d afterok:$(sbatch --parsable -d $kind:$first --wrap true) --wrap true; done
+    """,
+    )
+    done = cluster.run("aicrun run -- ./ci.sh")
+    assert done.returncode == code and "not cancelled" in done.stderr, done.stderr
+
+
+@pytest.mark.parametrize(
+    ("line", "code"), [("setsid -w {} --wrap 'exit 7'", 7), ("sbatch --wrap 'sleep 1; {} --hold --wrap true'", 0)]
+)
+def test_a_stray_job_from_another_session_of_the_run_is_known_by_the_worktree(cluster, line, code):
+    repo, _ = cluster.repository({"ci.sh": "#!/bin/sh\n" + line.format(cluster.sh("command -v sbatch").strip())})
+    done = cluster.run(f"aicrun run --repo {repo} -- ./ci.sh")
+    assert done.returncode == code and "past aicrun's shims" in done.stderr, done.stderr
+
+
+def test_a_run_that_cannot_look_for_stray_jobs_says_so(cluster):
+    done = cluster.run(f"{cluster.wrap('squeue', 'exit 1')} aicrun run -- true")
+    assert done.returncode == 0 and "cannot check whether any job was submitted" in done.stderr
 
 
 def test_the_tasks_of_multi_prog_keep_the_shims(cluster):

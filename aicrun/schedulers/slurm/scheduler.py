@@ -6,7 +6,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from aicrun import text, trace
+from aicrun import trace
 from aicrun.errors import Refusal, Unreachable
 from aicrun.gpus.model import Machine
 from aicrun.records.identity import Job
@@ -23,7 +23,6 @@ class Slurm(Clients):
     """The parts of job control in which Slurm differs from SPUR. Resolver works out the GPUs."""
 
     name = "slurm"
-    notes_sessions = True
     final_states = FINAL | {"PREEMPTED", "REVOKED"}
 
     def pinned(self) -> dict[str, str]:
@@ -87,17 +86,18 @@ class Slurm(Clients):
         if running := [status.task or status.id for status in self.status(job) if status.state == "RUNNING"]:
             self.call("scancel", "--batch", "--signal=HUP", *running, cluster=job.cluster)
 
-    def sent_from(self, origin: Origin) -> list[str]:
-        columns = "ArrayJobID:24,AllocSID:24,SubmitTime:24,AllocNodes:256"
-        rows = map(
-            str.split, self.answer("squeue", "-h", "-t", "all", "-u", self.probe.user, "-O", columns).splitlines()
-        )
+    def sent_from(self, origin: Origin) -> dict[str, bool]:
+        columns = "ArrayJobID:24,AllocSID:24,SubmitTime:24,AllocNodes:256,WorkDir:1024"
+        listing = self.answer("squeue", "-h", "-t", "all", "-u", self.probe.user, "-O", columns)
         # The controller names the host by its address, and that may be the loopback.
-        here = (self.probe.host.partition(".")[0], "localhost")
-        ours = (
-            row for row in rows if len(row) == 4 and row[1] == str(origin.session) and row[3].partition(".")[0] in here
-        )
-        return [job_id for job_id, _, sent, _ in ours if text.is_number(sent) and int(sent) >= origin.since]
+        here, found = (self.probe.host.partition(".")[0], "localhost"), {}
+        for job_id, session, sent, host, folder in re.findall(
+            r"(?m)^([0-9]+) +([0-9]+) +([0-9]+) +(\S+) +(.*)", listing
+        ):
+            is_sessions = session == str(origin.session) and host.partition(".")[0] in here
+            if float(sent) >= origin.since and (is_sessions or origin.covers(folder.rstrip())):
+                found[job_id] = is_sessions or origin.is_private
+        return found
 
     def memory(self) -> float:
         """MinJobAge, where 0 means for ever."""

@@ -3,7 +3,6 @@
 import re
 import time
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from aicrun import options, text
@@ -52,11 +51,11 @@ class Spur(Clients):
             found += [task for job_id in tasks for task in self.lookup(job_id)] or [status]
         return super().members(found)
 
-    def sent_from(self, origin: Origin) -> list[str]:
+    def sent_from(self, origin: Origin) -> dict[str, bool]:
         listing = self.answer("squeue", "-h", "-t", "all", "-u", self.probe.user, "-o", "%A %V %Z")
         since = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(origin.since))
         rows = re.findall(r"(?m)^([0-9]+) ([0-9T:-]+) (.*)$", listing)
-        return [job_id for job_id, sent, folder in rows if sent >= since and Path(folder).is_relative_to(origin.folder)]
+        return {job_id: origin.is_private for job_id, sent, folder in rows if sent >= since and origin.covers(folder)}
 
     def script_copies(self, status: JobStatus) -> int:
         """Unlike Slurm, it runs the batch script on every node."""
