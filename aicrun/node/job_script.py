@@ -7,7 +7,7 @@ from aicrun import secrets, trace
 from aicrun.clock import Clock
 from aicrun.errors import BadRecord
 from aicrun.node.execution import Execution, Script, Work
-from aicrun.records import heartbeat
+from aicrun.records import fresh, heartbeat
 from aicrun.records.record import Record
 from aicrun.records.verdict import Verdict
 from aicrun.runs.payload import Payload
@@ -47,6 +47,9 @@ def serve(root_path: str, token: str, *arguments: str) -> Verdict:
     if payload.local:
         beat_file = local.beat_file(payload.settings, job_id)
         Clock().every(heartbeat.EVERY, lambda: heartbeat.beat(beat_file))
+    for word in payload.command:
+        if word.endswith(".original"):  # our copy of the user's batch script
+            secrets.learn_from(fresh.text(Path(word)))
     execution = Execution(work, payload.settings, root)
     if payload.debug:
         secrets.hide_variables(payload.forwarded)

@@ -17,6 +17,8 @@ def holders(cluster):
         "VALUE={} aicrun submit --gpus 1 --env VALUE -- ./test.sh",
         "VALUE={} aicrun run --env VALUE -- sbatch --gpus 1 test.sh",
         "HF_TOKEN={} sbatch --wait --gpus 1 --wrap 'aicrun exec -- ./test.sh'",
+        "aicrun submit --gpus 1 -- env HF_TOKEN={} ./test.sh",
+        "aicrun run -- sbatch --gpus 1 --wrap 'export HF_TOKEN={}; ./test.sh'",
     ],
 )
 def test_a_secret_in_a_matched_line_is_masked(cluster, line):
@@ -31,6 +33,7 @@ def test_a_secret_in_a_matched_line_is_masked(cluster, line):
         "aicrun submit -- job.sh",
         "aicrun run -- sbatch job.sh",
         f"aicrun submit --export=ALL,word={SECRET} -- true",
+        f"aicrun run -- sbatch --export=ALL,word={SECRET} --wrap true",
         f"VALUE={SECRET} aicrun submit --env VALUE -- true {SECRET}",
         f"AICRUN_NOTIFY_COMMAND='curl {SECRET}' aicrun submit -- srun true",
     ],
