@@ -77,9 +77,12 @@ def place_by_task(verdict: Verdict, record: Record) -> Verdict:
         return verdict
     # The latest step is the one that the script gave up on. In that, the others were ended for the first one's sake.
     latest = max((task for task, own in failed if own.code == verdict.code), key=Record.created)
+    if any(task.created() > latest.created() and _step_of(task) != _step_of(latest) for task in record.children()):
+        return verdict
     step = [own for task, own in failed if _step_of(task) == _step_of(latest)]
     first = min(step, key=lambda own: (own.source == "cancel" or own.code > 128, own.code != verdict.code))
-    return verdict._replace(job=first.job or verdict.job, node=first.node, gpus=first.gpus)
+    reason = f"{verdict.reason}, after a task had failed" if first.node != verdict.node else verdict.reason
+    return verdict._replace(reason=reason, job=first.job or verdict.job, node=first.node, gpus=first.gpus)
 
 
 def _step_of(task: Record) -> Place | None:
@@ -89,8 +92,9 @@ def _step_of(task: Record) -> Place | None:
 
 def remember(verdict: Verdict, record: Record, context: Context) -> None:
     """A cancel or a refusal says nothing about the node. Nor does a log that several nodes wrote to."""
+    is_here = verdict.node == context.allocation.node  # a task on another node has kept that one's history itself
     is_trial = any(run.stage.endswith(TRIAL_STAGE) for run in (record.header, record.root.header))
-    if verdict.source in ("command", "health", "timeout") and not is_trial:
+    if verdict.source in ("command", "health", "timeout") and not is_trial and is_here:
         own = [f for f in verdict.findings if f.device or context.allocation.node_count == 1]
         stage = record.root.header.stage
         outcome = Outcome(verdict.node, "passed", record.key, verdict.job, stage, user_name(), verdict.gpus)

@@ -309,6 +309,8 @@ class Execution:
             from aicrun.runs import judge
 
             verdict = judge.with_status(verdict, self.command.reap(), signalled=signalled)
+        with causes.as_an_aid():
+            verdict = causes.place_by_task(verdict, self.record)
         if self.context and not self.above and not self.work.on_head:
             logs = self.output.files
             with causes.as_an_aid():
@@ -316,8 +318,6 @@ class Execution:
                 causes.remember(verdict, self.record, self.context)
         with ending.step():
             verdict = causes.explain_binds(verdict, self.record)
-        with causes.as_an_aid():
-            verdict = causes.place_by_task(verdict, self.record)
         with ending.step():
             if not (verdict.code or self.record.nested):
                 submitted.tell_of_jobs_left(self.record)
