@@ -29,25 +29,26 @@ def await_background(record: Record, context: Context, spared: Collection[Proces
     patience = _IN_A_JOB if context.allocation.job else context.settings.background_wait or float("inf")
     wait, quiet_since = Wait("what the command has left in the background"), time.monotonic()
     before: set[Process] | None = None
-    marked: set[Process] = set()
+    seen: set[Process] = set()
     while ours := processes.members(record, spared) | processes.children() - set(spared):
-        for submission in record.root.submissions():
-            if submission.submitter in ours - marked:
-                record.root.mark(f"awaited-{submission.job.token}")
-                marked.add(submission.submitter)
+        seen |= ours
+        submitters = {submission.submitter for submission in record.root.submissions()}
         active = [process for process in ours if _name(process) not in _PASSIVE]
-        if ours & marked or any(map(_is_scheduler_shim, active)):
+        if ours & submitters or any(map(_is_scheduler_shim, active)):
             quiet_since = time.monotonic()
         elif not active and ours == before:  # one look alone could miss a fork
-            return
+            break
         elif time.monotonic() - quiet_since > patience:
             if not context.allocation.job:
                 _tell_of_giving_up(active, patience)
-            return
+            break
         else:
             wait.tick()
         before = ours
         pause(0.05)
+    for submission in record.root.submissions():
+        if submission.submitter in seen:
+            record.root.mark(f"awaited-{submission.job.token}")
 
 
 def _name(process: Process) -> str:
