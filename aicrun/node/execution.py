@@ -71,6 +71,21 @@ class Execution:
         self.work, self.settings = work, settings.anchored()
         step = [] if work.script else ci.step_processes()
         self.watch = watch.Watch(Clock(), Signals(), watch.death_of(step, "the CI step has ended"))
+        self.progress = Progress()
+        self.context: Context | None = None
+        self.watchdog: watchdog.Watchdog | None = None
+        self.reservation: Reservation | None = None
+        self.strays: Strays | None = None
+        self.ending: teardown.Teardown | None = None
+        self.verdict: Verdict | None = None
+        self.readings: list[Reading] = []
+        self.findings: list[Finding] = []
+        self.vendor, self.detaches = "", False
+        # It starts before the first look at the state directory, which may hang already.
+        self.backstop = Backstop(self.watch, settings.grace, self.settings.path("state_dir"))
+        self.backstop.first_aid, self.backstop.give_up = self._first_aid, self._give_up
+        self.backstop.timeout = settings.timeout
+        self.backstop.start()
         # The shell's `> >(tee log)` is our child from the start. It is not the command's, so the teardown spares it.
         self.strangers = processes.children()
         self.above = None if work.script else contexts.inherited()
@@ -83,23 +98,9 @@ class Execution:
         if work.streamed:
             self.watch.add_every(_PUBLISH_EVERY, self.output.publish)
         self.command = supervisor.Supervisor(self.record, self.watch)
-        self.backstop = Backstop(self.watch, settings.grace, self.world.store.path)
-        self.backstop.first_aid, self.backstop.give_up = self._first_aid, self._give_up
-        self.backstop.timeout = settings.timeout
-        self.progress = Progress()
-        self.reservation: Reservation | None = None
-        self.strays: Strays | None = None
-        self.ending: teardown.Teardown | None = None
-        self.verdict: Verdict | None = None
-        self.context: Context | None = None
-        self.watchdog: watchdog.Watchdog | None = None
-        self.readings: list[Reading] = []
-        self.findings: list[Finding] = []
-        self.vendor, self.detaches = "", False
 
     def run(self) -> Verdict:
         first: int | None = None
-        self.backstop.start()
         try:
             self.verdict = self._attempt()
         except watch.Ended as ended:
@@ -110,6 +111,7 @@ class Execution:
         shims.remove_spares()
         if first:
             self._cancel_own_job()
+        self.backstop.stop()
         return self.verdict
 
     def _attempt(self) -> Verdict:
@@ -268,22 +270,20 @@ class Execution:
         self.watch.pause(seconds)
 
     def _first_aid(self) -> None:
-        """From the backstop's thread, so with no use of the record."""
-        if self.command.started and not (self.ending and self.ending.is_stopping):
+        """From the backstop's thread, so with no use of the record. The teardown or the guard ends containers."""
+        if self.context and self.command.started and not (self.ending and self.ending.is_stopping):
             from aicrun.containers import guard
 
             spared = self._spared()
             spared += filter(guard.is_client, processes.members(self.record, spared))
             processes.end(self.record, self.settings.grace, spared, signal.SIGTERM)
-            if self.watchdog:
-                self.watchdog.have_guard_sweep()
 
     def _give_up(self, why: Verdict) -> NoReturn:
         verdict = self.verdict or why
         if self.watchdog:
             self.watchdog.finish(verdict)
         aside(lambda: messages.error(verdict.reason, HUNG), 0.5)
-        if verdict.source == "cancel" and not self.record.nested:
+        if verdict.source == "cancel" and self.context and not self.record.nested:
             aside(self._cancel_own_job, 0.5)
         os._exit(verdict.code)
 

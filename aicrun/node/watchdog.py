@@ -94,9 +94,6 @@ class Watchdog:
         """exec is about to exit before its teardown is through."""
         self._order(_FINISH + json.dumps(files.encode(verdict._replace(findings=()))).encode())
 
-    def have_guard_sweep(self) -> None:
-        self._tell_guard(_GUARD_SWEEP)
-
     def _fork(self) -> None:
         orders, self._orders = os.pipe()
         if (pid := os.fork()) == 0:
@@ -160,7 +157,7 @@ class Watchdog:
     def _take_over(self, order: bytes) -> None:
         """The guard is told first, since everything else may hang."""
         self._is_guarding = False
-        self.have_guard_sweep()
+        self._tell_guard(_GUARD_SWEEP)
         self.charge.output.start_relays()
         verdict = Verdict.cancelled("aicrun was killed", signal.SIGKILL)
         ending = Teardown(self.record, self.world)

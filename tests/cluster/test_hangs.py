@@ -102,3 +102,13 @@ def test_a_file_system_that_comes_back_has_harmed_nothing(cluster):
     run.await_output("waiting for a file system")
     cluster.write("go", ""), cluster.thaw("bindfs")
     assert run.wait() == 3
+
+
+def test_a_file_system_that_hangs_before_exec_has_a_record(cluster):
+    cluster.state = f"/home/shared/{cluster.cwd.rpartition('/')[2]}"
+    cluster.freeze("bindfs")
+    limited, signalled = (
+        cluster.spawn(f"exec aicrun {EXEC} --grace 1 {flags} -- true") for flags in ("--timeout 1", "")
+    )
+    signalled.await_output("waiting for a file system")
+    assert (end(signalled, ""), end(limited, "--timeout")) == (143, 124)
