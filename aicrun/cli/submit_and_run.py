@@ -64,6 +64,8 @@ def start(
         verdict = (attendant and attendant.cancelled) or Verdict.of_error(error)
         if attendant and attendant.cancelled:
             messages.warn(str(error))
+    if backstop:
+        backstop.stop()
     if verdict is None and not detach:
         verdict = Verdict.infrastructure("aicrun", "the run has ended, but its verdict could not be written down")
     if verdict is None:

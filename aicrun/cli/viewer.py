@@ -1,7 +1,10 @@
 """Showing a run: its log on stdout, byte for byte, and aicrun's own words on stderr."""
 
+import contextlib
+import functools
 import json
 import os
+import stat
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -53,31 +56,35 @@ class Viewer:
         """Returns the verdict, if the run has one yet."""
         try:
             for kind, data in attachment.frames():
-                if kind in ("log", "err"):
-                    self._waiting.end()
-                    try:
-                        with waiting.idle():
-                            _write(1 if kind == "log" else 2, data)
-                    except OSError:
-                        on_closed()
-                elif kind == "events":
-                    *lines, self._unfinished_event = (self._unfinished_event + data).split(b"\n")
-                    for line in lines:
-                        self._event(line)
-                elif kind == "run":
-                    self._begin(json.loads(data)["key"])
-                elif kind in ("file", "data"):
-                    self._save(kind, data)
-                elif kind == "end":
+                if kind == "end":
                     verdict = json.loads(data)["verdict"]
                     return files.decode(Verdict, verdict) if verdict else None
-                self._waiting.refresh()
+                with _writing():
+                    self._take(kind, data, on_closed)
+                    self._waiting.refresh()
             return None
         finally:
+            with _writing():
+                self._waiting.end()
+                self._close_file()
+                if self._collected:
+                    messages.note(f"collected {text.count(len(self._collected), 'file')} in {self.results}")
+
+    def _take(self, kind: str, data: bytes, on_closed: Callable[[], None]) -> None:
+        if kind in ("log", "err"):
             self._waiting.end()
-            self._close_file()
-            if self._collected:
-                messages.note(f"collected {text.count(len(self._collected), 'file')} in {self.results}")
+            try:
+                _write(1 if kind == "log" else 2, data)
+            except OSError:
+                on_closed()
+        elif kind == "events":
+            *lines, self._unfinished_event = (self._unfinished_event + data).split(b"\n")
+            for line in lines:
+                self._event(line)
+        elif kind == "run":
+            self._begin(json.loads(data)["key"])
+        elif kind in ("file", "data"):
+            self._save(kind, data)
 
     def _begin(self, key: str) -> None:
         if self.starts and not self.key:
@@ -153,6 +160,16 @@ class _Waiting:
         if self._status:
             self._status.stop()
         self._status = None
+
+
+def _writing() -> contextlib.AbstractContextManager[None]:
+    """A pager or a paused terminal may keep us waiting for any time. Only a file that does so hangs."""
+    return contextlib.nullcontext() if _writes_only_to_files() else waiting.idle()
+
+
+@functools.cache
+def _writes_only_to_files() -> bool:
+    return all(stat.S_ISREG(os.fstat(descriptor).st_mode) for descriptor in (1, 2))
 
 
 def _write(descriptor: int, data: bytes) -> None:

@@ -80,6 +80,8 @@ class _Agent:
 
     def _attach(self, attachment: Attachment) -> None:
         for kind, data in attachment.frames():
+            if kind == "end":
+                attachment.backstop.stop()
             if kind == "run":
                 threading.Thread(target=self._listen, args=(attachment,), daemon=True).start()
             if kind != "idle":

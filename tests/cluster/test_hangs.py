@@ -112,3 +112,10 @@ def test_a_file_system_that_hangs_before_exec_has_a_record(cluster):
     )
     signalled.await_output("waiting for a file system")
     assert (end(signalled, ""), end(limited, "--timeout")) == (143, 124)
+
+
+def test_a_pager_that_keeps_the_verdict_waiting_is_no_hang(cluster):
+    line = "aicrun submit --timeout 5 --grace 0 -- sh -c 'yes | head -c 70000; exit 3'"
+    # It has to sit there for longer than a file system would be given.
+    done = cluster.run(f"set -o pipefail; {line} 2>&1 | {{ sleep 15; tail -n 4; }}")
+    assert done.returncode == 3 and "file system" not in done.stdout
