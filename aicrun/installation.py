@@ -4,6 +4,7 @@ The copy is one archive in the state directory, so a purge takes all of it or no
 run starts look there first, and then in the installation. Those that live long also hold it in memory.
 """
 
+import binascii
 import os
 import sys
 import time
@@ -14,7 +15,6 @@ from aicrun import limits, text, trace
 
 FOLDER, PREFIX = "code", "code-"
 TOUCH_EVERY = 3600
-_END_OF_ARCHIVE = b"PK\5\6"
 _SOURCE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))  # a folder, or the archive
 
 _archive = _SOURCE if os.path.basename(_SOURCE).startswith(PREFIX) and os.path.isfile(_SOURCE) else ""
@@ -104,16 +104,21 @@ def _stamps(folder: str) -> list[tuple[str, int, int]]:
 def _stored(path: Path) -> bytes | None:
     with trace.ignoring(OSError):
         if path.lstat().st_uid == os.getuid():
-            if (data := path.read_bytes())[-22:].startswith(_END_OF_ARCHIVE):
+            if (data := path.read_bytes())[:4] == _checksum(memoryview(data)[4:]):
                 return data
-            path.unlink()  # a crash has cut it short
+            path.unlink()  # a crash has damaged it
     return None
 
 
 def _packed() -> bytes:
     from aicrun import packing
 
-    return packing.archive()
+    archive = packing.archive()
+    return _checksum(archive) + archive  # a zip file may begin with anything
+
+
+def _checksum(data: bytes | memoryview) -> bytes:
+    return binascii.crc32(data).to_bytes(4, "big")
 
 
 def _hold(archive: bytes) -> None:

@@ -22,8 +22,9 @@ def assert_promises_hold(cluster):
         "find state -type f -delete",
         "chmod a-x state/shims/*/*",
         "find state/shims state/code -type f | xargs truncate -s0",
+        "dd if=/dev/zero of=$(ls state/code/*) bs=64K seek=1 count=15 conv=notrunc",
     ],
-    ids=["purged", "not executable", "emptied"],
+    ids=["purged", "not executable", "emptied", "a hole in the code"],
 )
 def test_shims_are_mended(cluster, mishap):
     assert_promises_hold(cluster)
