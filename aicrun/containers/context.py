@@ -52,3 +52,9 @@ class EngineUse(NamedTuple):
         with trace.ignoring(Damaged):
             return record.read_all("engines", EngineUse)
         return [EngineUse(engine, networks=True) for engine in Engine.installed()]
+
+
+class Unguarded(NamedTuple):
+    """From the watchdog, which has no way to speak to the user, to its exec."""
+
+    why: str

@@ -8,12 +8,15 @@ from collections.abc import Callable, Iterator
 
 from aicrun import trace
 from aicrun.containers import guard, labels, removal
-from aicrun.containers.context import Context, EngineUse
+from aicrun.containers.context import Context, EngineUse, Unguarded
 from aicrun.containers.engine import Engine
-from aicrun.errors import AicrunError, Refusal
+from aicrun.errors import AicrunError, Refusal, describe
 from aicrun.records import files
+from aicrun.records.identity import Process
 from aicrun.records.record import Record
 from aicrun.waiting import Wait
+
+_SLOWEST_TRY, _TRIES_BEFORE_WARNING = 5, 4
 
 
 class Guards:
@@ -22,6 +25,7 @@ class Guards:
     def __init__(self, record: Record, context: Context) -> None:
         self.record, self.context = record, context
         self._known: dict[str, EngineUse] = {}  # so that a guard is replaced even if the record cannot be read
+        self._failures, self._next_try = 0, 0.0
 
     def ensure(self, engine: Engine, *, networks: bool, on_unguarded: Callable[[AicrunError], None]) -> None:
         with self._turn() as lifeline:
@@ -45,12 +49,26 @@ class Guards:
                 if not (name in self._known and self._known[name].guarded) and (use := self._on_file(name)):
                     self._known[name] = use
         for name, use in list(self._known.items()):
-            if _is_lost(use):
-                with trace.ignoring(OSError, AicrunError), self._turn() as lifeline:
-                    with trace.ignoring(OSError):
-                        use = self._known[name] = self._on_file(name) or use  # a shim may have been quicker
-                    if _is_lost(use):
-                        self._replace(use, lifeline)
+            if _is_lost(use) and time.monotonic() >= self._next_try:
+                try:
+                    self._take_turn_to_replace(name)
+                    self._failures = 0
+                except (OSError, AicrunError) as error:
+                    self._note_failure(error)
+
+    def _take_turn_to_replace(self, name: str) -> None:
+        with self._turn() as lifeline:
+            with trace.ignoring(OSError):
+                self._known[name] = self._on_file(name) or self._known[name]  # a shim may have been quicker
+            if _is_lost(self._known[name]):
+                self._replace(self._known[name], lifeline)
+
+    def _note_failure(self, error: Exception) -> None:
+        self._failures += 1
+        self._next_try = time.monotonic() + min(self._failures / 2, _SLOWEST_TRY)
+        if self._failures == _TRIES_BEFORE_WARNING:
+            with trace.ignoring(OSError):
+                self.record.write("unguarded", Unguarded(describe(error)))
 
     def _start_first(self, use: EngineUse, lifeline: int) -> None:
         if use.engine.kind == "docker" and self.context.settings.guard:
@@ -60,11 +78,17 @@ class Guards:
         """The old one may live on without its client, and serves until the new one is ready."""
         engine = use.engine
         earlier = engine.ids(f"{labels.GUARD}={self.context.labels[labels.EXEC]}")
-        client = guard.start(engine, self.context.labels, lifeline, suffix=f"-{os.urandom(2).hex()}")
+        keepers = {labels.PROCESSES: " ".join(map(str, [self.record.header.creator, *self._watchdogs()]))}
+        client = guard.start(engine, self.context.labels | keepers, lifeline, suffix=f"-{os.urandom(2).hex()}")
         trace.event("replaced the guard on", engine.kind)
         with trace.ignoring(OSError):
             self._file(use._replace(guard=client))
         engine.remove(earlier)
+
+    def _watchdogs(self) -> list[Process]:
+        with trace.ignoring(OSError):
+            return list(filter(None, [self.record.watchdog()]))
+        return labels.keepers(self.context.labels)
 
     def _on_file(self, name: str) -> EngineUse | None:
         return self.record.salvage(f"engines/{name}", EngineUse)

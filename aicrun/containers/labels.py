@@ -4,11 +4,12 @@ import os
 import time
 from collections.abc import Mapping
 
-from aicrun import text
+from aicrun import text, trace
 from aicrun.containers.engine import Container
 from aicrun.errors import AicrunError
 from aicrun.probe import user_name
 from aicrun.records.identity import Job, Process, any_alive, uptime
+from aicrun.records.store import Store
 from aicrun.schedulers import detect
 from aicrun.settings import Settings
 
@@ -55,13 +56,22 @@ def abandoned(container: Container, settings: Settings) -> bool:
     labels = container.labels
     processes = keepers(labels)
     if (alive := any_alive(processes)) is not None:
-        return not alive
+        return not (alive or _has_new_watchdog(labels, settings))
     if processes and processes[0].is_from_another_boot() and container.created < time.time() - uptime():
         return True
     try:
         return bool((job := job_of(labels)) and detect.of_job(job, settings).ended(job))
     except AicrunError:
         return False
+
+
+def _has_new_watchdog(labels: Mapping[str, str], settings: Settings) -> bool:
+    """Labels cannot be changed, so they go on naming one that has been replaced."""
+    with trace.ignoring(AicrunError, OSError):
+        run = Store(settings.path("state_dir")).open(labels.get(RUN, ""))
+        records = [run, *run.execs()]
+        return any(any_alive(record.keepers()) for record in records if record.header.token == labels.get(EXEC))
+    return False
 
 
 def owner(labels: Mapping[str, str]) -> str:

@@ -3,8 +3,8 @@
 import time
 from typing import TYPE_CHECKING
 
-from aicrun import installation, trace
-from aicrun.containers.context import Context
+from aicrun import installation, messages, trace
+from aicrun.containers.context import Context, Unguarded
 from aicrun.containers.shims import Shims
 from aicrun.errors import AicrunError
 from aicrun.node.watchdog import Watchdog
@@ -23,7 +23,7 @@ class Upkeep:
         self.record, self.context, self.watchdog = record, context, watchdog
         self.shims: Shims | None = None
         self.strays: Strays | None = None
-        self._is_bypassed = False
+        self._is_bypassed = self._is_unguarded = False
         self._often = self._seldom = time.monotonic()
 
     def see_to(self) -> None:
@@ -31,23 +31,29 @@ class Upkeep:
         if now - self._often >= _OFTEN:
             self._often = now
             with trace.ignoring(AicrunError, OSError):
-                self._on_this_node()
+                self._see_to_watchers()
         if now - self._seldom >= _SELDOM:
             self._seldom = now
             with trace.ignoring(AicrunError, OSError):
-                self._beyond_it()
+                self._see_to_shared_things()
 
-    def _on_this_node(self) -> None:
+    def _see_to_watchers(self) -> None:
         if self.watchdog:
             self.watchdog.replace_if_lost()
         if self.shims:
             self.shims.mend_spare()
+        if not self._is_unguarded and (told := self.record.salvage("unguarded", Unguarded)):
+            self._is_unguarded = True
+            messages.warn(
+                f"the guard container was lost, and no new one has started yet: {told.why}",
+                "If the job is killed meanwhile, its containers stay until the next exec or `aicrun cleanup`.",
+            )
         if self.shims and not self._is_bypassed:
             from aicrun.node import bypass
 
             self._is_bypassed = bypass.warn_of_any_below()
 
-    def _beyond_it(self) -> None:
+    def _see_to_shared_things(self) -> None:
         installation.keep(self.context.settings.path("state_dir"))
         if self.shims:
             self.shims.mend_shared()

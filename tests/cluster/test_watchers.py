@@ -65,7 +65,7 @@ def test_a_guard_without_its_client_spares_a_live_run_and_still_sees_its_end(clu
     job = start(cluster, prefix=f"{refusing}; {prefix}")
     cluster.write("refused", "")
     cluster.kill("KILL", *cluster.processes(GUARD_CLIENT))
-    until(lambda: cluster.read("refused").count("\n") >= 3)
+    job.await_output("the guard container was lost, and no new one has started yet")
     assert "payload" in cluster.containers()
     cluster.sh(f"scancel -f -s KILL {job.id}")
     until(lambda: not cluster.containers())
@@ -104,3 +104,13 @@ def test_after_a_real_reboot_the_run_is_torn_down(cluster):
         os.utime(path, (0, 0))
     assert "tore down the run" in cluster.as_twin("aicrun cleanup --orphans").stdout
     assert not cluster.leftovers()
+
+
+def test_a_container_that_a_new_watchdog_holds_is_not_taken_for_abandoned(cluster):
+    slow = cluster.wrap("docker", f"[[ $* == *payload* && $1 == run ]] && {{ touch starting; {GATE}; }}")
+    later = "aicrun exec -- docker run --rm rig/busybox true; docker exec payload echo still there"
+    job = cluster.sbatch(f"{slow} aicrun exec --grace 0 -- {SERVER}; {later}")
+    until(cluster.path("starting").exists)
+    cluster.kill("KILL", max(cluster.processes(EXEC_AND_WATCHDOG)))
+    cluster.write("go", "")
+    assert job.wait() == "COMPLETED" and "still there" in job.output
