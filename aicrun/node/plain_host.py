@@ -1,7 +1,6 @@
 """Getting GPUs where no scheduler hands them out: under locks, or from a run of ours that holds them already."""
 
 import time
-from pathlib import Path
 
 from aicrun import messages, text, trace
 from aicrun.containers import labels
@@ -21,6 +20,7 @@ from aicrun.schedulers import locks
 from aicrun.schedulers.base import Allocation
 
 _LOOK_EVERY = 1
+_ENGINE_RESTART = 20
 
 
 class Reservation:
@@ -31,6 +31,7 @@ class Reservation:
         self.folder = self.settings.path("lock_dir") if self.settings.lock_dir else locks.default_folder()
         self._locks: locks.Locks | None = None
         self._began = self._swept = time.monotonic()
+        self._unknown_since: float | None = None
         self._remains: dict[str, tuple[float, bool]] = {}
 
     def take(self, offer: Allocation, count: int | None, *, enters: bool, within: Record | None) -> Allocation:
@@ -40,7 +41,8 @@ class Reservation:
             raise Refusal(f"--gpus {count} can never be met: {offer.evidence[0]}.")
         if count == 0:
             return offer._replace(gpus=())
-        if borrowed := self._borrow(offer, count, enters=enters):
+        lenders = self._lenders(offer)
+        if borrowed := self._borrow(offer, count, lenders, enters=enters):
             return borrowed
         if enters and count is None:
             return offer._replace(gpus=())
@@ -50,10 +52,10 @@ class Reservation:
         if within and theirs and (count or 0) <= len(theirs):
             evidence = f"the exec that this run was started under holds {listing(theirs)}"
             offer = offer._replace(gpus=theirs, evidence=(*offer.evidence, evidence))
-            return self._lock(offer, count, self._inner_folder(within))
+            return self._lock(offer, count, inner=_inner_name(within))
         if count is not None and count > total - len(theirs):
             raise Refusal(f"--gpus {count} can never be met: the exec above holds {listing(theirs)}, and waits for us.")
-        return self._lock(offer, count, self.folder)
+        return self._lock(offer, count, may_pass=bool(theirs) or any(lenders.values()))
 
     def hand_down(self) -> None:
         if self._locks:
@@ -62,20 +64,16 @@ class Reservation:
     def release(self) -> None:
         if self._locks:
             self._locks.release()
-            inner = self._inner_folder(self.record)
+            inner = self.folder / _inner_name(self.record)
             with trace.ignoring(OSError):
                 for path in inner.iterdir() if not inner.is_symlink() else ():
                     path.unlink()
                 inner.rmdir()
 
-    def _inner_folder(self, outer: Record) -> Path:
-        """The runs inside an exec share out its GPUs among themselves."""
-        return self.folder / f"within-{outer.header.token}"
-
-    def _lock(self, offer: Allocation, count: int | None, folder: Path) -> Allocation:
-        self._locks = locks.Locks(folder, self.record.header.token, self._has_remains)
-        gpus = self._locks.acquire(offer.gpus, count or len(offer.gpus), self._pause)
-        return offer._replace(gpus=gpus, evidence=(*offer.evidence, f"locks in {folder}: {listing(gpus)}"))
+    def _lock(self, offer: Allocation, count: int | None, *, inner: str = "", may_pass: bool = False) -> Allocation:
+        self._locks = locks.Locks(self.folder, inner, self.record.header.token, self._has_remains)
+        gpus = self._locks.acquire(offer.gpus, count or len(offer.gpus), self._pause, may_pass=may_pass)
+        return offer._replace(gpus=gpus, evidence=(*offer.evidence, f"locks in {self._locks.folder}: {listing(gpus)}"))
 
     def _pause(self, seconds: float) -> None:
         self.watch.pause(seconds)
@@ -94,21 +92,39 @@ class Reservation:
         looked, found = self._remains.get(token, (0, True))
         if found and time.monotonic() - looked > _LOOK_EVERY:
             self._sweep()
-            found = any(_runs_container_of(engine, token) for engine in Engine.installed())
+            found = any(self._runs_container_of(engine, token) for engine in Engine.installed())
             self._remains[token] = time.monotonic(), found
         return found
 
-    def _borrow(self, offer: Allocation, count: int | None, *, enters: bool) -> Allocation | None:
-        """A detached container of this very session holds its GPUs until the session ends.
+    def _runs_container_of(self, engine: Engine, token: str) -> bool:
+        try:
+            reply = engine.call("ps", "--quiet", f"--filter=label={labels.EXEC}={token}", timeout=10)
+        except AicrunError:  # it hangs, and its containers go on
+            return True
+        if reply.code == 0:
+            return bool(reply.out.strip())
+        self._unknown_since = self._unknown_since or time.monotonic()
+        if "permission denied" not in reply.err.lower() and time.monotonic() - self._unknown_since < _ENGINE_RESTART:
+            return True  # containers may outlive a restart of their daemon
+        messages.warn(
+            f"the last holder of a GPU was killed, and {engine.kind} cannot say what it left.", reply.complaint
+        )
+        return False
 
-        To wait for those would be to wait for ever, so a command that cannot do without them shares them.
-        """
+    def _lenders(self, offer: Allocation) -> dict[Record, tuple[Gpu, ...]]:
+        """A detached container of this very session holds its GPUs until the session ends."""
         scope, lenders = allocations.shared_scope(watchdog.anchor(None)), {}
         for other in self.world.store.unfinished(this_host(), quiet=True):
             is_holding = other.marked("holding") and lifecycle.keeper_of(other) == "alive"
             context = other.salvage("context", Context) if is_holding else None
             if context and context.shared_scope == scope:
                 lenders[other] = _among(offer, context)
+        return lenders
+
+    def _borrow(
+        self, offer: Allocation, count: int | None, lenders: dict[Record, tuple[Gpu, ...]], *, enters: bool
+    ) -> Allocation | None:
+        """To wait for those would be to wait for ever, so a command that cannot do without them shares them."""
         held = tuple(gpu for gpu in offer.gpus if any(gpu in gpus for gpus in lenders.values()))
         if not held or (not enters and count is not None and count <= len(offer.gpus) - len(held)):
             return None
@@ -123,11 +139,6 @@ def _among(offer: Allocation, context: Context | None) -> tuple[Gpu, ...]:
     return tuple(gpu for gpu in offer.gpus if gpu.device in devices)
 
 
-def _runs_container_of(engine: Engine, token: str) -> bool:
-    try:
-        reply = engine.call("ps", "--quiet", f"--filter=label={labels.EXEC}={token}", timeout=10)
-    except AicrunError:  # it hangs, and its containers go on
-        return True
-    if reply.code and "permission denied" in reply.err.lower():
-        messages.warn(f"the last holder of a GPU was killed, and you may not ask {engine.kind} what it has left.")
-    return reply.code == 0 and bool(reply.out.strip())
+def _inner_name(outer: Record) -> str:
+    """The runs inside an exec share out its GPUs among themselves."""
+    return f"within-{outer.header.token}"

@@ -1,6 +1,6 @@
 """Host-wide GPU locks. They work across users, and last as long as any process of the run that took them.
 
-Each is a flock, which the command inherits, and an abstract socket, which nobody can delete. The file names its
+Each is a flock and an abstract socket, which nobody can delete. The command inherits both. The file names its
 holder until that has cleaned up. So whoever takes over from a run that was killed knows to look for its containers.
 """
 
@@ -20,6 +20,7 @@ from aicrun.schedulers.base import Pause
 from aicrun.schedulers.line import Ticket
 
 _NAME_BYTES = 80  # the holder's token follows
+_RELEASED = "nobody"
 _OUT_OF_THE_WAY = 200  # scripts choose low descriptors for themselves
 
 
@@ -32,15 +33,21 @@ def default_folder() -> Path:
 
 
 class Locks:
-    """One exec's. `has_remains` says whether the dead exec with some token still has something running."""
+    """One exec's, in the shared folder or in an `inner` one.
 
-    def __init__(self, folder: Path, token: str, has_remains: Callable[[str], bool]) -> None:
-        self.folder, self.token, self.has_remains = folder, token, has_remains
+    `has_remains` says whether the dead exec with some token still has something running.
+    """
+
+    def __init__(self, shared: Path, inner: str, token: str, has_remains: Callable[[str], bool]) -> None:
+        self._shared, self.folder, self.token, self.has_remains = shared, shared / inner, token, has_remains
         self._who = f"{user_name()} (pid {os.getpid()})"
         self._held: list[_Lock] = []
 
-    def acquire(self, gpus: Sequence[Gpu], count: int, pause: Pause) -> tuple[Gpu, ...]:
-        """Only the first in line may take any, so a large request is not starved. It takes all or none."""
+    def acquire(self, gpus: Sequence[Gpu], count: int, pause: Pause, *, may_pass: bool) -> tuple[Gpu, ...]:
+        """Only the first in line may take any, so a large request is not starved. It takes all or none.
+
+        One that holds GPUs already `may_pass` the line, since the first in it may be waiting for those.
+        """
         ticket, told, has_waited = Ticket(self.folder, self.token, self._who), "", False
         try:
             while True:
@@ -48,7 +55,7 @@ class Locks:
                 holders: list[str] = []
                 with trace.ignoring(FileNotFoundError):  # somebody is deleting the folder
                     self._make_folder()
-                    ahead = ticket.ahead()
+                    ahead = [] if may_pass else ticket.ahead()
                     free, holders = ([], []) if ahead else self._survey(gpus, count)
                     if len(free) == count and self._take(free):
                         return tuple(free)
@@ -68,21 +75,25 @@ class Locks:
         """In the command's process, before it starts."""
         for lock in self._held:
             with trace.ignoring(OSError):
-                fcntl.fcntl(lock.file, fcntl.F_DUPFD, _OUT_OF_THE_WAY)
+                for descriptor in (lock.file, lock.socket.fileno()):
+                    fcntl.fcntl(descriptor, fcntl.F_DUPFD, _OUT_OF_THE_WAY)
 
     def release(self) -> None:
         """Once nothing of the run is left. This also frees them from a shared daemon that has inherited one."""
         while self._held:
             with trace.ignoring(OSError):
                 lock = self._held.pop()
-                os.ftruncate(lock.file, 0)
+                lock.sign(_RELEASED, "")
                 fcntl.flock(lock.file, fcntl.LOCK_UN)
                 lock.close()
 
     def _make_folder(self) -> None:
-        with trace.ignoring(FileExistsError):
-            self.folder.mkdir(parents=True)
-            self.folder.chmod(0o1777)
+        """Anybody may be the first to need it, or to find it deleted."""
+        for folder in reversed([self.folder, *self.folder.parents]):
+            if not folder.is_dir():
+                with trace.ignoring(FileExistsError):
+                    folder.mkdir()
+                    folder.chmod(0o1777 if folder in (self.folder, self._shared) else 0o755)
 
     def _survey(self, gpus: Sequence[Gpu], count: int) -> tuple[list[Gpu], list[str]]:
         """The first that are free, and who holds the others. Nothing is held meanwhile, since we may be stopped."""
@@ -108,7 +119,7 @@ class Locks:
                 lock.close()
             return False
         for lock in locks:
-            os.pwrite(lock.file, self._who.encode()[:_NAME_BYTES].ljust(_NAME_BYTES) + self.token.encode(), 0)
+            lock.sign(self._who, self.token)
         self._held = locks
         return True
 
@@ -116,17 +127,22 @@ class Locks:
 class _Lock:
     def __init__(self, path: Path) -> None:
         self._name = f"\0aicrun-gpu-{text.long_digest(os.path.realpath(path))}"
-        self.file, self._socket = _open(path), socket.socket(socket.AF_UNIX)
+        self.file, self.socket = _open(path), socket.socket(socket.AF_UNIX)
 
     def take(self) -> bool:
         try:
             fcntl.flock(self.file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            self._socket.bind(self._name)
+            self.socket.bind(self._name)
+        except BlockingIOError:
+            return False
         except OSError as error:
-            if error.errno in (errno.EAGAIN, errno.EADDRINUSE):
-                return False
-            raise
+            if error.errno != errno.EADDRINUSE:
+                raise
+            return self.holder()[0] == _RELEASED  # then the socket is only a shared daemon's
         return True
+
+    def sign(self, who: str, token: str) -> None:
+        os.pwrite(self.file, b"".join(part.encode()[:_NAME_BYTES].ljust(_NAME_BYTES) for part in (who, token)), 0)
 
     def holder(self) -> tuple[str, str]:
         """Its name and its token."""
@@ -135,7 +151,7 @@ class _Lock:
 
     def close(self) -> None:
         os.close(self.file)
-        self._socket.close()
+        self.socket.close()
 
 
 def _open(path: Path) -> int:

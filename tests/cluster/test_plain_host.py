@@ -22,7 +22,7 @@ def wait_for_gpus(cluster, command, flags="--gpus 8"):
 def test_the_remains_of_ones_own_run_are_ended_first(cluster):
     hold(cluster, "sh -c 'echo $$ >pid; echo started; exec sleep 300'")
     waiter = wait_for_gpus(cluster, "sh -c '! kill -0 $(cat pid)'")
-    cluster.kill_at_once(EXEC_AND_WATCHDOG)
+    cluster.kill_at_once(f"{EXEC_AND_WATCHDOG}-- ")
     assert waiter.wait() == 0
 
 
@@ -41,9 +41,12 @@ def test_the_remains_of_a_colleagues_run_are_waited_for(cluster, remains):
     assert waiter.wait() == 0
 
 
-def test_deleting_the_lock_files_frees_nothing(cluster):
-    hold(cluster)
+@pytest.mark.parametrize("killed", [False, True], ids=["alone", "and exec is killed"])
+def test_deleting_the_lock_files_frees_nothing(cluster, killed):
+    hold(cluster, user="other")
     cluster.sh("rm -r /run/lock/aicrun", "root")
+    if killed:
+        cluster.kill_at_once(EXEC_AND_WATCHDOG, "other")
     waiter = wait_for_gpus(cluster, "test -e go")
     cluster.write("go", "")
     assert waiter.wait() == 0
@@ -84,3 +87,17 @@ def test_entering_a_detached_container_shares_its_gpus(cluster):
     )
     login.await_output("started")
     assert len(seen(cluster.sh(f"{LOCAL} aicrun exec --gpus 6 --queue-timeout 30 -- hsa-agents", "other"))) == 6
+
+
+def test_a_session_that_holds_gpus_does_not_queue_behind_one_who_waits_for_them(cluster):
+    server = "aicrun exec --gpus 1 --grace 0 -- docker run -d rig/busybox sleep 300"
+    login = cluster.spawn(f"{LOCAL} {server}; echo started; {GATE}; aicrun exec --gpus 1 -- true; exit $?")
+    login.await_output("started")
+    waiter = wait_for_gpus(cluster, "true")
+    cluster.write("go", "")
+    assert (login.wait(), waiter.wait()) == (0, 0)
+
+
+def test_a_lock_folder_that_an_inner_run_makes_again_is_open_to_all(cluster):
+    cluster.sh(f"{LOCAL} aicrun exec --gpus 2 -- sh -c 'sudo rm -r /run/lock/aicrun; aicrun submit --gpus 1 -- true'")
+    cluster.sh(f"{LOCAL} aicrun exec --gpus 1 -- true", "other")
