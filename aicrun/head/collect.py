@@ -1,5 +1,6 @@
 """--collect: results are put aside in the record before the worktree goes, and handed out from there."""
 
+import functools
 import glob
 import itertools
 import os
@@ -34,13 +35,15 @@ def put_aside(record: Record, source: Path, patterns: Sequence[str]) -> None:
         if not found:
             messages.warn(f"--collect {pattern} matched nothing in {source}.")
         for file in found:
-            if not _is_within(file, source):
+            waiting.step()
+            if not _is_within(file if file.is_symlink() else file.parent, source):
                 messages.warn(f"not collected: {file} is a link that leads out of {source}.")
             elif os.path.isfile(file):
                 sizes[file] = file.stat().st_size
     wait = Wait("the results to be copied")
     for file in sorted(sizes, key=sizes.__getitem__):
         try:
+            wait.tick()
             _copy(file, record.path / FOLDER, str(file.relative_to(source)), wait)
         except (AicrunError, OSError) as error:
             if isinstance(error, OSError) and space.is_lacking(error):
@@ -98,11 +101,14 @@ def _matching(source: Path, pattern: str) -> Iterator[Path]:
         if part == "**":
             paths = list(_folders_from(folders, source))
             continue
+        paths = []
         for folder in folders:
             fresh.refresh(folder)  # for a plain name, glob trusts what this host remembers
-        paths = [folder / name for folder in folders for name in sorted(glob.glob(part, root_dir=folder))]
+            paths += (folder / name for name in sorted(glob.glob(part, root_dir=folder)))
+            waiting.step()
     walked: set[Path] = set()
     for path in paths:
+        waiting.step()
         if not os.path.isdir(path):
             yield path
         elif walked.isdisjoint(path.parents) or path.is_symlink():
@@ -130,6 +136,7 @@ def _folders_from(starts: list[Path], source: Path) -> Iterator[Path]:
             yield folder
 
 
+@functools.lru_cache(maxsize=1024)
 def _is_within(path: Path, folder: Path) -> bool:
     return Path(os.path.realpath(path)).is_relative_to(os.path.realpath(folder))  # resolve() raises on a loop
 
