@@ -66,30 +66,30 @@ def call(
     trace.event("calling", *argv)
     name, pipe = os.path.basename(argv[0]), subprocess.PIPE
     wait = wait or Wait(name, timeout, party=name)
-    child = subprocess.Popen(
-        [program, *argv[1:]], stdin=pipe, stdout=pipe, stderr=pipe, env=env, cwd=cwd, start_new_session=True
-    )
-    reply = finish(child, wait, stdin)
+    with open(os.memfd_create("stdin"), "r+b", buffering=0) as given:  # unlike a pipe, it needs no feeding
+        given.write(stdin)
+        given.seek(0)
+        child = subprocess.Popen(
+            [program, *argv[1:]], stdin=given, stdout=pipe, stderr=pipe, env=env, cwd=cwd, start_new_session=True
+        )
+    reply = finish(child, wait)
     if trace.enabled:
         complaint = f": {reply.err.strip()}" if reply.code and reply.err.strip() else ""
         trace.event(f"{name} exited {reply.code}{complaint}")
     return reply
 
 
-def finish(
-    child: "subprocess.Popen[bytes]", wait: Wait, stdin: bytes | None = None, pause: Callable[[], None] | None = None
-) -> Reply:
+def finish(child: "subprocess.Popen[bytes]", wait: Wait, pause: Callable[[], None] | None = None) -> Reply:
     """Wait for a child that leads its own group. Whatever cuts the wait short also ends the group."""
     called.add(child.pid)
     try:
         while True:
             try:
-                out, err = child.communicate(stdin, timeout=waiting.SLICE)
+                out, err = child.communicate(timeout=waiting.SLICE)
                 break
             except subprocess.TimeoutExpired as so_far:
                 if len(so_far.stdout or b"") + len(so_far.stderr or b"") > limits.REPLY:
                     raise Unreachable(f"{wait.what} has printed more than {limits.REPLY >> 20} MiB.") from None
-            stdin = None  # the rest of it is already on its way
             wait.tick()
             if pause:
                 pause()
@@ -111,7 +111,7 @@ def end_group(child: "subprocess.Popen[bytes]") -> None:
             if child.returncode is None:
                 os.killpg(child.pid, number)
                 child.wait(waiting.SLICE)
-    for stream in filter(None, (child.stdin, child.stdout, child.stderr)):
+    for stream in filter(None, (child.stdout, child.stderr)):
         with trace.ignoring(OSError):
             stream.close()
 
