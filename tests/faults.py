@@ -38,7 +38,8 @@ class Fault:
     def is_harmless(self):
         """Then the run has to end as it would have without it."""
         own_trouble = self.party in ("guard", "guard client", "shims", "installation", "record", "twin", "engine")
-        return own_trouble or not self.hit or (self.what == "STOP" and self.party in ("exec", "docker client"))
+        has_missed = not self.hit and self.party != "state"  # that one also bears on a run whose command is over
+        return own_trouble or has_missed or (self.what == "STOP" and self.party in ("exec", "docker client"))
 
     @property
     def is_fatal(self):

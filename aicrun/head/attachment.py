@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from aicrun import secrets, text
-from aicrun.errors import Unreachable, UsageError
+from aicrun.errors import Unreachable, UsageError, describe
 from aicrun.head import spawn
 from aicrun.head.frames import STREAMS, Frame, Subscription
 from aicrun.head.tail import Tail
@@ -77,6 +77,12 @@ class Attachment:
             self.record.pulse()
 
     def frames(self) -> Iterator[Frame]:
+        try:
+            yield from self._frames()
+        except OSError as error:
+            raise Unreachable(f"the state directory failed: {describe(error)}.") from None
+
+    def _frames(self) -> Iterator[Frame]:
         record, request = self.record, self.request
         self._keep_alive()
         yield _json("run", {"key": record.key, "path": str(record.path)})
@@ -110,13 +116,10 @@ class Attachment:
         if self.record.header.kind == "exec":
             facts = lifecycle.observe(self.record)
             return not (facts.is_unkept or facts.verdict)
-        try:
-            if self.request.follow:
-                spawn.ensure(self.record, self.plan, stdin=self._stdin)
-                self._session = terms[-1].process() if (terms := self.record.terms()) else None
-                self._note_deadline()
-        except OSError as error:
-            raise Unreachable(f"the state directory failed: {error.strerror} ({self.record.path}).") from None
+        if self.request.follow:
+            spawn.ensure(self.record, self.plan, stdin=self._stdin)
+            self._session = terms[-1].process() if (terms := self.record.terms()) else None
+            self._note_deadline()
         return True
 
     def _note_deadline(self) -> None:
