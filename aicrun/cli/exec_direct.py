@@ -6,7 +6,8 @@ from typing import Any
 from aicrun import messages
 from aicrun.ci import runner as ci
 from aicrun.containers.context import settings_here
-from aicrun.node.execution import Execution, Work
+from aicrun.node.execution import Execution
+from aicrun.node.work import Work
 
 
 def execute(command: tuple[str, ...], flags: Mapping[str, Any], **work: Any) -> int:

@@ -58,7 +58,8 @@ def _task(parent: str, *command: str) -> int:
     """A task of an srun that a shim has seen."""
     from aicrun.cli import exec_direct
     from aicrun.containers.context import Context
-    from aicrun.node.execution import Execution, Work
+    from aicrun.node.execution import Execution
+    from aicrun.node.work import Work
     from aicrun.records.record import Record
     from aicrun.settings import load
 

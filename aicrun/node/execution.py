@@ -5,9 +5,9 @@ import math
 import os
 import signal
 import time
-from typing import TYPE_CHECKING, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
-from aicrun import installation, messages, programs, text, trace, waiting
+from aicrun import installation, messages, text, trace, waiting
 from aicrun.ci import runner as ci
 from aicrun.clock import Clock
 from aicrun.containers import context as contexts
@@ -17,10 +17,10 @@ from aicrun.errors import Unreachable
 from aicrun.gpus.model import Machine
 from aicrun.health import check
 from aicrun.health.readings import Reading
-from aicrun.node import allocations, causes, membership, submitted, supervisor, watchdog
+from aicrun.node import allocations, causes, fencing, membership, submitted, supervisor, watchdog
 from aicrun.node.output import Output
 from aicrun.node.upkeep import Upkeep
-from aicrun.records.header import Role
+from aicrun.node.work import Work
 from aicrun.records.identity import Process
 from aicrun.records.record import Progress, Record
 from aicrun.records.store import Store
@@ -37,31 +37,6 @@ if TYPE_CHECKING:
     from aicrun.runs.strays import Strays
 
 _PUBLISH_EVERY = 0.25
-
-
-class Script(NamedTuple):
-    """Which job's script an exec is."""
-
-    submission: str  # its token
-    job: str
-    rank: str
-
-
-class Work(NamedTuple):
-    """What an exec is asked to do."""
-
-    command: tuple[str, ...]
-    gpus: int | None = None
-    keep_job: bool = False
-    repo: str = ""
-    ref: str = ""
-    stage: str = ""
-    role: Role = "bare"  # which becomes `nested` if there turns out to be an exec above
-    script: Script | None = None
-    streamed: bool = False  # somebody follows its output
-    on_head: bool = False  # of a cluster, where it owns no GPU
-    command_decides: bool = False
-    within: Record | None = None  # on a plain host: the exec under which its run was started
 
 
 class Execution:
@@ -159,20 +134,20 @@ class Execution:
         supervisor.adopt_orphans()
         if limit := settings.timeout:  # it covers the start of the guard, for which an engine may keep us waiting
             self.watch.add_deadline(limit, f"the command ran for {text.duration(limit)}, its --timeout")
-        upkeep = Upkeep(record, context, self.watchdog)
         if work.on_head:
             from aicrun.runs.strays import Strays
 
             scheduler = self.world.scheduler(allocation.scheduler)
-            upkeep.strays = self.strays = Strays(record.root, scheduler, os.getcwd(), time.time())
-        argv, path = self._fenced(context, machine, upkeep)
+            self.strays = Strays(record.root, scheduler, os.getcwd(), time.time())
+        fenced = fencing.fence(work, context, machine, record)
+        self.detaches = fenced.detaches
         self.output.start_relays()
         self.watch.pause(0)
         self.watch.check()
         self._note(started=True)
-        self.command.start(argv, environment.changed(changes | path), outputs, self._hand_down_locks)
+        self.command.start(fenced.argv, environment.changed(changes | fenced.changes), outputs, self._hand_down_locks)
         os.chdir("/")
-        status = self.command.wait(upkeep.see_to)
+        status = self.command.wait(Upkeep(record, context, self.watchdog, fenced.behind, self.strays).see_to)
         return (None if status else self._what_it_has_left(context)) or Verdict.of_command(status)
 
     def _what_it_has_left(self, context: Context) -> Verdict | None:
@@ -192,17 +167,12 @@ class Execution:
         from aicrun.node.plain_host import Reservation
 
         enters = False
-        if self._may_be_container():
+        if work.may_be_container:
             from aicrun.containers.commands import launch
 
             enters = not launch.needs_gpus(work.command)
         self.reservation = Reservation(self.record, self.world, self.watch)
         return self.reservation.take(offer, work.gpus, enters=enters, within=work.within), machine
-
-    def _may_be_container(self) -> bool:
-        """The adapters are imported only for a command that can need them."""
-        words = (word for argument in self.work.command for word in argument.split())
-        return any(os.path.basename(word) in shims.CONTAINER_PROGRAMS for word in words)
 
     def _take_charge(self, allocation: Allocation, machine: Machine) -> Context:
         """Put on file what we own, with a watchdog to answer for it, before anything is started."""
@@ -227,21 +197,6 @@ class Execution:
         for finding in self.findings:
             messages.warn(finding.summary, finding.evidence)
         return None
-
-    def _fenced(self, context: Context, machine: Machine, upkeep: Upkeep) -> tuple[list[str], environment.Changes]:
-        if self._may_be_container():
-            from aicrun.containers.commands import launch
-            from aicrun.containers.owner import Owner
-
-            if prepared := launch.prepare(self.work.command, Owner(context, machine, self.record, direct=True)):
-                self.detaches = prepared.detaches
-                return prepared.argv, environment.without_shims()
-        names = shims.names_for(context.allocation.scheduler)
-        upkeep.shims = shims.Shims(self.settings.path("state_dir"), names)
-        argv = list(self.work.command)
-        if "/" in argv[0] and os.path.basename(argv[0]) in names:
-            argv = programs.myself("_shim", *argv)  # a path would pass the shims by
-        return argv, environment.with_shims(upkeep.shims.install())
 
     def _conclude(self, verdict: Verdict, first: int | None) -> Verdict:
         job = self.progress.job.id if self.progress.job else ""

@@ -6,7 +6,8 @@ from pathlib import Path
 from aicrun import secrets, trace
 from aicrun.clock import Clock
 from aicrun.errors import BadRecord
-from aicrun.node.execution import Execution, Script, Work
+from aicrun.node.execution import Execution
+from aicrun.node.work import Script, Work
 from aicrun.records import fresh, heartbeat
 from aicrun.records.record import Record
 from aicrun.records.verdict import Verdict

@@ -19,10 +19,10 @@ _OFTEN, _SELDOM = 1, 60
 class Upkeep:
     """None of it is done for a command that is over within a second, and none of its trouble is the command's."""
 
-    def __init__(self, record: Record, context: Context, watchdog: Watchdog | None) -> None:
-        self.record, self.context, self.watchdog = record, context, watchdog
-        self.shims: Shims | None = None
-        self.strays: Strays | None = None
+    def __init__(
+        self, record: Record, context: Context, watchdog: Watchdog | None, shims: Shims | None, strays: "Strays | None"
+    ) -> None:
+        self.record, self.context, self.watchdog, self.shims, self.strays = record, context, watchdog, shims, strays
         self._is_bypassed = self._is_unguarded = False
         self._often = self._seldom = time.monotonic()
 

@@ -11,7 +11,8 @@ from aicrun.ci.runner import Names
 from aicrun.head.attachment import Attachment
 from aicrun.head.frames import Subscription
 from aicrun.health.history import TRIAL_STAGE
-from aicrun.node.execution import Execution, Work
+from aicrun.node.execution import Execution
+from aicrun.node.work import Work
 from aicrun.records import files
 from aicrun.records.verdict import Verdict
 from aicrun.runs.plan import Plan

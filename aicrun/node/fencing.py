@@ -1,0 +1,33 @@
+"""How exec starts its command: a container command with the fence written in, and any other behind the shims."""
+
+import os
+from typing import NamedTuple
+
+from aicrun import programs
+from aicrun.containers import shims
+from aicrun.containers.context import Context
+from aicrun.gpus.model import Machine
+from aicrun.node.work import Work
+from aicrun.records.record import Record
+from aicrun.runs import environment
+
+
+class Fenced(NamedTuple):
+    argv: list[str]
+    changes: environment.Changes
+    behind: shims.Shims | None = None
+    detaches: bool = False  # its containers are meant to outlive it
+
+
+def fence(work: Work, context: Context, machine: Machine, record: Record) -> Fenced:
+    if work.may_be_container:
+        from aicrun.containers.commands import launch
+        from aicrun.containers.owner import Owner
+
+        if prepared := launch.prepare(work.command, Owner(context, machine, record, direct=True)):
+            return Fenced(prepared.argv, environment.without_shims(), detaches=prepared.detaches)
+    names, argv = shims.names_for(context.allocation.scheduler), list(work.command)
+    if "/" in argv[0] and os.path.basename(argv[0]) in names:
+        argv = programs.myself("_shim", *argv)  # a path would pass the shims by
+    behind = shims.Shims(context.settings.path("state_dir"), names)
+    return Fenced(argv, environment.with_shims(behind.install()), behind)

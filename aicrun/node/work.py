@@ -1,0 +1,37 @@
+"""What an exec is asked to do."""
+
+import os
+from typing import NamedTuple
+
+from aicrun.containers import shims
+from aicrun.records.header import Role
+from aicrun.records.record import Record
+
+
+class Script(NamedTuple):
+    """Which job's script an exec is."""
+
+    submission: str  # its token
+    job: str
+    rank: str
+
+
+class Work(NamedTuple):
+    command: tuple[str, ...]
+    gpus: int | None = None
+    keep_job: bool = False
+    repo: str = ""
+    ref: str = ""
+    stage: str = ""
+    role: Role = "bare"  # which becomes `nested` if there turns out to be an exec above
+    script: Script | None = None
+    streamed: bool = False  # somebody follows its output
+    on_head: bool = False  # of a cluster, where it owns no GPU
+    command_decides: bool = False  # --ignore-job-failures
+    within: Record | None = None  # on a plain host: the exec under which its run was started
+
+    @property
+    def may_be_container(self) -> bool:
+        """The adapters are imported only for a command that can need them."""
+        words = (word for argument in self.command for word in argument.split())
+        return any(os.path.basename(word) in shims.CONTAINER_PROGRAMS for word in words)
