@@ -29,7 +29,7 @@ class Attempts:
         self.present = Attempt()
 
     def resume(self) -> Attempt:
-        """Take up the attempt that is on file, with its jobs. A run's first session puts one there."""
+        """Take up the attempt that is on file, with its jobs. The deadline of `run --timeout` is set here, once."""
         self.present = self.record.attempt()
         limit = self.world.settings.timeout
         if self.plan.kind == "run" and limit and not self.present.deadline:

@@ -73,18 +73,15 @@ class Jobs:
         if not self._main_ended:
             return []
         passed = bool(self.main and self.main.verdict and not self.main.verdict.code)
-        found = [
-            *self._tally().seen_by_script(command_passed=passed),
-            *(one for one in self._failures if one.node or not verdict.code),
-        ]
-        if not passed:
+        found = self._tally().seen_by_script(command_passed=passed)
+        if passed and not verdict.code:
+            return found + self._failures
+        if passed:  # a job that never ran is no news beside the failure that is to blame
+            found += [failure for failure in self._failures if failure.node]
+        else:
             ended = (follower.verdict for follower in self._others if follower.finished and follower.verdict)
             found += [judge.of_submitted(one) for one in ended if one.code and one.source != "cancel" and one.node]
-        return [
-            one
-            for one in dict.fromkeys(found)
-            if (one.job, one.source) != (verdict.job, verdict.source) or not verdict.code
-        ]
+        return [one for one in dict.fromkeys(found) if (one.job, one.source) != (verdict.job, verdict.source)]
 
     def out_of_time(self) -> Verdict | None:
         main = self.main

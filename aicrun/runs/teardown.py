@@ -41,7 +41,7 @@ class Teardown:
     ) -> None:
         self.record, self.world, self.keeping = record, world, keeping or Keeping()
         self.grace = world.settings.grace if grace is None else grace
-        self._ended_jobs = set(self.keeping.ended)
+        self._dealt_with = set(self.keeping.ended)  # the tokens of jobs that have ended, or been waited for
         self.job_patience = self.grace + JOB_PATIENCE
         self.is_stopping = False  # it has reached the processes
         self.unanswered = False  # an engine or scheduler has hung, so that another try may get further
@@ -141,7 +141,7 @@ class Teardown:
         jobs = {job.token: job for job in self.keeping.jobs}
         with self.step():
             jobs = {submission.job.token: submission.job for submission in self.record.jobs_on_file()} | jobs
-        return [job for token, job in jobs.items() if token not in self._ended_jobs]
+        return [job for token, job in jobs.items() if token not in self._dealt_with]
 
     def _await_jobs(self, jobs: list[Job]) -> None:
         for job in jobs:
@@ -149,7 +149,7 @@ class Teardown:
                 statuses = self.world.scheduler(job.scheduler).cancel(job, self.job_patience)
                 self.left += [f"job {status.id} is still {status.state}" for status in statuses if not status.final]
                 if statuses or job.id:
-                    self._ended_jobs.add(job.token)
+                    self._dealt_with.add(job.token)
 
     def _stop_processes_and_containers(self) -> None:
         with self.step():
