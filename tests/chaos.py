@@ -121,7 +121,8 @@ class RandomTrial(Trial):
                 run.signal("TERM")
         parties = {party for party, what in hits if what != "STOP"}
         is_unwatched = any(parties & watched and parties & watcher for watched, watcher in LAST_WATCHERS)
-        code = self.judge(run, may_need_cleanup=self.has_own_disk or is_unwatched)
+        is_unkept = "runner" in parties and bool(parties & {"ssh", "agent"})  # perhaps before there was a session
+        code = self.judge(run, may_need_cleanup=self.has_own_disk or is_unwatched, unkept=is_unkept)
         expected = 143 if self.endless else self.code
         assert code == expected or not is_harmless, f"exit {code} in place of {expected}\n{run.stderr}"
         if self.has_own_disk:  # which cannot be seen from outside
