@@ -92,7 +92,7 @@ def test_the_node_of_the_rank_that_failed_is_named(cluster, line):
 def test_a_job_that_was_killed_outright_had_its_gpu(cluster):
     run = cluster.spawn("exec aicrun submit --gpus 1 -- sh -c 'echo started; sleep 300'")
     run.await_output("started\n")
-    cluster.sh(f"scancel -f -s KILL {run.job}")
+    cluster.kill_at_once("main.. _job")
     assert run.wait() and f"GPUs {cluster.gpus(0, 1)[0]}" in run.stderr
 
 
