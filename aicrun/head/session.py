@@ -71,7 +71,7 @@ class Session:
         found.on_signal = self._cancel_by_signal
         found.add(self._yield_to_successor)
         found.add(watch.on_file(self.record.sentinel))
-        found.add(self.jobs.out_of_time)
+        found.add(self._out_of_time)
         if self.plan.client:
             found.add(watch.death_of([self.plan.client], "the aicrun that started this run was killed"))
         if self.plan.lease:
@@ -108,6 +108,11 @@ class Session:
             self.watch.pause(_TICK)
             if verdict := self.jobs.overdue():
                 raise watch.Ended(verdict)
+
+    def _out_of_time(self) -> Verdict | None:
+        if verdict := self.jobs.out_of_time():
+            self.backstop.end(verdict, ago=self.world.settings.grace)  # the job's own teardown has used that up
+        return verdict
 
     def _cancel_by_signal(self, number: int) -> None:
         unwritten = Verdict.cancelled("by its client, which could not write to the state directory")

@@ -45,8 +45,8 @@ class Backstop:
         self._is_on = False
         waiting.relax()
 
-    def end(self, verdict: Verdict) -> None:
-        self._ended = self._ended or (time.monotonic(), verdict)
+    def end(self, verdict: Verdict, *, ago: float = 0) -> None:
+        self._ended = self._ended or (time.monotonic() - ago, verdict)
 
     def stop_looking(self) -> None:
         """The teardown leaves a sentinel of its own, which is no reason to hurry."""
