@@ -27,7 +27,7 @@ def keep(state: Path) -> None:
     with trace.ignoring(OSError):
         target = state / FOLDER / (os.path.basename(_archive) if _in_memory and _archive else _name())
         if not _in_memory:
-            _hold(_stored(target) or _packed())
+            _import_from(_in_memory_from(target))
         if not os.path.lexists(target):
             with trace.ignoring(FileExistsError):  # another run was quicker, and somebody may be reading its copy
                 write_whole(target, limits.read(_in_memory), 0o600, replace=False)
@@ -65,14 +65,18 @@ INTERPRETER = _find_interpreter()
 
 
 def write_whole(path: Path, data: bytes, mode: int, *, replace: bool = True) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+    folder, name = os.path.split(path)
+    if not os.path.isdir(folder):
+        os.makedirs(folder, exist_ok=True)
+    draft = f"{folder}/.{name}.{os.urandom(4).hex()}"
     try:
-        draft.write_bytes(data)
-        draft.chmod(mode)
+        with open(draft, "wb") as file:
+            os.fchmod(file.fileno(), mode)
+            file.write(data)
         (os.replace if replace else os.link)(draft, path)
     finally:
-        draft.unlink(missing_ok=True)
+        if os.path.lexists(draft):
+            os.unlink(draft)
 
 
 def keep_young(path: Path, status: os.stat_result) -> None:
@@ -101,33 +105,37 @@ def _stamps(folder: str) -> list[tuple[str, int, int]]:
     return found
 
 
-def _stored(path: Path) -> bytes | None:
+def _in_memory_from(stored: Path) -> int:
+    """A file in memory: the stored archive if that is sound, and else a new one."""
+    memory = os.memfd_create("aicrun-code")
     with trace.ignoring(OSError):
-        if path.lstat().st_uid == os.getuid():
-            if (data := path.read_bytes())[:4] == _checksum(memoryview(data)[4:]):
-                return data
-            path.unlink()  # a crash has damaged it
-    return None
-
-
-def _packed() -> bytes:
+        if stored.lstat().st_uid == os.getuid():
+            if _copy(stored, memory):
+                return memory
+            stored.unlink()  # a crash has damaged it
     from aicrun import packing
 
     archive = packing.archive()
-    return _checksum(archive) + archive  # a zip file may begin with anything
+    os.ftruncate(memory, 0)
+    os.pwrite(memory, binascii.crc32(archive).to_bytes(4, "big") + archive, 0)  # a zip file may begin with anything
+    return memory
 
 
-def _checksum(data: bytes | memoryview) -> bytes:
-    return binascii.crc32(data).to_bytes(4, "big")
+def _copy(stored: Path, memory: int) -> bool:
+    """Returns whether its checksum is right."""
+    with open(stored, "rb", buffering=0) as file:
+        stated, checksum = file.read(4), 0
+        os.write(memory, stated)
+        while chunk := file.read(1 << 16):
+            checksum = binascii.crc32(chunk, checksum)
+            os.write(memory, chunk)
+    return stated == checksum.to_bytes(4, "big")
 
 
-def _hold(archive: bytes) -> None:
-    """What this process has not imported yet comes from memory from now on."""
+def _import_from(memory: int) -> None:
+    """What this process has not imported yet comes from there from now on."""
     global _in_memory
-    descriptor = os.memfd_create("aicrun-code")
-    with open(descriptor, "wb", closefd=False) as file:
-        file.write(archive)
-    _in_memory = f"/proc/self/fd/{descriptor}"
+    _in_memory = f"/proc/self/fd/{memory}"
     for name, module in list(sys.modules.items()):
         if name.partition(".")[0] == "aicrun" and hasattr(module, "__path__"):
             module.__path__ = [f"{_in_memory}/{name.replace('.', '/')}"]

@@ -115,7 +115,6 @@ class Execution:
     def _conduct(self) -> Verdict:
         work, settings, record = self.work, self.settings, self.record
         self.watch.check()
-        installation.keep(self.world.store.path)
         if not self.above:
             teardown.sweep(self.world, besides=record)
         allocation, machine = self._allocate()
@@ -162,15 +161,13 @@ class Execution:
         with waiting.briefly(self.settings.timeout + self.settings.grace + 5 if self.settings.timeout else math.inf):
             scheduler, machine, offer = allocations.resolve(self.settings, above, on_head=work.on_head)
         self.progress = self.progress._replace(job=offer.job)  # it goes on file with the GPUs
+        enters = fencing.only_enters(work)
+        # Not sooner, since what is imported from the copy loads more slowly. Not later, since waits and a fork follow.
+        installation.keep(self.world.store.path)
         if not (scheduler and scheduler.name == "local" and (offer.gpus or work.gpus)):
             return offer.narrowed(work.gpus), machine
         from aicrun.node.plain_host import Reservation
 
-        enters = False
-        if work.may_be_container:
-            from aicrun.containers.commands import launch
-
-            enters = not launch.needs_gpus(work.command)
         self.reservation = Reservation(self.record, self.world, self.watch)
         return self.reservation.take(offer, work.gpus, enters=enters, within=work.within), machine
 

@@ -19,6 +19,15 @@ class Fenced(NamedTuple):
     detaches: bool = False  # its containers are meant to outlive it
 
 
+def only_enters(work: Work) -> bool:
+    """Whether it is a container command that creates none, such as `docker exec`."""
+    if not work.may_be_container:
+        return False
+    from aicrun.containers.commands import launch
+
+    return not launch.needs_gpus(work.command)
+
+
 def fence(work: Work, context: Context, machine: Machine, record: Record) -> Fenced:
     if work.may_be_container:
         from aicrun.containers.commands import launch
