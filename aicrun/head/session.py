@@ -120,7 +120,7 @@ class Session:
 
     def _first_aid(self) -> None:
         """From the backstop's thread. The jobs are stopped by what is in memory, since the record hangs."""
-        if self.backstop.is_stuck():
+        if self.backstop.await_stuck():
             for follower in self.jobs.followers:
                 with trace.ignoring(AicrunError, OSError):
                     follower.stop()

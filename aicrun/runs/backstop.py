@@ -88,15 +88,18 @@ class Backstop:
         if late >= FIRST_AID and not self._is_aided:
             self._is_aided = True
             aside(self.first_aid)
-        if late >= self.grace + GIVE_UP and self.is_stuck():
+        if late >= self.grace + GIVE_UP and self._stuck_for >= _STUCK:
             self._give_up(verdict)
 
     def _give_up(self, verdict: Verdict) -> None:
         self.last_aid()
         self.give_up(verdict)
 
-    def is_stuck(self) -> bool:
-        return self._stuck_for >= _STUCK
+    def await_stuck(self) -> bool:
+        """For a first aid that is needed only then. False if the process gets to its end without."""
+        while self._is_on and self._stuck_for < _STUCK:
+            time.sleep(waiting.SLICE)
+        return self._is_on
 
 
 def aside(action: Callable[[], object], patience: float = 0) -> threading.Thread:
