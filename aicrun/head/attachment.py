@@ -41,6 +41,7 @@ class Attachment:
         self.backstop = backstop or Backstop(None, settings.grace, store.path)
         self.backstop.last_aid = self._signal_session  # the run must not go on once its client has been told its end
         self._session: Process | None = None
+        self._owes_signal = False
         self._running: set[Path] = set()
         self._stdin: int | None = subprocess.DEVNULL
         if plan := request.plan:
@@ -69,6 +70,7 @@ class Attachment:
             call_off()
 
     def _signal_session(self) -> None:
+        self._owes_signal = self._session is None
         if self._session:
             self._session.signal(spawn.CANCEL)
 
@@ -119,6 +121,8 @@ class Attachment:
         if self.request.follow:
             spawn.ensure(self.record, self.plan, stdin=self._stdin)
             self._session = terms[-1].process() if (terms := self.record.terms()) else None
+            if self._owes_signal:
+                self._signal_session()
             self._note_deadline()
         return True
 
