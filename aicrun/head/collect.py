@@ -36,8 +36,10 @@ def put_aside(record: Record, source: Path, patterns: Sequence[str]) -> None:
             messages.warn(f"--collect {pattern} matched nothing in {source}.")
         for file in found:
             waiting.step()
-            if not _is_within(file if file.is_symlink() else file.parent, source):
+            if not _is_within(file if os.path.islink(file) else file.parent, source):
                 messages.warn(f"not collected: {file} is a link that leads out of {source}.")
+            elif not os.path.lexists(file):
+                messages.warn(f"not collected: {str(file)[:200]}, which has gone or has too long a name.")
             elif os.path.isfile(file):
                 sizes[file] = file.stat().st_size
     wait = Wait("the results to be copied")
@@ -111,7 +113,7 @@ def _matching(source: Path, pattern: str) -> Iterator[Path]:
         waiting.step()
         if not os.path.isdir(path):
             yield path
-        elif walked.isdisjoint(path.parents) or path.is_symlink():
+        elif walked.isdisjoint(path.parents) or os.path.islink(path):
             walked.add(path)
             yield from _files_in(path) if _is_within(path, source) else [path]
 
