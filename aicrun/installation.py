@@ -11,7 +11,7 @@ import time
 import zipimport
 from pathlib import Path
 
-from aicrun import limits, text, trace
+from aicrun import limits, memory, text, trace
 
 FOLDER, PREFIX = "code", "code-"
 TOUCH_EVERY = 3600
@@ -107,35 +107,35 @@ def _stamps(folder: str) -> list[tuple[str, int, int]]:
 
 def _in_memory_from(stored: Path) -> int:
     """A file in memory: the stored archive if that is sound, and else a new one."""
-    memory = os.memfd_create("aicrun-code")
+    held = memory.new_file("aicrun-code")
     with trace.ignoring(OSError):
         if stored.lstat().st_uid == os.getuid():
-            if _copy(stored, memory):
-                return memory
+            if _copy(stored, held):
+                return held
             stored.unlink()  # a crash has damaged it
     from aicrun import packing
 
     archive = packing.archive()
-    os.ftruncate(memory, 0)
-    os.pwrite(memory, binascii.crc32(archive).to_bytes(4, "big") + archive, 0)  # a zip file may begin with anything
-    return memory
+    os.ftruncate(held, 0)
+    os.pwrite(held, binascii.crc32(archive).to_bytes(4, "big") + archive, 0)  # a zip file may begin with anything
+    return held
 
 
-def _copy(stored: Path, memory: int) -> bool:
+def _copy(stored: Path, held: int) -> bool:
     """Returns whether its checksum is right."""
     with open(stored, "rb", buffering=0) as file:
         stated, checksum = file.read(4), 0
-        os.write(memory, stated)
+        os.write(held, stated)
         while chunk := file.read(1 << 16):
             checksum = binascii.crc32(chunk, checksum)
-            os.write(memory, chunk)
+            os.write(held, chunk)
     return stated == checksum.to_bytes(4, "big")
 
 
-def _import_from(memory: int) -> None:
+def _import_from(held: int) -> None:
     """What this process has not imported yet comes from there from now on."""
     global _in_memory
-    _in_memory = f"/proc/self/fd/{memory}"
+    _in_memory = f"/proc/self/fd/{held}"
     for name, module in list(sys.modules.items()):
         if name.partition(".")[0] == "aicrun" and hasattr(module, "__path__"):
             module.__path__ = [f"{_in_memory}/{name.replace('.', '/')}"]

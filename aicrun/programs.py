@@ -7,7 +7,7 @@ import subprocess
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, NoReturn
 
-from aicrun import installation, limits, trace, waiting
+from aicrun import installation, limits, memory, trace, waiting
 from aicrun.errors import AicrunError, Unreachable
 from aicrun.waiting import Wait
 
@@ -66,7 +66,7 @@ def call(
     trace.event("calling", *argv)
     name, pipe = os.path.basename(argv[0]), subprocess.PIPE
     wait = wait or Wait(name, timeout, party=name)
-    with open(os.memfd_create("stdin"), "r+b", buffering=0) as given:  # unlike a pipe, it needs no feeding
+    with open(memory.new_file("stdin"), "r+b", buffering=0) as given:  # unlike a pipe, it needs no feeding
         given.write(stdin)
         given.seek(0)
         child = subprocess.Popen(
@@ -141,7 +141,8 @@ def myself(*arguments: str) -> list[str]:
 
 def in_memory(name: str, data: bytes, *, inherited: bool = False) -> str:
     """A file for another program that never touches a disk. The path outlasts sudo's closing of files."""
-    file = os.memfd_create(name, 0 if inherited else os.MFD_CLOEXEC)
+    file = memory.new_file(name)
+    os.set_inheritable(file, inherited)
     with open(file, "wb", closefd=False) as writer:
         writer.write(data)
     return f"/proc/{os.getpid()}/fd/{file}"

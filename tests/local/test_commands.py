@@ -87,3 +87,12 @@ def test_a_damaged_file_does_not_keep_cleanup_from_ending_a_run(sh, spawn):
     run = spawn("aicrun exec -- sh -c ': >$AICRUN_RECORD/progress.json; echo $AICRUN_RUN; sleep 300'")
     assert sh(f"aicrun cleanup --run {run.stdout.readline()}").returncode == 0
     assert run.wait(30) == 143
+
+
+def test_a_python_without_memfd_create_as_condas_is(sh, tmp_path):
+    program = tmp_path / "bin/aicrun"
+    program.write_text(
+        program.read_text().replace("import sys;", "import os, sys; vars(os).pop('memfd_create', None);")
+    )
+    done = sh("aicrun exec -- sh -c 'sleep 300 & exit 3'")
+    assert (done.returncode, done.stderr) == (3, "")

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from aicrun import limits, options, text
+from aicrun import limits, memory, options, text
 from aicrun.errors import Refusal, UsageError, describe
 from aicrun.options import Grammar
 
@@ -67,7 +67,7 @@ def _rewindable(path: str) -> None:
     """`--env-file <(...)` is a pipe, and the engine must still find it full after we have looked."""
     match = re.fullmatch(r"/(?:dev|proc/self)/fd/([0-9]+)", path.replace("/dev/stdin", "/dev/fd/0"))
     if match:
-        with open(os.memfd_create("env-file"), "wb") as copy:
+        with open(memory.new_file("env-file"), "wb") as copy:
             copy.write(limits.read(path))
             copy.flush()
             os.dup2(copy.fileno(), int(match[1]))
