@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import sys
 import zipfile
 from collections.abc import Callable, Iterator
@@ -73,8 +74,9 @@ def _own_programs(store: Store) -> Iterator[Path]:
 
 
 def _is_shipped_copy(path: Path) -> bool:
-    """A purge leaves the folders."""
-    return (path / "aicrun" / "remote").is_dir() and (path / "aicrun" / "records").is_dir()
+    """A purge leaves the folders. A user's own clone of aicrun has them too, so the name must agree."""
+    is_named = re.fullmatch("bundle-[0-9a-f]{24}", path.name) is not None
+    return is_named and (path / "aicrun" / "remote").is_dir() and (path / "aicrun" / "records").is_dir()
 
 
 def _is_archive(path: Path) -> bool:

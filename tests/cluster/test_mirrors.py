@@ -49,7 +49,11 @@ def test_what_a_cancelled_fetch_leaves_and_old_programs_age_out(cluster):
     until(lambda: list(cluster.path("state/mirrors").rglob("tmp_pack*")))
     run.signal("TERM"), run.wait()
     cluster.sh(f"AICRUN_STATE_DIR={cluster.state} aicrun status --host head", "other")
-    cluster.write("state/lib/mine/notes", ""), cluster.write("state/shims/aicrun-shims-mine/notes", "")
+    (
+        cluster.write("state/lib/mine/aicrun/remote/notes", ""),
+        cluster.write("state/lib/mine/aicrun/records/notes", ""),
+        cluster.write("state/shims/aicrun-shims-mine/notes", ""),
+    )
     everything = "cd state; find shims lib code -mindepth 1 -maxdepth 1; find mirrors -name 'tmp_*'"
     young = cluster.sh(everything)
     cluster.sh("aicrun cleanup --orphans")
