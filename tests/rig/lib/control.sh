@@ -65,7 +65,9 @@ cmd_up() {
     mkdir -p "$D/log"; touch "$D/.rig"; chmod 755 "$D"
     (describe_gpus) || { cmd_down; exit 1; }
     cp -a "$rocm" "$D/rocm"
+    [[ ! -d $(hip_root) ]] || ln -s "$(hip_root)" "$D/hip"
     cp "$(nfs_client)" "$D/nfs-client"
+    [[ -z $RIG_PYXIS ]] || gcc -shared -fPIC -I"${RIG_SLURM_PREFIX:-/usr}/include" -o "$D/pyxis.so" "$KIT/pyxis.c"
     make_cgroups
     (
         join_cgroups

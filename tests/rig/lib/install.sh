@@ -3,7 +3,7 @@
 
 PACKAGES=(slurmd slurmctld slurm-client munge docker.io podman crun uidmap busybox-static bindfs fuse3
     openssh-server openssh-client iproute2 procps tini python3 gcc libc6-dev binutils git make sudo tcsh
-    python3-venv shellcheck rootlesskit slirp4netns fuse-overlayfs libfuse3-dev)
+    python3-venv shellcheck rootlesskit slirp4netns fuse-overlayfs libfuse3-dev libslurm-dev)
 [[ -x /usr/bin/node || -x /usr/local/bin/node ]] || PACKAGES+=(nodejs)
 
 has_rocr() { # conda-forge builds it for x86-64 only
@@ -13,6 +13,8 @@ has_rocr() { # conda-forge builds it for x86-64 only
 rocm_root() { # the cached root file system of rig/rocm; a change to its sources gives a new name
     echo "$RIG_CACHE/$(cat "$KIT"/oracle/* "$KIT/lib/install.sh" | sha256sum | cut -c1-12)$(has_rocr || echo -plain)"
 }
+
+hip_root() { echo "$(rocm_root)-hip"; } # too large for the image
 
 nfs_client() { echo "$RIG_CACHE/nfs-client-$(sha256sum <"$KIT/nfs-client.c" | cut -c1-12)"; }
 
@@ -53,6 +55,23 @@ install_oracle() ( # busybox, the oracle, and the parts of this machine's glibc 
     mv -T "$new" "$root" || [[ -d $root ]] # another install may have finished first
 )
 
+install_hip() (
+    root=$(hip_root)
+    if [[ -d $root ]] || ! has_rocr; then return 0; fi
+    new=$(mktemp -d "$root.XXXXXX"); trap 'rm -rf "$new"' EXIT
+    bash "$KIT/oracle/build" --hip "$new"
+    mv -T "$new" "$root" || [[ -d $root ]]
+)
+
+install_mpi() { # a prefix each, since both have an mpiexec
+    local name
+    for name in mpich openmpi; do
+        if [[ -x $RIG_TOOLS-$name/bin/mpiexec ]] || ! command -v micromamba >/dev/null; then continue; fi
+        micromamba create -y -q -p "$RIG_TOOLS-$name" --override-channels -c conda-forge "$name" ||
+            echo "rig: $name cannot be had here" >&2
+    done
+}
+
 install_nfs_client() {
     local program; program=$(nfs_client)
     [[ ! -x $program ]] || return 0
@@ -70,5 +89,7 @@ cmd_install() {
             --override-channels -c conda-forge "$tool" || echo "rig: $tool cannot be had here" >&2
     done
     install_oracle
+    install_hip
+    install_mpi
     install_nfs_client
 }

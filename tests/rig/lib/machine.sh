@@ -102,6 +102,11 @@ setup_gpus() { # the nodes that sysfs.py listed; their sysfs side is already in 
     done <"$D/nodes"
     chgrp render /dev/kfd /dev/dri/renderD*; chgrp video /dev/dri/card*
     ln -s "$D/rocm/oracle/hsa-agents" /run/rig/bin/
+    [[ ! -e $D/hip ]] || ln -s "$D/hip/hip-devices" /run/rig/bin/
+    if [[ $RIG_DISTINCT ]]; then # `as_host` puts this in place
+        cp -R /sys/class/kfd/kfd/topology "$D/topology-node2"
+        sed -i -E 's/^(unique_id [0-9]{8})[0-9]{4}/\12222/' "$D"/topology-node2/nodes/*/properties
+    fi
 }
 
 cmd__init() {

@@ -64,6 +64,7 @@ $(printf %b "$RIG_SLURM_EXTRA")
 CONF
     printf '%s\n' CgroupPlugin=cgroup/v1 "ConstrainDevices=$RIG_CONSTRAIN" >/etc/slurm/cgroup.conf
     write_gres_conf "$cpus"
+    [[ -z $RIG_PYXIS ]] || echo "required $D/pyxis.so" >/etc/slurm/plugstack.conf
 
     slurmctld -D -c >"$D/log/slurmctld.out" 2>&1 &
     await slurmctld listening 6817

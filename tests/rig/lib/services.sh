@@ -73,6 +73,9 @@ start_nfs() { # every host mounts /home/nfs for itself, so each has its own stal
 
 as_host() { # as_host NAME CMD...
     # shellcheck disable=SC2016 # the inner shell expands these
-    unshare --uts --mount --propagation slave sh -ec \
-        'hostname "$0"; umount -l /home/nfs; "$RIG_DIR/nfs-client" "$RIG_DIR/nfs-backing" /home/nfs; exec "$@"' "$@"
+    unshare --uts --mount --propagation slave sh -ec '
+        hostname "$0"
+        umount -l /home/nfs; "$RIG_DIR/nfs-client" "$RIG_DIR/nfs-backing" /home/nfs
+        [ ! -d "$RIG_DIR/topology-$0" ] || mount --bind "$RIG_DIR/topology-$0" /sys/class/kfd/kfd/topology
+        exec "$@"' "$@"
 }
