@@ -33,6 +33,7 @@ def main() -> NoReturn:
 
 def _set_up(verb: str) -> None:
     _fill_closed_streams()
+    _undo_locale_coercion()
     gc.set_threshold(50_000)  # what the imports make is never garbage, and looking through it takes milliseconds
     if verb.startswith("_") or verb == "exec":
         trace.party = verb.removeprefix("_")
@@ -52,6 +53,17 @@ def _fill_closed_streams() -> None:
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)
     os.close(descriptor)
+
+
+def _undo_locale_coercion() -> None:
+    """In the C locale Python sets LC_CTYPE for itself, which commands would inherit."""
+    if os.environ.get("LC_CTYPE") in ("C.UTF-8", "C.utf8", "UTF-8"):
+        from aicrun.records.identity import environment_of
+
+        if (given := environment_of(os.getpid()).get("LC_CTYPE")) is None:
+            del os.environ["LC_CTYPE"]
+        else:
+            os.environ["LC_CTYPE"] = given
 
 
 def _exit_code(verb: str, error: Exception) -> int:

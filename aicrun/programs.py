@@ -118,7 +118,9 @@ def end_group(child: "subprocess.Popen[bytes]") -> None:
 
 def become(argv: Sequence[str], env: Mapping[str, str]) -> NoReturn:
     trace.event("becoming", argv[0])  # its arguments are the user's, and may hold anything
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and that would be inherited
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and that would be inherited
+        signal.signal(number, signal.SIG_DFL)
+    env = {name: value for name, value in env.items() if name}  # execve refuses an entry without a name
     try:
         os.execvpe(argv[0], list(argv), env)
     except OSError as error:

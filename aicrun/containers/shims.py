@@ -7,7 +7,7 @@ import stat
 from collections.abc import Sequence
 from pathlib import Path
 
-from aicrun import installation, limits, messages, programs, text, trace
+from aicrun import installation, launchers, limits, messages, programs, text, trace
 from aicrun.errors import Refusal, collected
 from aicrun.records.identity import Process
 
@@ -23,19 +23,25 @@ FOLDER = "shims"
 _SPARE = f"{programs.SHIM_FOLDER_PREFIX}spare"
 _LOCAL_PLACES = ("/tmp", "/var/tmp", "/dev/shm")
 
-# Every other verb costs one `sh` and no Python.
-_ENGINE_VERBS = "-*|run|create|exec|compose|stop|kill|rm|remove|restart|pause|rename|start|prune"
-_ENGINE_VERBS += "|kube|play|pod|clone|restore|runlabel|service|stack"
-_ENGINE = f"""\
-case $1 in container|network|system) verb=$2 ;; *) verb=$1 ;; esac
-case $verb in {_ENGINE_VERBS}) ;; *) exec {{real}} "$@" ;; esac
+_ENGINE_VERBS = "run create exec compose stop kill rm remove restart pause rename start prune"
+_ENGINE_VERBS += " kube play pod clone restore runlabel service stack"
+# A call that is none of our business does not load aicrun.
+_SHORTCUT = """\
+verbs = words[1:] if words[:1] in (["container"], ["network"], ["system"]) else words
+if verbs and verbs[0] not in {verbs} and not verbs[0].startswith("-"):
+    try:
+        become({real!a})
+    except OSError:
+        pass
 """
-_SPUR = f'case $1 in {"|".join(SPUR_VERBS)}) ;; *) exec {{real}} "$@" ;; esac\n'
+_VERBS = {"docker": _ENGINE_VERBS.split(), "podman": _ENGINE_VERBS.split(), "spur": list(SPUR_VERBS)}
 BASH_ENV = "bash-env"
-# /etc/profile sets PATH anew for `bash -l`, which reads this file afterwards.
+# /etc/profile sets PATH anew for `bash -l`, which reads this file afterwards. `bash -x` must not show these lines.
 _LOGIN = """\
-[ ! -r {earlier} ] || . {earlier}
+{{ : replaces {quoted}
+[ ! -r "{earlier}" ] || . "{earlier}" 2>&9 9>&-
 if shopt -q login_shell; then PATH=${{BASH_SOURCE%/*}}:$PATH; fi
+}} 9>&2 2>/dev/null
 """
 
 
@@ -150,15 +156,18 @@ def is_ours(folder: Path) -> bool:
 
 def _scripts(names: Sequence[str]) -> dict[str, bytes]:
     """Only for programs that exist, so that `command -v podman` still tells the truth."""
-    aicrun = shlex.join(programs.myself())
-    scripts = {"aicrun": f'#!/bin/sh\nexec {aicrun} "$@"\n'}
-    scripts[BASH_ENV] = _LOGIN.format(earlier=shlex.quote(users_bash_env() or ""))
+    scripts = {"aicrun": launchers.script(programs.myself()), BASH_ENV: _bash_env(users_bash_env() or "")}
     for name in names:
-        if found := programs.find(name):
-            real = shlex.quote(found)
-            shortcut = {"docker": _ENGINE, "podman": _ENGINE, "spur": _SPUR}.get(name, "").format(real=real)
-            scripts[name] = f'#!/bin/sh\n{shortcut}exec {aicrun} _shim {real} "$@"\n'
-    return {name: os.fsencode(script) for name, script in scripts.items()}
+        if real := programs.find(name):
+            shortcut = _SHORTCUT.format(verbs=_VERBS[name], real=real) if name in _VERBS else ""
+            scripts[name] = launchers.script(programs.myself("_shim", real), shortcut=shortcut)
+    return scripts
+
+
+def _bash_env(earlier: str) -> bytes:
+    """bash expands that variable's value as if it stood in double quotes, and then a leading tilde."""
+    expanding = re.sub("^~/", "$HOME/", earlier).replace('"', '\\"')
+    return os.fsencode(_LOGIN.format(quoted=shlex.quote(earlier), earlier=expanding))
 
 
 def _is_whole(path: Path, script: bytes) -> bool:

@@ -25,6 +25,8 @@ def serve(root_path: str, token: str, *arguments: str) -> Verdict:
         raise BadRecord(
             f"{root.path} cannot be seen from {os.uname().nodename}.", "The state directory must be shared."
         )
+    if payload.local:
+        local.restore_environment()
     path = os.environ.get("PATH", os.defpath)
     if payload.clients and payload.clients not in path.split(":"):
         os.environ["PATH"] = f"{payload.clients}:{path}"

@@ -57,7 +57,7 @@ def _name(process: Process) -> str:
 
 def _is_scheduler_shim(process: Process) -> bool:
     words = command_line_of(process.pid)
-    is_shim = "_shim" in words or any(programs.SHIM_FOLDER_PREFIX in word for word in words[1:2])
+    is_shim = "_shim" in words or any(programs.SHIM_FOLDER_PREFIX in word for word in words[1:3])
     return is_shim and any(os.path.basename(word) in shims.SCHEDULER_PROGRAMS for word in words[:7])
 
 

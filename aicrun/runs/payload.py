@@ -1,11 +1,10 @@
 """A job's script: written on the head node, and run under exec on the job's own."""
 
 import os
-import shlex
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from aicrun import installation, programs, trace
+from aicrun import installation, launchers, programs, trace
 from aicrun.records import space
 from aicrun.records.header import Role
 from aicrun.records.record import Record
@@ -33,8 +32,7 @@ def write(root: Record, token: str, payload: Payload, header: Sequence[str] = ()
     """The scheduler reads the user's own #SBATCH lines from it."""
     clients = os.path.dirname(programs.find("scontrol") or "")
     root.write(f"payloads/{token}", payload._replace(clients=clients, debug=trace.enabled))
-    start = shlex.join(programs.myself("_job", str(root.path), token))
-    return save_script(root, token, os.fsencode("\n".join(["#!/bin/sh", *header, f'exec {start} "$@"\n'])))
+    return save_script(root, token, launchers.script(programs.myself("_job", str(root.path), token), comments=header))
 
 
 def save_script(root: Record, name: str, source: bytes, mode: int = 0o600) -> str:

@@ -11,7 +11,7 @@ from aicrun import text
 from aicrun.errors import Unreachable
 from aicrun.gpus.model import Machine
 from aicrun.records import files, fresh, heartbeat
-from aicrun.records.identity import Job, Process
+from aicrun.records.identity import Job, Process, environment_of
 from aicrun.schedulers.base import Allocation, JobStatus, Scheduler, tag
 from aicrun.settings import Settings
 
@@ -90,6 +90,13 @@ class Local(Scheduler):
                     (_folder(self.settings, job_id) / "cancelled").touch()
                 finally:  # a full disk must not keep the job alive
                     started.process.signal(signal.SIGTERM, group=True)
+
+
+def restore_environment() -> None:
+    """For a job's script. The shell that waits for it has the variables whole, but does not pass them all on."""
+    if whole := environment_of(os.getppid()):
+        os.environ.clear()
+        os.environ.update({name: value for name, value in whole.items() if name})
 
 
 def beat_file(settings: Settings, job_id: str) -> Path:

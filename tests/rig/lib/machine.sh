@@ -102,6 +102,7 @@ setup_gpus() { # the nodes that sysfs.py listed; their sysfs side is already in 
     done <"$D/nodes"
     chgrp render /dev/kfd /dev/dri/renderD*; chgrp video /dev/dri/card*
     ln -s "$D/rocm/oracle/hsa-agents" /run/rig/bin/
+    ln -s "$D/rocm" /run/rig/image
     [[ ! -e $D/hip ]] || ln -s "$D/hip/hip-devices" /run/rig/bin/
     if [[ $RIG_DISTINCT ]]; then # `as_host` puts this in place
         cp -R /sys/class/kfd/kfd/topology "$D/topology-node2"

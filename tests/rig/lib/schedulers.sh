@@ -44,6 +44,7 @@ SlurmctldLogFile=$D/log/slurmctld.log
 SlurmdLogFile=$D/log/slurmd-%n.log
 JobCompType=jobcomp/filetxt
 JobCompLoc=$D/log/jobcomp.txt
+FirstJobId=$RIG_FIRST_JOB
 MailProg=/bin/true
 MpiDefault=none
 ProctrackType=proctrack/$RIG_PROCTRACK
@@ -85,6 +86,7 @@ listen_addr = "127.0.0.1:6817"
 raft_listen_addr = "127.0.0.1:6821"
 hosts = ["127.0.0.1"]
 state_dir = "$D/spur"
+first_job_id = $RIG_FIRST_JOB
 
 [update]
 check_on_startup = false
