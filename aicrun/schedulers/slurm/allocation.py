@@ -72,7 +72,8 @@ class Resolver:
                 evidence.append(f"gres.conf: {error}")
         variable = self._variable(step, evidence)
 
-        gpus = ownership.owned(ownership.Clues(machine, step, held, table, variable, evidence))
+        unbound = self._unbound(evidence) if variable == "" and text.is_number(step) else 0
+        gpus = ownership.owned(ownership.Clues(machine, step, held, table, variable, evidence, unbound))
         if held and not gpus and text.is_number(step):
             evidence.append(f"step {step} was given none of the job's {text.count(len(held), 'GPU')}")
         return Allocation(
@@ -99,12 +100,21 @@ class Resolver:
         try:
             variable = self.probe.var(name) if step == "batch" or text.is_number(step) else None
             if variable is None and text.is_number(step) and self.probe.var("SLURM_STEP_ID") == step:
-                variable = ""  # Slurm removes it from a step that has no GPU
+                variable = ""  # Slurm removes it from a step that has no GPU, or is not bound to any
         except AicrunError:  # the snapshot of an aicrun that gave up before it came to this
             return None
         if variable is not None:
             evidence.append(f"environment: {name}={variable}")
         return variable
+
+    def _unbound(self, evidence: list[str]) -> int:
+        try:
+            count = self.probe.var("SLURM_GPUS_ON_NODE") or ""
+        except AicrunError:  # an older snapshot
+            return 0
+        if text.is_number(count):
+            evidence.append(f"environment: SLURM_GPUS_ON_NODE={count}, as with --gpu-bind=none")
+        return int(count) if text.is_number(count) else 0
 
     def _from_launch(self, here: Place, machine: Machine, evidence: list[str]) -> tuple[list[int] | None, bool]:
         """As `_from_layout`, for a site with PrivateData=nodes whose scontrol cannot show the layout."""

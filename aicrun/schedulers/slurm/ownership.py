@@ -15,6 +15,7 @@ class Clues(NamedTuple):
     table: list[Gpu | None] | None  # by IDX, with None for a GPU that the driver hides; None if unknown
     variable: str | None  # SLURM_STEP_GPUS in a step, SLURM_JOB_GPUS in a batch script
     evidence: list[str]
+    unbound: int = 0  # how many GPUs a step has on this node, where Slurm does not name them
 
     @property
     def in_step(self) -> bool:
@@ -24,11 +25,15 @@ class Clues(NamedTuple):
     def listed(self) -> list[int]:
         return hostlist.indices(self.variable or "")
 
+    @property
+    def stated_count(self) -> int:
+        return self.unbound or len(self.listed)
+
 
 def owned(clues: Clues) -> list[Gpu]:
     """The kernel first, then the controller, then the variable; each later one cross-checks."""
     held, listed = clues.held, clues.listed
-    if held == [] or (clues.in_step and clues.variable == ""):
+    if held == [] or (clues.in_step and clues.variable == "" and not clues.unbound):
         return []
     if held is not None and clues.step == "batch" and listed and listed != held:
         raise _conflict(clues, "Slurm's variable disagrees with its controller")
@@ -40,9 +45,9 @@ def owned(clues: Clues) -> list[Gpu]:
 def _by_kernel(clues: Clues) -> list[Gpu]:
     """Slurm's answer is incomplete, so it can only confirm how many the kernel should allow."""
     machine, held, table = clues.machine, clues.held, clues.table
-    if held is None and not clues.listed and not machine.reachable:
+    if held is None and not clues.stated_count and not machine.reachable:
         return []
-    expected = len(clues.listed) if clues.in_step or held is None else len(held)
+    expected = clues.stated_count if clues.in_step or held is None else len(held)
     enforced = len(machine.reachable) < machine.total
     left = [gpu for gpu in machine.reachable if table is None or gpu in table]
     if expected and len(left) == expected and (enforced or held is not None):
@@ -61,10 +66,10 @@ def _by_table(clues: Clues, held: list[int], table: list[Gpu | None]) -> list[Gp
     if len(allowed) < len(held):
         # A step or task has a cgroup of its own. With per-task binding its variable has the
         # right length but may hold another task's numbers.
-        if clues.in_step and (len(allowed) == len(clues.listed) or (clues.variable is None and allowed)):
+        if clues.in_step and (len(allowed) == clues.stated_count or (clues.variable is None and allowed)):
             return allowed
         raise _conflict(clues, "the kernel denies GPUs that Slurm says we hold")
-    if not clues.in_step:
+    if not clues.in_step or clues.unbound:  # nothing tells an unconfined, unbound step's share from the job's
         return allowed
     if clues.variable is None:
         raise _conflict(clues, "this is a step, and the variables that name its GPUs have been cleared")
