@@ -1,5 +1,6 @@
 """The verbs by which aicrun calls itself. They are no part of the public interface."""
 
+import os
 from pathlib import Path
 
 from aicrun.errors import UsageError
@@ -54,8 +55,8 @@ def _exec(*command: str) -> int:
     return exec_direct.execute(command, {}, keep_job=True)
 
 
-def _task(parent: str, *command: str) -> int:
-    """A task of an srun that a shim has seen."""
+def _task(parent: str, job_name: str, *command: str) -> int:
+    """A task of an srun that a shim has seen. The shim's name for the step has taken the place of `job_name`."""
     from aicrun.cli import exec_direct
     from aicrun.containers.context import Context
     from aicrun.node.execution import Execution
@@ -63,6 +64,8 @@ def _task(parent: str, *command: str) -> int:
     from aicrun.records.record import Record
     from aicrun.settings import load
 
+    if job_name:
+        os.environ["SLURM_JOB_NAME"] = job_name
     record = Record(Path(parent))
     context = record.read("context", Context)  # None on a node that does not share the state directory
     settings = context.settings.handed_down() if context else load()

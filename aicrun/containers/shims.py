@@ -13,6 +13,7 @@ from aicrun.records.identity import Process
 
 CONTAINER_PROGRAMS = ("docker", "podman", "docker-compose", "apptainer", "singularity")
 SCHEDULER_PROGRAMS = ("sbatch", "srun", "salloc", "scancel", "spur")
+QUERYING_PROGRAMS = ("scontrol", "squeue")
 SPUR_VERBS = {  # with the program that each stands for
     **dict.fromkeys(("sbatch", "submit"), "sbatch"),
     **dict.fromkeys(("srun", "run"), "srun"),
@@ -25,16 +26,23 @@ _LOCAL_PLACES = ("/tmp", "/var/tmp", "/dev/shm")
 
 _ENGINE_VERBS = "run create exec compose stop kill rm remove restart pause rename start prune"
 _ENGINE_VERBS += " kube play pod clone restore runlabel service stack"
-# A call that is none of our business does not load aicrun.
+# For each program, which calls need aicrun. The others do not load it.
+_FOR_ENGINE = f"verb in {_ENGINE_VERBS.split()} or verb[:1] == '-'"
+_NEEDED = {
+    "docker": _FOR_ENGINE,
+    "podman": _FOR_ENGINE,
+    "spur": f"verb in {list(SPUR_VERBS)}",
+    "scontrol": "any(word.lower().startswith('job') for word in words) and 'update' not in words",
+    "squeue": "any(part in ' '.join(words).lower() for part in ('%o', '0o', '%all', 'command', 'json', 'yaml'))",
+}
 _SHORTCUT = """\
-verbs = words[1:] if words[:1] in (["container"], ["network"], ["system"]) else words
-if verbs and verbs[0] not in {verbs} and not verbs[0].startswith("-"):
+verb = "".join(words[1:2] if words[:1] in (["container"], ["network"], ["system"]) else words[:1])
+if not ({needed}):
     try:
         become({real!a})
     except OSError:
         pass
 """
-_VERBS = {"docker": _ENGINE_VERBS.split(), "podman": _ENGINE_VERBS.split(), "spur": list(SPUR_VERBS)}
 BASH_ENV = "bash-env"
 # /etc/profile sets PATH anew for `bash -l`, which reads this file afterwards. `bash -x` must not show these lines.
 _LOGIN = """\
@@ -121,9 +129,10 @@ class Shims:
         return False
 
 
-def names_for(scheduler: str) -> tuple[str, ...]:
+def names_for(scheduler: str, *, in_our_job: bool) -> tuple[str, ...]:
     if scheduler == "slurm":
-        return CONTAINER_PROGRAMS + tuple(name for name in SCHEDULER_PROGRAMS if name != "spur")
+        acting = tuple(name for name in SCHEDULER_PROGRAMS if name != "spur")
+        return CONTAINER_PROGRAMS + acting + (QUERYING_PROGRAMS if in_our_job else ())
     return CONTAINER_PROGRAMS + (SCHEDULER_PROGRAMS if scheduler == "spur" else ())
 
 
@@ -159,7 +168,7 @@ def _scripts(names: Sequence[str]) -> dict[str, bytes]:
     scripts = {"aicrun": launchers.script(programs.myself()), BASH_ENV: _bash_env(users_bash_env() or "")}
     for name in names:
         if real := programs.find(name):
-            shortcut = _SHORTCUT.format(verbs=_VERBS[name], real=real) if name in _VERBS else ""
+            shortcut = _SHORTCUT.format(needed=_NEEDED[name], real=real) if name in _NEEDED else ""
             scripts[name] = launchers.script(programs.myself("_shim", real), shortcut=shortcut)
     return scripts
 

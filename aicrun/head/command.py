@@ -1,6 +1,7 @@
 """What `submit` was given after `--`: a program, or a batch script."""
 
 import os
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ TALKING = ("wait", "quiet", "parsable")  # how sbatch talks to its caller, which
 
 
 class BatchScript(NamedTuple):
+    typed: str
     path: str
     source: bytes
     header: list[str]
@@ -23,6 +25,9 @@ class BatchScript(NamedTuple):
     def interpreter(self) -> list[str]:
         """Empty if the kernel can start the file itself."""
         return [] if os.access(self.path, os.X_OK) else payload.interpreter(os.fsdecode(self.source))
+
+    def mentions(self, pattern: str) -> bool:
+        return bool(re.search(pattern, batch.body(os.fsdecode(self.source))))
 
 
 def script_named(name: str) -> BatchScript | None:
@@ -44,7 +49,7 @@ def script_named(name: str) -> BatchScript | None:
             return None
     if source.partition(b"\n")[0].endswith(b"\r"):
         raise UsageError(f"{name} has DOS line breaks, which no shell accepts.", f"Convert it: dos2unix {name}")
-    return BatchScript(str(Path(name).absolute()), source, header, directives)
+    return BatchScript(name, str(Path(name).absolute()), source, header, directives)
 
 
 def _looks_like_script(name: str) -> bool:

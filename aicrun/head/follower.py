@@ -13,12 +13,13 @@ from aicrun.head.scripts import Scripts
 from aicrun.records import fresh
 from aicrun.records.record import Progress, Record, Submission
 from aicrun.records.verdict import Verdict
-from aicrun.runs import judge
+from aicrun.runs import container_jobs, judge
 from aicrun.runs.world import World
 from aicrun.schedulers.base import NEVER_SATISFIED, JobStatus
 from aicrun.waiting import TELL_AFTER
 
 SLOWEST_POLL = 20  # well inside the 300 s for which Slurm remembers an ended job
+UNHEARD_POLL = 3  # for a job that has no exec to tell of its end
 LATE_FILES = 65  # a file system that cannot be made to look again may take a minute to show another host's writes
 LOOK_AGAIN = 1  # for such files; each look writes to the file server
 NEVER_BEGAN = 3  # most jobs that fail without a trace will never leave one
@@ -45,10 +46,13 @@ class Follower:
         self._ended_at: float | None = None
         self._missing_since: float | None = None
         self._forgotten_at: float | None = None
+        self._running_since: dict[str, float] = {}  # by id, where no exec keeps the time
 
     @functools.cached_property
     def _slowest(self) -> float:
         """A task of an array ends with no question of its own, and must be seen before the controller forgets it."""
+        if self.submission.in_container:
+            return UNHEARD_POLL
         return min(SLOWEST_POLL, self.scheduler.memory() / 3) if self.submission.job.array else SLOWEST_POLL
 
     @property
@@ -90,7 +94,7 @@ class Follower:
 
     def judged(self) -> Verdict:
         """By what is known now."""
-        if not self.submission.has_script:
+        if not (self.submission.has_script or self.submission.in_container):
             return judge.fold([judge.of_allocation(status) for status in self._statuses_that_count()])
         self.task_verdicts = [self._of_task(status) for status in self._statuses_that_count()]
         return judge.of_tasks(self.task_verdicts, self.submission.tasks, self.job_id)
@@ -112,10 +116,18 @@ class Follower:
         return [status for status in (purged | self.statuses).values() if status.runs_script]
 
     def _of_task(self, status: JobStatus) -> Verdict:
+        if self.submission.in_container:
+            told = self._told_codes(status)
+            copies = self.scheduler.script_copies(status)
+            verdict = judge.of_allocation(status) if told is None else judge.of_told(status, told, copies)
+            return verdict._replace(log=status.output if status.nodes else "")
         progress = next((record.progress() for record in self.scripts.of_job(status.id)), Progress())
         own = self._own_verdict(status) or (judge.of_unwritten(status) if progress.started else None)
         verdict = judge.of_job(status, own)
         return verdict._replace(gpus=verdict.gpus or progress.gpus, log=progress.output)
+
+    def _told_codes(self, status: JobStatus) -> list[Verdict] | None:
+        return container_jobs.verdicts(self.record, self.submission.job.token, status.id)
 
     def refresh(self) -> None:
         """Out of turn, for a decision or a report that must not rest on an old answer."""
@@ -134,6 +146,8 @@ class Follower:
     def out_of_time(self) -> Verdict | None:
         """What --timeout means for `submit` while the controller keeps us waiting. Otherwise the job sees to it."""
         limit, now = self.settings.timeout, self.clock.now()
+        if limit and any(now - since > limit for since in self._running_since.values()):
+            return Verdict.timed_out(f"the command ran for {text.duration(limit)}, its --timeout")
         is_kept_waiting = self._silent_since is not None or (self._asked_at is not None and now - self._asked_at > 1)
         if not (limit and is_kept_waiting) or self.submission.job.array:
             return None
@@ -171,6 +185,8 @@ class Follower:
             messages.note("the scheduler answers again")
             self._silent_since = None
         self.statuses |= {status.id: status for status in found}
+        if self.submission.in_container:
+            self._running_since = {s.id: self._running_since.get(s.id, now) for s in found if s.state == "RUNNING"}
         if found:
             self._missing_since = None
             self._identify(found[0])
@@ -243,6 +259,9 @@ class Follower:
 
     def _patience(self, status: JobStatus) -> float:
         """How long to wait for the files that are still missing, of a job that ended in an orderly way."""
+        if self.submission.in_container and status.state == "COMPLETED":
+            told = self._told_codes(status)
+            return LATE_FILES if told is not None and len(told) < self.scheduler.script_copies(status) else 0
         if not (self.submission.has_script and status.runs_script):
             return 0
         scripts, own = self.scripts.of_job(status.id), self._own_verdict(status)

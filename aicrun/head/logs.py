@@ -57,6 +57,9 @@ class Logs:
                 what = f"job {follower.job_id} cannot start as it stands: {why} ({reason})."
                 advice = "It waits until somebody changes that, or until --queue-timeout."
                 self._tell(f"{follower.job_id}-{reason}", f"{what}\n{advice}", level="warning")
+            if follower.submission.in_container and follower.submission.via == "submit":
+                with self._tolerating():
+                    self._copy_as_reported(follower, finished=final)
             for script in follower.scripts.records:
                 if script.path not in self._complete:
                     with self._tolerating():
@@ -93,6 +96,14 @@ class Logs:
             self._copy_output(follower, progress, serial, finished=bool(closed) or final)
         if closed:
             self._complete.add(script.path)
+
+    def _copy_as_reported(self, follower: Follower, *, finished: bool) -> None:
+        """With no exec in the job, only the scheduler can say where it runs and writes."""
+        for status in follower.statuses.values():
+            if status.nodes:
+                self._tell(f"{status.id}-runs", f"job {status.id} runs on {status.nodes}, in the scheduler's container")
+                files = Progress(output=status.output, errors="" if status.errors == status.output else status.errors)
+                self._copy_output(follower, files, 1, finished=finished)
 
     def _copy_output(self, follower: Follower, progress: Progress, serial: int, *, finished: bool) -> None:
         """A later attempt may begin the same file anew, and the tasks of an array may share one."""

@@ -173,6 +173,8 @@ class Session:
     def _with_log(self, verdict: Verdict) -> Verdict:
         main = self.jobs.main
         own_logs = [script.progress().output for script in main.scripts.records] if main else []
+        if main and main.submission.in_container:
+            own_logs = [status.output for status in main.statuses.values()]
         return job_logs.settle(self.record, verdict, is_streamed=verdict.log in own_logs or not verdict.code)
 
     def _gather(self, verdict: Verdict, ending: teardown.Teardown) -> Verdict:

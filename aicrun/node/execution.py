@@ -118,7 +118,7 @@ class Execution:
         if not self.above:
             teardown.sweep(self.world, besides=record)
         allocation, machine = self._allocate()
-        outputs = self.output.divert() if work.streamed else [None, None]
+        outputs = self.output.divert() if work.streamed and not work.owns_log else [None, None]
         context = self._take_charge(allocation, machine)
         if verdict := self._check_gpus(context):
             return verdict

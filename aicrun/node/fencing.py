@@ -35,7 +35,8 @@ def fence(work: Work, context: Context, machine: Machine, record: Record) -> Fen
 
         if prepared := launch.prepare(work.command, Owner(context, machine, record, direct=True)):
             return Fenced(prepared.argv, environment.without_shims(), detaches=prepared.detaches)
-    names, argv = shims.names_for(context.allocation.scheduler), list(work.command)
+    argv = list(work.command)
+    names = shims.names_for(context.allocation.scheduler, in_our_job=record.nested)
     if "/" in argv[0] and os.path.basename(argv[0]) in names:
         argv = programs.myself("_shim", *argv)  # a path would pass the shims by
     behind = shims.Shims(context.settings.path("state_dir"), names)

@@ -43,6 +43,7 @@ def serve(root_path: str, token: str, *arguments: str) -> Verdict:
         role=payload.role,
         script=Script(token, job_id, rank),
         streamed=payload.streamed,
+        owns_log=payload.owns_log,
         on_head=payload.on_head,
         command_decides=payload.command_decides,
         within=Record(Path(payload.within)) if payload.within else None,

@@ -26,6 +26,7 @@ class Work(NamedTuple):
     role: Role = "bare"  # which becomes `nested` if there turns out to be an exec above
     script: Script | None = None
     streamed: bool = False  # somebody follows its output
+    owns_log: bool = False  # and yet the command writes to the file itself
     on_head: bool = False  # of a cluster, where it owns no GPU
     command_decides: bool = False  # --ignore-job-failures
     within: Record | None = None  # on a plain host: the exec under which its run was started

@@ -39,6 +39,8 @@ class Submission(NamedTuple):
     sent: float = 0  # by the submitter's clock, which is close to the controller's
     filed: float = 0  # by the file server's clock, which is the same for every session
     dependency: str = ""  # as it was given to sbatch
+    in_container: bool = False  # of the scheduler's own, where no exec runs
+    comment: str = ""  # the user's, to be put back once the job needs no tag
 
     @property
     def is_main(self) -> bool:
@@ -47,7 +49,7 @@ class Submission(NamedTuple):
     @property
     def has_script(self) -> bool:
         """Else the scheduler itself waits for the job's command."""
-        return self.via not in ("srun", "salloc")
+        return self.via not in ("srun", "salloc") and not self.in_container
 
 
 class Attempt(NamedTuple):

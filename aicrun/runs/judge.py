@@ -105,6 +105,15 @@ def of_allocation(status: JobStatus) -> Verdict:
     return of_job(status, Verdict.of_command(code) if has_run else None)
 
 
+def of_told(status: JobStatus, told: Sequence[Verdict], expected: int) -> Verdict:
+    """For a script that has run on several nodes with no exec, of which the scheduler speaks for only one."""
+    verdict = of_allocation(status)
+    if verdict.code:
+        return verdict
+    silence = Verdict.infrastructure("scheduler", "the job completed, but not every node has said how its script ended")
+    return of_job(status, of_copies(told, expected) or silence)
+
+
 def of_copies(verdicts: Sequence[Verdict], expected: int) -> Verdict | None:
     """The command's own word, where the script ran on several nodes. A success needs every one of them."""
     if any(verdict.code for verdict in verdicts) or (verdicts and len(verdicts) >= expected):

@@ -8,6 +8,7 @@ from aicrun import installation, launchers, programs, trace
 from aicrun.records import space
 from aicrun.records.header import Role
 from aicrun.records.record import Record
+from aicrun.schedulers.base import tag
 from aicrun.settings import Settings
 
 
@@ -26,13 +27,21 @@ class Payload(NamedTuple):
     forwarded: tuple[str, ...] = ()  # the names of --env, whose values the trace must hide
     command_decides: bool = False
     within: str = ""  # on a plain host: the record of the exec under which the run was started
+    submitted_as: str = ""  # what Slurm would report as the job's command
+    owns_log: bool = False  # the command writes to it directly, since it may read it back
 
 
 def write(root: Record, token: str, payload: Payload, header: Sequence[str] = ()) -> str:
     """The scheduler reads the user's own #SBATCH lines from it."""
     clients = os.path.dirname(programs.find("scontrol") or "")
     root.write(f"payloads/{token}", payload._replace(clients=clients, debug=trace.enabled))
-    return save_script(root, token, launchers.script(programs.myself("_job", str(root.path), token), comments=header))
+    start = programs.myself("_job", str(root.path), token)
+    return save_script(root, token, launchers.script(start, comments=header, mark=tag(token)))
+
+
+def save_original(root: Record, token: str, source: bytes) -> str:
+    """As sbatch does, take the user's script as it is now. It may call itself by $0."""
+    return save_script(root, f"{token}.original", source, 0o700)
 
 
 def save_script(root: Record, name: str, source: bytes, mode: int = 0o600) -> str:

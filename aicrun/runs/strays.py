@@ -113,8 +113,11 @@ class Strays:
 
 
 def _is_on_record(status: JobStatus, recorded: list[Job]) -> bool:
-    """In this run's, or by its tag in another's."""
-    return any(map(status.is_of, recorded)) or bool(re.search(tag("[0-9a-f]{16}"), f"{status.name} {status.comment}"))
+    """In this run's, or by its tag or script in another's."""
+    marks = f"{tag('[0-9a-f]{16}')}|/scripts/[0-9a-f]{{16}}"
+    return any(map(status.is_of, recorded)) or bool(
+        re.search(marks, f"{status.name} {status.comment} {status.command}")
+    )
 
 
 def _is_over(status: JobStatus) -> bool:

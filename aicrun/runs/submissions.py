@@ -1,5 +1,7 @@
 """Putting a job on file: before the scheduler is called, and again while its id is too new to have been reused."""
 
+from typing import Any
+
 from aicrun import text, trace
 from aicrun.errors import Unreachable
 from aicrun.records import fresh
@@ -12,12 +14,15 @@ CLOCK_SKEW = 5  # by which the controller's clock may be behind the submitter's
 
 
 def write_ahead(
-    root: Record, scheduler: Scheduler, via: Via, token: str, tasks: int = 0, name: str = "", dependency: str = ""
+    root: Record, scheduler: Scheduler, via: Via, token: str, tasks: int = 0, name: str = "", **facts: Any
 ) -> Submission:
-    """Raises Ended if the run is over. A teardown leaves the sentinel and then reads this, so one sees the other."""
+    """`facts` are further fields of the submission. Raises Ended if the run is over.
+
+    A teardown leaves the sentinel and then reads this, so one sees the other.
+    """
     job = Job(scheduler.name, scheduler.cluster, "", scheduler.probe.user, token, array=bool(tasks), name=name)
-    times = {"sent": scheduler.clock.wall(), "filed": fresh.now(root.path)}
-    submission = Submission(job, via, Process.current(), rejected=False, tasks=tasks, dependency=dependency, **times)
+    facts |= {"sent": scheduler.clock.wall(), "filed": fresh.now(root.path)}
+    submission = Submission(job, via, Process.current(), rejected=False, tasks=tasks, **facts)
     root.note_submission(submission)
     if over := root.sentinel():
         root.note_submission(submission._replace(rejected=True))
@@ -33,6 +38,8 @@ def note_id(root: Record, submission: Submission, scheduler: Scheduler) -> Submi
         root.note_submission(submission)
         if root.sentinel():  # the teardown may have looked for the job before it was there
             scheduler.cancel(submission.job, patience=0)
+        elif submission.comment and submission.job.submitted:  # its id and submit time now tell it from others
+            scheduler.set_comment(submission.job, submission.comment)
     return submission
 
 

@@ -111,6 +111,8 @@ class JobStatus(NamedTuple):
     indices: str = ""  # its index in that array, or those of all the tasks that still wait
     dependency: str = ""  # what is still unmet
     siblings: tuple[str, ...] = ()  # the clusters of a federation on which it is active
+    output: str = ""  # the files of its stdout and stderr
+    errors: str = ""
 
     @property
     def can_never_run(self) -> bool:
@@ -164,6 +166,7 @@ class Scheduler:
     name = ""
     clock = Clock()
     queues = False  # it places jobs on other nodes
+    leaks: tuple[str, ...] = ()  # variables that our way of calling it brings into a job
 
     def __init__(self, settings: Settings, probe: Probe) -> None:
         self.settings, self.probe = settings, probe
@@ -179,9 +182,13 @@ class Scheduler:
         """The GPUs that this process may use. Refuses where the evidence is missing or conflicts."""
         raise NotImplementedError
 
-    def submit(self, job: Job, script: str, argv: Sequence[str], env: Mapping[str, str]) -> Job:
+    def submit(self, job: Job, script: str, argv: Sequence[str], env: Mapping[str, str], *arguments: str) -> Job:
         """Start the script with these sbatch options. Unreachable means that the job may exist all the same."""
         raise NotImplementedError
+
+    def name_for(self, script: str) -> str:
+        """What sbatch calls a job that is given no name."""
+        return Path(script).name
 
     def submit_defaults(self, given: Sequence["Option"]) -> list[str]:
         """Options that this scheduler needs beside the user's."""
@@ -222,6 +229,9 @@ class Scheduler:
         return None
 
     def send_cancel(self, job_ids: Sequence[str], cluster: str) -> None:
+        raise NotImplementedError
+
+    def set_comment(self, job: Job, comment: str) -> None:
         raise NotImplementedError
 
     def interrupt(self, job: Job) -> None:

@@ -2,9 +2,10 @@
 
 import functools
 import itertools
+import os
 import re
 import shlex
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from aicrun import options, programs
 from aicrun.errors import AicrunError, UsageError
@@ -25,13 +26,13 @@ _VALUED = """
     t|time time-min tmp tres-bind tres-per-task uid wait-all-nodes wckey
     autocomplete container-type context mem-update ntasks-per-tres resources
     controller mpi topology het-group container-image container-mounts container-workdir container-name
-    container-env container-save
+    container-env container-save container-unshare
 """
 _FLAGS = """
     contiguous h|help H|hold O|overcommit s|oversubscribe Q|quiet reboot spread-job stepmgr test-only usage
     use-min-nodes v|verbose V|version consolidate-segments spread-segments
     container-mount-home no-container-mount-home container-remap-root no-container-remap-root container-writable
-    container-readonly container-entrypoint no-container-entrypoint
+    container-entrypoint-log container-readonly container-entrypoint no-container-entrypoint
 """
 _OPTIONAL = "exclusive get-user-env nice k|no-kill oom-kill-step propagate resv-ports x11"
 
@@ -82,8 +83,7 @@ def header(script: str, without: Collection[str] = ()) -> tuple[list[str], list[
     """The comment lines that lead a script, and the options in them, less those named in `without`."""
     lines: list[str] = []
     found: list[Option] = []
-    leading = itertools.takewhile(lambda line: not line.strip() or line.lstrip()[0] == "#", script.split("\n"))
-    for line in leading:
+    for line in itertools.takewhile(_is_comment, script.split("\n")):
         if line.startswith("#!"):
             continue
         if re.match(r"#SBATCH\s", line):
@@ -97,6 +97,27 @@ def header(script: str, without: Collection[str] = ()) -> tuple[list[str], list[
             found += kept
         lines.append(line)
     return lines, found
+
+
+def body(script: str) -> str:
+    """What follows the header."""
+    return "\n".join(itertools.dropwhile(_is_comment, script.split("\n")))
+
+
+def _is_comment(line: str) -> bool:
+    return not line.strip() or line.lstrip()[0] == "#"
+
+
+def inherited(env: Mapping[str, str]) -> list[Option]:
+    """The options that sbatch takes from variables, of those that matter to us. They beat a script's lines."""
+    valued = {"array": "SBATCH_ARRAY_INX", "job-name": "SBATCH_JOB_NAME"}
+    found = [Option(name, env[variable], ()) for name, variable in valued.items() if env.get(variable)]
+    return [*found, Option("wait", None, ())] if env.get("SBATCH_WAIT", "0") not in ("0", "no") else found
+
+
+def command_of(script: str, folder: str = ".") -> str:
+    """What Slurm reports as the command of a job whose script was named like this, and found in that folder."""
+    return script if script.startswith(("/", ".")) else os.path.join(os.path.abspath(folder), script)
 
 
 def spelled(given: list[Option]) -> list[str]:
@@ -123,6 +144,11 @@ def array_indices(spec: str) -> set[int]:
     return tasks
 
 
-def comment_option(given: list[Option], *tags: str) -> str:
+def comment_if_free(given: Sequence[Option], *tags: str) -> list[str]:
+    """The user's own comment is left alone. The path of our script carries the token too."""
+    return [] if options.last(given, "comment") else [comment_with(given, *tags)]
+
+
+def comment_with(given: Sequence[Option], *tags: str) -> str:
     """The user's comment, then ours."""
     return "--comment=" + " ".join([*(options.last(given, "comment") or "").split(), *filter(None, tags)])

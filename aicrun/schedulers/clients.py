@@ -31,6 +31,11 @@ class Clients(Scheduler):
     final_states = FINAL
 
     def pinned(self) -> dict[str, str]:
+        """Variables for the calls whose answers we read."""
+        return self.addressed()
+
+    def addressed(self) -> dict[str, str]:
+        """Those of them that lead to the controller. Only these may reach a job."""
         return {}
 
     def command(self, program: str, cluster: str = "") -> list[str]:
@@ -53,9 +58,9 @@ class Clients(Scheduler):
         """SPUR's sbatch has no --version under `spur sbatch`, so the program itself is asked."""
         return self.probe.call([self.command("sbatch")[0], "--version"]).out.strip() or self.name
 
-    def submit(self, job: Job, script: str, argv: Sequence[str], env: Mapping[str, str]) -> Job:
-        sbatch = [*self.command("sbatch"), "--parsable", *argv, script]
-        reply = self.probe.call(sbatch, {**env, **self.pinned()}, timeout=300)
+    def submit(self, job: Job, script: str, argv: Sequence[str], env: Mapping[str, str], *arguments: str) -> Job:
+        sbatch = [*self.command("sbatch"), "--parsable", *argv, script, *arguments]
+        reply = self.probe.call(sbatch, {**env, **self.addressed()}, timeout=300)
         # A wrapper that fails may print numbers of its own.
         if (submitted := submitted_job(job, reply.out)) and (reply.code == 0 or self._may_have_taken(submitted)):
             if reply.err.strip():
@@ -82,6 +87,9 @@ class Clients(Scheduler):
 
     def send_cancel(self, job_ids: Sequence[str], cluster: str) -> None:
         self.call("scancel", *job_ids, cluster=cluster)  # its exit code says nothing: the caller reads back
+
+    def set_comment(self, job: Job, comment: str) -> None:
+        self.call("scontrol", "update", f"JobId={job.id}", f"Comment={comment}", cluster=job.cluster)
 
     def parse(self, listing: str) -> list[JobStatus]:
         return parse_jobs(listing, self.final_states)
@@ -131,6 +139,8 @@ def parse_jobs(listing: str, final_states: set[str]) -> list[JobStatus]:
                 task=f"{fields['JobId']}_{index}" if is_base and text.is_number(index) else "",
                 layout=parse_layout(body),
                 command=_free_text(lines, "Command="),
+                output=re.sub(" StdErr=.*", "", _free_text(lines, "StdOut=")),  # SPUR has both in one line
+                errors=_free_text(lines, "StdErr=") or _free_text(lines, "StdOut=").partition(" StdErr=")[2],
                 array=fields.get("ArrayJobId", ""),
                 indices=index,
                 dependency=re.sub(r"\(\w+\)", "", fields.get("Dependency", "")),

@@ -34,7 +34,7 @@ class Local(Scheduler):
         evidence = f"no scheduler; this host has {text.count(len(machine.reachable), 'GPU')}"
         return Allocation(self.name, self.probe.host, machine.reachable, (evidence,))
 
-    def submit(self, job: Job, script: str, argv: Sequence[str], env: Mapping[str, str]) -> Job:
+    def submit(self, job: Job, script: str, argv: Sequence[str], env: Mapping[str, str], *arguments: str) -> Job:
         job = job._replace(id=job_id_for(job.token))
         folder = _folder(self.settings, job.id)
         folder.mkdir(parents=True)

@@ -35,7 +35,7 @@ def test_every_way_to_get_a_job_is_fenced_and_prints_what_it_always_did(cluster,
 def test_a_job_keeps_its_name_comment_and_arguments(cluster):
     cluster.write("job.sh", '#!/bin/sh\n#SBATCH --comment="my words"\necho "$1"; squeue -h -j $SLURM_JOB_ID -o "%j|%k"')
     cluster.sh("aicrun run -- sbatch -o %x.out job.sh 'a b'")
-    assert re.fullmatch(r"a b\njob.sh\|my words aicrun-[0-9a-f]{16}\n", cluster.read("job.sh.out"))
+    assert cluster.read("job.sh.out") == "a b\njob.sh|my words\n"
 
 
 def test_streams_stay_apart_and_stdin_arrives(cluster):

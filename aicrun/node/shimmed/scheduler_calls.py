@@ -13,14 +13,12 @@ from aicrun.node.shimmed import grants
 from aicrun.options import Option
 from aicrun.records import files
 from aicrun.records.record import Record, Submission, Via
-from aicrun.runs import environment, log_folders, payload, placement, submissions
+from aicrun.runs import container_jobs, environment, log_folders, payload, placement, submissions
 from aicrun.runs.watch import Ended
 from aicrun.schedulers import batch, clients, detect
 from aicrun.schedulers.base import tag
 
 _ONLY_ASKS = ("help", "usage", "version", "test-only")
-# With these the task is not a program on the node's own file system. Slurm's cgroup confines it.
-_UNWRAPPABLE = ("multi-prog", "bcast", "container", "container-image", "container-name")
 
 
 class SchedulerCall:
@@ -44,7 +42,8 @@ class SchedulerCall:
         if rest and wrapped is not None:
             return self._rejection("--wrap takes no script and no arguments")
         try:
-            name, source = _script_of(wrapped, [self._located(rest[0], groups[0])] if rest else [])
+            path = self._located(rest[0], groups[0]) if rest else ""
+            source = _script_of(wrapped, path)
         except OSError as error:
             if error.errno == errno.EFBIG:
                 raise
@@ -54,40 +53,47 @@ class SchedulerCall:
         if malformed and wrapped is None and self.scheduler.name == "slurm":
             return self._rejection("a script must begin with #!, and hold no DOS line breaks or NULs", source)
         header, directives = batch.header(text if wrapped is None else "")
-        given = directives + given
+        given = directives + batch.inherited(self.env) + given
         if self.root.header.kind == "exec" and "AICRUN_WORKTREE" in os.environ and not options.has(given, "wait"):
             raise Refusal(
                 "this job would outlive the worktree of its exec.", "Use `aicrun run --repo`, or sbatch --wait."
             )
 
         log_folders.warn_of_missing(given)
-        copy = payload.save_script(self.root, f"{self.token}.original", source)  # sbatch also takes it as it is now
-        shell = payload.interpreter(text) if self.scheduler.name == "slurm" else ["/bin/bash"]
-        script = payload.write(self.root, self.token, payload.Payload((*shell, copy), self.settings), header)
         first, *later = (options.words(o for o in group if o.name not in ("wrap", "")) for group in groups)
-        first += [batch.comment_option(given, tag(self.token), self.root.header.url)]
-        chosen = (
-            options.last(groups[0], "job-name") or os.environ.get("SBATCH_JOB_NAME") or options.last(given, "job-name")
-        )
-        if not chosen:
-            first.append(f"--job-name={name}")  # as sbatch would have named it
+        if in_container := container_jobs.is_asked_for(given, self.env):
+            script, needed = container_jobs.write(self.root, self.token, self.scheduler, text, header)
+            first += needed
+        else:
+            script = self._write_payload(source, header, path)
+        first += batch.comment_if_free(given, tag(self.token), self.root.header.url)
+        name = options.last(groups[0], "job-name") or options.last(given, "job-name")
+        if not name:
+            name = self.scheduler.name_for(path) or ("sbatch" if wrapped is None else "wrap")
+            first.append(f"--job-name={name}")
         first += placement.exclusion(self.scheduler, given, script, first, self.env)[0]
-        argv = [*self.real, *_joined(first, *later), script, *rest[1:]]
-        dependency = options.last(given, "dependency") or ""
-        return self._send(argv, self._write_ahead("sbatch", batch.array_size(given), chosen or name, dependency))
+        facts = {"dependency": options.last(given, "dependency") or "", "in_container": in_container}
+        submission = self._write_ahead("sbatch", batch.array_size(given), name, **facts)
+        return self._send([*self.real, *_joined(first, *later), script, *rest[1:]], submission)
+
+    def _write_payload(self, source: bytes, header: list[str], path: str) -> str:
+        shell = payload.interpreter(os.fsdecode(source)) if self.scheduler.name == "slurm" else ["/bin/bash"]
+        command = (*shell, payload.save_original(self.root, self.token, source))
+        work = payload.Payload(command, self.settings, submitted_as=batch.command_of(path) if path else "(null)")
+        return payload.write(self.root, self.token, work, header)
 
     def _external(self, groups: list[list[Option]], rest: list[str]) -> int:
         """It has no script, and only holds nodes until the run ends, as `salloc --no-shell` does."""
         first, *later = map(options.words, groups)
-        first += [batch.comment_option(groups[0], tag(self.token), self.root.header.url)]
+        first += [batch.comment_with(groups[0], tag(self.token), self.root.header.url)]
         argv = [*self.real, *_joined(first, *later), *rest]
-        return self._send(argv, self._write_ahead("salloc"))
+        return self._send(argv, self._write_ahead("salloc", comment=options.last(groups[0], "comment") or ""))
 
     def _located(self, script: str, given: list[Option]) -> str:
         """Slurm looks for a plain name in the job's directory, then on PATH, and last of all here."""
         if self.scheduler.name != "slurm" or script.startswith(("/", ".")):
             return script
-        start = options.last(given, "chdir") or "."
+        start = os.path.abspath(options.last(given, "chdir") or ".")
         folders = [start, *(os.path.join(start, f) if f[0] == "." else f for f in self.env["PATH"].split(":") if f)]
         return next((path for folder in folders if os.path.isfile(path := os.path.join(folder, script))), script)
 
@@ -133,24 +139,39 @@ class SchedulerCall:
             ours = self._new_job("srun", given)
         (found, command), *later = scanned
         kept = [option for option in found if not self._is_replaced(option, ours)]
-        first = [*ours, *options.words(kept), *self._task(found, command, reports=makes_job)]
-        others = ([*options.words(found), *self._task(found, command, reports=False)] for found, command in later)
-        is_wrapped = not any(option.name in _UNWRAPPABLE for option in given)
-        programs.become([*self.real, *_joined(first, *others)], self.env if is_wrapped else self._with_shims())
+        first = [*ours, *self._part(kept, command, makes_job=makes_job)]
+        others = (self._part(found, command, makes_job=False) for found, command in later)
+        env = self.env if self._can_wrap(given) else self._with_shims()
+        programs.become([*self.real, *_joined(first, *others)], env)
+
+    def _can_wrap(self, given: list[Option]) -> bool:
+        """Not if the task is no program on the node's own file system. The scheduler then confines it."""
+        is_sent = any(option.name in ("multi-prog", "bcast") for option in given)
+        return not (is_sent or container_jobs.is_asked_for(given, self.env, "SLURM_CONTAINER"))
 
     def _with_shims(self) -> dict[str, str]:
         """For what no exec of its own will run. A shim that it meets starts one."""
         return self.env | {name: os.environ[name] for name in ("PATH", "BASH_ENV") if name in os.environ}
 
-    def _task(self, given: list[Option], command: list[str], *, reports: bool) -> list[str]:
-        """The command, under an exec of its own wherever srun starts it."""
-        if not command or any(option.name in _UNWRAPPABLE for option in given):
-            return command
+    def _part(self, given: list[Option], command: list[str], *, makes_job: bool) -> list[str]:
+        """These options, and the command under an exec of its own wherever srun starts it."""
+        if not command or not self._can_wrap(given):
+            return [*options.words(given), *command]
         program, *arguments = command
         if not programs.find(program) and os.path.isfile(program):  # srun also looks in the working directory
             program = os.path.abspath(program)
-        wrapped = programs.myself("_task", str(self.record.path), *self._own_mask(), program, *arguments)
-        return self._reporting(wrapped) if reports else wrapped
+        naming = self._naming(given, program, makes_job=makes_job)
+        job_name = self.env.get("SLURM_JOB_NAME", "") if naming else ""
+        wrapped = programs.myself("_task", str(self.record.path), job_name, *self._own_mask(), program, *arguments)
+        return [*naming, *options.words(given), *(self._reporting(wrapped) if makes_job else wrapped)]
+
+    def _naming(self, given: list[Option], program: str, *, makes_job: bool) -> list[str]:
+        """Slurm would name the step or job after our Python. But the option also renames a job, and changes %x."""
+        is_named = options.last(given, "job-name") or (makes_job and "SLURM_JOB_NAME" in self.env)
+        names_files = not makes_job and any("%x" in (option.value or "") for option in given)
+        if is_named or names_files or self.scheduler.name != "slurm":
+            return []
+        return [f"--job-name={os.path.basename(program)}"]
 
     def salloc(self) -> int:
         given, rest = batch.SALLOC.scan(self.arguments)
@@ -160,6 +181,7 @@ class SchedulerCall:
         kept = [option for option in given if not self._is_replaced(option, ours)]
         if self.scheduler.name != "slurm" or not options.has(given, "no-shell"):
             if rest and (found := programs.find(rest[0])) and os.access(found, os.X_OK):
+                ours += self._naming(given, rest[0], makes_job=True)
                 rest = self._reporting(rest)
             programs.become([*self.real, *ours, *options.words(kept), *rest], self._with_shims())
         argv = [*self.real, *ours, *options.words(option for option in kept if option.name != "quiet"), *rest]
@@ -192,21 +214,21 @@ class SchedulerCall:
         if self.scheduler.name == "spur":  # its srun and salloc take no comment
             ours = [f"--job-name={options.last(given, 'job-name') or via}.{tag(self.token)}"]
         else:
-            ours = [batch.comment_option(given, tag(self.token), self.root.header.url)]
+            ours = [batch.comment_with(given, tag(self.token), self.root.header.url)]
         probe = payload.save_script(self.root, self.token, b"#!/bin/sh\n")
         # The test is made with sbatch, which takes only the options that it shares with salloc.
         placing = [option for option in given if batch.SALLOC.takes_value(option.name) and option.name != "mpi"]
         ours += placement.exclusion(self.scheduler, given, probe, batch.spelled(placing), self.env)[0]
-        self._write_ahead(via)
+        self._write_ahead(via, comment=options.last(given, "comment") or "")
         return ours
 
     @staticmethod
     def _is_replaced(option: Option, ours: list[str]) -> bool:
         return bool(option.name) and any(word.startswith(f"--{option.name}=") for word in ours)
 
-    def _write_ahead(self, via: Via, tasks: int = 0, name: str = "", dependency: str = "") -> Submission:
+    def _write_ahead(self, via: Via, tasks: int = 0, name: str = "", **facts: object) -> Submission:
         try:
-            return submissions.write_ahead(self.root, self.scheduler, via, self.token, tasks, name, dependency)
+            return submissions.write_ahead(self.root, self.scheduler, via, self.token, tasks, name, **facts)
         except Ended as over:
             raise Refusal(f"nothing was submitted, since this run is over ({over.verdict.reason}).") from None
 
@@ -214,13 +236,9 @@ class SchedulerCall:
         programs.become([*self.real, *self.arguments], self.env)
 
 
-def _script_of(wrapped: str | None, operands: list[str]) -> tuple[str, bytes]:
-    """The name that sbatch would give the job, and the script that it would read."""
-    if wrapped is not None:
-        return "wrap", os.fsencode(f"#!/bin/sh\n{wrapped}\n")
-    if operands:
-        return os.path.basename(operands[0]), limits.read(operands[0], limits.SCRIPT)
-    return "sbatch", limits.read(0, limits.SCRIPT)
+def _script_of(wrapped: str | None, path: str) -> bytes:
+    """What sbatch would read."""
+    return limits.read(path or 0, limits.SCRIPT) if wrapped is None else os.fsencode(f"#!/bin/sh\n{wrapped}\n")
 
 
 def _joined(first: list[str], *later: list[str]) -> list[str]:

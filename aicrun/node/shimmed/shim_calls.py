@@ -10,6 +10,7 @@ from aicrun.containers import shims
 from aicrun.containers.context import Context
 from aicrun.errors import Refusal
 from aicrun.gpus.inventory import inventory
+from aicrun.node.shimmed import queries
 from aicrun.node.shimmed.scheduler_calls import SchedulerCall
 from aicrun.probe import Probe
 from aicrun.records.identity import ancestors, environment_of
@@ -29,6 +30,9 @@ def serve(real: str, *arguments: str) -> int:
         )
     if name in shims.CONTAINER_PROGRAMS:
         _container([real, *arguments])
+    if name in shims.QUERYING_PROGRAMS:
+        record = Record.inherited()
+        return queries.answer([real, *arguments], record and record.root)
     program = [real]
     if name == "spur":
         if not arguments or arguments[0] not in shims.SPUR_VERBS:

@@ -117,6 +117,8 @@ def _status(job: Any) -> JobStatus:
         task=f"{job.id}_{job.array_task_id}" if job.array_id == job.id and job.array_task_id is not None else "",
         layout=tuple((node, _gres(share["gres"])) for node, share in layout.items()),
         command=job.command or "",
+        output=job.standard_output or "",
+        errors=job.standard_error or "",
         indices=str(job.array_tasks_waiting or "" if job.array_task_id is None else job.array_task_id),
         array=str(job.array_id or ""),
     )

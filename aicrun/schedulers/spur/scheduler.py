@@ -20,8 +20,9 @@ class Spur(Clients):
     """The parts of job control in which SPUR differs from Slurm, and its GPUs."""
 
     name = "spur"
+    leaks = ("SPUR_ARGV0_OVERRIDE",)
 
-    def pinned(self) -> dict[str, str]:
+    def addressed(self) -> dict[str, str]:
         return {"SPUR_CONTROLLER_ADDR": self.settings.controller} if self.settings.controller else {}
 
     def command(self, program: str, cluster: str = "") -> list[str]:
@@ -38,7 +39,15 @@ class Spur(Clients):
 
     def status(self, job: Job) -> list[JobStatus]:
         """An array's own id is only a view, which cannot be cancelled. Its tasks carry the token."""
-        return super().status(job._replace(id="") if job.array else job)
+        if job.array:
+            return super().status(job._replace(id=""))
+        found = super().status(job)
+        if job.id and job.token and not (found or job.submitted):  # the token may be in its command, as squeue shows
+            return [status for status in super().status(job._replace(id="")) if status.id == job.id]
+        return found
+
+    def name_for(self, script: str) -> str:
+        return script
 
     def members(self, statuses: Sequence[JobStatus]) -> list[Job]:
         """Only GetJob says which jobs are the tasks of an array. squeue lists them, and never their parent."""
@@ -63,7 +72,8 @@ class Spur(Clients):
 
     def submit_defaults(self, given: Sequence[options.Option]) -> list[str]:
         """Unlike Slurm, it does not send stderr after stdout."""
-        return [] if options.last(given, "error") else [f"--error={options.last(given, 'output')}"]
+        output = options.last(given, "output")
+        return [f"--error={output}"] if output and not options.last(given, "error") else []
 
     def knows_node(self, node: str) -> bool:
         """SPUR reports no cluster name, so this is how a job of another cluster is told from a forgotten one."""

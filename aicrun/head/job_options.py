@@ -1,0 +1,101 @@
+"""The options that `submit` gives sbatch: the user's as they are, and ours only where those leave room."""
+
+import os
+import re
+from collections.abc import Mapping
+
+from aicrun import messages, mounts, options
+from aicrun.head.command import TALKING, BatchScript
+from aicrun.options import Option
+from aicrun.records.record import Record
+from aicrun.runs import log_folders
+from aicrun.runs.plan import Plan
+from aicrun.schedulers import batch, hostlist
+from aicrun.schedulers.base import Scheduler, tag
+
+# Meant for some other sbatch call, or leaked from a job. Defaults such as SBATCH_PARTITION still count.
+_STRAY = r"SBATCH_(WAIT|ARRAY_INX|CLUSTERS|INPUT|OPEN_MODE|REQUEUE|JOB_NAME)|(SBATCH|SPUR)_(OUTPUT|ERROR|EXPORT)"
+_STRAY += "|SLURM_CLUSTERS"
+_STRAY_IF_GPUS_GIVEN = r"SBATCH_(GRES|GPUS\w*)|SPUR_GRES"
+_SHAPING = ("gres", "gpus-per-task", "gpus-per-socket", "ntasks-per-gpu", "tres-per-task")  # clash with --gpus-per-node
+_SPREADING = ("nodes", "nodefile", "gpus-per-node", "ntasks-per-node")
+
+
+class JobOptions:
+    """`given` is all that counts, the script's lines included. `argv` is what goes on the command line."""
+
+    def __init__(self, record: Record, plan: Plan, scheduler: Scheduler, script: BatchScript | None) -> None:
+        self.record, self.plan, self.scheduler, self.script = record, plan, scheduler, script
+        self.directives = script.directives if script else []
+        self.own = [option for option in batch.SBATCH.scan(plan.options)[0] if option.name not in TALKING]
+        self.unset: tuple[str, ...] = ()  # variables that only our options bring into the job
+        self.has_own_log = bool(options.last(self.given, "output")) or self._keeps_default_log()
+
+    @property
+    def given(self) -> list[Option]:
+        return self.directives + self.own
+
+    def without_strays(self, env: Mapping[str, str]) -> dict[str, str]:
+        asks_for_gpus = any(option.name in batch.GPU_OPTIONS for option in self.given)
+        pattern = f"{_STRAY}|{_STRAY_IF_GPUS_GIVEN}" if asks_for_gpus else _STRAY
+        if strays := sorted(name for name in env if re.fullmatch(pattern, name)):
+            messages.warn(
+                f"ignoring {', '.join(strays)}, which may be meant for another sbatch call.",
+                "If it is meant for this job, give submit the option itself.",
+            )
+        return {name: value for name, value in env.items() if name not in strays}
+
+    def complete(self, token: str, env: Mapping[str, str]) -> list[str]:
+        """Adds ours, and returns the command line."""
+        if not options.last(self.given, "job-name"):
+            name = self.script and self.scheduler.name_for(self.script.typed)
+            self._add("job-name", name or f"aicrun-{self.record.key}"[:200])
+        if not self.has_own_log:
+            # Appends from several nodes to one NFS file lose data, so an array's tasks get a file each.
+            log, is_array = str(self.record.path / "log"), bool(batch.array_size(self.given))
+            self._add("output", log_folders.escaped(log, numbered=is_array, scheduler=self.scheduler.name))
+            self._add("open-mode", "append")
+        self._keep_gpus_together(env)
+        self._export_ours()
+        defaults = self.scheduler.submit_defaults(self.given)
+        if self.script and self.script.directives and self.has_own_log:
+            defaults = [word for word in defaults if not word.startswith("--error=")]
+        if self.script and self.script.mentions(r"scontrol\s+requeue"):
+            defaults = [word for word in defaults if word != "--no-requeue"]
+        return [
+            *batch.spelled(self.own),
+            *defaults,
+            *batch.comment_if_free(self.given, tag(token), self.plan.names.url),
+        ]
+
+    def _add(self, name: str, value: str) -> None:
+        self.own.append(Option(name, value, ()))
+
+    def _keeps_default_log(self) -> bool:
+        """sbatch's own, in the job's directory. Where a node may not see that, only a script that needs it gets it."""
+        folder = os.path.abspath(options.last(self.given, "chdir") or ".")
+        if self.script is None or not os.access(folder, os.W_OK):
+            return False
+        if self.script.mentions(r"\b(slurm|spur)-\S*\.out|StdOut"):
+            return True
+        mount = mounts.of(self.record.path / folder)
+        is_shared = mount.may_be_remote or mount == mounts.of(self.record.path)
+        return bool(self.script.directives) and is_shared and not self.plan.repo
+
+    def _keep_gpus_together(self, env: Mapping[str, str]) -> None:
+        """Slurm may split --gpus over nodes, and one command would see only the first one's."""
+        total = options.last(self.own, "gpus") or (None if self.directives else env.get("SBATCH_GPUS"))
+        has_tasks = options.last(self.given, "ntasks") not in (None, "1")
+        named = hostlist.expand(options.last(self.given, "nodelist") or "")
+        if not total or has_tasks or len(named) > 1 or options.last(self.given, *_SPREADING):
+            return
+        self._add("nodes", "1")
+        if not options.last(self.given, *_SHAPING) and self.scheduler.miscounts_on_one_node():
+            self._add("gpus-per-node", total)
+            self.unset = ("SLURM_GPUS_PER_NODE",)  # every srun in the job would ask for as many
+
+    def _export_ours(self) -> None:
+        export = options.last(self.given, "export")
+        ours = [*(self.plan.env or ()), *(["AICRUN_WORKTREE"] if self.plan.repo else [])]
+        if export and ours and not export.startswith("ALL"):
+            self._add("export", ",".join(ours if export in ("NONE", "NIL") else [export, *ours]))
