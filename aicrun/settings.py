@@ -18,6 +18,7 @@ class Settings(NamedTuple):
     controller: str = ""
     controller_timeout: float = 600
     vendor: str = "auto"
+    masks: str = "auto"
     lock_dir: str = ""
     podinfo_dir: str = "/etc/podinfo"
     leg: str = ""
@@ -68,6 +69,7 @@ CHOICES = {
     "check": ("auto", "off", "warn", "fail"),
     "transport": ("auto", "openssh", "paramiko"),
 }
+MASK_WORDS = ("rocr", "hip", "cuda", "opencl")
 _OWN = ("timeout", "queue_timeout", "retries", "host", "lease")
 _NAMING_PROGRAMS = ("notify_command", "remote_command", "remote_python", "ssh_config")
 _PATHS = ("state_dir", "worktree_dir", "lock_dir", "history_dir", "signatures")
@@ -189,6 +191,15 @@ def _checked(name: str, value: Any, where: str) -> Any:
         raise UsageError(f"{where}: expected {expected}, not {value!r}.")
     if name in CHOICES and value not in CHOICES[name]:
         raise UsageError(f"{where}: expected one of {', '.join(CHOICES[name])}, not {value!r}.")
+    if name == "masks":
+        return _masks(value, where)
     if not value and name in ("state_dir", "remote_python"):
         raise UsageError(f"{where}: must not be empty.")
     return value.strip() if kind is str else value
+
+
+def _masks(value: str, where: str) -> str:
+    words = value.lower().replace(",", " ").split()
+    if words not in (["auto"], ["none"]) and not (words and set(words) <= set(MASK_WORDS)):
+        raise UsageError(f"{where}: expected auto, none, or some of {','.join(MASK_WORDS)}, not {value!r}.")
+    return ",".join(words)

@@ -31,7 +31,7 @@ def command(
     if dry_run:
         from aicrun.node.preview import Preview
 
-        preview = Preview.of_flags(rest, gpus)
+        preview = Preview.of_flags(rest, gpus, cmd)
         changes = preview.variables()
         unset = [word for name, value in changes.items() if value is None for word in ("-u", name)]
         assigned = [f"{name}={value}" for name, value in changes.items() if value is not None]

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from aicrun import trace
 from aicrun.containers.engine import Engine
 from aicrun.errors import Damaged
+from aicrun.gpus.usage import Masking
 from aicrun.records.identity import Process
 from aicrun.records.record import Record
 from aicrun.schedulers import detect
@@ -20,6 +21,7 @@ class Context(NamedTuple):
     place: Place
     shared_scope: str = ""  # of the job, CI job or login session: where detached containers live
     lifeline: str = ""  # the guard's pipe, as a path under /proc
+    masking: Masking = Masking()
 
 
 def inherited() -> tuple[Record, Context] | None:
@@ -31,10 +33,15 @@ def inherited() -> tuple[Record, Context] | None:
     return None
 
 
+def nearest(record: Record | None = None) -> Context | None:
+    """That of the exec which this process descends from, on whichever host."""
+    record = record or Record.inherited()
+    return record.salvage("context", Context) if record else None
+
+
 def settings_here(flags: Mapping[str, Any]) -> Settings:
     """For an exec, or for what shows its doings. Unlike GPUs, settings are inherited on any host."""
-    record = Record.inherited()
-    context = record.salvage("context", Context) if record else None
+    context = nearest()
     return load(flags, above=context.settings if context else None)
 
 

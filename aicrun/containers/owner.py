@@ -13,6 +13,7 @@ from aicrun.containers.engine import Engine
 from aicrun.containers.guarding import Guards
 from aicrun.containers.request import GPU_GROUPS, Request
 from aicrun.errors import AicrunError, Refusal
+from aicrun.gpus import usage
 from aicrun.gpus.model import KFD, Machine
 from aicrun.records.record import Record
 
@@ -27,7 +28,9 @@ class Owner:
 
     def __init__(self, context: Context, machine: Machine, record: Record | None, *, direct: bool) -> None:
         self.context, self.machine, self.record, self.direct = context, machine, record, direct
-        self.holdings = fence.Holdings(context.allocation, machine, _gids(machine), context.settings.privileged)
+        settings = context.settings
+        spares_hip = usage.spares_hip_in_containers(settings.masks, context.masking.usage)
+        self.holdings = fence.Holdings(context.allocation, machine, _gids(machine), settings.privileged, spares_hip)
 
     def decide(self, request: Request, *, quiet: bool = False) -> fence.Fence:
         decided = fence.decide(request, self.holdings)

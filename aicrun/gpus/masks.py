@@ -1,6 +1,7 @@
 """Visibility variables: the one place where GPUs turn back into numbers."""
 
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 
 from aicrun.errors import Refusal
 from aicrun.gpus.model import Gpu, Machine, listing
@@ -33,6 +34,16 @@ def select(gpus: Sequence[Gpu], machine: Machine, *, whole_machine: bool = False
     else:
         first = numbers([other.device for other in view].index(gpu.device) for gpu in gpus)
     return {ROCR: first, HIP: numbers(range(len(gpus)))}
+
+
+def shown(held: Mapping[str, str], machine: Machine) -> list[Gpu]:
+    """The GPUs that HIP or CUDA shows a process with these masks. An entry that names none ends its list."""
+    layers = (ROCR, HIP if HIP in held else CUDA) if machine.vendor == "amd" else (CUDA,)
+    gpus = list(machine.reachable)
+    for value in (held[name] for name in layers if name in held):
+        known = {name: gpu for at, gpu in enumerate(gpus) for name in (str(at), gpu.uuid) if name}
+        gpus = [known[word] for word in itertools.takewhile(known.__contains__, dict.fromkeys(value.split(",")))]
+    return gpus
 
 
 def uuids(gpus: Sequence[Gpu]) -> list[str]:

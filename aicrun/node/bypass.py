@@ -1,19 +1,19 @@
 """Noticing a container client that has not come through the fence: by a full path, sudo, or another PATH."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-from aicrun import limits, messages, trace
+from aicrun import messages
 from aicrun.containers import guard
 from aicrun.records.identity import command_line_of
+from aicrun.runs import processes
 
 _CLIENTS = ("docker", "podman", "nerdctl", "ctr", "nvidia-docker")
-_MOST_PROCESSES = 500
 
 
 def warn_of_any_below() -> bool:
     """Returns whether there is one. A client that runs for less than a second can go unseen."""
-    return any(_warn_of(command_line_of(pid)) for pid in _descendants())
+    return any(_warn_of(command_line_of(pid)) for pid in processes.descendants())
 
 
 def _warn_of(argv: Sequence[str]) -> bool:
@@ -28,13 +28,3 @@ def _warn_of(argv: Sequence[str]) -> bool:
         "Call docker or podman by name and without sudo, or put `aicrun exec --` in front of that line.",
     )
     return True
-
-
-def _descendants() -> Iterator[int]:
-    """As far as main threads have started them, which is how shells and make do it."""
-    pids = [os.getpid()]
-    for pid in pids:
-        if len(pids) < _MOST_PROCESSES:
-            with trace.ignoring(OSError):
-                pids += map(int, limits.read(f"/proc/{pid}/task/{pid}/children").split())
-        yield pid

@@ -64,7 +64,8 @@ class Execution:
         # The shell's `> >(tee log)` is our child from the start. It is not the command's, so the teardown spares it.
         self.strangers = processes.children()
         self.above = None if work.script else contexts.inherited()
-        self.record = self._create_record(parent or Record.inherited())
+        self.parent = parent or Record.inherited()
+        self.record = self._create_record(self.parent)
         self.world = World(self.settings, Store.of(self.record))
         if work.script:
             messages.redirect(self.record.log_message)
@@ -123,13 +124,15 @@ class Execution:
         if verdict := self._check_gpus(context):
             return verdict
 
-        changes = environment.of_gpus(allocation, machine) | environment.of_run(record, settings)
+        changes = environment.of_run(record, settings)
         if work.repo:
             from aicrun.worktrees import worktree
 
             cwd = str(worktree.make(record, work.repo, work.ref, settings, self.watch.pause).checkout)
             changes |= {"AICRUN_WORKTREE": cwd, "PWD": cwd}
             os.chdir(cwd)  # a container command's files are found from here
+        context = self._choose_masks(context, machine)
+        changes |= environment.of_gpus(allocation, context.masking)
         supervisor.adopt_orphans()
         if limit := settings.timeout:  # it covers the start of the guard, for which an engine may keep us waiting
             self.watch.add_deadline(limit, f"the command ran for {text.duration(limit)}, its --timeout")
@@ -146,7 +149,7 @@ class Execution:
         self._note(started=True)
         self.command.start(fenced.argv, environment.changed(changes | fenced.changes), outputs, self._hand_down_locks)
         os.chdir("/")
-        status = self.command.wait(Upkeep(record, context, self.watchdog, fenced.behind, self.strays).see_to)
+        status = self.command.wait(Upkeep(record, context, machine, self.watchdog, fenced.behind, self.strays).see_to)
         return (None if status else self._what_it_has_left(context)) or Verdict.of_command(status)
 
     def _what_it_has_left(self, context: Context) -> Verdict | None:
@@ -182,6 +185,20 @@ class Execution:
         context = allocations.context_for(allocation, self.settings, self.record, self.above and self.above[1], until)
         context.labels[labels.PROCESSES] = " ".join(map(str, self.record.keepers()))
         self.context = context._replace(lifeline=self.watchdog.lifeline)
+        self.record.write("context", self.context)
+        return self.context
+
+    def _choose_masks(self, context: Context, machine: Machine) -> Context:
+        """In the worktree, since the choice follows the command's scripts. On a head node it is for the tasks."""
+        if not (machine.total or self.work.on_head):
+            return context
+        from aicrun.node.masking import choice
+
+        parent = None if self.work.script else contexts.nearest(self.parent)
+        masking = choice.for_command(
+            self.work.command, context, machine, parent, is_nested=bool(self.above), obeys=not self.work.script
+        )
+        self.context = context._replace(masking=masking)
         self.record.write("context", self.context)
         return self.context
 

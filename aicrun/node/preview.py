@@ -10,7 +10,9 @@ from aicrun.containers.engine import Engine
 from aicrun.containers.owner import Owner
 from aicrun.containers.request import Request
 from aicrun.errors import Refusal
+from aicrun.gpus.usage import Usage
 from aicrun.node import allocations
+from aicrun.node.masking import choice
 from aicrun.runs import environment
 from aicrun.settings import Settings
 
@@ -22,11 +24,11 @@ class Preview(NamedTuple):
     reserved: bool  # false on a plain host, where only a running exec owns anything
 
     @staticmethod
-    def of_flags(flags: Mapping[str, Any], count: int | None = None) -> "Preview":
-        return Preview.here(contexts.settings_here(flags), count)
+    def of_flags(flags: Mapping[str, Any], count: int | None = None, command: Sequence[str] = ()) -> "Preview":
+        return Preview.here(contexts.settings_here(flags), count, command)
 
     @staticmethod
-    def here(settings: Settings, count: int | None = None) -> "Preview":
+    def here(settings: Settings, count: int | None = None, command: Sequence[str] = ()) -> "Preview":
         above = found[1] if (found := contexts.inherited()) else None
         scheduler, machine, allocation = allocations.resolve(settings, above)
         allocation = allocation.narrowed(count)
@@ -35,6 +37,12 @@ class Preview(NamedTuple):
             if above
             else allocations.context_for(allocation, settings, None, None, None)
         )
+        if command:
+            context = context._replace(
+                masking=choice.for_command(command, context, machine, contexts.nearest(), is_nested=bool(above))
+            )
+        else:
+            context = context._replace(masking=choice.decide(context, machine, Usage(), {}))
         reserved = not (scheduler and scheduler.name == "local" and allocation.gpus)
         return Preview(Owner(context, machine, None, direct=True), reserved)
 
@@ -56,7 +64,7 @@ class Preview(NamedTuple):
         ]
 
     def variables(self) -> environment.Changes:
-        return environment.of_gpus(self.owner.context.allocation, self.owner.machine)
+        return environment.of_gpus(self.owner.context.allocation, self.owner.context.masking)
 
     def command(self, argv: Sequence[str]) -> list[str]:
         prepared = launch.prepare(argv, self.owner)

@@ -7,27 +7,40 @@ from aicrun import installation, messages, trace
 from aicrun.containers.context import Context, Unguarded
 from aicrun.containers.shims import Shims
 from aicrun.errors import AicrunError
+from aicrun.gpus.model import Machine
 from aicrun.node.watchdog import Watchdog
 from aicrun.records.record import Record
+from aicrun.runs import processes
 
 if TYPE_CHECKING:
     from aicrun.runs.strays import Strays
 
 _OFTEN, _SELDOM = 1, 60
+_SOON, _AT_FIRST = 0.05, 5  # meanwhile masks are looked at every turn, since a worker with a wrong one may not last
 
 
 class Upkeep:
-    """None of it is done for a command that is over within a second, and none of its trouble is the command's."""
+    """None of it is done for a command that is over at once, and none of its trouble is the command's."""
 
     def __init__(
-        self, record: Record, context: Context, watchdog: Watchdog | None, shims: Shims | None, strays: "Strays | None"
+        self,
+        record: Record,
+        context: Context,
+        machine: Machine,
+        watchdog: Watchdog | None,
+        shims: Shims | None,
+        strays: "Strays | None",
     ) -> None:
         self.record, self.context, self.watchdog, self.shims, self.strays = record, context, watchdog, shims, strays
+        self.machine = machine
         self._is_bypassed = self._is_unguarded = False
-        self._often = self._seldom = time.monotonic()
+        self._began = self._often = self._seldom = time.monotonic()
 
     def see_to(self) -> None:
         now = time.monotonic()
+        if _SOON < now - self._began < _AT_FIRST or now - self._often >= _OFTEN:
+            with trace.ignoring(AicrunError, OSError):
+                self._see_to_masks()
         if now - self._often >= _OFTEN:
             self._often = now
             with trace.ignoring(AicrunError, OSError):
@@ -36,6 +49,12 @@ class Upkeep:
             self._seldom = now
             with trace.ignoring(AicrunError, OSError):
                 self._see_to_shared_things()
+
+    def _see_to_masks(self) -> None:
+        if self.shims and self.context.masking.values is not None:
+            from aicrun.node.masking import overrides
+
+            overrides.look(processes.descendants(), self.record, self.context, self.machine)
 
     def _see_to_watchers(self) -> None:
         if self.watchdog:

@@ -8,7 +8,7 @@ from aicrun import programs, trace
 from aicrun.containers import shims
 from aicrun.errors import Refusal
 from aicrun.gpus import masks
-from aicrun.gpus.model import Machine
+from aicrun.gpus.usage import Masking
 from aicrun.records.record import RECORD_VARIABLE, TOKEN_VARIABLE, Record
 from aicrun.schedulers.base import Allocation
 from aicrun.settings import Settings
@@ -17,10 +17,10 @@ ARTIFACTS = "artifacts"
 Changes = dict[str, str | None]  # None unsets
 
 
-def of_gpus(allocation: Allocation, machine: Machine) -> Changes:
+def of_gpus(allocation: Allocation, masking: Masking) -> Changes:
     changes: Changes = {}
-    if machine.total:
-        changes = {**dict.fromkeys(masks.MASKS), **masks.select(allocation.gpus, machine)}
+    if masking.values is not None:  # a stale mask would filter twice
+        changes = {**dict.fromkeys(masks.MASKS), **masking.values}
     devices = " ".join(gpu.device for gpu in allocation.gpus)
     return changes | {"AICRUN_GPU_COUNT": str(len(allocation.gpus)), "AICRUN_GPU_DEVICES": devices}
 

@@ -9,11 +9,12 @@ import signal
 import time
 from collections.abc import Collection, Iterable
 
-from aicrun import programs, trace, waiting
+from aicrun import limits, programs, trace, waiting
 from aicrun.records.identity import Process, all_pids, environment_of, stat_of
 from aicrun.records.record import TOKEN_VARIABLE, Record
 
 _KILL_PATIENCE = 5
+_MOST_LOOKED_AT = 500
 
 
 def members(record: Record, spared: Collection[Process] = ()) -> set[Process]:
@@ -81,6 +82,16 @@ def children() -> set[Process]:
         found, before, pids = set(filter(None, map(Process.of, pids))), pids, _child_pids()
         if set(pids) <= set(before):
             return found
+
+
+def descendants() -> list[int]:
+    """As far as main threads have started them, which is how shells and make do it."""
+    pids = [os.getpid()]
+    for pid in pids:
+        if len(pids) < _MOST_LOOKED_AT:
+            with trace.ignoring(OSError):
+                pids += map(int, limits.read(f"/proc/{pid}/task/{pid}/children").split())
+    return pids[1:]
 
 
 def _child_pids() -> list[int]:

@@ -60,6 +60,7 @@ class Allocation(NamedTuple):
     batch: bool = False  # this is the job's batch script: no step, and nobody's login
     shared: bool = False  # other jobs may use the same GPUs
     node_count: int = 1
+    portable: bool = False  # on each of the job's nodes, the numbers from 0 up reach its GPUs and no others
 
     @property
     def in_step(self) -> bool:

@@ -9,9 +9,11 @@ from aicrun import limits, options, programs, trace
 from aicrun.containers.context import Context
 from aicrun.errors import Refusal, Unreachable, describe
 from aicrun.gpus import masks
+from aicrun.node.masking import overrides
 from aicrun.node.shimmed import grants
 from aicrun.options import Option
 from aicrun.records import files
+from aicrun.records.identity import command_line_of
 from aicrun.records.record import Record, Submission, Via
 from aicrun.runs import container_jobs, environment, log_folders, payload, placement, submissions
 from aicrun.runs.watch import Ended
@@ -27,7 +29,7 @@ class SchedulerCall:
     def __init__(self, real: list[str], arguments: list[str], record: Record, context: Context) -> None:
         self.real, self.arguments, self.record, self.root = real, arguments, record, record.root
         self.settings = context.settings.handed_down()
-        self.allocation = context.allocation
+        self.context = context
         self.scheduler = detect.named(context.allocation.scheduler, self.settings)
         self.token, self.env = files.new_token(), environment.for_scheduler()
 
@@ -141,7 +143,9 @@ class SchedulerCall:
         kept = [option for option in found if not self._is_replaced(option, ours)]
         first = [*ours, *self._part(kept, command, makes_job=makes_job)]
         others = (self._part(found, command, makes_job=False) for found, command in later)
-        env = self.env if self._can_wrap(given) else self._with_shims()
+        env = self.env | self._own_masks() if self._can_wrap(given) else self._with_shims()
+        if overrides.is_bound_to_node(self.context):
+            overrides.warn_of_launch(command, self.record, self.context, command_line_of(os.getppid()))
         programs.become([*self.real, *_joined(first, *others)], env)
 
     def _can_wrap(self, given: list[Option]) -> bool:
@@ -162,7 +166,7 @@ class SchedulerCall:
             program = os.path.abspath(program)
         naming = self._naming(given, program, makes_job=makes_job)
         job_name = self.env.get("SLURM_JOB_NAME", "") if naming else ""
-        wrapped = programs.myself("_task", str(self.record.path), job_name, *self._own_mask(), program, *arguments)
+        wrapped = programs.myself("_task", str(self.record.path), job_name, program, *arguments)
         return [*naming, *options.words(given), *(self._reporting(wrapped) if makes_job else wrapped)]
 
     def _naming(self, given: list[Option], program: str, *, makes_job: bool) -> list[str]:
@@ -196,11 +200,11 @@ class SchedulerCall:
         """On SPUR the token is in the job's name, which a site leaves alone."""
         return grants.reporting(self.root, self.token, command) if self.scheduler.name == "slurm" else command
 
-    def _own_mask(self) -> list[str]:
+    def _own_masks(self) -> dict[str, str]:
         """`HIP_VISIBLE_DEVICES=1 srun ...` counts within the task's GPUs, so it can never reach others."""
-        mask = os.environ.get(masks.HIP)
-        changed = self.allocation.gpus and mask not in (None, masks.numbers(range(len(self.allocation.gpus))))
-        return ["env", f"{masks.HIP}={mask}"] if changed else []
+        ours = self.context.masking.values or {}
+        held = {name: os.environ[name] for name in (masks.HIP, masks.CUDA) if name in os.environ}
+        return {name: value for name, value in held.items() if self.context.allocation.gpus and value != ours.get(name)}
 
     def _components(self, grammar: options.Grammar) -> tuple[list[list[Option]], list[str]]:
         """A colon separates the parts of a heterogeneous job."""

@@ -93,7 +93,17 @@ class Resolver:
             batch=bool(status and status.batch) and self._is_script(step),
             shared=shared,
             node_count=len(hostlist.expand(status.nodes)) if status else 1,
+            portable=self._is_portable(gpus, machine, status),
         )
+
+    def _is_portable(self, gpus: list[Gpu], machine: Machine, status: JobStatus | None) -> bool:
+        if set(gpus) != set(machine.reachable):
+            return False
+        if len(gpus) < machine.total:
+            return True
+        # It has the whole node, so the kernel has nothing to deny here. The other nodes may differ.
+        shares = {len(gres.held(items) or ()) for _, items in status.layout} if status else set()
+        return shares == {len(gpus)} or site.constrains_devices(self.probe, self.controller.cluster)
 
     def _variable(self, step: str, evidence: list[str]) -> str | None:
         name = "SLURM_STEP_GPUS" if text.is_number(step) else "SLURM_JOB_GPUS"

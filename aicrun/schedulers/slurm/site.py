@@ -53,6 +53,22 @@ def node(probe: Probe, name: str, cluster: str) -> dict[str, str]:
         return {}
 
 
+def constrains_devices(probe: Probe, cluster: str) -> bool:
+    """False where the files do not tell."""
+    try:
+        return probe.ask("ConstrainDevices", lambda: _constrains_devices(Probe(), cluster))
+    except (AicrunError, OSError):
+        return False
+
+
+def _constrains_devices(probe: Probe, cluster: str) -> bool:
+    conf = slurm_conf(probe)
+    if conf is None or not any("cgroup" in line.get("taskplugin", "") for line in lines(probe, conf, cluster)):
+        return False
+    found = lines(probe, os.path.join(os.path.dirname(conf), "cgroup.conf"), cluster)
+    return [line["constraindevices"].lower() for line in found if "constraindevices" in line][-1:] == ["yes"]
+
+
 def _node(probe: Probe, name: str, cluster: str) -> dict[str, str]:
     conf = slurm_conf(probe)
     if conf is None:

@@ -1,0 +1,83 @@
+"""Noticing a mask that does not do what its script means it to. Each kind of trouble is told once in a run."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+
+from aicrun import messages, trace
+from aicrun.containers import shims
+from aicrun.containers.context import Context
+from aicrun.gpus import masks
+from aicrun.gpus.masks import CUDA, HIP, MASKS, ROCR
+from aicrun.gpus.model import Machine, listing
+from aicrun.records.identity import command_line_of, environment_of
+from aicrun.records.record import Record
+
+# The masks of these are on their way to be translated.
+_PASSING_ON = ("aicrun", "_shim", *shims.SCHEDULER_PROGRAMS, *shims.CONTAINER_PROGRAMS)
+_REMOTE_SHELLS = ("ssh", "rsh", "pdsh")
+_HYDRA = r"(pmi|bstrap)_proxy\b"  # MPICH's and Intel's daemons, which give every rank the first node's variables
+_FOR_RANKS = "Start the ranks with srun, or put `aicrun exec --` in front of their program. See the setting `masks`."
+
+
+def look(pids: Iterable[int], record: Record, context: Context, machine: Machine) -> None:
+    for pid in pids:
+        env = environment_of(pid)
+        held = {name: env[name] for name in MASKS if name in env}
+        if held and held != context.masking.values:
+            argv = command_line_of(pid)
+            if argv and not any(os.path.basename(word) in _PASSING_ON for word in argv):
+                _judge(os.path.basename(argv[0]), held, record, context, machine)
+        elif is_bound_to_node(context):
+            argv = command_line_of(pid)
+            if argv and os.path.basename(argv[0]) in _REMOTE_SHELLS:
+                warn_of_launch(argv, record, context)
+
+
+def is_bound_to_node(context: Context) -> bool:
+    allocation = context.allocation
+    return bool(allocation.gpus) and allocation.node_count > 1 and not allocation.portable
+
+
+def warn_of_launch(command: Sequence[str], record: Record, context: Context, launcher: Sequence[str] = ()) -> None:
+    """For a command that is about to run on the job's other nodes. `launcher` is the program that has sent it."""
+    values = context.masking.values or {}
+    name = ROCR if ROCR in values else CUDA
+    words = " ".join([*command, *launcher])
+    is_copied = re.search(f"{_HYDRA}|-x {name}|{name}=['\"]?{re.escape(values.get(name, ''))}", words)
+    if is_bound_to_node(context) and is_copied and not re.search(r"\baicrun exec\b|-g?env(none|list)\b", words):
+        _once(
+            record,
+            "travels",
+            f"{name} is being copied to other nodes, where it does not name the job's GPUs. Ranks there may see none.",
+            _FOR_RANKS,
+        )
+
+
+def _judge(program: str, held: Mapping[str, str], record: Record, context: Context, machine: Machine) -> None:
+    ours, allocation = context.masking.values or {}, context.allocation
+    shown = " ".join(f"{name}={value}" for name, value in held.items() if value != ours.get(name))
+    seen = masks.shown(held, machine)
+    owned = {gpu.device for gpu in allocation.gpus}
+    if foreign := [gpu for gpu in seen if gpu.device not in owned]:
+        _once(
+            record,
+            "foreign",
+            f"{program} has {shown or f'no {ROCR}'}, so it sees {listing(foreign)}. That is not {allocation.owner}'s.",
+            "No kernel confines it here, so pick from the list that the command was given. See the setting `masks`.",
+        )
+    elif owned and not seen and allocation.node_count > 1 and "GPU-" in shown:
+        _once(record, "travels", f"{program} sees no GPU on {allocation.node}: {shown} is another node's.", _FOR_RANKS)
+    elif HIP in ours and held.get(HIP) == ours[HIP] and held.get(CUDA) not in (None, ours[HIP], ours.get(CUDA)):
+        _once(
+            record,
+            "overridden",
+            f"{program} runs with {CUDA}={held[CUDA]}, but aicrun's {HIP}={ours[HIP]} overrides that.",
+            'Set masks = "rocr,cuda" (AICRUN_MASKS=rocr,cuda), and aicrun leaves HIP\'s mask unset.',
+        )
+
+
+def _once(record: Record, topic: str, *lines: str) -> None:
+    with trace.ignoring(OSError):
+        if not record.root.marked(f"mask-{topic}") and record.root.write(f"marks/mask-{topic}", {}, replace=False):
+            messages.warn(*lines)
