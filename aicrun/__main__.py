@@ -6,7 +6,7 @@ import os
 import sys
 from typing import NoReturn
 
-from aicrun import messages, secrets, trace
+from aicrun import messages, programs, secrets, trace
 from aicrun.errors import REFUSED, AicrunError, UsageError, describe
 
 WRAPPERS = ("exec", "submit", "run")
@@ -21,14 +21,16 @@ def main() -> NoReturn:
         if sys.stdout:
             sys.stdout.flush()
     except KeyboardInterrupt:
-        code = 130
+        from aicrun.runs import signals
+
+        code = signals.as_shells_expect(signals.INTERRUPTED)
     except BrokenPipeError:
         os._exit(141)
     except Exception as error:
         trace.failure(error)
         messages.error(describe(error))
         code = _exit_code(verb, error)
-    os._exit(code)  # every file is closed by now, and taking the interpreter apart is time that users wait for
+    programs.leave(code)  # every file is closed by now, and taking the interpreter apart is time that users wait for
 
 
 def _set_up(verb: str) -> None:

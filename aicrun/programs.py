@@ -13,6 +13,7 @@ from aicrun.waiting import Wait
 
 SHIM_FOLDER_PREFIX = "aicrun-shims-"
 _START = "from aicrun.__main__ import main; main()"
+_PR_SET_DUMPABLE = 4
 
 called: set[int] = set()  # our own children, which are no part of any command
 
@@ -133,6 +134,18 @@ def become(argv: Sequence[str], env: Mapping[str, str]) -> NoReturn:
 def exit_code(status: int) -> int:
     """As a shell reports what subprocess gives, which is negative for a signal."""
     return status if status >= 0 else 128 - status
+
+
+def leave(status: int) -> NoReturn:
+    """Exit at once, from any thread. For a negative status, die of that signal, though with no core file."""
+    if status < 0:
+        import ctypes
+
+        libc = ctypes.CDLL(None)
+        libc.prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0)
+        libc.signal(-status, None)
+        signal.raise_signal(-status)
+    os._exit(exit_code(status))  # the first process of a PID namespace is immune
 
 
 def myself(*arguments: str) -> list[str]:

@@ -16,13 +16,14 @@ def execute(command: tuple[str, ...], flags: Mapping[str, Any], **work: Any) -> 
 
 def conclude(execution: Execution) -> int:
     verdict = execution.run()
+    has_spoken = verdict.source == "command" or execution.signalling.fatal
     if verdict.source == "aicrun":
         messages.error(verdict.reason)
-    elif verdict.code and (verdict.source != "command" or verdict.findings):  # else the command has spoken for itself
+    elif verdict.code and (verdict.findings or not has_spoken):
         messages.error(*verdict.explain())
     if ci.on_runner():
         from aicrun.ci import github
 
         github.set_outputs(run=execution.record.key)
         github.conclude(execution.record.key, verdict)
-    return verdict.code
+    return execution.exit_status(verdict)

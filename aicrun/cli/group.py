@@ -53,4 +53,4 @@ def dispatch(arguments: Sequence[str], wrappers: Sequence[str]) -> int:
         messages.error(error.format_message(), f"See `{where} --help`.")
         return REFUSED if name in wrappers else 2
     except click.Abort:
-        return 130
+        raise KeyboardInterrupt from None

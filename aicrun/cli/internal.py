@@ -14,7 +14,7 @@ def dispatch(verb: str, *arguments: str) -> int:
     if verb == "_job":
         from aicrun.node import job_script
 
-        return job_script.serve(*arguments).code
+        return job_script.serve(*arguments)
     if verb in ("_task", "_exec"):
         return _task(*arguments) if verb == "_task" else _exec(*arguments)
     if verb == "_granted":
@@ -70,5 +70,5 @@ def _task(parent: str, job_name: str, *command: str) -> int:
     context = record.read("context", Context)  # None on a node that does not share the state directory
     settings = context.settings.handed_down() if context else load()
     return exec_direct.conclude(
-        Execution(Work(command, keep_job=True, role="task"), settings, record if context else None)
+        Execution(Work(command, keep_job=True, role="task", stands_in=True), settings, record if context else None)
     )

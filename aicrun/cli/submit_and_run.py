@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
-from aicrun import messages, secrets, settings, trace
+from aicrun import messages, programs, secrets, settings, trace
 from aicrun.ci import github, ledger
 from aicrun.ci import runner as ci
 from aicrun.cli import flags, viewer
@@ -17,7 +17,7 @@ from aicrun.head import collect as collecting
 from aicrun.head.frames import Subscription
 from aicrun.records import files
 from aicrun.records.verdict import Verdict
-from aicrun.runs import watch
+from aicrun.runs import signals, watch
 from aicrun.runs.backstop import HUNG, Backstop, aside
 from aicrun.runs.plan import Plan
 from aicrun.runs.signals import Signals
@@ -76,7 +76,7 @@ def start(
     if verdict.code:
         messages.error(*verdict.explain())
     github.conclude(view.key or names.key, verdict)
-    return verdict.code
+    return signals.as_shells_expect(verdict.code) if attendant and attendant.cancelled else verdict.code
 
 
 def _backstop(ending: watch.Watch, mine: settings.Settings) -> Backstop:
@@ -136,7 +136,7 @@ class _Attendant:
                 # The same cancel often comes twice at once: to the process, and to its group.
                 if self.cancelled and time.monotonic() - self._cancelled_at > 1:
                     messages.note("not waiting for the teardown, which goes on")
-                    os._exit(self.cancelled.code)
+                    programs.leave(signals.as_shells_expect(self.cancelled.code))
                 self._cancel(ended.verdict)
             if time.monotonic() - renewed >= self.interval:
                 renewed = time.monotonic()

@@ -265,7 +265,8 @@ class Follower:
         if not (self.submission.has_script and status.runs_script):
             return 0
         scripts, own = self.scripts.of_job(status.id), self._own_verdict(status)
-        if status.state == "COMPLETED" and (own is None or own.source == "cancel"):
+        is_contradicted = own and own.code and self.scheduler.script_copies(status) == 1
+        if status.state == "COMPLETED" and (own is None or own.source == "cancel" or is_contradicted):
             return LATE_FILES  # what we have, if anything, is from before a requeue
         killed = status.signal or status.exit_code == 128 + signal.SIGKILL
         if killed or status.state not in ("COMPLETED", "FAILED"):

@@ -19,6 +19,7 @@ from aicrun.health import check
 from aicrun.health.readings import Reading
 from aicrun.node import allocations, causes, fencing, membership, submitted, supervisor, watchdog
 from aicrun.node.output import Output
+from aicrun.node.signalling import Signalling
 from aicrun.node.upkeep import Upkeep
 from aicrun.node.work import Work
 from aicrun.records.identity import Process
@@ -29,7 +30,7 @@ from aicrun.runs import environment, processes, teardown, watch
 from aicrun.runs.backstop import HUNG, Backstop, aside
 from aicrun.runs.signals import Signals
 from aicrun.runs.world import World
-from aicrun.schedulers.base import Allocation
+from aicrun.schedulers.base import RUN_CANCELLED, Allocation
 from aicrun.settings import Settings
 
 if TYPE_CHECKING:
@@ -74,21 +75,26 @@ class Execution:
         if work.streamed:
             self.watch.add_every(_PUBLISH_EVERY, self.output.publish)
         self.command = supervisor.Supervisor(self.record, self.watch)
+        self.signalling = Signalling(self.command, self.backstop, stands_in=work.stands_in)
+        self._received: int | None = None  # the signal that has ended the run
 
     def run(self) -> Verdict:
-        first: int | None = None
         try:
             self.verdict = self._attempt()
         except watch.Ended as ended:
-            self.verdict, first = ended.verdict, ended.signal
+            self.verdict, self._received = ended.verdict, ended.signal
             self.backstop.end(self.verdict)
         self.backstop.stop_looking()
+        first = signal.SIGTERM if self._received == RUN_CANCELLED else self._received
         self.verdict = self._conclude(self.verdict, first)
         shims.remove_spares()
         if first:
             self._cancel_own_job()
         self.backstop.stop()
         return self.verdict
+
+    def exit_status(self, verdict: Verdict) -> int:
+        return self.signalling.exit_status(verdict, self._received)
 
     def _attempt(self) -> Verdict:
         try:
@@ -149,7 +155,11 @@ class Execution:
         self._note(started=True)
         self.command.start(fenced.argv, environment.changed(changes | fenced.changes), outputs, self._hand_down_locks)
         os.chdir("/")
-        status = self.command.wait(Upkeep(record, context, machine, self.watchdog, fenced.behind, self.strays).see_to)
+        upkeep = Upkeep(record, context, machine, self.watchdog, fenced.behind, self.strays)
+        with self.signalling.while_command_runs():
+            status = self.command.wait(upkeep.see_to)
+        if number := self.signalling.fatal:
+            return Verdict.signalled(number)
         return (None if status else self._what_it_has_left(context)) or Verdict.of_command(status)
 
     def _what_it_has_left(self, context: Context) -> Verdict | None:
@@ -284,7 +294,8 @@ class Execution:
             logs = self.output.files
             with causes.as_an_aid():
                 verdict = causes.diagnose(verdict, self.findings, self.readings, self.vendor, logs, self.settings)
-                causes.remember(verdict, self.record, self.context)
+                if not (verdict.code and self.signalling.has_warned):
+                    causes.remember(verdict, self.record, self.context)
         with ending.step():
             verdict = causes.explain_binds(verdict, self.record)
         with ending.step():

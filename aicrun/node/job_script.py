@@ -10,17 +10,16 @@ from aicrun.node.execution import Execution
 from aicrun.node.work import Script, Work
 from aicrun.records import fresh, heartbeat
 from aicrun.records.record import Record
-from aicrun.records.verdict import Verdict
 from aicrun.runs.payload import Payload
 from aicrun.schedulers import detect, local
 
 
-def serve(root_path: str, token: str, *arguments: str) -> Verdict:
+def serve(root_path: str, token: str, *arguments: str) -> int:
     trace.enabled = False  # until the exec has its record, a line would land in the command's log
     root = Record(Path(root_path))
     payload = root.read(f"payloads/{token}", Payload)
     if payload is None and (over := root.sentinel()):
-        return over
+        return over.code
     if payload is None:
         raise BadRecord(
             f"{root.path} cannot be seen from {os.uname().nodename}.", "The state directory must be shared."
@@ -44,6 +43,7 @@ def serve(root_path: str, token: str, *arguments: str) -> Verdict:
         script=Script(token, job_id, rank),
         streamed=payload.streamed,
         owns_log=payload.owns_log,
+        stands_in=not payload.local,
         on_head=payload.on_head,
         command_decides=payload.command_decides,
         within=Record(Path(payload.within)) if payload.within else None,
@@ -58,4 +58,4 @@ def serve(root_path: str, token: str, *arguments: str) -> Verdict:
     if payload.debug:
         secrets.hide_variables(payload.forwarded)
         trace.enable()
-    return execution.run()
+    return execution.exit_status(execution.run())

@@ -5,10 +5,12 @@ import errno
 import os
 import signal
 import subprocess
+import time
 from collections.abc import Callable, Mapping, Sequence
 
 from aicrun import trace
 from aicrun.errors import NOT_EXECUTABLE, NOT_FOUND, AicrunError
+from aicrun.node.witness import OWN_GROUP, Witness
 from aicrun.records.identity import Process
 from aicrun.records.record import Record
 from aicrun.runs.watch import Watch
@@ -18,6 +20,8 @@ _FORWARDED = (
     *(signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGWINCH, signal.SIGXCPU, signal.SIGURG),
     *(signal.SIGTSTP, signal.SIGCONT, signal.SIGPWR, signal.SIGABRT, *range(signal.SIGRTMIN, signal.SIGRTMAX + 1)),
 )
+_OF_TERMINALS = (signal.SIGTSTP, signal.SIGCONT, signal.SIGWINCH, signal.SIGQUIT)  # they go to whole groups
+_SENDERS_LAG = 0.03  # one who signals every process goes through them one by one
 
 
 class CannotStart(AicrunError):
@@ -39,11 +43,16 @@ class Supervisor:
         self.record, self.watch = record, watch
         self.started = False
         self.status: int | None = None  # negative for a signal
+        self.passed_on: set[int] = set()  # the signals
+        self.got_ctrl_c = False  # from the terminal, so that the calling shell has missed it
         self._terminal: int | None = None
         with trace.ignoring(OSError):
             self._terminal = os.open("/dev/tty", os.O_RDWR)
         # In a pipeline a pager may need the terminal too. There the command gets it only when it asks.
         self._in_front = os.isatty(0) and os.isatty(1)
+        self._beside_us: Witness | None = None
+        self._beside_command: Witness | None = None
+        self._apart: Witness | None = None
 
     def start(
         self, argv: Sequence[str], env: Mapping[str, str], outputs: Sequence[int | None], prepare: Callable[[], None]
@@ -64,6 +73,7 @@ class Supervisor:
             return subprocess.Popen(argv, env=env, stdout=stdout, stderr=stderr, close_fds=False, preexec_fn=in_child)
 
         self.watch.signals.catch([signal.SIGCHLD, *_FORWARDED])
+        self._beside_us, self._apart = Witness(os.getpgrp()), Witness(OWN_GROUP)
         try:
             try:
                 self._child = spawn(argv)
@@ -72,13 +82,15 @@ class Supervisor:
                     raise
                 self._child = spawn(["/bin/sh", "-c", 'exec "$0" "$@"', *argv])  # a script with no #! line
         except (OSError, subprocess.SubprocessError) as error:
+            self._dismiss_witnesses()
             if takes_terminal:
                 self._give_terminal(os.getpgrp())
             if isinstance(error, OSError):
                 raise CannotStart(argv[0], error) from None
             raise AicrunError(f"cannot write to {self.record.path}.") from None
         trace.event("started", argv[0], "as process", self._child.pid)
-        self.started, self.watch.on_signal = True, self._forward
+        self._beside_command = None if self._terminal is None else Witness(self._child.pid)
+        self.started, self.watch.on_signal = True, self.forward
 
     def wait(self, meanwhile: Callable[[], None]) -> int:
         try:
@@ -89,6 +101,8 @@ class Supervisor:
         finally:
             if self._holder() == self._child.pid:
                 self._give_terminal(os.getpgrp())
+                self.got_ctrl_c = bool(self._beside_command and self._beside_command.has_seen(signal.SIGINT))
+            self._dismiss_witnesses()
 
     def reap(self) -> int | None:
         """Collects orphans too, or they would stay as zombies."""
@@ -101,15 +115,27 @@ class Supervisor:
                     self.status = self._child.returncode = os.waitstatus_to_exitcode(status)
         return self.status
 
-    def _forward(self, number: int) -> None:
+    def forward(self, number: int) -> None:
+        """To those who would have got it without us: the command, or its group, unless they have got it as well."""
         if number == signal.SIGCONT and self._in_front and self._holder() == os.getpgrp():
             self._give_terminal(self._child.pid)
-        if number != signal.SIGCHLD and self.status is None:
-            # The terminal's own signals go to a whole group. Others would kill children that have no handler.
-            whole_group = number in (signal.SIGTSTP, signal.SIGCONT, signal.SIGWINCH, signal.SIGQUIT)
-            trace.event("passing on signal", number)
-            with trace.ignoring(ProcessLookupError, PermissionError):
-                (os.killpg if whole_group else os.kill)(self._child.pid, number)
+        if number == signal.SIGCHLD or self.status is not None:
+            return
+        self.passed_on.add(number)
+        whole_group = number in _OF_TERMINALS
+        if not whole_group and self._beside_us and self._apart:
+            time.sleep(_SENDERS_LAG)
+            whole_group = self._beside_us.has_seen(number)
+            if self._apart.has_seen(number):
+                return
+        trace.event("passing on signal", number)
+        with trace.ignoring(ProcessLookupError, PermissionError):
+            (os.killpg if whole_group else os.kill)(self._child.pid, number)
+
+    def _dismiss_witnesses(self) -> None:
+        for witness in filter(None, (self._beside_us, self._beside_command, self._apart)):
+            witness.dismiss()
+        self._beside_us = self._beside_command = self._apart = None
 
     def _stopped(self, number: int) -> None:
         """Mirror job control: the shell knows only our group, so that must stop when the command does."""
@@ -121,7 +147,7 @@ class Supervisor:
             handler = signal.signal(signal.SIGTSTP, signal.SIG_DFL)
             os.killpg(0, signal.SIGTSTP)
             signal.signal(signal.SIGTSTP, handler)
-        self._forward(signal.SIGCONT)
+        self.forward(signal.SIGCONT)
 
     def _holder(self) -> int | None:
         with trace.ignoring(OSError):

@@ -30,6 +30,7 @@ class Work(NamedTuple):
     on_head: bool = False  # of a cluster, where it owns no GPU
     command_decides: bool = False  # --ignore-job-failures
     within: Record | None = None  # on a plain host: the exec under which its run was started
+    stands_in: bool = False  # aicrun has put it between a scheduler and that one's script or task
 
     @property
     def may_be_container(self) -> bool:

@@ -5,9 +5,20 @@ import signal
 import threading
 from collections.abc import Iterable
 
-from aicrun import waiting
+from aicrun import trace, waiting
+from aicrun.schedulers.base import RUN_CANCELLED
 
 ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+INTERRUPTED = 128 + signal.SIGINT
+
+
+def as_shells_expect(code: int) -> int:
+    """For a process that has had a SIGINT. After Ctrl-C, a shell's loop stops only if its child has died of that."""
+    if code == INTERRUPTED and os.getsid(0) != os.getpid():
+        with trace.ignoring(OSError), open("/dev/tty") as terminal:
+            if os.tcgetpgrp(terminal.fileno()) == os.getpgrp():
+                return -signal.SIGINT
+    return code
 
 
 class Signals:
@@ -37,7 +48,7 @@ class Signals:
 
     def peek(self) -> list[int]:
         """For another thread. The kernel hands a signal to the main one even if that is stuck, until a mask changes."""
-        before = signal.pthread_sigmask(signal.SIG_BLOCK, ENDING)
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, [*ENDING, RUN_CANCELLED])
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
         with self._lock:
             self._read()

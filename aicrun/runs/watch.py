@@ -1,7 +1,7 @@
 """Everything that can end a run early, behind one way to wait."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from aicrun import trace, waiting
 from aicrun.clock import Clock
@@ -27,6 +27,7 @@ class Watch:
     def __init__(self, clock: Clock, signals: Signals, *conditions: Condition) -> None:
         self.clock, self.signals, self.conditions = clock, signals, list(conditions)
         self.on_signal: Callable[[int], None] = lambda number: None
+        self.ending: Collection[int] = ENDING  # the signals that end the run
         self.deadline: tuple[float, Verdict] | None = None
         self._checked, self._is_checking = 0.0, False
 
@@ -36,7 +37,7 @@ class Watch:
             waiting.step()
         for number in self.signals.wait(seconds):
             trace.event("got", signal_name(number))
-            if number in ENDING:
+            if number in self.ending:
                 raise Ended(Verdict.signalled(number), number)
             self.on_signal(number)
         if self.clock.now() - self._checked >= _CHECK_EVERY:

@@ -20,6 +20,7 @@ if TYPE_CHECKING:  # exec parses no options, and its start is timed
 
 FINAL = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "NODE_FAIL", "BOOT_FAIL", "DEADLINE", "OUT_OF_MEMORY"}
 NEVER_SATISFIED = "DependencyNeverSatisfied"
+RUN_CANCELLED = 16  # for a job's exec, which passes the usual signals on. It is SIGSTKFLT, which nobody else sends
 _CANCEL_AGAIN, _USUALLY_GONE = 1, 8
 Pause = Callable[[float], None]  # sleeps, and raises if the run is cancelled meanwhile
 
@@ -236,7 +237,7 @@ class Scheduler:
         raise NotImplementedError
 
     def interrupt(self, job: Job) -> None:
-        """Reach a running job's script, where a cancel would first write to its log."""
+        """Send RUN_CANCELLED to a running job's script, where a cancel would first write to its log."""
 
     def status(self, job: Job) -> list[JobStatus]:
         """This very job. Empty if it is forgotten, or if its id now belongs to another."""

@@ -10,7 +10,7 @@ from aicrun import trace
 from aicrun.errors import Refusal, Unreachable
 from aicrun.gpus.model import Machine
 from aicrun.records.identity import Job
-from aicrun.schedulers.base import FINAL, Allocation, JobStatus, Origin, Place
+from aicrun.schedulers.base import FINAL, RUN_CANCELLED, Allocation, JobStatus, Origin, Place
 from aicrun.schedulers.clients import Clients
 from aicrun.schedulers.slurm import crashes, place, site
 from aicrun.schedulers.slurm.allocation import Resolver
@@ -84,7 +84,7 @@ class Slurm(Clients):
 
     def interrupt(self, job: Job) -> None:
         if running := [status.task or status.id for status in self.status(job) if status.state == "RUNNING"]:
-            self.call("scancel", "--batch", "--signal=HUP", *running, cluster=job.cluster)
+            self.call("scancel", "--batch", f"--signal={RUN_CANCELLED}", *running, cluster=job.cluster)
 
     def sent_from(self, origin: Origin) -> dict[str, bool]:
         columns = "ArrayJobID:24,AllocSID:24,SubmitTime:24,AllocNodes:256,WorkDir:1024"

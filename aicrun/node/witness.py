@@ -1,0 +1,56 @@
+"""Learning who else has got a signal. The kernel does not say whether it was sent to one process, a group, or all."""
+
+import os
+import re
+import signal
+
+from aicrun import limits, programs, trace
+from aicrun.records.identity import Process
+
+OWN_GROUP = 0
+
+
+class Witness:
+    """An idle `cat` in some process group. It blocks every signal, so each stays pending where /proc shows it."""
+
+    def __init__(self, group: int) -> None:
+        self._group = group
+        self._seen = 0  # a bit for each signal
+        self._start()
+
+    def has_seen(self, number: int) -> bool:
+        """Since the last time that this was asked."""
+        if pending := self._pending():  # nothing clears those, so another takes its place
+            self._seen |= pending
+            self.dismiss()
+            self._start()
+        bit = 1 << number - 1
+        found, self._seen = self._seen & bit, self._seen & ~bit
+        return bool(found)
+
+    def dismiss(self) -> None:
+        os.close(self._lifeline)
+        if self._process:
+            programs.called.discard(self._process.pid)
+            if self._process.alive():
+                self._process.signal(signal.SIGKILL)
+                os.waitpid(self._process.pid, 0)
+
+    def _start(self) -> None:
+        self._process = None
+        reader, self._lifeline = os.pipe()
+        streams = [(os.POSIX_SPAWN_DUP2, reader, stream) for stream in (0, 1, 2)]
+        with trace.ignoring(OSError):  # then it sees nothing
+            cat = programs.find("cat", os.defpath) or "cat"
+            blocked = signal.valid_signals()
+            pid = os.posix_spawn(cat, ["cat"], {}, file_actions=streams, setpgroup=self._group, setsigmask=blocked)
+            programs.called.add(pid)
+            self._process = Process.of(pid)
+        os.close(reader)
+
+    def _pending(self) -> int:
+        with trace.ignoring(OSError):
+            if self._process and self._process.alive():
+                found = re.search(rb"ShdPnd:\s*(\w+)", limits.read(f"/proc/{self._process.pid}/status"))
+                return int(found[1], 16) if found else 0
+        return 0
