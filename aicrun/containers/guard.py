@@ -5,6 +5,7 @@ Its input is a pipe whose other end only exec holds, so the kernel tells it when
 
 import functools
 import os
+import signal
 import subprocess
 from collections.abc import Mapping
 
@@ -17,35 +18,53 @@ from aicrun.waiting import Wait
 
 IMAGE = "localhost/aicrun-guard:1"  # empty: the host's /usr supplies the programs
 START_TIMEOUT = 60
+_TO_ASK = ("SYS_CHROOT", "SETUID", "SETGID", "KILL")
 _EMPTY_TAR = bytes(10240)
 
 
-def start(engine: Engine, owner: Mapping[str, str], lifeline: int, suffix: str = "") -> Process | None:
+def start(engine: Engine, owner: dict[str, str], lifeline: int, suffix: str = "") -> Process | None:
     """Returns the attached client once the guard is ready; raises if this site does not allow one."""
+    keepers = [f"{keeper.pid}/{keeper.started}" for keeper in labels.keepers(owner)]
+    options = [f"--name={name(owner[labels.EXEC])}{suffix}", *bare_container(rootless=daemon.is_rootless(engine))]
+    return _run(engine, owner | {labels.GUARD: owner[labels.EXEC]}, options, keepers, lifeline)
+
+
+def start_for_job(engine: Engine, owner: dict[str, str], orders: bytes, *, asks: bool) -> None:
+    """One that outlives its client. If it `asks`, it runs the scheduler's client as the user, in the host's files."""
+    token = f"{owner[labels.EXEC]}-job"
+    rights = ["--mount=type=bind,source=/,target=/host,readonly", *(f"--cap-add={right}" for right in _TO_ASK)]
+    container = bare_container(rootless=daemon.is_rootless(engine), connected=asks)
+    reader, writer = os.pipe()
+    with open(reader, "rb"), open(writer, "wb", buffering=0) as pipe:
+        pipe.write(orders)  # they may hold a secret, so they are no argument
+        options = [f"--name={name(token)}", *(rights if asks else ()), *container]
+        if client := _run(engine, owner | {labels.GUARD: token}, options, ["for-job"], reader):
+            client.signal(signal.SIGKILL)
+
+
+def _run(engine: Engine, owner: Mapping[str, str], options: list[str], words: list[str], stdin: int) -> Process | None:
     endpoint = engine.endpoint()
     if not endpoint.startswith("unix://"):
         raise AicrunError(f"the engine is at {endpoint}, not at a local socket.")
     python = os.path.realpath("/usr/bin/python3")
     if not python.startswith("/usr/") or not os.path.exists(python):
         raise AicrunError("this host has no Python under /usr.")
-    token = owner[labels.EXEC]
-    marks = {key: value for key, value in owner.items() if key != labels.EXEC} | {labels.GUARD: token}
+    marks = {key: value for key, value in owner.items() if key != labels.EXEC}
     program = installation.resource("containers/guard_program.py").decode()
     arguments = [
-        *("run", "--interactive", "--sig-proxy=false", f"--name={name(token)}{suffix}", "--log-driver=none"),
+        *("run", "--interactive", "--sig-proxy=false", "--log-driver=none"),
         f"--mount=type=bind,source={endpoint.removeprefix('unix://')},target=/engine.sock",
         "--mount=type=bind,source=/proc,target=/host-proc,readonly",
         *(f"--label={key}={value}" for key, value in marks.items()),
-        *bare_container(rootless=daemon.is_rootless(engine)),
-        *(python, "-I", "-S", "-c", program, f"{labels.EXEC}={token}"),
-        *(f"{keeper.pid}/{keeper.started}" for keeper in labels.keepers(owner)),
+        *options,
+        *(python, "-I", "-S", "-c", program, f"{labels.EXEC}={owner[labels.EXEC]}", *words),
     ]
     try:
-        return _attach(engine, arguments, lifeline)
+        return _attach(engine, arguments, stdin)
     except AicrunError as error:
         if isinstance(error, Unreachable) or not make_image(engine):
             raise
-        return _attach(engine, arguments, lifeline)
+        return _attach(engine, arguments, stdin)
 
 
 def name(token: str) -> str:
@@ -57,14 +76,15 @@ def is_client(process: Process) -> bool:
     return any(word.startswith(f"--name={name('')}") for word in command_line_of(process.pid))
 
 
-def bare_container(*, rootless: bool = False) -> list[str]:
+def bare_container(*, rootless: bool = False, connected: bool = False) -> list[str]:
     """Options and image for a container that can run the host's programs, and no more."""
     folders = [folder for folder in ("/usr", "/lib", "/lib64") if os.path.isdir(folder)]
     network = "none" if rootless else "host"  # a rootless daemon may lack the right to enter the host's
     return [
         *("--rm", "--pull=never", "--cap-drop=ALL", "--read-only", "--userns=host"),
         # An empty network namespace costs more than the rest of the start. This filter allows only Unix sockets.
-        *(f"--network={network}", f"--security-opt=seccomp={_no_network(os.getpid())}"),
+        f"--network={network}",
+        *([] if connected else [f"--security-opt=seccomp={_no_network(os.getpid())}"]),
         *("--security-opt=no-new-privileges", "--security-opt=label=disable"),
         *(f"--mount=type=bind,source={os.path.realpath(folder)},target={folder},readonly" for folder in folders),
         IMAGE,

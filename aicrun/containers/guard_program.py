@@ -1,6 +1,7 @@
 """The guard: it runs in a container, and once its exec is gone, removes all that carries a label.
 
 Its input ends when exec does, and also when only the client that carries it dies. So it then looks for exec itself.
+One that is started "for-job" waits for the end of a job instead.
 
 The host's own Python runs this text with nothing else in reach, so it keeps to what 3.6 has.
 """
@@ -11,9 +12,15 @@ import socket
 import sys
 import time
 
+TYPE_CHECKING = False  # typing takes longer to import than all the rest
+if TYPE_CHECKING:
+    from typing import Any
+
 QUIET_SECONDS = 1.5  # a client that died with the job may have left a create in flight
 GIVE_UP_SECONDS = 120
 RELIEF_SECONDS = 5  # where exec cannot be seen: if it lives, it has replaced this guard by then
+FIRST_ASK, SLOWEST_ASK = 0.5, 5
+HOLDING = ("RUNNING", "SUSPENDED", "STOPPED", "CONFIGURING", "RESIZING", "SIGNALING")
 DISMISS, SWEEP = b"d", b"s"
 PROC = "/host-proc"
 # Among a process's flags, and its pending signals. One that hangs in a file system may take long to go.
@@ -31,18 +38,24 @@ def request(method: str, path: str) -> bytes:
     return body
 
 
-def sweep(label: str) -> bool:
-    """Whether anything was there."""
+def find(label: str) -> "tuple[list[str], list[str]]":
+    """The ids of containers, and the paths of networks and volumes."""
     import json  # not before it is ready: exec waits for that
 
     query = "?all=1&filters=" + "".join(f"%{byte:02X}" for byte in json.dumps({"label": [label]}).encode())
     containers = [found["Id"] for found in json.loads(request("GET", "/containers/json" + query))]
+    others = ["/networks/" + found["Id"] for found in json.loads(request("GET", "/networks" + query))]
+    others += ["/volumes/" + found["Name"] for found in json.loads(request("GET", "/volumes" + query))["Volumes"] or ()]
+    return containers, others
+
+
+def sweep(label: str) -> bool:
+    """Whether anything was there."""
+    containers, others = find(label)
     for container in containers:  # all first: killing frees the GPUs, and removing is slow
         request("POST", f"/containers/{container}/kill")
     for container in containers:
         request("DELETE", f"/containers/{container}?force=1&v=1")
-    others = ["/networks/" + found["Id"] for found in json.loads(request("GET", "/networks" + query))]
-    others += ["/volumes/" + found["Name"] for found in json.loads(request("GET", "/volumes" + query))["Volumes"] or ()]
     for path in others:
         request("DELETE", path)
     return bool(containers or others)
@@ -70,20 +83,96 @@ def locate(pid: str, started: str) -> str:
     return ""
 
 
-def main(label: str, *keepers: str) -> None:
-    """Each keeper is PID/START_TIME."""
-    request("GET", "/_ping")
+def await_exec(keepers: "tuple[str, ...]") -> bool:
+    """Each keeper is PID/START_TIME. False if exec has finished the work itself."""
     located = [(locate(pid, started), started) for pid, _, started in (keeper.partition("/") for keeper in keepers)]
     seen_here = [(pid, started) for pid, started in located if pid]
     print("ready", flush=True)
     order = sys.stdin.buffer.read(1)
-    if order == DISMISS:  # exec has finished the work itself
-        return
+    if order == DISMISS:
+        return False
     if order != SWEEP:
         if keepers and not seen_here:
             time.sleep(RELIEF_SECONDS)
         while any(start_time(pid) == started for pid, started in seen_here):
             time.sleep(0.02)
+    return True
+
+
+def steps_of(job: str) -> "list[tuple[str, str]]":
+    found = []
+    for pid in filter(str.isdigit, os.listdir(PROC)):
+        with contextlib.suppress(OSError), open(f"{PROC}/{pid}/comm", "rb") as name:
+            if name.read().startswith(b"slurmstepd"):
+                with open(f"{PROC}/{pid}/cmdline", "rb") as title:
+                    if title.read().startswith(f"slurmstepd: [{job}.".encode()):
+                        found.append((pid, start_time(pid)))
+    return [step for step in found if step[1]]
+
+
+def ask(orders: "dict[str, Any]") -> "str | None":
+    """The job's submit time while it holds its nodes, and else nothing. None without an answer."""
+    import subprocess
+
+    def as_user() -> None:
+        os.chroot("/host")
+        os.chdir("/")
+        os.setgroups(orders["groups"])
+        os.setgid(orders["gid"])
+        os.setuid(orders["uid"])
+
+    try:
+        pipe = subprocess.PIPE
+        reply = subprocess.run(
+            orders["ask"], env=orders["env"], preexec_fn=as_user, stdout=pipe, stderr=pipe, timeout=60
+        )
+    except (OSError, subprocess.SubprocessError):
+        return None
+    if reply.returncode:
+        return "" if b"Invalid job id" in reply.stderr else None
+    rows = (line.split(None, 2) for line in reply.stdout.decode(errors="replace").splitlines())
+    return next((row[2] for row in rows if len(row) == 3 and row[0] == orders["job"] and row[1] in HOLDING), "")
+
+
+def watch(label: str, steps: "list[tuple[str, str]]") -> bool:
+    """Until these processes have ended. False as soon as the script has removed everything itself."""
+    while True:
+        with contextlib.suppress(OSError, ValueError):
+            if not any(find(label)):
+                return False
+        for _ in range(40):
+            if not any(start_time(pid) == started for pid, started in steps):
+                return True
+            time.sleep(0.05)
+
+
+def await_job(label: str) -> bool:
+    """The controller is asked only while no step of the job runs here."""
+    import json
+
+    orders = json.loads(sys.stdin.readline())
+    if "stepd" in orders:
+        pid, started = orders["stepd"]
+        if not locate(pid, started):
+            sys.exit("it cannot see the job's slurmstepd.")
+        print("ready", flush=True)
+        return watch(label, [(locate(pid, started), started)])
+    submitted, delay = ask(orders), FIRST_ASK
+    if not submitted:
+        sys.exit("the scheduler does not tell it that the job runs.")
+    print("ready", flush=True)
+    while watch(label, steps_of(orders["job"])):
+        if all(ask(orders) not in (None, submitted) for _ in range(2)):  # one of SPUR's controllers may lag
+            return True
+        time.sleep(delay)
+        delay = FIRST_ASK if steps_of(orders["job"]) else min(delay * 2, SLOWEST_ASK)
+    return False
+
+
+def main(label: str, *words: str) -> None:
+    request("GET", "/_ping")
+    if not (await_job(label) if words == ("for-job",) else await_exec(words)):
+        return
     began = seen = time.monotonic()
     while time.monotonic() - seen < QUIET_SECONDS and time.monotonic() - began < GIVE_UP_SECONDS:
         try:

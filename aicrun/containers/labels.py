@@ -20,6 +20,7 @@ UID, USER = "aicrun.uid", "aicrun.user"
 SCHEDULER, CLUSTER, JOB, SUBMITTED = "aicrun.scheduler", "aicrun.cluster", "aicrun.job", "aicrun.submitted"
 PROCESSES = "aicrun.processes"
 SCOPE = "aicrun.scope"  # containers of one scope may stop and replace each other
+LASTS = "aicrun.lasts"  # "job" if it may outlive its exec and step
 DEVICES, VIEW = "aicrun.devices", "aicrun.view"
 EXEMPT = "aicrun.gpus"  # set to "all" by the user
 
@@ -55,7 +56,8 @@ def abandoned(container: Container, settings: Settings) -> bool:
     """Only on proof: its exec is dead, or its job has ended."""
     labels = container.labels
     processes = keepers(labels)
-    if (alive := any_alive(processes)) is not None:
+    alive = any_alive(processes)
+    if alive or (alive is False and LASTS not in labels):
         return not (alive or _has_new_watchdog(labels, settings))
     if processes and processes[0].is_from_another_boot() and container.created < time.time() - uptime():
         return True

@@ -32,6 +32,11 @@ class Owner:
         spares_hip = usage.spares_hip_in_containers(settings.masks, context.masking.usage)
         self.holdings = fence.Holdings(context.allocation, machine, _gids(machine), settings.privileged, spares_hip)
 
+    @property
+    def is_task(self) -> bool:
+        """Whatever such an exec's script leaves is kept for the job's later steps."""
+        return self.record is not None and self.record.header.role == "task"
+
     def decide(self, request: Request, *, quiet: bool = False) -> fence.Fence:
         decided = fence.decide(request, self.holdings)
         if self.record:
@@ -48,6 +53,8 @@ class Owner:
         found = dict(self.context.labels)
         if detaches and self.context.shared_scope:
             found[labels.SCOPE] = self.context.shared_scope
+        if (detaches or self.is_task) and self.context.allocation.has_later_steps and self.context.settings.guard:
+            found[labels.LASTS] = "job"
         if decided:
             found |= {labels.DEVICES: " ".join(gpu.device for gpu in decided.gpus), labels.VIEW: decided.view}
         return found

@@ -41,8 +41,13 @@ class Stopping:
                 return [f"container {container[:12]} could not be removed" for container in left]
             found = engine.ids(self.label)
         if engine.kind == "docker" and not self.use.guarded:  # a kill may have cut its start short
-            engine.remove(engine.ids(f"{labels.GUARD}={self.token}"))
+            remove_guards(engine, self.token)
         return _remove_networks(engine, self.label) if self.use.networks else []
+
+
+def remove_guards(engine: Engine, token: str) -> list[str]:
+    """Returns what is left."""
+    return [f"guard {left[:12]} could not be removed" for left in engine.remove(engine.ids(f"{labels.GUARD}={token}"))]
 
 
 def _remove_networks(engine: Engine, label: str) -> list[str]:

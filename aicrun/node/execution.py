@@ -13,7 +13,7 @@ from aicrun.clock import Clock
 from aicrun.containers import context as contexts
 from aicrun.containers import labels, shims
 from aicrun.containers.context import Context
-from aicrun.errors import Unreachable
+from aicrun.errors import AicrunError, Unreachable
 from aicrun.gpus.model import Machine
 from aicrun.health import check
 from aicrun.health.readings import Reading
@@ -22,6 +22,7 @@ from aicrun.node.output import Output
 from aicrun.node.signalling import Signalling
 from aicrun.node.upkeep import Upkeep
 from aicrun.node.work import Work
+from aicrun.records import files
 from aicrun.records.identity import Process
 from aicrun.records.record import Progress, Record
 from aicrun.records.store import Store
@@ -226,14 +227,17 @@ class Execution:
         job = self.progress.job.id if self.progress.job else ""
         if not verdict.job:  # else it is a stray job's
             verdict = verdict._replace(job=job, node=self.progress.node, gpus=self.progress.gpus)
-        if self.detaches and not verdict.code and not self.work.script and self.watchdog:
+        handed_over = self._leave_containers_to_job(verdict)
+        if self.detaches and not (verdict.code or handed_over or self.work.script) and self.watchdog:
             with trace.ignoring(OSError):
                 self.record.write("verdict", verdict)
             if self.watchdog.hold():
                 return verdict
 
         # A script does not warn, since the run's session tries again and then does.
-        keeping = teardown.Keeping(first or signal.SIGTERM, self._spared(), warns=not self.work.script)
+        keeping = teardown.Keeping(
+            first or signal.SIGTERM, self._spared(), warns=not self.work.script, handed_over=handed_over
+        )
         ending = self.ending = teardown.Teardown(self.record, self.world, keeping)
         verdict = ending.run(verdict, functools.partial(self._complete, ending=ending, signalled=bool(first)))
         if self.watchdog and ending.unanswered:
@@ -243,6 +247,20 @@ class Execution:
         if not ending.left:
             self._release_locks()
         return verdict
+
+    def _leave_containers_to_job(self, verdict: Verdict) -> list[str]:
+        """For its later steps. Returns the engines. A user's exec keeps only what its own command has detached."""
+        context, job = self.context, self.progress.job
+        if not (context and job and context.allocation.has_later_steps and files.names(self.record.path / "engines")):
+            return []
+        is_free = self.above is None or self.above[0].header.role == "task"
+        has_run_its_course = verdict.source == "command" and not self.signalling.has_warned
+        if has_run_its_course and (self.work.stands_in or (is_free and self.detaches and not verdict.code)):
+            from aicrun.containers import job_guard
+
+            with trace.ignoring(AicrunError, OSError):
+                return job_guard.hand_over(self.record, context, job)
+        return []
 
     def _pause_and_reap(self, seconds: float) -> None:
         self.command.reap()

@@ -31,6 +31,7 @@ class Keeping(NamedTuple):
     jobs: Collection[Job] = ()  # in case the record has become unreadable
     ended: Collection[str] = ()  # the tokens of those that it has seen end
     warns: bool = False  # of what is left, before the record is closed and its reader leaves
+    handed_over: Collection[str] = ()  # the engines whose containers a guard now keeps for the job
 
 
 class Teardown:
@@ -180,8 +181,10 @@ class Teardown:
                 self.left += finish(self.settled)
 
     def _begin_stopping(self, use: EngineUse) -> Callable[[bool], list[str]]:
-        from aicrun.containers.removal import Stopping
+        from aicrun.containers.removal import Stopping, remove_guards
 
+        if use.engine.name in self.keeping.handed_over:
+            return lambda settled: remove_guards(use.engine, self.record.header.token)
         return Stopping(use, self.record.header.token, self.grace).finish
 
     def _take_over_execs_below(self) -> None:

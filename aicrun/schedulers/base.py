@@ -69,6 +69,11 @@ class Allocation(NamedTuple):
         return self.scheduler == "slurm" and text.is_number(self.step)
 
     @property
+    def has_later_steps(self) -> bool:
+        """This is one of srun's steps, on either scheduler, and its job may go on without it."""
+        return self.job is not None and text.is_number(self.step)
+
+    @property
     def owner(self) -> str:
         if self.job and self.in_step:
             return f"step {self.step} of job {self.job.id}"
@@ -231,6 +236,10 @@ class Scheduler:
         return None
 
     def send_cancel(self, job_ids: Sequence[str], cluster: str) -> None:
+        raise NotImplementedError
+
+    def state_query(self, job_id: str) -> list[str]:
+        """A command line that prints the job's id, state and submit time."""
         raise NotImplementedError
 
     def set_comment(self, job: Job, comment: str) -> None:

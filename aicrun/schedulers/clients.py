@@ -88,6 +88,9 @@ class Clients(Scheduler):
     def send_cancel(self, job_ids: Sequence[str], cluster: str) -> None:
         self.call("scancel", *job_ids, cluster=cluster)  # its exit code says nothing: the caller reads back
 
+    def state_query(self, job_id: str) -> list[str]:
+        return [*self.command("squeue"), "-h", "-t", "all", "-j", job_id, "-o", "%A %T %V"]
+
     def set_comment(self, job: Job, comment: str) -> None:
         self.call("scontrol", "update", f"JobId={job.id}", f"Comment={comment}", cluster=job.cluster)
 

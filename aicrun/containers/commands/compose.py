@@ -84,7 +84,8 @@ class _Call:
         else:
             given, operands = grammars.COMPOSE_UP.scan_mixed(arguments)
             targets = [operand.partition("=")[0] for operand in operands]
-        detaches = owner.direct and (verb in ("create", "scale") or options.has(given, "detach", "wait", "no-start"))
+        detaches = verb in ("create", "scale") or options.has(given, "detach", "wait", "no-start")
+        detaches &= owner.direct or owner.is_task
         model = self.model(targets)
         project, existing = self.project(model["name"], detaches=detaches)
         compose_model.rename(model, project)

@@ -4,7 +4,7 @@ import re
 
 from aicrun import text
 from aicrun.probe import Probe
-from aicrun.records.identity import Process, ancestors
+from aicrun.records.identity import Process, all_pids, ancestors
 from aicrun.schedulers.base import Place
 
 _SPECIAL_STEPS = {"4294967290": "interactive", "4294967291": "batch", "4294967292": "extern"}
@@ -30,10 +30,21 @@ def sluid(probe: Probe) -> str:
 def stepd() -> tuple[Process, Place] | None:
     """The slurmstepd above us, which names its step in its title and lives as long as the step."""
     for process in ancestors():
-        title = Probe().read_or(f"/proc/{process.pid}/cmdline")
-        if match := re.match(r"slurmstepd: \[([0-9]+)\.(\w+)", title):
-            return process, _place(match[1], match[2])
+        if served := _served_by(process.pid):
+            return process, served
     return None
+
+
+def lasting_stepd(job: str) -> Process | None:
+    """One on this host that lives as long as the job does."""
+    lasting = [Place(job, step) for step in _SPECIAL_STEPS.values()]
+    steps = (pid for pid in all_pids() if Probe().read_or(f"/proc/{pid}/comm").startswith("slurmstepd"))
+    return next((Process.of(pid) for pid in steps if _served_by(pid) in lasting), None)
+
+
+def _served_by(pid: int) -> Place | None:
+    match = re.match(r"slurmstepd: \[([0-9]+)\.(\w+)", Probe().read_or(f"/proc/{pid}/cmdline"))
+    return _place(match[1], match[2]) if match else None
 
 
 def proven(probe: Probe) -> Place | None:
