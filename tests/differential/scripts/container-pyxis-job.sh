@@ -1,5 +1,6 @@
 #!/bin/sh
 # A directive puts the whole script into an image that has only a shell.
+# ways: submit run
 #SBATCH --gres=gpu:2
 #SBATCH --nodelist=node1
 #SBATCH --container-image=/run/rig/image

@@ -7,4 +7,4 @@
 srun sh -c 'kill -KILL $$' 2>&1 | grep -v "Force Terminated"
 echo "a killed task gives ${PIPESTATUS[0]}"
 srun no-such-program 2>/dev/null
-echo "a missing program gives $?"
+echo "a missing program gives $?" >missing.txt

@@ -64,6 +64,7 @@ setup_host() {
     ip link set lo up
     # Slurm resolves with AI_ADDRCONFIG, which fails if 127.0.0.1 is the only address.
     ip addr add 127.0.0.2/8 dev lo
+    ip link add rig0 type veth; ip addr add 192.0.2.1/32 dev rig0; ip link set rig0 up # Open MPI shuns the loopback
     echo 1 >/proc/sys/net/ipv4/ip_forward # this namespace only; silences a warning on every docker run
     rm -f /etc/hosts /etc/resolv.conf
     printf '127.0.0.1 localhost head\n127.0.0.11 node1\n127.0.0.12 node2\n' >/etc/hosts

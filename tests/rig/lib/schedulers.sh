@@ -57,7 +57,7 @@ ReturnToService=2
 MessageTimeout=5
 KillWait=$RIG_KILLWAIT
 GresTypes=gpu
-SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,sched_interval=1
+SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,sched_interval=1,bf_interval=1
 NodeName=node1 NodeAddr=127.0.0.11 Port=6821 CPUs=$cpus RealMemory=8000 Gres=gpu:$gpus
 NodeName=node2 NodeAddr=127.0.0.12 Port=6822 Weight=2 CPUs=$cpus RealMemory=8000 Gres=gpu:$gpus
 PartitionName=gpu Nodes=node[1-2] Default=YES MaxTime=INFINITE State=UP
