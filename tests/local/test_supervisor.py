@@ -158,6 +158,74 @@ def test_the_terminal_ctrl_z_and_ctrl_c(terminal, pipeline):
     terminal.type("echo code-$?\n", "code-130")
 
 
+@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
+@pytest.mark.parametrize("shell", ["", "bash", "sh"])
+@pytest.mark.parametrize("wrapper", ["exec", "exec </dev/null", "run", "submit"])
+def test_ctrl_c_stops_a_loop(terminal, tmp_path, shell, wrapper):
+    loop = f"for i in 1 2; do touch round$i; aicrun {wrapper} -- sh -c 'echo $((6*7))-ready; exec sleep 300'; done"
+    (tmp_path / "loop").write_text(loop)
+    terminal.type(f"{shell} loop\n" if shell else f"{loop}\n", "42-ready")
+    terminal.type("\x03", "prompt> ")
+    terminal.type("echo code-$?\n", "code-130")
+    assert not (tmp_path / "round2").exists()
+    until(lambda: not any((tmp_path / "state/live").glob("*/*")))
+
+
+@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
+def test_a_loop_goes_on_if_the_command_takes_ctrl_c_in_its_stride(terminal, tmp_path):
+    command = "bash -c 'trap \"exit 0\" INT; echo round-$0; while :; do read -t 0.05; done' $i"
+    (tmp_path / "loop").write_text(f"for i in 1 2; do aicrun exec -- {command}; done; echo code-$?")
+    terminal.type("bash loop\n", "round-1")
+    terminal.type("\x03", "round-2")
+    terminal.type("\x03", "code-0")
+
+
+COUNTING = """
+import os, signal, sys
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGRTMAX, signal.SIGRTMIN])  # these queue up
+child = os.fork()
+if child:
+    print(child, flush=True)
+signal.sigwait([signal.SIGRTMIN])
+count = len(list(iter(lambda: signal.sigtimedwait([signal.SIGRTMAX], 0), None)))
+if not child:
+    sys.exit(count)
+os.kill(child, signal.SIGRTMIN)
+print(count, os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+
+
+@pytest.mark.parametrize(("target", "counts"), [("process", "1 0"), ("group", "1 1"), ("all", "1 1")])
+def test_a_signal_reaches_those_that_it_would_without_exec_and_only_once(spawn, tmp_path, target, counts):
+    (tmp_path / "count.py").write_text(COUNTING)
+    run = spawn(f"aicrun exec -- {sys.executable} count.py")
+    run.stdout.readline()
+    below = [child.pid for child in psutil.Process(run.pid).children(recursive=True)]
+    for pid in {"process": [run.pid], "group": [-run.pid], "all": [*below, run.pid]}[target]:
+        os.kill(pid, signal.SIGRTMAX)
+    run.send_signal(signal.SIGRTMIN)
+    assert run.communicate()[0].strip() == counts
+
+
+@pytest.mark.parametrize("wrapper", ["exec", "run", "submit", "exec -- aicrun exec"])
+def test_the_environment_arrives_whole(sh, wrapper):
+    odd = (
+        "env -u LANG -u LC_ALL -u LC_CTYPE 'a.b=1' 'a b=2' $'\\xff=\\xfe\\n' 'BASH_FUNC_module%%=() { :; }' PS1=x IFS=y"
+    )
+    plain, ours = (set(sh(f"{odd} {start} env -0").stdout.split("\0")) for start in ("", f"aicrun {wrapper} --"))
+    assert {entry.partition("=")[0] for entry in plain - ours} == {"PATH"}
+    assert {entry.partition("=")[0] for entry in ours - plain if not entry.startswith("AICRUN_")} == {
+        "PATH",
+        "BASH_ENV",
+    }
+
+
+def test_bash_x_shows_nothing_of_ours_and_an_earlier_bash_env_is_expanded(sh, tmp_path):
+    assert sh("aicrun exec -- bash -xc true").stderr == "+ true\n"
+    (tmp_path / "my env").write_text("echo read >&2")
+    assert sh("BASH_ENV='$PWD/my env' aicrun exec -- aicrun exec -- bash -c true").stderr == "read\n"
+
+
 def test_a_helper_of_the_calling_shell_is_not_taken_for_the_commands(sh, tmp_path):
     sh("exec > >(cat >/dev/null; touch finished); exec aicrun exec -- true")
     until((tmp_path / "finished").exists)
