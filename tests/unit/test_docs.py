@@ -5,6 +5,8 @@ import pytest
 
 from aicrun.cli import group
 from aicrun.settings import Settings
+from tests.differential.intended import INTENDED
+from tests.differential.samples import SAMPLES
 from tests.rig.cluster import ROOT, TOOLS
 from tests.unit.test_public_surface import flags_of
 
@@ -28,6 +30,14 @@ def test_every_command_has_a_page_with_all_its_flags(command):
 
 def test_every_setting_is_explained():
     assert re.findall(r"(?m)^\| `([a-z_]+)` \|", (ROOT / "docs/settings.md").read_text()) == list(Settings._fields)
+
+
+def test_the_page_of_differences_is_the_suites_list():
+    table = (ROOT / "docs/differences.md").read_text().partition("## In some set-ups")[0]
+    rows = re.findall(r"(?m)^\| (.*?) \| ((?:submit|run|exec).*?) \| .+ \| .+ \|$", table)
+    assert rows == [(name, intended.ways.replace(" ", ", ")) for name, intended in INTENDED.items()]
+    shown_by = {script for intended in INTENDED.values() for script in intended.shown_by.split()}
+    assert shown_by <= {sample.name for sample in SAMPLES} and len(SAMPLES) >= 60
 
 
 @pytest.mark.skipif(not (TOOLS / "bin/actionlint").exists(), reason="actionlint is not installed")
