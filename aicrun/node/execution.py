@@ -17,9 +17,10 @@ from aicrun.errors import AicrunError, Unreachable
 from aicrun.gpus.model import Machine
 from aicrun.health import check
 from aicrun.health.readings import Reading
-from aicrun.node import allocations, causes, fencing, membership, submitted, supervisor, watchdog
+from aicrun.node import allocations, causes, fencing, membership, submitted, watchdog
 from aicrun.node.output import Output
-from aicrun.node.signalling import Signalling
+from aicrun.node.supervising import supervisor
+from aicrun.node.supervising.signalling import Signalling
 from aicrun.node.upkeep import Upkeep
 from aicrun.node.work import Work
 from aicrun.records import files

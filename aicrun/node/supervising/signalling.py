@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from aicrun import trace
 from aicrun.containers.context import EngineUse
 from aicrun.errors import AicrunError
-from aicrun.node.supervisor import Supervisor
+from aicrun.node.supervising.supervisor import Supervisor
 from aicrun.records.verdict import Verdict
 from aicrun.runs import signals
 from aicrun.runs.backstop import Backstop

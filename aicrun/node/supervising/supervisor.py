@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from aicrun import trace
 from aicrun.errors import NOT_EXECUTABLE, NOT_FOUND, AicrunError
-from aicrun.node.witness import OWN_GROUP, Witness
+from aicrun.node.supervising.witness import OWN_GROUP, Witness
 from aicrun.records.identity import Process
 from aicrun.records.record import Record
 from aicrun.runs.watch import Watch

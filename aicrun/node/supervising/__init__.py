@@ -1,0 +1,1 @@
+"""The command's own process, its terminal and its signals."""
