@@ -10,12 +10,12 @@ from aicrun.containers.context import Context
 from aicrun.gpus import masks
 from aicrun.gpus.masks import CUDA, HIP, MASKS, ROCR
 from aicrun.gpus.model import Machine, listing
-from aicrun.records.identity import command_line_of, environment_of
+from aicrun.records.identity import command_line_of, environment_of, stat_of
 from aicrun.records.record import Record
 
 # The masks of these are on their way to be translated.
 _PASSING_ON = ("aicrun", "_shim", *shims.SCHEDULER_PROGRAMS, *shims.CONTAINER_PROGRAMS)
-_REMOTE_SHELLS = ("ssh", "rsh", "pdsh")
+_TO_OTHER_NODES = ("srun", "ssh", "rsh", "pdsh")
 _HYDRA = r"(pmi|bstrap)_proxy\b"  # MPICH's and Intel's daemons, which give every rank the first node's variables
 _FOR_RANKS = "Start the ranks with srun, or put `aicrun exec --` in front of their program. See the setting `masks`."
 
@@ -30,8 +30,8 @@ def look(pids: Iterable[int], record: Record, context: Context, machine: Machine
                 _judge(os.path.basename(argv[0]), held, record, context, machine)
         elif is_bound_to_node(context):
             argv = command_line_of(pid)
-            if argv and os.path.basename(argv[0]) in _REMOTE_SHELLS:
-                warn_of_launch(argv, record, context)
+            if argv and os.path.basename(argv[0]) in _TO_OTHER_NODES and (stat := stat_of(pid)):
+                warn_of_launch(argv, record, context, command_line_of(stat.ppid))
 
 
 def is_bound_to_node(context: Context) -> bool:
@@ -39,7 +39,7 @@ def is_bound_to_node(context: Context) -> bool:
     return bool(allocation.gpus) and allocation.node_count > 1 and not allocation.portable
 
 
-def warn_of_launch(command: Sequence[str], record: Record, context: Context, launcher: Sequence[str] = ()) -> None:
+def warn_of_launch(command: Sequence[str], record: Record, context: Context, launcher: Sequence[str]) -> None:
     """For a command that is about to run on the job's other nodes. `launcher` is the program that has sent it."""
     values = context.masking.values or {}
     name = ROCR if ROCR in values else CUDA
