@@ -157,11 +157,19 @@ class Execution:
         self._note(started=True)
         self.command.start(fenced.argv, environment.changed(changes | fenced.changes), outputs, self._hand_down_locks)
         os.chdir("/")
-        upkeep = Upkeep(record, context, machine, self.watchdog, fenced.behind, self.strays)
+        return self._await_command(Upkeep(record, context, machine, self.watchdog, fenced.behind, self.strays))
+
+    def _await_command(self, upkeep: Upkeep) -> Verdict:
+        context = upkeep.context
         with self.signalling.while_command_runs():
             status = self.command.wait(upkeep.see_to)
         if number := self.signalling.fatal:
             return Verdict.signalled(number)
+        if not status and signal.SIGTERM in self.command.passed_on:
+            from aicrun.node import own_job
+
+            if own_job.is_ending_unseen(context.allocation, self.settings):
+                return Verdict.signalled(signal.SIGTERM)
         return (None if status else self._what_it_has_left(context)) or Verdict.of_command(status)
 
     def _what_it_has_left(self, context: Context) -> Verdict | None:

@@ -1,10 +1,21 @@
-"""Ending the job that an interrupted exec runs in."""
+"""The job that a signalled exec runs in."""
 
 from aicrun import messages
 from aicrun.errors import AicrunError
 from aicrun.schedulers import detect
 from aicrun.schedulers.base import Allocation
 from aicrun.settings import Settings
+
+
+def is_ending_unseen(allocation: Allocation, settings: Settings) -> bool:
+    """Whether the scheduler may be ending a job of srun's or salloc's. Their caller learns only the tasks' codes."""
+    if allocation.job is None or not allocation.has_later_steps:
+        return False
+    try:
+        statuses = detect.of_job(allocation.job, settings).status(allocation.job)
+    except AicrunError:
+        return True
+    return not any(status.batch or status.state == "RUNNING" for status in statuses)
 
 
 def cancel(allocation: Allocation, settings: Settings) -> None:

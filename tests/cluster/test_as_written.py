@@ -93,6 +93,14 @@ def test_a_job_that_saves_after_scancel_has_not_passed_and_is_not_held_against_i
     assert not list(cluster.path(f"{cluster.state}/history").rglob("*.json"))
 
 
+@pytest.mark.parametrize(("options", "code"), [("", 143), ("--signal=TERM", 0)])
+def test_a_task_that_saves_has_passed_only_if_its_job_goes_on(cluster, options, code):
+    run = cluster.spawn(f'exec aicrun run -- srun bash -c "{SAVING.format("true")}"')
+    run.await_output("started")
+    cluster.sh(f"scancel {options} {cluster.jobs()[0]}")
+    assert run.wait() == code
+
+
 def test_without_a_guard_term_starts_the_grace(cluster):
     run = cluster.spawn(f"AICRUN_GUARD=0 exec aicrun submit --grace 0 -- docker run --rm rig/busybox {STUBBORN}")
     run.await_output("started")
