@@ -12,6 +12,8 @@ from aicrun.settings import MASK_WORDS
 
 BY_WORD = dict(zip(MASK_WORDS, MASKS, strict=True))
 _COMMENT = r"(?m)^\s*#.*"
+_PRINTING = r"(?m)(?<![(`])\becho [^\n;&|>()`]*(?=$|[;&])"
+_FAILS_ON_UNSET = r"(\bset|sh) -\w*u|nounset"
 # In a shell, csh, make or Python. Not in `echo "NAME=$NAME"`, nor as an option of a container.
 _ASSIGNED = (
     r"""(?<!-e )(?<!--env )(?<![$={{]){0}(?:["']\]?)?\s*(?:[:?]?=(?!=|["']?\$\{{?{0}\b)|(?<=["']):)|setenv\s+{0}"""
@@ -21,6 +23,7 @@ _DROPPED = rf"""(?:\bunset(?:env)?\b[^\n;&|]*|-u ?|pop\(["']|del \S*["']){ROCR}"
 
 class Usage(NamedTuple):
     named: tuple[str, ...] = ()
+    needed: tuple[str, ...] = ()  # for more than to print them
     assigned: tuple[str, ...] = ()
     drops_rocr: bool = False
     has_ray: bool = False  # which does not start with ROCr's mask and without HIP's
@@ -31,8 +34,10 @@ class Usage(NamedTuple):
         if not any(name in text for name in MASKS):
             return Usage()
         text = re.sub(_COMMENT, "", text)
+        working = text if re.search(_FAILS_ON_UNSET, text) else re.sub(_PRINTING, "", text)
         return Usage(
             tuple(name for name in MASKS if name in text),
+            tuple(name for name in MASKS if name in working),
             tuple(name for name in MASKS if re.search(_ASSIGNED.format(name), text)),
             bool(re.search(_DROPPED, text)),
             bool(re.search(r"\b(ray|vllm)\b", text)),
@@ -42,6 +47,7 @@ class Usage(NamedTuple):
     def __or__(self, other: "Usage") -> "Usage":
         return Usage(
             tuple(name for name in MASKS if name in self.named + other.named),
+            tuple(name for name in MASKS if name in self.needed + other.needed),
             tuple(name for name in MASKS if name in self.assigned + other.assigned),
             self.drops_rocr or other.drops_rocr,
             self.has_ray or other.has_ray,
@@ -60,7 +66,7 @@ def chosen(setting: str, usage: Usage, inherited: Collection[str]) -> set[str]:
     if setting != "auto":
         return {BY_WORD[word] for word in setting.split(",") if word != "none"}
     if not usage.shuns_hip:
-        return {ROCR, HIP, *usage.named}
+        return {ROCR, HIP, *usage.needed}
     if usage.has_ray and ROCR not in usage.named:
         return {CUDA}
     return {ROCR, *usage.named, *inherited} - {HIP}
