@@ -29,7 +29,9 @@ def of_job(status: JobStatus, own: Verdict | None) -> Verdict:
         verdict = verdict._replace(command_code=own.command_code, findings=verdict.findings + own.findings)
     state = "UNKNOWN"
     if status.final or is_stuck(status):
-        state = f"{status.state} ({status.reason})" if status.reason else status.state
+        # Slurm 22.05 blames the launch for any script that a signal has ended.
+        reason = "NonZeroExitCode" if own and status.reason == "JobLaunchFailure" else status.reason
+        state = f"{status.state} ({reason})" if reason else status.state
     node = own.node if own and own.node else status.nodes
     if verdict is own and own.job not in ("", status.id):  # it passes on the failure of another job
         return own
