@@ -85,9 +85,11 @@ class JobOptions:
     def _keep_gpus_together(self, env: Mapping[str, str]) -> None:
         """Slurm may split --gpus over nodes, and one command would see only the first one's."""
         total = options.last(self.own, "gpus") or (None if self.directives else env.get("SBATCH_GPUS"))
-        has_tasks = options.last(self.given, "ntasks") not in (None, "1")
         named = hostlist.expand(options.last(self.given, "nodelist") or "")
-        if not total or has_tasks or len(named) > 1 or options.last(self.given, *_SPREADING):
+        if not total or len(named) > 1 or options.last(self.given, *_SPREADING):
+            return
+        has_tasks = options.last(self.given, "ntasks") not in (None, "1")
+        if has_tasks and (self.directives or self.scheduler.rejects([*batch.spelled(self.own), "--nodes=1"], env)):
             return
         self._add("nodes", "1")
         if not options.last(self.given, *_SHAPING) and self.scheduler.miscounts_on_one_node():

@@ -205,6 +205,10 @@ class Scheduler:
         """Whether `--gpus=N --nodes=1` may start a job with fewer than N."""
         return False
 
+    def rejects(self, argv: Sequence[str], env: Mapping[str, str]) -> bool:
+        """Whether it would turn down a job with these options."""
+        return False
+
     def can_exclude(self, nodes: Sequence[str], script: str, argv: Sequence[str], env: Mapping[str, str]) -> bool:
         """Whether the job, whose `argv` excludes these nodes, would still find a place."""
         return False

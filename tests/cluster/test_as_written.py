@@ -55,7 +55,7 @@ def test_the_default_log_is_kept_out_of_where_it_does_not_belong(cluster):
     assert cluster.sh(f"find . -name 'slurm-*'; aicrun submit --repo {repo} -- ./job.sh") == "hello\n"
 
 
-def test_gpus_stay_on_one_node_only_for_a_single_task(cluster):
+def test_tasks_that_no_node_can_hold_are_spread(cluster):
     assert cluster.sh("aicrun submit -n9 --gpus 9 -- printenv SLURM_NNODES") == "2\n"
     assert cluster.run("aicrun submit --gpus 9 -- true").returncode == 125
 

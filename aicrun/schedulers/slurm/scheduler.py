@@ -128,6 +128,9 @@ class Slurm(Clients):
         release = re.search(r"([0-9]+)\.[0-9]+\.[0-9]+", self.probe.call(["scontrol", "--version"]).out)
         return bool(release and int(release[1]) >= 25)
 
+    def rejects(self, argv: Sequence[str], env: Mapping[str, str]) -> bool:
+        return bool(self.probe.call(["sbatch", "--test-only", *argv, "--wrap=true"], env).code)
+
     def can_exclude(self, nodes: Sequence[str], script: str, argv: Sequence[str], env: Mapping[str, str]) -> bool:
         reply = self.probe.call(["sbatch", "--test-only", *argv, script], {**env, **self.pinned()})
         # Slurm also plans jobs onto nodes that are down, a year ahead.
