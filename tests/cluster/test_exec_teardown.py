@@ -122,10 +122,11 @@ def test_a_detached_container_serves_later_commands_and_goes_with_the_job(cluste
 
 
 @pytest.mark.parametrize("tracking", TRACKING)
-def test_a_detached_container_goes_with_its_step(cluster, tracking):
-    job = start(cluster, "srun aicrun exec --grace 0 -- docker run -d rig/busybox sleep 300; echo started; sleep 300")
-    until(lambda: not cluster.containers())
-    assert job.state == "RUNNING"
+def test_a_container_that_a_step_has_detached_goes_with_the_job(cluster, tracking):
+    job = start(cluster, "srun aicrun exec -- docker run -d --name kept rig/busybox sleep 300; echo started; sleep 300")
+    assert "kept" in cluster.containers()
+    cluster.sh(f"scancel {job.id}")
+    cluster.assert_nothing_left()
 
 
 def test_docker_run_it_gets_the_terminal(cluster):

@@ -102,10 +102,13 @@ def test_docker_exec_and_create(cluster):
     check(cluster, "{}", lines)
 
 
-def test_other_verbs_keep_their_streams_and_start_no_python(cluster):
-    cluster.write("script", "#!/bin/sh\ndocker save rig/busybox | docker load; sh -x $(command -v docker) ps 2>&1")
+def test_other_verbs_keep_their_streams_and_do_not_load_aicrun(cluster):
+    cluster.write(
+        "script",
+        "#!/bin/sh\ndocker save rig/busybox | docker load; export AICRUN_DEBUG=1; docker ps; docker rm x || true",
+    )
     output = cluster.in_job("aicrun exec -- ./script")
-    assert "Loaded image: rig/busybox" in output and "docker ps" in output and "python" not in output
+    assert "Loaded image: rig/busybox" in output and "CONTAINER ID" in output and output.count("becoming") == 1
 
 
 def test_a_monitor_can_be_exempted_and_that_is_logged(cluster):

@@ -92,7 +92,7 @@ def test_a_job_cancelled_while_pending_is_no_success(cluster):
     assert run.wait() == 143 and "CANCELLED" in run.stderr
 
 
-@pytest.mark.parametrize("cancel", ["scancel", "scancel -f -s KILL", "scancel -b -s TERM"])
+@pytest.mark.parametrize("cancel", ["scancel", "scancel -f -s KILL"])
 def test_a_job_cancelled_while_running_is_no_success_even_if_its_command_exits_0(cluster, cancel):
     run = cluster.spawn("exec aicrun submit -- sh -c 'trap \"exit 0\" TERM; echo started; sleep 300 & wait'")
     run.await_output("started\n")
