@@ -35,7 +35,6 @@ GENERATED = {
     "partitioned": machine([0x25, 0x05, 0x65, 0x45, 0xA5, 0x85, 0xE5, 0xC5], partitions=8, stride=8, missing=1),
     # Two PCI domains with the same buses, and render nodes that belong to no GPU.
     "gaps": machine([0x80, 0x0A, 0x80, 0x0A], domains=[1, 1, 0, 0], partitions=4, stride=8),
-    "in-order": machine(range(0x10, 0x90, 0x10)),
     "no-ids": machine([0x40, 0x20, 0x60, 0x10], base=129, unique=False),
 }
 
@@ -46,6 +45,8 @@ def captured():
 
 
 def load(name):
+    if name == "in-order":  # the one kind of machine on which SPUR's own masks are right
+        return machine(range(0x10, 0x90, 0x10))
     return GENERATED.get(name) or json.loads(captured()[name].read_text())
 
 
