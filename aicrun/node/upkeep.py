@@ -10,7 +10,6 @@ from aicrun.errors import AicrunError
 from aicrun.gpus.model import Machine
 from aicrun.node.watchdog import Watchdog
 from aicrun.records.record import Record
-from aicrun.runs import processes
 
 if TYPE_CHECKING:
     from aicrun.runs.strays import Strays
@@ -54,7 +53,7 @@ class Upkeep:
         if self.shims and self.context.masking.values is not None:
             from aicrun.node.masking import overrides
 
-            overrides.look(processes.descendants(), self.record, self.context, self.machine)
+            overrides.look(self.record, self.context, self.machine)
 
     def _see_to_watchers(self) -> None:
         if self.watchdog:

@@ -7,7 +7,7 @@ with the run's random token in its environment or descends from one that was.
 import os
 import signal
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from aicrun import limits, programs, trace, waiting
 from aicrun.records.identity import Process, all_pids, environment_of, stat_of
@@ -84,11 +84,11 @@ def children() -> set[Process]:
             return found
 
 
-def descendants() -> list[int]:
+def descendants(is_leaf: Callable[[int], bool] = lambda pid: False) -> list[int]:
     """As far as main threads have started them, which is how shells and make do it."""
     pids = [os.getpid()]
     for pid in pids:
-        if len(pids) < _MOST_LOOKED_AT:
+        if len(pids) < _MOST_LOOKED_AT and (pid == pids[0] or not is_leaf(pid)):
             with trace.ignoring(OSError):
                 pids += map(int, limits.read(f"/proc/{pid}/task/{pid}/children").split())
     return pids[1:]

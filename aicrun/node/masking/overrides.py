@@ -2,9 +2,9 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
-from aicrun import messages, trace
+from aicrun import messages, programs, trace
 from aicrun.containers import shims
 from aicrun.containers.context import Context
 from aicrun.gpus import masks
@@ -12,26 +12,33 @@ from aicrun.gpus.masks import CUDA, HIP, MASKS, ROCR
 from aicrun.gpus.model import Machine, listing
 from aicrun.records.identity import command_line_of, environment_of, stat_of
 from aicrun.records.record import Record
+from aicrun.runs import processes
 
 # The masks of these are on their way to be translated.
-_PASSING_ON = ("aicrun", "_shim", *shims.SCHEDULER_PROGRAMS, *shims.CONTAINER_PROGRAMS)
+_PASSING_ON = ("aicrun", *shims.SCHEDULER_PROGRAMS, *shims.CONTAINER_PROGRAMS)
 _TO_OTHER_NODES = ("srun", "ssh", "rsh", "pdsh")
 _HYDRA = r"(pmi|bstrap)_proxy\b"  # MPICH's and Intel's daemons, which give every rank the first node's variables
 _FOR_RANKS = "Start the ranks with srun, or put `aicrun exec --` in front of their program. See the setting `masks`."
 
 
-def look(pids: Iterable[int], record: Record, context: Context, machine: Machine) -> None:
-    for pid in pids:
-        env = environment_of(pid)
-        held = {name: env[name] for name in MASKS if name in env}
-        if held and held != context.masking.values:
-            argv = command_line_of(pid)
-            if argv and not any(os.path.basename(word) in _PASSING_ON for word in argv):
-                _judge(os.path.basename(argv[0]), held, record, context, machine)
-        elif is_bound_to_node(context):
-            argv = command_line_of(pid)
-            if argv and os.path.basename(argv[0]) in _TO_OTHER_NODES and (stat := stat_of(pid)):
-                warn_of_launch(argv, record, context, command_line_of(stat.ppid))
+def look(record: Record, context: Context, machine: Machine) -> None:
+    for pid in processes.descendants(is_leaf=lambda pid: _hands_over(command_line_of(pid))):
+        argv, env = command_line_of(pid), environment_of(pid)
+        if not argv or argv != command_line_of(pid):  # it has ended, or become another program meanwhile
+            continue
+        program, held = os.path.basename(argv[0]), {name: env[name] for name in MASKS if name in env}
+        is_passing_on = _hands_over(argv) or any(os.path.basename(word) in _PASSING_ON for word in argv)
+        if program in _TO_OTHER_NODES and (stat := stat_of(pid)):
+            warn_of_launch(argv, record, context, command_line_of(stat.ppid))
+        elif held and held != context.masking.values and not is_passing_on:
+            _judge(program, held, record, context, machine)
+
+
+def _hands_over(argv: Sequence[str]) -> bool:
+    """To another exec, which looks after what is below it."""
+    return bool(programs.command_of_myself(argv)) or any(
+        os.path.basename(word) in ("aicrun", "srun") for word in argv[:3]
+    )
 
 
 def is_bound_to_node(context: Context) -> bool:
