@@ -237,7 +237,11 @@ class Execution:
         if not verdict.job:  # else it is a stray job's
             verdict = verdict._replace(job=job, node=self.progress.node, gpus=self.progress.gpus)
         handed_over = self._leave_containers_to_job(verdict)
-        if self.detaches and not (verdict.code or handed_over or self.work.script) and self.watchdog:
+        if (
+            self.detaches
+            and not (verdict.code or handed_over or self.work.script or self.work.stands_in)
+            and self.watchdog
+        ):
             with trace.ignoring(OSError):
                 self.record.write("verdict", verdict)
             if self.watchdog.hold():
@@ -321,7 +325,7 @@ class Execution:
             logs = self.output.files
             with causes.as_an_aid():
                 verdict = causes.diagnose(verdict, self.findings, self.readings, self.vendor, logs, self.settings)
-                if not (verdict.code and self.signalling.has_warned):
+                if not self.signalling.has_warned:
                     causes.remember(verdict, self.record, self.context)
         with ending.step():
             verdict = causes.explain_binds(verdict, self.record)

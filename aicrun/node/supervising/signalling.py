@@ -41,7 +41,7 @@ class Signalling:
 
     @property
     def has_warned(self) -> bool:
-        """Then a failure says nothing about the node."""
+        """Then the outcome says nothing about the node."""
         return bool(self.command.passed_on & set(ENDING))
 
     @property
