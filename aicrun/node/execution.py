@@ -163,6 +163,7 @@ class Execution:
         context = upkeep.context
         with self.signalling.while_command_runs():
             status = self.command.wait(upkeep.see_to)
+        upkeep.finish()
         if number := self.signalling.fatal:
             return Verdict.signalled(number)
         if not status and signal.SIGTERM in self.command.passed_on:

@@ -49,6 +49,12 @@ class Upkeep:
             with trace.ignoring(AicrunError, OSError):
                 self._see_to_shared_things()
 
+    def finish(self) -> None:
+        """For what the command has done since the last turn."""
+        if self.context.allocation.node_count > 1:
+            with trace.ignoring(AicrunError, OSError):
+                self._see_to_masks()
+
     def _see_to_masks(self) -> None:
         if self.shims and self.context.masking.values is not None:
             from aicrun.node.masking import overrides

@@ -41,7 +41,7 @@ def test_the_job_learns_its_command_as_slurm_would_tell_it(cluster, typed):
     cluster.write(
         "job.sh", "#!/bin/sh\n#SBATCH -o out --open-mode=append\nscontrol show job $SLURM_JOB_ID | grep Command="
     )
-    cluster.sh(f"aicrun submit -- {typed} a; aicrun run -- sbatch {typed} a; sbatch {typed} a")
+    cluster.sh(f"aicrun submit -- {typed}; aicrun run -- sbatch {typed}; sbatch {typed}")
     until(lambda: cluster.read("out").count("\n") == 3)
     assert len(set(cluster.read("out").splitlines())) == 1
 

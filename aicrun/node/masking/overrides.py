@@ -18,6 +18,7 @@ from aicrun.runs import processes
 _PASSING_ON = ("aicrun", *shims.SCHEDULER_PROGRAMS, *shims.CONTAINER_PROGRAMS)
 _TO_OTHER_NODES = ("srun", "ssh", "rsh", "pdsh")
 _HYDRA = r"(pmi|bstrap)_proxy\b"  # MPICH's and Intel's daemons, which give every rank the first node's variables
+_COPIED = "mask-copied"
 _FOR_RANKS = "Start the ranks with srun, or put `aicrun exec --` in front of their program. See the setting `masks`."
 
 
@@ -29,9 +30,10 @@ def look(record: Record, context: Context, machine: Machine) -> None:
         program, held = os.path.basename(argv[0]), {name: env[name] for name in MASKS if name in env}
         is_passing_on = _hands_over(argv) or any(os.path.basename(word) in _PASSING_ON for word in argv)
         if program in _TO_OTHER_NODES and (stat := stat_of(pid)):
-            warn_of_launch(argv, record, context, command_line_of(stat.ppid))
+            note_launch(argv, command_line_of(stat.ppid), record, context)
         elif held and held != context.masking.values and not is_passing_on:
             _judge(program, held, record, context, machine)
+    tell_of_launch(record, context)
 
 
 def _hands_over(argv: Sequence[str]) -> bool:
@@ -46,19 +48,24 @@ def is_bound_to_node(context: Context) -> bool:
     return bool(allocation.gpus) and allocation.node_count > 1 and not allocation.portable
 
 
-def warn_of_launch(command: Sequence[str], record: Record, context: Context, launcher: Sequence[str]) -> None:
-    """For a command that is about to run on the job's other nodes. `launcher` is the program that has sent it."""
-    values = context.masking.values or {}
-    name = ROCR if ROCR in values else CUDA
+def note_launch(command: Sequence[str], launcher: Sequence[str], record: Record, context: Context) -> None:
+    """For a command that is about to run on other nodes. exec does the telling: a launcher may discard our stderr."""
+    name, value = _first_mask(context)
     words = " ".join([*command, *launcher])
-    is_copied = re.search(f"{_HYDRA}|-x {name}|{name}=['\"]?{re.escape(values.get(name, ''))}", words)
+    is_copied = re.search(f"{_HYDRA}|-x {name}|{name}=['\"]?{re.escape(value)}", words)
     if is_bound_to_node(context) and is_copied and not re.search(r"\baicrun exec\b|-g?env(none|list)\b", words):
-        _once(
-            record,
-            "travels",
-            f"{name} is being copied to other nodes, where it does not name the job's GPUs. Ranks there may see none.",
-            _FOR_RANKS,
-        )
+        with trace.ignoring(OSError):
+            record.mark(_COPIED)
+
+
+def tell_of_launch(record: Record, context: Context) -> None:
+    if is_bound_to_node(context) and record.marked(_COPIED):
+        copied = f"{_first_mask(context)[0]} has been copied to other nodes, where it does not name the job's GPUs."
+        _once(record, "travels", f"{copied} Ranks there may see none.", _FOR_RANKS)
+
+
+def _first_mask(context: Context) -> tuple[str, str]:
+    return next(iter((context.masking.values or {}).items()), (ROCR, ""))
 
 
 def _judge(program: str, held: Mapping[str, str], record: Record, context: Context, machine: Machine) -> None:

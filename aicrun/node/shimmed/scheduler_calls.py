@@ -144,8 +144,7 @@ class SchedulerCall:
         first = [*ours, *self._part(kept, command, makes_job=makes_job)]
         others = (self._part(found, command, makes_job=False) for found, command in later)
         env = self.env | self._own_masks() if self._can_wrap(given) else self._with_shims()
-        if overrides.is_bound_to_node(self.context):
-            overrides.warn_of_launch(command, self.record, self.context, command_line_of(os.getppid()))
+        overrides.note_launch(command, command_line_of(os.getppid()), self.record, self.context)
         programs.become([*self.real, *_joined(first, *others)], env)
 
     def _can_wrap(self, given: list[Option]) -> bool:
