@@ -25,6 +25,8 @@ def for_command(
     """A task also does what the script that started it has in mind. One that `obeys` keeps its caller's masks."""
     above = parent.masking if parent else Masking()
     wishes = caller.wishes(context.allocation, machine.vendor, above.values, is_nested=is_nested) if obeys else {}
+    if context.allocation.node_count > 1:  # one that a launcher has brought from another node is nobody's wish
+        wishes = {name: wish for name, wish in wishes.items() if "GPU-" not in wish.value or wish.within(machine.gpus)}
     return decide(context, machine, Usage.of(sources.text_of(command)) | above.usage, wishes)
 
 
