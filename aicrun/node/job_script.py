@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from aicrun import secrets, trace
+from aicrun import programs, secrets, trace
 from aicrun.clock import Clock
 from aicrun.errors import BadRecord
 from aicrun.node.execution import Execution
@@ -26,9 +26,8 @@ def serve(root_path: str, token: str, *arguments: str) -> int:
         )
     if payload.local:
         local.restore_environment()
-    path = os.environ.get("PATH", os.defpath)
-    if payload.clients and payload.clients not in path.split(":"):
-        os.environ["PATH"] = f"{payload.clients}:{path}"
+    if payload.clients and not _leads_to(payload.clients):
+        os.environ["PATH"] = f"{payload.clients}:{os.environ.get('PATH', os.defpath)}"
     for name in payload.unset:
         os.environ.pop(name, None)
     if payload.errors_to:
@@ -59,3 +58,9 @@ def serve(root_path: str, token: str, *arguments: str) -> int:
         secrets.hide_variables(payload.forwarded)
         trace.enable()
     return execution.exit_status(execution.run())
+
+
+def _leads_to(clients: str) -> bool:
+    """Whether PATH has the scheduler's commands of that folder, if by other links."""
+    found = programs.find("scontrol")
+    return found is not None and os.path.realpath(found) == os.path.realpath(f"{clients}/scontrol")
