@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from aicrun import limits, messages, text
+from aicrun import limits, messages, text, trace
 from aicrun.errors import UsageError, describe
 
 
@@ -50,7 +50,7 @@ class Settings(NamedTuple):
         value: str = getattr(self, name)
         if not value:
             return self.path("state_dir") / default
-        return Path(os.path.abspath(os.path.expanduser(value)))
+        return Path(os.path.abspath(_expanded(value)))
 
     def handed_down(self) -> "Settings":
         """What the execs below get: nested ones, tasks, and jobs. Limits and connections are each call's own."""
@@ -79,6 +79,22 @@ _FALLBACKS = {
     "state_dir": ("AIC_CI_STORAGE_ROOT",),
 }
 _BOOLEANS = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
+
+
+def _expanded(path: str) -> str:
+    """A job of SPUR's that exports nothing has the HOME of spurd."""
+    home = os.path.expanduser("~")
+    if (
+        path.startswith("~/")
+        and os.path.exists(home)
+        and os.stat(home).st_uid != os.getuid()
+        and not os.access(home, os.W_OK)
+    ):
+        import pwd
+
+        with trace.ignoring(KeyError):
+            return pwd.getpwuid(os.getuid()).pw_dir + path[1:]
+    return os.path.expanduser(path)
 
 
 def load(flags: Mapping[str, Any] | None = None, above: Settings | None = None) -> Settings:
