@@ -16,9 +16,14 @@ class Intended(NamedTuple):
     # How far it may go. Either value is None where the fact is absent.
     allows: Callable[[str | None, str | None], object] = lambda plain, ours: True
     elsewhere: bool = True  # whether it may occur in other scripts too
+    only_on_spur: bool = False
 
-    def covers(self, script, way, fact, plain, ours):
+    def is_due(self, site, script):
+        return script in self.shown_by.split() and self.only_on_spur == (site == "spur")
+
+    def covers(self, site, script, way, fact, plain, ours):
         is_expected = way in self.ways.split() and (self.elsewhere or script in self.shown_by.split())
+        is_expected &= site == "spur" or not self.only_on_spur
         return bool(is_expected and re.fullmatch(self.facts, fact) and self.allows(plain, ours))
 
 
@@ -51,6 +56,9 @@ INTENDED = {
     ),
     "PATH": Intended(r"variable PATH .*", ALL_WAYS, ANY_JOB, _only_adds_shims),
     "BASH_ENV": Intended(r"variable BASH_ENV .*", ALL_WAYS, ANY_JOB, lambda plain, ours: ours.endswith("/bash-env")),
+    "BASH_ENV on SPUR": Intended(
+        r"variable DEPTH .*|file spur-.*", ALL_WAYS, "env-bash-env.sh", elsewhere=False, only_on_spur=True
+    ),
     "Messages": Intended(r"file .*", ALL_WAYS, "job-follow-up.sh", _only_adds_words),
     "Comment": Intended(r"field Comment .*", ALL_WAYS, ANY_JOB, _only_adds_token),
     "Command": Intended(r"field (Command|SubmitLine) .*", ALL_WAYS, ANY_JOB, _is_our_script),

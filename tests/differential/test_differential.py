@@ -44,7 +44,9 @@ def test_a_script_does_the_same(cluster, site, sample):
             values = plain.facts.get(fact), ours.facts.get(fact)
             if values[0] != values[1]:
                 reasons = {
-                    name for name, intended in INTENDED.items() if intended.covers(sample.name, way, fact, *values)
+                    name
+                    for name, intended in INTENDED.items()
+                    if intended.covers(site, sample.name, way, fact, *values)
                 }
                 met |= reasons
                 if not reasons:
@@ -57,7 +59,7 @@ def test_a_script_does_the_same(cluster, site, sample):
     report = "\n".join(f"{way}: {line}" for way, lines in problems.items() for line in lines[:10])
     assert not report, report
     cluster.assert_nothing_left()
-    assert site == "spur" or {name for name in INTENDED if sample.name in INTENDED[name].shown_by.split()} <= met
+    assert {name for name, intended in INTENDED.items() if intended.is_due(site, sample.name)} <= met
 
 
 def skip_without(cluster, needs):
