@@ -28,7 +28,8 @@ class Intended(NamedTuple):
 
 
 def _only_adds_shims(plain, ours):
-    return re.sub(r"[^:]*/aicrun-shims-[^:]*:?", "", ours or "") == (plain or os.defpath)
+    shims = "([^:]*/aicrun-shims-[^:]*:?)+"
+    return (plain or os.defpath) in (re.sub(added, "", ours or "") for added in (shims, f"{shims}/run/rig/bin:"))
 
 
 def _only_adds_words(plain, ours):
