@@ -66,7 +66,7 @@ def chosen(setting: str, usage: Usage, inherited: Collection[str]) -> set[str]:
     if setting != "auto":
         return {BY_WORD[word] for word in setting.split(",") if word != "none"}
     if not usage.shuns_hip:
-        return {ROCR, HIP, *usage.needed}
+        return {ROCR, HIP, *usage.needed, *(name for name in usage.named if name in inherited)}
     if usage.has_ray and ROCR not in usage.named:
         return {CUDA}
     return {ROCR, *usage.named, *inherited} - {HIP}
