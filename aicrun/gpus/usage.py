@@ -14,9 +14,10 @@ BY_WORD = dict(zip(MASK_WORDS, MASKS, strict=True))
 _COMMENT = r"(?m)^\s*#.*"
 _PRINTING = r"(?m)(?<![(`])\becho [^\n;&|>()`]*(?=$|[;&])"
 _FAILS_ON_UNSET = r"(\bset|sh) -\w*u|nounset"
-# In a shell, csh, make or Python. Not in `echo "NAME=$NAME"`, nor as an option of a container.
+# In a shell, csh, make or Python. Not in `echo "NAME=$NAME"`, as a copy of HIP's, nor as an option of a container.
 _ASSIGNED = (
-    r"""(?<!-e )(?<!--env )(?<![$={{]){0}(?:["']\]?)?\s*(?:[:?]?=(?!=|["']?\$\{{?{0}\b)|(?<=["']):)|setenv\s+{0}"""
+    r"""(?<!-e )(?<!--env )(?<![$={{]){0}(?:["']\]?)?\s*"""
+    r"""(?:[:?]?=(?!=|["']?\$\{{?(?:{0}|HIP_VISIBLE_DEVICES)\b)|(?<=["']):)|setenv\s+{0}"""
 )
 _DROPPED = rf"""(?:\bunset(?:env)?\b[^\n;&|]*|-u ?|pop\(["']|del \S*["']){ROCR}"""
 
@@ -28,6 +29,7 @@ class Usage(NamedTuple):
     drops_rocr: bool = False
     has_ray: bool = False  # which does not start with ROCr's mask and without HIP's
     has_engine: bool = False
+    expands_hip: bool = False
 
     @staticmethod
     def of(text: str) -> "Usage":
@@ -42,6 +44,7 @@ class Usage(NamedTuple):
             bool(re.search(_DROPPED, text)),
             bool(re.search(r"\b(ray|vllm)\b", text)),
             bool(re.search(r"\b(docker|podman)\b", text)),
+            bool(re.search(rf"\$\{{?{HIP}", working)),
         )
 
     def __or__(self, other: "Usage") -> "Usage":
@@ -52,11 +55,14 @@ class Usage(NamedTuple):
             self.drops_rocr or other.drops_rocr,
             self.has_ray or other.has_ray,
             self.has_engine or other.has_engine,
+            self.expands_hip or other.expands_hip,
         )
 
     @property
     def shuns_hip(self) -> bool:
-        if HIP in self.assigned or not {CUDA, ROCR} & set(self.named):
+        if HIP in self.assigned:  # it does that by itself where it wants to
+            return CUDA in self.assigned and not self.expands_hip
+        if not {CUDA, ROCR} & set(self.named):
             return False
         return bool({CUDA, ROCR} & set(self.assigned)) or not (HIP in self.named or self.has_ray)
 

@@ -30,6 +30,8 @@ from aicrun.node.masking import sources
         (f"echo ${HIP}; setenv {CUDA} 1", {ROCR, CUDA, OPENCL}),
         (f"n=$(echo ${{{CUDA}:-0}} | wc -c)", {ROCR, CUDA, OPENCL}),
         (f"export {ROCR}=$SLURM_LOCALID", {ROCR, OPENCL}),
+        (f"{HIP}=0 check; {CUDA}=$i worker", {ROCR, CUDA, OPENCL}),
+        (f"export {CUDA}=${HIP}", {ROCR, HIP, CUDA}),
         (f"{CUDA}=1 ray start", {CUDA}),
     ],
 )
