@@ -55,6 +55,14 @@ def test_scripts_are_followed_into_those_that_they_name(tmp_path):
     assert [word in text for word in ("first", "second", "third")] == [True, True, False]
 
 
+@pytest.mark.parametrize("line", ["cd pkg; python launch.py", "python -m pkg.launch", "python train.py"])
+def test_scripts_are_followed_through_cd_and_into_python_modules(tmp_path, line):
+    (tmp_path / "pkg").mkdir()
+    (tmp_path / "pkg/launch.py").write_text("found")
+    (tmp_path / "train.py").write_text("import os\nfrom pkg import launch")
+    assert "found" in sources.text_of(["sh", "-c", line])
+
+
 def test_no_pipe_or_program_is_read(tmp_path):
     os.mkfifo(tmp_path / "pipe.sh")
     (tmp_path / "program").write_bytes(b"\x7fELF\0" + CUDA.encode())

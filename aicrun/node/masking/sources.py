@@ -6,8 +6,10 @@ from collections.abc import Iterator, Sequence
 
 from aicrun import programs, trace
 
-_MOST_FILES, _MOST_LOOKS, _MOST_BYTES = 16, 64, 1 << 20
+_MOST_FILES, _MOST_LOOKS, _MOST_BYTES = 32, 128, 1 << 20
 _SCRIPT_NAME = r"[\w./-]*\w\.(?:sh|bash|csh|py|pl|env|mk|sbatch|slurm)\b|\./[\w./-]+"
+_FOLDER = r"""\bcd\s+["']?(?:\$\S+?/)?([\w./-]+)"""
+_MODULE = r"(?m)(?:\s-m\s+|^\s*(?:import|from)\s+\.?)(\w[\w.]*)(?:\s+import\s+(\w+))?"
 
 
 def text_of(command: Sequence[str]) -> str:
@@ -29,11 +31,25 @@ def text_of(command: Sequence[str]) -> str:
 
 
 def _named_in(text: str, folder: str) -> Iterator[str]:
-    """What follows a variable, as in $DIR/env.sh, may lie here or beside the script."""
+    """What follows a variable, as in $DIR/env.sh, may lie here, beside the script, or where that goes by `cd`."""
+    folders = dict.fromkeys([".", folder, *re.findall(_FOLDER, text)[:3]])
     for word in text.split() if "." in text else ():
         if "." in word and (found := re.search(_SCRIPT_NAME, word[-200:])):
             name = found[0].partition("/")[2] if "$" in word else found[0]
-            yield from (os.path.normpath(name), os.path.normpath(os.path.join(folder, name)))
+            yield from (os.path.normpath(os.path.join(start, name)) for start in folders)
+    if "import " in text or " -m " in text:
+        for start in folders:
+            yield from _modules_in(text, start)
+
+
+def _modules_in(text: str, folder: str) -> Iterator[str]:
+    """Only those of this folder, so that installed libraries cost no look."""
+    with trace.ignoring(OSError):
+        present = {name.removesuffix(".py") for name in os.listdir(folder)}
+        for module, member in re.findall(_MODULE, text):
+            if module.partition(".")[0] in present:
+                path = os.path.normpath(os.path.join(folder, *module.split(".")))
+                yield from (f"{path}.py", f"{path}/__init__.py", f"{path}/{member or '__main__'}.py")
 
 
 def _read(path: str) -> str:
