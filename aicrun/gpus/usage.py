@@ -19,7 +19,8 @@ _ASSIGNED = (
     r"""(?<!-e )(?<!--env )(?<![$={{]){0}(?:["']\]?)?\s*"""
     r"""(?:[:?]?=(?!=|["']?\$\{{?(?:{0}|HIP_VISIBLE_DEVICES)\b)|(?<=["']):)|setenv\s+{0}"""
 )
-_DROPPED = rf"""(?:\bunset(?:env)?\b[^\n;&|]*|-u ?|pop\(["']|del \S*["']){ROCR}"""
+_DROPPED = rf"""(?:\bunset(?:env)?\b[^\n;&|]*|-u ?|pop\(["']|del \S*["']){ROCR}|\benv -i\b|\bunset +"?\$"""
+_ARITHMETIC = r"\$\(\(|\bint\(|\bmap\(int|\bexpr\b"
 
 
 class Usage(NamedTuple):
@@ -30,6 +31,7 @@ class Usage(NamedTuple):
     has_ray: bool = False  # which does not start with ROCr's mask and without HIP's
     has_engine: bool = False
     expands_hip: bool = False
+    reckons: bool = False  # it may take the entries of a mask for numbers
 
     @staticmethod
     def of(text: str) -> "Usage":
@@ -45,6 +47,7 @@ class Usage(NamedTuple):
             bool(re.search(r"\b(ray|vllm)\b", text)),
             bool(re.search(r"\b(docker|podman)\b", text)),
             bool(re.search(rf"\$\{{?{HIP}", working)),
+            bool(re.search(_ARITHMETIC, text)),
         )
 
     def __or__(self, other: "Usage") -> "Usage":
@@ -56,7 +59,13 @@ class Usage(NamedTuple):
             self.has_ray or other.has_ray,
             self.has_engine or other.has_engine,
             self.expands_hip or other.expands_hip,
+            self.reckons or other.reckons,
         )
+
+    @property
+    def undoes_rocr(self) -> bool:
+        """Whether the other masks may come to count the whole machine: without ROCr's, or as its new value."""
+        return self.drops_rocr or (ROCR in self.assigned and len(self.needed) > 1)
 
     @property
     def shuns_hip(self) -> bool:

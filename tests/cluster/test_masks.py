@@ -71,6 +71,21 @@ def test_no_setting_and_no_unset_leads_to_a_neighbours_gpu(cluster):
     assert seen(output) == cluster.gpus(3, 2) * 2 and "though `masks` leaves it out" in output
 
 
+@unconfined
+@pytest.mark.parametrize(
+    "line",
+    [
+        "ROCR_VISIBLE_DEVICES=$CUDA_VISIBLE_DEVICES env -u CUDA_VISIBLE_DEVICES hip-devices",
+        "env -i PATH=$PATH CUDA_VISIBLE_DEVICES=$CUDA_VISIBLE_DEVICES hip-devices",
+        "export HIP_VISIBLE_DEVICES=$CUDA_VISIBLE_DEVICES; for v in ROCR_VISIBLE_DEVICES; do unset $v; done; hip-devices",
+        "set -e; echo $((29500 + ${ROCR_VISIBLE_DEVICES%%,*})); hip-devices",
+    ],
+)
+def test_a_script_may_move_a_mask_or_reckon_with_it(cluster, line):
+    output = cluster.in_job(f"aicrun exec -- bash {cluster.write('script', line)}")
+    assert seen(output) == cluster.gpus(3, 2)
+
+
 def test_with_no_masks_the_kernel_alone_confines(cluster):
     output = cluster.in_job("AICRUN_MASKS=none aicrun exec -- sh -c 'hip-devices; env | grep -c VISIBLE || true'")
     assert seen(output) == cluster.gpus(3, 2) and output.endswith("\n0\n")

@@ -57,8 +57,10 @@ def decide(context: Context, machine: Machine, used: Usage, wishes: dict[str, Wi
     # A UUID is right in a container that has passed the fence by, but only a number is right on another node.
     if allocation.portable and (allocation.node_count > 1 or reads_numbers):
         lower = masks.numbers(map(machine.reachable.index, first))
-    elif is_fence and used.drops_rocr and second and lower.startswith("GPU-"):
-        positions = ",".join(gpu.uuid for gpu in second)  # these mean the same without ROCr's mask
+    elif is_fence and used.undoes_rocr and second:
+        positions = ",".join(lower.split(",")[first.index(gpu)] for gpu in second)  # right without ROCr's mask
+    if reads_numbers and used.reckons and allocation.node_count == 1:
+        lower = masks.numbers(map(machine.reachable.index, first))
     return Masking(used, {name: lower if name == ROCR else positions for name in MASKS if name in names})
 
 
