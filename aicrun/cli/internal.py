@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from aicrun import programs
 from aicrun.errors import UsageError
 
 
@@ -66,6 +67,8 @@ def _task(parent: str, job_name: str, *command: str) -> int:
 
     if job_name:
         os.environ["SLURM_JOB_NAME"] = job_name
+    if not programs.find(command[0]) and os.path.isfile(command[0]):  # Slurm also looks in the task's directory
+        command = (os.path.abspath(command[0]), *command[1:])
     record = Record(Path(parent))
     context = record.read("context", Context)  # None on a node that does not share the state directory
     settings = context.settings.handed_down() if context else load()

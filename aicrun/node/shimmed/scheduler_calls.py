@@ -161,8 +161,6 @@ class SchedulerCall:
         if not command or not self._can_wrap(given):
             return [*options.words(given), *command]
         program, *arguments = command
-        if not programs.find(program) and os.path.isfile(program):  # srun also looks in the working directory
-            program = os.path.abspath(program)
         naming = self._naming(given, program, makes_job=makes_job)
         job_name = self.env.get("SLURM_JOB_NAME", "") if naming else ""
         wrapped = programs.myself("_task", str(self.record.path), job_name, program, *arguments)
