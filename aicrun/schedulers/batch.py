@@ -95,6 +95,8 @@ def header(script: str, without: Collection[str] = ()) -> tuple[list[str], list[
             if kept != given:
                 line = f"#SBATCH {shlex.join(spelled(kept) + operands)}" if kept or operands else "#"
             found += kept
+        elif named := re.match(r"#(?:PBS\b.*\s-N|BSUB\b.*\s-J)\s*([^\s\[]+)", line):  # sbatch reads these too
+            found.insert(0, Option("job-name", named[1].strip("\"'"), ()))
         lines.append(line)
     return lines, found
 
