@@ -33,7 +33,8 @@ _NEEDED = {
     "podman": _FOR_ENGINE,
     "spur": f"verb in {list(SPUR_VERBS)}",
     "scontrol": "any(word.lower().startswith('job') for word in words) and 'update' not in words",
-    "squeue": "any(part in ' '.join(words).lower() for part in ('%o', '0o', '%all', 'command', 'json', 'yaml'))",
+    "squeue": "any(part in ' '.join(words).lower() for part in ('%all', 'command', 'json', 'yaml'))"
+    " or any(field.lstrip('.-0123456789')[:1] == 'o' for field in ' '.join(words).split('%')[1:])",
 }
 _SHORTCUT = """\
 verb = "".join(words[1:2] if words[:1] in (["container"], ["network"], ["system"]) else words[:1])

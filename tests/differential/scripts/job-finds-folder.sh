@@ -11,3 +11,4 @@ echo "scontrol says $(dirname "$by_scontrol")"
 echo "squeue says $(dirname "$by_squeue")"
 . "$(dirname "$by_scontrol")/settings.sh"
 echo "the rate is $RATE"
+squeue -h -j "$SLURM_JOB_ID" -o %.255o | xargs basename
