@@ -50,6 +50,16 @@ def test_it_ends_as_any_other_job_does(cluster, ending, code):
     cluster.assert_nothing_left()
 
 
+@pytest.mark.parametrize("outer", ["", "salloc"])
+def test_a_cancelled_srun_whose_task_has_only_saved_is_no_pass(cluster, outer):
+    assert cluster.sh(f"aicrun run -- {outer} srun {IMAGE} echo fine") == "fine\n"
+    script = 'trap "exit 0" TERM; echo started; sleep 300 & wait'
+    run = cluster.spawn(f"exec aicrun run -- {outer} srun {IMAGE} sh -c '{script}'")
+    run.await_output("started")
+    cluster.sh(f"scancel {cluster.jobs()[0]}")
+    assert run.wait() != 0
+
+
 if spur := os.environ.get("AICRUN_TEST_SPUR"):
 
     @pytest.mark.cluster(spur=spur, pyxis="", topology="in-order")

@@ -10,7 +10,7 @@ from aicrun.containers.context import Context
 from aicrun.errors import Refusal, Unreachable, describe
 from aicrun.gpus import masks
 from aicrun.node.masking import overrides
-from aicrun.node.shimmed import grants
+from aicrun.node.shimmed import grants, unwrapped
 from aicrun.options import Option
 from aicrun.records import files
 from aicrun.records.identity import command_line_of
@@ -18,7 +18,7 @@ from aicrun.records.record import Record, Submission, Via
 from aicrun.runs import container_jobs, environment, log_folders, payload, placement, submissions
 from aicrun.runs.watch import Ended
 from aicrun.schedulers import batch, clients, detect
-from aicrun.schedulers.base import tag
+from aicrun.schedulers.base import JobStatus, tag
 
 _ONLY_ASKS = ("help", "usage", "version", "test-only")
 
@@ -129,14 +129,15 @@ class SchedulerCall:
         if has_ended:
             self.root.mark(f"excused-{self.token}")
 
-    def srun(self) -> NoReturn:
+    def srun(self) -> int:
         parts = _split(self.arguments, ":")
         scanned = [batch.SRUN.scan(part) for part in parts]
         given = [option for found, _ in scanned for option in found]
         if options.has(given, *_ONLY_ASKS) or not scanned[-1][1]:
             self._unchanged()
         ours = []
-        makes_job = not (os.environ.get("SLURM_JOB_ID") or options.last(given, "jobid"))
+        job_id = options.last(given, "jobid") or os.environ.get("SLURM_JOB_ID", "")
+        makes_job = not job_id
         if makes_job:
             ours = self._new_job("srun", given)
         (found, command), *later = scanned
@@ -145,7 +146,17 @@ class SchedulerCall:
         others = (self._part(found, command, makes_job=False) for found, command in later)
         env = self.env | self._own_masks() if self._can_wrap(given) else self._with_shims()
         overrides.note_launch(command, command_line_of(os.getppid()), self.record, self.context)
-        programs.become([*self.real, *_joined(first, *others)], env)
+        argv = [*self.real, *_joined(first, *others)]
+        if self._can_wrap(given) or self.context.allocation.job:
+            programs.become(argv, env)
+        return unwrapped.srun(argv, env, lambda: self._statuses(job_id))
+
+    def _statuses(self, job_id: str) -> list[JobStatus]:
+        """Of the job that a step has run in, or with no id, of the one that this call has made."""
+        if job_id:
+            return self.scheduler.lookup(job_id)
+        submission = self.root.submission(self.token)
+        return self.scheduler.status(submission.job) if submission else []
 
     def _can_wrap(self, given: list[Option]) -> bool:
         """Not if the task is no program on the node's own file system. The scheduler then confines it."""
