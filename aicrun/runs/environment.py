@@ -14,6 +14,7 @@ from aicrun.schedulers.base import Allocation
 from aicrun.settings import Settings
 
 ARTIFACTS = "artifacts"
+_OF_GPUS = ("AICRUN_GPU_COUNT", "AICRUN_GPU_DEVICES")
 Changes = dict[str, str | None]  # None unsets
 
 
@@ -51,7 +52,7 @@ def without_shims() -> Changes:
 
 def for_scheduler() -> dict[str, str]:
     """Our masks and shims are for this host and job. A new job or task works out its own."""
-    return changed({**dict.fromkeys(masks.MASKS), **without_shims()})
+    return changed({**dict.fromkeys((*masks.MASKS, *_OF_GPUS)), **without_shims()})
 
 
 def _artifacts(root: Record, settings: Settings) -> Path:

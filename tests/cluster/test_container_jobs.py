@@ -31,6 +31,12 @@ def test_one_failed_task_fails_an_array(cluster, command):
     assert cluster.run(f"aicrun {command.format(f'{IMAGE} -a 1-3')}").returncode == 5
 
 
+def test_it_is_not_told_the_head_nodes_count_of_gpus(cluster):
+    cluster.write("job.sh", "#!/bin/sh\necho count ${AICRUN_GPU_COUNT-unset}")
+    cluster.sh(f"aicrun run -- sbatch {IMAGE} --gpus 1 -o out job.sh")
+    assert cluster.read("out") == "count unset\n"
+
+
 def test_an_image_that_is_missing_is_no_pass(cluster):
     done = cluster.run("aicrun submit --container-image=/nowhere -- true")
     assert done.returncode and "cannot enter /nowhere" in done.stdout

@@ -9,6 +9,7 @@ from aicrun import limits, options, programs, trace
 from aicrun.containers.context import Context
 from aicrun.errors import Refusal, Unreachable, describe
 from aicrun.gpus import masks
+from aicrun.gpus.usage import Masking
 from aicrun.node.masking import overrides
 from aicrun.node.shimmed import grants, unwrapped
 from aicrun.options import Option
@@ -195,7 +196,8 @@ class SchedulerCall:
             if rest and (found := programs.find(rest[0])) and os.access(found, os.X_OK):
                 ours += self._naming(given, rest[0], makes_job=True)
                 rest = self._reporting(rest)
-            programs.become([*self.real, *ours, *options.words(kept), *rest], self._with_shims())
+            counts = environment.of_gpus(self.context.allocation, Masking())  # its command runs here
+            programs.become([*self.real, *ours, *options.words(kept), *rest], environment.changed(counts, self._with_shims()))
         argv = [*self.real, *ours, *options.words(option for option in kept if option.name != "quiet"), *rest]
         return grants.overhear(self.root, self.token, argv, self.env, quiet=options.has(given, "quiet"))
 
