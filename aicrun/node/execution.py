@@ -268,7 +268,7 @@ class Execution:
         if not (context and job and context.allocation.has_later_steps and files.names(self.record.path / "engines")):
             return []
         is_free = self.above is None or self.above[0].header.role == "task"
-        has_run_its_course = verdict.source == "command" and not self.signalling.has_warned
+        has_run_its_course = verdict.source == "command" and not (verdict.code and self.signalling.has_warned)
         if has_run_its_course and (self.work.stands_in or (is_free and self.detaches and not verdict.code)):
             from aicrun.containers import job_guard
 

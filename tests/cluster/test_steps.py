@@ -92,6 +92,18 @@ def test_a_step_that_is_killed_takes_its_container_along(cluster):
     assert job.state == "RUNNING"
 
 
+def test_a_step_that_passes_after_an_early_term_leaves_its_container(cluster):
+    script = f"""
+        #!/bin/bash
+        srun bash -c '{START}; trap "exit 0" TERM; touch up; sleep 300 & wait' &
+        until [ -e up ]; do sleep 0.05; done
+        scancel --signal=TERM $SLURM_JOB_ID; wait
+        srun docker exec server-node1 echo there
+    """
+    assert cluster.sh(f"aicrun submit -w node1 --gpus 1 -- {cluster.write('job.sh', script)}").endswith("there\n")
+    cluster.assert_nothing_left()
+
+
 def test_without_a_guard_they_end_with_the_step_and_a_warning(cluster):
     done = cluster.run(f"AICRUN_GUARD=0 aicrun submit --grace 0 --gpus 1 -- sh -c 'srun {START}; docker ps -q | wc -l'")
     assert "containers end with it" in done.stdout and done.stdout.endswith("\n0\n")
