@@ -175,6 +175,10 @@ class Execution:
 
     def _what_it_has_left(self, context: Context) -> Verdict | None:
         """For a command that has passed."""
+        if self.work.role == "task":
+            from aicrun.node.supervising import siblings
+
+            siblings.await_others(lambda: processes.members(self.record, self._spared()), self._pause_and_reap)
         submitted.await_background(self.record, context, self._spared(), self._pause_and_reap)
         strays, self.strays = self.strays, None
         return strays.outcome(self.watch.pause, must_pass=not self.work.command_decides) if strays else None
