@@ -197,7 +197,9 @@ class SchedulerCall:
                 ours += self._naming(given, rest[0], makes_job=True)
                 rest = self._reporting(rest)
             counts = environment.of_gpus(self.context.allocation, Masking())  # its command runs here
-            programs.become([*self.real, *ours, *options.words(kept), *rest], environment.changed(counts, self._with_shims()))
+            programs.become(
+                [*self.real, *ours, *options.words(kept), *rest], environment.changed(counts, self._with_shims())
+            )
         argv = [*self.real, *ours, *options.words(option for option in kept if option.name != "quiet"), *rest]
         return grants.overhear(self.root, self.token, argv, self.env, quiet=options.has(given, "quiet"))
 

@@ -1,4 +1,4 @@
-"""An srun whose tasks have no exec, outside a batch job. If they answer a cancel with 0, only the scheduler can tell."""
+"""An srun whose tasks have no exec, outside a batch job. If they answer a cancel with 0, the scheduler must tell."""
 
 import os
 import signal
