@@ -1,5 +1,6 @@
 #!/bin/bash
 # srun finds a plain name in the directory that it is told to work in.
+#SBATCH --nodelist=node1
 
 mkdir -p sub
 printf '#!/bin/sh\necho here\n' >check
