@@ -12,7 +12,8 @@ from aicrun.settings import MASK_WORDS
 
 BY_WORD = dict(zip(MASK_WORDS, MASKS, strict=True))
 _COMMENT = r"(?m)^\s*#.*"
-_PRINTING = r"(?m)(?<![(`])\becho [^\n;&|>()`]*(?=$|[;&])"
+# An echo of one mask may feed a loop or a function's caller. One that shows HIP's beside it is for a reader.
+_PRINTING = rf"(?m)(?<![(`])\becho (?=[^\n;&]*{HIP})[^\n;&|>()`?\\]*(?=$|[;&])"
 _FAILS_ON_UNSET = r"(\bset|sh) -\w*u|nounset"
 # In a shell, csh, make or Python. Not in `echo "NAME=$NAME"`, as a copy of HIP's, nor as an option of a container.
 _ASSIGNED = (
@@ -81,7 +82,7 @@ def chosen(setting: str, usage: Usage, inherited: Collection[str]) -> set[str]:
     if setting != "auto":
         return {BY_WORD[word] for word in setting.split(",") if word != "none"}
     if not usage.shuns_hip:
-        return {ROCR, HIP, *usage.needed, *(name for name in usage.named if name in inherited)}
+        return {ROCR, HIP, *usage.needed}
     if usage.has_ray and ROCR not in usage.named:
         return {CUDA}
     return {ROCR, *usage.named, *inherited} - {HIP}
