@@ -193,9 +193,18 @@ class Follower:
         job = self.submission.job
         if not (job.id or self.statuses):
             self._not_found(now)
+        elif not self.statuses and self._is_id_provisional():
+            self._delay = min(self._delay, 2)
         elif all(status.final or judge.is_stuck(status) for status in found) and self._accounted_for(found, now):
             self.statuses = self.statuses or {job.id: self._forgotten(job.id)}
             self._ended_at, self.finished = now, all(status.final for status in found)
+
+    def _is_id_provisional(self) -> bool:
+        """A shim puts an id on file as soon as it reads one, and only then proves or corrects it."""
+        ours = self.submission
+        if ours.is_main or ours.job.submitted or self.scripts.job_ids:
+            return False
+        return bool(ours.submitter.alive()) or self.record.submission(ours.job.token) not in (None, ours)
 
     def _identify(self, status: JobStatus) -> None:
         """If its submitter could not."""

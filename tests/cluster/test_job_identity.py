@@ -61,7 +61,9 @@ def test_a_batch_job_passes_even_if_its_id_was_never_told(cluster, where, line):
 
 
 @pytest.mark.parametrize("line", ["submit -- true", "run -- sbatch --wrap true"])
-@pytest.mark.parametrize("wrapper", ['echo {}; $real "$@"; exit', '$real "$@"; echo {}; exit'], ids=["before", "after"])
+@pytest.mark.parametrize(
+    "wrapper", ['echo {}; sleep 2; $real "$@"; exit', '$real "$@"; echo {}; exit'], ids=["well before", "after"]
+)
 def test_another_job_that_a_sites_wrapper_mentions_is_not_taken_for_ours(cluster, line, wrapper):
     other = cluster.sbatch("sleep 300", "--hold")
     cluster.sh(f"{cluster.wrap('sbatch', wrapper.format(other.id))} timeout 30 aicrun {line}")
