@@ -1,5 +1,6 @@
 #!/bin/bash
 # A function hands out CUDA's mask by echo, and the workers get HIP's.
+# sites: confined
 #SBATCH --gres=gpu:2
 #SBATCH --nodelist=node1
 
