@@ -4,8 +4,9 @@ import os
 from collections.abc import Sequence
 
 from aicrun import programs
-from aicrun.containers import daemon, guard
+from aicrun.containers import daemon
 from aicrun.containers.engine import Engine
+from aicrun.containers.guards import guard
 from aicrun.errors import AicrunError
 
 TREE = "/tree"

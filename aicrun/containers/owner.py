@@ -10,7 +10,7 @@ from aicrun import messages, trace
 from aicrun.containers import fence, labels, squash
 from aicrun.containers.context import Context
 from aicrun.containers.engine import Engine
-from aicrun.containers.guarding import Guards
+from aicrun.containers.guards.guarding import Guards
 from aicrun.containers.request import GPU_GROUPS, Request
 from aicrun.errors import AicrunError, Refusal
 from aicrun.gpus import usage

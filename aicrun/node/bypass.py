@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 
 from aicrun import messages
-from aicrun.containers import guard
+from aicrun.containers.guards import guard
 from aicrun.records.identity import command_line_of
 from aicrun.runs import processes
 

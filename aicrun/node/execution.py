@@ -274,7 +274,7 @@ class Execution:
         is_free = self.above is None or self.above[0].header.role == "task"
         has_run_its_course = verdict.source == "command" and not (verdict.code and self.signalling.has_warned)
         if has_run_its_course and (self.work.stands_in or (is_free and self.detaches and not verdict.code)):
-            from aicrun.containers import job_guard
+            from aicrun.containers.guards import job_guard
 
             with trace.ignoring(AicrunError, OSError):
                 return job_guard.hand_over(self.record, context, job)
@@ -287,7 +287,7 @@ class Execution:
     def _first_aid(self) -> None:
         """From the backstop's thread, so with no use of the record. The teardown or the guard ends containers."""
         if self.context and self.command.started and not (self.ending and self.ending.is_stopping):
-            from aicrun.containers import guard
+            from aicrun.containers.guards import guard
 
             spared = self._spared()
             spared += filter(guard.is_client, processes.members(self.record, spared))

@@ -146,7 +146,7 @@ class Watchdog:
         while self._is_guarding:
             with trace.ignoring(AicrunError, OSError):
                 if guards is None and files.names(self.record.path / "engines"):
-                    from aicrun.containers.guarding import Guards
+                    from aicrun.containers.guards.guarding import Guards
 
                     context = self.record.read("context", Context)
                     guards = context and Guards(self.record, context._replace(lifeline=self.lifeline))

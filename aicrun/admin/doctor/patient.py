@@ -10,9 +10,10 @@ from aicrun import programs, text
 from aicrun.admin.doctor import node, site
 from aicrun.admin.doctor.report import Check, Examination
 from aicrun.containers import context as contexts
-from aicrun.containers import daemon, errands, guard
+from aicrun.containers import daemon, errands
 from aicrun.containers.context import Context, EngineUse
 from aicrun.containers.engine import Engine
+from aicrun.containers.guards import guard
 from aicrun.errors import AicrunError
 from aicrun.records import files
 from aicrun.records.record import Record

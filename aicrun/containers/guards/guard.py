@@ -50,7 +50,7 @@ def _run(engine: Engine, owner: Mapping[str, str], options: list[str], words: li
     if not python.startswith("/usr/") or not os.path.exists(python):
         raise AicrunError("this host has no Python under /usr.")
     marks = {key: value for key, value in owner.items() if key != labels.EXEC}
-    program = installation.resource("containers/guard_program.py").decode()
+    program = installation.resource("containers/guards/guard_program.py").decode()
     arguments = [
         *("run", "--interactive", "--sig-proxy=false", "--log-driver=none"),
         f"--mount=type=bind,source={endpoint.removeprefix('unix://')},target=/engine.sock",
@@ -94,7 +94,7 @@ def bare_container(*, rootless: bool = False, connected: bool = False) -> list[s
 @functools.cache
 def _no_network(pid: int) -> str:
     """The path holds the pid, so a fork needs its own."""
-    return programs.in_memory("no_network.json", installation.resource("containers/no_network.json"))
+    return programs.in_memory("no_network.json", installation.resource("containers/guards/no_network.json"))
 
 
 def make_image(engine: Engine) -> bool:

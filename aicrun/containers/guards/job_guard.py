@@ -8,8 +8,9 @@ import json
 import os
 
 from aicrun import messages, programs
-from aicrun.containers import guard, labels
+from aicrun.containers import labels
 from aicrun.containers.context import Context, EngineUse
+from aicrun.containers.guards import guard
 from aicrun.errors import AicrunError
 from aicrun.records.identity import Job
 from aicrun.records.record import Record

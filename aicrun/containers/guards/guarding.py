@@ -7,9 +7,10 @@ import time
 from collections.abc import Callable, Iterator
 
 from aicrun import trace
-from aicrun.containers import guard, labels, removal
+from aicrun.containers import labels, removal
 from aicrun.containers.context import Context, EngineUse, Unguarded
 from aicrun.containers.engine import Engine
+from aicrun.containers.guards import guard
 from aicrun.errors import AicrunError, Refusal, describe
 from aicrun.records import files
 from aicrun.records.identity import Process
