@@ -1,0 +1,94 @@
+"""A job's share of its node's CPUs and memory. The engine starts containers outside the job's cgroup."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import PurePath
+from typing import NamedTuple
+
+from aicrun import text
+from aicrun.errors import UsageError
+from aicrun.probe import Probe
+from aicrun.schedulers import hostlist
+from aicrun.schedulers.base import Allocation
+
+_UNLIMITED = 1 << 60  # cgroup v1 writes "no limit" as a number above this
+
+
+class Share(NamedTuple):
+    """Empty or 0 where there is no limit. Sizes are bytes."""
+
+    cpus: tuple[int, ...] = ()
+    nodes: tuple[int, ...] = ()  # of memory
+    memory: int = 0
+    with_swap: int = 0  # memory and swap together, as engines count it
+    reserved: int = 0
+
+    def narrowed(self, asked: "Share") -> "Share":
+        """What a container gets of this share: never more than it has asked for."""
+        memory = _least(self.memory, asked.memory)
+        by_default = 2 * asked.memory if not asked.with_swap else 0  # engines allow as much swap again
+        with_swap = _least(self.with_swap, asked.with_swap, by_default) if self.memory else asked.with_swap
+        reserved = _least(asked.reserved, memory) if asked.reserved else 0
+        return Share(_among(self.cpus, asked.cpus), _among(self.nodes, asked.nodes), memory, with_swap, reserved)
+
+
+def of_job(allocation: Allocation, probe: Probe) -> Share:
+    """As the kernel holds this process to it. Where Slurm does not constrain memory, as the job has asked for it."""
+    status = probe.read_or("/proc/self/status")
+    cpus, nodes = (re.search(rf"{kind}_allowed_list:\s*(\S+)", status) for kind in ("Cpus", "Mems"))
+    memory = _limit(probe, "memory.max", "memory.limit_in_bytes")
+    if not memory and allocation.job:
+        memory = _asked_of_slurm(probe)
+    swap = min(_values(probe, "memory.swap.max"), default=0)
+    with_swap = max(memory + swap, _limit(probe, "memory.memsw.limit_in_bytes")) if memory else 0
+    return Share(numbers(cpus[1] if cpus else ""), numbers(nodes[1] if nodes else ""), memory, with_swap)
+
+
+def numbers(ranges: str) -> tuple[int, ...]:
+    return tuple(hostlist.indices(ranges.replace(" ", "")))
+
+
+def listed(items: Iterable[int]) -> str:
+    return ",".join(map(str, items))
+
+
+def size(written: str | int) -> int:
+    """As engines read `512m` or `1.5GiB`."""
+    match = re.fullmatch(r"(-?[0-9]{1,20}(?:\.[0-9]*)?) ?(?:([kmgtp])i?)?b?", str(written or 0).lower())
+    if not match:
+        raise UsageError(f"{written!r} is not a size such as 512m or 4g.")
+    return int(float(match[1]) * 1024 ** " kmgtp".index(match[2] or " "))
+
+
+def _least(*sizes: int) -> int:
+    return min((size for size in sizes if size > 0), default=0)
+
+
+def _among(ours: Sequence[int], asked: Sequence[int]) -> tuple[int, ...]:
+    """A script cannot know which the job will get. If it names none of ours, it gets as many of them."""
+    if not (ours and asked):
+        return tuple(ours or asked)
+    return tuple(number for number in ours if number in asked) or tuple(ours[: len(asked)])
+
+
+def _limit(probe: Probe, *names: str) -> int:
+    return _least(*(value for name in names for value in _values(probe, name)))
+
+
+def _values(probe: Probe, name: str) -> Iterator[int]:
+    """In our cgroup, and in each above it."""
+    for controllers, path in re.findall(r"(?m)^[0-9]+:(memory|):(/.*)", probe.read_or("/proc/self/cgroup")):
+        for folder in (PurePath(path), *PurePath(path).parents):
+            value = probe.read_or(os.path.normpath(f"/sys/fs/cgroup/{controllers}/{folder}/{name}")).strip()
+            if text.is_number(value) and int(value) < _UNLIMITED:
+                yield int(value)
+
+
+def _asked_of_slurm(probe: Probe) -> int:
+    def number(name: str) -> int:
+        value = probe.var(f"SLURM_{name}") or ""
+        return int(value) if text.is_number(value) else 0
+
+    mebibytes = number("MEM_PER_NODE") or number("MEM_PER_CPU") * number("CPUS_ON_NODE")
+    return (mebibytes or number("MEM_PER_GPU") * number("GPUS_ON_NODE")) << 20
