@@ -11,7 +11,7 @@ from importlib.machinery import SourceFileLoader
 from aicrun import trace
 from aicrun.errors import AicrunError
 
-LIBRARIES = ("tomli", "h2", "hpack", "hyperframe", "google.protobuf")  # of the processes inside a run
+LIBRARIES = ("tomli", "h11", "h2", "hpack", "hyperframe", "google.protobuf")  # of the processes inside a run
 _SUFFIXES = (".py", ".toml", ".json")
 _UNCHECKED = importlib.util.MAGIC_NUMBER + (1).to_bytes(4, "little") + bytes(8)  # a .pyc that needs no source
 

@@ -1,0 +1,180 @@
+"""HTTP between a client, the gate and the engine.
+
+A connection carries one request, and the engine is told to close it afterwards. So only that request is parsed, and
+all that follows is moved as it comes: archives, terminals and event streams.
+"""
+
+import contextlib
+import json
+import posixpath
+import re
+import socket
+import threading
+from collections.abc import Iterable
+from http import HTTPStatus
+from typing import Any, NamedTuple
+from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
+
+import h11
+
+from aicrun import limits, trace
+from aicrun.containers.gate import address
+from aicrun.errors import Unreachable, UsageError, describe
+
+Headers = list[tuple[bytes, bytes]]
+_BLOCK, _LONGEST_HEAD = 1 << 18, 1 << 20
+_FRAMING = (b"connection", b"content-length", b"transfer-encoding", b"expect")
+_PREFIX = re.compile(r"^(/v[0-9][\w.-]*(?=/))?(/libpod(?=/))?")
+_JSON = (b"Content-Type", b"application/json")
+
+
+class Answer(NamedTuple):
+    status: int
+    body: bytes = b""
+    headers: tuple[tuple[bytes, bytes], ...] = (_JSON,)
+
+    @staticmethod
+    def of(status: int, value: Any) -> "Answer":
+        return Answer(status, json.dumps(value).encode() + b"\n")
+
+    @property
+    def is_ok(self) -> bool:
+        return bool(self.status < HTTPStatus.BAD_REQUEST)
+
+    def json(self) -> Any:
+        return json.loads(self.body)
+
+
+class Call:
+    """One request. `path` and `query` may be changed before it is sent on."""
+
+    def __init__(self, client: socket.socket, upstream: str) -> None:
+        self.client, self.upstream = client, upstream
+        self.is_answered = False
+        self._http = h11.Connection(h11.SERVER, _LONGEST_HEAD)
+        head = _next_event(self._http, client)
+        if not isinstance(head, h11.Request):
+            raise ConnectionResetError
+        self._head = head
+        self._body: bytes | None = None
+        self.method = head.method.decode()
+        target = urlsplit(re.sub("^/+", "/", head.target.decode()))
+        # The engine decodes a path, and tidies it, before it looks for the route.
+        whole = posixpath.normpath(re.sub("^/*", "/", unquote(target.path)))
+        self.path = _PREFIX.sub("", whole)
+        self.prefix = whole.removesuffix(self.path)
+        self.query = parse_qsl(target.query, keep_blank_values=True)
+        self._as_it_came = (self.path, list(self.query))
+
+    @property
+    def is_libpod(self) -> bool:
+        return self.prefix.endswith("/libpod")
+
+    def parameter(self, name: str) -> str:
+        return next((value for key, value in self.query if key == name), "")
+
+    def set_parameter(self, name: str, value: str | None) -> None:
+        self.query = [pair for pair in self.query if pair[0] != name] + ([] if value is None else [(name, value)])
+
+    def body(self) -> bytes:
+        if self._body is None:
+            if self._http.they_are_waiting_for_100_continue:
+                self.client.sendall(self._http.send(h11.InformationalResponse(status_code=100, headers=[])))
+            self._body = _read_body(self._http, self.client, limits.FILE)
+        return self._body
+
+    def send(self, document: Any = None) -> Answer:
+        """To the engine, with `document` in place of its own body."""
+        body = self.body() if document is None else json.dumps(document).encode()
+        return exchange(self.upstream, self.method, self._target(), body, self._head.headers.raw_items())
+
+    def answer(self, answer: Answer) -> None:
+        self.is_answered = True
+        headers = [*_unframed(answer.headers), (b"Connection", b"close")]
+        if answer.status not in (HTTPStatus.NO_CONTENT, HTTPStatus.NOT_MODIFIED):
+            headers.append((b"Content-Length", b"%d" % len(answer.body)))
+        head = h11.Response(status_code=answer.status, headers=headers, reason=HTTPStatus(answer.status).phrase)
+        body = b"" if self.method == "HEAD" else answer.body
+        self.client.sendall(self._http.send(head) + body)
+
+    def pass_on(self) -> None:
+        with connect(self.upstream) as engine:
+            self.is_answered = True
+            engine.sendall(self._closing_head() + self._http.trailing_data[0])
+            sender = threading.Thread(target=_move, args=(self.client, engine), daemon=True)
+            sender.start()
+            _move(engine, self.client)
+            sender.join()
+
+    def _closing_head(self) -> bytes:
+        """Also where an upgrade is asked for: if the engine declines, it must not read a second request."""
+        headers = self._head.headers.raw_items()
+        if self._head.http_version != b"2.0":  # that is the preface of gRPC, for builds
+            wishes = [value for name, value in headers if name.lower() == b"connection" and b"upgrade" in value.lower()]
+            headers = [header for header in headers if header[0].lower() != b"connection"]
+            headers.append((b"Connection", b", ".join([*wishes, b"close"])))
+        first = b"%s %s HTTP/%s" % (self._head.method, self._target().encode(), self._head.http_version)
+        return b"\r\n".join([first, *(b"%s: %s" % header for header in headers), b"", b""])
+
+    def _target(self) -> str:
+        if (self.path, self.query) == self._as_it_came:
+            return self._head.target.decode()
+        return f"{quote(self.prefix + self.path)}?{urlencode(self.query)}"
+
+
+def connect(upstream: str) -> socket.socket:
+    try:
+        if path := address.path_of(upstream):
+            with contextlib.ExitStack() as on_failure:
+                link = on_failure.enter_context(socket.socket(socket.AF_UNIX))
+                link.connect(path)
+                on_failure.pop_all()
+            return link
+        return socket.create_connection((urlsplit(upstream).hostname, urlsplit(upstream).port or 0))
+    except OSError as error:
+        raise Unreachable(f"cannot connect to the engine at {upstream}: {describe(error)}.") from None
+
+
+def exchange(
+    upstream: str, method: str, target: str, body: bytes = b"", headers: Iterable[tuple[bytes, bytes]] = ()
+) -> Answer:
+    kept = [header for header in _unframed(headers) if header[0].lower() != b"host"]
+    framing = [(b"Host", b"docker"), (b"Connection", b"close"), (b"Content-Length", b"%d" % len(body))]
+    http = h11.Connection(h11.CLIENT, _LONGEST_HEAD)
+    with connect(upstream) as engine:
+        try:
+            engine.sendall(http.send(h11.Request(method=method, target=target, headers=kept + framing)) + body)
+            while not isinstance(head := _next_event(http, engine), h11.Response):
+                pass  # an interim answer
+            return Answer(head.status_code, _read_body(http, engine, limits.REPLY), tuple(head.headers.raw_items()))
+        except (OSError, h11.RemoteProtocolError):
+            raise Unreachable(f"the engine at {upstream} broke off its answer.") from None
+
+
+def _next_event(http: h11.Connection, link: socket.socket) -> object:
+    while (event := http.next_event()) is h11.NEED_DATA:
+        http.receive_data(link.recv(1 << 16))
+    return event
+
+
+def _read_body(http: h11.Connection, link: socket.socket, most: int) -> bytes:
+    body = bytearray()
+    while isinstance(event := _next_event(http, link), h11.Data):
+        body += event.data
+        if len(body) > most:
+            raise UsageError(f"a message to or from the engine is larger than the limit of {most >> 20} MiB.")
+    return bytes(body)
+
+
+def _unframed(headers: Iterable[tuple[bytes, bytes]]) -> Headers:
+    return [header for header in headers if header[0].lower() not in _FRAMING]
+
+
+def _move(source: socket.socket, sink: socket.socket) -> None:
+    """The end of one direction is passed on by itself: a command's stdin ends long before its output does."""
+    with trace.ignoring(OSError):
+        while block := source.recv(_BLOCK):
+            sink.sendall(block)
+    for link, direction in ((sink, socket.SHUT_WR), (source, socket.SHUT_RD)):
+        with trace.ignoring(OSError):
+            link.shutdown(direction)
