@@ -1,0 +1,57 @@
+"""All that --privileged gives, but other jobs' GPUs: every capability, no profile, and every other device."""
+
+import os
+import re
+import stat
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+from aicrun import trace
+from aicrun.containers.engine import EngineKind
+from aicrun.probe import Probe
+
+SECURITY_OPTIONS = ("seccomp=unconfined", "apparmor=unconfined", "label=disable")
+_DRM, _NVIDIA, _NVIDIA_FIRST_CONTROL = 226, 195, 254
+# A container has its own of these, also with --privileged.
+_OWN = ("pts", "shm", "fd", "mqueue", "console", "ptmx", "null", "zero", "full", "random", "urandom", "tty")
+
+
+class Confinement(NamedTuple):
+    """The nodes go in one by one. A bind of /dev would also bring the host's /dev/shm and terminals."""
+
+    devices: tuple[str, ...]
+    rules: tuple[str, ...]  # for nodes that the container makes itself, such as a loop device's partitions
+
+    @staticmethod
+    def here(gpu_nodes: Collection[str]) -> "Confinement":
+        """`gpu_nodes` are those that it may have."""
+        known = Probe().read_or("/proc/devices").partition("Block devices")[0]
+        majors = {int(major) for major in re.findall(r"(?m)^ *([0-9]+) ", known)} - {_DRM, _NVIDIA}
+        rules = ("b *:* rwm", *(f"c {major}:* rwm" for major in sorted(majors)))
+        return Confinement(tuple(sorted(_nodes_in("/dev", gpu_nodes))), rules)
+
+    def options(self, kind: EngineKind) -> list[str]:
+        unmasking = "unmask=ALL" if kind == "podman" else "systempaths=unconfined"
+        return [
+            "--cap-add=ALL",
+            *(f"--security-opt={option}" for option in (*SECURITY_OPTIONS, unmasking)),
+            *(f"--device={path}" for path in self.devices if ":" not in path),  # a colon would end the path
+            *(f"--device-cgroup-rule={rule}" for rule in self.rules),
+        ]
+
+
+def _nodes_in(folder: str, gpu_nodes: Collection[str]) -> Iterator[str]:
+    with trace.ignoring(OSError), os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.is_symlink() or (folder == "/dev" and entry.name in _OWN):
+                continue
+            if entry.is_dir():
+                yield from _nodes_in(entry.path, gpu_nodes)
+            elif entry.path in gpu_nodes or _is_other_device(entry.stat()):
+                yield entry.path
+
+
+def _is_other_device(status: os.stat_result) -> bool:
+    major, minor = os.major(status.st_rdev), os.minor(status.st_rdev)
+    is_gpu = major == _DRM or (major == _NVIDIA and minor < _NVIDIA_FIRST_CONTROL)
+    return stat.S_ISBLK(status.st_mode) or (stat.S_ISCHR(status.st_mode) and not is_gpu)
