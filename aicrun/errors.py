@@ -33,6 +33,12 @@ class Unreachable(AicrunError):
     exit_code = INFRASTRUCTURE
 
 
+class Clash(AicrunError):
+    """Another job on this node has a port or a name that cannot be shared. Later, or elsewhere, it will be free."""
+
+    exit_code = INFRASTRUCTURE
+
+
 class BadRecord(AicrunError):
     """A control file is torn, malformed, or from a newer aicrun."""
 

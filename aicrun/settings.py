@@ -28,7 +28,11 @@ class Settings(NamedTuple):
     background_wait: float = 10
     retries: int = 0
     guard: bool = True
-    privileged: str = "mask"
+    gate: bool = True
+    privileged: str = "auto"
+    limits: str = "off"
+    unlabelled: str = "warn"
+    ports: int = 0
     check: str = "auto"
     gpu_wait: float = 15
     busy_mib: int = 1024
@@ -65,12 +69,14 @@ class Settings(NamedTuple):
 CHOICES = {
     "scheduler": ("auto", "slurm", "pyslurm", "spur", "pod", "local"),
     "vendor": ("auto", "amd", "nvidia"),
-    "privileged": ("mask", "drop", "refuse"),
+    "privileged": ("auto", "confine", "mask", "drop", "refuse"),
+    "limits": ("off", "job"),
+    "unlabelled": ("warn", "refuse"),
     "check": ("auto", "off", "warn", "fail"),
     "transport": ("auto", "openssh", "paramiko"),
 }
 MASK_WORDS = ("rocr", "hip", "cuda", "opencl")
-_OWN = ("timeout", "queue_timeout", "retries", "host", "lease")
+_OWN = ("timeout", "queue_timeout", "retries", "host", "lease", "ports")
 _NAMING_PROGRAMS = ("notify_command", "remote_command", "remote_python", "ssh_config")
 _PATHS = ("state_dir", "worktree_dir", "lock_dir", "history_dir", "signatures")
 _FALLBACKS = {

@@ -49,6 +49,9 @@ wrapper = _together(
     click.option("--timeout", metavar="S", help="End the command after this long, with exit 124."),
     _choice("check", "What a busy or broken GPU means. Default: exec warns; submit and run fail with 75."),
     click.option("--gpu-wait", metavar="S", help="How long a busy GPU may take to drain. Default: 15."),
+    click.option(
+        "--ports", metavar="N", type=click.IntRange(0), help="Reserve free ports, as AICRUN_PORT_0 and so on."
+    ),
     scheduling,
 )
 head_node = _together(

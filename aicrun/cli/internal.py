@@ -1,47 +1,32 @@
 """The verbs by which aicrun calls itself. They are no part of the public interface."""
 
+import importlib
 import os
 from pathlib import Path
 
 from aicrun import programs
 from aicrun.errors import UsageError
 
+# The module that serves each. Only the one that is called gets loaded.
+_SERVERS = {
+    "_shim": "node.shimmed.shim_calls",
+    "_job": "node.job_script",
+    "_granted": "node.shimmed.grants",
+    "_gate": "containers.gate.server",
+    "_session": "head.session",
+    "_agent": "remote.agent",
+    "_library": "gpus.libraries",
+    "_pyslurm": "schedulers.slurm.library",
+    "_doctor": "admin.doctor.patient",
+}
+
 
 def dispatch(verb: str, *arguments: str) -> int:
-    if verb == "_shim":
-        from aicrun.node.shimmed import shim_calls
-
-        return shim_calls.serve(*arguments)
-    if verb == "_job":
-        from aicrun.node import job_script
-
-        return job_script.serve(*arguments)
+    if verb in _SERVERS:
+        code: int = importlib.import_module(f"aicrun.{_SERVERS[verb]}").serve(*arguments)
+        return code
     if verb in ("_task", "_exec"):
         return _task(*arguments) if verb == "_task" else _exec(*arguments)
-    if verb == "_granted":
-        from aicrun.node.shimmed import grants
-
-        grants.serve(*arguments)
-    if verb == "_session":
-        from aicrun.head import session
-
-        return session.serve(*arguments)
-    if verb == "_agent":
-        from aicrun.remote import agent
-
-        agent.serve()
-    if verb == "_library":
-        from aicrun.gpus import libraries
-
-        return libraries.serve(*arguments)
-    if verb == "_pyslurm":
-        from aicrun.schedulers.slurm import library
-
-        return library.serve(*arguments)
-    if verb == "_doctor":
-        from aicrun.admin.doctor import patient
-
-        return patient.serve(*arguments)
     if verb == "_trial":
         from aicrun.admin.doctor import trial
 

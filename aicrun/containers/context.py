@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from aicrun import trace
+from aicrun.containers import labels
 from aicrun.containers.engine import Engine
+from aicrun.containers.share import Share
 from aicrun.errors import Damaged
 from aicrun.gpus.usage import Masking
 from aicrun.records.identity import Process
@@ -12,6 +14,17 @@ from aicrun.records.record import Record
 from aicrun.schedulers import detect
 from aicrun.schedulers.base import Allocation, Place
 from aicrun.settings import Settings, load
+
+
+class Gate(NamedTuple):
+    variable: str  # by which clients find it
+    path: str
+    upstream: str  # the engine's own address
+    engine: Engine
+
+    @property
+    def address(self) -> str:
+        return f"unix://{self.path}"
 
 
 class Context(NamedTuple):
@@ -22,6 +35,14 @@ class Context(NamedTuple):
     shared_scope: str = ""  # of the job, CI job or login session: where detached containers live
     lifeline: str = ""  # the guard's pipe, as a path under /proc
     masking: Masking = Masking()
+    gates: tuple[Gate, ...] = ()
+    share: Share | None = None  # with `limits = "job"`
+    has_ports: bool = False  # of its own, from --ports
+
+    @property
+    def scopes(self) -> tuple[str, ...]:
+        """Those of its own containers."""
+        return tuple(dict.fromkeys(filter(None, (self.labels.get(labels.SCOPE), self.shared_scope))))
 
 
 def inherited() -> tuple[Record, Context] | None:

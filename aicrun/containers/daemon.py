@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from aicrun import trace
 from aicrun.containers.engine import Engine
+from aicrun.containers.gate import address
 from aicrun.containers.request import Request
 from aicrun.errors import AicrunError
 from aicrun.probe import Probe
@@ -34,6 +35,11 @@ def is_known(engine: Engine) -> bool:
     return not _describe(engine).guessed
 
 
+def confines_devices(engine: Engine) -> bool:
+    """Whether its containers get cgroups of the engine's making, with the devices and limits that they ask for."""
+    return not (engine.rootless or is_rootless(engine))
+
+
 def request_on(engine: Engine) -> Request:
     """An empty request for a container of this engine."""
     request, daemon = Request(rootless=engine.rootless), _describe(engine)
@@ -51,8 +57,9 @@ def request_on(engine: Engine) -> Request:
 
 
 def _describe(engine: Engine) -> _Daemon:
-    if engine.kind != "docker":
-        return _Daemon()
+    if engine.kind != "docker":  # a service of the user's may run anywhere, and gives each container a scope
+        is_users_service = not engine.rootless and _belongs_to_a_user(_socket_of(engine))
+        return _Daemon(rootless=is_users_service, moves_containers=is_users_service)
     if engine.name in _known:
         return _known[engine.name]
     # Asking costs a tenth of a second, which the usual daemon, behind a socket of root's, is spared.
@@ -68,8 +75,7 @@ def _describe(engine: Engine) -> _Daemon:
 
 
 def _socket_of(engine: Engine) -> str:
-    scheme, _, path = engine.endpoint().partition("://")
-    return path if scheme == "unix" else ""
+    return address.path_of(engine.endpoint())
 
 
 def _belongs_to_a_user(path: str) -> bool:
@@ -84,9 +90,14 @@ def _listener(path: str) -> int | None:
     with trace.ignoring(OSError), socket.socket(socket.AF_UNIX) as link:
         link.settimeout(5)
         link.connect(path)
-        pid: int = struct.unpack("3i", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
-        return pid or None
+        return peer_of(link)
     return None
+
+
+def peer_of(link: socket.socket) -> int | None:
+    """The pid at the other end of a Unix socket. None if that is outside our PID namespace."""
+    pid: int = struct.unpack("3i", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
+    return pid or None
 
 
 def _shares_our_cgroup(pid: int) -> bool:

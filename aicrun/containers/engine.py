@@ -5,10 +5,11 @@ import math
 import os
 import re
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, get_args
 
-from aicrun import programs, text, trace
+from aicrun import limits, programs, text, trace
+from aicrun.containers.gate import address
 from aicrun.errors import Unreachable
 from aicrun.waiting import Wait
 
@@ -17,7 +18,6 @@ CONNECTION_VARIABLES = (
     *("CONTAINER_HOST", "CONTAINER_CONNECTION", "CONTAINERS_STORAGE_CONF", "CONTAINERS_CONF"),
 )
 EngineKind = Literal["docker", "podman"]
-DEFAULT_SOCKET = "unix:///var/run/docker.sock"
 _endpoints: dict[str, str] = {}
 
 
@@ -28,6 +28,24 @@ class Container(NamedTuple):
     state: str = "running"
     created: float = math.inf
     inspection: dict[str, Any] | None = None  # all that the engine says of it
+
+    @staticmethod
+    def inspected(said: dict[str, Any]) -> "Container":
+        given = said["Config"].get("Labels") or {}
+        labels = {name: value for name, value in given.items() if value or not name.startswith("aicrun.")}
+        created = _moment(said.get("Created", ""))
+        return Container(said["Id"], said["Name"].lstrip("/"), labels, said["State"]["Status"], created, said)
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return (self.inspection or {}).get("Config") or {}
+
+    @property
+    def host_config(self) -> dict[str, Any]:
+        return (self.inspection or {}).get("HostConfig") or {}
+
+    def is_meant_by(self, word: str) -> bool:
+        return word.lstrip("/") == self.name or self.id.startswith(word)
 
 
 class Engine(NamedTuple):
@@ -40,7 +58,7 @@ class Engine(NamedTuple):
 
     @staticmethod
     def installed() -> list["Engine"]:
-        env = {name: os.environ[name] for name in CONNECTION_VARIABLES if name in os.environ}
+        env = connection_variables(os.environ)
         found = [(kind, path) for kind in get_args(EngineKind) if (path := programs.find(kind))]
         engines = [Engine(kind, (path,), env, kind == "podman" and os.getuid() != 0) for kind, path in found]
         # Asking a rootless podman anything starts a process that stays, so leave it be if it was never used.
@@ -81,18 +99,7 @@ class Engine(NamedTuple):
         reply = self.call("container", "inspect", "--", *names)
         if reply.code and "no such" not in reply.err.lower():
             raise Unreachable(f"{self.kind} inspect failed: {reply.complaint}")
-        found = json.loads(reply.out or "[]") or []
-        return [
-            Container(
-                c["Id"],
-                c["Name"].lstrip("/"),
-                c["Config"].get("Labels") or {},
-                c["State"]["Status"],
-                _moment(c.get("Created", "")),
-                c,
-            )
-            for c in found
-        ]
+        return [Container.inspected(said) for said in json.loads(reply.out or "[]") or []]
 
     def containers(self, *labels: str) -> list[Container]:
         return self.inspect(self.ids(*labels))
@@ -111,15 +118,47 @@ class Engine(NamedTuple):
         return left
 
     def endpoint(self) -> str:
-        """Where the daemon is. Asking the client costs a process, so first see whether anything could redirect it."""
+        """Where the daemon is. Asking the client costs a process, so that is only for sudo and global options."""
         if self.kind == "podman":
             return self.env.get("CONTAINER_HOST", "")
-        config = os.path.join(self.env.get("DOCKER_CONFIG") or os.path.expanduser("~/.docker"), "contexts")
-        if len(self.argv) == 1 and "DOCKER_CONTEXT" not in self.env and not os.path.exists(config):
-            return self.env.get("DOCKER_HOST") or DEFAULT_SOCKET
+        if len(self.argv) == 1:
+            with trace.ignoring(OSError, ValueError, LookupError, AttributeError):
+                return self.env.get("DOCKER_HOST") or _endpoint_of_context(self.env)
         if not _endpoints.get(self.name):
             _endpoints[self.name] = self.call("context", "inspect", "--format={{.Endpoints.docker.Host}}").out.strip()
-        return _endpoints[self.name] or DEFAULT_SOCKET
+        return _endpoints[self.name] or address.DEFAULT_SOCKET
+
+
+def connection_variables(env: Mapping[str, str]) -> dict[str, str]:
+    """Never a gate's address: what cleans up after an exec must not depend on it."""
+    return {name: value for name, value in address.ungated(env).items() if name in CONNECTION_VARIABLES}
+
+
+def kind_of(path: str) -> EngineKind:
+    """Some distributions install podman under Docker's name, as a link or as a small script."""
+    if "podman" in os.path.basename(path) or "podman" in os.path.basename(os.path.realpath(path)):
+        return "podman"
+    if os.path.isfile(path) and os.path.getsize(path) < 1024:
+        with open(path, "rb") as script:
+            if b"/podman" in script.read():
+                return "podman"
+    return "docker"
+
+
+def config_folder(env: Mapping[str, str]) -> str:
+    return env.get("DOCKER_CONFIG") or os.path.expanduser("~/.docker")
+
+
+def _endpoint_of_context(env: Mapping[str, str]) -> str:
+    config, name = config_folder(env), env.get("DOCKER_CONTEXT")
+    if not name and os.path.exists(f"{config}/contexts"):
+        name = json.loads(limits.read(f"{config}/config.json")).get("currentContext")
+    if not name or name == "default":
+        return address.DEFAULT_SOCKET
+    from hashlib import sha256
+
+    stored = json.loads(limits.read(f"{config}/contexts/meta/{sha256(name.encode()).hexdigest()}/meta.json"))
+    return str(stored["Endpoints"]["docker"]["Host"])
 
 
 def _moment(stamp: str) -> float:

@@ -16,7 +16,7 @@ class Holdings(NamedTuple):
     allocation: Allocation
     machine: Machine
     gids: Mapping[str, int]  # by device node, and by the names of the GPU groups
-    privileged: str = "mask"  # the setting: mask, drop or refuse
+    privileged: str = "auto"  # the setting
     spares_hip: bool = False  # HIP's mask is set only where it is passed, since it would override CUDA's
 
 
@@ -29,6 +29,12 @@ class Fence(NamedTuple):
     privileged: bool
     view: View
     capabilities: tuple[str, ...] = ()  # NVIDIA: besides gpu, which every request has
+    confined: bool = False  # it gets all that --privileged gives, but foreign GPUs
+
+    @property
+    def nodes(self) -> list[str]:
+        """All of its GPUs'."""
+        return [node for gpu in self.gpus for node in (gpu.device, gpu.card) if node]
 
 
 def decide(request: Request, holdings: Holdings) -> Fence:
@@ -40,7 +46,8 @@ def decide(request: Request, holdings: Holdings) -> Fence:
             *allocation.evidence,
             f"Request one: {program} --gpus=1 ..." if allocation.scheduler in ("slurm", "spur") else "",
         )
-    privileged = request.privileged and (holdings.privileged == "mask" or not machine.total)
+    is_kept = not machine.total or not (request.confines or holdings.privileged in ("drop", "refuse"))
+    privileged = request.privileged and is_kept
     if request.privileged and not privileged and holdings.privileged == "refuse":
         raise Refusal(
             "--privileged gives a container every GPU of the node, and the `privileged` setting refuses it.",
@@ -69,7 +76,8 @@ def decide(request: Request, holdings: Holdings) -> Fence:
         gids.clear()
     gids |= {int(group) for group in request.groups if text.is_number(group)}
     capabilities = tuple(name for name in dict.fromkeys(request.capabilities) if name not in ("", "gpu"))
-    return Fence(gpus, tuple(devices), tuple(uuids), tuple(sorted(gids)), env, privileged, view, capabilities)
+    groups = tuple(sorted(gids))
+    return Fence(gpus, tuple(devices), tuple(uuids), groups, env, privileged, view, capabilities, request.confines)
 
 
 def _view(request: Request, privileged: bool) -> View:

@@ -22,6 +22,11 @@ PROCESSES = "aicrun.processes"
 SCOPE = "aicrun.scope"  # containers of one scope may stop and replace each other
 LASTS = "aicrun.lasts"  # "job" if it may outlive its exec and step
 DEVICES, VIEW = "aicrun.devices", "aicrun.view"
+STAGE = "aicrun.stage"  # a digest that copies of one command have in common
+STACK = "aicrun.stack"  # a compose project's name as its files give it
+CONFINED = "aicrun.confined"  # it has asked for --privileged, and the gate gives it all of that but foreign GPUs
+# From a command line's adapter to the gate, which takes it off. It is "fixed" if the name must not be mapped.
+FENCED = "aicrun.fenced"
 EXEMPT = "aicrun.gpus"  # set to "all" by the user
 
 
@@ -35,6 +40,10 @@ def of_job(job: Job | None) -> dict[str, str]:
 
 def scope_of(job: Job) -> str:
     return f"job{job.id}-{text.digest(f'{job.cluster} {job.user} {job.submitted}')[:4]}"
+
+
+def as_options(marks: Mapping[str, str]) -> list[str]:
+    return [f"--label={name}={value}" for name, value in marks.items()]
 
 
 def is_reserved(name: str) -> bool:

@@ -3,15 +3,18 @@
 import grp
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from aicrun import messages, trace
-from aicrun.containers import fence, labels, squash
-from aicrun.containers.context import Context
-from aicrun.containers.engine import Engine
+from aicrun.containers import daemon, fence, labels, squash
+from aicrun.containers.confinement import Confinement
+from aicrun.containers.context import Context, Gate
+from aicrun.containers.engine import Container, Engine
+from aicrun.containers.gate import trial
 from aicrun.containers.guards.guarding import Guards
 from aicrun.containers.request import GPU_GROUPS, Request
+from aicrun.containers.share import Share
 from aicrun.errors import AicrunError, Refusal
 from aicrun.gpus import usage
 from aicrun.gpus.model import KFD, Machine
@@ -21,6 +24,7 @@ from aicrun.records.record import Record
 class Launch(NamedTuple):
     argv: list[str]
     detaches: bool = False  # its containers are meant to outlive it
+    changes: Mapping[str, str | None] = {}  # to its environment
 
 
 class Owner:
@@ -28,9 +32,13 @@ class Owner:
 
     def __init__(self, context: Context, machine: Machine, record: Record | None, *, direct: bool) -> None:
         self.context, self.machine, self.record, self.direct = context, machine, record, direct
+        self.gate: Gate | None = None  # the one that the command's calls go through
+        self.sees_later_calls: Callable[[], bool] = lambda: True  # those about a container that it detaches
         settings = context.settings
         spares_hip = usage.spares_hip_in_containers(settings.masks, context.masking.usage)
         self.holdings = fence.Holdings(context.allocation, machine, _gids(machine), settings.privileged, spares_hip)
+        self._said: set[str] = set()
+        self._can_equal_privileged: bool | None = None
 
     @property
     def is_task(self) -> bool:
@@ -38,6 +46,7 @@ class Owner:
         return self.record is not None and self.record.header.role == "task"
 
     def decide(self, request: Request, *, quiet: bool = False) -> fence.Fence:
+        request.confines = request.privileged and self._confines(request)
         decided = fence.decide(request, self.holdings)
         if self.record:
             squash.note_binds(self.record, request.binds)
@@ -49,6 +58,44 @@ class Owner:
             )
         return decided
 
+    def masks_within(self, container: Container, variables: dict[str, str]) -> dict[str, str]:
+        """Those of a process that enters the container, in its own numbers."""
+        request = Request()
+        request.variables(variables)
+        if not request.masks or labels.DEVICES not in container.labels:
+            return {}
+        view = container.labels.get(labels.VIEW)
+        request.nodes = container.labels[labels.DEVICES].split()
+        request.count, request.binds_dev = 0, view != "own"
+        request.rootless, request.opens_any_device = view == "host", view == "machine"
+        return {name: value for name, value in self.decide(request).env.items() if name not in request.toolkit}
+
+    def confinement(self, decided: fence.Fence) -> Confinement | None:
+        """What an adapter must write out. None also where the gate does that, since it can do more."""
+        return Confinement.here(decided.nodes) if decided.confined and not self._gate_equals_privileged() else None
+
+    def share_on(self, engine: Engine) -> Share | None:
+        """A rootless engine may lack the controllers, and what it starts within the job is held by that already."""
+        return self.context.share if self.context.share and daemon.confines_devices(engine) else None
+
+    def _confines(self, request: Request) -> bool:
+        setting = self.context.settings.privileged
+        if setting not in ("auto", "confine") or request.rootless or request.opens_any_device:
+            return False
+        if setting == "confine":
+            return self.machine.total > 0
+        has_neighbours = len(self.context.allocation.gpus) < self.machine.total
+        is_compared = self.machine.vendor == "amd" and not request.places_cgroup
+        return has_neighbours and is_compared and self._gate_equals_privileged()
+
+    def _gate_equals_privileged(self) -> bool:
+        if not (self.gate and self.record and trial.may_pass(self.gate)):
+            return False
+        if self._can_equal_privileged is None:
+            self.before_create(self.gate.engine, gpus=False)
+            self._can_equal_privileged = trial.has_passed(self.gate, self.record, self.context.labels)
+        return self._can_equal_privileged
+
     def labels_for(self, decided: fence.Fence | None, *, detaches: bool) -> dict[str, str]:
         found = dict(self.context.labels)
         if detaches and self.context.shared_scope:
@@ -57,6 +104,10 @@ class Owner:
             found[labels.LASTS] = "job"
         if decided:
             found |= {labels.DEVICES: " ".join(gpu.device for gpu in decided.gpus), labels.VIEW: decided.view}
+        if decided and decided.confined and self._gate_equals_privileged():
+            found[labels.CONFINED] = "yes"
+        if self.gate:
+            found[labels.FENCED] = "yes"
         return found
 
     def exempts(self, given: Mapping[str, str], what: str) -> bool:
@@ -68,10 +119,17 @@ class Owner:
         return exempt
 
     def is_foreign(self, marks: Mapping[str, str]) -> bool:
-        ours = (self.context.labels.get(labels.SCOPE), self.context.shared_scope)
-        return labels.SCOPE in marks and marks[labels.SCOPE] not in ours
+        return bool(marks.get(labels.SCOPE)) and marks[labels.SCOPE] not in self.context.scopes
+
+    def is_twins(self, marks: Mapping[str, str]) -> bool:
+        """Whether it belongs to another job of this user, or to another copy of this command."""
+        alike = (name for name in (labels.UID, labels.STAGE) if marks.get(name) == self.context.labels.get(name, ""))
+        return self.is_foreign(marks) and any(alike)
 
     def once(self, topic: str, *lines: str) -> None:
+        if topic in self._said:
+            return
+        self._said.add(topic)
         is_new = True
         with trace.ignoring(OSError):
             is_new = self.record is None or self.record.write(f"said/{topic}", {}, replace=False)
@@ -82,6 +140,8 @@ class Owner:
         """Put the engine on file and have its guard ready."""
         if self.record is None:
             return
+        if self.gate:  # however a client has come to it, one guard serves
+            engine = self.gate.engine
         if gpus:
             self._must_be_local(engine)
         Guards(self.record, self.context).ensure(engine, networks=networks, on_unguarded=self._warn_of_no_guard)

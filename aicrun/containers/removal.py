@@ -40,7 +40,9 @@ class Stopping:
             if left := engine.remove(found):
                 return [f"container {container[:12]} could not be removed" for container in left]
             found = engine.ids(self.label)
-        if engine.kind == "docker" and not self.use.guarded:  # a kill may have cut its start short
+        if (
+            engine.kind == "docker" or engine.endpoint()
+        ) and not self.use.guarded:  # a kill may have cut its start short
             remove_guards(engine, self.token)
         return _remove_networks(engine, self.label) if self.use.networks else []
 
@@ -69,7 +71,16 @@ def abandoned(engine: Engine, settings: Settings) -> list[Container]:
         return verdicts[owner]
 
     mine = engine.containers(f"{labels.UID}={os.getuid()}")
-    return [c for c in mine if not (labels.GUARD in c.labels and c.state != "created") and is_abandoned(c)]
+    found = [c for c in mine if not (labels.GUARD in c.labels and c.state != "created") and is_abandoned(c)]
+    return [container for container in found if not has_inherited_labels(engine, container)]
+
+
+def has_inherited_labels(engine: Engine, container: Container) -> bool:
+    """From an image that was committed from one of ours, past the gate. Then it may be anybody's."""
+    image, token = (container.inspection or {}).get("Image"), container.labels.get(labels.EXEC)
+    if not (image and token):
+        return False
+    return token in engine.call("image", "inspect", "--format={{json .Config.Labels}}", image).out
 
 
 def remove(engine: Engine, containers: list[Container]) -> list[Container]:

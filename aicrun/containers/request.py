@@ -3,6 +3,7 @@
 import csv
 import os
 import re
+from collections.abc import Sequence
 from typing import Literal
 
 from aicrun import text
@@ -16,6 +17,8 @@ TOOLKIT_VARIABLES = ("AMD_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES")
 GPU_GROUPS = ("video", "render")
 _GPU_NODE = re.compile(r"/dev/(dri/(renderD|card)|nvidia)[0-9]+")
 _DRM_MAJOR, _NVIDIA_MAJOR = "226", "195"
+# With no driver named, any one of these makes the daemon choose a GPU driver.
+_GPU_CAPABILITIES = {"gpu", "amd", "nvidia", "compute", "compat32", "display", "graphics", "utility", "video"}
 
 
 class Request:
@@ -32,6 +35,8 @@ class Request:
         self.picks: list[str] = []  # lists of indices or UUIDs
         self.count: int | None = None
         self.privileged = False
+        self.confines = False  # in place of --privileged, it is to get all that that gives but foreign GPUs
+        self.places_cgroup = False  # it chooses its cgroup, or what it sees of the tree, or starts again by itself
         self.binds: list[str] = []  # paths of the host
         self.binds_dev = False
         self.opens_any_device = False
@@ -61,6 +66,7 @@ class Request:
         path = _host_path(source)
         if path.startswith("/"):
             self.binds.append(path)
+        self.places_cgroup |= path == "/sys" or path.startswith("/sys/fs/cgroup")
         if path == "/dev":  # it stays, for the sake of the other devices
             self.binds_dev = self.offered = True
         return self._node(path)
@@ -101,6 +107,15 @@ class Request:
         else:
             self.number("--gpus", counts[0] if counts else "1")
         return True
+
+    def reservation(self, driver: str, capabilities: Sequence[str], ids: Sequence[str], count: str) -> bool:
+        """What --gpus is in the API and in compose."""
+        if driver and not (driver in ("amd", "nvidia") or "gpu" in capabilities):
+            return False
+        if not driver and not _GPU_CAPABILITIES.intersection(capabilities):
+            return False
+        self.capabilities += capabilities
+        return self.gpus(f'"device={",".join(ids)}"' if ids else count)
 
     def number(self, asker: str, count: str) -> None:
         if count in ("all", "-1"):

@@ -8,11 +8,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from aicrun import installation, launchers, limits, messages, programs, text, trace
+from aicrun.containers import scratch
+from aicrun.containers.gate import address
 from aicrun.errors import Refusal, collected
 from aicrun.records.identity import Process
 
 CONTAINER_PROGRAMS = ("docker", "podman", "docker-compose", "apptainer", "singularity")
 SCHEDULER_PROGRAMS = ("sbatch", "srun", "salloc", "scancel", "spur")
+SUDO = "sudo"  # it sets PATH anew, and drops the gate's variable
+RUNNERS = ("sh", "bash", "make", "pytest", "xargs", "act", "tox")  # as Python may, these may start containers
+SYSTEMS = ("/usr/bin/", "/usr/sbin/", "/bin/", "/sbin/")  # and so may any program that is not in one of these
 QUERYING_PROGRAMS = ("scontrol", "squeue")
 SPUR_VERBS = {  # with the program that each stands for
     **dict.fromkeys(("sbatch", "submit"), "sbatch"),
@@ -24,13 +29,23 @@ FOLDER = "shims"
 _SPARE = f"{programs.SHIM_FOLDER_PREFIX}spare"
 _LOCAL_PLACES = ("/tmp", "/var/tmp", "/dev/shm")
 
-_ENGINE_VERBS = "run create exec compose stop kill rm remove restart pause rename start prune"
+_ENGINE_VERBS = "run create exec compose stop kill rm remove restart pause rename start prune buildx builder context"
 _ENGINE_VERBS += " kube play pod clone restore runlabel service stack"
 # For each program, which calls need aicrun. The others do not load it.
 _FOR_ENGINE = f"verb in {_ENGINE_VERBS.split()} or verb[:1] == '-'"
+# The gate's address would overrule a context that the script has chosen, and means nothing on another node.
+_GATE_IS_IN_DOUBT = """env.get(b"{0}", b"")[:7] == b"unix://" and (
+    not posix.access(env[b"{0}"][7:], 0)
+    or posix.access(env.get(b"DOCKER_CONFIG", env.get(b"HOME", b"") + b"/.docker") + b"/contexts", 0)
+)"""
 _NEEDED = {
-    "docker": _FOR_ENGINE,
-    "podman": _FOR_ENGINE,
+    "docker": f"{_FOR_ENGINE} or {_GATE_IS_IN_DOUBT.format(address.DOCKER)}",
+    "podman": f"{_FOR_ENGINE} or {_GATE_IS_IN_DOUBT.format(address.PODMAN)}",
+    SUDO: f"""any(
+    word.rpartition("/")[2] in {CONTAINER_PROGRAMS + RUNNERS} or "python" in word
+    or "/" in word and not word.startswith({SYSTEMS}) and posix.access(word, posix.X_OK)
+    for word in words
+)""",
     "spur": f"verb in {list(SPUR_VERBS)}",
     "scontrol": "any(word.lower().startswith('job') for word in words) and 'update' not in words",
     "squeue": "any(part in ' '.join(words).lower() for part in ('%all', 'command', 'json', 'yaml'))"
@@ -97,10 +112,10 @@ class Shims:
         self.mend_shared()
 
     def _make_spare(self) -> bool:
-        for home in _homes():
+        for home in scratch.homes(_LOCAL_PLACES):
             folder = home / str(Process.current()).replace("/", "+") / _SPARE
             with collected(self._troubles):
-                _claim(home)
+                scratch.claim(home)
                 if self._fill(folder):
                     self._point_at(folder)
                     return True
@@ -131,20 +146,20 @@ class Shims:
 
 
 def names_for(scheduler: str, *, in_our_job: bool) -> tuple[str, ...]:
+    anywhere = (*CONTAINER_PROGRAMS, SUDO)
     if scheduler == "slurm":
         acting = tuple(name for name in SCHEDULER_PROGRAMS if name != "spur")
-        return CONTAINER_PROGRAMS + acting + (QUERYING_PROGRAMS if in_our_job else ())
-    return CONTAINER_PROGRAMS + (SCHEDULER_PROGRAMS if scheduler == "spur" else ())
+        return anywhere + acting + (QUERYING_PROGRAMS if in_our_job else ())
+    return anywhere + (SCHEDULER_PROGRAMS if scheduler == "spur" else ())
 
 
 def remove_spares() -> None:
     """This process's own, and those of execs that have died."""
-    for home in _homes():
-        with trace.ignoring(OSError):
-            for name in os.listdir(home) if _is_private(home) else ():
-                process = Process.parse(name.replace("+", "/"))
-                if process and (process == Process.current() or process.alive() is False):
-                    _remove(home / name / _SPARE)
+    for home in scratch.homes(_LOCAL_PLACES):
+        for name in scratch.names_in(home):
+            process = Process.parse(name.replace("+", "/"))
+            if process and (process == Process.current() or process.alive() is False):
+                _remove(home / name / _SPARE)
 
 
 def users_bash_env() -> str | None:
@@ -187,21 +202,6 @@ def _is_whole(path: Path, script: bytes) -> bool:
             installation.keep_young(path, status)
             return True
     return False
-
-
-def _homes() -> list[Path]:
-    return [Path(place, f"aicrun-{os.getuid()}") for place in _LOCAL_PLACES]
-
-
-def _claim(home: Path) -> None:
-    home.mkdir(mode=0o700, exist_ok=True)
-    if not _is_private(home):
-        raise Refusal(f"{home} is not a private directory of yours")
-
-
-def _is_private(home: Path) -> bool:
-    status = home.lstat()
-    return stat.S_ISDIR(status.st_mode) and status.st_uid == os.getuid() and not status.st_mode & 0o077
 
 
 def _remove(spare: Path) -> None:

@@ -2,8 +2,10 @@
 
 from typing import Any
 
+from aicrun import text
 from aicrun.containers import daemon, labels
 from aicrun.containers.engine import Container, Engine
+from aicrun.containers.gate import builders
 from aicrun.containers.owner import Owner
 from aicrun.containers.request import TOOLKIT_VARIABLES, Request
 from aicrun.errors import Refusal
@@ -12,7 +14,7 @@ _PLAIN_RUNTIMES = ("", "runc", "crun", "oci", "io.containerd.runc.v2")
 
 
 def must_not_start(engine: Engine, container: Container, owner: Owner) -> None:
-    if how := _reach_beyond(engine, container, owner):
+    if not builders.is_builder(container.name) and (how := _reach_beyond(engine, container, owner)):
         raise Refusal(
             f"will not start container {container.name}: it was created without aicrun, and reaches others' GPUs.",
             f"It has {how}.",
@@ -22,12 +24,19 @@ def must_not_start(engine: Engine, container: Container, owner: Owner) -> None:
 
 def warn_of_entering(engine: Engine, container: Container, owner: Owner) -> None:
     """It runs already, and may be a service that has nothing to do with GPUs."""
-    if how := _reach_beyond(engine, container, owner):
+    if not builders.is_builder(container.name) and (how := _reach_beyond(engine, container, owner)):
         owner.once(
             f"unfenced-{container.id[:12]}",
             f"container {container.name} was created without aicrun, and reaches others' GPUs: it has {how}.",
             "Create it under exec to have it fenced.",
         )
+
+
+def warn_of_call(what: str, owner: Owner) -> None:
+    """For a way to start containers that no adapter reads."""
+    if owner.machine.total:
+        advice = "They can reach other jobs' GPUs, and stay when the run ends. Use `run` or compose."
+        owner.once(text.slug(what), f"aicrun cannot fence the containers of `{what}`.", advice)
 
 
 def _reach_beyond(engine: Engine, container: Container, owner: Owner) -> str:

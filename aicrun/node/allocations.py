@@ -1,9 +1,12 @@
 """What this process may use: the GPUs of the exec above it, or else those that the scheduler gives it."""
 
-from aicrun import text
+import os
+
+from aicrun import text, trace
 from aicrun.ci import runner as ci
-from aicrun.containers import labels
+from aicrun.containers import labels, share
 from aicrun.containers.context import Context
+from aicrun.errors import AicrunError
 from aicrun.gpus.inventory import inventory
 from aicrun.gpus.model import Machine
 from aicrun.probe import Probe
@@ -37,13 +40,24 @@ def context_for(
     marks = labels.of_job(allocation.job)
     token = record.header.token if record else "0" * 16
     marks |= {labels.EXEC: token, labels.RUN: record.key if record else "dry-run"}
+    if record:
+        with trace.ignoring(AicrunError, OSError):
+            marks[labels.STAGE] = text.digest((record.root if record.nested else record).header.stage)
     if above:
         marks[labels.SCOPE], shared = above.labels[labels.SCOPE], above.shared_scope
     elif allocation.job:
         shared = marks[labels.SCOPE]
     else:
         marks[labels.SCOPE], shared = token, shared_scope(until)
-    return Context(allocation, settings, marks, detect.whereabouts(settings), shared)
+    return Context(
+        allocation,
+        settings,
+        marks,
+        detect.whereabouts(settings),
+        shared,
+        share=share.of_job(allocation, Probe()) if settings.limits == "job" else None,
+        has_ports=settings.ports > 0 or "AICRUN_PORT_0" in os.environ,
+    )
 
 
 def shared_scope(until: Process | None) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from aicrun import messages, trace
 from aicrun.containers.context import Context
 from aicrun.errors import describe
-from aicrun.health import check, incidents
+from aicrun.health import check, incidents, kills
 from aicrun.health.history import TRIAL_STAGE, Outcome
 from aicrun.health.readings import Reading
 from aicrun.node.output import LogFile
@@ -52,7 +52,7 @@ def diagnose(
             hinted = diagnosis.scan(blocks, diagnosis.signatures(settings))
             if any(finding.cause == "gpu-unavailable" for finding in hinted):
                 found += check.hints(readings)
-            found += hinted
+            found += map(_with_holder, hinted)
     if broke:
         from aicrun.runs import judge
 
@@ -60,12 +60,21 @@ def diagnose(
     return verdict._replace(findings=tuple(found))
 
 
-def explain_binds(verdict: Verdict, record: Record) -> Verdict:
-    if verdict.source != "command" or not verdict.code or not files.names(record.path / "binds"):
+def _with_holder(finding: Finding) -> Finding:
+    if finding.cause != "port-taken":
+        return finding
+    from aicrun.health import listeners
+
+    return listeners.explain(finding)
+
+
+def explain_containers(verdict: Verdict, record: Record, kills_before: int) -> Verdict:
+    if verdict.source != "command" or not verdict.code or not files.names(record.path / "engines"):
         return verdict
     from aicrun.containers import squash
 
-    return verdict._replace(findings=(*squash.explain_binds(record), *verdict.findings))
+    binds = squash.explain_binds(record) if files.names(record.path / "binds") else []
+    return verdict._replace(findings=(*kills.for_want_of_memory(record, kills_before), *binds, *verdict.findings))
 
 
 def place_by_task(verdict: Verdict, record: Record) -> Verdict:

@@ -15,9 +15,10 @@ from aicrun.containers import labels, shims
 from aicrun.containers.context import Context
 from aicrun.errors import AicrunError, Unreachable
 from aicrun.gpus.model import Machine
-from aicrun.health import check
+from aicrun.health import check, kills
 from aicrun.health.readings import Reading
 from aicrun.node import allocations, causes, fencing, membership, submitted, watchdog
+from aicrun.node.gatehouse import Gatehouse
 from aicrun.node.output import Output
 from aicrun.node.supervising import supervisor
 from aicrun.node.supervising.signalling import Signalling
@@ -52,6 +53,7 @@ class Execution:
         self.progress = Progress()
         self.context: Context | None = None
         self.watchdog: watchdog.Watchdog | None = None
+        self.gatehouse: Gatehouse | None = None
         self.reservation: Reservation | None = None
         self.strays: Strays | None = None
         self.ending: teardown.Teardown | None = None
@@ -78,6 +80,7 @@ class Execution:
             self.watch.add_every(_PUBLISH_EVERY, self.output.publish)
         self.command = supervisor.Supervisor(self.record, self.watch)
         self.signalling = Signalling(self.command, self.backstop, stands_in=work.stands_in)
+        self._kills_before = kills.count()
         self._received: int | None = None  # the signal that has ended the run
 
     def run(self) -> Verdict:
@@ -128,11 +131,13 @@ class Execution:
             teardown.sweep(self.world, besides=record)
         allocation, machine = self._allocate()
         outputs = self.output.divert() if work.streamed and not work.owns_log else [None, None]
-        context = self._take_charge(allocation, machine)
+        ports = self._reserve_ports()
+        gatehouse = self.gatehouse = Gatehouse(record, enabled=settings.gate)
+        context = self._take_charge(allocation, machine, gatehouse)
         if verdict := self._check_gpus(context):
             return verdict
 
-        changes = environment.of_run(record, settings)
+        changes = environment.of_run(record, settings) | ports
         if work.repo:
             from aicrun.worktrees import worktree
 
@@ -140,7 +145,7 @@ class Execution:
             changes |= {"AICRUN_WORKTREE": cwd, "PWD": cwd}
             os.chdir(cwd)  # a container command's files are found from here
         context = self._choose_masks(context, machine)
-        changes |= environment.of_gpus(allocation, context.masking)
+        changes |= environment.of_gpus(allocation, context.masking) | gatehouse.brief(context)
         supervisor.adopt_orphans()
         if limit := settings.timeout:  # it covers the start of the guard, for which an engine may keep us waiting
             self.watch.add_deadline(limit, f"the command ran for {text.duration(limit)}, its --timeout")
@@ -157,7 +162,8 @@ class Execution:
         self._note(started=True)
         self.command.start(fenced.argv, environment.changed(changes | fenced.changes), outputs, self._hand_down_locks)
         os.chdir("/")
-        return self._await_command(Upkeep(record, context, machine, self.watchdog, fenced.behind, self.strays))
+        upkeep = Upkeep(record, context, machine, gatehouse, self.watchdog, fenced.behind, self.strays)
+        return self._await_command(upkeep)
 
     def _await_command(self, upkeep: Upkeep) -> Verdict:
         context = upkeep.context
@@ -171,6 +177,10 @@ class Execution:
 
             if own_job.is_ending_unseen(context.allocation, self.settings):
                 return Verdict.signalled(signal.SIGTERM)
+        if clashes := list(upkeep.gatehouse.clashes.values()):
+            from aicrun.runs import judge
+
+            return judge.with_clash(Verdict.of_command(status), clashes[0])
         return (None if status else self._what_it_has_left(context)) or Verdict.of_command(status)
 
     def _what_it_has_left(self, context: Context) -> Verdict | None:
@@ -199,17 +209,23 @@ class Execution:
         self.reservation = Reservation(self.record, self.world, self.watch)
         return self.reservation.take(offer, work.gpus, enters=enters, within=work.within), machine
 
-    def _take_charge(self, allocation: Allocation, machine: Machine) -> Context:
+    def _reserve_ports(self) -> environment.Changes:
+        if not self.settings.ports:
+            return {}
+        from aicrun.node import ports
+
+        return ports.reserve(self.settings.ports)
+
+    def _take_charge(self, allocation: Allocation, machine: Machine, gatehouse: Gatehouse) -> Context:
         """Put on file what we own, with a watchdog to answer for it, before anything is started."""
         self.vendor = machine.vendor
         self._note(node=allocation.node, gpus=tuple(gpu.device for gpu in allocation.gpus), **self.output.places())
         until = self.above[0].header.creator if self.above else watchdog.anchor(allocation.job)
-        self.watchdog = watchdog.Watchdog(
-            self.record, self.world, watchdog.Charge(self.output, self._release_locks, allocation.job, until)
-        )
+        charge = watchdog.Charge(self.output, gatehouse, self._release_locks, allocation.job, until)
+        self.watchdog = watchdog.Watchdog(self.record, self.world, charge)
         context = allocations.context_for(allocation, self.settings, self.record, self.above and self.above[1], until)
         context.labels[labels.PROCESSES] = " ".join(map(str, self.record.keepers()))
-        self.context = context._replace(lifeline=self.watchdog.lifeline)
+        self.context = context._replace(lifeline=self.watchdog.lifeline, gates=gatehouse.gates)
         self.record.write("context", self.context)
         return self.context
 
@@ -258,13 +274,21 @@ class Execution:
         )
         ending = self.ending = teardown.Teardown(self.record, self.world, keeping)
         verdict = ending.run(verdict, functools.partial(self._complete, ending=ending, signalled=bool(first)))
+        self._stand_down(verdict, ending)
+        return verdict
+
+    def _stand_down(self, verdict: Verdict, ending: teardown.Teardown) -> None:
+        may_still_create = False
+        if self.gatehouse:
+            self.gatehouse.see_to()
+            self.gatehouse.close(containers_stay=bool(ending.keeping.handed_over))
+            may_still_create = self.gatehouse.has_siblings  # a container's last request may be under way
         if self.watchdog and ending.unanswered:
             self.watchdog.finish(verdict)
         elif self.watchdog:
-            self.watchdog.dismiss(guard_too=ending.has_cleared_engines)
+            self.watchdog.dismiss(guard_too=ending.has_cleared_engines and not may_still_create)
         if not ending.left:
             self._release_locks()
-        return verdict
 
     def _leave_containers_to_job(self, verdict: Verdict) -> list[str]:
         """For its later steps. Returns the engines. A user's exec keeps only what its own command has detached."""
@@ -333,7 +357,7 @@ class Execution:
                 if not self.signalling.has_warned:
                     causes.remember(verdict, self.record, self.context)
         with ending.step():
-            verdict = causes.explain_binds(verdict, self.record)
+            verdict = causes.explain_containers(verdict, self.record, self._kills_before)
         with ending.step():
             if not (verdict.code or self.record.nested):
                 submitted.tell_of_jobs_left(self.record)

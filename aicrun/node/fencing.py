@@ -1,6 +1,7 @@
 """How exec starts its command: a container command with the fence written in, and any other behind the shims."""
 
 import os
+import re
 from typing import NamedTuple
 
 from aicrun import programs
@@ -8,6 +9,7 @@ from aicrun.containers import shims
 from aicrun.containers.context import Context
 from aicrun.gpus.model import Machine
 from aicrun.node.work import Work
+from aicrun.records.identity import command_line_of
 from aicrun.records.record import Record
 from aicrun.runs import environment
 
@@ -33,11 +35,26 @@ def fence(work: Work, context: Context, machine: Machine, record: Record) -> Fen
         from aicrun.containers.commands import launch
         from aicrun.containers.owner import Owner
 
-        if prepared := launch.prepare(work.command, Owner(context, machine, record, direct=True)):
-            return Fenced(prepared.argv, environment.without_shims(), detaches=prepared.detaches)
+        owner = Owner(context, machine, record, direct=True)
+        owner.sees_later_calls = lambda: record.nested or _caller_wraps_every_call()
+        if prepared := launch.prepare(work.command, owner):
+            return Fenced(
+                prepared.argv, {**environment.without_shims(), **prepared.changes}, detaches=prepared.detaches
+            )
     argv = list(work.command)
     names = shims.names_for(context.allocation.scheduler, in_our_job=record.nested)
     if "/" in argv[0] and os.path.basename(argv[0]) in names:
         argv = programs.myself("_shim", *argv)  # a path would pass the shims by
     behind = shims.Shims(context.settings.path("state_dir"), names)
     return Fenced(argv, environment.with_shims(behind.install()), behind)
+
+
+def _caller_wraps_every_call() -> bool:
+    """Whether exec stands in a batch script which has aicrun on every line that calls Docker."""
+    from aicrun.node.masking import sources
+
+    caller = command_line_of(os.getppid())
+    if not (caller[1:] and os.path.basename(caller[1]) == "slurm_script"):
+        return False
+    lines = re.findall(r"(?m)^[^#\n]*\bdocker\b", sources.text_of(caller).replace("\\\n", " "))
+    return bool(lines) and all(line.count("aicrun exec") >= len(re.findall(r"\bdocker\b", line)) for line in lines)

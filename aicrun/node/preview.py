@@ -60,7 +60,7 @@ class Preview(NamedTuple):
         marks = labels.of_job(self.owner.context.allocation.job)
         return [
             *docker.fence_options(self.owner.decide(request), Engine("docker", (), {})),
-            *docker.label_options(marks),
+            *labels.as_options(marks),
         ]
 
     def variables(self) -> environment.Changes:

@@ -8,6 +8,7 @@ from aicrun.containers.context import Context, Unguarded
 from aicrun.containers.shims import Shims
 from aicrun.errors import AicrunError
 from aicrun.gpus.model import Machine
+from aicrun.node.gatehouse import Gatehouse
 from aicrun.node.watchdog import Watchdog
 from aicrun.records.record import Record
 
@@ -26,16 +27,18 @@ class Upkeep:
         record: Record,
         context: Context,
         machine: Machine,
+        gatehouse: Gatehouse,
         watchdog: Watchdog | None,
         shims: Shims | None,
         strays: "Strays | None",
     ) -> None:
         self.record, self.context, self.watchdog, self.shims, self.strays = record, context, watchdog, shims, strays
-        self.machine = machine
+        self.machine, self.gatehouse = machine, gatehouse
         self._is_bypassed = self._is_unguarded = False
         self._began = self._often = self._seldom = time.monotonic()
 
     def see_to(self) -> None:
+        self.gatehouse.see_to()
         now = time.monotonic()
         if _SOON < now - self._began < _AT_FIRST or now - self._often >= _OFTEN:
             with trace.ignoring(AicrunError, OSError):
@@ -51,6 +54,7 @@ class Upkeep:
 
     def finish(self) -> None:
         """For what the command has done since the last turn."""
+        self.gatehouse.see_to()
         if self.context.allocation.node_count > 1:
             with trace.ignoring(AicrunError, OSError):
                 self._see_to_masks()

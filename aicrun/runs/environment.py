@@ -6,6 +6,7 @@ from pathlib import Path
 
 from aicrun import programs, trace
 from aicrun.containers import shims
+from aicrun.containers.gate import address
 from aicrun.errors import Refusal
 from aicrun.gpus import masks
 from aicrun.gpus.usage import Masking
@@ -51,8 +52,8 @@ def without_shims() -> Changes:
 
 
 def for_scheduler() -> dict[str, str]:
-    """Our masks and shims are for this host and job. A new job or task works out its own."""
-    return changed({**dict.fromkeys((*masks.MASKS, *_OF_GPUS)), **without_shims()})
+    """Our masks, shims and gate are for this host and job. A new job or task works out its own."""
+    return changed({**dict.fromkeys((*masks.MASKS, *_OF_GPUS)), **without_shims(), **address.reversal(os.environ)})
 
 
 def _artifacts(root: Record, settings: Settings) -> Path:

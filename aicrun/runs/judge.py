@@ -180,6 +180,11 @@ def with_broken_gpu(verdict: Verdict) -> Verdict:
     return verdict._replace(code=INFRASTRUCTURE, source="health", reason=reason, retry=True)
 
 
+def with_clash(verdict: Verdict, why: str) -> Verdict:
+    """Also for a command that passed: it has gone on without its container, and may have tested the other job's."""
+    return verdict._replace(code=INFRASTRUCTURE, source="aicrun", reason=why, retry=True)
+
+
 def fold(verdicts: Sequence[Verdict]) -> Verdict:
     """The first failure that a retry cannot mend, else the first failure, else the first success."""
     return min(verdicts, key=lambda verdict: (verdict.code == 0, verdict.retry))

@@ -149,7 +149,7 @@ def test_the_tasks_of_multi_prog_keep_the_shims(cluster):
     assert seen(cluster.in_job("aicrun exec -- srun --multi-prog tasks", ONE)) == cluster.gpus(0, 1)
 
 
-@pytest.mark.parametrize("client", ["/usr/bin/docker", "sudo docker"])
+@pytest.mark.parametrize("client", ["/usr/bin/docker -H unix:///run/docker.sock", "/usr/bin/sudo docker"])
 def test_a_client_that_passes_the_fence_by_is_named(cluster, client):
     job = cluster.sbatch(f"aicrun exec -- sh -c '{client} run --rm rig/busybox sleep 300; true'", ONE)
     job.await_output("has not come through aicrun's fence")

@@ -56,6 +56,7 @@ INTENDED = {
         r"variable AICRUN_(GPU_COUNT|GPU_DEVICES|RUN|STATE_DIR|ARTIFACTS|RECORD|EXEC) .*", ALL_WAYS, ANY_JOB
     ),
     "PATH": Intended(r"variable PATH .*", ALL_WAYS, ANY_JOB, _only_adds_shims),
+    "DOCKER_HOST": Intended(r"variable DOCKER_HOST .*", ALL_WAYS, ANY_JOB, lambda plain, ours: "/gate-" in ours),
     "BASH_ENV": Intended(r"variable BASH_ENV .*", ALL_WAYS, ANY_JOB, lambda plain, ours: ours.endswith("/bash-env")),
     "BASH_ENV on SPUR": Intended(
         r"variable DEPTH .*|file spur-.*", ALL_WAYS, "env-bash-env.sh", elsewhere=False, only_on_spur=True

@@ -11,9 +11,10 @@ from aicrun.containers.commands import compose_model, docker, grammars
 from aicrun.containers.commands.prefix import Command
 from aicrun.containers.engine import Container, Engine
 from aicrun.containers.fence import Fence
+from aicrun.containers.gate import builders
 from aicrun.containers.owner import Launch, Owner
 from aicrun.containers.request import Request, is_steering
-from aicrun.errors import Refusal
+from aicrun.errors import Clash, Refusal
 from aicrun.options import Option
 
 CREATING = ("up", "run", "create", "scale", "watch")
@@ -22,6 +23,12 @@ _PROJECT, _SERVICE = "com.docker.compose.project", "com.docker.compose.service"
 
 
 def prepare(command: Command, head: list[str], arguments: list[str], engine: Engine, owner: Owner) -> Launch:
+    launch = _prepare(command, head, arguments, engine, owner)
+    builder = owner.gate and "BUILDX_BUILDER" not in command.env and builders.chosen(command.env, owner.gate.upstream)
+    return launch._replace(changes={"BUILDX_BUILDER": builder}) if builder else launch
+
+
+def _prepare(command: Command, head: list[str], arguments: list[str], engine: Engine, owner: Owner) -> Launch:
     leading, rest = grammars.COMPOSE.scan(arguments)
     if not rest or rest[0] in _PROJECT_FREE or rest[1:2] in (["--help"], ["-h"]):
         return Launch(command.with_arguments([*head, *arguments]))
@@ -88,6 +95,7 @@ class _Call:
         detaches &= owner.direct or owner.is_task
         model = self.model(targets)
         project, existing = self.project(model["name"], detaches=detaches)
+        stack = {labels.STACK: model["name"]}
         compose_model.rename(model, project)
 
         wants_gpus = False
@@ -99,11 +107,14 @@ class _Call:
             decided = self._fence(name, service, request, variables)
             wants_gpus |= bool(decided and decided.gpus)
             earlier = [container for container in existing if container.labels.get(_SERVICE) == name]
-            compose_model.label(service, _steady(owner.labels_for(decided, detaches=detaches), earlier))
-            if wanted := service.get("container_name"):
+            compose_model.label(service, _steady(owner.labels_for(decided, detaches=detaches), earlier) | stack)
+            if not owner.gate and (wanted := service.get("container_name")):
                 self._settle_name(model, service, wanted, project, earlier)
-        for resource in compose_model.own_resources(model):
+        mapped_networks = compose_model.named_networks(model) if owner.gate else []
+        for resource in [*compose_model.own_resources(model), *mapped_networks]:
             compose_model.label(resource, _steady(owner.labels_for(None, detaches=detaches), existing))
+        for volume in model.get("volumes", {}).values():  # these pass the gate untouched
+            volume.get("labels", {}).pop(labels.FENCED, None)
         if existing:
             compose_model.mention(model, self.config("--profile=*", "config", "--services").out.split())
 
@@ -122,6 +133,10 @@ class _Call:
         compose_model.read(service, request, variables)
         decided = self.owner.decide(request)
         compose_model.apply(service, decided, self.engine)
+        if confinement := self.owner.confinement(decided):
+            compose_model.confine(service, confinement)
+        if ours := self.owner.share_on(self.engine):
+            compose_model.limit(service, ours)
         return decided
 
     def _tell(self, model: dict[str, Any], project: str, *, detaches: bool) -> None:
@@ -148,7 +163,7 @@ class _Call:
     def _settle_name(
         self, model: dict[str, Any], service: dict[str, Any], wanted: str, project: str, earlier: list[Container]
     ) -> None:
-        """A fixed container_name is kept if it is free, because scripts use it."""
+        """A fixed container_name is kept if it is free, because scripts use it. This is for where no gate maps it."""
         name = earlier[0].name if earlier else wanted
         if not earlier and self.owner.record:
             try:
@@ -157,6 +172,10 @@ class _Call:
                     raise Refusal
                 _claim(wanted)
             except (Refusal, OSError):
+                if compose_model.would_meet_namesake(model, service):
+                    holders = [labels.owner(holder.labels) for holder in self.engine.inspect([wanted])]
+                    held = f"{holders[0] if holders else 'another job'} has a container {wanted}"
+                    raise Clash(f"{held}, on a network that ours would be on too.") from None
                 name = f"{wanted}-{project.rpartition('-')[2]}"
                 messages.warn(f"another job uses the container name {wanted}, so ours is {name}.")
         compose_model.rename_container(model, service, name)

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from aicrun.containers import share
+from aicrun.containers.confinement import SECURITY_OPTIONS, Confinement
 from aicrun.containers.engine import Engine
 from aicrun.containers.fence import Fence
 from aicrun.containers.request import Request, is_steering
+from aicrun.containers.share import Share
 
 Node = dict[str, Any]
-# With no driver named, any one of these makes the daemon choose a GPU driver.
-_GPU_CAPABILITIES = {"gpu", "amd", "nvidia", "compute", "compat32", "display", "graphics", "utility", "video"}
 
 
 def read(service: Node, request: Request, extra: Mapping[str, str]) -> None:
@@ -23,15 +24,11 @@ def read(service: Node, request: Request, extra: Mapping[str, str]) -> None:
         if entry.get("driver") == "cdi":
             take(entry, "device_ids", request.device)
             return not entry.get("device_ids")
-        driver, capabilities = entry.get("driver"), set(entry.get("capabilities", ()))
-        if driver:
-            return (driver in ("amd", "nvidia") or "gpu" in capabilities) and gpus(entry)
-        return bool(capabilities & _GPU_CAPABILITIES) and gpus(entry)
+        return gpus(entry, entry.get("driver") or "")
 
-    def gpus(entry: Node) -> bool:
-        request.capabilities += entry.get("capabilities") or ()
-        ids = entry.get("device_ids")
-        return request.gpus(f'"device={",".join(ids)}"' if ids else str(entry.get("count", "all")))
+    def gpus(entry: Node, driver: str = "nvidia") -> bool:
+        ids, count = entry.get("device_ids") or (), str(entry.get("count", "all"))
+        return request.reservation(driver, entry.get("capabilities") or (), ids, count)
 
     take(service, "devices", lambda entry: request.device(entry if isinstance(entry, str) else entry["source"]))
     take(service, "volumes", lambda entry: entry.get("type") == "bind" and request.bind(entry.get("source", "")))
@@ -42,6 +39,8 @@ def read(service: Node, request: Request, extra: Mapping[str, str]) -> None:
     if request.runtime(service.get("runtime", "")):
         del service["runtime"]
     request.privileged = bool(service.get("privileged"))
+    restarts = service.get("restart", "no") != "no"
+    request.places_cgroup |= restarts or service.get("cgroup") == "host" or "cgroup_parent" in service
     environment = service.get("environment", {})
     steering = {name: environment.pop(name) for name in list(environment) if is_steering(name)}
     request.variables({name: value for name, value in steering.items() if value is not None} | dict(extra))
@@ -57,6 +56,33 @@ def apply(service: Node, decided: Fence, engine: Engine) -> None:
     service["group_add"] = list(dict.fromkeys([*map(str, service.get("group_add", ())), *groups]))
     service["environment"] = service.get("environment", {}) | decided.env
     service["privileged"] = decided.privileged
+
+
+def confine(service: Node, confinement: Confinement) -> None:
+    service["cap_add"], service["cap_drop"] = ["ALL"], []
+    more = {
+        "security_opt": [*SECURITY_OPTIONS, "systempaths=unconfined"],
+        "devices": [f"{path}:{path}" for path in confinement.devices if ":" not in path],
+        "device_cgroup_rules": list(confinement.rules),
+    }
+    for key, entries in more.items():
+        present = service.get(key, [])
+        service[key] = present + [entry for entry in entries if entry not in present]
+
+
+def limit(service: Node, ours: Share) -> None:
+    """Compose has no word for memory nodes, which the gate adds."""
+    resources = service.get("deploy", {}).get("resources", {})
+    memory = resources.get("limits", {}).pop("memory", 0) or service.get("mem_limit", 0)
+    reserved = resources.get("reservations", {}).pop("memory", 0) or service.get("mem_reservation", 0)
+    sizes = map(share.size, (memory, service.get("memswap_limit", 0), reserved))
+    granted = ours.narrowed(Share(share.numbers(service.get("cpuset", "")), (), *sizes))
+    keys = ("cpuset", "mem_limit", "memswap_limit", "mem_reservation")
+    for key, value in zip(keys, (share.listed(granted.cpus), *granted[2:]), strict=True):
+        if value:
+            service[key] = value
+    if "limits" in resources and granted.memory:  # compose wants the two to agree
+        resources["limits"]["memory"] = str(granted.memory)
 
 
 def label(node: Node, marks: Mapping[str, str]) -> None:
@@ -80,6 +106,19 @@ def own_resources(model: Node) -> Iterator[Node]:
     """Not those that the user named: they are meant to be shared or kept."""
     for kind in ("networks", "volumes"):
         yield from (r for key, r in model.get(kind, {}).items() if r.get("name") == f"{model['name']}_{key}")
+
+
+def named_networks(model: Node) -> list[Node]:
+    """Those that compose creates under a name that the user has chosen."""
+    own = list(own_resources(model))
+    return [node for node in model.get("networks", {}).values() if not node.get("external") and node not in own]
+
+
+def would_meet_namesake(model: Node, service: Node) -> bool:
+    """Whether it is on a network that a copy of the project is on too."""
+    own = list(own_resources(model))
+    networks = (model["networks"][key] for key in service.get("networks", {}))
+    return service.get("network_mode") == "host" or any(network not in own for network in networks)
 
 
 def rename_container(model: Node, service: Node, name: str) -> None:

@@ -1,14 +1,13 @@
 """Docker's and podman's command lines, as an adapter round the fence."""
 
 import csv
-import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
-from aicrun import options, programs, text
-from aicrun.containers import daemon, labels, neighbours, unfenced
+from aicrun import options, programs
+from aicrun.containers import daemon, labels, neighbours, share, unfenced
 from aicrun.containers.commands import existing, grammars
 from aicrun.containers.commands.prefix import Command
-from aicrun.containers.engine import CONNECTION_VARIABLES, Container, Engine, EngineKind
+from aicrun.containers.engine import Container, Engine, connection_variables, kind_of
 from aicrun.containers.fence import Fence
 from aicrun.containers.owner import Launch, Owner
 from aicrun.containers.request import Request, is_steering
@@ -16,6 +15,7 @@ from aicrun.errors import Refusal
 from aicrun.options import Option
 
 CREATING = ("run", "create")
+_LIMITS = ("cpuset-cpus", "cpuset-mems", "memory", "memory-swap", "memory-reservation")
 _BEYOND_THE_FENCE = (
     *("kube play", "play kube", "pod create", "pod start", "pod restart", "pod clone"),
     *("container clone", "container restore", "container runlabel", "service create", "stack deploy"),
@@ -32,47 +32,40 @@ def split(command: Command) -> tuple[list[Option], list[str], list[str]]:
 def engine_of(command: Command, leading: Sequence[Option] = (), program: str = "") -> Engine:
     program = program or command.program
     path = programs.find(program, command.env.get("PATH")) or program
-    kind = _kind_of(program, path)
-    env = {name: command.env[name] for name in CONNECTION_VARIABLES if name in command.env}
-    argv = (*command.sudo, path, *options.words(leading))
-    return Engine(kind, argv, env, rootless=kind == "podman" and not command.as_root)
+    argv, kind = (*command.sudo, path, *options.words(leading)), kind_of(path)
+    return Engine(kind, argv, connection_variables(command.env), rootless=kind == "podman" and not command.as_root)
 
 
-def _kind_of(program: str, path: str) -> EngineKind:
-    """Some distributions install podman under Docker's name, as a link or as a small script."""
-    if "podman" in os.path.basename(program) or "podman" in os.path.basename(os.path.realpath(path)):
-        return "podman"
-    if os.path.isfile(path) and os.path.getsize(path) < 1024:
-        with open(path, "rb") as script:
-            if b"/podman" in script.read():
-                return "podman"
-    return "docker"
-
-
-def prepare(command: Command, owner: Owner) -> Launch:
-    leading, verb, arguments = split(command)
-    engine, head = engine_of(command, leading), [*options.words(leading), *verb]
+def prepare(command: Command, head: list[str], engine: Engine, owner: Owner) -> Launch:
+    """`head` is the global options and the verb, as they are to be."""
+    _, verb, arguments = split(command)
     name = " ".join(verb).removeprefix("container ")
     detaches = False
     if name in CREATING:
         arguments, detaches = _create(command, name, arguments, engine, owner)
     elif name == "exec":
         given, rest = grammars.EXEC.scan(arguments)
-        target = neighbours.check(engine, rest[:1], "enter", owner)
+        target = neighbours.find(engine, rest[:1], owner)
         for container in target:
-            unfenced.warn_of_entering(engine, container, owner)
+            neighbours.judge(engine, container, "enter", owner)
         arguments = [*entering(command, given, target, owner), *rest]
     elif name in existing.VERBS:
-        arguments = existing.vet(engine, name, arguments, owner)
+        return existing.vet(engine, name, arguments, owner, lambda words: command.with_arguments([*head, *words]))
     elif name in ("prune", "system prune"):
         arguments = existing.spare_from_prune(engine, arguments, owner)
-    elif name == "network create" and not owner.direct:
-        owner.before_create(engine, gpus=False, networks=True)
-        arguments = [*label_options(owner.labels_for(None, detaches=False)), *arguments]
-    elif (spoken := " ".join([*verb, *arguments][:2])) in _BEYOND_THE_FENCE and owner.machine.total:
-        advice = "They can reach other jobs' GPUs, and stay when the run ends. Use `run` or compose."
-        owner.once(text.slug(spoken), f"aicrun cannot fence the containers of `{command.name} {spoken}`.", advice)
+    elif name == "network create":
+        arguments = [*labels.as_options(_labels_of_network(engine, owner)), *arguments]
+    elif (spoken := " ".join([*verb, *arguments][:2])) in _BEYOND_THE_FENCE:
+        unfenced.warn_of_call(f"{command.name} {spoken}", owner)
     return Launch(command.with_arguments([*head, *arguments]), detaches)
+
+
+def _labels_of_network(engine: Engine, owner: Owner) -> dict[str, str]:
+    """One that exec's own command creates is meant to stay."""
+    if owner.direct:
+        return {labels.FENCED: "yes"} if owner.gate else {}
+    owner.before_create(engine, gpus=False, networks=True)
+    return owner.labels_for(None, detaches=False)
 
 
 def _create(command: Command, verb: str, arguments: list[str], engine: Engine, owner: Owner) -> tuple[list[str], bool]:
@@ -96,16 +89,26 @@ def _create(command: Command, verb: str, arguments: list[str], engine: Engine, o
         if request.privileged and not decided.privileged:
             given = [o for o in given if o.name != "privileged"]
         added = fence_options(decided, engine)
+        if confinement := owner.confinement(decided):
+            added = list(dict.fromkeys(added + confinement.options(engine.kind)))
+        if ours := owner.share_on(engine):
+            added += _limit_options(ours, given)
+            given = [o for o in given if o.name not in _LIMITS]
     if name := options.last(given, "name"):
         neighbours.free_name(engine, name, owner)
     owner.before_create(engine, gpus=bool(decided and decided.gpus))
-    added += label_options(owner.labels_for(decided, detaches=detaches))
+    marks = owner.labels_for(decided, detaches=detaches)
+    if name and detaches and owner.gate and not owner.sees_later_calls():
+        marks[labels.FENCED] = "fixed"
+    added += labels.as_options(marks)
     return [*added, *options.words(given), *image_on], detaches
 
 
 def _read(command: Command, given: list[Option], request: Request) -> list[Option]:
     """Fill in the request, and return the options that are none of its business."""
     request.privileged = options.has(given, "privileged")
+    restarts = options.last(given, "restart") not in (None, "no")
+    request.places_cgroup = restarts or "host" in values(given, "cgroupns") or bool(values(given, "cgroup-parent"))
     inherited = ["*"] if options.has(given, "env-host") else []
     request.variables(command.variables(values(given, "env-file"), inherited + values(given, "env")))
     readers: dict[str, Callable[[str], bool]] = {
@@ -122,18 +125,19 @@ def _read(command: Command, given: list[Option], request: Request) -> list[Optio
     return [o for o in given if not (o.name in readers and readers[o.name](o.value or ""))]
 
 
+def _limit_options(ours: share.Share, given: list[Option]) -> list[str]:
+    cpus, nodes, *sizes = (options.last(given, name) or "" for name in _LIMITS)
+    granted = ours.narrowed(share.Share(share.numbers(cpus), share.numbers(nodes), *map(share.size, sizes)))
+    written = (share.listed(granted.cpus), share.listed(granted.nodes), *granted[2:])
+    return [f"--{name}={value}" for name, value in zip(_LIMITS, written, strict=True) if value]
+
+
 def entering(command: Command, given: list[Option], found: list[Container], owner: Owner) -> list[str]:
     """The options of an `exec` into a container, with its masks in that container's numbers."""
     variables = command.variables(values(given, "env-file"), values(given, "env"))
-    request = Request()
-    request.variables(variables)
-    if not request.masks or not found or labels.DEVICES not in found[0].labels:
+    env = owner.masks_within(found[0], variables) if found else {}
+    if owner.gate:  # it translates them, and a second time would be wrong. Only a refusal's exit code is ours to give
         return options.words(given)
-    view = found[0].labels.get(labels.VIEW)
-    request.nodes = found[0].labels[labels.DEVICES].split()
-    request.count, request.binds_dev = 0, view != "own"
-    request.rootless, request.opens_any_device = view == "host", view == "machine"
-    env = {name: value for name, value in owner.decide(request).env.items() if name not in request.toolkit}
     kept = [o for o in given if not (o.name == "env" and (o.value or "").partition("=")[0] in env)]
     return [*(f"--env={name}={value}" for name, value in env.items()), *options.words(kept)]
 
@@ -148,10 +152,6 @@ def fence_options(decided: Fence, engine: Engine) -> list[str]:
     # In a user namespace the host's GIDs mean nothing, but the user's own groups can be kept.
     groups = ["keep-groups"] if engine.rootless and decided.gids else decided.gids
     return [*found, *(f"--group-add={g}" for g in groups), *(f"--env={k}={v}" for k, v in decided.env.items())]
-
-
-def label_options(marks: Mapping[str, str]) -> list[str]:
-    return [f"--label={name}={value}" for name, value in marks.items()]
 
 
 def values(given: Sequence[Option], name: str) -> list[str]:

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 from aicrun import options
-from aicrun.containers import shims
-from aicrun.containers.commands import docker, existing, grammars, prefix
+from aicrun.containers import neighbours, shims
+from aicrun.containers.commands import docker, grammars, prefix, routing
+from aicrun.containers.gate import builders
 from aicrun.containers.owner import Launch, Owner
 
 
@@ -18,17 +19,25 @@ def prepare(argv: Sequence[str], owner: Owner) -> Launch | None:
 
         return apptainer.prepare(command, owner)
     leading, verb, arguments = _words_of(command)
+    engine = docker.engine_of(command, leading, program="docker" if command.name == "docker-compose" else "")
+    gates = owner.context.gates if owner.record else ()
+    if verb and verb[0] in builders.VERBS:
+        route = routing.to_engine(leading, gates)
+    else:
+        route = routing.choose(command, leading, engine, gates)
+    owner.gate = route.gate
     if verb == ["compose"]:
         from aicrun.containers.commands import compose
 
-        if command.name == "docker-compose":
-            return compose.prepare(command, [], arguments, docker.engine_of(command, program="docker"), owner)
-        head = [*options.words(leading), *verb]
-        return compose.prepare(command, head, arguments, docker.engine_of(command, leading), owner)
-    try:
-        return docker.prepare(command, owner)
-    except existing.NothingToDo:
-        return Launch(["true"])
+        head = route.leading if command.name == "docker-compose" else [*route.leading, *verb]
+        launch = compose.prepare(command, head, arguments, engine, owner)
+    else:
+        launch = docker.prepare(command, [*route.leading, *verb], engine, owner)
+    return launch._replace(changes={**route.changes, **launch.changes})
+
+
+def is_container_command(argv: Sequence[str]) -> bool:
+    return prefix.split(argv, shims.CONTAINER_PROGRAMS) is not None
 
 
 def needs_gpus(argv: Sequence[str]) -> bool:
@@ -46,7 +55,7 @@ def needs_gpus(argv: Sequence[str]) -> bool:
 
 def starts_existing(argv: Sequence[str]) -> bool:
     command = prefix.split(argv, ("docker", "podman"))
-    return command is not None and any(word in existing.STARTING for word in docker.split(command)[1])
+    return command is not None and any(word in neighbours.STARTING for word in docker.split(command)[1])
 
 
 def _words_of(command: prefix.Command) -> tuple[list[options.Option], list[str], list[str]]:

@@ -7,15 +7,16 @@ from typing import NamedTuple
 
 from aicrun import limits, memory, options, text
 from aicrun.errors import Refusal, UsageError, describe
-from aicrun.options import Grammar
+from aicrun.options import Grammar, Option
 
+SUDO = Grammar(
+    "sudo",
+    valued="C|close-from D|chdir g|group h|host p|prompt R|chroot r|role t|type T|command-timeout U|other-user u|user",
+    flags="""A|askpass b|background B|bell e|edit E|preserve-env H|set-home i|login k|reset-timestamp l|list N|no-update
+        n|non-interactive P|preserve-groups S|stdin s|shell""",
+)
 _WRAPPERS = {
-    "sudo": Grammar(
-        "sudo",
-        valued="C|close-from D|chdir g|group h|host p|prompt R|chroot r|role t|type T|command-timeout u|user",
-        flags="""A|askpass b|background B|bell E|preserve-env H|set-home i|login k|reset-timestamp N|no-update
-            n|non-interactive P|preserve-groups S|stdin s|shell""",
-    ),
+    "sudo": SUDO,
     "env": Grammar("env", valued="u|unset C|chdir", flags="i|ignore-environment v|debug"),
     "timeout": Grammar("timeout", valued="k|kill-after s|signal", flags="f|foreground p|preserve-status v|verbose"),
     "nice": Grammar("nice", valued="n|adjustment", flags=""),
@@ -76,6 +77,11 @@ def _rewindable(path: str) -> None:
         raise Refusal(f"the env file {path} can be read only once, and aicrun must check it for GPU masks.")
 
 
+def runs_as_root(given: Sequence[Option]) -> bool:
+    """Whether sudo does, with these options."""
+    return options.last(given, "user") in (None, "root", "#0") and not options.has(given, "list", "edit")
+
+
 def split(argv: Sequence[str], programs: Sequence[str]) -> Command | None:
     """None if the command is not one of `programs`."""
     rest, env, cwd = list(argv), dict(os.environ), ""
@@ -89,10 +95,12 @@ def split(argv: Sequence[str], programs: Sequence[str]) -> Command | None:
                 raise
             return None
         cwd = os.path.join(cwd, options.last(given, "chdir") or "")
+        if name == "sudo" and options.has(given, "list", "edit"):
+            return None
         if name == "sudo":
             kept = [option for option in given if option.name in ("user", "group", "preserve-env", "set-home")]
             sudo = [rest[0], "-n", *(f"--{o.name}" + (f"={o.value}" if o.value else "") for o in kept)]
-            as_root = options.last(given, "user") in (None, "root", "#0")
+            as_root = runs_as_root(given)
         elif name == "env":
             env = {} if options.has(given, "ignore-environment") else env
             unset = [option.value for option in given if option.name == "unset"]

@@ -25,7 +25,9 @@ _EMPTY_TAR = bytes(10240)
 def start(engine: Engine, owner: dict[str, str], lifeline: int, suffix: str = "") -> Process | None:
     """Returns the attached client once the guard is ready; raises if this site does not allow one."""
     keepers = [f"{keeper.pid}/{keeper.started}" for keeper in labels.keepers(owner)]
-    options = [f"--name={name(owner[labels.EXEC])}{suffix}", *bare_container(rootless=daemon.is_rootless(engine))]
+    # Podman's service would have to read the filter's file itself, and from a user namespace it cannot.
+    container = bare_container(rootless=daemon.is_rootless(engine), connected=engine.kind == "podman")
+    options = [f"--name={name(owner[labels.EXEC])}{suffix}", *container]
     return _run(engine, owner | {labels.GUARD: owner[labels.EXEC]}, options, keepers, lifeline)
 
 
@@ -55,7 +57,7 @@ def _run(engine: Engine, owner: Mapping[str, str], options: list[str], words: li
         *("run", "--interactive", "--sig-proxy=false", "--log-driver=none"),
         f"--mount=type=bind,source={endpoint.removeprefix('unix://')},target=/engine.sock",
         "--mount=type=bind,source=/proc,target=/host-proc,readonly",
-        *(f"--label={key}={value}" for key, value in marks.items()),
+        *labels.as_options(marks),
         *options,
         *(python, "-I", "-S", "-c", program, f"{labels.EXEC}={owner[labels.EXEC]}", *words),
     ]

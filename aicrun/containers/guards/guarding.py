@@ -72,7 +72,8 @@ class Guards:
                 self.record.write("unguarded", Unguarded(describe(error)))
 
     def _start_first(self, use: EngineUse, lifeline: int) -> None:
-        if use.engine.kind == "docker" and self.context.settings.guard:
+        is_service = use.engine.kind == "docker" or use.engine in [gate.engine for gate in self.context.gates]
+        if is_service and self.context.settings.guard:
             self._file(use._replace(guard=guard.start(use.engine, self.context.labels, lifeline), guarded=True))
 
     def _replace(self, use: EngineUse, lifeline: int) -> None:

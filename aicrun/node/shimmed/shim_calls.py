@@ -8,6 +8,7 @@ from aicrun import messages, programs
 from aicrun.containers import context as contexts
 from aicrun.containers import shims
 from aicrun.containers.context import Context
+from aicrun.containers.gate import address
 from aicrun.errors import Refusal
 from aicrun.gpus.inventory import inventory
 from aicrun.node.shimmed import queries
@@ -28,7 +29,7 @@ def serve(real: str, *arguments: str) -> int:
         os.environ.update(
             {key: value for key, value in found.items() if key.startswith(_WHEREABOUTS)} | dict(os.environ)
         )
-    if name in shims.CONTAINER_PROGRAMS:
+    if name in (*shims.CONTAINER_PROGRAMS, shims.SUDO):
         _container([real, *arguments])
     if name in shims.QUERYING_PROGRAMS:
         record = Record.inherited()
@@ -55,14 +56,18 @@ def _without_record(name: str, argv: Sequence[str]) -> NoReturn:
 
 
 def _container(argv: list[str]) -> NoReturn:
-    from aicrun.containers.commands import launch
+    from aicrun.containers.commands import launch, routing
     from aicrun.containers.owner import Owner
 
-    env = environment.changed(environment.without_shims())
     above = contexts.inherited()
+    if not launch.is_container_command(argv):
+        programs.become(routing.with_gate_for_root(argv, above[1].gates) if above else argv, os.environ)
+    env = environment.changed(environment.without_shims())
     if above is None:  # PATH has travelled to another node or step, which owns other GPUs
         must_be_seen = launch.needs_gpus(argv) or launch.starts_existing(argv)
-        programs.become(programs.myself("_exec", *argv) if must_be_seen else argv, env)
+        programs.become(programs.myself("_exec", *argv) if must_be_seen else argv, address.ungated(env))
     record, context = above
     prepared = launch.prepare(argv, Owner(context, inventory(Probe(), context.settings.vendor), record, direct=False))
-    programs.become(prepared.argv if prepared else argv, env)
+    programs.become(
+        prepared.argv if prepared else argv, environment.changed(dict(prepared.changes if prepared else {}), env)
+    )

@@ -1,0 +1,44 @@
+"""buildx's builders. They are meant to outlive a job, and buildx saves the address at which it has made one."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from aicrun import installation, limits, trace
+from aicrun.containers.engine import config_folder
+from aicrun.containers.gate import address
+
+VERBS = ("buildx", "builder", "context")  # these save an address, so they go to the engine's own
+
+
+def is_builder(name: str) -> bool:
+    """BuildKit runs with --privileged, and gives no device to what it builds."""
+    return name.lstrip("/").startswith("buildx_buildkit_")
+
+
+def chosen(env: Mapping[str, str], endpoint: str) -> str:
+    """The one of `buildx use`. That choice is saved for one address, and forgotten if buildx meets another."""
+    with trace.ignoring(OSError, ValueError, AttributeError):
+        current = json.loads(limits.read(f"{_folder(env)}/current"))
+        return str(current.get("Name") or "") if current.get("Key") == endpoint else ""
+    return ""
+
+
+def mend(env: Mapping[str, str], endpoint: str, chosen_before: str = "") -> None:
+    """Puts the engine's address wherever a buildx that has passed the shims by has saved a gate's."""
+    folder = _folder(env)
+    with trace.ignoring(OSError):
+        for name in ["current", *(f"instances/{name}" for name in os.listdir(f"{folder}/instances"))]:
+            with trace.ignoring(OSError):
+                saved = limits.read(f"{folder}/{name}").decode(errors="surrogateescape")
+                mended, count = re.subn(address.PATTERN, lambda _: endpoint, saved)
+                if name == "current":
+                    mended = mended.replace('"Name":""', f'"Name":{json.dumps(chosen_before)}')
+                if count:
+                    installation.write_whole(Path(folder, name), os.fsencode(mended), 0o600)
+
+
+def _folder(env: Mapping[str, str]) -> str:
+    return env.get("BUILDX_CONFIG") or f"{config_folder(env)}/buildx"

@@ -1,0 +1,208 @@
+"""The body of Docker's create request, as an adapter round the fence."""
+
+import os
+from collections.abc import Callable, Iterable
+
+from aicrun.containers import share
+from aicrun.containers.confinement import SECURITY_OPTIONS, Confinement
+from aicrun.containers.fence import Fence
+from aicrun.containers.gate.documents import Document, add, field, items, put, section, take
+from aicrun.containers.request import Request, is_steering
+from aicrun.containers.share import Share
+
+Lookup = Callable[[str], str]  # from a name as the client has it to the engine's
+BUILT_IN_NETWORKS = ("", "default", "bridge", "host", "none", "podman")
+_NOT_THE_HOSTS = [
+    "hostname",
+    "domainname",
+    "user",
+    "attachstdin",
+    "attachstdout",
+    "attachstderr",
+    "exposedports",
+    "tty",
+    "openstdin",
+    "stdinonce",
+    "env",
+    "cmd",
+    "healthcheck",
+    "argsescaped",
+    "image",
+    "volumes",
+    "workingdir",
+    "entrypoint",
+    "networkdisabled",
+    "macaddress",
+    "onbuild",
+    "labels",
+    "stopsignal",
+    "stoptimeout",
+    "shell",
+    "networkingconfig",
+    "name",
+]
+
+
+class DockerSpec:
+    def __init__(self, document: Document) -> None:
+        self.document = document
+        is_flat = not field(document, "HostConfig", dict) and "HostConfig" not in document
+        # Older engines take the host's fields from the top level, if there is no HostConfig.
+        flat = {key: document.pop(key) for key in list(document) if is_flat and key.casefold() not in _NOT_THE_HOSTS}
+        self.host = section(document, "HostConfig")
+        self.host |= flat
+        self.labels: dict[str, str] = section(document, "Labels")
+        self.image = field(document, "Image", str)
+
+    def read(self, request: Request) -> None:
+        """Move whatever asks for GPUs into the request."""
+        host = self.host
+        take(host, "Devices", dict, lambda device: request.device(_resolved(field(device, "PathOnHost", str))))
+        take(host, "DeviceRequests", dict, lambda wanted: _read_device_request(wanted, request))
+        take(host, "DeviceCgroupRules", str, request.cgroup_rule)
+        take(host, "Binds", str, lambda bind: ":" in bind and request.bind(bind))
+        take(host, "Mounts", dict, lambda mount: _is_bind(mount) and request.bind(_resolved(_source_of(mount))))
+        take(host, "GroupAdd", str, request.group)
+        for name, value in field(host, "Annotations", dict).items():
+            request.annotation(f"{name}={value}")
+        if request.runtime(field(host, "Runtime", str)):
+            del host["Runtime"]
+        request.privileged = field(host, "Privileged", bool)
+        restarts = field(field(host, "RestartPolicy", dict), "Name", str) not in ("", "no")
+        chooses = field(host, "CgroupParent", str) or field(host, "CgroupnsMode", str) == "host"
+        request.places_cgroup |= bool(restarts or chooses)
+        request.variables(variables_of(self.document))
+        take(self.document, "Env", str, lambda entry: is_steering(entry.partition("=")[0]))
+
+    def apply(self, decided: Fence) -> None:
+        self._add_devices(decided.devices)
+        if decided.uuids:
+            capabilities = [["gpu", *decided.capabilities]]
+            add(self.host, "DeviceRequests", [{"DeviceIDs": list(decided.uuids), "Capabilities": capabilities}])
+        add(self.host, "GroupAdd", map(str, decided.gids))
+        set_variables(self.document, decided.env)
+        put(self.host, "Privileged", decided.privileged)
+
+    def confine(self, confinement: Confinement) -> None:
+        for key, value in {"CapAdd": ["ALL"], "CapDrop": [], "MaskedPaths": [], "ReadonlyPaths": []}.items():
+            put(self.host, key, value)
+        is_chosen = any(option.startswith("apparmor") for option in items(self.host, "SecurityOpt", str))
+        add(self.host, "SecurityOpt", (o for o in SECURITY_OPTIONS if not (is_chosen and o.startswith("apparmor"))))
+        self._add_devices(confinement.devices)
+        add(self.host, "DeviceCgroupRules", confinement.rules)
+
+    def limit(self, ours: Share) -> None:
+        for key, value in limits_within(ours, self.host).items():
+            put(self.host, key, value)
+
+    def binds(self) -> dict[str, str]:
+        """Their sources, by target."""
+        parts = (bind.split(":") for bind in items(self.host, "Binds", str) if ":" in bind)
+        mounts = filter(_is_bind, items(self.host, "Mounts", dict))
+        pairs = [*((part[1], part[0]) for part in parts), *((field(m, "Target", str), _source_of(m)) for m in mounts)]
+        return {os.path.normpath(target): source for target, source in pairs}
+
+    def bind(self, source: str, target: str, *, recursive: bool = True) -> None:
+        """In place of any that it has there. Unlike an entry of Binds, this never makes a missing source."""
+        take(self.host, "Binds", str, lambda bind: ":" in bind and os.path.normpath(bind.split(":")[1]) == target)
+        take(self.host, "Mounts", dict, lambda mount: os.path.normpath(field(mount, "Target", str)) == target)
+        options = {} if recursive else {"BindOptions": {"NonRecursive": True}}
+        add(self.host, "Mounts", [{"Type": "bind", "Source": source, "Target": target, **options}])
+
+    def variables(self) -> dict[str, str]:
+        return variables_of(self.document)
+
+    def set_variable(self, name: str, value: str) -> None:
+        set_variables(self.document, {name: value})
+
+    @property
+    def has_host_network(self) -> bool:
+        return field(self.host, "NetworkMode", str) == "host"
+
+    def resolve(self, container: Lookup, network: Lookup) -> None:
+        """Put the engine's names in for the containers and networks that it refers to."""
+        for key in ("NetworkMode", "PidMode", "IpcMode"):
+            kind, is_other, other = field(self.host, key, str).partition("container:")
+            if is_other:
+                self.host[key] = f"container:{container(other)}"
+            elif kind and key == "NetworkMode":
+                self.host[key] = network(kind)
+        if sources := items(self.host, "VolumesFrom", str):
+            parts = (source.partition(":") for source in sources)
+            self.host["VolumesFrom"] = [container(name) + colon + mode for name, colon, mode in parts]
+        endpoints = self._endpoints()
+        for name in list(endpoints):
+            endpoints[network(name)] = endpoints.pop(name) or {}
+        for holder in (self.host, *endpoints.values()):
+            if links := items(holder, "Links", str):
+                holder["Links"] = [_link(link, container) for link in links]
+
+    def answer_to(self, alias: str) -> None:
+        """On each of its networks that has names at all."""
+        endpoints, first = self._endpoints(), field(self.host, "NetworkMode", str)
+        if first not in BUILT_IN_NETWORKS and ":" not in first and not endpoints:
+            endpoints = section(section(self.document, "NetworkingConfig"), "EndpointsConfig")
+            endpoints[first] = {}
+        for name, endpoint in endpoints.items():
+            if name not in BUILT_IN_NETWORKS:
+                add(endpoint, "Aliases", [alias])
+
+    def _endpoints(self) -> Document:
+        return field(field(self.document, "NetworkingConfig", dict), "EndpointsConfig", dict)
+
+    def _add_devices(self, paths: Iterable[str]) -> None:
+        present = {field(device, "PathInContainer", str) for device in items(self.host, "Devices", dict)}
+        new = (path for path in paths if path not in present)
+        add(self.host, "Devices", ({"PathOnHost": p, "PathInContainer": p, "CgroupPermissions": "rwm"} for p in new))
+
+
+def variables_of(document: Document) -> dict[str, str]:
+    return dict(entry.split("=", 1) for entry in items(document, "Env", str) if "=" in entry)
+
+
+def set_variables(document: Document, values: dict[str, str]) -> None:
+    take(document, "Env", str, lambda entry: entry.partition("=")[0] in values)
+    add(document, "Env", (f"{name}={value}" for name, value in values.items()))
+
+
+def limits_within(ours: Share, resources: Document) -> Document:
+    """The fields that hold a container with these resources to our share."""
+    cpus, nodes = (share.numbers(field(resources, key, str)) for key in ("CpusetCpus", "CpusetMems"))
+    sizes = (field(resources, key, int) for key in ("Memory", "MemorySwap", "MemoryReservation"))
+    granted = ours.narrowed(Share(cpus, nodes, *sizes))
+    found = {
+        "CpusetCpus": share.listed(granted.cpus),
+        "CpusetMems": share.listed(granted.nodes),
+        "Memory": granted.memory,
+        "MemorySwap": granted.with_swap,
+        "MemoryReservation": granted.reserved,
+    }
+    return {key: value for key, value in found.items() if value}
+
+
+def _read_device_request(wanted: Document, request: Request) -> bool:
+    driver, ids = field(wanted, "Driver", str), items(wanted, "DeviceIDs", str)
+    if driver == "cdi":
+        take(wanted, "DeviceIDs", str, request.device)
+        return not wanted.get("DeviceIDs")
+    capabilities = [str(name) for choice in items(wanted, "Capabilities", list) for name in choice]
+    return request.reservation(driver, capabilities, ids, str(field(wanted, "Count", int) or "all"))
+
+
+def _link(link: str, container: Lookup) -> str:
+    name, _, alias = link.partition(":")
+    found = container(name)
+    return link if found == name else f"{found}:{alias or name}"
+
+
+def _is_bind(mount: Document) -> bool:
+    return field(mount, "Type", str) == "bind"
+
+
+def _source_of(mount: Document) -> str:
+    return field(mount, "Source", str)
+
+
+def _resolved(path: str) -> str:
+    """Here a colon is part of the path, as in /dev/char/226:128."""
+    return os.path.realpath(path) if path.startswith("/") and "\0" not in path else path

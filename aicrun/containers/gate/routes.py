@@ -1,0 +1,85 @@
+"""Which requests the gate looks at. All others pass untouched."""
+
+import re
+from http import HTTPStatus
+
+from aicrun import trace
+from aicrun.containers import labels, unfenced
+from aicrun.containers.engine import Container
+from aicrun.containers.gate import containers, creation, lists, networks
+from aicrun.containers.gate.view import Hidden, JobView
+from aicrun.containers.gate.wire import Answer, Call
+from aicrun.errors import Clash, Refusal, UsageError, describe
+
+_FIXED = {
+    ("POST", "/containers/create"): creation.create,
+    ("GET", "/containers/json"): lists.containers,
+    ("POST", "/containers/prune"): lists.prune,
+    ("POST", "/networks/create"): networks.create,
+    ("GET", "/networks"): lists.networks,
+    ("GET", "/networks/json"): lists.networks,
+    ("POST", "/networks/prune"): lists.prune,
+}
+_CONTAINER = re.compile(r"/containers/+(.+?)/(attach/ws|\w+)", re.DOTALL)
+_NETWORK = re.compile(r"/networks/([^/]+)/?(\w*)")
+_BEYOND_THE_FENCE = re.compile(r"/(services/create|pods/(create|.*/start)|play/kube|kube/play|.*/(clone|restore))")
+_STATUSES: dict[type, HTTPStatus] = {
+    Hidden: HTTPStatus.NOT_FOUND,
+    Clash: HTTPStatus.CONFLICT,
+    Refusal: HTTPStatus.FORBIDDEN,
+    UsageError: HTTPStatus.BAD_REQUEST,
+}
+
+
+def serve(call: Call, view: JobView) -> None:
+    try:
+        answer = _answer(call, view)
+        if answer is None:
+            call.pass_on()
+            return
+    except Exception as error:
+        if call.is_answered:
+            raise
+        answer = _refusal(error)
+    call.answer(answer)
+
+
+def _answer(call: Call, view: JobView) -> Answer | None:
+    if handler := _FIXED.get((call.method, call.path)):
+        return handler(call, view)
+    if call.method == "POST" and _BEYOND_THE_FENCE.fullmatch(call.path):
+        unfenced.warn_of_call(f"POST {call.path}", view.owner)
+    if call.method == "DELETE" and call.path.startswith("/containers/"):
+        return containers.serve(call, view, call.path.removeprefix("/containers/"), "")
+    if about := _CONTAINER.fullmatch(call.path):
+        return containers.serve(call, view, about[1], about[2])
+    if about := _NETWORK.fullmatch(call.path):
+        return networks.serve(call, view, about[1], about[2])
+    if call.path == "/commit" and (name := call.parameter("container")):
+        _replace(call, "container", view.container_name(name))
+        _blank_labels(call, view.container(name))
+    elif call.path == "/events":
+        lists.in_engines_names(call, view)
+    elif call.path == "/build" and (name := call.parameter("networkmode")):
+        _replace(call, "networkmode", view.network_name(name))
+    return None
+
+
+def _blank_labels(call: Call, container: Container | None) -> None:
+    """An image keeps its container's labels, and whoever ran it would seem to run one of ours. None can be removed."""
+    ours = filter(labels.is_reserved, container.labels if container else ())
+    call.query += [("changes", f'LABEL {name}=""') for name in ours]
+
+
+def _replace(call: Call, name: str, value: str) -> None:
+    if value != call.parameter(name):
+        call.set_parameter(name, value)
+
+
+def _refusal(error: Exception) -> Answer:
+    """As an error of the API, which every client shows."""
+    trace.failure(error)
+    status = _STATUSES.get(type(error), HTTPStatus.INTERNAL_SERVER_ERROR)
+    said = " ".join(describe(error).splitlines())
+    said = said if isinstance(error, Hidden) else f"aicrun: {said}"
+    return Answer.of(status, {"message": said, "cause": said, "response": status})  # the last two are podman's

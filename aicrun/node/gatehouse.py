@@ -1,0 +1,120 @@
+"""exec's side of its gates: their sockets, the process behind them, and what that has to tell."""
+
+import json
+import os
+import select
+import signal
+import socket
+import subprocess
+import threading
+import time
+
+from aicrun import memory, messages, programs, trace
+from aicrun.containers.context import Context, Gate
+from aicrun.containers.engine import Engine
+from aicrun.containers.gate import address, builders, notices, sockets
+from aicrun.errors import AicrunError, describe
+from aicrun.records import files
+from aicrun.records.record import Record
+from aicrun.runs.environment import Changes
+
+_SHORT_LIVED, _TRIES = 2, 3
+
+
+class Gatehouse:
+    """Until a client comes there is only a socket, so a command that starts no container pays for nothing else."""
+
+    def __init__(self, record: Record, *, enabled: bool) -> None:
+        self.record = record
+        self.gates: tuple[Gate, ...] = ()
+        self.clashes: dict[str, str] = {}  # why a container could not start, by what it was to be
+        self.has_siblings = False
+        self._folder: sockets.SocketFolder | None = None
+        self._is_kept = True
+        self._process: subprocess.Popen[bytes] | None = None
+        if enabled and (engines := list(sockets.engines())):
+            try:
+                self._open(engines)
+            except (AicrunError, OSError) as error:
+                messages.warn(
+                    "there is no place for the gate's socket, so only docker and podman by name are fenced.",
+                    describe(error),
+                    "Set gate = false to silence this.",
+                )
+
+    def _open(self, engines: list[tuple[str, Engine]]) -> None:
+        self._briefing = memory.new_file("context")  # the gate must start even if the record cannot be read
+        self._notices, self._to_exec = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        folder = sockets.SocketFolder(self.record.header.token)
+        self.gates, self._listeners = zip(*(folder.listen(*engine) for engine in engines), strict=True)
+        self._folder = folder
+        builders.mend(os.environ, self.gates[0].upstream)
+        self._builder = builders.chosen(os.environ, self.gates[0].upstream)
+
+    def brief(self, context: Context) -> Changes:
+        """Returns the variables that lead the command to the gates."""
+        changes = address.reversal(os.environ)
+        if self.gates:
+            os.write(self._briefing, json.dumps(files.encode(context)).encode())
+        for gate in self.gates:
+            changes |= address.diversion(gate.variable, gate.address, os.environ)
+        return changes
+
+    def see_to(self) -> None:
+        if self._folder is None:
+            return
+        self._folder.mend()
+        for notice in notices.waiting_in(self._notices):
+            if notice.kind == notices.CLASH:
+                self.clashes[notice.about] = notice.text
+            elif notice.kind == notices.NO_CLASH:
+                self.clashes.pop(notice.about, None)
+            elif notice.kind == notices.SIBLINGS:
+                self.has_siblings = True
+            else:
+                messages.say(notice.kind, notice.text)
+
+    def close(self, *, containers_stay: bool = False) -> None:
+        if self._folder:
+            self._folder.remove(containers_stay=containers_stay)
+            builders.mend(os.environ, self.gates[0].upstream, self._builder)
+            sockets.sweep()
+
+    def keep(self, lifeline: str) -> None:
+        """In the watchdog, which lives for as long as any container is held."""
+        if self.gates:
+            threading.Thread(target=self._keep, args=(os.open(lifeline, os.O_RDONLY),), daemon=True).start()
+
+    def end_gate(self) -> None:
+        """In the watchdog, as it ends."""
+        self._is_kept = False
+        if self._process:
+            self._process.kill()
+
+    def _keep(self, lifeline: int) -> None:
+        """A gate holds nothing that must last, so one that has died is simply started again by the next client."""
+        clients, failures = select.poll(), 0
+        for listener in self._listeners:
+            clients.register(listener, select.POLLIN)
+        # The gate inherits this, and so no signal ends it before it is ready.
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        while (waiting := clients.poll()) and self._is_kept:
+            began = time.monotonic()
+            with trace.ignoring(OSError):
+                self._run_gate(lifeline)
+            failures = failures + 1 if time.monotonic() - began < _SHORT_LIVED else 0
+            if failures >= _TRIES:
+                self._turn_away(waiting[0][0])
+
+    def _run_gate(self, lifeline: int) -> None:
+        descriptors = (self._briefing, self._to_exec, lifeline, *self._listeners)
+        argv = programs.myself("_gate", str(self.record.path), *map(str, descriptors))
+        self._process = subprocess.Popen(argv, pass_fds=descriptors)
+        self._process.wait()
+
+    def _turn_away(self, listener: int) -> None:
+        """Or the client would wait for ever."""
+        notices.open_to(self._to_exec)
+        notices.send("warning", "the gate to the engine cannot start.\nSet gate = false to do without.")
+        with trace.ignoring(OSError), socket.socket(fileno=os.dup(listener)) as link:
+            link.accept()[0].close()

@@ -1,0 +1,40 @@
+"""--ports: free ports that no other job of aicrun's is given while this exec or its watchdog lives."""
+
+import os
+import re
+import socket
+
+from aicrun import trace
+from aicrun.errors import Clash, UsageError
+from aicrun.probe import Probe
+from aicrun.runs.environment import Changes
+
+PREFIX = "AICRUN_PORT_"
+_FIRST, _COUNT, _MOST = 20000, 9000, 256  # below torchrun's 29500, and the kernel's usual range for outgoing calls
+
+
+def reserve(count: int) -> Changes:
+    if count > _MOST:
+        raise UsageError(f"--ports {count} is more than the limit of {_MOST}.")
+    start = int.from_bytes(os.urandom(2), "big")
+    candidates = [_FIRST + (start + step) % _COUNT for step in range(_COUNT)]
+    low, high = map(int, Probe().read_or("/proc/sys/net/ipv4/ip_local_port_range").split() or (0, 0))
+    candidates.sort(key=lambda port: low <= port <= high)
+    free = filter(_take, candidates)
+    ports = [port for _, port in zip(range(count), free, strict=False)]
+    if len(ports) < count:
+        raise Clash(f"only {len(ports)} of the ports from {_FIRST} to {_FIRST + _COUNT - 1} are free.")
+    stale = [name for name in os.environ if re.fullmatch(f"{PREFIX}[0-9]+", name)]
+    return {**dict.fromkeys(stale), **{f"{PREFIX}{at}": str(port) for at, port in enumerate(ports)}}
+
+
+def _take(port: int) -> bool:
+    """The port itself must stay free for the command. What is held is a name, which goes with its last holder."""
+    with trace.ignoring(OSError), socket.socket(socket.AF_UNIX) as claim:
+        claim.bind(f"\0aicrun-port-{port}")
+        for kind in (socket.SOCK_STREAM, socket.SOCK_DGRAM):
+            with socket.socket(socket.AF_INET, kind) as trial:
+                trial.bind(("", port))
+        claim.detach()
+        return True
+    return False
