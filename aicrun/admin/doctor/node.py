@@ -6,14 +6,16 @@ from collections.abc import Iterator
 from aicrun.admin import snapshot
 from aicrun.admin.doctor import site
 from aicrun.admin.doctor.report import Check, Examination, attempt
-from aicrun.containers import labels
+from aicrun.containers import daemon, labels
 from aicrun.containers.engine import Engine
 from aicrun.containers.guards import guard
 from aicrun.errors import AicrunError
 from aicrun.gpus.model import listing
 from aicrun.node.preview import Preview
+from aicrun.probe import Probe
 from aicrun.records import files
 from aicrun.records.identity import this_host
+from aicrun.schedulers.slurm import site as slurm_site
 from aicrun.settings import Settings
 
 
@@ -45,6 +47,18 @@ def _engine(engine: Engine, settings: Settings) -> Iterator[Check]:
     if engine.kind == "docker":
         yield _guard(engine, settings)
         yield from site.root_squash(engine, settings)
+        yield from _limits(engine, settings)
+
+
+def _limits(engine: Engine, settings: Settings) -> Iterator[Check]:
+    constrained = slurm_site.constrained_resources(Probe())
+    if not (constrained and daemon.confines_devices(engine)):
+        return
+    held = f"Slurm holds jobs to their {' and '.join(constrained)}"
+    if settings.limits == "job":
+        yield Check("limits", "ok", f"{held}, and aicrun their containers")
+    else:
+        yield Check("limits", "warning", f"{held}, but not their containers", 'Set limits = "job".')
 
 
 def _guard(engine: Engine, settings: Settings) -> Check:

@@ -56,17 +56,25 @@ def node(probe: Probe, name: str, cluster: str) -> dict[str, str]:
 def constrains_devices(probe: Probe, cluster: str) -> bool:
     """False where the files do not tell."""
     try:
-        return probe.ask("ConstrainDevices", lambda: _constrains_devices(Probe(), cluster))
+        return probe.ask("ConstrainDevices", lambda: _constrains(Probe(), "devices", cluster))
     except (AicrunError, OSError):
         return False
 
 
-def _constrains_devices(probe: Probe, cluster: str) -> bool:
-    conf = slurm_conf(probe)
+def constrained_resources(probe: Probe) -> list[str]:
+    """Of cores and memory. Empty where the files do not tell."""
+    try:
+        return [word for word, key in (("cores", "cores"), ("memory", "ramspace")) if _constrains(probe, key)]
+    except (AicrunError, OSError):
+        return []
+
+
+def _constrains(probe: Probe, what: str, cluster: str = "") -> bool:
+    conf, key = slurm_conf(probe), f"constrain{what}"
     if conf is None or not any("cgroup" in line.get("taskplugin", "") for line in lines(probe, conf, cluster)):
         return False
     found = lines(probe, os.path.join(os.path.dirname(conf), "cgroup.conf"), cluster)
-    return [line["constraindevices"].lower() for line in found if "constraindevices" in line][-1:] == ["yes"]
+    return [line[key].lower() for line in found if key in line][-1:] == ["yes"]
 
 
 def _node(probe: Probe, name: str, cluster: str) -> dict[str, str]:
