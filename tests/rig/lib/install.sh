@@ -83,7 +83,7 @@ cmd_install() {
     umask 022
     install_packages
     local tool
-    for tool in docker-compose apptainer actionlint; do # one by one: not every architecture has them all
+    for tool in docker-compose docker-buildx apptainer actionlint act; do # one by one: not every architecture has them all
         if [[ -x $RIG_TOOLS/bin/$tool ]] || ! command -v micromamba >/dev/null; then continue; fi
         micromamba "$([[ -d $RIG_TOOLS ]] && echo install || echo create)" -y -q -p "$RIG_TOOLS" \
             --override-channels -c conda-forge "$tool" || echo "rig: $tool cannot be had here" >&2

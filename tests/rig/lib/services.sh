@@ -33,9 +33,9 @@ CONF
     if [[ -x $RIG_TOOLS/bin/docker-compose ]]; then
         for home in /home/{root,ci,other}; do
             mkdir -p "$home/.docker/cli-plugins"
-            ln -s "$RIG_TOOLS/bin/docker-compose" "$home/.docker/cli-plugins/"
+            ln -s "$RIG_TOOLS"/bin/docker-{compose,buildx} "$home/.docker/cli-plugins/"
         done
-        ln -s "$RIG_TOOLS"/bin/{docker-compose,apptainer,mksquashfs,unsquashfs,squashfuse,squashfuse_ll,fuse-overlayfs} /run/rig/bin/
+        ln -s "$RIG_TOOLS"/bin/{act,docker-compose,apptainer,mksquashfs,unsquashfs,squashfuse,squashfuse_ll,fuse-overlayfs} /run/rig/bin/
     fi
 }
 
