@@ -72,7 +72,7 @@ def test_a_runner_whose_link_drops_gets_its_verdict(site, killing_logind):
 
 @pytest.mark.parametrize("site", ["vers=4.2", "vers=3"], indirect=True)
 def test_doctor_passes_and_names_root_squash(site):
-    assert unwell(site.run("aicrun doctor --json")) == {"root_squash"}
+    assert unwell(site.run("aicrun doctor --json")) == {"root_squash", "limits"}
     site.assert_nothing_left()
 
 
