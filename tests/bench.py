@@ -29,6 +29,17 @@ for _ in range(rounds + 1):
         time.sleep(0.4 * ("docker" in command))
 print(json.dumps({command: statistics.median(found[1:]) for command, found in times.items()}))
 """
+CALLS = """
+import docker, json, statistics, time
+clients = [docker.DockerClient("unix:///run/docker.sock"), docker.from_env()]
+calls = {"`run`": (20, lambda c: c.containers.run("rig/busybox", "true", remove=True)), "`ping`": (500, lambda c: c.ping())}
+def once(call, client):
+    began = time.perf_counter()
+    call(client)
+    return time.perf_counter() - began
+times = {name: [[once(call, client) for client in clients] for _ in range(rounds)] for name, (rounds, call) in calls.items()}
+print(json.dumps({name: [statistics.median(side) for side in zip(*found)] for name, found in times.items()}))
+"""
 STAMP = "import sys, time\nfor line in sys.stdin: print(time.time(), line, end='', flush=True)"
 SUBMITIT = """
 import sys, submitit
@@ -69,6 +80,29 @@ def startup(cluster):
     shim = cluster.sh("srun aicrun exec -- which docker").strip()
     base, took = timed(cluster, 10, ["docker images", f"{shim} images"])
     row("`docker images` through the shim", f"{base:.3f}", f"{took:.3f}", took / base)
+
+
+def gate(cluster):
+    """Both ways within one exec, by the same client. Loading an image that is there already still reads all of it."""
+    row("Through the gate", "Direct (s)", "Gate (s)", "Ratio")
+    cluster.write("calls.py", CALLS)
+    cluster.run(
+        "head -c 2000M /dev/urandom >big; tar -c big | docker import - big; rm big; docker save -o big.tar big",
+        check=True,
+        timeout=900,
+    )
+    cluster.afterwards(f"docker rmi big; rm {cluster.cwd}/big.tar")
+    direct, within = "env DOCKER_HOST=unix:///run/docker.sock", "srun --gres=gpu:2 aicrun exec --"
+    for name, rounds, command in [
+        ("`docker version`", 40, "/usr/bin/docker version"),
+        ("`docker ps`", 40, "/usr/bin/docker ps"),
+        ("`docker run --rm IMAGE true`", 30, "/usr/bin/docker run --rm rig/busybox true"),
+        ("`docker load` of 2 GB", 5, "/usr/bin/docker load -i big.tar"),
+    ]:
+        base, took = timed(cluster, rounds, [f"{direct} {command}", f"env {command}"], within)
+        row(name, f"{base:.3f}", f"{took:.3f}", took / base)
+    for name, (base, took) in cluster.json(f"{within} {PYTHON} calls.py").items():
+        row(f"the Python SDK's {name}", f"{base:.4f}", f"{took:.4f}", took / base)
 
 
 def following(cluster, seconds=75):
@@ -227,7 +261,7 @@ def history(cluster):
 def main(names):
     cluster = Cluster()
     try:
-        for section in (startup, following, cancelling, hanging, remote, volume, history):
+        for section in (startup, gate, following, cancelling, hanging, remote, volume, history):
             if not names or section.__name__ in names:
                 section(cluster)
                 cluster.reset()
