@@ -3,9 +3,12 @@ PYTHON ?= /usr/bin/python3
 BIN := .venv/bin
 WORKERS ?= 4
 
-.PHONY: test test-vm lint demo bench bench-vm simulate chaos fuzz tools
+.PHONY: test test-all test-vm lint demo bench bench-vm simulate chaos fuzz tools
 
 test: tools
+	$(BIN)/pytest -n $(WORKERS) -q -m 'not thorough' $(ARGS)
+
+test-all: tools
 	$(BIN)/pytest -n $(WORKERS) -q $(ARGS)
 
 test-vm: tools

@@ -43,14 +43,29 @@ def clusters():
 
 def pytest_generate_tests(metafunc):
     if metafunc.definition.get_closest_marker("also_on_nfs") and "cluster" in metafunc.fixturenames:
-        metafunc.parametrize("cluster", ["disk", "nfs"], indirect=True)
+        metafunc.parametrize("cluster", [pytest.param("disk", marks=pytest.mark.thorough), "nfs"], indirect=True)
+
+
+def traits_of(test):
+    marks = reversed(list(test.iter_markers("cluster")))
+    return {name: value for mark in marks for name, value in mark.kwargs.items()}
+
+
+def pytest_collection_modifyitems(items):
+    """Tests that can share a cluster run in a row. The rare kinds go first, while each worker takes many at once."""
+    items.sort(
+        key=lambda test: (
+            "cluster" not in test.fixturenames,
+            not traits_of(test),
+            repr(sorted(traits_of(test).items())),
+        )
+    )
 
 
 @pytest.fixture
 def cluster(request, clusters):
     """An idle cluster with the traits of the nearest `cluster` mark."""
-    marks = reversed(list(request.node.iter_markers("cluster")))
-    traits = {name: value for mark in marks for name, value in mark.kwargs.items()}
+    traits = traits_of(request.node)
     key = tuple(sorted(traits.items()))
     if key not in clusters and len(clusters) >= CLUSTERS_KEPT:
         clusters.pop(next(iter(clusters))).down()

@@ -19,9 +19,17 @@ SITES = {
 }
 if spur := os.environ.get("AICRUN_TEST_SPUR"):
     SITES["spur"] = {"distinct": "yes", "first_job": FIRST_JOB, "spur": spur, "topology": "in-order"}
+ABOUT_GPUS = ("bind-", "container-", "gpu-", "mask-", "mpi-")
+
+
+def marks_for(site, sample):
+    is_variant = site == "unconfined" and "confined" in sample.sites.split() and not sample.name.startswith(ABOUT_GPUS)
+    return [pytest.mark.cluster(**SITES[site]), *([pytest.mark.thorough] if is_variant else [])]
+
+
 CASES = [
-    pytest.param(site, sample, id=f"{site}-{sample.name}", marks=pytest.mark.cluster(**traits))
-    for site, traits in SITES.items()
+    pytest.param(site, sample, id=f"{site}-{sample.name}", marks=marks_for(site, sample))
+    for site in SITES
     for sample in SAMPLES
     if site in sample.sites.split()
 ]
