@@ -1,7 +1,7 @@
 import os
 import shutil
 import subprocess
-from collections import Counter
+from collections import Counter, defaultdict
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -20,7 +20,7 @@ HAS_RELEASE = subprocess.run(f"git -C {ROOT} cat-file -e {RELEASED}", shell=True
 if not HAS_RELEASE:
     collect_ignore.append("cluster/test_upgrade.py")
 
-CLUSTERS_KEPT = 2
+CLUSTERS_KEPT, VARIANTS_KEPT = 2, 3
 _FOREIGN = ("AICRUN_", "AIC_", "SLURM_", "SPUR_", "GITHUB_", "RUNNER_", "CI_", "BUILDKITE_", "DOCKER_", "KUBERNETES_")
 
 
@@ -51,8 +51,23 @@ def traits_of(test):
     return {name: value for mark in marks for name, value in mark.kwargs.items()}
 
 
+def mark_further_variants(tests):
+    """Of each cluster test, `make test` runs a few that are spread over its list."""
+    variants = defaultdict(list)
+    for test in tests:
+        if "cluster" in test.fixturenames and not any(map(test.get_closest_marker, ("thorough", "every_variant"))):
+            variants[test.function].append(test)
+    for group in variants.values():
+        kept = {round(step * (len(group) - 1) / (VARIANTS_KEPT - 1)) for step in range(VARIANTS_KEPT)}
+        for at, test in enumerate(group):
+            if at not in kept:
+                test.add_marker("thorough")
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Tests that can share a cluster run in a row. The rare kinds go first, while each worker takes many at once."""
+    mark_further_variants(items)
     items.sort(
         key=lambda test: (
             "cluster" not in test.fixturenames,

@@ -76,6 +76,7 @@ def calls(cluster, code, before=""):
     return script(cluster, f"{PYTHON} calls.py", before)
 
 
+@pytest.mark.every_variant
 @pytest.mark.parametrize("client", CLIENTS)
 def test_every_client_sees_only_the_jobs_gpus_and_leaves_nothing(cluster, client):
     if client == "act" and not (TOOLS / "bin/act").exists():

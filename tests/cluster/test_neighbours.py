@@ -115,6 +115,7 @@ def test_two_stacks_with_a_named_network_do_not_share_it(cluster, client):
     assert "aic" not in cluster.sh("docker network ls")
 
 
+@pytest.mark.every_variant
 @pytest.mark.parametrize(
     "start, named",
     [

@@ -5,6 +5,7 @@ import pytest
 from tests import chaos, demo
 
 
+@pytest.mark.every_variant
 @pytest.mark.parametrize("seed", range(10))
 def test_chaos(cluster, seed):
     assert chaos.random_trial(cluster, seed)

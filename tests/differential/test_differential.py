@@ -19,11 +19,13 @@ SITES = {
 }
 if spur := os.environ.get("AICRUN_TEST_SPUR"):
     SITES["spur"] = {"distinct": "yes", "first_job": FIRST_JOB, "spur": spur, "topology": "in-order"}
-ABOUT_GPUS = ("bind-", "container-", "gpu-", "mask-", "mpi-")
+ABOUT_MASKS = ("bind-", "mask-", "mpi-")
 
 
 def marks_for(site, sample):
-    is_variant = site == "unconfined" and "confined" in sample.sites.split() and not sample.name.startswith(ABOUT_GPUS)
+    """`make test` runs each script on one of Slurm's sites. Masks matter most where nothing else confines a job."""
+    other = "confined" if sample.name.startswith(ABOUT_MASKS) else "unconfined"
+    is_variant = site == other and {"confined", "unconfined"} <= set(sample.sites.split())
     return [pytest.mark.cluster(**SITES[site]), *([pytest.mark.thorough] if is_variant else [])]
 
 
@@ -35,6 +37,7 @@ CASES = [
 ]
 
 
+@pytest.mark.every_variant
 @pytest.mark.parametrize(("site", "sample"), CASES)
 def test_a_script_does_the_same(cluster, site, sample):
     skip_without(cluster, sample.needs.split())
