@@ -126,7 +126,8 @@ def test_a_neighbours_container_cannot_be_stopped_removed_or_replaced(cluster):
         "rename neighbour x",
         "exec neighbour true",
     ]
-    lines = [f"docker {verb}" for verb in [*verbs, "run --name neighbour rig/busybox true"]]
+    lines = [f"docker {verb}" for verb in verbs]
+    lines.append("AICRUN_GATE=false aicrun exec -- docker run --name neighbour rig/busybox true")
     cluster.write("script", "#!/bin/sh\n" + "\n".join(f"{line}; echo exit $?" for line in lines))
     output = cluster.in_job("aicrun exec -- ./script")
     assert output.count("exit 125") == output.count(f"belongs to job {theirs.id} of other") == len(lines)

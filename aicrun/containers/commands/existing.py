@@ -24,9 +24,10 @@ def vet(
     if not targets and owner.record and (is_chosen_by_engine or options.has(given, "all")):
         targets = engine.ids()
     found = [c for c in neighbours.find(engine, targets, owner) if not _only_clears_name(c, verb, given, names, owner)]
-    refusals = {container.id: why for container in found if (why := _refusal(engine, container, verb, owner))}
-    # `docker rm -f $(docker ps -aq)` means the user's containers, not our guard.
-    spared = [container for container in found if container.id in refusals or labels.GUARD in container.labels]
+    # `docker rm -f $(docker ps -aq)` means the users' containers, not the guards.
+    guards = [container for container in found if labels.GUARD in container.labels]
+    refusals = {c.id: why for c in found if c not in guards and (why := _refusal(engine, c, verb, owner))}
+    spared = guards + [container for container in found if container.id in refusals]
     if not spared:
         return Launch(command(arguments))
     kept = [word for word in targets if not any(container.is_meant_by(word) for container in spared)]
