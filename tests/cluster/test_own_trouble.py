@@ -47,7 +47,7 @@ def test_results_that_do_not_fit_are_a_warning(cluster, make, arrives):
 def venv(cluster):
     cluster.sh("""
         python3 -m venv --without-pip venv; site=$(echo venv/lib/*/site-packages)
-        cp -r /run/rig/src/aicrun /run/rig/site/{click,tomli,psutil} $site; find $site/tomli -name '*.so' -delete
+        cp -r /run/rig/src/aicrun /run/rig/site/{click,h11,tomli,psutil} $site; find $site/tomli -name '*.so' -delete
         printf '#!%s\\nfrom aicrun.__main__ import main\\nmain()\\n' $PWD/venv/bin/python >venv/bin/aicrun; chmod +x venv/bin/aicrun
     """)
     return f"{cluster.cwd}/venv"
@@ -68,6 +68,12 @@ def test_the_installation_changes_under_a_run(cluster, venv, verb, change):
     assert (done.returncode, seen(done.stdout)) == (3, cluster.gpus(0, 1)), done.stderr
     assert "submit" not in verb or "ran out of GPU memory" in done.stderr
     cluster.assert_nothing_left()
+
+
+def test_a_command_line_does_without_a_gate_that_cannot_start(cluster, venv):
+    script = f"docker run {GPU_FLAGS} rig/rocm hsa-agents; ! /usr/bin/docker ps"
+    done = cluster.run(f"rm -r {venv}/lib/*/*/h11; srun --gpus 1 {venv}/bin/aicrun exec -- sh -ec '{script}'")
+    assert (done.returncode, seen(done.stdout)) == (0, cluster.gpus(0, 1)) and "cannot start" in done.stderr
 
 
 def test_the_installation_goes_while_the_job_waits(cluster, venv):

@@ -3,6 +3,7 @@
 import os
 import socket
 from collections.abc import Sequence
+from importlib.util import find_spec
 from typing import NamedTuple
 
 from aicrun import options, programs, trace
@@ -64,7 +65,9 @@ def _is_same(endpoint: str, other: str) -> bool:
 
 
 def _wake(gate: Gate) -> bool:
-    """It then starts while the guard does. False if it is not there."""
+    """It then starts while the guard does. False if it is not there, or has lost its library."""
+    if find_spec("h11") is None:
+        return False
     with trace.ignoring(OSError), socket.socket(socket.AF_UNIX) as link:
         link.connect(gate.path)
         return True
