@@ -83,15 +83,11 @@ def startup(cluster):
 
 
 def gate(cluster):
-    """Both ways within one exec, by the same client. Loading an image that is there already still reads all of it."""
+    """Both ways within one exec, by the same client. The archive is padded: the engine unpacks it, and has no layer to add."""
     row("Through the gate", "Direct (s)", "Gate (s)", "Ratio")
     cluster.write("calls.py", CALLS)
-    cluster.run(
-        "head -c 2000M /dev/urandom >big; tar -c big | docker import - big; rm big; docker save -o big.tar big",
-        check=True,
-        timeout=900,
-    )
-    cluster.afterwards(f"docker rmi big; rm {cluster.cwd}/big.tar")
+    cluster.sh("truncate -s 2000M padding; docker save -o big.tar rig/busybox; tar -rf big.tar padding")
+    cluster.afterwards(f"rm {cluster.cwd}/big.tar")
     direct, within = "env DOCKER_HOST=unix:///run/docker.sock", "srun --gres=gpu:2 aicrun exec --"
     for name, rounds, command in [
         ("`docker version`", 40, "/usr/bin/docker version"),

@@ -5,7 +5,9 @@ all that follows is moved as it comes: archives, terminals and event streams.
 """
 
 import contextlib
+import fcntl
 import json
+import os
 import posixpath
 import re
 import socket
@@ -22,7 +24,7 @@ from aicrun.containers.gate import address
 from aicrun.errors import Unreachable, UsageError, describe
 
 Headers = list[tuple[bytes, bytes]]
-_BLOCK, _LONGEST_HEAD = 1 << 18, 1 << 20
+_BULK, _BLOCK, _PIPE, _LONGEST_HEAD = 1 << 14, 1 << 16, 1 << 20, 1 << 20
 _FRAMING = (b"connection", b"content-length", b"transfer-encoding", b"expect")
 _PREFIX = re.compile(r"^(/v[0-9][\w.-]*(?=/))?(/libpod(?=/))?")
 _JSON = (b"Content-Type", b"application/json")
@@ -175,6 +177,20 @@ def _move(source: socket.socket, sink: socket.socket) -> None:
     with trace.ignoring(OSError):
         while block := source.recv(_BLOCK):
             sink.sendall(block)
+            if len(block) >= _BULK and hasattr(os, "splice"):
+                _splice(source.fileno(), sink.fileno())
+                break
     for link, direction in ((sink, socket.SHUT_WR), (source, socket.SHUT_RD)):
         with trace.ignoring(OSError):
             link.shutdown(direction)
+
+
+def _splice(source: int, sink: int) -> None:
+    """To the end of the stream, within the kernel."""
+    reader, writer = os.pipe()
+    with open(reader, "rb", buffering=0), open(writer, "wb", buffering=0):
+        with trace.ignoring(PermissionError):  # the user has many large pipes already
+            fcntl.fcntl(writer, fcntl.F_SETPIPE_SZ, _PIPE)
+        while waiting := os.splice(source, writer, _PIPE):
+            while waiting:
+                waiting -= os.splice(reader, sink, waiting)
