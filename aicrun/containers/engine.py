@@ -32,7 +32,9 @@ class Container(NamedTuple):
     @staticmethod
     def inspected(said: dict[str, Any]) -> "Container":
         given = said["Config"].get("Labels") or {}
-        labels = {name: value for name, value in given.items() if value or not name.startswith("aicrun.")}
+        # The gate empties our labels in a committed image. On one of ours, an empty list of devices means no GPU.
+        meaningful = ("aicrun.devices",) if given.get("aicrun.scope") else ()
+        labels = {k: v for k, v in given.items() if v or k in meaningful or not k.startswith("aicrun.")}
         created = _moment(said.get("Created", ""))
         return Container(said["Id"], said["Name"].lstrip("/"), labels, said["State"]["Status"], created, said)
 
