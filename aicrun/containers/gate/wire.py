@@ -25,6 +25,7 @@ from aicrun.errors import Unreachable, UsageError, describe
 
 Headers = list[tuple[bytes, bytes]]
 _BULK, _BLOCK, _PIPE, _LONGEST_HEAD = 1 << 14, 1 << 16, 1 << 20, 1 << 20
+_LINGER = 5
 _FRAMING = (b"connection", b"content-length", b"transfer-encoding", b"expect")
 _PREFIX = re.compile(r"^(/v[0-9][\w.-]*(?=/))?(/libpod(?=/))?")
 _JSON = (b"Content-Type", b"application/json")
@@ -98,6 +99,15 @@ class Call:
         head = h11.Response(status_code=answer.status, headers=headers, reason=HTTPStatus(answer.status).phrase)
         body = b"" if self.method == "HEAD" else answer.body
         self.client.sendall(self._http.send(head) + body)
+        self._hear_out()
+
+    def _hear_out(self) -> None:
+        """A client that is cut off while it still sends would report a broken pipe, and not our answer."""
+        if self._http.their_state is h11.SEND_BODY:
+            self.client.shutdown(socket.SHUT_WR)
+            self.client.settimeout(_LINGER)
+            while self.client.recv(_BLOCK):
+                pass
 
     def pass_on(self) -> None:
         with connect(self.upstream) as engine:
