@@ -5,6 +5,7 @@ import pty
 import select
 import signal
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -203,6 +204,8 @@ def test_a_signal_reaches_those_that_it_would_without_exec_and_only_once(spawn, 
     below = [child.pid for child in psutil.Process(run.pid).children(recursive=True)]
     for pid in {"process": [run.pid], "group": [-run.pid], "all": [*below, run.pid]}[target]:
         os.kill(pid, signal.SIGRTMAX)
+    # Of two signals that are pending at once, nobody can tell which came first.
+    until(lambda: "ShdPnd:\t0000000000000000" in Path(f"/proc/{run.pid}/status").read_text())
     run.send_signal(signal.SIGRTMIN)
     assert run.communicate()[0].strip() == counts
 

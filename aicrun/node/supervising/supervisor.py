@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from aicrun import trace
 from aicrun.errors import NOT_EXECUTABLE, NOT_FOUND, AicrunError
-from aicrun.node.supervising.witness import OWN_GROUP, Witness
+from aicrun.node.supervising.witness import OWN_GROUP, Usher, Witness
 from aicrun.records.identity import Process
 from aicrun.records.record import Record
 from aicrun.runs.watch import Watch
@@ -60,10 +60,14 @@ class Supervisor:
         """`prepare` is called in the command's process."""
         takes_terminal = self._in_front and self._holder() == os.getpgrp()
 
+        usher = None if self._terminal is None else Usher()
+
         def in_child() -> None:
             os.setpgid(0, 0)
             self.record.write("command", Process.current())
             prepare()
+            if usher:
+                usher.await_witness()
             if takes_terminal:
                 self._give_terminal(os.getpid())
 
@@ -82,6 +86,7 @@ class Supervisor:
                     raise
                 self._child = spawn(["/bin/sh", "-c", 'exec "$0" "$@"', *argv])  # a script with no #! line
         except (OSError, subprocess.SubprocessError) as error:
+            self._beside_command = usher.finish() if usher else None
             self._dismiss_witnesses()
             if takes_terminal:
                 self._give_terminal(os.getpgrp())
@@ -89,7 +94,7 @@ class Supervisor:
                 raise CannotStart(argv[0], error) from None
             raise AicrunError(f"cannot write to {self.record.path}.") from None
         trace.event("started", argv[0], "as process", self._child.pid)
-        self._beside_command = None if self._terminal is None else Witness(self._child.pid)
+        self._beside_command = usher.finish() if usher else None
         self.started, self.watch.on_signal = True, self.forward
 
     def wait(self, meanwhile: Callable[[], None]) -> int:

@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import threading
 
 from aicrun import limits, programs, trace
 from aicrun.records.identity import Process
@@ -54,3 +55,36 @@ class Witness:
                 found = re.search(rb"ShdPnd:\s*(\w+)", limits.read(f"/proc/{self._process.pid}/status"))
                 return int(found[1], 16) if found else 0
         return 0
+
+
+class Usher:
+    """Puts a witness into the command's group before the command starts, or an early Ctrl-C would go unseen.
+
+    It works from a thread, since Popen returns only once the command has started.
+    """
+
+    def __init__(self) -> None:
+        self._witness: Witness | None = None
+        (self._asked, self._ask), (self._answered, self._answer) = os.pipe(), os.pipe()
+        self._thread = threading.Thread(target=self._serve, daemon=True)
+        self._thread.start()
+
+    def await_witness(self) -> None:
+        """In the command's process, which leads its group by now."""
+        os.close(self._answer)  # so that our parent's death ends the wait
+        os.write(self._ask, b"%d" % os.getpid())
+        os.read(self._answered, 1)
+
+    def finish(self) -> Witness | None:
+        os.close(self._ask)
+        self._thread.join()
+        for descriptor in (self._asked, self._answered, self._answer):
+            os.close(descriptor)
+        return self._witness
+
+    def _serve(self) -> None:
+        while group := os.read(self._asked, 16):
+            if self._witness:  # the first try has failed
+                self._witness.dismiss()
+            self._witness = Witness(int(group))
+            os.write(self._answer, b".")
