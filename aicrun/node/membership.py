@@ -40,6 +40,8 @@ def join_as_script(root: Record, header: Header, submission: str, job: str, rank
 def join_below(parent: Record, header: Header) -> Record:
     """The name begins with the parent's token, so that one finds its own without reading every header."""
     header = header._replace(parent=parent.header.token)
+    if header.role == "task":
+        header = header._replace(job=os.environ.get("SLURM_JOB_ID", ""))
     return Store.of(parent).create(f"{header.parent}_{header.token}", header, inside=parent)
 
 

@@ -23,8 +23,8 @@ class Header(NamedTuple):
     artifacts: str = ""
     role: Role | None = None  # of an exec
     parent: str = ""  # the token of the exec above it, or for a script that of its submission
-    job: str = ""  # for a script: the job that runs it, and its node's rank in that job
-    rank: str = ""
+    job: str = ""  # for a script or task: the job that runs it
+    rank: str = ""  # for a script: its node's, in that job
     serial: int = 1  # among the records that wanted one name, as the script of a requeued job does
 
     @property

@@ -3,7 +3,7 @@
 from aicrun import trace
 from aicrun.errors import AicrunError
 from aicrun.records import lifecycle
-from aicrun.records.record import Record
+from aicrun.records.record import Record, Submission
 from aicrun.runs.world import World
 
 
@@ -21,6 +21,13 @@ def _job_has_ended(record: Record, world: World) -> bool:
     progress = record.progress()
     if job := progress.job:
         return world.has_ended(job) and world.scheduler(job.scheduler).knows_node(progress.node)
-    # A script that was killed before it had asked about its job is still known by its submission.
-    submission = record.root.submission(record.header.parent) if record.header.is_script else None
+    submission = _submission_of(record)
     return submission is not None and world.has_ended(submission.job)
+
+
+def _submission_of(record: Record) -> Submission | None:
+    """For a script or task that was killed before it had asked about its job."""
+    header = record.header
+    if header.is_script:
+        return record.root.submission(header.parent)
+    return next((one for one in record.root.jobs_on_file() if header.job and one.job.id == header.job), None)
