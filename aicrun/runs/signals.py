@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import threading
 from collections.abc import Iterable
 
@@ -19,6 +20,13 @@ def as_shells_expect(code: int) -> int:
             if os.tcgetpgrp(terminal.fileno()) == os.getpgrp():
                 return -signal.SIGINT
     return code
+
+
+def pass_on_to(child: "subprocess.Popen[bytes]", numbers: Iterable[int]) -> None:
+    """For a shim that has to stay, though its caller takes it for the real program."""
+    for number in numbers:
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, lambda number, _: child.send_signal(number))
 
 
 class Signals:

@@ -2,7 +2,6 @@
 
 import os
 import re
-import signal
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
@@ -34,9 +33,7 @@ def serve(root_path: str, token: str, *command: str) -> NoReturn:
 def overhear(root: Record, token: str, salloc: Sequence[str], env: Mapping[str, str], *, quiet: bool) -> int:
     """`salloc --no-shell` starts nothing that could report. It names its job on stderr, unless it is told --quiet."""
     with subprocess.Popen(salloc, stderr=subprocess.PIPE, env=env) as process:
-        for number in signals.ENDING:
-            if signal.getsignal(number) != signal.SIG_IGN:  # the script takes this process for salloc
-                signal.signal(number, lambda number, _: process.send_signal(number))
+        signals.pass_on_to(process, signals.ENDING)
         for line in process.stderr or ():
             if announced := _ANNOUNCEMENT.match(line):
                 _note(root, token, announced[1].decode())

@@ -10,18 +10,17 @@ from aicrun import messages, programs, trace
 from aicrun.errors import Unreachable
 from aicrun.runs import signals
 from aicrun.schedulers.base import JobStatus
+from aicrun.waiting import Wait
 
-_PATIENCE = 60
+_PATIENCE = 600  # an epilog may keep a job COMPLETING for minutes
 _UNDISTURBED = ("RUNNING", "COMPLETED")
 
 
 def srun(argv: Sequence[str], env: Mapping[str, str], statuses: Callable[[], list[JobStatus]]) -> int:
     with subprocess.Popen(argv, env=env, close_fds=False) as process:
-        for number in (*signals.ENDING, signal.SIGUSR1, signal.SIGUSR2):
-            if number == signal.SIGINT and os.isatty(0):  # the terminal sends it to srun too
-                signal.signal(number, signal.SIG_IGN)
-            elif signal.getsignal(number) != signal.SIG_IGN:
-                signal.signal(number, lambda number, _: process.send_signal(number))
+        signals.pass_on_to(process, (*signals.ENDING, signal.SIGUSR1, signal.SIGUSR2))
+        if os.isatty(0):  # the terminal sends it to srun too
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
     if process.returncode == 0 and (ended := _ended_by_scheduler(statuses)):
         messages.error(f"the tasks exited 0, but job {ended.id} ended as {ended.state}.")
         return 128 + signal.SIGTERM
@@ -29,11 +28,12 @@ def srun(argv: Sequence[str], env: Mapping[str, str], statuses: Callable[[], lis
 
 
 def _ended_by_scheduler(statuses: Callable[[], list[JobStatus]]) -> JobStatus | None:
-    deadline = time.monotonic() + _PATIENCE
-    with trace.ignoring(Unreachable):
-        while time.monotonic() < deadline:
+    """Raises Unreachable if the scheduler does not say in time, since a pass needs its word too."""
+    wait = Wait("the scheduler's word on a job whose tasks have exited 0", _PATIENCE)
+    while True:
+        with trace.ignoring(Unreachable):
             found = statuses()
             if not any(status.state == "COMPLETING" for status in found):
                 return next((s for s in found if s.final and not s.batch and s.state not in _UNDISTURBED), None)
-            time.sleep(0.25)
-    return None
+        time.sleep(0.25)
+        wait.tick()
