@@ -30,16 +30,18 @@ class Gatehouse:
         self.clashes: dict[str, str] = {}  # why a container could not start, by what it was to be
         self.has_siblings = False
         self._folder: sockets.SocketFolder | None = None
+        self._dead_ends: dict[str, str] = {}  # addresses in place of gates that could not be opened
         self._is_kept = True
         self._process: subprocess.Popen[bytes] | None = None
         if enabled and (engines := list(sockets.engines())):
             try:
                 self._open(engines)
             except (AicrunError, OSError) as error:
+                self._dead_ends = {variable: address.dead_end(os.getuid()) for variable, _ in engines}
                 messages.warn(
-                    "there is no place for the gate's socket, so only docker and podman by name are fenced.",
+                    "there is no place for the gate's socket, so only docker and podman by name can reach the engine.",
                     describe(error),
-                    "Set gate = false to silence this.",
+                    "With gate = false other clients reach it too, and are not fenced.",
                 )
 
     def _open(self, engines: list[tuple[str, Engine]]) -> None:
@@ -56,8 +58,8 @@ class Gatehouse:
         changes = address.reversal(os.environ)
         if self.gates:
             os.write(self._briefing, json.dumps(files.encode(context)).encode())
-        for gate in self.gates:
-            changes |= address.diversion(gate.variable, gate.address, os.environ)
+        for variable, at in ({gate.variable: gate.address for gate in self.gates} | self._dead_ends).items():
+            changes |= address.diversion(variable, at, os.environ)
         return changes
 
     def see_to(self) -> None:

@@ -155,7 +155,7 @@ for upgrade in ("", "Connection: Upgrade\\r\\nUpgrade: tcp\\r\\n"):
 
 def test_a_neighbours_container_is_refused_with_the_usual_words(cluster, theirs):
     verbs = ["stop neighbour", "kill neighbour", "rm -f neighbour", "restart neighbour", "pause neighbour"]
-    verbs += ["rename neighbour x", "exec neighbour true", "update -m 9m neighbour", "cp script neighbour:/"]
+    verbs += ["rename neighbour x", "exec neighbour true", "update -m 9m neighbour", "cp /bin/bash neighbour:/"]
     verbs += ["rm -f $(docker ps -qf name=aicrun-guard --no-trunc; docker inspect -f {{.Id}} neighbour)"]
     output = script(cluster, "\n".join(f"/usr/bin/docker {verb} && echo done" for verb in verbs) + "\ntrue")
     assert output.count(f"belongs to job {theirs.id} of other") == len(verbs) and "done" not in output
@@ -315,3 +315,11 @@ def test_podmans_socket_gets_the_same(cluster, user):
         until(lambda: not cluster.sh(f"podman --url {at} ps -aq"))
     finally:
         service.signal("TERM")
+
+
+def test_with_no_place_for_the_socket_no_client_passes_unfenced(cluster):
+    homes = " ".join(f"{place}/aicrun-4242" for place in ("/var/tmp", "/tmp", "/dev/shm"))
+    cluster.afterwards(f"rm -f {homes}")
+    cluster.sh(f"rm -rf {homes}; touch {homes}", "root")
+    output = script(cluster, f"docker {RUN} 0; docker ps >/dev/null; /usr/bin/docker {RUN} 0 || echo turned away")
+    assert seen(output) == BOTH and "turned away" in output and "no place for the gate" in output

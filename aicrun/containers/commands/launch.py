@@ -22,7 +22,7 @@ def prepare(argv: Sequence[str], owner: Owner) -> Launch | None:
     engine = docker.engine_of(command, leading, program="docker" if command.name == "docker-compose" else "")
     gates = owner.context.gates if owner.record else ()
     if verb and verb[0] in builders.VERBS:
-        route = routing.to_engine(leading, gates)
+        route = routing.to_engine(leading)
     else:
         route = routing.choose(command, leading, engine, gates)
     owner.gate = route.gate

@@ -23,9 +23,9 @@ class Route(NamedTuple):
     changes: dict[str, str | None]  # to its environment
 
 
-def to_engine(leading: Sequence[Option], gates: Sequence[Gate]) -> Route:
+def to_engine(leading: Sequence[Option]) -> Route:
     ungated = address.ungated(os.environ)
-    return Route(None, options.words(leading), {gate.variable: ungated.get(gate.variable) for gate in gates})
+    return Route(None, options.words(leading), {name: ungated.get(name) for name in (address.DOCKER, address.PODMAN)})
 
 
 def choose(command: Command, leading: Sequence[Option], engine: Engine, gates: Sequence[Gate]) -> Route:
@@ -33,7 +33,7 @@ def choose(command: Command, leading: Sequence[Option], engine: Engine, gates: S
     fitting = (gate for gate in gates if gate.variable == address.DOCKER and engine.kind == "docker")
     gate = next((gate for gate in fitting if _is_same(engine.endpoint(), gate.upstream) and _wake(gate)), None)
     if gate is None or (command.sudo and not command.as_root):  # another user cannot enter its folder
-        return to_engine(leading, gates)
+        return to_engine(leading)
     kept = [option for option in leading if option.name not in ("host", "context")]
     is_said = command.before or len(kept) < len(leading)  # sudo and env may drop the variable
     words = [*([f"--host={gate.address}"] if is_said else []), *options.words(kept)]

@@ -13,6 +13,11 @@ def is_gate(address: str) -> bool:
     return f"/{FOLDER_PREFIX}" in address and re.fullmatch(PATTERN, address) is not None
 
 
+def dead_end(uid: int) -> str:
+    """Nothing can listen there. The shims take it for a gate that is out of reach, and go to the engine."""
+    return f"unix:///proc/aicrun-{uid}/{FOLDER_PREFIX}without-a-place/docker.sock"
+
+
 def path_of(address: str) -> str:
     """Empty unless it is a Unix socket's."""
     scheme, _, path = address.partition("://")
