@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
-from aicrun import installation, messages, secrets
+from aicrun import installation, messages, secrets, waiting
 from aicrun.errors import UsageError
 from aicrun.records import files
 from aicrun.records.verdict import Blame, Finding
@@ -62,6 +62,7 @@ def scan(blocks: Iterable[str], known: list[Signature]) -> list[Finding]:
     evidence: dict[Signature, str] = {}
     for block in blocks:
         for signature in known:
+            waiting.step()  # a long log takes seconds, and that is no hang
             if signature not in evidence and (match := re.search(signature.pattern, block)):
                 start = max(block.rfind("\n", 0, match.start()) + 1, match.start() - 150)
                 evidence[signature] = block[start : start + 400].partition("\n")[0].strip()
