@@ -1,17 +1,20 @@
 """A run's private worktree: where it is, making it, and removing it."""
 
+import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
 from aicrun.containers.engine import Engine
-from aicrun.errors import Damaged
+from aicrun.errors import Damaged, UsageError, describe
 from aicrun.records import files, fresh
 from aicrun.records.identity import this_host
 from aicrun.records.record import Record
 from aicrun.schedulers.base import Pause
 from aicrun.settings import Settings
 from aicrun.worktrees import marked_folders, reclaiming
+
+SCRATCH = "tmp"
 
 
 class Worktree(NamedTuple):
@@ -37,16 +40,46 @@ def of(record: Record) -> Worktree | None:
 def make(record: Record, repo: str, ref: str, settings: Settings, pause: Pause) -> Worktree:
     from aicrun.worktrees import git
 
+    earlier = of(record)
+    tree, mirrors = _begin(record, settings), settings.path("state_dir") / "mirrors"
+    checking_out = git.Git(mirrors, Path(tree.path), repo, record.header.token, pause)
+    tree = tree._replace(commit=checking_out.check_out((earlier and earlier.commit) or ref, tree.checkout))
+    record.write("worktree", tree)
+    return tree
+
+
+def make_from_parcel(record: Record, settings: Settings, pause: Pause) -> None:
+    from aicrun.worktrees import arrival, parcel
+
+    sent = arrival.await_parcel(record, pause, settings.reconnect_timeout or float("inf"))
+    parcel.unpack(sent, _begin(record, settings).checkout, pause)
+
+
+def make_empty(record: Record, settings: Settings) -> None:
+    _begin(record, settings).checkout.mkdir()
+
+
+def enter(directory: Path) -> None:
+    try:
+        os.chdir(directory)
+    except OSError as error:
+        raise UsageError(f"the working directory is not in the job: {describe(error)}.") from None
+    os.environ["PWD"] = str(directory)
+
+
+def _begin(record: Record, settings: Settings) -> Worktree:
     tree = Worktree(str(settings.path("worktree_dir", "worktrees") / f"{record.key[:200]}-{record.header.token}"))
     if earlier := of(record):  # that attempt may still be writing, so its tree is left to the teardown
-        ref = earlier.commit or ref
         tree = Worktree(f"{tree.path}-{len(earlier.paths) + 1}", earlier=earlier.paths)
     record.write("worktree", tree)
     marked_folders.make(Path(tree.path), _owner(record))
-    mirrors = settings.path("state_dir") / "mirrors"
-    commit = git.Git(mirrors, Path(tree.path), repo, record.header.token, pause).check_out(ref, tree.checkout)
-    record.write("worktree", tree := tree._replace(commit=commit))
     return tree
+
+
+def scratch_of(record: Record) -> Path:
+    """For a CI job's temporary files. Beside a checkout they are removed as that is, also if root has written them."""
+    tree = of(record)
+    return Path(tree.path if tree else record.path, SCRATCH)
 
 
 def mend_record(record: Record, settings: Settings) -> None:

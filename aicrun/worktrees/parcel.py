@@ -1,0 +1,99 @@
+"""--send: a local tree, packed by the client, and unpacked on the head node in place of a checkout."""
+
+import os
+import tarfile
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from aicrun import messages, programs
+from aicrun.errors import AicrunError, UsageError, describe
+from aicrun.schedulers.base import Pause
+
+_LISTING = ("ls-files", "-z", "--cached", "--others", "--exclude-standard")
+_LOCATING = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
+_GIT_PATIENCE = 600
+
+
+def pack(folder: str) -> BinaryIO:
+    """Into a file without a name, so that a reconnect sends the same bytes and nothing is left."""
+    if not os.path.isdir(folder):
+        raise UsageError(f"--send {folder}: there is no such directory.")
+    packed = tempfile.TemporaryFile()  # noqa: SIM115
+    try:
+        with tarfile.open(fileobj=packed, mode="w:gz", compresslevel=1) as archive:
+            for name in _names_in(Path(folder).resolve()):
+                archive.add(os.path.join(folder, name), name, recursive=False, filter=_without_owner)
+    except OSError as error:
+        raise UsageError(f"--send {folder}: {describe(error)}.") from None
+    return packed
+
+
+def unpack(parcel: Path, target: Path, pause: Pause) -> None:
+    target.mkdir()
+    try:
+        with tarfile.open(parcel, "r:gz") as archive:
+            archive.extraction_filter = lambda member, path: member  # links may lead anywhere, as in a checkout
+            for member in archive:
+                _must_stay_inside(member, target)
+                archive.extract(member, target)
+                pause(0)
+    except (tarfile.TarError, EOFError) as error:
+        raise AicrunError(f"the tree of --send has arrived damaged: {error}.") from None
+
+
+def _must_stay_inside(member: tarfile.TarInfo, target: Path) -> None:
+    for name in (member.name, *([member.linkname] if member.islnk() else [])):
+        if not Path(os.path.realpath(target / name)).is_relative_to(os.path.realpath(target)):
+            raise tarfile.TarError(f"{name!r} leads out of it")
+
+
+def _without_owner(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
+    member.uid, member.gid, member.uname, member.gname = 0, 0, "", ""
+    if member.isdir():
+        member.mode |= 0o700  # its files are still to come
+    return None if member.isdev() else member
+
+
+def _names_in(top: Path) -> Iterator[str]:
+    """Git lists a submodule or a nested repository as one name, and a deleted file as if it were there."""
+    for name in _listed(top):
+        path = top / name
+        if os.path.realpath(path.parent) != str(path.parent) or not os.path.lexists(path):
+            continue
+        yield name
+        if path.is_dir() and not path.is_symlink():
+            yield from (f"{name}/{below}" for below in _names_in(path))
+
+
+def _listed(top: Path) -> list[str]:
+    if programs.find("git") is None:
+        if (top / ".gitignore").exists():
+            messages.warn(f"git is not on PATH, so --send also takes what {top}/.gitignore leaves out.")
+        return sorted(name for name in os.listdir(top) if name != ".git")
+    inside = _git(top, "rev-parse", "--show-prefix")
+    if inside.code and "not a git repository" not in inside.err:
+        raise UsageError(f"--send: git cannot list the files in {top}.", inside.complaint)
+    # A folder that its repository ignores as a whole, such as build/, is sent because it was asked for.
+    if inside.code == 0 and _git(top, "check-ignore", "--quiet", ".").code:
+        names = _names(_git(top, *_LISTING))
+        if names != ["."]:  # that is a submodule which was never checked out
+            return names
+    with tempfile.TemporaryDirectory() as empty:
+        _git(Path(empty), "init", "--quiet", "--bare")
+        return _names(_git(top, f"--git-dir={empty}", "--work-tree=.", *_LISTING))
+
+
+def _names(reply: programs.Reply) -> list[str]:
+    if reply.code:
+        raise UsageError("--send: git cannot list the files.", reply.complaint)
+    if reply.err.strip():
+        messages.warn("--send may be incomplete.", reply.complaint)
+    return sorted({name.rstrip("/") for name in reply.out.split("\0") if name})
+
+
+def _git(folder: Path, *arguments: str) -> programs.Reply:
+    """A hook's variables would point git at another repository."""
+    env = {name: value for name, value in os.environ.items() if name not in _LOCATING} | {"LC_ALL": "C"}
+    return programs.call(["git", *arguments], env=env, cwd=str(folder), timeout=_GIT_PATIENCE)
