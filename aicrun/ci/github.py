@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Mapping
 
 from aicrun import messages
 from aicrun.ci import runner
@@ -24,9 +25,18 @@ def annotate(level: str, text: str) -> None:
 
 
 def set_outputs(**outputs: str) -> None:
+    append("GITHUB_OUTPUT", _assignments(outputs))
+
+
+def set_variables(variables: Mapping[str, str]) -> None:
+    """For the job's later steps."""
+    if variables:
+        append("GITHUB_ENV", _assignments(variables))
+
+
+def _assignments(values: Mapping[str, str]) -> str:
     end = files.new_token()
-    lines = (f"{k}<<{end}\n{v}\n{end}\n" if re.search("[\r\n]", v) else f"{k}={v}\n" for k, v in outputs.items())
-    _append("GITHUB_OUTPUT", "".join(lines))
+    return "".join(f"{k}<<{end}\n{v}\n{end}\n" if re.search("[\r\n]", v) else f"{k}={v}\n" for k, v in values.items())
 
 
 def conclude(key: str, verdict: Verdict) -> None:
@@ -36,10 +46,10 @@ def conclude(key: str, verdict: Verdict) -> None:
     # Text in a fence stays text, provided that it holds no run of backticks as long as the fence.
     body = messages.printable("\n".join([f"run {key}", *verdict.explain()]))[:60_000]
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", body))])
-    _append("GITHUB_STEP_SUMMARY", f"### aicrun: {verdict.word} (exit {verdict.code})\n\n{fence}\n{body}\n{fence}\n")
+    append("GITHUB_STEP_SUMMARY", f"### aicrun: {verdict.word} (exit {verdict.code})\n\n{fence}\n{body}\n{fence}\n")
 
 
-def _append(variable: str, text: str) -> None:
+def append(variable: str, text: str) -> None:
     if active() and (path := os.environ.get(variable)):
         try:
             with open(path, "a", encoding="utf-8", errors="replace") as file:

@@ -1,0 +1,85 @@
+"""What a CI step knows, gathered on the runner for a command that runs elsewhere. docs/steps.md has the rules."""
+
+import os
+import re
+from typing import NamedTuple
+
+from aicrun import limits, messages, secrets, text, trace
+from aicrun.ci import runner
+from aicrun.records.identity import environment_of
+
+FILES = ("GITHUB_OUTPUT", "GITHUB_ENV", "GITHUB_PATH", "GITHUB_STEP_SUMMARY")
+EVENT, SCRATCH = "GITHUB_EVENT_PATH", "RUNNER_TEMP"
+WORKSPACES = ("GITHUB_WORKSPACE", "CI_PROJECT_DIR", "BUILDKITE_BUILD_CHECKOUT_PATH")
+# What an earlier step has set for later ones waits on the runner under these names, where it does nothing.
+HELD_PREFIX, HELD_FOLDERS = "AICRUN_HELD_", "AICRUN_ADDED_PATH"
+
+OVERRIDDEN_PREFIX = "AICRUN_OVERRIDDEN_"  # a digest of the value that a held one has replaced
+
+_OF_CI = r"CI|(GITHUB|RUNNER|CI|GITLAB|BUILDKITE)_.*|BUILDKITE"
+_SECRET_ON_GITHUB = r"ACTIONS_.*"
+_SECRET_ELSEWHERE = r"(CI|GITLAB|BUILDKITE)_(.*_)?(TOKEN|PASSWORD|SECRET|JWT|JWT_V\d|KEY_FILE)"
+_OF_RUNNER = r"PATH|HOME|USER|LOGNAME|SHELL|PWD|OLDPWD|SHLVL|_|HOSTNAME|BASH_ENV|SSH_AUTH_SOCK|DOCKER_HOST"
+_OF_RUNNER += r"|AICRUN_.*|GITHUB_STATE|GITLAB_ENV|RUNNER_(TRACKING_ID|TOOL_CACHE|WORKSPACE)"
+
+
+class StepContext(NamedTuple):
+    """None of it is secret. The values of variables travel apart."""
+
+    reader: str  # the public key to which the step's files are sealed on their way back
+    workspace: str = ""  # on the runner, as are the next two
+    scratch: str = ""
+    directory: str = "."  # the step's, within the workspace
+    files: tuple[str, ...] = ()  # those of FILES that the runner has
+    event: str | None = None
+    path: tuple[str, ...] = ()  # the folders that go in front of PATH
+
+
+def describe(reader: str) -> StepContext:
+    workspace = next(filter(None, map(os.environ.get, WORKSPACES)), "")
+    event = None
+    with trace.ignoring(OSError, KeyError):
+        event = os.fsdecode(limits.read(os.environ[EVENT]))
+    written = tuple(name for name in FILES if os.environ.get(name))
+    return StepContext(reader, workspace, os.environ.get(SCRATCH, ""), _directory(workspace), written, event, folders())
+
+
+def folders() -> tuple[str, ...]:
+    return tuple(filter(None, os.environ.get(HELD_FOLDERS, "").split(":")))
+
+
+def variables() -> dict[str, str]:
+    """The CI system's own, and those that the runner itself was not started with."""
+    step = runner.step_processes()
+    runners_own = environment_of(step[-1].pid) if step else {}
+    if not runners_own:
+        messages.note("the runner's own variables cannot be read, so those of `env:` travel only if --env names them")
+    found = {}
+    for name, value in os.environ.items():
+        if is_of_ci(name):
+            found[name] = secrets.without_credentials(value)
+        elif runners_own and runners_own.get(name) != value:
+            found[name] = value
+    withheld = f"{_OF_RUNNER}|{_SECRET_ON_GITHUB if 'GITHUB_RUN_ID' in os.environ else _SECRET_ELSEWHERE}"
+    found = {name: value for name, value in found.items() if not re.fullmatch(withheld, name)}
+    return {name: value for name, value in _with_held(found).items() if name and name not in (*FILES, EVENT)}
+
+
+def _with_held(found: dict[str, str]) -> dict[str, str]:
+    """As on GitHub, GITHUB_ENV wins over the job's `env:`, but not over a value that this very step brings."""
+    held = {name.removeprefix(HELD_PREFIX): v for name, v in os.environ.items() if name.startswith(HELD_PREFIX)}
+    own = {name: v for name, v in found.items() if os.environ.get(OVERRIDDEN_PREFIX + name) != text.digest(v)}
+    return found | held | own
+
+
+def is_of_ci(name: str) -> bool:
+    """GITHUB_TOKEN is there only if the workflow has put it there."""
+    return name != "GITHUB_TOKEN" and re.fullmatch(_OF_CI, name) is not None
+
+
+def _directory(workspace: str) -> str:
+    inside = os.path.relpath(os.getcwd(), os.path.realpath(workspace)) if workspace else "."
+    if inside.split("/")[0] != "..":
+        return inside
+    messages.warn(f"{os.getcwd()} is outside the workspace, so the command starts at the top of its worktree.")
+    return "."

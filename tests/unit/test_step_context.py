@@ -1,0 +1,81 @@
+"""What travels with a CI step, and what comes back."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from aicrun.ci import context, handback
+from aicrun.errors import UsageError
+from aicrun.records import sealing
+
+
+@settings(max_examples=20)
+@given(st.binary())
+def test_a_box_opens_only_for_its_reader(data):
+    reader, secret = sealing.Key(), data + b"swordfish"
+    box = sealing.seal(secret, reader.public)
+    assert reader.open(box) == secret and b"swordfish" not in sealing.Key().open(box)
+
+
+@pytest.fixture
+def deliver(monkeypatch, tmp_path):
+    for name, value in {"GITHUB_ACTIONS": "true", "GITHUB_RUN_ID": "1", "GITHUB_ENV": "env"}.items():
+        monkeypatch.setenv(name, value)
+
+    def delivered(**written):
+        handback.Return(written).deliver()
+        return (tmp_path / "env").read_text()
+
+    return delivered
+
+
+@pytest.mark.parametrize("name", ["PATH", "LD_PRELOAD", "PYTHONPATH", "AICRUN_HOST", "GIT_SSH_COMMAND", "https_proxy"])
+def test_a_variable_that_would_steer_the_runner_waits_under_another_name(deliver, name):
+    assert deliver(GITHUB_ENV=f"{name}=x\n").endswith(f"AICRUN_HELD_{name}=x\n")
+    assert f"\n{name}=" not in "\n" + deliver()
+
+
+@pytest.mark.parametrize(("later", "wins"), [("the job's", "held"), ("the step's", "the step's")])
+def test_a_held_variable_wins_over_the_jobs_but_not_over_a_later_steps(deliver, monkeypatch, later, wins):
+    monkeypatch.setattr(context, "environment_of", lambda pid: {"HOME": "/"})
+    monkeypatch.setenv("PYTHONPATH", "the job's")
+    for line in deliver(GITHUB_ENV="PYTHONPATH=held").splitlines():
+        monkeypatch.setenv(*line.split("="))
+    monkeypatch.setenv("PYTHONPATH", later)
+    assert context.variables()["PYTHONPATH"] == wins
+
+
+def test_other_variables_keep_their_names_and_values(deliver):
+    lines = "PYTHON_VERSION=3.12\nGIT_SHA=a<<b\nEMPTY=\n"
+    text = deliver(GITHUB_ENV=f"{lines}\nTEXT<<a=b\nPATH=inner\n\na=b")
+    end = text.split("\n")[-2]
+    assert text == f"{lines}TEXT<<{end}\nPATH=inner\n\n{end}\n"
+
+
+@pytest.mark.parametrize("garbled", ["words", "=x", "A<<END\nx\n", "A<<\n\n"])
+def test_a_garbled_file_is_an_error(deliver, garbled):
+    with pytest.raises(UsageError, match="GITHUB_ENV"):
+        deliver(GITHUB_ENV=garbled)
+
+
+def test_later_folders_go_first(deliver, monkeypatch):
+    monkeypatch.setenv("AICRUN_ADDED_PATH", "/a:/b")
+    assert deliver(GITHUB_PATH="/b\n/c\n") == "AICRUN_ADDED_PATH=/c:/b:/a\n"
+
+
+def test_no_folder_is_made_outside_the_workspace(tmp_path):
+    (tmp_path / "workspace").mkdir()
+    (tmp_path / "workspace/link").symlink_to(tmp_path)
+    handback.mirror(["../a", str(tmp_path / "b"), "link/c", "d", "d/e"], "workspace")
+    assert [path.name for path in tmp_path.iterdir()] == ["workspace"] and (tmp_path / "workspace/d/e").is_dir()
+
+
+def test_the_ci_systems_secrets_stay_and_nothing_else_travels_if_the_runner_cannot_be_read(monkeypatch):
+    monkeypatch.setattr(context, "environment_of", lambda pid: {})
+    given = {"CI_PIPELINE_ID": "5", "CI_REPOSITORY_URL": "https://user:token@git.example/a"}
+    for name, value in (
+        given | dict.fromkeys(["CI_JOB_TOKEN", "CI_REGISTRY_PASSWORD", "CI_JOB_JWT_V2", "OWN"], "x")
+    ).items():
+        monkeypatch.setenv(name, value)
+    found = {name: value for name, value in context.variables().items() if name != "CI"}
+    assert found == given | {"CI_REPOSITORY_URL": "https://git.example/a"}
