@@ -148,6 +148,15 @@ def leave(status: int) -> NoReturn:
     os._exit(exit_code(status))  # the first process of a PID namespace is immune
 
 
+def let_go_of_streams() -> None:
+    """For a fork that stays. Whoever reads our output must see its end. What we opened ourselves is not inheritable."""
+    null = os.open(os.devnull, os.O_RDWR)
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        with trace.ignoring(OSError):
+            if os.get_inheritable(descriptor):
+                os.dup2(null, descriptor)
+
+
 def myself(*arguments: str) -> list[str]:
     """A command line that runs this very aicrun, whatever the directory and environment are by then."""
     start = f"import sys; sys.path += {installation.search_path()!a}; {_START}"

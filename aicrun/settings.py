@@ -25,6 +25,8 @@ class Settings(NamedTuple):
     grace: float = 3
     timeout: float = 0
     queue_timeout: float = 0
+    idle_timeout: float = 1800
+    keep_on_failure: float = 0
     background_wait: float = 10
     retries: int = 0
     guard: bool = True
@@ -76,7 +78,7 @@ CHOICES = {
     "transport": ("auto", "openssh", "paramiko"),
 }
 MASK_WORDS = ("rocr", "hip", "cuda", "opencl")
-_OWN = ("timeout", "queue_timeout", "retries", "host", "lease", "ports")
+_OWN = ("timeout", "queue_timeout", "keep_on_failure", "retries", "host", "lease", "ports")
 _NAMING_PROGRAMS = ("notify_command", "remote_command", "remote_python", "ssh_config")
 _PATHS = ("state_dir", "worktree_dir", "lock_dir", "history_dir", "signatures")
 _FALLBACKS = {

@@ -38,6 +38,7 @@ class Context(NamedTuple):
     gates: tuple[Gate, ...] = ()
     share: Share | None = None  # with `limits = "job"`
     has_ports: bool = False  # of its own, from --ports
+    keeps: bool = False  # with --keep-containers, every container counts as detached
 
     @property
     def scopes(self) -> tuple[str, ...]:
@@ -73,6 +74,10 @@ class EngineUse(NamedTuple):
     guard: Process | None = None  # the client that is attached to it
     guarded: bool = False
     networks: bool = False  # networks or volumes may carry our label too
+
+    def has_anything(self, label: str) -> bool:
+        kinds = ("container", "network", "volume") if self.networks else ("container",)
+        return any(self.engine.ids(label, kind=kind) for kind in kinds)
 
     @staticmethod
     def all_of(record: Record) -> list["EngineUse"]:

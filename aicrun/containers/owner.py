@@ -97,7 +97,7 @@ class Owner:
         return self._can_equal_privileged
 
     def labels_for(self, decided: fence.Fence | None, *, detaches: bool) -> dict[str, str]:
-        found = dict(self.context.labels)
+        found, detaches = dict(self.context.labels), detaches or self.context.keeps
         if detaches and self.context.shared_scope:
             found[labels.SCOPE] = self.context.shared_scope
         if (detaches or self.is_task) and self.context.allocation.has_later_steps and self.context.settings.guard:

@@ -5,10 +5,11 @@ import os
 import threading
 from collections.abc import Iterator
 
-from aicrun import messages, trace
+from aicrun import messages, text, trace
 from aicrun.containers import daemon, errands, labels
 from aicrun.containers.context import EngineUse
 from aicrun.containers.engine import Container, Engine
+from aicrun.containers.gate import names
 from aicrun.errors import AicrunError
 from aicrun.settings import Settings
 
@@ -16,8 +17,8 @@ from aicrun.settings import Settings
 class Stopping:
     """The containers of one exec on one engine. They get their grace while the exec's processes get theirs."""
 
-    def __init__(self, use: EngineUse, token: str, grace: float) -> None:
-        self.use, self.token, self.grace = use, token, grace
+    def __init__(self, use: EngineUse, token: str, grace: float, *, tells: bool = False) -> None:
+        self.use, self.token, self.grace, self.tells = use, token, grace, tells
         self.label = f"{labels.EXEC}={token}"
         self.seen: list[str] | None = None
         self._stopping = threading.Thread(target=self._stop)
@@ -26,6 +27,8 @@ class Stopping:
     def _stop(self) -> None:
         with trace.ignoring(AicrunError, OSError):
             self.seen = self.use.engine.ids(self.label)
+            if self.tells:
+                _tell_of_running(self.use.engine.inspect(self.seen))
             if self.seen and self.grace >= 1:
                 self.use.engine.call(
                     "stop", "-t", str(int(self.grace)), *self.seen, timeout=self.grace + 1, lengthy=True
@@ -45,6 +48,14 @@ class Stopping:
         ) and not self.use.guarded:  # a kill may have cut its start short
             remove_guards(engine, self.token)
         return _remove_networks(engine, self.label) if self.use.networks else []
+
+
+def _tell_of_running(containers: list[Container]) -> None:
+    if running := sorted(names.as_given(container) for container in containers if container.state == "running"):
+        messages.note(
+            f"removing {text.count(len(running), 'container')} that the command has left running: {', '.join(running)}",
+            "With `exec --keep-containers` they last until the job, CI job or login session ends.",
+        )
 
 
 def remove_guards(engine: Engine, token: str) -> list[str]:

@@ -5,6 +5,7 @@ import math
 import os
 import signal
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn
 
 from aicrun import installation, messages, text, trace, waiting
@@ -15,11 +16,11 @@ from aicrun.containers import labels, shims
 from aicrun.containers.context import Context
 from aicrun.errors import AicrunError, Unreachable
 from aicrun.gpus.model import Machine
-from aicrun.health import check, kills
-from aicrun.health.readings import Reading
 from aicrun.node import allocations, causes, fencing, membership, submitted, watchdog
 from aicrun.node.gatehouse import Gatehouse
+from aicrun.node.inquest import Inquest
 from aicrun.node.output import Output
+from aicrun.node.steps.porter import Porter
 from aicrun.node.supervising import supervisor
 from aicrun.node.supervising.signalling import Signalling
 from aicrun.node.upkeep import Upkeep
@@ -28,7 +29,7 @@ from aicrun.records import files
 from aicrun.records.identity import Process
 from aicrun.records.record import Progress, Record
 from aicrun.records.store import Store
-from aicrun.records.verdict import Finding, Verdict
+from aicrun.records.verdict import Verdict
 from aicrun.runs import environment, processes, teardown, watch
 from aicrun.runs.backstop import HUNG, Backstop, aside
 from aicrun.runs.signals import Signals
@@ -58,9 +59,9 @@ class Execution:
         self.strays: Strays | None = None
         self.ending: teardown.Teardown | None = None
         self.verdict: Verdict | None = None
-        self.readings: list[Reading] = []
-        self.findings: list[Finding] = []
-        self.vendor, self.detaches = "", False
+        self.upkeep: Upkeep | None = None
+        self.detaches = self._is_explained = False
+        self.after_command: Callable[[Verdict], Verdict] = lambda verdict: verdict  # and before the teardown
         # It starts before the first look at the state directory, which may hang already.
         self.backstop = Backstop(self.watch, settings.grace, self.settings.path("state_dir"))
         self.backstop.first_aid, self.backstop.give_up = self._first_aid, self._give_up
@@ -80,7 +81,7 @@ class Execution:
             self.watch.add_every(_PUBLISH_EVERY, self.output.publish)
         self.command = supervisor.Supervisor(self.record, self.watch)
         self.signalling = Signalling(self.command, self.backstop, stands_in=work.stands_in)
-        self._kills_before = kills.count()
+        self.inquest = Inquest(self.record)
         self._received: int | None = None  # the signal that has ended the run
 
     def run(self) -> Verdict:
@@ -89,6 +90,7 @@ class Execution:
         except watch.Ended as ended:
             self.verdict, self._received = ended.verdict, ended.signal
             self.backstop.end(self.verdict)
+        self.verdict = self.after_command(self.verdict)
         self.backstop.stop_looking()
         first = signal.SIGTERM if self._received == RUN_CANCELLED else self._received
         self.verdict = self._conclude(self.verdict, first)
@@ -134,8 +136,10 @@ class Execution:
         ports = self._reserve_ports()
         gatehouse = self.gatehouse = Gatehouse(record, enabled=settings.gate)
         context = self._take_charge(allocation, machine, gatehouse)
-        if verdict := self._check_gpus(context):
-            return verdict
+        if settings.check != "off" and not self.above and (unfit := self.inquest.check_gpus(context, self.watch.pause)):
+            return unfit
+        if work.serves_steps:
+            self.inquest.share_readings()
 
         changes = environment.of_run(record, settings) | ports
         if work.repo:
@@ -160,10 +164,12 @@ class Execution:
         self.watch.pause(0)
         self.watch.check()
         self._note(started=True)
-        self.command.start(fenced.argv, environment.changed(changes | fenced.changes), outputs, self._hand_down_locks)
+        env, start = environment.changed(changes | fenced.changes), os.readlink("/proc/self/cwd")
+        self.command.start(fenced.argv, env, outputs, self._hand_down_locks)
         os.chdir("/")
-        upkeep = Upkeep(record, context, machine, gatehouse, self.watchdog, fenced.behind, self.strays)
-        return self._await_command(upkeep)
+        self.upkeep = Upkeep(record, context, machine, gatehouse, self.watchdog, fenced.behind, self.strays)
+        self.upkeep.porter = Porter(record, env, start) if work.lets_shells_in and not self.above else None
+        return self._await_command(self.upkeep)
 
     def _await_command(self, upkeep: Upkeep) -> Verdict:
         context = upkeep.context
@@ -188,8 +194,8 @@ class Execution:
         if self.work.role == "task":
             from aicrun.node.supervising import siblings
 
-            siblings.await_others(lambda: processes.members(self.record, self._spared()), self._pause_and_reap)
-        submitted.await_background(self.record, context, self._spared(), self._pause_and_reap)
+            siblings.await_others(lambda: processes.members(self.record, self._spared()), self.pause_and_reap)
+        submitted.await_background(self.record, context, self._spared(), self.pause_and_reap)
         strays, self.strays = self.strays, None
         return strays.outcome(self.watch.pause, must_pass=not self.work.command_decides) if strays else None
 
@@ -218,14 +224,14 @@ class Execution:
 
     def _take_charge(self, allocation: Allocation, machine: Machine, gatehouse: Gatehouse) -> Context:
         """Put on file what we own, with a watchdog to answer for it, before anything is started."""
-        self.vendor = machine.vendor
+        self.inquest.vendor = machine.vendor
         self._note(node=allocation.node, gpus=tuple(gpu.device for gpu in allocation.gpus), **self.output.places())
         until = self.above[0].header.creator if self.above else watchdog.anchor(allocation.job)
-        charge = watchdog.Charge(self.output, gatehouse, self._release_locks, allocation.job, until)
+        charge = watchdog.Charge(self.output, gatehouse, self._release_locks, allocation.job, until, self.work.keeps)
         self.watchdog = watchdog.Watchdog(self.record, self.world, charge)
         context = allocations.context_for(allocation, self.settings, self.record, self.above and self.above[1], until)
         context.labels[labels.PROCESSES] = " ".join(map(str, self.record.keepers()))
-        self.context = context._replace(lifeline=self.watchdog.lifeline, gates=gatehouse.gates)
+        self.context = context._replace(lifeline=self.watchdog.lifeline, gates=gatehouse.gates, keeps=self.work.keeps)
         self.record.write("context", self.context)
         return self.context
 
@@ -243,26 +249,11 @@ class Execution:
         self.record.write("context", self.context)
         return self.context
 
-    def _check_gpus(self, context: Context) -> Verdict | None:
-        if self.settings.check == "off" or self.above:
-            return None
-        self.readings, self.findings = check.before(context, self.vendor, self.watch.pause)
-        if self.findings and self.settings.check == "fail":
-            return Verdict.infrastructure("health", "the command was not started: its GPUs are not fit to use")
-        for finding in self.findings:
-            messages.warn(finding.summary, finding.evidence)
-        return None
-
     def _conclude(self, verdict: Verdict, first: int | None) -> Verdict:
-        job = self.progress.job.id if self.progress.job else ""
-        if not verdict.job:  # else it is a stray job's
-            verdict = verdict._replace(job=job, node=self.progress.node, gpus=self.progress.gpus)
+        verdict = self.placed(verdict)
         handed_over = self._leave_containers_to_job(verdict)
-        if (
-            self.detaches
-            and not (verdict.code or handed_over or self.work.script or self.work.stands_in)
-            and self.watchdog
-        ):
+        if self.watchdog and not handed_over and self._is_meant_to_last(verdict) and self._has_anything_to_keep():
+            verdict = self.explained(verdict) if self.work.keeps else verdict
             with trace.ignoring(OSError):
                 self.record.write("verdict", verdict)
             if self.watchdog.hold():
@@ -272,10 +263,28 @@ class Execution:
         keeping = teardown.Keeping(
             first or signal.SIGTERM, self._spared(), warns=not self.work.script, handed_over=handed_over
         )
+        if verdict.source == "command" and self.work.role == "bare" and not self.detaches:
+            keeping = keeping._replace(names_running=True)
         ending = self.ending = teardown.Teardown(self.record, self.world, keeping)
         verdict = ending.run(verdict, functools.partial(self._complete, ending=ending, signalled=bool(first)))
         self._stand_down(verdict, ending)
         return verdict
+
+    def placed(self, verdict: Verdict) -> Verdict:
+        if verdict.job:  # it is a stray job's
+            return verdict
+        job = self.progress.job.id if self.progress.job else ""
+        return verdict._replace(job=job, node=self.progress.node, gpus=self.progress.gpus)
+
+    def _is_meant_to_last(self, verdict: Verdict) -> bool:
+        """What a script has started stays even if it fails, since a later step may want the logs."""
+        if self.work.keeps:
+            return self.command.status is not None and verdict.source not in ("cancel", "timeout")
+        return self.detaches and not (verdict.code or self.work.script or self.work.stands_in)
+
+    def _has_anything_to_keep(self) -> bool:
+        has_engines = self.detaches or files.names(self.record.path / "engines")
+        return bool(has_engines or processes.members(self.record, self._spared()))
 
     def _stand_down(self, verdict: Verdict, ending: teardown.Teardown) -> None:
         may_still_create = False
@@ -291,20 +300,31 @@ class Execution:
             self._release_locks()
 
     def _leave_containers_to_job(self, verdict: Verdict) -> list[str]:
-        """For its later steps. Returns the engines. A user's exec keeps only what its own command has detached."""
+        """For its later steps. Returns the engines. A user's exec keeps only what is meant to last."""
         context, job = self.context, self.progress.job
         if not (context and job and context.allocation.has_later_steps and files.names(self.record.path / "engines")):
             return []
         is_free = self.above is None or self.above[0].header.role == "task"
         has_run_its_course = verdict.source == "command" and not (verdict.code and self.signalling.has_warned)
-        if has_run_its_course and (self.work.stands_in or (is_free and self.detaches and not verdict.code)):
+        if has_run_its_course and (self.work.stands_in or (is_free and self._is_meant_to_last(verdict))):
             from aicrun.containers.guards import job_guard
 
             with trace.ignoring(AicrunError, OSError):
                 return job_guard.hand_over(self.record, context, job)
         return []
 
-    def _pause_and_reap(self, seconds: float) -> None:
+    def await_stragglers(self, seconds: float) -> None:
+        """For at most that long: what the command has left running."""
+        end = time.monotonic() + seconds
+        while time.monotonic() < end and (left := processes.members(self.record, self._spared())):
+            from aicrun.containers.guards import guard
+
+            if all(map(guard.is_client, left)):
+                return
+            self.watch.clock.sleep(0.02)
+            self.command.reap()
+
+    def pause_and_reap(self, seconds: float) -> None:
         self.command.reap()
         self.watch.pause(seconds)
 
@@ -340,24 +360,36 @@ class Execution:
         if self.reservation:
             self.reservation.release()
 
-    def _complete(self, verdict: Verdict, ending: teardown.Teardown, *, signalled: bool) -> Verdict:
-        """Now that the command is gone: its last words, its status, and why it may have failed."""
+    def explained(self, verdict: Verdict) -> Verdict:
+        """With the command's last words in the log, and why it may have failed. That is looked into only once."""
         self.output.flush()
         self.output.publish()
+        if self._is_explained:
+            return verdict
+        self._is_explained, work, logs = True, self.work, self.output.files
+        with causes.as_an_aid():
+            verdict = causes.place_by_task(verdict, self.record)
+        if self.context and work.serves_steps:
+            verdict = self.inquest.hold_for_allocation(verdict, self.context)
+        elif self.context and self.above and work.role == "step":
+            verdict = self.inquest.hold_for_step(verdict, self.context, logs, self.above[0])
+        elif self.context and not (self.above or work.on_head):
+            verdict = self.inquest.hold(verdict, self.context, logs, is_telling=not self.signalling.has_warned)
+        with causes.as_an_aid():
+            return self.inquest.explain_containers(verdict)
+        return verdict
+
+    def note_end_of_output(self) -> None:
+        if self.progress.output:
+            self._note(output_end=self.output.files[0].size)
+
+    def _complete(self, verdict: Verdict, ending: teardown.Teardown, *, signalled: bool) -> Verdict:
+        """Now that the command is gone."""
         if self.command.started and verdict.source not in ("command", "scheduler"):
             from aicrun.runs import judge
 
             verdict = judge.with_status(verdict, self.command.reap(), signalled=signalled)
-        with causes.as_an_aid():
-            verdict = causes.place_by_task(verdict, self.record)
-        if self.context and not self.above and not self.work.on_head:
-            logs = self.output.files
-            with causes.as_an_aid():
-                verdict = causes.diagnose(verdict, self.findings, self.readings, self.vendor, logs, self.settings)
-                if not self.signalling.has_warned:
-                    causes.remember(verdict, self.record, self.context)
-        with ending.step():
-            verdict = causes.explain_containers(verdict, self.record, self._kills_before)
+        verdict = self.explained(verdict)
         with ending.step():
             if not (verdict.code or self.record.nested):
                 submitted.tell_of_jobs_left(self.record)
@@ -365,8 +397,7 @@ class Execution:
                 with trace.ignoring(Unreachable):
                     self.strays.look(counts=False)
                 self.strays.tell_of_live()
-            if self.progress.output:
-                self._note(output_end=self.output.files[0].size)
+            self.note_end_of_output()
         return verdict
 
     def _spared(self) -> list[Process]:

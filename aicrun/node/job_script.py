@@ -1,7 +1,9 @@
 """The first thing to run in a job that aicrun has submitted: its payload, under exec."""
 
+import json
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from aicrun import programs, secrets, trace
 from aicrun.clock import Clock
@@ -10,8 +12,13 @@ from aicrun.node.execution import Execution
 from aicrun.node.work import Script, Work
 from aicrun.records import fresh, heartbeat
 from aicrun.records.record import Record
+from aicrun.records.verdict import Verdict
 from aicrun.runs.payload import Payload
+from aicrun.runs.plan import CI_VALUES
 from aicrun.schedulers import detect, local
+
+if TYPE_CHECKING:
+    from aicrun.node.steps.workspace import Workspace
 
 
 def serve(root_path: str, token: str, *arguments: str) -> int:
@@ -35,7 +42,7 @@ def serve(root_path: str, token: str, *arguments: str) -> int:
     job_id = local.job_id_for(token) if payload.local else detect.whereabouts(payload.settings).job
     rank = os.environ.get("SPUR_NODE_RANK", "0") if os.environ.get("SPUR_JOB_ID") == job_id else "0"
     work = Work(
-        (*payload.command, *arguments),
+        _command(payload, arguments),
         payload.gpus,
         keep_job=True,  # the job ends when this process does, so there is none to cancel
         role=payload.role,
@@ -46,6 +53,7 @@ def serve(root_path: str, token: str, *arguments: str) -> int:
         on_head=payload.on_head,
         command_decides=payload.command_decides,
         within=Record(Path(payload.within)) if payload.within else None,
+        serves_steps=payload.serves_steps,
     )
     if payload.local:
         beat_file = local.beat_file(payload.settings, job_id)
@@ -53,11 +61,46 @@ def serve(root_path: str, token: str, *arguments: str) -> int:
     for word in payload.command:
         if word.endswith(".original"):  # our copy of the user's batch script
             secrets.learn_from(fresh.text(Path(word)))
+    if payload.ci is None:
+        return _execute(work, payload, root)
+    from aicrun.node.steps.workspace import Workspace
+
+    with Workspace(root, payload.ci, json.loads(os.environ.pop(CI_VALUES, "{}"))) as workspace:
+        return _execute(work._replace(command=tuple(map(workspace.relocated, work.command))), payload, root, workspace)
+
+
+def _command(payload: Payload, arguments: tuple[str, ...]) -> tuple[str, ...]:
+    if payload.serves_steps:
+        return tuple(programs.myself("_steps", str(payload.settings.idle_timeout)))
+    return (*payload.command, *arguments)
+
+
+def _execute(work: Work, payload: Payload, root: Record, workspace: "Workspace | None" = None) -> int:
+    def after_command(verdict: Verdict) -> Verdict:
+        if workspace:
+            verdict = _hand_back(verdict, workspace, execution.record)
+        if not payload.keeps_failure:
+            return verdict
+        from aicrun.node.steps import keeping
+
+        return keeping.stay_after_failure(execution, verdict, payload.keeps_failure)
+
     execution = Execution(work, payload.settings, root)
+    execution.after_command = after_command
     if payload.debug:
         secrets.hide_variables(payload.forwarded)
         trace.enable()
     return execution.exit_status(execution.run())
+
+
+def _hand_back(verdict: Verdict, workspace: "Workspace", record: Record) -> Verdict:
+    verdict = workspace.conclude(verdict)
+    try:
+        if workspace.written:
+            record.write("written", workspace.written)
+    except OSError as error:
+        return verdict if verdict.code else Verdict.of_error(error)
+    return verdict
 
 
 def _leads_to(clients: str) -> bool:

@@ -1,21 +1,30 @@
 """The job that a signalled exec runs in."""
 
-from aicrun import messages
+from aicrun import messages, trace
 from aicrun.errors import AicrunError
 from aicrun.schedulers import detect
-from aicrun.schedulers.base import Allocation
+from aicrun.schedulers.base import Allocation, JobStatus
 from aicrun.settings import Settings
 
 
 def is_ending_unseen(allocation: Allocation, settings: Settings) -> bool:
     """Whether the scheduler may be ending a job of srun's or salloc's. Their caller learns only the tasks' codes."""
-    if allocation.job is None or not allocation.has_later_steps:
-        return False
-    try:
-        statuses = detect.of_job(allocation.job, settings).status(allocation.job)
-    except AicrunError:
-        return True
-    return not any(status.batch or status.state == "RUNNING" for status in statuses)
+    statuses = _statuses(allocation, settings) if allocation.has_later_steps else None
+    return statuses is not None and not any(status.batch or status.state == "RUNNING" for status in statuses)
+
+
+def may_be_ending(allocation: Allocation, settings: Settings) -> bool:
+    statuses = _statuses(allocation, settings)
+    return statuses is not None and not any(status.state == "RUNNING" for status in statuses)
+
+
+def _statuses(allocation: Allocation, settings: Settings) -> list[JobStatus] | None:
+    """None outside a job, and empty if the scheduler does not answer."""
+    if allocation.job is None:
+        return None
+    with trace.ignoring(AicrunError):
+        return detect.of_job(allocation.job, settings).status(allocation.job)
+    return []
 
 
 def cancel(allocation: Allocation, settings: Settings) -> None:

@@ -25,8 +25,12 @@ class Relay:
         self._backlog, self._lost = bytearray(), 0
         self._trouble: tuple[str, float] | None = None
         self._lock = threading.Lock()
+        self._relaying = 0  # the process in which the thread runs
 
     def start(self) -> None:
+        if self._relaying == os.getpid():
+            return
+        self._relaying = os.getpid()
         self._lock = threading.Lock()  # after a fork, the old one may be held for good
         threading.Thread(target=self._run, daemon=True).start()
 

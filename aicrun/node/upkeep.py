@@ -9,6 +9,7 @@ from aicrun.containers.shims import Shims
 from aicrun.errors import AicrunError
 from aicrun.gpus.model import Machine
 from aicrun.node.gatehouse import Gatehouse
+from aicrun.node.steps.porter import Porter
 from aicrun.node.watchdog import Watchdog
 from aicrun.records.record import Record
 
@@ -34,6 +35,7 @@ class Upkeep:
     ) -> None:
         self.record, self.context, self.watchdog, self.shims, self.strays = record, context, watchdog, shims, strays
         self.machine, self.gatehouse = machine, gatehouse
+        self.porter: Porter | None = None
         self._is_bypassed = self._is_unguarded = False
         self._began = self._often = self._seldom = time.monotonic()
 
@@ -47,6 +49,9 @@ class Upkeep:
             self._often = now
             with trace.ignoring(AicrunError, OSError):
                 self._see_to_watchers()
+            with trace.ignoring(AicrunError, OSError):
+                if self.porter:
+                    self.porter.see_to()
         if now - self._seldom >= _SELDOM:
             self._seldom = now
             with trace.ignoring(AicrunError, OSError):

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple, NoReturn
 
-from aicrun import messages, trace, waiting
+from aicrun import messages, programs, trace, waiting
 from aicrun.ci import lifetime, orphans
 from aicrun.ci import runner as ci
 from aicrun.containers import labels, shims
@@ -52,6 +52,7 @@ class Charge(NamedTuple):
     release: Callable[[], None]  # of the GPUs, once nothing is left on them
     job: Job | None
     until: Process | None  # its death ends the hold on a detached container
+    keeps: bool = False  # the hold is also for networks, volumes and processes
 
 
 class Watchdog:
@@ -123,7 +124,8 @@ class Watchdog:
             waiting.relax()
             os.setsid()
             os.close(self._orders)
-            _let_go_of_streams()
+            os.chdir("/")
+            programs.let_go_of_streams()
             tracking_id = orphans.drop_tracking_id()
             messages.redirect(self.record.log_message)
             self.charge.gatehouse.keep(self.lifeline)
@@ -132,6 +134,7 @@ class Watchdog:
             order = os.read(orders, 1 << 16)
             if order == _HOLD:
                 self._start_watching()
+                self.charge.output.start_relays()  # for what the command has left in the background
                 self._hold(orphans.Decoy(tracking_id))
             if order != _DISMISS:
                 self._take_over(order)
@@ -195,18 +198,10 @@ class Watchdog:
         try:
             if any(borrower.alive() for borrower in self.record.read_all("borrowers", Process)):
                 return True
-            if uses := EngineUse.all_of(self.record):
-                return any(use.engine.ids(f"{labels.EXEC}={self.record.header.token}") for use in uses)
-            return bool(processes.members(self.record))
+            label, uses = f"{labels.EXEC}={self.record.header.token}", EngineUse.all_of(self.record)
+            if any(use.has_anything(label) if self.charge.keeps else use.engine.ids(label) for use in uses):
+                return True
+            guards = [use.guard for use in uses if use.guard]
+            return (self.charge.keeps or not uses) and bool(processes.members(self.record, guards))
         except (AicrunError, OSError):
             return True
-
-
-def _let_go_of_streams() -> None:
-    """Whoever reads exec's output must see its end when exec ends. What we opened ourselves is not inheritable."""
-    os.chdir("/")
-    null = os.open(os.devnull, os.O_RDWR)
-    for descriptor in map(int, os.listdir("/proc/self/fd")):
-        with trace.ignoring(OSError):
-            if os.get_inheritable(descriptor):
-                os.dup2(null, descriptor)

@@ -31,6 +31,13 @@ class Work(NamedTuple):
     command_decides: bool = False  # --ignore-job-failures
     within: Record | None = None  # on a plain host: the exec under which its run was started
     stands_in: bool = False  # aicrun has put it between a scheduler and that one's script or task
+    keeps: bool = False  # what its command starts lasts until the job, CI job, login session or exec above ends
+    serves_steps: bool = False  # its command is the step server, and no work of the user's
+
+    @property
+    def lets_shells_in(self) -> bool:
+        """An allocation's own server does that for it."""
+        return self.role not in ("task", "step") and not self.serves_steps
 
     @property
     def may_be_container(self) -> bool:

@@ -5,10 +5,11 @@ from typing import Literal, NamedTuple
 
 from aicrun.records.identity import Process
 
-Kind = Literal["exec", "submit", "run"]
+Kind = Literal["exec", "submit", "run", "alloc"]
 # bare: typed by the user. job script: the whole of a job that aicrun submitted. run command: the same, for `run`.
 # task: one process of an srun that a shim has seen. nested: typed inside the command of another exec.
-Role = Literal["bare", "job script", "run command", "task", "nested"]
+# step: sent into a live run by `step` or `shell`.
+Role = Literal["bare", "job script", "run command", "task", "nested", "step"]
 SCRIPT_ROLES: tuple[Role, ...] = ("job script", "run command")
 
 

@@ -27,7 +27,7 @@ class Facts(NamedTuple):
     written_ahead: bool = False  # a submission is on file
     accepted: bool = False  # the scheduler has given one an id
     started: bool = False  # the command has
-    holding: bool = False  # a detached container is being kept
+    holding: bool = False  # a detached container is being kept, or the job of --keep-on-failure
     cancellation: Verdict | None = None
     verdict: Verdict | None = None
     closing: Closing | None = None
@@ -57,7 +57,7 @@ def observe(record: Record) -> Facts:
         written_ahead=bool(submissions),
         accepted=any(submission.job.id for submission in submissions),
         started=any(one.started for one in progress),
-        holding=kind == "exec" and record.marked("holding"),
+        holding=record.marked("holding"),
         cancellation=_unless_damaged(record.cancellation),
         closing=record.closing(),
         verdict=_unless_damaged(record.verdict),

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 RECORD_VARIABLE = "AICRUN_RECORD"
 TOKEN_VARIABLE = "AICRUN_EXEC"
+STEPS = "steps"  # the folder in which a run's steps and shells are asked for
 Via = Literal["submit", "run", "sbatch", "srun", "salloc"]  # the command that made a job
 REPLACED = Verdict.cancelled("another attempt has taken its place")
 _UNKNOWN_CANCEL = Verdict.cancelled("the file that says why is damaged")

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from aicrun.records import files
-from aicrun.records.record import Record
+from aicrun.records import files, fresh
+from aicrun.records.record import STEPS, Record
 
-_FOLDERS = ("scripts", "payloads")
+_FOLDERS = ("scripts", "payloads", "sent")
 
 
 def has_scripts(root: Record) -> bool:
@@ -17,6 +17,17 @@ def drop_scripts(root: Record) -> None:
     for folder in (root.path / name for name in _FOLDERS):
         for name in files.names(folder):
             (folder / name).unlink(missing_ok=True)
+
+
+def drop_what_steps_left(root: Record) -> None:
+    """The temporary files of a run that has no worktree, and the traffic of steps whose client was lost."""
+    from aicrun.runs.steps.folder import StepFolder
+    from aicrun.worktrees import trees, worktree
+
+    for step in (StepFolder(root, name) for name in files.names(root.path / STEPS)):
+        step.drop_traffic()
+    if fresh.exists(scratch := root.path / worktree.SCRATCH):
+        trees.empty(scratch, sparing="")  # what stays goes with the record
 
 
 def drop_notify_command(record: Record) -> None:

@@ -185,6 +185,17 @@ def with_clash(verdict: Verdict, why: str) -> Verdict:
     return verdict._replace(code=INFRASTRUCTURE, source="aicrun", reason=why, retry=True)
 
 
+def may_be_collateral(step: Verdict) -> bool:
+    """Whether a step looks as it would if its whole job had been ended."""
+    return step.source == "cancel" or step.code in (128 + signal.SIGTERM, 128 + signal.SIGKILL)
+
+
+def of_lost_step(run: Verdict, what: str) -> Verdict:
+    """Whatever has ended its run, the step itself is not to blame."""
+    reason = f"{what} has ended: {run.reason}"
+    return run._replace(code=INFRASTRUCTURE, source="scheduler", reason=reason, command_code=None, retry=True, log="")
+
+
 def fold(verdicts: Sequence[Verdict]) -> Verdict:
     """The first failure that a retry cannot mend, else the first failure, else the first success."""
     return min(verdicts, key=lambda verdict: (verdict.code == 0, verdict.retry))

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from aicrun import installation, launchers, programs, trace
+from aicrun.ci.context import StepContext
 from aicrun.records import space
 from aicrun.records.header import Role
 from aicrun.records.record import Record
@@ -29,6 +30,9 @@ class Payload(NamedTuple):
     within: str = ""  # on a plain host: the record of the exec under which the run was started
     submitted_as: str = ""  # what Slurm would report as the job's command
     owns_log: bool = False  # the command writes to it directly, since it may read it back
+    serves_steps: bool = False  # in place of a command
+    keeps_failure: float = 0  # for this long
+    ci: StepContext | None = None
 
 
 def write(root: Record, token: str, payload: Payload, header: Sequence[str] = ()) -> str:

@@ -1,15 +1,19 @@
-"""What `submit` or `run` was asked to do. It crosses SSH, so it holds plain values only."""
+"""What `submit`, `run` or `alloc` was asked to do. It crosses SSH, so it holds plain values only."""
 
 from typing import Literal, NamedTuple
 
 from aicrun import secrets
+from aicrun.ci.context import StepContext
 from aicrun.ci.runner import Names
 from aicrun.records.identity import Process
 from aicrun.settings import Settings
 
+# The variables of --ci-context travel as one, in JSON, so that none of them steers the session or sbatch.
+CI_VALUES = "AICRUN_CI_VALUES"
+
 
 class Plan(NamedTuple):
-    kind: Literal["submit", "run"]
+    kind: Literal["submit", "run", "alloc"]
     token: str
     names: Names
     command: tuple[str, ...]
@@ -26,8 +30,16 @@ class Plan(NamedTuple):
     command_decides: bool = False  # --ignore-job-failures
     forwarded: tuple[str, ...] = ()  # the names in `env`, once that is gone
     within: str = ""  # the record of the exec under which it was started
+    sends: bool = False  # the client has a tree to send, in place of a repository
+    starts_empty: bool = False  # it has neither, and a CI step's workspace must not be the home directory
+    ci: StepContext | None = None
+
+    @property
+    def has_worktree(self) -> bool:
+        return bool(self.repo) or self.sends or self.starts_empty
 
     def for_the_record(self) -> "Plan":
         """Enough for a later session to see the run through, but not to start anything."""
         command, options = (tuple(map(secrets.scrubbed, words)) for words in (self.command, self.options))
-        return self._replace(command=command, options=options, repo="", env=None, forwarded=tuple(self.env or ()))
+        forwarded = tuple(self.env or ())
+        return self._replace(command=command, options=options, repo="", env=None, forwarded=forwarded, ci=None)

@@ -32,6 +32,7 @@ class Keeping(NamedTuple):
     ended: Collection[str] = ()  # the tokens of those that it has seen end
     warns: bool = False  # of what is left, before the record is closed and its reader leaves
     handed_over: Collection[str] = ()  # the engines whose containers a guard now keeps for the job
+    names_running: bool = False  # the user may have meant those containers to stay
 
 
 class Teardown:
@@ -185,7 +186,7 @@ class Teardown:
 
         if use.engine.name in self.keeping.handed_over:
             return lambda settled: remove_guards(use.engine, self.record.header.token)
-        return Stopping(use, self.record.header.token, self.grace).finish
+        return Stopping(use, self.record.header.token, self.grace, tells=self.keeping.names_running).finish
 
     def _take_over_execs_below(self) -> None:
         with self.step():
@@ -218,6 +219,7 @@ class Teardown:
         with self.step():
             if jobs_are_over:
                 forgetting.drop_scripts(self.record)
+                forgetting.drop_what_steps_left(self.record)
             # An exec knows that it has none to drop, and its end is timed.
             if self.world.settings.notify_command or not self.keeping.spared:
                 for record in (self.record, *self.record.children()):

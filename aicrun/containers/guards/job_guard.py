@@ -33,7 +33,7 @@ def hand_over(record: Record, context: Context, job: Job) -> list[str]:
     """Returns the names of the engines on which such a guard has taken charge. Rootless podman's die with the step."""
     handed = []
     for use in EngineUse.all_of(record):
-        if not use.engine.rootless and _has_anything(use, f"{labels.EXEC}={record.header.token}"):
+        if not use.engine.rootless and use.has_anything(f"{labels.EXEC}={record.header.token}"):
             try:
                 _start(use, context, job)
             except AicrunError as error:
@@ -42,11 +42,6 @@ def hand_over(record: Record, context: Context, job: Job) -> list[str]:
             record.write(f"engines/{use.engine.name}", use._replace(guarded=False))  # the first one is not replaced
             handed.append(use.engine.name)
     return handed
-
-
-def _has_anything(use: EngineUse, label: str) -> bool:
-    kinds = ("container", "network", "volume") if use.networks else ("container",)
-    return any(use.engine.ids(label, kind=kind) for kind in kinds)
 
 
 def _start(use: EngineUse, context: Context, job: Job) -> None:

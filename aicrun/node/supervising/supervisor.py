@@ -43,7 +43,8 @@ class Supervisor:
         self.record, self.watch = record, watch
         self.started = False
         self.status: int | None = None  # negative for a signal
-        self.passed_on: set[int] = set()  # the signals
+        self.heard: set[int] = set()  # the signals
+        self.passed_on: set[int] = set()  # those of them that came while it ran
         self.got_ctrl_c = False  # from the terminal, so that the calling shell has missed it
         self._terminal: int | None = None
         with trace.ignoring(OSError):
@@ -122,6 +123,7 @@ class Supervisor:
 
     def forward(self, number: int) -> None:
         """To those who would have got it without us: the command, or its group, unless they have got it as well."""
+        self.heard.add(number)
         if number == signal.SIGCONT and self._in_front and self._holder() == os.getpgrp():
             self._give_terminal(self._child.pid)
         if number == signal.SIGCHLD or self.status is not None:

@@ -1,0 +1,126 @@
+"""One step, in a process of its own: claim it, read its order, and run that under an exec below the run's."""
+
+import os
+import signal
+from collections.abc import Callable
+
+from aicrun import messages, programs, secrets, trace
+from aicrun.clock import Clock
+from aicrun.containers import context as contexts
+from aicrun.errors import AicrunError, Unreachable
+from aicrun.node import own_job
+from aicrun.node.execution import Execution
+from aicrun.node.steps.console import Console
+from aicrun.node.steps.workspace import Workspace
+from aicrun.node.work import Work
+from aicrun.records import sealing
+from aicrun.records.record import Record
+from aicrun.records.verdict import Verdict
+from aicrun.runs import watch
+from aicrun.runs.lease import Lease
+from aicrun.runs.signals import ENDING
+from aicrun.runs.steps.folder import StepFolder
+from aicrun.runs.steps.order import Order, StepResult
+
+_ORDER_PATIENCE = 120
+_LAST_WORDS = 2  # a `tee` in the background may not have written everything yet
+_BASH = ("bash", "--noprofile", "--norc", "-eo", "pipefail")
+_ANY_SHELL = ("sh", "-c", "if command -v bash >/dev/null; then exec bash; else exec sh; fi")
+
+
+def run(step: StepFolder, host: Record, key: sealing.Key, directory: str) -> None:
+    os.setsid()
+    with trace.ignoring(OSError):
+        os.chdir(directory)  # an earlier step may have made it anew
+    messages.redirect(step.log_message)
+    see_through(step, key, Clock(), lambda order: _carry_out(order, step, host))
+
+
+def see_through(step: StepFolder, key: sealing.Key, clock: Clock, work: Callable[[Order], StepResult]) -> None:
+    if not step.claim(key):
+        return
+    try:
+        result = work(_await_order(step, key, clock))
+    except watch.Ended as ended:
+        result = StepResult(ended.verdict)
+    except Exception as error:
+        trace.failure(error)
+        result = StepResult(Verdict.of_error(error))
+    step.finish(result)
+
+
+def _await_order(step: StepFolder, key: sealing.Key, clock: Clock) -> Order:
+    """The claim is on file by now. So a client that cancels later waits for our result, and we find an earlier one."""
+    began = clock.now()
+    while (waited := clock.now() - began) < _ORDER_PATIENCE:
+        if cancelled := step.cancellation():
+            raise watch.Ended(cancelled)
+        if order := step.order(key):
+            return order
+        clock.sleep(0.005 if waited < 1 else 0.1)
+    raise Unreachable("the step's client was lost before it had said what to run.")
+
+
+def _carry_out(order: Order, step: StepFolder, host: Record) -> StepResult:
+    context = contexts.nearest(host)
+    if context is None:
+        raise AicrunError(f"{host.path} cannot be read, so the run's GPUs are not known.")
+    grace = context.settings.grace if order.grace is None else order.grace
+    settings = context.settings.handed_down()._replace(timeout=order.timeout, grace=grace)
+    secrets.learn_from(order.script or "")
+    with Console(step, order) as console, Workspace(host.root, order.ci, order.env or {}) as workspace:
+
+        def after_command(verdict: Verdict) -> Verdict:
+            if verdict.source == "command" and not order.is_shell:
+                execution.await_stragglers(_LAST_WORDS)
+            return workspace.conclude(_unless_job_ends(console.trouble() or verdict, execution, host))
+
+        work = Work(_command(order, workspace), keep_job=True, role="step", streamed=not order.screen, keeps=True)
+        execution = Execution(work, settings, host)
+        execution.after_command = after_command
+        execution.watch.add(watch.on_file(step.cancellation))
+        execution.watch.add(console.trouble)
+        if order.lease:
+            execution.watch.add_every(0.5, Lease(step, order.lease, execution.watch.clock).check)
+        verdict = execution.run()
+    if not order.is_shell:
+        verdict = verdict._replace(log=str(step.path / "log"))
+        host.log_message("note", f"step {verdict.word}: {verdict.reason}\nlog: {verdict.log}")
+        _tell_of_jobs(host.root)
+    return StepResult(verdict, workspace.written)
+
+
+def _tell_of_jobs(root: Record) -> None:
+    with trace.ignoring(AicrunError, OSError):
+        for job in (submission.job for submission in root.jobs_on_file() if submission.via == "sbatch"):
+            if job.id and not root.marked(f"named-{job.token}"):
+                root.mark(f"named-{job.token}")
+                messages.note(
+                    f"a step has submitted job {job.id}, which is cancelled when the allocation ends.",
+                    "Its outcome counts only through sbatch --wait.",
+                )
+
+
+def _unless_job_ends(verdict: Verdict, execution: Execution, host: Record) -> Verdict:
+    """Whoever ends a job signals its processes one by one, so the command may have answered before we were told.
+
+    An exec writes its verdict before it signals anybody, and Slurm sends CONT to all before it sends TERM to any.
+    """
+    if verdict.source != "command" or execution.context is None:
+        return verdict
+    heard = {*execution.command.heard, *execution.watch.signals.wait(0)}
+    is_ending = bool(host.verdict() or host.sentinel() or heard.intersection(ENDING))
+    if not is_ending and signal.SIGCONT in heard:
+        is_ending = own_job.may_be_ending(execution.context.allocation, execution.settings)
+    return Verdict.cancelled("its job is ending") if is_ending else verdict
+
+
+def _command(order: Order, workspace: Workspace) -> tuple[str, ...]:
+    if order.script is not None:  # GitHub writes secrets into a script, so it stays in memory
+        return (*_BASH, programs.in_memory("step", os.fsencode(workspace.relocated(order.script))))
+    if order.container:
+        engine = "podman" if programs.find("podman") and not programs.find("docker") else "docker"
+        terminal = ("--tty", f"--env=TERM={order.screen.kind}") if order.screen else ()
+        return (engine, "exec", "--interactive", *terminal, order.container, *(order.command or _ANY_SHELL))
+    shell = os.environ.get("SHELL", "")
+    return order.command or ((shell,) if os.access(shell, os.X_OK) else _ANY_SHELL)

@@ -1,0 +1,100 @@
+"""The CI step's surroundings, rebuilt on the node: its variables, its folders, and the files that it writes to."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from aicrun import limits, messages, secrets, trace
+from aicrun.ci import context
+from aicrun.ci.context import StepContext
+from aicrun.errors import UsageError, describe
+from aicrun.records import files, sealing
+from aicrun.records.record import Record
+from aicrun.records.verdict import Verdict
+from aicrun.worktrees import worktree
+
+_LARGEST = 1 << 20  # as for GitHub
+
+
+class Workspace:
+    """On entry this process has the step's variables and directory. Without a context, only the variables."""
+
+    def __init__(self, root: Record, ci: StepContext | None, variables: Mapping[str, str]) -> None:
+        self.root, self.ci, self.variables = root, ci, variables
+        self._places: dict[str, str] = {}  # the node's folders, by the runner's
+        self._files: dict[str, Path] = {}
+        self.written: sealing.Box | None = None  # for the runner
+
+    def __enter__(self) -> "Workspace":
+        secrets.hide(value for name, value in self.variables.items() if not context.is_of_ci(name))
+        if self.ci is None:
+            os.environ.update(self.variables)
+            return self
+        scratch = worktree.scratch_of(self.root)
+        scratch.mkdir(exist_ok=True)
+        top = self._top(self.ci, scratch)
+        self._places = {self.ci.workspace: top, self.ci.scratch: str(scratch)}
+        os.environ.update({name: self._places.get(v or "/") or self.relocated(v) for name, v in self.variables.items()})
+        os.environ["PATH"] = ":".join([*self.ci.path, os.environ.get("PATH", os.defpath)])
+        for name in self.ci.files:
+            self._make(name, scratch, "")
+        if self.ci.event is not None:
+            self._make(context.EVENT, scratch, self.ci.event)
+        worktree.enter(Path(top, self.ci.directory))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for path in self._files.values():
+            with trace.ignoring(OSError):
+                path.unlink()
+
+    def relocated(self, text: str) -> str:
+        """GitHub has filled in ${{ github.workspace }} and ${{ runner.temp }} with its own paths."""
+        # Where the node's folder lies within the runner's, a path could mean either.
+        known = [theirs for theirs, ours in self._places.items() if theirs and not Path(ours).is_relative_to(theirs)]
+        if not known:
+            return text
+        pattern = "|".join(map(re.escape, sorted(known, key=len, reverse=True)))
+        return re.sub(
+            rf"(?:(?<![\w./-])|(?<=\s-[A-Za-z])|(?<=:-)|(?<=://))(?:{pattern})(?![\w.-])",
+            lambda at: self._places[at[0]],
+            text,
+        )
+
+    def conclude(self, verdict: Verdict) -> Verdict:
+        """Takes up the step's files. Later steps count on them, so one that is lost fails a command that has passed."""
+        found = {}
+        for name in self.ci.files if self.ci else ():
+            try:
+                found[name] = os.fsdecode(limits.read(self._files[name], _LARGEST, flags=os.O_NONBLOCK | os.O_NOFOLLOW))
+            except FileNotFoundError:
+                continue
+            except OSError as error:
+                lost = UsageError(f"what the command has written to {name} is lost: {describe(error)}.")
+                if verdict.code or name == "GITHUB_STEP_SUMMARY":
+                    messages.warn(str(lost))
+                else:
+                    verdict = Verdict.of_error(lost)
+        if self.ci and any(found.values()):
+            self.written = sealing.seal(json.dumps(found).encode(), self.ci.reader)
+        return verdict
+
+    def _top(self, ci: StepContext, scratch: Path) -> str:
+        """Never just the job's directory. That may be the home directory, and workflows empty their workspace."""
+        if tree := worktree.of(self.root):
+            top = tree.checkout
+        elif not ci.workspace:
+            return os.getcwd()
+        elif Path.cwd().is_relative_to(os.path.realpath(ci.workspace)):  # the runner is the head node
+            return ci.workspace
+        else:
+            top = scratch / "workspace"
+        top.mkdir(exist_ok=True)
+        return str(top)
+
+    def _make(self, name: str, scratch: Path, content: str) -> None:
+        path = self._files[name] = scratch / f"{name.lower()}-{files.new_token()}"
+        path.write_bytes(os.fsencode(content))
+        os.environ[name] = str(path)

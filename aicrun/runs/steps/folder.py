@@ -1,0 +1,101 @@
+"""One step's folder in the run's record.
+
+    head node                                node
+    request.json: which exec is to serve ->
+                                          <- claim.json: a process, and its public key
+    order.json, sealed to that key       ->
+    pulse, cancel.json, input/           ->
+                                          <- log, err, events, and at last result.json
+
+Each file is written once, so a client that reconnects can do it all again.
+"""
+
+import json
+import os
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from aicrun import installation, limits
+from aicrun.records import files, sealing
+from aicrun.records.identity import Process
+from aicrun.records.record import STEPS, Record
+from aicrun.runs.steps.order import Order, StepResult
+
+
+class _Request(NamedTuple):
+    host: str  # the token of an exec
+
+
+class _Claim(NamedTuple):
+    process: Process
+    public: str
+
+
+class StepFolder(Record):
+    """It has a record's files for a cancel, a pulse and events, but no header: the step's exec makes its own."""
+
+    def __init__(self, root: Record, token: str) -> None:
+        super().__init__(root.path / STEPS / os.path.basename(token))
+
+    def create(self) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+
+    def request(self, host: Record) -> None:
+        self.write("request", _Request(host.header.token), replace=False)
+
+    def host_token(self) -> str | None:
+        request = self.read("request", _Request)
+        return request.host if request else None
+
+    def claim(self, key: sealing.Key) -> bool:
+        return self.write("claim", _Claim(Process.current(), key.public), replace=False)
+
+    def is_claimed(self) -> bool:
+        return self.read("claim", _Claim) is not None
+
+    def give(self, order: Order, key: sealing.Key) -> bool:
+        """False while nobody has claimed the step."""
+        if claim := self.read("claim", _Claim):
+            box = sealing.seal(json.dumps(files.encode(order)).encode(), claim.public, key)
+            self.write("order", box, replace=False)
+        return claim is not None
+
+    def order(self, key: sealing.Key) -> Order | None:
+        box = self.read("order", sealing.Box)
+        return files.decode(Order, json.loads(key.open(box))) if box else None
+
+    def finish(self, result: StepResult) -> None:
+        self.write("result", result, replace=False)
+
+    def result(self) -> StepResult | None:
+        return self.read("result", StepResult)
+
+    def put_input(self, kind: str, data: bytes) -> None:
+        installation.write_whole(self.path / "input" / f"{time.time_ns():020}.{kind}", data, 0o600)
+
+    def take_input(self) -> Iterator[tuple[str, bytes]]:
+        """It is on file only until it is taken."""
+        for name in files.names(self.path / "input"):
+            data = limits.read(self.path / "input" / name)
+            (self.path / "input" / name).unlink()
+            yield name.partition(".")[2], data
+
+    def drop_traffic(self) -> None:
+        """Input that nobody has taken, and what a shell has shown."""
+        shown = ("log", "err") if self.marked("shell") else ()
+        for name in (*shown, *(f"input/{name}" for name in files.names(self.path / "input"))):
+            (self.path / name).unlink(missing_ok=True)
+
+
+def waiting_for(host: Record, settled: set[str]) -> Iterator[StepFolder]:
+    """The steps that this exec has yet to claim. Those that need no second look are added to `settled`."""
+    for name in files.names(host.root.path / STEPS):
+        if name in settled:
+            continue
+        step = StepFolder(host.root, name)
+        token = step.host_token()
+        if token == host.header.token and not step.is_claimed():
+            yield step
+        elif token or step.cancellation():
+            settled.add(name)
