@@ -9,7 +9,7 @@ from typing import NoReturn
 from aicrun import messages, programs, secrets, trace
 from aicrun.errors import REFUSED, AicrunError, UsageError, describe
 
-WRAPPERS = ("exec", "submit", "run")
+WRAPPERS = ("exec", "submit", "run", "alloc", "step", "shell")
 
 
 def main() -> NoReturn:
@@ -75,11 +75,22 @@ def _exit_code(verb: str, error: Exception) -> int:
     return 2 if isinstance(error, UsageError) else 1
 
 
+def _plain_step(words: list[str]) -> tuple[tuple[str, ...], str] | None:
+    """Its command or its file, if there are no flags."""
+    if words[:1] == ["--"] and words[1:]:
+        return tuple(words[1:]), ""
+    return ((), words[0]) if len(words) == 1 and words[0][:1] not in ("", "-") else None
+
+
 def _dispatch(arguments: list[str]) -> int:
     if arguments[:2] == ["exec", "--"] and arguments[2:]:  # no flags, so no need to load the parser
         from aicrun.cli import exec_direct
 
         return exec_direct.execute(tuple(arguments[2:]), {})
+    if arguments[:1] == ["step"] and (plain := _plain_step(arguments[1:])):
+        from aicrun.client import stepping
+
+        return stepping.step(None, *plain)
     if arguments and arguments[0].startswith("_"):
         from aicrun.cli import internal
 

@@ -216,6 +216,15 @@ def remote(cluster):
         row(name, seconds)
 
 
+def steps(cluster):
+    row("A warm step over SSH", "`ssh head true` (s)", "Step (s)", "Difference (s)")
+    runner = Runner(cluster)
+    key = runner.sh("aicrun alloc --host head --gpus 2").strip()
+    base, took = timed(cluster, 30, ["ssh head true", "aicrun step -- true"], f"AICRUN_IN={key}", runner.sh)
+    row("`step -- true`", base, took, took - base)
+    runner.sh(f"aicrun cleanup --run {key}")
+
+
 def volume(cluster):
     gigabytes = int(os.environ.get("BENCH_GB", 10))
     row("Volume", "Seconds", "Largest process (MB)")
@@ -257,7 +266,7 @@ def history(cluster):
 def main(names):
     cluster = Cluster()
     try:
-        for section in (startup, gate, following, cancelling, hanging, remote, volume, history):
+        for section in (startup, gate, following, cancelling, hanging, remote, steps, volume, history):
             if not names or section.__name__ in names:
                 section(cluster)
                 cluster.reset()

@@ -136,7 +136,7 @@ class Cleanup:
             return
         if lifecycle.remedy(lifecycle.observe(record)) == "adopt":
             spawn.ensure(record, None)
-        if record.header.kind == "submit":
+        if record.header.kind in ("submit", "alloc"):
             self._await_closing(record, self.settings.grace + 2)
         if lifecycle.remedy(unkept.observe_closely(record, self.world)) != "none":
             self._end(record)

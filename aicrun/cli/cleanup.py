@@ -4,6 +4,7 @@ import click
 
 from aicrun import messages, settings, text
 from aicrun.cli import flags, printing
+from aicrun.client import addresses
 from aicrun.errors import AicrunError, UsageError
 
 
@@ -49,7 +50,7 @@ def command(
         report = _of_ci_job(dry_run)
     else:
         job_id, age = str(int(job)) if job else "", text.parse_duration(older_than or "30d")
-        chosen = settings.chosen(rest)
+        chosen = addresses.chosen_for(run, rest) if run else settings.chosen(rest)
         report = operations.call("cleanup", chosen, dry_run=dry_run, job=job_id, run=run or "", older_than=age)
     if as_json:
         printing.show_json(report)

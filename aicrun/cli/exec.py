@@ -16,18 +16,19 @@ Examples:
 )
 @click.option("--gpus", metavar="N", type=click.IntRange(0), help="Use only this many. Default: all.")
 @click.option("--keep-job", is_flag=True, help="Do not cancel the job when interrupted.")
+@click.option(
+    "--keep-containers", "keeps", is_flag=True, help="What CMD starts lasts until the job, CI job or login ends."
+)
 @click.option("--dry-run", is_flag=True, help="Print what would run.")
 @click.option("--queue-timeout", metavar="S", help="On a plain host: give up waiting for GPUs, with exit 124.")
 @flags.wrapper
 @click.argument("cmd", nargs=-1, required=True, type=click.UNPROCESSED, metavar="-- CMD...")
-def command(
-    cmd: tuple[str, ...], gpus: int | None, keep_job: bool, dry_run: bool, repo: str, ref: str, stage: str, **rest: Any
-) -> int:
+def command(cmd: tuple[str, ...], gpus: int | None, dry_run: bool, repo: str, ref: str, **rest: Any) -> int:
     """Run CMD on the GPUs that this job owns.
 
     The containers that it starts see only those, and go when it ends.
     """
-    repo = flags.repository(repo, ref)
+    repo, work = flags.repository(repo, ref), {name: rest.pop(name) for name in ("keep_job", "keeps", "stage")}
     if dry_run:
         from aicrun.node.preview import Preview
 
@@ -40,4 +41,4 @@ def command(
         return 0
     from aicrun.cli import exec_direct
 
-    return exec_direct.execute(cmd, rest, gpus=gpus, keep_job=keep_job, repo=repo, ref=ref, stage=stage)
+    return exec_direct.execute(cmd, rest, gpus=gpus, repo=repo, ref=ref, **work)

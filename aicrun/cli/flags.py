@@ -41,12 +41,15 @@ scheduling = _together(
     click.option("--controller", metavar="HOST:PORT,...", help="SPUR's controllers."),
     debug,
 )
+timing = _together(
+    click.option("--grace", metavar="S", help="Seconds from TERM to KILL. Default: 3."),
+    click.option("--timeout", metavar="S", help="End the command after this long, with exit 124."),
+)
 wrapper = _together(
     click.option("--repo", metavar="URL", default="", help="Work in a fresh worktree of this repository."),
     click.option("--ref", metavar="REF", default="", help="Its branch, tag, ref or commit. Default: HEAD."),
     click.option("--stage", metavar="NAME", default="", help="Names this work, in the run's key and in node history."),
-    click.option("--grace", metavar="S", help="Seconds from TERM to KILL. Default: 3."),
-    click.option("--timeout", metavar="S", help="End the command after this long, with exit 124."),
+    timing,
     _choice("check", "What a busy or broken GPU means. Default: exec warns; submit and run fail with 75."),
     click.option("--gpu-wait", metavar="S", help="How long a busy GPU may take to drain. Default: 15."),
     click.option(
@@ -54,9 +57,8 @@ wrapper = _together(
     ),
     scheduling,
 )
-head_node = _together(
-    host,
-    click.option("--env", multiple=True, metavar="NAME", help="Forward this variable. Repeatable."),
+forwarding = _together(
+    click.option("--env", multiple=True, metavar="NAME", help="Forward this variable, or 'PREFIX_*'. Repeatable."),
     click.option(
         "--collect", multiple=True, metavar="GLOB", help="Bring these files back, also on failure. Repeatable."
     ),
@@ -64,11 +66,32 @@ head_node = _together(
     click.option(
         "--lease", metavar="S", help="Cancel after this long without contact with the runner. Default: 120 in CI."
     ),
+)
+head_node = _together(
+    host,
+    click.option("--send", metavar="DIR", default="", help="Work in a copy of this tree, less what git ignores."),
+    forwarding,
     click.option("--detach", is_flag=True, help="Print the run's key, and return once it is submitted."),
     click.option("--queue-timeout", metavar="S", help="Give up on a job that has waited this long, with exit 124."),
     click.option("--retries", metavar="N", type=click.IntRange(0), help="Run again after an infrastructure failure."),
     wrapper,
 )
+
+
+class SplitAtDashes(click.Command):
+    """What follows `--` is the command, whatever it looks like."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        at = args.index("--") if "--" in args else len(args)
+        rest = super().parse_args(ctx, args[:at])
+        ctx.params["cmd"] = tuple(args[at + 1 :])
+        return rest
+
+
+def start_run(kind: str, repo: str, ref: str, **given: Any) -> int:
+    from aicrun.client import starting
+
+    return starting.start(kind=kind, repo=repository(repo, ref), ref=ref, **given)
 
 
 def repository(repo: str, ref: str) -> str:

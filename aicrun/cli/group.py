@@ -10,7 +10,20 @@ from aicrun import __version__, messages
 from aicrun.cli import flags
 from aicrun.errors import REFUSED
 
-COMMANDS = ("exec", "submit", "run", "cleanup", "status", "logs", "gpus", "env", "docker-flags", "nodes", "doctor")
+COMMANDS: tuple[str, ...] = (
+    "exec",
+    "submit",
+    "run",
+    "cleanup",
+    "status",
+    "logs",
+    "gpus",
+    "env",
+    "docker-flags",
+    "nodes",
+    "doctor",
+)
+COMMANDS += ("alloc", "step", "shell")
 
 
 class _Lazy(click.Group):

@@ -11,6 +11,7 @@ from aicrun.errors import UsageError
 _SERVERS = {
     "_shim": "node.shimmed.shim_calls",
     "_job": "node.job_script",
+    "_steps": "node.steps.server",
     "_granted": "node.shimmed.grants",
     "_gate": "containers.gate.server",
     "_session": "head.session",

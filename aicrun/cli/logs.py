@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from aicrun import messages, settings
+from aicrun import messages
 from aicrun.cli import flags
 
 
@@ -19,10 +19,11 @@ from aicrun.cli import flags
 @flags.debug
 def command(key: str, follow: bool, exit_status: bool, collect_to: str | None, **rest: Any) -> int:
     """Show a run's log, and its verdict."""
-    from aicrun.cli import viewer
-    from aicrun.head.frames import Subscription
+    from aicrun.client import addresses, viewer
+    from aicrun.head.attachments.frames import Subscription
 
-    attachment = viewer.attach(Subscription(key, follow=follow, wants_files=bool(collect_to)), settings.chosen(rest))
+    request = Subscription(key, follow=follow, wants_files=bool(collect_to))
+    attachment = viewer.attach(request, addresses.chosen_for(key, rest))
 
     def stay_in_touch() -> None:
         while True:

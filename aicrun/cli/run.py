@@ -22,6 +22,4 @@ def command(**given: Any) -> int:
     Every sbatch, srun and salloc inside is recorded and fenced. If CMD succeeds, its jobs are
     waited for, and their verdicts count.
     """
-    from aicrun.cli import submit_and_run
-
-    return submit_and_run.start("run", options=(), **given)
+    return flags.start_run("run", **given)

@@ -16,10 +16,13 @@ from aicrun.cli import flags, printing
 @flags.debug
 def command(key: str, everything: bool, as_json: bool, **rest: Any) -> None:
     """List your runs: what is running, and what ended lately."""
+    from aicrun.client import addresses
     from aicrun.records import files
     from aicrun.remote import operations
 
-    answer = operations.call("status", settings.chosen(rest), key=key, everything=everything)
+    answer = operations.call(
+        "status", addresses.chosen_for(key, rest) if key else settings.chosen(rest), key=key, everything=everything
+    )
     runs = [files.decode(RunStatus, run) for run in answer]
     if as_json:
         printing.show_json({"runs": runs})

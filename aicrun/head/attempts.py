@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 from aicrun import messages, trace
 from aicrun.head.jobs import Jobs
+from aicrun.head.steps import holding
 from aicrun.head.submitter import NowhereElse, Submitter
 from aicrun.health import incidents
 from aicrun.health.history import Outcome
@@ -45,7 +46,8 @@ class Attempts:
         submitter.submit(would_avoid=self.present.failed_on)
 
     def allow_another(self, verdict: Verdict) -> bool:
-        return self._may_move(verdict) or self._may_retry(verdict)
+        """Not for an allocation that has been handed out, since its steps count on what earlier ones have left."""
+        return (self._may_move(verdict) or self._may_retry(verdict)) and not holding.server_of(self.record)
 
     def try_again(self, verdict: Verdict) -> bool:
         """False if there is no way to."""
@@ -118,8 +120,12 @@ class Attempts:
 
     def _enter_worktree(self, *, new: bool) -> None:
         os.chdir(self.plan.cwd)
-        if self.plan.repo and new:
+        if self.plan.sends and new:
+            worktree.make_from_parcel(self.record, self.world.settings, self.watch.pause)
+        elif self.plan.repo and new:
             worktree.make(self.record, self.plan.repo, self.plan.ref, self.world.settings, self.watch.pause)
+        elif self.plan.starts_empty and new:
+            worktree.make_empty(self.record, self.world.settings)
         if tree := worktree.of(self.record):
-            os.chdir(tree.checkout)
-            os.environ["AICRUN_WORKTREE"] = os.environ["PWD"] = str(tree.checkout)
+            os.environ["AICRUN_WORKTREE"] = str(tree.checkout)
+            worktree.enter(tree.checkout / (self.plan.ci.directory if self.plan.ci else ""))

@@ -80,7 +80,7 @@ class JobOptions:
             return True
         mount = mounts.of(self.record.path / folder)
         is_shared = mount.may_be_remote or mount == mounts.of(self.record.path)
-        return bool(self.script.directives) and is_shared and not self.plan.repo
+        return bool(self.script.directives) and is_shared and not self.plan.has_worktree
 
     def _keep_gpus_together(self, env: Mapping[str, str]) -> None:
         """Slurm may split --gpus over nodes, and one command would see only the first one's."""
@@ -98,6 +98,6 @@ class JobOptions:
 
     def _export_ours(self) -> None:
         export = options.last(self.given, "export")
-        ours = [*(self.plan.env or ()), *(["AICRUN_WORKTREE"] if self.plan.repo else [])]
+        ours = [*(self.plan.env or ()), *(["AICRUN_WORKTREE"] if self.plan.has_worktree else [])]
         if export and ours and not export.startswith("ALL"):
             self._add("export", ",".join(ours if export in ("NONE", "NIL") else [export, *ours]))

@@ -1,4 +1,4 @@
-"""The session: a process of its own on the head node that sees one `submit` or `run` through.
+"""The session: a process of its own on the head node that sees one `submit`, `run` or `alloc` through.
 
 Whoever typed the command only reads the record. So each can die and be noticed by the other: a
 session cancels the run when its client goes, and a client starts a new session that adopts the run.
@@ -18,6 +18,7 @@ from aicrun.head import collect, job_logs, spawn
 from aicrun.head.attempts import Attempts
 from aicrun.head.jobs import Jobs
 from aicrun.head.logs import Logs
+from aicrun.head.steps import holding
 from aicrun.records import files, fresh, heartbeat, space
 from aicrun.records.record import Record
 from aicrun.records.store import Store
@@ -28,7 +29,7 @@ from aicrun.runs.strays import Strays
 from aicrun.runs.world import World
 from aicrun.worktrees import worktree
 
-_TICK = 0.1
+_TICK, _TICK_WHILE_KEPT = 0.1, 1
 _CLIENT_LAG = 1
 
 
@@ -44,11 +45,14 @@ class Session:
         self.backstop = Backstop(self.watch, world.settings.grace, world.store.path, (signal.SIGINT, spawn.CANCEL))
         self.backstop.first_aid = self._first_aid
         self.attempts = Attempts(record, self.plan, world, self.jobs, self.watch)
+        self._server: Record | None = None  # of an allocation's steps
 
     def run(self) -> None:
         self.world.clock.every(heartbeat.EVERY, self._beat)
         try:
             verdict = self.record.verdict() or self._conduct()
+            if self._is_kept(verdict):
+                self._stand_by(verdict)
         except watch.Ended as ended:
             verdict = ended.verdict
             # TERM and HUP are how a logout or a shutdown ends a process, and no cancel.
@@ -91,7 +95,7 @@ class Session:
         while True:
             verdict = self._follow()
             self.attempts.remember(verdict)
-            if not (self.orders.may_start and self.attempts.allow_another(verdict)):
+            if self._is_kept(verdict) or not (self.orders.may_start and self.attempts.allow_another(verdict)):
                 return verdict
             self.logs.await_output(self.jobs.followers)
             if not self.attempts.try_again(self._with_log(verdict)):
@@ -103,11 +107,41 @@ class Session:
             with fresh.tick():
                 verdict = self.jobs.advance()
                 self.logs.update(self.jobs.followers)
+                verdict = verdict or self._see_to_holding()
             if verdict:
                 return verdict
             self.watch.pause(_TICK)
             if verdict := self.jobs.overdue():
                 raise watch.Ended(verdict)
+
+    def _see_to_holding(self) -> Verdict | None:
+        main = self.jobs.main
+        if main and self.plan.kind == "alloc":
+            self._server = self._server or holding.server_of(self.record) or holding.hand_out(self.record, main)
+            return holding.requeued(self._server, main) if self._server else None
+        return holding.kept_failure(main) if main and self.world.settings.keep_on_failure else None
+
+    def _is_kept(self, verdict: Verdict) -> bool:
+        if not (self.world.settings.keep_on_failure and verdict.code) or self.record.sentinel():
+            return False
+        if not self.jobs.followers:
+            self.attempts.resume()
+            self.jobs.advance()
+        main = self.jobs.main
+        return bool(main and not main.verdict and holding.kept_failure(main))
+
+    def _stand_by(self, verdict: Verdict) -> None:
+        """The client gets its verdict and leaves. The job's exec keeps the time."""
+        self.watch.conditions = [self._yield_to_successor, watch.on_file(self.record.sentinel)]
+        if not self.record.verdict():
+            ending = teardown.Teardown(self.record, self.world)
+            self.record.write("verdict", self._gather(verdict, ending), replace=False)
+        self.record.mark("holding")
+        while True:
+            with fresh.tick():
+                if self.jobs.advance():
+                    return
+            self.watch.pause(_TICK_WHILE_KEPT)
 
     def _out_of_time(self) -> Verdict | None:
         if verdict := self.jobs.out_of_time():
@@ -197,7 +231,7 @@ class Session:
         with trace.ignoring(AicrunError, OSError):
             self._look_for_strays()
         with ending.step():
-            if self.plan.collect and self.jobs.followers:
+            if self.plan.collect and self.jobs.followers and not self.record.marked("holding"):
                 tree = worktree.of(self.record)
                 collect.put_aside(self.record, tree.checkout if tree else Path(self.plan.cwd), self.plan.collect)
         os.chdir("/")  # out of the tree that is about to go

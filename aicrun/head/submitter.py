@@ -13,7 +13,7 @@ from aicrun.head.follower import LOST_REPLY
 from aicrun.head.job_options import JobOptions
 from aicrun.options import Option
 from aicrun.records import files
-from aicrun.records.record import TOKEN_VARIABLE, Record
+from aicrun.records.record import TOKEN_VARIABLE, Record, Via
 from aicrun.runs import container_jobs, environment, log_folders, payload, placement, submissions
 from aicrun.runs.plan import Plan
 from aicrun.runs.watch import Watch
@@ -58,7 +58,7 @@ class Submitter:
         token = files.new_token()
         env = environment.for_scheduler()
         env[TOKEN_VARIABLE] = self.record.header.token  # so that a teardown finds an sbatch that is in flight
-        if self.plan.kind == "submit" and self.scheduler.queues:
+        if self.plan.kind != "run" and self.scheduler.queues:
             self._to_queue(token, env, must_avoid, would_avoid)
         elif must_avoid:
             raise NowhereElse
@@ -67,7 +67,7 @@ class Submitter:
 
     def _to_this_host(self, token: str, env: dict[str, str]) -> None:
         is_run = self.plan.kind == "run"
-        script = None if is_run else script_named(self.plan.command[0])
+        script = self._script()
         if ignored := [o.name for o in self.given if o.name not in (*batch.GPU_OPTIONS, "job-name", *TALKING)]:
             advice = "Set --scheduler if this host should have one."
             raise UsageError(
@@ -86,14 +86,17 @@ class Submitter:
             command_decides=self.plan.command_decides,
             within=self.plan.within,
         )
-        job = _JobScript(payload.write(self.record, token, work), [f"--output={self.record.path}/log"])
+        job = _JobScript(
+            payload.write(self.record, token, self._with_steps(work)), [f"--output={self.record.path}/log"]
+        )
         self._send(self.world.scheduler("local"), token, job, env)
 
     def _to_queue(
         self, token: str, env: dict[str, str], must_avoid: Collection[str], would_avoid: Collection[str]
     ) -> None:
-        script = script_named(self.plan.command[0])
+        script = self._script()
         asked = JobOptions(self.record, self.plan, self.scheduler, script)
+        self._must_fit(asked.given, env)
         log_folders.make(asked.given)
         log_folders.warn_of_missing(asked.given)
         env = asked.without_strays(env)
@@ -109,6 +112,23 @@ class Submitter:
         job = job._replace(options=job.options + excluding, in_container=in_container)
         self._send(self.scheduler, token, job, env, asked.given)
 
+    def _script(self) -> BatchScript | None:
+        return script_named(self.plan.command[0]) if self.plan.kind == "submit" else None
+
+    def _must_fit(self, given: list[Option], env: dict[str, str]) -> None:
+        """Steps, a kept job and the CI step's context all need an exec in the job, and the first two need one job."""
+        held = "alloc" if self.plan.kind == "alloc" else "--keep-on-failure" if self.settings.keep_on_failure else ""
+        if held and batch.array_size(given):
+            raise UsageError(f"{held} holds one job, so it does not go with --array.")
+        if (held or self.plan.ci) and container_jobs.is_asked_for(given, env):
+            raise UsageError(
+                f"{held or '--ci-context'} needs aicrun in the job, and the scheduler's container has none."
+            )
+
+    def _with_steps(self, work: payload.Payload) -> payload.Payload:
+        keeps = self.settings.keep_on_failure if self.plan.kind == "submit" else 0
+        return work._replace(serves_steps=self.plan.kind == "alloc", keeps_failure=keeps, ci=self.plan.ci)
+
     def _write_payload(self, token: str, script: BatchScript | None, asked: JobOptions) -> str:
         work = payload.Payload(
             self._command(token, script),
@@ -121,7 +141,7 @@ class Submitter:
             # Through a pipe, `echo >/dev/stderr` cannot truncate the log. But what goes that way arrives late.
             owns_log = asked.has_own_log and not script.mentions("/dev/std(out|err)")
             work = work._replace(submitted_as=batch.command_of(script.typed), owns_log=owns_log)
-        return payload.write(self.record, token, work, script.header if script else ())
+        return payload.write(self.record, token, self._with_steps(work), script.header if script else ())
 
     def _for_container(self, token: str, script: BatchScript | None, argv: list[str]) -> _JobScript:
         source = os.fsdecode(script.source) if script else f"exec {shlex.join(self.plan.command)}\n"
@@ -132,7 +152,7 @@ class Submitter:
         if script is None:
             return self.plan.command
         start = [*script.interpreter, script.path]
-        if script.directives and not self.plan.repo:
+        if script.directives and not self.plan.has_worktree:
             start = [
                 *payload.interpreter(os.fsdecode(script.source)),
                 payload.save_original(self.record, token, script.source),
@@ -144,8 +164,9 @@ class Submitter:
     ) -> None:
         self.before_sending()
         tasks, name = batch.array_size(given), options.last(given, "job-name") or ""
+        via: Via = "run" if self.plan.kind == "run" else "submit"
         submission = submissions.write_ahead(
-            self.record, scheduler, self.plan.kind, token, tasks, name, in_container=script.in_container
+            self.record, scheduler, via, token, tasks, name, in_container=script.in_container
         )
         try:
             self.watch.check()

@@ -11,8 +11,8 @@ from typing import Any, NoReturn
 
 from aicrun import messages, secrets, settings, trace, waiting
 from aicrun.errors import REFUSED, AicrunError, UsageError, describe
-from aicrun.head.attachment import Attachment
-from aicrun.head.frames import Subscription
+from aicrun.head.attachments import choice
+from aicrun.head.attachments.frames import FED, Subscription
 from aicrun.records import files
 from aicrun.records.verdict import Verdict
 from aicrun.remote import operations, protocol
@@ -44,7 +44,9 @@ class _Agent:
         self.write(protocol.frame(kind, protocol.pack(value)))
 
     def serve(self) -> None:
-        self.send("ready", protocol.VERSION)
+        greeting = {"can": [protocol.STEPS], "ready": protocol.VERSION}
+        # In one write, since TCP holds a second small one back until the first is acknowledged.
+        self.write(b"".join(protocol.frame(kind, protocol.pack(value)) for kind, value in greeting.items()))
         kind, data = next(self._incoming, ("", b""))
         if not kind:
             return
@@ -61,7 +63,7 @@ class _Agent:
                 self.send("result", operations.perform(asked["name"], mine, asked["arguments"]))
             else:
                 request = files.decode(Subscription, asked["request"])
-                self._attach(Attachment(request, World(mine), backstop=self._backstop(mine, request)))
+                self._attach(choice.attach(request, World(mine), backstop=self._backstop(mine, request)))
         except Exception as error:
             trace.failure(error)
             code = error.exit_code if isinstance(error, AicrunError) else REFUSED
@@ -78,7 +80,7 @@ class _Agent:
         backstop.start()
         return backstop
 
-    def _attach(self, attachment: Attachment) -> None:
+    def _attach(self, attachment: "choice.Hold") -> None:
         for kind, data in attachment.frames():
             if kind == "end":
                 attachment.backstop.stop()
@@ -88,7 +90,7 @@ class _Agent:
                 with waiting.idle():
                     self.write(protocol.frame(kind, data))
 
-    def _listen(self, attachment: Attachment) -> NoReturn:
+    def _listen(self, attachment: "choice.Hold") -> NoReturn:
         try:
             self._heard = time.monotonic()
             renewal = cancel = None
@@ -96,6 +98,8 @@ class _Agent:
                 self._heard = time.monotonic()
                 if not (renewal and renewal.is_alive()):
                     renewal = aside(attachment.renew)
+                if kind in FED:
+                    attachment.feed(kind, data)
                 if kind == "cancel" and cancel is None:
                     cancel = aside(functools.partial(attachment.cancel, files.decode(Verdict, json.loads(data))), 1)
         finally:

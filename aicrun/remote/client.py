@@ -7,16 +7,14 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from aicrun import messages, programs, secrets, text, trace
+from aicrun import messages, text, trace
 from aicrun.errors import AicrunError, Unreachable, UsageError
-from aicrun.head.frames import STREAMS, Frame, Subscription
+from aicrun.head.attachments.frames import STREAMS, Frame, Subscription
 from aicrun.records.verdict import Verdict
-from aicrun.remote import bundle, openssh_transport, protocol, transport
+from aicrun.remote import bundle, dialling, openssh_transport, protocol, transport
 from aicrun.remote.protocol import Lost
 from aicrun.settings import Settings
 
-# One pair of single quotes round plain characters: sh, csh and fish all read it alike.
-_BOOT = "-I -c 'import sys;exec(eval(sys.stdin.buffer.readline()))'"
 _OURS = ("host", "transport", "ssh_config", "remote_python", "remote_command", "lease")
 FIRST_TRIES = 3
 CANCEL_PATIENCE = 30
@@ -29,22 +27,21 @@ class Link:
     def __init__(self, chosen: dict[str, Any], hurried: Callable[[], bool] = lambda: False) -> None:
         self.settings, self.chosen, self.hurried = Settings(**chosen), chosen, hurried
         self._lock = threading.Lock()
-        self._ready, self._closed = False, False
+        self._ready = self._closed = self.is_torn = False
         self._last_words: tuple[int | None, str] = None, ""
-        installed = self.settings.remote_command
-        command = f"{installed} _agent" if installed else f"{self.settings.remote_python} {_BOOT}"
-        trace.event("connecting to", self.settings.host)
-        self._channel = _connect(self.settings, command)
+        self._channel = dialling.dial(self.settings)
         self.frames = self._frames()
 
-    def open(self) -> None:
+    def open(self, *, needs_steps: bool = False) -> None:
         if not self.settings.remote_command:
             self._write(bundle.opening(self.chosen.get("state_dir", "")))
         for kind, data in self.frames:
             if kind == "ship":
                 self._write(bundle.archive())
+            elif kind == "can":
+                needs_steps = needs_steps and protocol.STEPS not in json.loads(data)
             elif kind == "ready":
-                if json.loads(data) != protocol.VERSION:
+                if json.loads(data) != protocol.VERSION or needs_steps:
                     raise AicrunError(
                         f"the aicrun on {self.settings.host} speaks another protocol. Install this release there."
                     )
@@ -58,13 +55,23 @@ class Link:
     def send(self, kind: str, value: Any = None) -> None:
         self._write(protocol.frame(kind, protocol.pack(value)))
 
+    def feed(self, kind: str, data: bytes) -> bool:
+        """False if it was not taken."""
+        return self._write(protocol.frame(kind, data))
+
     def close(self) -> None:
         if not self._closed:
             self._closed, self._last_words = True, self._channel.close()
 
-    def _write(self, data: bytes) -> None:
-        with self._lock, trace.ignoring(OSError, ValueError):  # the reader finds out, and why
-            self._channel.send(data)
+    def _write(self, data: bytes) -> bool:
+        """After half a frame, whatever followed would be taken for its rest."""
+        with self._lock:
+            try:
+                if not self.is_torn:
+                    self._channel.send(data)
+            except (OSError, ValueError):
+                self.is_torn = True
+        return not self.is_torn
 
     def _frames(self) -> Iterator[Frame]:
         decoder, silent = protocol.Decoder(after_noise=True), 0.0
@@ -85,15 +92,6 @@ class Link:
         if self._ready:
             raise Lost(f"the connection to {self.settings.host} was lost.", self._last_words[1])
         raise transport.failure(self.settings, *self._last_words)
-
-
-def _connect(settings: Settings, command: str) -> transport.Channel:
-    plain = programs.find("ssh") and not secrets.variable(secrets.SSH_KEY)
-    if settings.transport == "openssh" or (settings.transport == "auto" and plain):
-        return openssh_transport.OpenSsh(settings, command)
-    from aicrun.remote.paramiko_transport import Paramiko
-
-    return Paramiko(settings, command)
 
 
 def _error(told: dict[str, Any]) -> AicrunError:
@@ -129,6 +127,11 @@ class RemoteAttachment:
         if link := self._link:
             link.send("cancel" if self._cancel else "renew", self._cancel)
 
+    def feed(self, kind: str, data: bytes) -> bool:
+        """False while there is no connection."""
+        link = self._link
+        return link is not None and link.feed(kind, data)
+
     def frames(self) -> Iterator[Frame]:
         offsets = dict.fromkeys(STREAMS, 0)
         failures, since = 0, 0.0
@@ -155,7 +158,7 @@ class RemoteAttachment:
 
     def _connection(self, offsets: dict[str, int]) -> Iterator[Frame]:
         with contextlib.closing(Link(self.chosen, lambda: self._cancel is not None)) as link:
-            link.open()
+            link.open(needs_steps=self.request.needs_steps or self.settings.keep_on_failure > 0)
             if self._cancel and not self._asked:
                 yield "end", protocol.pack({"verdict": self._cancel})
                 return
@@ -167,20 +170,20 @@ class RemoteAttachment:
                     yield frame
                     if frame[0] == "end":
                         return
+                    if link.is_torn and frame[0] == "idle":  # it could no longer be cancelled, or renewed
+                        raise Lost(f"{self.settings.host} has stopped listening.")
             finally:
                 self._link = None
 
     def _give_up_if_due(self, error: AicrunError, failures: int, since: float) -> None:
-        now, plan = time.monotonic(), self.request.plan
+        now = time.monotonic()
         if not self._asked and (failures >= FIRST_TRIES or self._cancel):
             raise error
         if now - since > self.settings.reconnect_timeout or (
             self._cancel and now - self._cancelled_at > CANCEL_PATIENCE
         ):
-            fate = (
-                f"It is cancelled when its lease of {text.duration(plan.lease)} runs out."
-                if plan and plan.lease
-                else "It goes on."
-            )
+            asked = self.request.step or self.request.plan
+            lease, what = asked.lease if asked else 0, "The step" if self.request.step else "It"
+            fate = f"{what} is cancelled when its lease of {text.duration(lease)} runs out." if lease else "It goes on."
             back = f"aicrun logs -f --host {self.settings.host} {self._key}"
             raise Unreachable(f"lost touch with run {self._key}.", str(error), f"{fate} To get back in: {back}")

@@ -32,6 +32,16 @@ def _cleanup(
     return cleanup.report()
 
 
+def _cancel_step(settings: Settings, key: str, token: str) -> Any:
+    from aicrun.records.store import Store
+    from aicrun.records.verdict import Verdict
+    from aicrun.runs.steps.folder import StepFolder
+
+    step = StepFolder(Store(settings.path("state_dir")).open(key), token)
+    step.create()  # if its request is still on its way, that will find the cancel
+    return step.cancel(Verdict.cancelled("the aicrun that started this step was killed"))
+
+
 def _nodes(settings: Settings) -> Any:
     from aicrun.health import history, summary
 
@@ -56,6 +66,7 @@ def _doctor(settings: Settings, options: list[str], job: bool) -> Any:
 _OPERATIONS: dict[str, Callable[..., Any]] = {
     "status": _status,
     "cleanup": _cleanup,
+    "cancel step": _cancel_step,
     "nodes": _nodes,
     "clear": _clear,
     "doctor": _doctor,

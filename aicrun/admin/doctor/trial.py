@@ -8,8 +8,8 @@ from aicrun import programs, trace
 from aicrun.admin.doctor import patient
 from aicrun.admin.doctor.report import Check, Examination
 from aicrun.ci.runner import Names
-from aicrun.head.attachment import Attachment
-from aicrun.head.frames import Subscription
+from aicrun.head.attachments.frames import Subscription
+from aicrun.head.attachments.run import Attachment
 from aicrun.health.history import TRIAL_STAGE
 from aicrun.node.execution import Execution
 from aicrun.node.work import Work

@@ -13,8 +13,7 @@ from typing import Any, BinaryIO, Protocol
 from aicrun import messages, text, trace, waiting
 from aicrun.ci import github
 from aicrun.errors import AicrunError, describe
-from aicrun.head import collect
-from aicrun.head.frames import Frame, Subscription
+from aicrun.head.attachments.frames import Frame, Subscription
 from aicrun.records import files
 from aicrun.records.verdict import Verdict
 from aicrun.runs.backstop import Backstop
@@ -27,6 +26,7 @@ class Attached(Protocol):
     def frames(self) -> Iterator[Frame]: ...
     def cancel(self, verdict: Verdict) -> None: ...
     def renew(self) -> None: ...
+    def feed(self, kind: str, data: bytes) -> bool: ...
 
 
 def attach(request: Subscription, chosen: dict[str, Any], backstop: Backstop | None = None) -> Attached:
@@ -34,18 +34,20 @@ def attach(request: Subscription, chosen: dict[str, Any], backstop: Backstop | N
         from aicrun.remote.client import RemoteAttachment
 
         return RemoteAttachment(request, chosen)
-    from aicrun.head.attachment import Attachment
+    from aicrun.head.attachments import choice
     from aicrun.runs.world import World
 
-    return Attachment(request, World(Settings(**chosen)), local=True, backstop=backstop)
+    return choice.attach(request, World(Settings(**chosen)), local=True, backstop=backstop)
 
 
 class Viewer:
     """Turns frames into output, messages and collected files. `starts` is for the client that has started the run."""
 
-    def __init__(self, results: Path, *, starts: bool = False) -> None:
-        self.results, self.starts = results, starts
-        self.key = ""
+    def __init__(self, results: Path, *, starts: bool = False, log_to: int = 1) -> None:
+        self.results, self.starts, self.log_to = results, starts, log_to
+        self.key, self.is_kept = "", False
+        self.handlers: dict[str, Callable[[bytes], object]] = {}  # for further kinds of frame
+        self.feed: Callable[[str, bytes], bool] = lambda kind, data: False  # the way back
         self._unfinished_event = b""
         self._waiting = _Waiting()
         self._file: BinaryIO | None = None
@@ -54,10 +56,11 @@ class Viewer:
 
     def show(self, attachment: Attached, on_closed: Callable[[], None]) -> Verdict | None:
         """Returns the verdict, if the run has one yet."""
+        self.feed = attachment.feed
         try:
             for kind, data in attachment.frames():
                 if kind == "end":
-                    verdict = json.loads(data)["verdict"]
+                    verdict, self.is_kept = (json.loads(data).get(name) for name in ("verdict", "kept"))
                     return files.decode(Verdict, verdict) if verdict else None
                 with _writing():
                     self._take(kind, data, on_closed)
@@ -74,7 +77,7 @@ class Viewer:
         if kind in ("log", "err"):
             self._waiting.end()
             try:
-                _write(1 if kind == "log" else 2, data)
+                _write(self.log_to if kind == "log" else 2, data)
             except OSError:
                 on_closed()
         elif kind == "events":
@@ -85,6 +88,8 @@ class Viewer:
             self._begin(json.loads(data)["key"])
         elif kind in ("file", "data"):
             self._save(kind, data)
+        elif kind in self.handlers:
+            self.handlers[kind](data)
 
     def _begin(self, key: str) -> None:
         if self.starts and not self.key:
@@ -104,6 +109,8 @@ class Viewer:
                 github.set_outputs(**event["facts"])
 
     def _save(self, kind: str, data: bytes) -> None:
+        from aicrun.head import collect
+
         try:
             if kind == "file":
                 self._close_file()

@@ -1,21 +1,18 @@
-"""A client's hold on a run, on the head node: start or find it, stream it, cancel it.
+"""A client's hold on a run, on the head node: start or find it, stream it, cancel it."""
 
-The same frames go to a viewer in this process or over SSH, so there is one way to see a run.
-"""
-
-import json
 import os
 import subprocess
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from aicrun import secrets, text
-from aicrun.errors import Unreachable, UsageError, describe
+from aicrun.errors import UsageError, describe
 from aicrun.head import spawn
-from aicrun.head.frames import STREAMS, Frame, Subscription
+from aicrun.head.attachments import frames, results
+from aicrun.head.attachments.frames import STREAMS, Frame, Subscription
+from aicrun.head.steps import holding
 from aicrun.head.tail import Tail
-from aicrun.records import files, lifecycle
+from aicrun.records import fresh, lifecycle
 from aicrun.records.header import Header
 from aicrun.records.identity import Process, this_host
 from aicrun.records.record import RECORD_VARIABLE, Record
@@ -24,6 +21,7 @@ from aicrun.records.verdict import Verdict
 from aicrun.runs.backstop import Backstop
 from aicrun.runs.plan import Plan
 from aicrun.runs.world import World
+from aicrun.worktrees import arrival
 
 _POLL = 0.06
 _WRITE_PATIENCE = 1
@@ -45,7 +43,7 @@ class Attachment:
         self._running: set[Path] = set()
         self._stdin: int | None = subprocess.DEVNULL
         if plan := request.plan:
-            attended = local and not plan.detach
+            attended = local and not plan.detach and plan.kind != "alloc"
             self.plan = plan._replace(
                 settings=settings.anchored(), cwd=_cwd(), client=Process.current() if attended else None
             )
@@ -54,6 +52,7 @@ class Attachment:
             self.record = create(store, plan)
         else:
             self.record = store.open(request.key)
+        self._arrival = arrival.Arrival(self.record)
         if request.cancel:
             self.cancel(request.cancel)
 
@@ -75,25 +74,32 @@ class Attachment:
             self._session.signal(spawn.CANCEL)
 
     def renew(self) -> None:
-        if self.plan and self.plan.lease:
+        if self.request.renews or (self.plan and self.plan.lease):
             self.record.pulse()
 
-    def frames(self) -> Iterator[Frame]:
+    def feed(self, kind: str, data: bytes) -> bool:
+        """A part of the tree of --send."""
         try:
-            yield from self._frames()
+            self._arrival.add(data)
         except OSError as error:
-            raise Unreachable(f"the state directory failed: {describe(error)}.") from None
+            self.cancel(Verdict.infrastructure("aicrun", f"the tree of --send cannot be stored: {describe(error)}"))
+        return True
+
+    def frames(self) -> Iterator[Frame]:
+        return frames.reporting_trouble(self._frames())
 
     def _frames(self) -> Iterator[Frame]:
         record, request = self.record, self.request
         self._keep_alive()
-        yield _json("run", {"key": record.key, "path": str(record.path)})
+        yield frames.of_json("run", {"key": record.key, "path": str(record.path)})
+        if self.plan and self.plan.sends and not (fresh.exists(arrival.parcel_of(record)) or record.sentinel()):
+            yield "want", b""
         tails = {name: Tail(record.path / name, (request.offsets or {}).get(name, 0)) for name in STREAMS}
         due = self.clock.now() + _CHECK_HERE
         while True:
             over = record.closing() is not None or self._is_detached() or not request.follow
             if not over and self.clock.now() > due:
-                over = not self._keep_alive()
+                over = self._is_left_to_itself() or not self._keep_alive()
                 is_here = (self._session or record.header.creator).host == this_host()
                 due = self.clock.now() + (_CHECK_HERE if is_here else _CHECK_ELSEWHERE)
             for name, tail in tails.items():
@@ -102,10 +108,26 @@ class Attachment:
                 break
             yield "idle", b""
             self.clock.sleep(_POLL)
-        if request.wants_files and record.closing():
-            yield from self._files()
-        ended = record.closing() or record.header.kind == "exec"
-        yield _json("end", {"verdict": files.encode(record.verdict() if ended else None)})
+        yield from self._outcome()
+
+    def _outcome(self) -> Iterator[Frame]:
+        record, is_over = self.record, self.record.closing() is not None
+        is_kept = not is_over and record.header.kind != "exec" and record.marked("holding")
+        if self.request.wants_files and (is_over or is_kept):
+            yield from results.collected(record)
+        if self.plan and self.plan.ci:
+            yield from results.written(record)
+        if self.request.wants_folders:
+            yield from results.folders(record)
+        verdict = record.verdict() if is_over or is_kept or record.header.kind == "exec" else None
+        yield frames.of_json("end", {"verdict": verdict, "kept": is_kept})
+
+    def _is_left_to_itself(self) -> bool:
+        """An allocation that is ready, or a job that is kept after its verdict, goes on without its client."""
+        kind = self.record.header.kind
+        if kind == "alloc" and self.plan:
+            return holding.server_of(self.record) is not None and not self.record.sentinel()
+        return kind == "submit" and self.record.marked("holding")
 
     def _is_detached(self) -> bool:
         """--detach returns once the scheduler has the job, so that a rejection is still seen."""
@@ -141,13 +163,6 @@ class Attachment:
             self.backstop.deadline = None
         self._running = running
 
-    def _files(self) -> Iterator[Frame]:
-        from aicrun.head import collect
-
-        for name, path in collect.held(self.record):
-            yield _json("file", {"name": name, "executable": os.access(path, os.X_OK)})
-            yield from (("data", chunk) for chunk in Tail(path).read())
-
 
 def create(store: Store, plan: Plan) -> Record:
     names = plan.names
@@ -164,7 +179,3 @@ def _cwd() -> str:
         return os.getcwd()
     except FileNotFoundError:
         raise UsageError("the working directory has been deleted, so nothing can be started in it.") from None
-
-
-def _json(kind: str, value: Any) -> Frame:
-    return kind, json.dumps(value).encode()

@@ -1,0 +1,64 @@
+"""What travels from the runner with a command: the variables of --env, and the CI step's context, there and back."""
+
+import fnmatch
+import json
+import os
+from collections.abc import Sequence
+
+from aicrun import secrets
+from aicrun.ci import context, handback
+from aicrun.client.viewer import Viewer
+from aicrun.errors import UsageError
+from aicrun.records import files, sealing
+from aicrun.records.verdict import Verdict
+
+
+def values(names: Sequence[str]) -> dict[str, str]:
+    """Each may be a pattern such as 'PREFIX_*', which need not match anything."""
+    found: dict[str, str] = {}
+    for name in names:
+        if "=" in name:
+            raise UsageError("--env takes a name, so that the value stays out of argument lists. Export it first.")
+        if name.startswith("*"):
+            raise UsageError(f"--env {name}: begin with a prefix, or PATH and the runner's own secrets could travel.")
+        if "*" in name:
+            found |= {known: value for known, value in os.environ.items() if fnmatch.fnmatchcase(known, name)}
+        elif (value := secrets.variable(name)) is None:
+            raise UsageError(f"--env {name}: there is no such variable here.")
+        else:
+            found[name] = value
+    secrets.hide(found.values())
+    return found
+
+
+def mirror_folders(view: Viewer) -> bool:
+    """Returns whether the runner has any use for the worktree's folders."""
+    workspace = os.environ.get("GITHUB_WORKSPACE", "")
+    if is_wanted := os.path.isdir(workspace):
+        view.handlers["folders"] = lambda data: handback.mirror(json.loads(data), workspace)
+    return is_wanted
+
+
+class Courier:
+    """Takes the CI step's context along, and brings back what the command has written to the step's files."""
+
+    def __init__(self, view: Viewer) -> None:
+        self._key = sealing.Key()
+        self.context, self.variables = context.describe(self._key.public), context.variables()
+        self._boxes: dict[sealing.Box, None] = {}  # a reconnect may bring one again
+        self._returns: list[handback.Return] = []
+        view.handlers["written"] = lambda data: self._boxes.setdefault(files.decode(sealing.Box, json.loads(data)))
+
+    def checked(self, verdict: Verdict) -> Verdict:
+        """A step that has garbled GITHUB_ENV fails, as it would on the runner."""
+        for box in self._boxes:
+            try:
+                self._returns.append(handback.Return(json.loads(self._key.open(box))))
+            except UsageError as error:
+                verdict = verdict if verdict.code else Verdict.of_error(error)
+        return verdict
+
+    def deliver(self) -> None:
+        """After `checked`."""
+        for returned in self._returns:
+            returned.deliver()

@@ -1,0 +1,145 @@
+"""A client's hold on one step, on the head node: order it, stream it, cancel it."""
+
+import functools
+from collections.abc import Iterator
+
+from aicrun import trace
+from aicrun.errors import AicrunError, Refusal, UsageError
+from aicrun.head.attachments import frames, results
+from aicrun.head.attachments.frames import STREAMS, Frame, Subscription
+from aicrun.head.steps.host import Host
+from aicrun.head.tail import Tail
+from aicrun.records import fresh, sealing
+from aicrun.records.verdict import Verdict
+from aicrun.runs import judge
+from aicrun.runs.backstop import Backstop
+from aicrun.runs.steps.folder import StepFolder
+from aicrun.runs.steps.order import StepResult
+from aicrun.runs.world import World
+from aicrun.waiting import Wait
+
+_QUICK, _SLOW, _QUICK_FOR = 0.005, 0.06, 2
+_CHECK_EVERY = 1
+_CLAIM_PATIENCE = 90  # beyond the time for which a file system may hide a new name
+
+
+class StepAttachment:
+    """Like an Attachment, it keeps nothing of its own."""
+
+    def __init__(self, request: Subscription, world: World, *, backstop: Backstop | None = None) -> None:
+        assert request.step
+        self.request, self.order, self.clock = request, request.step, world.clock
+        self.backstop = backstop or Backstop(None, world.settings.grace, world.store.path)
+        self.root = world.store.open(request.key)
+        if not self.root.is_own():
+            raise Refusal(f"run {self.root.key} is another user's.")
+        if self.root.header.kind != "alloc" and not self.order.is_shell:
+            raise UsageError(f"run {self.root.key} is no allocation. `aicrun alloc` makes one that takes steps.")
+        self.host, self.step = Host(self.root, world.clock), StepFolder(self.root, self.order.token)
+        self._unclaimed: Wait | None = None
+        self._is_given, self._stirred = False, self.clock.now()
+        self._is_over = False
+        self.step.create()
+        if self.order.is_shell:
+            self.step.mark("shell")
+        if request.cancel:
+            self.cancel(request.cancel)
+
+    def cancel(self, verdict: Verdict) -> None:
+        """If that cannot be written, the step's lease ends it."""
+        self.backstop.end(verdict)
+        with trace.ignoring(OSError):
+            self.step.cancel(verdict)
+
+    def renew(self) -> None:
+        self.step.pulse()
+        if self.root.header.kind == "alloc":
+            self.root.pulse()
+
+    def feed(self, kind: str, data: bytes) -> bool:
+        self._stirred = self.clock.now()
+        if not self._is_over:
+            with trace.ignoring(OSError):  # the node notices the gap
+                self.step.put_input(kind, data)
+        return True
+
+    def frames(self) -> Iterator[Frame]:
+        return frames.reporting_trouble(self._frames())
+
+    def _frames(self) -> Iterator[Frame]:
+        offsets = self.request.offsets or {}
+        tails = {name: Tail(self.step.path / name, offsets.get(name, 0)) for name in STREAMS}
+        yield frames.of_json("run", {"key": self.root.key})
+        due, queued = self.clock.now() + _CHECK_EVERY, Wait(f"the job of run {self.root.key} to start")
+        while True:
+            was_given = self._is_given
+            with fresh.tick():
+                result = self._advance(queued)
+            if self._is_given and not was_given:
+                yield "started", b""
+            for name, tail in tails.items():
+                for chunk in tail.read(finished=result is not None):
+                    self._stirred = self.clock.now()
+                    yield name, chunk
+            if result:
+                break
+            if self.clock.now() > due:
+                self._keep_session()
+                due = self.clock.now() + _CHECK_EVERY
+            yield "idle", b""
+            self.clock.sleep(_QUICK if self.clock.now() - self._stirred < _QUICK_FOR else _SLOW)
+        self._is_over = True
+        yield from self._belongings(result)
+        yield frames.of_json("end", {"verdict": result.verdict})
+
+    def _advance(self, queued: Wait) -> StepResult | None:
+        """The result, once there is one."""
+        if self.host.record is None and (host := self.host.find(self.step.host_token())):
+            self.step.request(host)
+            self._unclaimed = Wait(f"the job of run {self.root.key} to take the step", _CLAIM_PATIENCE)
+        if self.host.record is None:
+            queued.tick()
+        elif not self._is_given:
+            self._is_given = self.step.give(self.order, self._key)
+            if self._unclaimed and not self._is_given:
+                self._unclaimed.tick()
+        return self._judged(self.step.result())
+
+    @functools.cached_property
+    def _key(self) -> sealing.Key:
+        """It is made while the node looks at the request."""
+        return sealing.Key()
+
+    def _judged(self, own: StepResult | None) -> StepResult | None:
+        """A step that went with its job gets the job's reason, which the session may need a moment to learn."""
+        cancelled, end = self.step.cancellation(), self.host.end()
+        if own and cancelled:
+            return own
+        if own and not judge.may_be_collateral(own.verdict) and (own.verdict.source == "command" or not end):
+            return own
+        if cancelled and not self.step.is_claimed():  # whoever claims it now finds the cancel
+            return StepResult(cancelled)
+        if end is None:
+            return own if own and self.host.lives_on() else None
+        if own or not self._is_given or self.host.has_stopped_steps():
+            what = "the allocation" if self.root.header.kind == "alloc" else f"run {self.root.key}"
+            return StepResult(cancelled or judge.of_lost_step(end, what))
+        return None
+
+    def _keep_session(self) -> None:
+        """Only a session can tell that the job is lost."""
+        if self.root.header.kind != "exec":
+            from aicrun.head import spawn
+
+            with trace.ignoring(AicrunError):
+                spawn.ensure(self.root, None)
+
+    def _belongings(self, result: StepResult) -> Iterator[Frame]:
+        if self.order.reads:
+            self.step.drop_traffic()
+        if result.written:
+            yield frames.of_json("written", result.written)
+        if self.order.collect and self._is_given:
+            yield from results.collected_now(self.root, self.step, self.order.collect)
+        if self.request.wants_folders:
+            yield from results.folders(self.root, depth=2)

@@ -1,0 +1,48 @@
+"""What a session sees to for a job that outlasts its client: an allocation, or one that is kept after a failure."""
+
+from typing import TYPE_CHECKING, NamedTuple
+
+from aicrun.records.record import Record
+from aicrun.records.verdict import Verdict
+
+if TYPE_CHECKING:
+    from aicrun.head.follower import Follower
+
+
+class _Ready(NamedTuple):
+    exec: str  # the name of the record of the one that serves steps
+
+
+def server_of(root: Record) -> Record | None:
+    """Once an allocation has been handed out. No other exec will do, since that would lack the earlier steps' work."""
+    ready = root.read("ready", _Ready)
+    return Record(root.path / "execs" / ready.exec) if ready else None
+
+
+def hand_out(root: Record, main: "Follower") -> Record | None:
+    """As soon as its GPUs have passed their check."""
+    for script in main.scripts.records:
+        if script.header.rank == "0" and script.progress().started:
+            root.write("ready", _Ready(script.path.name), replace=False)
+            return server_of(root)
+    return None
+
+
+def requeued(server: Record, main: "Follower") -> Verdict | None:
+    is_replaced = any(script.header.serial > server.header.serial for script in main.scripts.records)
+    if not is_replaced and main.scripts.activities & {"closed", "silent"} and _is_pending(main):
+        main.refresh()  # that may be an answer from before the job began
+        is_replaced = _is_pending(main)
+    return Verdict.infrastructure("scheduler", "the job was requeued") if is_replaced else None
+
+
+def _is_pending(main: "Follower") -> bool:
+    return any(status.state == "PENDING" for status in main.statuses.values())
+
+
+def kept_failure(main: "Follower") -> Verdict | None:
+    """That of a command whose exec stays for --keep-on-failure."""
+    for script in main.scripts.records:
+        if verdict := script.salvage("kept", Verdict):
+            return verdict._replace(job=main.job_id, log=script.progress().output)
+    return None

@@ -1,0 +1,39 @@
+"""Choosing a transport, and starting the agent through it."""
+
+import os
+
+from aicrun import programs, secrets, trace
+from aicrun.errors import AicrunError
+from aicrun.remote import openssh_transport
+from aicrun.remote.transport import Channel
+from aicrun.settings import Settings
+
+# One pair of single quotes round plain characters: sh, csh and fish all read it alike.
+_BOOT = "-I -c 'import sys;exec(eval(sys.stdin.buffer.readline()))'"
+
+_ahead: dict[tuple[int, Settings], Channel] = {}  # by process, since a fork must not take its parent's
+
+
+def dial(settings: Settings) -> Channel:
+    if waiting := _ahead.pop((os.getpid(), settings), None):
+        return waiting
+    installed = settings.remote_command
+    command = f"{installed} _agent" if installed else f"{settings.remote_python} {_BOOT}"
+    trace.event("connecting to", settings.host)
+    if _is_openssh(settings):
+        return openssh_transport.OpenSsh(settings, command)
+    from aicrun.remote.paramiko_transport import Paramiko
+
+    return Paramiko(settings, command)
+
+
+def dial_ahead(settings: Settings) -> None:
+    """For the next `dial`, which also reports any trouble. Only ssh can connect while this process does other work."""
+    if _is_openssh(settings):
+        with trace.ignoring(AicrunError):
+            _ahead[os.getpid(), settings] = dial(settings)
+
+
+def _is_openssh(settings: Settings) -> bool:
+    plain = programs.find("ssh") and not secrets.variable(secrets.SSH_KEY)
+    return settings.transport == "openssh" or (settings.transport == "auto" and bool(plain))

@@ -1,0 +1,54 @@
+"""--send: which files travel, and how they arrive."""
+
+import io
+import os
+import shutil
+import tarfile
+
+import pytest
+
+from aicrun.errors import AicrunError
+from aicrun.worktrees import parcel
+
+COMMIT = "git -c user.name=t -c user.email=t@example.invalid commit -qm change"
+LISTING = "sh -c 'find . ! -type d | LC_ALL=C sort'"
+
+
+@pytest.fixture(autouse=True)
+def tools(plain_host, tmp_path):
+    for name in ("rm", "chmod", "ln", "find", "sort", "readlink"):
+        (tmp_path / "bin" / name).symlink_to(shutil.which(name, path=os.defpath))
+
+
+def test_uncommitted_changes_travel_and_ignored_files_do_not(sh, tmp_path):
+    sh(
+        f"""set -e; mkdir tree; cd tree; git init -q; printf '*.o\\nbuild\\n' >.gitignore
+        echo old >changed; touch deleted forced.o; git add -A; git add -f forced.o; {COMMIT}
+        rm deleted; echo new >changed; mkdir build; touch left.o build/out $'odd\\xff name'
+        printf '#!/bin/sh\\ncat changed; readlink link' >run; chmod +x run; ln -s /elsewhere link
+        git init -q inner; echo skip >inner/.gitignore; touch inner/file inner/skip""",
+        check=True,
+    )
+    listed = sh(f"aicrun submit --send tree -- {LISTING}").stdout.split("\n")
+    names = [".gitignore", "changed", "forced.o", "inner/.gitignore", "inner/file", "link", "odd\ufffd name", "run"]
+    assert listed[:-1] == [f"./{name}" for name in names]
+    assert sh("aicrun run --send tree -- ./run").stdout == "new\n/elsewhere\n"
+    assert sh(f"aicrun run --send tree/build -- {LISTING}").stdout == "./out\n"
+    assert not [*tmp_path.glob("state/worktrees/*"), *tmp_path.glob("state/runs/*/sent/*")]
+
+
+def test_a_folder_outside_any_repository_keeps_its_gitignore(sh):
+    sh("mkdir tree; echo secret >tree/.gitignore; touch tree/secret tree/file")
+    assert sh(f"aicrun run --send tree -- {LISTING}").stdout == "./.gitignore\n./file\n"
+
+
+@pytest.mark.parametrize("names", [["../out"], ["link", "link/out"]])
+def test_nothing_is_unpacked_outside_the_worktree(tmp_path, names):
+    with tarfile.open("parcel", "w:gz") as archive:
+        for member in map(tarfile.TarInfo, names):
+            if member.name == "link":
+                member.type, member.linkname = tarfile.SYMTYPE, str(tmp_path)
+            archive.addfile(member, io.BytesIO())
+    with pytest.raises(AicrunError, match="leads out"):
+        parcel.unpack(tmp_path / "parcel", tmp_path / "tree", lambda seconds: None)
+    assert not (tmp_path / "out").exists()
