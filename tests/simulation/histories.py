@@ -17,7 +17,7 @@ def _doomed(role):
 cases = st.builds(
     Case,
     seed=st.integers(0, 1 << 20),
-    kind=st.sampled_from(["submit", "submit", "run"]),
+    kind=st.sampled_from(["submit", "submit", "run", "alloc"]),
     client=st.sampled_from(["attended", "detached", "runner"]),
     code=st.sampled_from([0, 0, 3]),
     duration=st.sampled_from([45, 5, 0]),
@@ -66,7 +66,7 @@ class History(RuleBasedStateMachine):
 
     @rule(
         when=moments,
-        role=st.sampled_from(["session", "session", "client", "exec", "shim", "cleanup"]),
+        role=st.sampled_from(["session", "session", "client", "exec", "shim", "cleanup", "step", "stepper"]),
         steps=st.integers(0, 20),
     )
     def crash(self, when, role, steps):
@@ -97,6 +97,10 @@ class History(RuleBasedStateMachine):
     @rule(when=moments, how=st.sampled_from(["interrupt", "scancel", "lose_runner"]))
     def cancel(self, when, how):
         getattr(self.at(when), how)()
+
+    @rule(when=moments, host=hosts, code=st.sampled_from([0, 0, 3]), duration=st.sampled_from([0, 3, 30]))
+    def step(self, when, host, code, duration):
+        self.at(when).step(host, code, duration)
 
     @rule(when=while_running)
     def requeue(self, when):
@@ -137,6 +141,7 @@ class History(RuleBasedStateMachine):
                 verdict = self.site.record.verdict()
                 tally["histories"] += 1
                 tally["undisturbed"] += not self.site.harms
+                tally["steps"] += sum(step.shown is not None for step in self.site.steps)
                 tally["adopted"] += (self.site.record.path / "sessions/2.json").exists()
                 tally[f"exit {verdict.code}" if verdict else "never began"] += 1
         finally:

@@ -28,6 +28,14 @@ def at_any_time(site):
         if verdict.code == 0:
             require(_truly_passed(site), "exit 0 for a run that did not pass")
 
+    require(len({host for step in site.steps for host in step.hosts}) <= 1, "steps have run in different execs")
+    for step in site.steps:
+        require(len(step.hosts) <= 1, "a step has run twice")
+        if step.shown and step.shown.source == "command":
+            require(step.finished and step.shown.code == step.code, f"a step was given {step.shown}")
+        elif step.shown:
+            require(step.shown.code and "internal error" not in step.shown.reason, f"a step was given {step.shown}")
+
     accepted = collections.Counter(site.slurm.accepted + site.local.accepted)
     require(set(accepted.values()) <= {1}, "a token has several jobs")
     require(
@@ -77,7 +85,11 @@ def in_the_end(site):
 
     verdict = site.record.verdict()
     nothing_ran = site.lost_before_submitting and not site.commands and verdict.code == 75
-    if undisturbed and not nothing_ran:
+    if undisturbed and not nothing_ran and site.case.kind == "alloc":
+        require("--idle-timeout" in verdict.reason, f"an undisturbed allocation gave {verdict}")
+        for step in (step for step in site.steps if step.finished):
+            require(step.shown and step.shown.code == step.code, f"an undisturbed step was given {step.shown}")
+    elif undisturbed and not nothing_ran:
         require(verdict.code == site.case.code, f"an undisturbed run gave {verdict}")
 
 

@@ -11,8 +11,8 @@ from pathlib import Path
 from aicrun.admin.cleanup import Cleanup
 from aicrun.ci.runner import Names
 from aicrun.errors import AicrunError
-from aicrun.head.attachment import Attachment
-from aicrun.head.frames import Subscription
+from aicrun.head.attachments.frames import Subscription
+from aicrun.head.attachments.run import Attachment
 from aicrun.node import membership
 from aicrun.records import files
 from aicrun.records.identity import Job
@@ -22,6 +22,7 @@ from aicrun.runs import payload, submissions
 from aicrun.runs.teardown import Teardown
 from aicrun.runs.watch import Ended, Watch
 from aicrun.schedulers.base import tag
+from tests.simulation import steps
 from tests.simulation.hosts import FakeWorld
 from tests.simulation.scheduler import USER
 
@@ -40,13 +41,13 @@ class Command:
     code: int | None = None  # if it came to its own end
 
 
-def client(site, plan, *, local):
+def client(site, plan, *, local, renews=False):
     """With a plan it starts the run, or reconnects to it. Without one it is `logs -f`."""
     try:
-        attachment = Attachment(Subscription(KEY, plan), FakeWorld(site), local=local)
+        attachment = Attachment(Subscription(KEY, plan, renews=renews), FakeWorld(site), local=local)
         for kind, data in attachment.frames():
             attachment.renew()
-            if plan and site.interrupted:
+            if (plan or renews) and site.interrupted:
                 attachment.cancel(Verdict.cancelled("Ctrl-C"))
             if kind == "end" and (verdict := json.loads(data)["verdict"]):
                 site.shown.append(files.decode(Verdict, verdict))
@@ -81,11 +82,13 @@ def job_script(site, job):
     try:
         watch.check()
         own = None if told.local else Job("slurm", "", job.id, USER, submitted=str(int(job.submitted)))
-        record.write("progress", Progress(job.node, job=own, started=True))
+        record.write("progress", Progress(job.node, job=own, started=job.node not in site.unfit_nodes))
         watch.pause(0)
         watch.check()
         if job.node in site.unfit_nodes:
             verdict = Verdict.infrastructure("health", "unfit")._replace(node=job.node, findings=(site.FINDING,))
+        elif told.serves_steps:
+            steps.serve(site, job, record, watch)
         else:
             verdict = Verdict.of_command(_command(site, job, record, watch, submits=told.local))
     except Ended as ended:

@@ -6,12 +6,14 @@ import signal
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
+from aicrun.records import sealing
 from aicrun.records.record import Record
 from aicrun.records.verdict import Finding
 from aicrun.runs.plan import Plan
 from aicrun.settings import Settings
-from tests.simulation import programs
+from tests.simulation import programs, steps
 from tests.simulation.disk import Disk
 from tests.simulation.hosts import System
 from tests.simulation.kernel import EPOCH, Kernel
@@ -44,7 +46,7 @@ class Site:
 
     def __init__(self, case):
         self.case, self.kernel = case, Kernel(case.seed)
-        self.commands, self.shown, self.foreign = [], [], []
+        self.commands, self.shown, self.foreign, self.steps = [], [], [], []
         self.harms = set()  # what has happened that may rightly change the verdict
         self.unfit_nodes, self.doomed = set(), {}
         self.interrupted = self.runner_gone = self.session_crashed = self.lost_before_submitting = False
@@ -67,10 +69,13 @@ class Site:
         disk.on_write = self._written
         self.kernel.on_start, self.kernel.on_crash = self._started, self._crashed
         self._stack.enter_context(System(self).installed(disk))
+        self._stack.enter_context(mock.patch.multiple(sealing, Key=steps.Key, seal=steps.seal))
         self._stack.callback(self.kernel.shut_down)
         if case.early_crash:
             self.crash(*case.early_crash)
         self._connect("head")
+        if case.kind == "alloc":
+            self.kernel.after(2, lambda: self.step("head", case.code, case.duration))
 
     def close(self):
         self._stack.close()
@@ -109,6 +114,17 @@ class Site:
     def follow(self, host):
         return self.kernel.spawn(host, "reader", lambda: programs.client(self, None, local=True))
 
+    def step(self, host, code, duration):
+        """Its client reconnects, from anywhere, for as long as it is killed."""
+
+        def connect(host):
+            client = self.kernel.spawn(host, "stepper", lambda: steps.client(self, programs.KEY, step))
+            client.on_exit.append(lambda: client.code > 128 and self.kernel.after(1, lambda: connect("login2")))
+
+        if self.case.kind == "alloc":
+            self.steps.append(step := steps.Step(f"step{len(self.steps)}", code, duration))
+            connect(host)
+
     def clean_up(self, host, target):
         job_id = next((job.id for job in reversed(self.slurm.jobs) if job not in self.foreign), "1")
         if any(job.id == job_id for job in self.foreign) and target == "--job":
@@ -145,6 +161,8 @@ class Site:
     def requeue(self):
         for job in self.jobs_in("RUNNING")[:1]:
             self.slurm.requeue(job)
+            if self.case.kind == "alloc":
+                self.harms.add("what the steps had left is gone")
 
     def fail_node(self, *, job_goes_on):
         for job in self.jobs_in("RUNNING")[:1]:
@@ -216,6 +234,14 @@ class Site:
 
         if client.code > 128 and self.case.client == "runner":
             self.kernel.after(1, reconnect)
+        elif client.code == 0 and self.case.kind == "alloc" and self.case.client == "runner":
+            self._mind()
+
+    def _mind(self):
+        """What keeps the lease between steps."""
+        if not (self.runner_gone or self.closed_at):
+            minder = self.kernel.spawn("head", "client", lambda: programs.client(self, None, local=False, renews=True))
+            minder.on_exit.append(lambda: minder.code > 128 and self.kernel.after(1, self._mind))
 
     def _started(self, process):
         process.steps_to_live = self.doomed.pop(process.role, None)
@@ -229,7 +255,7 @@ class Site:
             self._lose_session()
             if self.case.client == "attended":
                 self.harms.add("cancelled")
-        elif process.role in ("exec", "shim"):
+        elif process.role in ("exec", "shim", "step"):
             self.harms.add("a part of the job was killed")
 
     def _lose_session(self):

@@ -6,10 +6,15 @@ from tests.simulation import contract, histories, invariants, planted
 from tests.simulation.site import Case, Site
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.thorough) for seed in (2, 3))])
 def test_no_history_breaks_an_invariant(seed):
     tally = histories.explore(100, seed)
     assert tally["histories"] >= 100 and tally["undisturbed"] and tally["adopted"], tally
+
+
+def test_no_history_of_an_allocation_breaks_an_invariant():
+    tally = histories.explore(60, kind="alloc")
+    assert tally["steps"] >= 30 and tally["undisturbed"] and tally["adopted"], tally
 
 
 @pytest.mark.parametrize("plant", planted.BUGS)
