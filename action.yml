@@ -3,10 +3,11 @@ description: Run a command in a Slurm or SPUR job, on only that job's GPUs, and 
 
 inputs:
   run:
-    description: The commands, for bash -eo pipefail.
-    required: true
+    description: The commands, for bash -eo pipefail. Leave it out for alloc.
   mode:
-    description: submit runs them in a job. run runs them on the head node, and owns the jobs that they submit.
+    description: >-
+      submit runs them in a job. run runs them on the head node, and owns the jobs that they submit.
+      alloc gets one job for the later steps whose shell is `aicrun step {0}`.
     default: submit
   host:
     description: The head node, as ssh knows it. Leave it out if the runner is the head node.
@@ -23,6 +24,8 @@ inputs:
   ref:
     description: The commit.
     default: ${{ github.sha }}
+  send:
+    description: A folder on the runner to work in a copy of, in place of repo and ref.
   token:
     description: Lets the head node fetch a private repository from this server.
     default: ${{ github.token }}

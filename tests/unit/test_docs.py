@@ -51,4 +51,4 @@ def test_actionlint_accepts_the_example_workflows_and_their_use_of_the_action(tm
             example.read_text().replace("OWNER/aicrun@main", "./")
         )
     done = subprocess.run([TOOLS / "bin/actionlint", "-verbose"], capture_output=True, text=True)
-    assert done.returncode == 0 and "Found 0 errors in 2 files" in done.stderr, done.stdout
+    assert done.returncode == 0 and "Found 0 errors in 3 files" in done.stderr, done.stdout
