@@ -20,7 +20,7 @@ HAS_RELEASE = subprocess.run(f"git -C {ROOT} cat-file -e {RELEASED}", shell=True
 if not HAS_RELEASE:
     collect_ignore.append("cluster/test_upgrade.py")
 
-CLUSTERS_KEPT, VARIANTS_KEPT = 2, 3
+CLUSTERS_KEPT = 2
 _FOREIGN = ("AICRUN_", "AIC_", "SLURM_", "SPUR_", "GITHUB_", "RUNNER_", "CI_", "BUILDKITE_", "DOCKER_", "KUBERNETES_")
 
 
@@ -52,16 +52,14 @@ def traits_of(test):
 
 
 def mark_further_variants(tests):
-    """Of each cluster test, `make test` runs a few that are spread over its list."""
+    """Of each cluster test, `make test` runs the first and the last."""
     variants = defaultdict(list)
     for test in tests:
         if "cluster" in test.fixturenames and not any(map(test.get_closest_marker, ("thorough", "every_variant"))):
             variants[test.function].append(test)
     for group in variants.values():
-        kept = {round(step * (len(group) - 1) / (VARIANTS_KEPT - 1)) for step in range(VARIANTS_KEPT)}
-        for at, test in enumerate(group):
-            if at not in kept:
-                test.add_marker("thorough")
+        for test in group[1:-1]:
+            test.add_marker("thorough")
 
 
 @pytest.hookimpl(tryfirst=True)

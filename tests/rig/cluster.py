@@ -279,7 +279,7 @@ class Cluster:
         return found
 
     def await_only_records(self):
-        until(lambda: set(self.leftovers()) <= {"records"}, explain=self.leftovers)
+        until(lambda: not self.processes() and set(self.leftovers()) <= {"records"}, explain=self.leftovers)
 
     def clean_up_on(self, host):
         enter = f"unshare --uts sh -c 'hostname {host}; exec \"$@\"' sh setpriv --reuid ci --regid ci --init-groups"
@@ -291,12 +291,13 @@ class Cluster:
         A submit or run closes its own, unless the test has left it `unkept`.
         """
         self.await_only_records()
-        for host, records in self.unfinished_records().items():
+        unfinished = self.unfinished_records()
+        for host, records in unfinished.items():
             for root in (f"{self.state}/runs/{record.partition('/')[0]}" for record in records):
                 is_exec = json.loads(self.read(f"{root}/run.json"))["kind"] == "exec"
                 assert unkept or is_exec or '"left": ["' in self.read(f"{root}/closed.json"), self.leftovers()
             self.clean_up_on(host)
-        until(lambda: not self.leftovers(), explain=self.leftovers)
+        until(lambda: not (unfinished and self.leftovers()), explain=self.leftovers)
         for job, has_container in self.neighbours:
             assert job.state == "RUNNING"
             if has_container:
@@ -311,7 +312,7 @@ class Cluster:
             ids=$(ps -u ci,other -o pid=,comm= | awk '$2 != "catatonit" && $2 !~ /^podman.pause/ {print $1}'); [ -z "$ids" ] || kill -KILL $ids
             ids=$(docker ps -aq); [ -z "$ids" ] || docker rm -f $ids
             docker network prune -f; docker volume prune -f
-            rm -rf /home/other/.local/state /home/ci/.local/state
+            rm -rf /home/{other,ci}/{.local/state,.cache/aicrun}
             """,
             "root",
         )

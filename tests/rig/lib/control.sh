@@ -3,7 +3,12 @@
 
 CG_NAME=aicrun-rig-$(printf %s "$D" | cksum | cut -d' ' -f1)
 
-start_time() { sed 's/.*) //' "/proc/$1/stat" 2>/dev/null | awk '$1 != "Z" {print $20}'; }
+start_time() { # with no other program, since every `enter` asks
+    local stat fields
+    { read -r stat <"/proc/$1/stat"; } 2>/dev/null || return 0
+    read -ra fields <<<"${stat##*) }"
+    [[ ${fields[0]} == Z ]] || echo "${fields[19]}"
+}
 
 init_pid() { # the rig's PID 1 as seen from outside; the start time guards against pid reuse
     local pid started
