@@ -84,6 +84,11 @@ def excerpts(path: str, start: int) -> Iterator[str]:
             parts = [(start, HEAD_BYTES), (end - TAIL_BYTES, TAIL_BYTES)]
         for at, size in parts:
             file.seek(at)
-            lines = os.fsencode(secrets.masked(os.fsdecode(file.read(size)))).splitlines()
-            pieces = (line[i : i + LINE_BYTES] for line in lines for i in range(0, len(line), LINE_BYTES))
-            yield b"\n".join(pieces).decode(errors="replace")
+            yield _tidied(file.read(size))
+
+
+def _tidied(block: bytes) -> str:
+    with waiting.idle():  # millions of lines take seconds, and that is no hang
+        lines = os.fsencode(secrets.masked(os.fsdecode(block))).splitlines()
+        pieces = (line[i : i + LINE_BYTES] for line in lines for i in range(0, len(line), LINE_BYTES))
+        return b"\n".join(pieces).decode(errors="replace")

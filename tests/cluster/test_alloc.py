@@ -32,7 +32,7 @@ def test_steps_share_gpus_worktree_containers_and_what_runs_in_the_background(cl
         cluster.neighbour(container=True)
     flags = "--scheduler local" if site == "local" else "-w node1"
     within = alloc(cluster, f"--gpus 2 --repo {repo} {flags}")
-    chatty = "(until [ -e stop ]; do yes | head -c 300000 || :; touch tick; sleep 0.1; done; touch stopped) &"
+    chatty = "(until [ -e stop ]; do printf %300000s; touch tick; sleep 0.1; done; touch stopped) &"
     cluster.write(
         "first", f"{SERVER}; docker volume create cache; echo made >new\n{chatty}\nfalse | true\necho went on"
     )
