@@ -42,7 +42,9 @@ def test_the_shapes_of_json_and_the_exported_variables(cluster):
 
 
 @pytest.mark.timeout(400)
-@pytest.mark.parametrize("source", ["wheel", "git", "installer"])
+@pytest.mark.parametrize(
+    "source", [*(pytest.param(way, marks=pytest.mark.thorough) for way in ("wheel", "git")), "installer"]
+)
 def test_an_installation_outside_the_checkout_does_it_all(cluster, source):
     checkout, target = cluster.base / "checkout", cluster.base / "installed"
     shutil.copytree(ROOT, checkout, ignore=shutil.ignore_patterns(".*", "tests", "build", "*.egg-info", "__pycache__"))

@@ -110,12 +110,11 @@ def test_two_stacks_with_a_named_network_do_not_share_it(cluster, client):
         cluster, f"{client} compose up -d; {MEET}; {client} compose up -d; {peers}; docker exec cache cat /w/index.html"
     )
     finish(cluster, *jobs)
-    assert all(job.output.endswith(f"peers cache \n{job.id}\n") for job in jobs), [job.output for job in jobs]
+    assert all(f"peers cache \n{job.id}\naicrun: removing" in job.output for job in jobs), [job.output for job in jobs]
     cluster.assert_nothing_left()
     assert "aic" not in cluster.sh("docker network ls")
 
 
-@pytest.mark.every_variant
 @pytest.mark.parametrize(
     "start, named",
     [
@@ -171,7 +170,7 @@ def test_reserved_ports_differ_and_let_copies_share_the_hosts_network(cluster):
     """
     jobs = copies(cluster, text, launch="aicrun exec --grace 0 --ports 2 -- ./copy.sh")
     finish(cluster, *jobs)
-    answers = [job.output.partition("up\n")[2].split() for job in jobs]
+    answers = [job.output.partition("up\n")[2].partition("aicrun: removing")[0].split() for job in jobs]
     assert [words[0] for words in answers] == [job.id for job in jobs]
     assert len({port for words in answers for port in words[1:]}) == 4
     assert len(cluster.sh("aicrun submit --ports 3 -- env").split("AICRUN_PORT_")) == 4

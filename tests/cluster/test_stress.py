@@ -5,7 +5,6 @@ import pytest
 from tests import chaos, demo
 
 
-@pytest.mark.every_variant
 @pytest.mark.parametrize("seed", range(10))
 def test_chaos(cluster, seed):
     assert chaos.random_trial(cluster, seed)
@@ -16,6 +15,7 @@ def test_a_kill_at_a_write_ahead_point(cluster, number):
     assert chaos.write_ahead_trial(cluster, number)
 
 
+@pytest.mark.thorough
 @pytest.mark.timeout(400)
 def test_fifty_runs_at_once_share_no_gpu_and_no_worktree(cluster):
     script = """
