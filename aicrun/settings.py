@@ -25,6 +25,7 @@ class Settings(NamedTuple):
     grace: float = 3
     timeout: float = 0
     queue_timeout: float = 0
+    stall_timeout: float = 0
     idle_timeout: float = 1800
     keep_on_failure: float = 0
     background_wait: float = 10
@@ -35,6 +36,8 @@ class Settings(NamedTuple):
     limits: str = "off"
     unlabelled: str = "warn"
     ports: int = 0
+    keep_images: float = 7 * 86400
+    keep_artifacts: float = 30 * 86400
     check: str = "auto"
     gpu_wait: float = 15
     busy_mib: int = 1024
@@ -78,7 +81,7 @@ CHOICES = {
     "transport": ("auto", "openssh", "paramiko"),
 }
 MASK_WORDS = ("rocr", "hip", "cuda", "opencl")
-_OWN = ("timeout", "queue_timeout", "keep_on_failure", "retries", "host", "lease", "ports")
+_OWN = ("timeout", "stall_timeout", "queue_timeout", "keep_on_failure", "retries", "host", "lease", "ports")
 _NAMING_PROGRAMS = ("notify_command", "remote_command", "remote_python", "ssh_config")
 _PATHS = ("state_dir", "worktree_dir", "lock_dir", "history_dir", "signatures")
 _FALLBACKS = {

@@ -1,4 +1,4 @@
-"""What has been kept long enough: records with their logs, artifacts, mirrors, shims, and node history."""
+"""What has been kept long enough: records with their logs, images, artifacts, mirrors, shims, and node history."""
 
 import functools
 import os
@@ -11,12 +11,14 @@ from pathlib import Path
 from aicrun import installation, messages, text, trace
 from aicrun.containers import shims
 from aicrun.containers.engine import Engine
+from aicrun.containers.images.ledger import Ledger
 from aicrun.errors import AicrunError, describe
 from aicrun.health.history import History
 from aicrun.records import files, fresh, lifecycle
 from aicrun.records.record import Record
 from aicrun.records.store import Store
-from aicrun.runs import environment, forgetting
+from aicrun.runs import environment
+from aicrun.runs.keeping import artifacts, forgetting
 from aicrun.runs.world import World
 from aicrun.worktrees import git, marked_folders, reclaiming
 
@@ -38,18 +40,16 @@ def expired(world: World, seconds: float) -> Iterator[tuple[str, Remover]]:
                 yield f"the job scripts of {record.key}", functools.partial(forgetting.drop_scripts, record)
         except (AicrunError, OSError) as error:
             messages.warn(f"skipped: {describe(error)}")
+    yield from Ledger(store.path).unused(min(seconds, world.settings.keep_images or seconds), any_host=True)
     yield from _expired_folders(store, cutoff, now)
     if old := list(History(world.settings).older_than(cutoff)):
         yield f"{text.count(len(old), 'outcome')} of node history", functools.partial(_unlink, old)
 
 
 def _expired_folders(store: Store, cutoff: float, now: float) -> Iterator[tuple[str, Remover]]:
-    live = list(store.unfinished(quiet=True))
-    in_use = {record.root.header.artifacts for record in live}
-    for path in _marked(store.path / environment.ARTIFACTS, environment.ARTIFACTS):
-        if path.lstat().st_mtime < cutoff and path.name not in in_use:
-            yield f"{environment.ARTIFACTS}/{path.name}", _remover(path, environment.ARTIFACTS)
-    if any(record.closing() is None for record in live):  # such a run may be using any mirror or shim
+    for path in artifacts.unused_since(store, cutoff):
+        yield f"{environment.ARTIFACTS}/{path.name}", functools.partial(artifacts.remove, path)
+    if any(record.closing() is None for record in store.unfinished(quiet=True)):  # it may be using any mirror or shim
         return
     for path in _marked(store.path / "mirrors", git.MIRROR):
         if path.lstat().st_mtime < cutoff or git.is_fragmented(path):

@@ -23,6 +23,7 @@ T = TypeVar("T")
 RECORD_VARIABLE = "AICRUN_RECORD"
 TOKEN_VARIABLE = "AICRUN_EXEC"
 STEPS = "steps"  # the folder in which a run's steps and shells are asked for
+SCRATCH = "tmp"  # the folder for a run's temporary files
 Via = Literal["submit", "run", "sbatch", "srun", "salloc"]  # the command that made a job
 REPLACED = Verdict.cancelled("another attempt has taken its place")
 _UNKNOWN_CANCEL = Verdict.cancelled("the file that says why is damaged")
@@ -41,6 +42,7 @@ class Submission(NamedTuple):
     filed: float = 0  # by the file server's clock, which is the same for every session
     dependency: str = ""  # as it was given to sbatch
     in_container: bool = False  # of the scheduler's own, where no exec runs
+    per_node: bool = False  # its script runs once on each node
     comment: str = ""  # the user's, to be put back once the job needs no tag
 
     @property

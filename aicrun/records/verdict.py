@@ -21,7 +21,7 @@ class Finding(NamedTuple):
     hard: bool = False  # the kernel or the scheduler says so, not just a log line
 
     def lines(self) -> list[str]:
-        return [self.summary, *(f"  {line}" for line in (self.evidence, self.advice) if line)]
+        return [self.summary, *(f"  {line}" for line in (*self.evidence.split("\n"), self.advice) if line)]
 
 
 class Verdict(NamedTuple):

@@ -12,7 +12,8 @@ from aicrun.records import fresh, heartbeat, space
 from aicrun.records.identity import Job, Process, this_host
 from aicrun.records.record import Closing, Record
 from aicrun.records.verdict import Verdict
-from aicrun.runs import forgetting, processes
+from aicrun.runs import processes
+from aicrun.runs.keeping import forgetting
 from aicrun.runs.world import World
 
 JOB_PATIENCE = 45  # beyond Slurm's usual KillWait
@@ -219,6 +220,7 @@ class Teardown:
         with self.step():
             if jobs_are_over:
                 forgetting.drop_scripts(self.record)
+            if not self.record.nested:
                 forgetting.drop_what_steps_left(self.record)
             # An exec knows that it has none to drop, and its end is timed.
             if self.world.settings.notify_command or not self.keeping.spared:

@@ -9,12 +9,10 @@ from aicrun.containers.engine import Engine
 from aicrun.errors import Damaged, UsageError, describe
 from aicrun.records import files, fresh
 from aicrun.records.identity import this_host
-from aicrun.records.record import Record
+from aicrun.records.record import SCRATCH, Record
 from aicrun.schedulers.base import Pause
 from aicrun.settings import Settings
 from aicrun.worktrees import marked_folders, reclaiming
-
-SCRATCH = "tmp"
 
 
 class Worktree(NamedTuple):

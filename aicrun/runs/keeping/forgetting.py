@@ -3,7 +3,7 @@
 from typing import Any
 
 from aicrun.records import files, fresh
-from aicrun.records.record import STEPS, Record
+from aicrun.records.record import SCRATCH, STEPS, Record
 
 _FOLDERS = ("scripts", "payloads", "sent")
 
@@ -21,12 +21,14 @@ def drop_scripts(root: Record) -> None:
 
 def drop_what_steps_left(root: Record) -> None:
     """The temporary files of a run that has no worktree, and the traffic of steps whose client was lost."""
-    from aicrun.runs.steps.folder import StepFolder
-    from aicrun.worktrees import trees, worktree
+    if tokens := files.names(root.path / STEPS):
+        from aicrun.runs.steps.folder import StepFolder
 
-    for step in (StepFolder(root, name) for name in files.names(root.path / STEPS)):
-        step.drop_traffic()
-    if fresh.exists(scratch := root.path / worktree.SCRATCH):
+        for token in tokens:
+            StepFolder(root, token).drop_traffic()
+    if fresh.exists(scratch := root.path / SCRATCH):
+        from aicrun.worktrees import trees
+
         trees.empty(scratch, sparing="")  # what stays goes with the record
 
 

@@ -1,0 +1,1 @@
+"""What outlasts a run, and for how long: images, artifacts, and what a record must forget."""
