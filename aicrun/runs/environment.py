@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from aicrun import programs, trace
+from aicrun import mounts, programs, trace
 from aicrun.containers import shims
 from aicrun.containers.gate import address
 from aicrun.errors import Refusal
@@ -27,11 +27,12 @@ def of_gpus(allocation: Allocation, masking: Masking) -> Changes:
     return changes | {"AICRUN_GPU_COUNT": str(len(allocation.gpus)), "AICRUN_GPU_DEVICES": devices}
 
 
-def of_run(record: Record, settings: Settings) -> Changes:
+def of_run(record: Record, settings: Settings, *, in_image: bool = False) -> Changes:
     changes: Changes = {
         "AICRUN_RUN": record.key,
         "AICRUN_STATE_DIR": str(settings.path("state_dir")),
-        "AICRUN_ARTIFACTS": os.environ.get("AICRUN_ARTIFACTS") or str(_artifacts(record.root, settings)),
+        "AICRUN_ARTIFACTS": os.environ.get("AICRUN_ARTIFACTS")
+        or str(_artifacts(record.root, settings, in_image=in_image)),
         RECORD_VARIABLE: str(record.path),
         TOKEN_VARIABLE: record.header.token,
     }
@@ -56,13 +57,16 @@ def for_scheduler() -> dict[str, str]:
     return changed({**dict.fromkeys((*masks.MASKS, *_OF_GPUS)), **without_shims(), **address.reversal(os.environ)})
 
 
-def _artifacts(root: Record, settings: Settings) -> Path:
-    """In CI it is shared by a whole run's stages and attempts. Elsewhere it lives and ages with the record."""
+def _artifacts(root: Record, settings: Settings, *, in_image: bool) -> Path:
+    """In CI it is shared by a whole run's stages and attempts. Elsewhere it lives and ages with the record.
+
+    A record is closed to others, and so under root_squash to an engine that is to bind the folder.
+    """
     folder = root.path / ARTIFACTS
-    if root.header.artifacts:
+    if root.header.artifacts or (in_image and mounts.of(root.path).may_be_remote):
         from aicrun.worktrees import marked_folders
 
-        shared = settings.path("state_dir") / ARTIFACTS / os.path.basename(root.header.artifacts)
+        shared = settings.path("state_dir") / ARTIFACTS / os.path.basename(root.header.artifacts or root.key)
         with trace.ignoring(Refusal):  # a purge has taken the marker. It still serves, though we never remove it
             marked_folders.make(shared, ARTIFACTS)
         os.utime(shared)

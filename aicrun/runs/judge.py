@@ -5,7 +5,7 @@ A job has passed only on the word of both the scheduler and the command.
 
 import re
 import signal
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from aicrun import text
 from aicrun.errors import INFRASTRUCTURE, REFUSED
@@ -121,6 +121,16 @@ def of_copies(verdicts: Sequence[Verdict], expected: int) -> Verdict | None:
     if any(verdict.code for verdict in verdicts) or (verdicts and len(verdicts) >= expected):
         return fold(verdicts)
     return None
+
+
+def of_ranks(rank: str, declared: Verdict, own: Mapping[str, Verdict]) -> Verdict:
+    """`rank` has failed first, and the other failures follow from that, unless the kernel says that a GPU broke."""
+    unfit = [number for number, verdict in own.items() if verdict.source == "health"]
+    rank = unfit[0] if unfit and rank not in unfit else rank
+    verdict = own[rank] if rank in own and own[rank].code else declared
+    verdict = verdict._replace(node=verdict.node or declared.node)
+    who = " on ".join(filter(None, (f"rank {rank}", verdict.node)))
+    return verdict._replace(reason=f"{who}: {verdict.reason}") if rank else verdict
 
 
 def of_tasks(verdicts: Sequence[Verdict], expected: int, job_id: str) -> Verdict:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from aicrun import installation, launchers, programs, trace
 from aicrun.ci.context import StepContext
+from aicrun.containers.images.wish import InImage
 from aicrun.records import space
 from aicrun.records.header import Role
 from aicrun.records.record import Record
@@ -33,6 +34,8 @@ class Payload(NamedTuple):
     serves_steps: bool = False  # in place of a command
     keeps_failure: float = 0  # for this long
     ci: StepContext | None = None
+    image: InImage | None = None
+    per_node: bool = False
 
 
 def write(root: Record, token: str, payload: Payload, header: Sequence[str] = ()) -> str:

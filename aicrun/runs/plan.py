@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 from aicrun import secrets
 from aicrun.ci.context import StepContext
 from aicrun.ci.runner import Names
+from aicrun.containers.images.wish import InImage
 from aicrun.records.identity import Process
 from aicrun.settings import Settings
 
@@ -33,6 +34,9 @@ class Plan(NamedTuple):
     sends: bool = False  # the client has a tree to send, in place of a repository
     starts_empty: bool = False  # it has neither, and a CI step's workspace must not be the home directory
     ci: StepContext | None = None
+    image: InImage | None = None
+    per_node: bool = False
+    drops_artifacts: bool = False
 
     @property
     def has_worktree(self) -> bool:
@@ -42,4 +46,6 @@ class Plan(NamedTuple):
         """Enough for a later session to see the run through, but not to start anything."""
         command, options = (tuple(map(secrets.scrubbed, words)) for words in (self.command, self.options))
         forwarded = tuple(self.env or ())
-        return self._replace(command=command, options=options, repo="", env=None, forwarded=forwarded, ci=None)
+        return self._replace(
+            command=command, options=options, repo="", env=None, forwarded=forwarded, ci=None, image=None
+        )

@@ -24,6 +24,7 @@ class Order(NamedTuple):
     collect: tuple[str, ...] = ()
     lease: float = 0
     timeout: float = 0
+    stall: float = 0  # else the allocation's
     grace: float | None = None  # else the run's
     merged: bool = False  # the client's stdout and stderr are one, so their order counts
     reads: bool = False  # the client passes its stdin on
