@@ -14,24 +14,26 @@ from aicrun.clock import Clock
 from aicrun.containers import context as contexts
 from aicrun.containers import labels, shims
 from aicrun.containers.context import Context
-from aicrun.errors import AicrunError, Unreachable
+from aicrun.errors import Unreachable
 from aicrun.gpus.model import Machine
-from aicrun.node import allocations, causes, fencing, membership, submitted, watchdog
+from aicrun.node import allocations, fencing, membership, watchdog
+from aicrun.node.ending import submitted
+from aicrun.node.ending.inquest import Inquest
+from aicrun.node.ending.lasting import Lasting
 from aicrun.node.gatehouse import Gatehouse
-from aicrun.node.inquest import Inquest
 from aicrun.node.output import Output
 from aicrun.node.steps.porter import Porter
 from aicrun.node.supervising import supervisor
 from aicrun.node.supervising.signalling import Signalling
 from aicrun.node.upkeep import Upkeep
 from aicrun.node.work import Work
-from aicrun.records import files
 from aicrun.records.identity import Process
 from aicrun.records.record import Progress, Record
 from aicrun.records.store import Store
 from aicrun.records.verdict import Verdict
 from aicrun.runs import environment, processes, teardown, watch
 from aicrun.runs.backstop import HUNG, Backstop, aside
+from aicrun.runs.keeping import housekeeping
 from aicrun.runs.signals import Signals
 from aicrun.runs.world import World
 from aicrun.schedulers.base import RUN_CANCELLED, Allocation
@@ -39,6 +41,7 @@ from aicrun.settings import Settings
 
 if TYPE_CHECKING:
     from aicrun.node.plain_host import Reservation
+    from aicrun.node.supervising.stalls import Stall
     from aicrun.runs.strays import Strays
 
 _PUBLISH_EVERY = 0.25
@@ -60,7 +63,11 @@ class Execution:
         self.ending: teardown.Teardown | None = None
         self.verdict: Verdict | None = None
         self.upkeep: Upkeep | None = None
-        self.detaches = self._is_explained = False
+        self.stall: Stall | None = None
+        self._is_explained = False
+        self.before_command: Callable[[Context], environment.Changes] = lambda context: {}  # once all is ready
+        self.is_to_blame: Callable[[], bool] = lambda: True  # for its own failure
+        self.silence_elsewhere: Callable[[], float] = lambda: math.inf  # on the run's other nodes, in seconds
         self.after_command: Callable[[Verdict], Verdict] = lambda verdict: verdict  # and before the teardown
         # It starts before the first look at the state directory, which may hang already.
         self.backstop = Backstop(self.watch, settings.grace, self.settings.path("state_dir"))
@@ -81,7 +88,8 @@ class Execution:
             self.watch.add_every(_PUBLISH_EVERY, self.output.publish)
         self.command = supervisor.Supervisor(self.record, self.watch)
         self.signalling = Signalling(self.command, self.backstop, stands_in=work.stands_in)
-        self.inquest = Inquest(self.record)
+        above = self.above[0] if self.above else None
+        self.inquest, self.lasting = Inquest(work, self.record, above), Lasting(work, self.record, above)
         self._received: int | None = None  # the signal that has ended the run
 
     def run(self) -> Verdict:
@@ -132,7 +140,9 @@ class Execution:
         if not self.above:
             teardown.sweep(self.world, besides=record)
         allocation, machine = self._allocate()
-        outputs = self.output.divert() if work.streamed and not work.owns_log else [None, None]
+        outputs: list[int | None] = [None, None]
+        if settings.stall_timeout or (work.streamed and not work.owns_log):
+            outputs = self.output.divert(every_stream=settings.stall_timeout > 0)
         ports = self._reserve_ports()
         gatehouse = self.gatehouse = Gatehouse(record, enabled=settings.gate)
         context = self._take_charge(allocation, machine, gatehouse)
@@ -141,7 +151,7 @@ class Execution:
         if work.serves_steps:
             self.inquest.share_readings()
 
-        changes = environment.of_run(record, settings) | ports
+        changes = environment.of_run(record, settings, in_image=work.image is not None) | ports
         if work.repo:
             from aicrun.worktrees import worktree
 
@@ -150,6 +160,10 @@ class Execution:
             os.chdir(cwd)  # a container command's files are found from here
         context = self._choose_masks(context, machine)
         changes |= environment.of_gpus(allocation, context.masking) | gatehouse.brief(context)
+        fence = self._get_ready(context, machine, changes)
+        if not self.above:  # only now, or it could remove the very image that is wanted
+            housekeeping.before_command(record, settings)
+        changes |= self.before_command(context)
         supervisor.adopt_orphans()
         if limit := settings.timeout:  # it covers the start of the guard, for which an engine may keep us waiting
             self.watch.add_deadline(limit, f"the command ran for {text.duration(limit)}, its --timeout")
@@ -158,8 +172,8 @@ class Execution:
 
             scheduler = self.world.scheduler(allocation.scheduler)
             self.strays = Strays(record.root, scheduler, os.getcwd(), time.time())
-        fenced = fencing.fence(work, context, machine, record)
-        self.detaches = fenced.detaches
+        fenced = fence(environment.changed(changes))
+        self.lasting.detaches = fenced.detaches
         self.output.start_relays()
         self.watch.pause(0)
         self.watch.check()
@@ -171,8 +185,26 @@ class Execution:
         self.upkeep.porter = Porter(record, env, start) if work.lets_shells_in and not self.above else None
         return self._await_command(self.upkeep)
 
+    def _get_ready(self, context: Context, machine: Machine, changes: environment.Changes) -> fencing.Fencer:
+        """Fetches the image if there is one. That does not count towards --timeout, but starting a guard does."""
+        work, record, above = self.work, self.record, self.above
+        if not (work.image or work.enters_box):
+            return lambda env: fencing.fence(work, context, machine, record)
+        from aicrun.node.imaging import staging
+
+        if work.enters_box and above:
+            return lambda env: staging.enter(work, above[0], context, machine, record, env)
+        house = staging.fetch(work, context, record, changes["AICRUN_ARTIFACTS"] or "", self.watch.pause)
+        return lambda env: staging.fence(work, house, context, machine, env)
+
     def _await_command(self, upkeep: Upkeep) -> Verdict:
         context = upkeep.context
+        if self.settings.stall_timeout and not self.work.serves_steps:
+            from aicrun.node.supervising.stalls import Stall
+
+            self.stall = Stall(self.record, self.output, self.settings.stall_timeout, self._spared)
+            self.stall.elsewhere = self.silence_elsewhere
+            self.watch.add(self.stall.check)
         with self.signalling.while_command_runs():
             status = self.command.wait(upkeep.see_to)
         upkeep.finish()
@@ -231,6 +263,7 @@ class Execution:
         self.watchdog = watchdog.Watchdog(self.record, self.world, charge)
         context = allocations.context_for(allocation, self.settings, self.record, self.above and self.above[1], until)
         context.labels[labels.PROCESSES] = " ".join(map(str, self.record.keepers()))
+        context = context._replace(has_ports=context.has_ports or self.work.is_rank)
         self.context = context._replace(lifeline=self.watchdog.lifeline, gates=gatehouse.gates, keeps=self.work.keeps)
         self.record.write("context", self.context)
         return self.context
@@ -251,8 +284,9 @@ class Execution:
 
     def _conclude(self, verdict: Verdict, first: int | None) -> Verdict:
         verdict = self.placed(verdict)
-        handed_over = self._leave_containers_to_job(verdict)
-        if self.watchdog and not handed_over and self._is_meant_to_last(verdict) and self._has_anything_to_keep():
+        lasting, was_warned = self.lasting, self.signalling.has_warned
+        handed_over = lasting.leave_to_job(verdict, self.context, was_warned=was_warned) if self.context else []
+        if self.watchdog and not handed_over and lasting.is_meant(verdict) and lasting.has_anything(self._spared()):
             verdict = self.explained(verdict) if self.work.keeps else verdict
             with trace.ignoring(OSError):
                 self.record.write("verdict", verdict)
@@ -263,7 +297,7 @@ class Execution:
         keeping = teardown.Keeping(
             first or signal.SIGTERM, self._spared(), warns=not self.work.script, handed_over=handed_over
         )
-        if verdict.source == "command" and self.work.role == "bare" and not self.detaches:
+        if verdict.source == "command" and self.work.role == "bare" and not self.lasting.detaches:
             keeping = keeping._replace(names_running=True)
         ending = self.ending = teardown.Teardown(self.record, self.world, keeping)
         verdict = ending.run(verdict, functools.partial(self._complete, ending=ending, signalled=bool(first)))
@@ -275,16 +309,6 @@ class Execution:
             return verdict
         job = self.progress.job.id if self.progress.job else ""
         return verdict._replace(job=job, node=self.progress.node, gpus=self.progress.gpus)
-
-    def _is_meant_to_last(self, verdict: Verdict) -> bool:
-        """What a script has started stays even if it fails, since a later step may want the logs."""
-        if self.work.keeps:
-            return self.command.status is not None and verdict.source not in ("cancel", "timeout")
-        return self.detaches and not (verdict.code or self.work.script or self.work.stands_in)
-
-    def _has_anything_to_keep(self) -> bool:
-        has_engines = self.detaches or files.names(self.record.path / "engines")
-        return bool(has_engines or processes.members(self.record, self._spared()))
 
     def _stand_down(self, verdict: Verdict, ending: teardown.Teardown) -> None:
         may_still_create = False
@@ -298,20 +322,6 @@ class Execution:
             self.watchdog.dismiss(guard_too=ending.has_cleared_engines and not may_still_create)
         if not ending.left:
             self._release_locks()
-
-    def _leave_containers_to_job(self, verdict: Verdict) -> list[str]:
-        """For its later steps. Returns the engines. A user's exec keeps only what is meant to last."""
-        context, job = self.context, self.progress.job
-        if not (context and job and context.allocation.has_later_steps and files.names(self.record.path / "engines")):
-            return []
-        is_free = self.above is None or self.above[0].header.role == "task"
-        has_run_its_course = verdict.source == "command" and not (verdict.code and self.signalling.has_warned)
-        if has_run_its_course and (self.work.stands_in or (is_free and self._is_meant_to_last(verdict))):
-            from aicrun.containers.guards import job_guard
-
-            with trace.ignoring(AicrunError, OSError):
-                return job_guard.hand_over(self.record, context, job)
-        return []
 
     def await_stragglers(self, seconds: float) -> None:
         """For at most that long: what the command has left running."""
@@ -366,18 +376,9 @@ class Execution:
         self.output.publish()
         if self._is_explained:
             return verdict
-        self._is_explained, work, logs = True, self.work, self.output.files
-        with causes.as_an_aid():
-            verdict = causes.place_by_task(verdict, self.record)
-        if self.context and work.serves_steps:
-            verdict = self.inquest.hold_for_allocation(verdict, self.context)
-        elif self.context and self.above and work.role == "step":
-            verdict = self.inquest.hold_for_step(verdict, self.context, logs, self.above[0])
-        elif self.context and not (self.above or work.on_head):
-            verdict = self.inquest.hold(verdict, self.context, logs, is_telling=not self.signalling.has_warned)
-        with causes.as_an_aid():
-            return self.inquest.explain_containers(verdict)
-        return verdict
+        self._is_explained = True
+        is_telling = not self.signalling.has_warned and (not verdict.code or self.is_to_blame())
+        return self.inquest.hold(verdict, self.context, self.output.files, is_telling=is_telling)
 
     def note_end_of_output(self) -> None:
         if self.progress.output:

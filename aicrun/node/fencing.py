@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from aicrun import programs
@@ -19,6 +20,9 @@ class Fenced(NamedTuple):
     changes: environment.Changes
     behind: shims.Shims | None = None
     detaches: bool = False  # its containers are meant to outlive it
+
+
+Fencer = Callable[[Mapping[str, str]], Fenced]  # takes the command's environment
 
 
 def only_enters(work: Work) -> bool:

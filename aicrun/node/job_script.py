@@ -15,6 +15,7 @@ from aicrun.records.record import Record
 from aicrun.records.verdict import Verdict
 from aicrun.runs.payload import Payload
 from aicrun.runs.plan import CI_VALUES
+from aicrun.runs.ranks import meeting
 from aicrun.schedulers import detect, local
 
 if TYPE_CHECKING:
@@ -31,16 +32,19 @@ def serve(root_path: str, token: str, *arguments: str) -> int:
         raise BadRecord(
             f"{root.path} cannot be seen from {os.uname().nodename}.", "The state directory must be shared."
         )
-    if payload.local:
-        local.restore_environment()
-    if payload.clients and not _leads_to(payload.clients):
-        os.environ["PATH"] = f"{payload.clients}:{os.environ.get('PATH', os.defpath)}"
-    for name in payload.unset:
-        os.environ.pop(name, None)
+    _restore_environment(payload)
     if payload.errors_to:
         os.dup2(os.open(payload.errors_to, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600), 2)
     job_id = local.job_id_for(token) if payload.local else detect.whereabouts(payload.settings).job
     rank = os.environ.get("SPUR_NODE_RANK", "0") if os.environ.get("SPUR_JOB_ID") == job_id else "0"
+    if payload.per_node:
+        from aicrun.node.ranks import launcher
+        from aicrun.node.ranks import rank as ranks
+
+        if payload.settings.scheduler not in ("spur", "local") and not os.environ.pop(launcher.LAUNCHED, ""):
+            return launcher.launch(root, token, payload.settings, arguments)
+        rank = ranks.number(payload.settings.scheduler)
+        _write_to(meeting.log_of(root, token, rank))
     work = Work(
         _command(payload, arguments),
         payload.gpus,
@@ -53,6 +57,8 @@ def serve(root_path: str, token: str, *arguments: str) -> int:
         on_head=payload.on_head,
         command_decides=payload.command_decides,
         within=Record(Path(payload.within)) if payload.within else None,
+        image=payload.image,
+        is_rank=payload.per_node,
         serves_steps=payload.serves_steps,
     )
     if payload.local:
@@ -66,7 +72,25 @@ def serve(root_path: str, token: str, *arguments: str) -> int:
     from aicrun.node.steps.workspace import Workspace
 
     with Workspace(root, payload.ci, json.loads(os.environ.pop(CI_VALUES, "{}"))) as workspace:
-        return _execute(work._replace(command=tuple(map(workspace.relocated, work.command))), payload, root, workspace)
+        image = work.image and work.image._replace(forwarded=(*work.image.forwarded, *workspace.names))
+        work = work._replace(command=tuple(map(workspace.relocated, work.command)), image=image)
+        return _execute(work, payload, root, workspace)
+
+
+def _restore_environment(payload: Payload) -> None:
+    if payload.local:
+        local.restore_environment()
+    if payload.clients and not _leads_to(payload.clients):
+        os.environ["PATH"] = f"{payload.clients}:{os.environ.get('PATH', os.defpath)}"
+    for name in payload.unset:
+        os.environ.pop(name, None)
+
+
+def _write_to(log: Path) -> None:
+    log.parent.mkdir(exist_ok=True)
+    with open(log, "ab") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
 
 
 def _command(payload: Payload, arguments: tuple[str, ...]) -> tuple[str, ...]:
@@ -79,6 +103,7 @@ def _execute(work: Work, payload: Payload, root: Record, workspace: "Workspace |
     def after_command(verdict: Verdict) -> Verdict:
         if workspace:
             verdict = _hand_back(verdict, workspace, execution.record)
+        verdict = rank.after_command(verdict) if rank else verdict
         if not payload.keeps_failure:
             return verdict
         from aicrun.node.steps import keeping
@@ -86,7 +111,11 @@ def _execute(work: Work, payload: Payload, root: Record, workspace: "Workspace |
         return keeping.stay_after_failure(execution, verdict, payload.keeps_failure)
 
     execution = Execution(work, payload.settings, root)
-    execution.after_command = after_command
+    execution.after_command, rank = after_command, None
+    if payload.per_node:
+        from aicrun.node.ranks.rank import Rank, node_count
+
+        rank = Rank(execution, node_count(payload.settings.scheduler))
     if payload.debug:
         secrets.hide_variables(payload.forwarded)
         trace.enable()

@@ -42,11 +42,19 @@ class Output:
             found |= {name: os.readlink(file.alias), f"{name}_start": file.start}
         return found
 
-    def divert(self) -> list[int | None]:
+    def divert(self, *, every_stream: bool = False) -> list[int | None]:
         """Pipes for the command to write to. Given the file itself, `echo >/dev/stderr` would truncate the log."""
-        self._relays = {file.descriptor: Relay(file.descriptor) for file in self.files}
+        descriptors = [file.descriptor for file in self.files]
+        if every_stream:
+            descriptors = [1] if os.path.sameopenfile(1, 2) else [1, 2]
+        self._relays = {descriptor: Relay(descriptor) for descriptor in descriptors}
         pipes = {descriptor: relay.inlet for descriptor, relay in self._relays.items()}
         return [pipes.get(1), pipes.get(2, pipes.get(1) if os.path.sameopenfile(1, 2) else None)]
+
+    def amount(self) -> int | None:
+        """Of what has been diverted. None while the reader keeps it waiting."""
+        relays = self._relays.values()
+        return None if any(relay.is_held_up for relay in relays) else sum(relay.taken for relay in relays)
 
     def start_relays(self) -> None:
         for relay in self._relays.values():

@@ -16,6 +16,16 @@ _FIRST, _COUNT, _MOST = 20000, 9000, 256  # below torchrun's 29500, and the kern
 def reserve(count: int) -> Changes:
     if count > _MOST:
         raise UsageError(f"--ports {count} is more than the limit of {_MOST}.")
+    ports = _free(count)
+    stale = [name for name in os.environ if re.fullmatch(f"{PREFIX}[0-9]+", name)]
+    return {**dict.fromkeys(stale), **{f"{PREFIX}{at}": str(port) for at, port in enumerate(ports)}}
+
+
+def reserve_one() -> int:
+    return _free(1)[0]
+
+
+def _free(count: int) -> list[int]:
     start = int.from_bytes(os.urandom(2), "big")
     candidates = [_FIRST + (start + step) % _COUNT for step in range(_COUNT)]
     low, high = map(int, Probe().read_or("/proc/sys/net/ipv4/ip_local_port_range").split() or (0, 0))
@@ -24,8 +34,7 @@ def reserve(count: int) -> Changes:
     ports = [port for _, port in zip(range(count), free, strict=False)]
     if len(ports) < count:
         raise Clash(f"only {len(ports)} of the ports from {_FIRST} to {_FIRST + _COUNT - 1} are free.")
-    stale = [name for name in os.environ if re.fullmatch(f"{PREFIX}[0-9]+", name)]
-    return {**dict.fromkeys(stale), **{f"{PREFIX}{at}": str(port) for at, port in enumerate(ports)}}
+    return ports
 
 
 def _take(port: int) -> bool:

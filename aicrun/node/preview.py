@@ -7,6 +7,7 @@ from aicrun.containers import context as contexts
 from aicrun.containers import labels
 from aicrun.containers.commands import docker, launch
 from aicrun.containers.engine import Engine
+from aicrun.containers.images.wish import InImage
 from aicrun.containers.owner import Owner
 from aicrun.containers.request import Request
 from aicrun.errors import Refusal
@@ -66,6 +67,16 @@ class Preview(NamedTuple):
     def variables(self) -> environment.Changes:
         return environment.of_gpus(self.owner.context.allocation, self.owner.context.masking)
 
-    def command(self, argv: Sequence[str]) -> list[str]:
+    def command(self, argv: Sequence[str], image: InImage | None = None) -> list[str]:
+        if image:
+            from aicrun.node.imaging import housing
+
+            house, context, env = (
+                housing.Housing(image, None),
+                self.owner.context,
+                environment.changed(self.variables()),
+            )
+            owner = house.owner(context, self.owner.machine)
+            return house.fenced(house.setup(context, env), owner, housing.interactive(), argv, env).argv
         prepared = launch.prepare(argv, self.owner)
         return prepared.argv if prepared else list(argv)

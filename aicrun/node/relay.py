@@ -25,6 +25,7 @@ class Relay:
         self._backlog, self._lost = bytearray(), 0
         self._trouble: tuple[str, float] | None = None
         self._lock = threading.Lock()
+        self.taken = 0  # bytes
         self._relaying = 0  # the process in which the thread runs
 
     def start(self) -> None:
@@ -33,6 +34,11 @@ class Relay:
         self._relaying = os.getpid()
         self._lock = threading.Lock()  # after a fork, the old one may be held for good
         threading.Thread(target=self._run, daemon=True).start()
+
+    @property
+    def is_held_up(self) -> bool:
+        """By whoever reads the output, and so through no fault of the command's."""
+        return bool(self._backlog) and self._trouble is None
 
     def flush(self) -> None:
         """For when the command is gone. Something outside the run may still write, so this takes one pipeful."""
@@ -56,6 +62,7 @@ class Relay:
     def _take(self) -> None:
         with trace.ignoring(BlockingIOError):
             data = os.read(self._outlet, CHUNK)
+            self.taken += len(data)
             if len(self._backlog) < MAX_BACKLOG:
                 self._backlog += data
             else:

@@ -4,6 +4,7 @@ import os
 from typing import NamedTuple
 
 from aicrun.containers import shims
+from aicrun.containers.images.wish import InImage
 from aicrun.records.header import Role
 from aicrun.records.record import Record
 
@@ -32,6 +33,10 @@ class Work(NamedTuple):
     within: Record | None = None  # on a plain host: the exec under which its run was started
     stands_in: bool = False  # aicrun has put it between a scheduler and that one's script or task
     keeps: bool = False  # what its command starts lasts until the job, CI job, login session or exec above ends
+    image: InImage | None = None  # to run it in
+    enters_box: bool = False  # or it is a step, and its allocation has a container for it
+    forwarded: tuple[str, ...] = ()  # the names of the variables that the step takes in there
+    is_rank: bool = False  # of --per-node
     serves_steps: bool = False  # its command is the step server, and no work of the user's
 
     @property
@@ -42,5 +47,7 @@ class Work(NamedTuple):
     @property
     def may_be_container(self) -> bool:
         """The adapters are imported only for a command that can need them."""
+        if self.image or self.enters_box:  # whatever it names is inside that
+            return False
         words = (word for argument in self.command for word in argument.split())
         return any(os.path.basename(word) in shims.CONTAINER_PROGRAMS for word in words)

@@ -2,6 +2,7 @@
 
 import os
 import pty
+import re
 import select
 import signal
 import sys
@@ -232,3 +233,20 @@ def test_bash_x_shows_nothing_of_ours_and_an_earlier_bash_env_is_expanded(sh, tm
 def test_a_helper_of_the_calling_shell_is_not_taken_for_the_commands(sh, tmp_path):
     sh("exec > >(cat >/dev/null; touch finished); exec aicrun exec -- true")
     until((tmp_path / "finished").exists)
+
+
+def test_a_stall_ends_the_command_and_says_where_it_waited(sh):
+    done = sh(
+        "aicrun exec --stall-timeout 3 -- sh -c 'for n in 1 2 3 4 5; do echo $n >&2; sleep 1; done; sleep 300; true'"
+    )
+    assert done.returncode == 124 and done.stderr.startswith("1\n2\n3\n4\n5\naicrun: there was no output for 3s")
+    assert re.search(r"\d+ asleep.*: sleep 300\n", done.stderr)
+
+
+def test_a_slow_reader_is_no_stall(sh):
+    assert (
+        sh(
+            "aicrun exec --stall-timeout 2 -- head -c 9000000 /dev/zero | (sleep 3; cat >/dev/null); exit ${PIPESTATUS[0]}"
+        ).returncode
+        == 0
+    )

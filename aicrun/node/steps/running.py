@@ -3,6 +3,7 @@
 import os
 import signal
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from aicrun import messages, programs, secrets, trace
 from aicrun.clock import Clock
@@ -13,7 +14,7 @@ from aicrun.node.execution import Execution
 from aicrun.node.steps.console import Console
 from aicrun.node.steps.workspace import Workspace
 from aicrun.node.work import Work
-from aicrun.records import sealing
+from aicrun.records import fresh, sealing
 from aicrun.records.record import Record
 from aicrun.records.verdict import Verdict
 from aicrun.runs import watch
@@ -22,8 +23,13 @@ from aicrun.runs.signals import ENDING
 from aicrun.runs.steps.folder import StepFolder
 from aicrun.runs.steps.order import Order, StepResult
 
+if TYPE_CHECKING:
+    from aicrun.node.imaging.box import Box
+
 _ORDER_PATIENCE = 120
 _LAST_WORDS = 2  # a `tee` in the background may not have written everything yet
+_PATH_IN_BOX = 'PATH=$AICRUN_PATH_FRONT${AICRUN_PATH:-$PATH}; exec "$@"'
+_SCRIPT_IN_BOX = """exec "$(command -v bash || echo sh)" -eo pipefail -c 'eval "$AICRUN_SCRIPT"'"""
 _BASH = ("bash", "--noprofile", "--norc", "-eo", "pipefail")
 _ANY_SHELL = ("sh", "-c", "if command -v bash >/dev/null; then exec bash; else exec sh; fi")
 
@@ -67,15 +73,20 @@ def _carry_out(order: Order, step: StepFolder, host: Record) -> StepResult:
         raise AicrunError(f"{host.path} cannot be read, so the run's GPUs are not known.")
     grace = context.settings.grace if order.grace is None else order.grace
     settings = context.settings.handed_down()._replace(timeout=order.timeout, grace=grace)
+    settings = settings._replace(stall_timeout=0 if order.is_shell else order.stall or context.settings.stall_timeout)
+    box = None if order.container else _box_of(host)
     secrets.learn_from(order.script or "")
     with Console(step, order) as console, Workspace(host.root, order.ci, order.env or {}) as workspace:
 
         def after_command(verdict: Verdict) -> Verdict:
             if verdict.source == "command" and not order.is_shell:
                 execution.await_stragglers(_LAST_WORDS)
+            if box and verdict.source != "command":
+                box.end_processes(execution.record.header.token, grace)
             return workspace.conclude(_unless_job_ends(console.trouble() or verdict, execution, host))
 
-        work = Work(_command(order, workspace), keep_job=True, role="step", streamed=not order.screen, keeps=True)
+        work = _work_in_box(order, workspace) if box else Work(_command(order, workspace))
+        work = work._replace(keep_job=True, role="step", streamed=not order.screen, keeps=True)
         execution = Execution(work, settings, host)
         execution.after_command = after_command
         execution.watch.add(watch.on_file(step.cancellation))
@@ -113,6 +124,25 @@ def _unless_job_ends(verdict: Verdict, execution: Execution, host: Record) -> Ve
     if not is_ending and signal.SIGCONT in heard:
         is_ending = own_job.may_be_ending(execution.context.allocation, execution.settings)
     return Verdict.cancelled("its job is ending") if is_ending else verdict
+
+
+def _box_of(host: Record) -> "Box | None":
+    if not fresh.exists(host.path / "box.json"):
+        return None
+    from aicrun.node.imaging.box import Box
+
+    return Box.of(host)
+
+
+def _work_in_box(order: Order, workspace: Workspace) -> Work:
+    """The container sees neither our memory nor our PATH, so the script and any changes to that come in variables."""
+    front = "".join(f"{folder}:" for folder in (order.ci.path if order.ci else ()))
+    ours = {"AICRUN_PATH_FRONT": front, "AICRUN_PATH": (order.env or {}).get("PATH", "")}
+    command = order.command or _ANY_SHELL
+    if order.script is not None:
+        ours["AICRUN_SCRIPT"], command = workspace.relocated(order.script), ("sh", "-c", _SCRIPT_IN_BOX)
+    os.environ.update(ours)
+    return Work(("sh", "-c", _PATH_IN_BOX, "sh", *command), enters_box=True, forwarded=(*workspace.names, *ours))
 
 
 def _command(order: Order, workspace: Workspace) -> tuple[str, ...]:

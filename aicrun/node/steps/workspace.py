@@ -50,6 +50,11 @@ class Workspace:
             with trace.ignoring(OSError):
                 path.unlink()
 
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Of the variables that it has set, for a container to take along. Its PATH is its own."""
+        return tuple(name for name in (*self.variables, *self._files) if name != "PATH")
+
     def relocated(self, text: str) -> str:
         """GitHub has filled in ${{ github.workspace }} and ${{ runner.temp }} with its own paths."""
         # Where the node's folder lies within the runner's, a path could mean either.

@@ -37,13 +37,13 @@ def diagnose(
     settings: Settings,
 ) -> Verdict:
     if verdict.source not in ("command", "timeout"):
-        return verdict._replace(findings=tuple(before))
+        return verdict._replace(findings=(*verdict.findings, *before))
     broke = check.after(readings, vendor)
     if verdict.code == 0:
         for finding in broke:
             messages.warn(finding.summary, finding.evidence, "The command passed all the same.")
         return verdict._replace(findings=tuple(broke))
-    found = [*broke, *before]
+    found = [*broke, *verdict.findings, *before]
     if logs:
         from aicrun.health import diagnosis
 
