@@ -2,6 +2,7 @@
 PYTHON ?= /usr/bin/python3
 BIN := .venv/bin
 WORKERS ?= 4
+TORCH := $(or $(RIG_TOOLS),/opt/aicrun-tools)-torch
 
 .PHONY: test test-all test-vm lint demo bench bench-vm simulate chaos fuzz tools
 
@@ -9,6 +10,7 @@ test: tools
 	$(BIN)/pytest -n $(WORKERS) -q -m 'not thorough' $(ARGS)
 
 test-all: tools
+	-[ -d $(TORCH) ] || micromamba create -y -q -p $(TORCH) --override-channels -c conda-forge 'pytorch=*=cpu_generic*' numpy
 	$(BIN)/pytest -n $(WORKERS) -q $(ARGS)
 
 test-vm: tools

@@ -6,6 +6,7 @@ python -m tests.bench [SECTION...]
 import json
 import os
 import re
+import shlex
 import statistics
 import sys
 import time
@@ -77,6 +78,13 @@ def startup(cluster):
     ]:
         base, took = timed(cluster, rounds, [baseline, ours], "srun --gres=gpu:2")
         row(name, f"{base:.3f}", f"{took:.3f}", took / base)
+    line = shlex.split(cluster.sh("srun --gres=gpu:2 aicrun exec --dry-run --in-image rig/busybox -- true"))
+    same = [
+        word for word in line[line.index("run") :] if not word.startswith(("--label", "--device", "--env=R", "--env=H"))
+    ]
+    written_out = f"aicrun exec --grace 3 -- docker {shlex.join(same)}"
+    base, took = timed(cluster, 20, [written_out, "aicrun exec --in-image rig/busybox -- true"], "srun --gres=gpu:2")
+    row("`exec --in-image` against the same `docker run` under exec", f"{base:.3f}", f"{took:.3f}", took / base)
     shim = cluster.sh("srun aicrun exec -- which docker").strip()
     base, took = timed(cluster, 10, ["docker images", f"{shim} images"])
     row("`docker images` through the shim", f"{base:.3f}", f"{took:.3f}", took / base)

@@ -4,6 +4,7 @@ from typing import Any
 import click
 
 from aicrun.cli import flags
+from aicrun.containers.images.wish import InImage
 
 
 @click.command(
@@ -21,6 +22,8 @@ Examples:
 )
 @click.option("--dry-run", is_flag=True, help="Print what would run.")
 @click.option("--queue-timeout", metavar="S", help="On a plain host: give up waiting for GPUs, with exit 124.")
+@flags.imaging
+@click.option("--env", multiple=True, metavar="NAME", help="With --in-image: take this variable along. Repeatable.")
 @flags.wrapper
 @click.argument("cmd", nargs=-1, required=True, type=click.UNPROCESSED, metavar="-- CMD...")
 def command(cmd: tuple[str, ...], gpus: int | None, dry_run: bool, repo: str, ref: str, **rest: Any) -> int:
@@ -29,6 +32,7 @@ def command(cmd: tuple[str, ...], gpus: int | None, dry_run: bool, repo: str, re
     The containers that it starts see only those, and go when it ends.
     """
     repo, work = flags.repository(repo, ref), {name: rest.pop(name) for name in ("keep_job", "keeps", "stage")}
+    work["image"] = image = _image(rest)
     if dry_run:
         from aicrun.node.preview import Preview
 
@@ -36,9 +40,20 @@ def command(cmd: tuple[str, ...], gpus: int | None, dry_run: bool, repo: str, re
         changes = preview.variables()
         unset = [word for name, value in changes.items() if value is None for word in ("-u", name)]
         assigned = [f"{name}={value}" for name, value in changes.items() if value is not None]
-        line = shlex.join(["env", *unset, *assigned, *preview.command(cmd)])
+        line = shlex.join(["env", *unset, *assigned, *preview.command(cmd, image)])
         click.echo(line.encode(errors="surrogateescape"))
         return 0
     from aicrun.cli import exec_direct
 
     return exec_direct.execute(cmd, rest, gpus=gpus, repo=repo, ref=ref, **work)
+
+
+def _image(given: dict[str, Any]) -> InImage | None:
+    image, names = flags.image(given), given.pop("env")
+    if image and names:
+        from aicrun.client import forwarding
+
+        return image._replace(forwarded=tuple(forwarding.values(names)))
+    if names:
+        raise click.UsageError("--env goes with --in-image. Without that, the command has every variable.")
+    return image

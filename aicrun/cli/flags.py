@@ -8,6 +8,7 @@ from urllib.parse import quote
 import click
 
 from aicrun import secrets, settings, trace
+from aicrun.containers.images.wish import InImage
 from aicrun.errors import UsageError
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -44,6 +45,13 @@ scheduling = _together(
 timing = _together(
     click.option("--grace", metavar="S", help="Seconds from TERM to KILL. Default: 3."),
     click.option("--timeout", metavar="S", help="End the command after this long, with exit 124."),
+    click.option("--stall-timeout", metavar="S", help="End it once it has printed nothing for this long, with 124."),
+)
+imaging = _together(
+    click.option("--in-image", metavar="IMAGE", help="Run in this image: a registry's name, or a saved archive."),
+    click.option("--as-root", is_flag=True, help="Be root in the image, and not yourself."),
+    click.option("--mount", multiple=True, metavar="SOURCE[:TARGET][:ro]", help="Add this to the image. Repeatable."),
+    click.option("--engine-option", multiple=True, metavar="OPTION", help="Give this to the engine. Repeatable."),
 )
 wrapper = _together(
     click.option("--repo", metavar="URL", default="", help="Work in a fresh worktree of this repository."),
@@ -71,6 +79,7 @@ head_node = _together(
     host,
     click.option("--send", metavar="DIR", default="", help="Work in a copy of this tree, less what git ignores."),
     forwarding,
+    click.option("--drop-artifacts", is_flag=True, help="As a CI run's last stage: remove its artifacts on success."),
     click.option("--detach", is_flag=True, help="Print the run's key, and return once it is submitted."),
     click.option("--queue-timeout", metavar="S", help="Give up on a job that has waited this long, with exit 124."),
     click.option("--retries", metavar="N", type=click.IntRange(0), help="Run again after an infrastructure failure."),
@@ -91,7 +100,14 @@ class SplitAtDashes(click.Command):
 def start_run(kind: str, repo: str, ref: str, **given: Any) -> int:
     from aicrun.client import starting
 
-    return starting.start(kind=kind, repo=repository(repo, ref), ref=ref, **given)
+    wish = image(given)
+    return starting.start(kind=kind, repo=repository(repo, ref), ref=ref, image=wish, **given)
+
+
+def image(given: dict[str, Any]) -> InImage | None:
+    """Takes the flags of `imaging` out."""
+    name, as_root = given.pop("in_image", None), given.pop("as_root", False)
+    return InImage.of_flags(name, as_root, given.pop("mount", ()), given.pop("engine_option", ()))
 
 
 def repository(repo: str, ref: str) -> str:

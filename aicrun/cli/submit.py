@@ -13,10 +13,13 @@ from aicrun.cli import flags
 Examples:
   aicrun submit --gpus 2 -p mi300 --time 30 -- ./test.sh
   aicrun submit --host head --gpus 1 --repo URL --ref "$GITHUB_SHA" -- make test
+  aicrun submit -N2 --gpus-per-node 8 --per-node --in-image rocm/pytorch -- torchrun train.py
   aicrun submit -- job.sbatch""",
 )
 @click.option("--ci-context", is_flag=True, help="Give CMD this CI step's variables and files, as `step` does.")
 @click.option("--keep-on-failure", metavar="S", help="If CMD fails, keep its job this long for `aicrun shell`.")
+@click.option("--per-node", is_flag=True, help="Run CMD once on each node, all or none, as torchrun needs.")
+@flags.imaging
 @flags.head_node
 @click.argument("options", nargs=-1, type=click.UNPROCESSED, metavar="[SBATCH OPTIONS] -- CMD...")
 def command(**given: Any) -> int:

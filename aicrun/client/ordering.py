@@ -41,6 +41,7 @@ def step(
         order = order._replace(ci=courier.context, env=courier.variables | (order.env or {}))
     # A terminal is left alone, so that a step can run in the background.
     order = order._replace(timeout=chosen.get("timeout", 0), reads=not (file or stat.S_ISCHR(os.fstat(0).st_mode)))
+    order = order._replace(stall=chosen.get("stall_timeout", 0))
     if order.reads:
         Keyboard(view, takes_terminal=False)
     attended = _see_through(key, order, chosen, view, wants_folders=bool(courier and forwarding.mirror_folders(view)))

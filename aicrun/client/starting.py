@@ -9,6 +9,7 @@ from aicrun.ci import github, ledger
 from aicrun.ci import runner as ci
 from aicrun.client import addresses, attendance, forwarding
 from aicrun.client.viewer import Viewer
+from aicrun.containers.images.wish import InImage
 from aicrun.errors import UsageError
 from aicrun.head import collect
 from aicrun.head.attachments.frames import Subscription
@@ -37,6 +38,9 @@ class Wishes(NamedTuple):
     detach: bool = False
     ignore_job_failures: bool = False
     ci_context: bool = False
+    image: InImage | None = None
+    per_node: bool = False
+    drop_artifacts: bool = False
 
 
 def start(**given: Any) -> int:
@@ -83,6 +87,7 @@ class _Start:
         if wishes.kind == "alloc" and names.artifacts:  # a step has only the key to tell one cluster from another
             names = names._replace(key=f"{names.key}-{token[:4]}")
         env = forwarding.values(wishes.env)
+        image = wishes.image and wishes.image._replace(forwarded=tuple(env))
         if self.courier:
             env[CI_VALUES] = json.dumps(self.courier.variables | env)
             if len(env[CI_VALUES]) > _LONGEST_VARIABLE:
@@ -92,6 +97,9 @@ class _Start:
             detach=wishes.detach,
             lease=0 if wishes.detach else attendance.lease_of(self.mine),
             command_decides=wishes.ignore_job_failures,
+            image=image,
+            per_node=wishes.per_node,
+            drops_artifacts=wishes.drop_artifacts,
             sends=bool(wishes.send),
             starts_empty=bool(self.mine.host and (self.courier or (wishes.kind == "alloc" and ci.on_runner()))),
             ci=self.courier.context if self.courier else None,

@@ -14,7 +14,9 @@ from aicrun.records import fresh
 from aicrun.records.record import Progress, Record, Submission
 from aicrun.records.verdict import Verdict
 from aicrun.runs import container_jobs, judge
+from aicrun.runs.ranks.meeting import Meeting
 from aicrun.runs.world import World
+from aicrun.schedulers import hostlist
 from aicrun.schedulers.base import NEVER_SATISFIED, JobStatus
 from aicrun.waiting import TELL_AFTER
 
@@ -69,6 +71,12 @@ class Follower:
                 return status.reason or "no reason given yet"
         return None
 
+    def copies(self, status: JobStatus) -> int:
+        """Of its script."""
+        if self.submission.per_node:
+            return max(len(hostlist.expand(status.nodes)), 1)
+        return self.scheduler.script_copies(status)
+
     def hurry(self) -> None:
         self._due, self._delay = self.clock.now(), 0.02
 
@@ -118,13 +126,15 @@ class Follower:
     def _of_task(self, status: JobStatus) -> Verdict:
         if self.submission.in_container:
             told = self._told_codes(status)
-            copies = self.scheduler.script_copies(status)
+            copies = self.copies(status)
             verdict = judge.of_allocation(status) if told is None else judge.of_told(status, told, copies)
             return verdict._replace(log=status.output if status.nodes else "")
         progress = next((record.progress() for record in self.scripts.of_job(status.id)), Progress())
         own = self._own_verdict(status) or (judge.of_unwritten(status) if progress.started else None)
         verdict = judge.of_job(status, own)
-        return verdict._replace(gpus=verdict.gpus or progress.gpus, log=progress.output)
+        return verdict._replace(
+            gpus=verdict.gpus or progress.gpus, log="" if self.submission.per_node else progress.output
+        )
 
     def _told_codes(self, status: JobStatus) -> list[Verdict] | None:
         return container_jobs.verdicts(self.record, self.submission.job.token, status.id)
@@ -167,7 +177,16 @@ class Follower:
         return JobStatus(job_id, self.submission.job.user, "UNKNOWN", final=False)
 
     def _own_verdict(self, status: JobStatus) -> Verdict | None:
-        return judge.of_copies(self.scripts.verdicts(status.id), self.scheduler.script_copies(status))
+        if self.submission.per_node and (failure := self._failure_of_ranks(status)):
+            return failure
+        return judge.of_copies(self.scripts.verdicts(status.id), self.copies(status))
+
+    def _failure_of_ranks(self, status: JobStatus) -> Verdict | None:
+        scripts = self.scripts.of_job(status.id)
+        serial = max((script.header.serial for script in scripts), default=1)
+        first = Meeting(self.record, self.submission.job.token, serial).downfall()
+        own = {script.header.rank: verdict for script in scripts if (verdict := script.verdict())}
+        return judge.of_ranks(*first, own) if first else None
 
     def _ask(self, now: float) -> None:
         job = self.submission.job
@@ -270,13 +289,19 @@ class Follower:
         """How long to wait for the files that are still missing, of a job that ended in an orderly way."""
         if self.submission.in_container and status.state == "COMPLETED":
             told = self._told_codes(status)
-            return LATE_FILES if told is not None and len(told) < self.scheduler.script_copies(status) else 0
+            return LATE_FILES if told is not None and len(told) < self.copies(status) else 0
         if not (self.submission.has_script and status.runs_script):
             return 0
         scripts, own = self.scripts.of_job(status.id), self._own_verdict(status)
-        is_contradicted = own and own.code and self.scheduler.script_copies(status) == 1
+        is_contradicted = own and own.code and self.copies(status) == 1
         if status.state == "COMPLETED" and (own is None or own.source == "cancel" or is_contradicted):
             return LATE_FILES  # what we have, if anything, is from before a requeue
+        if self.submission.per_node and status.state == "FAILED":
+            # SPUR may call a job failed while a rank still runs. One that was killed is not waited for.
+            if self.scripts.activities & {"starting", "running"}:
+                return LATE_FILES
+            if own and own.code:
+                return 0
         killed = status.signal or status.exit_code == 128 + signal.SIGKILL
         if killed or status.state not in ("COMPLETED", "FAILED"):
             return 0

@@ -91,7 +91,7 @@ class Logs:
             again = " again" if serial > 1 else ""
             facts = {"job": job_id, "node": progress.node, "gpus": ",".join(progress.gpus)}
             self._tell(script.path.name, f"job {job_id} runs{again} on {progress.node} with {gpus}", **facts)
-        self._copy(script.path / "events", "events", 0, whole_lines=True, finished=True)
+        self._copy(self._tail(script.path / "events"), "events", whole_lines=True, finished=True)
         if via == "submit":
             self._copy_output(follower, progress, serial, finished=bool(closed) or final)
         if closed:
@@ -111,19 +111,24 @@ class Logs:
         attempt = job.token if serial == 1 else f"{job.token}.{serial}"
         if job.array:
             attempt = ""
-        whole_lines = job.array and not finished
+        label = f"{progress.node}: ".encode() if follower.submission.per_node else b""
+        whole_lines = bool(job.array or label) and not finished
         sources = (progress.output, "log", progress.output_start), (progress.errors, "err", progress.errors_start)
         for path, target, start in sources:
             if path and not _same_file(path, self.record.path / "log"):
-                self._copy(Path(path), target, start, whole_lines=whole_lines, finished=finished, attempt=attempt)
+                tail = self._tail(Path(path), start, attempt)
+                self._copy(tail, target, label, whole_lines=whole_lines, finished=finished)
+
+    def _tail(self, source: Path, start: int = 0, attempt: str = "") -> tuple[str, Tail]:
+        key = f"{attempt} {source}"
+        return key, self._tails.setdefault(key, Tail(source, self._offsets.get(key, start)))
 
     def _copy(
-        self, source: Path, target: str, start: int, *, whole_lines: bool, finished: bool, attempt: str = ""
+        self, source: tuple[str, Tail], target: str, label: bytes = b"", *, whole_lines: bool, finished: bool
     ) -> None:
-        key = f"{attempt} {source}"
-        tail = self._tails.setdefault(key, Tail(source, self._offsets.get(key, start)))
-        for chunk in tail.read(whole_lines=whole_lines, finished=finished):
-            rest = bytearray(chunk)
+        key, tail = source
+        for chunk in tail.read(whole_lines=whole_lines, ends_at_lines=bool(label), finished=finished):
+            rest = bytearray(_labelled(chunk, label) if label else chunk)
             append = functools.partial(_append, self.record.path / target, rest)
             try:
                 if finished:
@@ -131,7 +136,7 @@ class Logs:
                 else:
                     append()
             finally:
-                tail.offset -= len(rest)  # what the disk has not taken is read again
+                tail.offset -= min(len(rest), len(chunk))  # what the disk has not taken is read again
                 self._offsets[key] = tail.offset
 
     def _tell(self, topic: str, text: str, *, level: str = "note", **facts: str) -> None:
@@ -165,6 +170,10 @@ def _why_it_cannot_start(reason: str) -> str | None:
     if re.fullmatch(_PER_JOB_LIMIT, reason):
         return "it is outside the limits that its account or QOS sets for one job"
     return _BEYOND_WAITING.get(reason)
+
+
+def _labelled(chunk: bytes, label: bytes) -> bytes:
+    return b"".join(b"%s%s\n" % (label, line) for line in chunk.removesuffix(b"\n").split(b"\n"))
 
 
 def _append(path: Path, rest: bytearray) -> None:

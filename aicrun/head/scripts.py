@@ -31,6 +31,9 @@ class Scripts:
     def job_ids(self) -> list[str]:
         return list(dict.fromkeys(job_id for job_id, _ in self._latest))
 
+    def activity_of(self, record: Record) -> Activity:
+        return self._activities[record]
+
     def of_job(self, job_id: str) -> list[Record]:
         return [record for (job, _), record in self._latest.items() if job == job_id]
 

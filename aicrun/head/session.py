@@ -18,6 +18,7 @@ from aicrun.head import collect, job_logs, spawn
 from aicrun.head.attempts import Attempts
 from aicrun.head.jobs import Jobs
 from aicrun.head.logs import Logs
+from aicrun.head.roll_call import RollCall
 from aicrun.head.steps import holding
 from aicrun.records import files, fresh, heartbeat, space
 from aicrun.records.record import Record
@@ -25,6 +26,7 @@ from aicrun.records.store import Store
 from aicrun.records.verdict import Verdict
 from aicrun.runs import judge, lease, teardown, watch
 from aicrun.runs.backstop import Backstop
+from aicrun.runs.keeping import artifacts, housekeeping
 from aicrun.runs.strays import Strays
 from aicrun.runs.world import World
 from aicrun.worktrees import worktree
@@ -45,6 +47,7 @@ class Session:
         self.backstop = Backstop(self.watch, world.settings.grace, world.store.path, (signal.SIGINT, spawn.CANCEL))
         self.backstop.first_aid = self._first_aid
         self.attempts = Attempts(record, self.plan, world, self.jobs, self.watch)
+        self._roll_call = RollCall(record, world.clock)
         self._server: Record | None = None  # of an allocation's steps
 
     def run(self) -> None:
@@ -108,6 +111,8 @@ class Session:
                 verdict = self.jobs.advance()
                 self.logs.update(self.jobs.followers)
                 verdict = verdict or self._see_to_holding()
+                if self.plan.per_node and self.jobs.main:
+                    self._roll_call.take(self.jobs.main)
             if verdict:
                 return verdict
             self.watch.pause(_TICK)
@@ -211,6 +216,12 @@ class Session:
             own_logs = [status.output for status in main.statuses.values()]
         return job_logs.settle(self.record, verdict, is_streamed=verdict.log in own_logs or not verdict.code)
 
+    def _drop_artifacts(self, verdict: Verdict) -> None:
+        """After a failure they stay, since a rerun of this stage alone needs what the others have made."""
+        is_due = self.plan.drops_artifacts and (self.plan.kind == "alloc" or not verdict.code)
+        if is_due and (why := artifacts.drop(self.world.store, self.record)):
+            messages.warn(f"the CI run's artifacts stay: {why}.")
+
     def _gather(self, verdict: Verdict, ending: teardown.Teardown) -> Verdict:
         """The rest of the log, where it all ran, and the results."""
         teardown.sweep(self.world, besides=self.record)  # the command may itself have been `aicrun submit`
@@ -235,6 +246,8 @@ class Session:
                 tree = worktree.of(self.record)
                 collect.put_aside(self.record, tree.checkout if tree else Path(self.plan.cwd), self.plan.collect)
         os.chdir("/")  # out of the tree that is about to go
+        with ending.step():
+            self._drop_artifacts(verdict)
         return verdict
 
 
@@ -258,4 +271,5 @@ def serve(path: str, channel: str) -> int:
         os.environ.clear()
         os.environ.update(plain)  # this run's secrets are not for the others
         spawn.adopt_unkept(world.store)
+        housekeeping.age_artifacts(world.store, world.settings)
     return 0

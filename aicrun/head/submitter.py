@@ -4,9 +4,11 @@ import math
 import os
 import shlex
 from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from aicrun import messages, options, text, waiting
+from aicrun.containers.images.wish import Mount
 from aicrun.errors import AicrunError, Unreachable, UsageError
 from aicrun.head.command import TALKING, BatchScript, script_named
 from aicrun.head.follower import LOST_REPLY
@@ -87,7 +89,7 @@ class Submitter:
             within=self.plan.within,
         )
         job = _JobScript(
-            payload.write(self.record, token, self._with_steps(work)), [f"--output={self.record.path}/log"]
+            payload.write(self.record, token, self._with_extras(work)), [f"--output={self.record.path}/log"]
         )
         self._send(self.world.scheduler("local"), token, job, env)
 
@@ -116,18 +118,26 @@ class Submitter:
         return script_named(self.plan.command[0]) if self.plan.kind == "submit" else None
 
     def _must_fit(self, given: list[Option], env: dict[str, str]) -> None:
-        """Steps, a kept job and the CI step's context all need an exec in the job, and the first two need one job."""
-        held = "alloc" if self.plan.kind == "alloc" else "--keep-on-failure" if self.settings.keep_on_failure else ""
-        if held and batch.array_size(given):
-            raise UsageError(f"{held} holds one job, so it does not go with --array.")
-        if (held or self.plan.ci) and container_jobs.is_asked_for(given, env):
-            raise UsageError(
-                f"{held or '--ci-context'} needs aicrun in the job, and the scheduler's container has none."
-            )
+        plan = self.plan
+        of_one_job = {"alloc": plan.kind == "alloc", "--keep-on-failure": self.settings.keep_on_failure}
+        of_one_job["--per-node"] = plan.per_node
+        for flag, is_given in (of_one_job | {"--ci-context": plan.ci, "--in-image": plan.image}).items():
+            if is_given and flag in of_one_job and batch.array_size(given):
+                raise UsageError(f"{flag} is for one job, so it does not go with --array.")
+            if is_given and container_jobs.is_asked_for(given, env):
+                raise UsageError(f"{flag} needs aicrun in the job, and the scheduler's container has none.")
+        if plan.per_node and options.last(given, "output", "error"):
+            messages.warn("with --per-node, output goes to the run's log, and not to the file of --output or --error.")
+        if plan.per_node and (options.last(given, "ntasks-per-node") or "1") != "1":
+            raise UsageError("--per-node starts one task on each node. Leave out --ntasks-per-node.")
 
-    def _with_steps(self, work: payload.Payload) -> payload.Payload:
+    def _with_extras(self, work: payload.Payload) -> payload.Payload:
         keeps = self.settings.keep_on_failure if self.plan.kind == "submit" else 0
-        return work._replace(serves_steps=self.plan.kind == "alloc", keeps_failure=keeps, ci=self.plan.ci)
+        work = work._replace(serves_steps=self.plan.kind == "alloc", keeps_failure=keeps)
+        image, script = self.plan.image, self._script() if self.plan.image else None
+        if image and script and not Path(os.path.abspath(script.path)).is_relative_to(os.getcwd()):
+            image = image._replace(mounts=(*image.mounts, Mount(script.path, "", read_only=True)))
+        return work._replace(ci=self.plan.ci, image=image, per_node=self.plan.per_node)
 
     def _write_payload(self, token: str, script: BatchScript | None, asked: JobOptions) -> str:
         work = payload.Payload(
@@ -139,9 +149,9 @@ class Submitter:
         )
         if script:
             # Through a pipe, `echo >/dev/stderr` cannot truncate the log. But what goes that way arrives late.
-            owns_log = asked.has_own_log and not script.mentions("/dev/std(out|err)")
+            owns_log = asked.has_own_log and not self.plan.per_node and not script.mentions("/dev/std(out|err)")
             work = work._replace(submitted_as=batch.command_of(script.typed), owns_log=owns_log)
-        return payload.write(self.record, token, self._with_steps(work), script.header if script else ())
+        return payload.write(self.record, token, self._with_extras(work), script.header if script else ())
 
     def _for_container(self, token: str, script: BatchScript | None, argv: list[str]) -> _JobScript:
         source = os.fsdecode(script.source) if script else f"exec {shlex.join(self.plan.command)}\n"
@@ -151,8 +161,8 @@ class Submitter:
     def _command(self, token: str, script: BatchScript | None) -> tuple[str, ...]:
         if script is None:
             return self.plan.command
-        start = [*script.interpreter, script.path]
-        if script.directives and not self.plan.has_worktree:
+        start = [*script.interpreter, os.path.abspath(script.path) if self.plan.image else script.path]
+        if script.directives and not (self.plan.has_worktree or self.plan.image):
             start = [
                 *payload.interpreter(os.fsdecode(script.source)),
                 payload.save_original(self.record, token, script.source),
@@ -166,7 +176,14 @@ class Submitter:
         tasks, name = batch.array_size(given), options.last(given, "job-name") or ""
         via: Via = "run" if self.plan.kind == "run" else "submit"
         submission = submissions.write_ahead(
-            self.record, scheduler, via, token, tasks, name, in_container=script.in_container
+            self.record,
+            scheduler,
+            via,
+            token,
+            tasks,
+            name,
+            in_container=script.in_container,
+            per_node=self.plan.per_node,
         )
         try:
             self.watch.check()

@@ -19,7 +19,7 @@ class Tail:
         self.path, self.offset = path, offset
         self._doubted_until, self._doubted_since = 0, 0.0
 
-    def read(self, *, whole_lines: bool = False, finished: bool = True) -> Iterator[bytes]:
+    def read(self, *, whole_lines: bool = False, ends_at_lines: bool = False, finished: bool = True) -> Iterator[bytes]:
         """What has been added. Each call opens the file anew, which is when NFS looks for changes."""
         try:
             file = fresh.attempt(self.path, lambda: open(self.path, "rb", buffering=0))  # noqa: SIM115
@@ -32,7 +32,8 @@ class Tail:
             while self.offset < end:
                 file.seek(self.offset)
                 chunk = file.read(min(CHUNK, end - self.offset))
-                if whole_lines and (b"\n" in chunk or len(chunk) < CHUNK):
+                is_cut = whole_lines or (ends_at_lines and self.offset + len(chunk) < end)
+                if is_cut and (b"\n" in chunk or len(chunk) < CHUNK):
                     chunk = chunk[: chunk.rfind(b"\n") + 1]
                 if not finished:
                     chunk = self._before_hole(chunk, end)

@@ -9,7 +9,7 @@ from aicrun.errors import Unreachable
 from aicrun.records import files
 
 VERSION = 1
-STEPS = "steps"  # an agent that says so also knows alloc, --send, --ci-context and --keep-on-failure
+STEPS = "steps"  # an agent that says so knows all that a plan has gained since the first release
 MARKER = b"\n\0aicrun\0\n"  # whatever a login script prints comes before it
 MAX_FRAME_BYTES = 64 << 20
 MAX_NOISE_BYTES = 1 << 20

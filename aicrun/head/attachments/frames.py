@@ -34,7 +34,8 @@ class Subscription(NamedTuple):
     def needs_steps(self) -> bool:
         """Whether an agent from before steps would misread it."""
         plan = self.plan
-        return bool(self.step or (plan and (plan.kind == "alloc" or plan.sends or plan.ci)))
+        newer = plan and (plan.kind == "alloc", plan.sends, plan.ci, plan.image, plan.per_node, plan.drops_artifacts)
+        return bool(self.step) or any(newer or ())
 
 
 def reporting_trouble(frames: Iterator[Frame]) -> Iterator[Frame]:

@@ -4,6 +4,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from aicrun.records.record import Record
 from aicrun.records.verdict import Verdict
+from aicrun.runs import judge
+from aicrun.runs.ranks.meeting import Meeting
 
 if TYPE_CHECKING:
     from aicrun.head.follower import Follower
@@ -43,6 +45,9 @@ def _is_pending(main: "Follower") -> bool:
 def kept_failure(main: "Follower") -> Verdict | None:
     """That of a command whose exec stays for --keep-on-failure."""
     for script in main.scripts.records:
-        if verdict := script.salvage("kept", Verdict):
+        verdict = script.salvage("kept", Verdict)
+        if verdict and not main.submission.per_node:
             return verdict._replace(job=main.job_id, log=script.progress().output)
+        if verdict and (first := Meeting.of(script).downfall()) and first.rank == script.header.rank:
+            return judge.of_ranks(*first, {first.rank: verdict})
     return None

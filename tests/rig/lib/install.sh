@@ -3,7 +3,7 @@
 
 PACKAGES=(slurmd slurmctld slurm-client munge docker.io podman crun uidmap busybox-static bindfs fuse3
     openssh-server openssh-client iproute2 procps tini python3 gcc libc6-dev binutils git make sudo tcsh
-    python3-venv shellcheck rootlesskit slirp4netns fuse-overlayfs libfuse3-dev libslurm-dev)
+    python3-venv shellcheck rootlesskit slirp4netns fuse-overlayfs libfuse3-dev libslurm-dev docker-registry xz-utils)
 [[ -x /usr/bin/node || -x /usr/local/bin/node ]] || PACKAGES+=(nodejs)
 
 has_rocr() { # conda-forge builds it for x86-64 only
