@@ -91,7 +91,7 @@ class Paramiko:
             *((alias, 22) if alias else address),
             username=config.get("user"),
             pkey=_key_from_variable(),
-            key_filename=identities,  # type: ignore[arg-type]
+            key_filename=identities,
             allow_agent=config.get("identitiesonly") != "yes" or not identities,
             sock=link,
             timeout=self._patience,
