@@ -16,11 +16,12 @@ from aicrun.records.verdict import Verdict
 from aicrun.runs import container_jobs, judge
 from aicrun.runs.ranks.meeting import Meeting
 from aicrun.runs.world import World
-from aicrun.schedulers import hostlist
+from aicrun.schedulers import hostlist, overview
 from aicrun.schedulers.base import NEVER_SATISFIED, JobStatus
 from aicrun.waiting import TELL_AFTER
 
 SLOWEST_POLL = 20  # well inside the 300 s for which Slurm remembers an ended job
+FIRST_POLL, HURRIED_POLL = 0.25, 0.02
 UNHEARD_POLL = 3  # for a job that has no exec to tell of its end
 LATE_FILES = 65  # a file system that cannot be made to look again may take a minute to show another host's writes
 LOOK_AGAIN = 1  # for such files; each look writes to the file server
@@ -42,9 +43,10 @@ class Follower:
         self.task_verdicts: list[Verdict] = []
         self.finished = False  # nothing of it is left to cancel
         self.began = began
-        self._due, self._delay = began + 0.5, 0.25
+        self.due, self._delay = began + 0.5, FIRST_POLL
         self._asked_at: float | None = None  # while a question is under way
         self._silent_since: float | None = None
+        self._has_warned = False  # of that silence
         self._ended_at: float | None = None
         self._missing_since: float | None = None
         self._forgotten_at: float | None = None
@@ -77,19 +79,49 @@ class Follower:
             return max(len(hostlist.expand(status.nodes)), 1)
         return self.scheduler.script_copies(status)
 
-    def hurry(self) -> None:
-        self._due, self._delay = self.clock.now(), 0.02
+    @property
+    def is_due(self) -> bool:
+        return self.clock.now() >= self.due
 
-    def advance(self, scripts: list[Record]) -> None:
-        self.look_at(scripts)
+    @property
+    def is_routine(self) -> bool:
+        """Whether its next question is only if the job still waits or runs, which an overview can answer."""
+        if self._ended_at is not None or self._delay < FIRST_POLL:
+            return False
+        submission = self.submission
+        return not (submission.is_main or submission.in_container) and overview.covers(self.scheduler, submission.job)
+
+    def hurry(self) -> None:
+        self.due, self._delay = self.clock.now(), HURRIED_POLL
+
+    def put_off(self, until: float) -> None:
+        self.due = max(self.due, until)
+
+    def take_note(self, rows: list[JobStatus]) -> None:
+        """Of an overview. If that shows any news but a start or another reason to wait, the job is looked up."""
+        ended = {status.id for status in self.statuses.values() if status.final}
+        open_rows = [row for row in rows if not (row.final and row.id in ended)]
+        if not open_rows or any(row.state not in ("PENDING", "RUNNING") or judge.is_stuck(row) for row in open_rows):
+            self.due = self.clock.now()
+            return
+        self._answered()
+        for row in open_rows:
+            known = self.statuses.get(row.id, row)
+            self.statuses[row.id] = known._replace(state=row.state, final=False, reason=row.reason, nodes=row.nodes)
+        self._plan_next_question()
+
+    def take_silence(self, error: Unreachable, *, tells: bool) -> None:
+        self._unanswered(error, self.clock.now(), tells=tells)
+        self._plan_next_question()
+
+    def advance(self) -> None:
         now = self.clock.now()
-        if self._ended_at is None and now >= self._due:
+        if self._ended_at is None and now >= self.due:
             self._ask(now)
-            steady = self._is_busy() and "silent" not in self.scripts.activities
-            self._delay = self._slowest if steady else min(self._delay * 1.5, self._slowest)
-            self._due = self.clock.now() + self._delay if self._ended_at is None else now
-        if self._ended_at is not None and now >= self._due:
-            self._due = now + LOOK_AGAIN
+            if self._ended_at is None:
+                self._plan_next_question()
+        if self._ended_at is not None and now >= self.due:
+            self.due = now + LOOK_AGAIN
             self._judge_if_reported(now - self._ended_at)
 
     def look_at(self, scripts: list[Record]) -> None:
@@ -98,7 +130,7 @@ class Follower:
         if "silent" in changed or ("closed" in changed and not self._is_busy()):
             self.hurry()
         elif "running" in changed and len(self.scripts.records) == 1 and self._ended_at is None:
-            self._due, self._delay = self.clock.now() + self._slowest, self._slowest
+            self.due, self._delay = self.clock.now() + self._slowest, self._slowest
 
     def judged(self) -> Verdict:
         """By what is known now."""
@@ -170,6 +202,11 @@ class Follower:
             )
         return next((verdict for verdict in self.scripts.verdicts() if verdict.source == "timeout"), None)
 
+    def _plan_next_question(self) -> None:
+        steady = self._is_busy() and "silent" not in self.scripts.activities
+        self._delay = self._slowest if steady else min(self._delay * 1.5, self._slowest)
+        self.due = self.clock.now() + self._delay
+
     def _is_busy(self) -> bool:
         return "running" in self.scripts.activities
 
@@ -200,9 +237,7 @@ class Follower:
             return
         finally:
             self._asked_at = None
-        if self._silent_since is not None:
-            messages.note("the scheduler answers again")
-            self._silent_since = None
+        self._answered()
         self.statuses |= {status.id: status for status in found}
         if self.submission.in_container:
             self._running_since = {s.id: self._running_since.get(s.id, now) for s in found if s.state == "RUNNING"}
@@ -265,9 +300,16 @@ class Follower:
         if now - self._missing_since > LOST_REPLY:
             self.verdict = Verdict.infrastructure("scheduler", "the job never reached the scheduler")
 
-    def _unanswered(self, error: Unreachable, now: float) -> None:
+    def _answered(self) -> None:
+        if self._has_warned:
+            messages.note("the scheduler answers again")
+        self._silent_since, self._has_warned = None, False
+
+    def _unanswered(self, error: Unreachable, now: float, *, tells: bool = True) -> None:
         if self._silent_since is None:
             self._silent_since = now
+        if tells and not self._has_warned:
+            self._has_warned = True
             messages.warn("the scheduler does not answer, so the job's state is unknown. Still trying.", str(error))
         if self._is_busy():
             return  # a command that runs is never given up for the controller's sake

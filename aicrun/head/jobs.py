@@ -1,8 +1,10 @@
 """All the jobs of a run: the main one, and those that its command submits. Together they give one verdict."""
 
+from collections import defaultdict
 from collections.abc import Collection
 
 from aicrun import text
+from aicrun.head.census import Census
 from aicrun.head.follower import Follower
 from aicrun.head.tally import Tally
 from aicrun.records import fresh
@@ -21,6 +23,7 @@ class Jobs:
         self._by_token: dict[str, Follower] = {}
         self._replaced: Collection[str] = ()
         self._main_ended = False
+        self._census = Census(world.clock)
         self._clock_offset = world.clock.now() - fresh.now(record.path)
 
     @property
@@ -49,6 +52,13 @@ class Jobs:
                 known.submission = submission
             else:
                 self._by_token[token] = Follower(self.record, submission, self.world, self._began(submission))
+
+    def look_at_scripts(self, followers: list[Follower]) -> None:
+        by_submission = defaultdict(list)
+        for script in self.record.scripts():
+            by_submission[script.header.parent].append(script)
+        for follower in followers:
+            follower.look_at(by_submission[follower.submission.job.token])
 
     def advance(self) -> Verdict | None:
         """The run's verdict, once it has one."""
@@ -119,19 +129,19 @@ class Jobs:
         now = self.world.clock.now()
         return min(submission.filed + self._clock_offset, now) if submission.filed else now
 
-    def _advance_each(self) -> None:
+    def _advance_each(self, *, at_once: bool = False) -> None:
         self.update()
-        scripts = self.record.scripts()
-        for follower in self.followers:
+        undecided = [follower for follower in self.followers if not follower.verdict]
+        self.look_at_scripts(undecided)
+        self._census.take(undecided, at_once=at_once)
+        for follower in undecided:
             if not follower.verdict:
-                follower.advance(scripts)
+                follower.advance()
 
     def _catch_up(self) -> None:
         """With what the command did in its last moment, such as to submit one more job."""
-        for follower in self.followers:
-            follower.hurry()
         with fresh.tick(by_writing=True):
-            self._advance_each()
+            self._advance_each(at_once=True)
 
     @property
     def _others(self) -> list[Follower]:

@@ -227,8 +227,7 @@ class Session:
         teardown.sweep(self.world, besides=self.record)  # the command may itself have been `aicrun submit`
         with ending.step():
             self.jobs.update()
-            for follower in self.jobs.followers:
-                follower.look_at(self.record.scripts())
+            self.jobs.look_at_scripts(self.jobs.followers)
             self.logs.await_output(self.jobs.followers)
             verdict = self._with_log(self.jobs.placed(verdict))
         with ending.step():

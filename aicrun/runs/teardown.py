@@ -15,6 +15,7 @@ from aicrun.records.verdict import Verdict
 from aicrun.runs import processes
 from aicrun.runs.keeping import forgetting
 from aicrun.runs.world import World
+from aicrun.schedulers.base import JobStatus
 
 JOB_PATIENCE = 45  # beyond Slurm's usual KillWait
 CALL_PATIENCE = 30
@@ -116,9 +117,11 @@ class Teardown:
         with self.step():
             self.record.seal(verdict)
         jobs = self._jobs()
+        told = self._cancel_together(jobs, patience=0)
         for job in jobs:  # all are told before any is waited for
             with trace.ignoring(AicrunError, OSError):
-                self.world.scheduler(job.scheduler).cancel(job, patience=0)
+                if job not in told:
+                    self.world.scheduler(job.scheduler).cancel(job, patience=0)
         self._await_jobs(jobs)
 
     def _warn(self) -> None:
@@ -147,12 +150,25 @@ class Teardown:
         return [job for token, job in jobs.items() if token not in self._dealt_with]
 
     def _await_jobs(self, jobs: list[Job]) -> None:
+        awaited = self._cancel_together(jobs, self.job_patience)
         for job in jobs:
             with self.step():
-                statuses = self.world.scheduler(job.scheduler).cancel(job, self.job_patience)
+                scheduler = self.world.scheduler(job.scheduler)
+                statuses = [awaited[job]] if job in awaited else scheduler.cancel(job, self.job_patience)
                 self.left += [f"job {status.id} is still {status.state}" for status in statuses if not status.final]
                 if statuses or job.id:
                     self._dealt_with.add(job.token)
+
+    def _cancel_together(self, jobs: list[Job], patience: float) -> dict[Job, JobStatus]:
+        """Returns those that it could see to. For the others, any trouble shows when they are tried one by one."""
+        found: dict[Job, JobStatus] = {}
+        if len(jobs) > 1:
+            from aicrun.schedulers import overview
+
+            for name in {job.scheduler for job in jobs}:
+                with trace.ignoring(AicrunError, OSError):
+                    found |= overview.cancel(self.world.scheduler(name), jobs, patience)
+        return found
 
     def _stop_processes_and_containers(self) -> None:
         with self.step():

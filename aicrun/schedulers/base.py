@@ -227,6 +227,10 @@ class Scheduler:
         """The ids of the user's jobs that carry this token."""
         raise NotImplementedError
 
+    def overview(self) -> list[JobStatus]:
+        """The user's jobs, by one query. It gives only ids, state, reason, nodes and submit time, and may omit some."""
+        return []
+
     def sent_from(self, origin: Origin) -> dict[str, bool]:
         """The ids of the user's jobs that may have come from there, and whether each surely has."""
         return {}
@@ -279,11 +283,18 @@ class Scheduler:
 
     def cancel(self, job: Job, patience: float) -> list[JobStatus]:
         """Verify, cancel, and read back until the job has ended or `patience` runs out."""
+        what = f"job {job.id}" if job.id else "a job"
+        return self.cancel_found(lambda: self.status(job), what, job.cluster, patience)
+
+    def cancel_found(
+        self, find: Callable[[], list[JobStatus]], what: str, cluster: str, patience: float
+    ) -> list[JobStatus]:
+        """`find` must prove anew, at each call, that what it returns is ours."""
         began, delay = self.clock.now(), 0.02
         sent: float | None = None
-        wait = Wait(f"job {job.id} to end" if job.id else "a job to end")
+        wait = Wait(f"{what} to end")
         while True:
-            statuses = self.status(job)
+            statuses = find()
             now = self.clock.now()
             live = [status for status in statuses if not status.final]
             if not live or (sent is not None and now - began > patience):
@@ -292,7 +303,7 @@ class Scheduler:
             unmoved = [status.task or status.id for status in live if status.state != "COMPLETING"]
             if sent is None or (unmoved and now - sent > _CANCEL_AGAIN):
                 if unmoved:
-                    self.send_cancel(unmoved, job.cluster)
+                    self.send_cancel(unmoved, cluster)
                 sent = self.clock.now()
             self.clock.sleep(delay)
             wait.tick()

@@ -85,6 +85,10 @@ class Clients(Scheduler):
         ids = {row.split()[0] for row in re.split(r"\n(?=[0-9]+ )", listing) if carries(row, token)}
         return sorted(filter(text.is_number, ids), key=int)
 
+    def overview(self) -> list[JobStatus]:
+        listing = self.answer("squeue", "-h", "-t", "all", "-u", self.probe.user, "-o", "%A|%i|%T|%V|%N|%r")
+        return parse_overview(listing, self.probe.user, self.final_states)
+
     def send_cancel(self, job_ids: Sequence[str], cluster: str) -> None:
         self.call("scancel", *job_ids, cluster=cluster)  # its exit code says nothing: the caller reads back
 
@@ -106,6 +110,20 @@ def submitted_job(job: Job, output: str) -> Job | None:
     """From what sbatch printed, with or without --parsable."""
     match = re.search(r"(?m)^(?:Submitted batch job )?([0-9]+)(?:(?:;| on cluster )(\S+))?$", output)
     return job._replace(id=match[1], cluster=match[2] or job.cluster) if match else None
+
+
+def parse_overview(listing: str, user: str, final_states: set[str]) -> list[JobStatus]:
+    """The parts of a heterogeneous job, shown as 12+0, are left out: one of them says too little about the job."""
+    found = []
+    for line in listing.splitlines():
+        row = [cell.strip() for cell in line.split("|", 5)]
+        if len(row) == 6 and text.is_number(row[0]) and "+" not in row[1]:
+            job_id, shown_as, state, submitted, nodes, reason = row
+            array = shown_as.partition("_")[0] if "_" in shown_as else ""
+            reason = "" if reason == "None" else reason
+            status = JobStatus(job_id, user, state, state in final_states, reason, nodes)
+            found.append(status._replace(submitted=submitted, array=array))
+    return found
 
 
 def parse_jobs(listing: str, final_states: set[str]) -> list[JobStatus]:

@@ -11,7 +11,7 @@ from pathlib import Path
 from aicrun.errors import UsageError
 from aicrun.records import files
 from aicrun.records.identity import Job
-from aicrun.schedulers import detect
+from aicrun.schedulers import detect, overview
 from aicrun.schedulers.base import tag
 from aicrun.settings import Settings
 from tests.simulation.kernel import Kernel
@@ -157,6 +157,31 @@ def an_arrays_id_stands_for_all_its_tasks_and_is_one_of_them(bench):
     bench.until(job, *("CANCELLED" if status is own else "RUNNING" for status in statuses))
     bench.scheduler.send_cancel([job.id], job.cluster)
     bench.until(job, "CANCELLED", "CANCELLED")
+
+
+@clause
+def an_overview_agrees_with_a_lookup(bench):
+    states = {bench.submit("--hold"): ["PENDING"], bench.submit(code=3): ["FAILED"]}
+    states[bench.submit("--array=1-2", seconds=FOREVER)] = ["RUNNING", "RUNNING"]
+    looked_up = {job: bench.until(job, *expected) for job, expected in states.items()}
+    shown = overview.Overview(bench.scheduler)
+
+    def essence(statuses):
+        return sorted((status.id, status.state, status.final, status.nodes, status.array) for status in statuses)
+
+    for job, statuses in looked_up.items():
+        assert essence(shown.of(statuses[0].identifying(job))) == essence(statuses)
+        assert shown.of(job._replace(submitted="1")) == []
+        bench.scheduler.cancel(job, 60)
+
+
+@clause
+def a_cancel_of_many_leaves_the_later_holder_of_an_id_alone(bench):
+    jobs = [bench.submit("--hold") for _ in range(3)]
+    *ours, holder = (bench.until(job, "PENDING")[0].identifying(job) for job in jobs)
+    ended = overview.cancel(bench.scheduler, [*ours, holder._replace(submitted="1")], 60)
+    assert {job: status.state for job, status in ended.items()} == dict.fromkeys(ours, "CANCELLED")
+    bench.until(holder, "PENDING")
 
 
 @clause

@@ -164,6 +164,10 @@ class FakeSlurm(Scheduler):
         self._call()
         return [job.id for job in self.controller.known() if carries(f"{job.name} {job.comment} {job.script}", token)]
 
+    def overview(self):
+        self._call()
+        return [_status(job)._replace(name="", comment="", command="", exit_code=0) for job in self.controller.known()]
+
     def history(self, job):
         self._call()
         if not self.controller.accounting:

@@ -1,0 +1,51 @@
+"""Asking about all the jobs of a run at once, so that the controller's load does not grow with their number."""
+
+from aicrun.clock import Clock
+from aicrun.errors import Unreachable
+from aicrun.head.follower import Follower
+from aicrun.schedulers.overview import Overview
+
+_REST_PER_JOB, _LONGEST_REST = 0.25, 5
+
+
+class Census:
+    """It answers the routine questions of followers whose jobs still wait or run. No verdict rests on it."""
+
+    def __init__(self, clock: Clock) -> None:
+        self.clock = clock
+        self._allowed_at = 0.0
+
+    def take(self, followers: list[Follower], *, at_once: bool = False) -> None:
+        """Those who are still due afterwards have to ask for themselves."""
+        listed = [follower for follower in followers if follower.is_routine]
+        listed = [follower for follower in listed if follower.scheduler.name == listed[0].scheduler.name]
+        if at_once:
+            for follower in followers if len(listed) < 2 else set(followers) - set(listed):
+                follower.hurry()
+        if len(listed) < 2 or not (at_once or any(follower.is_due for follower in listed)):
+            return
+        if at_once or self.clock.now() >= self._allowed_at:
+            self._ask(listed)
+            self._allowed_at = self.clock.now() + min(len(listed) * _REST_PER_JOB, _LONGEST_REST)
+        else:
+            for follower in listed:
+                follower.put_off(self._allowed_at)
+
+    def _ask(self, listed: list[Follower]) -> None:
+        first = listed[0]
+        try:
+            overview = Overview(first.scheduler)
+        except Unreachable:
+            self._without_overview(listed)
+            return
+        for follower in listed:
+            follower.take_note(overview.of(follower.submission.job, follower.statuses.values()))
+
+    def _without_overview(self, listed: list[Follower]) -> None:
+        """A site may forbid only that query. But a controller that is down must not be asked once for each job."""
+        first = listed[0]
+        try:
+            first.scheduler.status(first.submission.job)
+        except Unreachable as error:
+            for follower in listed:
+                follower.take_silence(error, tells=follower is first)
