@@ -8,7 +8,7 @@ from typing import NamedTuple
 _LOCAL = {"btrfs", "devtmpfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "proc", "sysfs", "tmpfs", "xfs", "zfs"}
 
 
-class Mount(NamedTuple):
+class FileSystem(NamedTuple):
     point: Path
     kind: str
     options: frozenset[str]
@@ -18,22 +18,22 @@ class Mount(NamedTuple):
         return self.kind not in _LOCAL
 
 
-def table() -> list[Mount]:
+def table() -> list[FileSystem]:
     found = []
     with open("/proc/self/mountinfo", errors="surrogateescape") as lines:
         for line in lines:
             words = line.split()
             point = re.sub(r"\\([0-7]{3})", lambda escape: chr(int(escape[1], 8)), words[4])
             kind = words[words.index("-") + 1]
-            found.append(Mount(Path(point), kind, frozenset(f"{words[5]},{words[-1]}".split(","))))
+            found.append(FileSystem(Path(point), kind, frozenset(f"{words[5]},{words[-1]}".split(","))))
     return found
 
 
-def of(path: Path) -> Mount:
+def of(path: Path) -> FileSystem:
     """The one that holds the path, or would once it is made. Of several on one point, the last covers the others."""
     real = Path(os.path.realpath(path))
     above = [mount for mount in reversed(table()) if real.is_relative_to(mount.point)]
-    return max(above, key=lambda mount: len(mount.point.parts), default=Mount(Path("/"), "", frozenset()))
+    return max(above, key=lambda mount: len(mount.point.parts), default=FileSystem(Path("/"), "", frozenset()))
 
 
 def under(path: Path) -> list[Path]:

@@ -45,9 +45,9 @@ class Courier:
     def __init__(self, view: Viewer) -> None:
         self._key = sealing.Key()
         self.context, self.variables = context.describe(self._key.public), context.variables()
-        self._boxes: dict[sealing.Box, None] = {}  # a reconnect may bring one again
+        self._boxes: dict[sealing.Sealed, None] = {}  # a reconnect may bring one again
         self._returns: list[handback.Return] = []
-        view.handlers["written"] = lambda data: self._boxes.setdefault(files.decode(sealing.Box, json.loads(data)))
+        view.handlers["written"] = lambda data: self._boxes.setdefault(files.decode(sealing.Sealed, json.loads(data)))
 
     def checked(self, verdict: Verdict) -> Verdict:
         """A step that has garbled GITHUB_ENV fails, as it would on the runner."""

@@ -21,7 +21,7 @@ _PRIME = int(
 _GENERATOR = 2
 
 
-class Box(NamedTuple):
+class Sealed(NamedTuple):
     sender: str  # the public half of a key that is used for this box alone
     content: str
 
@@ -33,7 +33,7 @@ class Key:
         self._secret = int.from_bytes(os.urandom(32), "big")
         self.public = f"{pow(_GENERATOR, self._secret, _PRIME):x}"
 
-    def open(self, box: Box) -> bytes:
+    def open(self, box: Sealed) -> bytes:
         return self.mix(box.sender, binascii.a2b_base64(box.content))
 
     def mix(self, other: str, data: bytes) -> bytes:
@@ -43,7 +43,7 @@ class Key:
         return (int.from_bytes(data, "big") ^ int.from_bytes(stream, "big")).to_bytes(len(data), "big")
 
 
-def seal(data: bytes, reader: str, key: Key | None = None) -> Box:
+def seal(data: bytes, reader: str, key: Key | None = None) -> Sealed:
     """A `key` that was made beforehand saves time. It must seal nothing else for this reader."""
     key = key or Key()
-    return Box(key.public, binascii.b2a_base64(key.mix(reader, data), newline=False).decode())
+    return Sealed(key.public, binascii.b2a_base64(key.mix(reader, data), newline=False).decode())

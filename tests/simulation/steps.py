@@ -9,7 +9,7 @@ from aicrun.head.attachments.step import StepAttachment
 from aicrun.node.steps import running
 from aicrun.node.steps.server import Server
 from aicrun.records import files
-from aicrun.records.sealing import Box
+from aicrun.records.sealing import Sealed
 from aicrun.records.verdict import Verdict
 from aicrun.runs import watch
 from aicrun.runs.steps.order import Order, StepResult
@@ -40,7 +40,7 @@ class Key:
 
 
 def seal(data, reader, key=None):
-    return Box(reader, data.decode())
+    return Sealed(reader, data.decode())
 
 
 def client(site, key, step):

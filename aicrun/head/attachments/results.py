@@ -10,7 +10,7 @@ from aicrun.head.attachments import frames
 from aicrun.head.attachments.frames import Frame
 from aicrun.head.tail import Tail
 from aicrun.records.record import Record
-from aicrun.records.sealing import Box
+from aicrun.records.sealing import Sealed
 
 _MOST_FOLDERS = 1000
 
@@ -40,7 +40,7 @@ def written(root: Record) -> Iterator[Frame]:
     """What the commands of the last attempt have put in the CI step's files."""
     replaced = root.attempt().replaced
     for script in root.scripts():
-        if script.header.parent not in replaced and (box := script.salvage("written", Box)):
+        if script.header.parent not in replaced and (box := script.salvage("written", Sealed)):
             yield frames.of_json("written", box)
 
 

@@ -25,7 +25,7 @@ class Workspace:
         self.root, self.ci, self.variables = root, ci, variables
         self._places: dict[str, str] = {}  # the node's folders, by the runner's
         self._files: dict[str, Path] = {}
-        self.written: sealing.Box | None = None  # for the runner
+        self.written: sealing.Sealed | None = None  # for the runner
 
     def __enter__(self) -> "Workspace":
         secrets.hide(value for name, value in self.variables.items() if not context.is_of_ci(name))

@@ -62,7 +62,7 @@ class StepFolder(Record):
         return claim is not None
 
     def order(self, key: sealing.Key) -> Order | None:
-        box = self.read("order", sealing.Box)
+        box = self.read("order", sealing.Sealed)
         return files.decode(Order, json.loads(key.open(box))) if box else None
 
     def finish(self, result: StepResult) -> None:

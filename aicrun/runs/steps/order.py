@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from aicrun.ci.context import StepContext
-from aicrun.records.sealing import Box
+from aicrun.records.sealing import Sealed
 from aicrun.records.verdict import Verdict
 
 
@@ -35,4 +35,4 @@ class Order(NamedTuple):
 
 class StepResult(NamedTuple):
     verdict: Verdict
-    written: Box | None = None  # what it has put in the CI step's files
+    written: Sealed | None = None  # what it has put in the CI step's files
