@@ -21,6 +21,11 @@ class Clock:
         time.sleep(seconds)
         waiting.step()
 
+    def wait(self, event: threading.Event, seconds: float) -> None:
+        """Sleeps, until the event at the latest."""
+        event.wait(seconds)
+        waiting.step()
+
     def alarm(self, seconds: float, action: Callable[[], None]) -> Callable[[], None]:
         """From a thread, unless what this returns is called first."""
         timer = threading.Timer(seconds, action)

@@ -1,5 +1,6 @@
 """All the jobs of a run: the main one, and those that its command submits. Together they give one verdict."""
 
+import math
 from collections import defaultdict
 from collections.abc import Collection
 
@@ -33,6 +34,15 @@ class Jobs:
     @property
     def main(self) -> Follower | None:
         return next((follower for follower in self.followers if follower.submission.is_main), None)
+
+    @property
+    def due(self) -> float:
+        """When there is something to do, though the record has not changed."""
+        undecided = [follower for follower in self.followers if not follower.verdict]
+        times = [time for follower in undecided for time in (follower.due, follower.scripts.due)]
+        if limit := self.world.settings.queue_timeout:
+            times += [follower.began + limit for follower in undecided if follower.waiting_for()]
+        return min(times, default=math.inf)
 
     def forget(self, replaced: Collection[str]) -> None:
         """The submissions of earlier attempts, by token."""
@@ -103,7 +113,7 @@ class Jobs:
         if not limit:
             return None
         for follower in self.followers:
-            if not follower.verdict and follower.waiting_for() and self.world.clock.now() - follower.began > limit:
+            if not follower.verdict and follower.waiting_for() and self.world.clock.now() - follower.began >= limit:
                 follower.refresh()
                 if reason := follower.waiting_for():
                     waited = f"the job waited {text.duration(limit)}, its --queue-timeout"

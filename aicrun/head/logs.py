@@ -47,6 +47,7 @@ class Logs:
         self._told: set[str] = set()
         self._pending: tuple[str | None, float] = (None, 0)
         self._complete: set[Path] = set()
+        self._size_of_log = 0
 
     def update(self, followers: list[Follower], *, final: bool = False) -> None:
         before = dict(self._offsets)
@@ -104,6 +105,10 @@ class Logs:
                 self._tell(f"{status.id}-runs", f"job {status.id} runs on {status.nodes}, in the scheduler's container")
                 files = Progress(output=status.output, errors="" if status.errors == status.output else status.errors)
                 self._copy_output(follower, files, 1, finished=finished)
+        size, before = _size(str(self.record.path / "log")), self._size_of_log
+        if size != before:
+            self._size_of_log = size
+            self.record.announce()
 
     def _copy_output(self, follower: Follower, progress: Progress, serial: int, *, finished: bool) -> None:
         """A later attempt may begin the same file anew, and the tasks of an array may share one."""

@@ -1,13 +1,15 @@
 """The execs that run one submission's script, as the shared record shows them. They say when to ask the scheduler."""
 
+import math
 from typing import Literal
 
+from aicrun import text
 from aicrun.clock import Clock
 from aicrun.records.record import Record
 from aicrun.records.verdict import Verdict
 
 Activity = Literal["starting", "running", "silent", "closed"]
-PULSE_MISSED = 3
+PULSES_MISSED = 3
 
 
 class Scripts:
@@ -30,6 +32,12 @@ class Scripts:
     @property
     def job_ids(self) -> list[str]:
         return list(dict.fromkeys(job_id for job_id, _ in self._latest))
+
+    @property
+    def due(self) -> float:
+        """When the first of them counts as silent, unless it has pulsed again."""
+        pulsing = (record for record, activity in self._activities.items() if activity in ("starting", "running"))
+        return min((_end_of(*self._pulses[record]) for record in pulsing), default=math.inf)
 
     def activity_of(self, record: Record) -> Activity:
         return self._activities[record]
@@ -58,6 +66,12 @@ class Scripts:
         if pulse != seen:
             since = now
         self._pulses[record] = pulse, since
-        if now - since > PULSE_MISSED or record.header.creator.alive() is False:
+        if now >= _end_of(pulse, since) or record.header.creator.alive() is False:
             return "silent"
         return "running" if record.progress().node else "starting"
+
+
+def _end_of(pulse: str, seen: float) -> float:
+    """Those of aicrun 0.1 name no interval, and come each second."""
+    interval = pulse.partition(" ")[2]
+    return seen + PULSES_MISSED * max(int(interval) if text.is_number(interval) else 1, 1)

@@ -21,6 +21,7 @@ from aicrun.head.logs import Logs
 from aicrun.head.roll_call import RollCall
 from aicrun.head.steps import holding
 from aicrun.records import files, fresh, heartbeat, space
+from aicrun.records.lookout import Lookout
 from aicrun.records.record import Record
 from aicrun.records.store import Store
 from aicrun.records.verdict import Verdict
@@ -31,7 +32,7 @@ from aicrun.runs.strays import Strays
 from aicrun.runs.world import World
 from aicrun.worktrees import worktree
 
-_TICK, _TICK_WHILE_KEPT = 0.1, 1
+_SLOWEST_GLANCE, _LONGEST_DOZE = 1.5, 1
 _CLIENT_LAG = 1
 
 
@@ -43,7 +44,7 @@ class Session:
         self.term = record.term(orders.term)
         self.jobs = Jobs(record, world, command_decides=self.plan.command_decides)
         self.logs = Logs(record, world.clock)
-        self.watch = self._watch()
+        self.watch, self.lookout = self._watch(), Lookout(record, world.clock, _SLOWEST_GLANCE)
         self.backstop = Backstop(self.watch, world.settings.grace, world.store.path, (signal.SIGINT, spawn.CANCEL))
         self.backstop.first_aid = self._first_aid
         self.attempts = Attempts(record, self.plan, world, self.jobs, self.watch)
@@ -53,9 +54,10 @@ class Session:
     def run(self) -> None:
         self.world.clock.every(heartbeat.EVERY, self._beat)
         try:
-            verdict = self.record.verdict() or self._conduct()
-            if self._is_kept(verdict):
-                self._stand_by(verdict)
+            with self.lookout.listening(self.watch.signals.wake):
+                verdict = self.record.verdict() or self._conduct()
+                if self._is_kept(verdict):
+                    self._stand_by(verdict)
         except watch.Ended as ended:
             verdict = ended.verdict
             # TERM and HUP are how a logout or a shutdown ends a process, and no cancel.
@@ -76,7 +78,7 @@ class Session:
         found = watch.Watch(self.world.clock, self.world.signals())
         found.signals.catch([spawn.CANCEL])
         found.on_signal = self._cancel_by_signal
-        found.add(self._yield_to_successor)
+        found.add(watch.on_file(self._yield_to_successor))
         found.add(watch.on_file(self.record.sentinel))
         found.add(self._out_of_time)
         if self.plan.client:
@@ -115,9 +117,20 @@ class Session:
                     self._roll_call.take(self.jobs.main)
             if verdict:
                 return verdict
-            self.watch.pause(_TICK)
+            self._await_news()
             if verdict := self.jobs.overdue():
                 raise watch.Ended(verdict)
+
+    def _await_news(self) -> None:
+        """Until the record has changed, or the scheduler is to be asked."""
+        main, due, clock = self.jobs.main, self.jobs.due, self.world.clock
+        if main and main.submission.in_container:  # no exec tells when its log grows
+            self.lookout.stir()
+        while not self.watch.doze(max(min(self.lookout.pause, due - clock.now(), _LONGEST_DOZE), 0), self.lookout):
+            if clock.now() >= due:
+                self.watch.check()
+                self.lookout.note_look()
+                return
 
     def _see_to_holding(self) -> Verdict | None:
         main = self.jobs.main
@@ -137,7 +150,7 @@ class Session:
 
     def _stand_by(self, verdict: Verdict) -> None:
         """The client gets its verdict and leaves. The job's exec keeps the time."""
-        self.watch.conditions = [self._yield_to_successor, watch.on_file(self.record.sentinel)]
+        self.watch.conditions = [watch.on_file(self._yield_to_successor), watch.on_file(self.record.sentinel)]
         if not self.record.verdict():
             ending = teardown.Teardown(self.record, self.world)
             self.record.write("verdict", self._gather(verdict, ending), replace=False)
@@ -146,7 +159,7 @@ class Session:
             with fresh.tick():
                 if self.jobs.advance():
                     return
-            self.watch.pause(_TICK_WHILE_KEPT)
+            self._await_news()
 
     def _out_of_time(self) -> Verdict | None:
         if verdict := self.jobs.out_of_time():

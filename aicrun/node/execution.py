@@ -28,6 +28,7 @@ from aicrun.node.supervising.signalling import Signalling
 from aicrun.node.upkeep import Upkeep
 from aicrun.node.work import Work
 from aicrun.records.identity import Process
+from aicrun.records.lookout import Lookout
 from aicrun.records.record import Progress, Record
 from aicrun.records.store import Store
 from aicrun.records.verdict import Verdict
@@ -45,6 +46,7 @@ if TYPE_CHECKING:
     from aicrun.runs.strays import Strays
 
 _PUBLISH_EVERY = 0.25
+_SLOWEST_GLANCE = 3  # a cancel also comes as a signal, but not to a step or a rank
 
 
 class Execution:
@@ -82,10 +84,12 @@ class Execution:
         self.world = World(self.settings, Store.of(self.record))
         if work.script:
             messages.redirect(self.record.log_message)
-        membership.listen(self.record, self.watch, holds_lease=self.record.nested and not self.above)
+        is_signalled = not (work.is_rank or work.role == "step")
+        self.lookout = Lookout(self.record, self.watch.clock, _SLOWEST_GLANCE if is_signalled else 1)
+        membership.listen(self.record, self.watch, self.lookout, holds_lease=self.record.nested and not self.above)
         self.output = Output()
         if work.streamed:
-            self.watch.add_every(_PUBLISH_EVERY, self.output.publish)
+            self.watch.add_every(_PUBLISH_EVERY, self._publish)
         self.command = supervisor.Supervisor(self.record, self.watch)
         self.signalling = Signalling(self.command, self.backstop, stands_in=work.stands_in)
         above = self.above[0] if self.above else None
@@ -205,8 +209,9 @@ class Execution:
             self.stall = Stall(self.record, self.output, self.settings.stall_timeout, self._spared)
             self.stall.elsewhere = self.silence_elsewhere
             self.watch.add(self.stall.check)
+        self.watch.add(watch.on_file(upkeep.look_at_record))
         with self.signalling.while_command_runs():
-            status = self.command.wait(upkeep.see_to)
+            status = self.command.wait(upkeep.see_to, self.lookout)
         upkeep.finish()
         if number := self.signalling.fatal:
             return Verdict.signalled(number)
@@ -373,7 +378,7 @@ class Execution:
     def explained(self, verdict: Verdict) -> Verdict:
         """With the command's last words in the log, and why it may have failed. That is looked into only once."""
         self.output.flush()
-        self.output.publish()
+        self._publish()
         if self._is_explained:
             return verdict
         self._is_explained = True
@@ -400,6 +405,10 @@ class Execution:
                 self.strays.tell_of_live()
             self.note_end_of_output()
         return verdict
+
+    def _publish(self) -> None:
+        if self.output.publish() and self.work.streamed:
+            self.record.announce()
 
     def _spared(self) -> list[Process]:
         """Our children that are not the command's."""

@@ -1,5 +1,6 @@
 """An exec's place in its run: its record, and what the rest of the run can end it by."""
 
+import math
 import os
 
 from aicrun import secrets, text, trace
@@ -8,11 +9,27 @@ from aicrun.errors import AicrunError
 from aicrun.records import files, space
 from aicrun.records.header import Header, Role
 from aicrun.records.identity import Process
+from aicrun.records.lookout import Lookout
 from aicrun.records.record import REPLACED, Record
 from aicrun.records.store import Store
 from aicrun.runs import watch
 
-PULSE_EVERY = 1
+_QUICKEST_PULSE, _SLOWEST_PULSE = 1, 10
+
+
+class Pulse:
+    """A job's sign of life for the session. It slows down while nothing happens in the run."""
+
+    def __init__(self, record: Record, lookout: Lookout) -> None:
+        self.record, self.lookout = record, lookout
+        self._last, self._promised = -math.inf, _QUICKEST_PULSE
+
+    def beat(self) -> None:
+        interval = min(max(int(self.lookout.quiet_for / 3), _QUICKEST_PULSE), _SLOWEST_PULSE)
+        now = self.lookout.clock.now()
+        if now - self._last >= min(interval, self._promised):
+            self._last, self._promised = now, interval
+            self.record.pulse(next_within=interval)
 
 
 def new_header(command: tuple[str, ...], names: Names, role: Role) -> Header:
@@ -45,15 +62,15 @@ def join_below(parent: Record, header: Header) -> Record:
     return Store.of(parent).create(f"{header.parent}_{header.token}", header, inside=parent)
 
 
-def listen(record: Record, ending: watch.Watch, *, holds_lease: bool) -> None:
+def listen(record: Record, ending: watch.Watch, lookout: Lookout, *, holds_lease: bool) -> None:
     """The record is on file by now. So whoever ends the attempt later finds it, and we find who did so earlier."""
     ending.add(watch.on_file(record.sentinel))
     if record.header.is_script:
         if record.header.parent in record.root.attempt().replaced:
             record.cancel(REPLACED)
-        ending.add_every(PULSE_EVERY, record.pulse)
+        ending.add(Pulse(record, lookout).beat)
     if holds_lease:
         from aicrun.runs.lease import JobLease
 
         if lease := JobLease.of(record.root, ending.clock):
-            ending.add_every(PULSE_EVERY, lease.check)
+            ending.add(lease.check)

@@ -33,6 +33,7 @@ class Output:
                 status = os.fstat(descriptor)
                 if stat.S_ISREG(status.st_mode) and not (self.files and os.path.sameopenfile(1, 2)):
                     self.files.append(LogFile(descriptor, status.st_size))
+        self._published = [file.start for file in self.files]
 
     def places(self) -> dict[str, object]:
         """Where the files are, and where the command's part of them starts."""
@@ -60,10 +61,14 @@ class Output:
         for relay in self._relays.values():
             relay.start()
 
-    def publish(self) -> None:
-        """For a reader on another host."""
+    def publish(self) -> bool:
+        """For a reader on another host. Returns whether there is anything new."""
+        before = self._published
+        with trace.ignoring(OSError):
+            self._published = [file.size for file in self.files]
         for file in self.files:
             fresh.publish(file.descriptor)
+        return self._published != before
 
     def flush(self) -> None:
         for relay in self._relays.values():

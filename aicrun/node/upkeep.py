@@ -49,13 +49,20 @@ class Upkeep:
             self._often = now
             with trace.ignoring(AicrunError, OSError):
                 self._see_to_watchers()
-            with trace.ignoring(AicrunError, OSError):
-                if self.porter:
-                    self.porter.see_to()
         if now - self._seldom >= _SELDOM:
             self._seldom = now
             with trace.ignoring(AicrunError, OSError):
                 self._see_to_shared_things()
+
+    def look_at_record(self) -> None:
+        if self.porter:
+            self.porter.see_to()
+        if not self._is_unguarded and (told := self.record.salvage("unguarded", Unguarded)):
+            self._is_unguarded = True
+            messages.warn(
+                f"the guard container was lost, and no new one has started yet: {told.why}",
+                "If the job is killed meanwhile, its containers stay until the next exec or `aicrun cleanup`.",
+            )
 
     def finish(self) -> None:
         """For what the command has done since the last turn."""
@@ -75,12 +82,6 @@ class Upkeep:
             self.watchdog.replace_if_lost()
         if self.shims:
             self.shims.mend_spare()
-        if not self._is_unguarded and (told := self.record.salvage("unguarded", Unguarded)):
-            self._is_unguarded = True
-            messages.warn(
-                f"the guard container was lost, and no new one has started yet: {told.why}",
-                "If the job is killed meanwhile, its containers stay until the next exec or `aicrun cleanup`.",
-            )
         if self.shims and not self._is_bypassed:
             from aicrun.node import bypass
 

@@ -22,6 +22,7 @@ from aicrun.node.gatehouse import Gatehouse
 from aicrun.node.output import Output
 from aicrun.records import files, heartbeat
 from aicrun.records.identity import Job, Process
+from aicrun.records.lookout import Lookout
 from aicrun.records.record import Closing, Record
 from aicrun.records.verdict import Verdict
 from aicrun.runs import processes, watch
@@ -152,7 +153,7 @@ class Watchdog:
         guards = None
         while self._is_guarding:
             with trace.ignoring(AicrunError, OSError):
-                if guards is None and files.names(self.record.path / "engines"):
+                if guards is None and (self.record.path / "engines").exists():  # only this host writes there
                     from aicrun.containers.guards.guarding import Guards
 
                     context = self.record.read("context", Context)
@@ -181,10 +182,11 @@ class Watchdog:
 
     def _hold(self, decoy: orphans.Decoy) -> None:
         waiting = watch.Watch(self.world.clock, self.world.signals(), watch.on_file(self.record.sentinel))
+        lookout = Lookout(self.record, self.world.clock)
         engine_due = scheduler_due = time.monotonic() + _ASK_ENGINE_EVERY
         with trace.ignoring(watch.Ended):
             while not self._end.reached() and not decoy.killed():
-                waiting.pause(0.25)
+                waiting.doze(0.25, lookout)
                 if time.monotonic() > engine_due:
                     engine_due = time.monotonic() + _ASK_ENGINE_EVERY
                     if not self._holds_anything():

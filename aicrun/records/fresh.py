@@ -108,6 +108,17 @@ def status(path: Path) -> os.stat_result | None:
     return None
 
 
+def stamp(folder: Path) -> int | None:
+    """It changes when the folder does. None if it cannot be had."""
+    with trace.ignoring(OSError):
+        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            return os.fstat(descriptor).st_mtime_ns
+        finally:
+            os.close(descriptor)
+    return None
+
+
 def publish(descriptor: int) -> None:
     """Send what was written to an open file to the server. NFS does that at any close, and else after 30 s."""
     with trace.ignoring(OSError):

@@ -5,7 +5,7 @@ from pathlib import Path
 from aicrun import trace
 from aicrun.records import fresh, identity
 
-EVERY, SILENCE = 3, 30
+EVERY, SILENCE = 6, 30
 
 
 def beat(path: Path) -> None:

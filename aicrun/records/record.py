@@ -23,6 +23,7 @@ T = TypeVar("T")
 RECORD_VARIABLE = "AICRUN_RECORD"
 TOKEN_VARIABLE = "AICRUN_EXEC"
 STEPS = "steps"  # the folder in which a run's steps and shells are asked for
+RANKS = "ranks"  # the folder in which the ranks of --per-node meet
 SCRATCH = "tmp"  # the folder for a run's temporary files
 Via = Literal["submit", "run", "sbatch", "srun", "salloc"]  # the command that made a job
 REPLACED = Verdict.cancelled("another attempt has taken its place")
@@ -121,6 +122,11 @@ class Record:
         return self.path.parent.name == "execs"
 
     @property
+    def run_folder(self) -> Path:
+        """That of the run, also for the folder of one of its steps or of its ranks."""
+        return self.path.parent.parent if self.path.parent.name in ("execs", STEPS, RANKS) else self.path
+
+    @property
     def key(self) -> str:
         return self.root.path.name
 
@@ -167,7 +173,15 @@ class Record:
                 path.parent.mkdir(exist_ok=True)
             return files.write(path, value, replace=replace)
 
-        return space.insist(attempt, self.path)
+        is_written = space.insist(attempt, self.path)
+        if path.parent != self.run_folder:  # else that has changed already
+            self.announce()
+        return is_written
+
+    def announce(self) -> None:
+        """That something has been written, to each `Lookout` on the run."""
+        with trace.ignoring(OSError):
+            os.utime(self.run_folder)
 
     def execs(self, prefix: str = "") -> list["Record"]:
         """All of the run's."""
@@ -198,10 +212,10 @@ class Record:
     def marked(self, name: str) -> bool:
         return fresh.exists(self.path / "marks" / f"{name}.json")
 
-    def pulse(self) -> None:
-        """A sign of life for a reader on another host, who only asks whether it has changed."""
+    def pulse(self, next_within: int = 1) -> None:
+        """A sign of life for a reader on another host, who asks whether it has changed in the time that it names."""
         with trace.ignoring(OSError):
-            (self.path / "pulse").write_text(files.new_token())
+            (self.path / "pulse").write_text(f"{files.new_token()} {next_within}")
 
     def last_pulse(self) -> str:
         return fresh.text(self.path / "pulse")
@@ -295,6 +309,7 @@ class Record:
     def log_event(self, **event: Any) -> None:
         with trace.ignoring(OSError), open(self.path / "events", "a") as file:
             file.write(json.dumps(event) + "\n")
+        self.announce()
 
     def log_message(self, level: str, text: str) -> None:
         self.log_event(level=level, text=text)

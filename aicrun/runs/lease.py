@@ -7,6 +7,7 @@ from aicrun.records.record import Record
 from aicrun.records.verdict import Verdict
 from aicrun.runs.plan import Plan
 
+_PART = 0.1  # of the lease: the time between two writes of the pulse, and between two reads
 _STALL = 5  # between two checks
 _SESSION_FIRST = 5  # a session that lives ends the run more tidily than its jobs can
 
@@ -14,15 +15,20 @@ _SESSION_FIRST = 5  # a session that lives ends the run more tidily than its job
 class Lease:
     """Timed by this host's clock alone: only a change in the runner's pulse counts."""
 
-    def __init__(self, record: Record, seconds: float, clock: Clock, *, first: float | None = None) -> None:
+    def __init__(self, record: Record, seconds: float, clock: Clock, *, age: float = 0) -> None:
         self.record, self.seconds, self.clock = record, seconds, clock
         self._seen, self._checked, self._extended = record.last_pulse(), self.clock.now(), False
-        self._end = self._checked + (seconds if first is None else first)
+        self._length = seconds * (1 + _PART)  # the runner may have been heard that long after its last pulse
+        self._end = self._checked + self._length - age
+        self._next_read = self._checked + seconds * _PART
 
     def check(self) -> Verdict | None:
-        pulse, now = self.record.last_pulse(), self.clock.now()
+        pulse = self._seen
+        if self.clock.now() >= min(self._next_read, self._end):
+            pulse, self._next_read = self.record.last_pulse(), self.clock.now() + self.seconds * _PART
+        now = self.clock.now()
         if pulse != self._seen:
-            self._seen, self._end, self._extended = pulse, now + self.seconds, False
+            self._seen, self._end, self._extended = pulse, now + self._length, False
         elif now - self._checked > _STALL and not self._extended:
             # A file server that has kept us waiting has kept the runner's pulse waiting too.
             self._end, self._extended = max(self._end, now + min(self.seconds, 2 * _STALL)), True
@@ -32,6 +38,27 @@ class Lease:
         return Verdict.infrastructure("cancel", f"cancelled: nothing was heard from the runner for {self.seconds:g} s")
 
 
+class Renewal:
+    """The runner's side. It is heard each second, and that is put on file only as often as the lease needs it."""
+
+    def __init__(self, record: Record, seconds: float, clock: Clock) -> None:
+        self.record, self.seconds, self.clock = record, seconds, clock
+        self._due = clock.now()
+
+    @staticmethod
+    def of_run(root: Record, clock: Clock) -> "Renewal":
+        """For a runner that has not started it."""
+        plan = None
+        with trace.ignoring(AicrunError, OSError):
+            plan = root.read("plan", Plan)
+        return Renewal(root, plan.lease if plan else _STALL, clock)
+
+    def renew(self) -> None:
+        if self.seconds and self.clock.now() >= self._due:
+            self._due = self.clock.now() + self.seconds * _PART
+            self.record.pulse()
+
+
 class JobLease(Lease):
     """For the time when the run has no session. A job may have waited in the queue since its runner vanished."""
 
@@ -39,8 +66,7 @@ class JobLease(Lease):
     def of(root: Record, clock: Clock) -> "JobLease | None":
         with trace.ignoring(AicrunError, OSError):
             if (plan := root.read("plan", Plan)) and plan.lease:
-                seconds = plan.lease + _SESSION_FIRST
-                return JobLease(root, seconds, clock, first=seconds - root.pulse_age())
+                return JobLease(root, plan.lease * (1 + _PART) + _SESSION_FIRST, clock, age=root.pulse_age())
         return None
 
     def check(self) -> Verdict | None:

@@ -33,8 +33,8 @@ class Signals:
     """A signal only writes to a pipe, so no handler ever interrupts a write-ahead or a teardown."""
 
     def __init__(self) -> None:
-        self._wakeups, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+        self._wakeups, self._writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(self._writer, warn_on_full_buffer=False)
         self._unread: list[int] = []
         self._lock = threading.Lock()
         self.catch(ENDING)
@@ -54,6 +54,11 @@ class Signals:
             come, self._unread = self._unread, []
         return come
 
+    def wake(self) -> None:
+        """From another thread: makes `wait` return, with no signal."""
+        with trace.ignoring(BlockingIOError):
+            os.write(self._writer, b"\0")
+
     def peek(self) -> list[int]:
         """For another thread. The kernel hands a signal to the main one even if that is stuck, until a mask changes."""
         before = signal.pthread_sigmask(signal.SIG_BLOCK, [*ENDING, RUN_CANCELLED])
@@ -64,4 +69,4 @@ class Signals:
 
     def _read(self) -> None:
         if waiting.ready(self._wakeups, 0):
-            self._unread += os.read(self._wakeups, 256)
+            self._unread += filter(None, os.read(self._wakeups, 256))

@@ -7,6 +7,7 @@ from aicrun import trace, waiting
 from aicrun.clock import Clock
 from aicrun.errors import AicrunError
 from aicrun.records.identity import Process
+from aicrun.records.lookout import Lookout
 from aicrun.records.verdict import Verdict, signal_name
 from aicrun.runs.signals import ENDING, Signals
 
@@ -33,6 +34,19 @@ class Watch:
 
     def pause(self, seconds: float) -> None:
         """Returns early on any signal, and raises Ended if the run is over."""
+        self._await_signals(seconds)
+        if self.clock.now() - self._checked >= _CHECK_EVERY:
+            self.check()
+
+    def doze(self, seconds: float, lookout: Lookout) -> bool:
+        """As `pause`, for a wait that may be long. Returns whether the lookout had it read what is on file."""
+        self._await_signals(seconds)
+        is_due = lookout.is_due()
+        if is_due or self.clock.now() - self._checked >= _CHECK_EVERY:
+            self.check(reads_files=is_due)
+        return is_due
+
+    def _await_signals(self, seconds: float) -> None:
         if threading.current_thread() is threading.main_thread():
             waiting.step()
         for number in self.signals.wait(seconds):
@@ -40,14 +54,12 @@ class Watch:
             if number in self.ending:
                 raise Ended(Verdict.signalled(number), number)
             self.on_signal(number)
-        if self.clock.now() - self._checked >= _CHECK_EVERY:
-            self.check()
 
-    def check(self) -> None:
+    def check(self, *, reads_files: bool = True) -> None:
         self._checked, self._is_checking = self.clock.now(), True
         try:
             for condition in self.conditions:
-                if verdict := condition():
+                if (reads_files or not isinstance(condition, on_file)) and (verdict := condition()):
                     raise Ended(verdict)
         finally:
             self._is_checking = False
@@ -83,15 +95,16 @@ class Watch:
         self.add(lambda: verdict if self.clock.now() >= end else None)
 
 
-def on_file(read: Condition) -> Condition:
-    """For one that is read from a record. A hiccup of the file server is no cancel."""
+class on_file:
+    """A condition that is read from a record. A hiccup of the file server is no cancel."""
 
-    def condition() -> Verdict | None:
+    def __init__(self, read: Condition) -> None:
+        self.read = read
+
+    def __call__(self) -> Verdict | None:
         with trace.ignoring(OSError, AicrunError):
-            return read()
+            return self.read()
         return None
-
-    return condition
 
 
 def death_of(processes: Sequence[Process], why: str) -> Condition:

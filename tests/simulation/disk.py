@@ -5,10 +5,13 @@ step of the kernel's, and is stamped by the simulated clock.
 """
 
 import builtins
+import collections
 import errno
 import io
 import os
 from pathlib import Path
+
+from aicrun.records import fresh
 
 REMEMBERED = 60
 
@@ -17,6 +20,7 @@ class Disk:
     def __init__(self, kernel, root):
         self.kernel, self.root = kernel, f"{root}/"
         self.missed = {}  # by host and folder: each name, and when it was found missing
+        self.changes = collections.Counter()  # by folder. Its real time would differ from one replay to the next
         self.on_write = lambda path: None
         self._exists = os.path.lexists
 
@@ -24,6 +28,8 @@ class Disk:
         reading = self._reading
         return [
             *((os, name, self._placing(getattr(os, name))) for name in ("link", "replace", "rename")),
+            (fresh, "stamp", lambda folder: self.changes[os.fspath(folder)]),
+            (os, "utime", self._touching(os.utime)),
             (os, "mkdir", self._making(os.mkdir)),
             (os, "open", reading(os.open, refreshes=True)),
             (os, "listdir", reading(os.listdir, refreshes=True)),
@@ -99,9 +105,18 @@ class Disk:
                 self._learn(name)
             real(source, target, **options)
             if name:
+                self.changes[os.path.dirname(name)] += 1
                 self.on_write(name)
 
         return place
+
+    def _touching(self, real):
+        def touch(path, *arguments, **options):
+            real(path, *arguments, **options)
+            if name := self._ours(path):
+                self.changes[name] += 1
+
+        return touch
 
     def _making(self, real):
         def make(path, *arguments, **options):

@@ -8,7 +8,7 @@ import signal
 from aicrun import messages, mounts
 from aicrun.head import detached, spawn
 from aicrun.head.session import Session
-from aicrun.records import files, identity
+from aicrun.records import changes, files, identity
 from aicrun.records.record import Record
 from aicrun.runs import processes
 from aicrun.runs.world import World
@@ -22,6 +22,9 @@ class FakeSignals:
         kernel.current.catches = True
 
     def catch(self, numbers):
+        pass
+
+    def wake(self):
         pass
 
 
@@ -56,6 +59,7 @@ class System:
             (identity, "stat_of", self.stat_of),
             (identity.Process, "current", staticmethod(lambda: kernel.current.identity)),
             (identity.Process, "signal", lambda process, number, group=False: self.signal(process, number)),
+            (changes, "reported", lambda *arguments, **options: contextlib.nullcontext()),
             (detached, "session", self.start_session),
             (processes, "end", self.end_processes),
             (Git, "check_out", System.check_out),

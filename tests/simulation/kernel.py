@@ -67,6 +67,9 @@ class Kernel(Clock):
     def sleep(self, seconds):
         self._wait(seconds + self.random.random() * OVERSLEEP)
 
+    def wait(self, event, seconds):
+        self.sleep(seconds)
+
     def alarm(self, seconds, action):
         """It is for a write that hangs, which none does here."""
         return lambda: None

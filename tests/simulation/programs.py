@@ -16,6 +16,7 @@ from aicrun.head.attachments.run import Attachment
 from aicrun.node import membership
 from aicrun.records import files
 from aicrun.records.identity import Job
+from aicrun.records.lookout import Lookout
 from aicrun.records.record import TOKEN_VARIABLE, Progress, Record
 from aicrun.records.verdict import Verdict
 from aicrun.runs import payload, submissions
@@ -78,7 +79,8 @@ def job_script(site, job):
     watch = Watch(world.clock, world.signals())
     header = membership.new_header(told.command, NAMES, told.role)
     record = membership.join_as_script(root, header, job.token, job.id, "0")
-    membership.listen(record, watch, holds_lease=True)
+    lookout = Lookout(record, world.clock, 3)
+    membership.listen(record, watch, lookout, holds_lease=True)
     try:
         watch.check()
         own = None if told.local else Job("slurm", "", job.id, USER, submitted=str(int(job.submitted)))
@@ -90,20 +92,20 @@ def job_script(site, job):
         elif told.serves_steps:
             steps.serve(site, job, record, watch)
         else:
-            verdict = Verdict.of_command(_command(site, job, record, watch, submits=told.local))
+            verdict = Verdict.of_command(_command(site, job, record, watch, lookout, submits=told.local))
     except Ended as ended:
         verdict = ended.verdict
     return Teardown(record, world).run(verdict, lambda verdict: verdict).code
 
 
-def _command(site, job, record, watch, *, submits):
+def _command(site, job, record, watch, lookout, *, submits):
     """That of `run` calls sbatch, and leaves the work to that job."""
     kernel = site.kernel
     site.commands.append(command := Command(job, kernel.current, kernel.time, kernel.time))
     token = record.header.token
     shim = kernel.spawn(job.node, "shim", lambda: _sbatch_shim(site, record.root, token), token) if submits else None
     while shim.alive if shim else kernel.time < command.began + site.case.duration:
-        watch.pause(0.1)
+        watch.doze(0.1, lookout)
         command.last_seen = kernel.time
     command.code = shim.code if shim else site.case.code
     return command.code

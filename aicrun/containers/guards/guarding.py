@@ -27,6 +27,7 @@ class Guards:
         self.record, self.context = record, context
         self._known: dict[str, EngineUse] = {}  # so that a guard is replaced even if the record cannot be read
         self._failures, self._next_try = 0, 0.0
+        self._stamps_read = 0, 0
 
     def ensure(self, engine: Engine, *, networks: bool, on_unguarded: Callable[[AicrunError], None]) -> None:
         with self._turn() as lifeline:
@@ -46,9 +47,7 @@ class Guards:
     def replace_lost(self) -> None:
         """The engine may be down for a while, so a failure only means another try."""
         with trace.ignoring(OSError, AicrunError):
-            for name in (name.removesuffix(".json") for name in files.names(self.record.path / "engines")):
-                if not (name in self._known and self._known[name].guarded) and (use := self._on_file(name)):
-                    self._known[name] = use
+            self._learn_of_engines()
         for name, use in list(self._known.items()):
             if _is_lost(use) and time.monotonic() >= self._next_try:
                 try:
@@ -56,6 +55,17 @@ class Guards:
                     self._failures = 0
                 except (OSError, AicrunError) as error:
                     self._note_failure(error)
+
+    def _learn_of_engines(self) -> None:
+        """Only this host writes there, so the folder's time is right without a call to the file server."""
+        folder = self.record.path / "engines"
+        stamp = folder.stat().st_mtime_ns
+        if self._stamps_read == (stamp, stamp):  # a second write may have come within one tick of the clock
+            return
+        for name in (name.removesuffix(".json") for name in files.names(folder)):
+            if not (name in self._known and self._known[name].guarded) and (use := self._on_file(name)):
+                self._known[name] = use
+        self._stamps_read = self._stamps_read[1], stamp
 
     def _take_turn_to_replace(self, name: str) -> None:
         with self._turn() as lifeline:

@@ -15,15 +15,16 @@ from aicrun.head.tail import Tail
 from aicrun.records import fresh, lifecycle
 from aicrun.records.header import Header
 from aicrun.records.identity import Process, this_host
+from aicrun.records.lookout import Lookout
 from aicrun.records.record import RECORD_VARIABLE, Record
 from aicrun.records.store import Store
 from aicrun.records.verdict import Verdict
 from aicrun.runs.backstop import Backstop
+from aicrun.runs.lease import Renewal
 from aicrun.runs.plan import Plan
 from aicrun.runs.world import World
 from aicrun.worktrees import arrival
 
-_POLL = 0.06
 _WRITE_PATIENCE = 1
 _CHECK_HERE, _CHECK_ELSEWHERE = 0.25, 2  # a keeper on another host is judged by files, which costs more
 
@@ -53,6 +54,9 @@ class Attachment:
         else:
             self.record = store.open(request.key)
         self._arrival = arrival.Arrival(self.record)
+        self._renewal = Renewal(self.record, plan.lease if plan else 0, self.clock)
+        if request.renews:
+            self._renewal = Renewal.of_run(self.record, self.clock)
         if request.cancel:
             self.cancel(request.cancel)
 
@@ -74,8 +78,7 @@ class Attachment:
             self._session.signal(spawn.CANCEL)
 
     def renew(self) -> None:
-        if self.request.renews or (self.plan and self.plan.lease):
-            self.record.pulse()
+        self._renewal.renew()
 
     def feed(self, kind: str, data: bytes) -> bool:
         """A part of the tree of --send."""
@@ -89,26 +92,39 @@ class Attachment:
         return frames.reporting_trouble(self._frames())
 
     def _frames(self) -> Iterator[Frame]:
-        record, request = self.record, self.request
+        record = self.record
         self._keep_alive()
         yield frames.of_json("run", {"key": record.key, "path": str(record.path)})
         if self.plan and self.plan.sends and not (fresh.exists(arrival.parcel_of(record)) or record.sentinel()):
             yield "want", b""
+        lookout = Lookout(record, self.clock)
+        with lookout.listening(contents=True):
+            yield from self._streams(lookout)
+        yield from self._outcome()
+
+    def _streams(self, lookout: Lookout) -> Iterator[Frame]:
+        record, request = self.record, self.request
         tails = {name: Tail(record.path / name, (request.offsets or {}).get(name, 0)) for name in STREAMS}
         due = self.clock.now() + _CHECK_HERE
         while True:
             over = record.closing() is not None or self._is_detached() or not request.follow
+            over = over or self._is_left_to_itself()
             if not over and self.clock.now() > due:
-                over = self._is_left_to_itself() or not self._keep_alive()
-                is_here = (self._session or record.header.creator).host == this_host()
-                due = self.clock.now() + (_CHECK_HERE if is_here else _CHECK_ELSEWHERE)
+                over = not self._keep_alive()
+                due = self.clock.now() + (_CHECK_HERE if self._keeper.host == this_host() else _CHECK_ELSEWHERE)
             for name, tail in tails.items():
                 yield from ((name, chunk) for chunk in tail.read(finished=over))
             if over:
-                break
-            yield "idle", b""
-            self.clock.sleep(_POLL)
-        yield from self._outcome()
+                return
+            while True:
+                yield "idle", b""
+                lookout.rest()
+                if lookout.is_due() or self._keeper.alive() is False:
+                    break
+
+    @property
+    def _keeper(self) -> Process:
+        return self._session or self.record.header.creator
 
     def _outcome(self) -> Iterator[Frame]:
         record, is_over = self.record, self.record.closing() is not None

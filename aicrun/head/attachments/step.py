@@ -10,9 +10,11 @@ from aicrun.head.attachments.frames import STREAMS, Frame, Subscription
 from aicrun.head.steps.host import Host
 from aicrun.head.tail import Tail
 from aicrun.records import fresh, sealing
+from aicrun.records.lookout import Lookout
 from aicrun.records.verdict import Verdict
 from aicrun.runs import judge
 from aicrun.runs.backstop import Backstop
+from aicrun.runs.lease import Renewal
 from aicrun.runs.steps.folder import StepFolder
 from aicrun.runs.steps.order import StepResult
 from aicrun.runs.world import World
@@ -38,7 +40,10 @@ class StepAttachment:
         self.host, self.step = Host(self.root, world.clock), StepFolder(self.root, self.order.token)
         self._unclaimed: Wait | None = None
         self._is_given, self._stirred = False, self.clock.now()
-        self._is_over = False
+        self._has_ended = self._is_over = False
+        self._renewals = [Renewal(self.step, self.order.lease, self.clock)]
+        if self.root.header.kind == "alloc":
+            self._renewals.append(Renewal.of_run(self.root, self.clock))
         self.step.create()
         if self.order.is_shell:
             self.step.mark("shell")
@@ -52,9 +57,8 @@ class StepAttachment:
             self.step.cancel(verdict)
 
     def renew(self) -> None:
-        self.step.pulse()
-        if self.root.header.kind == "alloc":
-            self.root.pulse()
+        for renewal in self._renewals:
+            renewal.renew()
 
     def feed(self, kind: str, data: bytes) -> bool:
         self._stirred = self.clock.now()
@@ -64,9 +68,11 @@ class StepAttachment:
         return True
 
     def frames(self) -> Iterator[Frame]:
-        return frames.reporting_trouble(self._frames())
+        lookout = Lookout(self.root, self.clock)
+        with lookout.listening():
+            yield from frames.reporting_trouble(self._frames(lookout))
 
-    def _frames(self) -> Iterator[Frame]:
+    def _frames(self, lookout: Lookout) -> Iterator[Frame]:
         offsets = self.request.offsets or {}
         tails = {name: Tail(self.step.path / name, offsets.get(name, 0)) for name in STREAMS}
         yield frames.of_json("run", {"key": self.root.key})
@@ -86,11 +92,22 @@ class StepAttachment:
             if self.clock.now() > due:
                 self._keep_session()
                 due = self.clock.now() + _CHECK_EVERY
-            yield "idle", b""
-            self.clock.sleep(_QUICK if self.clock.now() - self._stirred < _QUICK_FOR else _SLOW)
+            yield from self._rest(lookout)
         self._is_over = True
         yield from self._belongings(result)
         yield frames.of_json("end", {"verdict": result.verdict})
+
+    def _rest(self, lookout: Lookout) -> Iterator[Frame]:
+        """Somebody waits for a step's first moments and its last, and for every key in a shell."""
+        yield "idle", b""
+        if self.clock.now() - self._stirred < _QUICK_FOR:
+            self.clock.sleep(_QUICK)
+        elif self.order.is_shell or self._has_ended:
+            self.clock.sleep(_SLOW)
+        else:
+            while not lookout.is_due():
+                lookout.rest()
+                yield "idle", b""
 
     def _advance(self, queued: Wait) -> StepResult | None:
         """The result, once there is one."""
@@ -103,7 +120,9 @@ class StepAttachment:
             self._is_given = self.step.give(self.order, self._key)
             if self._unclaimed and not self._is_given:
                 self._unclaimed.tick()
-        return self._judged(self.step.result())
+        own = self.step.result()
+        self._has_ended = own is not None
+        return self._judged(own)
 
     @functools.cached_property
     def _key(self) -> sealing.Key:

@@ -19,7 +19,6 @@ from aicrun.runs.ranks.meeting import Arrived, Meeting
 from aicrun.schedulers import hostlist
 from aicrun.waiting import Wait
 
-_LOOK_EVERY = 0.25
 _ECHO_WAITS = 2  # for the rank that it has lost to speak first
 _END_OF_LOG = 64 << 10
 _OF_SPUR = ("RANK", "WORLD_SIZE", "LOCAL_RANK")  # they count nodes, where programs expect processes
@@ -45,7 +44,7 @@ class Rank:
         self.meeting, self.number = Meeting.of(self.record), self.record.header.rank
         self._is_ended_by_other = False
         self._is_to_blame = True
-        execution.watch.add_every(_LOOK_EVERY, watch.on_file(self._others_downfall))
+        execution.watch.add(watch.on_file(self._others_downfall))
         execution.before_command, execution.is_to_blame = self._await_all, lambda: self._is_to_blame
         execution.silence_elsewhere = self._silence_elsewhere
 
@@ -97,7 +96,8 @@ class Rank:
         with trace.ignoring(watch.Ended, OSError):
             self.meeting.finish(self.number)
             while self.meeting.passed() < self.count:
-                self.execution.pause_and_reap(0.1)
+                while not self.execution.watch.doze(0.1, self.execution.lookout):
+                    self.execution.command.reap()
 
     def _others_downfall(self) -> Verdict | None:
         first = self.meeting.downfall()

@@ -1,6 +1,7 @@
 """--keep-on-failure: a job's exec tells of its command's failure, and then stays for shells to come."""
 
 from aicrun import trace
+from aicrun.node import membership
 from aicrun.node.execution import Execution
 from aicrun.records.verdict import Verdict
 from aicrun.runs import watch
@@ -16,7 +17,8 @@ def stay_after_failure(execution: Execution, verdict: Verdict, seconds: float) -
         return verdict
     # The command's time limit and the runner's lease have had their day.
     waiting.conditions, waiting.deadline = [watch.on_file(execution.record.sentinel)], None
-    waiting.add_every(1, execution.record.pulse)
+    waiting.add(watch.on_file(upkeep.look_at_record))
+    waiting.add(membership.Pulse(execution.record, execution.lookout).beat)
     waiting.on_signal = lambda number: None
     end = waiting.clock.now() + seconds
     with trace.ignoring(watch.Ended, OSError):
@@ -24,5 +26,6 @@ def stay_after_failure(execution: Execution, verdict: Verdict, seconds: float) -
         execution.record.write("kept", verdict)
         while waiting.clock.now() < end:
             upkeep.see_to()
-            execution.pause_and_reap(0.25)
+            execution.command.reap()
+            waiting.doze(0.25, execution.lookout)
     return verdict

@@ -10,13 +10,13 @@ from aicrun import programs, text, trace
 from aicrun.clock import Clock
 from aicrun.errors import AicrunError
 from aicrun.records import sealing
+from aicrun.records.lookout import Lookout
 from aicrun.records.record import Record
 from aicrun.records.verdict import Verdict
 from aicrun.runs.steps import folder
 from aicrun.runs.steps.folder import StepFolder
 from aicrun.runs.steps.order import StepResult
 
-_QUICK, _SLOW, _QUICK_FOR = 0.02, 0.1, 10
 _LOADED_LATE = ("node.masking.choice", "containers.commands.launch")  # by an exec
 _KILLED = Verdict.cancelled("the step's exec was killed", signal.SIGKILL)
 
@@ -26,6 +26,7 @@ class Server:
 
     def __init__(self, host: Record, clock: Clock, start: Callable[[StepFolder], Callable[[], bool]]) -> None:
         self.host, self.clock, self.start = host, clock, start
+        self.lookout = Lookout(host, clock)
         self._settled: set[str] = set()
         self._running: dict[StepFolder, Callable[[], bool]] = {}
         self._busy_at = clock.now()
@@ -37,9 +38,8 @@ class Server:
     def turn(self) -> None:
         """Trouble with the state directory may pass, and the next turn tries again."""
         with trace.ignoring(AicrunError, OSError):
-            for step in folder.waiting_for(self.host, self._settled):
-                self._running[step] = self.start(step)
-                self._settled.add(step.path.name)
+            if self.lookout.is_due():
+                self._start_waiting()
         for step, lives in list(self._running.items()):
             self._busy_at = self.clock.now()
             with trace.ignoring(OSError):
@@ -54,8 +54,10 @@ class Server:
                 why = f"no step has run for {text.duration(limit)}, its --idle-timeout"
                 self.host.root.cancel(Verdict.timed_out(why))
 
-    def rest(self) -> None:
-        self.clock.sleep(_QUICK if self.idle_for < _QUICK_FOR else _SLOW)
+    def _start_waiting(self) -> None:
+        for step in folder.waiting_for(self.host, self._settled):
+            self._running[step] = self.start(step)
+            self._settled.add(step.path.name)
 
 
 def serve(idle_timeout: str = "") -> int:
@@ -75,11 +77,12 @@ def serve(idle_timeout: str = "") -> int:
         return lives
 
     server = Server(host, Clock(), start)
-    while idle_timeout or server.idle_for < 1:
-        server.turn()
-        if idle_timeout and host.header.rank == "0":  # on SPUR each node has one, and only the first gets steps
-            server.end_if_idle(float(idle_timeout))
-        server.rest()
+    with server.lookout.listening():
+        while idle_timeout or server.idle_for < 1:
+            server.turn()
+            if idle_timeout and host.header.rank == "0":  # on SPUR each node has one, and only the first gets steps
+                server.end_if_idle(float(idle_timeout))
+            server.lookout.rest()
     return 0
 
 

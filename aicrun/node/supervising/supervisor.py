@@ -12,6 +12,7 @@ from aicrun import trace
 from aicrun.errors import NOT_EXECUTABLE, NOT_FOUND, AicrunError
 from aicrun.node.supervising.witness import OWN_GROUP, Usher, Witness
 from aicrun.records.identity import Process
+from aicrun.records.lookout import Lookout
 from aicrun.records.record import Record
 from aicrun.runs.watch import Watch
 
@@ -98,11 +99,11 @@ class Supervisor:
         self._beside_command = usher.finish() if usher else None
         self.started, self.watch.on_signal = True, self.forward
 
-    def wait(self, meanwhile: Callable[[], None]) -> int:
+    def wait(self, meanwhile: Callable[[], None], lookout: Lookout) -> int:
         try:
             while (status := self.reap()) is None:
                 meanwhile()
-                self.watch.pause(0.1)
+                self.watch.doze(0.1, lookout)
             return status
         finally:
             if self._holder() == self._child.pid:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from aicrun import text
 from aicrun.records import files
-from aicrun.records.record import Record
+from aicrun.records.record import RANKS, Record
 from aicrun.records.verdict import Verdict
 
 
@@ -24,7 +24,7 @@ class Meeting:
     """A requeued job meets anew, under the next serial number."""
 
     def __init__(self, root: Record, submission: str, serial: int) -> None:
-        self.place = Record(root.path / "ranks" / f"{submission}.{serial}")
+        self.place = Record(root.path / RANKS / f"{submission}.{serial}")
 
     @staticmethod
     def of(script: Record) -> "Meeting":
@@ -57,4 +57,4 @@ class Meeting:
 
 def log_of(root: Record, submission: str, rank: str) -> Path:
     """Each rank has its own, since appends from several nodes to one NFS file lose data."""
-    return root.path / "ranks" / f"{submission}-{text.slug(rank)}.log"
+    return root.path / RANKS / f"{submission}-{text.slug(rank)}.log"
