@@ -69,6 +69,13 @@ def test_without_docker_another_runtime_takes_the_same_archive(cluster, runtime)
     assert "removed the image" in cluster.sh("srun -w node1 aicrun cleanup --orphans --older-than 0")
 
 
+def test_other_tools_files_in_the_folder_of_images_stay(cluster):
+    cluster.sh("aicrun exec --scheduler local --gpus 0 -- true")
+    theirs = [cluster.write(f"{cluster.state}/images/{name}", "theirs") for name in ("app.sif", "index.json")]
+    cluster.sh("aicrun cleanup --orphans --older-than 0")
+    assert [cluster.read(path) for path in theirs] == ["theirs", "theirs"]
+
+
 def test_a_dry_run_prints_the_line_and_root_a_terminal_and_rdma_are_there_on_request(cluster):
     cluster.afterwards("rm -r /dev/infiniband")
     cluster.sh("mkdir /dev/infiniband; mknod -m 666 /dev/infiniband/uverbs0 c 1 3", "root")

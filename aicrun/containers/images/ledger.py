@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ from aicrun.records import files, fresh
 from aicrun.records.identity import this_host
 
 FOLDER = "images"
-SIF = ".sif"
+SIF, _NOTE = ".sif", ".aicrun"
 Remover = Callable[[], str | None]  # returns the trouble, if any
 
 
@@ -66,6 +66,15 @@ class Ledger:
         """The ids that it has had on any node."""
         return list({entry.image.id for _, entry in self._entries(f"-{archive}-")})
 
+    def add_file(self, path: Path) -> None:
+        """Before it is made. Other tools may keep their images in a folder of the same name."""
+        self.folder.mkdir(exist_ok=True)
+        _note_on(path).touch()
+
+    def remove_file(self, path: Path) -> None:
+        path.unlink(missing_ok=True)
+        _note_on(path).unlink(missing_ok=True)
+
     def use(self, image: Image) -> None:
         for path in self._paths(stem(image.id)):
             with trace.ignoring(OSError):
@@ -76,9 +85,11 @@ class Ledger:
         names = files.names(self.folder)
         cutoff = fresh.server_time(self.folder) - seconds if names else 0
         old = [self.folder / name for name in names if (self.folder / name).lstat().st_mtime < cutoff]
-        yield from ((f"the image {path.name}", path.unlink) for path in old if path.suffix == SIF)
-        entries = [(path, files.read(path, _Entry)) for path in old if path.suffix == ".json"]
-        due = [(path, entry) for path, entry in entries if entry and (any_host or entry.host == this_host())]
+        for path in old:
+            if path.suffix == SIF and _note_on(path).name in names:
+                yield f"the image {path.name}", partial(self.remove_file, path)
+        entries = _read(path for path in old if path.suffix == ".json")
+        due = [(path, entry) for path, entry in entries if any_host or entry.host == this_host()]
         for engine in Engine.installed() if due else ():
             with trace.ignoring(AicrunError):
                 store = _store_of(engine)
@@ -92,10 +103,18 @@ class Ledger:
         return [self.folder / name for name in files.names(self.folder) if part in name and name.endswith(".json")]
 
     def _entries(self, part: str) -> Iterator[tuple[Path, _Entry]]:
-        for path in self._paths(part):
-            with trace.ignoring(AicrunError):
-                if entry := files.read(path, _Entry):
-                    yield path, entry
+        return _read(self._paths(part))
+
+
+def _read(paths: Iterable[Path]) -> Iterator[tuple[Path, _Entry]]:
+    for path in paths:
+        with trace.ignoring(AicrunError):
+            if entry := files.read(path, _Entry):
+                yield path, entry
+
+
+def _note_on(file: Path) -> Path:
+    return file.with_name(file.name + _NOTE)
 
 
 def _as_we_left_it(engine: Engine, entry: _Entry) -> Image | None:

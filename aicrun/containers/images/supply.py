@@ -40,8 +40,8 @@ def for_apptainer(program: str, name: str, archive: str, state: Path, pause: Pau
     target = state / ledger.FOLDER / f"{text.slug(os.path.basename(name))}-{source}{ledger.SIF}"
     with transfer.turn(str(target), name, pause):
         if not fresh.exists(target):
-            target.parent.mkdir(exist_ok=True)
-            _build(program, f"docker-archive:{archive}" if archive else f"docker://{name}", target, pause)
+            origin = f"docker-archive:{archive}" if archive else f"docker://{name}"
+            _build(program, origin, target, Ledger(state), pause)
     os.utime(target)
     return str(target)
 
@@ -90,11 +90,13 @@ def _found(engine: Engine, names: list[str]) -> list[Image]:
     return list(found.values())
 
 
-def _build(program: str, source: str, target: Path, pause: Pause) -> None:
+def _build(program: str, source: str, target: Path, notes: Ledger, pause: Pause) -> None:
     draft = target.with_name(f"draft-{files.new_token()}{ledger.SIF}")  # one that a kill leaves ages out as any image
+    notes.add_file(draft)
     try:
         argv = [program, "build", "--disable-cache", str(draft), source]
         transfer.run(argv, os.environ, f"converting {source}", pause)
+        notes.add_file(target)
         os.replace(draft, target)
     except transfer.DiskFull as error:  # that disk may be everybody's
         raise Unreachable(*error.args) from None
@@ -104,7 +106,7 @@ def _build(program: str, source: str, target: Path, pause: Pause) -> None:
         raise
     finally:
         with trace.ignoring(OSError):
-            draft.unlink()
+            notes.remove_file(draft)
 
 
 def _identity(archive: str) -> str:
