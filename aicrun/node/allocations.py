@@ -21,7 +21,7 @@ def resolve(
     settings: Settings, above: Context | None, *, on_head: bool = False
 ) -> tuple[Scheduler | None, Machine, Allocation]:
     """The scheduler is None where there is nothing to reserve from it."""
-    probe = Probe()
+    probe = _probe(settings)
     if above:
         machine, outer = inventory(probe, above.settings.vendor), above.allocation
         gpus = tuple(machine.by_node(gpu.device) or gpu for gpu in outer.gpus)
@@ -31,6 +31,14 @@ def resolve(
         evidence = "this is the command of `aicrun run`, which is in no job"
         return None, machine, Allocation(scheduler.name, probe.host, (), (evidence,))
     return scheduler, machine, detect.allocation_of(scheduler, machine)
+
+
+def _probe(settings: Settings) -> Probe:
+    if os.environ.get("SLURM_STEP_NUM_TASKS", "1") == "1":
+        return Probe()
+    from aicrun.schedulers.slurm import answers
+
+    return answers.probe(settings.path("state_dir"))
 
 
 def context_for(

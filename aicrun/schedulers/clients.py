@@ -41,8 +41,9 @@ class Clients(Scheduler):
     def command(self, program: str, cluster: str = "") -> list[str]:
         return [program]
 
-    def call(self, program: str, *arguments: str, cluster: str = "") -> Reply:
+    def call(self, program: str, *arguments: str, cluster: str = "", **variables: str) -> Reply:
         env = {name: value for name, value in os.environ.items() if not name.startswith(_DEFAULTS_OF_CLIENTS)}
+        env |= variables
         try:
             return self.probe.call([*self.command(program, cluster), *arguments], env | _SHOW_ALL | self.pinned())
         except (AicrunError, OSError) as error:

@@ -1,7 +1,6 @@
 """Seeing to it that each engine which an exec uses is on file and has a guard, at first and after any loss."""
 
 import contextlib
-import fcntl
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -15,6 +14,7 @@ from aicrun.errors import AicrunError, Refusal, describe
 from aicrun.records import files
 from aicrun.records.identity import Process
 from aicrun.records.record import Record
+from aicrun.schedulers import turns
 from aicrun.waiting import Wait
 
 _SLOWEST_TRY, _TRIES_BEFORE_WARNING = 5, 4
@@ -113,29 +113,17 @@ class Guards:
     def _turn(self) -> Iterator[int]:
         """Gives a read end of the lifeline.
 
-        `make -j` brings many shims at once, and only one may start a guard. A lock on NFS is not to be trusted,
-        so they take turns by locking the pipe that they all can open.
+        `make -j` brings many shims at once, and only one may start a guard. So they take turns by locking the pipe.
         """
         with contextlib.ExitStack() as opened:
             try:
                 lifeline, turn = (opened.enter_context(open(self.context.lifeline, "rb")) for _ in range(2))
             except OSError:
                 raise Refusal("the exec that this command belongs to has ended.") from None
-            wait = Wait("another command to start the guard", 3 * guard.START_TIMEOUT)
-            while not _try_lock(turn.fileno()):
-                time.sleep(0.01)
-                wait.tick()
+            turns.take(turn.fileno(), Wait("another command to start the guard", 3 * guard.START_TIMEOUT))
             yield lifeline.fileno()
 
 
 def _is_lost(use: EngineUse) -> bool:
     """Its client ends with it, and with the daemon."""
     return use.guarded and not (use.guard and use.guard.alive())
-
-
-def _try_lock(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True

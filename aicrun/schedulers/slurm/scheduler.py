@@ -41,6 +41,12 @@ class Slurm(Clients):
         return found[1].lower() if found else ""
 
     def lookup(self, job_id: str, cluster: str = "") -> list[JobStatus]:
+        found = self._show_job(job_id, cluster=cluster, is_local=True)
+        if found and not any(status.siblings or status.state == "REVOKED" for status in found):
+            return found
+        return self._lookup_in_federation(job_id, cluster)
+
+    def _lookup_in_federation(self, job_id: str, cluster: str) -> list[JobStatus]:
         found = self._show_job(job_id, cluster=cluster)
         if all(status.state != "REVOKED" for status in found):
             return found
@@ -55,12 +61,14 @@ class Slurm(Clients):
         """With the layout. For that scontrol also fetches the whole node table, so only resolution asks for it."""
         try:
             with crashes.no_core_file():
-                return self._show_job(job_id, "-d")
+                return self._show_job(job_id, "-d", is_local=True)
         except crashes.Crashed:
             return self.lookup(job_id)
 
-    def _show_job(self, job_id: str, *options: str, cluster: str = "") -> list[JobStatus]:
-        reply = self.call("scontrol", *options, "show", "job", job_id, cluster=cluster)
+    def _show_job(self, job_id: str, *options: str, cluster: str = "", is_local: bool = False) -> list[JobStatus]:
+        """Unless it is told to stay local, scontrol first asks the controller whether there is a federation."""
+        variables = {"SCONTROL_LOCAL": "1"} if is_local else {}
+        reply = self.call("scontrol", *options, "show", "job", job_id, cluster=cluster, **variables)
         if "Invalid job id" in reply.err + reply.out and "JobId=" not in reply.out:
             return []
         if jobs := self.parse(reply.out):
