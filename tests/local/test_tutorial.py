@@ -1,0 +1,32 @@
+"""The part of docs/tutorial.md that needs no cluster."""
+
+import os
+
+import pytest
+
+from tests import transcripts
+from tests.rig.cluster import ROOT
+
+PAGE = ROOT / "docs/tutorial.md"
+
+
+def test_the_tutorial_on_a_laptop(sh, tmp_path):
+    (tmp_path / "bin/echo").symlink_to("/bin/echo")
+    node = f"node {os.uname().nodename},"
+    transcript = [typed for typed in transcripts.commands(PAGE) if typed.place == "laptop"]
+    transcripts.Reader(sh).follow([t._replace(output=t.output.replace("node laptop,", node)) for t in transcript])
+
+
+@pytest.mark.parametrize(
+    ("command", "output"),
+    [
+        ("echo hello", "goodbye\n"),
+        ("echo hello; echo more", "hello\n"),
+        ("echo hello >&2", "hello\n"),
+        ("echo job 1 and job 2", "job 812 and job 812\n"),
+        ("exit 3", ""),
+    ],
+)
+def test_a_page_that_is_wrong_is_noticed(sh, command, output):
+    with pytest.raises(AssertionError):
+        transcripts.Reader(sh).follow([transcripts.Typed("laptop", command, output)])
