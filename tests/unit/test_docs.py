@@ -10,7 +10,7 @@ from tests.differential.samples import SAMPLES
 from tests.rig.cluster import ROOT, TOOLS
 from tests.unit.test_public_surface import flags_of
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
