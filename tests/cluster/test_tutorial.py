@@ -10,6 +10,7 @@ from tests.rig.cluster import ROOT
 from tests.rig.runner import Runner
 
 TUTORIAL = ROOT / "docs/tutorial.md"
+OTHERS = [page for page in sorted((ROOT / "docs").rglob("*.md")) if page != TUTORIAL and transcripts.commands(page)]
 
 
 @pytest.fixture
@@ -40,4 +41,11 @@ def test_the_tutorial_from_ci(cluster, follow):
     step = runner.step(line)
     step.wait()
     assert step.stdout == "testing on 2 GPUs\nstep ended 0\n" and runner.outputs()["verdict"] == "passed", step.stderr
+    cluster.assert_nothing_left()
+
+
+@pytest.mark.parametrize("page", OTHERS, ids=lambda page: page.name)
+def test_the_output_on_the_other_pages(cluster, follow, page):
+    for place in dict.fromkeys(typed.place for typed in transcripts.commands(page)):
+        follow(page, place)
     cluster.assert_nothing_left()
