@@ -48,7 +48,7 @@ SAMPLES = {
     ],
     "shared-memory": ["NCCL WARN Error while creating shared memory segment /dev/shm/nccl-Ab12 (size 9637888)"],
     "port-taken": ["OSError: [Errno 98] Address already in use", "Error: listen EADDRINUSE: address in use :::8000"],
-    "worker-killed": ["  traceback : Signal 9 (SIGKILL) received by PID 4711"],
+    "worker-killed": ["traceback : Signal 9 (SIGKILL) received by PID 4711"],
     "collective": ["[Rank 3] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=9, OpType=ALLREDUCE)"],
     "host-oom": ["ray.exceptions.OutOfMemoryError: Work was killed due to the node running low on memory."],
     "image": ["docker: Error response from daemon: pull access denied for app, repository does not exist"],
