@@ -53,6 +53,7 @@ class Controller:
         self.wait, self.memory, self.accounting, self.rewrites_comments = wait, memory, accounting, rewrites_comments
         self.jobs, self.accepted, self.ids = [], [], map(str, itertools.count(100))
         self.down_until, self.replies_to_lose = 0, 0
+        self.cancelling = []  # the processes whose cancel is on its way
 
     def accept(self, script, argv, env, submitter, node=None):
         given = batch.SBATCH.scan(argv)[0]
@@ -176,7 +177,11 @@ class FakeSlurm(Scheduler):
         return [status for status in rows if status.is_of(job)]
 
     def send_cancel(self, job_ids, cluster):
-        self._call()
+        self.controller.cancelling.append(caller := self.clock.current)
+        try:
+            self._call()
+        finally:
+            self.controller.cancelling.remove(caller)
         for job in self.controller.known():
             if {job.id, job.array, f"{job.array}_{job.index}"} & set(job_ids):
                 self.controller.cancel(job)

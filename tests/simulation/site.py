@@ -189,8 +189,8 @@ class Site:
 
     def reuse_id(self):
         """The controller forgets a job that has ended, and gives its id to another."""
-        if any(process.frozen_until > self.kernel.time for process in self.kernel.living()):
-            return  # no scheduler can verify and cancel in one call, so a process that stops between the two is blind
+        if any(process.alive for process in self.slurm.cancelling):
+            return  # no scheduler can verify and cancel in one call, so between the two a process is blind
         for job in [job for job in self.slurm.known() if not job.is_live and job not in self.foreign][:1]:
             if any(other.is_live and job.array and other.array == job.array for other in self.slurm.jobs):
                 return
