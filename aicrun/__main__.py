@@ -83,10 +83,11 @@ def _plain_step(words: list[str]) -> tuple[tuple[str, ...], str] | None:
 
 
 def _dispatch(arguments: list[str]) -> int:
-    if arguments[:2] == ["exec", "--"] and arguments[2:]:  # no flags, so no need to load the parser
+    if arguments[:1] == ["exec"] and "--" in arguments:
         from aicrun.cli import exec_direct
 
-        return exec_direct.execute(tuple(arguments[2:]), {})
+        if call := exec_direct.plain_call(arguments[1:]):
+            return exec_direct.execute(call.command, call.settings, **call.work)
     if arguments[:1] == ["step"] and (plain := _plain_step(arguments[1:])):
         from aicrun.client import stepping
 

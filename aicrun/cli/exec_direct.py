@@ -1,13 +1,46 @@
-"""`exec` without its parser, which the commonest call does not need."""
+"""`exec` without click, whose import the commonest calls can do without."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
-from aicrun import messages
+from aicrun import messages, text
 from aicrun.ci import runner as ci
 from aicrun.containers.context import settings_here
 from aicrun.node.execution import Execution
 from aicrun.node.work import Work
+from aicrun.settings import CHOICES
+
+_SWITCHES = {"--keep-job": "keep_job", "--keep-containers": "keeps"}
+_DURATIONS = ("--grace", "--timeout", "--stall-timeout", "--queue-timeout", "--gpu-wait")
+
+
+class PlainCall(NamedTuple):
+    command: tuple[str, ...]
+    settings: dict[str, Any]
+    work: dict[str, Any]
+
+
+def plain_call(arguments: Sequence[str]) -> PlainCall | None:
+    """None for any other flag, and for any mistake: those are click's to read, and to explain."""
+    at = arguments.index("--")
+    call, words = PlainCall(tuple(arguments[at + 1 :]), {}, {}), iter(arguments[:at])
+    for word in words:
+        if word in _SWITCHES:
+            call.work[_SWITCHES[word]] = True
+            continue
+        flag, equals, value = word.partition("=")
+        name, value = flag.removeprefix("--").replace("-", "_"), value if equals else next(words, "")
+        if flag == "--gpus" and text.is_number(value):
+            call.work[name] = int(value)
+        elif flag == "--stage" and value:
+            call.work[name] = value
+        elif flag == "--ports" and text.is_number(value):
+            call.settings[name] = int(value)
+        elif (flag in _DURATIONS and value) or (flag in ("--check", "--scheduler") and value in CHOICES[name]):
+            call.settings[name] = value
+        else:
+            return None
+    return call if call.command else None
 
 
 def execute(command: tuple[str, ...], flags: Mapping[str, Any], **work: Any) -> int:

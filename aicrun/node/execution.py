@@ -21,6 +21,7 @@ from aicrun.node.ending import submitted
 from aicrun.node.ending.inquest import Inquest
 from aicrun.node.ending.lasting import Lasting
 from aicrun.node.gatehouse import Gatehouse
+from aicrun.node.masking import choice
 from aicrun.node.output import Output
 from aicrun.node.steps.porter import Porter
 from aicrun.node.supervising import supervisor
@@ -277,8 +278,6 @@ class Execution:
         """In the worktree, since the choice follows the command's scripts. On a head node it is for the tasks."""
         if not (machine.total or self.work.on_head):
             return context
-        from aicrun.node.masking import choice
-
         parent = None if self.work.script else contexts.nearest(self.parent)
         masking = choice.for_command(
             self.work.command, context, machine, parent, is_nested=bool(self.above), obeys=not self.work.script
