@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 QUIET_SECONDS = 1.5  # a client that died with the job may have left a create in flight
 GIVE_UP_SECONDS = 120
+AT_ONCE = 100  # requests, well within the usual limits on open files and waiting connections
 RELIEF_SECONDS = 5  # where exec cannot be seen: if it lives, it has replaced this guard by then
 FIRST_ASK, SLOWEST_ASK = 0.5, 5
 HOLDING = ("RUNNING", "SUSPENDED", "STOPPED", "CONFIGURING", "RESIZING", "SIGNALING")
@@ -27,11 +28,26 @@ PROC = "/host-proc"
 _EXITING, _KILLED = 4, 1 << 8
 
 
+def send(link: socket.socket, method: str, path: str) -> None:
+    link.settimeout(30)
+    link.connect("/engine.sock")
+    link.sendall(f"{method} {path} HTTP/1.0\r\nContent-Length: 0\r\n\r\n".encode())
+
+
+def request_all(method: str, paths: "list[str]") -> None:
+    """The engine answers a kill only once the container is dead, so all are sent before any answer is awaited."""
+    for first in range(0, len(paths), AT_ONCE):
+        with contextlib.ExitStack() as opened:
+            links = {path: opened.enter_context(socket.socket(socket.AF_UNIX)) for path in paths[first:][:AT_ONCE]}
+            for path, link in links.items():
+                send(link, method, path)
+            for link in links.values():
+                link.recv(1)
+
+
 def request(method: str, path: str) -> bytes:
     with socket.socket(socket.AF_UNIX) as link:
-        link.settimeout(30)
-        link.connect("/engine.sock")
-        link.sendall(f"{method} {path} HTTP/1.0\r\nContent-Length: 0\r\n\r\n".encode())
+        send(link, method, path)
         head, _, body = link.makefile("rb").read().partition(b"\r\n\r\n")
     if method == "GET" and b" 200 " not in head.partition(b"\r\n")[0]:
         raise OSError(body.decode(errors="replace"))
@@ -52,10 +68,8 @@ def find(label: str) -> "tuple[list[str], list[str]]":
 def sweep(label: str) -> bool:
     """Whether anything was there."""
     containers, others = find(label)
-    for container in containers:  # all first: killing frees the GPUs, and removing is slow
-        request("POST", f"/containers/{container}/kill")
-    for container in containers:
-        request("DELETE", f"/containers/{container}?force=1&v=1")
+    request_all("POST", [f"/containers/{one}/kill" for one in containers])  # that frees the GPUs, and removing is slow
+    request_all("DELETE", [f"/containers/{one}?force=1&v=1" for one in containers])
     for path in others:
         request("DELETE", path)
     return bool(containers or others)
