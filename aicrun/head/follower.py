@@ -129,6 +129,7 @@ class Follower:
         # An array is asked about when its last task ends, not after each.
         if "silent" in changed or ("closed" in changed and not self._is_busy()):
             self.hurry()
+            self.put_off(self.clock.now() + HURRIED_POLL)  # the exec has yet to exit, and its node to report that
         elif "running" in changed and len(self.scripts.records) == 1 and self._ended_at is None:
             self.due, self._delay = self.clock.now() + self._slowest, self._slowest
 
