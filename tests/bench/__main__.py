@@ -1,0 +1,33 @@
+"""`make bench`: aicrun beside the alternatives, on the test cluster, in one run.
+
+python -m tests.bench [SECTION...]
+"""
+
+import sys
+
+from tests.bench import cancelling, following, load, starting
+from tests.rig.cluster import Cluster
+
+SECTIONS = [
+    *(starting.startup, starting.gate, starting.remote, starting.steps, starting.history),
+    *(following.following, following.returning, following.volume),
+    *(cancelling.killing, cancelling.cancelling, cancelling.hanging),
+    *(load.waiting_jobs, load.tasks, load.crowd),
+]
+
+
+def main(names):
+    if unknown := set(names) - {section.__name__ for section in SECTIONS}:
+        sys.exit(f"No such section: {', '.join(unknown)}. There are: {', '.join(s.__name__ for s in SECTIONS)}")
+    cluster = Cluster()
+    try:
+        for section in SECTIONS:
+            if not names or section.__name__ in names:
+                section(cluster)
+                cluster.reset()
+                print()
+    finally:
+        cluster.down()
+
+
+main(sys.argv[1:])
