@@ -54,7 +54,9 @@ class JobOptions:
             # Appends from several nodes to one NFS file lose data, so an array's tasks get a file each.
             log, is_array = str(self.record.path / "log"), bool(batch.array_size(self.given))
             self._add("output", log_folders.escaped(log, numbered=is_array, scheduler=self.scheduler.name))
-            self._add("open-mode", "append")
+            if options.last(self.given, "open-mode") != "append":
+                self._add("open-mode", "append")
+                self.unset += ("SLURM_OPEN_MODE",)  # every `srun --output` in the job would append too
         self._keep_gpus_together(env)
         self._export_ours()
         defaults = self.scheduler.submit_defaults(self.given)
@@ -94,7 +96,7 @@ class JobOptions:
         self._add("nodes", "1")
         if not options.last(self.given, *_SHAPING) and self.scheduler.miscounts_on_one_node():
             self._add("gpus-per-node", total)
-            self.unset = ("SLURM_GPUS_PER_NODE",)  # every srun in the job would ask for as many
+            self.unset += ("SLURM_GPUS_PER_NODE",)  # every srun in the job would ask for as many
 
     def _export_ours(self) -> None:
         export = options.last(self.given, "export")

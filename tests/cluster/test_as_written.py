@@ -115,3 +115,8 @@ def test_a_shim_passes_on_the_whole_environment(cluster, program, arguments):
     function = "module() { echo loaded; }; export -f module"
     line = f"{function}; {path} WANTED='{arguments}' aicrun submit -- bash -c '{program} {arguments}'"
     assert re.fullmatch("loaded\n", cluster.sh(line))
+
+
+def test_a_step_that_names_its_log_begins_it_anew(cluster):
+    cluster.sh("aicrun submit -- sh -c 'srun -o step.log echo first; srun -o step.log echo second'")
+    assert cluster.read("step.log") == "second\n"
