@@ -81,6 +81,7 @@ CHOICES = {
     "transport": ("auto", "openssh", "paramiko"),
 }
 MASK_WORDS = ("rocr", "hip", "cuda", "opencl")
+MOST_PORTS = 256
 _OWN = ("timeout", "stall_timeout", "queue_timeout", "keep_on_failure", "retries", "host", "lease", "ports")
 _NAMING_PROGRAMS = ("notify_command", "remote_command", "remote_python", "ssh_config")
 _PATHS = ("state_dir", "worktree_dir", "lock_dir", "history_dir", "signatures")
@@ -218,6 +219,8 @@ def _checked(name: str, value: Any, where: str) -> Any:
         raise UsageError(f"{where}: expected {expected}, not {value!r}.")
     if name in CHOICES and value not in CHOICES[name]:
         raise UsageError(f"{where}: expected one of {', '.join(CHOICES[name])}, not {value!r}.")
+    if name == "ports" and value > MOST_PORTS:
+        raise UsageError(f"{where}: {value} is more than the limit of {MOST_PORTS}.")
     if name == "masks":
         return _masks(value, where)
     if not value and name in ("state_dir", "remote_python"):

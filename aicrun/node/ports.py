@@ -5,17 +5,15 @@ import re
 import socket
 
 from aicrun import trace
-from aicrun.errors import Clash, UsageError
+from aicrun.errors import Clash
 from aicrun.probe import Probe
 from aicrun.runs.environment import Changes
 
 PREFIX = "AICRUN_PORT_"
-_FIRST, _COUNT, _MOST = 20000, 9000, 256  # below torchrun's 29500, and the kernel's usual range for outgoing calls
+_FIRST, _COUNT = 20000, 9000  # below torchrun's 29500, and the kernel's usual range for outgoing calls
 
 
 def reserve(count: int) -> Changes:
-    if count > _MOST:
-        raise UsageError(f"--ports {count} is more than the limit of {_MOST}.")
     ports = _free(count)
     stale = [name for name in os.environ if re.fullmatch(f"{PREFIX}[0-9]+", name)]
     return {**dict.fromkeys(stale), **{f"{PREFIX}{at}": str(port) for at, port in enumerate(ports)}}
