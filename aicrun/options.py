@@ -134,7 +134,7 @@ class Grammar:
     def _unknown(self, word: str) -> Refusal:
         return Refusal(
             f"cannot tell where the options of `{self.program}` end: {word} is unknown to aicrun.",
-            "Write it in its long form with an equals sign (--name=value, or --name=true).",
+            "If it is spelled right, write it in its long form with an equals sign (--name=value, or --name=true).",
         )
 
 

@@ -3,7 +3,7 @@
 import itertools
 from typing import NamedTuple
 
-from aicrun import messages
+from aicrun import messages, programs
 from aicrun.errors import AicrunError, describe
 from aicrun.records import fresh, lifecycle
 from aicrun.records.header import Kind
@@ -67,7 +67,7 @@ def _status(record: Record, now: float) -> RunStatus:
         key=record.key,
         kind=header.kind,
         state=_state(facts),
-        command=header.command,
+        command=("aicrun", "doctor") if programs.command_of_myself(header.command) == "_doctor" else header.command,
         jobs=tuple(jobs),
         node=place.node,
         gpus=place.gpus,

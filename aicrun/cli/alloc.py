@@ -11,7 +11,7 @@ from aicrun.cli import flags
     context_settings={"ignore_unknown_options": True},
     epilog="""\b
 Example:
-  export AICRUN_IN=$(aicrun alloc --host head --gpus 2 --time 60 --send .)
+  AICRUN_IN=$(aicrun alloc --host head --gpus 2 --time 60 --send .) && export AICRUN_IN
   aicrun step -- make test
   aicrun cleanup --run $AICRUN_IN""",
 )
