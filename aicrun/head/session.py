@@ -53,6 +53,10 @@ class Session:
 
     def run(self) -> None:
         self.world.clock.every(heartbeat.EVERY, self._beat)
+        with self.world.store.vouching_for(self.record):
+            self._see_through()
+
+    def _see_through(self) -> None:
         try:
             with self.lookout.listening(self.watch.signals.wake):
                 verdict = self.record.verdict() or self._conduct()

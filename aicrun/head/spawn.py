@@ -53,7 +53,7 @@ def ensure(record: Record, plan: Plan | None, *, stdin: int | None = subprocess.
 
 def adopt_unkept(store: Store) -> None:
     """The runs that were started here and only need a session to go on. Nobody may come back for them."""
-    for record in store.unfinished(this_host(), quiet=True):
+    for record in store.unvouched():
         with trace.ignoring(AicrunError, OSError):
             if not lifecycle.may_be_kept(record) and lifecycle.remedy(lifecycle.observe(record)) == "adopt":
                 ensure(record, None)

@@ -1,5 +1,6 @@
 """The state directory: every record, and an index of those that may still have something to end."""
 
+import contextlib
 import errno
 import itertools
 import os
@@ -12,7 +13,10 @@ from aicrun import messages, text, trace
 from aicrun.errors import AicrunError, BadRecord, UsageError, describe
 from aicrun.records import files, fresh, space
 from aicrun.records.header import Header
+from aicrun.records.identity import Process, this_host
 from aicrun.records.record import Closing, Record
+
+_VOUCHER = ".kept+"  # what it says is all in its name
 
 
 class _Pointer(NamedTuple):
@@ -89,25 +93,50 @@ class Store:
         if not left:
             self._pointer(record).unlink(missing_ok=True)
 
-    def unfinished(
-        self, host: str | None = None, *, quiet: bool = False, besides: Record | None = None
-    ) -> Iterator[Record]:
+    def unfinished(self, host: str | None = None, *, quiet: bool = False) -> Iterator[Record]:
         """The user's records that are live or have leftovers. The cost does not grow with history."""
         live = self.path / "live"
-        folders = [text.slug(host)] if host else files.names(live)
-        skipped = self._pointer(besides).name if besides else None
-        for folder in folders:
-            for name in files.names(live / folder):
-                if name == skipped:
-                    continue
-                try:
-                    if (record := self._follow(live / folder / name)) and record.is_own():
-                        yield record
-                except PermissionError:
-                    continue  # a colleague's
-                except (BadRecord, OSError) as error:
-                    if not quiet:
-                        messages.warn(f"skipped: {describe(error)}")
+        for folder in [text.slug(host)] if host else files.names(live):
+            yield from self._follow_all(live / folder, files.names(live / folder), quiet=quiet)
+
+    def unvouched(self, besides: Record | None = None) -> Iterator[Record]:
+        """This host's unfinished records, less those that a live process vouches for, which cost no read."""
+        folder, listed = self.path / "live" / text.slug(this_host()), []
+        with trace.ignoring(FileNotFoundError, NotADirectoryError):
+            listed = fresh.names(folder)
+        pointers = {name for name in listed if not name.startswith(".")}
+        skipped = {self._pointer(besides).name} if besides else set()
+        for name in (name for name in listed if name.startswith(_VOUCHER)):
+            pointer, _, voucher = name.removeprefix(_VOUCHER).partition("+")
+            process = Process.parse(voucher.replace("+", "/"))
+            if process and process.alive():
+                skipped.add(pointer)
+            elif pointer not in pointers:
+                with trace.ignoring(OSError):
+                    (folder / name).unlink()
+        return self._follow_all(folder, sorted(pointers - skipped), quiet=True)
+
+    @contextlib.contextmanager
+    def vouching_for(self, record: Record) -> Iterator[None]:
+        """For its keeper. Without this, each of many runs would read the records of all the others."""
+        pointer = self._pointer(record)
+        voucher = pointer.with_name(f"{_VOUCHER}{pointer.name}+{str(Process.current()).replace('/', '+')}")
+        with trace.ignoring(OSError):
+            voucher.touch()
+        yield
+        with trace.ignoring(OSError):
+            voucher.unlink()
+
+    def _follow_all(self, folder: Path, names: list[str], *, quiet: bool) -> Iterator[Record]:
+        for name in names:
+            try:
+                if (record := self._follow(folder / name)) and record.is_own():
+                    yield record
+            except PermissionError:
+                continue  # a colleague's
+            except (BadRecord, OSError) as error:
+                if not quiet:
+                    messages.warn(f"skipped: {describe(error)}")
 
     def newest_first(self) -> list[tuple[float, Record]]:
         """Every record, with the time of its last change."""

@@ -256,7 +256,7 @@ class Teardown:
 def sweep(world: World, besides: Record) -> None:
     """Finish what earlier runs on this host left, as far as that takes nothing from a client who may come back."""
     with trace.ignoring(OSError), waiting.briefly(_SWEEP_PATIENCE):
-        for record in world.store.unfinished(this_host(), quiet=True, besides=besides):
+        for record in world.store.unvouched(besides):
             with trace.ignoring(Exception):  # no other record's trouble is this run's
                 _sweep_one(record, world)
 
