@@ -5,7 +5,7 @@ from aicrun.errors import Unreachable
 from aicrun.head.follower import Follower
 from aicrun.schedulers.overview import Overview
 
-_REST_PER_JOB, _LONGEST_REST = 0.25, 5
+_REST_PER_JOB, _LONGEST_REST = 0.25, 10
 
 
 class Census:

@@ -49,8 +49,8 @@ class Clients(Scheduler):
         except (AicrunError, OSError) as error:
             raise Unreachable(f"cannot ask {self.name}: {error}") from None
 
-    def answer(self, program: str, *arguments: str, cluster: str = "") -> str:
-        reply = self.call(program, *arguments, cluster=cluster)
+    def answer(self, program: str, *arguments: str, cluster: str = "", **variables: str) -> str:
+        reply = self.call(program, *arguments, cluster=cluster, **variables)
         if reply.code:
             raise Unreachable(f"{program} failed: {reply.complaint}")
         return reply.out
@@ -87,7 +87,8 @@ class Clients(Scheduler):
         return sorted(filter(text.is_number, ids), key=int)
 
     def overview(self) -> list[JobStatus]:
-        listing = self.answer("squeue", "-h", "-t", "all", "-u", self.probe.user, "-o", "%A|%i|%T|%V|%N|%r")
+        question = ["-h", "-t", "all", "-u", self.probe.user, "-o", "%A|%i|%T|%V|%N|%r"]
+        listing = self.answer("squeue", *question, SQUEUE_LOCAL="1")  # or Slurm first asks for a federation
         return parse_overview(listing, self.probe.user, self.final_states)
 
     def send_cancel(self, job_ids: Sequence[str], cluster: str) -> None:
