@@ -22,6 +22,7 @@ cases = st.builds(
     code=st.sampled_from([0, 0, 3]),
     duration=st.sampled_from([45, 5, 0]),
     array=st.sampled_from([False, False, True]),
+    jobs=st.sampled_from([1, 3]),
     repo=st.booleans(),
     retries=st.sampled_from([1, 0, 2]),
     wait=st.sampled_from([0, 0, 5, 40]),

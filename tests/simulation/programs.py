@@ -45,7 +45,9 @@ class Command:
 def client(site, plan, *, local, renews=False):
     """With a plan it starts the run, or reconnects to it. Without one it is `logs -f`."""
     try:
-        attachment = Attachment(Subscription(KEY, plan, renews=renews), FakeWorld(site), local=local)
+        attachment = Attachment(
+            Subscription(plan.names.key if plan else KEY, plan, renews=renews), FakeWorld(site), local=local
+        )
         for kind, data in attachment.frames():
             attachment.renew()
             if (plan or renews) and site.interrupted:
@@ -99,7 +101,7 @@ def job_script(site, job):
 
 
 def _command(site, job, record, watch, lookout, *, submits):
-    """That of `run` calls sbatch, and leaves the work to that job."""
+    """That of `run` calls sbatch, and leaves the work to its jobs."""
     kernel = site.kernel
     site.commands.append(command := Command(job, kernel.current, kernel.time, kernel.time))
     token = record.header.token
@@ -107,11 +109,15 @@ def _command(site, job, record, watch, lookout, *, submits):
     while shim.alive if shim else kernel.time < command.began + site.case.duration:
         watch.doze(0.1, lookout)
         command.last_seen = kernel.time
-    command.code = shim.code if shim else site.case.code
+    command.code = shim.code if shim else site.code_of(record.root)
     return command.code
 
 
 def _sbatch_shim(site, root, exec_token):
+    return next(filter(None, (_sbatch(site, root, exec_token) for _ in range(site.case.jobs))), 0)
+
+
+def _sbatch(site, root, exec_token):
     scheduler, token, root = FakeWorld(site).scheduler(), files.new_token(), Record(root.path)
     script = payload.write(root, token, payload.Payload(("work",), site.settings))
     try:

@@ -52,7 +52,7 @@ class Controller:
         self.kernel, self.run_script = kernel, run_script
         self.wait, self.memory, self.accounting, self.rewrites_comments = wait, memory, accounting, rewrites_comments
         self.jobs, self.accepted, self.ids = [], [], map(str, itertools.count(100))
-        self.down_until, self.replies_to_lose = 0, 0
+        self.down_until, self.replies_to_lose, self.calls = 0, 0, 0
         self.cancelling = []  # the processes whose cancel is on its way
 
     def accept(self, script, argv, env, submitter, node=None):
@@ -188,6 +188,7 @@ class FakeSlurm(Scheduler):
 
     def _call(self, error=Unreachable):
         self.clock.step()
+        self.controller.calls += 1
         if self.clock.time < self.controller.down_until:
             raise error("the controller is down")
 

@@ -32,6 +32,7 @@ class Case(NamedTuple):
     code: int = 0
     duration: float = 2
     array: bool = False
+    jobs: int = 1  # that the command of `run` submits
     repo: bool = False
     retries: int = 0
     wait: float = 0
@@ -84,6 +85,9 @@ class Site:
     def jobs(self):
         """The run's."""
         return [job for job in self.slurm.jobs + self.local.jobs if job not in self.foreign]
+
+    def code_of(self, run):
+        return self.case.code
 
     def crash(self, role, steps):
         """The process with this role, or else the next, dies after that many more writes and calls."""

@@ -3,6 +3,7 @@ import contextlib
 import pytest
 
 from tests.simulation import contract, histories, invariants, planted
+from tests.simulation.crowd import Crowd
 from tests.simulation.site import Case, Site
 
 
@@ -15,6 +16,28 @@ def test_no_history_breaks_an_invariant(seed):
 def test_no_history_of_an_allocation_breaks_an_invariant():
     tally = histories.explore(60, kind="alloc")
     assert tally["steps"] >= 30 and tally["undisturbed"] and tally["adopted"], tally
+
+
+def test_no_history_of_a_run_with_several_jobs_breaks_an_invariant():
+    tally = histories.explore(60, kind="run", jobs=3)
+    assert tally["undisturbed"] and tally["adopted"], tally
+
+
+@pytest.mark.parametrize("count", [50, pytest.param(1000, marks=[pytest.mark.thorough, pytest.mark.timeout(1200)])])
+def test_each_of_a_crowd_of_runs_gets_its_own_verdict(count):
+    with contextlib.closing(Crowd(count)) as crowd:
+        crowd.see_through()
+        assert sorted(verdict.code for verdict in crowd.shown) == sorted(number % 7 for number in range(count))
+
+
+def test_the_calls_for_waiting_jobs_do_not_grow_with_their_number():
+    with contextlib.closing(Site(Case(kind="run", jobs=60, wait=300))) as site:
+        site.kernel.run(120, until=lambda: not site.jobs_in("RUNNING") and len(site.jobs) == 61)
+        site.kernel.run(30)
+        before = site.slurm.calls
+        site.kernel.run(60)
+        assert len(site.jobs_in("PENDING")) == 60 and 0 < site.slurm.calls - before <= 6
+        invariants.in_the_end(site)
 
 
 @pytest.mark.parametrize("plant", planted.BUGS)
