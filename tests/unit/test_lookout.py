@@ -1,0 +1,89 @@
+import threading
+
+import pytest
+
+from aicrun.clock import Clock
+from aicrun.records import fresh
+from aicrun.records.lookout import Lookout
+from aicrun.records.record import Record
+from aicrun.runs.lease import Lease, Renewal
+from aicrun.runs.ranks.meeting import Meeting
+from aicrun.runs.steps.folder import StepFolder
+from tests.waiting import until
+
+
+class Still(Clock):
+    """It moves only while somebody waits."""
+
+    time = 0.0
+
+    def now(self):
+        return self.time
+
+    def wait(self, event, seconds):
+        self.time += seconds
+
+
+@pytest.fixture
+def root(tmp_path):
+    for folder in ("execs/one", "steps/one", "ranks/job.1", "marks"):
+        (tmp_path / "runs/key" / folder).mkdir(parents=True)
+    return Record(tmp_path / "runs/key")
+
+
+def looks_until(lookout, end):
+    times = []
+    while lookout.clock.time < end:
+        lookout.rest()
+        times += [lookout.clock.time] * lookout.is_due()
+    return times
+
+
+def test_looks_grow_rare_but_never_stop(root):
+    lookout = Lookout(root, Still())
+    assert len(looks_until(lookout, 1)) >= 4
+    looks_until(lookout, 60)
+    assert len(looks_until(lookout, 360)) in (9, 10)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda root: root.write("verdict", {}),
+        lambda root: root.mark("holding"),
+        lambda root: root.log_message("note", "text"),
+        lambda root: Record(root.path / "execs/one").write("closed", {}),
+        lambda root: StepFolder(root, "one").write("result", {}),
+        lambda root: Meeting(root, "job", 1).finish("0"),
+    ],
+)
+def test_any_write_is_seen_at_the_next_glance(root, write):
+    lookout = Lookout(root, Still())
+    looks_until(lookout, 100)
+    before = fresh.stamp(root.path)
+    until(lambda: fresh.server_time(root.path / "marks") * 1e9 > before + 1e6)
+    write(root)
+    lookout.rest()
+    assert lookout.is_due() and lookout.clock.time < 102
+
+
+def test_a_write_of_this_hosts_ends_the_rest(root):
+    lookout, woken = Lookout(root, Still()), threading.Event()
+    with lookout.listening(woken.set):
+        assert woken.wait(30)
+        looks_until(lookout, 100)
+        woken.clear()
+        Record(root.path / "execs/one").write("closed", {})
+        assert woken.wait(30) and lookout.is_due()
+
+
+@pytest.mark.parametrize("heard_for", [0, 11, 100, 119, 500])
+def test_a_lease_ends_no_sooner_than_it_says_though_it_is_seldom_written(root, heard_for):
+    clock = Still()
+    lease, renewal, pulses = Lease(root, 120, clock), Renewal(root, 120, clock), set()
+    while not lease.check():
+        if clock.time <= heard_for:
+            renewal.renew()
+            pulses.add(root.last_pulse())
+        clock.time += 1
+    assert 120 <= clock.time - heard_for <= 120 * 1.2 + 1 and len(pulses) == heard_for // 12 + 1
