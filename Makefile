@@ -19,7 +19,7 @@ test-vm: tools
 
 bench-vm: tools
 	tests/vm/vm install
-	$(BIN)/python -m tests.vm.bench
+	$(BIN)/python -m tests.vm.bench $(ARGS)
 
 lint: tools
 	$(BIN)/ruff check .
@@ -34,6 +34,7 @@ demo bench: tools
 
 simulate: tools
 	$(BIN)/python -m tests.simulation $(or $(ARGS),10000)
+	$(BIN)/python -m tests.simulation.crowd
 
 chaos: tools
 	$(BIN)/python -m tests.simulation 10000

@@ -21,10 +21,20 @@ print(json.dumps({name: [statistics.median(side) for side in zip(*found)] for na
 def startup(cluster):
     row("Start-up, in a job with 2 GPUs", "Baseline (s)", "aicrun (s)", "Ratio")
     bare, networked = "docker run --rm rig/busybox true", "docker run --rm --network none rig/busybox true"
+    click = f"{PYTHON} -c 'import click'"
     for name, rounds, baseline, ours in [
-        ("`exec -- true` against `python -c 'import click'`", 40, f"{PYTHON} -c 'import click'", "aicrun exec -- true"),
+        ("`exec -- true` against `python -c 'import click'`", 40, click, "aicrun exec -- true"),
+        ("the same, with `--gpus 1 --timeout 1h`", 40, click, "aicrun exec --gpus 1 --timeout 1h -- true"),
+        ("only the import of exec's modules", 40, click, f"{PYTHON} -c 'import aicrun.cli.exec_direct'"),
         ("`exec -- docker run --rm IMAGE true` against the bare command", 20, bare, f"aicrun exec -- {bare}"),
-        ("the same, with a network namespace for the container", 20, networked, f"aicrun exec -- {networked}"),
+        ("the same, with `guard = false`", 20, bare, f"env AICRUN_GUARD=0 aicrun exec -- {bare}"),
+        ("the same, with `gate = false` too", 20, bare, f"env AICRUN_GUARD=0 AICRUN_GATE=0 aicrun exec -- {bare}"),
+        (
+            "`exec -- docker run`, with a network namespace for the container",
+            20,
+            networked,
+            f"aicrun exec -- {networked}",
+        ),
     ]:
         base, took = timed(cluster, rounds, [baseline, ours], "srun --gres=gpu:2")
         row(name, f"{base:.3f}", f"{took:.3f}", took / base)
@@ -32,7 +42,7 @@ def startup(cluster):
     same = [
         word for word in line[line.index("run") :] if not word.startswith(("--label", "--device", "--env=R", "--env=H"))
     ]
-    written_out = f"aicrun exec --grace 3 -- docker {shlex.join(same)}"
+    written_out = f"aicrun exec --repo= -- docker {shlex.join(same)}"
     base, took = timed(cluster, 20, [written_out, "aicrun exec --in-image rig/busybox -- true"], "srun --gres=gpu:2")
     row("`exec --in-image` against the same `docker run` under exec", f"{base:.3f}", f"{took:.3f}", took / base)
     shim = cluster.sh("srun aicrun exec -- which docker").strip()
