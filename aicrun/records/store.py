@@ -91,7 +91,11 @@ class Store:
             tries = (record.closing() or Closing()).tries + in_vain
         record.write("closed", Closing(tuple(left), tries))
         if not left:
-            self._pointer(record).unlink(missing_ok=True)
+            self.unindex(record)
+
+    def unindex(self, record: Record) -> None:
+        """For one that is closed. Its keeper may have been killed just before it came to this."""
+        self._pointer(record).unlink(missing_ok=True)
 
     def unfinished(self, host: str | None = None, *, quiet: bool = False) -> Iterator[Record]:
         """The user's records that are live or have leftovers. The cost does not grow with history."""

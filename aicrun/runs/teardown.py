@@ -212,7 +212,10 @@ class Teardown:
                 from aicrun.runs import unkept
 
                 with self.step():
-                    if lifecycle.remedy(unkept.observe_closely(child, self.world)) == "tear down":
+                    facts = unkept.observe_closely(child, self.world)
+                    if lifecycle.phase(facts) == "closed":
+                        self.world.store.unindex(child)
+                    elif lifecycle.remedy(facts) == "tear down":
                         below = Teardown(child, self.world, grace=self.grace)
                         below.job_patience = self.job_patience
                         below.take_over(EXEC_KILLED)

@@ -145,3 +145,11 @@ def test_the_trace_of_session_and_job_comes_over_ssh(cluster):
     for said in ("client@", "session@head", "calling sbatch", "job@node", "docker ps --all"):
         assert said in done.stderr
     assert "hunter2" not in done.stderr
+
+
+def test_a_task_that_was_killed_as_it_closed_its_record_leaves_the_index(cluster):
+    keep = "cp $AICRUN_STATE_DIR/live/node1/*.json index"
+    cluster.sh(
+        f"mkdir index; aicrun submit -w node1 -- sh -c 'srun sh -c \"{keep}\"; cp index/* $AICRUN_STATE_DIR/live/node1'"
+    )
+    assert len(list(cluster.path("index").iterdir())) == 2 and not cluster.unfinished_records()
