@@ -115,11 +115,11 @@ def submitted_job(job: Job, output: str) -> Job | None:
 
 
 def parse_overview(listing: str, user: str, final_states: set[str]) -> list[JobStatus]:
-    """The parts of a heterogeneous job, shown as 12+0, are left out: one of them says too little about the job."""
+    """Rows that do not speak for their job are left out: a part, shown as 12+0, or a federation's revoked copy."""
     found = []
     for line in listing.splitlines():
         row = [cell.strip() for cell in line.split("|", 5)]
-        if len(row) == 6 and text.is_number(row[0]) and "+" not in row[1]:
+        if len(row) == 6 and text.is_number(row[0]) and "+" not in row[1] and row[2] != "REVOKED":
             job_id, shown_as, state, submitted, nodes, reason = row
             array = shown_as.partition("_")[0] if "_" in shown_as else ""
             reason = "" if reason == "None" else reason

@@ -163,3 +163,14 @@ def test_real_samples(tmp_path, sample):
         else:
             [items] = [items for nodes, items in clients.parse_layout(sample["text"]) if node in hostlist.expand(nodes)]
             assert gres.held(items) == expected
+
+
+def test_an_overview_has_only_the_rows_that_speak_for_their_job():
+    rows = ["7|7|PENDING|100||Priority", "9|8_1|RUNNING|101|n[1-2]|None", "10|10+0|RUNNING|102|n1|None"]
+    rows += ["11|11|REVOKED|103||None", "a wrapper's greeting", "12|12|FAILED|104|n1|a|b"]
+    found = clients.parse_overview("\n".join(rows), "ci", {"FAILED", "REVOKED"})
+    assert [(one.id, one.array, one.final, one.submitted, one.nodes, one.reason) for one in found] == [
+        ("7", "", False, "100", "", "Priority"),
+        ("9", "8", False, "101", "n[1-2]", ""),
+        ("12", "", True, "104", "n1", "a|b"),
+    ]
