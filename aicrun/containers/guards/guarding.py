@@ -18,6 +18,7 @@ from aicrun.schedulers import turns
 from aicrun.waiting import Wait
 
 _SLOWEST_TRY, _TRIES_BEFORE_WARNING = 5, 4
+_COARSEST_STAMP = 2  # so many seconds of writes may all give a folder the same time
 
 
 class Guards:
@@ -27,7 +28,7 @@ class Guards:
         self.record, self.context = record, context
         self._known: dict[str, EngineUse] = {}  # so that a guard is replaced even if the record cannot be read
         self._failures, self._next_try = 0, 0.0
-        self._stamps_read = 0, 0
+        self._stamp, self._settled_at, self._read_at = 0, 0.0, 0.0
 
     def ensure(self, engine: Engine, *, networks: bool, on_unguarded: Callable[[AicrunError], None]) -> None:
         with self._turn() as lifeline:
@@ -59,13 +60,15 @@ class Guards:
     def _learn_of_engines(self) -> None:
         """Only this host writes there, so the folder's time is right without a call to the file server."""
         folder = self.record.path / "engines"
-        stamp = folder.stat().st_mtime_ns
-        if self._stamps_read == (stamp, stamp):  # a second write may have come within one tick of the clock
+        stamp, now = folder.stat().st_mtime_ns, time.monotonic()
+        if stamp != self._stamp:
+            self._stamp, self._settled_at = stamp, now + _COARSEST_STAMP
+        elif self._read_at > self._settled_at:
             return
         for name in (name.removesuffix(".json") for name in files.names(folder)):
             if not (name in self._known and self._known[name].guarded) and (use := self._on_file(name)):
                 self._known[name] = use
-        self._stamps_read = self._stamps_read[1], stamp
+        self._read_at = now
 
     def _take_turn_to_replace(self, name: str) -> None:
         with self._turn() as lifeline:
