@@ -150,8 +150,11 @@ class StepAttachment:
         if self.root.header.kind != "exec":
             from aicrun.head import spawn
 
-            with trace.ignoring(AicrunError):
+            try:
                 spawn.ensure(self.root, None)
+            except AicrunError:
+                if self.host.record is None:  # so no job will ever take the step
+                    raise
 
     def _belongings(self, result: StepResult) -> Iterator[Frame]:
         if self.order.reads:
