@@ -125,11 +125,12 @@ class Follower:
             self._judge_if_reported(now - self._ended_at)
 
     def look_at(self, scripts: list[Record]) -> None:
-        changed = self.scripts.update(scripts)
+        was_busy, changed = self._is_busy(), self.scripts.update(scripts)
         # An array is asked about when its last task ends, not after each.
         if "silent" in changed or ("closed" in changed and not self._is_busy()):
             self.hurry()
-            self.put_off(self.clock.now() + HURRIED_POLL)  # the exec has yet to exit, and its node to report that
+            if was_busy:  # its exec has yet to exit, and its node to report that
+                self.put_off(self.clock.now() + HURRIED_POLL)
         elif "running" in changed and len(self.scripts.records) == 1 and self._ended_at is None:
             self.due, self._delay = self.clock.now() + self._slowest, self._slowest
 

@@ -39,10 +39,14 @@ class Jobs:
     def due(self) -> float:
         """When there is something to do, though the record has not changed."""
         undecided = [follower for follower in self.followers if not follower.verdict]
-        times = [time for follower in undecided for time in (follower.due, follower.scripts.due)]
-        if limit := self.world.settings.queue_timeout:
-            times += [follower.began + limit for follower in undecided if follower.waiting_for()]
-        return min(times, default=math.inf)
+        return min((min(follower.due, follower.scripts.due) for follower in undecided), default=math.inf)
+
+    @property
+    def overdue_at(self) -> float:
+        """When the first of those that wait will have used up its --queue-timeout."""
+        limit = self.world.settings.queue_timeout or math.inf
+        waiting = (follower for follower in self.followers if not follower.verdict and follower.waiting_for())
+        return min((follower.began + limit for follower in waiting), default=math.inf)
 
     def forget(self, replaced: Collection[str]) -> None:
         """The submissions of earlier attempts, by token."""

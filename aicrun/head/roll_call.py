@@ -24,6 +24,9 @@ class RollCall:
             self._missed.clear()
             return
         meeting = Meeting.of(max(present.values(), key=lambda script: script.header.serial))
+        with trace.ignoring(OSError):
+            if meeting.downfall():
+                return
         count = max(map(main.copies, main.statuses.values()), default=0)
         for rank in {*present, *map(str, range(count))}:
             with trace.ignoring(OSError):

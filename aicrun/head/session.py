@@ -33,6 +33,7 @@ from aicrun.runs.world import World
 from aicrun.worktrees import worktree
 
 _SLOWEST_GLANCE, _LONGEST_DOZE = 1.5, 1
+_UNTOLD_LOG = 0.5
 _CLIENT_LAG = 1
 
 
@@ -121,15 +122,15 @@ class Session:
                     self._roll_call.take(self.jobs.main)
             if verdict:
                 return verdict
-            self._await_news()
+            self._await_news(min(self.jobs.due, self.jobs.overdue_at))
             if verdict := self.jobs.overdue():
                 raise watch.Ended(verdict)
 
-    def _await_news(self) -> None:
-        """Until the record has changed, or the scheduler is to be asked."""
-        main, due, clock = self.jobs.main, self.jobs.due, self.world.clock
-        if main and main.submission.in_container:  # no exec tells when its log grows
-            self.lookout.stir()
+    def _await_news(self, due: float) -> None:
+        """Until the record has changed, or that time has come."""
+        main, clock = self.jobs.main, self.world.clock
+        if main and main.submission.in_container and not main.waiting_for():  # no exec tells when its log grows
+            due = min(due, clock.now() + _UNTOLD_LOG)
         while not self.watch.doze(max(min(self.lookout.pause, due - clock.now(), _LONGEST_DOZE), 0), self.lookout):
             if clock.now() >= due:
                 self.watch.check()
@@ -163,7 +164,7 @@ class Session:
             with fresh.tick():
                 if self.jobs.advance():
                     return
-            self._await_news()
+            self._await_news(self.jobs.due)
 
     def _out_of_time(self) -> Verdict | None:
         if verdict := self.jobs.out_of_time():

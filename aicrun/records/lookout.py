@@ -40,10 +40,9 @@ class Lookout:
             self._is_noticed.clear()
         elif self.pause:
             return False
-        stamp, before = fresh.stamp(self.folder), self._stamp
-        if stamp != before or stamp is None:
-            self._stamp = stamp
-            self.stir()
+        stamp = fresh.stamp(self.folder)
+        if stamp != self._stamp or stamp is None:
+            self._stamp, self._stirred = stamp, self.clock.now()
         self._next_glance = self.clock.now() + min(max(self.quiet_for / 10, _QUICKEST), self.slowest)
         # A coarse clock can hide a change, and an older aicrun touches nothing. So there are looks without a cause.
         is_overdue = self.clock.now() - self._looked >= min(self.quiet_for / 2, _LONGEST_UNLOOKED)
@@ -53,11 +52,6 @@ class Lookout:
 
     def note_look(self) -> None:
         self._looked = self.clock.now()
-
-    def stir(self) -> None:
-        """Something has happened, so more may follow soon."""
-        self._stirred = self.clock.now()
-        self._next_glance = min(self._next_glance, self._stirred + _QUICKEST)
 
     def rest(self) -> None:
         self.clock.wait(self._is_noticed, self.pause)

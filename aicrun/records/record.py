@@ -174,7 +174,7 @@ class Record:
             return files.write(path, value, replace=replace)
 
         is_written = space.insist(attempt, self.path)
-        if path.parent != self.run_folder:  # else that has changed already
+        if is_written and path.parent != self.run_folder:  # else that has changed already
             self.announce()
         return is_written
 

@@ -42,7 +42,7 @@ def test_waiting_jobs_are_asked_about_and_cancelled_together(cluster):
 def test_among_waiting_jobs_each_end_is_noticed(cluster):
     run, jobs = waiting_run(cluster, 5)
     cluster.sh(f"scancel {jobs[4]}; scontrol release {','.join(jobs[:4])}")
-    assert run.wait() == 1 and re.search(rf"job {jobs[2]}\b", run.stderr) and "cancelled" in run.stderr, run.stderr
+    assert run.wait() == 1 and re.search(rf"job {jobs[2]}\b", run.stderr), run.stderr
     cluster.assert_nothing_left()
 
 

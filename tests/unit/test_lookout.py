@@ -67,6 +67,13 @@ def test_any_write_is_seen_at_the_next_glance(root, write):
     assert lookout.is_due() and lookout.clock.time < 102
 
 
+def test_a_write_that_came_second_stirs_nobody(root):
+    assert root.write("marks/once", {}, replace=False)
+    before = fresh.stamp(root.path)
+    until(lambda: fresh.server_time(root.path / "marks") * 1e9 > before + 1e6)
+    assert not root.write("marks/once", {}, replace=False) and fresh.stamp(root.path) == before
+
+
 def test_a_write_of_this_hosts_ends_the_rest(root):
     lookout, woken = Lookout(root, Still()), threading.Event()
     with lookout.listening(woken.set):
