@@ -107,7 +107,7 @@ class Cleanup:
         facts = unkept.observe_closely(record, self.world)
         phase, remedy = lifecycle.phase(facts), lifecycle.remedy(facts)
         if phase == "closed":
-            self.store.close(record, [])  # it was killed at its very last step, and is still in the index
+            self.store.unindex(record)
         elif remedy == "adopt" and phase != "decided":
             self._adopt(record)
         elif remedy != "none":

@@ -114,3 +114,17 @@ def test_a_job_that_is_submitted_past_the_shims_counts_in_a_worktree_and_is_name
     repo, _ = cluster.repository({"ci.sh": "#!/bin/sh\n/run/rig/bin/sbatch --wrap 'sleep 1; exit 7'"})
     assert cluster.run(f"aicrun run --repo {repo} -- ./ci.sh").returncode == 7
     assert "was submitted past aicrun's shims" in cluster.run("aicrun run -- repo/ci.sh").stderr
+
+
+def test_waiting_jobs_are_asked_about_and_cancelled_together(cluster):
+    path = cluster.wrap("spur", f'echo "$*" >>{cluster.cwd}/calls')
+    run = cluster.spawn(
+        f"{path} exec aicrun run -- sh -c 'for n in 1 2 3 4; do sbatch --hold --wrap true; done; echo sent'"
+    )
+    run.await_output("sent")
+    for _ in range(2):
+        cluster.write("calls", "")
+        until(lambda: cluster.read("calls").count("%A|%i") >= 2)
+    run.signal("TERM")
+    assert run.wait() == 143 and "show job" not in cluster.read("calls"), cluster.read("calls")
+    cluster.assert_nothing_left()
