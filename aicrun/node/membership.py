@@ -14,7 +14,7 @@ from aicrun.records.record import REPLACED, Record
 from aicrun.records.store import Store
 from aicrun.runs import watch
 
-_QUICKEST_PULSE, _SLOWEST_PULSE = 1, 10
+_QUICKEST_PULSE, _SLOWEST_PULSE = 1, 15
 
 
 class Pulse:
@@ -25,7 +25,7 @@ class Pulse:
         self._last, self._promised = -math.inf, _QUICKEST_PULSE
 
     def beat(self) -> None:
-        interval = min(max(int(self.lookout.quiet_for / 3), _QUICKEST_PULSE), _SLOWEST_PULSE)
+        interval = min(max(int(self.lookout.quiet_for / 2), _QUICKEST_PULSE), _SLOWEST_PULSE)
         now = self.lookout.clock.now()
         if now - self._last >= min(interval, self._promised):
             self._last, self._promised = now, interval

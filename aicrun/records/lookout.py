@@ -12,7 +12,7 @@ from aicrun.clock import Clock
 from aicrun.records import fresh
 from aicrun.records.record import Record
 
-_QUICKEST = 0.05
+_QUICKEST, _SLOWEST_AFTER = 0.05, 10
 _LONGEST_UNLOOKED = 30
 
 
@@ -43,9 +43,9 @@ class Lookout:
         stamp = fresh.stamp(self.folder)
         if stamp != self._stamp or stamp is None:
             self._stamp, self._stirred = stamp, self.clock.now()
-        self._next_glance = self.clock.now() + min(max(self.quiet_for / 10, _QUICKEST), self.slowest)
+        self._next_glance = self.clock.now() + max(self.slowest * min(self.quiet_for / _SLOWEST_AFTER, 1), _QUICKEST)
         # A coarse clock can hide a change, and an older aicrun touches nothing. So there are looks without a cause.
-        is_overdue = self.clock.now() - self._looked >= min(self.quiet_for / 2, _LONGEST_UNLOOKED)
+        is_overdue = self.clock.now() - self._looked >= min(self.quiet_for * 0.75, _LONGEST_UNLOOKED)
         if is_noticed or is_overdue:
             self.note_look()
         return is_noticed or is_overdue

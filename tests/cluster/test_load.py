@@ -78,7 +78,7 @@ def test_a_run_that_has_been_quiet_shows_its_next_line_and_its_end(cluster):
     cluster.keep_state_on_nfs()
     run = cluster.spawn(f"exec aicrun submit -- sh -c '{GATE}; echo late; exit 3'")
     pulse = until(lambda: next(cluster.path(f"{cluster.state}/runs").glob("*/execs/*/pulse"), None))
-    until(lambda: pulse.read_text().endswith(" 3"))
+    until(lambda: re.search(r" [3-9]$", pulse.read_text()))
     cluster.write("go", "")
     assert (run.wait(), run.stdout) == (3, "late\n")
 

@@ -41,7 +41,7 @@ def looks_until(lookout, end):
 
 def test_looks_grow_rare_but_never_stop(root):
     lookout = Lookout(root, Still())
-    assert len(looks_until(lookout, 1)) >= 4
+    assert len(looks_until(lookout, 1)) >= 3
     looks_until(lookout, 60)
     assert len(looks_until(lookout, 360)) in (9, 10)
 

@@ -5,7 +5,7 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
-from aicrun import secrets, text
+from aicrun import mounts, secrets, text
 from aicrun.errors import UsageError, describe
 from aicrun.head import spawn
 from aicrun.head.attachments import frames, results
@@ -98,7 +98,8 @@ class Attachment:
         if self.plan and self.plan.sends and not (fresh.exists(arrival.parcel_of(record)) or record.sentinel()):
             yield "want", b""
         lookout = Lookout(record, self.clock)
-        with lookout.listening(contents=True):
+        # On a file server a look at every write is not worth its calls, and a log that grows is announced anyway.
+        with lookout.listening(contents=not mounts.of(record.path).may_be_remote):
             yield from self._streams(lookout)
         yield from self._outcome()
 
@@ -107,8 +108,9 @@ class Attachment:
         tails = {name: Tail(record.path / name, (request.offsets or {}).get(name, 0)) for name in STREAMS}
         due = self.clock.now() + _CHECK_HERE
         while True:
-            over = record.closing() is not None or self._is_detached() or not request.follow
-            over = over or self._is_left_to_itself()
+            with fresh.tick():
+                over = record.closing() is not None or self._is_detached() or not request.follow
+                over = over or self._is_left_to_itself()
             if not over and self.clock.now() > due:
                 over = not self._keep_alive()
                 due = self.clock.now() + (_CHECK_HERE if self._keeper.host == this_host() else _CHECK_ELSEWHERE)
@@ -157,8 +159,9 @@ class Attachment:
             facts = lifecycle.observe(self.record)
             return not (facts.is_unkept or facts.verdict)
         if self.request.follow:
-            spawn.ensure(self.record, self.plan, stdin=self._stdin)
-            self._session = terms[-1].process() if (terms := self.record.terms()) else None
+            if not (self._session and self._session.alive()):
+                spawn.ensure(self.record, self.plan, stdin=self._stdin)
+                self._session = terms[-1].process() if (terms := self.record.terms()) else None
             if self._owes_signal:
                 self._signal_session()
             self._note_deadline()
