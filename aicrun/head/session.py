@@ -32,7 +32,7 @@ from aicrun.runs.strays import Strays
 from aicrun.runs.world import World
 from aicrun.worktrees import worktree
 
-_SLOWEST_GLANCE, _LONGEST_DOZE = 1.5, 1
+_SLOWEST_GLANCE, _LONGEST_DOZE = 2, 1
 _UNTOLD_LOG = 0.5
 _CLIENT_LAG = 1
 

@@ -49,7 +49,7 @@ def tasks(cluster):
 
 
 def crowd(cluster):
-    """The jobs are held until all are submitted, so that every run is alive at once."""
+    """The jobs are held until all are submitted, so that every run is alive at once. Five start each second."""
     row(
         "Runs at once",
         "Right verdicts",
@@ -57,13 +57,10 @@ def crowd(cluster):
         f"Queries per run in {WINDOW} s",
         "Release to last return (s)",
     )
-    for count in (10, 50, 300):
+    for count in (30, 300):
         one = '(aicrun submit --hold --gpus 1 -- sh -c "echo $n; exit $((n % 7))" >out$n 2>err$n; echo $? >code$n) &'
-        run = cluster.spawn(f"for n in $(seq {count}); do {one} done; wait")
-        until(
-            lambda count=count: sum("is waiting" in cluster.read(f"err{n + 1}") for n in range(count)) == count,
-            timeout=900,
-        )
+        run = cluster.spawn(f"for n in $(seq {count}); do {one} sleep 0.2; done; wait")
+        until(lambda count=count: all(is_queued_or_over(cluster, n + 1) for n in range(count)), timeout=900)
         time.sleep(2 * WINDOW)
         queries = queries_during(cluster, lambda: time.sleep(WINDOW))
         memory = proportional(cluster, "python")
@@ -77,6 +74,10 @@ def crowd(cluster):
         row(count, right, memory / count, queries / count, took)
         cluster.assert_nothing_left()
         cluster.reset()
+
+
+def is_queued_or_over(cluster, number):
+    return "is waiting" in cluster.read(f"err{number}") or cluster.read(f"code{number}")
 
 
 def proportional(cluster, pattern):

@@ -25,6 +25,7 @@ from aicrun.runs.plan import Plan
 from aicrun.runs.world import World
 from aicrun.worktrees import arrival
 
+_SLOWEST_GLANCE = 1.5
 _WRITE_PATIENCE = 1
 _CHECK_HERE, _CHECK_ELSEWHERE = 0.25, 2  # a keeper on another host is judged by files, which costs more
 
@@ -97,7 +98,7 @@ class Attachment:
         yield frames.of_json("run", {"key": record.key, "path": str(record.path)})
         if self.plan and self.plan.sends and not (fresh.exists(arrival.parcel_of(record)) or record.sentinel()):
             yield "want", b""
-        lookout = Lookout(record, self.clock)
+        lookout = Lookout(record, self.clock, _SLOWEST_GLANCE)
         # On a file server a look at every write is not worth its calls, and a log that grows is announced anyway.
         with lookout.listening(contents=not mounts.of(record.path).may_be_remote):
             yield from self._streams(lookout)
