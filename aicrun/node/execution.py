@@ -76,6 +76,7 @@ class Execution:
         self.backstop = Backstop(self.watch, settings.grace, self.settings.path("state_dir"))
         self.backstop.first_aid, self.backstop.give_up = self._first_aid, self._give_up
         self.backstop.timeout = settings.timeout
+        self.backstop.may_speak = not work.script  # until there is a record, its words would land in the job's log
         self.backstop.start()
         # The shell's `> >(tee log)` is our child from the start. It is not the command's, so the teardown spares it.
         self.strangers = processes.children()
@@ -85,6 +86,7 @@ class Execution:
         self.world = World(self.settings, Store.of(self.record))
         if work.script:
             messages.redirect(self.record.log_message)
+            self.backstop.may_speak = True
         is_signalled = not (work.is_rank or work.role == "step")
         self.lookout = Lookout(self.record, self.watch.clock, _SLOWEST_GLANCE if is_signalled else 1)
         membership.listen(self.record, self.watch, self.lookout, holds_lease=self.record.nested and not self.above)

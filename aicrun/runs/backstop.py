@@ -33,6 +33,7 @@ class Backstop:
         self.last_aid: Callable[[], object] = lambda: None  # just before that; it must not hang
         self.deadline: tuple[float, Verdict] | None = None  # for an owner without a watch of its own
         self.timeout = 0.0  # before there is a deadline: for how long the process may be stuck
+        self.may_speak = True
         self._ended: tuple[float, Verdict] | None = None
         self._stuck_for, self._is_aided, self._is_on = 0.0, False, False
 
@@ -66,7 +67,7 @@ class Backstop:
             is_stuck = steps == waiting.steps and not waiting.is_idle()
             self._stuck_for = self._stuck_for + waiting.SLICE if is_stuck else 0
             steps = waiting.steps
-            if self._stuck_for == waiting.TELL_AFTER:
+            if self._stuck_for == waiting.TELL_AFTER and self.may_speak:
                 aside(lambda: messages.note(f"waiting for a file system, such as that of {self.place}"))
             for number in self.watch.signals.peek() if self.watch else ():
                 if number in self.ending:
