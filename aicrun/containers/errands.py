@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 
 from aicrun import programs
-from aicrun.containers import daemon
+from aicrun.containers import daemon, labels
 from aicrun.containers.engine import Engine
 from aicrun.containers.guards import guard
 from aicrun.errors import AicrunError
@@ -18,7 +18,8 @@ def run(engine: Engine, folder: str, command: Sequence[str], *options: str) -> p
         raise AicrunError(f"{engine.kind} cannot make the empty image {guard.IMAGE}.")
     program, *arguments = command
     container = [_bind(folder, TREE), lend(program), *guard.bare_container(rootless=daemon.is_rootless(engine))]
-    return engine.call("run", *options, *container, f"/{program}", *arguments, timeout=600, lengthy=True)
+    marks = labels.as_options(labels.of_errand())
+    return engine.call("run", *marks, *options, *container, f"/{program}", *arguments, timeout=600, lengthy=True)
 
 
 def lend(program: str) -> str:

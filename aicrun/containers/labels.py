@@ -15,6 +15,7 @@ from aicrun.settings import Settings
 
 EXEC = "aicrun.exec"  # the token of the exec that answers for it
 GUARD = "aicrun.guard"  # on a guard, in place of EXEC
+ERRAND = "aicrun.errand"  # on a helper that ends by itself once it has started: the PID/START_TIME of its sender
 RUN = "aicrun.run"
 UID, USER = "aicrun.uid", "aicrun.user"
 SCHEDULER, CLUSTER, JOB, SUBMITTED = "aicrun.scheduler", "aicrun.cluster", "aicrun.job", "aicrun.submitted"
@@ -36,6 +37,11 @@ def of_job(job: Job | None) -> dict[str, str]:
         found |= {SCHEDULER: job.scheduler, CLUSTER: job.cluster, JOB: job.id, SUBMITTED: job.submitted}
         found[SCOPE] = scope_of(job)
     return found
+
+
+def of_errand() -> dict[str, str]:
+    sender = Process.current()
+    return of_job(None) | {ERRAND: f"{sender.pid}/{sender.started}", PROCESSES: str(sender)}
 
 
 def scope_of(job: Job) -> str:

@@ -72,17 +72,18 @@ def _remove_networks(engine: Engine, label: str) -> list[str]:
 
 
 def abandoned(engine: Engine, settings: Settings) -> list[Container]:
-    """The user's own containers whose exec or job has ended. A guard that got started sees to itself."""
+    """The user's own containers whose exec or job has ended. A guard or errand that got started sees to itself."""
     verdicts: dict[tuple[str | None, ...], bool] = {}
 
     def is_abandoned(container: Container) -> bool:
-        owner = tuple(map(container.labels.get, (labels.EXEC, labels.JOB, labels.SUBMITTED)))
+        owner = tuple(map(container.labels.get, (labels.EXEC, labels.JOB, labels.SUBMITTED, labels.ERRAND)))
         if owner not in verdicts:
             verdicts[owner] = labels.abandoned(container, settings)
         return verdicts[owner]
 
     mine = engine.containers(f"{labels.UID}={os.getuid()}")
-    found = [c for c in mine if not (labels.GUARD in c.labels and c.state != "created") and is_abandoned(c)]
+    may_stay = [c for c in mine if c.state == "created" or not {labels.GUARD, labels.ERRAND} & c.labels.keys()]
+    found = list(filter(is_abandoned, may_stay))
     return [container for container in found if not has_inherited_labels(engine, container)]
 
 

@@ -114,3 +114,17 @@ def test_a_container_that_a_new_watchdog_holds_is_not_taken_for_abandoned(cluste
     cluster.kill("KILL", max(cluster.processes(EXEC_AND_WATCHDOG)))
     cluster.write("go", "")
     assert job.wait() == "COMPLETED" and "still there" in job.output
+
+
+@pytest.mark.parametrize("guard", ["true", "false"])
+def test_a_helper_container_that_a_kill_leaves_unstarted_goes_too(cluster, guard):
+    stuck = f'$real create "${{@:2}}"; touch {cluster.cwd}/created; exec sleep 300'
+    path = cluster.wrap("docker", f"[[ $* != */chown* || -e {cluster.cwd}/created ]] || {{ {stuck}; }}")
+    repo, _ = cluster.repository({"work": "#!/bin/sh\ndocker run --rm -v $PWD:/w rig/busybox mkdir -p /w/roots/own"})
+    run = cluster.spawn(f"{path} AICRUN_GUARD={guard} exec aicrun submit --repo {repo} -- ./work")
+    until(cluster.path("created").exists, explain=lambda: run.stderr)
+    cluster.sh(f"scancel -f -s KILL {run.job}")
+    run.wait()
+    if guard == "false":
+        assert "removed container" in cluster.sh("srun -w node1 aicrun cleanup --orphans")
+    cluster.assert_nothing_left()

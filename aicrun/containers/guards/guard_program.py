@@ -54,15 +54,26 @@ def request(method: str, path: str) -> bytes:
     return body
 
 
-def find(label: str) -> "tuple[list[str], list[str]]":
-    """The ids of containers, and the paths of networks and volumes."""
+def listed(path: str, **filters: "list[str]") -> "Any":
     import json  # not before it is ready: exec waits for that
 
-    query = "?all=1&filters=" + "".join(f"%{byte:02X}" for byte in json.dumps({"label": [label]}).encode())
-    containers = [found["Id"] for found in json.loads(request("GET", "/containers/json" + query))]
-    others = ["/networks/" + found["Id"] for found in json.loads(request("GET", "/networks" + query))]
-    others += ["/volumes/" + found["Name"] for found in json.loads(request("GET", "/volumes" + query))["Volumes"] or ()]
+    query = "".join(f"%{byte:02X}" for byte in json.dumps(filters).encode())
+    return json.loads(request("GET", f"{path}?all=1&filters={query}"))
+
+
+def find(label: str) -> "tuple[list[str], list[str]]":
+    """The ids of containers, and the paths of networks and volumes."""
+    containers = [found["Id"] for found in listed("/containers/json", label=[label])]
+    others = ["/networks/" + found["Id"] for found in listed("/networks", label=[label])]
+    others += ["/volumes/" + found["Name"] for found in listed("/volumes", label=[label])["Volumes"] or ()]
     return containers, others
+
+
+def remove_unstarted_errands(senders: "tuple[str, ...]") -> None:
+    """One that has started is left to finish, and then goes by itself."""
+    for sender in senders:
+        for found in listed("/containers/json", label=[f"aicrun.errand={sender}"], status=["created"]):
+            request("DELETE", f"/containers/{found['Id']}?v=1")
 
 
 def sweep(label: str) -> bool:
@@ -196,6 +207,7 @@ def main(label: str, *words: str) -> None:
         if busy:
             seen = time.monotonic()
         time.sleep(0.1)
+    remove_unstarted_errands(words)
 
 
 if __name__ == "__main__":
