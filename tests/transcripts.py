@@ -16,6 +16,7 @@ VARYING = (r"\b\d+(?:\.\d)?s\b", r"(?<= )\d+\.\d+\.\d+\b")
 # These change nothing, so they are repeated until what they look at has happened.
 LOOKS = r"cat |kill -0 |squeue |srun -w \w+ docker ps "
 OWN_WORDS = r"(?m)^aicrun: .*\n(?:  .*\n)*"
+ONCE_PODMAN_WAS_USED = r"(?m)^ok +podman: .*\n"  # doctor then checks that too
 ON_A_SLOW_DAY = r"(?m)^(?:aicrun: (?:waiting for |job \d+ is waiting)|srun: job \d+ (?:queued|has been allocated)).*\n"
 
 
@@ -57,7 +58,8 @@ class Reader:
         def is_as_shown():
             done = self.run(script)
             self.code = done.returncode
-            printed.append(done.stdout + "(stderr)\n" + re.sub(ON_A_SLOW_DAY, "", done.stderr))
+            stdout = re.sub(ONCE_PODMAN_WAS_USED, "", done.stdout)
+            printed.append(stdout + "(stderr)\n" + re.sub(ON_A_SLOW_DAY, "", done.stderr))
             return self._matches(_by_stream(typed.output), printed[-1])
 
         def explain():
