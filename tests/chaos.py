@@ -83,7 +83,10 @@ class RandomTrial(Trial):
         second = chance.choice([fault for fault in faults.ALL if fault[0] != first[0]])
         self.faults = [faults.Fault(cluster, *fault, chance.random()) for fault in (first, second)]
         self.endless, self.code = chance.random() < 0.5 or sure, chance.choice([0, 0, 3])
-        super().__init__(cluster, 300 if self.endless else 1, depth=chance.choice([1, 1, 1, 1100]), code=self.code)
+        depth = chance.choice([1, 1, 1, 1100])
+        if ("state", "hangs") in (first, second):  # that is on FUSE, where merely making a deep tree can take minutes
+            depth = 1
+        super().__init__(cluster, 300 if self.endless else 1, depth=depth, code=self.code)
         self.has_own_disk = bool({("state", "is full"), ("state", "is denied")} & {first, second})
         if self.has_own_disk:
             cluster.mount("state")
