@@ -47,7 +47,7 @@ def end(
     if not running:
         return False, []
     leader = None if first == signal.SIGTERM else record.salvage("command", Process)
-    for process in running:
+    for process in _parents_first(running):
         process.signal(first if leader and _group(process) == leader.pid else signal.SIGTERM)
         process.signal(signal.SIGCONT)  # a stopped process cannot act on it
     deadline = time.monotonic() + grace
@@ -55,10 +55,15 @@ def end(
         running = members(record, spared)  # what their handlers started shares the same grace
     deadline = time.monotonic() + _KILL_PATIENCE
     while (running := members(record, spared)) and time.monotonic() < deadline:
-        for process in running:
+        for process in _parents_first(running):
             process.signal(signal.SIGKILL)
         _wait(running, min(deadline, time.monotonic() + 0.2))
     return True, [f"process {process.pid} survives SIGKILL" for process in running]
+
+
+def _parents_first(processes: Iterable[Process]) -> list[Process]:
+    """A shell that saw its child die before its own signal came would go on to the script's next line."""
+    return sorted(processes, key=lambda process: (process.started, process.pid))
 
 
 def _wait(processes: Iterable[Process], deadline: float) -> bool:

@@ -250,3 +250,11 @@ def test_a_slow_reader_is_no_stall(sh):
         ).returncode
         == 0
     )
+
+
+@pytest.mark.parametrize("start", ["", "trap '' TERM;"], ids=["TERM", "KILL"])
+def test_a_script_that_is_ended_does_not_go_on_to_its_next_line(sh, tmp_path, start):
+    (tmp_path / "scripts").write_text(f"{start} for n in {{1..40}}; do sh -c 'sleep 300; echo went on' & done; wait")
+    done = sh("aicrun exec --timeout 2 --grace 1 -- bash scripts")
+    assert (done.returncode, done.stdout) == (124, "")
+    assert done.stderr.startswith("aicrun: ")
