@@ -99,6 +99,9 @@ def test_an_allocations_steps_share_one_container(cluster):
     assert (first.returncode, first.stdout) == (1, "")
     stubborn = "sh -c 'trap \"\" TERM; sleep 302; true'"
     assert cluster.run(f"{step} --timeout 3 -- {stubborn}").returncode == 124
+    # In /proc/*, a child whose pid has more digits comes before its parent.
+    cluster.write("last", "until [ $(sh -c 'echo $$') -gt 999 ]; do :; done; sleep 303 || echo went on >/tmp/note")
+    assert cluster.run(f"{step} --timeout 4 last").returncode == 124
     output = cluster.sh(f"{step} -- sh -c 'cat /tmp/note file; hsa-agents; ps -o args'")
     assert output.startswith("value\n") and seen(output) == cluster.gpus(3, 2)
     assert "sleep 301" in output and "sleep 302" not in output

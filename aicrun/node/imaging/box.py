@@ -20,15 +20,16 @@ from aicrun.worktrees import worktree
 _IDLING = ("sh", "-c", "while :; do sleep 3600; done")
 _START_PATIENCE = 300
 # An engine leaves the processes of an `exec` running when its client ends. They are known by their exec's token.
+# All are stopped first, or a shell could see its child die and go on to its next line.
 _ENDING = """
 signal() {
     found=1
     for p in /proc/[0-9]*; do grep -qs "$0" $p/environ && kill -$1 ${p#/proc/} && found=0; done
     return $found
 }
-signal TERM; left=$1
+signal STOP; signal TERM; signal CONT; left=$1
 while [ $left -gt 0 ] && signal 0; do sleep 0.1; left=$((left - 1)); done
-signal KILL
+signal STOP; signal KILL
 """
 
 
