@@ -15,31 +15,34 @@ class Census:
         self.clock = clock
         self._allowed_at = 0.0
 
-    def take(self, followers: list[Follower], *, at_once: bool = False) -> None:
-        """Those who are still due afterwards have to ask for themselves."""
-        listed = [follower for follower in followers if follower.is_routine]
-        listed = [follower for follower in listed if follower.scheduler.name == listed[0].scheduler.name]
-        if at_once:
-            for follower in followers if len(listed) < 2 else set(followers) - set(listed):
-                follower.hurry()
-        if len(listed) < 2 or not (at_once or any(follower.is_due for follower in listed)):
+    def take(self, followers: list[Follower]) -> None:
+        """If any is due. Those who are still due afterwards have to ask for themselves."""
+        listed = _listed(followers)
+        if not any(follower.is_due for follower in listed):
             return
-        if at_once or self.clock.now() >= self._allowed_at:
+        if self.clock.now() >= self._allowed_at:
             self._ask(listed)
-            self._allowed_at = self.clock.now() + min(len(listed) * _REST_PER_JOB, _LONGEST_REST)
         else:
             for follower in listed:
                 follower.put_off(self._allowed_at)
 
+    def take_at_once(self, followers: list[Follower]) -> None:
+        """Those whom an overview cannot serve become due."""
+        listed = _listed(followers)
+        for follower in set(followers) - set(listed):
+            follower.hurry()
+        if listed:
+            self._ask(listed)
+
     def _ask(self, listed: list[Follower]) -> None:
-        first = listed[0]
         try:
-            overview = Overview(first.scheduler)
+            overview = Overview(listed[0].scheduler)
         except Unreachable:
             self._without_overview(listed)
-            return
-        for follower in listed:
-            follower.take_note(overview.of(follower.submission.job, follower.statuses.values()))
+        else:
+            for follower in listed:
+                follower.take_note(overview.of(follower.submission.job, follower.statuses.values()))
+        self._allowed_at = self.clock.now() + min(len(listed) * _REST_PER_JOB, _LONGEST_REST)
 
     def _without_overview(self, listed: list[Follower]) -> None:
         """A site may forbid only that query. But a controller that is down must not be asked once for each job."""
@@ -49,3 +52,10 @@ class Census:
         except Unreachable as error:
             for follower in listed:
                 follower.take_silence(error, tells=follower is first)
+
+
+def _listed(followers: list[Follower]) -> list[Follower]:
+    """Those whom one overview can serve. For a single job, its own question is cheaper."""
+    routine = [follower for follower in followers if follower.is_routine]
+    listed = [follower for follower in routine if follower.scheduler.name == routine[0].scheduler.name]
+    return listed if len(listed) > 1 else []

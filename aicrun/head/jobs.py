@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from aicrun import text
 from aicrun.head.census import Census
@@ -45,8 +45,7 @@ class Jobs:
     def overdue_at(self) -> float:
         """When the first of those that wait will have used up its --queue-timeout."""
         limit = self.world.settings.queue_timeout or math.inf
-        waiting = (follower for follower in self.followers if not follower.verdict and follower.waiting_for())
-        return min((follower.began + limit for follower in waiting), default=math.inf)
+        return min((follower.began + limit for follower in self._waiting()), default=math.inf)
 
     def forget(self, replaced: Collection[str]) -> None:
         """The submissions of earlier attempts, by token."""
@@ -76,7 +75,7 @@ class Jobs:
 
     def advance(self) -> Verdict | None:
         """The run's verdict, once it has one."""
-        self._advance_each()
+        self._advance_each(self._census.take)
         main = self.main
         if main is None or main.verdict is None:
             return None
@@ -116,13 +115,16 @@ class Jobs:
         limit = self.world.settings.queue_timeout
         if not limit:
             return None
-        for follower in self.followers:
-            if not follower.verdict and follower.waiting_for() and self.world.clock.now() - follower.began >= limit:
+        for follower in self._waiting():
+            if self.world.clock.now() - follower.began >= limit:
                 follower.refresh()
                 if reason := follower.waiting_for():
                     waited = f"the job waited {text.duration(limit)}, its --queue-timeout"
                     return Verdict.timed_out(f"{waited} (reason: {reason})")
         return None
+
+    def _waiting(self) -> list[Follower]:
+        return [follower for follower in self.followers if not follower.verdict and follower.waiting_for()]
 
     def placed(self, verdict: Verdict) -> Verdict:
         """Say where it ran and where the log is, also for a run that was cut short."""
@@ -143,11 +145,11 @@ class Jobs:
         now = self.world.clock.now()
         return min(submission.filed + self._clock_offset, now) if submission.filed else now
 
-    def _advance_each(self, *, at_once: bool = False) -> None:
+    def _advance_each(self, take_census: Callable[[list[Follower]], None]) -> None:
         self.update()
         undecided = [follower for follower in self.followers if not follower.verdict]
         self.look_at_scripts(undecided)
-        self._census.take(undecided, at_once=at_once)
+        take_census(undecided)
         for follower in undecided:
             if not follower.verdict:
                 follower.advance()
@@ -155,7 +157,7 @@ class Jobs:
     def _catch_up(self) -> None:
         """With what the command did in its last moment, such as to submit one more job."""
         with fresh.tick(by_writing=True):
-            self._advance_each(at_once=True)
+            self._advance_each(self._census.take_at_once)
 
     @property
     def _others(self) -> list[Follower]:
