@@ -8,29 +8,27 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn
 
-from aicrun import installation, messages, text, trace, waiting
+from aicrun import messages, text, trace
 from aicrun.ci import runner as ci
 from aicrun.clock import Clock
 from aicrun.containers import context as contexts
-from aicrun.containers import labels, shims
+from aicrun.containers import shims
 from aicrun.containers.context import Context
 from aicrun.errors import Unreachable
 from aicrun.gpus.model import Machine
-from aicrun.node import allocations, fencing, membership, watchdog
+from aicrun.node import fencing, membership
+from aicrun.node.custody import Custody
 from aicrun.node.ending import submitted
 from aicrun.node.ending.inquest import Inquest
 from aicrun.node.ending.lasting import Lasting
-from aicrun.node.gatehouse import Gatehouse
-from aicrun.node.masking import choice
 from aicrun.node.output import Output
 from aicrun.node.steps.porter import Porter
 from aicrun.node.supervising import supervisor
 from aicrun.node.supervising.signalling import Signalling
 from aicrun.node.upkeep import Upkeep
 from aicrun.node.work import Work
-from aicrun.records.identity import Process
 from aicrun.records.lookout import Lookout
-from aicrun.records.record import Progress, Record
+from aicrun.records.record import Record
 from aicrun.records.store import Store
 from aicrun.records.verdict import Verdict
 from aicrun.runs import environment, processes, teardown, watch
@@ -38,11 +36,10 @@ from aicrun.runs.backstop import HUNG, Backstop, aside
 from aicrun.runs.keeping import housekeeping
 from aicrun.runs.signals import Signals
 from aicrun.runs.world import World
-from aicrun.schedulers.base import RUN_CANCELLED, Allocation
+from aicrun.schedulers.base import RUN_CANCELLED
 from aicrun.settings import Settings
 
 if TYPE_CHECKING:
-    from aicrun.node.plain_host import Reservation
     from aicrun.node.supervising.stalls import Stall
     from aicrun.runs.strays import Strays
 
@@ -57,11 +54,6 @@ class Execution:
         self.work, self.settings = work, settings.anchored()
         step = [] if work.script else ci.step_processes()
         self.watch = watch.Watch(Clock(), Signals(), watch.death_of(step, "the CI step has ended"))
-        self.progress = Progress()
-        self.context: Context | None = None
-        self.watchdog: watchdog.Watchdog | None = None
-        self.gatehouse: Gatehouse | None = None
-        self.reservation: Reservation | None = None
         self.strays: Strays | None = None
         self.ending: teardown.Teardown | None = None
         self.verdict: Verdict | None = None
@@ -74,16 +66,15 @@ class Execution:
         self.after_command: Callable[[Verdict], Verdict] = lambda verdict: verdict  # and before the teardown
         # It starts before the first look at the state directory, which may hang already.
         self.backstop = Backstop(self.watch, settings.grace, self.settings.path("state_dir"))
-        self.backstop.first_aid, self.backstop.give_up = self._first_aid, self._give_up
+        self.backstop.give_up = _give_up_at_start
         self.backstop.timeout = settings.timeout
         self.backstop.may_speak = not work.script  # until there is a record, its words would land in the job's log
         self.backstop.start()
-        # The shell's `> >(tee log)` is our child from the start. It is not the command's, so the teardown spares it.
-        self.strangers = processes.children()
         self.above = None if work.script else contexts.inherited()
         self.parent = parent or Record.inherited()
         self.record = self._create_record(self.parent)
         self.world = World(self.settings, Store.of(self.record))
+        self.custody = Custody(work, self.record, self.world, self.above)
         if work.script:
             messages.redirect(self.record.log_message)
             self.backstop.may_speak = True
@@ -98,6 +89,7 @@ class Execution:
         above = self.above[0] if self.above else None
         self.inquest, self.lasting = Inquest(work, self.record, above), Lasting(work, self.record, above)
         self._received: int | None = None  # the signal that has ended the run
+        self.backstop.first_aid, self.backstop.give_up = self._first_aid, self._give_up
 
     def run(self) -> Verdict:
         try:
@@ -111,7 +103,7 @@ class Execution:
         self.verdict = self._conclude(self.verdict, first)
         shims.remove_spares()
         if first:
-            self._cancel_own_job()
+            self.custody.cancel_own_job()
         self.backstop.stop()
         return self.verdict
 
@@ -146,13 +138,13 @@ class Execution:
         self.watch.check()
         if not self.above:
             teardown.sweep(self.world, besides=record)
-        allocation, machine = self._allocate()
+        allocation, machine = self.custody.allocate(self.watch)
         outputs: list[int | None] = [None, None]
         if settings.stall_timeout or (work.streamed and not work.owns_log):
             outputs = self.output.divert(every_stream=settings.stall_timeout > 0)
         ports = self._reserve_ports()
-        gatehouse = self.gatehouse = Gatehouse(record, enabled=settings.gate)
-        context = self._take_charge(allocation, machine, gatehouse)
+        self.inquest.vendor = machine.vendor
+        context, gatehouse = self.custody.take_charge(allocation, self.output)
         if settings.check != "off" and not self.above and (unfit := self.inquest.check_gpus(context, self.watch.pause)):
             return unfit
         if work.serves_steps:
@@ -165,7 +157,7 @@ class Execution:
             cwd = str(worktree.make(record, work.repo, work.ref, settings, self.watch.pause).checkout)
             changes |= {"AICRUN_WORKTREE": cwd, "PWD": cwd}
             os.chdir(cwd)  # a container command's files are found from here
-        context = self._choose_masks(context, machine)
+        context = self.custody.choose_masks(context, machine, self.parent)
         changes |= environment.of_gpus(allocation, context.masking) | gatehouse.brief(context)
         fence = self._get_ready(context, machine, changes)
         if not self.above:  # only now, or it could remove the very image that is wanted
@@ -184,11 +176,11 @@ class Execution:
         self.output.start_relays()
         self.watch.pause(0)
         self.watch.check()
-        self._note(started=True)
+        self.custody.note(started=True)
         env, start = environment.changed(changes | fenced.changes), os.readlink("/proc/self/cwd")
-        self.command.start(fenced.argv, env, outputs, self._hand_down_locks)
+        self.command.start(fenced.argv, env, outputs, self.custody.hand_down_locks)
         os.chdir("/")
-        self.upkeep = Upkeep(record, context, machine, gatehouse, self.watchdog, fenced.behind, self.strays)
+        self.upkeep = Upkeep(record, context, machine, gatehouse, self.custody.watchdog, fenced.behind, self.strays)
         self.upkeep.porter = Porter(record, env, start) if work.lets_shells_in and not self.above else None
         return self._await_command(self.upkeep)
 
@@ -209,7 +201,7 @@ class Execution:
         if self.settings.stall_timeout and not self.work.serves_steps:
             from aicrun.node.supervising.stalls import Stall
 
-            self.stall = Stall(self.record, self.output, self.settings.stall_timeout, self._spared)
+            self.stall = Stall(self.record, self.output, self.settings.stall_timeout, self.custody.spared)
             self.stall.elsewhere = self.silence_elsewhere
             self.watch.add(self.stall.check)
         self.watch.add(watch.on_file(upkeep.look_at_record))
@@ -234,26 +226,10 @@ class Execution:
         if self.work.role == "task":
             from aicrun.node.supervising import siblings
 
-            siblings.await_others(lambda: processes.members(self.record, self._spared()), self.pause_and_reap)
-        submitted.await_background(self.record, context, self._spared(), self.pause_and_reap)
+            siblings.await_others(lambda: processes.members(self.record, self.custody.spared()), self.pause_and_reap)
+        submitted.await_background(self.record, context, self.custody.spared(), self.pause_and_reap)
         strays, self.strays = self.strays, None
         return strays.outcome(self.watch.pause, must_pass=not self.work.command_decides) if strays else None
-
-    def _allocate(self) -> tuple[Allocation, Machine]:
-        work, above = self.work, self.above and self.above[1]
-        # --timeout has not begun, but no silent controller is waited for beyond what that would have allowed.
-        with waiting.briefly(self.settings.timeout + self.settings.grace + 5 if self.settings.timeout else math.inf):
-            scheduler, machine, offer = allocations.resolve(self.settings, above, on_head=work.on_head)
-        self.progress = self.progress._replace(job=offer.job)  # it goes on file with the GPUs
-        enters = fencing.only_enters(work)
-        # Not sooner, since what is imported from the copy loads more slowly. Not later, since waits and a fork follow.
-        installation.keep(self.world.store.path)
-        if not (scheduler and scheduler.name == "local" and (offer.gpus or work.gpus)):
-            return offer.narrowed(work.gpus), machine
-        from aicrun.node.plain_host import Reservation
-
-        self.reservation = Reservation(self.record, self.world, self.watch)
-        return self.reservation.take(offer, work.gpus, enters=enters, within=work.within), machine
 
     def _reserve_ports(self) -> environment.Changes:
         if not self.settings.ports:
@@ -262,77 +238,33 @@ class Execution:
 
         return ports.reserve(self.settings.ports)
 
-    def _take_charge(self, allocation: Allocation, machine: Machine, gatehouse: Gatehouse) -> Context:
-        """Put on file what we own, with a watchdog to answer for it, before anything is started."""
-        self.inquest.vendor = machine.vendor
-        self._note(node=allocation.node, gpus=tuple(gpu.device for gpu in allocation.gpus), **self.output.places())
-        until = self.above[0].header.creator if self.above else watchdog.anchor(allocation.job)
-        charge = watchdog.Charge(self.output, gatehouse, self._release_locks, allocation.job, until, self.work.keeps)
-        self.watchdog = watchdog.Watchdog(self.record, self.world, charge)
-        context = allocations.context_for(allocation, self.settings, self.record, self.above and self.above[1], until)
-        context.labels[labels.PROCESSES] = " ".join(map(str, self.record.keepers()))
-        context = context._replace(has_ports=context.has_ports or self.work.is_rank)
-        self.context = context._replace(lifeline=self.watchdog.lifeline, gates=gatehouse.gates, keeps=self.work.keeps)
-        self.record.write("context", self.context)
-        return self.context
-
-    def _choose_masks(self, context: Context, machine: Machine) -> Context:
-        """In the worktree, since the choice follows the command's scripts. On a head node it is for the tasks."""
-        if not (machine.total or self.work.on_head):
-            return context
-        parent = None if self.work.script else contexts.nearest(self.parent)
-        masking = choice.for_command(
-            self.work.command, context, machine, parent, is_nested=bool(self.above), obeys=not self.work.script
-        )
-        self.context = context._replace(masking=masking)
-        self.record.write("context", self.context)
-        return self.context
-
     def _conclude(self, verdict: Verdict, first: int | None) -> Verdict:
-        verdict = self.placed(verdict)
+        verdict = self.custody.placed(verdict)
+        context, watchdog = self.custody.context, self.custody.watchdog
         lasting, was_warned = self.lasting, self.signalling.has_warned
-        handed_over = lasting.leave_to_job(verdict, self.context, was_warned=was_warned) if self.context else []
-        if self.watchdog and not handed_over and lasting.is_meant(verdict) and lasting.has_anything(self._spared()):
+        handed_over = lasting.leave_to_job(verdict, context, was_warned=was_warned) if context else []
+        if watchdog and not handed_over and lasting.is_meant(verdict) and lasting.has_anything(self.custody.spared()):
             verdict = self.explained(verdict) if self.work.keeps else verdict
             with trace.ignoring(OSError):
                 self.record.write("verdict", verdict)
-            if self.watchdog.hold():
+            if watchdog.hold():
                 return verdict
 
         # A script does not warn, since the run's session tries again and then does.
         keeping = teardown.Keeping(
-            first or signal.SIGTERM, self._spared(), warns=not self.work.script, handed_over=handed_over
+            first or signal.SIGTERM, self.custody.spared(), warns=not self.work.script, handed_over=handed_over
         )
         if verdict.source == "command" and self.work.role == "bare" and not self.lasting.detaches:
             keeping = keeping._replace(names_running=True)
         ending = self.ending = teardown.Teardown(self.record, self.world, keeping)
         verdict = ending.run(verdict, functools.partial(self._complete, ending=ending, signalled=bool(first)))
-        self._stand_down(verdict, ending)
+        self.custody.stand_down(verdict, ending)
         return verdict
-
-    def placed(self, verdict: Verdict) -> Verdict:
-        if verdict.job:  # it is a stray job's
-            return verdict
-        job = self.progress.job.id if self.progress.job else ""
-        return verdict._replace(job=job, node=self.progress.node, gpus=self.progress.gpus)
-
-    def _stand_down(self, verdict: Verdict, ending: teardown.Teardown) -> None:
-        may_still_create = False
-        if self.gatehouse:
-            self.gatehouse.see_to()
-            self.gatehouse.close(containers_stay=bool(ending.keeping.handed_over))
-            may_still_create = self.gatehouse.has_siblings  # a container's last request may be under way
-        if self.watchdog and ending.unanswered:
-            self.watchdog.finish(verdict)
-        elif self.watchdog:
-            self.watchdog.dismiss(guard_too=ending.has_cleared_engines and not may_still_create)
-        if not ending.left:
-            self._release_locks()
 
     def await_stragglers(self, seconds: float) -> None:
         """For at most that long: what the command has left running."""
         end = time.monotonic() + seconds
-        while time.monotonic() < end and (left := processes.members(self.record, self._spared())):
+        while time.monotonic() < end and (left := processes.members(self.record, self.custody.spared())):
             from aicrun.containers.guards import guard
 
             if all(map(guard.is_client, left)):
@@ -346,35 +278,21 @@ class Execution:
 
     def _first_aid(self) -> None:
         """From the backstop's thread, so with no use of the record. The teardown or the guard ends containers."""
-        if self.context and self.command.started and not (self.ending and self.ending.is_stopping):
+        if self.custody.context and self.command.started and not (self.ending and self.ending.is_stopping):
             from aicrun.containers.guards import guard
 
-            spared = self._spared()
+            spared = self.custody.spared()
             spared += filter(guard.is_client, processes.members(self.record, spared))
             processes.end(self.record, self.settings.grace, spared, signal.SIGTERM)
 
     def _give_up(self, why: Verdict) -> NoReturn:
         verdict = self.verdict or why
-        if self.watchdog:
-            self.watchdog.finish(verdict)
+        if self.custody.watchdog:
+            self.custody.watchdog.finish(verdict)
         aside(lambda: messages.error(verdict.reason, HUNG), 0.5)
-        if verdict.source == "cancel" and self.context and not self.record.nested:
-            aside(self._cancel_own_job, 0.5)
+        if verdict.source == "cancel" and self.custody.context and not self.record.nested:
+            aside(self.custody.cancel_own_job, 0.5)
         os._exit(verdict.code)
-
-    def _cancel_own_job(self) -> None:
-        if self.context and not (self.work.keep_job or self.above):
-            from aicrun.node import own_job
-
-            own_job.cancel(self.context.allocation, self.settings)
-
-    def _hand_down_locks(self) -> None:
-        if self.reservation:
-            self.reservation.hand_down()
-
-    def _release_locks(self) -> None:
-        if self.reservation:
-            self.reservation.release()
 
     def explained(self, verdict: Verdict) -> Verdict:
         """With the command's last words in the log, and why it may have failed. That is looked into only once."""
@@ -384,11 +302,11 @@ class Execution:
             return verdict
         self._is_explained = True
         is_telling = not self.signalling.has_warned and (not verdict.code or self.is_to_blame())
-        return self.inquest.hold(verdict, self.context, self.output.files, is_telling=is_telling)
+        return self.inquest.hold(verdict, self.custody.context, self.output.files, is_telling=is_telling)
 
     def note_end_of_output(self) -> None:
-        if self.progress.output:
-            self._note(output_end=self.output.files[0].size)
+        if self.custody.progress.output:
+            self.custody.note(output_end=self.output.files[0].size)
 
     def _complete(self, verdict: Verdict, ending: teardown.Teardown, *, signalled: bool) -> Verdict:
         """Now that the command is gone."""
@@ -411,10 +329,8 @@ class Execution:
         if self.output.publish() and self.work.streamed:
             self.record.announce()
 
-    def _spared(self) -> list[Process]:
-        """Our children that are not the command's."""
-        return [*filter(None, [self.watchdog.process if self.watchdog else None]), *self.strangers]
 
-    def _note(self, **facts: object) -> None:
-        self.progress = self.progress._replace(**facts)  # type: ignore[arg-type]
-        self.record.write("progress", self.progress)
+def _give_up_at_start(why: Verdict) -> NoReturn:
+    """The record could not even be made, so nothing is held."""
+    aside(lambda: messages.error(why.reason, HUNG), 0.5)
+    os._exit(why.code)

@@ -53,7 +53,7 @@ class Rank:
             self._await_the_rest()
             return verdict
         execution = self.execution
-        verdict = execution.placed(verdict)
+        verdict = execution.custody.placed(verdict)
         if self._is_ended_by_other:
             # A rank whose GPU has broken may only hang, until another's wait for it runs out.
             broke = check.after(execution.inquest.readings, execution.inquest.vendor)

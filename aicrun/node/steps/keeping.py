@@ -12,7 +12,7 @@ def stay_after_failure(execution: Execution, verdict: Verdict, seconds: float) -
     upkeep, waiting = execution.upkeep, execution.watch
     if not (upkeep and verdict.code and verdict.source == "command") or execution.signalling.has_warned:
         return verdict
-    verdict = execution.explained(execution.placed(verdict))
+    verdict = execution.explained(execution.custody.placed(verdict))
     if verdict.retry:  # the node is at fault, and another attempt may be waiting
         return verdict
     # The command's time limit and the runner's lease have had their day.

@@ -117,12 +117,12 @@ def _unless_job_ends(verdict: Verdict, execution: Execution, host: Record) -> Ve
 
     An exec writes its verdict before it signals anybody, and Slurm sends CONT to all before it sends TERM to any.
     """
-    if verdict.source != "command" or execution.context is None:
+    if verdict.source != "command" or execution.custody.context is None:
         return verdict
     heard = {*execution.command.heard, *execution.watch.signals.wait(0)}
     is_ending = bool(host.verdict() or host.sentinel() or heard.intersection(ENDING))
     if not is_ending and signal.SIGCONT in heard:
-        is_ending = own_job.may_be_ending(execution.context.allocation, execution.settings)
+        is_ending = own_job.may_be_ending(execution.custody.context.allocation, execution.settings)
     return Verdict.cancelled("its job is ending") if is_ending else verdict
 
 

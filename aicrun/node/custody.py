@@ -1,0 +1,129 @@
+"""What an exec holds for its command: the GPUs, the gates, and the watchdog that answers for them."""
+
+import math
+from typing import TYPE_CHECKING
+
+from aicrun import installation, waiting
+from aicrun.containers import context as contexts
+from aicrun.containers import labels
+from aicrun.containers.context import Context
+from aicrun.gpus.model import Machine
+from aicrun.node import allocations, fencing, watchdog
+from aicrun.node.gatehouse import Gatehouse
+from aicrun.node.masking import choice
+from aicrun.node.output import Output
+from aicrun.node.work import Work
+from aicrun.records.identity import Process
+from aicrun.records.record import Progress, Record
+from aicrun.records.verdict import Verdict
+from aicrun.runs import processes
+from aicrun.runs.teardown import Teardown
+from aicrun.runs.watch import Watch
+from aicrun.runs.world import World
+from aicrun.schedulers.base import Allocation
+
+if TYPE_CHECKING:
+    from aicrun.node.plain_host import Reservation
+
+
+class Custody:
+    """An exec can be ended at any step, so each part is None until it has been taken."""
+
+    def __init__(self, work: Work, record: Record, world: World, above: tuple[Record, Context] | None) -> None:
+        self.work, self.record, self.world, self.above = work, record, world, above
+        self.settings = world.settings
+        self.progress = Progress()
+        self.context: Context | None = None
+        self.watchdog: watchdog.Watchdog | None = None
+        self._gatehouse: Gatehouse | None = None
+        self._reservation: Reservation | None = None
+        # The shell's `> >(tee log)` is our child from the start. It is not the command's, so the teardown spares it.
+        self._strangers = processes.children()
+
+    def allocate(self, watch: Watch) -> tuple[Allocation, Machine]:
+        work, above = self.work, self.above and self.above[1]
+        # --timeout has not begun, but no silent controller is waited for beyond what that would have allowed.
+        with waiting.briefly(self.settings.timeout + self.settings.grace + 5 if self.settings.timeout else math.inf):
+            scheduler, machine, offer = allocations.resolve(self.settings, above, on_head=work.on_head)
+        self.progress = self.progress._replace(job=offer.job)  # it goes on file with the GPUs
+        enters = fencing.only_enters(work)
+        # Not sooner, since what is imported from the copy loads more slowly. Not later, since waits and a fork follow.
+        installation.keep(self.world.store.path)
+        if not (scheduler and scheduler.name == "local" and (offer.gpus or work.gpus)):
+            return offer.narrowed(work.gpus), machine
+        from aicrun.node.plain_host import Reservation
+
+        self._reservation = Reservation(self.record, self.world, watch)
+        return self._reservation.take(offer, work.gpus, enters=enters, within=work.within), machine
+
+    def take_charge(self, allocation: Allocation, output: Output) -> tuple[Context, Gatehouse]:
+        """Put on file what we own, with a watchdog to answer for it, before anything is started."""
+        gatehouse = self._gatehouse = Gatehouse(self.record, enabled=self.settings.gate)
+        self.note(node=allocation.node, gpus=tuple(gpu.device for gpu in allocation.gpus), **output.places())
+        until = self.above[0].header.creator if self.above else watchdog.anchor(allocation.job)
+        charge = watchdog.Charge(output, gatehouse, self._release_locks, allocation.job, until, self.work.keeps)
+        self.watchdog = watchdog.Watchdog(self.record, self.world, charge)
+        context = allocations.context_for(allocation, self.settings, self.record, self.above and self.above[1], until)
+        context.labels[labels.PROCESSES] = " ".join(map(str, self.record.keepers()))
+        context = context._replace(has_ports=context.has_ports or self.work.is_rank)
+        self.context = context._replace(lifeline=self.watchdog.lifeline, gates=gatehouse.gates, keeps=self.work.keeps)
+        self.record.write("context", self.context)
+        return self.context, gatehouse
+
+    def choose_masks(self, context: Context, machine: Machine, parent: Record | None) -> Context:
+        """In the worktree, since the choice follows the command's scripts. On a head node it is for the tasks."""
+        if not (machine.total or self.work.on_head):
+            return context
+        inherited = None if self.work.script else contexts.nearest(parent)
+        masking = choice.for_command(
+            self.work.command, context, machine, inherited, is_nested=bool(self.above), obeys=not self.work.script
+        )
+        self.context = context._replace(masking=masking)
+        self.record.write("context", self.context)
+        return self.context
+
+    def note(self, **facts: object) -> None:
+        self.progress = self.progress._replace(**facts)  # type: ignore[arg-type]
+        self.record.write("progress", self.progress)
+
+    def placed(self, verdict: Verdict) -> Verdict:
+        """With the job, the node and the GPUs."""
+        if verdict.job:  # it is a stray job's
+            return verdict
+        job = self.progress.job.id if self.progress.job else ""
+        return verdict._replace(job=job, node=self.progress.node, gpus=self.progress.gpus)
+
+    def spared(self) -> list[Process]:
+        """Our children that are not the command's."""
+        if self.watchdog and self.watchdog.process:
+            return [self.watchdog.process, *self._strangers]
+        return list(self._strangers)
+
+    def hand_down_locks(self) -> None:
+        """In the command's process."""
+        if self._reservation:
+            self._reservation.hand_down()
+
+    def stand_down(self, verdict: Verdict, ending: Teardown) -> None:
+        """After the teardown. What that could not finish stays with the watchdog and the guard."""
+        may_still_create = False
+        if self._gatehouse:
+            self._gatehouse.see_to()
+            self._gatehouse.close(containers_stay=bool(ending.keeping.handed_over))
+            may_still_create = self._gatehouse.has_siblings  # a container's last request may be under way
+        if self.watchdog and ending.unanswered:
+            self.watchdog.finish(verdict)
+        elif self.watchdog:
+            self.watchdog.dismiss(guard_too=ending.has_cleared_engines and not may_still_create)
+        if not ending.left:
+            self._release_locks()
+
+    def cancel_own_job(self) -> None:
+        if self.context and not (self.work.keep_job or self.above):
+            from aicrun.node import own_job
+
+            own_job.cancel(self.context.allocation, self.settings)
+
+    def _release_locks(self) -> None:
+        if self._reservation:
+            self._reservation.release()
