@@ -99,12 +99,27 @@ def test_an_allocations_steps_share_one_container(cluster):
     assert (first.returncode, first.stdout) == (1, "")
     stubborn = "sh -c 'trap \"\" TERM; sleep 302; true'"
     assert cluster.run(f"{step} --timeout 3 -- {stubborn}").returncode == 124
-    # In /proc/*, a child whose pid has more digits comes before its parent.
-    cluster.write("last", "until [ $(sh -c 'echo $$') -gt 999 ]; do :; done; sleep 303 || echo went on >/tmp/note")
-    assert cluster.run(f"{step} --timeout 4 last").returncode == 124
     output = cluster.sh(f"{step} -- sh -c 'cat /tmp/note file; hsa-agents; ps -o args'")
     assert output.startswith("value\n") and seen(output) == cluster.gpus(3, 2)
     assert "sleep 301" in output and "sleep 302" not in output
+    cluster.sh(f"aicrun cleanup --run {key}")
+    cluster.assert_nothing_left()
+
+
+def test_a_step_that_is_ended_in_an_image_goes_no_further_and_its_worker_may_save(cluster):
+    # In /proc/*, a child whose pid has more digits comes before its parent. GNU's timeout makes a process group.
+    saving = 'trap "" TERM; sleep 0.3; echo saved >>notes; exit'
+    cluster.write("tree/worker", f"trap '{saving}' TERM; echo ready; sleep 300 & wait")
+    cluster.write("plain", "until [ $(sh -c 'echo $$') -gt 999 ]; do :; done; sh worker; echo went on >>notes")
+    cluster.write("grouped", "/host/timeout 300 sh worker; echo went on >>notes")
+    image = "--in-image rig/rocm --mount /usr/bin/timeout:/host/timeout:ro"
+    key = cluster.sh(f"aicrun alloc --gpus 0 --grace 10 --send tree {image}").strip()
+    for script in ("plain", "grouped"):
+        run = cluster.spawn(f"exec aicrun step --in {key} {script}")
+        run.await_output("ready")
+        run.signal("TERM")
+        assert run.wait() == 143
+    assert cluster.sh(f"aicrun step --in {key} -- cat notes") == "saved\nsaved\n"
     cluster.sh(f"aicrun cleanup --run {key}")
     cluster.assert_nothing_left()
 

@@ -20,16 +20,15 @@ from aicrun.worktrees import worktree
 _IDLING = ("sh", "-c", "while :; do sleep 3600; done")
 _START_PATIENCE = 300
 # An engine leaves the processes of an `exec` running when its client ends. They are known by their exec's token.
-# All are stopped first, or a shell could see its child die and go on to its next line.
+# The oldest are signalled first, or a shell could see its child die and go on to its next line.
 _ENDING = """
-signal() {
-    found=1
-    for p in /proc/[0-9]*; do grep -qs "$0" $p/environ && kill -$1 ${p#/proc/} && found=0; done
-    return $found
+born() { pid=$1; read -r stat <"/proc/$pid/stat" && set -- ${stat##*) } && echo "${20} $pid"; }
+members() {
+    for p in /proc/[0-9]*; do grep -qs "$0" $p/environ && born ${p#/proc/}; done | sort -k1,1n -k2,2n | cut -d' ' -f2
 }
-signal STOP; signal TERM; signal CONT; left=$1
-while [ $left -gt 0 ] && signal 0; do sleep 0.1; left=$((left - 1)); done
-signal STOP; signal KILL
+kill -TERM $(members); left=$1
+while [ $left -gt 0 ] && [ "$(members)" ]; do sleep 0.1; left=$((left - 1)); done
+for round in 1 2 3; do pids=$(members); [ "$pids" ] || break; kill -KILL $pids; done
 """
 
 
