@@ -48,13 +48,29 @@ def cleanup_does_not_look_at_how_the_job_ended(patch):
     patch(Cleanup, "_finish_by_session", lambda cleanup, record: False)
 
 
-# With the cases in which each can show, so that the search is short.
+# With the cases in which each can show. A search must end far within its limit, as any new Hypothesis draws otherwise.
 BUGS = {
     no_write_ahead: {},
     no_sentinel_check: {"duration": 45, "retries": 0, "wait": 0},
     no_fresh_read: {},
-    cleanup_does_not_look_at_how_the_job_ended: {"client": "detached", "cron_first": True, "retries": 0, "duration": 5},
+    cleanup_does_not_look_at_how_the_job_ended: {
+        "client": "detached",
+        "cron_first": True,
+        "early_crash": ("session", 12),
+        "retries": 0,
+        "duration": 5,
+        "wait": 0,
+    },
     an_id_is_proof_enough: {"duration": 0, "wait": 0},
-    the_commands_word_is_enough: {"duration": 0, "code": 0},
+    the_commands_word_is_enough: {
+        "duration": 0,
+        "code": 0,
+        "kind": "submit",
+        "client": "attended",
+        "retries": 0,
+        "wait": 0,
+        "array": False,
+        "early_crash": None,
+    },
     an_earlier_attempt_is_not_told: {"duration": 45, "retries": 1, "kind": "submit", "client": "attended", "wait": 0},
 }

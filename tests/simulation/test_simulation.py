@@ -40,11 +40,12 @@ def test_the_calls_for_waiting_jobs_do_not_grow_with_their_number():
         invariants.in_the_end(site)
 
 
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize("plant", planted.BUGS)
 def test_a_planted_bug_is_caught(plant, monkeypatch):
     plant(monkeypatch.setattr)
     with pytest.raises(invariants.Violation):
-        histories.explore(1500, shrink=False, **planted.BUGS[plant])
+        histories.explore(5000, shrink=False, **planted.BUGS[plant])
 
 
 def lose_the_node_then_the_session(site, steps):
