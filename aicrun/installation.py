@@ -11,7 +11,7 @@ import time
 import zipimport
 from pathlib import Path
 
-from aicrun import limits, memory, text, trace
+from aicrun import drafts, limits, memory, text, trace
 
 FOLDER, PREFIX = "code", "code-"
 TOUCH_EVERY = 3600
@@ -29,8 +29,8 @@ def keep(state: Path) -> None:
         if not _in_memory:
             _import_from(_in_memory_from(target))
         if not os.path.lexists(target):
-            with trace.ignoring(FileExistsError):  # another run was quicker, and somebody may be reading its copy
-                write_whole(target, limits.read(_in_memory), 0o600, replace=False)
+            # If another run is quicker, somebody may already be reading its copy.
+            drafts.publish_with_folder(target, limits.read(_in_memory), 0o600, replace=False)
         if (status := target.lstat()).st_uid == os.getuid():
             _archive = str(target)
             keep_young(target, status)
@@ -62,21 +62,6 @@ def _find_interpreter() -> str:
 
 
 INTERPRETER = _find_interpreter()
-
-
-def write_whole(path: Path, data: bytes, mode: int, *, replace: bool = True) -> None:
-    folder, name = os.path.split(path)
-    if not os.path.isdir(folder):
-        os.makedirs(folder, exist_ok=True)
-    draft = f"{folder}/.{name}.{os.urandom(4).hex()}"
-    try:
-        with open(draft, "wb") as file:
-            os.fchmod(file.fileno(), mode)
-            file.write(data)
-        (os.replace if replace else os.link)(draft, path)
-    finally:
-        if os.path.lexists(draft):
-            os.unlink(draft)
 
 
 def keep_young(path: Path, status: os.stat_result) -> None:

@@ -7,7 +7,7 @@ import stat
 from collections.abc import Sequence
 from pathlib import Path
 
-from aicrun import installation, launchers, limits, messages, programs, text, trace
+from aicrun import drafts, installation, launchers, limits, messages, programs, text, trace
 from aicrun.containers import scratch
 from aicrun.containers.gate import address
 from aicrun.errors import Refusal, collected
@@ -135,7 +135,7 @@ class Shims:
         with collected(self._troubles):
             for name, script in self._scripts.items():
                 if not _is_whole(folder / name, script):
-                    installation.write_whole(folder / name, script, 0o755)
+                    drafts.publish_with_folder(folder / name, script, 0o755)
             if (status := folder.stat()).st_uid != os.getuid():
                 raise Refusal(f"{folder} is another user's")
             installation.keep_young(folder, status)

@@ -7,7 +7,7 @@ import types
 from pathlib import Path
 from typing import Any, Literal, TypeVar, Union, cast, get_args, get_origin
 
-from aicrun import limits, trace
+from aicrun import drafts, limits, trace
 from aicrun.errors import BadRecord, Damaged
 from aicrun.records import fresh
 
@@ -54,19 +54,10 @@ def _decode(shape: Any, data: Any, where: str) -> Any:
 
 def write(path: Path, value: Any, *, replace: bool = True, public: bool = False) -> bool:
     """Without `replace` the first writer wins, and the others get False."""
-    draft = path.with_name(f".{path.name}.{new_token()}")
-    try:
-        draft.write_text(json.dumps({"format": FORMAT, **encode(value)}) + "\n")
-        if public:
-            draft.chmod(0o644)
-        (os.replace if replace else os.link)(draft, path)
+    line = json.dumps({"format": FORMAT, **encode(value)}) + "\n"
+    if is_written := drafts.publish(path, line.encode(), 0o644 if public else None, replace=replace):
         trace.event("wrote", path)
-    except FileExistsError:
-        return draft.stat().st_nlink == 2  # a request that NFS had to repeat finds its own link in the way
-    finally:
-        with trace.ignoring(OSError):
-            draft.unlink(missing_ok=True)
-    return True
+    return is_written
 
 
 def read(path: Path, shape: type[T]) -> T | None:

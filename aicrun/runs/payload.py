@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from aicrun import installation, launchers, programs, trace
+from aicrun import drafts, launchers, programs, trace
 from aicrun.ci.context import StepContext
 from aicrun.containers.images.wish import InImage
 from aicrun.records import space
@@ -53,7 +53,7 @@ def save_original(root: Record, token: str, source: bytes) -> str:
 
 def save_script(root: Record, name: str, source: bytes, mode: int = 0o600) -> str:
     path = root.path / "scripts" / name
-    space.insist(lambda: installation.write_whole(path, source, mode), root.path)
+    space.insist(lambda: drafts.publish_with_folder(path, source, mode), root.path)
     return str(path)
 
 

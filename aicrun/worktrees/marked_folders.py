@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from aicrun import installation, mounts, trace
+from aicrun import drafts, installation, mounts, trace
 from aicrun.errors import Refusal
 from aicrun.records import fresh
 from aicrun.worktrees import trees
@@ -23,7 +23,7 @@ def make(path: Path, owner: str) -> None:
             (draft / MARKER).unlink()
             draft.rmdir()
     if not is_marked(path, owner) and _is_purged(path):
-        installation.write_whole(path / MARKER, owner.encode(), 0o644)
+        drafts.publish_with_folder(path / MARKER, owner.encode(), 0o644)
     if not is_marked(path, owner):
         raise Refusal(f"{path} exists, and aicrun did not make it.")
     with trace.ignoring(OSError):

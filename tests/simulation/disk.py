@@ -101,6 +101,8 @@ class Disk:
         def place(source, target, **options):
             name = self._ours(target)
             if name:
+                if os.path.basename(source).startswith("."):  # a draft, which has just been written
+                    os.utime(source, (self.kernel.wall(), self.kernel.wall()))
                 self.kernel.step()
                 self._learn(name)
             real(source, target, **options)
@@ -128,7 +130,7 @@ class Disk:
 
     def _stamping(self, real):
         def write(path, *arguments, **options):
-            if self._ours(path) and not path.name.startswith("."):  # a draft is a step once it is put in place
+            if self._ours(path):
                 self.kernel.step()
             result = real(path, *arguments, **options)
             if self._ours(path):

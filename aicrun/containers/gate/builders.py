@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from aicrun import installation, limits, trace
+from aicrun import drafts, limits, trace
 from aicrun.containers.engine import config_folder
 from aicrun.containers.gate import address
 
@@ -37,7 +37,7 @@ def mend(env: Mapping[str, str], endpoint: str, chosen_before: str = "") -> None
                 if name == "current":
                     mended = mended.replace('"Name":""', f'"Name":{json.dumps(chosen_before)}')
                 if count:
-                    installation.write_whole(Path(folder, name), os.fsencode(mended), 0o600)
+                    drafts.publish_with_folder(Path(folder, name), os.fsencode(mended), 0o600)
 
 
 def _folder(env: Mapping[str, str]) -> str:

@@ -16,7 +16,7 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from aicrun import installation, limits
+from aicrun import drafts, limits
 from aicrun.records import files, sealing
 from aicrun.records.identity import Process
 from aicrun.records.record import STEPS, Record
@@ -72,7 +72,7 @@ class StepFolder(Record):
         return self.read("result", StepResult)
 
     def put_input(self, kind: str, data: bytes) -> None:
-        installation.write_whole(self.path / "input" / f"{time.time_ns():020}.{kind}", data, 0o600)
+        drafts.publish_with_folder(self.path / "input" / f"{time.time_ns():020}.{kind}", data, 0o600)
 
     def take_input(self) -> Iterator[tuple[str, bytes]]:
         """It is on file only until it is taken."""
