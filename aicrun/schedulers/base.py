@@ -231,6 +231,10 @@ class Scheduler:
         """The user's jobs, by one query. It gives only ids, state, reason, nodes and submit time, and may omit some."""
         return []
 
+    def selected_by(self, filters: Sequence[str]) -> set[str]:
+        """The ids of the live jobs that match these options of scancel's."""
+        return set()
+
     def sent_from(self, origin: Origin) -> dict[str, bool]:
         """The ids of the user's jobs that may have come from there, and whether each surely has."""
         return {}

@@ -91,6 +91,9 @@ class Clients(Scheduler):
         listing = self.answer("squeue", *question, SQUEUE_LOCAL="1")  # or Slurm first asks for a federation
         return parse_overview(listing, self.probe.user, self.final_states)
 
+    def selected_by(self, filters: Sequence[str]) -> set[str]:
+        return set(self.answer("squeue", "-h", *filters, "-o", "%A").split())
+
     def send_cancel(self, job_ids: Sequence[str], cluster: str) -> None:
         self.call("scancel", *job_ids, cluster=cluster)  # its exit code says nothing: the caller reads back
 

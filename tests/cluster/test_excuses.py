@@ -42,6 +42,15 @@ def test_a_server_that_the_script_ends_has_not_failed_and_the_reason_is_given(cl
 
 
 @pytest.mark.parametrize(
+    ("narrowing", "code"), [("-w node2", 143), ("-A nobody", 143), ("--wckey none", 143), ("-w node1 -u ci", 0)]
+)
+def test_a_signal_excuses_only_the_jobs_that_its_filters_select(cluster, narrowing, code):
+    job = f"{SUBMIT} -J server -w node1 --wrap 'touch up; {GATE}; exit 143'"
+    done = run(cluster, f"{job}; up up; scancel -b -s TERM -n server {narrowing}; touch go")
+    assert done.returncode == code, done.stderr
+
+
+@pytest.mark.parametrize(
     "first",
     [
         "j=$(cat foreign)",

@@ -24,6 +24,7 @@ SCANCEL = Grammar(
     getopt=True,
 )
 _STATES = {"PD": "PENDING", "R": "RUNNING", "S": "SUSPENDED"}
+_FILTERS = ("account", "nodelist", "partition", "qos", "reservation", "user", "wckey")
 _ENDING = {signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGKILL}
 
 
@@ -34,6 +35,7 @@ class _Aim(NamedTuple):
     name: str | None = None
     state: str | None = None
     signal: int = 0  # one that asks a job to end, if that is sent in place of a cancel
+    filters: tuple[str, ...] = ()  # the options that only the scheduler can apply
 
     def indices_in(self, array: str) -> set[int] | None:
         """None for all of them."""
@@ -58,12 +60,14 @@ def scancel(
     aim = _aim_of(arguments)
     ours = [submission for submission in root.jobs_on_file() if submission.via == "sbatch"]
     before = {submission: live for submission in ours if (live := _targets(submission, aim, root, scheduler))}
+    selected = _selected(aim, scheduler) if aim.signal and aim.filters and before else None
     code = subprocess.run([*real, *arguments], env=env).returncode
     for submission, targets in before.items():
         with trace.ignoring(Unreachable):
             cancel = _outcome(submission.job, targets, aim, scheduler)
             if aim.signal and (aim.named or aim.name) and code == 0:
-                cancel = cancel._replace(signal=aim.signal, signalled=tuple(status.id for status in targets))
+                signalled = tuple(status.id for status in targets if selected is None or status.id in selected)
+                cancel = cancel._replace(signal=aim.signal, signalled=signalled)
             excuses.note_cancel(root, submission.job.token, cancel, files.new_token())
     return programs.exit_code(code)
 
@@ -76,7 +80,15 @@ def _aim_of(arguments: Sequence[str]) -> _Aim:
     named = [word for operand in operands for word in re.findall(r"(?:[^,\[\s]|\[[^\]]*\])+", operand)]
     word = (options.last(given, "signal") or "").upper().removeprefix("SIG")
     number = next((int(number) for number in _ENDING if word in (str(int(number)), number.name[3:])), 0)
-    return _Aim(named, options.last(given, "name"), options.last(given, "state"), number)
+    filters = tuple(f"--{name}={value}" for name in _FILTERS if (value := options.last(given, name)))
+    return _Aim(named, options.last(given, "name"), options.last(given, "state"), number, filters)
+
+
+def _selected(aim: _Aim, scheduler: Scheduler) -> set[str]:
+    """A signal leaves no trace in a job's state. So where the scheduler cannot say whom it reaches, none is excused."""
+    with trace.ignoring(Unreachable):
+        return scheduler.selected_by(aim.filters)
+    return set()
 
 
 def _targets(submission: Submission, aim: _Aim, root: Record, scheduler: Scheduler) -> list[JobStatus]:
