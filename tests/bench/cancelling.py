@@ -3,7 +3,7 @@
 import statistics
 import time
 
-from tests.bench.measuring import SUBMITIT, TOOLS, row
+from tests.bench.measuring import SUBMITIT, TOOLS, TRIALS, medians, row
 from tests.rig.cluster import STUBBORN
 from tests.waiting import until
 
@@ -55,8 +55,8 @@ def killing(cluster):
                 times.append(cluster.json(f"python3 stopwatch.py {line}", "root"))
                 cluster.run(f"scancel {job.id}; docker ps -aqf name=payload | xargs -r docker rm -f", "root")
                 until(lambda: not cluster.jobs() and not cluster.containers())
-        bare, ours = times[::2], times[1::2]
-        row(name, statistics.median(dead for dead, _ in bare), *map(statistics.median, zip(*ours, strict=True)))
+        bare, ours = medians(times[::2]), medians(times[1::2])
+        row(name, bare[0], *ours)
 
 
 def cancelling(cluster):
@@ -81,40 +81,56 @@ def cancelling(cluster):
     cases.append(
         ("`aicrun cleanup --job`", "ci", in_script, f"AICRUN_STATE_DIR={cluster.state} aicrun cleanup --job {{job}}")
     )
-    for name, user, line, cancel in cases:
-        run = cluster.spawn("exec " + line.format(cwd=cluster.cwd), user)
-        until(lambda: cluster.run("docker logs payload").stdout)
-        ids = {
-            "pid": run.pid,
-            "job": cluster.jobs()[0],
-            "exec": min(cluster.processes("python.*aicrun exec"), default=0),
-        }
-        watcher = f"""
-            began=$(date +%s.%N); ({cancel.format(**ids)}) >/dev/null 2>&1 &
-            while left=$(squeue -h -o job; docker ps -a --filter name=payload --format container); [ "$left" ] && ((SECONDS < 10)); do sleep 0.05; done
-            echo $began $(date +%s.%N) $left
-        """
-        began, ended, *left = cluster.sh(watcher, user).split()
-        row(name, "-" if left else float(ended) - float(began), ", ".join(left) or "nothing")
-        cluster.run("squeue -h -o %A | xargs -r scancel; docker rm -f payload")
-        until(lambda: not cluster.jobs() and not cluster.containers())
+    for name, *case in cases:
+        times, leftovers = zip(*(cancel_once(cluster, *case) for _ in range(TRIALS)), strict=True)
+        left = max(leftovers, key=len)
+        row(name, "-" if left else statistics.median(times), ", ".join(left) or "nothing")
+
+
+def cancel_once(cluster, user, line, cancel):
+    """The seconds that it took, and what was left."""
+    run = cluster.spawn("exec " + line.format(cwd=cluster.cwd), user)
+    until(lambda: cluster.run("docker logs payload").stdout)
+    ids = {
+        "pid": run.pid,
+        "job": cluster.jobs()[0],
+        "exec": min(cluster.processes("python.*aicrun exec"), default=0),
+    }
+    watcher = f"""
+        began=$(date +%s.%N); ({cancel.format(**ids)}) >/dev/null 2>&1 &
+        while left=$(squeue -h -o job; docker ps -a --filter name=payload --format container); [ "$left" ] && ((SECONDS < 10)); do sleep 0.05; done
+        echo $began $(date +%s.%N) $left
+    """
+    began, ended, *left = cluster.sh(watcher, user).split()
+    cluster.run("squeue -h -o %A | xargs -r scancel; docker rm -f payload")
+    until(lambda: not cluster.jobs() and not cluster.containers())
+    return float(ended) - float(began), left
 
 
 def hanging(cluster):
     row("What hangs", "Under", "TERM to exit (s)", "`--timeout` to exit (s)")
+    for what, daemon, verb in [
+        ("the engine", "dockerd", "exec --scheduler local"),
+        ("the engine", "dockerd", "submit"),
+        ("the controller", "slurmctld", "submit"),
+        ("the state directory", "bindfs", "exec --scheduler local"),
+        ("the state directory", "bindfs", "submit"),
+    ]:
+        trials = [[hang_once(cluster, daemon, verb, limit) for limit in (0, 4)] for _ in range(TRIALS)]
+        row(what, f"`{verb.split()[0]}`", *medians(trials))
+
+
+def hang_once(cluster, daemon, verb, limit):
+    """The seconds to the exit, from when the limit is due. Without a limit, they are from a TERM."""
+    cluster.state = f"/home/shared/{cluster.cwd.rpartition('/')[2]}"
     work = "docker run rig/busybox sh -c 'echo started; sleep 300'"
-    for what, daemon in (("the engine", "dockerd"), ("the controller", "slurmctld"), ("the state directory", "bindfs")):
-        for verb in ("exec --scheduler local", "submit")[daemon == "slurmctld" :]:
-            times = []
-            for limit in (0, 4):
-                cluster.state = f"/home/shared/{cluster.cwd.rpartition('/')[2]}"
-                run = cluster.spawn(f"exec aicrun {verb} --timeout {limit} -- {work}")
-                run.await_output("started\n")
-                due = time.monotonic() + limit
-                cluster.freeze(daemon)
-                if not limit:
-                    run.signal("TERM")
-                run.wait()
-                times.append(time.monotonic() - due)
-                cluster.reset()
-            row(what, f"`{verb.split()[0]}`", *times)
+    run = cluster.spawn(f"exec aicrun {verb} --timeout {limit} -- {work}")
+    run.await_output("started\n")
+    due = time.monotonic() + limit
+    cluster.freeze(daemon)
+    if not limit:
+        run.signal("TERM")
+    run.wait()
+    took = time.monotonic() - due
+    cluster.reset()
+    return took

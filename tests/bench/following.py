@@ -5,14 +5,13 @@ import re
 import statistics
 import time
 
-from tests.bench.measuring import SUBMITIT, TOOLS, resident, row
+from tests.bench.measuring import SUBMITIT, TOOLS, TRIALS, medians, resident, row
 from tests.waiting import until
 
 STAMP = "import sys, time\nfor line in sys.stdin: print(time.time(), line, end='', flush=True)"
 
 
 def following(cluster, seconds=75):
-    """One job per tool, all at once. It prints the time now and then, and notes when it ends."""
     row(
         f"Following a job of {seconds} s",
         "End to return (s)",
@@ -20,6 +19,15 @@ def following(cluster, seconds=75):
         "Scheduler calls in its last minute",
         "Memory (MB)",
     )
+    trials = [follow_once(cluster, seconds) for _ in range(TRIALS)]
+    for tool in TOOLS:
+        returned, delay, worst, calls, memory = medians(trial[tool] for trial in trials)
+        live = f"{delay:.2f}, at most {worst:.2f}" if tool in ("aicrun submit", "srun") else "not live"
+        row(tool, returned, live, "its own RPCs" if tool in ("srun", "sbatch --wait") else calls, memory)
+
+
+def follow_once(cluster, seconds):
+    """One job per tool, all at once. It prints the time now and then, and notes when it ends."""
     cluster.write("via_submitit.py", SUBMITIT), cluster.write("stamp.py", STAMP)
     cluster.write(
         "job", f"#!/bin/bash\nfor n in $(seq {seconds}); do date +%s.%N; sleep 0.987; done\ndate +%s.%N >ended-$1"
@@ -35,13 +43,15 @@ def following(cluster, seconds=75):
     until(lambda: runs["aicrun submit"].stdout.count("\n") >= 10)
     patterns = ["bin/aicrun submit|_session", "^srun", "sbatch --wait -o", "via_submitit.py ./job"]
     memory = [resident(cluster, pattern) for pattern in patterns]
+    figures = {}
     for at, (tool, run) in enumerate(runs.items()):
         until(lambda run=run: run.process.poll() is not None, timeout=400)
         ended, returned = (float(cluster.read(f"{name}-{at}")) for name in ("ended", "returned"))
-        delays = [float(a) - float(b) for a, b in re.findall(r"(?m)^([\d.]+) ([\d.]+)$", run.stdout)]
+        delays = [float(a) - float(b) for a, b in re.findall(r"(?m)^([\d.]+) ([\d.]+)$", run.stdout)] or [0]
         calls = sum(ended - 60 < float(when) < ended for when in cluster.read(f"calls-{at}").split())
-        live = f"{statistics.median(delays):.2f}, at most {max(delays):.2f}" if at < 2 else "not live"
-        row(tool, returned - ended, live, calls if at in (0, 3) else "its own RPCs", memory[at])
+        figures[tool] = (returned - ended, statistics.median(delays), max(delays), calls, memory[at])
+    cluster.reset()
+    return figures
 
 
 def returning(cluster):
@@ -63,10 +73,15 @@ def volume(cluster):
         (f"a log of {gigabytes} GB", f"yes {'x' * 99} | head -c {gigabytes}000000000", gigabytes * 10**9),
         ("one line of 100 MB", "head -c 100000000 /dev/zero", 10**8),
     ]:
-        began = time.monotonic()
-        script = f"aicrun submit -- sh -c '{writer}; until [ -e go ]; do sleep 0.05; done; exit 1' | (head -c {size} | wc -c; cat)"
-        run = cluster.spawn(script)
-        until(lambda run=run, size=size: str(size) in run.stdout, timeout=900)
-        row(name, time.monotonic() - began, resident(cluster, "python", "VmHWM"))
-        cluster.write("go", ""), run.wait()
-        cluster.sh(f"rm go {cluster.state}/runs/*/log")
+        row(name, *medians(read_once(cluster, writer, size) for _ in range(TRIALS)))
+
+
+def read_once(cluster, writer, size):
+    began = time.monotonic()
+    job = f"{writer}; until [ -e go ]; do sleep 0.05; done; exit 1"
+    run = cluster.spawn(f"aicrun submit -- sh -c '{job}' | (head -c {size} | wc -c; cat)")
+    until(lambda: str(size) in run.stdout, timeout=900)
+    figures = (time.monotonic() - began, resident(cluster, "python", "VmHWM"))
+    cluster.write("go", ""), run.wait()
+    cluster.sh(f"rm go {cluster.state}/runs/*/log")
+    return figures

@@ -2,8 +2,10 @@
 
 import json
 import re
+import statistics
 
 PYTHON = "/run/rig/venv/bin/python"
+TRIALS = 3  # of whatever takes many seconds
 
 # Runs inside the cluster. The commands take turns, so that a busy moment hits them alike.
 TIMER = """
@@ -36,6 +38,11 @@ def row(*cells):
     print(
         "| " + " | ".join(f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in cells) + " |", flush=True
     )
+
+
+def medians(trials):
+    """Of each figure, over the trials."""
+    return [statistics.median(figures) for figures in zip(*trials, strict=True)]
 
 
 def timed(cluster, rounds, commands, prefix="", run=None):
