@@ -49,6 +49,10 @@ class Logs:
         self._complete: set[Path] = set()
         self._size_of_log = 0
 
+    @property
+    def holds_back(self) -> bool:
+        return any(tail.holds_back for tail in self._tails.values())
+
     def update(self, followers: list[Follower], *, final: bool = False) -> None:
         before = dict(self._offsets)
         for follower in followers:

@@ -129,7 +129,8 @@ class Session:
     def _await_news(self, due: float) -> None:
         """Until the record has changed, or that time has come."""
         main, clock = self.jobs.main, self.world.clock
-        if main and main.submission.in_container and not main.waiting_for():  # no exec tells when its log grows
+        has_no_exec = main and main.submission.in_container and not main.waiting_for()
+        if has_no_exec or self.logs.holds_back:  # nobody tells when there is more of such a log
             due = min(due, clock.now() + _UNTOLD_LOG)
         while not self.watch.doze(max(min(self.lookout.pause, due - clock.now(), _LONGEST_DOZE), 0), self.lookout):
             if clock.now() >= due:

@@ -19,6 +19,11 @@ class Tail:
         self.path, self.offset = path, offset
         self._doubted_until, self._doubted_since = 0, 0.0
 
+    @property
+    def holds_back(self) -> bool:
+        """Whether a later read may give more, though nobody writes and so nobody announces it."""
+        return self.offset < self._doubted_until
+
     def read(self, *, whole_lines: bool = False, ends_at_lines: bool = False, finished: bool = True) -> Iterator[bytes]:
         """What has been added. Each call opens the file anew, which is when NFS looks for changes."""
         try:

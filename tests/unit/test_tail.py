@@ -23,6 +23,8 @@ def test_zeros_that_stay_are_passed_on(tmp_path, monkeypatch):
     assert read(Tail(log)) == content
     reader = Tail(log)
     assert read(reader, finished=False) == b"a"
+    assert reader.holds_back
     later = time.monotonic() + 60
     monkeypatch.setattr(time, "monotonic", lambda: later)
     assert read(reader, finished=False) == content[1:]
+    assert not reader.holds_back

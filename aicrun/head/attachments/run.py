@@ -119,10 +119,11 @@ class Attachment:
                 yield from ((name, chunk) for chunk in tail.read(finished=over))
             if over:
                 return
+            is_held_back = any(tail.holds_back for tail in tails.values())
             while True:
                 yield "idle", b""
                 lookout.rest()
-                if lookout.is_due() or self._keeper.alive() is False:
+                if lookout.is_due() or is_held_back or self._keeper.alive() is False:
                     break
 
     @property

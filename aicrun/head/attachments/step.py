@@ -92,17 +92,17 @@ class StepAttachment:
             if self.clock.now() > due:
                 self._keep_session()
                 due = self.clock.now() + _CHECK_EVERY
-            yield from self._rest(lookout)
+            yield from self._rest(lookout, is_held_back=any(tail.holds_back for tail in tails.values()))
         self._is_over = True
         yield from self._belongings(result)
         yield frames.of_json("end", {"verdict": result.verdict})
 
-    def _rest(self, lookout: Lookout) -> Iterator[Frame]:
+    def _rest(self, lookout: Lookout, *, is_held_back: bool) -> Iterator[Frame]:
         """Somebody waits for a step's first moments and its last, and for every key in a shell."""
         yield "idle", b""
         if self.clock.now() - self._stirred < _QUICK_FOR:
             self.clock.sleep(_QUICK)
-        elif self.order.is_shell or self._has_ended:
+        elif self.order.is_shell or self._has_ended or is_held_back:
             self.clock.sleep(_SLOW)
         else:
             while not lookout.is_due():
