@@ -9,6 +9,7 @@ from tests.bench.measuring import SUBMITIT, TOOLS, TRIALS, medians, resident, ro
 from tests.waiting import until
 
 STAMP = "import sys, time\nfor line in sys.stdin: print(time.time(), line, end='', flush=True)"
+LIVE = ("aicrun submit", "srun")
 
 
 def following(cluster, seconds=75):
@@ -22,7 +23,7 @@ def following(cluster, seconds=75):
     trials = [follow_once(cluster, seconds) for _ in range(TRIALS)]
     for tool in TOOLS:
         returned, delay, worst, calls, memory = medians(trial[tool] for trial in trials)
-        live = f"{delay:.2f}, at most {worst:.2f}" if tool in ("aicrun submit", "srun") else "not live"
+        live = f"{delay:.2f}, at most {worst:.2f}" if tool in LIVE else "not live"
         row(tool, returned, live, "its own RPCs" if tool in ("srun", "sbatch --wait") else calls, memory)
 
 
@@ -47,9 +48,10 @@ def follow_once(cluster, seconds):
     for at, (tool, run) in enumerate(runs.items()):
         until(lambda run=run: run.process.poll() is not None, timeout=400)
         ended, returned = (float(cluster.read(f"{name}-{at}")) for name in ("ended", "returned"))
-        delays = [float(a) - float(b) for a, b in re.findall(r"(?m)^([\d.]+) ([\d.]+)$", run.stdout)] or [0]
+        delays = [float(a) - float(b) for a, b in re.findall(r"(?m)^([\d.]+) ([\d.]+)$", run.stdout)]
+        delay, worst = (statistics.median(delays), max(delays)) if tool in LIVE else (0, 0)
         calls = sum(ended - 60 < float(when) < ended for when in cluster.read(f"calls-{at}").split())
-        figures[tool] = (returned - ended, statistics.median(delays), max(delays), calls, memory[at])
+        figures[tool] = (returned - ended, delay, worst, calls, memory[at])
     cluster.reset()
     return figures
 
