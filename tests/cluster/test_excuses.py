@@ -51,6 +51,23 @@ def test_a_signal_excuses_only_the_jobs_that_its_filters_select(cluster, narrowi
 
 
 @pytest.mark.parametrize(
+    ("call", "code"),
+    [
+        ("SCANCEL_ACCOUNT=nobody scancel -n server", 143),
+        ("SCANCEL_STATE=PENDING scancel -n server", 143),
+        ("SCANCEL_NAME=spare scancel -n server", 0),
+        ("SCANCEL_INTERACTIVE=false scancel -n server", 0),
+        ("echo n | scancel -i -n server", 143),
+        ("echo n | SCANCEL_INTERACTIVE=true scancel -n server", 143),
+    ],
+)
+def test_a_signal_that_a_variable_or_an_answer_withholds_excuses_nothing(cluster, call, code):
+    job = f"{SUBMIT} -J server --wrap 'touch up; {GATE}; exit 143'"
+    done = run(cluster, f"{job}; up up; {call} -b -s TERM; touch go")
+    assert done.returncode == code, done.stderr
+
+
+@pytest.mark.parametrize(
     "first",
     [
         "j=$(cat foreign)",

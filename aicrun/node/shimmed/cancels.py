@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from aicrun import options, programs, trace
 from aicrun.errors import AicrunError, Unreachable
-from aicrun.options import Grammar
+from aicrun.options import Grammar, Option
 from aicrun.records import files
 from aicrun.records.identity import Job
 from aicrun.records.record import Record, Submission
@@ -25,6 +25,8 @@ SCANCEL = Grammar(
 )
 _STATES = {"PD": "PENDING", "R": "RUNNING", "S": "SUSPENDED"}
 _FILTERS = ("account", "nodelist", "partition", "qos", "reservation", "user", "wckey")
+_ALSO_BY_VARIABLE = ("account", "interactive", "name", "partition", "qos", "state", "user", "wckey")
+_UNTRACEABLE = ("clusters", "interactive", "sibling")  # with these, squeue cannot tell whom a signal reaches
 _ENDING = {signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGKILL}
 
 
@@ -57,7 +59,7 @@ class _Aim(NamedTuple):
 def scancel(
     real: list[str], arguments: Sequence[str], env: Mapping[str, str], root: Record, scheduler: Scheduler
 ) -> int:
-    aim = _aim_of(arguments)
+    aim = _aim_of(arguments, env)
     ours = [submission for submission in root.jobs_on_file() if submission.via == "sbatch"]
     before = {submission: live for submission in ours if (live := _targets(submission, aim, root, scheduler))}
     selected = _selected(aim, scheduler) if aim.signal and aim.filters and before else None
@@ -72,14 +74,18 @@ def scancel(
     return programs.exit_code(code)
 
 
-def _aim_of(arguments: Sequence[str]) -> _Aim:
+def _aim_of(arguments: Sequence[str], env: Mapping[str, str]) -> _Aim:
     try:
         given, operands = SCANCEL.scan_mixed(arguments)
     except AicrunError:  # then what becomes of each job has to tell
         return _Aim([])
     named = [word for operand in operands for word in re.findall(r"(?:[^,\[\s]|\[[^\]]*\])+", operand)]
+    defaults = [Option(name, value, ()) for name in _ALSO_BY_VARIABLE if (value := env.get(f"SCANCEL_{name.upper()}"))]
+    given = [*defaults, *given]
     word = (options.last(given, "signal") or "").upper().removeprefix("SIG")
     number = next((int(number) for number in _ENDING if word in (str(int(number)), number.name[3:])), 0)
+    if options.has(given, *_UNTRACEABLE):
+        number = 0
     filters = tuple(f"--{name}={value}" for name in _FILTERS if (value := options.last(given, name)))
     return _Aim(named, options.last(given, "name"), options.last(given, "state"), number, filters)
 
