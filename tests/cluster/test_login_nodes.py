@@ -123,8 +123,8 @@ def test_a_run_does_not_end_with_the_exec_under_which_it_was_adopted(cluster):
 def test_a_logout_during_the_fetch_is_no_cancel(cluster):
     repo, _ = cluster.repository({"file": ""})
     stall = f'case "$*" in *fetch*) mkdir {cluster.cwd}/once && sleep 300;; esac'
-    cluster.change("/usr/local/bin/git", f'#!/bin/sh\n{stall}\nexec /usr/bin/git "$@"')
-    cluster.sh("chmod 755 /usr/local/bin/git", "root")
+    cluster.change("/run/rig/bin/git", f'#!/bin/sh\n{stall}\nexec /usr/bin/git "$@"')
+    cluster.sh("chmod 755 /run/rig/bin/git", "root")
     run = Runner(cluster).spawn(f"exec aicrun submit --host head --repo {repo} -- true")
     until(lambda: cluster.processes("sleep 300"))
     cluster.kill("TERM", *cluster.processes("_session|stdin.buffer"))
