@@ -52,13 +52,13 @@ def traits_of(test):
 
 
 def mark_further_variants(tests):
-    """Of each cluster test, `make test` runs the first and the last."""
+    """Of each cluster test, `make test` runs the first and the last, or only the first if it is slow."""
     variants = defaultdict(list)
     for test in tests:
         if "cluster" in test.fixturenames and not any(map(test.get_closest_marker, ("thorough", "every_variant"))):
             variants[test.function].append(test)
-    for group in variants.values():
-        for test in group[1:-1]:
+    for first, *others in variants.values():
+        for test in others if first.get_closest_marker("slow") else others[:-1]:
             test.add_marker("thorough")
 
 

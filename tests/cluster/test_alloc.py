@@ -26,6 +26,7 @@ def release(cluster, within):
 
 
 @pytest.mark.parametrize("site", SITES)
+@pytest.mark.slow
 def test_steps_share_gpus_worktree_containers_and_what_runs_in_the_background(cluster, site):
     repo, _ = cluster.repository({"file": "checked out\n"})
     if site != "local":
@@ -68,6 +69,7 @@ def test_steps_overlap_and_each_has_its_own_output_verdict_limit_and_files(clust
 
 
 @pytest.mark.parametrize("signal", ["TERM", "KILL"])
+@pytest.mark.slow
 def test_a_cancelled_step_takes_what_it_has_started_and_leaves_the_rest(cluster, signal):
     runner = Runner(cluster)
     within = f"export AICRUN_IN={runner.sh('aicrun alloc --host head --gpus 2 --grace 1').strip()};"

@@ -87,6 +87,7 @@ def test_a_cancel_before_the_far_side_has_started_starts_nothing(cluster, transp
     ],
     ids=["gitlab", "buildkite"],
 )
+@pytest.mark.slow
 def test_a_signal_to_the_whole_group_still_gets_the_cancel_across(cluster, variables):
     step = Runner(cluster).spawn(f"export {variables}; {long_run(cluster)}; true")
     step.await_output("started\n")

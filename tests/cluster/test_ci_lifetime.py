@@ -26,6 +26,7 @@ def test_on_buildkite_it_outlasts_its_hook_and_ends_with_the_job_though_the_agen
 
 
 @pytest.mark.parametrize("last", [f"{DETACH} >started; true", f"exec {DETACH} >started"], ids=["child", "orphan"])
+@pytest.mark.slow
 def test_on_buildkite_the_same_holds_for_a_helper_that_a_hook_left_in_the_background(cluster, last):
     cluster.write("helper", f"until [ -e go ]; do sleep 0.05; done; {last}")
     hook = "bash -c 'bash helper 2>&1 &'; touch go; until [ -s started ]; do sleep 0.05; done"
@@ -55,6 +56,7 @@ def test_on_gitlab_it_outlasts_the_subshell_that_started_it(cluster):
 @pytest.mark.parametrize(
     ("last_stage", "limit"), [("rm env", "5m"), ("true", "1s")], ids=["cleaned-up", "timed-out-without-clean-up"]
 )
+@pytest.mark.slow
 def test_on_gitlab_it_lasts_through_after_script_and_no_longer(cluster, last_stage, limit):
     variables = {"GITLAB_ENV": f"{cluster.cwd}/env", "RUNNER_AFTER_SCRIPT_TIMEOUT": limit}
     script = gitlab_stage(cluster, "script", f"touch env; {DETACH}", **variables)

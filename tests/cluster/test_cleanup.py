@@ -11,6 +11,7 @@ pytestmark = pytest.mark.also_on_nfs
 
 
 @pytest.mark.parametrize("guard", ["true", "false"])
+@pytest.mark.slow
 def test_job_ends_its_containers_and_worktree_and_can_be_repeated(cluster, guard):
     cluster.neighbour(container=True)
     repo, _ = cluster.repository({"file": ""})

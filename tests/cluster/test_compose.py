@@ -45,6 +45,7 @@ def stack(cluster):
 
 
 @pytest.mark.parametrize("compose", ["docker compose", "docker-compose"])
+@pytest.mark.slow
 def test_run_with_anchors_profiles_interpolation_and_shared_namespaces(cluster, compose):
     output = cluster.in_job(
         f"""

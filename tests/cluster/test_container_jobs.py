@@ -57,6 +57,7 @@ def test_it_ends_as_any_other_job_does(cluster, ending, code):
 
 
 @pytest.mark.parametrize("outer", ["", "salloc"])
+@pytest.mark.slow
 def test_a_cancelled_srun_whose_task_has_only_saved_is_no_pass(cluster, outer):
     assert cluster.sh(f"aicrun run -- {outer} srun {IMAGE} echo fine") == "fine\n"
     script = 'trap "exit 0" TERM; echo started; sleep 300 & wait'

@@ -28,6 +28,7 @@ def test_a_container_that_ignores_term_goes_with_its_job(cluster, tracking, shap
 
 
 @pytest.mark.parametrize("signal", ["TERM", "INT", "HUP"])
+@pytest.mark.slow
 def test_an_interrupted_exec_removes_its_worktree_and_cancels_its_job(cluster, signal):
     cluster.neighbour(container=True)
     repo, _ = cluster.repository({"test.sh": f"#!/bin/sh\nsetsid sleep 300 &\n{PAYLOAD}"})
@@ -56,6 +57,7 @@ def test_an_interactive_allocation_is_not_cancelled(cluster):
 
 
 @pytest.mark.parametrize("guard", ["true", "false"])
+@pytest.mark.slow
 def test_sigkill_to_exec_alone_leaves_nothing(cluster, guard):
     cluster.neighbour(container=True)
     repo, _ = cluster.repository({"test.sh": f"#!/bin/sh\nsetsid sleep 301 &\n{PAYLOAD}"})

@@ -38,6 +38,7 @@ def test_a_state_directory_that_is_mounted_noexec(cluster):
 
 
 @pytest.mark.parametrize("name", ["a:b", "a\\b", "a$b`c`", "a b%j'"])
+@pytest.mark.slow
 def test_a_state_directory_with_an_awkward_name(cluster, name):
     cluster.path("state").mkdir()
     cluster.path("state").chmod(0o777)

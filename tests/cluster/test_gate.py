@@ -204,6 +204,7 @@ def test_no_process_starts_until_a_client_comes_and_the_socket_is_private(cluste
 
 
 @pytest.mark.parametrize("gate", ["true", "false"])
+@pytest.mark.slow
 def test_a_colleagues_container_from_a_committed_image_is_not_taken_for_ours(cluster, gate):
     cluster.afterwards("docker rmi -f snapshot")
     script(cluster, "docker run --name box rig/busybox true; docker commit box snapshot", f"AICRUN_GATE={gate}")
@@ -286,6 +287,7 @@ def test_a_detached_container_keeps_its_gate(cluster):
 
 @pytest.mark.skipif(not (TOOLS / "bin/docker-buildx").exists(), reason="buildx is not installed")
 @pytest.mark.parametrize("client", ["docker", "/usr/bin/docker"])
+@pytest.mark.slow
 def test_a_builder_is_left_for_later_jobs(cluster, client):
     """Only the VMs can start BuildKit, which needs --privileged."""
     cluster.afterwards("rm -rf /home/ci/.docker/buildx")

@@ -22,6 +22,7 @@ def end(run, flags):
 
 
 @endings
+@pytest.mark.slow
 def test_an_engine_that_hangs_from_the_start(cluster, flags, code):
     cluster.freeze("dockerd")
     run = cluster.spawn(f"exec aicrun {EXEC} --grace 1 {flags} -- docker run rig/busybox true")
@@ -65,6 +66,7 @@ def test_a_controller_that_hangs(cluster, line, flags, code):
 
 
 @endings
+@pytest.mark.slow
 def test_a_real_controller_that_is_stopped_before_the_submission(cluster, flags, code):
     cluster.freeze("slurmctld")
     run = cluster.spawn(f"exec aicrun submit --grace 1 {flags} -- touch ran")

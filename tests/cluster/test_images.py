@@ -150,6 +150,7 @@ def test_only_what_aicrun_has_brought_leaves_and_only_when_unused(cluster, regis
 
 
 @pytest.mark.parametrize("packer", ["cat", "gzip", "xz", f"{TOOLS}/bin/zstd"])
+@pytest.mark.slow
 def test_an_archive_is_loaded_once_and_removed_by_cleanup(cluster, packer):
     made = f"docker import -c 'ENV PATH=/bin A=2' {cluster.dir}/image.tar saved"
     cluster.sh(f"{made}; docker save saved | {packer} >image.tar; docker rmi saved")

@@ -36,6 +36,7 @@ expect("code "), expect("\\n"), expect("\\n")
 
 
 @pytest.mark.parametrize("how", ["", "srun"])
+@pytest.mark.slow
 def test_keep_containers_lasts_until_the_job_ends_also_after_a_failure(cluster, how):
     cluster.neighbour(container=True)
     cluster.write("start", f"{START}exit 3")
@@ -101,6 +102,7 @@ def test_a_kept_failure_ends_by_itself_and_a_pass_is_not_kept(cluster):
 
 
 @pytest.mark.parametrize("start", ["aicrun submit {} --", "srun {} aicrun exec --", "aicrun run -- sbatch {} --wrap"])
+@pytest.mark.slow
 def test_a_shell_enters_any_live_run_but_no_neighbours_container_and_ends_with_the_run(cluster, start):
     cluster.neighbour(container=True)
     cluster.write("work", f"#!/bin/sh\ntouch began; {GATE}")

@@ -37,6 +37,7 @@ def hosts_of_sessions(cluster, key):
 
 
 @pytest.mark.parametrize("signal", ["TERM", "HUP", "KILL"])
+@pytest.mark.slow
 def test_of_the_readers_on_another_login_node_exactly_one_adopts_the_run(cluster, signal):
     repo, _ = cluster.repository({"file": ""})
     key = start(cluster, f"--repo {repo}")
@@ -78,6 +79,7 @@ def test_a_session_that_was_taken_for_lost_gives_way(cluster):
 
 
 @pytest.mark.parametrize("loss", ["logout", "reboot", "silence"])
+@pytest.mark.slow
 def test_cleanup_adopts_a_run_that_has_only_lost_its_login(cluster, loss):
     key = start(cluster)
     end_sessions(cluster, "TERM" if loss == "logout" else "KILL")

@@ -61,6 +61,7 @@ CHANGES = {
 
 @pytest.mark.parametrize("change", CHANGES)
 @pytest.mark.parametrize("verb", ["srun --gpus 1 {} exec", "{} submit --gpus 1"])
+@pytest.mark.slow
 def test_the_installation_changes_under_a_run(cluster, venv, verb, change):
     repo, _ = cluster.repository({"file": ""})
     script = f"set -f; {CHANGES[change].format(venv)}; docker run {GPU_FLAGS} rig/rocm hsa-agents; sleep 300 & echo HIP out of memory; exit 3"

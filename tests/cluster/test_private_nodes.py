@@ -11,6 +11,7 @@ pytestmark = [
 ]
 
 
+@pytest.mark.slow
 def test_a_script_and_its_steps_get_their_gpus_and_no_core_file(cluster, traits):
     cluster.neighbour()
     cluster.write("task.sh", "#!/bin/sh\naicrun exec -- hsa-agents >task$SLURM_PROCID\n")
@@ -65,6 +66,7 @@ def test_a_snapshot_replays(cluster, traits):
     assert cluster.json("aicrun gpus --json --snapshot node.json") == cluster.json("cat live")
 
 
+@pytest.mark.slow
 def test_a_broken_node_is_avoided_unless_the_other_is_down(cluster, traits):
     fault = "sh -c 'echo CUDA error: uncorrectable ECC error encountered; exit 1'"
     for _ in range(3):

@@ -22,6 +22,7 @@ def assert_every_line_once(output):
     assert lines == [f"{n} {500 * 'x'}" for n in range(int(last.split()[1]) + 1)]
 
 
+@pytest.mark.slow
 def test_it_ships_itself_once_and_the_shims_and_guard_work_from_there(cluster, runner):
     cluster.neighbour()
     script = "docker run --rm --device /dev/dri rig/rocm hsa-agents; docker ps; aicrun gpus"
@@ -78,6 +79,7 @@ def test_a_broken_connection_loses_and_repeats_no_byte(cluster, runner, fault):
     assert_every_line_once(run.stdout)
 
 
+@pytest.mark.slow
 def test_a_reconnect_adopts_a_run_whose_session_died(cluster, runner):
     run = runner.spawn(f"exec aicrun submit --host head -- {COUNTER.format(cluster.cwd)}")
     run.await_output("100 x")
@@ -88,6 +90,7 @@ def test_a_reconnect_adopts_a_run_whose_session_died(cluster, runner):
     assert_every_line_once(run.stdout)
 
 
+@pytest.mark.slow
 def test_outside_ci_a_run_outlives_its_client_and_logs_gets_back_in(cluster, runner):
     run = runner.spawn(f"exec aicrun submit --host head -- {COUNTER.format(cluster.cwd)}")
     run.await_output("100 x")
@@ -99,6 +102,7 @@ def test_outside_ci_a_run_outlives_its_client_and_logs_gets_back_in(cluster, run
     assert_every_line_once(reader.stdout)
 
 
+@pytest.mark.slow
 def test_a_runner_that_vanishes_loses_its_lease(cluster, runner):
     relay = runner.proxy()
     settings = "AICRUN_SSH_TIMEOUT=3 AICRUN_RECONNECT_TIMEOUT=1"
@@ -115,6 +119,7 @@ def test_a_runner_that_vanishes_loses_its_lease(cluster, runner):
     assert "nothing was heard from the runner" in cluster.sh(f"aicrun status {run.key}")
 
 
+@pytest.mark.slow
 def test_the_other_commands_work_from_afar(cluster, runner):
     key = runner.sh("aicrun submit --host head --detach -- sleep 300").strip()
     [job] = json.loads(runner.sh(f"aicrun status --host head --json {key}"))["runs"][0]["jobs"]
@@ -217,6 +222,7 @@ def python_with_a_fault(cluster, fault):
     return f"AICRUN_REMOTE_PYTHON={cluster.write('faulty-python', script)}"
 
 
+@pytest.mark.slow
 def test_a_slow_file_server_is_not_taken_for_silence(cluster, runner):
     python = python_with_a_fault(cluster, "time.sleep(0.03)")
     runner.sh(f"{python} AICRUN_SSH_TIMEOUT=4 aicrun status --host head")

@@ -33,6 +33,7 @@ def start(cluster, kind):
 
 
 @pytest.mark.parametrize("kind", JOBS)
+@pytest.mark.slow
 def test_later_steps_find_them_and_nobody_takes_them_for_orphans(cluster, kind):
     cluster.neighbour(container=True)
     start(cluster, kind)
@@ -47,6 +48,7 @@ def test_later_steps_find_them_and_nobody_takes_them_for_orphans(cluster, kind):
 
 
 @pytest.mark.parametrize("kind", ["submit", "sbatch", "salloc"])
+@pytest.mark.slow
 def test_they_go_when_the_job_is_killed_between_steps(cluster, kind):
     cluster.neighbour(container=True)
     start(cluster, kind)

@@ -11,6 +11,7 @@ def test_chaos(cluster, seed):
 
 
 @pytest.mark.parametrize("number", range(3, 30, 5))
+@pytest.mark.slow
 def test_a_kill_at_a_write_ahead_point(cluster, number):
     assert chaos.write_ahead_trial(cluster, number)
 

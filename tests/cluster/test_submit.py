@@ -155,6 +155,7 @@ def test_preemption_is_75(cluster):
 
 
 @pytest.mark.parametrize("output", ["", "-o own.log"])
+@pytest.mark.slow
 def test_a_requeued_job_is_followed_to_its_last_attempt(cluster, output):
     run = cluster.spawn(
         f"exec aicrun submit --requeue {output} -- sh -c 'echo attempt ${{SLURM_RESTART_COUNT:-0}}; [ $SLURM_RESTART_COUNT ] || exec sleep 300'"

@@ -57,6 +57,7 @@ def test_a_lost_guard_is_replaced(cluster, shape, loss):
     ["", "sudo -E unshare --pid --fork --mount-proc setpriv --reuid ci --regid ci --init-groups env PATH=$PATH"],
     ids=["plain", "own PID namespace"],
 )
+@pytest.mark.slow
 def test_a_guard_without_its_client_spares_a_live_run_and_still_sees_its_end(cluster, prefix):
     refusing = cluster.wrap(
         "docker",
@@ -81,6 +82,7 @@ def test_a_lost_watchdog_is_replaced(cluster):
 
 
 @pytest.mark.parametrize("verb", ["exec --scheduler local --gpus 1", "submit", "run"])
+@pytest.mark.slow
 def test_a_machine_of_the_same_name_ends_no_live_run(cluster, verb):
     run = cluster.spawn(
         f"exec aicrun {verb} -- sh -c 'docker run -d --name payload rig/busybox sleep 300; echo started; {GATE}; docker exec payload true'"
@@ -117,6 +119,7 @@ def test_a_container_that_a_new_watchdog_holds_is_not_taken_for_abandoned(cluste
 
 
 @pytest.mark.parametrize("guard", ["true", "false"])
+@pytest.mark.slow
 def test_a_helper_container_that_a_kill_leaves_unstarted_goes_too(cluster, guard):
     stuck = f'$real create "${{@:2}}"; touch {cluster.cwd}/created; exec sleep 300'
     path = cluster.wrap("docker", f"[[ $* != */chown* || -e {cluster.cwd}/created ]] || {{ {stuck}; }}")

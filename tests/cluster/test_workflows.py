@@ -49,6 +49,7 @@ def test_the_manuals_workflow_runs_its_steps_in_one_job(cluster):
 
 @needs_act
 @pytest.mark.parametrize("signal", ["INT", "KILL"])
+@pytest.mark.slow
 def test_a_workflow_that_is_cancelled_or_killed_in_a_step_leaves_nothing(cluster, signal):
     act = workflow(cluster, {"hang": ""})
     act.await_output("suite passed")

@@ -23,10 +23,10 @@ ABOUT_MASKS = ("bind-", "mask-", "mpi-")
 
 
 def marks_for(site, sample):
-    """`make test` runs every third script, on one of Slurm's sites. Masks matter most where nothing confines a job."""
+    """`make test` runs every fifth script, on one of Slurm's sites. Masks matter most where nothing confines a job."""
     other = "confined" if sample.name.startswith(ABOUT_MASKS) else "unconfined"
     is_variant = site == other and {"confined", "unconfined"} <= set(sample.sites.split())
-    is_thorough = is_variant or SAMPLES.index(sample) % 3
+    is_thorough = is_variant or SAMPLES.index(sample) % 5
     return [pytest.mark.cluster(**SITES[site]), *([pytest.mark.thorough] if is_thorough else [])]
 
 
