@@ -66,8 +66,12 @@ INTERPRETER = _find_interpreter()
 
 def keep_young(path: Path, status: os.stat_result) -> None:
     """A site's purge, and our own ageing, take what looks unused."""
-    if time.time() - status.st_mtime > TOUCH_EVERY:
+    if not is_young(status):
         os.utime(path)
+
+
+def is_young(status: os.stat_result) -> bool:
+    return time.time() - status.st_mtime <= TOUCH_EVERY
 
 
 def _name() -> str:

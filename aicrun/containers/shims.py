@@ -59,6 +59,7 @@ if not ({needed}):
     except OSError:
         pass
 """
+_MODE = stat.S_IFREG | 0o755
 BASH_ENV = "bash-env"
 # /etc/profile sets PATH anew for `bash -l`, which reads this file afterwards. `bash -x` must not show these lines.
 _LOGIN = """\
@@ -84,7 +85,7 @@ class Shims:
 
     def install(self) -> list[str]:
         """The entries for PATH, each proven to hold programs that can run."""
-        entries = [str(self._shared)] if self.mend_shared() else []
+        entries = [str(self._shared)] if self._mend_shared() else []
         if self._make_spare():
             # Not by its name, which anybody could take on another node that PATH travels to.
             entries.append(f"/proc/{os.getpid()}/fd/{self._handle}/{_SPARE}")
@@ -96,7 +97,12 @@ class Shims:
             )
         return entries
 
-    def mend_shared(self) -> bool:
+    def look_after_shared(self) -> None:
+        """While the command runs. To read each file every time would be a fifth of an idle run's calls to NFS."""
+        if not all(_looks_whole_and_young(self._shared / name, script) for name, script in self._scripts.items()):
+            self._mend_shared()
+
+    def _mend_shared(self) -> bool:
         if re.search(r"""[:$`"\\\n]""", str(self._shared)):
             self._troubles.append(f"{self._shared.parent}: PATH or BASH_ENV cannot hold such a name")
             return False
@@ -109,7 +115,7 @@ class Shims:
         had_shared = all(os.access(self._shared / name, os.X_OK) for name in self._scripts)
         if not (self._make_spare() and had_shared):
             messages.warn("the shims were deleted while the command ran. What it started just then is not fenced.")
-        self.mend_shared()
+        self._mend_shared()
 
     def _make_spare(self) -> bool:
         for home in scratch.homes(_LOCAL_PLACES):
@@ -198,9 +204,16 @@ def _bash_env(earlier: str) -> bytes:
 def _is_whole(path: Path, script: bytes) -> bool:
     with trace.ignoring(OSError):
         status = path.lstat()
-        if status.st_mode == stat.S_IFREG | 0o755 and limits.read(path) == script:
+        if status.st_mode == _MODE and limits.read(path) == script:
             installation.keep_young(path, status)
             return True
+    return False
+
+
+def _looks_whole_and_young(path: Path, script: bytes) -> bool:
+    with trace.ignoring(OSError):
+        status = path.lstat()
+        return status.st_mode == _MODE and status.st_size == len(script) and installation.is_young(status)
     return False
 
 

@@ -90,6 +90,6 @@ class Upkeep:
     def _see_to_shared_things(self) -> None:
         installation.keep(self.context.settings.path("state_dir"))
         if self.shims:
-            self.shims.mend_shared()
+            self.shims.look_after_shared()
         if self.strays:
             self.strays.look()
