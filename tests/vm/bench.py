@@ -13,7 +13,7 @@ from tests.vm.machines import Machines
 
 LINES, PAUSE = 25, 3  # long enough to cross NFS's 30 s and 60 s
 WRITER = f"sh -c 'for line in $(seq {LINES}); do date +%s.%N; sleep {PAUSE}; done'"
-WINDOW = 30
+WINDOW, WINDOWS = 30, 4  # the polling slows down during the first
 IDLE = {
     "srun": "srun",
     "submit": "aicrun submit --",
@@ -41,7 +41,7 @@ def delay(site, version):
 def calls_per_second(site):
     """At the server, so from both machines. This is the count that nfsstat shows."""
     count = "awk '$1 == \"rpc\" {print $2}' /proc/net/rpc/nfsd"
-    counts = site.sh(f"cd /; for window in 1 2 3; do {count}; sleep {WINDOW}; done; {count}", "root@head").split()
+    counts = site.sh(f"cd /; for _ in $(seq {WINDOWS}); do {count}; sleep {WINDOW}; done; {count}", "root@head").split()
     return [(int(after) - int(before)) / WINDOW for before, after in itertools.pairwise(counts)]
 
 
@@ -49,7 +49,8 @@ def idle(site, version):
     for name, line in IDLE.items():
         run = site.spawn(f"{line} sh -c 'echo started; exec sleep 3000'")
         run.await_output("started")
-        rates = calls_per_second(site)
+        first, *later = calls_per_second(site)
+        rates = (first, statistics.median(later), max(later))
         print(f"| {version} | {name} | " + " | ".join(f"{rate:.1f}" for rate in rates) + " |", flush=True)
         site.reset()
 
@@ -57,7 +58,7 @@ def idle(site, version):
 def main(names):
     sections = {
         delay: "| NFS | Queued | First line | Median | Worst |",
-        idle: "| NFS | Under | Calls a second, by window |",
+        idle: "| NFS | Under | Calls a second at first | Median after that | Most |",
     }
     with Machines() as site:
         for section, heading in sections.items():
