@@ -77,7 +77,7 @@ CONF
 start_spur() { # its daemons look for updates at start, which comes to nothing in this network namespace
     local name n=0
     for name in spur sbatch srun salloc squeue scancel scontrol sinfo sacct; do ln -s "$RIG_SPUR/spur" /run/rig/bin/$name; done
-    mkdir -p /etc/spur /var/spool/spur "$D/spur"
+    mkdir -p /etc/spur /var/spool/spur /sys/fs/cgroup/spur "$D/spur"
     cat >/etc/spur/spur.conf <<CONF
 cluster_name = "rig"
 
@@ -106,7 +106,9 @@ CONF
     await spurctld sinfo
     for name in node1 node2; do
         n=$((n + 1))
-        as_host $name sh -c "mount -t tmpfs spool /var/spool/spur; exec $RIG_SPUR/spurd -D -f /etc/spur/spur.conf -N $name \
+        # When a job ends, spurd kills what its cgroup folder lists. A shared one would list the other node's script.
+        as_host $name sh -ec "mount -t tmpfs spool /var/spool/spur; mount -t tmpfs jobs /sys/fs/cgroup/spur
+            exec $RIG_SPUR/spurd -D -f /etc/spur/spur.conf -N $name \
             --controller http://127.0.0.1:6817 --listen 127.0.0.1$n:6818 --address 127.0.0.1$n" >"$D/log/spurd-$name.log" 2>&1 &
     done
 }
