@@ -237,8 +237,10 @@ class Session:
 
     def _drop_artifacts(self, verdict: Verdict) -> None:
         """After a failure they stay, since a rerun of this stage alone needs what the others have made."""
-        is_due = self.plan.drops_artifacts and (self.plan.kind == "alloc" or not verdict.code)
-        if is_due and (why := artifacts.drop(self.world.store, self.record)):
+        if not self.plan.drops_artifacts:
+            return
+        has_passed = holding.has_passed(self.record, verdict) if self.plan.kind == "alloc" else not verdict.code
+        if has_passed and (why := artifacts.drop(self.world.store, self.record)):
             messages.warn(f"the CI run's artifacts stay: {why}.")
 
     def _gather(self, verdict: Verdict, ending: teardown.Teardown) -> Verdict:

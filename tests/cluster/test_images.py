@@ -209,3 +209,21 @@ def test_artifacts_go_with_a_last_stage_that_passes_or_with_age(cluster):
     assert stage("2", "-- true") == ["team_app-1", "team_app-2"]
     cluster.sh(f"touch -d '31 days ago' {cluster.state}/artifacts/team_app-2")
     assert stage("1", "--drop-artifacts -- true") == []
+
+
+@pytest.mark.parametrize(
+    ("ending", "kept"),
+    [
+        ("aicrun cleanup --run $AICRUN_IN", []),
+        ("scancel --me; aicrun logs -f $AICRUN_IN", ["team_app-1"]),
+        ("aicrun step -- false; aicrun cleanup --run $AICRUN_IN", ["team_app-1"]),
+    ],
+    ids=["passed", "lost", "failed"],
+)
+def test_an_allocation_drops_artifacts_only_if_it_has_passed(cluster, ending, kept):
+    variables = assignments(GITHUB | {"GITHUB_RUN_ID": "1"})
+    step = "aicrun step -- sh -c 'touch $AICRUN_ARTIFACTS/a'"
+    start = "export AICRUN_IN=$(aicrun alloc --drop-artifacts)"
+    cluster.sh(f"export {variables}; {start}; {step}; {ending}")
+    cluster.assert_nothing_left()
+    assert [path.name for path in cluster.path(f"{cluster.state}/artifacts").iterdir()] == kept

@@ -6,6 +6,7 @@ from aicrun.records.record import Record
 from aicrun.records.verdict import Verdict
 from aicrun.runs import judge
 from aicrun.runs.ranks.meeting import Meeting
+from aicrun.runs.steps import folder
 
 if TYPE_CHECKING:
     from aicrun.head.follower import Follower
@@ -36,6 +37,14 @@ def requeued(server: Record, main: "Follower") -> Verdict | None:
         main.refresh()  # that may be an answer from before the job began
         is_replaced = _is_pending(main)
     return Verdict.infrastructure("scheduler", "the job was requeued") if is_replaced else None
+
+
+def has_passed(root: Record, end: Verdict) -> bool:
+    """An allocation has no command, and is released by a cancel in its record. After that, its steps decide."""
+    if end.source != "cancel" or end.retry or not root.cancellation():
+        return False
+    results = [step.result() for step in folder.all_of(root) if not step.marked("shell")]
+    return all(result and not result.verdict.code for result in results)
 
 
 def _is_pending(main: "Follower") -> bool:

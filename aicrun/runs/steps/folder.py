@@ -88,6 +88,10 @@ class StepFolder(Record):
             (self.path / name).unlink(missing_ok=True)
 
 
+def all_of(root: Record) -> list[StepFolder]:
+    return [StepFolder(root, name) for name in files.names(root.path / STEPS)]
+
+
 def waiting_for(host: Record, settled: set[str]) -> Iterator[StepFolder]:
     """The steps that this exec has yet to claim. Those that need no second look are added to `settled`."""
     for name in files.names(host.root.path / STEPS):
