@@ -62,6 +62,7 @@ def test_each_node_runs_it_once_and_their_containers_reach_each_other(cluster, s
 
 
 @on_both
+@pytest.mark.also_on_nfs
 def test_the_rank_that_fails_ends_the_rest_and_is_named_though_its_victim_exits_first(cluster, site):
     cluster.write(
         "work",
