@@ -10,7 +10,7 @@ from aicrun.cli import flags, printing
 
 @click.command("status")
 @click.argument("key", default="", metavar="[KEY]")
-@click.option("--all", "everything", is_flag=True, help="Every run on record, not only the last ten that ended.")
+@click.option("--all", "everything", is_flag=True, help="Every run on record, not only the latest and unfinished.")
 @flags.as_json
 @flags.host
 @flags.debug
