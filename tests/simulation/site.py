@@ -189,6 +189,8 @@ class Site:
         longer = self.slurm.down_until > self.kernel.time - 30
         if longer or seconds > self.settings.controller_timeout / 2 or not self.slurm.accepted:
             self.harms.add("the controller was away at the start, or for long")
+        if self.kernel.living("shim"):
+            self.harms.add("the script saw sbatch fail")
         self.slurm.down_until = self.kernel.time + seconds
 
     def reuse_id(self):

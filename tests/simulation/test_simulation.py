@@ -92,3 +92,15 @@ def test_a_history_can_be_replayed():
 @pytest.mark.parametrize("clause", contract.CLAUSES)
 def test_the_fake_scheduler_keeps_the_contract(clause):
     contract.Fake().run(contract.CLAUSES[clause])
+
+
+def test_a_script_whose_second_sbatch_finds_no_controller_fails_as_it_would_without_aicrun():
+    history = histories.History()
+    history.start(case=Case(kind="run", jobs=3))
+    history.stop_controller(seconds=5, when=("accepted", 0))
+    site = history.site
+    try:
+        invariants.in_the_end(site)
+        assert site.record.verdict().code == 1
+    finally:
+        site.close()
