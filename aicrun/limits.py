@@ -25,3 +25,15 @@ def read(source: str | Path | int, most: int = FILE, *, flags: int = 0) -> bytes
         name = "the input" if isinstance(source, int) else str(source)
         raise OSError(errno.EFBIG, f"larger than the limit of {most >> 20} MiB", name)
     return bytes(data)
+
+
+def read_unless_pipe(path: Path) -> bytes:
+    """A pipe in the file's place must not keep us waiting. The recall of an NFS client's delegation may."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    except BlockingIOError:  # a lease gives this, which no pipe can have
+        return read(path)
+    try:
+        return read(descriptor)
+    finally:
+        os.close(descriptor)

@@ -77,7 +77,7 @@ def read(path: Path, shape: type[T]) -> T | None:
 
 def _content(path: Path) -> bytes:
     try:
-        return limits.read(path, flags=os.O_NONBLOCK)  # a pipe in its place must not keep us waiting
+        return limits.read_unless_pipe(path)
     except OSError as error:
         if error.errno in (errno.EFBIG, errno.EISDIR, errno.EAGAIN):
             raise ValueError(error.strerror) from None

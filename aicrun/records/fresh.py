@@ -92,7 +92,7 @@ def names(folder: Path) -> list[str]:
 def text(path: Path) -> str:
     """Empty if there is no such file, or it cannot be read."""
     with trace.ignoring(OSError):
-        return attempt(path, lambda: limits.read(path, flags=os.O_NONBLOCK)).decode(errors="replace")
+        return attempt(path, lambda: limits.read_unless_pipe(path)).decode(errors="replace")
     return ""
 
 

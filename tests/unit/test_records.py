@@ -2,6 +2,7 @@ import contextlib
 import json
 import os
 import subprocess
+import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,13 +13,14 @@ from hypothesis import strategies as st
 
 from aicrun.errors import BadRecord, Refusal
 from aicrun.head import collect
-from aicrun.records import files
+from aicrun.records import files, fresh
 from aicrun.records.header import Header
 from aicrun.records.identity import Process
 from aicrun.records.record import Submission
 from aicrun.records.store import Store
 from aicrun.records.verdict import Finding, Verdict
 from aicrun.worktrees import marked_folders
+from tests import leases
 
 anything = st.recursive(
     st.none() | st.booleans() | st.integers() | st.text(max_size=3),
@@ -59,6 +61,23 @@ def test_racing_runs_get_keys_of_their_own_and_a_repeat_gets_the_same(tmp_path):
     with ThreadPoolExecutor(8) as pool:
         keys = list(pool.map(lambda n: store.create("key", run(f"{n % 10:016}")).key, range(20)))
     assert keys[:10] == keys[10:] and len(set(keys)) == 10 == len(os.listdir(tmp_path / "runs"))
+
+
+@pytest.mark.parametrize("read", [fresh.text, lambda path: files.read(path, Verdict)], ids=["text", "record"])
+def test_a_file_that_an_nfs_server_has_delegated_is_waited_for(tmp_path, read):
+    path = tmp_path / "file.json"
+    files.write(path, Verdict.signalled(15))
+    content = read(path)
+    with subprocess.Popen([sys.executable, "-c", leases.HOLDER, path, "0"], stdout=subprocess.PIPE) as holder:
+        assert holder.stdout.readline() == b"held\n"
+        assert content and read(path) == content
+
+
+def test_a_pipe_in_place_of_a_file_is_not_waited_for(tmp_path):
+    os.mkfifo(path := tmp_path / "file.json")
+    assert fresh.text(path) == ""
+    with pytest.raises(BadRecord, match="damaged"):
+        files.read(path, Verdict)
 
 
 def test_a_reused_pid_is_another_process_and_another_hosts_is_unknown():
