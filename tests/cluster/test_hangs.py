@@ -5,6 +5,7 @@ How soon it does is a benchmark's to show. Here the hang lasts until the run has
 
 import pytest
 
+from tests import leases
 from tests.rig.cluster import EXEC_AND_WATCHDOG, GATE
 from tests.rig.runner import Runner
 from tests.waiting import until
@@ -114,6 +115,17 @@ def test_a_file_system_that_hangs_before_exec_has_a_record(cluster):
     )
     signalled.await_output("waiting for a file system")
     assert (end(signalled, ""), end(limited, "--timeout")) == (143, 124)
+
+
+def test_a_stall_as_the_job_starts_puts_no_note_in_its_log(cluster):
+    cluster.write("stall", leases.HOLDER)
+    run = cluster.spawn("exec aicrun submit --hold -- echo ran")
+    job = run.job
+    stall = cluster.spawn(f"exec python3 stall state/runs/{run.key}/plan.json 6")
+    stall.await_output("held")
+    cluster.sh(f"scontrol release {job}")
+    assert (run.wait(), stall.wait(), run.stdout) == (0, 0, "ran\n")
+    assert "file system" not in run.stderr
 
 
 def test_a_pager_that_keeps_the_verdict_waiting_is_no_hang(cluster):
