@@ -142,6 +142,14 @@ def test_a_step_waits_for_an_allocation_that_was_detached(cluster):
     release(cluster, within)
 
 
+def test_a_step_does_not_wait_for_an_allocation_that_can_never_start(cluster):
+    key = cluster.sh("aicrun alloc --detach --hold").strip()
+    cluster.path(f"state/runs/{key}/plan.json").unlink()  # without it, no session can take over
+    cluster.kill_at_once("_session")
+    done = cluster.run(f"aicrun step --in {key} -- true", timeout=50)
+    assert done.returncode == 75 and "nothing was started" in done.stderr, done.stderr
+
+
 def test_a_step_survives_a_cut_connection_and_runs_once(cluster):
     runner = Runner(cluster)
     relay = runner.proxy()
