@@ -4,7 +4,6 @@ A connection carries one request, and the engine is told to close it afterwards.
 all that follows is moved as it comes: archives, terminals and event streams.
 """
 
-import contextlib
 import fcntl
 import json
 import os
@@ -20,8 +19,8 @@ from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
 import h11
 
 from aicrun import limits, trace
-from aicrun.containers.gate import address
-from aicrun.errors import Unreachable, UsageError, describe
+from aicrun.containers.gate.sockets import connect
+from aicrun.errors import Unreachable, UsageError
 
 Headers = list[tuple[bytes, bytes]]
 _BULK, _BLOCK, _PIPE, _LONGEST_HEAD = 1 << 14, 1 << 16, 1 << 20, 1 << 20
@@ -132,19 +131,6 @@ class Call:
         if (self.path, self.query) == self._as_it_came:
             return self._head.target.decode()
         return f"{quote(self.prefix + self.path)}?{urlencode(self.query)}"
-
-
-def connect(upstream: str) -> socket.socket:
-    try:
-        if path := address.path_of(upstream):
-            with contextlib.ExitStack() as on_failure:
-                link = on_failure.enter_context(socket.socket(socket.AF_UNIX))
-                link.connect(path)
-                on_failure.pop_all()
-            return link
-        return socket.create_connection((urlsplit(upstream).hostname, urlsplit(upstream).port or 0))
-    except OSError as error:
-        raise Unreachable(f"cannot connect to the engine at {upstream}: {describe(error)}.") from None
 
 
 def exchange(
