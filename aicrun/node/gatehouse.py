@@ -2,7 +2,6 @@
 
 import json
 import os
-import select
 import signal
 import socket
 import subprocess
@@ -14,6 +13,7 @@ from aicrun.containers.context import Context, Gate
 from aicrun.containers.engine import Engine
 from aicrun.containers.gate import address, builders, notices, sockets
 from aicrun.errors import AicrunError, describe
+from aicrun.node.lobby import Lobby
 from aicrun.records import files
 from aicrun.records.record import Record
 from aicrun.runs.environment import Changes
@@ -95,28 +95,29 @@ class Gatehouse:
 
     def _keep(self, lifeline: int) -> None:
         """A gate holds nothing that must last, so one that has died is simply started again by the next client."""
-        clients, failures = select.poll(), 0
-        for listener in self._listeners:
-            clients.register(listener, select.POLLIN)
+        lobby, failures = Lobby(self.gates, self._listeners), 0
         # The gate inherits this, and so no signal ends it before it is ready.
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        while (waiting := clients.poll()) and self._is_kept:
+        while True:
+            lobby.await_client()
+            if not self._is_kept:
+                return
             began = time.monotonic()
             with trace.ignoring(OSError):
-                self._run_gate(lifeline)
+                self._run_gate(lifeline, lobby)
             failures = failures + 1 if time.monotonic() - began < _SHORT_LIVED else 0
-            if failures >= _TRIES:
-                self._turn_away(waiting[0][0])
+            if failures >= _TRIES:  # or the clients would wait for ever
+                notices.open_to(self._to_exec)
+                notices.send("warning", "the gate to the engine cannot start.\nSet gate = false to do without.")
+                lobby.turn_away()
 
-    def _run_gate(self, lifeline: int) -> None:
-        descriptors = (self._briefing, self._to_exec, lifeline, *self._listeners)
-        argv = programs.myself("_gate", str(self.record.path), *map(str, descriptors))
-        self._process = subprocess.Popen(argv, pass_fds=descriptors)
+    def _run_gate(self, lifeline: int, lobby: Lobby) -> None:
+        line, gates_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with line:
+            with gates_end:
+                descriptors = (self._briefing, self._to_exec, lifeline, gates_end.fileno(), *self._listeners)
+                argv = programs.myself("_gate", str(self.record.path), *map(str, descriptors))
+                self._process = subprocess.Popen(argv, pass_fds=descriptors)
+            with trace.ignoring(OSError):
+                lobby.serve_until_ready(line)
         self._process.wait()
-
-    def _turn_away(self, listener: int) -> None:
-        """Or the client would wait for ever."""
-        notices.open_to(self._to_exec)
-        notices.send("warning", "the gate to the engine cannot start.\nSet gate = false to do without.")
-        with trace.ignoring(OSError), socket.socket(fileno=os.dup(listener)) as link:
-            link.accept()[0].close()

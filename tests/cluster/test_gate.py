@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.rig.cluster import GATE, GPU_FLAGS, STUBBORN, TOOLS, seen
+from tests import leases
+from tests.rig.cluster import EXEC_AND_WATCHDOG, GATE, GPU_FLAGS, STUBBORN, TOOLS, seen
 from tests.waiting import until
 
 BOTH, FIRST, SECOND = ["renderD128", "renderD134"], ["renderD128"], ["renderD134"]
@@ -274,6 +275,29 @@ def test_it_serves_again_after(cluster, fault):
     cluster.write("go", "")
     assert job.wait() == "COMPLETED" and seen(job.output) == BOTH, job.output
     cluster.assert_nothing_left()
+
+
+def test_a_gate_that_is_slow_to_start_keeps_no_ping_waiting_and_loses_no_client(cluster):
+    """Newer Docker clients give their ping 2 s, and after that fail on --device."""
+    cluster.write("stall", leases.HOLDER)
+    output = calls(
+        cluster,
+        f"""
+import glob, subprocess
+socket.setdefaulttimeout(30)
+stall = subprocess.Popen([sys.executable, "stall", *glob.glob("state/code/code-*"), "300"], stdout=subprocess.PIPE)
+assert stall.stdout.readline()
+silent = http.client.HTTPConnection("docker")
+silent.sock = socket.socket(socket.AF_UNIX)
+silent.sock.connect(os.environ["DOCKER_HOST"].removeprefix("unix://"))
+early = subprocess.Popen("/usr/bin/docker run --rm {GPU_FLAGS} rig/rocm hsa-agents".split())
+pings = [call("HEAD", "/_ping")[0] for _ in range(3)]
+stall.kill()
+silent.request("GET", "/version")
+print("got", pings, silent.getresponse().status, early.wait())
+""",
+    )
+    assert "got [200, 200, 200] 200 0" in output and seen(output) == BOTH, output
 
 
 def test_a_detached_container_keeps_its_gate(cluster):

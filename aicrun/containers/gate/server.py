@@ -12,7 +12,7 @@ from typing import NoReturn
 
 import h11
 
-from aicrun import limits, messages, trace
+from aicrun import limits, messages, trace, waiting
 from aicrun.containers.context import Context
 from aicrun.containers.gate import notices, routes
 from aicrun.containers.gate.view import JobView
@@ -25,7 +25,7 @@ from aicrun.records.record import Record
 
 
 def serve(record_path: str, *descriptors: str) -> NoReturn:
-    briefing, to_exec, lifeline, *listening = map(int, descriptors)
+    briefing, to_exec, lifeline, to_lobby, *listening = map(int, descriptors)
     _shrug_off_signals()
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     notices.open_to(to_exec)
@@ -33,11 +33,14 @@ def serve(record_path: str, *descriptors: str) -> NoReturn:
     context = files.decode(Context, json.loads(limits.read(f"/proc/self/fd/{briefing}")))
     context = context._replace(lifeline=f"/proc/self/fd/{lifeline}")  # exec may be gone, and its watchdog hold on
     machine, record = inventory(Probe(), context.settings.vendor), Record(Path(record_path))
-    for gate, descriptor in zip(context.gates, listening, strict=True):
+    views = []
+    for gate in context.gates:
         owner = Owner(context, machine, record, direct=False)
         owner.gate = gate
-        listener = socket.socket(fileno=descriptor)
-        threading.Thread(target=_accept, args=(listener, JobView(gate, owner)), daemon=True).start()
+        views.append(JobView(gate, owner))
+    _take_over(socket.socket(fileno=to_lobby), views)
+    for view, descriptor in zip(views, listening, strict=True):
+        threading.Thread(target=_accept, args=(socket.socket(fileno=descriptor), view), daemon=True).start()
     end = select.poll()
     end.register(lifeline, select.POLLHUP)  # what is written there is for the guard
     end.poll()
@@ -52,10 +55,27 @@ def _shrug_off_signals() -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
 
 
+def _take_over(lobby: socket.socket, views: list[JobView]) -> None:
+    """The clients that have come during our start. Each is sent with the number of its gate."""
+    with lobby, trace.ignoring(OSError):
+        lobby.send(b"ready")
+        while True:
+            number, descriptors, _, _ = socket.recv_fds(lobby, 1, 1)
+            if not descriptors:
+                return
+            _welcome(socket.socket(fileno=descriptors[0]), views[number[0]])
+
+
 def _accept(listener: socket.socket, view: JobView) -> None:
     while True:
-        with trace.ignoring(OSError, RuntimeError):
-            threading.Thread(target=_converse, args=(listener.accept()[0], view), daemon=True).start()
+        with trace.ignoring(OSError):
+            waiting.ready(listener.fileno(), None)
+            _welcome(listener.accept()[0], view)
+
+
+def _welcome(client: socket.socket, view: JobView) -> None:
+    with trace.ignoring(RuntimeError):  # no more threads can be had
+        threading.Thread(target=_converse, args=(client, view), daemon=True).start()
 
 
 def _converse(client: socket.socket, view: JobView) -> None:

@@ -78,12 +78,13 @@ class SocketFolder:
         self._handles: dict[str, int] = {}
 
     def listen(self, variable: str, engine: Engine) -> tuple[Gate, int]:
-        """Returns the descriptor too. Clients wait in its backlog until the gate has started."""
+        """Returns the descriptor too."""
         path = str(self.path / ("docker.sock" if variable == address.DOCKER else "podman.sock"))
         listener = socket.socket(socket.AF_UNIX)
         listener.bind(path)
         os.chmod(path, 0o666)  # for any user of a container that mounts it. Outside, the folder keeps others away
         listener.listen(_BACKLOG)
+        listener.setblocking(False)  # more than one process may try to accept a client
         self._handles[path] = os.open(path, os.O_PATH)
         return Gate(variable, path, engine.endpoint(), engine), listener.detach()
 
