@@ -300,6 +300,17 @@ print("got", pings, silent.getresponse().status, early.wait())
     assert "got [200, 200, 200] 200 0" in output and seen(output) == BOTH, output
 
 
+def test_a_shim_starts_its_client_only_once_the_gate_serves(cluster):
+    cluster.write("script", f"#!/bin/bash\necho started $PPID; {GATE}; docker {RUN}")
+    job = cluster.sbatch("aicrun exec -- ./script 0", "--gres=gpu:2 -w node1").await_output("started")
+    [watchdog] = set(cluster.processes(EXEC_AND_WATCHDOG)) - {int(job.output.split()[-1])}
+    cluster.kill("STOP", watchdog), cluster.write("go", "")
+    job.await_output("waiting for the gate")
+    assert not cluster.processes(r"^\S*docker run .*rig/rocm")
+    cluster.kill("CONT", watchdog)
+    assert job.wait() == "COMPLETED" and seen(job.output) == BOTH, job.output
+
+
 def test_a_detached_container_keeps_its_gate(cluster):
     output = cluster.in_job(f"""
         aicrun exec -- docker run -d --name box -v /run/docker.sock:/var/run/docker.sock {WITH_CLIENT} rig/busybox {STUBBORN}

@@ -10,7 +10,7 @@ from aicrun.containers.owner import Launch, Owner
 
 
 def prepare(argv: Sequence[str], owner: Owner) -> Launch | None:
-    """The fenced command, with its guard ready. None if this is no container command."""
+    """The fenced command, with its guard and gate ready. None if this is no container command."""
     command = prefix.split(argv, shims.CONTAINER_PROGRAMS)
     if command is None:
         return None
@@ -33,6 +33,8 @@ def prepare(argv: Sequence[str], owner: Owner) -> Launch | None:
         launch = compose.prepare(command, head, arguments, engine, owner)
     else:
         launch = docker.prepare(command, [*route.leading, *verb], engine, owner)
+    if route.gate:
+        routing.await_start(route.gate)
     return launch._replace(changes={**route.changes, **launch.changes})
 
 
