@@ -17,6 +17,7 @@ from aicrun.errors import AicrunError
 
 _PING = b"HEAD /_ping "
 _OUR_PING = _PING + b"HTTP/1.1\r\nHost: docker\r\nConnection: close\r\n\r\n"
+MOST_PINGS = 64  # each holds a thread and two descriptors for as long as the engine is silent
 _ROOM = 128  # any more stay in the backlog, which costs the watchdog no descriptors
 
 
@@ -27,7 +28,8 @@ class Lobby:
         self._gates = gates
         self._doors = [socket.socket(fileno=os.dup(listener)) for listener in listeners]
         self._clients: dict[socket.socket, int] = {}  # each with the number of its gate
-        self._heard: set[socket.socket] = set()  # those that are known to bring no ping
+        self._heard: set[socket.socket] = set()  # those that only the gate will answer
+        self._pings: list[threading.Thread] = []
 
     def await_client(self) -> None:
         while not self._clients:
@@ -40,9 +42,8 @@ class Lobby:
                 self._hear(client)
             self._admit(ready)
         if line.recv(1):
-            for client, number in list(self._clients.items()):
-                socket.send_fds(line, [bytes([number])], [client.fileno()])
-                self._part_with(client)
+            for client in list(self._clients):
+                self._hand_over(client, line)
 
     def turn_away(self) -> None:
         for client in list(self._clients):
@@ -59,12 +60,25 @@ class Lobby:
                     self._clients[door.accept()[0]] = number
 
     def _hear(self, client: socket.socket) -> None:
-        with trace.ignoring(OSError):
-            if client.recv(len(_PING), socket.MSG_PEEK) == _PING:
-                gate = self._gates[self._clients.pop(client)]
-                threading.Thread(target=_answer_ping, args=(client, gate), daemon=True).start()
+        self._pings = [ping for ping in self._pings if ping.is_alive()]
+        with trace.ignoring(OSError, RuntimeError):  # the job may be at its limit of threads
+            if len(self._pings) < MOST_PINGS and client.recv(len(_PING), socket.MSG_PEEK) == _PING:
+                gate = self._gates[self._clients[client]]
+                ping = threading.Thread(target=_answer_ping, args=(client, gate), daemon=True)
+                ping.start()
+                self._pings.append(ping)
+                del self._clients[client]
                 return
         self._heard.add(client)
+
+    def _hand_over(self, client: socket.socket, line: socket.socket) -> None:
+        try:
+            socket.send_fds(line, [bytes([self._clients[client]])], [client.fileno()])
+        except ConnectionError:
+            raise  # the gate has died, and the next one gets the client
+        except OSError as error:
+            trace.event(f"hanging up on a client that the gate cannot be given: {error}")
+        self._part_with(client)
 
     def _part_with(self, client: socket.socket) -> None:
         del self._clients[client]
