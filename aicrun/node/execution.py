@@ -171,6 +171,8 @@ class Execution:
 
             scheduler = self.world.scheduler(allocation.scheduler)
             self.strays = Strays(record.root, scheduler, os.getcwd(), time.time())
+        if self.custody.watchdog:  # it starts the gate, and a checkout or a pull may have taken long
+            self.custody.watchdog.replace_if_lost()
         fenced = fence(environment.changed(changes))
         self.lasting.detaches = fenced.detaches
         self.output.start_relays()

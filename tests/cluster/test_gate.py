@@ -311,6 +311,16 @@ def test_a_shim_starts_its_client_only_once_the_gate_serves(cluster):
     assert job.wait() == "COMPLETED" and seen(job.output) == BOTH, job.output
 
 
+def test_a_watchdog_that_is_lost_before_the_command_starts_keeps_no_client_waiting(cluster):
+    repo, _ = cluster.repository({"file": ""})
+    slow = cluster.wrap("git", f"touch {cluster.cwd}/starting; until [ -e {cluster.cwd}/go ]; do sleep 0.05; done")
+    job = cluster.sbatch(f"set -- 0; {slow} aicrun exec --repo {repo} -- docker {RUN}", "--gres=gpu:2 -w node1")
+    until(cluster.path("starting").exists)
+    cluster.kill("KILL", max(cluster.processes(EXEC_AND_WATCHDOG))), cluster.write("go", "")
+    assert job.wait() == "COMPLETED" and seen(job.output) == BOTH, job.output
+    assert "waiting for the gate" not in job.output
+
+
 def test_a_detached_container_keeps_its_gate(cluster):
     output = cluster.in_job(f"""
         aicrun exec -- docker run -d --name box -v /run/docker.sock:/var/run/docker.sock {WITH_CLIENT} rig/busybox {STUBBORN}
