@@ -80,9 +80,9 @@ def test_the_manuals_examples(cluster, page):
     for name, content in files.items():
         cluster.write(name, content)
     for _, where, example in (found for found in EXAMPLES if found[0] == page):
-        script = f"set -e; export REPO={repo} GITHUB_SHA={commit} TOKEN=x\n" + example.replace(
-            "rocm/pytorch", "rig/rocm"
-        ).replace("rocminfo", "hsa-agents")
-        script = script.replace("812", cluster.sbatch("true", "--hold").id if "812" in script else "")
+        example = example.replace("rocm/pytorch", "rig/rocm").replace("rocminfo", "hsa-agents")
+        if "812" in example:  # the manual's job id
+            example = example.replace("812", cluster.sbatch("true", "--hold").id)
+        script = f"set -e; export REPO={repo} GITHUB_SHA={commit} TOKEN=x\n{example}"
         {"job": lambda text: cluster.in_job(text), "head": cluster.sh, "runner": Runner(cluster).sh}[where](script)
     cluster.assert_nothing_left()
