@@ -165,7 +165,6 @@ def test_a_neighbours_container_is_refused_with_the_usual_words(cluster, theirs)
 
 def test_streams_terminals_builds_and_events_pass(cluster):
     cluster.write("context/Dockerfile", "FROM rig/busybox\nRUN echo built >/file\n")
-    cluster.afterwards("docker rmi -f made")
     output = script(
         cluster,
         """
@@ -207,7 +206,6 @@ def test_no_process_starts_until_a_client_comes_and_the_socket_is_private(cluste
 @pytest.mark.parametrize("gate", ["true", "false"])
 @pytest.mark.slow
 def test_a_colleagues_container_from_a_committed_image_is_not_taken_for_ours(cluster, gate):
-    cluster.afterwards("docker rmi -f snapshot")
     script(cluster, "docker run --name box rig/busybox true; docker commit box snapshot", f"AICRUN_GATE={gate}")
     cluster.sh("docker run -d --name colleague snapshot sleep 300", "other")
     script(cluster, "docker run --name colleague rig/busybox true; docker run --rm snapshot true")

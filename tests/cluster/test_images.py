@@ -31,7 +31,6 @@ def registry(cluster):
     cluster.sh(
         f"docker import -c 'ENV PATH=/bin A=1' {cluster.dir}/image.tar {name}; docker push {name}; docker rmi {name}"
     )
-    cluster.afterwards(f"docker rm -f $(docker ps -aq); docker rmi -f {name} mine; true")
     return server
 
 
@@ -162,7 +161,6 @@ def test_an_archive_is_loaded_once_and_removed_by_cleanup(cluster, packer):
 
 
 def test_a_load_neither_takes_nor_adopts_somebodys_tag(cluster):
-    cluster.afterwards("docker rmi -f app mine; true")
     made = f"docker import -c 'ENV PATH=/bin A={{}}' {cluster.dir}/image.tar app"
     cluster.sh(f"{made.format(3)}; docker save -o app.tar app; docker rmi app; {made.format(4)}")
     run = "aicrun exec --scheduler local --gpus 0 --in-image app.tar -- sh -c 'echo $A'"

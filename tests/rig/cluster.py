@@ -312,6 +312,8 @@ class Cluster:
             ids=$(ps -u ci,other -o pid=,comm= | awk '$2 != "catatonit" && $2 !~ /^podman.pause/ {print $1}'); [ -z "$ids" ] || kill -KILL $ids
             ids=$(docker ps -aq); [ -z "$ids" ] || docker rm -f $ids
             docker network prune -f; docker volume prune -f
+            names=$(docker images --format '{{.Repository}}:{{.Tag}}' | grep -Ev '^rig/|/aicrun-guard:|<none>')
+            [ -z "$names" ] || docker rmi $names; docker image prune -f
             rm -rf /home/{other,ci}/{.local/state,.cache/aicrun}
             """,
             "root",
