@@ -5,6 +5,7 @@ import os
 
 import pytest
 
+from aicrun.containers.guards.guard import IMAGE as GUARD_IMAGE
 from tests.rig.cluster import EXEC_AND_WATCHDOG, GATE, STUBBORN
 from tests.waiting import until
 
@@ -131,3 +132,25 @@ def test_a_helper_container_that_a_kill_leaves_unstarted_goes_too(cluster, guard
     if guard == "false":
         assert "removed container" in cluster.sh("srun -w node1 aicrun cleanup --orphans")
     cluster.assert_nothing_left()
+
+
+def test_the_first_execs_on_an_engine_leave_one_image_for_their_guards(cluster):
+    cluster.sh(f"docker rmi -f {GUARD_IMAGE}")
+    path = cluster.wrap("docker", f'[ "$1" != import ] || (cd {cluster.cwd}; {GATE})')
+    line = f"{path} exec aicrun exec --scheduler local --gpus 0 -- docker run --rm rig/busybox true"
+    runs = [cluster.spawn(line) for _ in range(3)]
+    for run in runs:
+        run.await_output("waiting for (docker import|another job)")
+    cluster.write("go", "")
+    assert [run.wait() for run in runs] == [0] * 3 and not any("warning" in run.stderr for run in runs)
+    assert cluster.sh("docker images --format {{.Repository}}:{{.Tag}} | grep -v ^rig/").split() == [GUARD_IMAGE]
+
+
+def test_a_job_that_hangs_while_it_makes_the_guards_image_holds_up_no_other_for_good(cluster):
+    cluster.sh(f"docker rmi -f {GUARD_IMAGE}")
+    path = cluster.wrap("docker", f'[ "$1" != import ] || {{ touch {cluster.cwd}/importing; exec sleep 300; }}')
+    ours = "aicrun exec --scheduler local --gpus 0 --"
+    hung = cluster.spawn(f"{path} exec {ours} docker run --rm rig/busybox true")
+    until(cluster.path("importing").exists)
+    hung.signal("STOP")
+    assert GUARD_IMAGE in cluster.sh(f"{ours} sh -c 'docker run --rm rig/busybox true; docker ps'")

@@ -3,6 +3,7 @@
 Its input is a pipe whose other end only exec holds, so the kernel tells it when exec is gone.
 """
 
+import contextlib
 import functools
 import os
 import signal
@@ -10,7 +11,7 @@ import subprocess
 from collections.abc import Mapping
 
 from aicrun import installation, programs, trace, waiting
-from aicrun.containers import daemon, labels
+from aicrun.containers import daemon, image_lock, labels
 from aicrun.containers.engine import Engine
 from aicrun.errors import AicrunError, Unreachable
 from aicrun.records.identity import Process, command_line_of
@@ -18,6 +19,7 @@ from aicrun.waiting import Wait
 
 IMAGE = "localhost/aicrun-guard:1"  # empty: the host's /usr supplies the programs
 START_TIMEOUT = 60
+_TURN_PATIENCE = 20
 _TO_ASK = ("SYS_CHROOT", "SETUID", "SETGID", "KILL")
 _EMPTY_TAR = bytes(10240)
 
@@ -100,9 +102,18 @@ def _no_network(pid: int) -> str:
 
 
 def make_image(engine: Engine) -> bool:
-    """Whether the image is there now."""
-    present = engine.call("image", "inspect", IMAGE).code == 0
-    return present or engine.call("import", "-", IMAGE, stdin=_EMPTY_TAR).code == 0
+    """Whether the image is there now. Jobs take turns, since a second import leaves the first one's image nameless."""
+    if _has_image(engine):
+        return True
+    with contextlib.ExitStack() as turn:
+        with trace.ignoring(Unreachable):  # that job may be suspended, and a spare image is better than no guard
+            wait = Wait(f"another job to make {IMAGE}", _TURN_PATIENCE, party="another job")
+            turn.enter_context(image_lock.take(f"{engine.kind} {IMAGE}", wait))
+        return _has_image(engine) or engine.call("import", "-", IMAGE, stdin=_EMPTY_TAR).code == 0
+
+
+def _has_image(engine: Engine) -> bool:
+    return engine.call("image", "inspect", IMAGE).code == 0
 
 
 def _attach(engine: Engine, arguments: list[str], lifeline: int) -> Process | None:

@@ -1,14 +1,14 @@
 """One pull, load or conversion: whose turn it is, how far it has come, and what its failure means."""
 
-import contextlib
 import os
 import re
-import socket
 import subprocess
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 
-from aicrun import limits, memory, messages, programs, text, trace
+from aicrun import limits, memory, messages, programs, text
+from aicrun.containers import image_lock
 from aicrun.errors import AicrunError, Unreachable, UsageError
 from aicrun.schedulers.base import Pause
 from aicrun.waiting import Wait
@@ -25,15 +25,8 @@ class DiskFull(Unreachable):
     """The one trouble with an image that is the node's."""
 
 
-@contextlib.contextmanager
-def turn(name: str, what: str, pause: Pause) -> Iterator[None]:
-    """One at a time on this node, whichever users they are. The lock is a socket's name, which dies with its holder."""
-    wait = Wait(f"another job to fetch {what}")
-    with socket.socket(socket.AF_UNIX) as lock:
-        while not _takes(lock, f"\0aicrun-image-{text.long_digest(name)}"):
-            pause(0.1)
-            wait.tick()
-        yield
+def turn(name: str, what: str, pause: Pause) -> AbstractContextManager[object]:
+    return image_lock.take(name, Wait(f"another job to fetch {what}"), pause)
 
 
 def run(argv: Sequence[str], env: Mapping[str, str], doing: str, pause: Pause, stdin: int | None = None) -> str:
@@ -68,13 +61,6 @@ def _await(child: "subprocess.Popen[bytes]", meanwhile: Callable[[], None]) -> N
     except BaseException:
         programs.end_group(child)
         raise
-
-
-def _takes(lock: socket.socket, name: str) -> bool:
-    with trace.ignoring(OSError):
-        lock.bind(name)
-        return True
-    return False
 
 
 def _progress(said: str, archive: int | None) -> str:
