@@ -70,6 +70,10 @@ class Custody:
         self.record.write("context", self.context)
         return self.context, gatehouse
 
+    def keep_watchdog(self) -> None:
+        if self.watchdog:
+            self.watchdog.replace_if_lost()
+
     def choose_masks(self, context: Context, machine: Machine, parent: Record | None) -> Context:
         """In the worktree, since the choice follows the command's scripts. On a head node it is for the tasks."""
         if not (machine.total or self.work.on_head):

@@ -8,12 +8,13 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn
 
-from aicrun import messages, text, trace
+from aicrun import messages, text, trace, waiting
 from aicrun.ci import runner as ci
 from aicrun.clock import Clock
 from aicrun.containers import context as contexts
 from aicrun.containers import shims
 from aicrun.containers.context import Context
+from aicrun.containers.gate import address
 from aicrun.errors import Unreachable
 from aicrun.gpus.model import Machine
 from aicrun.node import fencing, membership
@@ -171,9 +172,9 @@ class Execution:
 
             scheduler = self.world.scheduler(allocation.scheduler)
             self.strays = Strays(record.root, scheduler, os.getcwd(), time.time())
-        if self.custody.watchdog:  # it starts the gate, and a checkout or a pull may have taken long
-            self.custody.watchdog.replace_if_lost()
-        fenced = fence(environment.changed(changes))
+        self.custody.keep_watchdog()  # it starts the gate, and a checkout or a pull may have taken long
+        with waiting.reviving(address.PARTY, self.custody.keep_watchdog):
+            fenced = fence(environment.changed(changes))
         self.lasting.detaches = fenced.detaches
         self.output.start_relays()
         self.watch.pause(0)

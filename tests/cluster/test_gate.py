@@ -319,6 +319,23 @@ def test_a_watchdog_that_is_lost_before_the_command_starts_keeps_no_client_waiti
     assert "waiting for the gate" not in job.output
 
 
+@pytest.mark.parametrize(
+    "command", [f"-- docker {RUN}", "--in-image rig/rocm --mount .:/extra -- hsa-agents"], ids=["docker", "image"]
+)
+def test_a_watchdog_that_is_lost_while_exec_waits_for_the_gate_is_replaced(cluster, command):
+    repo, _ = cluster.repository({"file": ""})
+    slow = cluster.wrap("git", f"touch {cluster.cwd}/starting; until [ -e {cluster.cwd}/go ]; do sleep 0.05; done")
+    line = f"AICRUN_DEBUG=1 {slow} aicrun exec --repo {repo} {command}"
+    job = cluster.sbatch(f"set -- 0; {line}", "--gres=gpu:2 -w node1")
+    until(cluster.path("starting").exists)
+    watchdog = max(cluster.processes(EXEC_AND_WATCHDOG))
+    cluster.kill("STOP", watchdog), cluster.write("go", "")
+    job.await_output("waiting for the gate")
+    cluster.kill("KILL", watchdog)
+    assert job.wait() == "COMPLETED" and seen(job.output) == BOTH, job.output
+    assert "gave no answer" not in job.output
+
+
 def test_a_detached_container_keeps_its_gate(cluster):
     output = cluster.in_job(f"""
         aicrun exec -- docker run -d --name box -v /run/docker.sock:/var/run/docker.sock {WITH_CLIENT} rig/busybox {STUBBORN}

@@ -47,7 +47,7 @@ def await_start(gate: Gate) -> None:
     with trace.ignoring(OSError, AicrunError), socket.socket(socket.AF_UNIX) as link:
         link.connect(gate.path)
         link.shutdown(socket.SHUT_WR)
-        wait = waiting.Wait("the gate to start", _START_PATIENCE, party="the gate")
+        wait = waiting.Wait("the gate to start", _START_PATIENCE, party=address.PARTY)
         while not waiting.ready(link.fileno(), waiting.SLICE):
             wait.tick()
 
