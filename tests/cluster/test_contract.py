@@ -2,11 +2,11 @@
 
 import importlib.util
 import os
-import sysconfig
+import shutil
 
 import pytest
 
-from tests.rig.cluster import ROOT, STUBBORN, seen
+from tests.rig.cluster import ROOT, SITE, SOURCE, STUBBORN, seen
 from tests.simulation import contract
 from tests.waiting import until
 
@@ -91,5 +91,5 @@ def test_doctor_finds_nothing_wrong(cluster, aicrun):
 
 @pytest.mark.parametrize("clause", contract.CLAUSES)
 def test_real_slurm_keeps_the_contract_that_the_simulations_scheduler_keeps(cluster, clause):
-    path = f"{ROOT}:{sysconfig.get_path('purelib')}"
-    assert cluster.sh(f"PYTHONPATH={path} python3 -Bm tests.simulation.contract {clause}") == "holds\n"
+    shutil.copytree(ROOT / "tests/simulation", cluster.path("tests/simulation"))
+    assert cluster.sh(f"PYTHONPATH={SOURCE}:{SITE} python3 -Bm tests.simulation.contract {clause}") == "holds\n"

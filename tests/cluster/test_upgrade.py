@@ -1,11 +1,10 @@
 """A run that the released aicrun has started is followed and ended by this one."""
 
 import subprocess
-import sysconfig
 
 import pytest
 
-from tests.rig.cluster import RELEASED, ROOT, STUBBORN
+from tests.rig.cluster import RELEASED, ROOT, SITE, STUBBORN
 from tests.waiting import until
 
 GATED = "echo started; until [ -e $0/go ]; do sleep 0.05; done; echo done; exit 3"
@@ -16,7 +15,7 @@ def old(cluster):
     source = subprocess.run(["git", "-C", ROOT, "archive", RELEASED, "aicrun"], capture_output=True, check=True).stdout
     cluster.path("released").mkdir()
     subprocess.run(["tar", "-xC", cluster.path("released")], input=source, check=True)
-    paths = [f"{cluster.cwd}/released", sysconfig.get_path("purelib")]
+    paths = [f"{cluster.cwd}/released", SITE]
     start = "from aicrun.runs import keeper; from aicrun.__main__ import main; main()"  # only that release has keeper
     return cluster.write("old", f"#!/usr/bin/python3 -IS\nimport sys; sys.path += {paths}\n{start}")
 
