@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.rig.cluster import GATE, GPU_FLAGS, seen
+from tests.rig.cluster import GATE, GPU_FLAGS, SITE, SOURCE, seen
 from tests.waiting import until
 
 FILL = "cat /dev/zero >{0}/fill 2>&- || true"
@@ -45,9 +45,9 @@ def test_results_that_do_not_fit_are_a_warning(cluster, make, arrives):
 
 @pytest.fixture
 def venv(cluster):
-    cluster.sh("""
+    cluster.sh(f"""
         python3 -m venv --without-pip venv; site=$(echo venv/lib/*/site-packages)
-        cp -r /run/rig/src/aicrun /run/rig/site/{click,h11,tomli,psutil} $site; find $site/tomli -name '*.so' -delete
+        cp -r {SOURCE}/aicrun {SITE}/{{click,h11,tomli,psutil}} $site; find $site/tomli -name '*.so' -delete
         printf '#!%s\\nfrom aicrun.__main__ import main\\nmain()\\n' $PWD/venv/bin/python >venv/bin/aicrun; chmod +x venv/bin/aicrun
     """)
     return f"{cluster.cwd}/venv"
