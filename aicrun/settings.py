@@ -34,10 +34,11 @@ class Settings(NamedTuple):
     gate: bool = True
     privileged: str = "auto"
     limits: str = "off"
-    unlabelled: str = "warn"
+    unlabelled: str = "auto"
     ports: int = 0
     keep_images: float = 7 * 86400
     keep_artifacts: float = 30 * 86400
+    keep_worktrees: float = 7 * 86400
     check: str = "auto"
     gpu_wait: float = 15
     busy_mib: int = 1024
@@ -76,7 +77,7 @@ CHOICES = {
     "vendor": ("auto", "amd", "nvidia"),
     "privileged": ("auto", "confine", "mask", "drop", "refuse"),
     "limits": ("off", "job"),
-    "unlabelled": ("warn", "refuse"),
+    "unlabelled": ("auto", "warn", "refuse"),
     "check": ("auto", "off", "warn", "fail"),
     "transport": ("auto", "openssh", "paramiko"),
 }
