@@ -35,6 +35,18 @@ def is_known(engine: Engine) -> bool:
     return not _describe(engine).guessed
 
 
+def is_users_own(engine: Engine) -> bool:
+    """Return whether this is a rootless engine of this user, which no colleague can reach."""
+    with trace.ignoring(OSError):
+        return engine.rootless or (is_rootless(engine) and os.stat(_socket_of(engine)).st_uid == os.getuid())
+    return False
+
+
+def has_our_host_name(engine: Engine) -> bool:
+    """Return whether the daemon has this host's name, as a pod's sidecar has and the daemon of its node has not."""
+    return engine.call("info", "--format={{.Name}}", timeout=20).out.strip() == os.uname().nodename
+
+
 def confines_devices(engine: Engine) -> bool:
     """Whether its containers get cgroups of the engine's making, with the devices and limits that they ask for."""
     return not (engine.rootless or is_rootless(engine))

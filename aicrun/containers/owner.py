@@ -126,15 +126,31 @@ class Owner:
         alike = (name for name in (labels.UID, labels.STAGE) if marks.get(name) == self.context.labels.get(name, ""))
         return self.is_foreign(marks) and any(alike)
 
+    def spares_unlabelled(self, engine: Engine) -> bool:
+        """Return whether what was made without aicrun is out of this job's reach on that engine."""
+        setting = self.context.settings.unlabelled
+        if setting != "auto":
+            return setting == "refuse"
+        is_sidecar = self.context.allocation.scheduler == "pod" and daemon.has_our_host_name(engine)
+        return not (is_sidecar or daemon.is_users_own(engine))
+
     def once(self, topic: str, *lines: str) -> None:
-        if topic in self._said:
-            return
-        self._said.add(topic)
-        is_new = True
-        with trace.ignoring(OSError):
-            is_new = self.record is None or self.record.write(f"said/{topic}", {}, replace=False)
-        if is_new:
+        """Warn, unless a process of this exec has already spoken on that topic."""
+        if self._is_first(topic):
             messages.warn(*lines)
+
+    def note_once(self, topic: str, *lines: str) -> None:
+        """Print a note, unless a process of this exec has already spoken on that topic."""
+        if self._is_first(topic):
+            messages.note(*lines)
+
+    def _is_first(self, topic: str) -> bool:
+        if topic in self._said:
+            return False
+        self._said.add(topic)
+        with trace.ignoring(OSError):
+            return self.record is None or self.record.write(f"said/{topic}", {}, replace=False)
+        return True
 
     def before_create(self, engine: Engine, *, gpus: bool, networks: bool = False) -> None:
         """Put the engine on file and have its guard ready."""
