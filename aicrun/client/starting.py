@@ -1,11 +1,12 @@
 """What `submit`, `run` and `alloc` share: make the plan, see it through, and report."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, NamedTuple
 
 from aicrun import messages, settings, text
-from aicrun.ci import github, ledger
+from aicrun.ci import context, github, ledger
 from aicrun.ci import runner as ci
 from aicrun.client import addresses, attendance, forwarding
 from aicrun.client.viewer import Viewer
@@ -16,6 +17,7 @@ from aicrun.head.attachments.frames import Subscription
 from aicrun.records import files
 from aicrun.records.verdict import Verdict
 from aicrun.runs.plan import CI_VALUES, Plan
+from aicrun.worktrees import source
 
 _PART = 256 << 10
 _LONGEST_VARIABLE = 127 << 10  # the kernel's limit
@@ -46,6 +48,12 @@ class Wishes(NamedTuple):
 def start(**given: Any) -> int:
     wishes = Wishes(**{name: given.pop(name) for name in Wishes._fields if name in given})
     return _Start(wishes, settings.chosen(given)).see_through()
+
+
+def _empty_source() -> source.Source:
+    """Name a worktree that starts empty after the CI job's workspace, for which it stands."""
+    workspace = next(filter(None, map(os.environ.get, context.WORKSPACES)), "")
+    return source.Source(source.name_for(Path(workspace).name)) if workspace else source.Source()
 
 
 class _Start:
@@ -101,6 +109,7 @@ class _Start:
             per_node=wishes.per_node,
             drops_artifacts=wishes.drop_artifacts,
             sends=bool(wishes.send),
+            source=source.of_folder(wishes.send) if wishes.send else _empty_source(),
             starts_empty=bool(self.mine.host and (self.courier or (wishes.kind == "alloc" and ci.on_runner()))),
             ci=self.courier.context if self.courier else None,
         )

@@ -121,11 +121,11 @@ class Attempts:
     def _enter_worktree(self, *, new: bool) -> None:
         os.chdir(self.plan.cwd)
         if self.plan.sends and new:
-            worktree.make_from_parcel(self.record, self.world.settings, self.watch.pause)
+            worktree.make_from_parcel(self.record, self.plan.source, self.world.settings, self.watch.pause)
         elif self.plan.repo and new:
             worktree.make(self.record, self.plan.repo, self.plan.ref, self.world.settings, self.watch.pause)
         elif self.plan.starts_empty and new:
-            worktree.make_empty(self.record, self.world.settings)
+            worktree.make_empty(self.record, self.plan.source, self.world.settings)
         if tree := worktree.of(self.record):
             os.environ["AICRUN_WORKTREE"] = str(tree.checkout)
             worktree.enter(tree.checkout / (self.plan.ci.directory if self.plan.ci else ""))

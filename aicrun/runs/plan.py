@@ -8,6 +8,7 @@ from aicrun.ci.runner import Names
 from aicrun.containers.images.wish import InImage
 from aicrun.records.identity import Process
 from aicrun.settings import Settings
+from aicrun.worktrees.source import Source
 
 # The variables of --ci-context travel as one, in JSON, so that none of them steers the session or sbatch.
 CI_VALUES = "AICRUN_CI_VALUES"
@@ -37,6 +38,7 @@ class Plan(NamedTuple):
     image: InImage | None = None
     per_node: bool = False
     drops_artifacts: bool = False
+    source: Source = Source()  # of a worktree that is sent or starts empty
 
     @property
     def has_worktree(self) -> bool:

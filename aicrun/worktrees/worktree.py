@@ -12,7 +12,10 @@ from aicrun.records.identity import this_host
 from aicrun.records.record import SCRATCH, Record
 from aicrun.schedulers.base import Pause
 from aicrun.settings import Settings
-from aicrun.worktrees import marked_folders, reclaiming
+from aicrun.worktrees import marked_folders, reclaiming, source
+from aicrun.worktrees.source import Source
+
+_SCRATCH = ".tmp"
 
 
 class Worktree(NamedTuple):
@@ -21,6 +24,7 @@ class Worktree(NamedTuple):
     path: str  # the marked directory; the checkout is inside
     commit: str = ""
     earlier: tuple[str, ...] = ()  # of the attempts before
+    name: str = "src"  # of the checkout
 
     @property
     def paths(self) -> tuple[str, ...]:
@@ -28,7 +32,7 @@ class Worktree(NamedTuple):
 
     @property
     def checkout(self) -> Path:
-        return Path(self.path, "src")
+        return Path(self.path, self.name)
 
 
 def of(record: Record) -> Worktree | None:
@@ -39,22 +43,22 @@ def make(record: Record, repo: str, ref: str, settings: Settings, pause: Pause) 
     from aicrun.worktrees import git
 
     earlier = of(record)
-    tree, mirrors = _begin(record, settings), settings.path("state_dir") / "mirrors"
+    tree, mirrors = _begin(record, source.of_repository(repo), settings), settings.path("state_dir") / "mirrors"
     checking_out = git.Git(mirrors, Path(tree.path), repo, record.header.token, pause)
     tree = tree._replace(commit=checking_out.check_out((earlier and earlier.commit) or ref, tree.checkout))
     record.write("worktree", tree)
     return tree
 
 
-def make_from_parcel(record: Record, settings: Settings, pause: Pause) -> None:
+def make_from_parcel(record: Record, origin: Source, settings: Settings, pause: Pause) -> None:
     from aicrun.worktrees import arrival, parcel
 
     sent = arrival.await_parcel(record, pause, settings.reconnect_timeout or float("inf"))
-    parcel.unpack(sent, _begin(record, settings).checkout, pause)
+    parcel.unpack(sent, _begin(record, origin, settings).checkout, pause)
 
 
-def make_empty(record: Record, settings: Settings) -> None:
-    _begin(record, settings).checkout.mkdir()
+def make_empty(record: Record, origin: Source, settings: Settings) -> None:
+    _begin(record, origin, settings).checkout.mkdir()
 
 
 def enter(directory: Path) -> None:
@@ -65,19 +69,23 @@ def enter(directory: Path) -> None:
     os.environ["PWD"] = str(directory)
 
 
-def _begin(record: Record, settings: Settings) -> Worktree:
+def _begin(record: Record, origin: Source, settings: Settings) -> Worktree:
     tree = Worktree(str(settings.path("worktree_dir", "worktrees") / f"{record.key[:200]}-{record.header.token}"))
     if earlier := of(record):  # that attempt may still be writing, so its tree is left to the teardown
         tree = Worktree(f"{tree.path}-{len(earlier.paths) + 1}", earlier=earlier.paths)
+    tree = tree._replace(name=origin.name)
     record.write("worktree", tree)
     marked_folders.make(Path(tree.path), _owner(record))
+    # Under root_squash an engine cannot bind a closed tree. To set worktree_dir is to choose who may get to it.
+    if origin.is_closed or (origin.is_shielded and not settings.worktree_dir):
+        os.chmod(tree.path, 0o700)
     return tree
 
 
 def scratch_of(record: Record) -> Path:
     """For a CI job's temporary files. Beside a checkout they are removed as that is, also if root has written them."""
     tree = of(record)
-    return Path(tree.path if tree else record.path, SCRATCH)
+    return Path(tree.path, _SCRATCH) if tree else record.path / SCRATCH
 
 
 def mend_record(record: Record, settings: Settings) -> None:

@@ -117,7 +117,7 @@ def test_a_steps_context_travels_there_and_back_and_its_values_are_never_on_file
     cluster.write("worker", f"OF_STEP=$(cat secret) {assignments(GITHUB | variables)} bash -e step.sh; echo ended $?")
     step = runner.spawn("OF_RUNNER=1 NAMED_A=2 exec bash worker")
     step.await_output("started\n")
-    [tree] = cluster.sh(f"ls -d {cluster.state}/worktrees/*/src").split()
+    [tree] = cluster.sh(f"ls -d {cluster.state}/worktrees/*/*").split()
     assert (
         f"{{}}\n{tree}/sub {tree} {tree}/sub {tree}/w\nGITHUB_JOB=test\nNAMED_A=2\nOF_STEP=hidden\nstarted"
         in step.stdout
@@ -141,7 +141,7 @@ def test_a_workspace_is_never_the_home_directory_and_may_be_made_anew(cluster):
     cluster.write("late", "exec > >(sleep 0.5; cat); pwd; head -c 2000000 /dev/zero >>$GITHUB_OUTPUT")
     steps = ["aicrun alloc --host head", "cd workspace; aicrun step ../anew; aicrun step ../late || echo code $?"]
     worker = job(cluster, steps, GITHUB_WORKSPACE="$PWD/workspace")
-    worker.await_output("/worktrees/.*/src\ncode 125\nbetween")
+    worker.await_output("/worktrees/.*/.*\ncode 125\nbetween")
     assert "written to GITHUB_OUTPUT is lost" in worker.stderr
 
 
@@ -164,7 +164,7 @@ def test_what_a_step_sets_for_later_ones_reaches_them(cluster):
     worker = job(
         cluster, [*steps, "cd workspace/build; aicrun step -- tool"], GITHUB_WORKSPACE="$PWD/workspace", GITHUB_PATH="p"
     )
-    worker.await_output("tool /mine .*/src/build\nbetween")
+    worker.await_output("tool /mine .*/build\nbetween")
 
 
 GITHUB_API = """

@@ -202,3 +202,18 @@ def test_a_partial_clone_that_cannot_serve_a_submodule_is_named_as_the_cause(sh,
     git("super", f"git clone -q ../repo sub; git submodule add -q {tmp_path}/partial sub")
     done = sh("GIT_NO_LAZY_FETCH=1 aicrun exec --repo super -- true")
     assert done.returncode == 125 and "is a partial clone" in done.stderr, done.stderr
+
+
+@pytest.mark.parametrize(
+    ("folder", "line", "name"),
+    [
+        ("app", "exec --repo .", "app"),
+        ("app", "submit --repo ../app/.git/", "app"),
+        ("tmp", "submit --send .", "tmp"),
+        (".aicrun", "run --send ../.aicrun/", "aicrun"),
+    ],
+)
+def test_the_checkout_is_named_after_its_source(sh, git, folder, line, name):
+    git(folder, "touch file")
+    done = sh(f"cd {folder}; aicrun {line} -- sh -c 'basename $PWD; ls'")
+    assert done.stdout == f"{name}\nfile\n", done.stderr
