@@ -46,7 +46,9 @@ class Plan(NamedTuple):
 
     def for_the_record(self) -> "Plan":
         """Enough for a later session to see the run through, but not to start anything."""
-        command, options = (tuple(map(secrets.scrubbed, words)) for words in (self.command, self.options))
+        command, options = (
+            tuple(map(secrets.scrubbed, secrets.command_without(words))) for words in (self.command, self.options)
+        )
         forwarded = tuple(self.env or ())
         return self._replace(
             command=command, options=options, repo="", env=None, forwarded=forwarded, ci=None, image=None
