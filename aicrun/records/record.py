@@ -78,6 +78,7 @@ class Progress(NamedTuple):
     output_end: int = 0
     errors: str = ""  # the file behind its stderr, if that is another
     errors_start: int = 0
+    session: int = 0  # the Unix session of its command, which Slurm notes for each job that is sent from there
 
 
 class Closing(NamedTuple):

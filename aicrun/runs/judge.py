@@ -195,6 +195,21 @@ def with_clash(verdict: Verdict, why: str) -> Verdict:
     return verdict._replace(code=INFRASTRUCTURE, source="aicrun", reason=why, retry=True)
 
 
+def with_lost_results(verdict: Verdict, why: str) -> Verdict:
+    """Fail a run that has passed, because its output or files were not delivered. Its own failure outweighs that."""
+    return verdict if verdict.code else verdict._replace(code=INFRASTRUCTURE, source="aicrun", reason=why)
+
+
+def of_leftovers(processes: Sequence[str], waited: float) -> Verdict:
+    """Fail a command that has passed, because processes that might still have submitted a job had to be ended."""
+    lines = (
+        f"the command exited 0, but {text.duration(waited)} later it still had processes that might submit a job:",
+        *processes,
+        "They were ended. Make the script `wait` for them or kill them before it exits, or raise background_wait",
+    )
+    return Verdict(REFUSED, "aicrun", "\n".join(lines), command_code=0)
+
+
 def may_be_collateral(step: Verdict) -> bool:
     """Whether a step looks as it would if its whole job had been ended."""
     return step.source == "cancel" or step.code in (128 + signal.SIGTERM, 128 + signal.SIGKILL)

@@ -10,6 +10,7 @@ from aicrun.containers.context import Context
 from aicrun.probe import Probe
 from aicrun.records.identity import Process, command_line_of
 from aicrun.records.record import Record
+from aicrun.records.verdict import Verdict
 from aicrun.runs import processes
 from aicrun.schedulers.base import Pause
 from aicrun.waiting import Wait
@@ -19,13 +20,13 @@ _IN_A_JOB = 1  # there the scheduler itself would have ended them at once
 _PASSIVE = ("sleep", "tail", "cat", "tee", "docker", "podman", "conmon", "catatonit", "ssh-agent", "gpg-agent")
 
 
-def await_background(record: Record, context: Context, spared: Collection[Process], pause: Pause) -> None:
+def await_background(record: Record, context: Context, spared: Collection[Process], pause: Pause) -> Verdict | None:
     """A script may leave `srun ... &` behind, or a subshell that will call it. That job is part of the work.
 
     So all that could still submit is waited for. Only a daemon never ends, and it is named when we give up on it.
     """
     if record.root.header.kind != "run" or context.allocation.scheduler not in ("slurm", "spur"):
-        return
+        return None
     patience = _IN_A_JOB if context.allocation.job else context.settings.background_wait or float("inf")
     wait, quiet_since = Wait("what the command has left in the background"), time.monotonic()
     before: set[Process] | None = None
@@ -49,6 +50,7 @@ def await_background(record: Record, context: Context, spared: Collection[Proces
     for submission in record.root.submissions():
         if submission.submitter in seen:
             record.root.mark(f"awaited-{submission.job.token}")
+    return None
 
 
 def _name(process: Process) -> str:
