@@ -79,7 +79,8 @@ class Supervisor:
             return subprocess.Popen(argv, env=env, stdout=stdout, stderr=stderr, close_fds=False, preexec_fn=in_child)
 
         self.watch.signals.catch([signal.SIGCHLD, *_FORWARDED])
-        self._beside_us, self._apart = Witness(os.getpgrp()), Witness(OWN_GROUP)
+        # These are two programs, so that `pkill cat` does not look like a signal to every process.
+        self._beside_us, self._apart = Witness(os.getpgrp(), "wc"), Witness(OWN_GROUP, "cat")
         try:
             try:
                 self._child = spawn(argv)
@@ -104,6 +105,8 @@ class Supervisor:
             while (status := self.reap()) is None:
                 meanwhile()
                 self.watch.doze(0.1, lookout)
+                for witness in filter(None, (self._beside_us, self._apart)):
+                    witness.forget_old_signals()
             return status
         finally:
             if self._holder() == self._child.pid:
@@ -134,7 +137,7 @@ class Supervisor:
         if not whole_group and self._beside_us and self._apart:
             time.sleep(_SENDERS_LAG)
             whole_group = self._beside_us.has_seen(number)
-            if self._apart.has_seen(number):
+            if self._apart.has_seen(number) and whole_group:
                 return
         trace.event("passing on signal", number)
         with trace.ignoring(ProcessLookupError, PermissionError):

@@ -4,19 +4,22 @@ import os
 import re
 import signal
 import threading
+import time
 
 from aicrun import limits, programs, trace
 from aicrun.records.identity import Process
 
 OWN_GROUP = 0
+_SAME_SENDING = 0.5  # seconds within which one sender reaches both a witness and exec
 
 
 class Witness:
-    """An idle `cat` in some process group. It blocks every signal, so each stays pending where /proc shows it."""
+    """An idle program in some process group. It blocks every signal, so each stays pending where /proc shows it."""
 
-    def __init__(self, group: int) -> None:
-        self._group = group
+    def __init__(self, group: int, program: str = "cat") -> None:
+        self._group, self._program = group, program
         self._seen = 0  # a bit for each signal
+        self._since: float | None = None  # when a signal was first found that nobody has asked about
         self._start()
 
     def has_seen(self, number: int) -> bool:
@@ -26,8 +29,17 @@ class Witness:
             self.dismiss()
             self._start()
         bit = 1 << number - 1
-        found, self._seen = self._seen & bit, self._seen & ~bit
+        found, self._seen, self._since = self._seen & bit, self._seen & ~bit, None
         return bool(found)
+
+    def forget_old_signals(self) -> None:
+        """Drop the signals that have not come to exec as well, or they would be mistaken for its next one."""
+        if self._since is None:
+            self._since = time.monotonic() if self._seen or self._pending() else None
+        elif time.monotonic() - self._since > _SAME_SENDING:
+            self._seen, self._since = 0, None
+            self.dismiss()
+            self._start()
 
     def dismiss(self) -> None:
         os.close(self._lifeline)
@@ -42,9 +54,9 @@ class Witness:
         reader, self._lifeline = os.pipe()
         streams = [(os.POSIX_SPAWN_DUP2, reader, stream) for stream in (0, 1, 2)]
         with trace.ignoring(OSError):  # then it sees nothing
-            cat = programs.find("cat", os.defpath) or "cat"
-            blocked = signal.valid_signals()
-            pid = os.posix_spawn(cat, ["cat"], {}, file_actions=streams, setpgroup=self._group, setsigmask=blocked)
+            argv, blocked = [self._program], signal.valid_signals()
+            path = programs.find(self._program, os.defpath) or self._program
+            pid = os.posix_spawn(path, argv, {}, file_actions=streams, setpgroup=self._group, setsigmask=blocked)
             programs.called.add(pid)
             self._process = Process.of(pid)
         os.close(reader)
