@@ -5,7 +5,7 @@ import os
 import signal
 import subprocess
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from aicrun import installation, limits, memory, trace, waiting
 from aicrun.errors import AicrunError, Unreachable
@@ -16,6 +16,7 @@ _START = "from aicrun.__main__ import main; main()"
 _PR_SET_DUMPABLE = 4
 
 called: set[int] = set()  # our own children, which are no part of any command
+blocked: set[int] = set()  # the signals that this process blocks for its own sake, and no child may inherit
 
 
 class Reply(NamedTuple):
@@ -48,6 +49,20 @@ def find(name: str, path: str | None = None) -> str | None:
     return None
 
 
+def start(argv: Sequence[str], **options: Any) -> "subprocess.Popen[bytes]":
+    """Start a helper as Popen does, but in a session of its own, so that a signal to our group misses it."""
+    before = unblock()
+    try:
+        return subprocess.Popen(argv, start_new_session=True, **options)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def unblock() -> set[int]:
+    """Let this thread receive the `blocked` signals, and return its earlier mask."""
+    return set(signal.pthread_sigmask(signal.SIG_UNBLOCK, blocked))
+
+
 def call(
     argv: Sequence[str],
     *,
@@ -70,9 +85,7 @@ def call(
     with open(memory.new_file("stdin"), "r+b", buffering=0) as given:  # unlike a pipe, it needs no feeding
         given.write(stdin)
         given.seek(0)
-        child = subprocess.Popen(
-            [program, *argv[1:]], stdin=given, stdout=pipe, stderr=pipe, env=env, cwd=cwd, start_new_session=True
-        )
+        child = start([program, *argv[1:]], stdin=given, stdout=pipe, stderr=pipe, env=env, cwd=cwd)
     reply = finish(child, wait)
     if trace.enabled:
         complaint = f": {reply.err.strip()}" if reply.code and reply.err.strip() else ""
@@ -144,6 +157,7 @@ def leave(status: int) -> NoReturn:
         libc = ctypes.CDLL(None)
         libc.prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0)
         libc.signal(-status, None)
+        unblock()
         signal.raise_signal(-status)
     os._exit(exit_code(status))  # the first process of a PID namespace is immune
 
@@ -159,8 +173,8 @@ def let_go_of_streams() -> None:
 
 def myself(*arguments: str) -> list[str]:
     """A command line that runs this very aicrun, whatever the directory and environment are by then."""
-    start = f"import sys; sys.path += {installation.search_path()!a}; {_START}"
-    return [installation.INTERPRETER, "-I", "-S", "-c", start, *arguments]
+    code = f"import sys; sys.path += {installation.search_path()!a}; {_START}"
+    return [installation.INTERPRETER, "-I", "-S", "-c", code, *arguments]
 
 
 def in_memory(name: str, data: bytes, *, inherited: bool = False) -> str:

@@ -25,6 +25,7 @@ from aicrun.node.ending.lasting import Lasting
 from aicrun.node.output import Output
 from aicrun.node.steps.porter import Porter
 from aicrun.node.supervising import supervisor
+from aicrun.node.supervising.senders import Senders
 from aicrun.node.supervising.signalling import Signalling
 from aicrun.node.upkeep import Upkeep
 from aicrun.node.work import Work
@@ -55,6 +56,7 @@ class Execution:
         self.work, self.settings = work, settings.anchored()
         step = [] if work.script else ci.step_processes()
         self.watch = watch.Watch(Clock(), Signals(), watch.death_of(step, "the CI step has ended"))
+        self.senders = None if work.keep_job else Senders(self.watch.signals)
         self.strays: Strays | None = None
         self.ending: teardown.Teardown | None = None
         self.verdict: Verdict | None = None
@@ -95,6 +97,7 @@ class Execution:
     def run(self) -> Verdict:
         try:
             self.verdict = self._attempt()
+            self.verdict = self._unless_output_is_lost(self.verdict)
         except watch.Ended as ended:
             self.verdict, self._received = ended.verdict, ended.signal
             self.backstop.end(self.verdict)
@@ -104,12 +107,27 @@ class Execution:
         self.verdict = self._conclude(self.verdict, first)
         shims.remove_spares()
         if first:
-            self.custody.cancel_own_job()
+            self._cancel_own_job()
         self.backstop.stop()
         return self.verdict
 
     def exit_status(self, verdict: Verdict) -> int:
         return self.signalling.exit_status(verdict, self._received)
+
+    def _cancel_own_job(self) -> None:
+        """Cancel the job if the signal came from outside. One from the job's own script is meant for this exec only."""
+        if self.senders and self.senders.has_outsider:
+            self.custody.cancel_own_job()
+
+    def _unless_output_is_lost(self, verdict: Verdict) -> Verdict:
+        """Write out the rest of the command's output, and fail a run that would pass without all of it."""
+        self.output.flush()
+        self._publish()
+        if loss := self.output.take_loss():
+            if not verdict.code:
+                return self.custody.placed(Verdict.infrastructure("aicrun", loss)._replace(command_code=0))
+            messages.warn(f"{loss}.")
+        return verdict
 
     def _attempt(self) -> Verdict:
         try:
@@ -294,13 +312,12 @@ class Execution:
             self.custody.watchdog.finish(verdict)
         aside(lambda: messages.error(verdict.reason, HUNG), 0.5)
         if verdict.source == "cancel" and self.custody.context and not self.record.nested:
-            aside(self.custody.cancel_own_job, 0.5)
+            aside(self._cancel_own_job, 0.5)
         os._exit(verdict.code)
 
     def explained(self, verdict: Verdict) -> Verdict:
         """With the command's last words in the log, and why it may have failed. That is looked into only once."""
-        self.output.flush()
-        self._publish()
+        verdict = self._unless_output_is_lost(verdict)
         if self._is_explained:
             return verdict
         self._is_explained = True

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from aicrun import trace
 from aicrun.node.relay import Relay
-from aicrun.records import fresh
 
 
 class LogFile(NamedTuple):
@@ -34,6 +33,7 @@ class Output:
                 if stat.S_ISREG(status.st_mode) and not (self.files and os.path.sameopenfile(1, 2)):
                     self.files.append(LogFile(descriptor, status.st_size))
         self._published = [file.start for file in self.files]
+        self._refused = ""  # why a file server has not taken what was written
 
     def places(self) -> dict[str, object]:
         """Where the files are, and where the command's part of them starts."""
@@ -61,14 +61,28 @@ class Output:
         for relay in self._relays.values():
             relay.start()
 
+    def watch_readers(self) -> None:
+        """For a fork that does not relay yet. Its copy of a pipe would keep that from breaking."""
+        for descriptor in self._relays.keys() - {file.descriptor for file in self.files}:
+            self._relays[descriptor].watch_reader()
+
     def publish(self) -> bool:
         """For a reader on another host. Returns whether there is anything new."""
         before = self._published
         with trace.ignoring(OSError):
             self._published = [file.size for file in self.files]
         for file in self.files:
-            fresh.publish(file.descriptor)
+            try:
+                os.close(os.dup(file.descriptor))  # NFS sends what was written at any close, and tells of errors then
+            except OSError as error:
+                self._refused = f"{os.readlink(file.alias)}: {error.strerror}"
         return self._published != before
+
+    def take_loss(self) -> str:
+        """Return what has been lost of the output since the last call, and why. Empty if nothing has."""
+        refused, self._refused = self._refused, ""
+        losses = [relay.take_loss() for relay in self._relays.values()]
+        return next(filter(None, losses), refused and f"some of the command's output is lost: {refused}")
 
     def flush(self) -> None:
         for relay in self._relays.values():

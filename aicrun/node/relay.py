@@ -1,7 +1,8 @@
-"""Copying the command's output to its log. Trouble with the log never reaches the command."""
+"""Copying the command's output to its log. A full disk never reaches the command, but a closed pipe does."""
 
 import fcntl
 import os
+import select
 import threading
 import time
 
@@ -24,6 +25,8 @@ class Relay:
             fcntl.fcntl(self.inlet, fcntl.F_SETPIPE_SZ, CHUNK)
         self._backlog, self._lost = bytearray(), 0
         self._trouble: tuple[str, float] | None = None
+        self._loss = ""
+        self._is_read = True  # whoever is at the other end of the log is still there
         self._lock = threading.Lock()
         self.taken = 0  # bytes
         self._relaying = 0  # the process in which the thread runs
@@ -34,6 +37,22 @@ class Relay:
         self._relaying = os.getpid()
         self._lock = threading.Lock()  # after a fork, the old one may be held for good
         threading.Thread(target=self._run, daemon=True).start()
+
+    def watch_reader(self) -> None:
+        """Let go of the command's pipe as soon as the log's reader has left."""
+
+        def watch() -> None:
+            hangup = select.poll()
+            hangup.register(self._log, select.POLLHUP)
+            hangup.poll()
+            self._break_pipe()
+
+        threading.Thread(target=watch, daemon=True).start()
+
+    def take_loss(self) -> str:
+        """Return what has been lost since the last call, and why. Empty if nothing has."""
+        loss, self._loss = self._loss, ""
+        return loss
 
     @property
     def is_held_up(self) -> bool:
@@ -52,7 +71,7 @@ class Relay:
             self._report()
 
     def _run(self) -> None:
-        while True:
+        while self._is_read:
             waiting.ready(self._outlet, _RETRY_EVERY if self._backlog else None)
             with self._lock, trace.ignoring(OSError):
                 self._take()
@@ -71,16 +90,31 @@ class Relay:
     def _write(self) -> None:
         try:
             while self._backlog:
-                del self._backlog[: os.write(self._log, self._backlog)]
+                try:
+                    del self._backlog[: os.write(self._log, self._backlog)]
+                except BlockingIOError:  # some CI runners hand out non-blocking pipes
+                    waiting.ready(self._log, None, writing=True)
+        except ConnectionError:
+            self._backlog.clear()
+            self._break_pipe()
         except OSError as error:
             self._trouble = self._trouble or (error.strerror or "an error", time.monotonic())
             raise
 
+    def _break_pipe(self) -> None:
+        """Close our end, so that the command's next write fails as it would without us. The number stays taken."""
+        self._is_read = False
+        with open(os.devnull, "rb") as null:
+            os.dup2(null.fileno(), self._outlet, inheritable=False)
+
     def _report(self) -> None:
-        if self._trouble:
-            why, since = self._trouble
-            outcome = f"{self._lost:,} bytes of it are lost." if self._lost else "Nothing of it is lost."
-            messages.warn(
-                f"the log could not be written for {text.duration(time.monotonic() - since)}: {why}.", outcome
-            )
-            self._trouble, self._lost = None, 0
+        if not self._trouble:
+            return
+        why, since = self._trouble
+        if self._lost:
+            where = os.readlink(f"/proc/self/fd/{self._log}")
+            self._loss = f"{self._lost:,} bytes of the command's output are lost: {where}: {why}"
+        else:
+            waited = text.duration(time.monotonic() - since)
+            messages.warn(f"the log could not be written for {waited}: {why}.", "Nothing of it is lost.")
+        self._trouble, self._lost = None, 0

@@ -130,6 +130,7 @@ class Watchdog:
             tracking_id = orphans.drop_tracking_id()
             messages.redirect(self.record.log_message)
             self.charge.gatehouse.keep(self.lifeline)
+            self.charge.output.watch_readers()
             if not waiting.ready(orders, _WATCH_EVERY):  # most execs are over by then
                 self._start_watching()
             order = os.read(orders, 1 << 16)

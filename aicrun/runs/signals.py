@@ -56,8 +56,12 @@ class Signals:
 
     def wake(self) -> None:
         """From another thread: makes `wait` return, with no signal."""
+        self.deliver(0)
+
+    def deliver(self, number: int) -> None:
+        """Pass on a signal that another thread has received."""
         with trace.ignoring(BlockingIOError):
-            os.write(self._writer, b"\0")
+            os.write(self._writer, bytes([number]))
 
     def peek(self) -> list[int]:
         """For another thread. The kernel hands a signal to the main one even if that is stuck, until a mask changes."""

@@ -38,6 +38,31 @@ def test_an_interrupted_exec_removes_its_worktree_and_cancels_its_job(cluster, s
     cluster.assert_nothing_left()
 
 
+def test_a_signal_from_the_jobs_own_script_ends_only_that_exec(cluster):
+    output = cluster.in_job(
+        """
+        set +e
+        server() { rm -f up; $1 aicrun exec -- sh -c 'touch up; exec sleep 300' & until [ -e up ]; do sleep 0.05; done; }
+        server 'timeout 300'; kill -ALRM $!; wait $!; echo timeout $?
+        server; kill $!; wait $!; echo builtin $?
+        server; /bin/kill -HUP $!; wait $!; echo program $?
+        server; pid=$!; ( (kill $pid) & ); wait $pid; echo orphan $?
+        server setsid; env -i setsid sh -c "kill $!; sleep 0.5"; wait $!; echo detached $?
+        """
+    )
+    codes = [line for line in output.splitlines() if not line.startswith(("aicrun:", " "))]
+    assert codes == ["timeout 124", "builtin 143", "program 129", "orphan 143", "detached 143"]
+    cluster.assert_nothing_left()
+
+
+def test_a_signal_from_the_users_own_login_cancels_the_job(cluster):
+    job = start(cluster, "aicrun exec -- sh -c 'echo started; exec sleep 300'; sleep 300")
+    pid = exec_pid(cluster)
+    cluster.sh(f"kill {pid}; while kill -0 {pid} 2>/dev/null; do sleep 0.05; done")
+    assert job.wait() == "CANCELLED"
+    cluster.assert_nothing_left()
+
+
 def test_keep_job_leaves_the_job_running(cluster):
     job = start(cluster, f"aicrun exec --keep-job --grace 1 -- {PAYLOAD}; echo exit $?; sleep 300")
     cluster.kill("TERM", exec_pid(cluster))

@@ -23,6 +23,13 @@ def test_the_logs_disk_is_full_for_a_while(cluster, disk, flags):
     assert "the log could not be written" in run.stderr
 
 
+def test_output_that_the_logs_disk_never_takes_fails_the_run(cluster):
+    cluster.mount("logs")
+    done = cluster.run(f"aicrun submit -o logs/out -- sh -c '{FILL.format('logs')}; seq 100000'")
+    assert done.returncode == 75 and f"are lost: {cluster.cwd}/logs/out: No space left" in done.stderr, done.stderr
+    cluster.assert_nothing_left()
+
+
 def test_a_command_that_fills_the_disk_keeps_its_own_code(cluster):
     cluster.mount("state")
     repo, _ = cluster.repository({"file": ""})

@@ -211,6 +211,36 @@ def test_a_signal_reaches_those_that_it_would_without_exec_and_only_once(spawn, 
     assert run.communicate()[0].strip() == counts
 
 
+@pytest.mark.parametrize("victims", [{"cat"}, {"cat", "wc"}], ids=["pkill cat", "all idle helpers"])
+def test_a_signal_to_the_idle_helpers_does_not_cost_a_later_one(spawn, tmp_path, victims):
+    (tmp_path / "count.py").write_text(COUNTING)
+    run = spawn(f"aicrun exec -- {sys.executable} count.py")
+    run.stdout.readline()
+    helpers = [child for child in psutil.Process(run.pid).children() if child.name() in victims]
+    assert helpers
+    for helper in helpers:
+        helper.send_signal(signal.SIGRTMAX)
+    if "wc" in victims:  # sent to all of them at once, it would be the start of a signal to every process
+        until(lambda: not any(helper.is_running() for helper in helpers), 10)
+    run.send_signal(signal.SIGRTMAX)
+    until(lambda: "ShdPnd:\t0000000000000000" in Path(f"/proc/{run.pid}/status").read_text())
+    run.send_signal(signal.SIGRTMIN)
+    assert run.communicate()[0].strip() == "1 0"
+
+
+def test_the_command_and_execs_helpers_start_with_no_signal_blocked(sh, tmp_path, git):
+    git("repo", "touch file")
+    real = (tmp_path / "bin/git").resolve()
+    (tmp_path / "bin/git").unlink()
+    note = f"open({str(tmp_path / 'blocked')!r}, 'a').write(str(len(signal.pthread_sigmask(signal.SIG_BLOCK, []))))"
+    (tmp_path / "bin/git").write_text(
+        f"#!{sys.executable}\nimport os, signal, sys; {note}; os.execv('{real}', sys.argv)"
+    )
+    (tmp_path / "bin/git").chmod(0o755)
+    assert sh("aicrun exec --repo repo -- git --version").returncode == 0
+    assert set((tmp_path / "blocked").read_text()) == {"0"}
+
+
 @pytest.mark.parametrize("wrapper", ["exec", "run", "submit", "exec -- aicrun exec"])
 def test_the_environment_arrives_whole(sh, wrapper):
     odd = (
@@ -241,6 +271,26 @@ def test_a_stall_ends_the_command_and_says_where_it_waited(sh):
     )
     assert done.returncode == 124 and done.stderr.startswith("1\n2\n3\n4\n5\naicrun: there was no output for 3s")
     assert re.search(r"\d+ asleep.*: sleep 300\n", done.stderr)
+
+
+@pytest.mark.parametrize(("command", "code"), [("yes", 141), ("sh -c 'yes; exit 3'", 3), ("sh -c 'yes >&2' 2>&1", 141)])
+def test_relayed_output_that_nobody_reads_breaks_the_commands_pipe(sh, command, code):
+    done = sh(f"aicrun exec --timeout 20 --stall-timeout 15 -- {command} | head -1; exit ${{PIPESTATUS[0]}}")
+    assert (done.returncode, done.stdout, done.stderr) == (code, "y\n", "")
+
+
+def test_relayed_output_waits_for_a_pipe_that_does_not_block(sh):
+    unblock = f"{sys.executable} -c 'import os; os.set_blocking(1, False)'"
+    count = f"{sys.executable} -c 'import sys; print(len(sys.stdin.buffer.read()))'"
+    done = sh(f"({unblock}; aicrun exec --stall-timeout 60 -- head -c 5000000 /dev/zero) | {count}")
+    assert (done.stdout, done.stderr) == ("5000000\n", "")
+
+
+@pytest.mark.parametrize(("code", "verdict"), [(0, 75), (3, 3)])
+def test_relayed_output_that_is_lost_fails_the_run(sh, code, verdict):
+    done = sh(f"aicrun exec --stall-timeout 60 -- sh -c 'echo result; exit {code}' >/dev/full")
+    assert done.returncode == verdict
+    assert "7 bytes of the command's output are lost: /dev/full: No space left on device" in done.stderr
 
 
 def test_a_slow_reader_is_no_stall(sh):

@@ -26,7 +26,5 @@ class Porter:
         if any(folder.waiting_for(self.record, self._settled)):
             null = subprocess.DEVNULL
             argv = programs.myself("_steps")
-            server = subprocess.Popen(
-                argv, env=self.env, cwd=self.cwd, stdin=null, stdout=null, stderr=null, start_new_session=True
-            )
+            server = programs.start(argv, env=self.env, cwd=self.cwd, stdin=null, stdout=null, stderr=null)
             self._server = Process.of(server.pid)
