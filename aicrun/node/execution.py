@@ -15,7 +15,6 @@ from aicrun.containers import context as contexts
 from aicrun.containers import shims
 from aicrun.containers.context import Context
 from aicrun.containers.gate import address
-from aicrun.errors import Unreachable
 from aicrun.gpus.model import Machine
 from aicrun.node import fencing, membership
 from aicrun.node.custody import Custody
@@ -43,7 +42,6 @@ from aicrun.settings import Settings
 
 if TYPE_CHECKING:
     from aicrun.node.supervising.stalls import Stall
-    from aicrun.runs.strays import Strays
 
 _PUBLISH_EVERY = 0.25
 _SLOWEST_GLANCE = 3  # a cancel also comes as a signal, but not to a step or a rank
@@ -57,7 +55,6 @@ class Execution:
         step = [] if work.script else ci.step_processes()
         self.watch = watch.Watch(Clock(), Signals(), watch.death_of(step, "the CI step has ended"))
         self.senders = None if work.keep_job else Senders(self.watch.signals)
-        self.strays: Strays | None = None
         self.ending: teardown.Teardown | None = None
         self.verdict: Verdict | None = None
         self.upkeep: Upkeep | None = None
@@ -123,11 +120,13 @@ class Execution:
         """Write out the rest of the command's output, and fail a run that would pass without all of it."""
         self.output.flush()
         self._publish()
-        if loss := self.output.take_loss():
-            if not verdict.code:
-                return self.custody.placed(Verdict.infrastructure("aicrun", loss)._replace(command_code=0))
+        if not (loss := self.output.take_loss()):
+            return verdict
+        from aicrun.runs import judge
+
+        if verdict.code:
             messages.warn(f"{loss}.")
-        return verdict
+        return judge.with_lost_results(verdict, loss)
 
     def _attempt(self) -> Verdict:
         try:
@@ -185,11 +184,6 @@ class Execution:
         supervisor.adopt_orphans()
         if limit := settings.timeout:  # it covers the start of the guard, for which an engine may keep us waiting
             self.watch.add_deadline(limit, f"the command ran for {text.duration(limit)}, its --timeout")
-        if work.on_head:
-            from aicrun.runs.strays import Strays
-
-            scheduler = self.world.scheduler(allocation.scheduler)
-            self.strays = Strays(record.root, scheduler, os.getcwd(), time.time())
         self.custody.keep_watchdog()  # it starts the gate, and a checkout or a pull may have taken long
         with waiting.reviving(address.PARTY, self.custody.keep_watchdog):
             fenced = fence(environment.changed(changes))
@@ -197,11 +191,11 @@ class Execution:
         self.output.start_relays()
         self.watch.pause(0)
         self.watch.check()
-        self.custody.note(started=True)
+        self.custody.note(started=True, session=os.getsid(0))
         env, start = environment.changed(changes | fenced.changes), os.readlink("/proc/self/cwd")
         self.command.start(fenced.argv, env, outputs, self.custody.hand_down_locks)
         os.chdir("/")
-        self.upkeep = Upkeep(record, context, machine, gatehouse, self.custody.watchdog, fenced.behind, self.strays)
+        self.upkeep = Upkeep(record, context, machine, gatehouse, self.custody.watchdog, fenced.behind, None)
         self.upkeep.porter = Porter(record, env, start) if work.lets_shells_in and not self.above else None
         return self._await_command(self.upkeep)
 
@@ -248,9 +242,7 @@ class Execution:
             from aicrun.node.supervising import siblings
 
             siblings.await_others(lambda: processes.members(self.record, self.custody.spared()), self.pause_and_reap)
-        submitted.await_background(self.record, context, self.custody.spared(), self.pause_and_reap)
-        strays, self.strays = self.strays, None
-        return strays.outcome(self.watch.pause, must_pass=not self.work.command_decides) if strays else None
+        return submitted.await_background(self.record, context, self.custody.spared(), self.pause_and_reap)
 
     def _reserve_ports(self) -> environment.Changes:
         if not self.settings.ports:
@@ -338,10 +330,6 @@ class Execution:
         with ending.step():
             if not (verdict.code or self.record.nested):
                 submitted.tell_of_jobs_left(self.record)
-            if self.strays:
-                with trace.ignoring(Unreachable):
-                    self.strays.look(counts=False)
-                self.strays.tell_of_live()
             self.note_end_of_output()
         return verdict
 

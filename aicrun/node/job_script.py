@@ -55,7 +55,6 @@ def serve(root_path: str, token: str, *arguments: str) -> int:
         owns_log=payload.owns_log,
         stands_in=not payload.local,
         on_head=payload.on_head,
-        command_decides=payload.command_decides,
         within=Record(Path(payload.within)) if payload.within else None,
         image=payload.image,
         is_rank=payload.per_node,
