@@ -25,7 +25,7 @@ class Probe:
         return self.ask(f"var {name}", lambda: os.environ.get(name))
 
     def read(self, path: str) -> str:
-        return self.ask(f"read {path}", lambda: text.decode(limits.read(path)))
+        return self.ask(f"read {path}", lambda: text.decode_foreign(limits.read(path)))
 
     def read_or(self, path: str, default: str = "") -> str:
         try:

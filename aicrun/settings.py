@@ -1,11 +1,13 @@
 """Settings: a flag, then an AICRUN_* variable, then the exec above, then aicrun.toml, then the default."""
 
 import os
-from collections.abc import Iterator, Mapping
+import re
+import stat
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from aicrun import limits, messages, text, trace
+from aicrun import limits, text, trace
 from aicrun.errors import UsageError, describe
 
 
@@ -60,7 +62,7 @@ class Settings(NamedTuple):
         value: str = getattr(self, name)
         if not value:
             return self.path("state_dir") / default
-        return Path(os.path.abspath(_expanded(value)))
+        return Path(os.path.abspath(_with_home(value)))
 
     def handed_down(self) -> "Settings":
         """What the execs below get: nested ones, tasks, and jobs. Limits and connections are each call's own."""
@@ -84,8 +86,8 @@ CHOICES = {
 MASK_WORDS = ("rocr", "hip", "cuda", "opencl")
 MOST_PORTS = 256
 _OWN = ("timeout", "stall_timeout", "queue_timeout", "keep_on_failure", "retries", "host", "lease", "ports")
-_NAMING_PROGRAMS = ("notify_command", "remote_command", "remote_python", "ssh_config")
-_PATHS = ("state_dir", "worktree_dir", "lock_dir", "history_dir", "signatures")
+_PATHS = ("state_dir", "worktree_dir", "lock_dir", "podinfo_dir", "history_dir", "signatures")
+_CLIENT_PATHS = ("ssh_config",)  # read where aicrun is typed, also with --host
 _FALLBACKS = {
     "host": ("AIC_SPUR_HOST",),
     "controller": ("SPUR_CONTROLLER_ADDR", "AIC_SPUR_CONTROLLER"),
@@ -94,51 +96,92 @@ _FALLBACKS = {
 _BOOLEANS = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
 
 
-def _expanded(path: str) -> str:
-    """A job of SPUR's that exports nothing has the HOME of spurd."""
-    home = os.path.expanduser("~")
-    if (
-        path.startswith("~/")
-        and os.path.exists(home)
-        and os.stat(home).st_uid != os.getuid()
-        and not os.access(home, os.W_OK)
-    ):
-        import pwd
-
-        with trace.ignoring(KeyError):
-            return pwd.getpwuid(os.getuid()).pw_dir + path[1:]
-    return os.path.expanduser(path)
-
-
 def load(flags: Mapping[str, Any] | None = None, above: Settings | None = None) -> Settings:
-    return Settings(**chosen(flags, above))
+    """Return the settings for work on this host. `flags` may hold paths that a client has left to it to expand."""
+    return Settings(**_expanded(_merged(flags or {}, above), _PATHS))
 
 
-def chosen(flags: Mapping[str, Any] | None = None, above: Settings | None = None) -> dict[str, Any]:
-    """The settings that somebody set. Only these travel to a head node, which has defaults of its own."""
+def chosen(flags: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """Return the settings that somebody has set.
+
+    Only these travel to a head node, which has defaults of its own, and expands the paths that are its own.
+    """
+    flags = flags or {}
+    values = _merged(flags)
+    paths = _CLIENT_PATHS if values.get("host") else (*_CLIENT_PATHS, *_PATHS)
+    # A path among the flags comes from an allocation's note, and was expanded when that was written.
+    return _expanded(values, (name for name in paths if name not in flags))
+
+
+def _merged(flags: Mapping[str, Any], above: Settings | None = None) -> dict[str, Any]:
+    """Return the value that wins for each setting. Paths are still templates, in which `$$` is a dollar sign."""
     values: dict[str, Any] = {}
     for name, variables in _FALLBACKS.items():
         if word := next(filter(None, (os.environ.get(variable, "").strip() for variable in variables)), None):
-            values[name] = word
-    for path, is_trusted in _files():
-        written = {name: _checked(name, value, f"{path}: {name}") for name, value in read_toml(path).items()}
-        values |= written if is_trusted else _harmless(written, path)
+            values[name] = _from_word(name, word)
+    for path in _files(is_nested=above is not None):
+        values |= {name: _checked(name, value, f"{path}: {name}") for name, value in read_toml(path).items()}
     if above:
-        inherited = above.handed_down()._asdict()
-        values |= {name: value for name, value in inherited.items() if value != Settings._field_defaults[name]}
+        for name, value in above.handed_down()._asdict().items():
+            if value != Settings._field_defaults[name]:
+                values[name] = value.replace("$", "$$") if name in _PATHS else value
     for name in Settings._fields:
         variable = f"AICRUN_{name.upper()}"
         if word := os.environ.get(variable, "").strip():
             values[name] = _checked(name, _from_word(name, word), variable)
-    for name, value in (flags or {}).items():
+    for name, value in flags.items():
         if value is not None:
             values[name] = _checked(name, value, f"--{name.replace('_', '-')}")
     return values
 
 
+def _expanded(values: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    return values | {name: _with_variables(name, values[name]) for name in names if "$" in values.get(name, "")}
+
+
+def _with_variables(name: str, path: str) -> str:
+    from string import Template
+
+    variables = {variable: value for variable, value in os.environ.items() if value}
+    variables = variables | _account() if _has_foreign_home() else _account() | variables
+    try:
+        return Template(path).substitute(variables)
+    except KeyError as error:
+        raise UsageError(
+            f"{name} is {path!r}, but the variable {error.args[0]} is unset or empty on {os.uname().nodename}.",
+            "Export it, or write $$ for a dollar sign.",
+        ) from None
+    except ValueError:
+        raise UsageError(
+            f"{name} is {path!r}. Write a variable as $NAME or ${{NAME}}, and a dollar sign as $$."
+        ) from None
+
+
+def _with_home(path: str) -> str:
+    if path.startswith("~/") and _has_foreign_home() and (home := _account().get("HOME")):
+        return home + path[1:]
+    return os.path.expanduser(path)
+
+
+def _has_foreign_home() -> bool:
+    """Return whether the variables are another user's. A job of SPUR's that exports nothing has those of spurd."""
+    home = os.path.expanduser("~")
+    return os.path.exists(home) and os.stat(home).st_uid != os.getuid() and not os.access(home, os.W_OK)
+
+
+def _account() -> dict[str, str]:
+    """Return USER and HOME from the user database, since cron and --export=NONE may leave them out."""
+    import pwd
+
+    with trace.ignoring(KeyError):
+        entry = pwd.getpwuid(os.getuid())
+        return {"USER": entry.pw_name, "HOME": entry.pw_dir}
+    return {}
+
+
 def read_toml(path: Path) -> dict[str, Any]:
     try:
-        return parse_toml(text.decode(limits.read(path)), str(path))
+        return parse_toml(text.decode(limits.read(path), str(path)), str(path))
     except OSError as error:
         raise UsageError(f"cannot read {describe(error)}") from None
 
@@ -152,14 +195,23 @@ def parse_toml(source: str, where: str) -> dict[str, Any]:
         raise UsageError(f"{where} is not valid TOML: {error}") from None
 
 
-def _files() -> Iterator[tuple[Path, bool]]:
-    """The site's, the user's, then the project's: later ones win. With each, whether it may name programs."""
+def _files(*, is_nested: bool) -> Iterator[Path]:
+    """Yield the site's file, the user's, then the project's. Later ones win."""
     home = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
-    yield from ((Path(p), True) for p in ("/etc/aicrun.toml", f"{home}/aicrun/aicrun.toml") if os.path.isfile(p))
+    yield from (Path(path) for path in ("/etc/aicrun.toml", f"{home}/aicrun/aicrun.toml") if os.path.isfile(path))
     if named := os.environ.get("AICRUN_CONFIG"):
-        yield Path(named), True
+        yield Path(named)
     elif found := _projects_file():
-        yield found, _is_own(found)
+        if not (reason := _reason_to_distrust(found)):
+            yield found
+        elif not is_nested:  # the exec above has handed down all that the user trusts
+            import shlex
+
+            raise UsageError(
+                f"{found} {reason}, so it is not obeyed until you trust it.",
+                f"To trust it: export AICRUN_CONFIG={shlex.quote(str(found))}",
+                f"To go on without it: export AICRUN_CONFIG={os.devnull}",
+            )
 
 
 def _projects_file() -> Path | None:
@@ -177,29 +229,28 @@ def _projects_file() -> Path | None:
     return None
 
 
-def _is_own(path: Path) -> bool:
-    return os.path.exists(path) and path.lstat().st_uid == path.stat().st_uid == os.getuid()
-
-
-def _harmless(values: dict[str, Any], path: Path) -> dict[str, Any]:
-    """Of a colleague's file. Programs are run from the state directory, so that has to be the user's own."""
-    ignored = [name for name in _NAMING_PROGRAMS if values.get(name)]
-    for name in ("state_dir", "worktree_dir"):
-        folder = values.get(name, "")
-        if folder and not (_is_own(Path(folder)) or (folder.startswith("~/") and ".." not in folder)):
-            ignored.append(name)
-    if ignored:
-        messages.warn(
-            f"{path} is not yours, so it may not set {', '.join(ignored)}.",
-            f"If you trust it, export AICRUN_CONFIG={path}",
-        )
-    return {name: value for name, value in values.items() if name not in ignored}
+def _reason_to_distrust(path: Path) -> str:
+    """Return how somebody else could have written a project's file, or an empty string."""
+    me, file = os.getuid(), path.stat()
+    # An image's files are root's, but so are those that a colleague's container has written to their checkout.
+    owners = {me, 0} if path.parent.stat().st_uid in (me, 0) else {me}
+    if not {path.lstat().st_uid, file.st_uid} <= owners:
+        return "is not yours"
+    # With a umask of 002 every new file is open to its owner's own group.
+    if file.st_mode & stat.S_IWOTH or (file.st_mode & stat.S_IWGRP and file.st_gid not in (os.getgid(), 0)):
+        return "can be changed by others (`chmod go-w` stops that)"
+    return ""
 
 
 def _from_word(name: str, word: str) -> Any:
+    """Return a variable's text as a value of that setting."""
     kind = Settings.__annotations__[name]
     if kind is bool:
         return _BOOLEANS.get(word.lower(), word)
+    if name in (*_PATHS, *_CLIENT_PATHS) and "$" in word:
+        # A shell has expanded it already, or an exec has. A workflow's `env:` has not, and may name the user.
+        is_from_exec = os.environ.get("AICRUN_RECORD", "").startswith(word)
+        return re.sub(r"\$" if is_from_exec else r"\$(?!(USER|HOME)\b|\{(USER|HOME)\})", "$$", word)
     return int(word) if kind is int and text.is_number(word) else word
 
 

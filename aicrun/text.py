@@ -1,6 +1,5 @@
 """Text as people write it, and as they like to read it."""
 
-import codecs
 import math
 import re
 
@@ -9,17 +8,27 @@ from aicrun.errors import UsageError
 _SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 
 
-def decode(data: bytes) -> str:
-    """A hand-written file, whichever editor saved it: any BOM, any line ending."""
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    decoded = data.removeprefix(codecs.BOM_UTF8).decode("utf-16" if wide else "utf-8", errors="replace")
-    return decoded.replace("\r\n", "\n").replace("\r", "\n")
+def decode(data: bytes, name: str) -> str:
+    """Return the text of a file that is written for aicrun. It must be UTF-8, with or without a BOM."""
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise UsageError(
+            f"{name} is not valid UTF-8: line {line} has the byte {error.object[error.start]:#04x}.",
+            "Its encoding may be Latin-1 or UTF-16. Save it as UTF-8.",
+        ) from None
+
+
+def decode_foreign(data: bytes) -> str:
+    """Return the text of the kernel's or another program's file. Bytes that are not UTF-8 stay, as in file names."""
+    return data.decode("utf-8-sig", errors="surrogateescape").replace("\r\n", "\n")
 
 
 def assignments(text: str) -> dict[str, str | None]:
     """The NAME=value lines of an env file. A bare NAME gives None."""
     found: dict[str, str | None] = {}
-    for line in text.splitlines():
+    for line in text.split("\n"):  # as for Docker, nothing else ends a line
         if match := re.fullmatch(r"\s*(?:export\s+)?(\w+)\s*(?:=(.*))?", line):
             name, value = match.groups()
             found[name] = value and re.sub(r"\s#.*", "", value).strip().strip("\"'")

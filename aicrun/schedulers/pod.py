@@ -45,12 +45,18 @@ class Pod(Local):
         )
 
     def _read(self, name: str) -> str | None:
+        path = f"{self.settings.podinfo_dir}/{name}"
         try:
-            return re.sub(r"(?m)(^|\s)#.*", "", self.probe.read(f"{self.settings.podinfo_dir}/{name}"))
+            content = self.probe.read(path)
         except FileNotFoundError:
             return None
         except OSError as error:
-            raise Refusal(f"cannot read {self.settings.podinfo_dir}/{name}: {error.strerror}.") from None
+            raise Refusal(f"cannot read {path}: {error.strerror}.") from None
+        if "\0" in content:  # it would seem to name no GPU
+            raise Refusal(
+                f"cannot tell which GPUs are ours: {path} holds NUL bytes, as UTF-16 does.", "Write it as UTF-8."
+            )
+        return re.sub(r"(?m)(^|\s)#.*", "", content)
 
     def _privileged(self) -> bool:
         def look() -> bool:

@@ -1,4 +1,6 @@
-"""Secrets stay out of what is kept, and a colleague's checkout names no program."""
+"""Secrets stay out of what is kept, and a colleague's checkout steers nothing."""
+
+import re
 
 import pytest
 
@@ -53,22 +55,18 @@ def test_the_script_of_a_job_that_was_left_to_run_goes_with_the_next_cleanup_aft
     assert cluster.path("ran").exists() and holders(cluster) == []
 
 
-@pytest.mark.parametrize(
-    "setting", ['remote_command = "touch {}/ran;"', 'remote_python = "touch {}/ran;"', 'ssh_config = "{}/config"']
-)
-def test_a_colleagues_settings_name_no_program(cluster, setting):
-    cluster.write("config", f"ProxyCommand touch {cluster.cwd}/ran", mode=0o644)
-    cluster.write("aicrun.toml", f'host = "head"\n{setting.format(cluster.cwd)}', mode=0o644)
-    done = cluster.run("aicrun status", "other")
-    assert done.returncode == 0 and "is not yours" in done.stderr and not cluster.path("ran").exists()
-    cluster.run("AICRUN_CONFIG=aicrun.toml aicrun status", "other")
-    assert cluster.path("ran").exists()
+def test_a_colleagues_settings_are_not_obeyed_until_they_are_trusted(cluster):
+    cluster.write("aicrun.toml", 'scheduler = "local"', mode=0o644)
+    line = "aicrun submit -- sh -c 'echo job ${SLURM_JOB_ID:-none}'"
+    done = cluster.run(line, "other")
+    assert (done.returncode, done.stdout) == (125, "") and "is not yours" in done.stderr
+    trust = re.search("To trust it: (.*)", done.stderr)[1]
+    assert cluster.sh(f"{trust}; {line}", "other") == "job none\n"
 
 
-def test_a_colleagues_settings_set_no_hook_and_no_state_directory_but_the_rest(cluster):
-    cluster.write(
-        "aicrun.toml", f'notify_command = "true"\nstate_dir = "{cluster.cwd}/theirs"\ntimeout = 1', mode=0o644
-    )
-    done = cluster.run("aicrun exec --scheduler local -- sleep 300", "other")
-    assert done.returncode == 124 and "may not set notify_command, state_dir" in done.stderr
-    assert not cluster.path("theirs").exists()
+def test_the_sites_state_directory_is_each_users_own_also_in_a_job_that_exports_nothing(cluster):
+    cluster.sh("mkdir -m 1777 scratch")
+    cluster.change("/etc/aicrun.toml", f'state_dir = "{cluster.cwd}/scratch/$USER"')
+    inner = f"{cluster.sh('command -v aicrun').strip()} exec -- printenv AICRUN_STATE_DIR"
+    for user, how in ("ci", f"srun --export=NONE {inner}"), ("other", f"aicrun submit --export=NONE -- {inner}"):
+        assert cluster.sh(f"unset AICRUN_STATE_DIR; {how}", user) == f"{cluster.cwd}/scratch/{user}\n"

@@ -21,7 +21,7 @@ def minors(host):
             [129, 134],
         ),
         (DEVICES, "--device '/dev/dri/renderD130:/dev/dri/renderD128' \\\r\n# --device /dev/dri/renderD131\r\n", [130]),
-        (DEVICES, "--device /dev/dri/renderD130\n".encode("utf-16"), [130]),
+        (DEVICES, "# für uns\n--device /dev/dri/renderD130\n".encode("latin-1"), [130]),
         (DEVICES, "--device /dev/dri", []),
         (DEVICES, "", []),
         (ISOLATION, '\ufeffexport ROCR_VISIBLE_DEVICES="2, 3"\r\nOTHER=1\r\n', [130, 131]),
@@ -47,7 +47,12 @@ def test_a_runner_with_no_gpu_of_its_own_passes_on_those_of_its_sidecar(tmp_path
 
 
 @pytest.mark.parametrize(
-    ("path", "content"), [(DEVICES, "--device /dev/dri/renderD130"), (ISOLATION, "ROCR_VISIBLE_DEVICES=9")]
+    ("path", "content"),
+    [
+        (DEVICES, "--device /dev/dri/renderD130"),
+        (ISOLATION, "ROCR_VISIBLE_DEVICES=9"),
+        (ISOLATION, "ROCR_VISIBLE_DEVICES=5".encode("utf-16")),
+    ],
 )
 def test_a_file_that_contradicts_the_kernel_or_cannot_be_read_is_refused(tmp_path, path, content):
     with pytest.raises(Refusal, match="cannot tell which GPUs are ours"):

@@ -52,7 +52,7 @@ class Command(NamedTuple):
             try:
                 if not os.path.isfile(path) and os.path.exists(path):
                     _rewindable(path)
-                found |= text.assignments(text.decode(limits.read(path)))
+                found |= text.assignments(text.decode_foreign(limits.read(path)))
             except OSError as error:
                 raise UsageError(f"cannot read the env file {describe(error)}.") from None
         for name, assigned, value in (entry.partition("=") for entry in given):
