@@ -9,13 +9,15 @@ Sink = Callable[[str, str], None]  # level, text
 
 
 def printable(text: str) -> str:
-    """Job names and log lines are quoted in messages, and must not drive the terminal."""
-    return re.sub("[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", text).encode(errors="replace").decode()
+    """Return text that drives neither a terminal nor GitHub's runner, which obeys `##[` anywhere in a line."""
+    text = re.sub("[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", text).replace("##[", "## [")
+    return text.encode(errors="replace").decode()
 
 
 def to_stderr(level: str, text: str) -> None:
     label = f"{level}: " if level in ("warning", "debug") else ""
-    write_line(f"aicrun: {label}" + printable(text).replace("\n", "\n  "))
+    text = re.sub(r"(?m)^(\s*):(?=:)", r"\1: ", printable(text))  # the runner obeys `::` after any indent
+    write_line(f"aicrun: {label}" + text.replace("\n", "\n  "))
 
 
 def write_line(line: str) -> None:

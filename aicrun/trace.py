@@ -29,7 +29,7 @@ def enable() -> None:
 def event(*words: object) -> None:
     """The words become text only if the trace is on."""
     if enabled:
-        _say(" ".join(secrets.scrubbed(str(word)) for word in words)[:_LONGEST])
+        _say(" ".join(map(secrets.scrubbed, secrets.masked_words(map(str, words))))[:_LONGEST])
 
 
 def failure(error: BaseException) -> None:

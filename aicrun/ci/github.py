@@ -16,12 +16,12 @@ def active() -> bool:
 
 
 def annotate(level: str, text: str) -> None:
-    """A message sink. The runner finds `##[` anywhere in a line, and `::` after any indent."""
-    text = messages.printable(text).replace("##[", "## [")
+    """Show a message, as an annotation if it is a warning or an error."""
     if level in ("note", "debug"):
-        messages.to_stderr(level, re.sub(r"(?m)^(\s*):(?=:)", r"\1: ", text))
+        messages.to_stderr(level, text)
     else:
-        messages.write_line(f"::{level} title=aicrun::" + text.replace("%", "%25").replace("\n", "%0A"))
+        escaped = messages.printable(text).replace("%", "%25").replace("\n", "%0A")
+        messages.write_line(f"::{level} title=aicrun::{escaped}")
 
 
 def set_outputs(**outputs: str) -> None:

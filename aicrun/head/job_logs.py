@@ -1,9 +1,11 @@
 """The log of a job that has failed: its last lines, and a place for it that outlasts the worktree."""
 
+import functools
 import os
 from pathlib import Path
 
-from aicrun import messages, secrets, trace
+from aicrun import messages, secrets, trace, waiting
+from aicrun.health import diagnosis
 from aicrun.records import fresh
 from aicrun.records.record import Record
 from aicrun.records.verdict import Verdict
@@ -24,15 +26,20 @@ def settle(record: Record, verdict: Verdict, *, is_streamed: bool) -> Verdict:
     for script in scripts[:1]:
         secrets.learn_from(fresh.text(record.path / "scripts" / f"{script.header.parent}.original"))
     paths = [verdict.log, *filter(None, (script.progress().errors for script in scripts[:1]))]
+    for path in paths:
+        with trace.ignoring(OSError):
+            fresh.attempt(Path(path), functools.partial(diagnosis.learn_masks, path))
     kept = [_show_and_keep(record, verdict.job, path) for path in paths]
     return verdict._replace(log=kept[0])
 
 
 def _show_and_keep(record: Record, job_id: str, path: str) -> str:
     try:
-        end = secrets.masked(_end_of(path))
+        end = _end_of(path)
     except OSError:
         return ""
+    with waiting.idle():  # a long log takes seconds, and that is no hang
+        end = secrets.masked(end)
     if _is_in_worktree(record, path):
         copy, path = record.path / "logs" / f"{job_id}-{os.path.basename(path)}", ""
         with trace.ignoring(OSError):

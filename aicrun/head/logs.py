@@ -29,6 +29,7 @@ _BEYOND_WAITING = {
     "QOSNotAllowed": "its partition does not allow its QOS",
 }
 _PER_JOB_LIMIT = r"(QOS|Assoc)(Max\w+PerJob|Max\w+PerNode|Min)\w*"
+_WORKFLOW_COMMAND = re.compile(rb"\s*::.+?::")
 
 
 class _Copied(NamedTuple):
@@ -182,7 +183,9 @@ def _why_it_cannot_start(reason: str) -> str | None:
 
 
 def _labelled(chunk: bytes, label: bytes) -> bytes:
-    return b"".join(b"%s%s\n" % (label, line) for line in chunk.removesuffix(b"\n").split(b"\n"))
+    """Put the label before each line but a workflow command, which GitHub would then print and not obey."""
+    lines = chunk.removesuffix(b"\n").split(b"\n")
+    return b"".join(b"%s%s\n" % (b"" if _WORKFLOW_COMMAND.match(line) else label, line) for line in lines)
 
 
 def _append(path: Path, rest: bytearray) -> None:

@@ -74,6 +74,16 @@ def scan(blocks: Iterable[str], known: list[Signature]) -> list[Finding]:
     return found[:MOST]
 
 
+def learn_masks(path: str, start: int = 0) -> None:
+    """Hide what a log asks GitHub to mask. All of it is read, since a secret may be quoted far from that line."""
+    with open(path, "rb") as file:
+        end = file.seek(0, 2)
+        file.seek(start if start <= end else 0)
+        while file.tell() < end and (block := file.read(HEAD_BYTES)):
+            secrets.learn_masks(block + file.readline(HEAD_BYTES))
+            waiting.step()
+
+
 def excerpts(path: str, start: int) -> Iterator[str]:
     """The beginning and the end of what was written from `start` on, with no secrets and no long lines."""
     with open(path, "rb") as file:

@@ -70,3 +70,15 @@ def test_the_sites_state_directory_is_each_users_own_also_in_a_job_that_exports_
     inner = f"{cluster.sh('command -v aicrun').strip()} exec -- printenv AICRUN_STATE_DIR"
     for user, how in ("ci", f"srun --export=NONE {inner}"), ("other", f"aicrun submit --export=NONE -- {inner}"):
         assert cluster.sh(f"unset AICRUN_STATE_DIR; {how}", user) == f"{cluster.cwd}/scratch/{user}\n"
+
+
+def test_a_workflow_command_gets_no_label_and_a_quoted_one_is_masked_or_disarmed(cluster):
+    lines = [f"::add-mask::{SECRET}", "##[error]loud", f"{SECRET}: HIP out of memory"]
+    cluster.write("lines", "\n".join([*lines, ""]))
+    cluster.write("job.sh", "#!/bin/sh\ncat lines; exit 1")
+    done = cluster.run("aicrun submit -N2 --per-node -- ./job.sh")
+    assert f"::add-mask::{SECRET}" in done.stdout.splitlines() and ": ::add-mask" not in done.stdout
+    assert "***: HIP out of memory" in done.stderr and SECRET not in done.stderr
+    done = cluster.run("aicrun run -- sbatch job.sh")
+    assert "| ::add-mask::***\n  | ## [error]loud\n" in done.stderr and SECRET not in done.stdout + done.stderr
+    assert SECRET not in cluster.sh("aicrun status --json; cat state/history/nodes/*/*")

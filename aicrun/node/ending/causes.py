@@ -48,6 +48,8 @@ def diagnose(
         from aicrun.health import diagnosis
 
         with trace.ignoring(OSError):
+            for log in logs:
+                diagnosis.learn_masks(log.alias, log.start)
             blocks = (block for log in logs for block in diagnosis.excerpts(log.alias, log.start))
             hinted = diagnosis.scan(blocks, diagnosis.signatures(settings))
             if any(finding.cause == "gpu-unavailable" for finding in hinted):

@@ -43,7 +43,7 @@ class Stall:
 
     def report(self) -> tuple[str, str]:
         """A heading, and a line for each process."""
-        lines = [secrets.masked(line)[:_WIDTH] for line in (*self._in_containers(), *self._on_host())]
+        lines = [line[:_WIDTH] for line in (*self._in_containers(), *self._on_host())]
         more = [f"and {len(lines) - _MOST} more"] if len(lines) > _MOST else []
         return f"these processes were waiting on {os.uname().nodename}:", "\n".join(lines[:_MOST] + more)
 
@@ -51,7 +51,8 @@ class Stall:
         for process in sorted(processes.members(self.record, self.spared()), key=lambda process: process.pid):
             if (stat := stat_of(process.pid)) and not guard.is_client(process):
                 place = Probe().read_or(f"/proc/{process.pid}/wchan")
-                yield _line(str(process.pid), stat.state, place, " ".join(command_line_of(process.pid)))
+                command = " ".join(secrets.masked_words(command_line_of(process.pid)))
+                yield _line(str(process.pid), stat.state, place, command)
 
     def _in_containers(self) -> Iterator[str]:
         """Only the engine may look at those."""
@@ -59,7 +60,7 @@ class Stall:
             for engine in (use.engine for use in EngineUse.all_of(self.record)):
                 for container in engine.ids(f"{labels.EXEC}={self.record.header.token}"):
                     listing = engine.call("top", container, "-eo", "pid,stat,wchan:32,args", timeout=5).out
-                    rows = (row.split(None, 3) for row in listing.splitlines()[1:])
+                    rows = (row.split(None, 3) for row in secrets.masked(listing).splitlines()[1:])
                     yield from (f"in container {container[:12]}, {_line(*row)}" for row in rows if len(row) == 4)
 
 
