@@ -4,7 +4,8 @@ import os
 import re
 from collections.abc import Mapping
 
-from aicrun import messages, mounts, options
+from aicrun import messages, mounts, options, text
+from aicrun.errors import UsageError
 from aicrun.head.command import TALKING, BatchScript
 from aicrun.options import Option
 from aicrun.records.record import Record
@@ -13,12 +14,30 @@ from aicrun.runs.plan import Plan
 from aicrun.schedulers import batch, hostlist
 from aicrun.schedulers.base import Scheduler, tag
 
-# Meant for some other sbatch call, or leaked from a job. Defaults such as SBATCH_PARTITION still count.
+# A batch script gets these as it would from sbatch. They become options, since our own have to make room for them.
+_OPTION_OF_VARIABLE = {
+    "SBATCH_ARRAY_INX": "array",
+    "SLURM_CLUSTERS": "clusters",
+    "SBATCH_CLUSTERS": "clusters",
+    "SBATCH_ERROR": "error",
+    "SBATCH_EXPORT": "export",
+    "SBATCH_INPUT": "input",
+    "SBATCH_JOB_NAME": "job-name",
+    "SBATCH_OPEN_MODE": "open-mode",
+    "SBATCH_OUTPUT": "output",
+}
+# With any other command they are meant for some other sbatch call. Defaults such as SBATCH_PARTITION still count.
 _STRAY = r"SBATCH_(WAIT|ARRAY_INX|CLUSTERS|INPUT|OPEN_MODE|REQUEUE|JOB_NAME)|(SBATCH|SPUR)_(OUTPUT|ERROR|EXPORT)"
 _STRAY += "|SLURM_CLUSTERS"
 _STRAY_IF_GPUS_GIVEN = r"SBATCH_(GRES|GPUS\w*)|SPUR_GRES"
 _SHAPING = ("gres", "gpus-per-task", "gpus-per-socket", "ntasks-per-gpu", "tres-per-task")  # clash with --gpus-per-node
 _SPREADING = ("nodes", "nodefile", "gpus-per-node", "ntasks-per-node")
+# These say how a job queues and what is set aside for it. With no queue, the work is the same without them.
+_FOR_THE_QUEUE = (
+    *("account", "comment", "mail-type", "mail-user", "nice", "partition", "priority", "qos", "reservation", "wckey"),
+    *("no-requeue", "requeue", "cpus-per-gpu", "cpus-per-task", "mem", "mem-per-cpu", "mem-per-gpu", "mincpus", "tmp"),
+)
+_TRUE_OF_PLAIN_HOST = ("--nodes=1", "--ntasks=1", "--ntasks-per-node=1", "--export=ALL")
 
 
 class JobOptions:
@@ -27,7 +46,8 @@ class JobOptions:
     def __init__(self, record: Record, plan: Plan, scheduler: Scheduler, script: BatchScript | None) -> None:
         self.record, self.plan, self.scheduler, self.script = record, plan, scheduler, script
         self.directives = script.directives if script else []
-        self.own = [option for option in batch.SBATCH.scan(plan.options)[0] if option.name not in TALKING]
+        typed = [option for option in batch.SBATCH.scan(plan.options)[0] if option.name not in TALKING]
+        self.own = [*(_from_variables() if self.directives else ()), *typed]
         self.unset: tuple[str, ...] = ()  # variables that only our options bring into the job
         self.has_own_log = bool(options.last(self.given, "output")) or self._keeps_default_log()
 
@@ -36,11 +56,12 @@ class JobOptions:
         return self.directives + self.own
 
     def without_strays(self, env: Mapping[str, str]) -> dict[str, str]:
-        asks_for_gpus = any(option.name in batch.GPU_OPTIONS for option in self.given)
+        asks_for_gpus = any(option.name in batch.GPU_OPTIONS for option in self.own)
         pattern = f"{_STRAY}|{_STRAY_IF_GPUS_GIVEN}" if asks_for_gpus else _STRAY
-        if strays := sorted(name for name in env if re.fullmatch(pattern, name)):
+        strays = sorted(name for name in env if re.fullmatch(pattern, name))
+        if ignored := [name for name in strays if not (self.directives and name in _OPTION_OF_VARIABLE)]:
             messages.warn(
-                f"ignoring {', '.join(strays)}, which may be meant for another sbatch call.",
+                f"ignoring {', '.join(ignored)}, which may be meant for another sbatch call.",
                 "If it is meant for this job, give submit the option itself.",
             )
         return {name: value for name, value in env.items() if name not in strays}
@@ -76,7 +97,7 @@ class JobOptions:
     def _keeps_default_log(self) -> bool:
         """sbatch's own, in the job's directory. Where a node may not see that, only a script that needs it gets it."""
         folder = os.path.abspath(options.last(self.given, "chdir") or ".")
-        if self.script is None or not os.access(folder, os.W_OK):
+        if self.script is None or self.plan.per_node or not os.access(folder, os.W_OK):
             return False
         if self.script.mentions(r"\b(slurm|spur)-\S*\.out|StdOut"):
             return True
@@ -100,6 +121,52 @@ class JobOptions:
 
     def _export_ours(self) -> None:
         export = options.last(self.given, "export")
-        ours = [*(self.plan.env or ()), *(["AICRUN_WORKTREE"] if self.plan.has_worktree else [])]
+        ours = [
+            *(self.plan.env or ()),
+            *(["AICRUN_WORKTREE", "GIT_CEILING_DIRECTORIES"] if self.plan.has_worktree else []),
+        ]
         if export and ours and not export.startswith("ALL"):
             self._add("export", ",".join(ours if export in ("NONE", "NIL") else [export, *ours]))
+
+
+def gpus_on_plain_host(flags: list[Option], script: BatchScript | None) -> int | None:
+    """Return how many GPUs are asked for, and refuse whatever else would need a scheduler."""
+    asked = [*_lines_that_matter(script), *flags]
+    if unfit := [option for option in asked if not _works_on_plain_host(option)]:
+        raise UsageError(
+            f"--{unfit[0].name} needs Slurm or SPUR, and {os.uname().nodename} has neither.",
+            f"An #SBATCH line of {script.typed}, or a variable, sets it." if script and unfit[0] not in flags else "",
+            "Leave it out, or set --scheduler if this host should have one.",
+        )
+    return _gpu_count(asked)
+
+
+def _from_variables() -> list[Option]:
+    """Return the options that sbatch would take from variables. They beat a script's lines."""
+    return [Option(name, os.environ[var], ()) for var, name in _OPTION_OF_VARIABLE.items() if os.environ.get(var)]
+
+
+def _lines_that_matter(script: BatchScript | None) -> list[Option]:
+    """Return the options of a batch script that would change its work on a plain host."""
+    if script is None or not script.directives:
+        return []
+    if any(re.match(r"#SBATCH\s+(hetjob|packjob)\b", line) for line in script.header):
+        raise UsageError(f"{script.typed} is a heterogeneous job, which needs Slurm.")
+    return [option for option in (*script.directives, *_from_variables()) if option.name not in _FOR_THE_QUEUE]
+
+
+def _works_on_plain_host(option: Option) -> bool:
+    if option.name in ("gres", "tres-per-task"):
+        return bool(re.fullmatch(r"(gres[:/])?gpu(:[^,]*)?", option.value or ""))
+    is_known = option.name in (*batch.GPU_OPTIONS, "job-name", *TALKING)
+    return is_known or f"--{option.name}={option.value}" in _TRUE_OF_PLAIN_HOST
+
+
+def _gpu_count(given: list[Option]) -> int | None:
+    wanted = options.last(given, *batch.GPU_OPTIONS)
+    if wanted is None:
+        return None
+    count = "1" if wanted == "gpu" else wanted.rpartition(":")[2]
+    if not text.is_number(count):
+        raise UsageError(f"cannot read a number of GPUs from {wanted!r}.")
+    return int(count)

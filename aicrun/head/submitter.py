@@ -7,12 +7,12 @@ from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from aicrun import messages, options, text, waiting
+from aicrun import messages, options, waiting
 from aicrun.containers.images.wish import Mount
 from aicrun.errors import AicrunError, Unreachable, UsageError
-from aicrun.head.command import TALKING, BatchScript, script_named
+from aicrun.head.command import BatchScript, script_named
 from aicrun.head.follower import LOST_REPLY
-from aicrun.head.job_options import JobOptions
+from aicrun.head.job_options import JobOptions, gpus_on_plain_host
 from aicrun.options import Option
 from aicrun.records import files
 from aicrun.records.record import TOKEN_VARIABLE, Record, Via
@@ -70,22 +70,17 @@ class Submitter:
     def _to_this_host(self, token: str, env: dict[str, str]) -> None:
         is_run = self.plan.kind == "run"
         script = self._script()
-        if ignored := [o.name for o in self.given if o.name not in (*batch.GPU_OPTIONS, "job-name", *TALKING)]:
-            advice = "Set --scheduler if this host should have one."
-            raise UsageError(
-                f"--{ignored[0]} needs Slurm or SPUR, and {self.scheduler.probe.host} has neither.", advice
-            )
+        gpus = gpus_on_plain_host(self.given, script)
         work = payload.Payload(
             self._command(token, script),
             self.settings._replace(timeout=0) if is_run else self.settings,  # the session times the whole of a run
-            _gpu_count([*(script.directives if script else ()), *self.given]),
+            gpus,
             streamed=True,
             on_head=self.scheduler.queues,
             errors_to=str(self.record.path / "err") if is_run else "",
             local=True,
             role="run command" if is_run else "job script",
             forwarded=tuple(self.plan.env or ()),
-            command_decides=self.plan.command_decides,
             within=self.plan.within,
         )
         job = _JobScript(
@@ -126,8 +121,11 @@ class Submitter:
                 raise UsageError(f"{flag} is for one job, so it does not go with --array.")
             if is_given and container_jobs.is_asked_for(given, env):
                 raise UsageError(f"{flag} needs aicrun in the job, and the scheduler's container has none.")
-        if plan.per_node and options.last(given, "output", "error"):
-            messages.warn("with --per-node, output goes to the run's log, and not to the file of --output or --error.")
+        if plan.per_node and (log := options.last(given, "output", "error")):
+            raise UsageError(
+                f"--per-node gathers the nodes' output itself, so nothing would be written to {log}.",
+                "Leave out --output and --error, also in #SBATCH lines, and redirect aicrun's own output.",
+            )
         if plan.per_node and (options.last(given, "ntasks-per-node") or "1") != "1":
             raise UsageError("--per-node starts one task on each node. Leave out --ntasks-per-node.")
 
@@ -201,13 +199,3 @@ class Submitter:
         except OSError:
             scheduler.cancel(submission.job, patience=0)  # nobody could find it again
             raise
-
-
-def _gpu_count(given: list[Option]) -> int | None:
-    wanted = options.last(given, *batch.GPU_OPTIONS)
-    if wanted is None:
-        return None
-    count = "1" if wanted == "gpu" else wanted.rpartition(":")[2]
-    if not text.is_number(count):
-        raise UsageError(f"cannot read a number of GPUs from {wanted!r}.")
-    return int(count)

@@ -86,7 +86,7 @@ def header(script: str, without: Collection[str] = ()) -> tuple[list[str], list[
     for line in itertools.takewhile(_is_comment, script.split("\n")):
         if line.startswith("#!"):
             continue
-        if re.match(r"#SBATCH\s", line):
+        if re.match(r"#SBATCH[\s-]", line):
             try:
                 given, operands = SBATCH.scan_mixed(shlex.split(line.removeprefix("#SBATCH"), comments=True))
             except ValueError as error:

@@ -26,6 +26,18 @@ def test_a_job_without_a_script_gets_its_comment_back_and_stays_ours(cluster, pr
     cluster.assert_nothing_left()
 
 
+def test_a_batch_script_obeys_the_variables_that_sbatch_would(cluster):
+    cluster.write("job.sh", "#!/bin/sh\n#SBATCH --array=7 -J other\necho task $SLURM_ARRAY_TASK_ID")
+    done = cluster.run("SBATCH_ARRAY_INX=1-2 SBATCH_JOB_NAME=mine SBATCH_OUTPUT=%x-%a.txt aicrun submit -- job.sh")
+    assert sorted(done.stdout.splitlines()) == ["task 1", "task 2"] and "ignoring" not in done.stderr
+    assert cluster.read("mine-2.txt") == "task 2\n"
+
+
+def test_per_node_refuses_a_log_file_that_would_stay_empty(cluster):
+    done = cluster.run("aicrun submit --per-node -o out.log -- echo ran")
+    assert (done.returncode, done.stdout) == (125, "") and "nothing would be written to out.log" in done.stderr
+
+
 def test_variables_that_steer_sbatch_are_obeyed_or_named(cluster):
     variables = "SBATCH_ARRAY_INX=1-2 SBATCH_JOB_NAME=mine SBATCH_TIMELIMIT=7 SBATCH_OUTPUT=%x-%a.txt"
     cluster.write("job.sh", "#!/bin/sh\nsqueue -h -j $SLURM_JOB_ID -o %l | head -1")
