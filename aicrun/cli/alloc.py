@@ -16,6 +16,7 @@ Example:
   aicrun cleanup --run $AICRUN_IN""",
 )
 @click.option("--idle-timeout", metavar="S", help="End it after this long with no step. Default: 30m.")
+@flags.job_failures
 @flags.imaging
 @flags.head_node
 @click.argument("options", nargs=-1, type=click.UNPROCESSED, metavar="[SBATCH OPTIONS]")

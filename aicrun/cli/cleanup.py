@@ -1,11 +1,15 @@
+from collections.abc import Iterator
 from typing import Any
 
 import click
 
-from aicrun import messages, settings, text
+from aicrun import messages, settings, text, trace
 from aicrun.cli import flags, printing
 from aicrun.client import addresses
-from aicrun.errors import AicrunError, UsageError
+from aicrun.errors import AicrunError, UsageError, describe
+from aicrun.records.store import check_key
+
+_Report = dict[str, list[str]]
 
 
 @click.command(
@@ -15,8 +19,8 @@ Examples:
   aicrun cleanup --job 812
   aicrun cleanup --orphans --older-than 14d --dry-run""",
 )
-@click.option("--job", metavar="N", help="Cancel this job of yours, and remove what it left.")
-@click.option("--run", metavar="KEY", help="End this run.")
+@click.option("--job", "jobs", multiple=True, metavar="N", help="Cancel this job, and remove what it left. Repeatable.")
+@click.option("--run", "runs", multiple=True, metavar="KEY", help="End this run. Repeatable.")
 @click.option("--orphans", is_flag=True, help="End runs whose keeper is proven dead, and age out old files.")
 @click.option("--ci-job", is_flag=True, help="End the runs that this GitHub job started: for a post step or hook.")
 @click.option("--older-than", metavar="AGE", help="With --orphans: how long records and artifacts stay. Default: 30d.")
@@ -25,8 +29,8 @@ Examples:
 @flags.host
 @flags.scheduling
 def command(
-    job: str | None,
-    run: str | None,
+    jobs: tuple[str, ...],
+    runs: tuple[str, ...],
     orphans: bool,
     ci_job: bool,
     older_than: str | None,
@@ -35,23 +39,25 @@ def command(
     **rest: Any,
 ) -> int:
     """End what was left behind. Running it twice is fine."""
-    from aicrun.remote import operations
-
-    if [job is not None, run is not None, orphans, ci_job].count(True) != 1:
-        raise UsageError("give exactly one of --job, --run, --orphans and --ci-job.")
-    if job is not None and not (text.is_number(job) and 0 < int(job) < 10**10):
-        raise UsageError(f"--job takes a job id, in digits only; not {job!r}.")
-    if run == "":
-        raise UsageError("--run takes a run's key. `aicrun status` lists them.")
+    if [bool(jobs), bool(runs), orphans, ci_job].count(True) != 1:
+        raise UsageError("give exactly one of --job, --run, --orphans and --ci-job. The first two can be repeated.")
+    for job in jobs:
+        if not (text.is_number(job) and 0 < int(job) < 10**10):
+            raise UsageError(f"--job takes a job id, in digits only; not {job!r}.")
+    for run in runs:
+        check_key(run)
     if older_than is not None and not orphans:
         raise UsageError("--older-than goes with --orphans.")
 
-    if ci_job:
-        report = _of_ci_job(dry_run)
+    if jobs:
+        parts = [_clean(f"job {job}", settings.chosen(rest), dry_run, job=str(int(job))) for job in dict.fromkeys(jobs)]
+    elif runs:
+        parts = [_clean(f"run {run}", addresses.chosen_for(run, rest), dry_run, run=run) for run in dict.fromkeys(runs)]
+    elif orphans:
+        parts = [_clean("orphans", settings.chosen(rest), dry_run, older_than=text.parse_duration(older_than or "30d"))]
     else:
-        job_id, age = str(int(job)) if job else "", text.parse_duration(older_than or "30d")
-        chosen = addresses.chosen_for(run, rest) if run else settings.chosen(rest)
-        report = operations.call("cleanup", chosen, dry_run=dry_run, job=job_id, run=run or "", older_than=age)
+        parts = list(_of_ci_job(dry_run))
+    report = {name: [line for part in parts for line in part.get(name, [])] for name in ("done", "left", "unchecked")}
     if as_json:
         printing.show_json(report)
     else:
@@ -59,24 +65,29 @@ def command(
     return 1 if report["left"] else 0
 
 
-def _of_ci_job(dry_run: bool) -> dict[str, list[str]]:
-    """Each run may be on another host, and one that cannot be reached must not save the others."""
-    from aicrun.ci import ledger
+def _clean(what: str, chosen: dict[str, Any], dry_run: bool, **target: Any) -> _Report:
+    """Clean up one job or run. An error goes into the report, so that it does not spare the others."""
     from aicrun.remote import operations
 
-    report: dict[str, list[str]] = {"done": [], "left": [], "unchecked": []}
-    for entry in ledger.entries():
-        try:
-            part = operations.call("cleanup", entry.settings, dry_run=dry_run, run=entry.key, token=entry.token)
-        except AicrunError as error:
-            part = {"left": [f"run {entry.key}: {error}"]}
-        report = {name: lines + part.get(name, []) for name, lines in report.items()}
-        if not (dry_run or part["left"]):
-            ledger.strike(entry.token)
+    try:
+        report: _Report = operations.call("cleanup", chosen, dry_run=dry_run, **target)
+    except (AicrunError, OSError) as error:
+        trace.failure(error)
+        return {"left": [f"{what}: {describe(error)}"]}
     return report
 
 
-def _show(report: dict[str, list[str]]) -> None:
+def _of_ci_job(dry_run: bool) -> Iterator[_Report]:
+    from aicrun.ci import ledger
+
+    for entry in ledger.entries():
+        report = _clean(f"run {entry.key}", entry.settings, dry_run, run=entry.key, token=entry.token)
+        if not (dry_run or report["left"]):
+            ledger.strike(entry.token)
+        yield report
+
+
+def _show(report: _Report) -> None:
     if not (report["done"] or report["left"]):
         click.echo("nothing to do")
     for line in report["done"]:

@@ -10,7 +10,7 @@ from aicrun.errors import AicrunError
 
 @click.command("doctor", epilog="\b\nExample:\n  aicrun doctor --host head -- -p mi300 --gpus 1")
 @click.option("--no-job", is_flag=True, help="Run no test command. The compute nodes then go unchecked.")
-@click.option("--snapshot", metavar="FILE", help="Save the node's facts, without secrets, for `gpus --snapshot`.")
+@flags.once("--snapshot", metavar="FILE", help="Save the node's facts, without secrets, for `gpus --snapshot`.")
 @flags.as_json
 @flags.host
 @flags.scheduling

@@ -27,6 +27,17 @@ def _choice(name: str, description: str) -> Callable[[F], F]:
     return click.option(f"--{name}", type=click.Choice(settings.CHOICES[name]), help=description)
 
 
+def once(*names: str, default: str | None = None, **details: Any) -> Callable[[F], F]:
+    """Return an option that says what to work on. Unlike a setting, it cannot be overridden: that would drop work."""
+
+    def only_value(ctx: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> str | None:
+        if len(set(filter(None, values))) > 1:
+            raise click.UsageError(f"{names[0]} takes one value, but was given several. Give it once.", ctx)
+        return values[-1] if values else default
+
+    return click.option(*names, multiple=True, callback=only_value, **details)
+
+
 def _enable_debug(ctx: click.Context, parameter: click.Parameter, value: bool) -> None:
     if value:
         trace.enable()
@@ -48,14 +59,14 @@ timing = _together(
     click.option("--stall-timeout", metavar="S", help="End it once it has printed nothing for this long, with 124."),
 )
 imaging = _together(
-    click.option("--in-image", metavar="IMAGE", help="Run in this image: a registry's name, or a saved archive."),
+    once("--in-image", metavar="IMAGE", help="Run in this image: a registry's name, or a saved archive."),
     click.option("--as-root", is_flag=True, help="Be root in the image, and not yourself."),
     click.option("--mount", multiple=True, metavar="SOURCE[:TARGET][:ro]", help="Add this to the image. Repeatable."),
     click.option("--engine-option", multiple=True, metavar="OPTION", help="Give this to the engine. Repeatable."),
 )
 wrapper = _together(
-    click.option("--repo", metavar="URL", default="", help="Work in a fresh worktree of this repository."),
-    click.option("--ref", metavar="REF", default="", help="Its branch, tag, ref or commit. Default: HEAD."),
+    once("--repo", metavar="URL", default="", help="Work in a fresh worktree of this repository."),
+    once("--ref", metavar="REF", default="", help="Its branch, tag, ref or commit. Default: HEAD."),
     click.option("--stage", metavar="NAME", default="", help="Names this work, in the run's key and in node history."),
     timing,
     _choice("check", "What a busy or broken GPU means. Default: exec warns; submit and run fail with 75."),
@@ -75,9 +86,12 @@ forwarding = _together(
         "--lease", metavar="S", help="Cancel after this long without contact with the runner. Default: 120 in CI."
     ),
 )
+job_failures = click.option(
+    "--ignore-job-failures", is_flag=True, help="Do not fail for the jobs that CMD submits, if it handles that itself."
+)
 head_node = _together(
     host,
-    click.option("--send", metavar="DIR", default="", help="Work in a copy of this tree, less what git ignores."),
+    once("--send", metavar="DIR", default="", help="Work in a copy of this tree, less what git ignores."),
     forwarding,
     click.option("--drop-artifacts", is_flag=True, help="As a CI run's last stage: remove its artifacts on success."),
     click.option("--detach", is_flag=True, help="Print the run's key, and return once it is submitted."),

@@ -21,7 +21,7 @@ _COLUMNS = {
 
 
 @click.command("gpus")
-@click.option("--snapshot", type=click.Path(exists=True, dir_okay=False), help="Replay a file of `doctor --snapshot`.")
+@flags.once("--snapshot", type=click.Path(exists=True, dir_okay=False), help="Replay a file of `doctor --snapshot`.")
 @flags.as_json
 @flags.scheduling
 def command(snapshot: str | None, as_json: bool, **rest: Any) -> None:

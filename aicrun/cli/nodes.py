@@ -6,30 +6,31 @@ import click
 
 from aicrun import messages, settings, text
 from aicrun.cli import flags, printing
-from aicrun.errors import AicrunError, UsageError
+from aicrun.errors import AicrunError, UsageError, collected
 from aicrun.health.summary import NodeSummary
 from aicrun.records import files
 
 
 @click.command("nodes")
-@click.option("--clear", metavar="NODE", help="Stop avoiding this node, and start its streak afresh.")
-@click.option("--report", metavar="NODE", help="Print a ticket for the node's administrators.")
+@click.option(
+    "--clear", multiple=True, metavar="NODE", help="Stop avoiding this node, and reset its streak. Repeatable."
+)
+@flags.once("--report", metavar="NODE", help="Print a ticket for the node's administrators.")
 @click.option("--gpus", "every_gpu", is_flag=True, help="List every GPU, not only those with a failure.")
 @click.option("--prometheus", is_flag=True, help="Print Prometheus text.")
 @flags.as_json
 @flags.host
 @flags.debug
 def command(
-    clear: str | None, report: str | None, every_gpu: bool, prometheus: bool, as_json: bool, **rest: Any
+    clear: tuple[str, ...], report: str | None, every_gpu: bool, prometheus: bool, as_json: bool, **rest: Any
 ) -> None:
     """Show what each node has done, and which are being avoided."""
     from aicrun.remote import operations
 
-    if [clear is not None, report is not None, prometheus, as_json].count(True) > 1:
+    if [bool(clear), report is not None, prometheus, as_json].count(True) > 1:
         raise UsageError("give only one of --clear, --report, --prometheus and --json.")
-    if clear is not None:
-        was_avoided = operations.call("clear", settings.chosen(rest), node=clear)
-        click.echo(f"{clear} is no longer avoided" if was_avoided else f"{clear} was not being avoided")
+    if clear:
+        _clear(clear, settings.chosen(rest))
         return
     nodes = [files.decode(NodeSummary, node) for node in operations.call("nodes", settings.chosen(rest))]
     if as_json:
@@ -46,6 +47,18 @@ def command(
         printing.show_table(headings, _rows(nodes, every_gpu), wrap="Causes")
     else:
         messages.note("no node has a history yet")
+
+
+def _clear(nodes: tuple[str, ...], chosen: dict[str, Any]) -> None:
+    from aicrun.remote import operations
+
+    troubles: list[str] = []
+    for node in nodes:
+        with collected(troubles):
+            was_avoided = operations.call("clear", chosen, node=node)
+            click.echo(f"{node} is no longer avoided" if was_avoided else f"{node} was not being avoided")
+    if troubles:
+        raise AicrunError(*troubles)
 
 
 def _rows(nodes: list[NodeSummary], every_gpu: bool) -> Iterator[tuple[object, ...]]:

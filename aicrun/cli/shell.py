@@ -13,7 +13,7 @@ Examples:
   aicrun shell --host head KEY
   aicrun shell KEY --container server""",
 )
-@click.option("--container", metavar="NAME", default="", help="Enter this container of the run.")
+@flags.once("--container", metavar="NAME", default="", help="Enter this container of the run.")
 @flags.host
 @flags.debug
 @click.argument("key", metavar="KEY [-- CMD...]")

@@ -13,7 +13,7 @@ Examples:
   aicrun step --in KEY -- docker exec server pytest
   defaults: {run: {shell: "aicrun step {0}"}}        (in a GitHub workflow)""",
 )
-@click.option("--in", "key", metavar="KEY", help="The allocation. Default: $AICRUN_IN.")
+@flags.once("--in", "key", metavar="KEY", help="The allocation. Default: $AICRUN_IN.")
 @flags.timing
 @flags.forwarding
 @flags.host

@@ -19,6 +19,7 @@ Examples:
 @click.option("--ci-context", is_flag=True, help="Give CMD this CI step's variables and files, as `step` does.")
 @click.option("--keep-on-failure", metavar="S", help="If CMD fails, keep its job this long for `aicrun shell`.")
 @click.option("--per-node", is_flag=True, help="Run CMD once on each node, all or none, as torchrun needs.")
+@flags.job_failures
 @flags.imaging
 @flags.head_node
 @click.argument("options", nargs=-1, type=click.UNPROCESSED, metavar="[SBATCH OPTIONS] -- CMD...")

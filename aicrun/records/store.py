@@ -23,6 +23,11 @@ class _Pointer(NamedTuple):
     record: str  # relative to runs/
 
 
+def check_key(key: str) -> None:
+    if not re.fullmatch(r"\w[\w.-]{0,250}", key):
+        raise UsageError(f"{key!r} is not a run key. `aicrun status` lists them.")
+
+
 class Store:
     """Makes, finds and closes records."""
 
@@ -77,8 +82,7 @@ class Store:
         raise AssertionError
 
     def open(self, key: str) -> Record:
-        if not re.fullmatch(r"\w[\w.-]{0,250}", key):
-            raise UsageError(f"{key!r} is not a run key. `aicrun status` lists them.")
+        check_key(key)
         if not self._has(key):
             raise AicrunError(f"there is no run {key} in {self.path}. `aicrun status --all` lists them.")
         return Record(self.runs / key)

@@ -1,6 +1,7 @@
 """The command line as a user meets it."""
 
 import json
+import re
 
 import pytest
 
@@ -29,6 +30,11 @@ def test_version_and_help(sh):
         *((f"cleanup --job '{job}'", 2, "digits only") for job in ("12_3", "1 2", "", "²", "0", "-1")),
         ("cleanup", 2, "exactly one of"),
         ("cleanup --run ../..", 2, "not a run key"),
+        ("cleanup --job 1 --run key", 2, "exactly one of"),
+        ("submit --send a --send b -- true", 125, "--send takes one value"),
+        ("exec --repo a --repo=b -- true", 125, "--repo takes one value"),
+        ("step --in a --in b -- true", 125, "--in takes one value"),
+        ("nodes --clear one --clear two", 1, "no history of a node one"),
         ("logs missing", 1, "there is no run missing"),
         ("nodes --report missing", 1, "no history"),
         ("frobnicate", 2, "No such command"),
@@ -42,6 +48,22 @@ def test_a_mistake_gets_a_sentence_and_the_right_code(sh, line, code, complaint)
 
 def test_a_traceback_needs_debug(sh):
     assert "Traceback" in sh("aicrun logs --debug missing").stderr
+
+
+@pytest.mark.parametrize(("line", "code"), [("--array=0-4", 125), ("--partition=gpu --qos high --mem=1G -N1", 0)])
+def test_a_plain_host_runs_a_batch_script_only_as_it_is_written(sh, tmp_path, line, code):
+    (tmp_path / "a.sbatch").write_text(f"#!/bin/sh\n#SBATCH {line}\necho ran\n")
+    done = sh("aicrun submit -- a.sbatch")
+    assert (done.returncode, done.stdout) == (code, "" if code else "ran\n"), done.stderr
+
+
+def test_a_commands_secrets_are_neither_stored_nor_in_the_report_of_a_stall(sh, tmp_path):
+    script = "sh -c 'sleep 60; :' curl --password pw1 -H 'Authorization: Bearer pw2'; :"
+    done = sh(f'aicrun submit --stall-timeout 2 -- sh -c "{script}" --token pw3')
+    assert done.returncode == 124 and "curl --password ***" in done.stderr, done.stderr
+    status = sh("aicrun status --json").stdout
+    stored = [path.read_text(errors="replace") for path in (tmp_path / "state/runs").rglob("*") if path.is_file()]
+    assert "Bearer ***" in status and not re.findall("pw[123]", "".join([done.stderr, status, *stored]))
 
 
 def test_a_script_with_dos_line_breaks_is_named(sh, tmp_path):
