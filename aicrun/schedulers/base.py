@@ -62,6 +62,12 @@ class Allocation(NamedTuple):
     shared: bool = False  # other jobs may use the same GPUs
     node_count: int = 1
     portable: bool = False  # on each of the job's nodes, the numbers from 0 up reach its GPUs and no others
+    rest_of_job: tuple[Gpu, ...] | None = ()  # the job's other GPUs on this node; None if they are not known
+
+    @property
+    def is_bound_to_node(self) -> bool:
+        """Whether the job has other nodes, on which a mask for this one is wrong."""
+        return bool(self.gpus) and self.node_count > 1 and not self.portable
 
     @property
     def in_step(self) -> bool:
@@ -91,7 +97,9 @@ class Allocation(NamedTuple):
                 *self.evidence,
             )
         gpus = self.gpus[:count]
-        return self._replace(gpus=gpus, evidence=(*self.evidence, f"--gpus {count} narrows this to: {listing(gpus)}"))
+        rest = None if self.rest_of_job is None else (*self.gpus[count:], *self.rest_of_job)
+        evidence = (*self.evidence, f"--gpus {count} narrows this to: {listing(gpus)}")
+        return self._replace(gpus=gpus, evidence=evidence, rest_of_job=rest)
 
 
 class JobStatus(NamedTuple):

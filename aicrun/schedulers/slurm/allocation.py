@@ -73,7 +73,8 @@ class Resolver:
         variable = self._variable(step, evidence)
 
         unbound = self._unbound(evidence) if variable == "" and text.is_number(step) else 0
-        gpus = ownership.owned(ownership.Clues(machine, step, held, table, variable, evidence, unbound))
+        clues = ownership.Clues(machine, step, held, table, variable, evidence, unbound)
+        gpus = ownership.owned(clues)
         if held and not gpus and text.is_number(step):
             evidence.append(f"step {step} was given none of the job's {text.count(len(held), 'GPU')}")
         return Allocation(
@@ -94,6 +95,7 @@ class Resolver:
             shared=shared,
             node_count=len(hostlist.expand(status.nodes)) if status else 1,
             portable=self._is_portable(gpus, machine, status),
+            rest_of_job=ownership.rest_of_job(clues, gpus),
         )
 
     def _is_portable(self, gpus: list[Gpu], machine: Machine, status: JobStatus | None) -> bool:

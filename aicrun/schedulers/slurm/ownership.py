@@ -42,6 +42,14 @@ def owned(clues: Clues) -> list[Gpu]:
     return _by_table(clues, held, clues.table)
 
 
+def rest_of_job(clues: Clues, gpus: list[Gpu]) -> tuple[Gpu, ...] | None:
+    """Return the job's GPUs on this node beyond a step's own, or None if they cannot all be named."""
+    if not clues.in_step or (clues.held is not None and len(clues.held) == len(gpus)):
+        return ()
+    named = [gpu for index, gpu in enumerate(clues.table or ()) if gpu and index in (clues.held or ())]
+    return tuple(gpu for gpu in named if gpu not in gpus) if clues.held and len(named) == len(clues.held) else None
+
+
 def _by_kernel(clues: Clues) -> list[Gpu]:
     """Slurm's answer is incomplete, so it can only confirm how many the kernel should allow."""
     machine, held, table = clues.machine, clues.held, clues.table

@@ -117,6 +117,7 @@ class Spur(Clients):
         except Unmappable as error:
             table = error
 
+        rest: list[Gpu] = []
         if self._masked():
             node = self.probe.var("SPUR_TARGET_NODE") or self.probe.host
             node_count = len(hostlist.expand(self.probe.var("SPUR_JOB_NODELIST") or node))
@@ -128,6 +129,7 @@ class Spur(Clients):
         else:
             node, node_count, ids = self._from_controller(job_id, stated, evidence)
             gpus = self._gpus_of(self._task_share(ids, step), table, evidence)
+            rest = [gpu for gpu in self._gpus_of(ids, table, []) if gpu not in gpus]
         return Allocation(
             self.name,
             node,
@@ -138,6 +140,7 @@ class Spur(Clients):
             {gpu.device: str(index) for index, gpu in enumerate(table)} if isinstance(table, list) else None,
             batch=bool(self.probe.var("SPUR_TARGET_NODE")) and not step,
             node_count=node_count,
+            rest_of_job=tuple(rest),
         )
 
     def _masked(self) -> bool:
