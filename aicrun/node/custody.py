@@ -92,8 +92,6 @@ class Custody:
 
     def placed(self, verdict: Verdict) -> Verdict:
         """With the job, the node and the GPUs."""
-        if verdict.job:  # it is a stray job's
-            return verdict
         job = self.progress.job.id if self.progress.job else ""
         return verdict._replace(job=job, node=self.progress.node, gpus=self.progress.gpus)
 
