@@ -1,4 +1,4 @@
-"""What has been kept long enough: records with their logs, images, artifacts, mirrors, shims, and node history."""
+"""What has been kept long enough: records and logs, worktrees, images, artifacts, mirrors, shims, and node history."""
 
 import functools
 import os
@@ -20,14 +20,17 @@ from aicrun.records.store import Store
 from aicrun.runs import environment
 from aicrun.runs.keeping import artifacts, forgetting
 from aicrun.runs.world import World
-from aicrun.worktrees import git, marked_folders, reclaiming
+from aicrun.worktrees import git, kept, marked_folders, reclaiming
 
 Remover = Callable[[], str | None]  # returns the trouble, if any
-_DEBRIS_AGE = 86400
+_DEFAULT_AGE, _DEBRIS_AGE = 30 * 86400, 86400
 
 
-def expired(world: World, seconds: float) -> Iterator[tuple[str, Remover]]:
-    store = world.store
+def expired(world: World, older_than: float | None) -> Iterator[tuple[str, Remover]]:
+    """Yield what may go. A kept worktree has a time of its own, which only an explicit age cuts short."""
+    for path in kept.expired(world.settings, older_than):
+        yield f"the kept worktree {path}", functools.partial(kept.remove, path)
+    store, seconds = world.store, _DEFAULT_AGE if older_than is None else older_than
     if not store.runs.is_dir():
         return
     now = fresh.server_time(store.runs)
@@ -53,7 +56,7 @@ def _expired_folders(store: Store, cutoff: float, now: float) -> Iterator[tuple[
         return
     for path in _marked(store.path / "mirrors", git.MIRROR):
         if path.lstat().st_mtime < cutoff or git.is_fragmented(path):
-            yield f"mirrors/{path.name}", _remover(path, git.MIRROR)
+            yield f"mirrors/{path.name}", functools.partial(marked_folders.remove, path, git.MIRROR)
         elif debris := [one for one in git.debris(path) if one.lstat().st_mtime < max(cutoff, now - _DEBRIS_AGE)]:
             yield f"what cancelled fetches have left in mirrors/{path.name}", functools.partial(_remove_all, debris)
     for path in _own_programs(store):
@@ -102,10 +105,6 @@ def _remove_all(paths: list[Path]) -> str | None:
 def _marked(folder: Path, mark: str) -> list[Path]:
     paths = (folder / name for name in files.names(folder))
     return [path for path in paths if marked_folders.is_marked(path, mark) and path.lstat().st_uid == os.getuid()]
-
-
-def _remover(path: Path, mark: str) -> Remover:
-    return lambda: _insist(path, lambda: marked_folders.remove(path, mark))
 
 
 def _is_over(record: Record, world: World) -> bool:

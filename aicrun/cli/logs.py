@@ -23,7 +23,8 @@ def command(key: str, follow: bool, exit_status: bool, collect_to: str | None, *
     from aicrun.head.attachments.frames import Subscription
 
     request = Subscription(key, follow=follow, wants_files=bool(collect_to))
-    attachment = viewer.attach(request, addresses.chosen_for(key, rest))
+    chosen = addresses.chosen_for(key, rest)
+    attachment, view = viewer.attach(request, chosen), viewer.Viewer(Path(collect_to or "."))
 
     def stay_in_touch() -> None:
         while True:
@@ -31,12 +32,13 @@ def command(key: str, follow: bool, exit_status: bool, collect_to: str | None, *
             attachment.renew()
 
     threading.Thread(target=stay_in_touch, daemon=True).start()
-    verdict = viewer.Viewer(Path(collect_to or ".")).show(attachment, lambda: os._exit(141))
+    verdict = view.show(attachment, lambda: os._exit(141))
     if verdict is None:
         messages.note(f"run {key} has no verdict yet")
     else:
         first, *details = verdict.explain()
         messages.note(f"{verdict.word} (exit {verdict.code}): {first}", *details)
-    if not exit_status:
-        return 0
-    return verdict.code if verdict else 1
+    if losses := view.losses(chosen.get("host", "")):
+        messages.error(*losses)
+    code = verdict.code if verdict else 1
+    return code if exit_status and code else int(bool(losses))

@@ -10,8 +10,8 @@ from aicrun.ci import runner as ci
 from aicrun.client import addresses, attendance, forwarding
 from aicrun.client.keyboard import Keyboard
 from aicrun.client.minder import Minder
-from aicrun.client.viewer import Viewer
-from aicrun.errors import UsageError, describe
+from aicrun.client.viewer import Viewer, command_line, counting_losses
+from aicrun.errors import AicrunError, UsageError, describe
 from aicrun.head.attachments.frames import Subscription
 from aicrun.records import files
 from aicrun.records.verdict import Verdict
@@ -46,7 +46,7 @@ def step(
         Keyboard(view, takes_terminal=False)
     attended = _see_through(key, order, chosen, view, wants_folders=bool(courier and forwarding.mirror_folders(view)))
     assert attended.verdict
-    verdict = attended.verdict
+    verdict = counting_losses(attended.verdict, _losses(view, chosen, collect))
     if courier:
         verdict = courier.checked(verdict)
         courier.deliver()
@@ -60,8 +60,29 @@ def shell(key: str, cmd: tuple[str, ...], container: str, **flags: Any) -> int:
         order = Order(files.new_token(), cmd, reads=True, is_shell=True, screen=keyboard.screen, container=container)
         attended = _see_through(key, order, chosen, view)
     assert attended.verdict
-    _tell(attended.verdict._replace(findings=()))
-    return attended.exit_code(attended.verdict)
+    verdict = counting_losses(attended.verdict, view.lost_output())
+    _tell(verdict._replace(findings=()))
+    return attended.exit_code(verdict)
+
+
+def _losses(view: Viewer, chosen: dict[str, Any], patterns: tuple[str, ...]) -> list[str]:
+    """Return the lines that say what of a step was not delivered, and where it is. Its files are kept from going."""
+    host, output, results = chosen.get("host", ""), view.lost_output(), view.lost_files()
+    there = f"{host}:" if host else ""
+    if output:
+        output.append(f"It is in the files log and err in {there}{view.path}")
+    if results:
+        from aicrun.remote import operations
+
+        flags = [f"--collect={pattern}" for pattern in patterns]
+        again = command_line("step", host, "--in", view.key, *flags, "--collect-to", "DIR", "--", "true")
+        results.append(f"To fetch them: {again}")
+        try:
+            if kept := operations.call("pin worktree", chosen, key=view.key):
+                results.append(f"Once the allocation has ended, they are in {there}{kept}")
+        except (AicrunError, OSError) as error:
+            results.append(f"They may go with the allocation, whose worktree could not be kept: {describe(error)}")
+    return output + results
 
 
 def _see_through(

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any, BinaryIO, Literal, NamedTuple
 
 from aicrun import messages, settings, text
-from aicrun.ci import context, github, ledger
+from aicrun.ci import commit, context, github, ledger
 from aicrun.ci import runner as ci
 from aicrun.client import addresses, attendance, forwarding
-from aicrun.client.viewer import Viewer
+from aicrun.client.viewer import Viewer, command_line, counting_losses
 from aicrun.containers.images.wish import InImage
 from aicrun.errors import UsageError
 from aicrun.head import collect
@@ -100,7 +100,8 @@ class _Start:
             env[CI_VALUES] = json.dumps(self.courier.variables | env)
             if len(env[CI_VALUES]) > _LONGEST_VARIABLE:
                 raise UsageError(f"--ci-context: the step's variables are larger than {_LONGEST_VARIABLE >> 10} KiB.")
-        plan = Plan(wishes.kind, token, names, wishes.cmd, wishes.options, wishes.repo, wishes.ref, wishes.collect, env)
+        ref = wishes.ref or commit.for_repository(wishes.repo)
+        plan = Plan(wishes.kind, token, names, wishes.cmd, wishes.options, wishes.repo, ref, wishes.collect, env)
         return plan._replace(
             detach=wishes.detach,
             lease=0 if wishes.detach else attendance.lease_of(self.mine),
@@ -147,6 +148,7 @@ class _Start:
         if attended.saw_end:
             ledger.strike(self.plan.token)
         verdict = self.courier.checked(verdict) if self.courier else verdict
+        verdict = counting_losses(verdict, self.view.losses(self.mine.host))
         if verdict.code:
             messages.error(*verdict.explain())
         if self.view.is_kept:
@@ -160,6 +162,5 @@ class _Start:
             self.courier.deliver()
         return attended.exit_code(verdict)
 
-    def _line(self, command: str, option: str = "") -> str:
-        host = f"--host {self.mine.host}" if self.mine.host else ""
-        return " ".join(filter(None, ["aicrun", command, host, option, self.view.key]))
+    def _line(self, verb: str, *options: str) -> str:
+        return command_line(verb, self.mine.host, *options, self.view.key)

@@ -1,23 +1,28 @@
 """Showing a run: its log on stdout, byte for byte, and aicrun's own words on stderr."""
 
 import contextlib
+import errno
 import functools
 import json
 import os
+import shlex
 import stat
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from aicrun import messages, text, trace, waiting
 from aicrun.ci import github
-from aicrun.errors import AicrunError, describe
+from aicrun.errors import AicrunError
 from aicrun.head.attachments.frames import Frame, Subscription
 from aicrun.records import files
 from aicrun.records.verdict import Verdict
 from aicrun.runs.backstop import Backstop
 from aicrun.settings import Settings
+
+if TYPE_CHECKING:
+    from aicrun.head import collect
 
 
 class Attached(Protocol):
@@ -40,19 +45,61 @@ def attach(request: Subscription, chosen: dict[str, Any], backstop: Backstop | N
     return choice.attach(request, World(Settings(**chosen)), local=True, backstop=backstop)
 
 
+def counting_losses(verdict: Verdict, losses: list[str]) -> Verdict:
+    """Fail a verdict that has passed if results were not delivered. Beside a failure of its own they are a warning."""
+    if not losses:
+        return verdict
+    from aicrun.runs import judge
+
+    if verdict.code:
+        messages.warn(*losses)
+    return judge.with_lost_results(verdict, "\n".join(losses))
+
+
+def command_line(verb: str, host: str, *words: str) -> str:
+    """Return a command that the user can type to get back to a run."""
+    return shlex.join(["aicrun", *verb.split(), *(["--host", host] if host else []), *words])
+
+
 class Viewer:
     """Turns frames into output, messages and collected files. `starts` is for the client that has started the run."""
 
     def __init__(self, results: Path, *, starts: bool = False, log_to: int = 1) -> None:
         self.results, self.starts, self.log_to = results, starts, log_to
         self.key, self.is_kept = "", False
+        self.path = ""  # the folder of the run or step, on the head node
         self.handlers: dict[str, Callable[[bytes], object]] = {}  # for further kinds of frame
         self.feed: Callable[[str, bytes], bool] = lambda kind, data: False  # the way back
         self._unfinished_event = b""
         self._waiting = _Waiting()
-        self._file: BinaryIO | None = None
-        self._name = ""
-        self._collected: set[str] = set()
+        self._file: collect.File | None = None
+        self._copy: collect.Copy | None = None
+        self._collected: set[Path] = set()
+        self._missing: list[str] = []  # why files were not collected
+        self._is_refused = False  # some have come, and could not be saved here
+        self._written: set[int] = set()  # the descriptors that have got output
+        self._unwritten: dict[int, str] = {}  # why some have not got all of it
+
+    def losses(self, host: str) -> list[str]:
+        """Return the lines that say what of a run was not delivered, and how to fetch it from the record."""
+        output, results = self.lost_output(), self.lost_files()
+        if output:
+            output.append(f"To read it: {command_line('logs', host, self.key)}")
+        if self._is_refused:
+            results.append(f"To fetch them: {command_line('logs', host, '--collect-to', 'DIR', self.key)}")
+        return output + results
+
+    def lost_output(self) -> list[str]:
+        """Return the lines that say where output could not be written, if that is so."""
+        return list(self._unwritten.values())
+
+    def lost_files(self) -> list[str]:
+        """Return the lines that say which files were not delivered, if any."""
+        if not self._missing:
+            return []
+        from aicrun.head import collect
+
+        return [f"not all files were collected in {self.results}:", *collect.summary(self._missing)]
 
     def show(self, attachment: Attached, on_closed: Callable[[], None]) -> Verdict | None:
         """Returns the verdict, if the run has one yet."""
@@ -69,33 +116,52 @@ class Viewer:
         finally:
             with _writing():
                 self._waiting.end()
-                self._close_file()
+                self._discard_copy()
+                for descriptor in self._written:
+                    with self._noting_failure(descriptor, on_closed):
+                        os.close(os.dup(descriptor))  # a file server may report a full disk only at a close
                 if self._collected:
                     messages.note(f"collected {text.count(len(self._collected), 'file')} in {self.results}")
 
     def _take(self, kind: str, data: bytes, on_closed: Callable[[], None]) -> None:
         if kind in ("log", "err"):
             self._waiting.end()
-            try:
-                _write(self.log_to if kind == "log" else 2, data)
-            except OSError:
-                on_closed()
+            descriptor = self.log_to if kind == "log" else 2
+            if descriptor not in self._unwritten:  # output with a gap would pass for the whole
+                with self._noting_failure(descriptor, on_closed):
+                    _write(descriptor, data)
+                    self._written.add(descriptor)
         elif kind == "events":
             *lines, self._unfinished_event = (self._unfinished_event + data).split(b"\n")
             for line in lines:
                 self._event(line)
         elif kind == "run":
-            self._begin(json.loads(data)["key"])
-        elif kind in ("file", "data"):
+            self._begin(**json.loads(data))
+        elif kind == "note":
+            messages.note(json.loads(data))
+        elif kind in ("file", "data", "whole", "missing"):
             self._save(kind, data)
         elif kind in self.handlers:
             self.handlers[kind](data)
 
-    def _begin(self, key: str) -> None:
+    @contextlib.contextmanager
+    def _noting_failure(self, descriptor: int, on_closed: Callable[[], None]) -> Iterator[None]:
+        """A reader that has left is a cancel. After any other failure the work goes on, and its log stays on file."""
+        try:
+            yield
+        except OSError as error:
+            is_hung_up = error.errno == errno.EIO and stat.S_ISCHR(os.fstat(descriptor).st_mode)
+            if isinstance(error, ConnectionError) or is_hung_up:
+                on_closed()
+            else:
+                target = os.path.realpath(f"/proc/self/fd/{descriptor}")
+                self._unwritten[descriptor] = f"the output could not be written to {target}: {error.strerror}."
+
+    def _begin(self, key: str, path: str) -> None:
         if self.starts and not self.key:
             messages.note(f"run {key}")
             github.set_outputs(run=key)
-        self.key = key
+        self.key, self.path = key, path
 
     def _event(self, line: bytes) -> None:
         with trace.ignoring(ValueError, TypeError, AttributeError):  # a torn line must not cost the log
@@ -111,29 +177,30 @@ class Viewer:
     def _save(self, kind: str, data: bytes) -> None:
         from aicrun.head import collect
 
+        if kind in ("file", "missing"):
+            self._discard_copy()
         try:
-            if kind == "file":
-                self._close_file()
-                header = json.loads(data)
-                self._file = collect.create(self.results, header["name"], executable=header["executable"])
-                self._name = header["name"]
-                self._collected.add(self._name)
-            elif self._file:
-                self._file.write(data)
-                self._file.flush()
+            if kind == "missing":
+                self._missing.append(json.loads(data))
+            elif kind == "file":
+                self._file = files.decode(collect.File, json.loads(data))
+                self._copy = collect.Copy(self.results, self._file)
+            elif self._copy and kind == "data":
+                self._copy.write(data)
+            elif self._copy:
+                self._copy.finish()
+                self._collected.add(self._copy.path)
+                self._copy = None
         except (AicrunError, OSError) as error:
-            if self._file:  # half of it would pass for the whole
-                self._collected.discard(self._name)
-                with trace.ignoring(OSError):
-                    (self.results / self._name).unlink()
-            self._close_file()
-            messages.warn(f"not collected: {describe(error)}")
+            assert self._file
+            self._is_refused = True
+            self._discard_copy()
+            self._missing.append(collect.trouble_with(self._file, error))
 
-    def _close_file(self) -> None:
-        if self._file:
-            with trace.ignoring(OSError):
-                self._file.close()
-        self._file = None
+    def _discard_copy(self) -> None:
+        if self._copy:
+            self._copy.discard()
+        self._copy = None
 
 
 class _Waiting:

@@ -127,5 +127,11 @@ class Attempts:
         elif self.plan.starts_empty and new:
             worktree.make_empty(self.record, self.plan.source, self.world.settings)
         if tree := worktree.of(self.record):
-            os.environ["AICRUN_WORKTREE"] = str(tree.checkout)
+            if self.plan.collect:
+                worktree.pin(tree, "run")
+            for name, value in tree.variables().items():
+                if value is None:
+                    os.environ.pop(name, None)
+                else:
+                    os.environ[name] = value
             worktree.enter(tree.checkout / (self.plan.ci.directory if self.plan.ci else ""))

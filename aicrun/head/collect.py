@@ -1,22 +1,65 @@
-"""--collect: results are put aside in the record before the worktree goes, and handed out from there."""
+"""--collect: finding the files, putting them aside in the record before the worktree goes, and writing copies."""
 
+import errno
 import functools
 import glob
 import itertools
 import os
+import stat
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
-from typing import BinaryIO
+from typing import NamedTuple
 
 from aicrun import messages, trace, waiting
 from aicrun.errors import AicrunError, Refusal, UsageError, describe
-from aicrun.records import fresh, space
+from aicrun.records import files, fresh, space
 from aicrun.records.record import Record
-from aicrun.waiting import Wait
 from aicrun.worktrees import trees
 
 FOLDER = "collected"
 _CHUNK = 1 << 20
+_TROUBLES_SHOWN, _LONGEST_TROUBLE = 5, 300
+
+
+class File(NamedTuple):
+    name: str  # relative to the working directory
+    mode: int
+    size: int
+
+
+class Found(NamedTuple):
+    folder: Path
+    files: list[File]
+    troubles: list[str]  # why other files that were asked for cannot be had
+
+
+class Copy:
+    """A file that is being written. It gets its name only once it is whole, since half of it would pass for all."""
+
+    def __init__(self, target: Path, file: File) -> None:
+        """The name comes from another machine: neither it nor a link that is already here may lead out of `target`."""
+        self.path = target / file.name
+        if not _stays_inside(file.name) or not _is_within(self.path.parent, target):
+            raise Refusal(f"{file.name!r} would lead out of {target}.")
+        missing = itertools.takewhile(lambda folder: not folder.is_dir(), self.path.parents)
+        for folder in reversed(list(missing)):  # mkdir's own way recurses, and fails on a deep tree
+            folder.mkdir(exist_ok=True)
+        self._draft = self.path.with_name(f".{files.new_token()}")
+        descriptor = os.open(self._draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, file.mode & 0o777)
+        self._stream = open(descriptor, "wb")  # noqa: SIM115
+
+    def write(self, data: bytes) -> None:
+        self._stream.write(data)
+
+    def finish(self) -> None:
+        self._stream.close()  # a file server may report a full disk only now
+        self._draft.replace(self.path)
+
+    def discard(self) -> None:
+        with trace.ignoring(OSError):
+            self._stream.close()
+        with trace.ignoring(OSError):
+            self._draft.unlink()
 
 
 def validate(patterns: Sequence[str]) -> None:
@@ -27,76 +70,120 @@ def validate(patterns: Sequence[str]) -> None:
             )
 
 
-def put_aside(record: Record, source: Path, patterns: Sequence[str]) -> None:
-    """The smallest go first, so that one huge file does not cost the reports."""
-    sizes: dict[Path, int] = {}
+def find(record: Record, source: Path, patterns: Sequence[str]) -> Found:
+    """Return the files that match, smallest first, so that one huge file does not cost the reports."""
+    paths: list[Path] = []
+    troubles: list[str] = []
+    unreadable: list[OSError] = []
     for pattern in patterns:
-        found = [file for file in _matching(source, pattern) if not file.is_relative_to(record.path)]
-        if not found:
+        matches = [path for path in _matching(source, pattern, unreadable) if not path.is_relative_to(record.path)]
+        if not matches:
             messages.warn(f"--collect {pattern} matched nothing in {source}.")
-        for file in found:
+        walked: set[Path] = set()
+        for path in matches:
             waiting.step()
-            if not _is_within(file if os.path.islink(file) else file.parent, source):
-                messages.warn(f"not collected: {file} is a link that leads out of {source}.")
-            elif not os.path.lexists(file):
-                messages.warn(f"not collected: {str(file)[:200]}, which has gone or has too long a name.")
-            elif os.path.isfile(file):
-                sizes[file] = file.stat().st_size
-    wait = Wait("the results to be copied")
-    for file in sorted(sizes, key=sizes.__getitem__):
+            if not _is_within(path, source):
+                troubles.append(f"{path} is behind a link that leads out of {source}")
+            elif not os.path.isdir(path):
+                paths.append(path)
+            elif walked.isdisjoint(path.parents) or os.path.islink(path):
+                walked.add(path)
+                paths += _files_in(path, source, unreadable)
+    found = _described(source, [path for path in paths if not path.is_relative_to(record.path)], unreadable)
+    return found._replace(troubles=troubles + found.troubles)
+
+
+def held(record: Record) -> Found:
+    """Return the files that were put aside."""
+    fresh.refresh(record.path)
+    folder = record.path / FOLDER
+    unreadable: list[OSError] = []
+    return _described(folder, list(_files_in(folder, folder, unreadable)), unreadable)
+
+
+def put_aside(record: Record, found: Found) -> list[str]:
+    """Copy the files into the record, and return the troubles."""
+    troubles, wait = list(found.troubles), waiting.Wait("the results to be copied")
+    for file in found.files:
         try:
-            wait.tick()
-            _copy(file, record.path / FOLDER, str(file.relative_to(source)), wait)
+            _copy(found.folder, file, record.path / FOLDER, wait)
         except (AicrunError, OSError) as error:
             if isinstance(error, OSError) and space.is_lacking(error):
-                _make_room(record, file, sizes[file], error)
-                return
-            messages.warn(f"not collected: {describe(error)}")
+                return [_make_room(record, file, error), *troubles]
+            troubles.append(trouble_with(file, error))
+    return troubles
 
 
-def held(record: Record) -> Iterator[tuple[str, Path]]:
-    fresh.refresh(record.path)
-    for file in _files_in(record.path / FOLDER):
-        yield str(file.relative_to(record.path / FOLDER)), file
+def read(folder: Path, file: File) -> Iterator[bytes]:
+    """Yield the file as far as it reaches now, since a process may still be adding to it."""
+    path = folder / file.name
+    with fresh.attempt(path, lambda: open(path, "rb")) as stream:
+        rest = os.fstat(stream.fileno()).st_size
+        while chunk := stream.read(min(rest, _CHUNK)):
+            rest -= len(chunk)
+            waiting.step()
+            yield chunk
 
 
-def create(target: Path, name: str, *, executable: bool) -> BinaryIO:
-    """The name comes from another machine: neither it nor a link that is already here may lead out of `target`."""
-    path = target / name
-    if not _stays_inside(name) or not _is_within(path.parent, target):
-        raise Refusal(f"{name!r} would lead out of {target}.")
-    missing = itertools.takewhile(lambda folder: not folder.is_dir(), path.parents)
-    for folder in reversed(list(missing)):  # mkdir's own way recurses, and fails on a deep tree
-        folder.mkdir(exist_ok=True)
-    path.unlink(missing_ok=True)
-    return open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o777 if executable else 0o666), "wb")
+def trouble_with(file: File, error: Exception) -> str:
+    return f"{file.name}: {error.strerror if isinstance(error, OSError) else error}"
 
 
-def _copy(file: Path, target: Path, name: str, wait: Wait) -> None:
-    with open(file, "rb") as original:
-        copy = create(target, name, executable=os.access(file, os.X_OK))
+def summary(troubles: Sequence[str]) -> list[str]:
+    """Return the first few as indented lines. A path that is very long is cut in the middle."""
+    half, distinct = _LONGEST_TROUBLE // 2, list(dict.fromkeys(troubles))
+    lines = [one if len(one) <= _LONGEST_TROUBLE else f"{one[:half]}...{one[-half:]}" for one in distinct]
+    if more := len(lines[_TROUBLES_SHOWN:]):
+        lines[_TROUBLES_SHOWN:] = [f"and {more} more"]
+    return [f"  {line}" for line in lines]
+
+
+def _described(folder: Path, paths: list[Path], unreadable: list[OSError]) -> Found:
+    found = []
+    for path in dict.fromkeys(paths):
+        waiting.step()
         try:
-            with copy:
-                while chunk := original.read(_CHUNK):
-                    copy.write(chunk)
-                    wait.tick()
-        except OSError:
-            (target / name).unlink(missing_ok=True)
-            raise
+            status = path.stat()
+            if stat.S_ISREG(status.st_mode):
+                name = path.relative_to(folder)
+                is_open = all(_is_open(folder / above) for above in name.parents)
+                found.append(File(str(name), status.st_mode & (0o777 if is_open else 0o700) | 0o600, status.st_size))
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ELOOP):  # else it is a link to nothing, or has been removed
+                unreadable.append(error)
+    return Found(folder, sorted(found, key=lambda file: file.size), list(map(describe, unreadable)))
 
 
-def _make_room(record: Record, file: Path, size: int, error: OSError) -> None:
-    """If even a small file does not fit, what is collected so far has filled the disk for everybody."""
-    lost = f"{file} and any larger file"
-    if size < _CHUNK:
-        lost = "any file"
+@functools.lru_cache(maxsize=4096)
+def _is_open(folder: Path) -> bool:
+    """Return whether others may enter it. If not, a copy of a file in it is closed to them too."""
+    return bool(folder.stat().st_mode & stat.S_IXOTH)
+
+
+def _copy(folder: Path, file: File, target: Path, wait: waiting.Wait) -> None:
+    copy = Copy(target, file)
+    try:
+        for chunk in read(folder, file):
+            copy.write(chunk)
+            wait.tick()
+        copy.finish()
+    except OSError:
+        copy.discard()
+        raise
+
+
+def _make_room(record: Record, file: File, error: OSError) -> str:
+    """Return the trouble. If even a small file does not fit, what is collected has filled the disk for everybody."""
+    lost = f"{file.name} or any larger file"
+    if file.size < _CHUNK:
+        lost = "them"
         with trace.ignoring(OSError):
             trees.empty(record.path / FOLDER, sparing="")
-    messages.warn(f"not collected: {lost}, since the state directory has no room ({error.strerror}).")
+    return f"the state directory has no room for {lost} ({error.strerror})"
 
 
-def _matching(source: Path, pattern: str) -> Iterator[Path]:
-    """As glob, whose `**` follows links round any loop."""
+def _matching(source: Path, pattern: str, unreadable: list[OSError]) -> list[Path]:
+    """As glob, whose `**` follows links round any loop, and which passes over a closed folder in silence."""
     paths = [source]
     for part in PurePosixPath(pattern).parts:
         folders = [path for path in paths if os.path.isdir(path)]
@@ -106,16 +193,11 @@ def _matching(source: Path, pattern: str) -> Iterator[Path]:
         paths = []
         for folder in folders:
             fresh.refresh(folder)  # for a plain name, glob trusts what this host remembers
+            if not os.access(folder, os.R_OK | os.X_OK):
+                unreadable.append(OSError(errno.EACCES, os.strerror(errno.EACCES), str(folder)))
             paths += (folder / name for name in sorted(glob.glob(part, root_dir=folder)))
             waiting.step()
-    walked: set[Path] = set()
-    for path in paths:
-        waiting.step()
-        if not os.path.isdir(path):
-            yield path
-        elif walked.isdisjoint(path.parents) or os.path.islink(path):
-            walked.add(path)
-            yield from _files_in(path) if _is_within(path, source) else [path]
+    return paths
 
 
 def _folders_from(starts: list[Path], source: Path) -> Iterator[Path]:
@@ -125,17 +207,20 @@ def _folders_from(starts: list[Path], source: Path) -> Iterator[Path]:
     seen: set[tuple[int, int]] = set()
     while plain or links:
         folder = plain.pop() if plain else links.pop()
-        with trace.ignoring(OSError):
+        try:
             status = folder.stat()
             if (status.st_dev, status.st_ino) in seen:
                 continue
             seen.add((status.st_dev, status.st_ino))
             with os.scandir(folder) as entries:
                 below = [entry for entry in entries if entry.name[0] != "." and entry.is_dir()]
-            plain += [Path(entry.path) for entry in below if not entry.is_symlink()]
-            links += [Path(e.path) for e in below if e.is_symlink() and _is_within(Path(e.path), source)]
-            waiting.step()
-            yield folder
+        except OSError as error:  # such as the data of a database that runs in a container
+            messages.warn(f"--collect could not search {describe(error)[-_LONGEST_TROUBLE:]}.")
+            continue
+        plain += [Path(entry.path) for entry in below if not entry.is_symlink()]
+        links += [Path(e.path) for e in below if e.is_symlink() and _is_within(Path(e.path), source)]
+        waiting.step()
+        yield folder
 
 
 @functools.lru_cache(maxsize=1024)
@@ -148,5 +233,10 @@ def _stays_inside(name: str) -> bool:
     return bool(name) and "\0" not in name and not path.is_absolute() and ".." not in path.parts
 
 
-def _files_in(folder: Path) -> Iterator[Path]:
-    return (Path(entry.path) for entry in trees.walk(folder) if not os.path.isdir(entry.path))
+def _files_in(folder: Path, source: Path, unreadable: list[OSError]) -> Iterator[Path]:
+    """Yield the folder's own files. What a link out of `source` leads to is not among them, and outlasts the run."""
+    for entry in trees.walk(folder, unreadable):
+        if entry.is_symlink() and not _is_within(Path(entry.path), source):
+            messages.warn(f"--collect passes over {entry.path}, a link that leads out of {source}.")
+        elif not entry.is_dir(follow_symlinks=False):
+            yield Path(entry.path)

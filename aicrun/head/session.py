@@ -13,7 +13,7 @@ import traceback
 from pathlib import Path
 
 from aicrun import installation, messages, secrets, text, trace
-from aicrun.errors import AicrunError
+from aicrun.errors import AicrunError, collected
 from aicrun.head import collect, job_logs, spawn
 from aicrun.head.attempts import Attempts
 from aicrun.head.jobs import Jobs
@@ -21,6 +21,7 @@ from aicrun.head.logs import Logs
 from aicrun.head.roll_call import RollCall
 from aicrun.head.steps import holding
 from aicrun.records import files, fresh, heartbeat, space
+from aicrun.records.identity import this_host
 from aicrun.records.lookout import Lookout
 from aicrun.records.record import Record
 from aicrun.records.store import Store
@@ -28,9 +29,8 @@ from aicrun.records.verdict import Verdict
 from aicrun.runs import judge, lease, teardown, watch
 from aicrun.runs.backstop import Backstop
 from aicrun.runs.keeping import artifacts, housekeeping
-from aicrun.runs.strays import Strays
 from aicrun.runs.world import World
-from aicrun.worktrees import worktree
+from aicrun.worktrees import kept, worktree
 
 _SLOWEST_GLANCE, _LONGEST_DOZE = 2, 1
 _UNTOLD_LOG = 0.5
@@ -221,13 +221,6 @@ class Session:
         self.backstop.stop()
         ending.persist(verdict)
 
-    def _look_for_strays(self) -> None:
-        """The command's exec has done so for the command. Its jobs may have submitted more since."""
-        if sent := [follower for follower in self.jobs.followers if follower.submission.via == "sbatch"]:
-            tree = worktree.of(self.record)
-            folder, since = tree.checkout if tree else self.plan.cwd, min(follower.submission.sent for follower in sent)
-            Strays(self.record, sent[0].scheduler, os.path.realpath(folder), since).look(counts=False)
-
     def _with_log(self, verdict: Verdict) -> Verdict:
         main = self.jobs.main
         own_logs = [script.progress().output for script in main.scripts.records] if main else []
@@ -243,6 +236,29 @@ class Session:
         if has_passed and (why := artifacts.drop(self.world.store, self.record)):
             messages.warn(f"the CI run's artifacts stay: {why}.")
 
+    def _collect(self, verdict: Verdict) -> Verdict:
+        """Put the files of --collect aside. Unless all of them are, the worktree stays pinned and the run fails."""
+        troubles: list[str] = []
+        place = Path(self.plan.cwd)
+        with collected(troubles):
+            worktree.mend_record(self.record, self.world.settings)
+            tree = worktree.of(self.record)
+            source, place = (tree.checkout, tree.kept_checkout) if tree else (place, place)
+            if self.jobs.followers:
+                troubles += collect.put_aside(self.record, collect.find(self.record, source, self.plan.collect))
+            if tree and not troubles:
+                worktree.unpin(tree, "run")
+        if not troubles:
+            return verdict
+        lines = ["not all files were collected:", *collect.summary(troubles), f"Copy them from {this_host()}:{place}"]
+        if verdict.code:
+            messages.warn(*lines)
+        verdict = judge.with_lost_results(verdict, "\n".join(lines))
+        with trace.ignoring(OSError):  # before the tree moves, since a session that adopts the run would not find it
+            self.record.write("verdict", verdict)
+            self.record.mark("uncollected")
+        return verdict
+
     def _gather(self, verdict: Verdict, ending: teardown.Teardown) -> Verdict:
         """The rest of the log, where it all ran, and the results."""
         teardown.sweep(self.world, besides=self.record)  # the command may itself have been `aicrun submit`
@@ -257,14 +273,9 @@ class Session:
                 if verdict.code:
                     messages.note(first, *details)
                 else:
-                    why = "--ignore-job-failures" if self.plan.command_decides else "the script was told, and went on"
-                    messages.warn(f"{first}. That does not count: {why}.", *details)
-        with trace.ignoring(AicrunError, OSError):
-            self._look_for_strays()
-        with ending.step():
-            if self.plan.collect and self.jobs.followers and not self.record.marked("holding"):
-                tree = worktree.of(self.record)
-                collect.put_aside(self.record, tree.checkout if tree else Path(self.plan.cwd), self.plan.collect)
+                    messages.warn(f"{first}. That does not count: --ignore-job-failures.", *details)
+        if self.plan.collect and not self.record.marked("holding"):
+            verdict = self._collect(verdict)
         os.chdir("/")  # out of the tree that is about to go
         with ending.step():
             self._drop_artifacts(verdict)
@@ -292,4 +303,5 @@ def serve(path: str, channel: str) -> int:
         os.environ.update(plain)  # this run's secrets are not for the others
         spawn.adopt_unkept(world.store)
         housekeeping.age_artifacts(world.store, world.settings)
+        kept.remove_expired(world.settings)
     return 0

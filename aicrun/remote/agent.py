@@ -44,9 +44,7 @@ class _Agent:
         self.write(protocol.frame(kind, protocol.pack(value)))
 
     def serve(self) -> None:
-        greeting = {"can": [protocol.STEPS], "ready": protocol.VERSION}
-        # In one write, since TCP holds a second small one back until the first is acknowledged.
-        self.write(b"".join(protocol.frame(kind, protocol.pack(value)) for kind, value in greeting.items()))
+        self.send("ready", protocol.VERSION)
         kind, data = next(self._incoming, ("", b""))
         if not kind:
             return

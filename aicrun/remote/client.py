@@ -32,16 +32,14 @@ class Link:
         self._channel = dialling.dial(self.settings)
         self.frames = self._frames()
 
-    def open(self, *, needs_steps: bool = False) -> None:
+    def open(self) -> None:
         if not self.settings.remote_command:
             self._write(bundle.opening(self.chosen.get("state_dir", "")))
         for kind, data in self.frames:
             if kind == "ship":
                 self._write(bundle.archive())
-            elif kind == "can":
-                needs_steps = needs_steps and protocol.STEPS not in json.loads(data)
             elif kind == "ready":
-                if json.loads(data) != protocol.VERSION or needs_steps:
+                if json.loads(data) != protocol.VERSION:
                     raise AicrunError(
                         f"the aicrun on {self.settings.host} speaks another protocol. Install this release there."
                     )
@@ -158,7 +156,7 @@ class RemoteAttachment:
 
     def _connection(self, offsets: dict[str, int]) -> Iterator[Frame]:
         with contextlib.closing(Link(self.chosen, lambda: self._cancel is not None)) as link:
-            link.open(needs_steps=self.request.needs_steps or self.settings.keep_on_failure > 0)
+            link.open()
             if self._cancel and not self._asked:
                 yield "end", protocol.pack({"verdict": self._cancel})
                 return

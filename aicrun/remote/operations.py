@@ -42,6 +42,17 @@ def _cancel_step(settings: Settings, key: str, token: str) -> Any:
     return step.cancel(Verdict.cancelled("the aicrun that started this step was killed"))
 
 
+def _pin_worktree(settings: Settings, key: str) -> Any:
+    """Keep an allocation's worktree beyond its end, and return where it will be. Return "" if it has none."""
+    from aicrun.records.store import Store
+    from aicrun.worktrees import worktree
+
+    tree = worktree.of(Store(settings.path("state_dir")).open(key))
+    if tree:
+        worktree.pin(tree, "step")
+    return str(tree.kept_checkout) if tree else ""
+
+
 def _nodes(settings: Settings) -> Any:
     from aicrun.health import history, summary
 
@@ -67,6 +78,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "status": _status,
     "cleanup": _cleanup,
     "cancel step": _cancel_step,
+    "pin worktree": _pin_worktree,
     "nodes": _nodes,
     "clear": _clear,
     "doctor": _doctor,

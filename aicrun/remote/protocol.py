@@ -8,8 +8,7 @@ from typing import Any
 from aicrun.errors import Unreachable
 from aicrun.records import files
 
-VERSION = 1
-STEPS = "steps"  # an agent that says so knows all that a plan has gained since the first release
+VERSION = 2
 MARKER = b"\n\0aicrun\0\n"  # whatever a login script prints comes before it
 MAX_FRAME_BYTES = 64 << 20
 MAX_NOISE_BYTES = 1 << 20

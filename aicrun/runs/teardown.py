@@ -90,7 +90,7 @@ class Teardown:
         if complete:
             with self.step():
                 verdict = complete(verdict)
-        self._remove_worktree()
+        self._dispose_of_worktree()
         self._forget_secrets(jobs_are_over=ends_jobs)
         if verdict != on_file:
             with self.step():
@@ -222,7 +222,7 @@ class Teardown:
                         self.left += below.left
                         self.unchecked += below.unchecked
 
-    def _remove_worktree(self) -> None:
+    def _dispose_of_worktree(self) -> None:
         with self.step():
             if all(fresh.is_absent(record.path / "worktree.json") for record in {self.record, self.record.root}):
                 return
@@ -233,7 +233,10 @@ class Teardown:
             engines = {use.engine.name: use.engine for use in (*self._uses(), *below)}.values()
             if self.record.nested:  # the head node, which removes the run's tree, may have no engine
                 worktree.reclaim(self.record.root, engines)
-            self.left += worktree.remove(self.record, engines)
+            self.left += worktree.dispose(self.record, engines)
+            if self.keeping.warns and self.record.header.kind == "exec":  # a session's client tells for itself
+                for line in worktree.kept_notes(self.record):
+                    messages.note(line)
 
     def _forget_secrets(self, *, jobs_are_over: bool) -> None:
         with self.step():

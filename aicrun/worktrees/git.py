@@ -19,7 +19,7 @@ from aicrun.errors import AicrunError, Refusal, Unreachable, UsageError
 from aicrun.records.record import TOKEN_VARIABLE
 from aicrun.schedulers.base import Pause
 from aicrun.waiting import Wait
-from aicrun.worktrees import marked_folders, trees
+from aicrun.worktrees import isolation, marked_folders, trees
 
 MIRROR = "mirror"
 PATIENCE = 4 * 3600  # for one git command
@@ -42,8 +42,6 @@ _SETTINGS = {
     # git runs only in repositories that we made or the user named, never in one that it comes upon inside a tree.
     "safe.bareRepository": "all",
 }
-# A hook or CI step that calls aicrun may have aimed git at its own repository.
-_AIMING = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY", "GIT_COMMON_DIR", "GIT_NAMESPACE")
 
 
 def is_fragmented(mirror: Path) -> bool:
@@ -61,13 +59,13 @@ class Git:
         if secret := re.search(secrets.IN_URL, repo):  # it reaches git by variable: not in arguments, not on disk
             site = repo[: repo.find("/", secret.end()) + 1] or repo
             settings[f"url.{site}.insteadOf"] = secrets.without_credentials(site)
-        self.env = {name: value for name, value in os.environ.items() if name not in _AIMING}
+        self.env = isolation.environment()
         first = int(self.env.get("GIT_CONFIG_COUNT") or 0)
         for at, (key, value) in enumerate(settings.items(), first):
             self.env |= {f"GIT_CONFIG_KEY_{at}": key, f"GIT_CONFIG_VALUE_{at}": value, "GIT_CONFIG_COUNT": str(at + 1)}
         self.env |= {"GIT_TERMINAL_PROMPT": "0", "LC_ALL": "C", TOKEN_VARIABLE: token}
         # A damaged mirror is no repository, and git would go on to whichever one the state directory lies in.
-        self.env["GIT_CEILING_DIRECTORIES"] = f"{os.path.realpath(mirrors)}:{os.path.realpath(scratch)}"
+        self.env[isolation.CEILING] = f"{os.path.realpath(mirrors)}:{os.path.realpath(scratch)}"
         self.env["GIT_DEFAULT_REF_FORMAT"] = "files"  # a run's refs are a folder, which it deletes without a lock
 
     def check_out(self, ref: str, target: Path, url: str = "", depth: int = 0) -> str:
@@ -85,6 +83,14 @@ class Git:
             self._submodules(target, depth + 1)
         return commit
 
+    def uncommitted(self, commit: str) -> list[str]:
+        """Return the edited and new files of a local repository that has this very commit checked out."""
+        folder = Path(self.url.removeprefix("file://").removesuffix("/.git"))
+        if not (folder.is_absolute() and os.path.exists(folder / ".git") and self._commit(folder, "HEAD") == commit):
+            return []
+        listing = ("status", "--porcelain", "-z", "--no-renames", "--untracked-files=normal")
+        return [entry[3:] for entry in (self._try(folder, "--no-optional-locks", *listing) or "").split("\0") if entry]
+
     def _fill(self, target: Path, url: str, ref: str) -> str:
         """A mirror is only a cache. If a purge, a crash or a killed git has damaged it, a new one takes its place."""
         folder = self._folder_for(url)
@@ -97,7 +103,7 @@ class Git:
         trees.empty(target, sparing="")
         # It is made beside the checkout, so that it goes with the worktree if this fails too.
         spare = self.scratch / f"mirror-{os.urandom(4).hex()}"
-        marked_folders.make(spare, MIRROR)
+        _make_mirror_folder(spare)
         commit = self._fill_from(spare, target, url, ref)
         with trace.ignoring(OSError, Refusal):
             _replace(folder, spare)
@@ -109,7 +115,7 @@ class Git:
         for number in itertools.count(1):
             folder = self.mirrors / (name if number == 1 else f"{name}.{number}")
             with trace.ignoring(Refusal):
-                marked_folders.make(folder, MIRROR)
+                _make_mirror_folder(folder)
                 os.utime(folder)  # in use, so cleanup leaves it
                 return folder
         raise AssertionError
@@ -245,14 +251,13 @@ class Git:
     ) -> str:
         trace.event("git", *arguments)
         try:
-            git = subprocess.Popen(
+            git = programs.start(
                 ["git", *arguments],
                 cwd=folder,
                 env=self.env,
                 stdin=stdin,
                 stdout=stdout,
                 stderr=subprocess.PIPE,
-                start_new_session=True,
             )
         except FileNotFoundError:
             raise AicrunError("--repo needs git, which is not on PATH.") from None
@@ -264,6 +269,14 @@ class Git:
             advice = _PARTIAL_SOURCE if "from promisor remote" in complaint else ""
             raise kind(f"git {arguments[0]} failed for {self.url}.", complaint, advice)
         return reply.out.rstrip("\n")
+
+
+def _make_mirror_folder(folder: Path) -> None:
+    """Make it closed to others, since the repository may be private."""
+    marked_folders.make(folder, MIRROR)
+    if folder.stat().st_uid != os.getuid():
+        raise Refusal(f"{folder} is another user's.")
+    folder.chmod(0o700)
 
 
 def _replace(damaged: Path, sound: Path) -> None:

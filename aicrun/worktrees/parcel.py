@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from aicrun import messages, programs
+from aicrun import programs
 from aicrun.errors import AicrunError, UsageError, describe
+from aicrun.records import fresh
 from aicrun.schedulers.base import Pause
+from aicrun.worktrees import isolation
 
 _LISTING = ("ls-files", "-z", "--cached", "--others", "--exclude-standard")
-_LOCATING = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
 _GIT_PATIENCE = 600
 
 
@@ -23,20 +24,25 @@ def pack(folder: str) -> BinaryIO:
     packed = tempfile.TemporaryFile()  # noqa: SIM115
     try:
         with tarfile.open(fileobj=packed, mode="w:gz", compresslevel=1) as archive:
-            for name in _names_in(Path(folder).resolve()):
-                archive.add(os.path.join(folder, name), name, recursive=False, filter=_without_owner)
+            top = Path(folder).resolve()
+            for name in _with_folders(_names_in(top)):
+                archive.add(top / name, name, recursive=False, filter=_without_owner)
     except OSError as error:
         raise UsageError(f"--send {folder}: {describe(error)}.") from None
     return packed
 
 
 def unpack(parcel: Path, target: Path, pause: Pause) -> None:
-    target.mkdir()
+    target.mkdir(mode=0o700)  # until the parcel's first member gives it the source's mode
+    group = target.stat().st_gid
     try:
         with tarfile.open(parcel, "r:gz") as archive:
             archive.extraction_filter = lambda member, path: member  # links may lead anywhere, as in a checkout
             for member in archive:
                 _must_stay_inside(member, target)
+                if member.gid != group:  # what the source's group may do is not for this one
+                    member.mode &= ~0o070 | (member.mode & 0o007) << 3
+                member.gid = group
                 archive.extract(member, target)
                 pause(0)
     except (tarfile.TarError, EOFError) as error:
@@ -50,17 +56,27 @@ def _must_stay_inside(member: tarfile.TarInfo, target: Path) -> None:
 
 
 def _without_owner(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
-    member.uid, member.gid, member.uname, member.gname = 0, 0, "", ""
+    member.uid, member.uname, member.gname = 0, "", ""
     if member.isdir():
         member.mode |= 0o700  # its files are still to come
     return None if member.isdev() else member
+
+
+def _with_folders(names: Iterator[str]) -> list[str]:
+    """Put each folder before its files, so that it keeps its mode. Git lists only files."""
+    found = {".": None}
+    for name in names:
+        if (os.path.dirname(name) or ".") not in found:
+            found |= dict.fromkeys(map(str, reversed(Path(name).parents)))
+        found[name] = None
+    return list(found)
 
 
 def _names_in(top: Path) -> Iterator[str]:
     """Git lists a submodule or a nested repository as one name, and a deleted file as if it were there."""
     for name in _listed(top):
         path = top / name
-        if os.path.realpath(path.parent) != str(path.parent) or not os.path.lexists(path):
+        if os.path.realpath(path.parent) != str(path.parent) or fresh.is_absent(path):
             continue
         yield name
         if path.is_dir() and not path.is_symlink():
@@ -69,9 +85,9 @@ def _names_in(top: Path) -> Iterator[str]:
 
 def _listed(top: Path) -> list[str]:
     if programs.find("git") is None:
-        if (top / ".gitignore").exists():
-            messages.warn(f"git is not on PATH, so --send also takes what {top}/.gitignore leaves out.")
-        return sorted(name for name in os.listdir(top) if name != ".git")
+        if (top / ".gitignore").exists() or isolation.is_in_repository(top):
+            raise UsageError(f"--send needs git to tell which files in {top} are ignored, and git is not on PATH.")
+        return sorted(os.listdir(top))
     inside = _git(top, "rev-parse", "--show-prefix")
     if inside.code and "not a git repository" not in inside.err:
         raise UsageError(f"--send: git cannot list the files in {top}.", inside.complaint)
@@ -86,14 +102,16 @@ def _listed(top: Path) -> list[str]:
 
 
 def _names(reply: programs.Reply) -> list[str]:
-    if reply.code:
-        raise UsageError("--send: git cannot list the files.", reply.complaint)
-    if reply.err.strip():
-        messages.warn("--send may be incomplete.", reply.complaint)
+    """Git only warns of a folder or a .gitignore that it cannot read, and goes on."""
+    if reply.code or reply.err.strip():
+        raise UsageError(
+            "--send: git cannot list all the files.", reply.complaint, "Make them readable, or have git ignore them."
+        )
     return sorted({name.rstrip("/") for name in reply.out.split("\0") if name})
 
 
 def _git(folder: Path, *arguments: str) -> programs.Reply:
-    """A hook's variables would point git at another repository."""
-    env = {name: value for name, value in os.environ.items() if name not in _LOCATING} | {"LC_ALL": "C"}
+    """Run git with no trace, which would pass for a complaint."""
+    env = {name: value for name, value in isolation.environment().items() if not name.startswith("GIT_TRACE")}
+    env["LC_ALL"] = "C"
     return programs.call(["git", *arguments], env=env, cwd=str(folder), timeout=_GIT_PATIENCE)

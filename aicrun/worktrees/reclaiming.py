@@ -9,7 +9,15 @@ from aicrun import mounts, trace
 from aicrun.containers import removal, squash
 from aicrun.containers.engine import Engine
 from aicrun.errors import AicrunError
-from aicrun.worktrees import trees
+from aicrun.worktrees import marked_folders, trees
+
+
+def remove(path: Path, owner: str, engines: Iterable[Engine] | None = None) -> str | None:
+    """Remove a marked folder, with the help of these engines or the installed ones. Return the trouble, if any."""
+    trouble = marked_folders.remove(path, owner)
+    if trouble and reclaim(path, Engine.installed() if engines is None else engines):
+        return marked_folders.remove(path, owner)
+    return trouble
 
 
 def reclaim(tree: Path, engines: Iterable[Engine]) -> bool:

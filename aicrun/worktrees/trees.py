@@ -18,13 +18,17 @@ class _Level(NamedTuple):
     remaining: list[str]
 
 
-def walk(top: Path) -> Iterator[os.DirEntry[str]]:
-    """All that a path can name and we may list. Links are not followed."""
+def walk(top: Path, unreadable: list[OSError] | None = None) -> Iterator[os.DirEntry[str]]:
+    """Yield all below `top`, following no link. Why a folder could not be listed is added to `unreadable`."""
     folders = [str(top)]
     while folders:
         entries = []
-        with trace.ignoring(OSError), os.scandir(folders.pop()) as listing:
-            entries = sorted(listing, key=lambda entry: entry.name)
+        try:
+            with os.scandir(folders.pop()) as listing:
+                entries = sorted(listing, key=lambda entry: entry.name)
+        except OSError as error:
+            if unreadable is not None and not isinstance(error, FileNotFoundError):
+                unreadable.append(error)
         waiting.step()
         yield from entries
         folders += [entry.path for entry in reversed(entries) if entry.is_dir(follow_symlinks=False)]

@@ -1,10 +1,11 @@
-"""A run's private worktree: where it is, making it, and removing it."""
+"""A run's private worktree: where it is, making it, and keeping or removing it at the end."""
 
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+from aicrun import messages, text
 from aicrun.containers.engine import Engine
 from aicrun.errors import Damaged, UsageError, describe
 from aicrun.records import files, fresh
@@ -12,10 +13,12 @@ from aicrun.records.identity import this_host
 from aicrun.records.record import SCRATCH, Record
 from aicrun.schedulers.base import Pause
 from aicrun.settings import Settings
-from aicrun.worktrees import marked_folders, reclaiming, source
+from aicrun.worktrees import changes, isolation, kept, marked_folders, reclaiming, source
 from aicrun.worktrees.source import Source
 
-_SCRATCH = ".tmp"
+_SCRATCH, _PIN = ".tmp", ".pin-"
+_EDITS_NAMED = 10
+Collector = Literal["run", "step"]
 
 
 class Worktree(NamedTuple):
@@ -25,6 +28,9 @@ class Worktree(NamedTuple):
     commit: str = ""
     earlier: tuple[str, ...] = ()  # of the attempts before
     name: str = "src"  # of the checkout
+    # Where and for how long it stays if it holds results. Whoever ends the run may have other settings.
+    kept_in: str = ""
+    keep_for: float = 0
 
     @property
     def paths(self) -> tuple[str, ...]:
@@ -33,6 +39,17 @@ class Worktree(NamedTuple):
     @property
     def checkout(self) -> Path:
         return Path(self.path, self.name)
+
+    @property
+    def kept_checkout(self) -> Path:
+        return self.kept_path(self.path) / self.name
+
+    def kept_path(self, path: str) -> Path:
+        return Path(self.kept_in, os.path.basename(path))
+
+    def variables(self) -> dict[str, str | None]:
+        """Return the changes to the environment of a command that runs here. None unsets."""
+        return {"AICRUN_WORKTREE": str(self.checkout), **isolation.variables(Path(self.path))}
 
 
 def of(record: Record) -> Worktree | None:
@@ -47,6 +64,15 @@ def make(record: Record, repo: str, ref: str, settings: Settings, pause: Pause) 
     checking_out = git.Git(mirrors, Path(tree.path), repo, record.header.token, pause)
     tree = tree._replace(commit=checking_out.check_out((earlier and earlier.commit) or ref, tree.checkout))
     record.write("worktree", tree)
+    if not earlier:
+        messages.note(f"checked out commit {tree.commit} of {checking_out.url}")
+        if edits := checking_out.uncommitted(tree.commit):
+            more = f", and {len(edits) - _EDITS_NAMED} more" if edits[_EDITS_NAMED:] else ""
+            messages.warn(
+                f"--repo leaves out what is not committed: {', '.join(edits[:_EDITS_NAMED])}{more}.",
+                f"To test the folder as it is, use `aicrun submit --send {checking_out.url}`.",
+            )
+    _watch(record, tree, settings)
     return tree
 
 
@@ -54,11 +80,15 @@ def make_from_parcel(record: Record, origin: Source, settings: Settings, pause: 
     from aicrun.worktrees import arrival, parcel
 
     sent = arrival.await_parcel(record, pause, settings.reconnect_timeout or float("inf"))
-    parcel.unpack(sent, _begin(record, origin, settings).checkout, pause)
+    tree = _begin(record, origin, settings)
+    parcel.unpack(sent, tree.checkout, pause)
+    _watch(record, tree, settings)
 
 
 def make_empty(record: Record, origin: Source, settings: Settings) -> None:
-    _begin(record, origin, settings).checkout.mkdir()
+    tree = _begin(record, origin, settings)
+    tree.checkout.mkdir()
+    _watch(record, tree, settings)
 
 
 def enter(directory: Path) -> None:
@@ -70,16 +100,40 @@ def enter(directory: Path) -> None:
 
 
 def _begin(record: Record, origin: Source, settings: Settings) -> Worktree:
-    tree = Worktree(str(settings.path("worktree_dir", "worktrees") / f"{record.key[:200]}-{record.header.token}"))
+    if record.header.kind == "exec":  # a session does this once its client has left
+        kept.remove_expired(settings)
+    path = str(settings.path("worktree_dir", "worktrees") / f"{record.key[:200]}-{record.header.token}")
+    tree = _described(path, origin.name, settings)
     if earlier := of(record):  # that attempt may still be writing, so its tree is left to the teardown
-        tree = Worktree(f"{tree.path}-{len(earlier.paths) + 1}", earlier=earlier.paths)
-    tree = tree._replace(name=origin.name)
+        tree = tree._replace(path=f"{path}-{len(earlier.paths) + 1}", earlier=earlier.paths)
     record.write("worktree", tree)
     marked_folders.make(Path(tree.path), _owner(record))
     # Under root_squash an engine cannot bind a closed tree. To set worktree_dir is to choose who may get to it.
     if origin.is_closed or (origin.is_shielded and not settings.worktree_dir):
         os.chmod(tree.path, 0o700)
+    isolation.block_search(Path(tree.path))
     return tree
+
+
+def _described(path: str, name: str, settings: Settings) -> Worktree:
+    keep_for = settings.keep_worktrees or Settings().keep_worktrees  # a pinned tree stays whatever the setting is
+    return Worktree(path, name=name, kept_in=str(kept.folder(settings)), keep_for=keep_for)
+
+
+def _watch(record: Record, tree: Worktree, settings: Settings) -> None:
+    """Outside CI, note what the tree holds, so that it is kept if the job changes that."""
+    if settings.keep_worktrees and not record.root.header.artifacts:
+        changes.record_baseline(Path(tree.path))
+
+
+def pin(tree: Worktree, collector: Collector) -> None:
+    """Have the tree kept at the run's end, in CI too, since it holds the only copy of files to be collected."""
+    Path(tree.path, _PIN + collector).touch()
+
+
+def unpin(tree: Worktree, collector: Collector) -> None:
+    for path in tree.paths:
+        Path(path, _PIN + collector).unlink(missing_ok=True)
 
 
 def scratch_of(record: Record) -> Path:
@@ -95,35 +149,66 @@ def mend_record(record: Record, settings: Settings) -> None:
     except Damaged:
         home = settings.path("worktree_dir", "worktrees")
         paths = (home / name for name in files.names(home) if record.header.token in name)
-        *earlier, last = [str(path) for path in paths if marked_folders.is_marked(path, _owner(record))] or [""]
-        record.write("worktree", Worktree(last or str(home / record.header.token), earlier=tuple(earlier)))
+        ours = [str(path) for path in paths if marked_folders.is_marked(path, _owner(record))]
+        *earlier, last = ours or [str(home / record.header.token)]
+        name = next(iter(files.names(Path(last))), "")
+        record.write("worktree", _described(last, name, settings)._replace(earlier=tuple(earlier)))
 
 
-def remove(record: Record, engines: Iterable[Engine]) -> list[str]:
-    """Returns what is left."""
-    tree = of(record)
+def dispose(record: Record, engines: Iterable[Engine]) -> list[str]:
+    """Keep each of the run's trees that holds results, and remove the others. Return what could not be done."""
+    tree, engines = of(record), list(engines)
     if tree is None:
         return []
     host, left = record.header.creator.host, []
     if host != this_host() and not fresh.exists(Path(tree.path).parent):
         return [f"the worktree {tree.path} is on {host}"]
     for path in map(Path, tree.paths):
-        trouble = marked_folders.remove(path, _owner(record))
-        if trouble and reclaim(record, engines):
-            trouble = marked_folders.remove(path, _owner(record))
+        if marked_folders.is_marked(path, _owner(record)) and _holds_results(path):
+            verb, trouble = "moved", _keep(tree, path, engines)
+        else:
+            verb, trouble = "removed", reclaiming.remove(path, _owner(record), engines)
         if trouble:
-            left.append(f"the worktree {path} could not be removed ({trouble})")
+            left.append(f"the worktree {path} could not be {verb} ({trouble})")
     return left
 
 
-def reclaim(record: Record, engines: Iterable[Engine]) -> bool:
-    """Have the engines hand back what their containers wrote as root. Returns whether there was any."""
+def _holds_results(path: Path) -> bool:
+    return any(name.startswith(_PIN) for name in fresh.names(path)) or changes.has_changed(path)
+
+
+def _keep(tree: Worktree, path: Path, engines: list[Engine]) -> str | None:
+    """Return the trouble, if any. The scratch folder goes first, since it may hold a CI step's secrets."""
+    reclaiming.reclaim(path, engines)
+    marked_folders.empty_and_remove(path / _SCRATCH, last=marked_folders.MARKER)
+    try:
+        kept.keep(path, tree.kept_path(str(path)), tree.keep_for)
+    except OSError as error:
+        return None if fresh.is_absent(path) else describe(error)  # another teardown may have been quicker
+    return None
+
+
+def kept_checkouts(record: Record) -> list[str]:
+    """Return the run's checkouts that were kept, and are still there."""
+    tree = record.salvage("worktree", Worktree)
+    if not (tree and tree.kept_in):
+        return []
+    return [str(path / tree.name) for path in map(tree.kept_path, tree.paths) if fresh.exists(path)]
+
+
+def kept_notes(record: Record) -> list[str]:
+    """Return a line for each of them that tells the user where it is."""
+    tree = record.salvage("worktree", Worktree)
+    duration = text.duration(tree.keep_for) if tree else ""
+    return [f"what the job has written is kept for {duration} in {path}" for path in kept_checkouts(record)]
+
+
+def reclaim(record: Record, engines: Iterable[Engine]) -> None:
+    """Have the engines hand back what their containers wrote as root."""
     tree, engines = of(record), list(engines)
-    if not engines or tree is None:
-        return False
-    ours = [path for path in map(Path, tree.paths) if marked_folders.is_marked(path, _owner(record))]
-    reclaimed = [reclaiming.reclaim(path, engines) for path in ours]
-    return any(reclaimed)
+    for path in map(Path, tree.paths if tree and engines else ()):
+        if marked_folders.is_marked(path, _owner(record)):
+            reclaiming.reclaim(path, engines)
 
 
 def _owner(record: Record) -> str:

@@ -16,7 +16,7 @@ LISTING = "sh -c 'find . ! -type d | LC_ALL=C sort'"
 
 @pytest.fixture(autouse=True)
 def tools(plain_host, tmp_path):
-    for name in ("rm", "chmod", "ln", "find", "sort", "readlink"):
+    for name in ("rm", "chmod", "ln", "find", "sort", "readlink", "stat"):
         (tmp_path / "bin" / name).symlink_to(shutil.which(name, path=os.defpath))
 
 
@@ -52,3 +52,42 @@ def test_nothing_is_unpacked_outside_the_worktree(tmp_path, names):
     with pytest.raises(AicrunError, match="leads out"):
         parcel.unpack(tmp_path / "parcel", tmp_path / "tree", lambda seconds: None)
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("closed", "setting", "modes"),
+    [
+        ("above/tree", "AICRUN_WORKTREE_DIR=$PWD/trees", "700 700 755 755"),
+        ("above", "", "700 755 755 755"),
+        ("above", "AICRUN_WORKTREE_DIR=$PWD/trees", "755 755 755 755"),
+        ("above/tree/sub", "AICRUN_WORKTREE_DIR=$PWD/trees", "755 755 700 755"),
+    ],
+)
+def test_a_tree_is_no_more_open_than_its_source(sh, closed, setting, modes):
+    make = f"umask 022; mkdir -p above/tree/sub/deep; touch above/tree/sub/deep/file; chmod 700 {closed}"
+    done = sh(f"{make}; {setting} aicrun run --send above/tree -- stat -c %a .. . sub sub/deep")
+    assert done.stdout.split() == modes.split(), done.stderr
+
+
+def test_another_group_does_not_get_the_rights_of_the_sources(tmp_path):
+    with tarfile.open("parcel", "w:gz") as archive:
+        for name, group in (("ours", tmp_path.stat().st_gid), ("theirs", tmp_path.stat().st_gid + 1)):
+            member = tarfile.TarInfo(name)
+            member.mode, member.gid = 0o640, group
+            archive.addfile(member, io.BytesIO())
+    parcel.unpack(tmp_path / "parcel", tmp_path / "tree", lambda seconds: None)
+    assert [(tmp_path / "tree" / name).stat().st_mode & 0o777 for name in ("ours", "theirs")] == [0o640, 0o600]
+
+
+def test_without_git_only_a_folder_that_ignores_nothing_is_sent(sh):
+    sh("mkdir -p plain/sub tree/sub; touch plain/sub/file tree/sub/secret; echo secret >tree/sub/.gitignore")
+    sh("git init -q repo; mkdir repo/sub; rm bin/git")
+    assert sh(f"aicrun run --send plain -- {LISTING}").stdout == "./sub/file\n"
+    for folder in ("tree", "repo/sub"):
+        done = sh(f"aicrun run --send {folder} -- true")
+        assert done.returncode == 125 and "needs git" in done.stderr
+
+
+def test_a_listing_that_git_could_not_complete_is_refused(sh):
+    done = sh("mkdir tree; touch tree/secret; ln -s .gitignore tree/.gitignore; aicrun run --send tree -- true")
+    assert done.returncode == 125 and ".gitignore" in done.stderr, done.stderr

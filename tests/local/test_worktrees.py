@@ -217,3 +217,53 @@ def test_the_checkout_is_named_after_its_source(sh, git, folder, line, name):
     git(folder, "touch file")
     done = sh(f"cd {folder}; aicrun {line} -- sh -c 'basename $PWD; ls'")
     assert done.stdout == f"{name}\nfile\n", done.stderr
+
+
+@pytest.mark.parametrize(
+    ("line", "is_the_runs"),
+    [("exec --repo repo", True), ("submit --repo file://$PWD/repo", True), ("exec --repo other", False)],
+)
+def test_in_ci_the_runs_commit_is_tested_and_named(sh, git, line, is_the_runs):
+    of_run = git("repo", "echo one >file")
+    git("repo", "echo two >file")
+    other = git("other", "touch other")
+    done = sh(f"{CI} GITHUB_SHA={of_run} aicrun {line} -- git rev-parse HEAD")
+    expected = of_run if is_the_runs else other
+    assert done.stdout == f"{expected}\n" and f"commit {expected}" in done.stderr, done.stderr
+
+
+def test_edits_that_a_local_repository_leaves_out_are_named(sh, git):
+    git("repo", "echo one >file; echo '*.o' >.gitignore")
+    assert "warning" not in sh("cd repo; touch ignored.o; aicrun exec --repo . -- true").stderr
+    done = sh("cd repo; echo two >file; touch new; aicrun submit --repo . -- cat file")
+    assert done.stdout == "one\n" and "not committed: file, new." in done.stderr and "--send" in done.stderr
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "aicrun submit --send p -- git reset --hard",
+        "aicrun run --send p -- env -i $(command -v git) reset --hard",
+        "GIT_DIR=$PWD/.git GIT_WORK_TREE=$PWD aicrun submit --send p -- git reset --hard",
+        "GIT_DIR=$PWD/.git GIT_WORK_TREE=$PWD aicrun exec --repo p -- sh -c 'mv .git gone; git reset --hard'",
+    ],
+)
+def test_git_never_looks_above_the_worktree(sh, git, tmp_path, line):
+    git(".", "echo committed >notes; printf 'state\\nbin\\nlocks\\np\\n' >.gitignore")
+    git("p", "touch file")
+    done = sh(f"echo edited >notes; {line}")
+    assert (tmp_path / "notes").read_text() == "edited\n"
+    assert done.returncode == 128 and "not a git repository" in done.stdout + done.stderr, done.stderr
+
+
+def test_git_commands_that_need_no_repository_work_below_one(sh, git, tmp_path):
+    commit = git(".", "mkdir p; touch p/file; printf 'state\\nbin\\n' >.gitignore")
+    done = sh(f"aicrun submit --send p -- sh -ec 'git ls-remote {tmp_path} HEAD; git init -q; git status --short'")
+    assert done.stdout == f"{commit}\tHEAD\n?? file\n", done.stderr
+
+
+def test_a_mirror_and_the_checkout_of_a_closed_repository_are_closed(sh, git, tmp_path):
+    git("repo", "touch file")
+    (tmp_path / "repo").chmod(0o700)
+    done = sh("AICRUN_WORKTREE_DIR=$PWD/trees aicrun exec --repo repo -- sh -c 'ls -ld .. $AICRUN_STATE_DIR/mirrors/*'")
+    assert [line[:10] for line in done.stdout.splitlines()] == ["drwx------"] * 2, done.stderr

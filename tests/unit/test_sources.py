@@ -2,6 +2,7 @@
 
 import pytest
 
+from aicrun.ci import commit
 from aicrun.worktrees import source
 
 
@@ -28,3 +29,34 @@ def test_odd_characters_are_dropped(given, name):
 
 def test_names_of_which_nothing_is_left_stay_apart():
     assert len({source.name_for(given) for given in ("日本", "中国", "...", "")} - {""}) == 4
+
+
+SHA = "1" * 40
+CI_RUNS = [
+    {
+        "GITHUB_RUN_ID": "7",
+        "GITHUB_SERVER_URL": "https://example.org",
+        "GITHUB_REPOSITORY": "Team/app",
+        "GITHUB_SHA": SHA,
+    },
+    {"CI_PIPELINE_ID": "7", "CI_PROJECT_URL": "https://example.org/team/app", "CI_COMMIT_SHA": SHA},
+    {"BUILDKITE_BUILD_NUMBER": "7", "BUILDKITE_REPO": "git@example.org:team/app.git", "BUILDKITE_COMMIT": SHA},
+]
+SPELLINGS = {
+    "https://example.org/team/app": SHA,
+    "https://x-access-token:hunter2@example.org/team/app.git/": SHA,
+    "ssh://git@ssh.example.org:443/team/app.git": SHA,
+    "git@example.org:team/app": SHA,
+    "work:team/app.git": SHA,
+    "https://example.org/team/app-docs": "",
+    "https://example.org/fork/app": "",
+    "https://example.com/team/app": "",
+    "/team/app": "",
+}
+
+
+@pytest.mark.parametrize("variables", CI_RUNS)
+def test_the_ci_runs_commit_is_meant_only_for_its_own_repository(monkeypatch, variables):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert {repo: commit.for_repository(repo) for repo in SPELLINGS} == SPELLINGS

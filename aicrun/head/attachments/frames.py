@@ -16,7 +16,8 @@ FED = (
     "keys",
     "size",
 )  # from the client: the tree of --send, and input after its position. No bytes are the end
-Frame = tuple[str, bytes]  # a stream's bytes, or: run, idle, want, started, file, data, written, folders, end
+# A stream's bytes, or: run, idle, want, started, file, data, whole, missing, note, written, folders, end.
+Frame = tuple[str, bytes]
 
 
 class Subscription(NamedTuple):
@@ -29,13 +30,6 @@ class Subscription(NamedTuple):
     step: Order | None = None  # to be run in it. Then the streams, the files and the verdict are the step's
     renews: bool = False  # it holds the lease of a run that it has not started
     wants_folders: bool = False  # the names of the worktree's
-
-    @property
-    def needs_steps(self) -> bool:
-        """Whether an agent from before steps would misread it."""
-        plan = self.plan
-        newer = plan and (plan.kind == "alloc", plan.sends, plan.ci, plan.image, plan.per_node, plan.drops_artifacts)
-        return bool(self.step) or any(newer or ())
 
 
 def reporting_trouble(frames: Iterator[Frame]) -> Iterator[Frame]:

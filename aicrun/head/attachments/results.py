@@ -4,13 +4,16 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from aicrun import trace
 from aicrun.head.attachments import frames
 from aicrun.head.attachments.frames import Frame
-from aicrun.head.tail import Tail
 from aicrun.records.record import Record
 from aicrun.records.sealing import Sealed
+
+if TYPE_CHECKING:
+    from aicrun.head.collect import Found
 
 _MOST_FOLDERS = 1000
 
@@ -18,22 +21,37 @@ _MOST_FOLDERS = 1000
 def collected(record: Record) -> Iterator[Frame]:
     from aicrun.head import collect
 
-    for name, path in collect.held(record):
-        yield frames.of_json("file", {"name": name, "executable": os.access(path, os.X_OK)})
-        yield from (("data", chunk) for chunk in Tail(path).read())
+    return _files(collect.held(record))
 
 
-def collected_now(root: Record, step: Record, patterns: Sequence[str]) -> Iterator[Frame]:
-    """For a step. The worktree goes on, so the copy is not kept."""
+def collected_now(root: Record, patterns: Sequence[str]) -> Iterator[Frame]:
+    """Yield a step's files straight from the working directory, which outlasts the step."""
     from aicrun.head import collect
     from aicrun.runs.plan import Plan
-    from aicrun.worktrees import trees, worktree
+    from aicrun.worktrees import worktree
 
     tree, plan = worktree.of(root), root.read("plan", Plan)
-    collect.put_aside(step, tree.checkout if tree else Path(plan.cwd if plan else "/nowhere"), patterns)
-    yield from collected(step)
-    with trace.ignoring(OSError):
-        trees.empty(step.path / collect.FOLDER, sparing="")
+    return _files(collect.find(root, tree.checkout if tree else Path(plan.cwd if plan else "/nowhere"), patterns))
+
+
+def _files(found: "Found") -> Iterator[Frame]:
+    """Each is `file`, its `data`, and then `whole`, or `missing` with the reason."""
+    from aicrun.head import collect
+
+    yield from (frames.of_json("missing", trouble) for trouble in found.troubles)
+    for file in found.files:
+        yield frames.of_json("file", file)
+        try:
+            yield from (("data", chunk) for chunk in collect.read(found.folder, file))
+            yield "whole", b""
+        except OSError as error:
+            yield frames.of_json("missing", collect.trouble_with(file, error))
+
+
+def kept_worktrees(record: Record) -> Iterator[Frame]:
+    from aicrun.worktrees import worktree
+
+    return (frames.of_json("note", line) for line in worktree.kept_notes(record))
 
 
 def written(root: Record) -> Iterator[Frame]:

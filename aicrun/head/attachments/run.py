@@ -135,6 +135,10 @@ class Attachment:
         is_kept = not is_over and record.header.kind != "exec" and record.marked("holding")
         if self.request.wants_files and (is_over or is_kept):
             yield from results.collected(record)
+            if not self.plan and record.marked("uncollected"):  # the run's own client has that from the verdict
+                yield frames.of_json("missing", "the run could not put all of them aside, and has said where they are")
+        if is_over:
+            yield from results.kept_worktrees(record)
         if self.plan and self.plan.ci:
             yield from results.written(record)
         if self.request.wants_folders:

@@ -75,7 +75,7 @@ class StepAttachment:
     def _frames(self, lookout: Lookout) -> Iterator[Frame]:
         offsets = self.request.offsets or {}
         tails = {name: Tail(self.step.path / name, offsets.get(name, 0)) for name in STREAMS}
-        yield frames.of_json("run", {"key": self.root.key})
+        yield frames.of_json("run", {"key": self.root.key, "path": str(self.step.path)})
         due, queued = self.clock.now() + _CHECK_EVERY, Wait(f"the job of run {self.root.key} to start")
         while True:
             was_given = self._is_given
@@ -162,6 +162,6 @@ class StepAttachment:
         if result.written:
             yield frames.of_json("written", result.written)
         if self.order.collect and self._is_given:
-            yield from results.collected_now(self.root, self.step, self.order.collect)
+            yield from results.collected_now(self.root, self.order.collect)
         if self.request.wants_folders:
             yield from results.folders(self.root, depth=2)

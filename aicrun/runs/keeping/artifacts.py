@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from aicrun.containers.engine import Engine
 from aicrun.records import files
 from aicrun.records.record import Record
 from aicrun.records.store import Store
@@ -33,6 +32,4 @@ def drop(store: Store, root: Record) -> str | None:
 
 def remove(path: Path) -> str | None:
     """Containers write there as root. Returns the trouble, if any."""
-    if (trouble := marked_folders.remove(path, ARTIFACTS)) and reclaiming.reclaim(path, Engine.installed()):
-        return marked_folders.remove(path, ARTIFACTS)
-    return trouble
+    return reclaiming.remove(path, ARTIFACTS)

@@ -1,0 +1,63 @@
+"""The commit that a CI run is for, which `--repo` means where there is no `--ref`."""
+
+import os
+import re
+from urllib.parse import urlsplit
+
+from aicrun import programs, trace
+from aicrun.ci import runner
+from aicrun.errors import AicrunError
+
+
+def for_repository(repo: str) -> str:
+    """Return the CI run's commit if `repo` is its repository, or a clone of that. Otherwise return ""."""
+    commit, urls = _of_ci_run()
+    if not (repo and commit):
+        return ""
+    spellings = [repo]
+    if os.path.isdir(path := repo.removeprefix("file://")):
+        if _ask_git(path, "rev-parse", "--quiet", "--verify", "--end-of-options", f"{commit}^{{commit}}"):
+            return commit
+        spellings = [os.path.abspath(path), _ask_git(path, "config", "--get", "remote.origin.url")]
+    return commit if any(_is_same(one, url) for one in spellings for url in urls if one and url) else ""
+
+
+def _of_ci_run() -> tuple[str, list[str]]:
+    """Return the commit, and the addresses of its repository."""
+    job, env = runner.detect(), os.environ
+    if job is None:
+        return "", []
+    if job.marker == "GITHUB_RUN_ID":
+        return env.get("GITHUB_SHA", ""), [f"{env.get('GITHUB_SERVER_URL') or 'https://github.com'}/{job.repository}"]
+    if job.marker == runner.BUILDKITE_MARKER:
+        commit = env.get("BUILDKITE_COMMIT", "")  # a build that was started by hand may have only its branch
+        return env.get("BUILDKITE_BRANCH", "") if commit == "HEAD" else commit, [env.get("BUILDKITE_REPO", "")]
+    hosts = filter(None, map(env.get, ("CI_SERVER_HOST", "CI_SERVER_SHELL_SSH_HOST")))
+    urls = [env.get("CI_PROJECT_URL", ""), env.get("CI_REPOSITORY_URL", "")]
+    return env.get("CI_COMMIT_SHA", ""), [*urls, *(f"{host}:{job.repository}" for host in hosts)]
+
+
+def _is_same(given: str, known: str) -> bool:
+    (host, path), (known_host, known_path) = _parts(given), _parts(known)
+    is_alias = bool(host) and "." not in host  # as from ~/.ssh/config, where it may stand for any host
+    return path == known_path and (host == known_host or is_alias)
+
+
+def _parts(url: str) -> tuple[str, str]:
+    """Return the host and the path, without what differs between the spellings of one repository."""
+    if "://" not in url:
+        url = re.sub(r"^([^/:]+):", r"ssh://\1/", url)
+    with trace.ignoring(ValueError):
+        parts = urlsplit(url.lower())
+        host = re.sub(r"^(www|ssh|altssh)\.", "", parts.hostname or "")
+        return host, parts.path.rstrip("/").removesuffix(".git").strip("/")
+    return "", url
+
+
+def _ask_git(repository: str, *arguments: str) -> str:
+    """Return "" if git cannot say. The repository is named outright, so that git looks at no other."""
+    inner = os.path.join(repository, ".git")
+    with trace.ignoring(AicrunError):
+        reply = programs.call(["git", f"--git-dir={inner if os.path.exists(inner) else repository}", *arguments])
+        return "" if reply.code else reply.out.strip()
+    return ""

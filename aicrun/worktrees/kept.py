@@ -1,0 +1,74 @@
+"""Worktrees that outlast their run, because they hold results.
+
+A kept tree needs no record. Its folder's time says when it was kept, and its marker's time when it may go.
+So keeping one writes no data, and works on a full disk.
+"""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from aicrun import mounts, text, trace
+from aicrun.errors import AicrunError
+from aicrun.probe import user_name
+from aicrun.records import files, fresh
+from aicrun.settings import Settings
+from aicrun.worktrees import marked_folders, reclaiming
+from aicrun.worktrees.marked_folders import MARKER
+
+_FOLDER = "kept"
+
+
+def folder(settings: Settings) -> Path:
+    """Return the folder for kept trees. It is on the file system of the live ones, so that a rename reaches it."""
+    state, live = settings.path("state_dir"), settings.path("worktree_dir", "worktrees")
+    if settings.worktree_dir or mounts.of(live) != mounts.of(state):
+        return live / f"{_FOLDER}-{text.slug(user_name())}"  # colleagues may share a worktree_dir
+    return state / _FOLDER
+
+
+def keep(tree: Path, target: Path, seconds: float) -> None:
+    """Move a tree that the caller has proven to be ours, and close it to others."""
+    tree.chmod(0o700)
+    os.utime(tree)
+    expiry = tree.stat().st_mtime + seconds  # by the file server's clock
+    os.utime(tree / MARKER, (expiry, expiry))
+    target.parent.mkdir(exist_ok=True)
+    tree.rename(target)
+
+
+def expired(settings: Settings, older_than: float | None = None) -> Iterator[Path]:
+    """Yield the user's kept trees whose time is up, and those that were kept more than `older_than` seconds ago."""
+    for home in sorted({folder(settings), settings.path("state_dir") / _FOLDER}):
+        ours = [home / name for name in files.names(home) if _owner(home / name)]
+        now = fresh.server_time(home) if ours else 0
+        for path in ours:
+            with trace.ignoring(FileNotFoundError):  # another run is removing it
+                is_old = older_than is not None and path.stat().st_mtime <= now - older_than
+                if is_old or (path / MARKER).stat().st_mtime <= now:
+                    yield path
+
+
+def remove(path: Path) -> str | None:
+    """Remove a kept tree, and return the trouble, if any."""
+    owner = _owner(path)
+    return reclaiming.remove(path, owner) if owner else None
+
+
+def remove_expired(settings: Settings) -> None:
+    """Do so in passing. Any trouble is left for `cleanup --orphans` to report."""
+    with trace.ignoring(AicrunError, OSError):
+        for path in expired(settings):
+            remove(path)
+
+
+def _owner(path: Path) -> str | None:
+    """Return the marker's text if it names this very folder. A tree that the user has copied or renamed is theirs."""
+    owner = fresh.text(path / MARKER)
+    run = re.fullmatch(r"worktree of (\S+) (\w+)", owner)
+    if run and re.fullmatch(rf"{re.escape(run[1][:200])}-{run[2]}(-\d+)?", path.name):
+        with trace.ignoring(FileNotFoundError):
+            if marked_folders.is_marked(path, owner) and path.lstat().st_uid == os.getuid():
+                return owner
+    return None
