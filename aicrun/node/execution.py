@@ -170,11 +170,13 @@ class Execution:
 
         changes = environment.of_run(record, settings, in_image=work.image is not None) | ports
         if work.repo:
+            from aicrun.ci import commit
             from aicrun.worktrees import worktree
 
-            cwd = str(worktree.make(record, work.repo, work.ref, settings, self.watch.pause).checkout)
-            changes |= {"AICRUN_WORKTREE": cwd, "PWD": cwd}
-            os.chdir(cwd)  # a container command's files are found from here
+            ref = work.ref or commit.for_repository(work.repo)
+            tree = worktree.make(record, work.repo, ref, settings, self.watch.pause)
+            changes |= tree.variables() | {"PWD": str(tree.checkout)}
+            os.chdir(tree.checkout)  # a container command's files are found from here
         context = self.custody.choose_masks(context, machine, self.parent)
         changes |= environment.of_gpus(allocation, context.masking) | gatehouse.brief(context)
         fence = self._get_ready(context, machine, changes)
