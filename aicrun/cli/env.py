@@ -13,9 +13,9 @@ def command(as_json: bool, **rest: Any) -> None:
     """Print this job's GPU variables, as shell exports."""
     from aicrun.node.preview import Preview
 
-    changes = Preview.of_flags(rest).owned().variables()
+    preview = Preview.of_flags(rest).owned()
     if as_json:
-        printing.show_json(changes)
+        printing.show_json(preview.variables())
         return
-    for name, value in changes.items():
+    for name, value in preview.exports().items():
         click.echo(f"unset {name}" if value is None else f"export {name}={shlex.quote(value)}")

@@ -3,6 +3,7 @@ from typing import Any
 
 import click
 
+from aicrun import messages
 from aicrun.cli import flags
 from aicrun.containers.images.wish import InImage
 
@@ -41,6 +42,8 @@ def command(cmd: tuple[str, ...], gpus: int | None, dry_run: bool, repo: str, re
         unset = [word for name, value in changes.items() if value is None for word in ("-u", name)]
         assigned = [f"{name}={value}" for name, value in changes.items() if value is not None]
         line = shlex.join(["env", *unset, *assigned, *preview.command(cmd, image)])
+        if (masking := preview.owner.context.masking).values:
+            messages.note(f"masks: {', '.join(masking.values)}, since {masking.reason}.")
         click.echo(line.encode(errors="surrogateescape"))
         return 0
     from aicrun.cli import exec_direct

@@ -17,7 +17,7 @@ class Holdings(NamedTuple):
     machine: Machine
     gids: Mapping[str, int]  # by device node, and by the names of the GPU groups
     privileged: str = "auto"  # the setting
-    spares_hip: bool = False  # HIP's mask is set only where it is passed, since it would override CUDA's
+    spares_hip: bool = False  # CUDA's mask stands in the place of HIP's, unless that is passed
 
 
 class Fence(NamedTuple):
@@ -56,8 +56,8 @@ def decide(request: Request, holdings: Holdings) -> Fence:
     view = _view(request, privileged) if machine.total else "own"
     gpus, env = gpu_lists.translate(request.masks, _selected(request, holdings), view, allocation, machine)
 
-    if holdings.spares_hip and not {masks.HIP, masks.OPENCL} & set(request.masks):
-        env.pop(masks.HIP, None)
+    if holdings.spares_hip and masks.HIP in env and not {masks.HIP, masks.OPENCL} & set(request.masks):
+        env[masks.CUDA] = env.pop(masks.HIP)
     if request.in_other_step and view != "own":
         _must_not_count(env, machine)
 

@@ -1,100 +1,92 @@
-"""Which masks a script works with, and so which it should be given. Nothing here does I/O.
+"""The rule that picks a command's masks from what its scripts say. Nothing here does I/O.
 
-HIP reads CUDA's mask only while its own is unset. So a script that sets CUDA's must not be given HIP's.
+HIP reads CUDA's mask only while its own is unset. So a command that may choose GPUs by CUDA's must not get HIP's.
 """
 
 import re
-from collections.abc import Collection
 from typing import NamedTuple
 
 from aicrun.gpus.masks import CUDA, HIP, MASKS, ROCR
 from aicrun.settings import MASK_WORDS
 
 BY_WORD = dict(zip(MASK_WORDS, MASKS, strict=True))
-_COMMENT = r"(?m)^\s*#.*"
-# An echo of one mask may feed a loop or a function's caller. One that shows HIP's beside it is for a reader.
-_PRINTING = rf"(?m)(?<![(`])\becho (?=[^\n;&]*{HIP})[^\n;&|>()`?\\]*(?=$|[;&])"
+# An assignment in a shell, csh, make or Python. A container's option is none, and nor is a copy of HIP's mask.
+_SETS = r"""(?<!-e )(?<!--env )(?<![$={{]){0}(["']\]?)?\s*[:?]?=(?!=|["']?\$\{{?({0}|HIP_V))|{0}["']:|setenv\s+{0}"""
+_READS_HIP = rf"""(\$[{{(]?|-[ex] |--env[ =]|printenv ){HIP}|["']{HIP}["'](?!\]? *(=[^=]|:))"""
+# As in `echo "GPUs: $HIP_VISIBLE_DEVICES"`, which does no harm without that mask, except under `set -u`.
+_LOGS_HIP = rf"(?m)(?<![(`])\becho (?=[^\n;&$]*\w[^\n;&]*\$\{{?{HIP})[^\n;&|>()`?\\]*(?=$|[;&])"
 _FAILS_ON_UNSET = r"(\bset|sh) -\w*u|nounset"
-# In a shell, csh, make or Python. Not in `echo "NAME=$NAME"`, as a copy of HIP's, nor as an option of a container.
-_ASSIGNED = (
-    r"""(?<!-e )(?<!--env )(?<![$={{]){0}(?:["']\]?)?\s*"""
-    r"""(?:[:?]?=(?!=|["']?\$\{{?(?:{0}|HIP_VISIBLE_DEVICES)\b)|(?<=["']):)|setenv\s+{0}"""
+_USES_RAY = r"(\bimport|\bfrom|-m) +(ray|vllm)\b|\bray start\b|\bvllm serve\b"
+_DROPS_ROCR = (
+    rf"""(\bunset(env)?\b[^\n;&|]*|-u ?|pop\(["']|del \S*["']){ROCR}|\benv -i\b|\bunset +"?\$"""
+    rf"""|{ROCR}="?\$\{{?(CUDA|HIP)_V"""
 )
-_DROPPED = rf"""(?:\bunset(?:env)?\b[^\n;&|]*|-u ?|pop\(["']|del \S*["']){ROCR}|\benv -i\b|\bunset +"?\$"""
 _ARITHMETIC = r"\$\(\(|\bint\(|\bmap\(int|\bexpr\b"
+_RAY = "uses Ray or vLLM"
 
 
 class Usage(NamedTuple):
+    """What a command does with masks, as far as its scripts show."""
+
+    runs_python: bool = False
     named: tuple[str, ...] = ()
-    needed: tuple[str, ...] = ()  # for more than to print them
     assigned: tuple[str, ...] = ()
+    needs_hip: str = ""  # why, in words that follow "the command"
+    # These two decide only how the values are written.
     drops_rocr: bool = False
-    has_ray: bool = False  # which does not start with ROCr's mask and without HIP's
-    has_engine: bool = False
-    expands_hip: bool = False
-    reckons: bool = False  # it may take the entries of a mask for numbers
+    computes: bool = False
 
     @staticmethod
-    def of(text: str) -> "Usage":
+    def of(text: str, *, runs_python: bool = False) -> "Usage":
+        """Read the text of a command and its scripts, which must be free of comments."""
+        needs_hip = _RAY if runs_python and re.search(_USES_RAY, text) else ""
         if not any(name in text for name in MASKS):
-            return Usage()
-        text = re.sub(_COMMENT, "", text)
-        working = text if re.search(_FAILS_ON_UNSET, text) else re.sub(_PRINTING, "", text)
-        return Usage(
-            tuple(name for name in MASKS if name in text),
-            tuple(name for name in MASKS if name in working),
-            tuple(name for name in MASKS if re.search(_ASSIGNED.format(name), text)),
-            bool(re.search(_DROPPED, text)),
-            bool(re.search(r"\b(ray|vllm)\b", text)),
-            bool(re.search(r"\b(docker|podman)\b", text)),
-            bool(re.search(rf"\$\{{?{HIP}", working)),
-            bool(re.search(_ARITHMETIC, text)),
-        )
-
-    def __or__(self, other: "Usage") -> "Usage":
-        return Usage(
-            tuple(name for name in MASKS if name in self.named + other.named),
-            tuple(name for name in MASKS if name in self.needed + other.needed),
-            tuple(name for name in MASKS if name in self.assigned + other.assigned),
-            self.drops_rocr or other.drops_rocr,
-            self.has_ray or other.has_ray,
-            self.has_engine or other.has_engine,
-            self.expands_hip or other.expands_hip,
-            self.reckons or other.reckons,
-        )
-
-    @property
-    def undoes_rocr(self) -> bool:
-        """Whether the other masks may come to count the whole machine: without ROCr's, or as its new value."""
-        return self.drops_rocr or (ROCR in self.assigned and len(self.needed) > 1)
-
-    @property
-    def shuns_hip(self) -> bool:
-        if HIP in self.assigned:  # it does that by itself where it wants to
-            return CUDA in self.assigned and not self.expands_hip
-        if not {CUDA, ROCR} & set(self.named):
-            return False
-        return bool({CUDA, ROCR} & set(self.assigned)) or not (HIP in self.named or self.has_ray)
-
-
-def chosen(setting: str, usage: Usage, inherited: Collection[str]) -> set[str]:
-    """`inherited` are those that the command would have had without aicrun."""
-    if setting != "auto":
-        return {BY_WORD[word] for word in setting.split(",") if word != "none"}
-    if not usage.shuns_hip:
-        return {ROCR, HIP, *usage.needed}
-    if usage.has_ray and ROCR not in usage.named:
-        return {CUDA}
-    return {ROCR, *usage.named, *inherited} - {HIP}
-
-
-def spares_hip_in_containers(setting: str, usage: Usage) -> bool:
-    """Passing ROCr's mask to a container says nothing against HIP's, which Ray needs beside it."""
-    return usage.shuns_hip and CUDA in usage.assigned if setting == "auto" else "hip" not in setting.split(",")
+            return Usage(runs_python, needs_hip=needs_hip)
+        if not re.search(_FAILS_ON_UNSET, text):
+            text = re.sub(_LOGS_HIP, "", text)
+        named = tuple(name for name in MASKS if name in text)
+        assigned = tuple(name for name in named if re.search(_SETS.format(name), text))
+        if CUDA in assigned and HIP not in assigned:
+            needs_hip = ""
+        elif not needs_hip and re.search(_READS_HIP, text):
+            needs_hip = f"reads {HIP}"
+        # A container would take a host's number for a position among its own GPUs.
+        computes = ROCR in named and re.search(_ARITHMETIC, text) and not re.search(r"\b(docker|podman)\b", text)
+        return Usage(runs_python, named, assigned, needs_hip, bool(re.search(_DROPS_ROCR, text)), bool(computes))
 
 
 class Masking(NamedTuple):
-    """What an exec has made of all this."""
+    """The masks that an exec has exported, and why."""
 
     usage: Usage = Usage()
-    values: dict[str, str] | None = None  # those that it has exported
+    values: dict[str, str] | None = None
+    reason: str = ""
+
+    @property
+    def spares_hip(self) -> bool:
+        """Whether the command's containers, like the command, go without HIP's mask."""
+        return self.values is not None and HIP not in self.values
+
+
+def chosen(setting: str, usage: Usage, gpu_count: int) -> tuple[set[str], str]:
+    """Return the names of the masks to export on AMD, and the reason. The caller adds ROCr's where it must."""
+    if setting != "auto":
+        return {BY_WORD[word] for word in setting.split(",") if word != "none"}, f"the setting `masks` is {setting}"
+    # Installed modules count on CUDA's mask. But vLLM rejects it once Ray has narrowed HIP's for a worker.
+    names = {*usage.named, *([CUDA] if usage.runs_python and usage.needs_hip != _RAY else [])}
+    if usage.needs_hip:
+        return names | {ROCR, HIP}, f"the command {usage.needs_hip}"
+    if CUDA in usage.named:
+        why = f"names {CUDA}, which HIP's mask would override"
+    elif ROCR in usage.assigned:
+        why = f"sets {ROCR}, and PyTorch rejects a longer HIP mask"
+    elif usage.runs_python and gpu_count > 1:
+        why = f"may run Python, which can choose among its GPUs by {CUDA}"
+    else:
+        return names | {ROCR, HIP}, "this is the default"
+    # Beside ROCr's mask and without HIP's, Ray does not start, and PyTorch's count of GPUs ignores CUDA's.
+    return (names | ({CUDA} if usage.runs_python else {ROCR, CUDA})) - {HIP}, f"the command {why}"
+
+
+def spares_hip_in_containers(setting: str, usage: Usage) -> bool:
+    return HIP not in chosen(setting, usage, 2)[0]

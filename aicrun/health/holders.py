@@ -6,7 +6,7 @@ nothing translates them. There the job's own users of the GPU are found by the d
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from aicrun import trace
@@ -20,6 +20,7 @@ from aicrun.records.identity import Process, all_pids, ancestors, environment_of
 from aicrun.schedulers.slurm import place
 
 _HOST_PID_NAMESPACE = str(0xEFFFFFFC)  # the kernel gives the first namespace this fixed inode
+_IDLE_KIB = 16 << 10  # room for the page tables of a process that has only opened a GPU
 
 
 class Holder(NamedTuple):
@@ -32,7 +33,7 @@ def identify(usage: Mapping[int, int], gpu: Gpu, context: Context) -> dict[int, 
     """By the driver's pid."""
     found = {}
     for pid in usage:
-        is_namesake = _in_namespace() and _has_open(pid, gpu) is False
+        is_namesake = _in_namespace() and descriptors_of(pid, gpu.device) == []
         if not is_namesake and (holder := _visible(pid, context)):
             found[pid] = holder
     unseen = sorted(usage.keys() - found.keys(), key=lambda pid: usage[pid], reverse=True)
@@ -50,32 +51,47 @@ def unlisted_may_be_ours(gpu: Gpu, context: Context) -> bool:
     return _in_namespace() and (bool(_own_users(gpu, context)) or _has_container_on(gpu, context))
 
 
+def is_same_process(pid: int, gpu: Gpu | None, shown: Sequence[Gpu]) -> bool:
+    """Return whether our process with this pid, whose masks show these GPUs, is the one that the driver lists on `gpu`.
+
+    In a PID namespace the process must point to that GPU itself. ROCr opens every GPU that it can, so an
+    open device counts only if the kernel does not show it as unused.
+    """
+    if not _in_namespace() or gpu in shown:
+        return True
+    descriptors = descriptors_of(pid, gpu.device) if gpu else None
+    details = (Probe().read_or(f"/proc/{pid}/fdinfo/{descriptor}") for descriptor in descriptors or ())
+    sizes = (re.search(r"(?:drm-memory-vram|vram mem):\s*(\d+)", detail) for detail in details)
+    return any(size is None or int(size[1]) > _IDLE_KIB for size in sizes)
+
+
 def _in_namespace() -> bool:
     return Process.current().namespace != _HOST_PID_NAMESPACE
 
 
-def _has_open(pid: int, gpu: Gpu) -> bool | None:
-    """None for a process that is gone, or another user's."""
+def descriptors_of(pid: int, device: str) -> list[str] | None:
+    """Return the descriptors by which a process has a device open, or None if it is gone or another user's."""
     try:
         descriptors = os.listdir(f"/proc/{pid}/fd")
     except OSError:
         return None
+    found = []
     for descriptor in descriptors:
         try:
-            if os.readlink(f"/proc/{pid}/fd/{descriptor}") == gpu.device:
-                return True
+            if os.readlink(f"/proc/{pid}/fd/{descriptor}") == device:
+                found.append(descriptor)
         except FileNotFoundError:  # it was closed meanwhile
             continue
         except OSError:
             return None
-    return False
+    return found
 
 
 def _own_users(gpu: Gpu, context: Context) -> set[int]:
     """The job's processes that the driver lists under other pids."""
     if not _in_namespace():
         return set()
-    users = (pid for pid in all_pids() if _has_open(pid, gpu))
+    users = (pid for pid in all_pids() if descriptors_of(pid, gpu.device))
     return {pid for pid in users if (holder := _visible(pid, context)) and holder.ours}
 
 
@@ -88,7 +104,7 @@ def _visible(pid: int, context: Context) -> Holder | None:
         return None
     if context.allocation.scheduler == "pod" and _in_namespace():  # only the pod's own processes are in sight
         return Holder(parts[0], True)
-    if container := _container(pid):
+    if container := container_of(pid):
         parts.append(f"in container {container.name}")
         if labels.SCOPE in container.labels:
             parts.append(f"from {labels.owner(container.labels)}")
@@ -101,7 +117,7 @@ def _visible(pid: int, context: Context) -> Holder | None:
     return Holder(" ".join(parts), bool(own_job and job and job in (own_job.id, place.sluid(Probe()))))
 
 
-def _container(pid: int) -> Container | None:
+def container_of(pid: int) -> Container | None:
     found = _container_id(pid)
     if not found:
         return None

@@ -35,6 +35,27 @@ def read(gpus: Sequence[Gpu], vendor: str) -> list[Reading]:
     return [reading._replace(open_error=_open_error(reading.gpu)) for reading in found]
 
 
+def amd_pids() -> list[int]:
+    """Return the host pids of the processes that have opened AMD's driver."""
+    return [int(pid) for pid in Probe().names(_PROCESSES) if text.is_number(pid)]
+
+
+def amd_gpus_of(pid: int) -> set[int]:
+    """Return the KFD ids of the GPUs on which a process has a queue, or 1 MiB of memory or more.
+
+    Listing the GPUs leaves neither. ROCr makes queues on first use, and takes memory in blocks of 2 MiB.
+    """
+    probe, folder = Probe(), f"{_PROCESSES}/{pid}"
+    ids = [probe.read_or(f"{folder}/queues/{queue}/gpuid").strip() for queue in probe.names(f"{folder}/queues")]
+    ids += [name[5:] for name in probe.names(folder) if name.startswith("vram_") and _mib(f"{folder}/{name}")]
+    return {int(word) for word in ids if text.is_number(word)}
+
+
+def _mib(path: str) -> int | None:
+    value = Probe().read_or(path).strip()
+    return int(value) >> 20 if text.is_number(value) else None
+
+
 def _open_error(gpu: Gpu) -> str:
     if gpu.fenced_off:  # a pod's runner may be denied what its Docker sidecar can open
         return ""
@@ -48,25 +69,19 @@ def _open_error(gpu: Gpu) -> str:
 
 
 def _amd(gpus: Sequence[Gpu]) -> list[Reading]:
-    probe = Probe()
-
-    def mib(path: str) -> int | None:
-        value = probe.read_or(path).strip()
-        return int(value) >> 20 if text.is_number(value) else None
-
-    pids = [pid for pid in probe.names(_PROCESSES) if text.is_number(pid)]
+    probe, pids = Probe(), amd_pids()
     found = []
     for gpu in gpus:
         card = f"/sys/bus/pci/devices/{gpu.card_pci}"
         # A process has a file for every GPU that it can reach, used or not.
-        usage = {int(pid): used for pid in pids if (used := mib(f"{_PROCESSES}/{pid}/vram_{gpu.kfd_id}"))}
+        usage = {pid: used for pid in pids if (used := _mib(f"{_PROCESSES}/{pid}/vram_{gpu.kfd_id}"))}
         ras = probe.names(f"{card}/ras")
         pages = probe.read_or(f"{card}/ras/gpu_vram_bad_pages") if "gpu_vram_bad_pages" in ras else None
         found.append(
             Reading(
                 gpu,
-                used_mib=mib(f"{card}/mem_info_vram_used"),
-                total_mib=mib(f"{card}/mem_info_vram_total"),
+                used_mib=_mib(f"{card}/mem_info_vram_used"),
+                total_mib=_mib(f"{card}/mem_info_vram_total"),
                 processes=usage,
                 uncorrectable=_uncorrectable(
                     {name: probe.read_or(f"{card}/ras/{name}") for name in ras if _block(name)}

@@ -60,5 +60,5 @@ def _caller_wraps_every_call() -> bool:
     caller = command_line_of(os.getppid())
     if not (caller[1:] and os.path.basename(caller[1]) == "slurm_script"):
         return False
-    lines = re.findall(r"(?m)^[^#\n]*\bdocker\b", sources.text_of(caller).replace("\\\n", " "))
+    lines = re.findall(r"(?m)^[^#\n]*\bdocker\b", sources.read(caller).text.replace("\\\n", " "))
     return bool(lines) and all(line.count("aicrun exec") >= len(re.findall(r"\bdocker\b", line)) for line in lines)

@@ -67,6 +67,11 @@ class Preview(NamedTuple):
     def variables(self) -> environment.Changes:
         return environment.of_gpus(self.owner.context.allocation, self.owner.context.masking)
 
+    def exports(self) -> environment.Changes:
+        """Return the variables for the calling script, which is going to export them."""
+        context = self.owner.context
+        return environment.of_gpus(context.allocation, choice.for_calling_script(context, self.owner.machine))
+
     def command(self, argv: Sequence[str], image: InImage | None = None) -> list[str]:
         if image:
             from aicrun.node.imaging import housing

@@ -11,17 +11,19 @@ from aicrun.gpus.model import Machine
 from aicrun.node.gatehouse import Gatehouse
 from aicrun.node.steps.porter import Porter
 from aicrun.node.watchdog import Watchdog
+from aicrun.records import fresh
 from aicrun.records.record import Record
 
 if TYPE_CHECKING:
-    from aicrun.runs.strays import Strays
+    from aicrun.node.masking.foreign_use import ForeignUse
 
 _OFTEN, _SELDOM = 1, 60
 _SOON, _AT_FIRST = 0.05, 5  # meanwhile masks are looked at every turn, since a worker with a wrong one may not last
+_MASK_ONLY = "said/advisory.json"  # the exec has started a container that is confined by mask only
 
 
 class Upkeep:
-    """None of it is done for a command that is over at once, and none of its trouble is the command's."""
+    """None of it is done for a command that is over at once. A look at GPUs or masks may raise `Ended`."""
 
     def __init__(
         self,
@@ -31,17 +33,23 @@ class Upkeep:
         gatehouse: Gatehouse,
         watchdog: Watchdog | None,
         shims: Shims | None,
-        strays: "Strays | None",
+        _strays: object = None,
     ) -> None:
-        self.record, self.context, self.watchdog, self.shims, self.strays = record, context, watchdog, shims, strays
+        self.record, self.context, self.watchdog, self.shims = record, context, watchdog, shims
         self.machine, self.gatehouse = machine, gatehouse
         self.porter: Porter | None = None
         self._is_bypassed = self._is_unguarded = False
+        self._foreign_use: ForeignUse | None = None
+        allocation = context.allocation
+        # Where the kernel confines the job, only a container can reach other jobs' GPUs.
+        self._is_exposed = len(machine.reachable) > len(allocation.gpus) + len(allocation.rest_of_job or ())
         self._began = self._often = self._seldom = time.monotonic()
 
     def see_to(self) -> None:
         self.gatehouse.see_to()
         now = time.monotonic()
+        if now - self._began > _SOON:
+            self._see_to_foreign_use()
         if _SOON < now - self._began < _AT_FIRST or now - self._often >= _OFTEN:
             with trace.ignoring(AicrunError, OSError):
                 self._see_to_masks()
@@ -57,6 +65,8 @@ class Upkeep:
     def look_at_record(self) -> None:
         if self.porter:
             self.porter.see_to()
+        if not self._is_exposed and self.machine.total > len(self.machine.reachable):
+            self._is_exposed = fresh.exists(self.record.path / _MASK_ONLY)
         if not self._is_unguarded and (told := self.record.salvage("unguarded", Unguarded)):
             self._is_unguarded = True
             messages.warn(
@@ -67,9 +77,19 @@ class Upkeep:
     def finish(self) -> None:
         """For what the command has done since the last turn."""
         self.gatehouse.see_to()
+        if self._foreign_use:
+            self._see_to_foreign_use()
         if self.context.allocation.node_count > 1:
             with trace.ignoring(AicrunError, OSError):
                 self._see_to_masks()
+
+    def _see_to_foreign_use(self) -> None:
+        if self._is_exposed:
+            from aicrun.node.masking.foreign_use import ForeignUse
+
+            self._foreign_use = self._foreign_use or ForeignUse(self.record, self.context, self.machine)
+            with trace.ignoring(AicrunError, OSError):
+                self._foreign_use.look()
 
     def _see_to_masks(self) -> None:
         if self.shims and self.context.masking.values is not None:
@@ -91,5 +111,3 @@ class Upkeep:
         installation.keep(self.context.settings.path("state_dir"))
         if self.shims:
             self.shims.look_after_shared()
-        if self.strays:
-            self.strays.look()

@@ -40,4 +40,4 @@ def load(path):
 
 
 SAMPLES = [load(path) for path in sorted((HERE / "scripts").iterdir())]
-HELPERS = sorted((HERE / "helpers").iterdir())
+HELPERS = sorted(path for path in (HERE / "helpers").iterdir() if path.is_file())

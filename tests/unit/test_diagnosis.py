@@ -42,6 +42,7 @@ SAMPLES = {
         "RuntimeError: No HIP GPUs are available",
         "failed call to cuInit: CUDA_ERROR_NO_DEVICE: no CUDA-capable device is detected",
     ],
+    "ray-mask": ["RuntimeError: Please use HIP_VISIBLE_DEVICES instead of ROCR_VISIBLE_DEVICES"],
     "gpu-index": [
         "RuntimeError: HIP error: invalid device ordinal",
         "NCCL WARN Duplicate GPU detected : rank 1 and rank 0 both on CUDA device 5000",

@@ -1,73 +1,173 @@
-"""Which masks a script is given."""
+"""Which masks a command is given."""
 
 import os
 import subprocess
+from pathlib import Path
 
 import pytest
 
-from aicrun import installation, launchers
-from aicrun.gpus import usage
+from aicrun import installation, launchers, programs
+from aicrun.containers.context import Context
+from aicrun.gpus.inventory import inventory
 from aicrun.gpus.masks import CUDA, HIP, OPENCL, ROCR
-from aicrun.node.masking import sources
+from aicrun.node.masking import choice
+from aicrun.records import files
+from tests.unit.machines import Host, owner
+
+DEFAULT, BY_CUDA, BOTH = {ROCR, HIP}, {ROCR, CUDA}, {ROCR, HIP, CUDA}
+OWNED = ("renderD130", "renderD131")
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    return tmp_path_factory.mktemp("host")
+
+
+@pytest.fixture
+def masks_of(root, tmp_path, monkeypatch):
+    """The names of the masks for a command, in a job with two GPUs that no kernel confines."""
+    for name in (ROCR, HIP, CUDA):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("PATH", f"{tmp_path}/bin:{os.defpath}")
+    put("bin/launch", "#!/opt/venv/bin/python3.12\nfrom launcher import main")
+
+    def of(*command, owned=OWNED, confined=False, **settings):
+        host = Host(root, "shuffled", allowed=owned if confined else None)
+        context = owner(host, owned, **settings).context
+        return set(choice.for_command(command, context, inventory(host), None, is_nested=False).values)
+
+    return of
+
+
+def put(name, text):
+    Path(name).parent.mkdir(exist_ok=True)
+    Path(name).write_text(text)
+    Path(name).chmod(0o755)
 
 
 @pytest.mark.parametrize(
     ("script", "expected"),
     [
-        ("python train.py", {ROCR, HIP}),
-        (f"# {CUDA}=1 would not do\ntrain", {ROCR, HIP}),
-        (f"{HIP}=$i worker", {ROCR, HIP}),
-        (f"export {HIP}=${CUDA}", {ROCR, HIP, CUDA}),
-        (f'echo "{HIP}=${HIP} {CUDA}=${{{CUDA}}}"', {ROCR, HIP}),
-        (f"set -eu; echo ${{{HIP}-}} ${CUDA}", {ROCR, HIP, CUDA}),
-        (f"echo ${HIP}; n=$(echo ${CUDA} | wc -c)", {ROCR, HIP, CUDA}),
-        (f"echo ${CUDA}; vllm serve", {ROCR, HIP, CUDA}),
-        (f"echo ${HIP} ${{{CUDA}:?none}}", {ROCR, HIP, CUDA}),
-        (f"docker run -e {CUDA}=0 -e {HIP} image", {ROCR, HIP, CUDA}),
-        (f"{CUDA}=$i worker", {ROCR, CUDA, OPENCL}),
-        (f"echo ${HIP}; {CUDA}=$i worker", {ROCR, CUDA, OPENCL}),
-        (f"print(os.environ.get('{HIP}')); os.environ['{CUDA}'] = rank", {ROCR, CUDA, OPENCL}),
-        (f'echo ${HIP}; env = {{"{CUDA}": rank}}', {ROCR, CUDA, OPENCL}),
-        (f"echo ${HIP}; setenv {CUDA} 1", {ROCR, CUDA, OPENCL}),
-        (f"n=$(echo ${{{CUDA}:-0}} | wc -c)", {ROCR, CUDA, OPENCL}),
-        (f"export {ROCR}=$SLURM_LOCALID", {ROCR, OPENCL}),
-        (f"{HIP}=0 check; {CUDA}=$i worker", {ROCR, CUDA, OPENCL}),
-        (f"export {CUDA}=${HIP}", {ROCR, HIP, CUDA}),
-        (f"{CUDA}=1 ray start", {CUDA}),
+        ("./train", DEFAULT),
+        (f"{HIP}=$i worker", DEFAULT),
+        (f"docker run -e {ROCR} image", DEFAULT),
+        (f'echo "{HIP}=${HIP} {CUDA}=${{{CUDA}}}"', DEFAULT),
+        ("aicrun exec -- srun ./train /tmp/python/data", DEFAULT),
+        # It may choose by CUDA's mask.
+        ("python3 train.py", BY_CUDA),
+        ("timeout 5 launch --fast", BY_CUDA),
+        (". venv/bin/activate; other-launcher", BY_CUDA),
+        ("$PYTHON_UNSET; $PYTHON -m train", BY_CUDA),
+        (f'echo "GPUs: ${HIP}"; pytest -n 4', BY_CUDA),
+        (f"unset {HIP}; {HIP}=0 check; pytest -n 4", BY_CUDA),
+        (f"{CUDA}=$i worker", BY_CUDA),
+        (f"n=$(echo ${{{CUDA}:-0}} | wc -c)", BY_CUDA),
+        (f"export {ROCR}=$SLURM_LOCALID", BY_CUDA),
+        (f"count ${CUDA} ${OPENCL}", {*BY_CUDA, OPENCL}),
+        # It needs HIP's.
+        (f"python3 train.py --gpus ${HIP}", BOTH),
+        (f"gpus() {{ echo ${HIP}; }}; launch", BOTH),
+        (f'set -eu; echo "GPUs: ${HIP}"; launch', BOTH),
+        (f"export {CUDA}=${HIP}", BOTH),
+        (f"docker run -e {CUDA}=0 -e {HIP} image", BOTH),
+        (f"for gpu in $(split ${HIP}); do {HIP}=$gpu {CUDA}=$gpu worker; done", BOTH),
+        ("ray start --head", DEFAULT),
+        ("python3 -m vllm.entrypoints.api_server", DEFAULT),
+        # But that would undo what it sets.
+        (f"count ${HIP}; {CUDA}=$i worker", BY_CUDA),
+        (f"count ${HIP}; setenv {CUDA} 1", BY_CUDA),
+        (f"{CUDA}=1 ray start", BY_CUDA),
+        # Comments do not count, and nothing else is taken for one.
+        (f"# {CUDA}=1 would not do\n./train", DEFAULT),
+        (f"./train ${HIP}  # was {CUDA}=0", DEFAULT),
+        (f"./train \"it's\" ${HIP};# wasn't python, or {CUDA}=0", DEFAULT),
+        (f"cat <<E\nit's\nE\n./train # {CUDA}=0 isn't needed", DEFAULT),
+        (f"[ $# = ${{#x}} ] && {CUDA}=${{x#a}} worker", BY_CUDA),
+        (f"echo ' # ' \" # \" \\#; {CUDA}=1 worker", BY_CUDA),
     ],
 )
-def test_the_default_follows_the_script(script, expected):
-    assert usage.chosen("auto", usage.Usage.of(script), inherited=[OPENCL]) == expected
+def test_the_default_follows_the_script(masks_of, script, expected):
+    put("script", f"#!/bin/sh\n{script}\n")
+    assert masks_of("./script") == masks_of("sh", "-c", script) == expected
 
 
-def test_the_setting_overrules_the_script():
-    used = usage.Usage.of(f"{CUDA}=1 worker")
-    assert [usage.chosen(word, used, []) for word in ("rocr,hip", "none")] == [{ROCR, HIP}, set()]
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        ("import torch", BY_CUDA),
+        ("import helper", BY_CUDA),
+        ("for ray in rays: pass", BY_CUDA),
+        ("import ray", DEFAULT),
+        (f'"""Usage: {CUDA}=0 train.py, if it\'s busy"""\nfrom vllm import LLM#{CUDA}=0', DEFAULT),
+        (f"print('#', os.environ['{HIP}'])", BOTH),
+        (f"os.environ['{HIP}'] = rank", BY_CUDA),
+        (f"print(os.environ.get('{HIP}')); os.environ['{CUDA}'] = rank", BY_CUDA),
+        (f'import ray; env = {{"{CUDA}": rank}}', BY_CUDA),
+    ],
+)
+def test_a_python_file_is_read_and_its_imports_are_not(masks_of, source, expected):
+    put("train.py", source), put("helper.py", f"os.environ['{HIP}']")
+    assert masks_of("python3", "train.py") == expected
 
 
-def test_scripts_are_followed_into_those_that_they_name(tmp_path):
-    (tmp_path / "ci").mkdir()
-    (tmp_path / "ci/start").write_text('source "$(dirname "$0")/env.sh"; python "$ROOT/tools/launch.py" --fast')
-    (tmp_path / "ci/env.sh").write_text("first; . ./env.sh")
-    (tmp_path / "tools").mkdir()
-    (tmp_path / "tools/launch.py").write_text("second")
-    (tmp_path / "other.sh").write_text("third")
-    text = sources.text_of(["bash", "ci/start"])
-    assert [word in text for word in ("first", "second", "third")] == [True, True, False]
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["launch"],
+        ["bin/launch"],
+        ["env", "A=1", "launch"],
+        ["bash", "ci/start"],
+        ["bash", "my ci/run it"],
+        ["sh", "-c", "cd ci && ./env.sh"],
+        ["make", "-C", "ci", "test"],
+        ["bash", "-l"],
+    ],
+)
+def test_python_is_found_behind_scripts_and_makefiles(masks_of, command):
+    put("ci/start", 'source "$(dirname "$0")/env.sh"')
+    put("ci/env.sh", ". $UNSET/env.sh; launch")
+    put("ci/Makefile", f"test:\n\t@# {HIP}\n\t@launch")
+    put("my ci/run it", "launch")
+    assert masks_of(*command) == BY_CUDA
 
 
-@pytest.mark.parametrize("line", ["cd pkg; python launch.py", "python -m pkg.launch", "python train.py"])
-def test_scripts_are_followed_through_cd_and_into_python_modules(tmp_path, line):
-    (tmp_path / "pkg").mkdir()
-    (tmp_path / "pkg/launch.py").write_text("found")
-    (tmp_path / "train.py").write_text("import os\nfrom pkg import launch")
-    assert "found" in sources.text_of(["sh", "-c", line])
+def test_a_steps_script_is_read_and_the_step_server_is_no_python_of_the_users(masks_of):
+    assert masks_of("bash", "--norc", "-eo", "pipefail", programs.in_memory("step", b"launch")) == BY_CUDA
+    assert masks_of(*programs.myself("_steps", "0")) == DEFAULT
 
 
-def test_no_pipe_or_program_is_read(tmp_path):
-    os.mkfifo(tmp_path / "pipe.sh")
-    (tmp_path / "program").write_bytes(b"\x7fELF\0" + CUDA.encode())
-    assert sources.text_of(["./program", "pipe.sh"]) == "./program pipe.sh"
+def test_conftest_is_one_of_pytests_scripts(masks_of):
+    put("tests/conftest.py", f"os.environ['{CUDA}'] = worker")
+    assert masks_of("sh", "-c", f"pytest --gpus ${HIP}") == BY_CUDA
+
+
+def test_no_pipe_program_or_data_is_read(masks_of):
+    os.mkfifo("pipe.sh")
+    put("program", f"\x7fELF\0{CUDA}")
+    Path("old.log").write_text(f"{CUDA}=0")
+    assert masks_of("./program", "pipe.sh", "./old.log") == DEFAULT
+
+
+def test_with_one_gpu_python_finds_every_mask(masks_of):
+    assert masks_of("launch", owned=OWNED[:1]) == BOTH
+    assert masks_of("sh", "-c", f"{CUDA}= launch", owned=OWNED[:1]) == BY_CUDA
+
+
+def test_python_goes_without_rocrs_mask_where_the_kernel_confines_it(masks_of):
+    assert masks_of("launch", confined=True) == {CUDA}
+    assert masks_of("sh", "-c", f"launch ${ROCR}", confined=True) == BY_CUDA
+    assert masks_of("sh", "-c", f"{CUDA}=1 worker", confined=True) == BY_CUDA
+
+
+def test_the_setting_overrules_the_script(masks_of):
+    assert [masks_of("launch", confined=True, masks=word) for word in ("rocr,hip", "none")] == [DEFAULT, set()]
+
+
+def test_a_stored_context_with_other_facts_opens(root):
+    stored = files.encode(owner(Host(root, "shuffled"), OWNED).context)
+    stored["masking"] = {"usage": {"named": [CUDA], "needed": [CUDA], "has_ray": False}, "values": {CUDA: "0"}}
+    del stored["allocation"]["rest_of_job"]
+    assert files.decode(Context, stored).masking.values == {CUDA: "0"}
 
 
 @pytest.mark.parametrize("folder", ["short", "with space", "long" * 40])

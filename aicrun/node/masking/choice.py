@@ -11,6 +11,7 @@ from aicrun.gpus.model import Gpu, Machine, listing
 from aicrun.gpus.usage import Masking, Usage
 from aicrun.node.masking import caller, sources
 from aicrun.node.masking.caller import Wish
+from aicrun.records.identity import command_line_of
 
 
 def for_command(
@@ -22,46 +23,60 @@ def for_command(
     is_nested: bool,
     obeys: bool = True,
 ) -> Masking:
-    """A task also does what the script that started it has in mind. One that `obeys` keeps its caller's masks."""
+    """Return the masks for a command. One that `obeys` keeps to the masks that its caller has set."""
     above = parent.masking if parent else Masking()
     wishes = caller.wishes(context.allocation, machine.vendor, above.values, is_nested=is_nested) if obeys else {}
     if context.allocation.node_count > 1:  # one that a launcher has brought from another node is nobody's wish
         wishes = {name: wish for name, wish in wishes.items() if "GPU-" not in wish.value or wish.within(machine.gpus)}
-    return decide(context, machine, Usage.of(sources.text_of(command)) | above.usage, wishes)
+    used = _usage_of(command)
+    # A task that shows nothing itself, such as an MPI daemon, does what the script that started it has in mind.
+    return decide(context, machine, above.usage if used == Usage() else used, wishes)
+
+
+def for_calling_script(context: Context, machine: Machine) -> Masking:
+    """Return the masks for the shell script that has started this process, or the default ones if there is none."""
+    shell = command_line_of(os.getppid())
+    is_script = shell[1:] and os.path.basename(shell[0]) in sources.SHELLS
+    return decide(context, machine, _usage_of(shell) if is_script else Usage(), {})
+
+
+def _usage_of(command: Sequence[str]) -> Usage:
+    found = sources.read(command)
+    return Usage.of(found.text, runs_python=found.runs_python)
 
 
 def decide(context: Context, machine: Machine, used: Usage, wishes: dict[str, Wish]) -> Masking:
     allocation, setting = context.allocation, context.settings.masks
     if not machine.total:
         return Masking(used)
-    if machine.vendor == "nvidia":  # it has only the one
+    if machine.vendor == "nvidia":
         gpus = _granted(wishes.get(CUDA), allocation.gpus)
-        by_uuid = gpus and allocation.node_count > 1 and not allocation.portable
-        return Masking(used, {CUDA: ",".join(masks.uuids(gpus))} if by_uuid else masks.select(gpus, machine))
+        by_uuid = gpus and allocation.is_bound_to_node
+        values = {CUDA: ",".join(masks.uuids(gpus))} if by_uuid else masks.select(gpus, machine)
+        return Masking(used, values, "NVIDIA has no other")
 
     first = _granted(wishes.get(ROCR), [gpu for gpu in allocation.gpus if not gpu.fenced_off])
     upper = wishes.get(HIP) or wishes.get(CUDA)
     second = first if upper and ROCR in wishes and upper.value == wishes[ROCR].value else _granted(upper, first)
-    names = usage.chosen(setting, used, [name for name in MASKS if name in os.environ])
+    names, reason = usage.chosen(setting, used, len(allocation.gpus))
     if second != first and upper:
         names |= {upper.name}
     is_fence = list(first) != list(machine.reachable)
-    if is_fence and ROCR not in names:
+    if is_fence and ROCR not in names and setting != "auto":
+        messages.warn(f"{ROCR} is exported though `masks` leaves it out, since nothing else hides the other GPUs.")
+    if is_fence or (setting == "auto" and allocation.is_bound_to_node):
         names.add(ROCR)
-        if setting != "auto":
-            messages.warn(f"{ROCR} is exported though `masks` leaves it out, since nothing else hides the other GPUs.")
 
-    lower = masks.select(first, machine)[ROCR]
-    reads_numbers = ROCR in (used.named if setting == "auto" else names) and not used.has_engine
-    positions = masks.numbers(map(first.index, second))
     # A UUID is right in a container that has passed the fence by, but only a number is right on another node.
-    if allocation.portable and (allocation.node_count > 1 or reads_numbers):
-        lower = masks.numbers(map(machine.reachable.index, first))
-    elif is_fence and used.undoes_rocr and second:
-        positions = ",".join(lower.split(",")[first.index(gpu)] for gpu in second)  # right without ROCr's mask
-    if reads_numbers and used.reckons and allocation.node_count == 1:
-        lower = masks.numbers(map(machine.reachable.index, first))
-    return Masking(used, {name: lower if name == ROCR else positions for name in MASKS if name in names})
+    if allocation.node_count > 1:
+        by_number = allocation.portable
+    else:
+        by_number = used.computes or (allocation.portable and ROCR in (used.named if setting == "auto" else names))
+    lower = masks.numbers(map(machine.reachable.index, first)) if by_number else masks.select(first, machine)[ROCR]
+    positions = masks.numbers(map(first.index, second))
+    if is_fence and used.drops_rocr and second:  # these are right without ROCr's mask too
+        positions = masks.select(second, machine)[ROCR]
+    return Masking(used, {name: lower if name == ROCR else positions for name in MASKS if name in names}, reason)
 
 
 def _granted(wish: Wish | None, gpus: Sequence[Gpu]) -> Sequence[Gpu]:

@@ -1,61 +1,113 @@
-"""The text that a command is made of: its own words, the scripts that they name, and those that these name."""
+"""The text that a command is made of: its own words and its scripts, without comments.
 
+A shell script or Makefile is followed into the scripts that it names. A Python file is read, and leads no further.
+"""
+
+import functools
 import os
 import re
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from aicrun import programs, trace
+from aicrun.containers import shims
 
-_MOST_FILES, _MOST_LOOKS, _MOST_BYTES = 32, 128, 1 << 20
-_SCRIPT_NAME = r"[\w./-]*\w\.(?:sh|bash|csh|py|pl|env|mk|sbatch|slurm)\b|\./[\w./-]+"
-_FOLDER = r"""\bcd\s+["']?(?:\$\S+?/)?([\w./-]+)"""
-_MODULE = r"(?m)(?:\s-m\s+|^\s*(?:import|from)\s+\.?)(\w[\w.]*)(?:\s+import\s+(\w+))?"
+_MOST_BYTES = 1 << 20
+_FEW_WORDS = 10
+SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "csh", "tcsh")
+_SUFFIXES = (".sh", ".bash", ".csh", ".env", ".mk", ".sbatch", ".slurm", ".py")
+_MAKEFILES = ("Makefile", "makefile", "GNUmakefile")
+_IMPLIED = {"make": _MAKEFILES, "MAKE": _MAKEFILES, "pytest": ("conftest.py", "tests/conftest.py")}
+# These count by name, since a script may put them on PATH only once it runs.
+_PYTHON = r"(?i)(python|pip)[\d.]*|.*\.py|pytest|torchrun|ray|vllm|uvx?|tox|conda|activate"
+# A site's wrapper round one of these is no part of the command, whatever it is written in.
+_NOT_READ = ("aicrun", *shims.CONTAINER_PROGRAMS, *shims.SCHEDULER_PROGRAMS, *shims.QUERYING_PROGRAMS)
+# Group 1 is what stays. Quotes end with their line, or one apostrophe in a here-document would upset the rest.
+_QUOTED = r"""\\.|'[^'\n]*'|"(?:\\.|[^"\\\n])*\""""
+_SHELL_COMMENT = rf"({_QUOTED})|(?:(?<![^\s;&|(])|(?<=\t@))#.*"
+_TRIPLE_QUOTED = r"""(?s:'''.*?'''|\"\"\".*?\"\"\")"""
+_PYTHON_COMMENT = rf"(?m)^[ \t]*r?{_TRIPLE_QUOTED}|({_TRIPLE_QUOTED}|{_QUOTED})|#.*"
 
 
-def text_of(command: Sequence[str]) -> str:
-    texts = [" ".join(command)]
-    paths = [programs.find(command[0]) or "", *command[1:3]]  # a script, or an interpreter's
-    if os.path.basename(command[0]) == "make":
-        paths.append("Makefile")
-    paths += _named_in(texts[0], ".")
-    seen: set[str] = set()
+class Sources(NamedTuple):
+    text: str
+    runs_python: bool
+
+
+def read(command: Sequence[str]) -> Sources:
+    """Return the text of the command and its scripts, and whether it may run Python."""
+    if programs.command_of_myself(command):
+        return Sources("", runs_python=False)
+    line = " ".join(re.sub(_SHELL_COMMENT, r"\1", word) if "#" in word else word for word in command)
+    texts, words, seen = [line], _words(line), set[str]()
+    # A shell that takes its commands from its input may run anything.
+    reads_input = os.path.basename(command[0]) in SHELLS and all(word[:1] == "-" for word in command[1:])
+    runs_python = reads_input or _names_python(words)
+    # A path with a space in it is whole only among the command's own words.
+    paths = [*(word for word in command[:3] if " " in word), *_scripts_among(words, ".")]
     for path in paths:  # it grows meanwhile
-        if len(texts) > _MOST_FILES or len(seen) > _MOST_LOOKS:
-            break
-        if path not in seen:
-            seen.add(path)
-            if text := _read(path):
-                texts.append(text)
-                paths += _named_in(text, os.path.dirname(path) or ".")
-    return "\n".join(texts)
+        if path in seen:
+            continue
+        seen.add(path)
+        if not (text := _read(path)):
+            continue
+        if path.endswith(".py") or re.match(r"#!.*python", text):
+            runs_python = True
+            texts.append(re.sub(_PYTHON_COMMENT, r"\1", text))
+        else:
+            texts.append(re.sub(_SHELL_COMMENT, r"\1", text))
+            words = _words(texts[-1])
+            runs_python = runs_python or _names_python(words)
+            paths += _scripts_among(words, os.path.dirname(path))
+    return Sources("\n".join(texts), runs_python)
 
 
-def _named_in(text: str, folder: str) -> Iterator[str]:
-    """What follows a variable, as in $DIR/env.sh, may lie here, beside the script, or where that goes by `cd`."""
-    folders = dict.fromkeys([".", folder, *re.findall(_FOLDER, text)[:3]])
-    for word in text.split() if "." in text else ():
-        if "." in word and (found := re.search(_SCRIPT_NAME, word[-200:])):
-            name = found[0].partition("/")[2] if "$" in word else found[0]
-            yield from (os.path.normpath(os.path.join(start, name)) for start in folders)
-    if "import " in text or " -m " in text:
-        for start in folders:
-            yield from _modules_in(text, start)
+def _words(text: str) -> list[str]:
+    """Split shell text. A variable that is not set yet, as in $DIR/env.sh, comes apart from what follows it."""
+    text = re.sub(r"(?m)(^|[;&|]|-c|then|do)\s*\.\s", " source ", text)
+    return re.findall(r"\$\w+|[\w./~+-]+", os.path.expandvars(text))
 
 
-def _modules_in(text: str, folder: str) -> Iterator[str]:
-    """Only those of this folder, so that installed libraries cost no look."""
-    with trace.ignoring(OSError):
-        present = {name.removesuffix(".py") for name in os.listdir(folder)}
-        for module, member in re.findall(_MODULE, text):
-            if module.partition(".")[0] in present:
-                path = os.path.normpath(os.path.join(folder, *module.split(".")))
-                yield from (f"{path}.py", f"{path}/__init__.py", f"{path}/{member or '__main__'}.py")
+def _names_python(words: Sequence[str]) -> bool:
+    return any(re.fullmatch(_PYTHON, os.path.basename(word.lstrip("$"))) for word in set(words))
+
+
+def _scripts_among(words: Sequence[str], folder: str) -> Iterator[str]:
+    """Yield the paths that these words may mean: here, beside their script, where it goes by `cd`, or on PATH."""
+    folders, before = dict.fromkeys([".", folder]), ""
+    for word in words:
+        name = os.path.basename(word)
+        if before in ("cd", "-C"):
+            folders[word] = folders[word.lstrip("/")] = None
+        elif word[0] == "-" or word == "pipefail":
+            before = word if word == "-C" else before
+            continue
+        elif name not in _NOT_READ:
+            is_script = word.endswith(_SUFFIXES) or before in (*SHELLS, "source", "make")
+            if is_script or "/" in word:
+                places = (os.path.expanduser(word), *(os.path.join(start, word.lstrip("/")) for start in folders))
+                yield from (os.path.normpath(path) for path in places if is_script or os.access(path, os.X_OK))
+            if "/" not in word and (len(words) < _FEW_WORDS or word in _names_on(os.environ.get("PATH", os.defpath))):
+                yield programs.find(word) or ""
+        before = name
+    for name in _IMPLIED.keys() & set(map(os.path.basename, words)):
+        yield from (os.path.normpath(os.path.join(start, file)) for start in folders for file in _IMPLIED[name])
+
+
+@functools.cache
+def _names_on(path: str) -> set[str]:
+    """List the folders of PATH once, which costs a file server less than a look for each of many words."""
+    names: set[str] = set()
+    for folder in path.split(":"):
+        with trace.ignoring(OSError):
+            names.update(os.listdir(folder))
+    return names
 
 
 def _read(path: str) -> str:
-    """Empty for anything but a plain text file. Reading a pipe would take its data from the command."""
+    """Return the text of a plain text file, or else nothing. Reading a pipe would take its data from the command."""
     with trace.ignoring(OSError, ValueError):
-        if os.path.isfile(path) and not path.startswith(("/dev/std", "/dev/fd/", "/proc/")):
+        if os.path.isfile(path) and os.path.getsize(path):
             with open(path, "rb") as file:
                 start = file.read(512)
                 return "" if b"\0" in start else os.fsdecode(start + file.read(_MOST_BYTES))
