@@ -197,7 +197,7 @@ class Execution:
         env, start = environment.changed(changes | fenced.changes), os.readlink("/proc/self/cwd")
         self.command.start(fenced.argv, env, outputs, self.custody.hand_down_locks)
         os.chdir("/")
-        self.upkeep = Upkeep(record, context, machine, gatehouse, self.custody.watchdog, fenced.behind, None)
+        self.upkeep = Upkeep(record, context, machine, gatehouse, self.custody.watchdog, fenced.behind)
         self.upkeep.porter = Porter(record, env, start) if work.lets_shells_in and not self.above else None
         return self._await_command(self.upkeep)
 

@@ -33,7 +33,6 @@ class Upkeep:
         gatehouse: Gatehouse,
         watchdog: Watchdog | None,
         shims: Shims | None,
-        _strays: object = None,
     ) -> None:
         self.record, self.context, self.watchdog, self.shims = record, context, watchdog, shims
         self.machine, self.gatehouse = machine, gatehouse
