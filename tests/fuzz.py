@@ -26,6 +26,7 @@ with instrumented:
     from aicrun.containers.context import Context
     from aicrun.containers.request import Request
     from aicrun.errors import AicrunError
+    from aicrun.head.tally import Dependency
     from aicrun.node.shimmed.cancels import SCANCEL
     from aicrun.probe import Probe
     from aicrun.records import files
@@ -35,7 +36,6 @@ with instrumented:
     from aicrun.records.verdict import Verdict
     from aicrun.remote.protocol import Decoder
     from aicrun.runs import judge
-    from aicrun.runs.excuses import Dependency
     from aicrun.schedulers import batch, clients, hostlist
     from aicrun.schedulers.base import FINAL
     from aicrun.schedulers.slurm import accounting, gres, site

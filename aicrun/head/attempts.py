@@ -43,6 +43,7 @@ class Attempts:
     def begin(self) -> None:
         submitter = Submitter(self.record, self.plan, self.world, self.watch)  # it refuses bad options before a clone
         self._enter_worktree(new=True)
+        self.jobs.prepare()
         submitter.submit(would_avoid=self.present.failed_on)
 
     def allow_another(self, verdict: Verdict) -> bool:

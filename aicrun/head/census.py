@@ -33,6 +33,9 @@ class Census:
             follower.hurry()
         if listed:
             self._ask(listed)
+        for follower in listed:
+            if follower.is_due:  # it may be ending, and must not be asked about as seldom as while it ran
+                follower.hurry()
 
     def _ask(self, listed: list[Follower]) -> None:
         try:

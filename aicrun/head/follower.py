@@ -8,13 +8,14 @@ import functools
 import signal
 
 from aicrun import messages, text, trace
-from aicrun.errors import Unreachable
+from aicrun.errors import REFUSED, Unreachable
 from aicrun.head.scripts import Scripts
 from aicrun.records import fresh
 from aicrun.records.record import Progress, Record, Submission
 from aicrun.records.verdict import Verdict
-from aicrun.runs import container_jobs, judge
+from aicrun.runs import container_jobs, judge, submissions
 from aicrun.runs.ranks.meeting import Meeting
+from aicrun.runs.submissions import Exit
 from aicrun.runs.world import World
 from aicrun.schedulers import hostlist, overview
 from aicrun.schedulers.base import NEVER_SATISFIED, JobStatus
@@ -29,6 +30,7 @@ NEVER_BEGAN = 3  # most jobs that fail without a trace will never leave one
 ACCOUNTING_LAG = 60
 UNSEEN_SUBMITTER = 600  # a shim on another host
 LOST_REPLY = 5  # a request that was in flight may still be queued at the controller
+_KILLED = Exit(128 + signal.SIGKILL)
 
 
 class Follower:
@@ -51,6 +53,11 @@ class Follower:
         self._missing_since: float | None = None
         self._forgotten_at: float | None = None
         self._running_since: dict[str, float] = {}  # by id, where no exec keeps the time
+        self.exit: Exit | None = None  # of the script's sbatch, srun or salloc
+        if submission.rejected:
+            self.look_for_exit()
+            code = self.exit.code if self.exit else REFUSED
+            self.verdict, self.finished = judge.of_jobless_call(submission.via, code, submission.job.id), True
 
     @functools.cached_property
     def _slowest(self) -> float:
@@ -62,6 +69,18 @@ class Follower:
     @property
     def job_id(self) -> str:
         return self.submission.job.id or next(iter(self.statuses), "")
+
+    @property
+    def only_holds_nodes(self) -> bool:
+        """Whether it is an allocation that no command will end, as after `salloc --no-shell`."""
+        live = [status for status in self.statuses.values() if status.state in ("PENDING", "RUNNING")]
+        if self.submission.via == "stray":
+            return any(not status.batch for status in live)
+        return bool(live and self._is_foreground and self.exit)
+
+    @property
+    def _is_foreground(self) -> bool:
+        return self.submission.via in ("srun", "salloc")
 
     def waiting_for(self) -> str | None:
         """Why it has not begun, if it has not."""
@@ -124,7 +143,18 @@ class Follower:
             self.due = now + LOOK_AGAIN
             self._judge_if_reported(now - self._ended_at)
 
+    def look_for_exit(self) -> None:
+        """Ask the scheduler at once when the script's call has ended, or its shim has been killed."""
+        if self.exit:
+            return
+        is_killed = self._is_foreground and self.submission.submitter.alive() is False
+        self.exit = submissions.exit_of(self.record, self.submission.job.token) or (_KILLED if is_killed else None)
+        if self.exit:
+            self.hurry()
+
     def look_at(self, scripts: list[Record]) -> None:
+        if self._is_foreground or not (self.submission.is_main or self.submission.job.id):
+            self.look_for_exit()
         was_busy, changed = self._is_busy(), self.scripts.update(scripts)
         # An array is asked about when its last task ends, not after each.
         if "silent" in changed or ("closed" in changed and not self._is_busy()):
@@ -136,8 +166,6 @@ class Follower:
 
     def judged(self) -> Verdict:
         """By what is known now."""
-        if not (self.submission.has_script or self.submission.in_container):
-            return judge.fold([judge.of_allocation(status) for status in self._statuses_that_count()])
         self.task_verdicts = [self._of_task(status) for status in self._statuses_that_count()]
         return judge.of_tasks(self.task_verdicts, self.submission.tasks, self.job_id)
 
@@ -163,12 +191,20 @@ class Follower:
             copies = self.copies(status)
             verdict = judge.of_allocation(status) if told is None else judge.of_told(status, told, copies)
             return verdict._replace(log=status.output if status.nodes else "")
+        if not self.submission.has_script:
+            return self._of_allocation(status)
         progress = next((record.progress() for record in self.scripts.of_job(status.id)), Progress())
         own = self._own_verdict(status) or (judge.of_unwritten(status) if progress.started else None)
         verdict = judge.of_job(status, own)
         return verdict._replace(
             gpus=verdict.gpus or progress.gpus, log="" if self.submission.per_node else progress.output
         )
+
+    def _of_allocation(self, status: JobStatus) -> Verdict:
+        if self.exit is None:
+            return judge.of_allocation(status)
+        released_by_cancel = self.scheduler.name == "spur" and self.submission.via == "salloc"
+        return judge.of_foreground(status, self.exit.code, released_by_cancel=released_by_cancel)
 
     def _told_codes(self, status: JobStatus) -> list[Verdict] | None:
         return container_jobs.verdicts(self.record, self.submission.job.token, status.id)
@@ -293,6 +329,9 @@ class Follower:
 
     def _not_found(self, now: float) -> None:
         """The submitter never learned a job id, and no job carries its token."""
+        if self.exit and (self.exit.code or self._is_foreground):
+            self.verdict = judge.of_jobless_call(self.submission.via, self.exit.code, "")
+            return
         is_alive = not self.submission.is_main and self.submission.submitter.alive()
         if is_alive or (is_alive is None and now - self.began < UNSEEN_SUBMITTER):
             return  # the shim may still be waiting for the scheduler
@@ -334,6 +373,8 @@ class Follower:
         if self.submission.in_container and status.state == "COMPLETED":
             told = self._told_codes(status)
             return LATE_FILES if told is not None and len(told) < self.copies(status) else 0
+        if self._is_foreground and self.exit is None:
+            return LATE_FILES
         if not (self.submission.has_script and status.runs_script):
             return 0
         scripts, own = self.scripts.of_job(status.id), self._own_verdict(status)

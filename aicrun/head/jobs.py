@@ -1,25 +1,40 @@
 """All the jobs of a run: the main one, and those that its command submits. Together they give one verdict."""
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import NamedTuple
 
-from aicrun import text
+from aicrun import messages, text, trace
+from aicrun.errors import Unreachable
 from aicrun.head.census import Census
 from aicrun.head.follower import Follower
+from aicrun.head.strays import Strays
 from aicrun.head.tally import Tally
 from aicrun.records import fresh
 from aicrun.records.record import Record, Submission
 from aicrun.records.verdict import Verdict
 from aicrun.runs import judge
+from aicrun.runs.plan import Plan
+from aicrun.runs.submissions import StepJobs
 from aicrun.runs.world import World
+
+
+class _InnerRun(NamedTuple):
+    """An `aicrun submit` or `run` that a command has started. It counts as one of that command's jobs."""
+
+    record: str
 
 
 class Jobs:
     """A follower for each submission of the present attempt."""
 
-    def __init__(self, record: Record, world: World, *, command_decides: bool = False) -> None:
-        self.record, self.world, self.command_decides = record, world, command_decides
+    def __init__(self, record: Record, plan: Plan, world: World) -> None:
+        self.record, self.plan, self.world = record, plan, world
+        self._strays = Strays(record, plan, world)
+        self._answered: set[str] = set()  # steps
         self._failures: list[Verdict] = []
         self._by_token: dict[str, Follower] = {}
         self._replaced: Collection[str] = ()
@@ -38,8 +53,7 @@ class Jobs:
     @property
     def due(self) -> float:
         """When there is something to do, though the record has not changed."""
-        undecided = [follower for follower in self.followers if not follower.verdict]
-        return min((min(follower.due, follower.scripts.due) for follower in undecided), default=math.inf)
+        return min([self._strays.due, *(min(follower.due, follower.scripts.due) for follower in self._undecided)])
 
     @property
     def overdue_at(self) -> float:
@@ -47,10 +61,17 @@ class Jobs:
         limit = self.world.settings.queue_timeout or math.inf
         return min((follower.began + limit for follower in self._waiting()), default=math.inf)
 
+    def prepare(self) -> None:
+        """Put on file what has to be there before the first job is submitted."""
+        self._strays.note_earlier_jobs()
+        if self.plan.within and self.plan.kind != "alloc":
+            with trace.ignoring(OSError):
+                Record(Path(self.plan.within)).write(f"runs/{self.plan.token}", _InnerRun(str(self.record.path)))
+
     def forget(self, replaced: Collection[str]) -> None:
         """The submissions of earlier attempts, by token."""
         self._by_token, self._replaced, self._main_ended = {}, replaced, False
-        self._failures = []
+        self._failures, self._strays.followers = [], []
 
     def update(self) -> None:
         """Takes up the submissions that are new. A shim writes one again as it learns what identifies the job."""
@@ -59,9 +80,9 @@ class Jobs:
             if token in self._replaced or (known and (known.submission.job.submitted or known.verdict)):
                 continue
             submission = self.record.submission(token)
-            if submission is None or submission.rejected:
+            if submission is None or (submission.rejected and submission.is_main):
                 self._by_token.pop(token, None)
-            elif known:
+            elif known and not submission.rejected:
                 known.submission = submission
             else:
                 self._by_token[token] = Follower(self.record, submission, self.world, self._began(submission))
@@ -75,7 +96,12 @@ class Jobs:
 
     def advance(self) -> Verdict | None:
         """The run's verdict, once it has one."""
+        if self.world.clock.now() >= self._strays.due:
+            with trace.ignoring(Unreachable):
+                self._strays.look(self.followers)
         self._advance_each(self._census.take)
+        if self.plan.kind == "alloc":
+            self._answer_steps()
         main = self.main
         if main is None or main.verdict is None:
             return None
@@ -83,28 +109,32 @@ class Jobs:
             self._main_ended = True
             self._catch_up()
         if main.verdict.code:
-            return main.verdict if self.command_decides else self._blame(main.verdict)
-        failures = self._tally().failures()
-        if failures is None:
+            return main.verdict if self.plan.command_decides else self._blame(main.verdict)
+        if not self._have_ended(lambda: self._others):
             return None
-        self._failures = failures
-        self._tally().tell_of_excused()
-        return main.verdict if self.command_decides else judge.fold([main.verdict, *failures])
+        self._failures = self._tally().failures(self._submitted_by("")) + _failed_runs(main)
+        if self.plan.command_decides:
+            return main.verdict
+        if self._failures and any(follower.exit and follower.exit.code for follower in self._others):
+            messages.note("the command went on after a failure. If that is meant, pass --ignore-job-failures")
+        return judge.fold([main.verdict, *self._failures])
 
     def other_failures(self, verdict: Verdict) -> list[Verdict]:
         """Those that have not decided the run, once it is over."""
-        if not self._main_ended:
+        if not (self._main_ended and self.main and self.main.verdict):
             return []
-        passed = bool(self.main and self.main.verdict and not self.main.verdict.code)
-        found = self._tally().seen_by_script(command_passed=passed)
-        if passed and not verdict.code:
-            return found + self._failures
-        if passed:  # a job that never ran is no news beside the failure that is to blame
-            found += [failure for failure in self._failures if failure.node]
-        else:
-            ended = (follower.verdict for follower in self._others if follower.finished and follower.verdict)
-            found += [judge.of_submitted(one) for one in ended if one.code and one.source != "cancel" and one.node]
-        return [one for one in dict.fromkeys(found) if (one.job, one.source) != (verdict.job, verdict.source)]
+        if not verdict.code:
+            return self._failures
+        found = self._failures_so_far() if self.main.verdict.code else self._failures
+        # A job that never ran is no news beside the failure that is to blame.
+        return [one for one in found if one.node and (one.job, one.source) != (verdict.job, verdict.source)]
+
+    def tell_of_strays(self, verdict: Verdict) -> None:
+        """Name the jobs past the shims that the run leaves behind."""
+        if verdict.code and self.plan.kind == "run":  # it may have ended before any look
+            with trace.ignoring(Unreachable):
+                self._strays.look(self.followers)
+        self._strays.tell_of_live()
 
     def out_of_time(self) -> Verdict | None:
         main = self.main
@@ -147,7 +177,7 @@ class Jobs:
 
     def _advance_each(self, take_census: Callable[[list[Follower]], None]) -> None:
         self.update()
-        undecided = [follower for follower in self.followers if not follower.verdict]
+        undecided = self._undecided
         self.look_at_scripts(undecided)
         take_census(undecided)
         for follower in undecided:
@@ -159,9 +189,50 @@ class Jobs:
         with fresh.tick(by_writing=True):
             self._advance_each(self._census.take_at_once)
 
+    def _have_ended(self, jobs: Callable[[], list[Follower]]) -> bool:
+        """Tell whether these jobs have ended, and with them any that were submitted in their last moment."""
+        if not self._tally().have_ended(jobs()):
+            return False
+        try:
+            self._strays.look(self.followers)
+        except Unreachable as error:
+            messages.warn("cannot check whether any job was submitted past aicrun's shims.", str(error))
+        if jobs():
+            self._catch_up()
+        return self._tally().have_ended(jobs())
+
+    def _answer_steps(self) -> None:
+        """Tell each step whose command has passed how its jobs have ended."""
+        for step in {follower.submission.step for follower in self._others} - self._answered - {""}:
+            jobs = functools.partial(self._submitted_by, step)
+            if self.record.marked(f"passed-{step}") and self._have_ended(jobs):
+                failures = [] if self.plan.command_decides else self._tally().failures(jobs())
+                self.record.write(f"step-jobs/{step}", StepJobs(judge.fold(failures) if failures else None))
+                self._answered.add(step)
+
+    def _failures_so_far(self) -> list[Verdict]:
+        """Return what the jobs of a command that has failed had come to. The rest have been cancelled since."""
+        found = []
+        for follower in self._others:
+            follower.look_for_exit()
+            if not follower.verdict and follower.exit and follower.exit.code:
+                follower.refresh()
+                if follower.statuses and all(status.final for status in follower.statuses.values()):
+                    follower.verdict = follower.judged()
+            if follower.verdict and follower.verdict.code and follower.verdict.source != "cancel":
+                found.append(judge.of_submitted(follower.verdict))
+        return found
+
+    @property
+    def _undecided(self) -> list[Follower]:
+        return [follower for follower in (*self.followers, *self._strays.followers) if not follower.verdict]
+
     @property
     def _others(self) -> list[Follower]:
-        return [follower for follower in self.followers if not follower.submission.is_main]
+        return [follower for follower in (*self.followers, *self._strays.followers) if not follower.submission.is_main]
+
+    def _submitted_by(self, step: str) -> list[Follower]:
+        return [follower for follower in self._others if follower.submission.step == step]
 
     def _tally(self) -> Tally:
         return Tally(self.record, self._others)
@@ -176,3 +247,14 @@ class Jobs:
             if own and own.source == "health" and task.header.token not in self._replaced:
                 failures.append(own)
         return judge.passed_on(verdict, failures) or verdict
+
+
+def _failed_runs(main: Follower) -> list[Verdict]:
+    """Return the failures of the runs that the command has started. It may have cancelled some of them itself."""
+    found = []
+    for script in main.scripts.records:
+        for inner in script.read_all("runs", _InnerRun):
+            run = Record(Path(inner.record))
+            if (verdict := run.verdict()) and verdict.code and not (verdict.source == "cancel" and run.cancellation()):
+                found.append(verdict._replace(reason=f"run {run.key}: {verdict.reason}"))
+    return found

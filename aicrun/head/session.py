@@ -43,7 +43,7 @@ class Session:
     def __init__(self, record: Record, orders: spawn.Orders, world: World) -> None:
         self.record, self.orders, self.plan, self.world = record, orders, orders.plan, world
         self.term = record.term(orders.term)
-        self.jobs = Jobs(record, world, command_decides=self.plan.command_decides)
+        self.jobs = Jobs(record, self.plan, world)
         self.logs = Logs(record, world.clock)
         self.watch, self.lookout = self._watch(), Lookout(record, world.clock, _SLOWEST_GLANCE)
         self.backstop = Backstop(self.watch, world.settings.grace, world.store.path, (signal.SIGINT, spawn.CANCEL))
@@ -274,6 +274,8 @@ class Session:
                     messages.note(first, *details)
                 else:
                     messages.warn(f"{first}. That does not count: --ignore-job-failures.", *details)
+        with trace.ignoring(AicrunError, OSError):
+            self.jobs.tell_of_strays(verdict)
         if self.plan.collect and not self.record.marked("holding"):
             verdict = self._collect(verdict)
         os.chdir("/")  # out of the tree that is about to go

@@ -29,7 +29,6 @@ class Work(NamedTuple):
     streamed: bool = False  # somebody follows its output
     owns_log: bool = False  # and yet the command writes to the file itself
     on_head: bool = False  # of a cluster, where it owns no GPU
-    command_decides: bool = False  # --ignore-job-failures
     within: Record | None = None  # on a plain host: the exec under which its run was started
     stands_in: bool = False  # aicrun has put it between a scheduler and that one's script or task
     keeps: bool = False  # what its command starts lasts until the job, CI job, login session or exec above ends

@@ -25,7 +25,7 @@ TOKEN_VARIABLE = "AICRUN_EXEC"
 STEPS = "steps"  # the folder in which a run's steps and shells are asked for
 RANKS = "ranks"  # the folder in which the ranks of --per-node meet
 SCRATCH = "tmp"  # the folder for a run's temporary files
-Via = Literal["submit", "run", "sbatch", "srun", "salloc"]  # the command that made a job
+Via = Literal["submit", "run", "sbatch", "srun", "salloc", "stray"]  # the command that made a job
 REPLACED = Verdict.cancelled("another attempt has taken its place")
 _UNKNOWN_CANCEL = Verdict.cancelled("the file that says why is damaged")
 _LATEST_SCRIPTS = 50
@@ -45,6 +45,7 @@ class Submission(NamedTuple):
     in_container: bool = False  # of the scheduler's own, where no exec runs
     per_node: bool = False  # its script runs once on each node
     comment: str = ""  # the user's, to be put back once the job needs no tag
+    step: str = ""  # the token of the exec of the `aicrun step` or `shell` that it goes back to
 
     @property
     def is_main(self) -> bool:
@@ -53,7 +54,7 @@ class Submission(NamedTuple):
     @property
     def has_script(self) -> bool:
         """Else the scheduler itself waits for the job's command."""
-        return self.via not in ("srun", "salloc") and not self.in_container
+        return self.via not in ("srun", "salloc", "stray") and not self.in_container
 
 
 class Attempt(NamedTuple):

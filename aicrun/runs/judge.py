@@ -107,6 +107,27 @@ def of_allocation(status: JobStatus) -> Verdict:
     return of_job(status, Verdict.of_command(code) if has_run else None)
 
 
+def of_foreground(status: JobStatus, code: int, *, released_by_cancel: bool) -> Verdict:
+    """Judge a job whose srun or salloc has exited with this code. A pass needs that, and no failure on record."""
+    own = Verdict.of_command(code)
+    if not status.final or (released_by_cancel and status.state == "CANCELLED"):
+        return own._replace(job=status.id, node=status.nodes)
+    verdict = of_allocation(status)
+    return verdict if verdict.code else of_job(status, own)
+
+
+def of_jobless_call(program: str, code: int, in_job: str) -> Verdict:
+    """Judge an sbatch, srun or salloc that has made no job of its own. srun may have run in one that was there."""
+    if code and not in_job:
+        return Verdict(REFUSED, "scheduler", f"a job was not submitted: {program} exited {code}")
+    return Verdict.of_command(code)._replace(reason=f"{program} exited {code}", job=in_job)
+
+
+def of_step_with_failed_job(failure: Verdict) -> Verdict:
+    """Fail a step whose command has passed, but a job that it has submitted has not."""
+    return Verdict(failure.code, "scheduler", "\n".join(failure.explain()), command_code=0, retry=failure.retry)
+
+
 def of_told(status: JobStatus, told: Sequence[Verdict], expected: int) -> Verdict:
     """For a script that has run on several nodes with no exec, of which the scheduler speaks for only one."""
     verdict = of_allocation(status)

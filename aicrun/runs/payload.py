@@ -27,7 +27,6 @@ class Payload(NamedTuple):
     unset: tuple[str, ...] = ()  # variables that only our own options have brought into the job
     debug: bool = False
     forwarded: tuple[str, ...] = ()  # the names of --env, whose values the trace must hide
-    command_decides: bool = False
     within: str = ""  # on a plain host: the record of the exec under which the run was started
     submitted_as: str = ""  # what Slurm would report as the job's command
     owns_log: bool = False  # the command writes to it directly, since it may read it back

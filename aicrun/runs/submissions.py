@@ -1,16 +1,80 @@
-"""Putting a job on file: before the scheduler is called, and again while its id is too new to have been reused."""
+"""Putting a job on file: before the scheduler is called, and again while its id is too new to have been reused.
 
-from typing import Any
+The shims also note what the scheduler cannot tell afterwards: how the call ended, and what the script has cancelled.
+"""
+
+from typing import Any, NamedTuple
 
 from aicrun import text, trace
 from aicrun.errors import Unreachable
-from aicrun.records import fresh
+from aicrun.records import files, fresh
 from aicrun.records.identity import Job, Process
 from aicrun.records.record import Record, Submission, Via
+from aicrun.records.verdict import Verdict
 from aicrun.runs.watch import Ended
 from aicrun.schedulers.base import JobStatus, Scheduler
 
 CLOCK_SKEW = 5  # by which the controller's clock may be behind the submitter's
+
+
+class Exit(NamedTuple):
+    """How the sbatch, srun or salloc of a submission has ended."""
+
+    code: int
+    killed_by_script: bool = False  # which is how a script cancels the job of a background srun
+
+
+class Cancel(NamedTuple):
+    """What one scancel of the script's did to one submission."""
+
+    jobs: tuple[str, ...] = ()  # that were live before it, and on their way out after it
+    unstarted: int = 0  # further tasks of an array, which leave no record
+    signal: int = 0  # that it sent in place of a cancel
+    signalled: tuple[str, ...] = ()
+
+    def explains(self, verdict: Verdict) -> bool:
+        if verdict.state.startswith("CANCELLED"):
+            return verdict.job in self.jobs
+        return verdict.job in self.signalled and verdict.code == 128 + self.signal
+
+
+class StepJobs(NamedTuple):
+    """The session's answer to a step that waits for the jobs that it has submitted."""
+
+    failure: Verdict | None = None
+
+
+def note_exit(root: Record, token: str, ended: Exit) -> None:
+    root.write(f"exits/{token}", ended)
+
+
+def exit_of(root: Record, token: str) -> Exit | None:
+    return root.salvage(f"exits/{token}", Exit)
+
+
+def note_cancel(root: Record, token: str, cancel: Cancel) -> None:
+    root.write(f"cancels-{token}/{files.new_token()}", cancel)
+
+
+def cancels_of(root: Record, token: str) -> list[Cancel]:
+    return root.read_all(f"cancels-{token}", Cancel)
+
+
+def stray_token(job_id: str) -> str:
+    """Return what stands for the token of a job that was submitted past the shims."""
+    return f"stray-{job_id}"
+
+
+def step_behind(record: Record) -> str:
+    """Return the token of the step that this exec descends from, through any number of jobs. Empty if there is none."""
+    header = record.header
+    if header.role == "step":
+        return header.token
+    if header.is_script:
+        submission = record.root.submission(header.parent)
+        return submission.step if submission else ""
+    above = (one for one in record.execs() if one.header.token == header.parent)
+    return next(map(step_behind, above), "") if record.nested and record.root.header.kind == "alloc" else ""
 
 
 def write_ahead(

@@ -37,9 +37,9 @@ class Place(NamedTuple):
 
 
 class Origin(NamedTuple):
-    """Where and when a command on this host may have submitted jobs."""
+    """Where and since when a run may have submitted jobs."""
 
-    session: int
+    sessions: set[tuple[str, int]]  # Unix sessions, each with its host
     folder: str
     is_private: bool  # nobody else works in that folder
     since: float

@@ -60,7 +60,6 @@ def test_steps_overlap_and_each_has_its_own_output_verdict_limit_and_files(clust
     assert cluster.run(f"{within} aicrun step -- nothing").returncode == 127
     assert cluster.run(f"{within} echo exit 4 | aicrun step -- bash").returncode == 4
     assert cluster.sh(f"{within} head -c 5000000 /dev/zero | aicrun step -- wc -c /dev/stdin") == "5000000 /dev/stdin\n"
-    assert "counts only through sbatch --wait" in cluster.run(f"{within} aicrun step -- sbatch -H --wrap :").stderr
     cluster.write("go", "")
     assert (patient.wait(), patient.stdout, patient.stderr) == (0, "started\nout\n", "err\n")
     release(cluster, within)

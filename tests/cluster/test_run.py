@@ -59,12 +59,12 @@ def test_sbatch_wait_cannot_hide_a_cancel_while_pending(cluster):
     assert run.wait() == 143
 
 
-def test_failures_that_the_script_handles_and_jobs_that_it_cancels_do_not_count(cluster):
+def test_a_script_that_handles_failures_can_say_so(cluster):
     cluster.write(
         "ci.sh",
         "#!/bin/sh\nsrun false; sbatch --wait --wrap false; sbatch -p nowhere --wrap true\nscancel $(sbatch --parsable --wrap 'sleep 300')",
     )
-    cluster.sh("aicrun run -- ./ci.sh")
+    cluster.sh("aicrun run --ignore-job-failures -- ./ci.sh")
 
 
 def test_a_failed_command_takes_its_jobs_along(cluster):

@@ -110,10 +110,11 @@ def test_spurs_own_verbs_are_shimmed(cluster, verb):
     assert done.returncode == 7 and "warning" not in done.stderr, done.stderr
 
 
-def test_a_job_that_is_submitted_past_the_shims_counts_in_a_worktree_and_is_named_elsewhere(cluster):
+def test_a_job_that_is_submitted_past_the_shims_counts_by_its_directory(cluster):
     repo, _ = cluster.repository({"ci.sh": "#!/bin/sh\n/run/rig/bin/sbatch --wrap 'sleep 1; exit 7'"})
     assert cluster.run(f"aicrun run --repo {repo} -- ./ci.sh").returncode == 7
-    assert "was submitted past aicrun's shims" in cluster.run("aicrun run -- repo/ci.sh").stderr
+    assert cluster.run("aicrun run -- repo/ci.sh").returncode == 7
+    assert cluster.run("repo/ci.sh; aicrun run -- true").returncode == 0
 
 
 def test_waiting_jobs_are_asked_about_and_cancelled_together(cluster):

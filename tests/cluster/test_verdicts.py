@@ -46,8 +46,10 @@ def test_a_rejection_whose_reply_is_lost(cluster):
 
 
 def test_a_script_may_fall_back_after_a_rejection(cluster):
-    done = cluster.run("aicrun run -- sh -c 'sbatch --gres=gpu:9 --wrap true || sbatch --wrap true'")
-    assert done.returncode == 0 and "warning" not in done.stderr, done.stderr
+    done = cluster.run(
+        "aicrun run --ignore-job-failures -- sh -c 'sbatch --gres=gpu:9 --wrap true || sbatch --wrap true'"
+    )
+    assert done.returncode == 0 and "That does not count" in done.stderr, done.stderr
 
 
 def test_a_job_that_cannot_start_as_it_stands_is_named(cluster):

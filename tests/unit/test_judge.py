@@ -1,3 +1,4 @@
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -19,3 +20,25 @@ def test_success_needs_both_the_scheduler_and_the_command(state, code, signal, o
 def test_a_real_failure_is_not_hidden_behind_one_that_a_retry_could_mend():
     verdicts = [Verdict.of_command(0), Verdict.infrastructure("scheduler", "node"), Verdict.of_command(2)]
     assert [judge.fold(verdicts[:n]).code for n in (1, 2, 3)] == [0, 75, 2]
+
+
+@pytest.mark.parametrize(
+    ("state", "recorded", "exited", "released_by_cancel", "code"),
+    [
+        ("COMPLETED", 0, 0, False, 0),
+        ("COMPLETED", 0, 3, False, 3),
+        ("FAILED", 3, 3, False, 3),
+        ("TIMEOUT", 0, 0, False, 124),
+        ("NODE_FAIL", 0, 1, False, 75),
+        ("CANCELLED", 0, 0, False, 143),  # Slurm's salloc exits 0 when its job is cancelled
+        ("CANCELLED", -1, 0, True, 0),  # SPUR's salloc gives its job back by a cancel
+        ("CANCELLED", -1, 3, True, 3),
+        ("RUNNING", 0, 0, False, 0),  # as after --no-shell
+        ("UNKNOWN", 0, 3, False, 3),
+    ],
+)
+def test_the_job_of_an_srun_or_salloc_needs_its_exit_0_and_no_failure_on_record(
+    state, recorded, exited, released_by_cancel, code
+):
+    status = JobStatus("1", "ci", state, state in FINAL, nodes="node1", exit_code=recorded)
+    assert judge.of_foreground(status, exited, released_by_cancel=released_by_cancel).code == code

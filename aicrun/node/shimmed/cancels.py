@@ -6,13 +6,12 @@ import subprocess
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from aicrun import options, programs, trace
+from aicrun import options, programs, text, trace
 from aicrun.errors import AicrunError, Unreachable
 from aicrun.options import Grammar, Option
-from aicrun.records import files
 from aicrun.records.identity import Job
 from aicrun.records.record import Record, Submission
-from aicrun.runs import excuses
+from aicrun.runs import submissions
 from aicrun.schedulers import batch
 from aicrun.schedulers.base import JobStatus, Scheduler
 
@@ -60,7 +59,7 @@ def scancel(
     real: list[str], arguments: Sequence[str], env: Mapping[str, str], root: Record, scheduler: Scheduler
 ) -> int:
     aim = _aim_of(arguments, env)
-    ours = [submission for submission in root.jobs_on_file() if submission.via == "sbatch"]
+    ours = [submission for submission in root.jobs_on_file() if not submission.is_main]
     before = {submission: live for submission in ours if (live := _targets(submission, aim, root, scheduler))}
     selected = _selected(aim, scheduler) if aim.signal and aim.filters and before else None
     code = subprocess.run([*real, *arguments], env=env).returncode
@@ -70,7 +69,9 @@ def scancel(
             if aim.signal and (aim.named or aim.name) and code == 0:
                 signalled = tuple(status.id for status in targets if selected is None or status.id in selected)
                 cancel = cancel._replace(signal=aim.signal, signalled=signalled)
-            excuses.note_cancel(root, submission.job.token, cancel, files.new_token())
+            submissions.note_cancel(root, submission.job.token, cancel)
+    for job_id in {word for word in aim.named if text.is_number(word)} - {submission.job.id for submission in ours}:
+        submissions.note_cancel(root, submissions.stray_token(job_id), submissions.Cancel((job_id,)))
     return programs.exit_code(code)
 
 
@@ -103,7 +104,7 @@ def _targets(submission: Submission, aim: _Aim, root: Record, scheduler: Schedul
     if aim.named and job.id and not job.array and job.id not in (word.partition("+")[0] for word in aim.named):
         return []
     scripts = [script for script in root.scripts() if script.header.parent == job.token]
-    if any(script.header.job == scheduler.place().job for script in scripts):
+    if scheduler.place().job in {job.id, *(script.header.job for script in scripts)} - {""}:
         return []  # a job that cancels itself, or its own array, is giving up
     decided = {script.header.job for script in scripts if (own := script.verdict()) and own.source == "command"}
     with trace.ignoring(Unreachable):
@@ -112,13 +113,13 @@ def _targets(submission: Submission, aim: _Aim, root: Record, scheduler: Schedul
     return []
 
 
-def _outcome(job: Job, targets: list[JobStatus], aim: _Aim, scheduler: Scheduler) -> excuses.Cancel:
+def _outcome(job: Job, targets: list[JobStatus], aim: _Aim, scheduler: Scheduler) -> submissions.Cancel:
     going_on = [status for status in scheduler.status(job) if _goes_on(status)]
     ended = [status for status in targets if status.id not in {other.id for other in going_on}]
     gone, aimed = _indices(targets) - _indices(going_on), aim.indices_in(job.id)
     if aimed is not None:
         gone &= aimed
-    return excuses.Cancel(tuple(status.id for status in ended), unstarted=max(len(gone) - len(ended), 0))
+    return submissions.Cancel(tuple(status.id for status in ended), unstarted=max(len(gone) - len(ended), 0))
 
 
 def _indices(statuses: list[JobStatus]) -> set[int]:

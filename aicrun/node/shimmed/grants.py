@@ -2,16 +2,16 @@
 
 import os
 import re
-import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import IO, NoReturn
 
 from aicrun import programs, trace
 from aicrun.errors import AicrunError
+from aicrun.node.shimmed import foreground
 from aicrun.records.record import Record
-from aicrun.runs import signals, submissions
+from aicrun.runs import submissions
 from aicrun.schedulers import detect
 from aicrun.settings import Settings
 
@@ -30,17 +30,20 @@ def serve(root_path: str, token: str, *command: str) -> NoReturn:
     programs.become(command, os.environ)
 
 
-def overhear(root: Record, token: str, salloc: Sequence[str], env: Mapping[str, str], *, quiet: bool) -> int:
+def overhear(
+    root: Record, token: str, salloc: Sequence[str], env: Mapping[str, str], *, quiet: bool
+) -> submissions.Exit:
     """`salloc --no-shell` starts nothing that could report. It names its job on stderr, unless it is told --quiet."""
-    with subprocess.Popen(salloc, stderr=subprocess.PIPE, env=env) as process:
-        signals.pass_on_to(process, signals.ENDING)
-        for line in process.stderr or ():
+
+    def relay(stderr: IO[bytes]) -> None:
+        for line in stderr:
             if announced := _ANNOUNCEMENT.match(line):
                 _note(root, token, announced[1].decode())
             if not quiet or b"error" in line:
                 sys.stderr.buffer.write(line)
                 sys.stderr.flush()
-    return programs.exit_code(process.returncode)
+
+    return foreground.run(salloc, env, relay)
 
 
 def _note(root: Record, token: str, job_id: str) -> None:

@@ -7,16 +7,17 @@ from typing import NoReturn
 
 from aicrun import limits, options, programs, trace
 from aicrun.containers.context import Context
-from aicrun.errors import Refusal, Unreachable, describe
+from aicrun.errors import REFUSED, AicrunError, Refusal, describe
 from aicrun.gpus import masks
 from aicrun.gpus.usage import Masking
 from aicrun.node.masking import overrides
-from aicrun.node.shimmed import grants, unwrapped
+from aicrun.node.shimmed import foreground, grants
 from aicrun.options import Option
 from aicrun.records import files
-from aicrun.records.identity import command_line_of
+from aicrun.records.identity import Job, Process, command_line_of
 from aicrun.records.record import Record, Submission, Via
-from aicrun.runs import container_jobs, environment, log_folders, payload, placement, submissions
+from aicrun.runs import container_jobs, environment, log_folders, payload, placement, signals, submissions
+from aicrun.runs.submissions import Exit
 from aicrun.runs.watch import Ended
 from aicrun.schedulers import batch, clients, detect
 from aicrun.schedulers.base import JobStatus, tag
@@ -25,7 +26,7 @@ _ONLY_ASKS = ("help", "usage", "version", "test-only")
 
 
 class SchedulerCall:
-    """One call that a shim has caught. Each public method stands for the program of its name."""
+    """One call that a shim has caught. The other public methods stand for the programs of their names."""
 
     def __init__(self, real: list[str], arguments: list[str], record: Record, context: Context) -> None:
         self.real, self.arguments, self.record, self.root = real, arguments, record, record.root
@@ -33,6 +34,30 @@ class SchedulerCall:
         self.context = context
         self.scheduler = detect.named(context.allocation.scheduler, self.settings)
         self.token, self.env = files.new_token(), environment.for_scheduler()
+        self._killed_by_script = False
+        self._in_job = ""  # the id of the job that srun only adds a step to
+
+    def submit(self, via: Via) -> int:
+        """Make the call, and put on file how it ended, so that the script cannot lose a failure."""
+        code = REFUSED
+        try:
+            code = {"sbatch": self.sbatch, "srun": self.srun, "salloc": self.salloc}[via]()
+        finally:
+            if via != "srun" or not _is_in_job():  # a job answers for its own steps
+                with trace.ignoring(AicrunError, OSError):
+                    self._note_exit(via, code)
+        return code
+
+    def _note_exit(self, via: Via, code: int) -> None:
+        submissions.note_exit(self.root, self.token, Exit(code, self._killed_by_script))
+        if not code or self.root.submission(self.token):
+            return
+        is_in_ours = self._in_job and self._in_job in (submission.job.id for submission in self.root.jobs_on_file())
+        if is_in_ours and any(status.state != "RUNNING" for status in self._statuses(self._in_job)):
+            return  # the step went with its job, whose own end counts
+        job = Job(self.scheduler.name, "", self._in_job, self.scheduler.probe.user, self.token)
+        sent, step = self.scheduler.clock.wall(), submissions.step_behind(self.record)
+        self.root.note_submission(Submission(job, via, Process.current(), rejected=True, sent=sent, step=step))
 
     def sbatch(self) -> int:
         groups, rest = self._components(batch.SBATCH)
@@ -111,24 +136,13 @@ class SchedulerCall:
     def _send(self, argv: list[str], submission: Submission) -> int:
         trace.event("calling sbatch for the script")
         with subprocess.Popen(argv, stdout=subprocess.PIPE, env=self.env) as process:
+            signals.pass_on_to(process, signals.ENDING)
             for line in process.stdout or ():
                 job = clients.submitted_job(submission.job, line.decode(errors="replace"))
                 if job and not submission.job.submitted:
                     submission = submissions.note_id(self.root, submission._replace(job=job), self.scheduler)
                 os.write(1, line)
-        if process.returncode:
-            with trace.ignoring(Unreachable):
-                self._note_failure(submission)
         return programs.exit_code(process.returncode)
-
-    def _note_failure(self, submission: Submission) -> None:
-        """The script has seen sbatch fail, and decides what that means. But a job that goes on is still the run's."""
-        if submission.job.id:
-            has_ended = all(s.final or s.state == "COMPLETING" for s in self.scheduler.status(submission.job))
-        else:
-            has_ended = not self.scheduler.has_taken(submission.job)
-        if has_ended:
-            self.root.mark(f"excused-{self.token}")
 
     def srun(self) -> int:
         parts = _split(self.arguments, ":")
@@ -137,8 +151,8 @@ class SchedulerCall:
         if options.has(given, *_ONLY_ASKS) or not scanned[-1][1]:
             self._unchanged()
         ours = []
-        job_id = options.last(given, "jobid") or os.environ.get("SLURM_JOB_ID", "")
-        makes_job = not job_id
+        self._in_job = options.last(given, "jobid") or os.environ.get("SLURM_JOB_ID", "")
+        makes_job = not self._in_job
         if makes_job:
             ours = self._new_job("srun", given)
         (found, command), *later = scanned
@@ -146,11 +160,13 @@ class SchedulerCall:
         first = [*ours, *self._part(kept, command, makes_job=makes_job)]
         others = (self._part(found, command, makes_job=False) for found, command in later)
         env = self.env | self._own_masks() if self._can_wrap(given) else self._with_shims()
-        overrides.note_launch(command, command_line_of(os.getppid()), self.record, self.context)
+        overrides.note_launch(["srun", *self.arguments], command_line_of(os.getppid()), self.record, self.context)
         argv = [*self.real, *_joined(first, *others)]
-        if self._can_wrap(given) or self.context.allocation.job:
+        has_exec = self._can_wrap(given) or self.context.allocation.job
+        if has_exec and _is_in_job():
             programs.become(argv, env)
-        return unwrapped.srun(argv, env, lambda: self._statuses(job_id))
+        code, self._killed_by_script = foreground.run(argv, env)
+        return code if code or has_exec else foreground.confirmed(lambda: self._statuses(self._in_job))
 
     def _statuses(self, job_id: str) -> list[JobStatus]:
         """Of the job that a step has run in, or with no id, of the one that this call has made."""
@@ -197,11 +213,13 @@ class SchedulerCall:
                 ours += self._naming(given, rest[0], makes_job=True)
                 rest = self._reporting(rest)
             counts = environment.of_gpus(self.context.allocation, Masking())  # its command runs here
-            programs.become(
-                [*self.real, *ours, *options.words(kept), *rest], environment.changed(counts, self._with_shims())
-            )
+            argv = [*self.real, *ours, *options.words(kept), *rest]
+            code, self._killed_by_script = foreground.run(argv, environment.changed(counts, self._with_shims()))
+            return code
         argv = [*self.real, *ours, *options.words(option for option in kept if option.name != "quiet"), *rest]
-        return grants.overhear(self.root, self.token, argv, self.env, quiet=options.has(given, "quiet"))
+        quiet = options.has(given, "quiet")
+        code, self._killed_by_script = grants.overhear(self.root, self.token, argv, self.env, quiet=quiet)
+        return code
 
     def scancel(self) -> int:
         from aicrun.node.shimmed import cancels
@@ -243,6 +261,7 @@ class SchedulerCall:
         return bool(option.name) and any(word.startswith(f"--{option.name}=") for word in ours)
 
     def _write_ahead(self, via: Via, tasks: int = 0, name: str = "", **facts: object) -> Submission:
+        facts["step"] = submissions.step_behind(self.record)
         try:
             return submissions.write_ahead(self.root, self.scheduler, via, self.token, tasks, name, **facts)
         except Ended as over:
@@ -250,6 +269,10 @@ class SchedulerCall:
 
     def _unchanged(self) -> NoReturn:
         programs.become([*self.real, *self.arguments], self.env)
+
+
+def _is_in_job() -> bool:
+    return bool(os.environ.get("SLURM_JOB_ID"))
 
 
 def _script_of(wrapped: str | None, path: str) -> bytes:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import NoReturn, cast
 
 from aicrun import messages, programs
 from aicrun.containers import context as contexts
@@ -15,7 +15,7 @@ from aicrun.node.shimmed import queries
 from aicrun.node.shimmed.scheduler_calls import SchedulerCall
 from aicrun.probe import Probe
 from aicrun.records.identity import ancestors, environment_of
-from aicrun.records.record import RECORD_VARIABLE, TOKEN_VARIABLE, Record
+from aicrun.records.record import RECORD_VARIABLE, TOKEN_VARIABLE, Record, Via
 from aicrun.runs import environment
 
 _WHEREABOUTS = (RECORD_VARIABLE, TOKEN_VARIABLE, "SLURM_JOB_ID", "SLURM_STEP_ID", "SPUR_JOB_ID", "SPUR_STEP_ID")
@@ -44,7 +44,7 @@ def serve(real: str, *arguments: str) -> int:
     if not (record and context):
         _without_record(name, [*program, *arguments])
     call = SchedulerCall(program, list(arguments), record, context)
-    return {"sbatch": call.sbatch, "srun": call.srun, "salloc": call.salloc, "scancel": call.scancel}[name]()
+    return call.scancel() if name == "scancel" else call.submit(cast(Via, name))
 
 
 def _without_record(name: str, argv: Sequence[str]) -> NoReturn:

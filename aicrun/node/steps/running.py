@@ -17,11 +17,13 @@ from aicrun.node.work import Work
 from aicrun.records import fresh, sealing
 from aicrun.records.record import Record
 from aicrun.records.verdict import Verdict
-from aicrun.runs import watch
+from aicrun.runs import judge, watch
 from aicrun.runs.lease import Lease
 from aicrun.runs.signals import ENDING
 from aicrun.runs.steps.folder import StepFolder
 from aicrun.runs.steps.order import Order, StepResult
+from aicrun.runs.submissions import StepJobs
+from aicrun.waiting import Wait
 
 if TYPE_CHECKING:
     from aicrun.node.imaging.box import Box
@@ -81,6 +83,7 @@ def _carry_out(order: Order, step: StepFolder, host: Record) -> StepResult:
         def after_command(verdict: Verdict) -> Verdict:
             if verdict.source == "command" and not order.is_shell:
                 execution.await_stragglers(_LAST_WORDS)
+                verdict = verdict if verdict.code else _with_its_jobs(verdict, execution)
             if box and verdict.source != "command":
                 box.end_processes(execution.record.header.token, grace)
             return workspace.conclude(_unless_job_ends(console.trouble() or verdict, execution, host))
@@ -97,19 +100,24 @@ def _carry_out(order: Order, step: StepFolder, host: Record) -> StepResult:
     if not order.is_shell:
         verdict = verdict._replace(log=str(step.path / "log"))
         host.log_message("note", f"step {verdict.word}: {verdict.reason}\nlog: {verdict.log}")
-        _tell_of_jobs(host.root)
     return StepResult(verdict, workspace.written)
 
 
-def _tell_of_jobs(root: Record) -> None:
-    with trace.ignoring(AicrunError, OSError):
-        for job in (submission.job for submission in root.jobs_on_file() if submission.via == "sbatch"):
-            if job.id and not root.marked(f"named-{job.token}"):
-                root.mark(f"named-{job.token}")
-                messages.note(
-                    f"a step has submitted job {job.id}, which is cancelled when the allocation ends.",
-                    "Its outcome counts only through sbatch --wait.",
-                )
+def _with_its_jobs(verdict: Verdict, execution: Execution) -> Verdict:
+    """Wait for the jobs that a step has submitted, which the session follows. Return a failure if one has failed."""
+    root, token = execution.record.root, execution.record.header.token
+    if all(submission.step != token for submission in root.submissions()):
+        return verdict
+    root.mark(f"passed-{token}")
+    wait = Wait("the jobs that the step has submitted")
+    try:
+        while (answer := root.read(f"step-jobs/{token}", StepJobs)) is None:
+            while not execution.watch.doze(0.25, execution.lookout):
+                execution.command.reap()
+                wait.tick()
+    except watch.Ended as ended:
+        return ended.verdict
+    return judge.of_step_with_failed_job(answer.failure) if answer.failure else verdict
 
 
 def _unless_job_ends(verdict: Verdict, execution: Execution, host: Record) -> Verdict:

@@ -98,11 +98,12 @@ class Slurm(Clients):
         columns = "ArrayJobID:24,AllocSID:24,SubmitTime:24,AllocNodes:256,WorkDir:1024"
         listing = self.answer("squeue", "-h", "-t", "all", "-u", self.probe.user, "-O", columns)
         # The controller names the host by its address, and that may be the loopback.
-        here, found = (self.probe.host.partition(".")[0], "localhost"), {}
+        ours = {(name, str(session)) for host, session in origin.sessions for name in (_short(host), "localhost")}
+        found = {}
         for job_id, session, sent, host, folder in re.findall(
             r"(?m)^([0-9]+) +([0-9]+) +([0-9]+) +(\S+) +(.*)", listing
         ):
-            is_sessions = session == str(origin.session) and host.partition(".")[0] in here
+            is_sessions = (_short(host), session) in ours
             if float(sent) >= origin.since and (is_sessions or origin.covers(folder.rstrip())):
                 found[job_id] = is_sessions or origin.is_private
         return found
@@ -159,3 +160,7 @@ class Slurm(Clients):
             return Resolver(self, self.probe).resolve(machine)
         except Unreachable as error:
             raise Refusal("cannot tell which GPUs are ours without Slurm's controller.", str(error)) from None
+
+
+def _short(host: str) -> str:
+    return host.partition(".")[0]

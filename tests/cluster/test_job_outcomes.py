@@ -1,4 +1,4 @@
-"""Under `run`, a job that failed is excused only for a reason that is true of that job."""
+"""A job that failed fails the run, unless the script cancelled it or it was never to run."""
 
 import re
 
@@ -71,10 +71,9 @@ def test_a_signal_that_a_variable_or_an_answer_withholds_excuses_nothing(cluster
     "first",
     [
         "j=$(cat foreign)",
-        f"j=$({SUBMIT} --wait --wrap false)",
         f"j=$({SUBMIT} --hold --wrap true); trap 'scancel $j' EXIT",
     ],
-    ids=["of another run", "seen to fail", "cancelled"],
+    ids=["of another run", "cancelled"],
 )
 @pytest.mark.parametrize("flag", ["", "--kill-on-invalid-dep=yes"])
 def test_a_job_that_never_ran_because_another_failed_is_no_pass(cluster, first, flag):
@@ -92,12 +91,76 @@ def test_chains_behind_the_branch_that_is_not_taken(cluster, exits, code):
     cluster.assert_nothing_left()
 
 
-@pytest.mark.parametrize("line", ["srun false | tee log", "sbatch --wait --wrap false | tee log"])
-def test_a_failure_that_the_script_has_swallowed_is_named(cluster, line):
-    done = run(cluster, line)
-    assert done.returncode == 0 and re.search(r"warning: job \d+ exited 1. That does not count", done.stderr), (
-        done.stderr
-    )
+def codes_of(cluster, scripts, start="aicrun run"):
+    """Run each script as a run of its own, all at once. Return the exit code and the messages of each."""
+    runs = {}
+    for number, script in enumerate(scripts):
+        cluster.write(f"{number}/ci.sh", f"#!/bin/bash\n{AWAIT}\n{script}\n")
+        runs[script] = cluster.spawn(f"cd {number}; {start} -- ./ci.sh")
+    return {script: run.wait() for script, run in runs.items()}, {script: run.stderr for script, run in runs.items()}
+
+
+def test_a_failure_that_the_script_has_swallowed_fails_the_run(cluster):
+    expected = {
+        "srun false | tee log": 1,
+        "sbatch --wait --wrap 'exit 3' | tee log": 3,
+        "srun sh -c 'exit 4'; echo": 4,
+        "salloc sh -c 'exit 5' || true": 5,
+        "srun sh -c 'scancel $SLURM_JOB_ID; sleep 300'; true": 143,
+        "sbatch --wrap \"sbatch --wait --wrap 'exit 6'; true\"": 6,
+        "j=$(salloc --no-shell 2>&1 | grep -om1 '[0-9]*$'); srun --jobid $j sh -c 'exit 7' | cat; scancel $j": 7,
+        "aicrun submit -- sh -c 'exit 8' | tee log": 8,
+    }
+    codes, said = codes_of(cluster, expected)
+    assert codes == expected, said
+    assert re.search(r"--ignore-job-failures\n(.*\n)*aicrun: job \d+ exited 1", said["srun false | tee log"]), said
+    cluster.assert_nothing_left()
+
+
+def test_a_rejected_submission_fails_the_run_whatever_follows(cluster):
+    scripts = [
+        "sbatch --gres=gpu:9 --wrap true & (sleep 1; sbatch --wrap true) &",
+        "sbatch -p nowhere --wrap true || sbatch --wrap true",
+        "sbatch missing.sh | tee log",
+        "srun -p nowhere true; true",
+        "salloc --gres=gpu:9 true; true",
+    ]
+    codes, said = codes_of(cluster, scripts)
+    assert codes == dict.fromkeys(scripts, 125), said
+
+
+def test_the_script_cancels_an_srun_by_scancel_or_kill_but_not_by_timeout(cluster):
+    server = "srun sh -c 'echo $SLURM_JOB_ID >id; touch up; sleep 300'"
+    expected = {
+        f"{server} & up up; scancel $(cat id); wait": 0,
+        f"{server} & up up; kill $!; wait": 0,
+        f"timeout 300 {server} & up up; kill -ALRM $!; wait": 137,
+        "sbatch --test-only --gres=gpu:9 --wrap true; sbatch --wrap 'srun false; true'": 0,
+    }
+    codes, said = codes_of(cluster, expected)
+    assert codes == expected, said
+    cluster.assert_nothing_left()
+
+
+def test_the_rule_holds_for_the_jobs_of_submit_and_those_that_jobs_send_past_the_shims(cluster):
+    real = cluster.sh("command -v sbatch").strip()
+    expected = {
+        "sbatch --wait --wrap 'exit 3' | tee log": 3,
+        "sbatch missing.sh; true": 125,
+        f"{real} --wrap 'exit 4'": 4,
+        f"sbatch --wrap \"{real} --wrap 'exit 5'\"": 5,
+        f"scancel $({real} --parsable --hold --wrap true); srun false; perl -e sleep &": 0,
+    }
+    codes, said = codes_of(cluster, expected, "aicrun submit")
+    assert codes == expected, said
+
+
+def test_a_step_waits_for_its_own_jobs_and_fails_with_them(cluster):
+    step = f"aicrun step --in {cluster.sh('aicrun alloc').strip()}"
+    done = cluster.run(f"{step} -- sbatch --wrap \"sbatch --wrap 'exit 3'\"")
+    assert done.returncode == 3 and re.search(r"job \d+ exited 3", done.stderr), done.stderr
+    assert cluster.run(f"{step} --timeout 2 -- sbatch --hold --wrap true").returncode == 124
+    cluster.sh(f"{step} -- sbatch --wrap 'touch ran'; test -e ran")
 
 
 def test_a_job_counts_if_only_the_sbatch_that_waited_for_it_failed(cluster):
@@ -118,10 +181,12 @@ def test_a_submission_from_the_background_is_not_missed(cluster, line):
     assert run(cluster, line).returncode == 3
 
 
-def test_a_daemon_that_is_left_is_named_and_ended(cluster):
-    done = run(cluster, "while :; do sleep 1; done &", before="AICRUN_BACKGROUND_WAIT=1")
-    assert done.returncode == 0 and "ending what the command has left running for 1s: ci.sh" in done.stderr
-    assert "warning" not in run(cluster, "sleep 300 & tail -F log 2>&- &", before="AICRUN_BACKGROUND_WAIT=0").stderr
+def test_a_run_that_ends_what_might_still_submit_does_not_pass(cluster):
+    late = "(sleep 12; sbatch --wrap 'exit 3') &"
+    expected = {late: 125, "perl -e sleep &": 125, "sleep 300 & tail -F log 2>&- & ssh-agent": 0}
+    codes, said = codes_of(cluster, expected, "AICRUN_BACKGROUND_WAIT=1 aicrun run --ignore-job-failures")
+    assert codes == expected, said
+    assert re.search(r"ci.sh \(process \d+\)\n.*`wait`", said[late]), said
     cluster.assert_nothing_left()
 
 
@@ -157,8 +222,6 @@ def test_a_driver_can_have_the_last_word(cluster):
             125,
         ),
         (f"j=$({SUBMIT} -a 1-9%1 --wrap 'touch up; sleep 300'); up up; scancel $j", 0),
-        ("(sleep 1; sbatch --gres=gpu:9 --wrap true || sbatch --wrap true) &", 0),
-        ("sbatch --gres=gpu:9 --wrap true &", 125),
     ],
     ids=[
         "a signal to another task",
@@ -168,16 +231,14 @@ def test_a_driver_can_have_the_last_word(cluster):
         "its array gives up",
         "behind both branches",
         "a whole array",
-        "a fallback in the background",
-        "a rejection in the background",
     ],
 )
-def test_an_excuse_reaches_no_further_than_its_reason(cluster, script, code):
+def test_an_exception_reaches_no_further_than_its_reason(cluster, script, code):
     done = run(cluster, script.replace("ADMIN", cluster.sh("command -v scancel").strip()))
     assert done.returncode == code, done.stderr
 
 
-def test_a_cancel_that_the_script_has_swallowed_and_a_second_failure_are_named(cluster):
+def test_a_cancel_that_the_script_has_swallowed_and_further_failures_are_named(cluster):
     waiting = f"sbatch --wait --wrap '{cluster.sh('command -v scancel').strip()} $SLURM_JOB_ID; sleep 300' | tee log"
     done = run(cluster, f"{waiting}; sbatch --wrap 'exit 3'; sbatch --wrap 'exit 4'")
     assert all(words in done.stderr for words in ("somebody cancelled", "exited 3", "exited 4")), done.stderr
