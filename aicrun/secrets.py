@@ -3,6 +3,7 @@
 A secret is known by its value, as that of an --env variable is, or by its place, as the word after --password is.
 """
 
+import functools
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -17,42 +18,49 @@ IN_URL = r"(?<=://)[^/@\s\0:]*:[^/@\s\0]*@|(?<=https://)[^/@\s\0]*@|(?<=http://)
 _ANY_ASSIGNMENT = r"\b(?![A-Z]+_VISIBLE_DEVICES=)([A-Z][A-Z0-9_]*=)(?:'[^']*'|[^\s,']+)"
 
 # Names are matched in lower case, with underscores for dashes and dots.
-_SECRET_NAME = r"(token|secret|passw(or)?d|passphrase|(\b|_)pass|_pwd|(api|access|secret|private)_?key)$"
+_SECRET_NAME = r"(token|secret|passw(or)?d|passphrase|bearer|(\b|_)pass|_pwd|(api|access|secret|private)_?key)$"
 _MAYBE_SECRET_NAME = r"secret|passw|credential|(\b|_)(key|pat|auth|sig|signature)$"
 _HARMLESS_NAME = r"(\b|_)(no|ask|per|bos|eos|pad|unk|sep|cls|mask|stop)_(token|pass\w*)$|_(file|path|dir|stdin)$"
+# Each of those names holds one of these, which are quicker to look for.
+_NAME_PARTS = ("token", "secret", "pass", "bearer", "pwd", "key", "credential", "pat", "auth", "sig")
 
 _GAP = r"(?:\0|(?:[ \t]|\\\n)+)"
-_VALUE = r"""(?P<value>(?<=\0)[^\0]+|'[^'\0]{0,999}'|\\?"[^"\0]{0,999}"|(?:(?!,\w+=)[^\s\0'";&|])+)"""
+_VALUE = r"""(?P<value>(?<=\0)[^\0]+|'[^'\0]{0,9999}'|\\?"[^"\0]{0,9999}"|(?:(?!,\w+=)[^\s\0'";&|])+)"""
+_REST = r"""(?P<value>[^\r\n\0'"]+)"""  # of a line, a word or a quotation
 _NOT_A_FLAG = rf"(?!--|-\w(?:{_GAP}|$))"
 _SOME_WORDS = rf"(?:{_GAP}[^\s\0;&|\\]+){{0,12}}?{_GAP}"
-_AFTER_NAME = (
-    rf"(?<![\w.-])(?P<name>[\w.-]{{1,100}})=(?!=)(?={_VALUE})",
-    rf"(?<![\w-])--(?P<name>\w[\w.-]{{0,100}}){_GAP}{_NOT_A_FLAG}(?={_VALUE})",
-    r"""(?<![\w-])(?P<name>\w+(?:-\w+)+):[ \t]*(?P<value>[^\r\n\0'"]+)""",  # a header such as X-Api-Key
-    r"""["'](?P<name>[\w-]{1,100})\\?["']: ?\\?["'](?P<value>[^\n\0'"\\]+)""",  # JSON
+_REGISTRY_CLIENT = r"\b(?:docker|podman|nerdctl|buildah|skopeo|oras|registry|az|oc)"
+_PREFIXES = ("ghp_", "gho_", "ghu_", "ghs_", "ghr_", "github_pat_", "glpat-", "dckr_pat_", "nvapi-", "xoxb-", "sk-")
+
+# How a name is written, and then its value: an assignment, a flag, a header such as X-Api-Key, and JSON.
+_NAMED = (
+    (r"(?<![\w.-])(?P<name>[\w.-]{1,100})=(?!=)", _VALUE),
+    (rf"(?<![\w-])--?(?P<name>\w[\w.-]{{0,100}}){_GAP}", _NOT_A_FLAG + _VALUE),
+    (r"(?<![\w-])(?P<name>\w+(?:-\w+)+):[ \t]*", _REST),
+    (r"""["'](?P<name>[\w-]{1,100})\\?["']: ?\\?["']""", _REST),
 )
-# Each is searched for only in a text that holds its first word, since a log may be long.
+# Each pattern is tried only on a text that holds the word before it. That keeps long logs and exec's start quick.
 _PLACES = (
-    ("add-mask", r"(?m)(?:(?:^|(?<=\0)|(?<=\r))[ \t]*::add-mask::|##\[add-mask\])(?P<value>[^\r\n\0]+)"),
-    ("add-mask", r"""(?<=["'])::add-mask::(?P<value>[^\r\n\0'"]+)"""),
+    ("add-mask", r"(?m)(?:(?:^|(?<=[\0\r]))[ \t]*::add-mask::|##\[add-mask\])(?P<value>[^\r\n\0]+)"),
+    ("add-mask", rf"""["']::add-mask::{_REST}"""),
     ("add-mask", rf"::add-mask::{_VALUE}"),
-    ("authorization", r"""(?i)authorization:[ \t]*(?:(?:bearer|basic|token) )?(?P<value>[^\r\n\0'"]+)"""),
-    ("cookie", r"""(?i)cookie(?::[ \t]*|[\0 =]['"]?(?=[\w.-]+=))(?P<value>[^\r\n\0'"]+)"""),
+    ("authorization", rf"(?i)authorization:[ \t]*(?:(?:bearer|basic|token) )?{_REST}"),
+    ("cookie", rf"""(?i)cookie(?::[ \t]*|[\0 =]['"]?(?=[\w.-]+=)){_REST}"""),
+    ("curl", rf"""curl{_SOME_WORDS}-b{_GAP}(?=['"]?[\w.-]+=){_VALUE}"""),  # a cookie
     ("bearer", r"(?i)\bbearer[\0 ](?P<value>[\w.~+/=-]{8,})"),
-    (
-        "login",
-        rf"\b(?:docker|podman|nerdctl|buildah|skopeo|oras|registry|az|oc){_GAP}login{_SOME_WORDS}-p(?:{_GAP}|=)?{_VALUE}",
-    ),
-    ("wandb", rf"\bwandb{_GAP}login{_GAP}(?:--relogin{_GAP})?{_NOT_A_FLAG}{_VALUE}"),
-    ("sshpass", rf"\bsshpass{_GAP}-p{_GAP}?{_VALUE}"),
-    ("mysql", rf"\bmysql\w*{_SOME_WORDS}-p{_VALUE}"),
-    ("redis-cli", rf"\bredis-cli{_SOME_WORDS}-a{_GAP}{_VALUE}"),
-    ("", r"\b(?P<value>(?:gh[pousr]_|github_pat_|glpat-|dckr_pat_|nvapi-|xox[abprs]-|sk-|pypi-Ag)[\w-]{20,})"),
-    ("", r"\b(?P<value>hf_[A-Za-z0-9]{30,}|A[KS]IA[A-Z0-9]{16}\b|eyJ[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]+)"),
+    ("login", rf"{_REGISTRY_CLIENT}{_GAP}login{_SOME_WORDS}-p(?:{_GAP}|=)?{_VALUE}"),
+    ("wandb", rf"wandb{_GAP}login{_GAP}(?:--relogin{_GAP})?{_NOT_A_FLAG}{_VALUE}"),
+    ("sshpass", rf"sshpass{_GAP}-p{_GAP}?{_VALUE}"),
+    ("mysql", rf"mysql\w{{0,9}}{_SOME_WORDS}-p{_VALUE}"),
+    ("redis-cli", rf"redis-cli{_SOME_WORDS}-a{_GAP}{_VALUE}"),
+    *((prefix, rf"(?<![\w-])(?P<value>{prefix}[\w-]{{20,}})") for prefix in _PREFIXES),
+    ("hf_", r"\b(?P<value>hf_[A-Za-z0-9]{30,})"),
+    ("akia", r"\b(?P<value>AKIA[A-Z0-9]{16})\b"),
+    (".eyj", r"(?<![\w-])(?P<value>eyJ[\w-]+\.eyJ[\w-]+\.[\w-]+)"),  # a JSON Web Token
 )
 _USER_AND_PASSWORD = (
-    rf"""(?<![\w-])(?:-[fksSLiI]{{0,6}}[uU]{_GAP}?|--(?:proxy-)?user(?:{_GAP}|=)|--(?:\w+-)?creds(?:{_GAP}|=)|--auth{_GAP})"""
-    r"""(?:(?P<word>(?<=\0))|(?P<quote>['"]))?[^\s\0:'"/]{0,100}:(?!//)"""
+    rf"(?<![\w-])(?:-[fksSLiI]{{0,6}}[uU]{_GAP}?|--(?:(?:proxy-)?user|(?:\w+-)?creds|auth)(?:{_GAP}|=))"
+    r"""(?:(?P<word>(?<=\0))|(?P<quote>['"]))?(?P<user>[^\s\0:'"/]{0,100}):(?!//)"""
     r"""(?P<value>(?(word)[^\0]+|(?(quote)[^\n\0'"]+|[^\s\0;&|]+)))"""
 )
 
@@ -82,7 +90,9 @@ def hide(values: Iterable[str]) -> None:
 def hide_variables(forwarded: Iterable[str] = ()) -> None:
     """Hide the variables that --env has named, and any whose name says that it is a secret."""
     hide(os.environ.get(name, "") for name in forwarded)
-    hide(value for name, value in os.environ.items() if _is_distinctive(value) and _names_secret(name, value))
+    for name, value in os.environ.items():
+        if _is_distinctive(value) and _may_name_secret(name) and _is_secret(name, value):
+            hide([value])
 
 
 def learn_from(script: str) -> None:
@@ -139,15 +149,22 @@ def _spans(text: str) -> list[tuple[int, int]]:
     """Return the start and end of each secret that its place gives away, in order."""
     lower = text.lower()
     matches = [match for word, pattern in _PLACES if word in lower for match in re.finditer(pattern, text)]
-    matches += (match for match in re.finditer(_USER_AND_PASSWORD, text) if not _is_user_and_group(match))
-    return sorted([*(match.span("value") for match in matches), *_after_names(text)])
+    if ":" in text:
+        matches += (match for match in re.finditer(_USER_AND_PASSWORD, text) if not _is_user_and_group(match))
+    named = _named_spans(text) if any(part in lower for part in _NAME_PARTS) else ()
+    return sorted([*(match.span("value") for match in matches), *named])
 
 
-def _after_names(text: str) -> Iterator[tuple[int, int]]:
-    for match in (match for pattern in _AFTER_NAME for match in re.finditer(pattern, text)):
-        if _names_secret(match["name"], match["value"].strip("\\'\"")):
-            start, end = match.span("value")
-            yield start, _end_of_word(text, start) if _begins_plain_word(text, match.start()) else end
+def _named_spans(text: str) -> Iterator[tuple[int, int]]:
+    for name_pattern, value_pattern in _NAMED:
+        end = 0
+        for name in re.finditer(name_pattern, text):
+            if name.start() < end or not _may_name_secret(name["name"]):
+                continue
+            value = re.compile(value_pattern).match(text, name.end())
+            if value and _is_secret(name["name"], value[0].strip("\\'\"")):
+                end = _end_of_word(text, value.start()) if _begins_plain_word(text, name.start()) else value.end()
+                yield value.start(), end
 
 
 def _begins_plain_word(text: str, at: int) -> bool:
@@ -162,25 +179,29 @@ def _end_of_word(text: str, at: int) -> int:
 
 def _is_user_and_group(match: re.Match[str]) -> bool:
     """Return whether this -u is a container engine's, which takes USER:GROUP."""
+    if match["user"].isdigit() and match["value"].isdigit():
+        return True
     before = match.string[max(match.start() - 2000, 0) : match.start()]
     programs = re.findall(r"(?<![\w.:=-])(docker|podman|nerdctl|curl)(?=[\s\0]|-compose)", before)
-    is_engine = bool(programs) and programs[-1] != "curl" and "creds" not in match[0]
-    return is_engine or bool(re.search(r"""[\0 ='"u]\d+:\d+$""", match[0]))
+    return bool(programs) and programs[-1] != "curl" and "creds" not in match[0]
 
 
-def _names_secret(name: str, value: str) -> bool:
-    plain = re.sub(r"[.-]", "_", name.lower())
-    if re.search(_HARMLESS_NAME, plain):
+@functools.lru_cache(maxsize=1000)
+def _may_name_secret(name: str) -> bool:
+    plain = _plain(name)
+    if not any(part in plain for part in _NAME_PARTS) or re.search(_HARMLESS_NAME, plain):
         return False
-    if re.search(_SECRET_NAME, plain):
-        return True
-    # SORT_KEY=name and --input-key question are no secrets, so such a name needs a value that could be one.
-    could_be_one = (
-        len(value) >= 8
-        and _is_distinctive(value)
-        and (name.isupper() or not value.isidentifier() or any(map(str.isdigit, value)))
-    )
-    return could_be_one and bool(re.search(_MAYBE_SECRET_NAME, plain))
+    return bool(re.search(_SECRET_NAME, plain) or re.search(_MAYBE_SECRET_NAME, plain))
+
+
+def _is_secret(name: str, value: str) -> bool:
+    """Return whether the value of such a name is one. That of SORT_KEY=name or --input-key question is not."""
+    is_plain_word = len(value) < 8 or (value.replace("_", "").isalpha() and not name.isupper())
+    return bool(re.search(_SECRET_NAME, _plain(name))) or (_is_distinctive(value) and not is_plain_word)
+
+
+def _plain(name: str) -> str:
+    return name.lower().replace("-", "_").replace(".", "_")
 
 
 def _guessed(text: str, spans: list[tuple[int, int]]) -> set[str]:
