@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from aicrun import messages
 from aicrun.ci import runner
-from aicrun.errors import describe
+from aicrun.errors import Unreachable, describe
 from aicrun.records import files
 from aicrun.records.verdict import Verdict
 
@@ -25,7 +25,7 @@ def annotate(level: str, text: str) -> None:
 
 
 def set_outputs(**outputs: str) -> None:
-    append("GITHUB_OUTPUT", _assignments(outputs))
+    _append_or_warn("GITHUB_OUTPUT", _assignments(outputs))
 
 
 def set_variables(variables: Mapping[str, str]) -> None:
@@ -46,7 +46,9 @@ def conclude(key: str, verdict: Verdict) -> None:
     # Text in a fence stays text, provided that it holds no run of backticks as long as the fence.
     body = messages.printable("\n".join([f"run {key}", *verdict.explain()]))[:60_000]
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", body))])
-    append("GITHUB_STEP_SUMMARY", f"### aicrun: {verdict.word} (exit {verdict.code})\n\n{fence}\n{body}\n{fence}\n")
+    _append_or_warn(
+        "GITHUB_STEP_SUMMARY", f"### aicrun: {verdict.word} (exit {verdict.code})\n\n{fence}\n{body}\n{fence}\n"
+    )
 
 
 def append(variable: str, text: str) -> None:
@@ -55,4 +57,12 @@ def append(variable: str, text: str) -> None:
             with open(path, "a", encoding="utf-8", errors="replace") as file:
                 file.write(text)
         except OSError as error:
-            messages.warn(f"cannot write {variable}: {describe(error)}")
+            raise Unreachable(f"cannot write {variable}: {describe(error)}") from None
+
+
+def _append_or_warn(variable: str, text: str) -> None:
+    """Append what aicrun adds of its own accord, which is not worth failing the step for."""
+    try:
+        append(variable, text)
+    except Unreachable as error:
+        messages.warn(str(error))
