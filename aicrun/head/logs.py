@@ -49,13 +49,14 @@ class Logs:
         self._pending: tuple[str | None, float] = (None, 0)
         self._complete: set[Path] = set()
         self._size_of_log = 0
+        self.loss = ""  # why the latest update has left some of the jobs' output uncopied
 
     @property
     def holds_back(self) -> bool:
         return any(tail.holds_back for tail in self._tails.values())
 
     def update(self, followers: list[Follower], *, final: bool = False) -> None:
-        before = dict(self._offsets)
+        before, self.loss = dict(self._offsets), ""
         for follower in followers:
             if follower.submission.via == "submit" and follower.job_id:
                 self._tell(follower.job_id, f"submitted job {follower.job_id}", job=follower.job_id)
@@ -127,7 +128,11 @@ class Logs:
         for path, target, start in sources:
             if path and not _same_file(path, self.record.path / "log"):
                 tail = self._tail(Path(path), start, attempt)
-                self._copy(tail, target, label, whole_lines=whole_lines, finished=finished)
+                try:
+                    self._copy(tail, target, label, whole_lines=whole_lines, finished=finished)
+                except OSError as error:
+                    self.loss = f"the output in {path} could not all be copied to the run's log: {describe(error)}"
+                    raise
 
     def _tail(self, source: Path, start: int = 0, attempt: str = "") -> tuple[str, Tail]:
         key = f"{attempt} {source}"
