@@ -19,6 +19,7 @@ from aicrun.runs import teardown, unkept
 from aicrun.runs.world import World
 from aicrun.schedulers import hostlist
 from aicrun.schedulers.base import Scheduler
+from aicrun.worktrees import worktree
 
 _KEEPER_PATIENCE = 10  # beyond the grace
 _BY_CLEANUP = Verdict.cancelled("by `aicrun cleanup`")
@@ -39,9 +40,11 @@ class Cleanup:
         self.done: list[str] = []
         self.left: list[str] = []
         self.unchecked: list[str] = []
+        self._ended: list[Record] = []  # those that were still open, and so may have a worktree to tell of
 
     def report(self) -> Report:
-        return Report(*(tuple(dict.fromkeys(lines)) for lines in (self.done, self.left, self.unchecked)))
+        kept = [line for record in self._ended for line in worktree.kept_notes(record)]
+        return Report(*(tuple(dict.fromkeys(lines)) for lines in (self.done + kept, self.left, self.unchecked)))
 
     def job(self, job_id: str) -> None:
         scheduler = self.world.scheduler()
@@ -53,13 +56,16 @@ class Cleanup:
         if not statuses:
             self.unchecked.append(f"{scheduler.name} does not know job {job_id}: it ended long ago, or never existed")
         jobs = scheduler.members(statuses)
+        ids = {job_id, *(job.id for job in jobs)}
+        for record in self.store.unfinished(quiet=True):  # a session may close it as soon as the job has ended
+            with trace.ignoring(AicrunError, OSError):
+                self._ended += [record] if _has_job(record, ids, scheduler.cluster) else []
         self._cancel(scheduler, [job for job in jobs if not all(status.final for status in scheduler.status(job))])
         if self.left:
             return
-        ids = {job_id, *(job.id for job in jobs)}
         for record in list(self.store.unfinished()):
             with collected(self.left):
-                if any(job.id in ids and job.cluster == scheduler.cluster for job in _jobs_of(record)):
+                if _has_job(record, ids, scheduler.cluster):
                     self._after_job(record)
         self._containers(ids)
         if elsewhere := {node for status in statuses for node in hostlist.expand(status.nodes)} - {this_host()}:
@@ -72,6 +78,8 @@ class Cleanup:
         if not record.is_own():
             raise Refusal(f"run {record.key} is another user's. Nothing was touched.")
         facts = unkept.observe_closely(record, self.world)
+        if not facts.closing:
+            self._ended.append(record)
         if not (facts.closing or facts.is_unkept):
             self._act(f"cancel run {record.key}", f"cancelled run {record.key}")
             if self.dry_run or not self._ask_to_end(record):
@@ -91,7 +99,7 @@ class Cleanup:
             if record.header.token == token:
                 self.run(record)
 
-    def orphans(self, older_than: float) -> None:
+    def orphans(self, older_than: float | None) -> None:
         for record in sorted(self.store.unfinished(), key=lambda record: record.nested):
             with collected(self.left):
                 self._orphan(record)
@@ -106,6 +114,8 @@ class Cleanup:
     def _orphan(self, record: Record) -> None:
         facts = unkept.observe_closely(record, self.world)
         phase, remedy = lifecycle.phase(facts), lifecycle.remedy(facts)
+        if phase != "closed" and remedy != "none":
+            self._ended.append(record)
         if phase == "closed":
             self.store.unindex(record)
         elif remedy == "adopt" and phase != "decided":
@@ -237,6 +247,6 @@ class Cleanup:
         self.done.append(f"would {would}" if self.dry_run else did)
 
 
-def _jobs_of(record: Record) -> list[Job]:
-    own = record.progress().job
-    return [*(submission.job for submission in record.submissions()), *([own] if own else [])]
+def _has_job(record: Record, ids: set[str], cluster: str) -> bool:
+    jobs = [*(submission.job for submission in record.submissions()), record.progress().job]
+    return any(job and job.id in ids and job.cluster == cluster for job in jobs)

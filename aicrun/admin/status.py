@@ -11,6 +11,7 @@ from aicrun.records.record import Progress, Record
 from aicrun.records.store import Store
 from aicrun.records.verdict import Verdict
 from aicrun.settings import Settings
+from aicrun.worktrees import worktree
 
 RECENT = 10
 _SOME_TASKS = 50
@@ -28,6 +29,7 @@ class RunStatus(NamedTuple):
     url: str
     verdict: Verdict | None
     left: tuple[str, ...]
+    kept: tuple[str, ...] = ()  # worktrees that are still there
 
 
 def report(settings: Settings, key: str = "", everything: bool = False) -> list[RunStatus]:
@@ -75,6 +77,7 @@ def _status(record: Record, now: float) -> RunStatus:
         url=header.url,
         verdict=record.read("verdict", Verdict),  # unlike `observe`, this reports a damaged one
         left=facts.closing.left if facts.closing else (),
+        kept=tuple(worktree.kept_checkouts(record)) if facts.closing else (),
     )
 
 

@@ -23,7 +23,9 @@ Examples:
 @click.option("--run", "runs", multiple=True, metavar="KEY", help="End this run. Repeatable.")
 @click.option("--orphans", is_flag=True, help="End runs whose keeper is proven dead, and age out old files.")
 @click.option("--ci-job", is_flag=True, help="End the runs that this GitHub job started: for a post step or hook.")
-@click.option("--older-than", metavar="AGE", help="With --orphans: how long records and artifacts stay. Default: 30d.")
+@click.option(
+    "--older-than", metavar="AGE", help="With --orphans: the age at which records, artifacts and kept worktrees go."
+)
 @click.option("--dry-run", is_flag=True, help="Only list it.")
 @flags.as_json
 @flags.host
@@ -54,7 +56,8 @@ def command(
     elif runs:
         parts = [_clean(f"run {run}", addresses.chosen_for(run, rest), dry_run, run=run) for run in dict.fromkeys(runs)]
     elif orphans:
-        parts = [_clean("orphans", settings.chosen(rest), dry_run, older_than=text.parse_duration(older_than or "30d"))]
+        age = text.parse_duration(older_than) if older_than else None
+        parts = [_clean("orphans", settings.chosen(rest), dry_run, older_than=age)]
     else:
         parts = list(_of_ci_job(dry_run))
     report = {name: [line for part in parts for line in part.get(name, [])] for name in ("done", "left", "unchecked")}

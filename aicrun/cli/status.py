@@ -33,7 +33,8 @@ def command(key: str, everything: bool, as_json: bool, **rest: Any) -> None:
         printing.show_table(headings, map(_row, runs), wrap="Command")
         if key:
             explanation = runs[0].verdict.explain() if runs[0].verdict else []
-            click.echo(messages.printable("\n".join(filter(None, [*explanation, *runs[0].left, runs[0].url]))))
+            kept = [f"worktree kept in {path}" for path in runs[0].kept]
+            click.echo(messages.printable("\n".join(filter(None, [*explanation, *kept, *runs[0].left, runs[0].url]))))
 
 
 def _row(run: RunStatus) -> tuple[object, ...]:

@@ -15,7 +15,7 @@ def _status(settings: Settings, key: str, everything: bool) -> Any:
 
 
 def _cleanup(
-    settings: Settings, dry_run: bool, job: str = "", run: str = "", token: str = "", older_than: float = 0
+    settings: Settings, dry_run: bool, job: str = "", run: str = "", token: str = "", older_than: float | None = None
 ) -> Any:
     from aicrun.admin.cleanup import Cleanup
     from aicrun.runs.world import World

@@ -2,11 +2,13 @@
 
 import json
 import re
+from pathlib import Path
 
 import pytest
 
 from aicrun import __version__
 from aicrun.cli.group import COMMANDS
+from tests.waiting import until
 
 
 def test_version_and_help(sh):
@@ -118,3 +120,14 @@ def test_a_python_without_memfd_create_as_condas_is(sh, tmp_path):
     )
     done = sh("aicrun exec -- sh -c 'sleep 300 & exit 3'")
     assert (done.returncode, done.stderr) == (3, "")
+
+
+def test_cleanup_and_status_say_where_a_runs_worktree_is_kept(sh, tmp_path):
+    (tmp_path / "tree").mkdir()
+    (tmp_path / "tree/file").touch()
+    key = sh(f"aicrun submit --detach --send tree -- sh -c 'touch made {tmp_path}/ready; sleep 60'").stdout.strip()
+    until((tmp_path / "ready").exists)
+    said = sh(f"aicrun cleanup --run {key}").stdout
+    [kept] = json.loads(sh("aicrun status --json").stdout)["runs"][0]["kept"]
+    assert Path(kept, "made").exists() and kept in said and kept in sh(f"aicrun status {key}").stdout
+    assert sh(f"aicrun cleanup --run {key}").stdout == "nothing to do\n"
