@@ -11,8 +11,8 @@ from tests.waiting import until
 
 # Each of these stands for one real value throughout a page: the manual's job ids, and run keys.
 NAMES = {r"\b81\d\b": r"\d+", r"\b\d{8}-[0-9a-f]{8}\b": r"\d{8}-[0-9a-f]{8}"}
-# Each of these stands for any of its kind: a time, and a program's version.
-VARYING = (r"\b\d+(?:\.\d)?s\b", r"(?<= )\d+\.\d+\.\d+\b")
+# Each of these stands for any of its kind: a time, a program's version, and a kept worktree.
+VARYING = (r"\b\d+(?:\.\d)?s\b", r"(?<= )\d+\.\d+\.\d+\b", r"/\S+/kept/\S+")
 # These change nothing, so they are repeated until what they look at has happened.
 LOOKS = r"cat |kill -0 |squeue |srun -w \w+ docker ps "
 OWN_WORDS = r"(?m)^aicrun: .*\n(?:  .*\n)*"
@@ -82,6 +82,8 @@ class Reader:
                 new.append(part)
             elif re.fullmatch(r"[\d.]+s|\d+\.\d+\.\d+", part):
                 pattern += r"[\d.]+s" if part.endswith("s") else r"\d+\.\d+[-.\w]*"
+            elif re.fullmatch(VARYING[2], part):
+                pattern += VARYING[2]
             else:
                 pattern += re.escape(self.names.get(part, part))
         if match := re.fullmatch(pattern, _without_padding(printed)):

@@ -18,7 +18,7 @@ from aicrun.worktrees.source import Source
 
 _SCRATCH, _PIN = ".tmp", ".pin-"
 _EDITS_NAMED = 10
-Collector = Literal["run", "step"]
+Pin = Literal["run", "step", "log"]  # whose files, or what else, could not be delivered
 
 
 class Worktree(NamedTuple):
@@ -126,14 +126,14 @@ def _watch(record: Record, tree: Worktree, settings: Settings) -> None:
         changes.record_baseline(Path(tree.path))
 
 
-def pin(tree: Worktree, collector: Collector) -> None:
-    """Have the tree kept at the run's end, in CI too, since it holds the only copy of files to be collected."""
-    Path(tree.path, _PIN + collector).touch()
+def pin(tree: Worktree, reason: Pin) -> None:
+    """Have the tree kept at the run's end, in CI too, since it holds the only copy of some results."""
+    Path(tree.path, _PIN + reason).touch()
 
 
-def unpin(tree: Worktree, collector: Collector) -> None:
+def unpin(tree: Worktree, reason: Pin) -> None:
     for path in tree.paths:
-        Path(path, _PIN + collector).unlink(missing_ok=True)
+        Path(path, _PIN + reason).unlink(missing_ok=True)
 
 
 def scratch_of(record: Record) -> Path:

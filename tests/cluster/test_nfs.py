@@ -62,11 +62,13 @@ def test_results_are_collected_though_the_head_node_had_missed_them(cluster):
     ],
     ids=["plain", "closed-and-sticky", "two-users", "behind-our-own"],
 )
-def test_what_a_squashed_root_wrote_is_removed(cluster, script):
+def test_what_a_squashed_root_wrote_can_be_removed(cluster, script):
     script = script.format(run="docker run --rm -v $PWD:/w")
     repo, _ = cluster.repository({"test.sh": f"#!/bin/sh -e\nmkdir -m 777 out\n{script}"})
     done = cluster.run(f"aicrun submit --repo {repo} -- ./test.sh")
     assert done.returncode == 0 and "warning" not in done.stderr, done.stderr
+    cluster.sh("aicrun cleanup --orphans --older-than 0")
+    assert not list(cluster.path(f"{cluster.state}/kept").glob("*"))
     cluster.assert_nothing_left()
 
 

@@ -42,10 +42,10 @@ def test_a_command_that_fills_the_disk_keeps_its_own_code(cluster):
     [("head -c 50M /dev/zero >out/big", True), ("head -c 50M /dev/zero | split -b 500K - out/", False)],
     ids=["one large file", "many small ones"],
 )
-def test_results_that_do_not_fit_are_a_warning(cluster, make, arrives):
+def test_results_that_do_not_fit_fail_the_run(cluster, make, arrives):
     cluster.mount("state")
     done = cluster.run(f"aicrun submit --collect out -- sh -c 'mkdir out; echo ok >out/report; {make}'")
-    assert done.returncode == 0 and "not collected" in done.stderr, done.stderr
+    assert done.returncode == 75 and f"Copy them from head:{cluster.cwd}" in done.stderr, done.stderr
     assert [path.name for path in cluster.path("aicrun-results/out").glob("*")] == ["report"] * arrives
     assert int(cluster.sh("du -sm state").split()[0]) < 8
 
@@ -107,17 +107,20 @@ def test_a_very_deep_tree_goes(cluster, depth):
     repo, _ = cluster.repository({"deep": deep})
     cluster.afterwards("rm -rf state aicrun-results")
     done = cluster.run(f"aicrun submit --repo {repo} --collect d -- ./deep")
-    assert done.returncode == 0 and "cleaned up" not in done.stderr, done.stderr
+    assert done.returncode == (75 if 2 * depth > 4096 else 0) and "cleaned up" not in done.stderr, done.stderr
+    assert "removed the kept worktree" in cluster.sh("aicrun cleanup --orphans --older-than 0")
     cluster.assert_nothing_left()
 
 
 def test_a_tree_that_cannot_go_stops_costing_later_runs(cluster):
     repo, _ = cluster.repository({"file": ""})
-    cluster.sh(f"aicrun exec --scheduler local --repo {repo} -- sh -c 'sudo mkdir -p root/owned'")
+    cluster.sh(
+        f"AICRUN_KEEP_WORKTREES=0 aicrun exec --scheduler local --repo {repo} -- sh -c 'sudo mkdir -p root/owned'"
+    )
     traces = [cluster.run("aicrun exec --scheduler local --gpus 0 --debug -- true") for _ in range(4)]
     assert [done.returncode for done in traces] == [0] * 4
     assert [len(re.findall(r"wrote \S+closed.json", done.stderr)) for done in traces] == [2, 2, 1, 1]
-    cluster.sh("sudo rmdir state/worktrees/*/src/root/owned; aicrun cleanup --orphans")
+    cluster.sh("sudo rmdir state/worktrees/*/repo/root/owned; aicrun cleanup --orphans")
     assert not cluster.leftovers()
 
 
