@@ -14,7 +14,7 @@ BY_WORD = dict(zip(MASK_WORDS, MASKS, strict=True))
 _SETS = r"""(?<!-e )(?<!--env )(?<![$={{]){0}(["']\]?)?\s*[:?]?=(?!=|["']?\$\{{?({0}|HIP_V))|{0}["']:|setenv\s+{0}"""
 _READS_HIP = rf"""(\$[{{(]?|-[ex] |--env[ =]|printenv ){HIP}|["']{HIP}["'](?!\]? *(=[^=]|:))"""
 # As in `echo "GPUs: $HIP_VISIBLE_DEVICES"`, which does no harm without that mask, except under `set -u`.
-_LOGS_HIP = rf"(?m)(?<![(`])\becho (?=[^\n;&$]*\w[^\n;&]*\$\{{?{HIP})[^\n;&|>()`?\\]*(?=$|[;&])"
+_LOGS_HIP = rf"(?m)(?<![(`])\becho (?=[^\n;&$\w]*\w[^\n;&]*\$\{{?{HIP})[^\n;&|>()`?\\]*(?=$|[;&])"
 _FAILS_ON_UNSET = r"(\bset|sh) -\w*u|nounset"
 _USES_RAY = r"(\bimport|\bfrom|-m) +(ray|vllm)\b|\bray start\b|\bvllm serve\b"
 _DROPS_ROCR = (

@@ -121,13 +121,14 @@ def test_a_python_file_is_read_and_its_imports_are_not(masks_of, source, expecte
         ["sh", "-c", "cd ci && ./env.sh"],
         ["make", "-C", "ci", "test"],
         ["bash", "-l"],
+        ["sh", "-c", "work@2/run"],
     ],
 )
 def test_python_is_found_behind_scripts_and_makefiles(masks_of, command):
     put("ci/start", 'source "$(dirname "$0")/env.sh"')
     put("ci/env.sh", ". $UNSET/env.sh; launch")
     put("ci/Makefile", f"test:\n\t@# {HIP}\n\t@launch")
-    put("my ci/run it", "launch")
+    put("my ci/run it", "launch"), put("work@2/run", "launch")
     assert masks_of(*command) == BY_CUDA
 
 

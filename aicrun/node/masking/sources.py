@@ -22,6 +22,7 @@ _IMPLIED = {"make": _MAKEFILES, "MAKE": _MAKEFILES, "pytest": ("conftest.py", "t
 _PYTHON = r"(?i)(python|pip)[\d.]*|.*\.py|pytest|torchrun|ray|vllm|uvx?|tox|conda|activate"
 # A site's wrapper round one of these is no part of the command, whatever it is written in.
 _NOT_READ = ("aicrun", *shims.CONTAINER_PROGRAMS, *shims.SCHEDULER_PROGRAMS, *shims.QUERYING_PROGRAMS)
+_WORD = r"\$\w+|[\w./~+-][\w./~+@-]*"
 # Group 1 is what stays. Quotes end with their line, or one apostrophe in a here-document would upset the rest.
 _QUOTED = r"""\\.|'[^'\n]*'|"(?:\\.|[^"\\\n])*\""""
 _SHELL_COMMENT = rf"({_QUOTED})|(?:(?<![^\s;&|(])|(?<=\t@))#.*"
@@ -43,8 +44,8 @@ def read(command: Sequence[str]) -> Sources:
     # A shell that takes its commands from its input may run anything.
     reads_input = os.path.basename(command[0]) in SHELLS and all(word[:1] == "-" for word in command[1:])
     runs_python = reads_input or _names_python(words)
-    # A path with a space in it is whole only among the command's own words.
-    paths = [*(word for word in command[:3] if " " in word), *_scripts_among(words, ".")]
+    # A path with a space or the like in it is whole only among the command's own words.
+    paths = [*(word for word in command[:3] if not re.fullmatch(_WORD, word)), *_scripts_among(words, ".")]
     for path in paths:  # it grows meanwhile
         if path in seen:
             continue
@@ -64,8 +65,8 @@ def read(command: Sequence[str]) -> Sources:
 
 def _words(text: str) -> list[str]:
     """Split shell text. A variable that is not set yet, as in $DIR/env.sh, comes apart from what follows it."""
-    text = re.sub(r"(?m)(^|[;&|]|-c|then|do)\s*\.\s", " source ", text)
-    return re.findall(r"\$\w+|[\w./~+-]+", os.path.expandvars(text))
+    text = re.sub(r"(?m)(^|[;&|]|-c|then|do)[ \t]*\.[ \t]", " source ", text)
+    return re.findall(_WORD, os.path.expandvars(text))
 
 
 def _names_python(words: Sequence[str]) -> bool:
