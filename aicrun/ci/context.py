@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from aicrun import limits, messages, secrets, text, trace
 from aicrun.ci import runner
+from aicrun.errors import UsageError
 from aicrun.records.identity import environment_of
 
 FILES = ("GITHUB_OUTPUT", "GITHUB_ENV", "GITHUB_PATH", "GITHUB_STEP_SUMMARY")
@@ -79,7 +80,9 @@ def is_of_ci(name: str) -> bool:
 
 def _directory(workspace: str) -> str:
     inside = os.path.relpath(os.getcwd(), os.path.realpath(workspace)) if workspace else "."
-    if inside.split("/")[0] != "..":
-        return inside
-    messages.warn(f"{os.getcwd()} is outside the workspace, so the command starts at the top of its worktree.")
-    return "."
+    if inside.split("/")[0] == "..":
+        raise UsageError(
+            f"{os.getcwd()} is outside the workspace, so the job has no such directory to start in.",
+            f"Start the step within {workspace}, and let its script change the directory.",
+        )
+    return inside

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from aicrun.ci import context, handback
-from aicrun.errors import UsageError
+from aicrun.errors import Unreachable, UsageError
 from aicrun.records import sealing
 
 
@@ -68,6 +68,22 @@ def test_no_folder_is_made_outside_the_workspace(tmp_path):
     (tmp_path / "workspace/link").symlink_to(tmp_path)
     handback.mirror(["../a", str(tmp_path / "b"), "link/c", "d", "d/e"], "workspace")
     assert [path.name for path in tmp_path.iterdir()] == ["workspace"] and (tmp_path / "workspace/d/e").is_dir()
+
+
+def test_a_step_outside_the_workspace_is_not_run_somewhere_else(monkeypatch, tmp_path):
+    (tmp_path / "workspace/tests").mkdir(parents=True)
+    monkeypatch.setenv("GITHUB_WORKSPACE", str(tmp_path / "workspace"))
+    with pytest.raises(UsageError, match="outside the workspace"):
+        context.describe("")
+    monkeypatch.chdir(tmp_path / "workspace/tests")
+    assert context.describe("").directory == "tests"
+
+
+@pytest.mark.parametrize("file", ["GITHUB_ENV", "GITHUB_OUTPUT"])
+def test_what_the_runner_cannot_take_back_is_an_error(deliver, monkeypatch, file):
+    monkeypatch.setenv(file, "/dev/full")
+    with pytest.raises(Unreachable, match=f"{file}.*No space left"):
+        deliver(**{file: "NAME=value\n"})
 
 
 def test_the_ci_systems_secrets_stay_and_nothing_else_travels_if_the_runner_cannot_be_read(monkeypatch):
