@@ -13,7 +13,7 @@ class Sample(NamedTuple):
     text: str
     sites: str = "confined unconfined"  # those on which it works under plain sbatch
     ways: str = "submit run exec"
-    needs: str = ""  # of hip, mpich and openmpi
+    needs: str = ""  # of hip, mpich, openmpi and compose
     before: str = ""  # a line for the shell that submits it
     arguments: str = ""
     ends: str = "COMPLETED 0"  # under plain sbatch: the state, and the code that a shell would report

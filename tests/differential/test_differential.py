@@ -76,6 +76,7 @@ def test_a_script_does_the_same(cluster, site, sample):
 
 def skip_without(cluster, needs):
     places = {"hip": cluster.dir / "hip", **{name: f"{TOOLS}-{name}" for name in ("mpich", "openmpi")}}
+    places["compose"] = TOOLS / "bin/docker-compose"
     for name in needs:
         if not os.path.exists(places[name]):
             pytest.skip(f"{name} is not installed")
