@@ -14,6 +14,7 @@ _SERVERS = {
     "_steps": "node.steps.server",
     "_granted": "node.shimmed.grants",
     "_gate": "containers.gate.server",
+    "_images": "containers.commands.images",
     "_session": "head.session",
     "_agent": "remote.agent",
     "_library": "gpus.libraries",

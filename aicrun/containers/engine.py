@@ -35,7 +35,7 @@ class Container(NamedTuple):
         # The gate empties our labels in a committed image. On one of ours, an empty list of devices means no GPU.
         meaningful = ("aicrun.devices",) if given.get("aicrun.scope") else ()
         labels = {k: v for k, v in given.items() if v or k in meaningful or not k.startswith("aicrun.")}
-        created = _moment(said.get("Created", ""))
+        created = moment(said.get("Created", ""))
         return Container(said["Id"], said["Name"].lstrip("/"), labels, said["State"]["Status"], created, said)
 
     @property
@@ -163,8 +163,8 @@ def _endpoint_of_context(env: Mapping[str, str]) -> str:
     return str(stored["Endpoints"]["docker"]["Host"])
 
 
-def _moment(stamp: str) -> float:
-    """Python 3.10 reads neither nanoseconds nor a Z."""
+def moment(stamp: str) -> float:
+    """Return an engine's time in seconds, or infinity. Python 3.10 reads neither nanoseconds nor a Z."""
     from datetime import datetime
 
     with trace.ignoring(ValueError):

@@ -33,14 +33,17 @@ _ENGINE_VERBS = "run create exec compose stop kill rm remove restart pause renam
 _ENGINE_VERBS += " kube play pod clone restore runlabel service stack"
 # For each program, which calls need aicrun. The others do not load it.
 _FOR_ENGINE = f"verb in {_ENGINE_VERBS.split()} or verb[:1] == '-'"
+_IMAGE_VERBS = "image build tag pull load import commit inspect history save push rmi"  # a gate sees to these itself
+_FOR_IMAGES = f"verb in {_IMAGE_VERBS.split()}"
+_HAS_NO_GATE = f'b"/{address.FOLDER_PREFIX}" not in env.get(b"{address.DOCKER}", b"")'
 # The gate's address would overrule a context that the script has chosen, and means nothing on another node.
 _GATE_IS_IN_DOUBT = """env.get(b"{0}", b"")[:7] == b"unix://" and (
     not posix.access(env[b"{0}"][7:], 0)
     or posix.access(env.get(b"DOCKER_CONFIG", env.get(b"HOME", b"") + b"/.docker") + b"/contexts", 0)
 )"""
 _NEEDED = {
-    "docker": f"{_FOR_ENGINE} or {_GATE_IS_IN_DOUBT.format(address.DOCKER)}",
-    "podman": f"{_FOR_ENGINE} or {_GATE_IS_IN_DOUBT.format(address.PODMAN)}",
+    "docker": f"{_FOR_ENGINE} or {_FOR_IMAGES} and {_HAS_NO_GATE} or {_GATE_IS_IN_DOUBT.format(address.DOCKER)}",
+    "podman": f"{_FOR_ENGINE} or {_FOR_IMAGES} or {_GATE_IS_IN_DOUBT.format(address.PODMAN)}",
     SUDO: f"""any(
     word.rpartition("/")[2] in {CONTAINER_PROGRAMS + RUNNERS} or "python" in word
     or "/" in word and not word.startswith({SYSTEMS}) and posix.access(word, posix.X_OK)

@@ -87,6 +87,7 @@ class Teardown:
         if ends_jobs:
             self._await_jobs(self._jobs())  # an sbatch that was in flight may have got through before it was stopped
         self._take_over_execs_below()
+        self._remove_pins()
         if complete:
             with self.step():
                 verdict = complete(verdict)
@@ -221,6 +222,13 @@ class Teardown:
                         below.take_over(EXEC_KILLED)
                         self.left += below.left
                         self.unchecked += below.unchecked
+
+    def _remove_pins(self) -> None:
+        with self.step():
+            if (self.record.path / "pins").exists() and self.record.header.creator.host == this_host():
+                from aicrun.containers.images import pin_keeping
+
+                self.left += pin_keeping.end(self.record)
 
     def _dispose_of_worktree(self) -> None:
         with self.step():

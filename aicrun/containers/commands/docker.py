@@ -9,6 +9,8 @@ from aicrun.containers.commands import existing, grammars
 from aicrun.containers.commands.prefix import Command
 from aicrun.containers.engine import Container, Engine, connection_variables, kind_of
 from aicrun.containers.fence import Fence
+from aicrun.containers.images.job_images import JobImages
+from aicrun.containers.images.store import Store
 from aicrun.containers.owner import Launch, Owner
 from aicrun.containers.request import Request, is_steering
 from aicrun.errors import Refusal
@@ -101,6 +103,8 @@ def _create(command: Command, verb: str, arguments: list[str], engine: Engine, o
     if name and detaches and owner.gate and not owner.sees_later_calls():
         marks[labels.FENCED] = "fixed"
     added += labels.as_options(marks)
+    if owner.record and not owner.gate and options.last(given, "pull") not in ("always", "newer"):
+        image_on[0] = JobImages(Store(engine), owner).name_to_run(image_on[0])
     return [*added, *options.words(given), *image_on], detaches
 
 

@@ -52,6 +52,8 @@ LIFECYCLE = Grammar(
 REMOVE = Grammar(
     "rm", valued="cidfile filter t|time", flags="a|all depend f|force help i|ignore l|latest link v|volumes"
 )
+IMAGE_REMOVE = Grammar("rmi", valued="platform", flags="a|all f|force help i|ignore no-prune")
+IMAGE_PRUNE = Grammar("image prune", valued="filter", flags="a|all build build-cache external f|force help volumes")
 COMPOSE = Grammar(
     "compose",
     valued="ansi env-file f|file parallel profile progress workdir|project-directory p|project-name",

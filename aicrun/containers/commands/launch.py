@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from aicrun import options
+from aicrun import options, programs
 from aicrun.containers import neighbours, shims
-from aicrun.containers.commands import docker, grammars, prefix, routing
+from aicrun.containers.commands import docker, grammars, images, prefix, routing
 from aicrun.containers.gate import builders
 from aicrun.containers.owner import Launch, Owner
 
@@ -21,7 +21,7 @@ def prepare(argv: Sequence[str], owner: Owner) -> Launch | None:
     leading, verb, arguments = _words_of(command)
     engine = docker.engine_of(command, leading, program="docker" if command.name == "docker-compose" else "")
     gates = owner.context.gates if owner.record else ()
-    if verb and verb[0] in builders.VERBS:
+    if builders.saves_address([*verb, *arguments]):
         route = routing.to_engine(leading)
     else:
         route = routing.choose(command, leading, engine, gates)
@@ -33,8 +33,12 @@ def prepare(argv: Sequence[str], owner: Owner) -> Launch | None:
         launch = compose.prepare(command, head, arguments, engine, owner)
     else:
         launch = docker.prepare(command, [*route.leading, *verb], engine, owner)
+        if owner.record and not route.gate and images.action_of([*verb, *arguments])[0]:
+            launch = launch._replace(argv=programs.myself("_images", *launch.argv))
     if route.gate:
         routing.await_start(route.gate)
+        if "BUILDX_BUILDER" not in command.env and (builder := builders.chosen(command.env, route.gate.upstream)):
+            route.changes["BUILDX_BUILDER"] = builder
     return launch._replace(changes={**route.changes, **launch.changes})
 
 

@@ -1,16 +1,23 @@
 """buildx's builders. They are meant to outlive a job, and buildx saves the address at which it has made one."""
 
+import itertools
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from aicrun import drafts, limits, trace
 from aicrun.containers.engine import config_folder
 from aicrun.containers.gate import address
 
-VERBS = ("buildx", "builder", "context")  # these save an address, so they go to the engine's own
+_BUILDING = {"build", "b", "bake", "f", "prune"}
+
+
+def saves_address(words: Sequence[str]) -> bool:
+    """Return whether a command line that begins with this verb must go to the engine's own address."""
+    operands = [word for before, word in itertools.pairwise(words) if word[:1] != "-" and before != "--builder"]
+    return words[:1] == ["context"] or (words[:1] in (["buildx"], ["builder"]) and not _BUILDING & set(operands[:1]))
 
 
 def is_builder(name: str) -> bool:

@@ -6,13 +6,14 @@ from http import HTTPStatus
 from aicrun import trace
 from aicrun.containers import labels, unfenced
 from aicrun.containers.engine import Container
-from aicrun.containers.gate import containers, creation, lists, networks
+from aicrun.containers.gate import containers, images, lists, networks
 from aicrun.containers.gate.view import Hidden, JobView
 from aicrun.containers.gate.wire import Answer, Call
+from aicrun.containers.images import pins
+from aicrun.containers.images.job_images import JobImages, NoSuchImage
 from aicrun.errors import Clash, Refusal, UsageError, describe
 
 _FIXED = {
-    ("POST", "/containers/create"): creation.create,
     ("GET", "/containers/json"): lists.containers,
     ("POST", "/containers/prune"): lists.prune,
     ("POST", "/networks/create"): networks.create,
@@ -25,26 +26,32 @@ _NETWORK = re.compile(r"/networks/([^/]+)/?(\w*)")
 _BEYOND_THE_FENCE = re.compile(r"/(services/create|pods/(create|.*/start)|play/kube|kube/play|.*/(clone|restore))")
 _STATUSES: dict[type, HTTPStatus] = {
     Hidden: HTTPStatus.NOT_FOUND,
+    NoSuchImage: HTTPStatus.NOT_FOUND,
     Clash: HTTPStatus.CONFLICT,
     Refusal: HTTPStatus.FORBIDDEN,
     UsageError: HTTPStatus.BAD_REQUEST,
 }
 
 
-def serve(call: Call, view: JobView) -> None:
+def serve(call: Call, view: JobView, job: JobImages) -> None:
     try:
-        answer = _answer(call, view)
+        answer = _answer(call, view, job)
         if answer is None:
-            call.pass_on()
+            if not call.is_answered:
+                call.pass_on()
             return
     except Exception as error:
         if call.is_answered:
             raise
         answer = _refusal(error)
-    call.answer(answer)
+    call.answer(answer._replace(body=pins.unpinned(answer.body)))
 
 
-def _answer(call: Call, view: JobView) -> Answer | None:
+def _answer(call: Call, view: JobView, job: JobImages) -> Answer | None:
+    if (call.method, call.path) == ("POST", "/containers/create"):
+        return images.create_container(call, view, job)
+    if call.path == "/containers/json":
+        images.resolve_filters(call, job, "ancestor")
     if handler := _FIXED.get((call.method, call.path)):
         return handler(call, view)
     if call.method == "POST" and _BEYOND_THE_FENCE.fullmatch(call.path):
@@ -62,7 +69,7 @@ def _answer(call: Call, view: JobView) -> Answer | None:
         lists.in_engines_names(call, view)
     elif call.path == "/build" and (name := call.parameter("networkmode")):
         _replace(call, "networkmode", view.network_name(name))
-    return None
+    return images.serve(call, job)
 
 
 def _blank_labels(call: Call, container: Container | None) -> None:
@@ -81,5 +88,5 @@ def _refusal(error: Exception) -> Answer:
     trace.failure(error)
     status = _STATUSES.get(type(error), HTTPStatus.INTERNAL_SERVER_ERROR)
     said = " ".join(describe(error).splitlines())
-    said = said if isinstance(error, Hidden) else f"aicrun: {said}"
+    said = said if isinstance(error, Hidden | NoSuchImage) else f"aicrun: {said}"
     return Answer.of(status, {"message": said, "cause": said, "response": status})  # the last two are podman's

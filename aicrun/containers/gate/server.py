@@ -1,5 +1,6 @@
 """The gate's process. The watchdog starts it for the first client, and it ends when exec and the watchdog have."""
 
+import functools
 import json
 import os
 import resource
@@ -15,8 +16,10 @@ import h11
 from aicrun import limits, messages, trace, waiting
 from aicrun.containers.context import Context
 from aicrun.containers.gate import notices, routes
+from aicrun.containers.gate.image_store import ApiStore
 from aicrun.containers.gate.view import JobView
 from aicrun.containers.gate.wire import Call
+from aicrun.containers.images.job_images import JobImages
 from aicrun.containers.owner import Owner
 from aicrun.gpus.inventory import inventory
 from aicrun.probe import Probe
@@ -82,4 +85,9 @@ def _converse(client: socket.socket, view: JobView) -> None:
     with client, trace.ignoring(OSError, ValueError, h11.ProtocolError):
         call = Call(client, view.gate.upstream)
         trace.event("serving", call.method, call.path)
-        routes.serve(call, view)
+        routes.serve(call, view, _images_of(view))
+
+
+@functools.cache
+def _images_of(view: JobView) -> JobImages:
+    return JobImages(ApiStore(view), view.owner)

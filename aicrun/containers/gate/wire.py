@@ -4,6 +4,7 @@ A connection carries one request, and the engine is told to close it afterwards.
 all that follows is moved as it comes: archives, terminals and event streams.
 """
 
+import contextlib
 import fcntl
 import json
 import os
@@ -11,9 +12,9 @@ import posixpath
 import re
 import socket
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from http import HTTPStatus
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
 
 import h11
@@ -23,6 +24,7 @@ from aicrun.containers.gate.sockets import connect
 from aicrun.errors import Unreachable, UsageError
 
 Headers = list[tuple[bytes, bytes]]
+Peek = Callable[[IO[bytes]], None]  # reads as much of a request's body as it likes, while that is sent on
 _BULK, _BLOCK, _PIPE, _LONGEST_HEAD = 1 << 14, 1 << 16, 1 << 20, 1 << 20
 _LINGER = 5
 _FRAMING = (b"connection", b"content-length", b"transfer-encoding", b"expect")
@@ -45,6 +47,43 @@ class Answer(NamedTuple):
 
     def json(self) -> Any:
         return json.loads(self.body)
+
+
+class Reader:
+    """Reads exact amounts from a socket, beginning with what has been received already."""
+
+    def __init__(self, link: socket.socket, received: bytes = b"") -> None:
+        self._link, self._buffer = link, bytearray(received)
+
+    def read(self, count: int) -> bytes:
+        """Return that many bytes, or fewer at the end of the stream."""
+        while len(self._buffer) < count and (block := self._link.recv(_BLOCK)):
+            self._buffer += block
+        taken = bytes(self._buffer[:count])
+        del self._buffer[:count]
+        return taken
+
+    def read_through(self, end: bytes) -> bytes:
+        while end not in self._buffer and len(self._buffer) < _LONGEST_HEAD and (block := self._link.recv(_BLOCK)):
+            self._buffer += block
+        return self.read(len(b"".join(self._buffer.partition(end)[:2])))
+
+
+class _Upload:
+    """A request's body as a file. The engine gets each block as it is received."""
+
+    def __init__(self, http: h11.Connection, client: socket.socket, engine: socket.socket) -> None:
+        self._http, self._client, self._engine, self._rest = http, client, engine, b""
+
+    def read(self, size: int = _BLOCK, /) -> bytes:
+        while not self._rest and self._http.their_state is h11.SEND_BODY:
+            if (event := self._http.next_event()) is h11.NEED_DATA:
+                self._engine.sendall(block := self._client.recv(_BLOCK))
+                self._http.receive_data(block)
+            elif isinstance(event, h11.Data):
+                self._rest = bytes(event.data)
+        taken, self._rest = self._rest[:size], self._rest[size:]
+        return taken
 
 
 class Call:
@@ -85,6 +124,10 @@ class Call:
             self._body = _read_body(self._http, self.client, limits.FILE)
         return self._body
 
+    def replace_body(self, document: Any) -> None:
+        self.body()
+        self._body = json.dumps(document).encode()
+
     def send(self, document: Any = None) -> Answer:
         """To the engine, with `document` in place of its own body."""
         body = self.body() if document is None else json.dumps(document).encode()
@@ -111,11 +154,67 @@ class Call:
     def pass_on(self) -> None:
         with connect(self.upstream) as engine:
             self.is_answered = True
-            engine.sendall(self._closing_head() + self._http.trailing_data[0])
-            sender = threading.Thread(target=_move, args=(self.client, engine), daemon=True)
-            sender.start()
+            sender = self._start_sending(engine)
             _move(engine, self.client)
             sender.join()
+
+    @contextlib.contextmanager
+    def connected(self) -> Iterator[tuple[socket.socket, Reader]]:
+        """Send the request's head on, and yield the engine's socket and all that the client sends after that."""
+        with connect(self.upstream) as engine:
+            self.is_answered = True
+            engine.sendall(self._closing_head())
+            yield engine, Reader(self.client, self._http.trailing_data[0])
+
+    @contextlib.contextmanager
+    def streamed(self, peek: Peek | None = None) -> Iterator[tuple[Answer, Iterator[bytes]]]:
+        """Send the request on as it comes, and yield the head of the engine's answer and the blocks of its body."""
+        http = h11.Connection(h11.CLIENT, _LONGEST_HEAD)
+        http.send(h11.Request(method=self.method, target="/", headers=[(b"Host", b"docker")]))
+
+        def blocks() -> Iterator[bytes]:
+            while isinstance(event := _next_event(http, engine), h11.Data):
+                yield bytes(event.data)
+            peeked.wait(_LINGER)
+
+        with connect(self.upstream) as engine:
+            peeked = threading.Event()
+            self._start_sending(engine, peek, peeked)
+            try:
+                while not isinstance(head := _next_event(http, engine), h11.Response):
+                    self.client.sendall(b"HTTP/1.1 100 Continue\r\n\r\n")
+                yield Answer(head.status_code, headers=tuple(head.headers.raw_items())), blocks()
+            finally:
+                with trace.ignoring(OSError):
+                    engine.shutdown(socket.SHUT_RDWR)
+
+    def stream(self, head: Answer, blocks: Iterable[bytes]) -> None:
+        """Answer with a body of unknown length. If `blocks` fails, the client sees that the body is cut short."""
+        self.is_answered = True
+        http = h11.Connection(h11.SERVER)  # the other may still be reading the request, in another thread
+        http.receive_data(b"GET / HTTP/%s\r\nHost: docker\r\n\r\n" % self._head.http_version)
+        http.next_event()
+        headers = [*_unframed(head.headers), (b"Connection", b"close")]
+        self.client.sendall(http.send(h11.Response(status_code=head.status, headers=headers)))
+        for block in filter(None, blocks):
+            self.client.sendall(http.send(h11.Data(block)))
+        self.client.sendall(http.send(h11.EndOfMessage()))
+
+    def _start_sending(
+        self, engine: socket.socket, peek: Peek | None = None, peeked: threading.Event | None = None
+    ) -> threading.Thread:
+        def send() -> None:
+            with trace.ignoring(OSError, h11.ProtocolError):
+                if peek:
+                    peek(_Upload(self._http, self.client, engine))  # type: ignore[arg-type]
+            if peeked:
+                peeked.set()
+            _move(self.client, engine)
+
+        engine.sendall(self._closing_head() + self._http.trailing_data[0])
+        sender = threading.Thread(target=send, daemon=True)
+        sender.start()
+        return sender
 
     def _closing_head(self) -> bytes:
         """Also where an upgrade is asked for: if the engine declines, it must not read a second request."""

@@ -5,10 +5,10 @@ Its input is a pipe whose other end only exec holds, so the kernel tells it when
 
 import contextlib
 import functools
+import json
 import os
 import signal
-import subprocess
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from aicrun import installation, programs, trace, waiting
 from aicrun.containers import daemon, image_lock, labels
@@ -21,7 +21,7 @@ IMAGE = "localhost/aicrun-guard:1"  # empty: the host's /usr supplies the progra
 START_TIMEOUT = 60
 _TURN_PATIENCE = 20
 _TO_ASK = ("SYS_CHROOT", "SETUID", "SETGID", "KILL")
-_EMPTY_TAR = bytes(10240)
+EMPTY_TAR = bytes(10240)
 
 
 def start(engine: Engine, owner: dict[str, str], lifeline: int, suffix: str = "") -> Process | None:
@@ -30,19 +30,27 @@ def start(engine: Engine, owner: dict[str, str], lifeline: int, suffix: str = ""
     # Podman's service would have to read the filter's file itself, and from a user namespace it cannot.
     container = bare_container(rootless=daemon.is_rootless(engine), connected=engine.kind == "podman")
     options = [f"--name={name(owner[labels.EXEC])}{suffix}", *container]
-    return _run(engine, owner | {labels.GUARD: owner[labels.EXEC]}, options, keepers, lifeline)
+    words = [f"{labels.EXEC}={owner[labels.EXEC]}", *keepers]
+    return _run(engine, owner | {labels.GUARD: owner[labels.EXEC]}, options, words, lifeline)
 
 
-def start_for_job(engine: Engine, owner: dict[str, str], orders: bytes, *, asks: bool) -> None:
-    """One that outlives its client. If it `asks`, it runs the scheduler's client as the user, in the host's files."""
-    token = f"{owner[labels.EXEC]}-job"
+def orders_to_await(processes: Iterable[Process]) -> dict[str, object]:
+    return {"processes": [[str(process.pid), str(process.started)] for process in processes]}
+
+
+def start_lasting(engine: Engine, owner: dict[str, str], token: str, label: str, orders: dict[str, object]) -> None:
+    """Start a guard that outlives its client, and removes what has `label` once its orders say that the job is over.
+
+    If they tell it to ask, it runs the scheduler's client as the user, in the host's files.
+    """
+    asks = "ask" in orders
     rights = ["--mount=type=bind,source=/,target=/host,readonly", *(f"--cap-add={right}" for right in _TO_ASK)]
     container = bare_container(rootless=daemon.is_rootless(engine), connected=asks)
     reader, writer = os.pipe()
     with open(reader, "rb"), open(writer, "wb", buffering=0) as pipe:
-        pipe.write(orders)  # they may hold a secret, so they are no argument
+        pipe.write(json.dumps(orders).encode() + b"\n")  # they may hold a secret, so they are no argument
         options = [f"--name={name(token)}", *(rights if asks else ()), *container]
-        if client := _run(engine, owner | {labels.GUARD: token}, options, ["for-job"], reader):
+        if client := _run(engine, owner | {labels.GUARD: token}, options, [label, "for-job"], reader):
             client.signal(signal.SIGKILL)
 
 
@@ -61,7 +69,7 @@ def _run(engine: Engine, owner: Mapping[str, str], options: list[str], words: li
         "--mount=type=bind,source=/proc,target=/host-proc,readonly",
         *labels.as_options(marks),
         *options,
-        *(python, "-I", "-S", "-c", program, f"{labels.EXEC}={owner[labels.EXEC]}", *words),
+        *(python, "-I", "-S", "-c", program, *words),
     ]
     try:
         return _attach(engine, arguments, stdin)
@@ -109,7 +117,7 @@ def make_image(engine: Engine) -> bool:
         with trace.ignoring(Unreachable):  # that job may be suspended, and a spare image is better than no guard
             wait = Wait(f"another job to make {IMAGE}", _TURN_PATIENCE, party="another job")
             turn.enter_context(image_lock.take(f"{engine.kind} {IMAGE}", wait))
-        return _has_image(engine) or engine.call("import", "-", IMAGE, stdin=_EMPTY_TAR).code == 0
+        return _has_image(engine) or engine.call("import", "-", IMAGE, stdin=EMPTY_TAR).code == 0
 
 
 def _has_image(engine: Engine) -> bool:
@@ -122,14 +130,13 @@ def _attach(engine: Engine, arguments: list[str], lifeline: int) -> Process | No
     reader, writer = os.pipe()
     with open(reader, "rb", buffering=0) as output:
         try:
-            client = subprocess.Popen(
+            client = programs.start(
                 [*engine.argv, *arguments],
                 stdin=lifeline,
                 stdout=writer,
                 stderr=writer,
                 env=engine.environment(),
                 cwd="/",
-                start_new_session=True,  # signals to the command's group must miss it
             )
         finally:
             os.close(writer)

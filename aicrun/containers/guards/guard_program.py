@@ -1,7 +1,7 @@
 """The guard: it runs in a container, and once its exec is gone, removes all that carries a label.
 
 Its input ends when exec does, and also when only the client that carries it dies. So it then looks for exec itself.
-One that is started "for-job" waits for the end of a job instead.
+One that is started "for-job" waits for the end of a job instead. With the label of a job's pins, it removes those.
 
 The host's own Python runs this text with nothing else in reach, so it keeps to what 3.6 has.
 """
@@ -24,6 +24,7 @@ FIRST_ASK, SLOWEST_ASK = 0.5, 5
 HOLDING = ("RUNNING", "SUSPENDED", "STOPPED", "CONFIGURING", "RESIZING", "SIGNALING")
 DISMISS, SWEEP = b"d", b"s"
 PROC = "/host-proc"
+PINS, PIN_PREFIX = "aicrun.pins=", "localhost/aicrun-pins/"
 # Among a process's flags, and its pending signals. One that hangs in a file system may take long to go.
 _EXITING, _KILLED = 4, 1 << 8
 
@@ -76,8 +77,22 @@ def remove_unstarted_errands(senders: "tuple[str, ...]") -> None:
             request("DELETE", f"/containers/{found['Id']}?v=1")
 
 
+def remove_pins(label: str) -> bool:
+    """Move a job's pins to its empty image and delete that, so no other image goes. Return whether it was there."""
+    empty = [found["Id"] for found in listed("/images/json", label=[label])]
+    for image in listed("/images/json") if empty else ():
+        for name in image["RepoTags"] or ():
+            if name.startswith(f"{PIN_PREFIX}{label[len(PINS) :]}/"):
+                request("POST", "/images/{}/tag?repo={}&tag={}".format(empty[0], *name.rsplit(":", 1)))
+    for image in empty:
+        request("DELETE", f"/images/{image}?force=1")
+    return bool(empty)
+
+
 def sweep(label: str) -> bool:
     """Whether anything was there."""
+    if label.startswith(PINS):
+        return remove_pins(label)
     containers, others = find(label)
     request_all("POST", [f"/containers/{one}/kill" for one in containers])  # that frees the GPUs, and removing is slow
     request_all("DELETE", [f"/containers/{one}?force=1&v=1" for one in containers])
@@ -163,7 +178,7 @@ def watch(label: str, steps: "list[tuple[str, str]]") -> bool:
     """Until these processes have ended. False as soon as the script has removed everything itself."""
     while True:
         with contextlib.suppress(OSError, ValueError):
-            if not any(find(label)):
+            if not (label.startswith(PINS) or any(find(label))):
                 return False
         for _ in range(40):
             if not any(start_time(pid) == started for pid, started in steps):
@@ -176,12 +191,12 @@ def await_job(label: str) -> bool:
     import json
 
     orders = json.loads(sys.stdin.readline())
-    if "stepd" in orders:
-        pid, started = orders["stepd"]
-        if not locate(pid, started):
-            sys.exit("it cannot see the job's slurmstepd.")
+    if "processes" in orders:
+        located = [(locate(pid, started), started) for pid, started in orders["processes"]]
+        if not any(pid for pid, _ in located):
+            sys.exit("it cannot see the job's processes.")
         print("ready", flush=True)
-        return watch(label, [(locate(pid, started), started)])
+        return watch(label, [(pid, started) for pid, started in located if pid])
     submitted, delay = ask(orders), FIRST_ASK
     if not submitted:
         sys.exit("the scheduler does not tell it that the job runs.")

@@ -4,7 +4,6 @@ Slurm kills whatever a step has started, so between steps nothing of ours can wa
 one watches the job's slurmstepd if the node has one that lasts, and else asks the controller.
 """
 
-import json
 import os
 
 from aicrun import messages, programs
@@ -16,6 +15,7 @@ from aicrun.records.identity import Job
 from aicrun.records.record import Record
 from aicrun.schedulers import detect
 from aicrun.schedulers.slurm import place
+from aicrun.settings import Settings
 
 _FOR_THE_CLIENT = (
     "PATH",
@@ -47,14 +47,17 @@ def hand_over(record: Record, context: Context, job: Job) -> list[str]:
 def _start(use: EngineUse, context: Context, job: Job) -> None:
     if not use.guarded:
         raise AicrunError(f"there is none for {use.engine.kind} here.")
-    lasting = place.lasting_stepd(job.id) if job.scheduler == "slurm" else None
-    orders: dict[str, object] = {"job": job.id}
-    if lasting:
-        orders["stepd"] = [str(lasting.pid), str(lasting.started)]
-    else:
-        program, *question = detect.of_job(job, context.settings).state_query(job.id)
-        env = {name: value for name, value in os.environ.items() if name.startswith(_FOR_THE_CLIENT)}
-        env |= {"SQUEUE_ALL": "1", **({"SPUR_CONTROLLER_ADDR": at} if (at := context.settings.controller) else {})}
-        ids = {"uid": os.getuid(), "gid": os.getgid(), "groups": os.getgroups()}
-        orders |= {"ask": [programs.find(program) or program, *question], "env": env, **ids}
-    guard.start_for_job(use.engine, context.labels, json.dumps(orders).encode() + b"\n", asks=not lasting)
+    token = context.labels[labels.EXEC]
+    orders = orders_for(job, context.settings)
+    guard.start_lasting(use.engine, context.labels, f"{token}-job", f"{labels.EXEC}={token}", orders)
+
+
+def orders_for(job: Job, settings: Settings) -> dict[str, object]:
+    """Return how a guard on this node can tell that the job has ended."""
+    if job.scheduler == "slurm" and (lasting := place.lasting_stepd(job.id)):
+        return guard.orders_to_await([lasting])
+    program, *question = detect.of_job(job, settings).state_query(job.id)
+    env = {name: value for name, value in os.environ.items() if name.startswith(_FOR_THE_CLIENT)}
+    env |= {"SQUEUE_ALL": "1", **({"SPUR_CONTROLLER_ADDR": at} if (at := settings.controller) else {})}
+    ids = {"uid": os.getuid(), "gid": os.getgid(), "groups": os.getgroups()}
+    return {"job": job.id, "ask": [programs.find(program) or program, *question], "env": env, **ids}

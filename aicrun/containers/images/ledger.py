@@ -5,11 +5,13 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from aicrun import text, trace
 from aicrun.containers.engine import Engine
-from aicrun.errors import AicrunError, Unreachable
+from aicrun.containers.images.store import Image as Described
+from aicrun.containers.images.store import Store
+from aicrun.errors import AicrunError
 from aicrun.records import files, fresh
 from aicrun.records.identity import this_host
 
@@ -34,14 +36,11 @@ class _Entry(NamedTuple):
 
 
 def look_up(engine: Engine, name: str) -> Image | None:
-    reply = engine.call("image", "inspect", "--", name)
-    if reply.code == 0:
-        said: dict[str, Any] = json.loads(reply.out)[0]
-        copy = text.long_digest(json.dumps([said.get("GraphDriver"), said.get("Metadata")], sort_keys=True))
-        return Image(said["Id"], tuple(said.get("RepoTags") or said.get("RepoDigests") or ()), copy)
-    if any(words in reply.err.lower() for words in ("no such", "not known", "reference")):
+    if not (said := Store(engine).inspection(name)):
         return None
-    raise Unreachable(f"{engine.kind} cannot say which images it has.", reply.complaint)
+    copy = text.long_digest(json.dumps([said.get("GraphDriver"), said.get("Metadata")], sort_keys=True))
+    image = Described.described(said)
+    return Image(image.id, tuple(image.plain_names) or image.digests, copy)
 
 
 class Ledger:
@@ -94,7 +93,7 @@ class Ledger:
             with trace.ignoring(AicrunError):
                 store = _store_of(engine)
                 for path, entry in due:
-                    if entry.store == store and not _has_containers(engine, entry.image):
+                    if entry.store == store and not _is_in_use(engine, entry.image):
                         what = f"the image {', '.join(entry.image.names) or stem(entry.image.id)}"
                         what = what if _as_we_left_it(engine, entry) else f"the note on {what}"
                         yield what, partial(_remove, engine, path, entry, cutoff)
@@ -136,7 +135,9 @@ def _remove(engine: Engine, path: Path, entry: _Entry, cutoff: float) -> str | N
     return None
 
 
-def _has_containers(engine: Engine, image: Image) -> bool:
+def _is_in_use(engine: Engine, image: Image) -> bool:
+    if (present := Store(engine).inspect(image.id)) and present.pins:
+        return True
     return bool(engine.call("ps", "--all", "--quiet", f"--filter=ancestor={image.id}").out.strip())
 
 

@@ -1,13 +1,17 @@
 """Having an image ready on this node. One that is there is used as it is, as `docker run` would."""
 
+import io
 import os
 import re
 from pathlib import Path
+from typing import NoReturn
 
 from aicrun import programs, text, trace
 from aicrun.containers.engine import Engine
-from aicrun.containers.images import ledger, transfer
+from aicrun.containers.images import archive, ledger, store, transfer
+from aicrun.containers.images.job_images import JobImages, NoSuchImage
 from aicrun.containers.images.ledger import Image, Ledger
+from aicrun.containers.images.store import Store
 from aicrun.errors import Unreachable, UsageError
 from aicrun.records import files, fresh
 from aicrun.schedulers.base import Pause
@@ -17,64 +21,101 @@ _UNPACKERS = {b"\x28\xb5\x2f\xfd": "zstd", b"\xfd7zX": "xz"}
 _THROUGH = 'set -o pipefail; "$0" -dc | "$@"'
 
 
-def for_engine(engine: Engine, name: str, archive: str, state: Path, pause: Pause) -> str:
-    """Returns the image's id, so that nobody's retagging changes what runs. `archive` is a path, or empty."""
-    notes, source = Ledger(state), _identity(archive) if archive else ""
-
-    def present() -> Image | None:
-        known = notes.from_archive(source) if archive else [name]
-        return next(filter(None, (ledger.look_up(engine, one) for one in known)), None)
-
-    if not (image := present()):
-        with transfer.turn(f"{engine.kind} {source or name}", name, pause):
-            image = present() or _bring(engine, name, archive, notes, pause)
+def for_engine(engine: Engine, name: str, path: str, job: JobImages, state: Path, pause: Pause) -> str:
+    """Return the image's id, so that nobody's retagging changes what runs. `path` is an archive's, or empty."""
+    notes = Ledger(state)
+    image = _of_archive(engine, path, notes, pause) if path else _named(engine, job, name)
+    if not image:
+        with transfer.turn(f"{engine.kind} {name}", name, pause):
+            image = _named(engine, job, name) or _pull(engine, job, name, notes, pause)
     notes.use(image)
     return image.id
 
 
-def for_apptainer(program: str, name: str, archive: str, state: Path, pause: Pause) -> str:
+def for_apptainer(program: str, name: str, path: str, state: Path, pause: Pause) -> str:
     """Returns the path of a SIF file. Those that have to be made are kept in the state directory, for every node."""
-    if archive.endswith(ledger.SIF) or os.path.isdir(archive):
-        return archive
-    source = _identity(archive) if archive else text.long_digest(name)
+    if path.endswith(ledger.SIF) or os.path.isdir(path):
+        return path
+    source = _identity(path) if path else text.long_digest(name)
     target = state / ledger.FOLDER / f"{text.slug(os.path.basename(name))}-{source}{ledger.SIF}"
     with transfer.turn(str(target), name, pause):
         if not fresh.exists(target):
-            origin = f"docker-archive:{archive}" if archive else f"docker://{name}"
+            origin = f"docker-archive:{path}" if path else f"docker://{name}"
             _build(program, origin, target, Ledger(state), pause)
     os.utime(target)
     return str(target)
 
 
-def _bring(engine: Engine, name: str, archive: str, notes: Ledger, pause: Pause) -> Image:
+def _named(engine: Engine, job: JobImages, name: str) -> Image | None:
+    with trace.ignoring(NoSuchImage):  # the job has removed the tag, so as to pull it anew
+        return ledger.look_up(engine, job.resolve(name))
+    return None
+
+
+def _pull(engine: Engine, job: JobImages, name: str, notes: Ledger, pause: Pause) -> Image:
+    job.prepare_to_pin()
     ours = notes.ours(engine)
-    rows = engine.answer("images", "--all", "--no-trunc", "--format={{.Repository}}:{{.Tag}} {{.ID}}").splitlines()
-    theirs = [row.split() for row in rows if ledger.stem(row.split()[-1]) not in ours]
-    arrived = _load(engine, archive, pause) if archive else _pull(engine, name, pause)
+    with job.turn() as turn:
+        said = transfer.run([*engine.argv, "pull", "--", name], engine.environment(), f"pulling {name}", pause)
+        # Its pin also stamps this copy with the time, which a later pull of somebody's would lack.
+        image_id = turn.pulled(name, "".join(re.findall(r"(?m)^Digest: (\S+)", said)[-1:]))
+    image = _first(engine, [image_id]) or _missing(engine)
+    notes.add(engine, image, "named", is_brought=image.id not in turn.before.images or ledger.stem(image.id) in ours)
+    return image
+
+
+def _of_archive(engine: Engine, path: str, notes: Ledger, pause: Pause) -> Image:
+    """Return the image that the archive itself names. The ledger only spares a second reading of the same file."""
+    source = _identity(path)
+    if image := _first(engine, notes.from_archive(source)):
+        return image
+    with transfer.turn(f"{engine.kind} {source}", path, pause), open(path, "rb", buffering=0) as file:
+        if image := _first(engine, notes.from_archive(source)):
+            return image
+        saved = _contents(file, pause)
+        _must_be_one(path, len(saved))
+        ids = [image_id for one in saved for image_id in one.ids]
+        # A load takes its tags from whichever image has them, so loads take turns until they have given them back.
+        with transfer.turn(f"{engine.kind} load", "an archive", pause):
+            ours, before = notes.ours(engine), Store(engine).listing()
+            image = _first(engine, ids) or _load(engine, file, ids, before, pause)
+            is_brought = ledger.stem(image.id) in ours or all(earlier.id != image.id for earlier in before)
+            notes.add(engine, image, source, is_brought=is_brought)
+    return image
+
+
+def _contents(file: io.FileIO, pause: Pause) -> list[archive.Saved]:
+    """Read the archive's list of images. That takes long if it is compressed, so signals are heard meanwhile."""
+
+    class Pausing(io.BufferedReader):
+        def read(self, size: int | None = -1, /) -> bytes:
+            pause(0)
+            return super().read(size)
+
+    reader = Pausing(file)
+    try:
+        return archive.contents(reader, seekable=True)
+    finally:
+        reader.detach().seek(0)
+
+
+def _load(engine: Engine, file: io.FileIO, ids: list[str], before: list[store.Image], pause: Pause) -> Image:
+    argv = [*_unpacking(os.pread(file.fileno(), 4, 0)), *engine.argv, "load"]
+    said = transfer.run(argv, engine.environment(), f"loading {file.name}", pause, file.fileno())
+    by_id = _first(engine, ids)
+    by_name = {image.id: image for name in archive.loaded_names(said) if (image := ledger.look_up(engine, name))}
+    arrived = [by_id] if by_id else list(by_name.values())
     for image in arrived:
-        for tag, earlier in theirs:  # a load takes its names from whichever image has them
-            if tag in image.names and ledger.stem(earlier) != ledger.stem(image.id):
-                engine.call("tag", earlier, tag)
-        is_brought = all(ledger.stem(earlier) != ledger.stem(image.id) for _, earlier in theirs)
-        source = _identity(archive) if archive and len(arrived) == 1 else "named"
-        notes.add(engine, ledger.look_up(engine, image.id) or image, source, is_brought=is_brought)
-    if len(arrived) > 1:
-        raise UsageError(f"{archive} holds {len(arrived)} images. Save only the one that is to run.")
-    return arrived[0]
+        for earlier in before:
+            for tag in set(earlier.names) & set(image.names) if earlier.id != image.id else ():
+                engine.call("tag", earlier.id, tag)
+    _must_be_one(str(file.name), len(arrived))
+    return _first(engine, [image.id for image in arrived]) or _missing(engine)
 
 
-def _pull(engine: Engine, name: str, pause: Pause) -> list[Image]:
-    transfer.run([*engine.argv, "pull", "--", name], engine.environment(), f"pulling {name}", pause)
-    engine.call("tag", name, name)  # it stamps this copy with the time, which a later pull of somebody's would lack
-    return _found(engine, [name])
-
-
-def _load(engine: Engine, archive: str, pause: Pause) -> list[Image]:
-    with open(archive, "rb", buffering=0) as file:
-        argv = [*_unpacking(os.pread(file.fileno(), 4, 0)), *engine.argv, "load"]
-        said = transfer.run(argv, engine.environment(), f"loading {archive}", pause, file.fileno())
-    listed = ",".join(re.findall(r"(?m)^Loaded image(?: ID|\(s\))?: (\S+)", said))
-    return _found(engine, [name for name in listed.split(",") if name])
+def _must_be_one(path: str, count: int) -> None:
+    if count > 1:
+        raise UsageError(f"{path} holds {count} images. Save only the one that is to run.")
 
 
 def _unpacking(magic: bytes) -> list[str]:
@@ -83,11 +124,12 @@ def _unpacking(magic: bytes) -> list[str]:
     return ["bash", "-c", _THROUGH, found] if found else []
 
 
-def _found(engine: Engine, names: list[str]) -> list[Image]:
-    found = {image.id: image for name in names if (image := ledger.look_up(engine, name))}
-    if not found:
-        raise Unreachable(f"{engine.kind} has reported no trouble, but does not have the image.")
-    return list(found.values())
+def _first(engine: Engine, names: list[str]) -> Image | None:
+    return next(filter(None, (ledger.look_up(engine, name) for name in names)), None)
+
+
+def _missing(engine: Engine) -> NoReturn:
+    raise Unreachable(f"{engine.kind} has reported no trouble, but does not have the image.")
 
 
 def _build(program: str, source: str, target: Path, notes: Ledger, pause: Pause) -> None:
@@ -109,7 +151,8 @@ def _build(program: str, source: str, target: Path, notes: Ledger, pause: Pause)
             notes.remove_file(draft)
 
 
-def _identity(archive: str) -> str:
-    """Reading the whole of it for a checksum would take as long as loading it."""
-    status = fresh.status(Path(archive)) or os.stat(archive)
-    return text.long_digest(repr((os.path.realpath(archive), status.st_ino, status.st_size, status.st_mtime_ns)))
+def _identity(path: str) -> str:
+    """Return a name for the file as it is now. Any write changes its ctime, which no program can set back."""
+    status = fresh.status(Path(path)) or os.stat(path)
+    facts = (os.path.realpath(path), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    return text.long_digest(repr(facts))

@@ -46,7 +46,7 @@ def run(argv: Sequence[str], env: Mapping[str, str], doing: str, pause: Pause, s
                 messages.note(f"still {doing}: {_progress(said(), stdin)} after {text.duration(round(told - began))}")
 
         given = subprocess.DEVNULL if stdin is None else stdin
-        child = subprocess.Popen(argv, env=env, stdin=given, stdout=output, stderr=output, start_new_session=True)
+        child = programs.start(argv, env=env, stdin=given, stdout=output, stderr=output)
         _await(child, meanwhile)
         if child.returncode:
             raise _failure(doing, said(), is_archive=stdin is not None)

@@ -13,7 +13,9 @@ from aicrun.containers.context import Context
 from aicrun.containers.engine import Engine, connection_variables, kind_of
 from aicrun.containers.gate import address
 from aicrun.containers.images import lines, supply
+from aicrun.containers.images.job_images import JobImages
 from aicrun.containers.images.lines import Setup
+from aicrun.containers.images.store import Store
 from aicrun.containers.images.wish import InImage, Mount
 from aicrun.containers.owner import Launch, Owner
 from aicrun.errors import Refusal
@@ -61,10 +63,11 @@ class Housing:
         self.wish, self.record = wish._replace(mounts=tuple(mount.here() for mount in wish.mounts)), record
         self.runtime, self.image = Runtime.here(), wish.image
 
-    def fetch(self, state: Path, artifacts: str, pause: Pause) -> None:
+    def fetch(self, owner: Owner, artifacts: str, pause: Pause) -> None:
+        state = owner.context.settings.path("state_dir")
         name, archive = self.wish.image, self.wish.path(artifacts) if self.wish.is_path else ""
-        if self.runtime.engine:
-            self.image = supply.for_engine(self.runtime.engine, name, archive, state, pause)
+        if engine := self.runtime.engine:
+            self.image = supply.for_engine(engine, name, archive, JobImages(Store(engine), owner), state, pause)
         else:
             self.image = supply.for_apptainer(self.runtime.program, name, archive, state, pause)
 

@@ -5,12 +5,14 @@ from collections.abc import Mapping
 from aicrun.containers.context import Context
 from aicrun.containers.images import transfer
 from aicrun.containers.owner import Owner
+from aicrun.gpus.inventory import inventory
 from aicrun.gpus.model import Machine
 from aicrun.node import fencing
 from aicrun.node.imaging import housing
 from aicrun.node.imaging.box import Box
 from aicrun.node.imaging.housing import Housing
 from aicrun.node.work import Work
+from aicrun.probe import Probe
 from aicrun.records.record import Record
 from aicrun.records.verdict import Finding, Verdict
 from aicrun.runs import environment
@@ -22,7 +24,7 @@ def fetch(work: Work, context: Context, record: Record, artifacts: str, pause: P
     assert work.image
     house = Housing(work.image, record)
     try:
-        house.fetch(context.settings.path("state_dir"), artifacts, pause)
+        house.fetch(Owner(context, inventory(Probe(), context.settings.vendor), record, direct=True), artifacts, pause)
     except transfer.DiskFull as error:
         advice = "Free some space there: `aicrun cleanup --orphans` removes the images that aicrun has brought."
         full = Finding("disk-full", "node", "the disk that holds this node's images is full.", error.args[1], advice)
