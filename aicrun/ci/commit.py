@@ -2,11 +2,12 @@
 
 import os
 import re
+from pathlib import Path
 from urllib.parse import urlsplit
 
 from aicrun import programs, trace
 from aicrun.ci import runner
-from aicrun.errors import AicrunError
+from aicrun.errors import AicrunError, UsageError
 
 
 def for_repository(repo: str) -> str:
@@ -14,12 +15,21 @@ def for_repository(repo: str) -> str:
     commit, urls = _of_ci_run()
     if not (repo and commit):
         return ""
-    spellings = [repo]
-    if os.path.isdir(path := repo.removeprefix("file://")):
-        if _ask_git(path, "rev-parse", "--quiet", "--verify", "--end-of-options", f"{commit}^{{commit}}"):
-            return commit
-        spellings = [os.path.abspath(path), _ask_git(path, "config", "--get", "remote.origin.url")]
-    return commit if any(_is_same(one, url) for one in spellings for url in urls if one and url) else ""
+    path = repo.removeprefix("file://")
+    if not os.path.isdir(path):
+        return commit if _is_among(repo, urls) else ""
+    has_commit = re.fullmatch("[0-9a-f]{40,}", commit) and _ask_git(path, "cat-file", "-t", commit)
+    if not (has_commit or _is_among(_ask_git(path, "config", "--get", "remote.origin.url"), urls)):
+        return ""
+    workspace = runner.workspace()
+    if workspace and Path(path).resolve().is_relative_to(os.path.realpath(workspace)):
+        head = _ask_git(path, "rev-parse", "HEAD")
+        if head != commit:  # the workflow has checked out or made another on purpose, and may mean either
+            raise UsageError(
+                f"--repo {repo} has {head} checked out, but this CI run is for {commit}.",
+                "Say which to test: --ref HEAD, or --ref with the run's commit.",
+            )
+    return commit
 
 
 def _of_ci_run() -> tuple[str, list[str]]:
@@ -37,10 +47,10 @@ def _of_ci_run() -> tuple[str, list[str]]:
     return env.get("CI_COMMIT_SHA", ""), [*urls, *(f"{host}:{job.repository}" for host in hosts)]
 
 
-def _is_same(given: str, known: str) -> bool:
-    (host, path), (known_host, known_path) = _parts(given), _parts(known)
+def _is_among(given: str, urls: list[str]) -> bool:
+    host, path = _parts(given)
     is_alias = bool(host) and "." not in host  # as from ~/.ssh/config, where it may stand for any host
-    return path == known_path and (host == known_host or is_alias)
+    return any(known[1] == path and (known[0] == host or is_alias) for known in map(_parts, filter(None, urls)))
 
 
 def _parts(url: str) -> tuple[str, str]:

@@ -10,6 +10,7 @@ from aicrun.records.identity import Process, ancestors, environment_of, stat_of
 from aicrun.records.record import RECORD_VARIABLE
 
 BUILDKITE_MARKER = "BUILDKITE_BUILD_NUMBER"
+_WORKSPACES = ("GITHUB_WORKSPACE", "CI_PROJECT_DIR", "BUILDKITE_BUILD_CHECKOUT_PATH")
 _FORKED_WITHOUT_EXEC = 0x40  # the kernel's PF_FORKNOEXEC
 
 
@@ -57,6 +58,11 @@ def on_runner() -> CiJob | None:
     """CI variables leak into jobs and nested commands, where there is no step to watch or report to."""
     inside = any(os.environ.get(name) for name in ("SLURM_JOB_ID", "SPUR_JOB_ID", RECORD_VARIABLE))
     return None if inside else detect()
+
+
+def workspace() -> str:
+    """Return the CI job's own folder, or "" outside CI."""
+    return next(filter(None, map(os.environ.get, _WORKSPACES)), "")
 
 
 def name_run(stage: str | None, command: tuple[str, ...], leg: str = "") -> Names:

@@ -1,12 +1,11 @@
 """What `submit`, `run` and `alloc` share: make the plan, see it through, and report."""
 
 import json
-import os
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, NamedTuple
 
 from aicrun import messages, settings, text
-from aicrun.ci import commit, context, github, ledger
+from aicrun.ci import commit, github, ledger
 from aicrun.ci import runner as ci
 from aicrun.client import addresses, attendance, forwarding
 from aicrun.client.viewer import Viewer, command_line, counting_losses
@@ -52,7 +51,7 @@ def start(**given: Any) -> int:
 
 def _empty_source() -> source.Source:
     """Name a worktree that starts empty after the CI job's workspace, for which it stands."""
-    workspace = next(filter(None, map(os.environ.get, context.WORKSPACES)), "")
+    workspace = ci.workspace()
     return source.Source(source.name_for(Path(workspace).name)) if workspace else source.Source()
 
 

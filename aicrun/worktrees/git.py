@@ -83,10 +83,10 @@ class Git:
             self._submodules(target, depth + 1)
         return commit
 
-    def uncommitted(self, commit: str) -> list[str]:
-        """Return the edited and new files of a local repository that has this very commit checked out."""
+    def uncommitted(self) -> list[str]:
+        """Return the edited and new files of the repository, if it is a local one."""
         folder = Path(self.url.removeprefix("file://").removesuffix("/.git"))
-        if not (folder.is_absolute() and os.path.exists(folder / ".git") and self._commit(folder, "HEAD") == commit):
+        if not (folder.is_absolute() and os.path.exists(folder / ".git")):
             return []
         listing = ("status", "--porcelain", "-z", "--no-renames", "--untracked-files=normal")
         return [entry[3:] for entry in (self._try(folder, "--no-optional-locks", *listing) or "").split("\0") if entry]

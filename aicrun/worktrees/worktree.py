@@ -66,7 +66,7 @@ def make(record: Record, repo: str, ref: str, settings: Settings, pause: Pause) 
     record.write("worktree", tree)
     if not earlier:
         messages.note(f"checked out commit {tree.commit} of {checking_out.url}")
-        if edits := checking_out.uncommitted(tree.commit):
+        if edits := checking_out.uncommitted():
             more = f", and {len(edits) - _EDITS_NAMED} more" if edits[_EDITS_NAMED:] else ""
             messages.warn(
                 f"--repo leaves out what is not committed: {', '.join(edits[:_EDITS_NAMED])}{more}.",

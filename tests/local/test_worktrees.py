@@ -232,6 +232,14 @@ def test_in_ci_the_runs_commit_is_tested_and_named(sh, git, line, is_the_runs):
     assert done.stdout == f"{expected}\n" and f"commit {expected}" in done.stderr, done.stderr
 
 
+def test_a_runners_checkout_of_another_commit_needs_a_ref(sh, git):
+    line = f"cd repo; {CI} GITHUB_SHA={git('repo', 'touch one')} GITHUB_WORKSPACE=$PWD aicrun submit --repo . -- true"
+    assert sh(line).returncode == 0
+    git("repo", "touch two")
+    done = sh(line)
+    assert done.returncode == 125 and "--ref HEAD" in done.stderr, done.stderr
+
+
 def test_edits_that_a_local_repository_leaves_out_are_named(sh, git):
     git("repo", "echo one >file; echo '*.o' >.gitignore")
     assert "warning" not in sh("cd repo; touch ignored.o; aicrun exec --repo . -- true").stderr
