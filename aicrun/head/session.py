@@ -267,6 +267,11 @@ class Session:
             self.jobs.look_at_scripts(self.jobs.followers)
             self.logs.await_output(self.jobs.followers)
             verdict = self._with_log(self.jobs.placed(verdict))
+        if self.logs.loss:
+            verdict = judge.with_lost_results(verdict, self.logs.loss)
+            with ending.step():
+                if tree := worktree.of(self.record):
+                    worktree.pin(tree, "log")  # the job's own output file may lie there
         with ending.step():
             for failure in self.jobs.other_failures(verdict):
                 first, *details = self._with_log(failure).explain()

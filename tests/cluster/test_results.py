@@ -67,3 +67,11 @@ def test_neither_a_repository_above_nor_a_colleague_gets_at_a_private_tree(clust
     done = cluster.run(f"chmod 700 app; {line}")
     assert done.returncode == 0, done.stdout + done.stderr
     cluster.assert_nothing_left()
+
+
+def test_a_log_that_does_not_fit_in_the_state_directory_fails_the_run_and_stays(cluster):
+    cluster.mount("state", "size=4m")
+    cluster.write("app/train", "#!/bin/sh\nseq 1000000")
+    done = cluster.run(f"{CI} AICRUN_WORKTREE_DIR=$PWD/trees aicrun submit --send app -o train.log -- ./train")
+    assert done.returncode == 75 and "could not all be copied" in done.stderr, done.stderr
+    assert cluster.sh(f"tail -1 {kept(done.stderr)}/train.log") == "1000000\n"
