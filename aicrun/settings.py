@@ -1,5 +1,6 @@
 """Settings: a flag, then an AICRUN_* variable, then the exec above, then aicrun.toml, then the default."""
 
+import functools
 import os
 import re
 import stat
@@ -7,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from aicrun import limits, text, trace
+from aicrun import limits, messages, text, trace
 from aicrun.errors import UsageError, describe
 
 
@@ -205,13 +206,17 @@ def _files(*, is_nested: bool) -> Iterator[Path]:
         if not (reason := _reason_to_distrust(found)):
             yield found
         elif not is_nested:  # the exec above has handed down all that the user trusts
-            import shlex
+            _warn_of_untrusted(found, reason)
 
-            raise UsageError(
-                f"{found} {reason}, so it is not obeyed until you trust it.",
-                f"To trust it: export AICRUN_CONFIG={shlex.quote(str(found))}",
-                f"To go on without it: export AICRUN_CONFIG={os.devnull}",
-            )
+
+@functools.cache  # a command may load its settings several times
+def _warn_of_untrusted(path: Path, reason: str) -> None:
+    import shlex
+
+    messages.warn(
+        f"{path} {reason}, so none of its settings count.",
+        f"To trust it: export AICRUN_CONFIG={shlex.quote(str(path))}",
+    )
 
 
 def _projects_file() -> Path | None:

@@ -59,7 +59,7 @@ def test_a_colleagues_settings_are_not_obeyed_until_they_are_trusted(cluster):
     cluster.write("aicrun.toml", 'scheduler = "local"', mode=0o644)
     line = "aicrun submit -- sh -c 'echo job ${SLURM_JOB_ID:-none}'"
     done = cluster.run(line, "other")
-    assert (done.returncode, done.stdout) == (125, "") and "is not yours" in done.stderr
+    assert re.fullmatch(r"job \d+\n", done.stdout) and done.stderr.count("is not yours") == 1, done.stderr
     trust = re.search("To trust it: (.*)", done.stderr)[1]
     assert cluster.sh(f"{trust}; {line}", "other") == "job none\n"
 

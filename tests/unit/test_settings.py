@@ -108,21 +108,19 @@ def test_a_projects_file_that_only_i_or_root_could_write_is_obeyed(project, owne
         ({"mode": 0o664, "group": TEAM}, "can be changed by others"),
     ],
 )
-def test_any_other_is_refused_until_it_is_trusted(project, tmp_path, monkeypatch, owners, reason):
+def test_any_other_is_not_obeyed_until_it_is_trusted(project, tmp_path, monkeypatch, capsys, owners, reason):
     project(**owners)
-    with pytest.raises(UsageError, match=f"(?s){reason}.*export AICRUN_CONFIG={tmp_path}/aicrun.toml\n"):
-        settings.load()
+    assert settings.chosen() == settings.chosen() == {}
+    warning, advice = capsys.readouterr().err.splitlines()
+    assert reason in warning and advice.endswith(f"export AICRUN_CONFIG={tmp_path}/aicrun.toml")
     monkeypatch.setenv("AICRUN_CONFIG", f"{tmp_path}/aicrun.toml")
     assert settings.load().grace == 9
-    monkeypatch.setenv("AICRUN_CONFIG", os.devnull)
-    assert settings.load().grace == 3
 
 
-def test_a_colleagues_file_is_never_read_and_does_not_stop_an_exec_inside_a_run(project):
+def test_a_colleagues_file_is_never_read_and_an_exec_inside_a_run_does_not_warn_again(project, capsys):
     project("not TOML", file=COLLEAGUE)
-    with pytest.raises(UsageError, match="is not yours"):
-        settings.load()
-    assert settings.load(above=settings.Settings(grace=5)).grace == 5
+    assert settings.load(above=settings.Settings(grace=5)).grace == 5 and not capsys.readouterr().err
+    assert settings.load() == settings.Settings()
 
 
 @pytest.mark.parametrize(
