@@ -44,6 +44,12 @@ def of_errand() -> dict[str, str]:
     return of_job(None) | {ERRAND: f"{sender.pid}/{sender.started}", PROCESSES: str(sender)}
 
 
+def kept(marks: Mapping[str, str]) -> dict[str, str]:
+    """Return the labels for what outlasts the run. They say who has made it, and no teardown looks for them."""
+    found = {name: value for name, value in marks.items() if name not in (EXEC, USER, FENCED)}
+    return found | ({LASTS: "job"} if JOB in marks else {})
+
+
 def scope_of(job: Job) -> str:
     return f"job{job.id}-{text.digest(f'{job.cluster} {job.user} {job.submitted}')[:4]}"
 
@@ -59,8 +65,12 @@ def is_reserved(name: str) -> bool:
 def job_of(labels: Mapping[str, str]) -> Job | None:
     if not text.is_number(labels.get(JOB, "")):
         return None
-    scheduler, cluster, user, submitted = (labels.get(name, "") for name in (SCHEDULER, CLUSTER, USER, SUBMITTED))
-    return Job(scheduler, cluster, labels[JOB], user, submitted=submitted)
+    scheduler, cluster, submitted = (labels.get(name, "") for name in (SCHEDULER, CLUSTER, SUBMITTED))
+    return Job(scheduler, cluster, labels[JOB], _user_of(labels), submitted=submitted)
+
+
+def _user_of(labels: Mapping[str, str]) -> str:
+    return labels.get(USER) or (user_name(int(labels[UID])) if text.is_number(labels.get(UID, "")) else "")
 
 
 def keepers(labels: Mapping[str, str]) -> list[Process]:
@@ -68,13 +78,16 @@ def keepers(labels: Mapping[str, str]) -> list[Process]:
 
 
 def abandoned(container: Container, settings: Settings) -> bool:
-    """Only on proof: its exec is dead, or its job has ended."""
-    labels = container.labels
+    return has_ended(container.labels, settings, container.created)
+
+
+def has_ended(labels: Mapping[str, str], settings: Settings, created: float = 0) -> bool:
+    """Return whether there is proof that the exec in these labels is dead, or that its job has ended."""
     processes = keepers(labels)
     alive = any_alive(processes)
     if alive or (alive is False and LASTS not in labels):
         return not (alive or _has_new_watchdog(labels, settings))
-    if processes and processes[0].is_from_another_boot() and container.created < time.time() - uptime():
+    if processes and processes[0].is_from_another_boot() and created < time.time() - uptime():
         return True
     try:
         return bool((job := job_of(labels)) and detect.of_job(job, settings).ended(job))
@@ -92,5 +105,7 @@ def _has_new_watchdog(labels: Mapping[str, str], settings: Settings) -> bool:
 
 
 def owner(labels: Mapping[str, str]) -> str:
+    if SCOPE not in labels:
+        return "somebody outside aicrun"
     what = f"job {labels[JOB]}" if JOB in labels else f"run {labels.get(RUN, 'unknown')}"
-    return f"{what} of {labels.get(USER, 'an unknown user')}"
+    return f"{what} of {_user_of(labels) or 'an unknown user'}"

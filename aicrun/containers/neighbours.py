@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 
-from aicrun import messages, trace
+from aicrun import messages
 from aicrun.containers import labels, removal, unfenced
 from aicrun.containers.engine import Container, Engine
 from aicrun.containers.gate import names
@@ -11,12 +11,14 @@ from aicrun.containers.owner import Owner
 from aicrun.errors import Refusal
 
 STARTING = ("start", "restart")
+REMOVING = ("rm", "remove")
+ENDING = ("stop", "kill", *REMOVING)
 _USING = (*STARTING, "unpause", "enter")
-_DISTURBING = ("stop", "kill", "rm", "remove", "restart", "pause", "rename", "update")
+_DISTURBING = ("restart", "pause", "rename", "update", "disconnect")
 
 
 def find(engine: Engine, words: Sequence[str], owner: Owner) -> list[Container]:
-    """What these names and ids mean to this job."""
+    """Return what these names and ids mean to this job."""
     if owner.record is None:
         return []
     scopes = owner.context.scopes if owner.gate else ()
@@ -29,40 +31,78 @@ def _by_id(container: Container, words: Sequence[str]) -> bool:
     return any(container.id.startswith(word) for word in words)
 
 
+def is_spared(engine: Engine, container: Container, action: str, owner: Owner) -> bool:
+    """Return whether it is somebody else's, so that this job may not end or disturb it in that way."""
+    if owner.is_own(container.labels):
+        return False
+    if labels.SCOPE in container.labels and not removal.has_inherited_labels(engine, container):
+        return not labels.abandoned(container, owner.context.settings)
+    if action not in REMOVING and owner.memos.has(f"started {container.id}"):
+        return False
+    return owner.spares_unlabelled(engine)
+
+
+def passes_over(engine: Engine, container: Container, action: str, owner: Owner, *, force: bool) -> bool:
+    """Return whether this stop, kill or removal must be left undone, and if so, say it once."""
+    if not is_spared(engine, container, action, owner):
+        if labels.SCOPE not in container.labels and owner.context.settings.unlabelled == "warn":
+            said = f"container {container.name} was made without aicrun, and may be a colleague's."
+            owner.once("unlabelled", said, 'It is not spared, since the setting `unlabelled` is "warn".')
+        return False
+    tell_of_sparing(f"container {container.name}", f"it belongs to {labels.owner(container.labels)}", owner)
+    if action not in REMOVING:
+        owner.memos.add(f"stopped {container.id}")
+    elif force or container.state != "running" or owner.memos.has(f"stopped {container.id}"):
+        hide(container, owner)
+    return True
+
+
+def tell_of_sparing(what: str, why: str, owner: Owner) -> None:
+    owner.note_once("spared", f"passed over {what}: {why}. A job stops and removes only what is its own.")
+
+
+def hide(container: Container, owner: Owner) -> None:
+    """Keep its name from leading this job to it, since the job has removed it or taken the name."""
+    owner.memos.add(f"hidden {container.id}")
+
+
+def is_hidden(container: Container, owner: Owner) -> bool:
+    return not owner.is_own(container.labels) and owner.memos.has(f"hidden {container.id}")
+
+
+def is_thought_gone(container: Container, owner: Owner) -> bool:
+    """Return whether the job's script believes that it has stopped or removed this spared container."""
+    return is_hidden(container, owner) or owner.memos.has(f"stopped {container.id}")
+
+
 def judge(engine: Engine, container: Container, action: str, owner: Owner) -> None:
-    """Raises Refusal if this job may not do that to it."""
-    if owner.is_foreign(container.labels):
-        # An ended job's container may be removed, but never used: it still holds that job's GPUs.
-        if action in _USING or not labels.abandoned(container, owner.context.settings):
-            raise Refusal(
-                f"will not {action} container {container.name}: it belongs to {labels.owner(container.labels)}.",
-                "Name your own containers, or pick them with --filter label=aicrun.exec=$AICRUN_EXEC.",
-            )
-    elif labels.SCOPE not in container.labels:
-        _judge_unlabelled(engine, container, action, owner)
-
-
-def _judge_unlabelled(engine: Engine, container: Container, action: str, owner: Owner) -> None:
-    if owner.record is None:
+    """Raise Refusal if this job may not do that to it. `passes_over` decides on stops, kills and removals."""
+    if owner.is_own(container.labels):
         return
-    run, started = owner.record.root, f"started-{container.id[:12]}"
+    if labels.SCOPE in container.labels:  # One of an ended job is never used either: it holds that job's GPUs.
+        is_refused = action in _USING or is_spared(engine, container, action, owner)
+    else:
+        is_refused = action in _DISTURBING and is_spared(engine, container, action, owner)
+    if is_refused or is_hidden(container, owner):
+        raise _refusal(container, action)
     if action in STARTING:
         unfenced.must_not_start(engine, container, owner)
     if action == "enter":
         unfenced.warn_of_entering(engine, container, owner)
     elif action == "start" and container.state != "running":
-        with trace.ignoring(OSError):
-            run.mark(started)
-    elif action in _DISTURBING and not run.marked(started):
-        what = f"container {container.name} was not started by this run, and may be a colleague's."
-        if owner.context.settings.unlabelled == "refuse":
-            raise Refusal(f"will not {action} it: {what}", "The setting `unlabelled` spares such containers.")
-        owner.once(f"unlabelled-{container.id[:12]}", what, 'With unlabelled = "refuse" it would be spared.')
+        owner.memos.add(f"started {container.id}")
+
+
+def _refusal(container: Container, action: str) -> Refusal:
+    return Refusal(
+        f"will not {action} container {container.name}: it belongs to {labels.owner(container.labels)}.",
+        "Put the job's id in your containers' names, or pick them with --filter label=aicrun.exec=$AICRUN_EXEC.",
+    )
 
 
 def reclaim(engine: Engine, holder: Container, owner: Owner) -> bool:
-    """Removes the container if an ended job of this user has left it. Returns whether its name is free now."""
-    is_mine = labels.SCOPE in holder.labels and holder.labels.get(labels.UID) == str(os.getuid())
+    """Remove the container if an ended job of this user has left it. Return whether its name is free now."""
+    is_mine = owner.is_foreign(holder.labels) and holder.labels.get(labels.UID) == str(os.getuid())
     if not (is_mine and labels.abandoned(holder, owner.context.settings)):
         return False
     if removal.has_inherited_labels(engine, holder) or removal.remove(engine, [holder]):
@@ -72,9 +112,9 @@ def reclaim(engine: Engine, holder: Container, owner: Owner) -> bool:
 
 
 def free_name(engine: Engine, name: str, owner: Owner) -> None:
-    """Where no gate maps names, one that a live job holds is refused."""
+    """Where no gate maps names, refuse one that somebody else's container holds."""
     if owner.record is None or owner.gate:
         return
     for holder in engine.inspect([name]):
-        if holder.name == name and not reclaim(engine, holder, owner) and owner.is_foreign(holder.labels):
-            judge(engine, holder, "take the name of", owner)
+        if holder.name == name and not reclaim(engine, holder, owner) and is_spared(engine, holder, "rm", owner):
+            raise _refusal(holder, "take the name of")

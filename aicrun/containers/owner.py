@@ -1,5 +1,6 @@
 """The exec on whose behalf a container command runs: what it owns, and what must happen before a create."""
 
+import functools
 import grp
 import os
 import re
@@ -13,10 +14,10 @@ from aicrun.containers.context import Context, Gate
 from aicrun.containers.engine import Container, Engine
 from aicrun.containers.gate import trial
 from aicrun.containers.guards.guarding import Guards
+from aicrun.containers.memos import Memos
 from aicrun.containers.request import GPU_GROUPS, Request
 from aicrun.containers.share import Share
 from aicrun.errors import AicrunError, Refusal
-from aicrun.gpus import usage
 from aicrun.gpus.model import KFD, Machine
 from aicrun.records.record import Record
 
@@ -35,7 +36,7 @@ class Owner:
         self.gate: Gate | None = None  # the one that the command's calls go through
         self.sees_later_calls: Callable[[], bool] = lambda: True  # those about a container that it detaches
         settings = context.settings
-        spares_hip = usage.spares_hip_in_containers(settings.masks, context.masking.usage)
+        spares_hip = context.masking.spares_hip
         self.holdings = fence.Holdings(context.allocation, machine, _gids(machine), settings.privileged, spares_hip)
         self._said: set[str] = set()
         self._can_equal_privileged: bool | None = None
@@ -44,6 +45,22 @@ class Owner:
     def is_task(self) -> bool:
         """Whatever such an exec's script leaves is kept for the job's later steps."""
         return self.record is not None and self.record.header.role == "task"
+
+    @functools.cached_property
+    def memos(self) -> Memos:
+        return Memos(self.context)
+
+    def of_worktree(self) -> "Owner":
+        """Return the owner for the exec that has made the worktree, or else the outermost that this one is typed in."""
+        record = self.record
+        if not (record and record.header.role == "nested") or (record.path / "worktree.json").exists():
+            return self
+        for above in (record.root, *record.execs()):
+            context = above.salvage("context", Context)
+            is_parent = context and context.labels[labels.EXEC] == record.header.parent
+            if context and is_parent and context.place == self.context.place and above.header.creator.alive():
+                return Owner(context, self.machine, above, direct=False).of_worktree()
+        return self
 
     def decide(self, request: Request, *, quiet: bool = False) -> fence.Fence:
         request.confines = request.privileged and self._confines(request)
@@ -117,6 +134,9 @@ class Owner:
             if self.record:
                 self.record.log_event(exempt=what)
         return exempt
+
+    def is_own(self, marks: Mapping[str, str]) -> bool:
+        return marks.get(labels.SCOPE) in self.context.scopes
 
     def is_foreign(self, marks: Mapping[str, str]) -> bool:
         return bool(marks.get(labels.SCOPE)) and marks[labels.SCOPE] not in self.context.scopes

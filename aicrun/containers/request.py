@@ -3,8 +3,8 @@
 import csv
 import os
 import re
-from collections.abc import Sequence
-from typing import Literal
+from collections.abc import Mapping, Sequence
+from typing import Literal, NamedTuple
 
 from aicrun import text
 from aicrun.errors import Refusal
@@ -15,10 +15,25 @@ from aicrun.gpus.model import KFD
 View = Literal["own", "host", "machine"]
 TOOLKIT_VARIABLES = ("AMD_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES")
 GPU_GROUPS = ("video", "render")
+BUILT_IN_NETWORKS = ("", "default", "bridge", "host", "none", "podman")
 _GPU_NODE = re.compile(r"/dev/(dri/(renderD|card)|nvidia)[0-9]+")
 _DRM_MAJOR, _NVIDIA_MAJOR = "226", "195"
 # With no driver named, any one of these makes the daemon choose a GPU driver.
 _GPU_CAPABILITIES = {"gpu", "amd", "nvidia", "compute", "compat32", "display", "graphics", "utility", "video"}
+
+
+class Volume(NamedTuple):
+    """A named volume that a container mounts, and how to create it if it is missing."""
+
+    name: str
+    driver: str = ""
+    options: Mapping[str, str] = {}
+    labels: Mapping[str, str] = {}
+
+    @staticmethod
+    def in_bind(spec: str, driver: str) -> list["Volume"]:
+        """Return the one in `name:/target`, and none if the source is a path."""
+        return [Volume(match[1], driver)] if (match := re.match(r"([a-zA-Z0-9][\w.-]+):/", spec)) else []
 
 
 class Request:
@@ -55,12 +70,19 @@ class Request:
             raise Refusal(f"--device {spec} would hand over every GPU of the node.", "Name the devices you need.")
         return self._node(path)
 
-    def annotation(self, entry: str) -> bool:
+    def annotations(self, values: Mapping[str, object]) -> None:
         """A runtime also takes CDI names from here."""
-        name, _, value = entry.partition("=")
-        if name.startswith("cdi.k8s.io/") and "gpu=" in value:
-            raise Refusal(f"the annotation {name} asks for GPUs, which aicrun cannot fence there.", "Use --device.")
-        return False
+        for name, value in values.items():
+            if name.startswith("cdi.k8s.io/") and "gpu=" in str(value):
+                raise Refusal(f"the annotation {name} asks for GPUs, which aicrun cannot fence there.", "Use --device.")
+
+    def placement(self, *, restart: str, cgroup_parent: str, cgroup_namespace: str) -> None:
+        restarts = restart not in ("", "no", "none", "never")
+        self.places_cgroup |= restarts or bool(cgroup_parent) or cgroup_namespace == "host"
+
+    def mount(self, kind: str, source: str) -> bool:
+        """A mount in its long form. Here a colon is part of the path, as in /dev/char/226:128."""
+        return kind == "bind" and self.bind(resolved(source))
 
     def bind(self, source: str) -> bool:
         path = _host_path(source)
@@ -102,14 +124,19 @@ class Request:
                 counts.append(field)
             elif key == "capabilities":
                 self.capabilities += field.split(",")
+        if taken := [name for name in devices if self.device(name)]:  # CDI names
+            return len(taken) == len(devices)
         if devices:
             self._pick("--gpus", ",".join(devices + counts))
         else:
             self.number("--gpus", counts[0] if counts else "1")
         return True
 
-    def reservation(self, driver: str, capabilities: Sequence[str], ids: Sequence[str], count: str) -> bool:
-        """What --gpus is in the API and in compose."""
+    def reservation(self, driver: str, capabilities: Sequence[str], ids: list[str], count: str) -> bool:
+        """What --gpus is in the API and in compose. The CDI names of GPUs are taken out of `ids`."""
+        if driver == "cdi":
+            ids[:] = [name for name in ids if not self.device(name)]
+            return not ids
         if driver and not (driver in ("amd", "nvidia") or "gpu" in capabilities):
             return False
         if not driver and not _GPU_CAPABILITIES.intersection(capabilities):
@@ -165,6 +192,10 @@ class Request:
 
 def is_steering(variable: str) -> bool:
     return variable in MASKS or variable in TOOLKIT_VARIABLES
+
+
+def resolved(path: str) -> str:
+    return os.path.realpath(path) if path.startswith("/") and "\0" not in path else path
 
 
 def _host_path(spec: str) -> str:

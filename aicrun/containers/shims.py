@@ -55,7 +55,7 @@ _NEEDED = {
     " or any(field.lstrip('.-0123456789')[:1] == 'o' for field in ' '.join(words).split('%')[1:])",
 }
 _SHORTCUT = """\
-verb = "".join(words[1:2] if words[:1] in (["container"], ["network"], ["system"]) else words[:1])
+verb = "".join(words[1:2] if words[:1] in (["container"], ["network"], ["volume"], ["system"]) else words[:1])
 if not ({needed}):
     try:
         become({real!a})

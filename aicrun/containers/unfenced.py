@@ -1,13 +1,16 @@
 """Containers that were created without aicrun. What they can reach was fixed then, so they can only be refused."""
 
+import copy
+import re
 from typing import Any
 
 from aicrun import text
 from aicrun.containers import daemon, labels
 from aicrun.containers.engine import Container, Engine
 from aicrun.containers.gate import builders
+from aicrun.containers.gate.docker_spec import DockerSpec
 from aicrun.containers.owner import Owner
-from aicrun.containers.request import TOOLKIT_VARIABLES, Request
+from aicrun.containers.request import Request
 from aicrun.errors import Refusal
 
 _PLAIN_RUNTIMES = ("", "runc", "crun", "oci", "io.containerd.runc.v2")
@@ -32,11 +35,15 @@ def warn_of_entering(engine: Engine, container: Container, owner: Owner) -> None
         )
 
 
-def warn_of_call(what: str, owner: Owner) -> None:
-    """For a way to start containers that no adapter reads."""
-    if owner.machine.total:
-        advice = "They can reach other jobs' GPUs, and stay when the run ends. Use `run` or compose."
-        owner.once(text.slug(what), f"aicrun cannot fence the containers of `{what}`.", advice)
+def check_call(what: str, owner: Owner) -> None:
+    """Refuse a way to start containers that no adapter reads. A pod's can be made by `run`, which is fenced."""
+    if not owner.machine.total:
+        return
+    problem = f"aicrun cannot fence the containers of `{what}`."
+    advice = "They can reach other jobs' GPUs, and stay when the run ends. Use `run` or compose."
+    if not re.search(r"\bpods?\W(create|.*start)", what):
+        raise Refusal(problem, advice)
+    owner.once(text.slug(what), problem, advice)
 
 
 def _reach_beyond(engine: Engine, container: Container, owner: Owner) -> str:
@@ -48,7 +55,7 @@ def _reach_beyond(engine: Engine, container: Container, owner: Owner) -> str:
     try:
         _read(container.inspection or {}, request)
     except Refusal:
-        return "a device that stands for all of them"
+        return "a device or annotation that stands for GPUs"
     if request.privileged:
         return "--privileged"
     if request.binds_dev and request.rootless:
@@ -65,24 +72,11 @@ def _reach_beyond(engine: Engine, container: Container, owner: Owner) -> str:
 
 
 def _read(inspection: dict[str, Any], request: Request) -> None:
-    host, config = inspection.get("HostConfig") or {}, inspection.get("Config") or {}
-    request.privileged = bool(host.get("Privileged"))
-    for device in host.get("Devices") or ():
-        request.device(device["PathOnHost"])
-    for rule in host.get("DeviceCgroupRules") or ():
-        request.cgroup_rule(rule)
-    for wanted in host.get("DeviceRequests") or ():
-        ids = wanted.get("DeviceIDs") or []
-        if wanted.get("Driver") == "cdi":
-            for name in ids:
-                request.device(name)
-        else:
-            request.gpus(f'"device={",".join(ids)}"' if ids else str(wanted.get("Count") or "all"))
+    """Read it as the request that would create it, less what opens no device by itself."""
+    host, config = copy.deepcopy(inspection.get("HostConfig") or {}), inspection.get("Config") or {}
+    host |= {"Binds": [], "Mounts": [], "Annotations": host.get("Annotations") or config.get("Annotations")}
+    obeys_variables = (host.get("Runtime") or "") not in _PLAIN_RUNTIMES
+    DockerSpec({"HostConfig": host, "Env": list(config.get("Env") or ()) if obeys_variables else []}).read(request)
     for mount in inspection.get("Mounts") or ():
-        source = mount.get("Source") or ""
-        # Where a device cgroup holds, a bind opens nothing by itself.
-        if source == "/dev" or request.rootless or request.opens_any_device:
-            request.bind(source)
-    if (host.get("Runtime") or "") not in _PLAIN_RUNTIMES:
-        variables = dict(entry.partition("=")[::2] for entry in config.get("Env") or ())
-        request.variables({name: variables[name] for name in TOOLKIT_VARIABLES if name in variables})
+        if mount.get("Source") == "/dev" or request.rootless or request.opens_any_device:
+            request.mount(mount.get("Type") or "", mount.get("Source") or "")

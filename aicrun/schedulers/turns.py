@@ -1,9 +1,15 @@
 """Taking turns among the processes of one host, by a lock on something that they all can open."""
 
+import contextlib
 import fcntl
+import socket
 import time
+from collections.abc import Iterator
 
+from aicrun import text, trace
 from aicrun.waiting import Wait
+
+_LONGEST_TURN = 60
 
 
 def take(descriptor: int, wait: Wait) -> None:
@@ -15,3 +21,16 @@ def take(descriptor: int, wait: Wait) -> None:
         except BlockingIOError:
             time.sleep(0.005)
             wait.tick()
+
+
+@contextlib.contextmanager
+def named(name: str) -> Iterator[None]:
+    """Take a turn among all users. The lock goes with its holder, and one that hangs is not waited for long."""
+    deadline = time.monotonic() + _LONGEST_TURN
+    with socket.socket(socket.AF_UNIX) as lock:
+        while time.monotonic() < deadline:
+            with trace.ignoring(OSError):
+                lock.bind(f"\0aicrun-{text.long_digest(name)}")
+                break
+            time.sleep(0.02)
+        yield

@@ -58,7 +58,7 @@ def test_run_with_anchors_profiles_interpolation_and_shared_namespaces(cluster, 
     assert seen(output) == [BOTH[1], *BOTH, BOTH[0]]
     assert output.count("costs $5") == 3 and "exit 125" in output
     cluster.assert_nothing_left()
-    assert "stack" not in cluster.sh("docker network ls; docker volume ls")
+    assert cluster.sh("docker network ls -qf type=custom; docker volume ls -q") == "stack_data\n"
 
 
 def test_several_files_and_the_other_ways_to_ask(cluster):
@@ -119,3 +119,98 @@ def test_a_container_from_before_is_never_reused_with_its_old_gpus(cluster):
     )
     cluster.sh("docker compose -f plain.yaml create")
     assert seen(cluster.in_job("aicrun exec -- docker compose -f plain.yaml up --no-recreate --no-log-prefix")) == BOTH
+
+
+APP = """
+    services:
+      db: {image: rig/busybox, command: sleep 300, stop_grace_period: 0s, environment: [WHO], volumes: [results:/r]}
+    volumes: {results: {}}
+"""
+CLASSIC = "DOCKER_BUILDKIT=0"  # compose does not accept a buildx that states no version, as conda-forge's
+APPEND = "docker compose run --rm -T db sh -c 'echo $WHO >>/r/log; echo log $(cat /r/log)'"
+
+
+def app(cluster, text, folder="app"):
+    cluster.write(f"{folder}/compose.yaml", APP)
+    cluster.write(f"{folder}/test.sh", f"#!/bin/bash -e\n{text}")
+
+
+def test_a_worktree_runs_its_own_image(cluster):
+    def folder(word):
+        files = {
+            "Dockerfile": f"FROM rig/busybox\nCMD echo I am {word}",
+            "compose.yaml": "services: {test: {build: .}}",
+        }
+        return cluster.repository(files, f"{word}/app")[0]
+
+    run = "-- docker compose run test"
+    for word, source in {"first": "--send", "second": "--send", "third": "--repo"}.items():
+        assert f"I am {word}\n" in cluster.sh(f"{CLASSIC} aicrun submit -w node1 {source} {folder(word)} {run}")
+    output = cluster.in_job("\n".join(f"{CLASSIC} aicrun exec --repo {folder(w)} {run}" for w in ("fourth", "fifth")))
+    assert "I am fourth\n" in output and "I am fifth\n" in output
+    assert cluster.sh("docker images --format {{.Repository}} | grep '^app'") == "app-test\n"
+    cluster.assert_nothing_left()
+
+
+def test_a_worktree_does_not_rebuild_what_its_job_has_built(cluster):
+    cluster.write("app/Dockerfile", "FROM rig/busybox\nARG WORD=default\nENV WORD=$WORD\nCMD echo I am $WORD")
+    cluster.write("app/compose.yaml", "services: {test: {build: .}}")
+    lines = "docker compose build --build-arg WORD=given && docker compose run test"
+    assert "I am given\n" in cluster.sh(f"{CLASSIC} aicrun submit -w node1 --send app -- sh -c '{lines}'")
+
+
+@pytest.mark.parametrize("gate", ["true", "false"])
+def test_volumes_stay_with_a_folder_and_go_with_a_worktree(cluster, gate):
+    app(cluster, f"aicrun exec -- {APPEND}; {APPEND}; [ -z $1 ] || docker compose down -v")
+    submit = f"AICRUN_GATE={gate} aicrun submit -w node1"
+    assert "log a a\n" in cluster.sh(f"WHO=a {submit} --send app -- ./test.sh")
+    assert cluster.sh("docker volume ls -q") == ""
+    assert "log b\n" in cluster.sh(f"cd app; WHO=b {submit} -- {APPEND}")
+    assert "log c c\n" in cluster.sh(f"WHO=c {submit} --send app -- ./test.sh down")
+    assert "log b d d\n" in cluster.sh(f"cd app; WHO=d {submit} -- ./test.sh down")
+    assert cluster.sh("docker volume ls -q") == ""
+    cluster.assert_nothing_left()
+
+
+@pytest.mark.parametrize("gate", ["true", "false"])
+def test_a_project_keeps_its_name(cluster, gate):
+    app(cluster, "docker compose up -d; docker exec app-db-1 true; docker compose down")
+    lines = "aicrun exec -- ./test.sh; aicrun exec -- docker compose up -d; docker exec app-db-1 true"
+    assert "aicrun: " not in cluster.in_job(f"cd app; export AICRUN_GATE={gate}; {lines}")
+    cluster.assert_nothing_left()
+
+
+def test_jobs_that_start_a_project_at_once_each_keep_their_own(cluster):
+    app(
+        cluster,
+        f"""
+        export WHO=$SLURM_JOB_ID; meet() {{ touch ../$1-$WHO; until [ $(ls ../$1-* | wc -l) = 3 ]; do sleep 0.05; done; }}
+        meet ready; docker compose up -d; docker compose up -d --force-recreate; {APPEND}; meet up
+        docker exec app-db-1 sh -c 'echo entered $WHO'; docker run --rm --network app_default rig/busybox true
+        docker compose down; meet down; {APPEND}
+        """,
+    )
+    line = "cd app; aicrun exec --grace 0 -- ./test.sh"
+    jobs = [cluster.sbatch(line, "--gres=gpu:1 -w node1", user) for user in ("ci", "ci", "other")]
+    for job in jobs:
+        assert job.wait() == "COMPLETED", job.output
+        assert f"entered {job.id}\n" in job.output and f"log {job.id} {job.id}\n" in job.output
+    assert sum("the compose project" in job.output for job in jobs) == 2
+    cluster.assert_nothing_left()
+
+
+@pytest.mark.parametrize("gate", ["true", "false"])
+def test_a_strangers_project_of_the_same_name_is_spared(cluster, gate):
+    enter = "docker exec app-db-1 sh -c 'echo entered $WHO' || echo exit $?"
+    down = "docker compose down -v --remove-orphans"
+    app(cluster, f"{down}; docker compose up -d --remove-orphans; {APPEND}; {enter}; {down}")
+    app(cluster, "", folder="theirs/app")
+    state = "docker ps -a --format '{{.ID}} {{.State}}'; docker network ls -q; docker volume ls -q"
+    cluster.sh(f"cd theirs/app; export WHO=colleague; docker compose up -d; {APPEND}", "other")
+    for entered in ("entered job" if gate == "true" else "exit 125", "entered job"):
+        before = cluster.sh(state)
+        output = cluster.in_job(f"cd app; WHO=job AICRUN_GATE={gate} aicrun exec -- ./test.sh")
+        assert "log job\n" in output and f"{entered}\n" in output, output
+        assert cluster.sh(state) == before
+        cluster.sh("cd theirs/app; docker compose down", "other")  # this leaves only their volume
+    assert "log colleague end\n" in cluster.sh(f"cd theirs/app; WHO=end {APPEND}", "other")

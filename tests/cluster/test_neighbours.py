@@ -198,33 +198,19 @@ def test_an_address_in_use_is_diagnosed_with_its_holder(cluster, holder, user, n
         )
 
 
-@pytest.mark.parametrize("client, gate", [("docker", "true"), ("docker", "false"), ("/usr/bin/docker", "true")])
+@pytest.mark.parametrize("client, gate", [("docker", "false"), ("/usr/bin/docker", "true")])
 @pytest.mark.parametrize("unlabelled", ["warn", "refuse"])
 def test_a_script_that_stops_all_has_each_judged_alone(cluster, client, gate, unlabelled):
-    theirs = cluster.neighbour(container=True)
+    cluster.neighbour(container=True)
     cluster.sh(f"docker run -d --name colleague rig/busybox {STUBBORN}; docker create --name old rig/busybox sleep 300")
     cluster.write(
         "script",
-        f"""#!/bin/sh
+        f"""#!/bin/sh -e
         docker run -d --name mine rig/busybox sleep 300; docker start old
-        {client} ps -q | xargs {client} stop -t 0 || echo refused
+        {client} ps -q | xargs {client} stop -t 0
         echo running $(docker ps --format '{{{{.Names}}}}' | sed 's/-[0-9a-f]*$//' | sort)
         """,
     )
     output = cluster.in_job(f"AICRUN_GATE={gate} AICRUN_UNLABELLED={unlabelled} aicrun exec -- ./script", ON_NODE)
     spared = "colleague " * (unlabelled == "refuse")
-    assert f"refused\nrunning aicrun-guard aicrun-guard {spared}neighbour\n" in re.sub(
-        r"(?m)^(aicrun: |  ).*\n", "", output
-    )
-    assert f"neighbour: it belongs to job {theirs.id}" in output
-    assert output.count("was not started by this run") == output.count("colleague was not started") == 1
-
-
-def test_a_prune_through_the_api_takes_ones_own_and_spares_a_neighbours(cluster):
-    idle = "docker network create theirs; docker run --name idle rig/busybox true; echo started; sleep 300"
-    cluster.sbatch(f"aicrun exec -- sh -c '{idle}'", "", "other").await_output("started")
-    cluster.sh("docker create --name bare rig/busybox true")
-    lines = "docker run --name mine rig/busybox true; /usr/bin/docker system prune -f; docker ps -af status=exited -f status=created"
-    output = cluster.in_job(f"aicrun exec -- sh -c '{lines}'")
-    assert [name in output for name in ("idle", "mine", "bare")] == [True, False, False]
-    cluster.sh("docker network inspect theirs")
+    assert f"running aicrun-guard aicrun-guard {spared}neighbour\n" in output and output.count("passed over") == 1

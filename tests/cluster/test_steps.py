@@ -40,8 +40,8 @@ def test_later_steps_find_them_and_nobody_takes_them_for_orphans(cluster, kind):
     until(lambda: len(cluster.guards()) == 2)
     cluster.sh("aicrun cleanup --orphans || true")
     cluster.in_job("aicrun exec -- docker run --rm rig/busybox true", "--gres=gpu:1")
-    refused = cluster.sbatch("aicrun exec -- docker rm -f server-node1", "", "other")
-    assert refused.wait() == "FAILED" and "will not rm" in refused.output
+    other = cluster.sbatch("aicrun exec -- docker rm -f server-node1", "", "other")
+    assert other.wait() == "COMPLETED" and "passed over container server-node1" in other.output
     cluster.write("go", "")
     cluster.assert_nothing_left()
     assert [seen(cluster.read(node)) for node in ("node1", "node2")] == [cluster.gpus(3, 2), cluster.gpus(0, 2)]

@@ -128,7 +128,7 @@ def test_an_unknown_prefix_option_is_refused_only_before_a_container_command():
 
 
 def test_prune_leaves_other_jobs_containers(fence):
-    assert fence("docker container prune -f") == ["docker", "container", "prune", "--filter=label!=aicrun.scope", "-f"]
+    assert fence("docker container prune -f")[3:] == ["--filter=label=aicrun.scope=job812", "-f"]
 
 
 UNRELATED = [

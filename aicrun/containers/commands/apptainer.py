@@ -65,7 +65,7 @@ def _read(command: Command, given: list[Option], request: Request) -> list[str]:
             others = [entry for entry in entries if not takes(entry)]
         else:
             entries = [value]
-            others = [] if option.name == "mount" and request.bind(docker.mount_source(value)) else entries
+            others = [] if option.name == "mount" and request.bind(docker.mount_of(value)[1]) else entries
         if others == entries:
             kept += option.words
         elif others:

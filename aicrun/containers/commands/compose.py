@@ -2,33 +2,30 @@
 
 import json
 import os
-import socket
+import shlex
 from typing import Any
 
-from aicrun import limits, messages, options, programs
-from aicrun.containers import daemon, labels, neighbours
-from aicrun.containers.commands import compose_model, docker, grammars
+from aicrun import limits, options, programs, trace
+from aicrun.containers import daemon, labels, neighbours, resources
+from aicrun.containers.commands import compose_model, compose_project, docker, grammars
+from aicrun.containers.commands.compose_builds import Builds
+from aicrun.containers.commands.compose_project import Project
 from aicrun.containers.commands.prefix import Command
 from aicrun.containers.engine import Container, Engine
 from aicrun.containers.fence import Fence
-from aicrun.containers.gate import builders
 from aicrun.containers.owner import Launch, Owner
 from aicrun.containers.request import Request, is_steering
 from aicrun.errors import Clash, Refusal
-from aicrun.options import Option
+from aicrun.options import Grammar, Option
+from aicrun.schedulers import turns
 
 CREATING = ("up", "run", "create", "scale", "watch")
-_PROJECT_FREE = ("build", "config", "convert", "help", "ls", "publish", "pull", "push", "version")
-_PROJECT, _SERVICE = "com.docker.compose.project", "com.docker.compose.service"
+_PROJECT_FREE = ("config", "convert", "help", "ls", "publish", "pull", "push", "version")
+_SERVICE = "com.docker.compose.service"
+_DOWN = Grammar("compose down", valued="rmi t|timeout", flags="dry-run h|help remove-orphans v|volume|volumes")
 
 
 def prepare(command: Command, head: list[str], arguments: list[str], engine: Engine, owner: Owner) -> Launch:
-    launch = _prepare(command, head, arguments, engine, owner)
-    builder = owner.gate and "BUILDX_BUILDER" not in command.env and builders.chosen(command.env, owner.gate.upstream)
-    return launch._replace(changes={"BUILDX_BUILDER": builder}) if builder else launch
-
-
-def _prepare(command: Command, head: list[str], arguments: list[str], engine: Engine, owner: Owner) -> Launch:
     leading, rest = grammars.COMPOSE.scan(arguments)
     if not rest or rest[0] in _PROJECT_FREE or rest[1:2] in (["--help"], ["-h"]):
         return Launch(command.with_arguments([*head, *arguments]))
@@ -36,12 +33,17 @@ def _prepare(command: Command, head: list[str], arguments: list[str], engine: En
     verb = rest[0]
     if verb in CREATING:
         return call.create(verb, rest[1:])
-    project, existing = call.project(options.last(leading, "project-name") or call.model([])["name"], detaches=False)
+    if verb == "build":
+        call.remember_build(rest[1:])
+        return Launch(call.argv(rest))
+    project = call.project(options.last(leading, "project-name") or call.model([])["name"], detaches=False)
+    if verb == "down":
+        return call.down(project, rest[1:])
     if verb == "exec":
         given, operands = grammars.COMPOSE_RUN.scan(rest[1:])
-        found = [container for container in existing if [container.labels.get(_SERVICE)] == operands[:1]]
+        found = [container for container in project.containers if [container.labels.get(_SERVICE)] == operands[:1]]
         rest = [verb, *docker.entering(command, given, found, owner), *operands]
-    return Launch(call.argv([f"--project-name={project}", *rest], without=("project-name",)))
+    return Launch(call.argv_in(project, rest))
 
 
 class _Call:
@@ -62,26 +64,66 @@ class _Call:
         kept = options.words(option for option in self.leading if option.name not in without)
         return self.command.with_arguments([*self.head, *kept, *arguments])
 
+    def argv_in(self, project: Project, arguments: list[str]) -> list[str]:
+        return self.argv([f"--project-name={project.name}", *arguments], without=("project-name",))
+
     def config(self, *arguments: str) -> programs.Reply:
         path = programs.without_shims(os.environ.get("PATH", os.defpath))
         return programs.call(self.argv([*arguments], without=("dry-run",)), env={**os.environ, "PATH": path})
 
-    def model(self, services: list[str]) -> dict[str, Any]:
-        reply = self.config("config", "--format=json", *services)
+    def model(self, services: list[str], *leading: str) -> dict[str, Any]:
+        reply = self.config(*leading, "config", "--format=json", *services)
         try:
             model: dict[str, Any] = json.loads(reply.out)
         except ValueError:
             raise Refusal("compose (version 2 or later) could not resolve its files.", reply.complaint) from None
         return model
 
-    def project(self, name: str, *, detaches: bool) -> tuple[str, list[Container]]:
-        """A name of our own, so that no other job's containers count as this project's."""
-        context = self.owner.context
-        shared, private = (f"{name}-{end}" for end in (context.shared_scope, context.labels[labels.EXEC][:8]))
-        found = self.engine.containers(f"{_PROJECT}={shared}") if self.owner.record else []
-        if found or detaches or self.owner.record is None:
-            return shared, found
-        return private, self.engine.containers(f"{_PROJECT}={private}")
+    def project(self, name: str, *, detaches: bool) -> Project:
+        project = Project(name, self.directory, self.engine, self.owner, detaches=detaches)
+        if self.owner.record:
+            with turns.named(f"compose project {name}"):
+                project.take_name()
+        if not self.owner.gate:  # Any of compose's verbs may remove containers where we cannot see it.
+            resources.remember_anonymous(project.containers, self.owner)
+        return project
+
+    def down(self, project: Project, arguments: list[str]) -> Launch:
+        """Compose would remove volumes by name, whoever has made them. So that part is done here."""
+        given, services = _DOWN.scan_mixed(arguments)
+        owner, volumes = self.owner, []
+        if self._is_dry_run(given):
+            return Launch(self.argv_in(project, ["down", *arguments]))
+        if options.has(given, "volumes"):
+            names = project.volumes_on_engine()
+            with trace.ignoring(Refusal):  # With -p, compose needs no file.
+                created = compose_model.created(self.model(services), "volumes")
+                names = {key: volume["name"] for key, volume in created.items()}
+            volumes = project.removable_volumes(names)
+        left_out = ["volumes"]
+        if options.last(given, "rmi") and not owner.gate and owner.spares_unlabelled(self.engine):
+            neighbours.tell_of_sparing("the project's images", "only the gate can tell whose they are", owner)
+            left_out.append("rmi")
+        argv = self.argv_in(project, ["down", *options.words(o for o in given if o.name not in left_out), *services])
+        if volumes:
+            removal = shlex.join([*self.engine.argv, "volume", "rm", *volumes])  # As in compose, one in use just stays.
+            argv = ["/bin/sh", "-c", f'"$@" || exit; {removal} >/dev/null 2>&1; true', "sh", *argv]
+        return Launch(argv)
+
+    def _is_dry_run(self, given: list[Option]) -> bool:
+        return self.owner.record is None or options.has([*self.leading, *given], "dry-run")
+
+    def remember_build(self, arguments: list[str]) -> None:
+        if self.owner.record and (worktree := compose_project.worktree_of(self.directory, self.owner)):
+            images = compose_model.built_images(self.model([], "--profile=*"))
+            for service in images.keys() & set(arguments) or images:
+                Builds(worktree, self.engine, self.owner).remember(images[service])
+
+    def _force_builds(self, model: dict[str, Any], worktree: str) -> None:
+        for name, image in compose_model.built_images(model).items():
+            service = model["services"][name]
+            if service.get("pull_policy") != "always" and Builds(worktree, self.engine, self.owner).is_needed(image):
+                service["pull_policy"] = "build"
 
     def create(self, verb: str, arguments: list[str]) -> Launch:
         owner, engine = self.owner, self.engine
@@ -94,9 +136,10 @@ class _Call:
         detaches = verb in ("create", "scale") or options.has(given, "detach", "wait", "no-start")
         detaches &= owner.direct or owner.is_task
         model = self.model(targets)
-        project, existing = self.project(model["name"], detaches=detaches)
-        stack = {labels.STACK: model["name"]}
-        compose_model.rename(model, project)
+        project = self.project(model["name"], detaches=detaches)
+        existing, stack = project.containers, {labels.STACK: project.given}
+        if project.name != project.given:
+            compose_model.rename(model, project.name, networks=not owner.gate)
 
         wants_gpus = False
         for name, service in model.get("services", {}).items():
@@ -108,20 +151,19 @@ class _Call:
             wants_gpus |= bool(decided and decided.gpus)
             earlier = [container for container in existing if container.labels.get(_SERVICE) == name]
             compose_model.label(service, _steady(owner.labels_for(decided, detaches=detaches), earlier) | stack)
-            if not owner.gate and (wanted := service.get("container_name")):
-                self._settle_name(model, service, wanted, project, earlier)
-        mapped_networks = compose_model.named_networks(model) if owner.gate else []
-        for resource in [*compose_model.own_resources(model), *mapped_networks]:
-            compose_model.label(resource, _steady(owner.labels_for(None, detaches=detaches), existing))
-        for volume in model.get("volumes", {}).values():  # these pass the gate untouched
-            volume.get("labels", {}).pop(labels.FENCED, None)
+            if owner.record and not owner.gate and (wanted := service.get("container_name")):
+                self._must_be_free(wanted)
+        self._prepare_networks(model, _steady(owner.labels_for(None, detaches=detaches), existing))
+        if not self._is_dry_run(given):
+            self._prepare_volumes(model, project)
+            if project.worktree and not options.has(given, "no-build"):
+                self._force_builds(model, project.worktree)
         if existing:
             compose_model.mention(model, self.config("--profile=*", "config", "--services").out.split())
 
-        self._tell(model, project, detaches=detaches)
         owner.before_create(engine, gpus=wants_gpus, networks=True)
         fenced = programs.in_memory("compose.json", json.dumps(model).encode(), inherited=True)  # it holds secrets
-        ours = [f"--file={fenced}", f"--project-name={project}"]
+        ours = [f"--file={fenced}", f"--project-name={project.name}"]
         ours.append(f"--project-directory={self.directory}")
         rest = [verb, *options.words(given), *operands]
         return Launch(self.argv(ours + rest, without=("file", "project-name", "project-directory")), detaches)
@@ -139,13 +181,23 @@ class _Call:
             compose_model.limit(service, ours)
         return decided
 
-    def _tell(self, model: dict[str, Any], project: str, *, detaches: bool) -> None:
-        """What the new project name means for the user."""
-        if detaches:
-            messages.note(f"the compose project is {project}: run later compose commands under exec, or with -p")
-        if any(volume in compose_model.own_resources(model) for volume in model.get("volumes", {}).values()):
-            advice = "compose volumes are private to this run, and go with it. To keep one, give it a name:."
-            self.owner.once("volumes", advice)
+    def _prepare_networks(self, model: dict[str, Any], marks: dict[str, str]) -> None:
+        """Label those that go with the run. Compose would replace a stranger's with one that has our labels."""
+        owner, networks = self.owner, compose_model.created(model, "networks").values()
+        for network in networks if owner.gate else compose_model.own_networks(model):
+            compose_model.label(network, marks)
+        names = [network["name"] for network in networks] if owner.record else []
+        found = resources.find(self.engine, "network", names)
+        lasting = [n.name for n in found if labels.EXEC not in n.labels and not owner.memos.has(n.removal)]
+        for network in networks:
+            if network["name"] in lasting:
+                compose_model.use_existing(network, network["name"])
+
+    def _prepare_volumes(self, model: dict[str, Any], project: Project) -> None:
+        """They are created here, since compose offers to wipe a volume whose labels differ from its model's."""
+        with turns.named(f"compose project {project.given}"):
+            for key, volume in compose_model.created(model, "volumes").items():
+                compose_model.use_existing(volume, project.use_volume(key, compose_model.as_volume(volume)))
 
     def _run_options(self, given: list[Option], request: Request) -> tuple[list[Option], dict[str, str]]:
         """`run` adds variables and volumes to its service. Those that steer GPUs move into the model."""
@@ -160,25 +212,15 @@ class _Call:
         taken = {"env": lambda entry: is_steering(entry.partition("=")[0]), "volume": request.bind}
         return [o for o in given if not (o.name in taken and taken[o.name](o.value or ""))], variables
 
-    def _settle_name(
-        self, model: dict[str, Any], service: dict[str, Any], wanted: str, project: str, earlier: list[Container]
-    ) -> None:
-        """A fixed container_name is kept if it is free, because scripts use it. This is for where no gate maps it."""
-        name = earlier[0].name if earlier else wanted
-        if not earlier and self.owner.record:
-            try:
-                neighbours.free_name(self.engine, wanted, self.owner)
-                if any(labels.SCOPE in container.labels for container in self.engine.inspect([wanted])):
-                    raise Refusal
-                _claim(wanted)
-            except (Refusal, OSError):
-                if compose_model.would_meet_namesake(model, service):
-                    holders = [labels.owner(holder.labels) for holder in self.engine.inspect([wanted])]
-                    held = f"{holders[0] if holders else 'another job'} has a container {wanted}"
-                    raise Clash(f"{held}, on a network that ours would be on too.") from None
-                name = f"{wanted}-{project.rpartition('-')[2]}"
-                messages.warn(f"another job uses the container name {wanted}, so ours is {name}.")
-        compose_model.rename_container(model, service, name)
+    def _must_be_free(self, wanted: str) -> None:
+        """For a container_name, where no gate maps it. Scripts use that name, and would reach the other container."""
+        holders = [c for c in self.engine.inspect([wanted]) if c.name == wanted and not self.owner.is_own(c.labels)]
+        for holder in holders:
+            if not neighbours.reclaim(self.engine, holder, self.owner):
+                raise Clash(
+                    f"{labels.owner(holder.labels)} has a container {wanted}.",
+                    "Only the gate can keep equal names apart. Drop the container_name, or put the job's id in it.",
+                )
 
 
 def _steady(marks: dict[str, str], earlier: list[Container]) -> dict[str, str]:
@@ -186,10 +228,3 @@ def _steady(marks: dict[str, str], earlier: list[Container]) -> dict[str, str]:
     if earlier and marks.get(labels.DEVICES) in (None, earlier[0].labels.get(labels.DEVICES)):
         return {name: earlier[0].labels.get(name, value) for name, value in marks.items()}
     return marks
-
-
-def _claim(name: str) -> None:
-    """Two jobs may find a name free at the same instant. An abstract socket lasts as long as compose runs."""
-    claim = socket.socket(socket.AF_UNIX)
-    claim.bind(f"\0aicrun-container-{name}"[:100])
-    os.set_inheritable(claim.detach(), True)

@@ -1,13 +1,13 @@
 """Reading and editing a resolved compose model. Nothing here does I/O."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from aicrun.containers import share
 from aicrun.containers.confinement import SECURITY_OPTIONS, Confinement
 from aicrun.containers.engine import Engine
 from aicrun.containers.fence import Fence
-from aicrun.containers.request import Request, is_steering
+from aicrun.containers.request import Request, Volume, is_steering, resolved
 from aicrun.containers.share import Share
 
 Node = dict[str, Any]
@@ -20,27 +20,26 @@ def read(service: Node, request: Request, extra: Mapping[str, str]) -> None:
         if key in holder:
             holder[key] = [entry for entry in holder[key] if not taken(entry)]
 
-    def reservation(entry: Node) -> bool:
-        if entry.get("driver") == "cdi":
-            take(entry, "device_ids", request.device)
-            return not entry.get("device_ids")
-        return gpus(entry, entry.get("driver") or "")
+    def reservation(entry: Node, *implied: str) -> bool:
+        capabilities, count = [*entry.get("capabilities", ()), *implied], str(entry.get("count", "all"))
+        return request.reservation(entry.get("driver", ""), capabilities, entry.get("device_ids", []), count)
 
-    def gpus(entry: Node, driver: str = "nvidia") -> bool:
-        ids, count = entry.get("device_ids") or (), str(entry.get("count", "all"))
-        return request.reservation(driver, entry.get("capabilities") or (), ids, count)
-
-    take(service, "devices", lambda entry: request.device(entry if isinstance(entry, str) else entry["source"]))
-    take(service, "volumes", lambda entry: entry.get("type") == "bind" and request.bind(entry.get("source", "")))
+    take(service, "devices", lambda e: request.device(e if isinstance(e, str) else resolved(e["source"])))
+    take(service, "volumes", lambda entry: request.mount(entry.get("type", ""), entry.get("source", "")))
     take(service, "device_cgroup_rules", request.cgroup_rule)
     take(service, "group_add", lambda name: request.group(str(name)))
-    take(service, "gpus", gpus)
+    take(service, "gpus", lambda entry: reservation(entry, "gpu"))
     take(service.get("deploy", {}).get("resources", {}).get("reservations", {}), "devices", reservation)
     if request.runtime(service.get("runtime", "")):
         del service["runtime"]
     request.privileged = bool(service.get("privileged"))
-    restarts = service.get("restart", "no") != "no"
-    request.places_cgroup |= restarts or service.get("cgroup") == "host" or "cgroup_parent" in service
+    request.annotations(service.get("annotations", {}))
+    policy = service.get("deploy", {}).get("restart_policy")
+    request.placement(
+        restart=service.get("restart", "") if policy is None else policy.get("condition", ""),
+        cgroup_parent=service.get("cgroup_parent", ""),
+        cgroup_namespace=service.get("cgroup", ""),
+    )
     environment = service.get("environment", {})
     steering = {name: environment.pop(name) for name in list(environment) if is_steering(name)}
     request.variables({name: value for name, value in steering.items() if value is not None} | dict(extra))
@@ -89,49 +88,45 @@ def label(node: Node, marks: Mapping[str, str]) -> None:
     node["labels"] = {**node.get("labels", {}), **marks}
 
 
-def rename(model: Node, project: str) -> None:
-    """Networks and volumes follow the project. Images keep their names, so that an earlier build counts."""
-    original = model["name"]
-    for kind in ("networks", "volumes"):
-        for key, resource in model.get(kind, {}).items():
-            if resource.get("name") == f"{original}_{key}" and not resource.get("external"):
-                resource["name"] = f"{project}_{key}"
-    for name, service in model.get("services", {}).items():
-        if "build" in service:
-            service.setdefault("image", f"{original}-{name}")
+def rename(model: Node, project: str, *, networks: bool) -> None:
+    """Give the project another name. Images keep theirs, so that an earlier build counts."""
+    for key, network in created(model, "networks").items():
+        if networks and network["name"] == f"{model['name']}_{key}":
+            network["name"] = f"{project}_{key}"
+    for name, image in built_images(model).items():
+        model["services"][name]["image"] = image
     model["name"] = project
 
 
-def own_resources(model: Node) -> Iterator[Node]:
-    """Not those that the user named: they are meant to be shared or kept."""
-    for kind in ("networks", "volumes"):
-        yield from (r for key, r in model.get(kind, {}).items() if r.get("name") == f"{model['name']}_{key}")
+def built_images(model: Node) -> dict[str, str]:
+    """Return the image of each service that says how to build it."""
+    services = model.get("services", {}).items()
+    return {name: node.get("image", f"{model['name']}-{name}") for name, node in services if "build" in node}
 
 
-def named_networks(model: Node) -> list[Node]:
-    """Those that compose creates under a name that the user has chosen."""
-    own = list(own_resources(model))
-    return [node for node in model.get("networks", {}).values() if not node.get("external") and node not in own]
+def created(model: Node, kind: str) -> dict[str, Node]:
+    """Return the networks or volumes that compose would create and remove, by their keys."""
+    return {key: node for key, node in model.get(kind, {}).items() if not node.get("external")}
 
 
-def would_meet_namesake(model: Node, service: Node) -> bool:
-    """Whether it is on a network that a copy of the project is on too."""
-    own = list(own_resources(model))
-    networks = (model["networks"][key] for key in service.get("networks", {}))
-    return service.get("network_mode") == "host" or any(network not in own for network in networks)
+def own_networks(model: Node) -> list[Node]:
+    """Return those that are named after the project. The user has named the others, perhaps to share them."""
+    return [node for key, node in created(model, "networks").items() if node["name"] == f"{model['name']}_{key}"]
 
 
-def rename_container(model: Node, service: Node, name: str) -> None:
-    """The other services still reach it by the name that the file gave."""
-    given, service["container_name"] = service["container_name"], name
-    if name == given:
-        return
-    for network, settings in service.get("networks", {}).items():
-        service["networks"][network] = {**(settings or {}), "aliases": [*(settings or {}).get("aliases", ()), given]}
-    for other in model["services"].values():
-        for key in ("pid", "ipc", "network_mode"):
-            if other.get(key) == f"container:{given}":
-                other[key] = f"container:{name}"
+def as_volume(node: Node) -> Volume:
+    """In a resolved model every dollar sign is doubled."""
+    options, marks = (
+        {key: str(value).replace("$$", "$") for key, value in node.get(section, {}).items()}
+        for section in ("driver_opts", "labels")
+    )
+    return Volume(node["name"], node.get("driver", ""), options, marks)
+
+
+def use_existing(node: Node, name: str) -> None:
+    """Have compose use this network or volume as it is, and never create it anew."""
+    node.clear()
+    node |= {"name": name, "external": True}
 
 
 def mention(model: Node, services: list[str]) -> None:

@@ -1,11 +1,10 @@
 """Docker's and podman's command lines, as an adapter round the fence."""
 
-import csv
 from collections.abc import Callable, Sequence
 
 from aicrun import options, programs
 from aicrun.containers import daemon, labels, neighbours, share, unfenced
-from aicrun.containers.commands import existing, grammars
+from aicrun.containers.commands import existing, grammars, resource_verbs
 from aicrun.containers.commands.prefix import Command
 from aicrun.containers.engine import Container, Engine, connection_variables, kind_of
 from aicrun.containers.fence import Fence
@@ -27,7 +26,7 @@ _BEYOND_THE_FENCE = (
 def split(command: Command) -> tuple[list[Option], list[str], list[str]]:
     """Global options, the words of the verb, and the verb's arguments."""
     leading, rest = (grammars.PODMAN if command.name == "podman" else grammars.DOCKER).scan(command.arguments)
-    length = 2 if rest[:1] in (["container"], ["network"], ["system"]) else 1
+    length = 2 if rest[:1] in (["container"], ["network"], ["volume"], ["system"]) else 1
     return leading, rest[:length], rest[length:]
 
 
@@ -53,21 +52,13 @@ def prepare(command: Command, head: list[str], engine: Engine, owner: Owner) -> 
         arguments = [*entering(command, given, target, owner), *rest]
     elif name in existing.VERBS:
         return existing.vet(engine, name, arguments, owner, lambda words: command.with_arguments([*head, *words]))
-    elif name in ("prune", "system prune"):
-        arguments = existing.spare_from_prune(engine, arguments, owner)
-    elif name == "network create":
-        arguments = [*labels.as_options(_labels_of_network(engine, owner)), *arguments]
+    elif name in resource_verbs.VERBS:
+        return resource_verbs.prepare(
+            engine, name, arguments, owner, lambda words: command.with_arguments(head + words)
+        )
     elif (spoken := " ".join([*verb, *arguments][:2])) in _BEYOND_THE_FENCE:
-        unfenced.warn_of_call(f"{command.name} {spoken}", owner)
+        unfenced.check_call(f"{command.name} {spoken}", owner)
     return Launch(command.with_arguments([*head, *arguments]), detaches)
-
-
-def _labels_of_network(engine: Engine, owner: Owner) -> dict[str, str]:
-    """One that exec's own command creates is meant to stay."""
-    if owner.direct:
-        return {labels.FENCED: "yes"} if owner.gate else {}
-    owner.before_create(engine, gpus=False, networks=True)
-    return owner.labels_for(None, detaches=False)
 
 
 def _create(command: Command, verb: str, arguments: list[str], engine: Engine, owner: Owner) -> tuple[list[str], bool]:
@@ -99,6 +90,7 @@ def _create(command: Command, verb: str, arguments: list[str], engine: Engine, o
     if name := options.last(given, "name"):
         neighbours.free_name(engine, name, owner)
     owner.before_create(engine, gpus=bool(decided and decided.gpus))
+    resource_verbs.use_volumes(engine, given, owner)
     marks = owner.labels_for(decided, detaches=detaches)
     if name and detaches and owner.gate and not owner.sees_later_calls():
         marks[labels.FENCED] = "fixed"
@@ -111,16 +103,16 @@ def _create(command: Command, verb: str, arguments: list[str], engine: Engine, o
 def _read(command: Command, given: list[Option], request: Request) -> list[Option]:
     """Fill in the request, and return the options that are none of its business."""
     request.privileged = options.has(given, "privileged")
-    restarts = options.last(given, "restart") not in (None, "no")
-    request.places_cgroup = restarts or "host" in values(given, "cgroupns") or bool(values(given, "cgroup-parent"))
+    restart, parent, namespace = (options.last(given, name) or "" for name in ("restart", "cgroup-parent", "cgroupns"))
+    request.placement(restart=restart, cgroup_parent=parent, cgroup_namespace=namespace)
+    request.annotations(dict(value.partition("=")[::2] for value in values(given, "annotation")))
     inherited = ["*"] if options.has(given, "env-host") else []
     request.variables(command.variables(values(given, "env-file"), inherited + values(given, "env")))
     readers: dict[str, Callable[[str], bool]] = {
         "device": request.device,
         "volume": lambda spec: ":" in spec and request.bind(spec),
-        "mount": lambda spec: request.bind(mount_source(spec)),
+        "mount": lambda spec: request.mount(*mount_of(spec)),
         "device-cgroup-rule": request.cgroup_rule,
-        "annotation": request.annotation,
         "gpus": request.gpus,
         "runtime": request.runtime,
         "group-add": request.group,
@@ -162,9 +154,7 @@ def values(given: Sequence[Option], name: str) -> list[str]:
     return [option.value or "" for option in given if option.name == name]
 
 
-def mount_source(spec: str) -> str:
-    fields = dict(
-        field.partition("=")[::2] for field in next(csv.reader([spec.replace("\n", " ").replace("\r", " ")]), [])
-    )
-    fields = {key.lower(): value for key, value in fields.items()}
-    return fields.get("source") or fields.get("src", "")
+def mount_of(spec: str) -> tuple[str, str]:
+    """Return the type and the source in a value of --mount."""
+    fields = dict(resource_verbs.mount_fields(spec))
+    return fields.get("type", "").lower(), fields.get("source", "")

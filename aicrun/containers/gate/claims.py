@@ -7,7 +7,7 @@ from aicrun import text
 from aicrun.containers import labels
 from aicrun.containers.engine import Container
 from aicrun.containers.gate import names
-from aicrun.containers.gate.docker_spec import BUILT_IN_NETWORKS
+from aicrun.containers.request import BUILT_IN_NETWORKS
 from aicrun.errors import Clash
 
 _ANY_ADDRESS = ("", "0.0.0.0", "::")
@@ -34,7 +34,7 @@ def of(container: Container, *, has_own_ports: bool = False) -> list[Claim]:
     for network, endpoint in networks.items():
         found += on_network(container, network, (endpoint or {}).get("Aliases") or ())
     # Where compose has passed the shims by, the project has no name of its own.
-    project = container.labels.get(f"{_COMPOSE}.project")
+    project = container.labels.get(names.COMPOSE_PROJECT)
     for mount in (container.inspection or {}).get("Mounts") or ():
         if project and mount.get("RW") and (mount.get("Name") or "").startswith(f"{project}_"):
             found.append(Claim(f"the volume {mount['Name']}", "Call `docker compose` by name, or give it a -p."))
@@ -55,7 +55,7 @@ def _roles(container: Container) -> Iterator[str]:
     marks, config = container.labels, container.config
     yield f"a container {names.as_given(container)}"
     if marks.get(f"{_COMPOSE}.oneoff") == "False":
-        stack = marks.get(labels.STACK) or marks.get(f"{_COMPOSE}.project")
+        stack = marks.get(labels.STACK) or marks.get(names.COMPOSE_PROJECT)
         yield f"the service {marks.get(f'{_COMPOSE}.service')} of {stack}"
     elif not config.get("AttachStdout") and labels.STAGE in marks:
         command = text.digest(repr((marks[labels.STAGE], config.get("Entrypoint"), config.get("Cmd"))))

@@ -3,7 +3,7 @@
 from http import HTTPStatus
 
 from aicrun import text
-from aicrun.containers import labels, neighbours
+from aicrun.containers import labels, neighbours, resources
 from aicrun.containers.engine import Container
 from aicrun.containers.gate import claims, creation, docker_spec, documents, names, notices, sysfs
 from aicrun.containers.gate.view import JobView
@@ -32,10 +32,14 @@ def serve(call: Call, view: JobView, word: str, verb: str) -> Answer | None:
         return view.unmapped(call.send())
     if container and labels.GUARD in container.labels and not view.owner.is_foreign(container.labels):
         return _spare_guard(action or verb)
+    if container and verb == "wait" and neighbours.is_thought_gone(container, view.owner):
+        return Answer.of(HTTPStatus.OK, {"StatusCode": 0})
     if container is None or action is None:
         return None
     if action in neighbours.STARTING:
         return _start(call, view, container, action)
+    if action in neighbours.ENDING:
+        return _end(call, view, container, action)
     neighbours.judge(view.gate.engine, container, action, view.owner)
     change = {"enter": _enter, "update": _update, "rename": _rename}.get(action)
     return change(call, view, container) if change else None
@@ -46,6 +50,18 @@ def _spare_guard(action: str) -> Answer | None:
     if action == "wait":
         return Answer.of(HTTPStatus.OK, {"StatusCode": 0})
     return Answer(HTTPStatus.NO_CONTENT) if action in ("stop", "kill", "rm", "pause", "restart") else None
+
+
+def _end(call: Call, view: JobView, container: Container, action: str) -> Answer | None:
+    if action == "rm" and not _is_set(call, "v"):
+        resources.remember_anonymous([container], view.owner)
+    if not neighbours.passes_over(view.gate.engine, container, action, view.owner, force=_is_set(call, "force")):
+        return None
+    return Answer.of(HTTPStatus.OK, []) if call.is_libpod and action == "rm" else Answer(HTTPStatus.NO_CONTENT)
+
+
+def _is_set(call: Call, parameter: str) -> bool:
+    return call.parameter(parameter).lower() not in ("", "0", "no", "false", "none")
 
 
 def _start(call: Call, view: JobView, container: Container, action: str) -> Answer:
@@ -70,7 +86,7 @@ def _must_not_clash(view: JobView, container: Container) -> None:
     if wanted := claims.of(container, has_own_ports=view.owner.context.has_ports):
         name = "" if container.id in view.unnamed else container.name
         what = text.digest(repr((name, container.config.get("Image"), container.config.get("Cmd"))))
-        if clash := claims.clash(container, wanted, view.foreign_containers()):
+        if clash := claims.clash(container, wanted, view.rivals()):
             notices.send(notices.CLASH, str(clash), what)
             raise clash
         if claims.published(container):  # the script may have fallen back on another port
@@ -99,4 +115,4 @@ def _rename(call: Call, view: JobView, container: Container) -> Answer:
         return call.send()
 
     scope = container.labels.get(labels.SCOPE, view.scopes[0])
-    return view.unmapped(creation.named(call.parameter("name"), scope, send_as, view))
+    return view.unmapped(creation.named(call.parameter("name"), container.labels, scope, send_as, view))

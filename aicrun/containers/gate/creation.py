@@ -2,12 +2,12 @@
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from http import HTTPStatus
 from pathlib import Path
 
 from aicrun import messages
-from aicrun.containers import daemon, labels, neighbours
+from aicrun.containers import daemon, labels, neighbours, resources
 from aicrun.containers.confinement import Confinement
 from aicrun.containers.gate import address, builders, documents, names, notices, sysfs
 from aicrun.containers.gate.docker_spec import DockerSpec
@@ -35,10 +35,11 @@ def create(call: Call, view: JobView) -> Answer:
     if spec.labels.get(labels.EXEMPT) != "all":
         _complete(spec, view)
     spec.resolve(view.container_name, view.network_name)
+    resources.use_volumes(view.gate.engine, spec.volumes(), labels.kept(view.owner.context.labels), view.owner)
 
     def send_as(engines_name: str) -> Answer:
         if engines_name != name:
-            spec.answer_to(name.lstrip("/"))
+            spec.answer_to(names.in_project(name.lstrip("/"), spec.labels))
         if call.is_libpod:
             document["name"] = engines_name
         elif engines_name != call.parameter("name"):
@@ -47,7 +48,7 @@ def create(call: Call, view: JobView) -> Answer:
 
     scope = None if by_adapter == "fixed" else spec.labels.get(labels.SCOPE, view.scopes[0])
     try:
-        answer = named(name, scope, send_as, view)
+        answer = named(name, spec.labels, scope, send_as, view)
     except Clash as clash:
         notices.send(notices.CLASH, str(clash), name)
         raise
@@ -56,24 +57,29 @@ def create(call: Call, view: JobView) -> Answer:
     return view.unmapped(answer)
 
 
-def named(name: str, scope: str | None, send_as: Callable[[str], Answer], view: JobView) -> Answer:
+def named(
+    name: str, marks: Mapping[str, str], scope: str | None, send_as: Callable[[str], Answer], view: JobView
+) -> Answer:
     """The engine decides who gets a name first. The second gets the suffix of `scope`, or with none, a Clash."""
+    if scope and (meant := names.in_project(name, marks)) != name:
+        return send_as(meant + names.suffix(scope))
     if name and (ours := view.mapped_container(name)):
         return send_as(ours.name)  # the engine says that this is taken, though the other job may have gone
-    deadline = time.monotonic() + _CREATION_TAKES
+    engine, deadline = view.gate.engine, time.monotonic() + _CREATION_TAKES
     while _is_taken(answer := send_as(name)) and time.monotonic() < deadline:
         holder = view.inspect(name)
         if holder is None:
             time.sleep(0.05)
-        elif not view.owner.is_foreign(holder.labels):
+        elif not (view.owner.is_foreign(holder.labels) or neighbours.is_spared(engine, holder, "rm", view.owner)):
             break
-        elif not neighbours.reclaim(view.gate.engine, holder, view.owner):
+        elif not neighbours.reclaim(engine, holder, view.owner):
             held = f"{labels.owner(holder.labels)} has a container {holder.name}"
             if scope is None:
                 raise Clash(
                     f"{held}, and later commands that do not go through exec would reach that one.",
                     "Run the whole script under one exec, or put the job's id in the name.",
                 )
+            neighbours.hide(holder, view.owner)
             [engines_name] = names.mapped(name, [scope])
             messages.note(f"{held}. Under exec that name means ours, which elsewhere is {engines_name}")
             return send_as(engines_name)

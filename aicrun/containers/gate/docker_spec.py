@@ -7,11 +7,10 @@ from aicrun.containers import share
 from aicrun.containers.confinement import SECURITY_OPTIONS, Confinement
 from aicrun.containers.fence import Fence
 from aicrun.containers.gate.documents import Document, add, field, items, put, section, take
-from aicrun.containers.request import Request, is_steering
+from aicrun.containers.request import BUILT_IN_NETWORKS, Request, Volume, is_steering, resolved
 from aicrun.containers.share import Share
 
 Lookup = Callable[[str], str]  # from a name as the client has it to the engine's
-BUILT_IN_NETWORKS = ("", "default", "bridge", "host", "none", "podman")
 _NOT_THE_HOSTS = [
     "hostname",
     "domainname",
@@ -57,20 +56,21 @@ class DockerSpec:
     def read(self, request: Request) -> None:
         """Move whatever asks for GPUs into the request."""
         host = self.host
-        take(host, "Devices", dict, lambda device: request.device(_resolved(field(device, "PathOnHost", str))))
+        take(host, "Devices", dict, lambda device: request.device(resolved(field(device, "PathOnHost", str))))
         take(host, "DeviceRequests", dict, lambda wanted: _read_device_request(wanted, request))
         take(host, "DeviceCgroupRules", str, request.cgroup_rule)
         take(host, "Binds", str, lambda bind: ":" in bind and request.bind(bind))
-        take(host, "Mounts", dict, lambda mount: _is_bind(mount) and request.bind(_resolved(_source_of(mount))))
+        take(host, "Mounts", dict, lambda mount: request.mount(field(mount, "Type", str), _source_of(mount)))
         take(host, "GroupAdd", str, request.group)
-        for name, value in field(host, "Annotations", dict).items():
-            request.annotation(f"{name}={value}")
+        request.annotations(field(host, "Annotations", dict))
         if request.runtime(field(host, "Runtime", str)):
             del host["Runtime"]
         request.privileged = field(host, "Privileged", bool)
-        restarts = field(field(host, "RestartPolicy", dict), "Name", str) not in ("", "no")
-        chooses = field(host, "CgroupParent", str) or field(host, "CgroupnsMode", str) == "host"
-        request.places_cgroup |= bool(restarts or chooses)
+        request.placement(
+            restart=field(field(host, "RestartPolicy", dict), "Name", str),
+            cgroup_parent=field(host, "CgroupParent", str),
+            cgroup_namespace=field(host, "CgroupnsMode", str),
+        )
         request.variables(variables_of(self.document))
         take(self.document, "Env", str, lambda entry: is_steering(entry.partition("=")[0]))
 
@@ -101,6 +101,16 @@ class DockerSpec:
         mounts = filter(_is_bind, items(self.host, "Mounts", dict))
         pairs = [*((part[1], part[0]) for part in parts), *((field(m, "Target", str), _source_of(m)) for m in mounts)]
         return {os.path.normpath(target): source for target, source in pairs}
+
+    def volumes(self) -> list[Volume]:
+        driver = field(self.host, "VolumeDriver", str)
+        found = [volume for bind in items(self.host, "Binds", str) for volume in Volume.in_bind(bind, driver)]
+        for mount in items(self.host, "Mounts", dict):
+            if field(mount, "Type", str) == "volume" and (name := _source_of(mount)):
+                wanted = field(mount, "VolumeOptions", dict)
+                config, marks = field(wanted, "DriverConfig", dict), field(wanted, "Labels", dict)
+                found.append(Volume(name, field(config, "Name", str), field(config, "Options", dict), marks))
+        return found
 
     def bind(self, source: str, target: str, *, recursive: bool = True) -> None:
         """In place of any that it has there. Unlike an entry of Binds, this never makes a missing source."""
@@ -182,11 +192,9 @@ def limits_within(ours: Share, resources: Document) -> Document:
 
 def _read_device_request(wanted: Document, request: Request) -> bool:
     driver, ids = field(wanted, "Driver", str), items(wanted, "DeviceIDs", str)
-    if driver == "cdi":
-        take(wanted, "DeviceIDs", str, request.device)
-        return not wanted.get("DeviceIDs")
     capabilities = [str(name) for choice in items(wanted, "Capabilities", list) for name in choice]
-    return request.reservation(driver, capabilities, ids, str(field(wanted, "Count", int) or "all"))
+    count = field(wanted, "Count", int)
+    return request.reservation(driver, capabilities, ids, str(count) if "Count" in wanted else "all")
 
 
 def _link(link: str, container: Lookup) -> str:
@@ -201,8 +209,3 @@ def _is_bind(mount: Document) -> bool:
 
 def _source_of(mount: Document) -> str:
     return field(mount, "Source", str)
-
-
-def _resolved(path: str) -> str:
-    """Here a colon is part of the path, as in /dev/char/226:128."""
-    return os.path.realpath(path) if path.startswith("/") and "\0" not in path else path

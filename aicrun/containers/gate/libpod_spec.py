@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from aicrun.containers import share
 from aicrun.containers.confinement import Confinement
 from aicrun.containers.fence import Fence
-from aicrun.containers.gate.docker_spec import BUILT_IN_NETWORKS, Lookup
+from aicrun.containers.gate.docker_spec import Lookup
 from aicrun.containers.gate.documents import Document, add, field, items, put, section, take
-from aicrun.containers.request import Request, is_steering
+from aicrun.containers.request import BUILT_IN_NETWORKS, Request, Volume, is_steering
 from aicrun.containers.share import Share
 
 
@@ -23,10 +23,18 @@ class LibpodSpec:
         for key in ("devices", "host_device_list"):
             take(document, key, dict, lambda device: request.device(field(device, "path", str)))
         take(document, "device_cgroup_rule", dict, lambda rule: request.cgroup_rule(_written(rule)))
-        take(document, "mounts", dict, lambda mount: request.bind(field(mount, "source", str)))
+        take(
+            document, "mounts", dict, lambda m: request.mount(field(m, "type", str) or "bind", field(m, "source", str))
+        )
         take(document, "groups", str, request.group)
-        for name, value in field(document, "annotations", dict).items():
-            request.annotation(f"{name}={value}")
+        request.annotations(field(document, "annotations", dict))
+        if request.runtime(field(document, "oci_runtime", str)):
+            del document["oci_runtime"]
+        request.placement(
+            restart=field(document, "restart_policy", str),
+            cgroup_parent=field(document, "cgroup_parent", str),
+            cgroup_namespace=field(field(document, "cgroupns", dict), "nsmode", str),
+        )
         request.privileged = field(document, "privileged", bool)
         env = section(document, "env")
         request.variables({name: str(env.pop(name)) for name in list(env) if is_steering(name)})
@@ -57,6 +65,11 @@ class LibpodSpec:
 
     def binds(self) -> dict[str, str]:
         return {_target_of(mount): field(mount, "source", str) for mount in items(self.document, "mounts", dict)}
+
+    def volumes(self) -> list[Volume]:
+        return [
+            Volume(name) for volume in items(self.document, "volumes", dict) if (name := field(volume, "Name", str))
+        ]
 
     def bind(self, source: str, target: str, *, recursive: bool = True) -> None:
         take(self.document, "mounts", dict, lambda mount: _target_of(mount) == target)

@@ -6,7 +6,7 @@ from http import HTTPStatus
 from aicrun import trace
 from aicrun.containers import labels, unfenced
 from aicrun.containers.engine import Container
-from aicrun.containers.gate import containers, images, lists, networks
+from aicrun.containers.gate import containers, images, lists, networks, volumes
 from aicrun.containers.gate.view import Hidden, JobView
 from aicrun.containers.gate.wire import Answer, Call
 from aicrun.containers.images import pins
@@ -20,6 +20,9 @@ _FIXED = {
     ("GET", "/networks"): lists.networks,
     ("GET", "/networks/json"): lists.networks,
     ("POST", "/networks/prune"): lists.prune,
+    ("POST", "/volumes/create"): volumes.create,
+    ("GET", "/volumes"): volumes.listing,
+    ("POST", "/volumes/prune"): volumes.prune,
 }
 _CONTAINER = re.compile(r"/containers/+(.+?)/(attach/ws|\w+)", re.DOTALL)
 _NETWORK = re.compile(r"/networks/([^/]+)/?(\w*)")
@@ -55,13 +58,20 @@ def _answer(call: Call, view: JobView, job: JobImages) -> Answer | None:
     if handler := _FIXED.get((call.method, call.path)):
         return handler(call, view)
     if call.method == "POST" and _BEYOND_THE_FENCE.fullmatch(call.path):
-        unfenced.warn_of_call(f"POST {call.path}", view.owner)
+        unfenced.check_call(f"POST {call.path}", view.owner)
     if call.method == "DELETE" and call.path.startswith("/containers/"):
         return containers.serve(call, view, call.path.removeprefix("/containers/"), "")
+    if call.method == "DELETE" and call.path.startswith("/volumes/"):
+        return volumes.remove(call, view)
     if about := _CONTAINER.fullmatch(call.path):
         return containers.serve(call, view, about[1], about[2])
     if about := _NETWORK.fullmatch(call.path):
         return networks.serve(call, view, about[1], about[2])
+    _use_engines_names(call, view)
+    return images.serve(call, job)
+
+
+def _use_engines_names(call: Call, view: JobView) -> None:
     if call.path == "/commit" and (name := call.parameter("container")):
         _replace(call, "container", view.container_name(name))
         _blank_labels(call, view.container(name))
@@ -69,7 +79,6 @@ def _answer(call: Call, view: JobView, job: JobImages) -> Answer | None:
         lists.in_engines_names(call, view)
     elif call.path == "/build" and (name := call.parameter("networkmode")):
         _replace(call, "networkmode", view.network_name(name))
-    return images.serve(call, job)
 
 
 def _blank_labels(call: Call, container: Container | None) -> None:

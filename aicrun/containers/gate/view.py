@@ -1,19 +1,20 @@
 """The engine as one job sees it: with its own names, and without what belongs to another copy of it."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from http import HTTPStatus
 from typing import Any
 from urllib.parse import quote, urlencode
 
-from aicrun.containers import labels
+from aicrun.containers import labels, neighbours
 from aicrun.containers.context import Gate
 from aicrun.containers.engine import Container
 from aicrun.containers.gate import names, wire
-from aicrun.containers.gate.docker_spec import BUILT_IN_NETWORKS
 from aicrun.containers.gate.documents import Document
 from aicrun.containers.gate.wire import Answer
 from aicrun.containers.owner import Owner
+from aicrun.containers.request import BUILT_IN_NETWORKS
+from aicrun.containers.resources import Resource
 from aicrun.errors import AicrunError, Unreachable
 
 
@@ -41,10 +42,27 @@ class JobView:
         said = self.get(f"/containers/{word.lstrip('/')}/json") if word.strip("/") else None
         return Container.inspected(said) if said else None
 
-    def foreign_containers(self) -> list[Container]:
-        listed = self.get("/containers/json", all="1", filters=json.dumps({"label": [labels.EXEC]})) or []
-        ids = (entry["Id"] for entry in listed if self.owner.is_foreign(labels_of(entry)))
-        return list(filter(None, map(self.inspect, ids)))
+    def listed(self, **filters: list[str]) -> list[Container]:
+        """Return the containers that match, with no more than a list tells of them."""
+        return [as_listed(entry) for entry in self.get("/containers/json", all="1", filters=json.dumps(filters)) or ()]
+
+    def inspected(self, containers: Iterable[Container]) -> list[Container]:
+        return list(filter(None, (self.inspect(container.id) for container in containers)))
+
+    def rivals(self) -> list[Container]:
+        """Return the containers of other jobs, and those that this job believes to have stopped or removed."""
+        owner = self.owner
+        others = (c for c in self.listed() if labels.GUARD not in c.labels and not owner.is_own(c.labels))
+        return self.inspected(c for c in others if owner.is_foreign(c.labels) or neighbours.is_thought_gone(c, owner))
+
+    def hides(self, container: Container) -> bool:
+        return self.owner.is_twins(container.labels) or neighbours.is_hidden(container, self.owner)
+
+    def hides_network(self, said: Document) -> bool:
+        """Another job's goes when that job does, so by name it is never ours to use."""
+        network = Resource.inspected("network", said)
+        goes_with_other_job = self.owner.is_foreign(network.labels) and labels.EXEC in network.labels
+        return goes_with_other_job or self.owner.memos.has(network.removal)
 
     def container(self, word: str) -> Container | None:
         """The one that this job means by a name or id."""
@@ -53,7 +71,7 @@ class JobView:
             return found
         if ours := self.mapped_container(word):
             return ours
-        if found and self.owner.is_twins(found.labels) and word.lstrip("/") == found.name:
+        if found and self.hides(found) and word.lstrip("/") == found.name:
             raise Hidden(f"No such container: {word}", _whose(found.labels))
         return found
 
@@ -65,12 +83,12 @@ class JobView:
         return found.name if found and not found.is_meant_by(word) else word
 
     def network(self, word: str) -> Document | None:
-        """Another job's goes when that job does, so by name it is never ours to use."""
+        """The one that this job means by a name or id."""
         for name in names.mapped(word, self.scopes):
             if ours := self.get(f"/networks/{name}"):
                 return dict(ours)
         found: Document | None = self.get(f"/networks/{word}")
-        if found and self.owner.is_foreign(labels_of(found)) and found["Name"] == word:
+        if found and self.hides_network(found) and found["Name"] == word:
             raise Hidden(f"network {word} not found", _whose(labels_of(found)))
         return found
 
@@ -85,6 +103,10 @@ class JobView:
 def labels_of(entry: Document) -> dict[str, str]:
     """Of an item of a list, in either API."""
     return entry.get("Labels") or entry.get("labels") or {}
+
+
+def as_listed(entry: Document) -> Container:
+    return Container(entry["Id"], "", labels_of(entry))
 
 
 def _whose(marks: Mapping[str, str]) -> str:
