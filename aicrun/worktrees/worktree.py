@@ -5,9 +5,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from aicrun import messages, text
+from aicrun import messages, mounts, text, trace
 from aicrun.containers.engine import Engine
 from aicrun.errors import Damaged, UsageError, describe
+from aicrun.probe import user_name
 from aicrun.records import files, fresh
 from aicrun.records.identity import this_host
 from aicrun.records.record import SCRATCH, Record
@@ -102,17 +103,34 @@ def enter(directory: Path) -> None:
 def _begin(record: Record, origin: Source, settings: Settings) -> Worktree:
     if record.header.kind == "exec":  # a session does this once its client has left
         kept.remove_expired(settings)
-    path = str(settings.path("worktree_dir", "worktrees") / f"{record.key[:200]}-{record.header.token}")
+    hidden = _hiding_place(settings) if origin.is_shielded and not origin.is_closed else None
+    path = str((hidden or _homes(settings)[0]) / f"{record.key[:200]}-{record.header.token}")
     tree = _described(path, origin.name, settings)
     if earlier := of(record):  # that attempt may still be writing, so its tree is left to the teardown
         tree = tree._replace(path=f"{path}-{len(earlier.paths) + 1}", earlier=earlier.paths)
     record.write("worktree", tree)
     marked_folders.make(Path(tree.path), _owner(record))
-    # Under root_squash an engine cannot bind a closed tree. To set worktree_dir is to choose who may get to it.
-    if origin.is_closed or (origin.is_shielded and not settings.worktree_dir):
+    if origin.is_closed or (origin.is_shielded and not hidden):
         os.chmod(tree.path, 0o700)
     isolation.block_search(Path(tree.path))
     return tree
+
+
+def _homes(settings: Settings) -> list[Path]:
+    """Return the folders of live trees. The last is ours to make unlistable, which a worktree_dir is not."""
+    home = settings.path("worktree_dir", "worktrees")
+    return [home, home / f"unlisted-{text.slug(user_name())}"] if settings.worktree_dir else [home]
+
+
+def _hiding_place(settings: Settings) -> Path | None:
+    """Return a folder that others can pass but not list, if root_squash may keep an engine out of a closed tree."""
+    folder = _homes(settings)[-1]
+    if mounts.of(folder).may_be_remote:
+        with trace.ignoring(PermissionError):  # it is another user's
+            folder.mkdir(parents=True, exist_ok=True)
+            folder.chmod(folder.stat().st_mode & ~0o044)
+            return folder
+    return None
 
 
 def _described(path: str, name: str, settings: Settings) -> Worktree:
@@ -147,10 +165,10 @@ def mend_record(record: Record, settings: Settings) -> None:
     try:
         of(record)
     except Damaged:
-        home = settings.path("worktree_dir", "worktrees")
-        paths = (home / name for name in files.names(home) if record.header.token in name)
+        homes = _homes(settings)
+        paths = (home / name for home in homes for name in files.names(home) if record.header.token in name)
         ours = [str(path) for path in paths if marked_folders.is_marked(path, _owner(record))]
-        *earlier, last = ours or [str(home / record.header.token)]
+        *earlier, last = ours or [str(homes[0] / record.header.token)]
         name = next(iter(files.names(Path(last))), "")
         record.write("worktree", _described(last, name, settings)._replace(earlier=tuple(earlier)))
 

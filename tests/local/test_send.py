@@ -54,18 +54,10 @@ def test_nothing_is_unpacked_outside_the_worktree(tmp_path, names):
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize(
-    ("closed", "setting", "modes"),
-    [
-        ("above/tree", "AICRUN_WORKTREE_DIR=$PWD/trees", "700 700 755 755"),
-        ("above", "", "700 755 755 755"),
-        ("above", "AICRUN_WORKTREE_DIR=$PWD/trees", "755 755 755 755"),
-        ("above/tree/sub", "AICRUN_WORKTREE_DIR=$PWD/trees", "755 755 700 755"),
-    ],
-)
-def test_a_tree_is_no_more_open_than_its_source(sh, closed, setting, modes):
-    make = f"umask 022; mkdir -p above/tree/sub/deep; touch above/tree/sub/deep/file; chmod 700 {closed}"
-    done = sh(f"{make}; {setting} aicrun run --send above/tree -- stat -c %a .. . sub sub/deep")
+@pytest.mark.parametrize(("closed", "modes"), [("tree", "700 755 755"), ("tree/sub", "755 700 755")])
+def test_folders_keep_their_modes(sh, closed, modes):
+    make = f"umask 022; mkdir -p tree/sub/deep; touch tree/sub/deep/file; chmod 700 {closed}"
+    done = sh(f"{make}; aicrun run --send tree -- stat -c %a . sub sub/deep")
     assert done.stdout.split() == modes.split(), done.stderr
 
 

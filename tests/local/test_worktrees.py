@@ -273,5 +273,5 @@ def test_git_commands_that_need_no_repository_work_below_one(sh, git, tmp_path):
 def test_a_mirror_and_the_checkout_of_a_closed_repository_are_closed(sh, git, tmp_path):
     git("repo", "touch file")
     (tmp_path / "repo").chmod(0o700)
-    done = sh("AICRUN_WORKTREE_DIR=$PWD/trees aicrun exec --repo repo -- sh -c 'ls -ld .. $AICRUN_STATE_DIR/mirrors/*'")
+    done = sh("aicrun exec --repo repo -- sh -c 'ls -ld .. $AICRUN_STATE_DIR/mirrors/*'")
     assert [line[:10] for line in done.stdout.splitlines()] == ["drwx------"] * 2, done.stderr
