@@ -86,7 +86,3 @@ def chosen(setting: str, usage: Usage, gpu_count: int) -> tuple[set[str], str]:
         return names | {ROCR, HIP}, "this is the default"
     # Beside ROCr's mask and without HIP's, Ray does not start, and PyTorch's count of GPUs ignores CUDA's.
     return (names | ({CUDA} if usage.runs_python else {ROCR, CUDA})) - {HIP}, f"the command {why}"
-
-
-def spares_hip_in_containers(setting: str, usage: Usage) -> bool:
-    return HIP not in chosen(setting, usage, 2)[0]

@@ -13,6 +13,7 @@ from aicrun.node.steps.porter import Porter
 from aicrun.node.watchdog import Watchdog
 from aicrun.records import fresh
 from aicrun.records.record import Record
+from aicrun.runs.watch import Ended, on_file
 
 if TYPE_CHECKING:
     from aicrun.node.masking.foreign_use import ForeignUse
@@ -81,6 +82,10 @@ class Upkeep:
         if self.context.allocation.node_count > 1:
             with trace.ignoring(AicrunError, OSError):
                 self._see_to_masks()
+        # A shim or an exec below may have just ended the run, and the command has passed over their failure.
+        stop = on_file(self.record.root.cancellation)() if time.monotonic() - self._began > _SOON else None
+        if stop and stop.source == "aicrun":
+            raise Ended(stop)
 
     def _see_to_foreign_use(self) -> None:
         if self._is_exposed:

@@ -242,3 +242,11 @@ def test_any_other_launcher_is_noticed_on_the_far_node(cluster):
 def test_a_step_that_is_bound_to_nothing_has_the_jobs_gpus(cluster, site):
     output = cluster.in_job("aicrun exec -- srun -n2 --gpu-bind=none hip-devices", "-n2 --gres=gpu:2 -w node1")
     assert sorted(seen(output)) == sorted(cluster.gpus(3, 2) * 2)
+
+
+@unconfined
+def test_a_mask_may_be_copied_within_its_node_and_no_script_can_hide_the_refusal(cluster):
+    script = "srun -N1 -n1 -w $0 env ROCR_VISIBLE_DEVICES=$ROCR_VISIBLE_DEVICES hip-devices 2>/dev/null; true"
+    lines = f"for node in node1 node2; do aicrun exec -- sh -c '{script}' $node || echo $node: $?; done"
+    output = cluster.in_job(lines, "-N2 --gres=gpu:2")
+    assert seen(output) == cluster.gpus(3, 2) and "to other nodes" in output and output.endswith("node2: 125\n")
