@@ -141,18 +141,25 @@ def gpus_on_plain_host(flags: list[Option], script: BatchScript | None) -> int |
     return _gpu_count(asked)
 
 
+def timeout_on_plain_host(script: BatchScript | None, timeout: float) -> float:
+    """Return the command's time limit. With no scheduler to end it, a script's --time counts as a --timeout."""
+    limits = (timeout, batch.time_limit(script.directives) if script else 0)
+    return min(filter(None, limits), default=0)
+
+
 def _from_variables() -> list[Option]:
     """Return the options that sbatch would take from variables. They beat a script's lines."""
     return [Option(name, os.environ[var], ()) for var, name in _OPTION_OF_VARIABLE.items() if os.environ.get(var)]
 
 
 def _lines_that_matter(script: BatchScript | None) -> list[Option]:
-    """Return the options of a batch script that would change its work on a plain host."""
+    """Return the options of a batch script that would change its work on a plain host. --time is honoured."""
     if script is None or not script.directives:
         return []
     if any(re.match(r"#SBATCH\s+(hetjob|packjob)\b", line) for line in script.header):
         raise UsageError(f"{script.typed} is a heterogeneous job, which needs Slurm.")
-    return [option for option in (*script.directives, *_from_variables()) if option.name not in _FOR_THE_QUEUE]
+    given = (*script.directives, *_from_variables())
+    return [option for option in given if option.name not in (*_FOR_THE_QUEUE, "time")]
 
 
 def _works_on_plain_host(option: Option) -> bool:

@@ -133,6 +133,12 @@ class Logs:
                 except OSError as error:
                     self.loss = f"the output in {path} could not all be copied to the run's log: {describe(error)}"
                     raise
+        if label and progress.output:
+            # Ranks write to logs of their own, so the file of --output is filled from here.
+            for file in {status.output for status in follower.statuses.values()} - {""}:
+                if not _same_file(file, self.record.path / "log") and fresh.exists(Path(file)):
+                    tail = self._tail(Path(progress.output), progress.output_start, f"{attempt} for {file}")
+                    self._copy(tail, file, label, whole_lines=whole_lines, finished=finished)
 
     def _tail(self, source: Path, start: int = 0, attempt: str = "") -> tuple[str, Tail]:
         key = f"{attempt} {source}"

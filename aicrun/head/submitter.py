@@ -12,7 +12,7 @@ from aicrun.containers.images.wish import Mount
 from aicrun.errors import AicrunError, Unreachable, UsageError
 from aicrun.head.command import BatchScript, script_named
 from aicrun.head.follower import LOST_REPLY
-from aicrun.head.job_options import JobOptions, gpus_on_plain_host
+from aicrun.head.job_options import JobOptions, gpus_on_plain_host, timeout_on_plain_host
 from aicrun.options import Option
 from aicrun.records import files
 from aicrun.records.record import TOKEN_VARIABLE, Record, Via
@@ -71,9 +71,10 @@ class Submitter:
         is_run = self.plan.kind == "run"
         script = self._script()
         gpus = gpus_on_plain_host(self.given, script)
+        timeout = 0 if is_run else timeout_on_plain_host(script, self.settings.timeout)  # the session times a `run`
         work = payload.Payload(
             self._command(token, script),
-            self.settings._replace(timeout=0) if is_run else self.settings,  # the session times the whole of a run
+            self.settings._replace(timeout=timeout),
             gpus,
             streamed=True,
             on_head=self.scheduler.queues,
@@ -121,11 +122,6 @@ class Submitter:
                 raise UsageError(f"{flag} is for one job, so it does not go with --array.")
             if is_given and container_jobs.is_asked_for(given, env):
                 raise UsageError(f"{flag} needs aicrun in the job, and the scheduler's container has none.")
-        if plan.per_node and (log := options.last(given, "output", "error")):
-            raise UsageError(
-                f"--per-node gathers the nodes' output itself, so nothing would be written to {log}.",
-                "Leave out --output and --error, also in #SBATCH lines, and redirect aicrun's own output.",
-            )
         if plan.per_node and (options.last(given, "ntasks-per-node") or "1") != "1":
             raise UsageError("--per-node starts one task on each node. Leave out --ntasks-per-node.")
 

@@ -146,6 +146,18 @@ def array_indices(spec: str) -> set[int]:
     return tasks
 
 
+def time_limit(given: Sequence[Option]) -> int:
+    """Return the seconds of --time, which is M, M:S, H:M:S, D-H, D-H:M or D-H:M:S. 0 means no limit."""
+    spec = options.last(given, "time") or "0"
+    if spec.lower() in ("-1", "infinite", "unlimited"):
+        return 0
+    if not (found := re.fullmatch(r"(?:([0-9]{1,9})-)?([0-9]{1,9}(?::[0-9]{1,9}){0,2})", spec)):
+        raise UsageError(f"--time={spec} is not a time such as 30, 1:30:00 or 2-12.")
+    days, parts = found[1], list(map(int, found[2].split(":")))
+    units = (3600, 60, 1) if days or len(parts) == 3 else (60, 1)
+    return int(days or 0) * 86400 + sum(part * unit for part, unit in zip(parts, units, strict=False))
+
+
 def comment_if_free(given: Sequence[Option], *tags: str) -> list[str]:
     """The user's own comment is left alone. The path of our script carries the token too."""
     return [] if options.last(given, "comment") else [comment_with(given, *tags)]

@@ -33,9 +33,10 @@ def test_a_batch_script_obeys_the_variables_that_sbatch_would(cluster):
     assert cluster.read("mine-2.txt") == "task 2\n"
 
 
-def test_per_node_refuses_a_log_file_that_would_stay_empty(cluster):
-    done = cluster.run("aicrun submit --per-node -o out.log -- echo ran")
-    assert (done.returncode, done.stdout) == (125, "") and "nothing would be written to out.log" in done.stderr
+def test_the_ranks_output_reaches_the_file_that_was_asked_for(cluster):
+    done = cluster.run("aicrun submit -N2 --per-node -J ranks -o %x-%j.log -- echo ran")
+    assert (done.returncode, sorted(done.stdout.splitlines())) == (0, ["node1: ran", "node2: ran"]), done.stderr
+    assert cluster.sh("sort ranks-[0-9]*.log") == "node1: ran\nnode2: ran\n"
 
 
 def test_variables_that_steer_sbatch_are_obeyed_or_named(cluster):

@@ -59,6 +59,11 @@ def test_a_plain_host_runs_a_batch_script_only_as_it_is_written(sh, tmp_path, li
     assert (done.returncode, done.stdout) == (code, "" if code else "ran\n"), done.stderr
 
 
+def test_a_plain_host_ends_a_batch_script_at_its_time_limit(sh, tmp_path):
+    (tmp_path / "a.sbatch").write_text("#!/bin/sh\n#SBATCH --time=0:01\nsleep 20\n")
+    assert sh("aicrun submit -- a.sbatch").returncode == 124
+
+
 def test_a_commands_secrets_are_neither_stored_nor_in_the_report_of_a_stall(sh, tmp_path):
     script = "sh -c 'sleep 60; :' curl --password pw1 -H 'Authorization: Bearer pw2'; :"
     done = sh(f'aicrun submit --stall-timeout 2 -- sh -c "{script}" --token pw3')

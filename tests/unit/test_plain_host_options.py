@@ -16,7 +16,7 @@ def gpus(tmp_path, lines, flags=""):
 @pytest.mark.parametrize(
     "option",
     [
-        *("--array=0-4", "-N2", "--ntasks 4", "-t 5", "-D /tmp", "--export=NONE", "-i in", "-o out", "-e err"),
+        *("--array=0-4", "-N2", "--ntasks 4", "-D /tmp", "--export=NONE", "-i in", "-o out", "-e err"),
         *("-d afterok:1", "--begin=now+1hour", "--hold", "--signal=USR1@60", "-C mi300", "-w node7", "--exclusive"),
         *("--gres=fpga:1", "--gres=gpu:2,nvme:100", "--container-image=x", "--of-a-plugin=1"),
     ],
@@ -48,3 +48,15 @@ def test_so_are_other_ways_to_ask_for_more(tmp_path, monkeypatch, lines, array):
 )
 def test_how_to_queue_is_passed_over(tmp_path, lines, flags, count):
     assert gpus(tmp_path, lines, flags) == count
+
+
+@pytest.mark.parametrize(
+    ("time", "timeout", "seconds"),
+    [
+        *(("5", 0, 300), ("5:30", 0, 330), ("1:00:05", 0, 3605), ("1-2", 0, 93600), ("0-0:1", 0, 60)),
+        *(("UNLIMITED", 0, 0), ("0", 7, 7), ("5", 7, 7), ("0:02", 7, 2)),
+    ],
+)
+def test_a_scripts_time_limit_is_its_timeout(tmp_path, time, timeout, seconds):
+    assert gpus(tmp_path, f"#SBATCH -t {time}") is None
+    assert job_options.timeout_on_plain_host(script_named("a.sbatch"), timeout) == seconds
