@@ -46,7 +46,7 @@ class Strays:
 
     def look(self, ours: list[Follower]) -> None:
         """Follow any that are new. `ours` are the jobs on file. Raises Unreachable."""
-        if self.due == math.inf:
+        if self.plan.kind == "alloc":  # each step would have to wait for the scheduler
             return
         self.due = self.world.clock.now() + _LOOK_EVERY
         if not any(follower.scripts.records for follower in ours):

@@ -183,7 +183,12 @@ def test_a_submission_from_the_background_is_not_missed(cluster, line):
 
 def test_a_run_that_ends_what_might_still_submit_does_not_pass(cluster):
     late = "(sleep 12; sbatch --wrap 'exit 3') &"
-    expected = {late: 125, "perl -e sleep &": 125, "sleep 300 & tail -F log 2>&- & ssh-agent": 0}
+    expected = {
+        late: 125,
+        "perl -e sleep &": 125,
+        "aicrun submit --detach -- sleep 300": 125,
+        "sleep 300 & tail -F log 2>&- & ssh-agent": 0,
+    }
     codes, said = codes_of(cluster, expected, "AICRUN_BACKGROUND_WAIT=1 aicrun run --ignore-job-failures")
     assert codes == expected, said
     assert re.search(r"ci.sh \(process \d+\)\n.*`wait`", said[late]), said

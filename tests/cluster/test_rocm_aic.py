@@ -137,7 +137,7 @@ def test_separate_workflows_share_the_folder_that_the_page_names(cluster, pipeli
 
 def test_a_cliff_job_that_is_rejected_fails_the_workflow(cluster, pipeline):
     cliff = pipeline.job("cliff")
-    assert cliff.codes == [0, 1] and "two ways of asking" in cliff.output, cliff.output
+    assert cliff.codes == [125, 1] and "two ways of asking" in cliff.output, cliff.output
     cluster.assert_nothing_left()
 
 

@@ -4,6 +4,7 @@ import math
 import os
 import time
 from collections.abc import Collection
+from pathlib import Path
 
 from aicrun import messages, programs
 from aicrun.containers import shims
@@ -34,7 +35,7 @@ def await_background(record: Record, context: Context, spared: Collection[Proces
     wait, quiet_since = Wait("what the command has left in the background"), time.monotonic()
     before: set[Process] | None = None
     while left := processes.members(record, spared) | processes.children() - set(spared):
-        active = [process for process in left if _name(process) not in _CANNOT_SUBMIT]
+        active = list(filter(_might_submit, left))
         if any(map(_is_scheduler_shim, active)):
             quiet_since = time.monotonic()
         elif not active and left == before:  # one look alone could miss a fork
@@ -47,6 +48,13 @@ def await_background(record: Record, context: Context, spared: Collection[Proces
         before = left
         pause(0.05)
     return None
+
+
+def _might_submit(process: Process) -> bool:
+    words = command_line_of(process.pid)
+    if programs.command_of_myself(words) == "_session":  # one that has adopted another run starts nothing
+        return len(Record(Path(words[words.index("_session") + 1])).terms()) < 2
+    return _name(process) not in _CANNOT_SUBMIT
 
 
 def _label(process: Process) -> str:
@@ -66,5 +74,5 @@ def _is_scheduler_shim(process: Process) -> bool:
 
 def tell_of_jobs_left(record: Record) -> None:
     """After a bare exec's success they are its result, and stay."""
-    if jobs := [submission.job.id for submission in record.jobs_on_file() if submission.via == "sbatch"]:
+    if jobs := [one.job.id for one in record.jobs_on_file() if one.via == "sbatch" and one.job.id]:
         messages.note(f"left to run: job {', '.join(jobs)}. `aicrun cleanup --run {record.key}` ends that.")

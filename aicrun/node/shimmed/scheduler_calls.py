@@ -26,7 +26,7 @@ _ONLY_ASKS = ("help", "usage", "version", "test-only")
 
 
 class SchedulerCall:
-    """One call that a shim has caught. The other public methods stand for the programs of their names."""
+    """One call that a shim has caught. Its methods stand for the programs of their names."""
 
     def __init__(self, real: list[str], arguments: list[str], record: Record, context: Context) -> None:
         self.real, self.arguments, self.record, self.root = real, arguments, record, record.root
