@@ -4,7 +4,7 @@ import functools
 from collections.abc import Iterator
 
 from aicrun import trace
-from aicrun.errors import AicrunError, Refusal, UsageError
+from aicrun.errors import REFUSED, AicrunError, Refusal, UsageError
 from aicrun.head.attachments import frames, results
 from aicrun.head.attachments.frames import STREAMS, Frame, Subscription
 from aicrun.head.steps.host import Host
@@ -141,6 +141,8 @@ class StepAttachment:
         if end is None:
             return own if own and self.host.lives_on() else None
         if own or not self._is_given or self.host.has_stopped_steps():
+            if end.code == REFUSED and self.root.cancellation():  # as for using another job's GPU: no retry mends it
+                return StepResult(end)
             what = "the allocation" if self.root.header.kind == "alloc" else f"run {self.root.key}"
             return StepResult(cancelled or judge.of_lost_step(end, what))
         return None
