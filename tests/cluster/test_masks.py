@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from tests.cluster.test_alloc import alloc
 from tests.cluster.test_health import Card
 from tests.rig.cluster import GATE, GPU_FLAGS, TOOLS, seen
 
@@ -170,6 +171,19 @@ def test_so_does_a_privileged_container_of_a_confined_job(cluster):
     container = PRIVILEGED.replace("rig/", "-v /usr:/usr -v /lib:/lib -v /lib64:/lib64 rig/")
     done = cluster.run(f"AICRUN_PRIVILEGED=mask timeout 60 aicrun submit -w node1 --gpus 1 -- {container} ./train")
     assert done.returncode == 125 and f"uses {theirs} on node1" in done.stderr, done.stderr
+    cluster.assert_nothing_left()
+
+
+@unconfined
+def test_each_step_gets_its_own_masks_and_one_on_a_neighbours_gpu_fails(cluster):
+    within = alloc(cluster)
+    cluster.write("masks", "env | grep -o '^[HC].*_VISIBLE_DEVICES'")
+    cluster.write("job", "python3 -c ''; . ./masks")
+    found = cluster.sh(f"{within} aicrun step job; aicrun step masks")
+    assert found.split() == ["CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"]
+    train(cluster, 0)
+    done = cluster.run(f"{within} timeout 60 aicrun step -- env -i ./train")
+    assert done.returncode == 125 and f"uses {cluster.gpus(0, 1)[0]} on node1" in done.stderr, done.stderr
     cluster.assert_nothing_left()
 
 
