@@ -4,7 +4,8 @@ import re
 
 import pytest
 
-from tests.rig.cluster import TOOLS
+from tests.cluster.test_images import REGISTRY, registry  # noqa: F401
+from tests.rig.cluster import EXEC_AND_WATCHDOG, TOOLS
 from tests.waiting import until
 
 PYTHON = "/run/rig/venv/bin/python"
@@ -158,6 +159,38 @@ def test_pins_last_from_exec_to_exec_and_go_with_the_job(cluster, ending):
         assert "removed the private tags of job" in cluster.sh("aicrun cleanup --orphans")
     until(lambda: names(cluster) == {"app"}, explain=lambda: names(cluster))
     cluster.assert_nothing_left()
+
+
+@pytest.mark.usefixtures("registry")
+def test_the_steps_of_an_allocation_pull_and_push_their_own_image(cluster):
+    name, show = f"{REGISTRY}/app", "sh -c 'echo ${A:-another}'"
+    key = cluster.sh("aicrun alloc -w node1").strip()
+    step = f"aicrun step --in {key} -- docker"
+    cluster.sh(f"{step} pull {name}; {step} tag {name} {name}:copy")
+    cluster.sh(f"docker tag rig/busybox {name}; docker tag rig/busybox {name}:copy", "other")
+    assert cluster.sh(f"{step} push -q {name}:copy >&2; {step} run --rm {name} {show}") == "1\n"
+    cluster.sh(f"aicrun cleanup --run {key}")
+    until(lambda: names(cluster) == {name}, explain=lambda: names(cluster))
+    pushed = f"docker run --rm {name}:copy {show}; docker run --rm --pull always -q {name}:copy {show}"
+    assert cluster.sh(pushed) == "another\n1\n"
+
+
+def test_a_build_fails_if_a_stranger_takes_its_base_and_a_killed_exec_leaves_no_pin(cluster):
+    cluster.write(
+        "late/Dockerfile",
+        "FROM rig/busybox\nRUN echo waiting; until [ -e /tmp/go ]; do sleep 0.1; done\nFROM app\nENV A=1",
+    )
+    lines = (
+        f"{CLASSIC} -t app ours; DOCKER_BUILDKIT=0 docker build --network none -t late late; echo exit $?; sleep 300"
+    )
+    run = cluster.spawn(f"exec aicrun exec --scheduler local --gpus 0 -- sh -c '{lines}'")
+    run.await_output("(?m)^waiting")
+    make_theirs(cluster, "app")
+    cluster.sh("docker exec $(docker ps -q --filter ancestor=rig/busybox) sh -c 'mkdir -p /tmp; touch /tmp/go'")
+    run.await_output("exit 1")
+    assert "somebody has moved the tag app:latest" in run.stderr
+    cluster.kill_at_once(EXEC_AND_WATCHDOG)
+    until(lambda: names(cluster) == {"app", "late"}, explain=lambda: names(cluster))
 
 
 @pytest.mark.parametrize("gate", ["true", "false"])
