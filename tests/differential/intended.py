@@ -74,4 +74,7 @@ INTENDED = {
     "What is left running": Intended(
         r"file ended\.txt|mode ended\.txt", ALL_WAYS, "differs-leftover.sh", elsewhere=False
     ),
+    "Image tags": Intended(
+        r"file whose\.txt", ALL_WAYS, "container-build-beside-neighbour.sh", lambda plain, ours: ours == "ours\n", False
+    ),
 }

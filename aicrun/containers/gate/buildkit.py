@@ -67,8 +67,9 @@ def tags_to_export(request: Fields) -> list[str] | None:
     """Return the tags that a Solve request asks for, or None if its result is no image of this engine."""
     exporters = [(request.get(3), request.get(4))]  # before BuildKit 0.13 there was only one
     exporters += [(inner.get(1), inner.get(2)) for inner in map(fields_of, request.get(13, ()))]
-    names = [_as_map(attributes).get("name", "") for kind, attributes in exporters if kind in ([b"moby"], [b"image"])]
-    return [name for listed in names for name in listed.split(",") if name] if names else None
+    images = [_as_map(attributes) for kind, attributes in exporters if kind in ([b"moby"], [b"image"])]
+    stored = [image for image in images if image.get("store") != "false"]
+    return [name for image in stored for name in image.get("name", "").split(",") if name] if stored else None
 
 
 def _is_solve(request: Fields) -> bool:
