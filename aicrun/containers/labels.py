@@ -105,7 +105,7 @@ def _has_new_watchdog(labels: Mapping[str, str], settings: Settings) -> bool:
 
 
 def owner(labels: Mapping[str, str]) -> str:
-    if SCOPE not in labels:
+    if not labels.get(UID):
         return "somebody outside aicrun"
     what = f"job {labels[JOB]}" if JOB in labels else f"run {labels.get(RUN, 'unknown')}"
     return f"{what} of {_user_of(labels) or 'an unknown user'}"

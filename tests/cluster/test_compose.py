@@ -149,6 +149,7 @@ def test_a_worktree_runs_its_own_image(cluster):
     output = cluster.in_job("\n".join(f"{CLASSIC} aicrun exec --repo {folder(w)} {run}" for w in ("fourth", "fifth")))
     assert "I am fourth\n" in output and "I am fifth\n" in output
     assert cluster.sh("docker images --format {{.Repository}} | grep '^app'") == "app-test\n"
+    assert len(cluster.sh("docker images -qf dangling=true").split()) <= 2  # of the four that were displaced
     cluster.assert_nothing_left()
 
 

@@ -119,12 +119,6 @@ class _Call:
             for service in images.keys() & set(arguments) or images:
                 Builds(worktree, self.engine, self.owner).remember(images[service])
 
-    def _force_builds(self, model: dict[str, Any], worktree: str) -> None:
-        for name, image in compose_model.built_images(model).items():
-            service = model["services"][name]
-            if service.get("pull_policy") != "always" and Builds(worktree, self.engine, self.owner).is_needed(image):
-                service["pull_policy"] = "build"
-
     def create(self, verb: str, arguments: list[str]) -> Launch:
         owner, engine = self.owner, self.engine
         if verb == "run":
@@ -157,7 +151,7 @@ class _Call:
         if not self._is_dry_run(given):
             self._prepare_volumes(model, project)
             if project.worktree and not options.has(given, "no-build"):
-                self._force_builds(model, project.worktree)
+                Builds(project.worktree, engine, owner).force(model)
         if existing:
             compose_model.mention(model, self.config("--profile=*", "config", "--services").out.split())
 

@@ -3,11 +3,15 @@
 Compose takes any image of the right name, but the one on the node may have been built from other sources.
 """
 
-from typing import NamedTuple
+import os
+from typing import Any, NamedTuple
 
+from aicrun.containers.commands import compose_model
 from aicrun.containers.engine import Engine
 from aicrun.containers.images import pins
 from aicrun.containers.owner import Owner
+
+_LABEL = "aicrun.built"  # on an image that we have had built: the user's id and the image's name
 
 
 class Builds(NamedTuple):
@@ -19,8 +23,17 @@ class Builds(NamedTuple):
         """Note that `compose build` makes this image, which must then not be built again with other arguments."""
         self.owner.memos.add(f"built {image} in {self.worktree}")
 
-    def is_needed(self, image: str) -> bool:
-        return not (self._is_from_worktree(image) or self._is_from_registry(image))
+    def force(self, model: dict[str, Any]) -> None:
+        """Have compose build each image that may be stale, and free those that earlier such builds have displaced."""
+        for name, image in compose_model.built_images(model).items():
+            service, maker = model["services"][name], f"{os.getuid()}/{image}"
+            if service.get("pull_policy") == "always" or self._is_from_worktree(image) or self._is_from_registry(image):
+                continue
+            service["pull_policy"] = "build"
+            compose_model.label(service["build"], {_LABEL: maker})
+            # The age spares one that another build has just made, and is about to tag.
+            displaced = (f"--filter=label={_LABEL}={maker}", "--filter=until=3s")
+            self.engine.call("image", "prune", "--force", *displaced, lengthy=True)
 
     def _is_from_worktree(self, image: str) -> bool:
         """A job may have several worktrees. An image that it has made in another way counts for the first to ask."""

@@ -67,9 +67,9 @@ class LibpodSpec:
         return {_target_of(mount): field(mount, "source", str) for mount in items(self.document, "mounts", dict)}
 
     def volumes(self) -> list[Volume]:
-        return [
-            Volume(name) for volume in items(self.document, "volumes", dict) if (name := field(volume, "Name", str))
-        ]
+        """One with options for its driver is left for podman to create."""
+        plain = (v for v in items(self.document, "volumes", dict) if "volume-opt" not in str(field(v, "Options", list)))
+        return [Volume(name) for volume in plain if (name := field(volume, "Name", str))]
 
     def bind(self, source: str, target: str, *, recursive: bool = True) -> None:
         take(self.document, "mounts", dict, lambda mount: _target_of(mount) == target)
