@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from aicrun import programs, trace
 from aicrun.ci import runner
-from aicrun.errors import AicrunError, UsageError
+from aicrun.errors import AicrunError
 
 
 def for_repository(repo: str) -> str:
@@ -18,18 +18,11 @@ def for_repository(repo: str) -> str:
     path = repo.removeprefix("file://")
     if not os.path.isdir(path):
         return commit if _is_among(repo, urls) else ""
-    has_commit = re.fullmatch("[0-9a-f]{40,}", commit) and _ask_git(path, "cat-file", "-t", commit)
-    if not (has_commit or _is_among(_ask_git(path, "config", "--get", "remote.origin.url"), urls)):
-        return ""
     workspace = runner.workspace()
     if workspace and Path(path).resolve().is_relative_to(os.path.realpath(workspace)):
-        head = _ask_git(path, "rev-parse", "HEAD")
-        if head != commit:  # the workflow has checked out or made another on purpose, and may mean either
-            raise UsageError(
-                f"--repo {repo} has {head} checked out, but this CI run is for {commit}.",
-                "Say which to test: --ref HEAD, or --ref with the run's commit.",
-            )
-    return commit
+        return ""  # the workflow has checked out or made what it means to test
+    has_commit = re.fullmatch("[0-9a-f]{40,}", commit) and _ask_git(path, "cat-file", "-t", commit)
+    return commit if has_commit or _is_among(_ask_git(path, "config", "--get", "remote.origin.url"), urls) else ""
 
 
 def _of_ci_run() -> tuple[str, list[str]]:

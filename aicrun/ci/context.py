@@ -11,7 +11,6 @@ from aicrun.records.identity import environment_of
 
 FILES = ("GITHUB_OUTPUT", "GITHUB_ENV", "GITHUB_PATH", "GITHUB_STEP_SUMMARY")
 EVENT, SCRATCH = "GITHUB_EVENT_PATH", "RUNNER_TEMP"
-WORKSPACES = ("GITHUB_WORKSPACE", "CI_PROJECT_DIR", "BUILDKITE_BUILD_CHECKOUT_PATH")
 # What an earlier step has set for later ones waits on the runner under these names, where it does nothing.
 HELD_PREFIX, HELD_FOLDERS = "AICRUN_HELD_", "AICRUN_ADDED_PATH"
 
@@ -37,7 +36,7 @@ class StepContext(NamedTuple):
 
 
 def describe(reader: str) -> StepContext:
-    workspace = next(filter(None, map(os.environ.get, WORKSPACES)), "")
+    workspace = runner.workspace()
     event = None
     with trace.ignoring(OSError, KeyError):
         event = os.fsdecode(limits.read(os.environ[EVENT]))

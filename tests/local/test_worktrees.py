@@ -232,12 +232,10 @@ def test_in_ci_the_runs_commit_is_tested_and_named(sh, git, line, is_the_runs):
     assert done.stdout == f"{expected}\n" and f"commit {expected}" in done.stderr, done.stderr
 
 
-def test_a_runners_checkout_of_another_commit_needs_a_ref(sh, git):
-    line = f"cd repo; {CI} GITHUB_SHA={git('repo', 'touch one')} GITHUB_WORKSPACE=$PWD aicrun submit --repo . -- true"
-    assert sh(line).returncode == 0
-    git("repo", "touch two")
-    done = sh(line)
-    assert done.returncode == 125 and "--ref HEAD" in done.stderr, done.stderr
+def test_the_runners_own_checkout_is_tested_at_the_commit_that_the_workflow_has_chosen(sh, git):
+    of_run, chosen = git("repo", "touch one"), git("repo", "touch two")
+    done = sh(f"cd repo; {CI} GITHUB_SHA={of_run} GITHUB_WORKSPACE=$PWD aicrun submit --repo . -- git rev-parse HEAD")
+    assert done.stdout == f"{chosen}\n" and f"commit {chosen}" in done.stderr, done.stderr
 
 
 def test_edits_that_a_local_repository_leaves_out_are_named(sh, git):
