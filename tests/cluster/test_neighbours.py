@@ -133,7 +133,7 @@ def test_two_stacks_with_a_named_network_do_not_share_it(cluster, client):
         ),
         pytest.param("/usr/bin/docker compose -f volume.yaml up -d", "the volume stack_data", marks=needs_compose),
         pytest.param("docker compose up -d", "the host's network", marks=needs_compose),
-        pytest.param("docker compose -f unnamed.yaml up -d", "the service cache of stack", marks=needs_compose),
+        pytest.param("docker compose -f unnamed.yaml up -d", "a container stack-cache-1", marks=needs_compose),
         pytest.param("docker compose -f shared.yaml up -d", "the name cache on the network aic", marks=needs_compose),
         pytest.param("AICRUN_GATE=0 aicrun exec -- docker compose up -d", "a container cache", marks=needs_compose),
     ],
