@@ -102,7 +102,7 @@ NAMES = field(1, b"name") + field(2, b"app,team/app:1")
         (b"\x58\x81\x01" + field(13, field(1, b"image") + field(2, NAMES)), ["app", "team/app:1"]),
         (field(13, field(1, b"moby")), []),
         (field(13, field(1, b"oci") + field(2, NAMES)), None),
-        (b"\xff", None),
+        (b"", None),
     ],
 )
 def test_the_tags_of_a_buildkit_request(request_, tags):

@@ -9,7 +9,7 @@ import subprocess
 import sys
 from collections.abc import Sequence
 
-from aicrun import messages, options
+from aicrun import messages, options, programs
 from aicrun.containers import context as contexts
 from aicrun.containers.commands import docker, grammars, prefix
 from aicrun.containers.images import archive, claims, freeing
@@ -96,7 +96,7 @@ def _run(argv: Sequence[str], *, listens: bool = False) -> tuple[int, str]:
         signal.signal(number, lambda number, _: child.send_signal(number))
     said = child.communicate()[0] or ""
     sys.stdout.write(said)
-    return child.returncode if child.returncode >= 0 else 128 - child.returncode, said
+    return programs.exit_code(child.returncode), said
 
 
 def _remove(job: JobImages, arguments: list[str]) -> int:

@@ -9,7 +9,7 @@ from http import HTTPStatus
 from typing import Any
 
 from aicrun import trace
-from aicrun.containers.gate import buildkit, creation, documents
+from aicrun.containers.gate import creation, documents
 from aicrun.containers.gate.documents import Document
 from aicrun.containers.gate.view import JobView
 from aicrun.containers.gate.wire import Answer, Call, Peek
@@ -304,6 +304,12 @@ def _prune_cache(call: Call, job: JobImages) -> Answer | None:
     return nothing if freeing.spares_build_cache(job) else None
 
 
+def _follow_buildkit(call: Call, job: JobImages) -> None:
+    from aicrun.containers.gate import buildkit  # its libraries would slow the gate's start
+
+    buildkit.follow(call, job)
+
+
 _FIXED: dict[tuple[str, str], Callable[[Call, JobImages], Answer | None]] = {
     ("GET", "/images/json"): _list,
     ("GET", "/images/get"): _save,
@@ -313,6 +319,6 @@ _FIXED: dict[tuple[str, str], Callable[[Call, JobImages], Answer | None]] = {
     ("POST", "/commit"): _commit,
     ("POST", "/build"): _build,
     ("POST", "/build/prune"): _prune_cache,
-    ("POST", "/grpc"): buildkit.follow,
-    ("PRI", "/*"): buildkit.follow,
+    ("POST", "/grpc"): _follow_buildkit,
+    ("PRI", "/*"): _follow_buildkit,
 }
