@@ -157,7 +157,8 @@ def test_a_silent_daemon_behind_a_users_socket_is_not_told_to_give_a_tree_to_roo
     silent = cluster.wrap("docker", f'[[ -e {cluster.cwd}/answers || "$*" != *SecurityOptions* ]] || exit 1')
     script = "#!/bin/sh\necho $PWD >$1; docker run --rm -v $PWD:/w rig/rocm sh -c 'mkdir /w/out; touch /w/out/f'"
     repo, _ = cluster.repository({"test.sh": script})
-    cluster.in_job(f"{silent} AICRUN_GUARD=false aicrun exec --repo {repo} --ref main -- ./test.sh {cluster.cwd}/tree")
+    settings = "AICRUN_GUARD=false AICRUN_KEEP_WORKTREES=0"
+    cluster.in_job(f"{silent} {settings} aicrun exec --repo {repo} --ref main -- ./test.sh {cluster.cwd}/tree")
     assert cluster.path(cluster.read("tree").strip()).stat().st_uid != 0
     cluster.in_job("touch answers; aicrun cleanup --orphans")
     cluster.assert_nothing_left()
