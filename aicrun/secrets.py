@@ -20,7 +20,7 @@ _ANY_ASSIGNMENT = r"\b(?![A-Z]+_VISIBLE_DEVICES=)([A-Z][A-Z0-9_]*=)(?:'[^']*'|[^
 # Names are matched in lower case, with underscores for dashes and dots.
 _SECRET_NAME = r"(token|secret|passw(or)?d|passphrase|bearer|(\b|_)pass|_pwd|(api|access|secret|private)_?key)$"
 _MAYBE_SECRET_NAME = r"secret|passw|credential|(\b|_)(key|pat|auth|sig|signature)$"
-_HARMLESS_NAME = r"(\b|_)(no|ask|per|bos|eos|pad|unk|sep|cls|mask|stop)_(token|pass\w*)$|_(file|path|dir|stdin)$"
+_HARMLESS_NAME = r"(\b|_)(no|ask|per|bos|eos|pad|unk|sep|cls|mask|stop)_(token|auth|pass\w*)$|_(file|path|dir|stdin)$"
 # Each of those names holds one of these, which are quicker to look for.
 _NAME_PARTS = ("token", "secret", "pass", "bearer", "pwd", "key", "credential", "pat", "auth", "sig")
 
@@ -49,6 +49,7 @@ _PLACES = (
     ("curl", rf"""curl{_SOME_WORDS}-b{_GAP}(?=['"]?[\w.-]+=){_VALUE}"""),  # a cookie
     ("bearer", r"(?i)\bbearer[\0 ](?P<value>[\w.~+/=-]{8,})"),
     ("login", rf"{_REGISTRY_CLIENT}{_GAP}login{_SOME_WORDS}-p(?:{_GAP}|=)?{_VALUE}"),
+    ("password-stdin", rf"(?:echo(?: -n)?|printf \S+) {_VALUE} ?\|[^|\n\0]{{0,999}}--password-stdin"),
     ("wandb", rf"wandb{_GAP}login{_GAP}(?:--relogin{_GAP})?{_NOT_A_FLAG}{_VALUE}"),
     ("sshpass", rf"sshpass{_GAP}-p{_GAP}?{_VALUE}"),
     ("mysql", rf"mysql\w{{0,9}}{_SOME_WORDS}-p{_VALUE}"),

@@ -66,7 +66,7 @@ class Owner:
         request.confines = request.privileged and self._confines(request)
         decided = fence.decide(request, self.holdings)
         if self.record:
-            squash.note_binds(self.record, request.binds)
+            squash.prepare_binds(self.record, request.binds)
         if decided.view != "own" and not quiet:
             self.once(
                 "advisory",

@@ -15,6 +15,8 @@ from aicrun.programs import Reply
 from aicrun.records.record import Record
 from aicrun.records.verdict import Finding
 
+MAY_OPEN = ".may-open"  # in a worktree that stays closed only until a container binds it
+
 
 class Bind(NamedTuple):
     """One that cannot work if root is squashed. Only trying tells whether it is."""
@@ -43,11 +45,16 @@ def obstacle_to(source: Path) -> Path | None:
     return None
 
 
-def note_binds(record: Record, sources: Iterable[str]) -> None:
-    """A shim becomes the engine's client, so only the exec above it learns that the command failed."""
+def prepare_binds(record: Record, sources: Iterable[str]) -> None:
+    """Let the engine through a worktree that allows it, and put any other obstacle on file.
+
+    A shim becomes the engine's client, so only the exec above it learns that the command failed.
+    """
     for source in sources:
-        if obstacle := obstacle_to(Path(source)):
-            with trace.ignoring(OSError):
+        with trace.ignoring(OSError):
+            if (obstacle := obstacle_to(Path(source))) and (obstacle / MAY_OPEN).exists():
+                obstacle.chmod(obstacle.stat().st_mode | stat.S_IXGRP | stat.S_IXOTH)
+            if obstacle := obstacle and obstacle_to(Path(source)):
                 record.write(f"binds/{text.digest(source)}", Bind(source, str(obstacle), not os.path.exists(source)))
 
 

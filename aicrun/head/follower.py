@@ -39,6 +39,8 @@ class Follower:
     def __init__(self, record: Record, submission: Submission, world: World, began: float) -> None:
         self.record, self.submission, self.settings, self.clock = record, submission, world.settings, world.clock
         self.scheduler = world.scheduler(submission.job.scheduler)
+        # The command of `run` is a local job on a cluster too, but there it takes no GPU.
+        self._takes_locks = self.scheduler.name == "local" and not world.scheduler().queues
         self.scripts = Scripts(submission.job.token, world.clock)
         self.statuses: dict[str, JobStatus] = {}
         self.verdict: Verdict | None = None
@@ -85,7 +87,7 @@ class Follower:
     def waiting_for(self) -> str | None:
         """Why it has not begun, if it has not."""
         if self.scripts.records:
-            waits_for_locks = self.scheduler.name == "local" and self.scripts.activities == {"starting"}
+            waits_for_locks = self._takes_locks and self.scripts.activities == {"starting"}
             return "free GPUs" if waits_for_locks else None
         for status in self.statuses.values():
             if status.state in ("PENDING", "CONFIGURING"):

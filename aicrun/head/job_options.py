@@ -36,6 +36,7 @@ _SPREADING = ("nodes", "nodefile", "gpus-per-node", "ntasks-per-node")
 _FOR_THE_QUEUE = (
     *("account", "comment", "mail-type", "mail-user", "nice", "partition", "priority", "qos", "reservation", "wckey"),
     *("no-requeue", "requeue", "cpus-per-gpu", "cpus-per-task", "mem", "mem-per-cpu", "mem-per-gpu", "mincpus", "tmp"),
+    "exclusive",
 )
 _TRUE_OF_PLAIN_HOST = ("--nodes=1", "--ntasks=1", "--ntasks-per-node=1", "--export=ALL")
 

@@ -222,9 +222,9 @@ def with_lost_results(verdict: Verdict, why: str) -> Verdict:
 
 
 def of_leftovers(processes: Sequence[str], waited: float) -> Verdict:
-    """Fail a command that has passed, because processes that might still have submitted a job had to be ended."""
+    """Fail a command that has passed, because it has left processes that had to be ended before their time."""
     lines = (
-        f"the command exited 0, but {text.duration(waited)} later it still had processes that might submit a job:",
+        f"the command exited 0, but {text.duration(waited)} later these were still at work, or might submit a job:",
         *processes,
         "They were ended. Make the script `wait` for them or kill them before it exits, or raise background_wait",
     )

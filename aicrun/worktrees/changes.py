@@ -44,5 +44,5 @@ def _fingerprints(tree: Path, unreadable: list[OSError]) -> Iterator[bytes]:
         except OSError as error:
             unreadable.append(error)
             continue
-        facts = f"{status.st_mode} {status.st_size} {status.st_mtime_ns} {name}"
+        facts = f"{status.st_mode} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {name}"
         yield hashlib.blake2b(os.fsencode(facts), digest_size=8).hexdigest().encode()

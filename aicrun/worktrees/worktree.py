@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from aicrun import messages, mounts, text, trace
+from aicrun.containers import squash
 from aicrun.containers.engine import Engine
 from aicrun.errors import Damaged, UsageError, describe
 from aicrun.probe import user_name
@@ -110,8 +111,10 @@ def _begin(record: Record, origin: Source, settings: Settings) -> Worktree:
         tree = tree._replace(path=f"{path}-{len(earlier.paths) + 1}", earlier=earlier.paths)
     record.write("worktree", tree)
     marked_folders.make(Path(tree.path), _owner(record))
-    if origin.is_closed or (origin.is_shielded and not hidden):
+    if origin.is_closed or origin.is_shielded:
         os.chmod(tree.path, 0o700)
+    if hidden:
+        Path(tree.path, squash.MAY_OPEN).touch()
     isolation.block_search(Path(tree.path))
     return tree
 

@@ -69,14 +69,15 @@ def test_neither_a_repository_above_nor_a_colleague_gets_at_a_private_tree(clust
     cluster.assert_nothing_left()
 
 
-def test_a_tree_from_behind_a_closed_folder_is_closed_or_on_a_file_server_hidden_and_can_be_bound(cluster):
+def test_a_tree_from_behind_a_closed_folder_is_closed_until_a_squashed_engine_must_bind_it(cluster):
     cluster.write("own/app/file", "bound\n")
-    script = "docker run --rm -v $PWD:/w rig/busybox cat /w/file; stat -c %a .. ../.."
+    script = "stat -c %a ..; docker run --rm -v $PWD:/w rig/busybox cat /w/file; stat -c %a .. ../.."
     line = f"aicrun submit --send own/app -- sh -ec '{script}'"
-    assert cluster.sh(f"chmod 700 own; {line}").split()[:2] == ["bound", "700"]
+    assert cluster.sh(f"chmod 700 own; {line}").split()[:3] == ["700", "bound", "700"]
     cluster.keep_state_on_nfs()
     for setting in ("", f"AICRUN_WORKTREE_DIR={cluster.state}/trees"):
-        assert cluster.sh(f"{setting} {line}").split() == ["bound", "755", "711"]
+        assert cluster.sh(f"{setting} {line}").split() == ["700", "bound", "711", "711"]
+    assert cluster.sh("aicrun submit --send own/app --in-image rig/busybox -- cat file") == "bound\n"
 
 
 def test_a_log_that_does_not_fit_in_the_state_directory_fails_the_run_and_stays(cluster):

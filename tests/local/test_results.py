@@ -137,3 +137,29 @@ def test_collected_files_are_no_more_open_than_they_were(sh):
     sh(f"umask 022; aicrun submit --send app --collect out -- sh -c {shlex.quote(script)}")
     modes = {name: Path("aicrun-results/out", name).stat().st_mode & 0o777 for name in ("open", "own", "closed/in")}
     assert modes == {"open": 0o644, "own": 0o600, "closed/in": 0o600}
+
+
+def test_a_file_that_is_replaced_by_one_of_the_same_size_and_time_is_kept(sh, tmp_path):
+    (tmp_path / "tree").mkdir()
+    for name in ("best", "last"):
+        (tmp_path / "tree" / name).write_text(name)
+        os.utime(tmp_path / "tree" / name, (0, 0))
+    assert "is kept for" in sh("aicrun submit --send tree -- /bin/cp -p best last").stderr
+
+
+@pytest.mark.parametrize(
+    ("script", "code", "written"),
+    [
+        ("head -c 300000000 /dev/zero >big; cat big big >copy &", 0, 600_000_000),
+        ("exec > >(sleep 1; cat >copy); echo result", 0, 7),
+        ("touch copy; (sleep 1; aicrun submit -- sh -c 'exit 3') &", 3, 0),
+        ("touch copy; (sleep 300; aicrun submit -- true) &", 125, 0),
+        ("touch copy; sleep 300 | cat &", 0, 0),
+    ],
+)
+def test_run_does_not_pass_by_cutting_background_work_short(sh, tmp_path, script, code, written):
+    (tmp_path / "script").write_text(script)
+    done = sh(f"AICRUN_BACKGROUND_WAIT={1 if code == 125 else 60} aicrun run -- bash script")
+    assert (done.returncode, (tmp_path / "copy").stat().st_size) == (code, written), done.stderr
+    for name in ("big", "copy"):
+        (tmp_path / name).unlink(missing_ok=True)

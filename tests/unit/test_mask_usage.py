@@ -40,7 +40,7 @@ def masks_of(root, tmp_path, monkeypatch):
 
 
 def put(name, text):
-    Path(name).parent.mkdir(exist_ok=True)
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
     Path(name).write_text(text)
     Path(name).chmod(0o755)
 
@@ -137,9 +137,16 @@ def test_a_steps_script_is_read_and_the_step_server_is_no_python_of_the_users(ma
     assert masks_of(*programs.myself("_steps", "0")) == DEFAULT
 
 
-def test_conftest_is_one_of_pytests_scripts(masks_of):
-    put("tests/conftest.py", f"os.environ['{CUDA}'] = worker")
-    assert masks_of("sh", "-c", f"pytest --gpus ${HIP}") == BY_CUDA
+@pytest.mark.parametrize(("folder", "target"), [("tests", ""), ("suite", "suite"), ("suite", "suite/gpu/test_a.py::b")])
+def test_conftest_is_one_of_pytests_scripts(masks_of, folder, target):
+    put(f"{folder}/conftest.py", f"os.environ['{CUDA}'] = worker")
+    assert masks_of("sh", "-c", f"pytest {target} --gpus ${HIP}") == BY_CUDA
+
+
+@pytest.mark.parametrize("file", ["tools/train.py", "tools/train/__main__.py"])
+def test_the_module_that_python_runs_is_a_script(masks_of, file):
+    put(file, f"os.environ['{HIP}']")
+    assert HIP in masks_of("python3", "-m", "tools.train")
 
 
 def test_no_pipe_program_or_data_is_read(masks_of):

@@ -17,7 +17,7 @@ def gpus(tmp_path, lines, flags=""):
     "option",
     [
         *("--array=0-4", "-N2", "--ntasks 4", "-D /tmp", "--export=NONE", "-i in", "-o out", "-e err"),
-        *("-d afterok:1", "--begin=now+1hour", "--hold", "--signal=USR1@60", "-C mi300", "-w node7", "--exclusive"),
+        *("-d afterok:1", "--begin=now+1hour", "--hold", "--signal=USR1@60", "-C mi300", "-w node7"),
         *("--gres=fpga:1", "--gres=gpu:2,nvme:100", "--container-image=x", "--of-a-plugin=1"),
     ],
 )
@@ -41,7 +41,7 @@ def test_so_are_other_ways_to_ask_for_more(tmp_path, monkeypatch, lines, array):
 @pytest.mark.parametrize(
     ("lines", "flags", "count"),
     [
-        ("#SBATCH -p gpu -A team --qos=high --mail-type=END --mem=4G -c 8 -J name", "", None),
+        ("#SBATCH -p gpu -A team --qos=high --mail-type=END --mem=4G -c 8 -J name --exclusive", "", None),
         ("#SBATCH -N1 -n1 --gres=gpu:mi300:2", "", 2),
         ("#SBATCH --gpus 2", "--gpus 1", 1),
     ],

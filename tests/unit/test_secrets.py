@@ -69,7 +69,7 @@ def test_the_whole_secret_goes_and_the_next_word_stays(line):
     [
         "serve --max-tokens 512 --tokenizer gpt2 --eos-token '</s>' --input-key question max_new_tokens=100000",
         "tool --key-file path --token-file=tokens.txt --password-stdin registry --key ./server.pem",
-        "tool --use-auth-token --fast --no-password host",
+        "tool --use-auth-token --fast --no-password host --no-auth train_model.py",
         "mkdir -p dir",
         "ssh login -p 2222",
         "docker run -u 1000:1000 -p 80:80 -v secret:/run image",
@@ -97,3 +97,9 @@ def test_what_a_log_has_asked_github_to_mask_is_hidden():
     secrets.learn_masks(b"x\n  ::add-mask::first line%0A100%25 second\r\n##[add-mask]old form\n")
     assert secrets.masked("first line, 100% second, old form") == "***, ***, ***"
     assert secrets.masked("::add-mask::a b\nnext") == "::add-mask::***\nnext"
+
+
+@pytest.mark.parametrize("writer", ["echo", "echo -n", "printf %s"])
+def test_a_password_that_is_piped_to_a_login_is_masked(writer):
+    line = f"{writer} PW | docker login -u me --password-stdin registry"
+    assert secrets.masked(line.replace("PW", "'hunter 2'")) == line.replace("PW", "***")

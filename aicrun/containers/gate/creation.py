@@ -7,7 +7,7 @@ from http import HTTPStatus
 from pathlib import Path
 
 from aicrun import messages
-from aicrun.containers import daemon, labels, neighbours, resources
+from aicrun.containers import daemon, labels, neighbours, resources, squash
 from aicrun.containers.confinement import Confinement
 from aicrun.containers.gate import address, builders, documents, names, notices, sysfs
 from aicrun.containers.gate.docker_spec import DockerSpec
@@ -127,6 +127,8 @@ def _complete(spec: Spec, view: JobView) -> None:
         sysfs.make_writable(spec, Path(view.gate.path).parent)
     if ours := owner.share_on(view.gate.engine):
         spec.limit(ours)
+    if owner.record:  # compose adds binds of its own, for secrets and configs
+        squash.prepare_binds(owner.record, (source for source in spec.binds().values() if source.startswith("/")))
     _lend_gate(spec, view)
 
 

@@ -10,7 +10,7 @@ from aicrun import messages, programs
 from aicrun.containers import shims
 from aicrun.containers.context import Context
 from aicrun.probe import Probe
-from aicrun.records.identity import Process, command_line_of
+from aicrun.records.identity import Process, command_line_of, stat_of
 from aicrun.records.record import Record
 from aicrun.records.verdict import Verdict
 from aicrun.runs import processes
@@ -18,24 +18,23 @@ from aicrun.schedulers.base import Pause
 from aicrun.waiting import Wait
 
 _IN_A_JOB = 1  # there the scheduler itself would have ended them at once
-_CANNOT_SUBMIT = (
-    *("sleep", "tail", "cat", "tee", "grep", "ssh-agent", "gpg-agent"),
-    *("docker", "podman", "conmon", "catatonit"),
-)
+# These submit nothing. The first only wait or serve, and the filters have work to do only while they are awake.
+_IDLE = ("sleep", "tail", "ssh-agent", "gpg-agent", "git-credential-", "docker", "podman", "conmon", "catatonit")
+_FILTERS = ("cat", "tee", "grep")
 
 
 def await_background(record: Record, context: Context, spared: Collection[Process], pause: Pause) -> Verdict | None:
-    """Wait for the processes that a command under `run` has left. Return a failure if one may yet submit a job.
+    """Wait for the processes that a command under `run` has left. Return a failure if one is still at work.
 
     A job's script ends as under plain sbatch, where what it leaves is killed and changes nothing.
     """
-    if record.root.header.kind != "run" or context.allocation.scheduler not in ("slurm", "spur"):
+    if record.root.header.kind != "run":
         return None
     timeout = _IN_A_JOB if context.allocation.job else context.settings.background_wait or math.inf
     wait, quiet_since = Wait("what the command has left in the background"), time.monotonic()
     before: set[Process] | None = None
     while left := processes.members(record, spared) | processes.children() - set(spared):
-        active = list(filter(_might_submit, left))
+        active = list(filter(_may_be_at_work, left))
         if any(map(_is_scheduler_shim, active)):
             quiet_since = time.monotonic()
         elif not active and left == before:  # one look alone could miss a fork
@@ -45,16 +44,18 @@ def await_background(record: Record, context: Context, spared: Collection[Proces
 
             return None if context.allocation.job else judge.of_leftovers(list(map(_label, sorted(active))), timeout)
         wait.tick()
-        before = left
+        before = None if active else left
         pause(0.05)
     return None
 
 
-def _might_submit(process: Process) -> bool:
+def _may_be_at_work(process: Process) -> bool:
     words = command_line_of(process.pid)
     if programs.command_of_myself(words) == "_session":  # one that has adopted another run starts nothing
         return len(Record(Path(words[words.index("_session") + 1])).terms()) < 2
-    return _name(process) not in _CANNOT_SUBMIT
+    if (name := _name(process)) in _FILTERS:
+        return (stat := stat_of(process.pid)) is not None and stat.state in "RD"
+    return name not in _IDLE
 
 
 def _label(process: Process) -> str:

@@ -7,6 +7,7 @@ import functools
 import os
 import re
 from collections.abc import Iterator, Sequence
+from pathlib import PurePath
 from typing import NamedTuple
 
 from aicrun import programs, trace
@@ -81,8 +82,11 @@ def _scripts_among(words: Sequence[str], folder: str) -> Iterator[str]:
         if before in ("cd", "-C"):
             folders[word] = folders[word.lstrip("/")] = None
         elif word[0] == "-" or word == "pipefail":
-            before = word if word == "-C" else before
+            before = word if word in ("-C", "-m") else before
             continue
+        elif before == "-m":  # a module that Python runs as its script
+            module = word.replace(".", "/")
+            yield from (os.path.join(start, module + end) for start in folders for end in (".py", "/__main__.py"))
         elif name not in _NOT_READ:
             is_script = word.endswith(_SUFFIXES) or before in (*SHELLS, "source", "make")
             if is_script or "/" in word:
@@ -93,6 +97,9 @@ def _scripts_among(words: Sequence[str], folder: str) -> Iterator[str]:
         before = name
     for name in _IMPLIED.keys() & set(map(os.path.basename, words)):
         yield from (os.path.normpath(os.path.join(start, file)) for start in folders for file in _IMPLIED[name])
+    for at in (at for at, word in enumerate(words) if os.path.basename(word) == "pytest"):
+        for target in (PurePath(word) for word in words[at + 1 : at + _FEW_WORDS] if word[0] != "-"):
+            yield from (os.path.join(folder, "conftest.py") for folder in (target, *target.parents))
 
 
 @functools.cache
