@@ -16,6 +16,8 @@ from aicrun.errors import Damaged
 from aicrun.records import files
 from aicrun.records.identity import this_host
 
+COMPOSE_BY_NAME = "compose by name"  # the job calls it through the shims, which see to its builds
+
 
 class _Author(NamedTuple):
     labels: dict[str, str]
@@ -27,7 +29,7 @@ class Memos:
     def __init__(self, context: Context) -> None:
         self._context = context
         home = context.settings.path("state_dir") / "memos" / this_host()
-        self._jobs, self._volumes = home / "jobs", home / "volumes"
+        self._jobs, self._volumes, self._lasting = home / "jobs", home / "volumes", home / "lasting"
 
     def add(self, topic: str, author: Mapping[str, str] | None = None) -> None:
         """Remember a topic. `author` has the labels of a detached command, whose scope may be a wider one."""
@@ -46,6 +48,19 @@ class Memos:
         folders = (folder for folder in self._of_others() if (folder / text.long_digest(topic)).exists())
         authors = filter(None, (_read(folder / "author.json") for folder in folders))
         return next((author for author in authors if not labels.has_ended(author, self._context.settings)), None)
+
+    def add_lasting(self, about: str, topic: str = "") -> None:
+        """Remember something about an image or volume for the user's later jobs."""
+        os.makedirs(self._lasting / about, exist_ok=True)
+        (self._lasting / about / text.long_digest(topic)).touch()
+
+    def has_lasting(self, about: str, topic: str = "") -> bool:
+        return (self._lasting / about / text.long_digest(topic)).exists()
+
+    def keep_lasting(self, kind: str, existing: Collection[str]) -> None:
+        """Forget what is known about things of this kind that are gone."""
+        for name in set(files.names(self._lasting / kind)).difference(existing):
+            shutil.rmtree(self._lasting / kind / name, ignore_errors=True)
 
     def add_volume(self, name: str) -> None:
         """Remember that this job has made an anonymous volume, which carries no label. That outlasts the job."""

@@ -20,12 +20,15 @@ class Resource(NamedTuple):
     name: str
     id: str  # of a network
     labels: dict[str, str]
+    created: str = ""  # of a volume
 
     @staticmethod
     def inspected(kind: Kind, said: Mapping[str, Any]) -> "Resource":
         """Podman spells a network's keys in lower case."""
         fields = {key.lower(): value for key, value in said.items()}
-        return Resource(kind, fields["name"], fields.get("id", ""), fields.get("labels") or {})
+        return Resource(
+            kind, fields["name"], fields.get("id", ""), fields.get("labels") or {}, fields.get("createdat", "")
+        )
 
     @property
     def removal(self) -> str:

@@ -153,6 +153,39 @@ def test_a_worktree_runs_its_own_image(cluster):
     cluster.assert_nothing_left()
 
 
+def test_compose_that_is_called_by_its_path_runs_the_worktrees_image_too(cluster):
+    for word in ("first", "second"):
+        cluster.write(f"{word}/app/Dockerfile", f"FROM rig/busybox\nCMD echo I am {word}")
+        cluster.write(f"{word}/app/compose.yaml", "services: {test: {build: .}}")
+        run = f"sh -c 'set -e; {TOOLS}/bin/docker-compose run --rm test'"
+        assert f"I am {word}\n" in cluster.sh(f"{CLASSIC} aicrun submit -w node1 --send {word}/app -- {run}")
+
+
+@pytest.mark.parametrize(
+    "removal",
+    ["docker compose down --rmi local", "docker system prune -af", "docker rmi -f $(docker images -q app-test)"],
+)
+@pytest.mark.every_variant
+def test_an_earlier_jobs_image_is_rebuilt_once_a_script_has_removed_it(cluster, removal):
+    cluster.write("app/compose.yaml", "services: {test: {build: .}}")
+    for word, first in (("old", "true"), ("new", removal)):
+        cluster.write("app/Dockerfile", f"FROM rig/busybox\nCMD echo I am {word}")
+        line = f"cd app; {CLASSIC} aicrun submit -w node1 -- sh -ec '{first}; docker compose run --rm test'"
+        assert f"I am {word}\n" in cluster.sh(line)
+    cluster.assert_nothing_left()
+
+
+def test_a_projects_volume_is_not_a_colleagues_nor_one_that_an_earlier_job_has_removed(cluster):
+    app(cluster, f"docker compose down -v; {APPEND}")
+    submit = "aicrun submit -w node1 --"
+    assert "log theirs\n" in cluster.sh(f"cd app; WHO=theirs {submit} {APPEND}", "other")
+    assert "log ours\n" in cluster.sh(f"cd app; WHO=ours {submit} {APPEND}")
+    cluster.sh(f"cd app; docker volume rm $(docker volume ls -q); WHO=plain {APPEND}; WHO= docker compose down")
+    assert "log new\n" in cluster.sh(f"cd app; WHO=new {submit} ./test.sh")
+    assert "log new later\n" in cluster.sh(f"cd app; WHO=later {submit} {APPEND}")
+    cluster.assert_nothing_left()
+
+
 def test_a_worktree_does_not_rebuild_what_its_job_has_built(cluster):
     cluster.write("app/Dockerfile", "FROM rig/busybox\nARG WORD=default\nENV WORD=$WORD\nCMD echo I am $WORD")
     cluster.write("app/compose.yaml", "services: {test: {build: .}}")

@@ -226,6 +226,17 @@ def test_rmi_and_prunes_free_only_what_is_the_jobs(cluster, gate):
     cluster.assert_nothing_left()
 
 
+def test_a_later_job_can_remove_what_the_user_has_built_and_its_prune_frees_what_has_lost_its_tag(cluster):
+    build = f"aicrun submit -w node1 -- env {CLASSIC} -t app {{}} | grep sha256"
+    first, second = (cluster.sh(build.format(folder)).strip() for folder in ("theirs", "ours"))
+    cluster.sh("aicrun submit -w node1 -- sh -c 'docker rmi app; docker image prune -af'", "other")
+    cluster.sh(f"docker inspect {first} app; aicrun submit -w node1 -- docker image prune -af; docker inspect app")
+    assert cluster.run(f"docker inspect {first}").returncode == 1
+    cluster.sh("aicrun submit -w node1 -- docker rmi app")
+    assert cluster.run(f"docker inspect {second}").returncode == 1
+    cluster.assert_nothing_left()
+
+
 def test_archives_of_one_tag_each_run_their_own_image(cluster):
     for name in "ABCD":
         made = f"docker import -c 'ENV PATH=/bin NAME={name}' {cluster.dir}/image.tar app:ci"

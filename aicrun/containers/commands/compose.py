@@ -65,6 +65,8 @@ class _Call:
         return self.command.with_arguments([*self.head, *kept, *arguments])
 
     def argv_in(self, project: Project, arguments: list[str]) -> list[str]:
+        if project.name == project.given:  # With --project-name and no --file, compose would not read its files.
+            return self.argv(arguments)
         return self.argv([f"--project-name={project.name}", *arguments], without=("project-name",))
 
     def config(self, *arguments: str) -> programs.Reply:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from aicrun import text
-from aicrun.containers import labels, neighbours, resources
+from aicrun.containers import labels, memos, neighbours, resources
 from aicrun.containers.engine import Container, Engine
 from aicrun.containers.gate.names import COMPOSE_PROJECT
 from aicrun.containers.owner import Owner
@@ -58,6 +58,7 @@ class Project:
             )
         self.name = name
         owner.memos.add(f"project {name}", self.marks)
+        owner.memos.add(memos.COMPOSE_BY_NAME)
         if name != self.given and not chosen:
             self._hide_namesakes()
             advice = "Run later compose commands under exec too, or with -p."
@@ -124,9 +125,19 @@ class Project:
             else:
                 volumes = (volume for volume in resources.find(self.engine, "volume", [name]))
             # If one is spared, the job goes on to the next name, and must not find old data there either.
-            first = next((v for v in volumes if not (v and resources.passes_over(self.engine, v, self.owner))), None)
+            first = next((volume for volume in volumes if not (volume and self._passes_over(volume))), None)
             found += [first.name] if first else []
         return found
+
+    def _passes_over(self, volume: Resource) -> bool:
+        """Return whether `down -v` must spare it. Later jobs in this folder then take it for removed too."""
+        is_spared = resources.passes_over(self.engine, volume, self.owner)
+        if is_spared and not self.worktree and self.owner.memos.has(volume.removal):
+            self.owner.memos.add_lasting(f"volumes/{volume.name}", self._removal_of(volume))
+        return is_spared
+
+    def _removal_of(self, volume: Resource) -> str:
+        return f"{self.folder} has removed the one of {volume.created}"
 
     def volumes_on_engine(self) -> dict[str, str]:
         """Return the names of the project's volumes by their keys, for a command that has no compose file."""
@@ -146,7 +157,9 @@ class Project:
         owner, maker = self.owner, volume.labels
         if self.worktree or labels.EXEC in maker:  # A worktree's volume goes with its run, and serves no other.
             return labels.EXEC in maker and owner.is_own(maker)
-        if owner.memos.has(volume.removal):
+        if owner.memos.has(volume.removal) or maker.get(labels.UID, str(os.getuid())) != str(os.getuid()):
+            return False
+        if owner.memos.has_lasting(f"volumes/{volume.name}", self._removal_of(volume)):
             return False
         if owner.is_foreign(maker) and not labels.has_ended(maker, owner.context.settings):
             return False

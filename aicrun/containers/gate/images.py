@@ -9,6 +9,7 @@ from http import HTTPStatus
 from typing import Any
 
 from aicrun import trace
+from aicrun.containers import memos
 from aicrun.containers.gate import creation, documents
 from aicrun.containers.gate.documents import Document
 from aicrun.containers.gate.view import JobView
@@ -17,6 +18,7 @@ from aicrun.containers.images import archive, freeing, pins
 from aicrun.containers.images.job_images import JobImages, NoSuchImage, Turn
 from aicrun.containers.images.store import Image
 from aicrun.errors import AicrunError, describe
+from aicrun.records import fresh
 
 _IMAGE = re.compile(r"/images/(.+)/(json|history|tag|push|get)")
 _FIRST_WITH_EMPTY_LISTS = (1, 43)  # older APIs write <none> for an image with no name
@@ -129,6 +131,8 @@ def _describe(call: Call, job: JobImages, word: str) -> Answer:
     if not (answer := call.send()).is_ok:
         return answer
     said = answer.json()
+    if verb == "json" and _is_stale_for_compose(call, job, Image.described(said)):
+        raise NoSuchImage(f"No such image: {word}")
     for entry, key in [(said, "RepoTags")] if verb == "json" else [(step, "Tags") for step in said]:
         if entry.get(key):
             image = Image.described({"Id": "", "RepoTags": entry[key]})
@@ -136,6 +140,16 @@ def _describe(call: Call, job: JobImages, word: str) -> Answer:
         if entry.get("RepoDigests"):
             entry["RepoDigests"] = _plain(entry["RepoDigests"])
     return Answer.of(answer.status, said)
+
+
+def _is_stale_for_compose(call: Call, job: JobImages, image: Image) -> bool:
+    """Return whether a compose that has passed the shims by must build this image anew, for the run's worktree."""
+    is_composes, record = any(name.startswith("com.docker.compose.") for name in image.labels), job.owner.record
+    if not (is_composes and record and "compose" in call.header("user-agent")):
+        return False
+    is_known = image.digests or any(pin.scope == job.scope for pin in image.pins)
+    has_worktree = any(fresh.exists(one.path / "worktree.json") for one in (record, record.root))
+    return has_worktree and not (is_known or job.owner.memos.has(memos.COMPOSE_BY_NAME))
 
 
 def _tag(call: Call, job: JobImages, word: str) -> Answer | None:

@@ -114,6 +114,10 @@ class Call:
     def parameter(self, name: str) -> str:
         return next((value for key, value in self.query if key == name), "")
 
+    def header(self, name: str) -> str:
+        """Return the value of a header whose name is given in lower case, or an empty string."""
+        return next((value.decode("latin-1") for key, value in self._head.headers if key == name.encode()), "")
+
     def set_parameter(self, name: str, value: str | None) -> None:
         self.query = [pair for pair in self.query if pair[0] != name] + ([] if value is None else [(name, value)])
 

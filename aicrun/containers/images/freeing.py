@@ -24,7 +24,7 @@ class Freed(NamedTuple):
 def remove(job: JobImages, word: str, *, force: bool) -> Freed:
     """Do what `rmi` means. A tag that it names is gone for this job, also where it stays for others."""
     image = job.pinned(word) or job.store.inspect(word)
-    freeing = _Freeing(job)
+    freeing = _Freeing(job, takes_earlier_tags=True)
     if image is None or image.id not in freeing.now.images:
         raise NoSuchImage(f"No such image: {word}")
     if is_ours(image := freeing.now.images[image.id]):
@@ -46,7 +46,7 @@ def prune(job: JobImages, filters: Mapping[str, Sequence[str]], *, tagged_too: b
     """Do what `image prune` means, with --all if `tagged_too`."""
     if unknown := filters.keys() - {"dangling", "label", "label!", "until"}:
         raise UsageError(f"invalid filter {min(unknown)!r}.")
-    freeing, used, found = _Freeing(job), job.store.used_ids(), []
+    freeing, used, found = _Freeing(job, takes_earlier_tags=False), job.store.used_ids(), []
     for image in freeing.now.images.values():
         tags = freeing.tags_on(image)
         is_unwanted = tagged_too if tags else image.id not in freeing.now.parents
@@ -94,10 +94,13 @@ def _tell(job: JobImages, what: str) -> None:
 
 
 class _Freeing:
-    """The decisions of one command, from one look at the engine."""
+    """The decisions of one command, from one look at the engine.
 
-    def __init__(self, job: JobImages) -> None:
-        self.job, self.store = job, job.store
+    A tag that an earlier job of the user's has made goes only if it is named, since another job may be running it.
+    """
+
+    def __init__(self, job: JobImages, *, takes_earlier_tags: bool) -> None:
+        self.job, self.store, self._takes_earlier_tags = job, job.store, takes_earlier_tags
         self.now: Snapshot = job.snapshot()
         self._is_shared = job.owner.spares_unlabelled(job.store.engine)
 
@@ -105,8 +108,9 @@ class _Freeing:
         return [self.store.tag_of(name) or name for name in self.job.tags_on(image, self.now.pinned.get)]
 
     def may_delete(self, image: Image, tags: Sequence[str]) -> bool:
-        """Return whether the image goes with these tags: the job has brought it, and nobody else holds it."""
-        is_jobs = pins.as_new(self.job.scope, image.id) in image.pins or not self._is_shared
+        """Return whether the image goes with these tags: the user has brought it, and nobody else holds it."""
+        is_new = pins.as_new(self.job.scope, image.id) in image.pins
+        is_jobs = is_new or not self._is_shared or self.job.was_made_by_user(image.id)
         is_held = any(pin.scope != self.job.scope for pin in image.pins)
         has_names_left = set(self.tags_on(image)) - set(tags) or set(image.plain_names) - set(self._going(image, tags))
         return is_jobs and not (is_held or has_names_left)
@@ -117,8 +121,9 @@ class _Freeing:
         if going and not deletes:  # the engine deletes an image along with its last name
             self.job.prepare_to_pin()
             self.job.put(pins.as_new(self.job.scope, image.id)._replace(kind="found"), image.id)
-        for tag in pinned:
-            self.hide(tag)
+        for tag in tags:
+            if tag in pinned or (self.job.was_made_by_user(image.id, tag) and tag not in map(self.store.tag_of, going)):
+                self.hide(tag)
         self._delete(name for name in going if (present := self.store.inspect(name)) and present.id == image.id)
         untagged = [("Untagged", tag) for tag in tags if tag in pinned or tag in map(self.store.tag_of, going)]
         if deletes:
@@ -146,7 +151,8 @@ class _Freeing:
             ):
                 return False
             is_made = self.job.pin(tag) in image.pins and self.job.pin(tag, "found") not in image.pins
-            return is_made or not self._is_shared
+            is_earlier = self._takes_earlier_tags and self.job.was_made_by_user(image.id, tag)
+            return is_made or is_earlier or not self._is_shared
 
         return [name for name in image.plain_names if may_go(self.store.tag_of(name))]
 

@@ -68,6 +68,20 @@ class JobImages:
         if pin.kind == "tag":
             self._seen.add(pin.tag)
 
+    def note_made(self, image_id: str, tag: str = "") -> None:
+        """Remember that the user has made this image, or this tag of it. Unlike a pin, that outlasts the job."""
+        self.owner.memos.add_lasting(f"{self._memo_kind}/{image_id}", tag)
+
+    def was_made_by_user(self, image_id: str, tag: str = "") -> bool:
+        return self.owner.memos.has_lasting(f"{self._memo_kind}/{image_id}", tag)
+
+    def forget_removed(self, now: Snapshot) -> None:
+        self.owner.memos.keep_lasting(self._memo_kind, now.images)
+
+    @property
+    def _memo_kind(self) -> str:
+        return f"images-{self.store.engine.name}"
+
     @contextlib.contextmanager
     def turn(
         self,
@@ -119,6 +133,7 @@ class Turn:
     def __init__(self, job: JobImages, writes: Collection[str], reads: Callable[[str], bool]) -> None:
         self.job, self.store, self.writes = job, job.store, writes
         self.before = job.snapshot()
+        job.forget_removed(self.before)
         self.reads = {tag: i for tag, i in self.before.pinned.items() if reads(tag) and not i.is_placeholder}
         self._displaced: dict[str, str] = {}  # the id that each borrowed tag has named
 
@@ -169,21 +184,25 @@ class Turn:
         image = self.store.inspect(name)
         is_right = image and any(known.endswith(digest) for known in image.digests)
         by_digest = [] if is_right or not digest else [f"{pins.repository_of(name)}@{digest}"]
-        self.made(image_id := self._first_of([*by_digest, name]), [name])
+        self.made(image_id := self._first_of([*by_digest, name]), [name], is_pulled=True)
         return image_id
 
-    def made(self, image_id: str, names: Iterable[str] = ()) -> None:
-        """Pin an image that the call has made or named."""
+    def made(self, image_id: str, names: Iterable[str] = (), *, is_pulled: bool = False) -> None:
+        """Pin an image that the call has made or named. Others may come to rely on one that it has pulled."""
         job, image_id = self.job, self._first_of([image_id])
         tags = list(filter(None, map(self.store.tag_of, names)))
         if image_id not in self.before.images:
             job.put(pins.as_new(job.scope, image_id), image_id)
+            if not is_pulled:
+                job.note_made(image_id)
         elif not tags:  # a build has found it in the cache, and it must not go with the job that made it first
             job.put(pins.as_new(job.scope, image_id)._replace(kind="found"), image_id)
         for tag in tags:
             self._displaced.pop(tag, None)
             if _is(self.before.plain.get(tag), image_id) and not self._has_been_made(tag, image_id):
                 job.put(job.pin(tag, "found"), image_id)
+            elif not (is_pulled or _is(self.before.plain.get(tag), image_id)):
+                job.note_made(image_id, tag)
             job.put(job.pin(tag), image_id)
 
     def _has_been_made(self, tag: str, image_id: str) -> bool:
