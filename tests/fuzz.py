@@ -51,7 +51,7 @@ def fuzz_options(source):
             assert words[len(words) - len(rest) :] == rest, "what follows the options must be left as it is"
             batch.array_size(given)
             grammar.scan_mixed(words)
-    for read in (Request().gpus, Request().cgroup_rule, Request().device, docker.mount_source, Dependency.parse):
+    for read in (Request().gpus, Request().cgroup_rule, Request().device, docker.mount_of, Dependency.parse):
         with contextlib.suppress(AicrunError):
             read(words[0])
     text.assignments(source)

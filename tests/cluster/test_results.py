@@ -81,8 +81,8 @@ def test_a_tree_from_behind_a_closed_folder_is_closed_until_a_squashed_engine_mu
 
 
 def test_a_log_that_does_not_fit_in_the_state_directory_fails_the_run_and_stays(cluster):
-    cluster.mount("state", "size=4m")
-    cluster.write("app/train", "#!/bin/sh\nseq 1000000")
+    cluster.mount("state", "size=12m")
+    cluster.write("app/train", "#!/bin/sh\nseq 3000000")
     done = cluster.run(f"{CI} AICRUN_WORKTREE_DIR=$PWD/trees aicrun submit --send app -o train.log -- ./train")
     assert done.returncode == 75 and "could not all be copied" in done.stderr, done.stderr
-    assert cluster.sh(f"tail -1 {kept(done.stderr)}/train.log") == "1000000\n"
+    assert cluster.sh(f"tail -1 {kept(done.stderr)}/train.log") == "3000000\n"

@@ -22,7 +22,7 @@ def rank(tmp_path):
     submission = Submission(Job("slurm", "", "1", "me", "c" * 16), "submit", me, rejected=False, per_node=True)
     scripts = SimpleNamespace(records=[script])
     follower = SimpleNamespace(
-        submission=submission, job_id="1", waiting_for=lambda: None, scripts=scripts, verdict=None
+        submission=submission, job_id="1", waiting_for=lambda: None, scripts=scripts, verdict=None, statuses={}
     )
     return Logs(record, Clock()), follower
 

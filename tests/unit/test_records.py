@@ -138,4 +138,4 @@ def test_a_collected_file_cannot_leave_its_target(tmp_path, name):
     (tmp_path / "target").mkdir()
     (tmp_path / "target/link").symlink_to(tmp_path)
     with pytest.raises(Refusal):
-        collect.create(tmp_path / "target", name, executable=False)
+        collect.Copy(tmp_path / "target", collect.File(name, 0o644, 0))
