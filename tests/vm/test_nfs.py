@@ -55,11 +55,22 @@ def test_cleanup_on_the_head_node_reaches_an_exec_on_the_node(site):
 
 
 @on_both_versions
-def test_a_tree_with_the_files_of_a_squashed_root_is_removed(site):
+def test_a_tree_with_the_files_of_a_squashed_root_is_kept_and_then_removed(site):
     write = "mkdir /w/out/sub; touch /w/out/sub/f; chmod 700 /w/out/sub"
     repo = site.repository(f"mkdir -m 777 out; docker run --rm -v $PWD:/w rig/busybox sh -c '{write}'; ls -ln out")
     done = site.run(f"aicrun submit --repo {repo} -- ./test.sh")
     assert done.returncode == 0 and "65534" in done.stdout and "warning" not in done.stderr, done.stderr
+    site.assert_nothing_left()
+    assert site.sh("ls state/kept/*/repo/out/sub; aicrun cleanup --orphans --older-than 0").startswith("f\n")
+    assert site.sh("ls -A state/kept") == ""
+
+
+def test_a_private_tree_can_be_bound_and_is_kept_only_if_the_node_has_changed_it(site):
+    site.sh("mkdir -p own/app; echo sent >own/app/file; chmod 700 own")
+    bound = site.run("aicrun submit --send own/app -- sh -c 'docker run --rm -v $PWD:/w rig/busybox cat /w/file'")
+    assert bound.returncode == 0 and bound.stdout.endswith("sent\n") and "is kept" not in bound.stderr, bound.stderr
+    changed = site.run("aicrun submit --send own/app -- sh -c 'echo made >file'")
+    assert "is kept" in changed.stderr and site.sh("cat state/kept/*/app/file") == "made\n", changed.stderr
     site.assert_nothing_left()
 
 
