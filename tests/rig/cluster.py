@@ -317,6 +317,7 @@ class Cluster:
             names=$(docker images --format '{{.Repository}}:{{.Tag}}' | grep -Ev '^rig/|/aicrun-guard:|<none>')
             [ -z "$names" ] || docker rmi $names; docker image prune -f
             rm -rf /home/{other,ci}/{.local/state,.cache/aicrun}
+            [ ! -d /home/ci/.config ] || chown ci: /home/ci/.config
             """,
             "root",
         )
