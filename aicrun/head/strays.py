@@ -83,7 +83,9 @@ class Strays:
         """Tell whether the job is in this run's record, or by its tag or script in another's."""
         marks = f"{tag('[0-9a-f]{16}')}|/scripts/[0-9a-f]{{16}}"
         is_marked = re.search(marks, f"{status.name} {status.comment} {status.command}")
-        return bool(is_marked) or any(status.is_of(submission.job) for submission in self.record.submissions())
+        # Two jobs may have one name and be sent in the same second, so the id must agree too.
+        jobs = (one.job for one in self.record.submissions() if one.job.id in ("", status.id, status.array))
+        return bool(is_marked) or any(map(status.is_of, jobs))
 
     def _follow(self, job_id: str, status: JobStatus, scheduler: Scheduler) -> None:
         job = status.identifying(

@@ -132,8 +132,14 @@ def test_stray_jobs_that_depend_on_each_other(cluster, exits, code):
 
 
 @pytest.mark.parametrize(
-    ("line", "code"), [("setsid -w {} --wrap 'exit 7'", 7), ("sbatch --wrap 'setsid -w {} --wrap false'", 1)]
+    ("line", "code"),
+    [
+        ("setsid -w {} --wrap 'exit 7'", 7),
+        ("sbatch --wrap 'setsid -w {} --wrap false'", 1),
+        ("sbatch --wrap true & setsid -w {} --wrap 'exit 5'; wait", 5),
+    ],
 )
+@pytest.mark.every_variant
 def test_a_stray_job_from_another_session_of_the_run_is_known_by_the_worktree(cluster, line, code):
     repo, _ = cluster.repository({"ci.sh": "#!/bin/sh\n" + line.format(cluster.sh("command -v sbatch").strip())})
     done = cluster.run(f"aicrun run --repo {repo} -- ./ci.sh")
