@@ -1,5 +1,6 @@
 """Text as people write it, and as they like to read it."""
 
+import binascii
 import math
 import re
 
@@ -62,14 +63,24 @@ def count(number: int, noun: str) -> str:
 def slug(text: str, limit: int = 40) -> str:
     """Safe as a file, job or container name. Texts that differ give slugs that differ."""
     safe = re.sub(r"[^A-Za-z0-9_-]+", "-", text).strip("-_")
-    return safe if safe == text and 0 < len(safe) <= limit else f"{safe[:limit] or 'x'}-{digest(text)}"
-
-
-def long_digest(text: str) -> str:
-    return digest(text) + digest(text[::-1])
+    return safe if safe == text and 0 < len(safe) <= limit else f"{safe[:limit] or 'x'}-{checksum(text)}"
 
 
 def digest(text: str) -> str:
-    from binascii import crc32  # hashlib would load OpenSSL on the path of every exec
+    """Return 8 hex digits that stand for the text."""
+    return checksum(text)
 
-    return f"{crc32(text.encode(errors='surrogatepass')):08x}"
+
+def long_digest(text: str) -> str:
+    """Return 16 hex digits that stand for the text."""
+    return long_checksum(text)
+
+
+def checksum(text: str) -> str:
+    """Return the text's CRC-32. It is part of names that are stored for good; any other use calls for `digest`."""
+    return f"{binascii.crc32(text.encode(errors='surrogatepass')):08x}"
+
+
+def long_checksum(text: str) -> str:
+    """Return the 16 digits that stored notes on images and volumes are filed under."""
+    return checksum(text) + checksum(text[::-1])

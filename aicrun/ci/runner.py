@@ -67,7 +67,7 @@ def workspace() -> str:
 
 def name_run(stage: str | None, command: tuple[str, ...], leg: str = "") -> Names:
     job = detect(leg)
-    work = stage or text.digest(" ".join(command))
+    work = stage or text.checksum(" ".join(command))
     if job is None:
         key = "-".join(filter(None, (time.strftime("%Y%m%d"), files.new_token()[:8], stage and text.slug(stage))))
         return Names(key, "", work)

@@ -52,10 +52,10 @@ class Memos:
     def add_lasting(self, about: str, topic: str = "") -> None:
         """Remember something about an image or volume for the user's later jobs."""
         os.makedirs(self._lasting / about, exist_ok=True)
-        (self._lasting / about / text.long_digest(topic)).touch()
+        (self._lasting / about / text.long_checksum(topic)).touch()
 
     def has_lasting(self, about: str, topic: str = "") -> bool:
-        return (self._lasting / about / text.long_digest(topic)).exists()
+        return (self._lasting / about / text.long_checksum(topic)).exists()
 
     def keep_lasting(self, kind: str, existing: Collection[str]) -> None:
         """Forget what is known about things of this kind that are gone."""

@@ -146,7 +146,7 @@ class Project:
 
     def _names_of(self, key: str) -> Iterator[tuple[str, Resource | None]]:
         """Yield the names that this job may use for a volume, best first, each with the volume if that exists."""
-        of_folder = [] if self.worktree else [f"-{text.digest(f'{os.getuid()} {self.folder}')}"]
+        of_folder = [] if self.worktree else [f"-{text.checksum(f'{os.getuid()} {self.folder}')}"]
         names = [f"{self.given}{end}_{key}" for end in ("", *of_folder, f"-{self.marks[labels.SCOPE]}")]
         existing = {volume.name: volume for volume in resources.find(self.engine, "volume", names)}
         for name in sorted(names, key=lambda name: not self.owner.memos.has(resources.use_of(name))):
