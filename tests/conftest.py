@@ -21,6 +21,7 @@ if not HAS_RELEASE:
     collect_ignore.append("cluster/test_upgrade.py")
 
 CLUSTERS_KEPT = 2
+NEEDS_NEW_DOCKER = "it needs Docker 28 or later"
 _FOREIGN = ("AICRUN_", "AIC_", "SLURM_", "SPUR_", "GITHUB_", "RUNNER_", "CI_", "BUILDKITE_", "DOCKER_", "KUBERNETES_")
 
 
@@ -87,6 +88,10 @@ def cluster(request, clusters):
     except Unavailable as error:
         pytest.skip(str(error))
     request.node.user_properties.append(("judge", "ROCr" if cluster.judged_by_rocr else "nodes"))
+    if "docker" not in traits:
+        request.node.user_properties.append(("docker", "new" if cluster.new_docker else "old"))
+    if request.node.get_closest_marker("new_docker") and not cluster.new_docker:
+        pytest.skip(NEEDS_NEW_DOCKER)
     if getattr(request, "param", "disk") == "nfs":
         cluster.keep_state_on_nfs()
     yield cluster
@@ -99,8 +104,10 @@ def cluster(request, clusters):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
-    """In CI a skipped cluster test is a failure, unless it needs a program that conda-forge cannot supply here."""
+    """In CI a skipped cluster test is a failure, unless it needs a program that cannot be had here."""
     report = yield
+    if report.skipped and NEEDS_NEW_DOCKER in str(report.longrepr):
+        return report
     if report.skipped and os.environ.get("AICRUN_TEST_REQUIRE_CLUSTER") and "cluster" in item.fixturenames:
         supplied = shutil.which("micromamba") and os.uname().machine == "x86_64"
         if supplied or "is not installed" not in report.longrepr[2] or "cluster" in report.longrepr[2]:
@@ -122,3 +129,7 @@ def pytest_terminal_summary(terminalreporter):
     reports = [report for outcome in ("passed", "failed") for report in terminalreporter.stats.get(outcome, [])]
     if any(("judge", "nodes") in report.user_properties for report in reports):
         terminalreporter.write_line("ROCr is not available here: the cluster tests judged by which device nodes open.")
+    if any(("docker", "old") in report.user_properties for report in reports):
+        terminalreporter.write_line(
+            "Docker 28 or later is not installed or not chosen: the cluster tests ran on 20.10."
+        )

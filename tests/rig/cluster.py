@@ -57,6 +57,7 @@ class Cluster:
             self.down()
             raise Unavailable(f"the test cluster cannot start: {started.stderr.strip()}")
         self.judged_by_rocr = (self.dir / "rocm/oracle/libexec").exists()
+        self.new_docker = (self.dir / "run/rig/bin/dockerd").is_symlink()
         self.fresh()
 
     def down(self):
