@@ -74,6 +74,7 @@ class EngineUse(NamedTuple):
     guard: Process | None = None  # the client that is attached to it
     guarded: bool = False
     networks: bool = False  # networks or volumes may carry our label too
+    label: str = ""  # which selects them all. If empty, it is the exec's token
 
     def has_anything(self, label: str) -> bool:
         kinds = ("container", "network", "volume") if self.networks else ("container",)

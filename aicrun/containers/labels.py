@@ -16,6 +16,7 @@ from aicrun.settings import Settings
 EXEC = "aicrun.exec"  # the token of the exec that answers for it
 GUARD = "aicrun.guard"  # on a guard, in place of EXEC
 ERRAND = "aicrun.errand"  # on a helper that ends by itself once it has started: the PID/START_TIME of its sender
+ALLOCATION = "aicrun.allocation"  # the process of an allocation's exec, which keeps what its steps have left
 RUN = "aicrun.run"
 UID, USER = "aicrun.uid", "aicrun.user"
 SCHEDULER, CLUSTER, JOB, SUBMITTED = "aicrun.scheduler", "aicrun.cluster", "aicrun.job", "aicrun.submitted"
@@ -44,9 +45,21 @@ def of_errand() -> dict[str, str]:
     return of_job(None) | {ERRAND: f"{sender.pid}/{sender.started}", PROCESSES: str(sender)}
 
 
+def selector(marks: Mapping[str, str]) -> str:
+    """Return the label by which an exec with these labels finds all that it answers for."""
+    is_allocation = marks.get(ALLOCATION) in marks.get(PROCESSES, "").split()
+    name = ALLOCATION if is_allocation else EXEC
+    return f"{name}={marks[name]}"
+
+
+def unowned(marks: Mapping[str, str]) -> dict[str, str]:
+    """Return the labels without those by which a teardown or a guard finds what to remove."""
+    return {name: value for name, value in marks.items() if name not in (EXEC, ALLOCATION)}
+
+
 def kept(marks: Mapping[str, str]) -> dict[str, str]:
     """Return the labels for what outlasts the run. They say who has made it, and no teardown looks for them."""
-    found = {name: value for name, value in marks.items() if name not in (EXEC, USER, FENCED)}
+    found = {name: value for name, value in unowned(marks).items() if name not in (USER, FENCED)}
     return found | ({LASTS: "job"} if JOB in marks else {})
 
 
@@ -84,7 +97,7 @@ def abandoned(container: Container, settings: Settings) -> bool:
 def has_ended(labels: Mapping[str, str], settings: Settings, created: float = 0) -> bool:
     """Return whether there is proof that the exec in these labels is dead, or that its job has ended."""
     processes = keepers(labels)
-    alive = any_alive(processes)
+    alive = any_alive(filter(None, [*processes, Process.parse(labels.get(ALLOCATION, ""))]))
     if alive or (alive is False and LASTS not in labels):
         return not (alive or _has_new_watchdog(labels, settings))
     if processes and processes[0].is_from_another_boot() and created < time.time() - uptime():
