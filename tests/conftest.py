@@ -15,7 +15,7 @@ settings.load_profile("seeded")
 
 collect_ignore = ["vm"]  # `make test-vm` names that folder, which overrules this
 if not os.environ.get("AICRUN_TEST_SPUR"):
-    collect_ignore.append("cluster/test_spur.py")
+    collect_ignore += ["cluster/test_spur.py", "cluster/test_spur_nodes.py"]
 HAS_RELEASE = subprocess.run(f"git -C {ROOT} cat-file -e {RELEASED}", shell=True, capture_output=True).returncode == 0
 if not HAS_RELEASE:
     collect_ignore.append("cluster/test_upgrade.py")
