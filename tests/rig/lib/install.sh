@@ -11,7 +11,8 @@ has_rocr() { # conda-forge builds it for x86-64 only
 }
 
 rocm_root() { # the cached root file system of rig/rocm; a change to its sources gives a new name
-    echo "$RIG_CACHE/$(cat "$KIT"/oracle/* "$KIT/lib/install.sh" | sha256sum | cut -c1-12)$(has_rocr || echo -plain)"
+    local sum; sum=$({ cat "$KIT"/oracle/*; declare -f busybox_root install_oracle install_hip; } | sha256sum)
+    echo "$RIG_CACHE/${sum:0:12}$(has_rocr || echo -plain)"
 }
 
 hip_root() { echo "$(rocm_root)-hip"; } # too large for the image
@@ -79,6 +80,41 @@ install_nfs_client() {
     mv "$program.$$" "$program"
 }
 
+unpack_docker() ( # unpack_docker SUITE DIR: from this machine's mirror, with lists of its own, so the system's stay as they are
+    work=$(mktemp -d); trap 'rm -rf "$work"' EXIT
+    cd "$work" && mkdir -p lists/partial parts && chown -R _apt . || exit
+    # shellcheck disable=SC2016 # apt expands this
+    mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | sed -n 1p)
+    echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg target=Packages] $mirror $1 main" >sources.list
+    apt=(apt-get -qq -o "Dir::Etc::SourceList=$work/sources.list" -o "Dir::Etc::SourceParts=$work/parts"
+        -o "Dir::State::Lists=$work/lists" -o Dir::State::Status=/dev/null -o "Dir::Cache=$work")
+    "${apt[@]}" update && "${apt[@]}" download docker.io docker-cli containerd || exit # their runc needs a newer libc
+    for package in *.deb; do dpkg-deb -x "$package" root || exit; done
+    cp root/usr/*bin/{docker,dockerd,docker-proxy,containerd,containerd-shim-runc-v2,ctr} "$2"
+)
+
+docker_works() ( # docker_works DIR: it is 28 or later, and runs a container in a rig
+    [[ $("$1/dockerd" --version) =~ version\ ([0-9]+) ]] && ((BASH_REMATCH[1] >= 28)) || exit
+    trial=$(mktemp -d); chmod 755 "$trial"
+    rig=(env RIG_DIR="$trial/rig" RIG_TOPOLOGY="$trial/topology.json" RIG_DOCKER=new RIG_NEW_DOCKER="$1" "$SELF")
+    trap '"${rig[@]}" down && rm -r "$trial"' EXIT
+    cd "$KIT" && python3 -Bc 'import json, topologies; print(json.dumps(topologies.load("shuffled")))' >"$trial/topology.json"
+    "${rig[@]}" up >/dev/null && "${rig[@]}" enter -- docker run --rm rig/busybox true
+)
+
+install_new_docker() ( # these suites move, so the rig does without if neither has one that works
+    [[ ! -d $RIG_NEW_DOCKER ]] || return 0
+    new=$(mktemp -d "$RIG_NEW_DOCKER.XXXXXX"); trap 'rm -rf "$new"' EXIT
+    chmod 755 "$new"
+    for suite in testing unstable; do
+        if unpack_docker $suite "$new" && docker_works "$new"; then
+            mv -T "$new" "$RIG_NEW_DOCKER" || [[ -d $RIG_NEW_DOCKER ]]
+            return
+        fi
+    done
+    echo "rig: Docker 28 or later cannot be had here" >&2
+)
+
 cmd_install() {
     umask 022
     install_packages
@@ -92,4 +128,5 @@ cmd_install() {
     install_hip
     install_mpi
     install_nfs_client
+    install_new_docker
 }

@@ -3,10 +3,18 @@
 
 listening() { [[ -n $(ss -Hltn "sport = :$1") ]]; }
 
+choose_docker() { # /usr/bin/docker stays client 20.10 either way
+    echo '{}' >/etc/docker/daemon.json
+    [[ $RIG_DOCKER == new && -d $RIG_NEW_DOCKER ]] || return 0
+    ln -s "$RIG_NEW_DOCKER"/* /run/rig/bin/
+    # Debian 12's runc knows no time namespaces.
+    echo '{"features": {"containerd-snapshotter": true, "time-namespaces": false}}' >/etc/docker/daemon.json
+}
+
 start_containers() {
     local home
     mkdir -p /etc/docker /etc/containers
-    echo '{}' >/etc/docker/daemon.json
+    choose_docker
     printf 'version = 2\ndisabled_plugins = ["io.containerd.grpc.v1.cri"]\n[plugins."io.containerd.internal.v1.opt"]\npath = "%s"\n' \
         "$D/containerd/opt" >"$D/containerd.toml"
     containerd --config "$D/containerd.toml" --root "$D/containerd" >"$D/log/containerd.log" 2>&1 &
