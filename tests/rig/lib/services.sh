@@ -12,7 +12,7 @@ choose_docker() { # /usr/bin/docker stays client 20.10 either way
 }
 
 start_containers() {
-    local home
+    local home plugin=()
     mkdir -p /etc/docker /etc/containers
     choose_docker
     printf 'version = 2\ndisabled_plugins = ["io.containerd.grpc.v1.cri"]\n[plugins."io.containerd.internal.v1.opt"]\npath = "%s"\n' \
@@ -24,7 +24,12 @@ start_containers() {
     tar -C "$D/image" -cf "$D/image.tar" .
     tar -C "$D/rocm" -cf "$D/rocm.tar" .
     await containerd test -S /run/containerd/containerd.sock
-    dockerd --containerd /run/containerd/containerd.sock --data-root "$D/docker" \
+    if [[ $RIG_PLUGIN ]]; then
+        /usr/bin/python3 -I "$D/authz.py" "$RIG_PLUGIN" >"$D/log/authz.log" 2>&1 &
+        await "the authorization plugin" test -S /run/docker/plugins/rig-authz.sock
+        plugin=(--authorization-plugin=rig-authz)
+    fi
+    dockerd --containerd /run/containerd/containerd.sock --data-root "$D/docker" "${plugin[@]}" \
         --iptables=false --ip6tables=false --ip-forward=false --ip-masq=false --bridge=none \
         --exec-opt native.cgroupdriver=cgroupfs >"$D/log/dockerd.log" 2>&1 &
 
