@@ -40,7 +40,10 @@ def expired(world: World, older_than: float | None) -> Iterator[tuple[str, Remov
         try:
             if changed < cutoff and _is_over(record, world):
                 yield f"the record and log of {record.key}", functools.partial(_remove_record, store, record)
-            elif forgetting.has_scripts(record) and record.closing() and _is_over(record, world):
+                continue
+            if forgetting.has_unwanted_secrets(record) and record.closing():
+                yield f"the unread secrets of {record.key}", functools.partial(forgetting.drop_secrets, record)
+            if forgetting.has_scripts(record) and record.closing() and _is_over(record, world):
                 yield f"the job scripts of {record.key}", functools.partial(forgetting.drop_scripts, record)
         except (AicrunError, OSError) as error:
             messages.warn(f"skipped: {describe(error)}")

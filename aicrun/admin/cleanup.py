@@ -16,6 +16,7 @@ from aicrun.records.identity import Job, Process, this_host
 from aicrun.records.record import Record
 from aicrun.records.verdict import Verdict
 from aicrun.runs import teardown, unkept
+from aicrun.runs.keeping import forgetting
 from aicrun.runs.world import World
 from aicrun.schedulers import hostlist
 from aicrun.schedulers.base import Scheduler
@@ -85,6 +86,8 @@ class Cleanup:
             if self.dry_run or not self._ask_to_end(record):
                 return
         self._end(record, spare_no_job=True)
+        if not self.dry_run:
+            forgetting.drop_secrets(record)
 
     def claimed(self, key: str, token: str) -> None:
         """The run that a runner asked for. If it has not arrived yet, it will find itself cancelled."""

@@ -26,7 +26,6 @@ _OF_RUNNER += r"|AICRUN_.*|GITHUB_STATE|GITLAB_ENV|RUNNER_(TRACKING_ID|TOOL_CACH
 class StepContext(NamedTuple):
     """None of it is secret. The values of variables travel apart."""
 
-    reader: str  # the public key to which the step's files are sealed on their way back
     workspace: str = ""  # on the runner, as are the next two
     scratch: str = ""
     directory: str = "."  # the step's, within the workspace
@@ -35,13 +34,19 @@ class StepContext(NamedTuple):
     path: tuple[str, ...] = ()  # the folders that go in front of PATH
 
 
-def describe(reader: str) -> StepContext:
+class Written(NamedTuple):
+    """What a command has put in the step's files. It may be secret."""
+
+    files: dict[str, str]  # by the name of each one's variable
+
+
+def describe() -> StepContext:
     workspace = runner.workspace()
     event = None
     with trace.ignoring(OSError, KeyError):
         event = os.fsdecode(limits.read(os.environ[EVENT]))
     written = tuple(name for name in FILES if os.environ.get(name))
-    return StepContext(reader, workspace, os.environ.get(SCRATCH, ""), _directory(workspace), written, event, folders())
+    return StepContext(workspace, os.environ.get(SCRATCH, ""), _directory(workspace), written, event, folders())
 
 
 def folders() -> tuple[str, ...]:

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 
 from aicrun import secrets
 from aicrun.ci import context, handback
-from aicrun.client.viewer import Viewer
+from aicrun.client.viewer import Viewer, counting_losses
 from aicrun.errors import UsageError
-from aicrun.records import files, sealing
 from aicrun.records.verdict import Verdict
+
+_LOST = "what the command has written to the CI step's files was removed before this client could fetch it."
 
 
 def values(names: Sequence[str]) -> dict[str, str]:
@@ -43,17 +44,25 @@ class Courier:
     """Takes the CI step's context along, and brings back what the command has written to the step's files."""
 
     def __init__(self, view: Viewer) -> None:
-        self._key = sealing.Key()
-        self.context, self.variables = context.describe(self._key.public), context.variables()
-        self._boxes: dict[sealing.Sealed, None] = {}  # a reconnect may bring one again
+        self.context, self.variables = context.describe(), context.variables()
+        self._view = view
+        self._written: dict[str, dict[str, str] | None] = {}  # by their writer; None if they were gone
         self._returns: list[handback.Return] = []
-        view.handlers["written"] = lambda data: self._boxes.setdefault(files.decode(sealing.Sealed, json.loads(data)))
+        view.handlers["written"] = self._receive
+
+    def _receive(self, data: bytes) -> None:
+        """Keep a command's files, and tell the head node to remove them. After a reconnect they may be gone there."""
+        writer, written = json.loads(data)
+        self._written[writer] = written or self._written.get(writer)
+        self._view.feed("received", writer.encode())
 
     def checked(self, verdict: Verdict) -> Verdict:
-        """A step that has garbled GITHUB_ENV fails, as it would on the runner."""
-        for box in self._boxes:
+        """Fail a step whose files are lost, or that has garbled GITHUB_ENV, as the runner would."""
+        if not all(self._written.values()):
+            verdict = counting_losses(verdict, [_LOST])
+        for written in filter(None, self._written.values()):
             try:
-                self._returns.append(handback.Return(json.loads(self._key.open(box))))
+                self._returns.append(handback.Return(written))
             except UsageError as error:
                 verdict = verdict if verdict.code else Verdict.of_error(error)
         return verdict

@@ -54,7 +54,7 @@ class History:
     def add(self, outcome: Outcome) -> Outcome:
         folder = self._folder("nodes", _name(outcome.node))
         outcome = outcome._replace(time=fresh.server_time(folder))
-        files.write(folder / f"{outcome.time:017.6f}-{files.new_token()}.json", outcome, public=True)
+        files.write(folder / f"{outcome.time:017.6f}-{files.new_token()}.json", outcome, mode=0o644)
         return outcome
 
     def latest(self, node: str, most: int = KEPT_IN_VIEW) -> Iterator[Outcome]:
@@ -83,8 +83,8 @@ class History:
             # Whoever is first to link a successor to this very incident may replace it.
             if not files.write(path.with_name(f".{path.name}.after-{old.since}"), {}, replace=False):
                 return False
-            return files.write(path, incident, public=True)
-        return files.write(path, incident, replace=False, public=True)
+            return files.write(path, incident, mode=0o644)
+        return files.write(path, incident, replace=False, mode=0o644)
 
     def clear(self, node: str) -> bool:
         was_avoided = node in self.incidents()

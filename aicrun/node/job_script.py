@@ -101,7 +101,7 @@ def _command(payload: Payload, arguments: tuple[str, ...]) -> tuple[str, ...]:
 def _execute(work: Work, payload: Payload, root: Record, workspace: "Workspace | None" = None) -> int:
     def after_command(verdict: Verdict) -> Verdict:
         if workspace:
-            verdict = _hand_back(verdict, workspace, execution.record)
+            verdict = workspace.conclude(verdict, execution.record)
         verdict = rank.after_command(verdict) if rank else verdict
         if not payload.keeps_failure:
             return verdict
@@ -119,16 +119,6 @@ def _execute(work: Work, payload: Payload, root: Record, workspace: "Workspace |
         secrets.hide_variables(payload.forwarded)
         trace.enable()
     return execution.exit_status(execution.run())
-
-
-def _hand_back(verdict: Verdict, workspace: "Workspace", record: Record) -> Verdict:
-    verdict = workspace.conclude(verdict)
-    try:
-        if workspace.written:
-            record.write("written", workspace.written)
-    except OSError as error:
-        return verdict if verdict.code else Verdict.of_error(error)
-    return verdict
 
 
 def _leads_to(clients: str) -> bool:

@@ -52,10 +52,10 @@ def _decode(shape: Any, data: Any, where: str) -> Any:
     raise ValueError(f"{where} has the wrong type")
 
 
-def write(path: Path, value: Any, *, replace: bool = True, public: bool = False) -> bool:
+def write(path: Path, value: Any, *, replace: bool = True, mode: int | None = None) -> bool:
     """Without `replace` the first writer wins, and the others get False."""
     line = json.dumps({"format": FORMAT, **encode(value)}) + "\n"
-    if is_written := drafts.publish(path, line.encode(), 0o644 if public else None, replace=replace):
+    if is_written := drafts.publish(path, line.encode(), mode, replace=replace):
         trace.event("wrote", path)
     return is_written
 

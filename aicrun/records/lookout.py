@@ -44,7 +44,7 @@ class Lookout:
         if stamp != self._stamp or stamp is None:
             self._stamp, self._stirred = stamp, self.clock.now()
         self._next_glance = self.clock.now() + max(self.slowest * min(self.quiet_for / _SLOWEST_AFTER, 1), _QUICKEST)
-        # A coarse clock can hide a change, and an older aicrun touches nothing. So there are looks without a cause.
+        # A coarse clock can hide a change, so there are looks without a cause.
         is_overdue = self.clock.now() - self._looked >= min(self.quiet_for * 0.75, _LONGEST_UNLOOKED)
         if is_noticed or is_overdue:
             self.note_look()

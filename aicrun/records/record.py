@@ -3,7 +3,6 @@
 import itertools
 import json
 import os
-import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
@@ -25,6 +24,7 @@ TOKEN_VARIABLE = "AICRUN_EXEC"
 STEPS = "steps"  # the folder in which a run's steps and shells are asked for
 RANKS = "ranks"  # the folder in which the ranks of --per-node meet
 SCRATCH = "tmp"  # the folder for a run's temporary files
+SECRETS = "secrets"  # the folder for values on their way between a client and a node
 Via = Literal["submit", "run", "sbatch", "srun", "salloc", "stray"]  # the command that made a job
 REPLACED = Verdict.cancelled("another attempt has taken its place")
 _UNKNOWN_CANCEL = Verdict.cancelled("the file that says why is damaged")
@@ -46,6 +46,7 @@ class Submission(NamedTuple):
     per_node: bool = False  # its script runs once on each node
     comment: str = ""  # the user's, to be put back once the job needs no tag
     step: str = ""  # the token of the exec of the `aicrun step` or `shell` that it goes back to
+    has_launcher: bool = False  # on SPUR, which then runs its script on the first node only
 
     @property
     def is_main(self) -> bool:
@@ -180,6 +181,26 @@ class Record:
             self.announce()
         return is_written
 
+    def write_secret(self, name: str, value: Any) -> None:
+        """Write a file that only the user can read. Its reader removes it, or else the teardown or cleanup does."""
+        path = self._secret(name)
+
+        def attempt() -> bool:
+            path.parent.mkdir(mode=0o700, exist_ok=True)
+            return files.write(path, value, mode=0o600)
+
+        space.insist(attempt, self.path)
+
+    def read_secret(self, name: str, shape: type[T]) -> T | None:
+        fresh.refresh(self.run_folder)  # the folder of secrets may be new too
+        return files.read(self._secret(name), shape)
+
+    def remove_secret(self, name: str) -> None:
+        self._secret(name).unlink(missing_ok=True)
+
+    def _secret(self, name: str) -> Path:
+        return self.run_folder / SECRETS / f"{self.path.name}.{name}.json"
+
     def announce(self) -> None:
         """That something has been written, to each `Lookout` on the run."""
         with trace.ignoring(OSError):
@@ -252,13 +273,7 @@ class Record:
         self.write(f"jobs/{submission.job.token}", submission)
 
     def attempt(self) -> Attempt:
-        if attempt := self.read("attempt", Attempt):
-            return attempt
-        # aicrun 0.1 left a mark for each submission and task that it had replaced.
-        marks = (
-            re.fullmatch(r"(?:replaced-|blamed-\w+_)(\w+)\.json", name) for name in files.names(self.path / "marks")
-        )
-        return Attempt(replaced=tuple(mark[1] for mark in marks if mark))
+        return self.read("attempt", Attempt) or Attempt()
 
     def keepers(self) -> list[Process]:
         """The processes that answer for this record: an exec and its watchdog, or the latest session."""

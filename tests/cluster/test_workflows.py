@@ -97,7 +97,7 @@ echo started; until [ -e CWD/go ]; do sleep 0.05; done
 
 
 @pytest.mark.parametrize("way", ["step", "submit"])
-def test_a_steps_context_travels_there_and_back_and_its_values_are_never_on_file(cluster, way):
+def test_a_steps_context_travels_there_and_back_and_its_values_do_not_stay_on_file(cluster, way):
     workspace, runner = f"{cluster.cwd}/workspace", Runner(cluster)
     cluster.write("workspace/sub/file", "")
     cluster.write("event.json", "{}\n")

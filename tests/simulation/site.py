@@ -6,9 +6,7 @@ import signal
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
-from unittest import mock
 
-from aicrun.records import sealing
 from aicrun.records.record import Record
 from aicrun.records.verdict import Finding
 from aicrun.runs.plan import Plan
@@ -70,7 +68,6 @@ class Site:
         disk.on_write = self._written
         self.kernel.on_start, self.kernel.on_crash = self._started, self._crashed
         self._stack.enter_context(System(self).installed(disk))
-        self._stack.enter_context(mock.patch.multiple(sealing, Key=steps.Key, seal=steps.seal))
         self._stack.callback(self.kernel.shut_down)
         if case.early_crash:
             self.crash(*case.early_crash)

@@ -9,7 +9,6 @@ from aicrun.head.attachments.step import StepAttachment
 from aicrun.node.steps import running
 from aicrun.node.steps.server import Server
 from aicrun.records import files
-from aicrun.records.sealing import Sealed
 from aicrun.records.verdict import Verdict
 from aicrun.runs import watch
 from aicrun.runs.steps.order import Order, StepResult
@@ -28,19 +27,6 @@ class Step:
     hosts: list = dataclasses.field(default_factory=list)  # an exec for each time that it has begun
     finished: bool = False
     shown: Verdict | None = None
-
-
-class Key:
-    """The real one takes longer to make than a whole history."""
-
-    public = "0"
-
-    def open(self, box):
-        return box.content.encode()
-
-
-def seal(data, reader, key=None):
-    return Sealed(reader, data.decode())
 
 
 def client(site, key, step):
@@ -82,4 +68,4 @@ def _run(site, folder, host):
         step.finished = True
         return StepResult(Verdict.of_command(step.code))
 
-    running.see_through(folder, Key(), site.kernel, carry_out)
+    running.see_through(folder, site.kernel, carry_out)

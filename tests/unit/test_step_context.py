@@ -1,20 +1,14 @@
 """What travels with a CI step, and what comes back."""
 
+import json
+
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from aicrun.ci import context, handback
+from aicrun.client.forwarding import Courier
+from aicrun.client.viewer import Viewer
 from aicrun.errors import Unreachable, UsageError
-from aicrun.records import sealing
-
-
-@settings(max_examples=20)
-@given(st.binary())
-def test_a_box_opens_only_for_its_reader(data):
-    reader, secret = sealing.Key(), data + b"swordfish"
-    box = sealing.seal(secret, reader.public)
-    assert reader.open(box) == secret and b"swordfish" not in sealing.Key().open(box)
+from aicrun.records.verdict import Verdict
 
 
 @pytest.fixture
@@ -74,9 +68,9 @@ def test_a_step_outside_the_workspace_is_not_run_somewhere_else(monkeypatch, tmp
     (tmp_path / "workspace/tests").mkdir(parents=True)
     monkeypatch.setenv("GITHUB_WORKSPACE", str(tmp_path / "workspace"))
     with pytest.raises(UsageError, match="outside the workspace"):
-        context.describe("")
+        context.describe()
     monkeypatch.chdir(tmp_path / "workspace/tests")
-    assert context.describe("").directory == "tests"
+    assert context.describe().directory == "tests"
 
 
 @pytest.mark.parametrize("file", ["GITHUB_ENV", "GITHUB_OUTPUT"])
@@ -95,3 +89,26 @@ def test_the_ci_systems_secrets_stay_and_nothing_else_travels_if_the_runner_cann
         monkeypatch.setenv(name, value)
     found = {name: value for name, value in context.variables().items() if name != "CI"}
     assert found == given | {"CI_REPOSITORY_URL": "https://git.example/a"}
+
+
+@pytest.mark.parametrize(
+    ("frames", "code", "output"),
+    [
+        (["files"], 0, "a=1\n"),
+        (["files", "files"], 0, "a=1\n"),  # the connection was lost with the receipt on its way
+        (["files", "gone"], 0, "a=1\n"),  # it was lost after that
+        (["gone"], 75, ""),
+    ],
+)
+def test_files_that_come_back_count_once_and_lost_ones_fail_the_step(monkeypatch, tmp_path, frames, code, output):
+    for name, value in {"GITHUB_ACTIONS": "true", "GITHUB_RUN_ID": "1", "GITHUB_OUTPUT": "output"}.items():
+        monkeypatch.setenv(name, value)
+    (tmp_path / "output").touch()
+    view, receipts = Viewer(tmp_path), []
+    view.feed = lambda *frame: receipts.append(frame)
+    courier = Courier(view)
+    for frame in frames:
+        view.handlers["written"](json.dumps(["step", {"GITHUB_OUTPUT": "a=1"} if frame == "files" else None]))
+    assert courier.checked(Verdict.of_command(0)).code == code
+    courier.deliver()
+    assert (tmp_path / "output").read_text() == output and receipts == [("received", b"step")] * len(frames)

@@ -11,11 +11,8 @@ from aicrun.runs.plan import Plan
 from aicrun.runs.steps.order import Order
 
 STREAMS = ("events", "log", "err")
-FED = (
-    "part",
-    "keys",
-    "size",
-)  # from the client: the tree of --send, and input after its position. No bytes are the end
+# From the client: the tree of --send; input after its position, where no bytes are the end; a receipt for `written`.
+FED = ("part", "keys", "size", "received")
 # A stream's bytes, or: run, idle, want, started, file, data, whole, missing, note, written, folders, end.
 Frame = tuple[str, bytes]
 

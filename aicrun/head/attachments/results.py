@@ -2,15 +2,16 @@
 
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from aicrun import trace
+from aicrun.ci.context import Written
+from aicrun.clock import Clock
 from aicrun.head.attachments import frames
 from aicrun.head.attachments.frames import Frame
 from aicrun.records.record import Record
-from aicrun.records.sealing import Sealed
 
 if TYPE_CHECKING:
     from aicrun.head.collect import Found
@@ -54,12 +55,19 @@ def kept_worktrees(record: Record) -> Iterator[Frame]:
     return (frames.of_json("note", line) for line in worktree.kept_notes(record))
 
 
-def written(root: Record) -> Iterator[Frame]:
-    """What the commands of the last attempt have put in the CI step's files."""
-    replaced = root.attempt().replaced
-    for script in root.scripts():
-        if script.header.parent not in replaced and (box := script.salvage("written", Sealed)):
-            yield frames.of_json("written", box)
+def written(writer: Record, received: Container[str], clock: Clock) -> Iterator[Frame]:
+    """Yield what a command has put in the CI step's files, and remove it once the client has sent its receipt.
+
+    A connection may be lost with the frame on its way, and the next one must still find the files.
+    """
+    if not writer.marked("written"):
+        return
+    found = writer.read_secret("written", Written)
+    yield frames.of_json("written", [writer.path.name, found and found.files])
+    while writer.path.name not in received:  # an agent ends with its connection
+        yield "idle", b""
+        clock.sleep(0.005)
+    writer.remove_secret("written")
 
 
 def folders(root: Record, depth: float = math.inf) -> Iterator[Frame]:

@@ -43,6 +43,7 @@ class Attachment:
         self._session: Process | None = None
         self._owes_signal = False
         self._running: set[Path] = set()
+        self._received: set[str] = set()
         self._stdin: int | None = subprocess.DEVNULL
         if plan := request.plan:
             attended = local and not plan.detach and plan.kind != "alloc"
@@ -82,7 +83,10 @@ class Attachment:
         self._renewal.renew()
 
     def feed(self, kind: str, data: bytes) -> bool:
-        """A part of the tree of --send."""
+        """Take a receipt, or a part of the tree of --send."""
+        if kind == "received":
+            self._received.add(data.decode())
+            return True
         try:
             self._arrival.add(data)
         except OSError as error:
@@ -140,11 +144,20 @@ class Attachment:
         if is_over:
             yield from results.kept_worktrees(record)
         if self.plan and self.plan.ci:
-            yield from results.written(record)
+            yield from self._written()
         if self.request.wants_folders:
             yield from results.folders(record)
         verdict = record.verdict() if is_over or is_kept or record.header.kind == "exec" else None
         yield frames.of_json("end", {"verdict": verdict, "kept": is_kept})
+
+    def _written(self) -> Iterator[Frame]:
+        """Yield what the commands of the last attempt have put in the CI step's files."""
+        replaced = self.record.attempt().replaced
+        for script in self.record.scripts():
+            if script.header.parent in replaced:
+                script.remove_secret("written")
+            else:
+                yield from results.written(script, self._received, self.clock)
 
     def _is_left_to_itself(self) -> bool:
         """An allocation that is ready, or a job that is kept after its verdict, goes on without its client."""

@@ -1,6 +1,5 @@
 """A client's hold on one step, on the head node: order it, stream it, cancel it."""
 
-import functools
 from collections.abc import Iterator
 
 from aicrun import trace
@@ -9,7 +8,7 @@ from aicrun.head.attachments import frames, results
 from aicrun.head.attachments.frames import STREAMS, Frame, Subscription
 from aicrun.head.steps.host import Host
 from aicrun.head.tail import Tail
-from aicrun.records import fresh, sealing
+from aicrun.records import fresh
 from aicrun.records.lookout import Lookout
 from aicrun.records.verdict import Verdict
 from aicrun.runs import judge
@@ -39,6 +38,7 @@ class StepAttachment:
             raise UsageError(f"run {self.root.key} is no allocation. `aicrun alloc` makes one that takes steps.")
         self.host, self.step = Host(self.root, world.clock), StepFolder(self.root, self.order.token)
         self._unclaimed: Wait | None = None
+        self._received: set[str] = set()
         self._is_given, self._stirred = False, self.clock.now()
         self._has_ended = self._is_over = False
         self._renewals = [Renewal(self.step, self.order.lease, self.clock)]
@@ -62,7 +62,9 @@ class StepAttachment:
 
     def feed(self, kind: str, data: bytes) -> bool:
         self._stirred = self.clock.now()
-        if not self._is_over:
+        if kind == "received":
+            self._received.add(data.decode())
+        elif not self._is_over:
             with trace.ignoring(OSError):  # the node notices the gap
                 self.step.put_input(kind, data)
         return True
@@ -94,7 +96,7 @@ class StepAttachment:
                 due = self.clock.now() + _CHECK_EVERY
             yield from self._rest(lookout, is_held_back=any(tail.holds_back for tail in tails.values()))
         self._is_over = True
-        yield from self._belongings(result)
+        yield from self._belongings()
         yield frames.of_json("end", {"verdict": result.verdict})
 
     def _rest(self, lookout: Lookout, *, is_held_back: bool) -> Iterator[Frame]:
@@ -117,17 +119,12 @@ class StepAttachment:
         if self.host.record is None:
             queued.tick()
         elif not self._is_given:
-            self._is_given = self.step.give(self.order, self._key)
+            self._is_given = self.step.give(self.order)
             if self._unclaimed and not self._is_given:
                 self._unclaimed.tick()
         own = self.step.result()
         self._has_ended = own is not None
         return self._judged(own)
-
-    @functools.cached_property
-    def _key(self) -> sealing.Key:
-        """It is made while the node looks at the request."""
-        return sealing.Key()
 
     def _judged(self, own: StepResult | None) -> StepResult | None:
         """A step that went with its job gets the job's reason, which the session may need a moment to learn."""
@@ -158,11 +155,12 @@ class StepAttachment:
                 if self.host.record is None:  # so no job will ever take the step
                     raise
 
-    def _belongings(self, result: StepResult) -> Iterator[Frame]:
+    def _belongings(self) -> Iterator[Frame]:
+        self.step.remove_secret("order")  # the node may never have read it
         if self.order.reads:
             self.step.drop_traffic()
-        if result.written:
-            yield frames.of_json("written", result.written)
+        if self.order.ci:
+            yield from results.written(self.step, self._received, self.clock)
         if self.order.collect and self._is_given:
             yield from results.collected_now(self.root, self.order.collect)
         if self.request.wants_folders:

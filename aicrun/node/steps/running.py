@@ -14,7 +14,7 @@ from aicrun.node.execution import Execution
 from aicrun.node.steps.console import Console
 from aicrun.node.steps.workspace import Workspace
 from aicrun.node.work import Work
-from aicrun.records import fresh, sealing
+from aicrun.records import fresh
 from aicrun.records.record import Record
 from aicrun.records.verdict import Verdict
 from aicrun.runs import judge, watch
@@ -36,19 +36,19 @@ _BASH = ("bash", "--noprofile", "--norc", "-eo", "pipefail")
 _ANY_SHELL = ("sh", "-c", "if command -v bash >/dev/null; then exec bash; else exec sh; fi")
 
 
-def run(step: StepFolder, host: Record, key: sealing.Key, directory: str) -> None:
+def run(step: StepFolder, host: Record, directory: str) -> None:
     os.setsid()
     with trace.ignoring(OSError):
         os.chdir(directory)  # an earlier step may have made it anew
     messages.redirect(step.log_message)
-    see_through(step, key, Clock(), lambda order: _carry_out(order, step, host))
+    see_through(step, Clock(), lambda order: _carry_out(order, step, host))
 
 
-def see_through(step: StepFolder, key: sealing.Key, clock: Clock, work: Callable[[Order], StepResult]) -> None:
-    if not step.claim(key):
+def see_through(step: StepFolder, clock: Clock, work: Callable[[Order], StepResult]) -> None:
+    if not step.claim():
         return
     try:
-        result = work(_await_order(step, key, clock))
+        result = work(_await_order(step, clock))
     except watch.Ended as ended:
         result = StepResult(ended.verdict)
     except Exception as error:
@@ -57,13 +57,13 @@ def see_through(step: StepFolder, key: sealing.Key, clock: Clock, work: Callable
     step.finish(result)
 
 
-def _await_order(step: StepFolder, key: sealing.Key, clock: Clock) -> Order:
+def _await_order(step: StepFolder, clock: Clock) -> Order:
     """The claim is on file by now. So a client that cancels later waits for our result, and we find an earlier one."""
     began = clock.now()
     while (waited := clock.now() - began) < _ORDER_PATIENCE:
         if cancelled := step.cancellation():
             raise watch.Ended(cancelled)
-        if order := step.order(key):
+        if order := step.take_order():
             return order
         clock.sleep(0.005 if waited < 1 else 0.1)
     raise Unreachable("the step's client was lost before it had said what to run.")
@@ -86,7 +86,7 @@ def _carry_out(order: Order, step: StepFolder, host: Record) -> StepResult:
                 verdict = verdict if verdict.code else _with_its_jobs(verdict, execution)
             if box and verdict.source != "command":
                 box.end_processes(execution.record.header.token, grace)
-            return workspace.conclude(_unless_job_ends(console.trouble() or verdict, execution, host))
+            return workspace.conclude(_unless_job_ends(console.trouble() or verdict, execution, host), step)
 
         work = _work_in_box(order, workspace) if box else Work(_command(order, workspace))
         work = work._replace(keep_job=True, role="step", streamed=not order.screen, keeps=True)
@@ -100,7 +100,7 @@ def _carry_out(order: Order, step: StepFolder, host: Record) -> StepResult:
     if not order.is_shell:
         verdict = verdict._replace(log=str(step.path / "log"))
         host.log_message("note", f"step {verdict.word}: {verdict.reason}\nlog: {verdict.log}")
-    return StepResult(verdict, workspace.written)
+    return StepResult(verdict)
 
 
 def _with_its_jobs(verdict: Verdict, execution: Execution) -> Verdict:

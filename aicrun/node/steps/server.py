@@ -9,7 +9,6 @@ from typing import NoReturn
 from aicrun import programs, text, trace
 from aicrun.clock import Clock
 from aicrun.errors import AicrunError
-from aicrun.records import sealing
 from aicrun.records.lookout import Lookout
 from aicrun.records.record import Record
 from aicrun.records.verdict import Verdict
@@ -69,14 +68,7 @@ def serve(idle_timeout: str = "") -> int:
     host = Record.inherited()
     assert host, "only an exec starts this"
     directory = os.readlink("/proc/self/cwd")
-    keys = [sealing.Key()]  # the next step's is made beforehand
-
-    def start(step: StepFolder) -> Callable[[], bool]:
-        lives = _fork(lambda: running.run(step, host, keys[0], directory))
-        keys[0] = sealing.Key()
-        return lives
-
-    server = Server(host, Clock(), start)
+    server = Server(host, Clock(), lambda step: _fork(lambda: running.run(step, host, directory)))
     with server.lookout.listening():
         while idle_timeout or server.idle_for < 1:
             server.turn()

@@ -1,6 +1,5 @@
 """The CI step's surroundings, rebuilt on the node: its variables, its folders, and the files that it writes to."""
 
-import json
 import os
 import re
 from collections.abc import Mapping
@@ -8,9 +7,9 @@ from pathlib import Path
 
 from aicrun import limits, messages, secrets, trace
 from aicrun.ci import context
-from aicrun.ci.context import StepContext
+from aicrun.ci.context import StepContext, Written
 from aicrun.errors import UsageError, describe
-from aicrun.records import files, sealing
+from aicrun.records import files
 from aicrun.records.record import Record
 from aicrun.records.verdict import Verdict
 from aicrun.worktrees import worktree
@@ -25,7 +24,6 @@ class Workspace:
         self.root, self.ci, self.variables = root, ci, variables
         self._places: dict[str, str] = {}  # the node's folders, by the runner's
         self._files: dict[str, Path] = {}
-        self.written: sealing.Sealed | None = None  # for the runner
 
     def __enter__(self) -> "Workspace":
         secrets.hide(value for name, value in self.variables.items() if not context.is_of_ci(name))
@@ -68,8 +66,8 @@ class Workspace:
             text,
         )
 
-    def conclude(self, verdict: Verdict) -> Verdict:
-        """Takes up the step's files. Later steps count on them, so one that is lost fails a command that has passed."""
+    def conclude(self, verdict: Verdict, writer: Record) -> Verdict:
+        """Store the step's files for the client. Later steps count on them, so a lost one fails the command."""
         found = {}
         for name in self.ci.files if self.ci else ():
             try:
@@ -82,8 +80,12 @@ class Workspace:
                     messages.warn(str(lost))
                 else:
                     verdict = Verdict.of_error(lost)
-        if self.ci and any(found.values()):
-            self.written = sealing.seal(json.dumps(found).encode(), self.ci.reader)
+        try:
+            if any(found.values()):
+                writer.write_secret("written", Written(found))
+                writer.mark("written")
+        except OSError as error:
+            return verdict if verdict.code else Verdict.of_error(error)
         return verdict
 
     def _top(self, ci: StepContext, scratch: Path) -> str:

@@ -1,9 +1,10 @@
-"""What a record must not keep once its run is over: the users' scripts and command lines, and a webhook's address."""
+"""What a record must not keep once its run is over: users' scripts, command lines and secrets."""
 
 from typing import Any
 
-from aicrun.records import files, fresh
-from aicrun.records.record import SCRATCH, STEPS, Record
+from aicrun import trace
+from aicrun.records import files, fresh, heartbeat
+from aicrun.records.record import SCRATCH, SECRETS, STEPS, Record
 
 _FOLDERS = ("scripts", "payloads", "sent")
 
@@ -19,8 +20,41 @@ def drop_scripts(root: Record) -> None:
             (folder / name).unlink(missing_ok=True)
 
 
+def has_unwanted_secrets(root: Record) -> bool:
+    """Return whether a run that is over has secrets on file for which no client will come."""
+    return bool(_secrets(root)) and not _is_awaited(root)
+
+
+def drop_secrets(root: Record) -> None:
+    for name in _secrets(root):
+        (root.path / SECRETS / name).unlink(missing_ok=True)
+
+
+def _secrets(root: Record) -> list[str]:
+    """Return the names of their files, with the drafts of writers that were killed."""
+    with trace.ignoring(FileNotFoundError):
+        return fresh.names(root.path / SECRETS)
+    return []
+
+
+def _is_awaited(root: Record) -> bool:
+    """Return whether the client of a `submit` may still come for the CI step's files, as it does after the teardown."""
+    from aicrun.runs.plan import Plan
+
+    plan = root.salvage("plan", Plan)
+    if plan is None or plan.kind != "submit" or plan.detach:
+        return False
+    if plan.client and (lives := plan.client.alive()) is not None:
+        return lives
+    if plan.lease:
+        return root.pulse_age() < plan.lease
+    return not heartbeat.has_stopped(root.path / "closed.json", plan.settings.reconnect_timeout)
+
+
 def drop_what_steps_left(root: Record) -> None:
-    """The temporary files of a run that has no worktree, and the traffic of steps whose client was lost."""
+    """Remove unread secrets, the traffic of steps whose client was lost, and temporary files outside a worktree."""
+    if has_unwanted_secrets(root):
+        drop_secrets(root)
     if tokens := files.names(root.path / STEPS):
         from aicrun.runs.steps.folder import StepFolder
 

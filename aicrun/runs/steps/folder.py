@@ -2,22 +2,22 @@
 
     head node                                node
     request.json: which exec is to serve ->
-                                          <- claim.json: a process, and its public key
-    order.json, sealed to that key       ->
+                                          <- claim.json: the process that serves it
+    the order, among the run's secrets   ->
     pulse, cancel.json, input/           ->
                                           <- log, err, events, and at last result.json
 
-Each file is written once, so a client that reconnects can do it all again.
+Each file is written once, so a client that reconnects can do it all again. The order waits for the claim, so that it
+is on file only for the moment that the node needs to read it.
 """
 
-import json
 import os
 import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from aicrun import drafts, limits
-from aicrun.records import files, sealing
+from aicrun.records import files
 from aicrun.records.identity import Process
 from aicrun.records.record import STEPS, Record
 from aicrun.runs.steps.order import Order, StepResult
@@ -29,7 +29,6 @@ class _Request(NamedTuple):
 
 class _Claim(NamedTuple):
     process: Process
-    public: str
 
 
 class StepFolder(Record):
@@ -48,22 +47,26 @@ class StepFolder(Record):
         request = self.read("request", _Request)
         return request.host if request else None
 
-    def claim(self, key: sealing.Key) -> bool:
-        return self.write("claim", _Claim(Process.current(), key.public), replace=False)
+    def claim(self) -> bool:
+        return self.write("claim", _Claim(Process.current()), replace=False)
 
     def is_claimed(self) -> bool:
         return self.read("claim", _Claim) is not None
 
-    def give(self, order: Order, key: sealing.Key) -> bool:
-        """False while nobody has claimed the step."""
-        if claim := self.read("claim", _Claim):
-            box = sealing.seal(json.dumps(files.encode(order)).encode(), claim.public, key)
-            self.write("order", box, replace=False)
-        return claim is not None
+    def give(self, order: Order) -> bool:
+        """Hand the order to the process that has claimed the step. Return False while there is none."""
+        if not self.is_claimed():
+            return False
+        if not self.marked("given"):
+            self.write_secret("order", order)
+            self.mark("given")
+        return True
 
-    def order(self, key: sealing.Key) -> Order | None:
-        box = self.read("order", sealing.Sealed)
-        return files.decode(Order, json.loads(key.open(box))) if box else None
+    def take_order(self) -> Order | None:
+        """Return the order if it has come, and remove its file."""
+        if order := self.read_secret("order", Order):
+            self.remove_secret("order")
+        return order
 
     def finish(self, result: StepResult) -> None:
         self.write("result", result, replace=False)

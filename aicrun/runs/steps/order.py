@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 from aicrun.ci.context import StepContext
-from aicrun.records.sealing import Sealed
 from aicrun.records.verdict import Verdict
 
 
@@ -14,7 +13,7 @@ class Screen(NamedTuple):
 
 
 class Order(NamedTuple):
-    """It may hold secrets, so it is on file only in a box."""
+    """It may hold secrets, so it is on file only until the node has read it."""
 
     token: str
     command: tuple[str, ...] = ()  # with a script, only its name
@@ -35,4 +34,3 @@ class Order(NamedTuple):
 
 class StepResult(NamedTuple):
     verdict: Verdict
-    written: Sealed | None = None  # what it has put in the CI step's files
