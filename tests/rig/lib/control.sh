@@ -72,6 +72,7 @@ cmd_up() {
     cp -a "$rocm" "$D/rocm"
     [[ ! -d $(hip_root) ]] || ln -s "$(hip_root)" "$D/hip"
     cp "$(nfs_client)" "$D/nfs-client"
+    cp "$KIT/authz.py" "$D/"
     [[ -z $RIG_PYXIS ]] || gcc -shared -fPIC -I"${RIG_SLURM_PREFIX:-/usr}/include" -o "$D/pyxis.so" "$KIT/pyxis.c"
     make_cgroups
     (
