@@ -109,21 +109,15 @@ class Resolver:
 
     def _variable(self, step: str, evidence: list[str]) -> str | None:
         name = "SLURM_STEP_GPUS" if text.is_number(step) else "SLURM_JOB_GPUS"
-        try:
-            variable = self.probe.var(name) if step == "batch" or text.is_number(step) else None
-            if variable is None and text.is_number(step) and self.probe.var("SLURM_STEP_ID") == step:
-                variable = ""  # Slurm removes it from a step that has no GPU, or is not bound to any
-        except AicrunError:  # the snapshot of an aicrun that gave up before it came to this
-            return None
+        variable = self.probe.var(name) if step == "batch" or text.is_number(step) else None
+        if variable is None and text.is_number(step) and self.probe.var("SLURM_STEP_ID") == step:
+            variable = ""  # Slurm removes it from a step that has no GPU, or is not bound to any
         if variable is not None:
             evidence.append(f"environment: {name}={variable}")
         return variable
 
     def _unbound(self, evidence: list[str]) -> int:
-        try:
-            count = self.probe.var("SLURM_GPUS_ON_NODE") or ""
-        except AicrunError:  # an older snapshot
-            return 0
+        count = self.probe.var("SLURM_GPUS_ON_NODE") or ""
         if text.is_number(count):
             evidence.append(f"environment: SLURM_GPUS_ON_NODE={count}, as with --gpu-bind=none")
         return int(count) if text.is_number(count) else 0

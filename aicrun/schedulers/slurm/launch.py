@@ -10,7 +10,6 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from aicrun import programs, text
-from aicrun.errors import AicrunError
 from aicrun.probe import Probe
 from aicrun.records.identity import Process, ancestors, environment_of
 from aicrun.schedulers import hostlist
@@ -29,10 +28,7 @@ class Handout(NamedTuple):
 
 def of(probe: Probe, here: Place) -> Handout | None:
     """None for a login, and where that process has dropped its variables."""
-    try:
-        variables = probe.ask("variables from slurmstepd", lambda: _variables(here))
-    except AicrunError:  # an older snapshot
-        return None
+    variables = probe.ask("variables from slurmstepd", lambda: _variables(here))
     if variables.get("SLURM_JOB_ID") != here.job:
         return None
     if here.step in ("batch", "interactive"):
