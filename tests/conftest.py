@@ -1,12 +1,11 @@
 import os
 import shutil
-import subprocess
 from collections import Counter, defaultdict
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.rig.cluster import RELEASED, ROOT, Cluster, Unavailable
+from tests.rig.cluster import Cluster, Unavailable
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=300, database=None, suppress_health_check=list(HealthCheck)
@@ -16,9 +15,6 @@ settings.load_profile("seeded")
 collect_ignore = ["vm"]  # `make test-vm` names that folder, which overrules this
 if not os.environ.get("AICRUN_TEST_SPUR"):
     collect_ignore += ["cluster/test_spur.py", "cluster/test_spur_nodes.py"]
-HAS_RELEASE = subprocess.run(f"git -C {ROOT} cat-file -e {RELEASED}", shell=True, capture_output=True).returncode == 0
-if not HAS_RELEASE:
-    collect_ignore.append("cluster/test_upgrade.py")
 
 CLUSTERS_KEPT = 2
 NEEDS_NEW_DOCKER = "it needs Docker 28 or later"
@@ -122,10 +118,6 @@ def pytest_terminal_summary(terminalreporter):
         terminalreporter.write_line(f"{count} skipped: {reason.removeprefix('Skipped: ')}")
     if not os.environ.get("AICRUN_TEST_SPUR"):
         terminalreporter.write_line("AICRUN_TEST_SPUR is not set: SPUR was tested on recorded replies only.")
-    if not HAS_RELEASE:
-        terminalreporter.write_line(
-            f"This clone lacks {RELEASED}: runs of that release were tested as stored records only."
-        )
     reports = [report for outcome in ("passed", "failed") for report in terminalreporter.stats.get(outcome, [])]
     if any(("judge", "nodes") in report.user_properties for report in reports):
         terminalreporter.write_line("ROCr is not available here: the cluster tests judged by which device nodes open.")

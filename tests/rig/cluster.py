@@ -20,7 +20,6 @@ RIG = Path(__file__).with_name("rig")
 ROOT = RIG.parents[2]
 # The rig's users may be unable to reach the checkout, so they find aicrun and its dependencies here.
 SOURCE, SITE = "/run/rig/src", "/run/rig/site"
-RELEASED = "c59a9d2"
 TOOLS = Path(os.environ.get("RIG_TOOLS", "/opt/aicrun-tools"))
 STUBBORN = "sh -c 'trap \"\" TERM INT; echo started; while :; do sleep 1; done'"
 GATE = "until [ -e go ]; do sleep 0.05; done"
