@@ -9,7 +9,7 @@ from aicrun.containers import labels
 from aicrun.containers.context import Context
 from aicrun.gpus.model import Machine
 from aicrun.node import allocations, fencing, watchdog
-from aicrun.node.gatehouse import Gatehouse
+from aicrun.node.gates import Gates
 from aicrun.node.masking import choice
 from aicrun.node.output import Output
 from aicrun.node.work import Work
@@ -35,7 +35,7 @@ class Custody:
         self.progress = Progress()
         self.context: Context | None = None
         self.watchdog: watchdog.Watchdog | None = None
-        self._gatehouse: Gatehouse | None = None
+        self._gates: Gates | None = None
         self._reservation: Reservation | None = None
         # The shell's `> >(tee log)` is our child from the start. It is not the command's, so the teardown spares it.
         self._strangers = processes.children()
@@ -56,19 +56,19 @@ class Custody:
         self._reservation = Reservation(self.record, self.world, watch)
         return self._reservation.take(offer, work.gpus, enters=enters, within=work.within), machine
 
-    def take_charge(self, allocation: Allocation, output: Output) -> tuple[Context, Gatehouse]:
+    def take_charge(self, allocation: Allocation, output: Output) -> tuple[Context, Gates]:
         """Put on file what we own, with a watchdog to answer for it, before anything is started."""
-        gatehouse = self._gatehouse = Gatehouse(self.record, enabled=self.settings.gate)
+        gates = self._gates = Gates(self.record, enabled=self.settings.gate)
         self.note(node=allocation.node, gpus=tuple(gpu.device for gpu in allocation.gpus), **output.places())
         until = self.above[0].header.creator if self.above else watchdog.anchor(allocation.job)
-        charge = watchdog.Charge(output, gatehouse, self._release_locks, allocation.job, until, self.work.keeps)
+        charge = watchdog.Charge(output, gates, self._release_locks, allocation.job, until, self.work.keeps)
         self.watchdog = watchdog.Watchdog(self.record, self.world, charge)
         context = allocations.context_for(allocation, self.settings, self.record, self.above and self.above[1], until)
         context.labels[labels.PROCESSES] = " ".join(map(str, self.record.keepers()))
         context = context._replace(has_ports=context.has_ports or self.work.is_rank)
-        self.context = context._replace(lifeline=self.watchdog.lifeline, gates=gatehouse.gates, keeps=self.work.keeps)
+        self.context = context._replace(lifeline=self.watchdog.lifeline, gates=gates.opened, keeps=self.work.keeps)
         self.record.write("context", self.context)
-        return self.context, gatehouse
+        return self.context, gates
 
     def keep_watchdog(self) -> None:
         if self.watchdog:
@@ -109,10 +109,10 @@ class Custody:
     def stand_down(self, verdict: Verdict, ending: Teardown) -> None:
         """After the teardown. What that could not finish stays with the watchdog and the guard."""
         may_still_create = False
-        if self._gatehouse:
-            self._gatehouse.see_to()
-            self._gatehouse.close(containers_stay=bool(ending.keeping.handed_over))
-            may_still_create = self._gatehouse.has_siblings  # a container's last request may be under way
+        if self._gates:
+            self._gates.see_to()
+            self._gates.close(containers_stay=bool(ending.keeping.handed_over))
+            may_still_create = self._gates.has_siblings  # a container's last request may be under way
         if self.watchdog and ending.unanswered:
             self.watchdog.finish(verdict)
         elif self.watchdog:

@@ -22,7 +22,7 @@ from aicrun.node.ending import submitted
 from aicrun.node.ending.inquest import Inquest
 from aicrun.node.ending.lasting import Lasting
 from aicrun.node.output import Output
-from aicrun.node.steps.porter import Porter
+from aicrun.node.steps.shells import Shells
 from aicrun.node.supervising import supervisor
 from aicrun.node.supervising.senders import Senders
 from aicrun.node.supervising.signalling import Signalling
@@ -162,7 +162,7 @@ class Execution:
             outputs = self.output.divert(every_stream=settings.stall_timeout > 0)
         ports = self._reserve_ports()
         self.inquest.vendor = machine.vendor
-        context, gatehouse = self.custody.take_charge(allocation, self.output)
+        context, gates = self.custody.take_charge(allocation, self.output)
         if settings.check != "off" and not self.above and (unfit := self.inquest.check_gpus(context, self.watch.pause)):
             return unfit
         if work.serves_steps:
@@ -178,7 +178,7 @@ class Execution:
             changes |= tree.variables() | {"PWD": str(tree.checkout)}
             os.chdir(tree.checkout)  # a container command's files are found from here
         context = self.custody.choose_masks(context, machine, self.parent)
-        changes |= environment.of_gpus(allocation, context.masking) | gatehouse.brief(context)
+        changes |= environment.of_gpus(allocation, context.masking) | gates.brief(context)
         fence = self._get_ready(context, machine, changes)
         if not self.above:  # only now, or it could remove the very image that is wanted
             housekeeping.before_command(record, settings)
@@ -197,8 +197,8 @@ class Execution:
         env, start = environment.changed(changes | fenced.changes), os.readlink("/proc/self/cwd")
         self.command.start(fenced.argv, env, outputs, self.custody.hand_down_locks)
         os.chdir("/")
-        self.upkeep = Upkeep(record, context, machine, gatehouse, self.custody.watchdog, fenced.behind)
-        self.upkeep.porter = Porter(record, env, start) if work.lets_shells_in and not self.above else None
+        self.upkeep = Upkeep(record, context, machine, gates, self.custody.watchdog, fenced.behind)
+        self.upkeep.shells = Shells(record, env, start) if work.lets_shells_in and not self.above else None
         return self._await_command(self.upkeep)
 
     def _get_ready(self, context: Context, machine: Machine, changes: environment.Changes) -> fencing.Fencer:
@@ -232,7 +232,7 @@ class Execution:
 
             if own_job.is_ending_unseen(context.allocation, self.settings):
                 return Verdict.signalled(signal.SIGTERM)
-        if clashes := list(upkeep.gatehouse.clashes.values()):
+        if clashes := list(upkeep.gates.clashes.values()):
             from aicrun.runs import judge
 
             return judge.with_clash(Verdict.of_command(status), clashes[0])

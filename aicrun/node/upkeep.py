@@ -8,8 +8,8 @@ from aicrun.containers.context import Context, Unguarded
 from aicrun.containers.shims import Shims
 from aicrun.errors import AicrunError
 from aicrun.gpus.model import Machine
-from aicrun.node.gatehouse import Gatehouse
-from aicrun.node.steps.porter import Porter
+from aicrun.node.gates import Gates
+from aicrun.node.steps.shells import Shells
 from aicrun.node.watchdog import Watchdog
 from aicrun.records import fresh
 from aicrun.records.record import Record
@@ -31,13 +31,13 @@ class Upkeep:
         record: Record,
         context: Context,
         machine: Machine,
-        gatehouse: Gatehouse,
+        gates: Gates,
         watchdog: Watchdog | None,
         shims: Shims | None,
     ) -> None:
         self.record, self.context, self.watchdog, self.shims = record, context, watchdog, shims
-        self.machine, self.gatehouse = machine, gatehouse
-        self.porter: Porter | None = None
+        self.machine, self.gates = machine, gates
+        self.shells: Shells | None = None
         self._is_bypassed = self._is_unguarded = False
         self._foreign_use: ForeignUse | None = None
         allocation = context.allocation
@@ -46,7 +46,7 @@ class Upkeep:
         self._began = self._often = self._seldom = time.monotonic()
 
     def see_to(self) -> None:
-        self.gatehouse.see_to()
+        self.gates.see_to()
         now = time.monotonic()
         if now - self._began > _SOON:
             self._see_to_foreign_use()
@@ -63,8 +63,8 @@ class Upkeep:
                 self._see_to_shared_things()
 
     def look_at_record(self) -> None:
-        if self.porter:
-            self.porter.see_to()
+        if self.shells:
+            self.shells.see_to()
         if not self._is_exposed and self.machine.total > len(self.machine.reachable):
             self._is_exposed = fresh.exists(self.record.path / _MASK_ONLY)
         if not self._is_unguarded and (told := self.record.salvage("unguarded", Unguarded)):
@@ -76,7 +76,7 @@ class Upkeep:
 
     def finish(self) -> None:
         """For what the command has done since the last turn."""
-        self.gatehouse.see_to()
+        self.gates.see_to()
         if self._foreign_use:
             self._see_to_foreign_use()
         if self.context.allocation.node_count > 1:

@@ -18,7 +18,7 @@ from aicrun.ci import runner as ci
 from aicrun.containers import labels, shims
 from aicrun.containers.context import Context, EngineUse
 from aicrun.errors import AicrunError
-from aicrun.node.gatehouse import Gatehouse
+from aicrun.node.gates import Gates
 from aicrun.node.output import Output
 from aicrun.records import files, heartbeat
 from aicrun.records.identity import Job, Process
@@ -49,7 +49,7 @@ class Charge(NamedTuple):
     """What an exec has in its care besides its record, and so its watchdog after it."""
 
     output: Output
-    gatehouse: Gatehouse
+    gates: Gates
     release: Callable[[], None]  # of the GPUs, once nothing is left on them
     job: Job | None
     until: Process | None  # its death ends the hold on a detached container
@@ -129,7 +129,7 @@ class Watchdog:
             programs.let_go_of_streams()
             tracking_id = orphans.drop_tracking_id()
             messages.redirect(self.record.log_message)
-            self.charge.gatehouse.keep(self.lifeline)
+            self.charge.gates.keep(self.lifeline)
             self.charge.output.watch_readers()
             if not waiting.ready(orders, _WATCH_EVERY):  # most execs are over by then
                 self._start_watching()
@@ -141,7 +141,7 @@ class Watchdog:
             if order != _DISMISS:
                 self._take_over(order)
         finally:
-            self.charge.gatehouse.end_gate()
+            self.charge.gates.end_gate()
             os._exit(0)
 
     def _start_watching(self) -> None:
@@ -177,7 +177,7 @@ class Watchdog:
         self.charge.output.flush()
         ending.persist(verdict)
         shims.remove_spares()
-        self.charge.gatehouse.close()
+        self.charge.gates.close()
         if self.record.closing() == Closing():
             self.charge.release()
 

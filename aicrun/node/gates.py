@@ -21,12 +21,12 @@ from aicrun.runs.environment import Changes
 _SHORT_LIVED, _TRIES = 2, 3
 
 
-class Gatehouse:
+class Gates:
     """Until a client comes there is only a socket, so a command that starts no container pays for nothing else."""
 
     def __init__(self, record: Record, *, enabled: bool) -> None:
         self.record = record
-        self.gates: tuple[Gate, ...] = ()
+        self.opened: tuple[Gate, ...] = ()
         self.clashes: dict[str, str] = {}  # why a container could not start, by what it was to be
         self.has_siblings = False
         self._folder: sockets.SocketFolder | None = None
@@ -48,17 +48,17 @@ class Gatehouse:
         self._briefing = memory.new_file("context")  # the gate must start even if the record cannot be read
         self._notices, self._to_exec = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         folder = sockets.SocketFolder(self.record.header.token)
-        self.gates, self._listeners = zip(*(folder.listen(*engine) for engine in engines), strict=True)
+        self.opened, self._listeners = zip(*(folder.listen(*engine) for engine in engines), strict=True)
         self._folder = folder
-        builders.mend(os.environ, self.gates[0].upstream)
-        self._builder = builders.chosen(os.environ, self.gates[0].upstream)
+        builders.mend(os.environ, self.opened[0].upstream)
+        self._builder = builders.chosen(os.environ, self.opened[0].upstream)
 
     def brief(self, context: Context) -> Changes:
         """Returns the variables that lead the command to the gates."""
         changes = address.reversal(os.environ)
-        if self.gates:
+        if self.opened:
             os.write(self._briefing, json.dumps(files.encode(context)).encode())
-        for variable, at in ({gate.variable: gate.address for gate in self.gates} | self._dead_ends).items():
+        for variable, at in ({gate.variable: gate.address for gate in self.opened} | self._dead_ends).items():
             changes |= address.diversion(variable, at, os.environ)
         return changes
 
@@ -79,12 +79,12 @@ class Gatehouse:
     def close(self, *, containers_stay: bool = False) -> None:
         if self._folder:
             self._folder.remove(containers_stay=containers_stay)
-            builders.mend(os.environ, self.gates[0].upstream, self._builder)
+            builders.mend(os.environ, self.opened[0].upstream, self._builder)
             sockets.sweep()
 
     def keep(self, lifeline: str) -> None:
         """In the watchdog, which lives for as long as any container is held."""
-        if self.gates:
+        if self.opened:
             threading.Thread(target=self._keep, args=(os.open(lifeline, os.O_RDONLY),), daemon=True).start()
 
     def end_gate(self) -> None:
@@ -95,7 +95,7 @@ class Gatehouse:
 
     def _keep(self, lifeline: int) -> None:
         """A gate holds nothing that must last, so one that has died is simply started again by the next client."""
-        lobby, failures = Lobby(self.gates, self._listeners), 0
+        lobby, failures = Lobby(self.opened, self._listeners), 0
         # The gate inherits this, and so no signal ends it before it is ready.
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         while True:

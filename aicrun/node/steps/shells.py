@@ -9,7 +9,7 @@ from aicrun.records.identity import Process
 from aicrun.records.record import STEPS, Record
 
 
-class Porter:
+class Shells:
     """`env` and `cwd` are the command's, which a shell gets too."""
 
     def __init__(self, record: Record, env: Mapping[str, str], cwd: str) -> None:
