@@ -20,7 +20,6 @@ _idle = 0
 _hurry_until = _each = math.inf
 _silent: set[str] = set()
 _told: dict[str, float] = {}
-_revivers: dict[str, Callable[[], None]] = {}
 
 
 class Wait:
@@ -38,8 +37,6 @@ class Wait:
         waited = time.monotonic() - self.began
         if self.party and meanwhile:
             meanwhile()
-        if revive := _revivers.get(self.party):
-            revive()
         if waited >= self._allowed():
             self.failed()
             raise Unreachable(f"{self.party or self.what} gave no answer in {text.duration(waited)}.")
@@ -75,16 +72,6 @@ def idle() -> Iterator[None]:
     finally:
         _idle -= 1
         step()
-
-
-@contextlib.contextmanager
-def reviving(party: str, revive: Callable[[], None]) -> Iterator[None]:
-    """Within this block, a wait for that party keeps calling `revive`, which starts it again if it has died."""
-    _revivers[party] = revive
-    try:
-        yield
-    finally:
-        del _revivers[party]
 
 
 def is_idle() -> bool:

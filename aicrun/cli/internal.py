@@ -13,7 +13,6 @@ _SERVERS = {
     "_job": "node.job_script",
     "_steps": "node.steps.server",
     "_granted": "node.shimmed.grants",
-    "_gate": "containers.gate.server",
     "_images": "containers.commands.images",
     "_session": "head.session",
     "_agent": "remote.agent",

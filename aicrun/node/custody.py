@@ -72,7 +72,7 @@ class Custody:
 
     def keep_watchdog(self) -> None:
         if self.watchdog:
-            self.watchdog.replace_if_lost()
+            self.watchdog.keep_running()
 
     def choose_masks(self, context: Context, machine: Machine, parent: Record | None) -> Context:
         """In the worktree, since the choice follows the command's scripts. On a head node it is for the tasks."""

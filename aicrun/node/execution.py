@@ -8,13 +8,12 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn
 
-from aicrun import messages, text, trace, waiting
+from aicrun import messages, text, trace
 from aicrun.ci import runner as ci
 from aicrun.clock import Clock
 from aicrun.containers import context as contexts
 from aicrun.containers import shims
 from aicrun.containers.context import Context
-from aicrun.containers.gate import address
 from aicrun.gpus.model import Machine
 from aicrun.node import fencing, membership
 from aicrun.node.custody import Custody
@@ -178,7 +177,7 @@ class Execution:
             changes |= tree.variables() | {"PWD": str(tree.checkout)}
             os.chdir(tree.checkout)  # a container command's files are found from here
         context = self.custody.choose_masks(context, machine, self.parent)
-        changes |= environment.of_gpus(allocation, context.masking) | gates.brief(context)
+        changes |= environment.of_gpus(allocation, context.masking) | gates.configure(context)
         fence = self._get_ready(context, machine, changes)
         if not self.above:  # only now, or it could remove the very image that is wanted
             housekeeping.before_command(record, settings)
@@ -186,16 +185,17 @@ class Execution:
         supervisor.adopt_orphans()
         if limit := settings.timeout:  # it covers the start of the guard, for which an engine may keep us waiting
             self.watch.add_deadline(limit, f"the command ran for {text.duration(limit)}, its --timeout")
-        self.custody.keep_watchdog()  # it starts the gate, and a checkout or a pull may have taken long
-        with waiting.reviving(address.PARTY, self.custody.keep_watchdog):
-            fenced = fence(environment.changed(changes))
+        self.custody.keep_watchdog()  # it serves the gate, and a checkout or a pull may have taken long
+        fenced = fence(environment.changed(changes))
         self.lasting.detaches = fenced.detaches
         self.output.start_relays()
         self.watch.pause(0)
         self.watch.check()
         self.custody.note(started=True, session=os.getsid(0))
         env, start = environment.changed(changes | fenced.changes), os.readlink("/proc/self/cwd")
-        self.command.start(fenced.argv, env, outputs, self.custody.hand_down_locks)
+        is_client = not work.stands_in and os.path.basename(fenced.argv[0]) in ("docker", "podman")
+        bystander = self.custody.watchdog if is_client else None
+        self.command.start(fenced.argv, env, outputs, self.custody.hand_down_locks, bystander)
         os.chdir("/")
         self.upkeep = Upkeep(record, context, machine, gates, self.custody.watchdog, fenced.behind)
         self.upkeep.shells = Shells(record, env, start) if work.lets_shells_in and not self.above else None

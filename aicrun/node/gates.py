@@ -1,28 +1,28 @@
-"""exec's side of its gates: their sockets, the process behind them, and what that has to tell."""
+"""An exec's gates: exec opens their sockets and shows their notices, and its watchdog serves their clients."""
 
 import json
 import os
-import signal
 import socket
-import subprocess
 import threading
-import time
+from typing import TYPE_CHECKING
 
-from aicrun import memory, messages, programs, trace
+from aicrun import limits, memory, messages, trace, waiting
 from aicrun.containers.context import Context, Gate
 from aicrun.containers.engine import Engine
 from aicrun.containers.gate import address, builders, notices, sockets
 from aicrun.errors import AicrunError, describe
-from aicrun.node.lobby import Lobby
 from aicrun.records import files
 from aicrun.records.record import Record
 from aicrun.runs.environment import Changes
 
-_SHORT_LIVED, _TRIES = 2, 3
+if TYPE_CHECKING:
+    from aicrun.containers.gate.server import Server
+
+_PING = b"HEAD /_ping "
 
 
 class Gates:
-    """Until a client comes there is only a socket, so a command that starts no container pays for nothing else."""
+    """The gates to an exec's engines. Their code is imported only once a client comes."""
 
     def __init__(self, record: Record, *, enabled: bool) -> None:
         self.record = record
@@ -31,8 +31,8 @@ class Gates:
         self.has_siblings = False
         self._folder: sockets.SocketFolder | None = None
         self._dead_ends: dict[str, str] = {}  # addresses in place of gates that could not be opened
-        self._is_kept = True
-        self._process: subprocess.Popen[bytes] | None = None
+        self._server: Server | None = None
+        self._loading = threading.Lock()
         if enabled and (engines := list(sockets.engines())):
             try:
                 self._open(engines)
@@ -45,7 +45,7 @@ class Gates:
                 )
 
     def _open(self, engines: list[tuple[str, Engine]]) -> None:
-        self._briefing = memory.new_file("context")  # the gate must start even if the record cannot be read
+        self._context = memory.new_file("context")  # the gate must serve even if the record cannot be read
         self._notices, self._to_exec = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         folder = sockets.SocketFolder(self.record.header.token)
         self.opened, self._listeners = zip(*(folder.listen(*engine) for engine in engines), strict=True)
@@ -53,16 +53,17 @@ class Gates:
         builders.mend(os.environ, self.opened[0].upstream)
         self._builder = builders.chosen(os.environ, self.opened[0].upstream)
 
-    def brief(self, context: Context) -> Changes:
-        """Returns the variables that lead the command to the gates."""
+    def configure(self, context: Context) -> Changes:
+        """Give the watchdog the final context, and return the variables that lead the command to the gates."""
         changes = address.reversal(os.environ)
         if self.opened:
-            os.write(self._briefing, json.dumps(files.encode(context)).encode())
+            os.write(self._context, json.dumps(files.encode(context)).encode())
         for variable, at in ({gate.variable: gate.address for gate in self.opened} | self._dead_ends).items():
             changes |= address.diversion(variable, at, os.environ)
         return changes
 
     def see_to(self) -> None:
+        """Restore sockets that were deleted, and take in the watchdog's notices."""
         if self._folder is None:
             return
         self._folder.mend()
@@ -77,47 +78,57 @@ class Gates:
                 messages.say(notice.kind, notice.text)
 
     def close(self, *, containers_stay: bool = False) -> None:
+        """Remove the sockets, and those of execs that have died."""
         if self._folder:
             self._folder.remove(containers_stay=containers_stay)
             builders.mend(os.environ, self.opened[0].upstream, self._builder)
             sockets.sweep()
 
-    def keep(self, lifeline: str) -> None:
-        """In the watchdog, which lives for as long as any container is held."""
-        if self.opened:
-            threading.Thread(target=self._keep, args=(os.open(lifeline, os.O_RDONLY),), daemon=True).start()
+    def serve(self, lifeline: str) -> None:
+        """Accept clients in threads of the watchdog, whose messages go to exec from now on."""
+        if not self.opened:
+            return
+        notices.open_to(self._to_exec)
+        messages.redirect(notices.send)
+        for gate, listener in zip(self.opened, self._listeners, strict=True):
+            threading.Thread(target=self._accept, args=(gate, listener, lifeline), daemon=True).start()
 
-    def end_gate(self) -> None:
-        """In the watchdog, as it ends."""
-        self._is_kept = False
-        if self._process:
-            self._process.kill()
-
-    def _keep(self, lifeline: int) -> None:
-        """A gate holds nothing that must last, so one that has died is simply started again by the next client."""
-        lobby, failures = Lobby(self.opened, self._listeners), 0
-        # The gate inherits this, and so no signal ends it before it is ready.
-        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    def _accept(self, gate: Gate, descriptor: int, lifeline: str) -> None:
+        listener = socket.socket(fileno=descriptor)
         while True:
-            lobby.await_client()
-            if not self._is_kept:
-                return
-            began = time.monotonic()
-            with trace.ignoring(OSError):
-                self._run_gate(lifeline, lobby)
-            failures = failures + 1 if time.monotonic() - began < _SHORT_LIVED else 0
-            if failures >= _TRIES:  # or the clients would wait for ever
-                notices.open_to(self._to_exec)
-                notices.send("warning", "the gate to the engine cannot start.\nSet gate = false to do without.")
-                lobby.turn_away()
+            waiting.ready(descriptor, None)
+            with trace.ignoring(OSError, RuntimeError):  # at the limit of files or threads, that client is turned away
+                threading.Thread(target=self._answer, args=(listener.accept()[0], gate, lifeline), daemon=True).start()
 
-    def _run_gate(self, lifeline: int, lobby: Lobby) -> None:
-        line, gates_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        with line:
-            with gates_end:
-                descriptors = (self._briefing, self._to_exec, lifeline, gates_end.fileno(), *self._listeners)
-                argv = programs.myself("_gate", str(self.record.path), *map(str, descriptors))
-                self._process = subprocess.Popen(argv, pass_fds=descriptors)
-            with trace.ignoring(OSError):
-                lobby.serve_until_ready(line)
-        self._process.wait()
+    def _answer(self, client: socket.socket, gate: Gate, lifeline: str) -> None:
+        with client, trace.ignoring(OSError, AicrunError):  # the client or the engine has gone
+            if not self._server and client.recv(len(_PING), socket.MSG_PEEK) == _PING:
+                _relay_ping(client, gate)
+            elif server := self._load(lifeline):
+                server.serve(client, gate)
+
+    def _load(self, lifeline: str) -> "Server | None":
+        with self._loading:
+            try:
+                if not self._server:
+                    from aicrun.containers.gate.server import Server
+
+                    context = files.decode(Context, json.loads(limits.read(f"/proc/self/fd/{self._context}")))
+                    self._server = Server(self.record, context._replace(lifeline=lifeline))
+            except Exception as error:
+                trace.failure(error)
+                advice = "With gate = false clients reach the engine directly, and only docker and podman are fenced."
+                messages.warn(f"the gate to the engine cannot start: {describe(error)}", advice)
+            return self._server
+
+
+def _relay_ping(client: socket.socket, gate: Gate) -> None:
+    """Answer a ping with no import: Docker's client waits only 2 s for that, and then fails on --device.
+
+    Nothing here reads HTTP, so the engine gets a request of ours, and no byte of the client's.
+    """
+    with sockets.connect(gate.upstream) as engine:
+        client.recv(1 << 16)
+        engine.sendall(_PING + b"HTTP/1.1\r\nHost: docker\r\nConnection: close\r\n\r\n")
+        while answer := engine.recv(1 << 16):
+            client.sendall(answer)

@@ -46,6 +46,9 @@ class Upkeep:
         self._began = self._often = self._seldom = time.monotonic()
 
     def see_to(self) -> None:
+        if self.watchdog:
+            with trace.ignoring(AicrunError, OSError):  # the next turn tries again
+                self.watchdog.keep_running()
         self.gates.see_to()
         now = time.monotonic()
         if now - self._began > _SOON:
@@ -56,7 +59,7 @@ class Upkeep:
         if now - self._often >= _OFTEN:
             self._often = now
             with trace.ignoring(AicrunError, OSError):
-                self._see_to_watchers()
+                self._see_to_shims()
         if now - self._seldom >= _SELDOM:
             self._seldom = now
             with trace.ignoring(AicrunError, OSError):
@@ -101,9 +104,7 @@ class Upkeep:
 
             overrides.look(self.record, self.context, self.machine)
 
-    def _see_to_watchers(self) -> None:
-        if self.watchdog:
-            self.watchdog.replace_if_lost()
+    def _see_to_shims(self) -> None:
         if self.shims:
             self.shims.mend_spare()
         if self.shims and not self._is_bypassed:

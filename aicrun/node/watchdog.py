@@ -1,4 +1,5 @@
-"""A fork of exec that tears the run down if exec is killed, and holds containers that are meant to outlive it.
+"""The watchdog: a fork of exec that serves the gate, tears the run down if exec is killed, and holds containers
+that are meant to outlive exec.
 
 It shares exec's GPU locks, so those are free only once the GPUs are. Where the whole job is
 killed it dies too, and the guard takes over. It replaces a guard that is lost, as exec replaces it.
@@ -7,12 +8,14 @@ killed it dies too, and the guard takes over. It replaces a guard that is lost, 
 import json
 import os
 import signal
+import socket
+import struct
 import threading
 import time
 from collections.abc import Callable
 from typing import NamedTuple, NoReturn
 
-from aicrun import messages, programs, trace, waiting
+from aicrun import memory, messages, programs, trace, waiting
 from aicrun.ci import lifetime, orphans
 from aicrun.ci import runner as ci
 from aicrun.containers import labels, shims
@@ -20,8 +23,9 @@ from aicrun.containers.context import Context, EngineUse
 from aicrun.errors import AicrunError
 from aicrun.node.gates import Gates
 from aicrun.node.output import Output
+from aicrun.node.supervising.witness import SAME_SENDING
 from aicrun.records import files, heartbeat
-from aicrun.records.identity import Job, Process
+from aicrun.records.identity import Job, Process, stat_of
 from aicrun.records.lookout import Lookout
 from aicrun.records.record import Closing, Record
 from aicrun.records.verdict import Verdict
@@ -34,6 +38,8 @@ _DISMISS, _HOLD, _FINISH = b"d", b"h", b"f"
 _GUARD_DISMISS, _GUARD_SWEEP = b"d", b"s"
 _WATCH_EVERY, _BEAT_EVERY = 0.5, 10
 _ASK_ENGINE_EVERY, _ASK_SCHEDULER_EVERY = 2, 20
+_UNCAUGHT = {signal.SIGKILL, signal.SIGSTOP, signal.SIGCHLD, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL}
+_TIME = struct.Struct("d")
 
 
 def anchor(job: Job | None) -> Process | None:
@@ -64,6 +70,9 @@ class Watchdog:
         self._end = lifetime.JobEnd(charge.until)
         unused, self._lifeline = os.pipe()
         os.close(unused)
+        self._presence = socket.socket(socket.AF_UNIX)  # a guard sees by it that this exec or its watchdog lives
+        self._presence.bind(f"\0aicrun-exec-{record.header.token}")
+        self._signalled = memory.new_file("signals")  # for each signal, when the watchdog last got it
         self._is_guarding = True
         self._guards: threading.Thread | None = None
         self._fork()
@@ -73,11 +82,20 @@ class Watchdog:
         """A guard's input: opening it gives a read end."""
         return f"/proc/{os.getpid()}/fd/{self._lifeline}"
 
-    def replace_if_lost(self) -> None:
+    def keep_running(self) -> None:
+        """Replace the watchdog if it has died, and continue it if it was stopped. The gate's clients wait for it."""
         if not (self.process and self.process.alive()):
             trace.event("replacing the watchdog")
             os.close(self._orders)
             self._fork()
+        elif (stat := stat_of(self.process.pid)) and stat.state == "T":
+            self.process.signal(signal.SIGCONT)
+
+    def has_seen(self, number: int) -> bool:
+        """Return whether the watchdog has just got this signal too. It has a session of its own, so then all have."""
+        noted = os.pread(self._signalled, _TIME.size, number * _TIME.size)
+        os.pwrite(self._signalled, _TIME.pack(0), number * _TIME.size)
+        return bool(noted) and time.monotonic() - _TIME.unpack(noted)[0] < SAME_SENDING
 
     def dismiss(self, *, guard_too: bool) -> None:
         """A guard that is not dismissed sweeps once more when exec exits."""
@@ -89,7 +107,7 @@ class Watchdog:
             self._tell_guard(_GUARD_DISMISS)
 
     def hold(self) -> bool:
-        self.replace_if_lost()
+        self.keep_running()
         with trace.ignoring(OSError):
             self.record.mark("holding")
         return self._order(_HOLD)
@@ -100,9 +118,11 @@ class Watchdog:
 
     def _fork(self) -> None:
         orders, self._orders = os.pipe()
-        if (pid := os.fork()) == 0:
-            self._stand_by(orders)
-        os.close(orders)
+        try:
+            if (pid := os.fork()) == 0:
+                self._stand_by(orders)
+        finally:
+            os.close(orders)
         self.process = Process.of(pid)
         self.record.write("warden", self.process or {})
 
@@ -122,6 +142,7 @@ class Watchdog:
         try:
             trace.party = "watchdog"
             signal.set_wakeup_fd(-1)
+            self._catch_signals()
             waiting.relax()
             os.setsid()
             os.close(self._orders)
@@ -129,11 +150,12 @@ class Watchdog:
             programs.let_go_of_streams()
             tracking_id = orphans.drop_tracking_id()
             messages.redirect(self.record.log_message)
-            self.charge.gates.keep(self.lifeline)
+            self.charge.gates.serve(self.lifeline)
             self.charge.output.watch_readers()
             if not waiting.ready(orders, _WATCH_EVERY):  # most execs are over by then
                 self._start_watching()
             order = os.read(orders, 1 << 16)
+            messages.redirect(self.record.log_message)  # exec reads no more notices
             if order == _HOLD:
                 self._start_watching()
                 self.charge.output.start_relays()  # for what the command has left in the background
@@ -141,8 +163,17 @@ class Watchdog:
             if order != _DISMISS:
                 self._take_over(order)
         finally:
-            self.charge.gates.end_gate()
             os._exit(0)
+
+    def _catch_signals(self) -> None:
+        """Survive any signal. A scheduler signals a whole job, whose script may then use the gate to clean up."""
+
+        def note(number: int, _: object) -> None:
+            os.pwrite(self._signalled, _TIME.pack(time.monotonic()), number * _TIME.size)
+
+        for number in signal.valid_signals() - _UNCAUGHT:
+            if signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, note)
 
     def _start_watching(self) -> None:
         if not self._guards:

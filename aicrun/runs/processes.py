@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Collection, Iterable
 
 from aicrun import limits, programs, trace, waiting
-from aicrun.records.identity import Process, all_pids, command_line_of, environment_of, stat_of
+from aicrun.records.identity import Process, all_pids, environment_of, stat_of
 from aicrun.records.record import TOKEN_VARIABLE, Record
 
 _KILL_PATIENCE = 5
@@ -33,7 +33,6 @@ def members(record: Record, spared: Collection[Process] = ()) -> set[Process]:
     skipped = {process.pid for process in spared if process.alive()} | {_podman_pause()} | programs.called
     found, new = set(), roots - skipped
     while new:
-        new = {pid for pid in new if not _is_gate(pid)}
         found |= new
         new = {pid for pid, parent in parents.items() if parent in new} - found - skipped
     return {process for pid in found - {os.getpid()} if (process := Process.of(pid))}
@@ -110,11 +109,6 @@ def _child_pids() -> list[int]:
 
 def _parents() -> dict[int, int]:
     return {pid: stat.ppid for pid in all_pids() if (stat := stat_of(pid))}
-
-
-def _is_gate(pid: int) -> bool:
-    """One that has lost its watchdog comes to us. It serves to the last, and ends with its exec."""
-    return programs.command_of_myself(command_line_of(pid)) == "_gate"
 
 
 def _is_mine(pid: int) -> bool:

@@ -73,6 +73,36 @@ def test_a_guard_without_its_client_spares_a_live_run_and_still_sees_its_end(clu
     until(lambda: not cluster.containers())
 
 
+def test_a_typed_docker_run_keeps_four_processes_and_gets_each_signal_once(cluster):
+    counting = 'n=0; trap "n=\\$((n+1)); echo got \\$n" USR1; trap "exit \\$n" USR2; echo started'
+    command = f"docker run --rm rig/busybox sh -c '{counting}; while :; do sleep 0.05; done'"
+    run = cluster.spawn(f"exec aicrun exec --scheduler local --gpus 0 -- {command}")
+    run.await_output("started")
+    [client] = cluster.processes(r"^\S*docker run .*rig/busybox")
+    [guard_client] = cluster.processes(GUARD_CLIENT)
+    ours = cluster.processes(EXEC_AND_WATCHDOG)
+    assert len(ours) == 2 and len(cluster.guards()) == 1
+    assert {pid for pid, line in cluster.processes().items() if not line.startswith("sh -c exec")} == {
+        *ours,
+        guard_client,
+        client,
+    }, cluster.processes()
+    for count, targets in enumerate([[run.pid], ["--", -run.pid], [client, *reversed(ours)]], 1):
+        cluster.kill("USR1", *targets)
+        run.await_output(f"got {count}")
+    run.signal("USR2")
+    assert run.wait() == 3, run.stdout
+    cluster.assert_nothing_left()
+
+
+def test_a_run_whose_streams_are_cut_with_its_watchdog_does_not_pass(cluster):
+    run = cluster.spawn(f"exec aicrun exec --scheduler local --gpus 0 --grace 0 -- docker run rig/busybox {STUBBORN}")
+    run.await_output("started")
+    cluster.kill("KILL", max(cluster.processes(EXEC_AND_WATCHDOG)))
+    assert run.wait() != 0
+    cluster.assert_nothing_left()
+
+
 def test_a_lost_watchdog_is_replaced(cluster):
     start(cluster, prefix="AICRUN_GUARD=false")
     first, watchdog = sorted(cluster.processes("python.*aicrun exec"))

@@ -10,7 +10,7 @@ from aicrun.containers.owner import Launch, Owner
 
 
 def prepare(argv: Sequence[str], owner: Owner) -> Launch | None:
-    """The fenced command, with its guard and gate ready. None if this is no container command."""
+    """The fenced command, with its guard ready. None if this is no container command."""
     command = prefix.split(argv, shims.CONTAINER_PROGRAMS)
     if command is None:
         return None
@@ -35,10 +35,9 @@ def prepare(argv: Sequence[str], owner: Owner) -> Launch | None:
         launch = docker.prepare(command, [*route.leading, *verb], engine, owner)
         if owner.record and not route.gate and images.action_of([*verb, *arguments])[0]:
             launch = launch._replace(argv=programs.myself("_images", *launch.argv))
-    if route.gate:
-        routing.await_start(route.gate)
-        if "BUILDX_BUILDER" not in command.env and (builder := builders.chosen(command.env, route.gate.upstream)):
-            route.changes["BUILDX_BUILDER"] = builder
+    gate = route.gate
+    if gate and "BUILDX_BUILDER" not in command.env and (builder := builders.chosen(command.env, gate.upstream)):
+        route.changes["BUILDX_BUILDER"] = builder
     return launch._replace(changes={**route.changes, **launch.changes})
 
 

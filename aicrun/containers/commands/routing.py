@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 from typing import NamedTuple
 
-from aicrun import options, programs, trace, waiting
+from aicrun import options, programs, trace
 from aicrun.containers import shims
 from aicrun.containers.commands import prefix
 from aicrun.containers.commands.prefix import Command
@@ -15,8 +15,6 @@ from aicrun.containers.engine import Engine
 from aicrun.containers.gate import address
 from aicrun.errors import AicrunError
 from aicrun.options import Option
-
-_START_PATIENCE = 60
 
 
 class Route(NamedTuple):
@@ -40,16 +38,6 @@ def choose(command: Command, leading: Sequence[Option], engine: Engine, gates: S
     is_said = command.before or len(kept) < len(leading)  # sudo and env may drop the variable
     words = [*([f"--host={gate.address}"] if is_said else []), *options.words(kept)]
     return Route(gate, words, address.diversion(gate.variable, gate.address, os.environ))
-
-
-def await_start(gate: Gate) -> None:
-    """Docker's client would wait only 2 s. A gate that serves hangs up on whoever has nothing to say."""
-    with trace.ignoring(OSError, AicrunError), socket.socket(socket.AF_UNIX) as link:
-        link.connect(gate.path)
-        link.shutdown(socket.SHUT_WR)
-        wait = waiting.Wait("the gate to start", _START_PATIENCE, party=address.PARTY)
-        while not waiting.ready(link.fileno(), waiting.SLICE):
-            wait.tick()
 
 
 def with_gate_for_root(argv: Sequence[str], gates: Sequence[Gate]) -> list[str]:
@@ -77,7 +65,7 @@ def _is_same(endpoint: str, other: str) -> bool:
 
 
 def _wake(gate: Gate) -> bool:
-    """It then starts while the guard does. False if it is not there, or has lost its library."""
+    """Have the gate load its code while the guard starts. Return False if it is not there, or has lost its library."""
     if find_spec("h11") is None:
         return False
     with trace.ignoring(OSError), socket.socket(socket.AF_UNIX) as link:

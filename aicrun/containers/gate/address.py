@@ -4,7 +4,6 @@ import re
 from collections.abc import Mapping
 
 DOCKER, PODMAN = "DOCKER_HOST", "CONTAINER_HOST"
-PARTY = "the gate"  # its name in a wait
 FOLDER_PREFIX = "gate-"
 DEFAULT_SOCKET = "unix:///var/run/docker.sock"
 PATTERN = rf"unix://(?:/[\w.-]+)+/aicrun-[0-9]+/{FOLDER_PREFIX}[\w-]+/\w+\.sock"

@@ -1,4 +1,4 @@
-"""What the gate tells its exec. It has no stderr of its own, since it may outlast whoever reads that."""
+"""What the gate tells its exec. The watchdog has no stderr of its own, since it may outlast whoever reads that."""
 
 import json
 import os

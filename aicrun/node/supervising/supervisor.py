@@ -7,6 +7,7 @@ import signal
 import subprocess
 import time
 from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol
 
 from aicrun import trace
 from aicrun.errors import NOT_EXECUTABLE, NOT_FOUND, AicrunError
@@ -32,6 +33,12 @@ class CannotStart(AicrunError):
         self.exit_code = NOT_FOUND if missing else NOT_EXECUTABLE
 
 
+class Bystander(Protocol):
+    """A process that is neither in exec's group nor in the command's."""
+
+    def has_seen(self, number: int) -> bool: ...
+
+
 def adopt_orphans() -> None:
     """From now on a daemon that the command starts stays our descendant, whatever it does to get away."""
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
@@ -55,11 +62,21 @@ class Supervisor:
         self._beside_us: Witness | None = None
         self._beside_command: Witness | None = None
         self._apart: Witness | None = None
+        self._bystander: Bystander | None = None
 
     def start(
-        self, argv: Sequence[str], env: Mapping[str, str], outputs: Sequence[int | None], prepare: Callable[[], None]
+        self,
+        argv: Sequence[str],
+        env: Mapping[str, str],
+        outputs: Sequence[int | None],
+        prepare: Callable[[], None],
+        bystander: Bystander | None,
     ) -> None:
-        """`prepare` is called in the command's process."""
+        """Start the command, and call `prepare` in its process.
+
+        `bystander` is for a command that is a single process. A signal to that is the same as one to its group, so
+        it needs no witnesses to tell the two apart.
+        """
         takes_terminal = self._in_front and self._holder() == os.getpgrp()
 
         usher = None if self._terminal is None else Usher()
@@ -79,8 +96,10 @@ class Supervisor:
             return subprocess.Popen(argv, env=env, stdout=stdout, stderr=stderr, close_fds=False, preexec_fn=in_child)
 
         self.watch.signals.catch([signal.SIGCHLD, *_FORWARDED])
-        # These are two programs, so that `pkill cat` does not look like a signal to every process.
-        self._beside_us, self._apart = Witness(os.getpgrp(), "wc"), Witness(OWN_GROUP, "cat")
+        self._bystander = bystander
+        if not bystander:
+            # These are two programs, so that `pkill cat` does not look like a signal to every process.
+            self._beside_us, self._apart = Witness(os.getpgrp(), "wc"), Witness(OWN_GROUP, "cat")
         try:
             try:
                 self._child = spawn(argv)
@@ -134,10 +153,12 @@ class Supervisor:
             return
         self.passed_on.add(number)
         whole_group = number in _OF_TERMINALS
-        if not whole_group and self._beside_us and self._apart:
+        if not whole_group:
             time.sleep(_SENDERS_LAG)
-            whole_group = self._beside_us.has_seen(number)
-            if self._apart.has_seen(number) and whole_group:
+            if self._bystander and self._bystander.has_seen(number):
+                return
+            whole_group = bool(self._beside_us and self._beside_us.has_seen(number))
+            if self._apart and self._apart.has_seen(number) and whole_group:
                 return
         trace.event("passing on signal", number)
         with trace.ignoring(ProcessLookupError, PermissionError):

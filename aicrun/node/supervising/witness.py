@@ -10,7 +10,7 @@ from aicrun import limits, programs, trace
 from aicrun.records.identity import Process
 
 OWN_GROUP = 0
-_SAME_SENDING = 0.5  # seconds within which one sender reaches both a witness and exec
+SAME_SENDING = 0.5  # seconds within which one sender reaches both a witness and exec
 
 
 class Witness:
@@ -36,7 +36,7 @@ class Witness:
         """Drop the signals that have not come to exec as well, or they would be mistaken for its next one."""
         if self._since is None:
             self._since = time.monotonic() if self._seen or self._pending() else None
-        elif time.monotonic() - self._since > _SAME_SENDING:
+        elif time.monotonic() - self._since > SAME_SENDING:
             self._seen, self._since = 0, None
             self.dismiss()
             self._start()
