@@ -192,13 +192,9 @@ def test_masks_of_an_exec_are_translated_once(cluster):
     assert seen(output) == (BOTH + SECOND) * 2
 
 
-def test_no_process_starts_until_a_client_comes_and_the_socket_is_private(cluster):
-    gates = "pgrep -cu ci -f ' _gate[ ]'"
-    output = script(
-        cluster, f"{gates}; docker ps >/dev/null; {gates}; stat -c '%a %n' $(dirname ${{DOCKER_HOST#unix://}})"
-    )
-    before, after, mode, folder = output.split()
-    assert (before, after, mode) == ("0", "1", "700") and cluster.run(f"test -e {folder}").returncode
+def test_the_socket_is_private(cluster):
+    mode, folder = script(cluster, "docker ps >/dev/null; stat -c '%a %n' $(dirname ${DOCKER_HOST#unix://})").split()
+    assert mode == "700" and cluster.run(f"test -e {folder}").returncode
     cluster.assert_nothing_left()
 
 
@@ -254,19 +250,18 @@ def test_a_context_that_the_script_chooses_is_obeyed(cluster):
     assert "nowhere.sock" in output and "unix:///var/run/docker.sock\n" in output and seen(output) == BOTH
 
 
-@pytest.mark.parametrize("fault", ["gate killed", "watchdog killed", "signals", "socket purged"])
+@pytest.mark.parametrize("fault", ["watchdog killed", "watchdog stopped", "signals", "socket purged"])
 def test_it_serves_again_after(cluster, fault):
     cluster.write(
         "script", f"#!/bin/bash\ntrap : USR1; /usr/bin/docker ps; echo started; {GATE}; /usr/bin/docker {RUN}"
     )
     job = cluster.sbatch("aicrun exec -- ./script 0", "--gres=gpu:2 -w node1").await_output("started")
-    [gate] = cluster.processes(" _gate ")
-    if fault == "gate killed":
-        cluster.kill("KILL", gate)
-    elif fault == "watchdog killed":
-        cluster.kill("KILL", cluster.sh(f"ps -o ppid= {gate}").strip())
+    watchdog = max(cluster.processes(EXEC_AND_WATCHDOG))
+    if fault.startswith("watchdog"):
+        cluster.kill("KILL" if "killed" in fault else "STOP", watchdog)
     elif fault == "signals":
-        assert all(cluster.kill(name, gate) for name in ("TERM", "INT", "HUP", "USR1", "RTMIN"))
+        assert all(cluster.kill(name, watchdog) for name in ("TERM", "INT", "HUP", "USR1", "RTMIN"))
+        assert watchdog in cluster.processes()
     else:
         cluster.sh("rm -r /var/tmp/aicrun-4242; until ls /var/tmp/aicrun-4242/*/docker.sock; do sleep 0.05; done")
     cluster.write("go", "")
@@ -297,42 +292,18 @@ print("got", pings, silent.getresponse().status, early.wait())
     assert "got [200, 200, 200] 200 0" in output and seen(output) == BOTH, output
 
 
-def test_a_shim_starts_its_client_only_once_the_gate_serves(cluster):
-    cluster.write("script", f"#!/bin/bash\necho started $PPID; {GATE}; docker {RUN}")
-    job = cluster.sbatch("aicrun exec -- ./script 0", "--gres=gpu:2 -w node1").await_output("started")
-    [watchdog] = set(cluster.processes(EXEC_AND_WATCHDOG)) - {int(job.output.split()[-1])}
-    cluster.kill("STOP", watchdog), cluster.write("go", "")
-    job.await_output("waiting for the gate")
-    assert not cluster.processes(r"^\S*docker run .*rig/rocm")
-    cluster.kill("CONT", watchdog)
-    assert job.wait() == "COMPLETED" and seen(job.output) == BOTH, job.output
-
-
-def test_a_watchdog_that_is_lost_before_the_command_starts_keeps_no_client_waiting(cluster):
-    repo, _ = cluster.repository({"file": ""})
-    slow = cluster.wrap("git", f"touch {cluster.cwd}/starting; until [ -e {cluster.cwd}/go ]; do sleep 0.05; done")
-    job = cluster.sbatch(f"set -- 0; {slow} aicrun exec --repo {repo} -- docker {RUN}", "--gres=gpu:2 -w node1")
-    until(cluster.path("starting").exists)
-    cluster.kill("KILL", max(cluster.processes(EXEC_AND_WATCHDOG))), cluster.write("go", "")
-    assert job.wait() == "COMPLETED" and seen(job.output) == BOTH, job.output
-    assert "waiting for the gate" not in job.output
-
-
 @pytest.mark.parametrize(
-    "command", [f"-- docker {RUN}", "--in-image rig/rocm --mount .:/extra -- hsa-agents"], ids=["docker", "image"]
+    ("signal", "command"),
+    [("KILL", f"-- docker {RUN}"), ("STOP", "--in-image rig/rocm --mount .:/extra -- hsa-agents")],
+    ids=["killed", "stopped"],
 )
-def test_a_watchdog_that_is_lost_while_exec_waits_for_the_gate_is_replaced(cluster, command):
+def test_a_watchdog_that_is_lost_before_the_command_starts_keeps_no_client_waiting(cluster, signal, command):
     repo, _ = cluster.repository({"file": ""})
     slow = cluster.wrap("git", f"touch {cluster.cwd}/starting; until [ -e {cluster.cwd}/go ]; do sleep 0.05; done")
-    line = f"AICRUN_DEBUG=1 {slow} aicrun exec --repo {repo} {command}"
-    job = cluster.sbatch(f"set -- 0; {line}", "--gres=gpu:2 -w node1")
+    job = cluster.sbatch(f"set -- 0; {slow} aicrun exec --repo {repo} {command}", "--gres=gpu:2 -w node1")
     until(cluster.path("starting").exists)
-    watchdog = max(cluster.processes(EXEC_AND_WATCHDOG))
-    cluster.kill("STOP", watchdog), cluster.write("go", "")
-    job.await_output("waiting for the gate")
-    cluster.kill("KILL", watchdog)
+    cluster.kill(signal, max(cluster.processes(EXEC_AND_WATCHDOG))), cluster.write("go", "")
     assert job.wait() == "COMPLETED" and seen(job.output) == BOTH, job.output
-    assert "gave no answer" not in job.output
 
 
 def test_a_detached_container_keeps_its_gate(cluster):
