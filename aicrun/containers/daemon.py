@@ -1,10 +1,9 @@
 """Whether a Docker daemon is rootless, and what its containers can then open. The client's words do not tell."""
 
-import json
 import os
 import socket
 import struct
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from aicrun import trace
 from aicrun.containers.engine import Engine
@@ -14,8 +13,6 @@ from aicrun.errors import AicrunError
 from aicrun.probe import Probe
 from aicrun.schedulers.slurm import place
 
-_QUESTION = '--format={"security": {{json .SecurityOptions}}, "cgroups": {{json .CgroupDriver}}}'
-
 
 class _Daemon(NamedTuple):
     rootless: bool = False
@@ -23,7 +20,7 @@ class _Daemon(NamedTuple):
     guessed: bool = False
 
 
-_known: dict[str, _Daemon] = {}
+_known: dict[str, dict[str, Any]] = {}
 
 
 def is_rootless(engine: Engine) -> bool:
@@ -44,7 +41,14 @@ def is_users_own(engine: Engine) -> bool:
 
 def has_our_host_name(engine: Engine) -> bool:
     """Return whether the daemon has this host's name, as a pod's sidecar has and the daemon of its node has not."""
-    return engine.call("info", "--format={{.Name}}", timeout=20).out.strip() == os.uname().nodename
+    with trace.ignoring(AicrunError, ValueError):  # An engine that does not say may be anybody's.
+        return _info(engine).get("Name") == os.uname().nodename
+    return False
+
+
+def authorization_plugins(engine: Engine) -> list[str]:
+    """Return the names of the plugins that judge each request to the daemon. Raise Unreachable if it does not say."""
+    return list(_info(engine)["Plugins"].get("Authorization") or ()) if engine.kind == "docker" else []
 
 
 def confines_devices(engine: Engine) -> bool:
@@ -72,18 +76,21 @@ def _describe(engine: Engine) -> _Daemon:
     if engine.kind != "docker":  # a service of the user's may run anywhere, and gives each container a scope
         is_users_service = not engine.rootless and _belongs_to_a_user(_socket_of(engine))
         return _Daemon(rootless=is_users_service, moves_containers=is_users_service)
-    if engine.name in _known:
-        return _known[engine.name]
     # Asking costs a tenth of a second, which the usual daemon, behind a socket of root's, is spared.
     path = _socket_of(engine)
     if path and not _belongs_to_a_user(path):
         return _Daemon()
     with trace.ignoring(AicrunError, ValueError):
-        info = json.loads(engine.call("info", _QUESTION, timeout=20).out)
-        if info["cgroups"]:  # a client that reaches no daemon still fills in the template
-            _known[engine.name] = _Daemon("name=rootless" in (info["security"] or ()), info["cgroups"] == "systemd")
+        info = _info(engine)
+        return _Daemon("name=rootless" in (info["SecurityOptions"] or ()), info["CgroupDriver"] == "systemd")
     # With no answer, a socket that a user owns is the best evidence there is.
-    return _known.get(engine.name, _Daemon(rootless=bool(path), guessed=bool(path)))
+    return _Daemon(rootless=bool(path), guessed=bool(path))
+
+
+def _info(engine: Engine) -> dict[str, Any]:
+    if engine.name not in _known:
+        _known[engine.name] = engine.info()
+    return _known[engine.name]
 
 
 def _socket_of(engine: Engine) -> str:

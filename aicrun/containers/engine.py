@@ -1,4 +1,7 @@
-"""Asking Docker or podman about containers, through the same client and connection that the user's command uses."""
+"""Asking Docker or podman what it has, over the same connection that the user's command uses.
+
+Questions go to the API where it is within reach, and else to the client. No decision rests on the words of either.
+"""
 
 import json
 import math
@@ -9,6 +12,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, get_args
 
 from aicrun import limits, programs, text, trace
+from aicrun.containers.api import Api
 from aicrun.containers.gate import address
 from aicrun.errors import Unreachable
 from aicrun.waiting import Wait
@@ -19,6 +23,13 @@ CONNECTION_VARIABLES = (
 )
 EngineKind = Literal["docker", "podman"]
 _endpoints: dict[str, str] = {}
+# For each kind of thing: the API's path to one, and the client's listing, whose rows are an id and then its names.
+_KINDS = {
+    "container": ("/containers/{}/json", ("ps", "--all", "--no-trunc"), "{{.ID}} {{.Names}}"),
+    "image": ("/images/{}/json", ("images", "--all", "--no-trunc"), "{{.ID}} {{.Repository}}:{{.Tag}}"),
+    "network": ("/networks/{}", ("network", "ls", "--no-trunc"), "{{.ID}} {{.Name}}"),
+    "volume": ("/volumes/{}", ("volume", "ls"), "{{.Name}}"),
+}
 
 
 class Container(NamedTuple):
@@ -71,7 +82,7 @@ class Engine(NamedTuple):
 
     @property
     def name(self) -> str:
-        return f"{self.kind}-{text.digest(repr((self.argv, sorted(self.env.items()))))}"
+        return f"{self.kind}-{text.checksum(repr((self.argv, sorted(self.env.items()))))}"
 
     def environment(self) -> dict[str, str]:
         env = {name: value for name, value in os.environ.items() if name not in CONNECTION_VARIABLES}
@@ -89,19 +100,49 @@ class Engine(NamedTuple):
             raise Unreachable(f"{self.kind} {arguments[0]} failed: {reply.complaint}")
         return reply.out
 
+    @property
+    def api(self) -> Api | None:
+        """Return the API, unless only the client can reach it. A script in the client's place may lead anywhere."""
+        if self.kind != "docker" or _is_script(self.argv[0]):
+            return None
+        endpoint = self.endpoint()
+        return Api(endpoint, self.kind, 60) if os.access(address.path_of(endpoint), os.W_OK) else None
+
+    def info(self) -> dict[str, Any]:
+        """Return what the daemon says of itself."""
+        info = api.get("/info") if (api := self.api) else json.loads(self.answer("info", "--format={{json .}}"))
+        if not info or info.get("ServerErrors"):  # An older client exits 0 without a daemon.
+            raise Unreachable(f"{self.kind} info failed.", *(info or {}).get("ServerErrors", ()))
+        return dict(info)
+
     def ids(self, *labels: str, kind: str = "container") -> list[str]:
-        """Of what carries all of these labels."""
-        listing = ("ps", "--all", "--no-trunc") if kind == "container" else (kind, "ls")
+        """Return the ids of what carries all of these labels. A volume's id is its name."""
+        path, listing, _ = _KINDS[kind]
+        if api := self.api:
+            return [_id_of(entry) for entry in api.listing(path.replace("/{}", ""), label=labels)]
         return self.answer(*listing, "--quiet", *(f"--filter=label={label}" for label in labels)).split()
 
-    def inspect(self, names: Sequence[str]) -> list[Container]:
-        """Those of them that exist."""
+    def describe(self, kind: str, names: Sequence[str]) -> list[dict[str, Any]]:
+        """Return the inspections of those that exist. Raise Unreachable where that is not known."""
+        path, listing, columns = _KINDS[kind]
+        names = [name for name in (name.lstrip("/") for name in names) if name]
         if not names:
             return []
-        reply = self.call("container", "inspect", "--", *names)
-        if reply.code and "no such" not in reply.err.lower():
-            raise Unreachable(f"{self.kind} inspect failed: {reply.complaint}")
-        return [Container.inspected(said) for said in json.loads(reply.out or "[]") or []]
+        if api := self.api:
+            return list(filter(None, (api.get(path.format(name)) for name in names)))
+        reply = self.call(kind, "inspect", "--", *names)
+        found: list[dict[str, Any]] = json.loads(reply.out.strip() or "[]") or []
+        if reply.code:  # A missing name has the exit code of any other failure, so only a listing proves it missing.
+            rows = map(str.split, self.answer(*listing, f"--format={columns}").replace("sha256:", "").splitlines())
+            wanted = {name.removeprefix("sha256:") + tag for name in names for tag in ("", ":latest")}
+            listed = {row[0] for row in rows if wanted.intersection(row)}
+            if missed := listed - {_id_of(said).removeprefix("sha256:") for said in found}:
+                found += json.loads(self.answer(kind, "inspect", "--", *missed))
+        return found
+
+    def inspect(self, names: Sequence[str]) -> list[Container]:
+        """Return those of these containers that exist."""
+        return [Container.inspected(said) for said in self.describe("container", names)]
 
     def containers(self, *labels: str) -> list[Container]:
         return self.inspect(self.ids(*labels))
@@ -109,15 +150,20 @@ class Engine(NamedTuple):
     def remove(self, ids: Iterable[str], patience: float = 10) -> list[str]:
         """Kill and remove, and return what is still there. A guard may be removing them too."""
         deadline, left = time.monotonic() + patience, list(ids)
-        at_once = ["--time=0"] if self.kind == "podman" else []
-        while left:
-            if self.call("rm", "--force", "--volumes", *at_once, *left).code == 0:
-                return []
+        while left and not self._delete(left):
             left = [container.id for container in self.inspect(left)]
             if not left or time.monotonic() > deadline:
-                break
+                return left
             time.sleep(0.02)
-        return left
+        return []
+
+    def _delete(self, ids: list[str]) -> bool:
+        """Try once to remove these containers, and return whether all are gone."""
+        if api := self.api:
+            answers = api.ask_each("DELETE", [f"/containers/{one}" for one in ids], force="1", v="1")
+            return all(answer.status in (204, 404) for answer in answers)
+        at_once = ["--time=0"] if self.kind == "podman" else []
+        return self.call("rm", "--force", "--volumes", *at_once, *ids).code == 0
 
     def endpoint(self) -> str:
         """Where the daemon is. Asking the client costs a process, so that is only for sudo and global options."""
@@ -145,6 +191,17 @@ def kind_of(path: str) -> EngineKind:
             if b"/podman" in script.read():
                 return "podman"
     return "docker"
+
+
+def _is_script(path: str) -> bool:
+    with trace.ignoring(OSError), open(path, "rb") as program:  # What cannot be read is no script.
+        return program.read(4) != b"\x7fELF"
+    return False
+
+
+def _id_of(said: Mapping[str, Any]) -> str:
+    """Return the id in an inspection or a list's entry. Podman spells a network's in lower case."""
+    return str(said.get("Id") or said.get("id") or said["Name"])
 
 
 def config_folder(env: Mapping[str, str]) -> str:

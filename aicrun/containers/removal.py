@@ -10,6 +10,7 @@ from aicrun.containers import daemon, errands, labels
 from aicrun.containers.context import EngineUse
 from aicrun.containers.engine import Container, Engine
 from aicrun.containers.gate import names
+from aicrun.containers.images.store import Image
 from aicrun.errors import AicrunError
 from aicrun.settings import Settings
 
@@ -92,7 +93,7 @@ def has_inherited_labels(engine: Engine, container: Container) -> bool:
     image, token = (container.inspection or {}).get("Image"), container.labels.get(labels.EXEC)
     if not (image and token):
         return False
-    return token in engine.call("image", "inspect", "--format={{json .Config.Labels}}", image).out
+    return any(Image.described(said).labels.get(labels.EXEC) == token for said in engine.describe("image", [image]))
 
 
 def remove(engine: Engine, containers: list[Container]) -> list[Container]:

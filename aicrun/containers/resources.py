@@ -41,12 +41,7 @@ class Resource(NamedTuple):
 
 def find(engine: Engine, kind: Kind, words: Sequence[str]) -> list[Resource]:
     """Return those of these networks or volumes that exist."""
-    if not words:
-        return []
-    reply = engine.call(kind, "inspect", "--", *words)
-    if reply.code:  # This raises if the cause is the engine, and not a missing name.
-        engine.ids(kind=kind)
-    return [Resource.inspected(kind, said) for said in json.loads(reply.out or "[]") or ()]
+    return [Resource.inspected(kind, said) for said in engine.describe(kind, words)]
 
 
 def labelled(engine: Engine, kind: Kind, label: str) -> list[Resource]:

@@ -1,11 +1,13 @@
 """Getting GPUs where no scheduler hands them out: under locks, or from a run of ours that holds them already."""
 
+import os
 import time
 
 from aicrun import messages, text, trace
 from aicrun.containers import labels
 from aicrun.containers.context import Context
 from aicrun.containers.engine import Engine
+from aicrun.containers.gate import address
 from aicrun.errors import AicrunError, Refusal
 from aicrun.gpus.model import Gpu, listing
 from aicrun.node import allocations, watchdog
@@ -104,7 +106,9 @@ class Reservation:
         if reply.code == 0:
             return bool(reply.out.strip())
         self._unknown_since = self._unknown_since or time.monotonic()
-        if "permission denied" not in reply.err.lower() and time.monotonic() - self._unknown_since < _ENGINE_RESTART:
+        socket = address.path_of(engine.endpoint())
+        is_closed_to_user = os.path.exists(socket) and not os.access(socket, os.W_OK)
+        if not is_closed_to_user and time.monotonic() - self._unknown_since < _ENGINE_RESTART:
             return True  # containers may outlive a restart of their daemon
         messages.warn(
             f"the last holder of a GPU was killed, and {engine.kind} cannot say what it left.", reply.complaint

@@ -154,7 +154,7 @@ def test_what_a_containers_users_wrote_goes_with_the_worktree_and_the_artifacts(
 def test_a_silent_daemon_behind_a_users_socket_is_not_told_to_give_a_tree_to_root(cluster):
     cluster.afterwards("chown root /run/docker.sock")
     cluster.sh("chown ci /run/docker.sock", "root")
-    silent = cluster.wrap("docker", f'[[ -e {cluster.cwd}/answers || "$*" != *SecurityOptions* ]] || exit 1')
+    silent = cluster.wrap("docker", f"[[ -e {cluster.cwd}/answers || $1 != info ]] || exit 1")
     script = "#!/bin/sh\necho $PWD >$1; docker run --rm -v $PWD:/w rig/rocm sh -c 'mkdir /w/out; touch /w/out/f'"
     repo, _ = cluster.repository({"test.sh": script})
     settings = "AICRUN_GUARD=false AICRUN_KEEP_WORKTREES=0"

@@ -89,9 +89,12 @@ def test_a_privileged_container_gets_masks_for_the_whole_machine(fence):
 @pytest.mark.parametrize(
     ("answer", "expected"),
     [
-        ('{"security": ["name=rootless", "name=cgroupns"], "cgroups": "systemd"}', f"ROCR={U128},{U134} HIP=0,1"),
-        ('{"security": null, "cgroups": "cgroupfs"}', ""),
-        ('{"security": null, "cgroups": ""}', ""),
+        (
+            '{"SecurityOptions": ["name=rootless", "name=cgroupns"], "CgroupDriver": "systemd"}',
+            f"ROCR={U128},{U134} HIP=0,1",
+        ),
+        ('{"SecurityOptions": null, "CgroupDriver": "cgroupfs"}', ""),
+        ('{"SecurityOptions": null, "CgroupDriver": "", "ServerErrors": ["down"]}', ""),
     ],
     ids=["rootless", "rootful", "down"],
 )

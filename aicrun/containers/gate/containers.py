@@ -4,10 +4,11 @@ from http import HTTPStatus
 
 from aicrun import text
 from aicrun.containers import labels, neighbours, resources
+from aicrun.containers.api import Answer
 from aicrun.containers.engine import Container
 from aicrun.containers.gate import claims, creation, docker_spec, documents, names, notices, sysfs
 from aicrun.containers.gate.view import JobView
-from aicrun.containers.gate.wire import Answer, Call
+from aicrun.containers.gate.wire import Call
 from aicrun.errors import AicrunError, Refusal
 
 _ACTIONS = {  # as refusals name them
@@ -77,8 +78,8 @@ def _start(call: Call, view: JobView, container: Container, action: str) -> Answ
         raise
     with sysfs.starting(container, view):
         answer = call.send()
-    if b"already allocated" in answer.body or b"address already in use" in answer.body:
-        _must_not_clash(view, container)  # the other has started just now
+    if answer.status == HTTPStatus.INTERNAL_SERVER_ERROR:
+        _must_not_clash(view, container)  # Another job may have taken its port just now.
     return view.unmapped(answer)
 
 

@@ -8,12 +8,13 @@ from pathlib import Path
 
 from aicrun import messages
 from aicrun.containers import daemon, labels, neighbours, resources, squash
+from aicrun.containers.api import Answer
 from aicrun.containers.confinement import Confinement
 from aicrun.containers.gate import address, builders, documents, names, notices, sysfs
 from aicrun.containers.gate.docker_spec import DockerSpec
 from aicrun.containers.gate.libpod_spec import LibpodSpec
 from aicrun.containers.gate.view import JobView
-from aicrun.containers.gate.wire import Answer, Call
+from aicrun.containers.gate.wire import Call
 from aicrun.errors import Clash, Refusal
 from aicrun.probe import Probe
 from aicrun.schedulers.slurm import place
@@ -66,7 +67,7 @@ def named(
     if name and (ours := view.mapped_container(name)):
         return send_as(ours.name)  # the engine says that this is taken, though the other job may have gone
     engine, deadline = view.gate.engine, time.monotonic() + _CREATION_TAKES
-    while _is_taken(answer := send_as(name)) and time.monotonic() < deadline:
+    while _is_taken(answer := send_as(name), name, view) and time.monotonic() < deadline:
         holder = view.inspect(name)
         if holder is None:
             time.sleep(0.05)
@@ -86,9 +87,12 @@ def named(
     return answer
 
 
-def _is_taken(answer: Answer) -> bool:
-    """Podman, and Docker's rename, give that a status of their own."""
-    return answer.status >= HTTPStatus.BAD_REQUEST and b"is already in use by" in answer.body
+def _is_taken(answer: Answer, name: str, view: JobView) -> bool:
+    """Return whether a request has failed for its name. Podman, and Docker's rename, answer that with a plain 500."""
+    if name and answer.status == HTTPStatus.INTERNAL_SERVER_ERROR:
+        holder = view.inspect(name)
+        return holder is not None and holder.name == name.lstrip("/")
+    return bool(name) and answer.status == HTTPStatus.CONFLICT
 
 
 def _must_be_ours(call: Call) -> None:
@@ -134,16 +138,19 @@ def _complete(spec: Spec, view: JobView) -> None:
 
 def _lend_gate(spec: Spec, view: JobView) -> None:
     """In place of the engine's socket, so that the containers which this one starts are fenced too."""
-    gate, lent = view.gate, []
+    gate, lent, replaced = view.gate, [], ""
     engines = os.path.realpath(address.path_of(gate.upstream) or gate.path)
     for target, source in spec.binds().items():
         real = os.path.realpath(source) if source.startswith("/") else ""
         if real in (engines, os.path.realpath(gate.path)):
             lent.append(target)
+            replaced = source if real == engines else address.path_of(gate.upstream)
         elif real == os.path.dirname(engines):
             lent.append(os.path.join(target, os.path.basename(engines)))
     for target in lent:
         spec.bind(gate.path, target)
+    if replaced and daemon.authorization_plugins(gate.engine):  # The plugin must see a bind that it may deny.
+        spec.bind(replaced, "/.engine.sock")
     for name, value in list(spec.variables().items()):
         if value == gate.address and gate.path not in lent:  # as `-e DOCKER_HOST` passes it
             spec.set_variable(name, f"unix://{lent[0]}" if lent else gate.upstream)

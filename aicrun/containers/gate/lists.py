@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterable
 
 from aicrun import text
 from aicrun.containers import labels, resources
+from aicrun.containers.api import Answer
 from aicrun.containers.gate import documents, names
 from aicrun.containers.gate.documents import Document
 from aicrun.containers.gate.view import Hidden, JobView, as_listed, labels_of
-from aicrun.containers.gate.wire import Answer, Call
+from aicrun.containers.gate.wire import Call
 
 Filters = dict[str, list[str]]
 

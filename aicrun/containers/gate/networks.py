@@ -5,10 +5,11 @@ from ipaddress import ip_network
 from typing import Any, NoReturn
 
 from aicrun.containers import labels, neighbours, resources
+from aicrun.containers.api import Answer
 from aicrun.containers.engine import Container
 from aicrun.containers.gate import claims, documents, names, notices
 from aicrun.containers.gate.view import Hidden, JobView, labels_of
-from aicrun.containers.gate.wire import Answer, Call
+from aicrun.containers.gate.wire import Call
 from aicrun.containers.resources import Resource
 from aicrun.errors import Clash, Refusal
 from aicrun.schedulers import turns

@@ -5,10 +5,11 @@ from http import HTTPStatus
 
 from aicrun import trace
 from aicrun.containers import labels, unfenced
+from aicrun.containers.api import Answer, Denied
 from aicrun.containers.engine import Container
 from aicrun.containers.gate import containers, images, lists, networks, volumes
 from aicrun.containers.gate.view import Hidden, JobView
-from aicrun.containers.gate.wire import Answer, Call
+from aicrun.containers.gate.wire import Call
 from aicrun.containers.images import pins
 from aicrun.containers.images.job_images import JobImages, NoSuchImage
 from aicrun.errors import Clash, Refusal, UsageError, describe
@@ -32,6 +33,7 @@ _STATUSES: dict[type, HTTPStatus] = {
     NoSuchImage: HTTPStatus.NOT_FOUND,
     Clash: HTTPStatus.CONFLICT,
     Refusal: HTTPStatus.FORBIDDEN,
+    Denied: HTTPStatus.FORBIDDEN,
     UsageError: HTTPStatus.BAD_REQUEST,
 }
 

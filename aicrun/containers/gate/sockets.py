@@ -1,6 +1,5 @@
 """Which engines get a gate, how they are reached, and the folder that holds one exec's sockets."""
 
-import contextlib
 import fcntl
 import os
 import re
@@ -8,14 +7,14 @@ import socket
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from urllib.parse import urlsplit
 
 from aicrun import programs, text, trace
 from aicrun.containers import scratch
+from aicrun.containers.api import connect as connect
 from aicrun.containers.context import Gate
 from aicrun.containers.engine import Engine, connection_variables, kind_of
 from aicrun.containers.gate import address
-from aicrun.errors import AicrunError, Refusal, Unreachable, collected, describe
+from aicrun.errors import AicrunError, Refusal, collected
 from aicrun.records.identity import this_host
 
 # A job's /tmp and /dev/shm may be its own, and then the engine could not bind the socket into a container.
@@ -46,19 +45,6 @@ def _can_front(engine: Engine) -> bool:
         return os.access(path, os.W_OK)
     is_plain = not (engine.env.get("DOCKER_TLS_VERIFY") or os.environ.get("DOCKER_TLS"))
     return is_plain and re.fullmatch(r"tcp://(localhost|127[0-9.]+):[0-9]+/?", endpoint) is not None
-
-
-def connect(upstream: str) -> socket.socket:
-    try:
-        if path := address.path_of(upstream):
-            with contextlib.ExitStack() as on_failure:
-                link = on_failure.enter_context(socket.socket(socket.AF_UNIX))
-                link.connect(path)
-                on_failure.pop_all()
-            return link
-        return socket.create_connection((urlsplit(upstream).hostname, urlsplit(upstream).port or 0))
-    except OSError as error:
-        raise Unreachable(f"cannot connect to the engine at {upstream}: {describe(error)}.") from None
 
 
 class SocketFolder:
@@ -113,7 +99,7 @@ def sweep() -> None:
 
 def _prefix() -> str:
     """A lock proves nothing to another host that shares the folder."""
-    return f"{address.FOLDER_PREFIX}{text.digest(this_host())}-"
+    return f"{address.FOLDER_PREFIX}{text.checksum(this_host())}-"
 
 
 def _remove_if_unused(folder: Path) -> None:

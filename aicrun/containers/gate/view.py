@@ -1,21 +1,18 @@
 """The engine as one job sees it: with its own names, and without what belongs to another copy of it."""
 
-import json
 from collections.abc import Iterable, Mapping
-from http import HTTPStatus
-from typing import Any
-from urllib.parse import quote, urlencode
 
+from aicrun import trace
 from aicrun.containers import labels, neighbours
+from aicrun.containers.api import Answer, Api, Denied
 from aicrun.containers.context import Gate
 from aicrun.containers.engine import Container
-from aicrun.containers.gate import names, wire
+from aicrun.containers.gate import names
 from aicrun.containers.gate.documents import Document
-from aicrun.containers.gate.wire import Answer
 from aicrun.containers.owner import Owner
 from aicrun.containers.request import BUILT_IN_NETWORKS
 from aicrun.containers.resources import Resource
-from aicrun.errors import AicrunError, Unreachable
+from aicrun.errors import AicrunError
 
 
 class Hidden(AicrunError):
@@ -26,16 +23,11 @@ class JobView:
     def __init__(self, gate: Gate, owner: Owner) -> None:
         self.gate, self.owner, self.scopes = gate, owner, owner.context.scopes
         self.unnamed: set[str] = set()  # the ids of containers whose names the engine has made up
-
-    def get(self, path: str, **query: str) -> Any:
-        """None if there is no such thing."""
-        answer = wire.exchange(self.gate.upstream, "GET", f"{quote(path)}?{urlencode(query)}")
-        if answer.status >= HTTPStatus.INTERNAL_SERVER_ERROR and b"ultiple IDs" not in answer.body:
-            raise Unreachable(f"the engine cannot tell of {path}: {answer.body.decode(errors='replace').strip()}")
-        return answer.json() if answer.status == HTTPStatus.OK else None
+        self.api = Api(gate.upstream)
+        self.get = self.api.get
 
     def remove(self, container: Container) -> None:
-        wire.exchange(self.gate.upstream, "DELETE", f"/containers/{container.id}?force=1&v=1")
+        self.api.ask("DELETE", f"/containers/{container.id}", force="1", v="1")
 
     def inspect(self, word: str) -> Container | None:
         """As the engine has it."""
@@ -44,10 +36,14 @@ class JobView:
 
     def listed(self, **filters: list[str]) -> list[Container]:
         """Return the containers that match, with no more than a list tells of them."""
-        return [as_listed(entry) for entry in self.get("/containers/json", all="1", filters=json.dumps(filters)) or ()]
+        return [as_listed(entry) for entry in self.api.listing("/containers/json", **filters)]
 
     def inspected(self, containers: Iterable[Container]) -> list[Container]:
-        return list(filter(None, (self.inspect(container.id) for container in containers)))
+        found = []
+        for container in containers:
+            with trace.ignoring(Denied):  # A site may keep a colleague's container from us.
+                found.append(self.inspect(container.id))
+        return list(filter(None, found))
 
     def rivals(self) -> list[Container]:
         """Return the containers of other jobs, and those that this job believes to have stopped or removed."""

@@ -4,9 +4,10 @@ import json
 from http import HTTPStatus
 
 from aicrun.containers import labels, resources
+from aicrun.containers.api import Answer
 from aicrun.containers.gate import documents, lists
 from aicrun.containers.gate.view import JobView
-from aicrun.containers.gate.wire import Answer, Call
+from aicrun.containers.gate.wire import Call
 from aicrun.containers.resources import Resource
 
 

@@ -14,13 +14,14 @@ import socket
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from http import HTTPStatus
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
 
 import h11
 
 from aicrun import limits, trace
-from aicrun.containers.gate.sockets import connect
+from aicrun.containers.api import Answer as Answer
+from aicrun.containers.api import connect
 from aicrun.errors import Unreachable, UsageError
 
 Headers = list[tuple[bytes, bytes]]
@@ -29,24 +30,6 @@ _BULK, _BLOCK, _PIPE, _LONGEST_HEAD = 1 << 14, 1 << 16, 1 << 20, 1 << 20
 _LINGER = 5
 _FRAMING = (b"connection", b"content-length", b"transfer-encoding", b"expect")
 _PREFIX = re.compile(r"^(/v[0-9][\w.-]*(?=/))?(/libpod(?=/))?")
-_JSON = (b"Content-Type", b"application/json")
-
-
-class Answer(NamedTuple):
-    status: int
-    body: bytes = b""
-    headers: tuple[tuple[bytes, bytes], ...] = (_JSON,)
-
-    @staticmethod
-    def of(status: int, value: Any) -> "Answer":
-        return Answer(status, json.dumps(value).encode() + b"\n")
-
-    @property
-    def is_ok(self) -> bool:
-        return bool(self.status < HTTPStatus.BAD_REQUEST)
-
-    def json(self) -> Any:
-        return json.loads(self.body)
 
 
 class Reader:
@@ -135,7 +118,7 @@ class Call:
     def send(self, document: Any = None) -> Answer:
         """To the engine, with `document` in place of its own body."""
         body = self.body() if document is None else json.dumps(document).encode()
-        return exchange(self.upstream, self.method, self._target(), body, self._head.headers.raw_items())
+        return _exchange(self.upstream, self.method, self._target(), body, self._head.headers.raw_items())
 
     def answer(self, answer: Answer) -> None:
         self.is_answered = True
@@ -236,9 +219,7 @@ class Call:
         return f"{quote(self.prefix + self.path)}?{urlencode(self.query)}"
 
 
-def exchange(
-    upstream: str, method: str, target: str, body: bytes = b"", headers: Iterable[tuple[bytes, bytes]] = ()
-) -> Answer:
+def _exchange(upstream: str, method: str, target: str, body: bytes, headers: Iterable[tuple[bytes, bytes]]) -> Answer:
     kept = [header for header in _unframed(headers) if header[0].lower() != b"host"]
     framing = [(b"Host", b"docker"), (b"Connection", b"close"), (b"Content-Length", b"%d" % len(body))]
     http = h11.Connection(h11.CLIENT, _LONGEST_HEAD)

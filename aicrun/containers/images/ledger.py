@@ -38,7 +38,7 @@ class _Entry(NamedTuple):
 def look_up(engine: Engine, name: str) -> Image | None:
     if not (said := Store(engine).inspection(name)):
         return None
-    copy = text.long_digest(json.dumps([said.get("GraphDriver"), said.get("Metadata")], sort_keys=True))
+    copy = text.long_checksum(json.dumps([said.get("GraphDriver"), said.get("Metadata")], sort_keys=True))
     image = Described.described(said)
     return Image(image.id, tuple(image.plain_names) or image.digests, copy)
 
@@ -138,12 +138,12 @@ def _remove(engine: Engine, path: Path, entry: _Entry, cutoff: float) -> str | N
 def _is_in_use(engine: Engine, image: Image) -> bool:
     if (present := Store(engine).inspect(image.id)) and present.pins:
         return True
-    return bool(engine.call("ps", "--all", "--quiet", f"--filter=ancestor={image.id}").out.strip())
+    return bool(present and engine.answer("ps", "--all", "--quiet", f"--filter=ancestor={image.id}").strip())
 
 
 def _store_of(engine: Engine) -> str:
     question = "{{.ID}} {{.Name}} {{.DockerRootDir}}" if engine.kind == "docker" else "{{.Store.GraphRoot}}"
-    return text.long_digest(
+    return text.long_checksum(
         engine.answer("info", f"--format={question}") + (this_host() if engine.kind == "podman" else "")
     )
 

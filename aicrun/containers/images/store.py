@@ -1,13 +1,12 @@
-"""An engine's images, and the few things that aicrun does with them. The gate does the same through the API."""
+"""An engine's images, and the few things that aicrun does with them."""
 
-import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from aicrun.containers.api import Api
 from aicrun.containers.engine import Engine, moment
 from aicrun.containers.images import pins
 from aicrun.containers.images.pins import Pin
-from aicrun.errors import Unreachable
 
 Step = tuple[object, ...]  # one line of an image's history
 
@@ -24,10 +23,13 @@ class Image(NamedTuple):
     @staticmethod
     def described(said: Mapping[str, Any]) -> "Image":
         """Read an inspection, or an entry of the API's list."""
-        names, digests = (
+        tags, digests = (
             tuple(name for name in said.get(key) or () if not name.startswith("<none>"))
             for key in ("RepoTags", "RepoDigests")
         )
+        # containerd's store reports the id as a digest of every name, and lists the real ones among the tags.
+        digests = (*(name for name in digests if not name.endswith(said["Id"])), *(tag for tag in tags if "@" in tag))
+        names = tuple(tag for tag in tags if "@" not in tag)
         labels = said.get("Labels") or (said.get("Config") or {}).get("Labels") or {}
         created = said.get("Created") or 0
         parent = said.get("ParentId") or said.get("Parent") or ""
@@ -49,20 +51,20 @@ class Image(NamedTuple):
 
 
 class Store:
-    """Reaches the engine through its command line."""
+    """The gate gives its own `api`, since it also speaks to engines that aicrun otherwise asks through their client."""
 
-    def __init__(self, engine: Engine) -> None:
-        self.engine = engine
+    def __init__(self, engine: Engine, api: Api | None = None) -> None:
+        self.engine, self._api = engine, api or engine.api
 
     def tag_of(self, word: str) -> str | None:
         return pins.tag_of(word, podman=self.engine.kind == "podman")
 
     def listing(self, *labels: str) -> list[Image]:
         """Return all images that have these labels, intermediate ones included."""
-        filters = (f"--filter=label={label}" for label in labels)
-        ids = dict.fromkeys(self.engine.answer("images", "--all", "--quiet", "--no-trunc", *filters).split())
-        reply = self.engine.call("image", "inspect", *ids).out if ids else ""  # some may have gone meanwhile
-        return [Image.described(said) for said in json.loads(reply or "[]")]
+        if self._api:
+            return [Image.described(said) for said in self._api.listing("/images/json", label=labels)]
+        ids = list(dict.fromkeys(self.engine.ids(*labels, kind="image")))
+        return [Image.described(said) for said in self.engine.describe("image", ids)]
 
     def inspect(self, name: str) -> Image | None:
         said = self.inspection(name)
@@ -70,25 +72,32 @@ class Store:
 
     def inspection(self, name: str) -> dict[str, Any] | None:
         """Return all that the engine says of an image, or None if it has no such image."""
-        reply = self.engine.call("image", "inspect", "--", name)
-        if reply.code == 0:
-            return dict(json.loads(reply.out)[0])
-        if any(words in reply.err.lower() for words in ("no such", "not known", "reference")):
-            return None
-        raise Unreachable(f"{self.engine.kind} cannot say which images it has.", reply.complaint)
+        found = [self._api.get(f"/images/{name}/json")] if self._api else self.engine.describe("image", [name])
+        return found[0] if found else None
 
     def history(self, image_id: str) -> list[Step]:
         """Return the steps that made an image, the first one first."""
+        if self._api:
+            steps = self._api.get(f"/images/{image_id}/history") or []
+            return [(step["Created"], step["CreatedBy"], step["Size"]) for step in reversed(steps)]
         said = self.engine.call("history", "--no-trunc", "--format={{.CreatedAt}} {{.CreatedBy}}", image_id).out
         return [(line,) for line in reversed(said.splitlines())]
 
     def used_ids(self) -> set[str]:
         """Return the ids of the images that containers are made from, running or not."""
+        if self._api:
+            return {container["ImageID"] for container in self._api.listing("/containers/json")}
         return {(container.inspection or {})["Image"] for container in self.engine.containers()}
 
     def tag(self, image_id: str, name: str) -> None:
-        self.engine.answer("tag", image_id, name)
+        repository, _, tag = name.rpartition(":")
+        if not self._api:
+            self.engine.answer("tag", image_id, name)
+        elif not (answer := self._api.ask("POST", f"/images/{image_id}/tag", repo=repository, tag=tag)).is_ok:
+            raise answer.failure(f"tag an image as {name}")
 
     def delete(self, name: str) -> bool:
         """Remove a name, and with the last one the image. Return whether the engine has agreed."""
+        if self._api:  # It has real work to do, so its slowness says nothing against the engine.
+            return self._api._replace(party="", timeout=600).ask("DELETE", f"/images/{name}").is_ok
         return self.engine.call("rmi", name, timeout=600, lengthy=True).code == 0
