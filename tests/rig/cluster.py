@@ -313,7 +313,7 @@ class Cluster:
             ids=$(squeue -h -o %A); [ -z "$ids" ] || scancel $ids
             ids=$(ps -u ci,other -o pid=,comm= | awk '$2 != "catatonit" && $2 !~ /^podman.pause/ {print $1}'); [ -z "$ids" ] || kill -KILL $ids
             ids=$(docker ps -aq); [ -z "$ids" ] || docker rm -f $ids
-            docker network prune -f; docker volume prune -f
+            docker network prune -f; docker volume ls -q | xargs -r docker volume rm
             names=$(docker images --format '{{.Repository}}:{{.Tag}}' | grep -Ev '^rig/|/aicrun-guard:|<none>')
             [ -z "$names" ] || docker rmi $names; docker image prune -f
             rm -rf /home/{other,ci}/{.local/state,.cache/aicrun}
