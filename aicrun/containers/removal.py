@@ -20,7 +20,7 @@ class Stopping:
 
     def __init__(self, use: EngineUse, token: str, grace: float, *, tells: bool = False) -> None:
         self.use, self.token, self.grace, self.tells = use, token, grace, tells
-        self.label = f"{labels.EXEC}={token}"
+        self.label = use.label or f"{labels.EXEC}={token}"
         self.seen: list[str] | None = None
         self._stopping = threading.Thread(target=self._stop)
         self._stopping.start()
