@@ -46,6 +46,11 @@ class Machine(NamedTuple):
     def reachable(self) -> tuple[Gpu, ...]:
         return tuple(gpu for gpu in self.gpus if not gpu.fenced_off)
 
+    @property
+    def is_confined(self) -> bool:
+        """Whether the kernel keeps this process from some of the GPUs."""
+        return len(self.reachable) < self.total
+
     def by_node(self, path: str) -> Gpu | None:
         return next((gpu for gpu in self.gpus if path and path in (gpu.device, gpu.card)), None)
 

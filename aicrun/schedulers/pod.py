@@ -19,7 +19,6 @@ class Pod(Local):
     name = "pod"
 
     def allocation(self, machine: Machine) -> Allocation:
-        confined = len(machine.reachable) < machine.total
         evidence = [f"kernel: the pod can open {listing(machine.reachable)}"]
         ids = None
         if (source := self._read(DEVICES_FILE)) is not None:
@@ -29,7 +28,7 @@ class Pod(Local):
             evidence.append(f"{self.settings.podinfo_dir}/{ISOLATION_FILE}: {' '.join(map('='.join, masks.items()))}")
             gpus = _selected(masks, machine, evidence)
             ids = dict(zip((gpu.device for gpu in gpus), next(iter(masks.values())).split(","), strict=False))
-        elif machine.reachable and not confined and self._privileged():
+        elif machine.reachable and not machine.is_confined and self._privileged():
             raise Refusal(
                 "cannot tell which GPUs are ours: this pod is privileged, so all of them open.",
                 f"Have the runner write {self.settings.podinfo_dir}/{DEVICES_FILE}.",

@@ -1,4 +1,4 @@
-"""Weighing the evidence of which GPUs a process in a Slurm job owns. Nothing here does I/O."""
+"""Weighing the evidence of which GPUs a process in a job of Slurm or SPUR owns. Nothing here does I/O."""
 
 from typing import NamedTuple
 
@@ -15,7 +15,8 @@ class Clues(NamedTuple):
     table: list[Gpu | None] | None  # by IDX, with None for a GPU that the driver hides; None if unknown
     variable: str | None  # SLURM_STEP_GPUS in a step, SLURM_JOB_GPUS in a batch script
     evidence: list[str]
-    unbound: int = 0  # how many GPUs a step has on this node, where Slurm does not name them
+    unbound: int = 0  # how many GPUs a step has on this node, where the variable does not name them
+    scheduler: str = "Slurm"
 
     @property
     def in_step(self) -> bool:
@@ -36,7 +37,7 @@ def owned(clues: Clues) -> list[Gpu]:
     if held == [] or (clues.in_step and clues.variable == "" and not clues.unbound):
         return []
     if held is not None and clues.step == "batch" and listed and listed != held:
-        raise _conflict(clues, "Slurm's variable disagrees with its controller")
+        raise _conflict(clues, f"{clues.scheduler}'s variable disagrees with its controller")
     if held is None or clues.table is None:
         return _by_kernel(clues)
     return _by_table(clues, held, clues.table)
@@ -51,20 +52,18 @@ def rest_of_job(clues: Clues, gpus: list[Gpu]) -> tuple[Gpu, ...] | None:
 
 
 def _by_kernel(clues: Clues) -> list[Gpu]:
-    """Slurm's answer is incomplete, so it can only confirm how many the kernel should allow."""
+    """The scheduler's answer is incomplete, so it can only confirm how many the kernel should allow."""
     machine, held, table = clues.machine, clues.held, clues.table
     if held is None and not clues.stated_count and not machine.reachable:
         return []
     expected = clues.stated_count if clues.in_step or held is None else len(held)
-    enforced = len(machine.reachable) < machine.total
     left = [gpu for gpu in machine.reachable if table is None or gpu in table]
-    if expected and len(left) == expected and (enforced or held is not None):
+    if expected and len(left) == expected and (machine.is_confined or held is not None):
         return left
-    if enforced:
-        raise _conflict(
-            clues, "Slurm's answer is incomplete, and does not confirm how many GPUs the kernel should allow"
-        )
-    raise _conflict(clues, "the kernel does not confine the job, and Slurm's answer is incomplete")
+    incomplete = f"{clues.scheduler}'s answer is incomplete"
+    if machine.is_confined:
+        raise _conflict(clues, f"{incomplete}, and does not confirm how many GPUs the kernel should allow")
+    raise _conflict(clues, f"the kernel does not confine the job, and {incomplete}")
 
 
 def _by_table(clues: Clues, held: list[int], table: list[Gpu | None]) -> list[Gpu]:
@@ -76,7 +75,7 @@ def _by_table(clues: Clues, held: list[int], table: list[Gpu | None]) -> list[Gp
         # right length but may hold another task's numbers.
         if clues.in_step and (len(allowed) == clues.stated_count or (clues.variable is None and allowed)):
             return allowed
-        raise _conflict(clues, "the kernel denies GPUs that Slurm says we hold")
+        raise _conflict(clues, f"the kernel denies GPUs that {clues.scheduler} says we hold")
     if not clues.in_step or clues.unbound:  # nothing tells an unconfined, unbound step's share from the job's
         return allowed
     if clues.variable is None:
@@ -91,7 +90,7 @@ def _conflict(clues: Clues, what: str) -> Refusal:
 
 
 def kernel_evidence(machine: Machine) -> str:
-    if len(machine.reachable) == machine.total:
+    if not machine.is_confined:
         return f"kernel: denies none of the {text.count(machine.total, 'GPU')}"
     if not machine.reachable:
         return f"kernel: allows none of the {text.count(machine.total, 'GPU')}"

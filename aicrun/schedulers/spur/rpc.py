@@ -3,7 +3,9 @@
 import functools
 import os
 import socket
+import struct
 import time
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 from urllib.parse import unquote
@@ -13,6 +15,7 @@ import h2.connection
 import h2.events
 import h2.exceptions
 from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory
+from google.protobuf.unknown_fields import UnknownFieldSet
 
 from aicrun import limits, trace
 from aicrun.errors import Refusal, Unreachable
@@ -22,11 +25,13 @@ CALL_TIMEOUT = 10
 MAX_REPLY_BYTES = 4 << 20
 _RUNNING = 1
 _NOT_FOUND, _DENIED, _UNAUTHENTICATED = "5", "7", "16"
+_MINT_VERSION = b"SPURMNT1\0\1"  # it opens each request to spurauthd, and each reply
 
 # The fields that aicrun reads, as (name, number, type). A list is a repeated field.
 _MESSAGES: dict[str, list[tuple[str, int, Any]]] = {
     "Request": [("job_id", 1, "uint32")],
-    "Device": [("device_id", 1, "uint32"), ("count", 2, "uint64")],
+    "Ping": [("cluster_name", 5, "string"), ("auth_audience", 6, "string"), ("auth_epoch", 7, "uint64")],
+    "Device": [("device_id", 1, "uint64"), ("count", 2, "uint64")],
     "Devices": [("devices", 1, ["Device"])],
     "Kind": [("name", 1, "bytes"), ("value", 2, "Devices")],
     "Resources": [("kinds", 3, ["Kind"])],
@@ -42,19 +47,24 @@ _MESSAGES: dict[str, list[tuple[str, int, Any]]] = {
 
 
 def get_job(controllers: Sequence[str], job_id: int) -> dict[str, Any]:
-    """`gpus` maps each id to the number of nodes on which the job holds it."""
+    """Return what the first controller that answers says of a job.
+
+    `gpus` maps each id to the number of nodes on which the job holds it.
+    """
     request = _message("Request")(job_id=job_id).SerializeToString()
     failures = []
     for address in controllers:
         try:
-            status, complaint, body = _call(address, request)
-        except (OSError, h2.exceptions.H2Error) as error:
+            status, complaint, body = _call(address, "GetJob", request, _token())
+            if status == _UNAUTHENTICATED and (credential := _mint(address)):
+                status, complaint, body = _call(address, "GetJob", request, credential)
+        except (OSError, h2.exceptions.H2Error, message.DecodeError) as error:
             failures.append(f"{address}: {error}")
             continue
         if status == "0":
             return _decode(body, job_id)
         if status in (_DENIED, _UNAUTHENTICATED):
-            raise Refusal(f"SPUR's controller at {address} refuses us: {complaint}", "Check SPUR_AUTH_TOKEN.")
+            raise Unreachable(f"SPUR's controller at {address} refuses us: {complaint}", "Check SPUR_AUTH_TOKEN.")
         if status == _NOT_FOUND:
             raise Refusal(f"SPUR's controller at {address} does not know job {job_id}: {complaint}")
         failures.append(f"{address}: gRPC status {status or 'missing'} {complaint}")
@@ -63,42 +73,63 @@ def get_job(controllers: Sequence[str], job_id: int) -> dict[str, Any]:
 
 def _decode(body: bytes, job_id: int) -> dict[str, Any]:
     try:
-        if len(body) < 5 or body[0] or int.from_bytes(body[1:5], "big") != len(body) - 5:
-            raise message.DecodeError("bad gRPC frame")
-        job = _message("Job").FromString(body[5:])
+        job = _parse("Job", body)
     except message.DecodeError as error:
         raise Refusal(f"SPUR's reply about job {job_id} cannot be decoded: {error}.") from None
-    if job.job_id != job_id or not all(kind.name for kind in job.resources.kinds):
-        raise Refusal(f"SPUR's reply about job {job_id} has an unknown form. aicrun needs SPUR 0.5 or later.")
     devices = [device for kind in job.resources.kinds if kind.name == b"gpu" for device in kind.value.devices]
+    # Id 0 is absent on the wire, and so is an id that has moved to a field of another number.
+    has_moved = any(not device.device_id and len(UnknownFieldSet(device)) for device in devices)
+    if job.job_id != job_id or has_moved or _is_retyped(job) or not all(kind.name for kind in job.resources.kinds):
+        raise Refusal(
+            f"SPUR's reply about job {job_id} has a form that aicrun does not know.",
+            "This SPUR is older than 0.5, or newer than this aicrun.",
+        )
+    counts: Counter[str] = Counter()
+    for device in devices:
+        counts[str(device.device_id)] += device.count
     return {
         "user": job.user,
         "array": str(job.array_job_id),
         "running": job.state == _RUNNING,
         "nodes": job.nodelist if job.HasField("resources") else "",
-        "gpus": {str(device.device_id): device.count for device in devices},
+        "gpus": dict(counts),
     }
 
 
-def _call(address: str, request: bytes) -> tuple[str, str, bytes]:
+def _parse(name: str, body: bytes) -> Any:
+    if body != b"\0" + _sized(body[5:]):
+        raise message.DecodeError("bad gRPC frame")
+    return _message(name).FromString(body[5:])
+
+
+def _is_retyped(part: Any) -> bool:
+    """Return whether a field that we read has another type on the wire. protobuf would read it as 0."""
+    unread = UnknownFieldSet(part)
+    if any(unread[at].field_number in part.DESCRIPTOR.fields_by_number for at in range(len(unread))):
+        return True
+    inner = [value for field, value in part.ListFields() if field.message_type]
+    return any(_is_retyped(item) for value in inner for item in ([value] if hasattr(value, "ListFields") else value))
+
+
+def _call(address: str, method: str, request: bytes, token: str) -> tuple[str, str, bytes]:
     """One unary call. A failure comes as HTTP 200 too, with grpc-status in the headers or trailers."""
-    trace.event("calling GetJob at", address)
+    trace.event(f"calling {method} at", address)
     host, _, port = address.rpartition(":")
     headers = [
         (":method", "POST"),
         (":scheme", "http"),
         (":authority", address),
-        (":path", "/slurm.SlurmController/GetJob"),
+        (":path", f"/slurm.SlurmController/{method}"),
         ("content-type", "application/grpc"),
         ("te", "trailers"),
         ("grpc-timeout", f"{CALL_TIMEOUT}S"),
     ]
-    if token := _token():
+    if token:
         headers.append(("authorization", f"Bearer {token}"))
     connection = h2.connection.H2Connection(h2.config.H2Configuration(header_encoding="latin-1"))
     connection.initiate_connection()
     connection.send_headers(1, headers)
-    connection.send_data(1, b"\0" + len(request).to_bytes(4, "big") + request, end_stream=True)
+    connection.send_data(1, b"\0" + _sized(request), end_stream=True)
 
     fields: dict[Any, Any] = {}
     body = b""
@@ -129,6 +160,38 @@ def _token() -> str:
             return "" if os.fstat(file.fileno()).st_mode & 0o077 else file.read(limits.FILE).strip()
     except OSError:
         return ""
+
+
+def _mint(address: str) -> str:
+    """Return a credential for one call, or "" if the controller takes none.
+
+    As for SPUR's own commands, this host's spurauthd makes it, for the user that the kernel names to it.
+    """
+    status, _, body = _call(address, "Ping", b"", "")
+    if status != "0" or not (ping := _parse("Ping", body)).auth_audience:
+        return ""
+    path = os.environ.get("SPUR_AUTH_SOCKET", "").strip() or f"/run/spur/{ping.cluster_name}/auth.sock"
+    request = _MINT_VERSION + b"\1" + _sized(ping.auth_audience.encode()) + struct.pack(">Q", ping.auth_epoch)
+    try:
+        with socket.socket(socket.AF_UNIX) as link, link.makefile("rb") as stream:
+            link.settimeout(CALL_TIMEOUT)
+            link.connect(path)
+            link.sendall(_sized(request))
+            reply = stream.read(min(int.from_bytes(stream.read(4), "big"), MAX_REPLY_BYTES))
+        outcome = reply.removeprefix(_MINT_VERSION)
+        failed, words = outcome[:1] != b"\0", outcome[5:].decode("latin-1")
+        if outcome == reply or failed:
+            raise OSError("its reply has an unknown form" if outcome == reply else words)
+    except OSError as error:
+        raise Unreachable(
+            f"SPUR's controller at {address} wants a credential, and spurauthd at {path} gives none: {error}.",
+            "Have spurauthd started on this host, or set SPUR_AUTH_SOCKET.",
+        ) from None
+    return words
+
+
+def _sized(data: bytes) -> bytes:
+    return struct.pack(">I", len(data)) + data
 
 
 def _message(name: str) -> Any:

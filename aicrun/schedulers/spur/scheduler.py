@@ -1,4 +1,4 @@
-"""SPUR's job control and allocation. Its GPU ids are PCI ranks, though it exports them as ROCr ordinals."""
+"""SPUR's job control and allocation. Its variables hold PCI ranks, though it exports them as ROCr ordinals."""
 
 import re
 import time
@@ -7,13 +7,15 @@ from typing import Any
 
 from aicrun import options, text
 from aicrun.errors import Refusal, Unreachable
-from aicrun.gpus.masks import ROCR
-from aicrun.gpus.model import Gpu, Machine, listing
+from aicrun.gpus.masks import NONE, ROCR
+from aicrun.gpus.model import Gpu, Machine
 from aicrun.records.identity import Job
 from aicrun.schedulers import hostlist
 from aicrun.schedulers.base import Allocation, JobStatus, Origin, Place, Unmappable
 from aicrun.schedulers.clients import Clients
-from aicrun.schedulers.spur import site
+from aicrun.schedulers.slurm import ownership
+from aicrun.schedulers.slurm.ownership import Clues
+from aicrun.schedulers.spur import ids, site
 
 
 class Spur(Clients):
@@ -56,7 +58,7 @@ class Spur(Clients):
         found = []
         for status in statuses:
             alike = [job_id for job_id, name in live.items() if name == status.name and status.id not in live]
-            tasks = [job_id for job_id in alike if self._get_job(job_id, [])["array"] == status.id]
+            tasks = [job_id for job_id in alike if self._get_job(job_id)["array"] == status.id]
             found += [task for job_id in tasks for task in self.lookup(job_id)] or [status]
         return super().members(found)
 
@@ -109,39 +111,65 @@ class Spur(Clients):
                 "Get one with `aicrun submit --gpus 1 -- CMD`, sbatch or srun.",
                 "If SPUR does not manage this host's GPUs, pass --scheduler local.",
             )
-        variable = self.probe.var("SPUR_JOB_GPUS")
-        stated = None if variable is None else hostlist.indices("" if variable == "-1" else variable)
-        evidence = [f"environment: SPUR_JOB_GPUS={'(unset)' if variable is None else variable}"]
-        try:
-            table: list[Gpu] | Unmappable = site.device_table(self.probe, machine)
-        except Unmappable as error:
-            table = error
+        evidence = [ownership.kernel_evidence(machine)]
+        stated = self._listed("SPUR_JOB_GPUS", evidence)
+        local = self._listed("SPUR_LOCAL_GPUS", evidence) if step else None  # a step's own share, numbered from 0
+        is_masked = machine.vendor == "amd" and self._masked()
+        job = None if is_masked else self._running_job(job_id, machine, evidence)
+        node, node_count = self._whereabouts(job_id, job, evidence)
 
-        rest: list[Gpu] = []
-        if self._masked():
-            node = self.probe.var("SPUR_TARGET_NODE") or self.probe.host
-            node_count = len(hostlist.expand(self.probe.var("SPUR_JOB_NODELIST") or node))
-            gpus = list(machine.reachable)
-            evidence.insert(0, f"kernel: spurd's private /dev/dri holds {listing(gpus)}")
-            # Up to 0.8 a job without GPUs keeps its submitter's variable, so an empty folder settles it.
-            if gpus and stated is not None and not _agree(gpus, stated, table):
-                raise Refusal("cannot tell which GPUs are ours: /dev/dri and SPUR's variable disagree.", *evidence)
-        else:
-            node, node_count, ids = self._from_controller(job_id, stated, evidence)
-            gpus = self._gpus_of(self._task_share(ids, step), table, evidence)
-            rest = [gpu for gpu in self._gpus_of(ids, table, []) if gpu not in gpus]
+        counts = {int(number): count for number, count in job["gpus"].items()} if job else {}
+        table = machine.by_pci() if ids.are_addresses(counts) else self._table(machine, evidence)
+        try:
+            held = ids.held_here(counts, node_count, stated, machine, table) if job else None
+        except Unmappable as error:
+            raise _refusal(str(error), evidence) from None
+        if held is None and (is_masked or (machine.is_confined and self._is_in_cgroup_of(job_id))):
+            # spurd has confined this very process, so the kernel's answer is spurd's own.
+            evidence.append(f"spurd: has given job {job_id} its own {'/dev/dri' if is_masked else 'cgroup'}")
+            held = _within_reach(machine, table, stated)
+        elif held is None and job:
+            raise _refusal("the controller merges the GPUs of all the job's nodes, and they differ", evidence)
+        of_job = {index: table[index] for index in held or ()} if table else {}
+        if of_job:
+            evidence.append("SPUR's table: " + " ".join(f"{index}={gpu.name}" for index, gpu in of_job.items()))
+
+        # Only a step may have fewer GPUs than its job, and only its variable can say so.
+        role = step if step and stated is not None else "batch" if table else ""
+        variable = None if stated is None else ",".join(map(str, stated))
+        by_id: list[Gpu | None] | None = [*table] if table else None
+        gpus = ownership.owned(Clues(machine, role, held, by_id, variable, evidence, len(local or ()), "SPUR"))
+        numbers = _numbers(gpus, table, stated)
+        share = self._task_share(gpus, numbers, local) if step else gpus
         return Allocation(
             self.name,
             node,
-            tuple(gpu for gpu in machine.gpus if gpu in gpus),
+            tuple(gpu for gpu in machine.gpus if gpu in share),
             tuple(evidence),
             Job(self.name, "", job_id, self.probe.user, submitted=self._submit_time(job_id)),
             step,
-            {gpu.device: str(index) for index, gpu in enumerate(table)} if isinstance(table, list) else None,
+            numbers,
             batch=bool(self.probe.var("SPUR_TARGET_NODE")) and not step,
             node_count=node_count,
-            rest_of_job=tuple(rest),
+            rest_of_job=tuple(gpu for gpu in of_job.values() or gpus if gpu not in share),
         )
+
+    def _listed(self, name: str, evidence: list[str]) -> list[int] | None:
+        """Return the numbers in one of SPUR's variables, or None if it is unset."""
+        if (value := self.probe.var(name)) is None:
+            return None
+        evidence.append(f"environment: {name}={value}")
+        return sorted(set(hostlist.indices("" if value == NONE else value)))
+
+    def _table(self, machine: Machine, evidence: list[str]) -> list[Gpu] | None:
+        try:
+            return site.device_table(self.probe, machine)
+        except Unmappable as error:
+            evidence.append(f"SPUR's table: {error}")
+            return None
+
+    def _is_in_cgroup_of(self, job_id: str) -> bool:
+        return bool(re.search(rf"(?m)/spur/job_{job_id}(_[0-9]+)?(/|$)", self.probe.read_or("/proc/self/cgroup")))
 
     def _masked(self) -> bool:
         def look() -> bool:
@@ -158,73 +186,80 @@ class Spur(Clients):
         except Unreachable:
             return ""
 
-    def _from_controller(
-        self, job_id: str, stated: list[int] | None, evidence: list[str]
-    ) -> tuple[str, int, list[int]]:
-        job = self._get_job(job_id, evidence)
-        nodes, host = hostlist.expand(job["nodes"]), self.probe.host
-        counts = {int(gpu): count for gpu, count in job["gpus"].items()}
-        evidence.insert(0, f"controller: job {job_id} has GPU ids {sorted(counts)} on {job['nodes'] or '(hidden)'}")
+    def _running_job(self, job_id: str, machine: Machine, evidence: list[str]) -> dict[str, Any] | None:
+        """Return what the controller says of the job. None if it is silent, and the kernel may answer in its place."""
+        try:
+            job = self._get_job(job_id)
+            if job["user"] != self.probe.user or not job["running"]:
+                raise _refusal(f"job {job_id} is not a running job of {self.probe.user}", evidence)
+            if not job["nodes"]:
+                raise Unreachable("the controller's reply is redacted.", "Check that SPUR_AUTH_TOKEN is this user's.")
+        except Unreachable as error:
+            if not machine.is_confined:
+                raise Refusal("cannot tell which GPUs are ours.", str(error), *evidence) from None
+            evidence.append(f"controller: {error}")
+            return None
+        evidence.append(f"controller: job {job_id} has GPU ids {sorted(map(int, job['gpus']))} on {job['nodes']}")
+        return job
 
-        def refusal(why: str, *advice: str) -> Refusal:
-            return Refusal(f"cannot tell which GPUs are ours: {why}.", *evidence, *advice)
-
-        if job["user"] != self.probe.user or not job["running"]:
-            raise refusal(f"job {job_id} is not a running job of {self.probe.user}")
-        if not nodes:
-            raise refusal("the controller's reply is redacted", "Check that SPUR_AUTH_TOKEN is this user's.")
-        names = [host, host.partition(".")[0]]
-        if self.probe.var("SPURD_NODENAME") == host:
-            names.append(self.probe.var("SPUR_TARGET_NODE") or host)
+    def _whereabouts(self, job_id: str, job: dict[str, Any] | None, evidence: list[str]) -> tuple[str, int]:
+        """Return SPUR's name for this node, and how many nodes the job has."""
+        host = self.probe.host
+        # A step inherits both variables from the node that has started it.
+        target = self.probe.var("SPUR_TARGET_NODE") if self.probe.var("SPURD_NODENAME") == host else None
+        names = [target or host, host, host.partition(".")[0]]
+        nodes = hostlist.expand(job["nodes"] if job else self.probe.var("SPUR_JOB_NODELIST") or host)
         node = next((name for name in names if name in nodes), None)
-        if node is None:
-            raise refusal(f"the job does not include {host}", "Start the command there: srun aicrun exec -- CMD")
-        # The reply sums over nodes, so it speaks for this one only about ids that every node holds.
-        certain = {gpu for gpu, count in counts.items() if count >= len(nodes)}
-        if not counts or (stated is None and certain == set(counts)):
-            return node, len(nodes), sorted(counts)
-        if stated is None:
-            raise refusal("the controller merges the GPUs of all the job's nodes, and they differ")
-        if not set(stated) <= set(counts):
-            raise refusal("SPUR's variable names GPUs outside the job")
-        return node, len(nodes), stated
+        if job and not node:
+            advice = "Start the command there: srun aicrun exec -- CMD"
+            raise _refusal(f"job {job_id} does not include {host}", [*evidence, advice])
+        return node or names[0], len(nodes)
 
-    def _get_job(self, job_id: str, evidence: list[str]) -> dict[str, Any]:
+    def _get_job(self, job_id: str) -> dict[str, Any]:
         controllers = site.controllers(self.probe, self.settings.controller)
         if not controllers:
-            raise Refusal(
-                f"only SPUR's controller knows the GPUs of job {job_id}, and its address is not set.",
+            raise Unreachable(
+                f"SPUR's controller must be asked about job {job_id}, and its address is not set.",
                 "Pass --controller HOST:PORT, or set SPUR_CONTROLLER_ADDR.",
             )
 
         def call() -> dict[str, Any]:
             from aicrun.schedulers.spur import rpc
 
-            return rpc.get_job(controllers, int(job_id) & 0xFFFFFFFF)
+            try:
+                return rpc.get_job(controllers, int(job_id) & 0xFFFFFFFF)
+            except Refusal as error:  # it is an answer, and a snapshot must not replay it as silence
+                return {"refusal": str(error)}
 
-        try:
-            return self.probe.ask(f"GetJob {job_id}", call)
-        except Unreachable as error:
-            raise Refusal("cannot tell which GPUs are ours.", str(error), *evidence) from None
+        job = self.probe.ask(f"GetJob {job_id}", call)
+        if "refusal" in job:
+            raise Refusal(job["refusal"])
+        return job
 
-    def _task_share(self, ids: list[int], step: str) -> list[int]:
-        """With several tasks on a node, each finds its slice in ROCR_VISIBLE_DEVICES."""
+    def _task_share(self, gpus: list[Gpu], numbers: dict[str, str], local: list[int] | None) -> list[Gpu]:
+        """Return this task's slice of its step's GPUs. With several tasks on a node, SPUR puts it in ROCr's mask."""
         share = (self.probe.var(ROCR) or "").split(",")
-        several = step and self.probe.var("SPUR_NTASKS") not in (None, "1")
-        return [int(word) for word in share] if several and set(share) <= set(map(str, ids)) else ids
-
-    @staticmethod
-    def _gpus_of(ids: list[int], table: list[Gpu] | Unmappable, evidence: list[str]) -> list[Gpu]:
-        if not ids:
-            return []
-        if isinstance(table, Unmappable) or max(ids) >= len(table):
-            why = str(table) if isinstance(table, Unmappable) else f"SPUR's table has no id {max(ids)}."
-            raise Refusal(f"cannot tell which GPUs are ours: {why}", *evidence)
-        evidence.append("SPUR's table: " + " ".join(f"{index}={table[index].name}" for index in ids))
-        return [table[index] for index in ids]
+        known = {str(at) if local else numbers.get(gpu.device): gpu for at, gpu in enumerate(gpus)}
+        several = self.probe.var("SPUR_NTASKS") not in (None, "1")
+        return [known[word] for word in share] if several and set(share) <= set(known) else gpus
 
 
-def _agree(gpus: list[Gpu], ids: list[int], table: list[Gpu] | Unmappable) -> bool:
-    if isinstance(table, Unmappable) or not table:
-        return len(ids) == len(gpus)
-    return {gpu for index, gpu in enumerate(table) if index in ids} == set(gpus)
+def _within_reach(machine: Machine, table: list[Gpu] | None, stated: list[int] | None) -> list[int]:
+    """Return the ids of the GPUs that the kernel allows. Without a table, only their number means anything."""
+    if table:
+        return [index for index, gpu in enumerate(table) if not gpu.fenced_off]
+    # Up to 0.8 a job without GPUs keeps its submitter's variable.
+    return stated if stated and machine.reachable else list(range(len(machine.reachable)))
+
+
+def _numbers(gpus: list[Gpu], table: list[Gpu] | None, stated: list[int] | None) -> dict[str, str]:
+    """Return the number that SPUR's variables have for each device. They rise with the PCI address."""
+    if table:
+        return {gpu.device: str(index) for index, gpu in enumerate(table)}
+    in_order = sorted(gpus, key=lambda gpu: gpu.pci)
+    known = stated if stated and len(stated) == len(gpus) else []
+    return {gpu.device: str(number) for gpu, number in zip(in_order, known, strict=False)}
+
+
+def _refusal(why: str, evidence: list[str]) -> Refusal:
+    return Refusal(f"cannot tell which GPUs are ours: {why}.", *evidence)

@@ -72,8 +72,9 @@ cmd_up() {
     cp -a "$rocm" "$D/rocm"
     [[ ! -d $(hip_root) ]] || ln -s "$(hip_root)" "$D/hip"
     cp "$(nfs_client)" "$D/nfs-client"
-    cp "$KIT/authz.py" "$D/"
+    cp "$KIT"/{authz,later_spur}.py "$D/"
     [[ -z $RIG_PYXIS ]] || gcc -shared -fPIC -I"${RIG_SLURM_PREFIX:-/usr}/include" -o "$D/pyxis.so" "$KIT/pyxis.c"
+    [[ -z ${RIG_SPUR_LATER:-} ]] || gcc -shared -fPIC -o "$D/later-spur.so" "$KIT/later-spur.c"
     make_cgroups
     (
         join_cgroups

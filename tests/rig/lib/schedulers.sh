@@ -75,7 +75,7 @@ CONF
 }
 
 start_spur() { # its daemons look for updates at start, which comes to nothing in this network namespace
-    local name n=0
+    local name n=0 conf=/etc/spur/spur.conf preload=
     for name in spur sbatch srun salloc squeue scancel scontrol sinfo sacct; do ln -s "$RIG_SPUR/spur" /run/rig/bin/$name; done
     mkdir -p /etc/spur /var/spool/spur /sys/fs/cgroup/spur "$D/spur"
     cat >/etc/spur/spur.conf <<CONF
@@ -102,13 +102,18 @@ name = "gpu"
 default = true
 nodes = "node[1-2]"
 CONF
-    "$RIG_SPUR/spurctld" -D -f /etc/spur/spur.conf --state-dir "$D/spur" >"$D/log/spurctld.log" 2>&1 &
+    if [[ ${RIG_SPUR_LATER:-} ]]; then # the stand-in takes the controller's port
+        conf=$D/spurctld.conf; sed s/:6817/:6816/ /etc/spur/spur.conf >"$conf"
+        [[ $RIG_CONSTRAIN == no ]] || preload=$D/later-spur.so
+        PYTHONPATH=/run/rig/site /usr/bin/python3 -B "$D/later_spur.py" "$D" >"$D/log/later-spur.log" 2>&1 &
+    fi
+    "$RIG_SPUR/spurctld" -D -f "$conf" --state-dir "$D/spur" >"$D/log/spurctld.log" 2>&1 &
     await spurctld sinfo
     for name in node1 node2; do
         n=$((n + 1))
         # When a job ends, spurd kills what its cgroup folder lists. A shared one would list the other node's script.
         as_host $name sh -ec "mount -t tmpfs spool /var/spool/spur; mount -t tmpfs jobs /sys/fs/cgroup/spur
-            exec $RIG_SPUR/spurd -D -f /etc/spur/spur.conf -N $name \
+            LD_PRELOAD=$preload exec $RIG_SPUR/spurd -D -f /etc/spur/spur.conf -N $name \
             --controller http://127.0.0.1:6817 --listen 127.0.0.1$n:6818 --address 127.0.0.1$n" >"$D/log/spurd-$name.log" 2>&1 &
     done
 }
