@@ -1,6 +1,7 @@
 """Text as people write it, and as they like to read it."""
 
 import binascii
+import hashlib
 import math
 import re
 
@@ -68,12 +69,12 @@ def slug(text: str, limit: int = 40) -> str:
 
 def digest(text: str) -> str:
     """Return 8 hex digits that stand for the text."""
-    return checksum(text)
+    return long_digest(text)[:8]
 
 
 def long_digest(text: str) -> str:
     """Return 16 hex digits that stand for the text."""
-    return long_checksum(text)
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:16]
 
 
 def checksum(text: str) -> str:
