@@ -15,8 +15,9 @@ from aicrun.containers.context import Context
 from aicrun.containers.engine import Container, Engine
 from aicrun.errors import AicrunError
 from aicrun.gpus.model import Gpu
-from aicrun.probe import Probe, user_name
-from aicrun.records.identity import Process, all_pids, ancestors, environment_of
+from aicrun.health import process_details
+from aicrun.probe import Probe
+from aicrun.records.identity import Process, all_pids, ancestors, environment_of, stat_of
 from aicrun.schedulers.slurm import place
 
 _HOST_PID_NAMESPACE = str(0xEFFFFFFC)  # the kernel gives the first namespace this fixed inode
@@ -97,11 +98,9 @@ def _own_users(gpu: Gpu, context: Context) -> set[int]:
 
 def _visible(pid: int, context: Context) -> Holder | None:
     scopes = (context.labels.get(labels.SCOPE), context.shared_scope)
-    try:
-        name, owner = Probe().read(f"/proc/{pid}/comm").strip(), os.stat(f"/proc/{pid}").st_uid
-        parts = [f"pid {pid} ({name}) of {user_name(owner)}"]
-    except OSError:
+    if stat_of(pid) is None:
         return None
+    parts = [process_details.describe(pid)]
     if context.allocation.scheduler == "pod" and _in_namespace():  # only the pod's own processes are in sight
         return Holder(parts[0], True)
     if container := container_of(pid):

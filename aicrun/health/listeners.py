@@ -1,6 +1,5 @@
 """Who has the port that a command has failed to listen on."""
 
-import os
 import re
 from collections.abc import Iterator
 
@@ -9,6 +8,7 @@ from aicrun.containers import labels
 from aicrun.containers.engine import Container, Engine
 from aicrun.containers.gate import claims
 from aicrun.errors import AicrunError
+from aicrun.health import process_details
 from aicrun.probe import Probe, user_name
 from aicrun.records.identity import all_pids
 from aicrun.records.verdict import Finding
@@ -29,7 +29,13 @@ def explain(finding: Finding) -> Finding:
     # Many a message does not say which port it was.
     newest_first = sorted(sockets, key=lambda port: int(sockets[port][1]), reverse=True)
     suspects = [port for port in newest_first if port >= _FIRST_UNPRIVILEGED][:_MOST_LOOKED_AT]
-    holders = {port: _holder(port, sockets.get(port), published, containers) for port in taken[:1] or suspects}
+    pids = process_details.listening()
+
+    def holder_of(port: int) -> str:
+        container = published.get(f"{port}/tcp")
+        return _described(container) if container else _process(pids.get(port), sockets[port][0], containers)
+
+    holders = {port: holder_of(port) for port in taken[:1] or suspects}
     if taken:
         return finding._replace(blame="neighbour", summary=f"port {taken[0]} is taken by {holders[taken[0]]}.")
     likely = sorted(holders, key=lambda port: not re.search("job|container", holders[port]))[:_MOST]
@@ -38,7 +44,7 @@ def explain(finding: Finding) -> Finding:
 
 
 def _sockets() -> Iterator[tuple[int, tuple[int, str]]]:
-    """Each port that is listened on, with the uid and inode of its socket."""
+    """Yield each port that is listened on, with the uid and inode of its socket. psutil tells neither."""
     for table in ("tcp", "tcp6"):
         for fields in map(str.split, Probe().read_or(f"/proc/net/{table}").splitlines()[1:]):
             if fields[3] == _LISTENING:
@@ -53,20 +59,16 @@ def _containers() -> list[Container]:
     return found
 
 
-def _holder(
-    port: int, socket: tuple[int, str] | None, published: dict[str, Container], containers: list[Container]
-) -> str:
-    if socket is None or f"{port}/tcp" in published:
-        return _described(published[f"{port}/tcp"])
-    uid, inode = socket
-    if pid := next((pid for pid in all_pids() if _has_socket(pid, inode)), None):
-        process = f"pid {pid} ({Probe().read_or(f'/proc/{pid}/comm').strip()}) of {user_name(uid)}"
+def _process(pid: int | None, uid: int, containers: list[Container]) -> str:
+    if pid:
+        process = process_details.describe(pid)
         return f"{process} in job {job.job}" if (job := place.from_cgroup(Probe(), pid)) else process
     # Only its owner may see which process has a socket.
     on_host = [_described(c) for c in containers if c.host_config.get("NetworkMode") == "host" and _uid_of(c) == uid]
-    jobs = {job.job for pid in all_pids() if _owner_of(pid) == uid and (job := place.from_cgroup(Probe(), pid))}
+    theirs = (pid for pid in all_pids() if process_details.of(pid).uid == uid)
+    jobs = {job.job for pid in theirs if (job := place.from_cgroup(Probe(), pid))}
     guesses = [*on_host, *(f"job {job}" for job in sorted(jobs) if uid)][:_MOST]
-    return f"a process of {user_name(uid)}" + (f", perhaps in {' or '.join(guesses)}" if guesses else "")
+    return f"an unknown process of {user_name(uid)}" + (f", perhaps in {' or '.join(guesses)}" if guesses else "")
 
 
 def _described(container: Container) -> str:
@@ -74,19 +76,6 @@ def _described(container: Container) -> str:
     return f"container {container.name}{whose}"
 
 
-def _has_socket(pid: int, inode: str) -> bool:
-    with trace.ignoring(OSError):
-        for descriptor in os.listdir(f"/proc/{pid}/fd"):
-            with trace.ignoring(FileNotFoundError):
-                if os.readlink(f"/proc/{pid}/fd/{descriptor}") == f"socket:[{inode}]":
-                    return True
-    return False
-
-
 def _uid_of(container: Container) -> int | None:
-    return _owner_of((container.inspection or {})["State"].get("Pid") or 0)
-
-
-def _owner_of(pid: int) -> int | None:
-    found = re.search(r"Uid:\s*([0-9]+)", Probe().read_or(f"/proc/{pid}/status"))
-    return int(found[1]) if found else None
+    pid = (container.inspection or {})["State"].get("Pid")
+    return process_details.of(pid).uid if pid else None

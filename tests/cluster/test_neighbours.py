@@ -180,7 +180,7 @@ def test_reserved_ports_differ_and_let_copies_share_the_hosts_network(cluster):
     "holder, user, named",
     [
         ("busybox httpd -f -p 8000", "ci", r"pid \d+ \(busybox\) of ci in job {}"),
-        ("busybox httpd -f -p 8000", "other", "a process of other, perhaps in job {}"),
+        ("busybox httpd -f -p 8000", "other", "an unknown process of other, perhaps in job {}"),
         (
             "aicrun exec -- docker run --network host --name web rig/busybox httpd -f -p 8000",
             "other",

@@ -9,16 +9,19 @@ from aicrun.containers import labels
 from aicrun.containers.context import EngineUse
 from aicrun.containers.guards import guard
 from aicrun.errors import AicrunError
+from aicrun.health import process_details
 from aicrun.node.output import Output
 from aicrun.probe import Probe
-from aicrun.records.identity import Process, command_line_of, stat_of
+from aicrun.records.identity import Process, stat_of
 from aicrun.records.record import Record
 from aicrun.records.verdict import Finding, Verdict
 from aicrun.runs import processes
 
 CAUSE = "stall"
 _MOST, _WIDTH = 20, 160
-_STATES = {"R": "running", "S": "asleep", "D": "blocked", "T": "stopped", "t": "stopped", "Z": "dead"}
+# By psutil's word, or by the first letter of what ps shows in a container.
+_STATES = {"sleeping": "asleep", "disk-sleep": "blocked", "tracing-stop": "stopped", "zombie": "dead"}
+_STATES |= {"R": "running", "S": "asleep", "D": "blocked", "T": "stopped", "t": "stopped", "Z": "dead"}
 
 
 class Stall:
@@ -49,10 +52,10 @@ class Stall:
 
     def _on_host(self) -> Iterator[str]:
         for process in sorted(processes.members(self.record, self.spared()), key=lambda process: process.pid):
-            if (stat := stat_of(process.pid)) and not guard.is_client(process):
-                place = Probe().read_or(f"/proc/{process.pid}/wchan")
-                command = " ".join(secrets.masked_words(command_line_of(process.pid)))
-                yield _line(str(process.pid), stat.state, place, command)
+            if stat_of(process.pid) and not guard.is_client(process):
+                details = process_details.of(process.pid)
+                place = Probe().read_or(f"/proc/{process.pid}/wchan")  # psutil does not tell that
+                yield _line(str(process.pid), details.status, place, " ".join(secrets.masked_words(details.command)))
 
     def _in_containers(self) -> Iterator[str]:
         """Only the engine may look at those."""
@@ -66,4 +69,4 @@ class Stall:
 
 def _line(pid: str, state: str, place: str, command: str) -> str:
     where = f" in {place}" if place.strip("-0 ") else ""
-    return f"{pid} {_STATES.get(state[:1], state)}{where}: {' '.join(command.split())}"
+    return f"{pid} {_STATES.get(state) or _STATES.get(state[:1], state)}{where}: {' '.join(command.split())}"
