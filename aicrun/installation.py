@@ -1,7 +1,7 @@
 """aicrun's own code. A run works from a copy, so that an upgrade or a deleted venv does not reach it.
 
-The copy is one archive in the state directory, so a purge takes all of it or nothing. The processes that a
-run starts look there first, and then in the installation. Those that live long also hold it in memory.
+The copy is one archive in the state directory, named by its content, so a purge takes all of it or nothing. The
+processes that a run starts look there first, and then in the installation. Those that live long hold it in memory.
 """
 
 import binascii
@@ -13,19 +13,21 @@ from pathlib import Path
 
 from aicrun import drafts, limits, memory, text, trace
 
-FOLDER, PREFIX = "code", "code-"
+FOLDER, PREFIX, LINK_PREFIX = "code", "code-", ".installation-"
 TOUCH_EVERY = 3600
 _SOURCE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))  # a folder, or the archive
 
 _archive = _SOURCE if os.path.basename(_SOURCE).startswith(PREFIX) and os.path.isfile(_SOURCE) else ""
+_file_name = os.path.basename(_archive)  # found once, since the installation may be upgraded meanwhile
 _in_memory = ""
 
 
 def keep(state: Path) -> None:
     """Where the copy cannot be written, the installation has to do. Calling this again mends a purge."""
-    global _archive
+    global _archive, _file_name
     with trace.ignoring(OSError):
-        target = state / FOLDER / (os.path.basename(_archive) if _in_memory and _archive else _name())
+        _file_name = _file_name or _name(state / FOLDER)
+        target = state / FOLDER / _file_name
         if not _in_memory:
             _import_from(_in_memory_from(target))
         if not os.path.lexists(target):
@@ -41,7 +43,7 @@ def search_path() -> list[str]:
     standard = os.path.dirname(os.__file__)
     folders = dict.fromkeys(path for path in (_SOURCE, *sys.path) if path[:1] == "/")
     installed = [path for path in folders if path not in (standard, f"{standard}/lib-dynload") and os.path.isdir(path)]
-    return [_archive, *installed, f"{_archive}/libraries"] if _archive else installed
+    return [_archive, *installed] if _archive else installed
 
 
 def resource(name: str) -> bytes:
@@ -74,12 +76,22 @@ def is_young(status: os.stat_result) -> bool:
     return time.time() - status.st_mtime <= TOUCH_EVERY
 
 
-def _name() -> str:
-    if _archive:
-        stem = os.path.basename(_archive).partition(".")[0]
-    else:
-        stem = PREFIX + text.long_digest(repr((_SOURCE, sorted(_stamps(f"{_SOURCE}/aicrun")))))
-    return f"{stem}.{sys.implementation.cache_tag}.zip"
+def _name(folder: Path) -> str:
+    """Return the name of this installation's archive. A link remembers it, so that a start need not read every file."""
+    ending = f"{sys.implementation.cache_tag}.{os.getuid()}.zip"
+    # Installing or removing a library changes the folder that holds it.
+    libraries = [os.stat(path).st_ctime_ns for path in sys.path if path.endswith("-packages") and os.path.isdir(path)]
+    stamps = _SOURCE, ending, libraries, sorted(_stamps(f"{_SOURCE}/aicrun"))
+    link = folder / (LINK_PREFIX + text.long_digest(repr(stamps)))
+    with trace.ignoring(OSError):
+        return os.path.basename(os.readlink(link))
+    from aicrun import packing
+
+    name = f"{PREFIX}{packing.digest()}.{ending}"
+    with trace.ignoring(OSError):  # another run was quicker, or the next one reads the files again
+        os.makedirs(folder, exist_ok=True)
+        os.symlink(name, link)
+    return name
 
 
 def _stamps(folder: str) -> list[tuple[str, int, int]]:
@@ -95,23 +107,25 @@ def _stamps(folder: str) -> list[tuple[str, int, int]]:
 
 
 def _in_memory_from(stored: Path) -> int:
-    """A file in memory: the stored archive if that is sound, and else a new one."""
+    """Return a file in memory: the stored archive or the one that we run from, if sound, and else a new one."""
     held = memory.new_file("aicrun-code")
-    with trace.ignoring(OSError):
-        if stored.lstat().st_uid == os.getuid():
-            if _copy(stored, held):
-                return held
-            stored.unlink()  # a crash has damaged it
+    for path in (stored, Path(_archive)) if _archive else (stored,):
+        with trace.ignoring(OSError):
+            if path.lstat().st_uid == os.getuid():
+                if _copy(path, held):
+                    return held
+                path.unlink()  # a crash has damaged it
     from aicrun import packing
 
-    archive = packing.archive()
     os.ftruncate(held, 0)
-    os.pwrite(held, binascii.crc32(archive).to_bytes(4, "big") + archive, 0)  # a zip file may begin with anything
+    os.pwrite(held, packing.compiled(), 0)
     return held
 
 
 def _copy(stored: Path, held: int) -> bool:
-    """Returns whether its checksum is right."""
+    """Copy an archive, and return whether its checksum is right."""
+    os.ftruncate(held, 0)
+    os.lseek(held, 0, os.SEEK_SET)
     with open(stored, "rb", buffering=0) as file:
         stated, checksum = file.read(4), 0
         os.write(held, stated)
@@ -128,4 +142,4 @@ def _import_from(held: int) -> None:
     for name, module in list(sys.modules.items()):
         if name.partition(".")[0] == "aicrun" and hasattr(module, "__path__"):
             module.__path__ = [f"{_in_memory}/{name.replace('.', '/')}"]
-    sys.path.append(f"{_in_memory}/libraries")
+    sys.path.insert(0, _in_memory)

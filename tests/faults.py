@@ -97,7 +97,7 @@ class Fault:
         elif self.party == "shims":
             cluster.run(f"find {state}/shims -type f -delete")
         elif self.party == "installation":
-            cluster.run(f"rm -rf {state}/lib/bundle-*")
+            cluster.run(f"rm -f {state}/code/code-*")
         elif self.party == "record":
             self.hit = (
                 cluster.run(f"ls {state}/runs/*/{self.chance.choice(_DAMAGED)} | xargs truncate -cs 9").returncode == 0

@@ -74,22 +74,25 @@ def _expired_folders(store: Store, cutoff: float, now: float) -> Iterator[tuple[
 
 def _own_programs(store: Store) -> Iterator[Path]:
     """Shims, and copies of aicrun. Each is known by what it holds."""
-    kinds = {shims.FOLDER: shims.is_ours, "lib": _is_shipped_copy, installation.FOLDER: _is_archive}
+    kinds = {shims.FOLDER: _is_shims, installation.FOLDER: _is_copy}
     for folder, is_ours in kinds.items():
         with trace.ignoring(FileNotFoundError):
             for path in sorted((store.path / folder).iterdir()):
                 with trace.ignoring(OSError):
-                    if path.lstat().st_uid == os.getuid() and not path.is_symlink() and is_ours(path):
+                    if path.lstat().st_uid == os.getuid() and is_ours(path):
                         yield path
 
 
-def _is_shipped_copy(path: Path) -> bool:
-    """A purge leaves the folders. A user's own clone of aicrun has them too, so the name must agree."""
-    is_named = re.fullmatch("bundle-[0-9a-f]{24}", path.name) is not None
-    return is_named and (path / "aicrun" / "remote").is_dir() and (path / "aicrun" / "records").is_dir()
+def _is_shims(path: Path) -> bool:
+    return not path.is_symlink() and shims.is_ours(path)
 
 
-def _is_archive(path: Path) -> bool:
+def _is_copy(path: Path) -> bool:
+    """Return whether it is an archive of aicrun, a link that names one, or the draft of one whose writer was killed."""
+    if path.is_symlink():
+        return path.name.startswith(installation.LINK_PREFIX) and os.readlink(path).startswith(installation.PREFIX)
+    if re.fullmatch(rf"\.{installation.PREFIX}[0-9a-f]+\..+\.zip\.[0-9a-f]{{16}}", path.name):
+        return path.is_file()
     with trace.ignoring(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
         return "aicrun/installation.py" in archive.namelist()
     return False

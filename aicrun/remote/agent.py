@@ -6,10 +6,10 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
-from aicrun import messages, secrets, settings, trace, waiting
+from aicrun import installation, messages, secrets, settings, trace, waiting
 from aicrun.errors import REFUSED, AicrunError, UsageError, describe
 from aicrun.head.attachments import choice
 from aicrun.head.attachments.frames import FED, Subscription
@@ -26,8 +26,8 @@ _FORGOTTEN = 300  # a client that is still there reconnects
 class _Agent:
     """Serves one request, and ends with the connection."""
 
-    def __init__(self, share: Callable[[str], None] | None) -> None:
-        self._share = share
+    def __init__(self, is_shipped: bool) -> None:
+        self._is_shipped = is_shipped
         self._output = open(os.dup(1), "wb")  # noqa: SIM115
         os.dup2(2, 1)  # nothing else may write between frames
         self._lock = threading.Lock()
@@ -55,8 +55,8 @@ class _Agent:
             if asked.get("debug"):
                 trace.enable()
             mine = settings.load(asked["settings"])._replace(host="")
-            if self._share:
-                self._share(str(mine.path("state_dir")))
+            if self._is_shipped:  # the head node's settings may name another state directory, which the nodes share
+                installation.keep(mine.path("state_dir"))
             if kind == "call":
                 self.send("result", operations.perform(asked["name"], mine, asked["arguments"]))
             else:
@@ -117,11 +117,11 @@ class _Agent:
             yield from decoder.feed(data)
 
 
-def serve(share: Callable[[str], None] | None = None) -> NoReturn:
-    """`share` copies a shipped aicrun to a state directory. The bootstrap that gives it has sent the marker already."""
+def serve(*, is_shipped: bool = False) -> NoReturn:
+    """Serve one request on stdin and stdout. For a shipped aicrun, the bootstrap has sent the marker already."""
     secrets.take_variables()
-    agent = _Agent(share)
-    if share is None:
+    agent = _Agent(is_shipped)
+    if not is_shipped:
         agent.write(protocol.MARKER)
     agent.serve()
     os._exit(0)  # a thread is still reading stdin

@@ -7,11 +7,11 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from aicrun import messages, text, trace
+from aicrun import installation, messages, packing, text, trace
 from aicrun.errors import AicrunError, Unreachable, UsageError
 from aicrun.head.attachments.frames import STREAMS, Frame, Subscription
 from aicrun.records.verdict import Verdict
-from aicrun.remote import bundle, dialling, openssh_transport, protocol, transport
+from aicrun.remote import dialling, openssh_transport, protocol, transport
 from aicrun.remote.protocol import Lost
 from aicrun.settings import Settings
 
@@ -34,10 +34,11 @@ class Link:
 
     def open(self) -> None:
         if not self.settings.remote_command:
-            self._write(bundle.opening(self.chosen.get("state_dir", "")))
+            self._write(_opening(self.chosen.get("state_dir", "")))
         for kind, data in self.frames:
             if kind == "ship":
-                self._write(bundle.archive())
+                sources = packing.for_sending()
+                self._write(b"%d\n%s" % (len(sources), sources))
             elif kind == "ready":
                 if json.loads(data) != protocol.VERSION:
                     raise AicrunError(
@@ -90,6 +91,13 @@ class Link:
         if self._ready:
             raise Lost(f"the connection to {self.settings.host} was lost.", self._last_words[1])
         raise transport.failure(self.settings, *self._last_words)
+
+
+def _opening(state_dir: str) -> bytes:
+    """Return what the remote Python reads first: its program, then what to look for."""
+    program = packing.sources()["aicrun/remote/bootstrap.py"].content.decode()
+    wanted = {"state": state_dir, "name": installation.PREFIX + packing.digest(), "marker": protocol.MARKER.decode()}
+    return f"{program!a}\n{json.dumps(wanted)}\n".encode()
 
 
 def _error(told: dict[str, Any]) -> AicrunError:

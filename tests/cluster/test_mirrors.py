@@ -49,15 +49,13 @@ def test_what_a_cancelled_fetch_leaves_and_old_programs_age_out(cluster):
     until(lambda: list(cluster.path("state/mirrors").rglob("tmp_pack*")))
     run.signal("TERM"), run.wait()
     cluster.sh(f"AICRUN_STATE_DIR={cluster.state} aicrun status --host head", "other")
-    (
-        cluster.write("state/lib/mine/aicrun/remote/notes", ""),
-        cluster.write("state/lib/mine/aicrun/records/notes", ""),
-        cluster.write("state/shims/aicrun-shims-mine/notes", ""),
-    )
-    everything = "cd state; find shims lib code -mindepth 1 -maxdepth 1; find mirrors -name 'tmp_*'"
+    cluster.write("state/code/code-mine.zip", "")
+    cluster.write(f"state/code/.code-{24 * 'a'}.cpython-311.4242.zip.{16 * 'b'}", "a draft")
+    cluster.write("state/shims/aicrun-shims-mine/notes", "")
+    everything = "cd state; find shims code -mindepth 1 -maxdepth 1; find mirrors -name 'tmp_*'"
     young = cluster.sh(everything)
     cluster.sh("aicrun cleanup --orphans")
     assert cluster.sh(everything) == young
-    cluster.sh("cd state; find shims lib code mirrors/*/git | xargs touch -d '40 days ago'; aicrun cleanup --orphans")
-    assert sorted(cluster.sh(everything).split()) == ["lib/mine", "shims/aicrun-shims-mine"]
+    cluster.sh("cd state; find shims code mirrors/*/git | xargs touch -hd '40 days ago'; aicrun cleanup --orphans")
+    assert sorted(cluster.sh(everything).split()) == ["code/code-mine.zip", "shims/aicrun-shims-mine"]
     cluster.sh(f"{EXEC} --repo repo -- true")

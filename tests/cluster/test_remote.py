@@ -17,6 +17,11 @@ def runner(request, cluster):
     return Runner(cluster, request.param)
 
 
+def copies(cluster):
+    """The archives of aicrun, and any drafts."""
+    return list(cluster.path(f"{cluster.state}/code").glob("*code-*"))
+
+
 def assert_every_line_once(output):
     *lines, last = output.splitlines()
     assert lines == [f"{n} {500 * 'x'}" for n in range(int(last.split()[1]) + 1)]
@@ -31,10 +36,11 @@ def test_it_ships_itself_once_and_the_shims_and_guard_work_from_there(cluster, r
     assert all(
         len(seen(run.stdout)) == 2 and "aicrun-guard-" in run.stdout and "Evidence" in run.stdout for run in runs
     )
-    [bundle] = cluster.path(f"{cluster.state}/lib").iterdir()
-    before = bundle.stat().st_ino
+    [copy] = copies(cluster)
+    before = copy.stat().st_ino
     assert runs[0].key in runner.sh("aicrun status --host head")
-    assert bundle.stat().st_ino == before
+    cluster.sh("aicrun submit -- true")  # an installation on the head node has the same content
+    assert copies(cluster) == [copy] and copy.stat().st_ino == before
 
 
 def test_arguments_arrive_unchanged(cluster, runner):
@@ -207,13 +213,13 @@ def test_a_shared_connection_through_a_jump_host_is_still_used(cluster):
 
 
 def python_with_a_fault(cluster, fault):
-    """A remote Python that runs `fault` before it opens each file under a lib/ of the test's."""
+    """A remote Python that runs `fault` before it opens each file under a code/ of the test's."""
     script = f"""
         #!/usr/bin/python3 -I
         import itertools, os, sys, threading, time
         opened, one_at_a_time = itertools.count(), threading.Lock()
         def hook(event, arguments):
-            if event == "open" and str(arguments[0]).startswith("{cluster.cwd}") and "/lib/" in str(arguments[0]):
+            if event == "open" and str(arguments[0]).startswith("{cluster.cwd}") and "/code/" in str(arguments[0]):
                 with one_at_a_time:
                     {fault}
         sys.addaudithook(hook)
@@ -226,7 +232,7 @@ def python_with_a_fault(cluster, fault):
 def test_a_slow_file_server_is_not_taken_for_silence(cluster, runner):
     python = python_with_a_fault(cluster, "time.sleep(0.03)")
     runner.sh(f"{python} AICRUN_SSH_TIMEOUT=4 aicrun status --host head")
-    assert len(list(cluster.path(f"{cluster.state}/lib").iterdir())) == 1
+    assert len(copies(cluster)) == 1
 
 
 def test_a_file_server_that_hangs_is_still_noticed(cluster):
@@ -235,19 +241,20 @@ def test_a_file_server_that_hangs_is_still_noticed(cluster):
     assert "has been silent" in done.stderr
 
 
-def test_a_first_call_that_is_killed_leaves_no_draft_and_the_next_completes_it(cluster):
-    runner, python = Runner(cluster), python_with_a_fault(cluster, "next(opened) == 40 and os.kill(os.getpid(), 9)")
-    assert runner.run(f"{python} aicrun status --host head").returncode == 1
+def test_a_copy_that_is_damaged_is_sent_again(cluster):
+    runner = Runner(cluster)
+    runner.sh("aicrun status --host head")
+    cluster.sh("dd if=/dev/zero of=$(ls state/code/*) bs=64K seek=1 count=15 conv=notrunc")
     assert runner.sh("aicrun submit --host head -- echo whole") == "whole\n"
-    assert len(list(cluster.path(f"{cluster.state}/lib").iterdir())) == 1
+    assert len(copies(cluster)) == 1
 
 
-def test_nor_does_the_copy_to_the_state_directory_that_the_head_node_names(cluster):
+def test_jobs_work_from_the_state_directory_that_the_head_node_names(cluster):
     cluster.change("/home/ci/.config/aicrun/aicrun.toml", f'state_dir = "{cluster.state}"')
-    fault = "'/state/lib/' in str(arguments[0]) and next(opened) == 40 and os.kill(os.getpid(), 9)"
-    assert cluster.run(f"{python_with_a_fault(cluster, fault)} aicrun status --host head", "other").returncode == 1
-    assert cluster.sh("aicrun submit --host head -- echo whole", "other") == "whole\n"
-    assert len(list(cluster.path(f"{cluster.state}/lib").iterdir())) == 1
+    script = "rm -r ~/.local/state/aicrun/code; aicrun gpus --json; cat /proc/$PPID/cmdline"
+    shown = cluster.sh(f"aicrun submit --host head --gpus 1 -- sh -ec '{script}'", "other")
+    [copy] = copies(cluster)
+    assert "renderD" in shown and f"{cluster.state}/code/{copy.name}" in shown
 
 
 @pytest.mark.parametrize(
@@ -270,7 +277,7 @@ def test_a_missing_python_is_named_and_a_setting_mends_it(cluster, runner):
     done = runner.run("AICRUN_REMOTE_PYTHON=python9 aicrun submit --host head -- true")
     assert done.returncode == 125 and "Python 3.10" in done.stderr
     runner.sh("AICRUN_REMOTE_COMMAND=aicrun aicrun submit --host head -- true")
-    assert not cluster.path(f"{cluster.state}/lib").exists()
+    assert len(list(cluster.path(f"{cluster.state}/code").glob(".installation-*"))) == 1  # a shipped copy makes none
 
 
 def test_a_runner_with_no_ssh_and_its_key_in_a_variable(cluster):

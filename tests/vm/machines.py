@@ -14,7 +14,7 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-from aicrun.remote import bundle
+from aicrun import packing
 from tests.waiting import until
 
 VM = Path(__file__).with_name("vm")
@@ -51,7 +51,7 @@ class Machines:
 
     def _install(self):
         folder = self.scratch / "aicrun"
-        zipfile.ZipFile(io.BytesIO(bundle.archive().partition(b"\n")[2])).extractall(folder)
+        zipfile.ZipFile(io.BytesIO(packing.for_sending())).extractall(folder)
         compileall.compile_dir(folder, quiet=2, ddir="/opt/aicrun")
         archive = subprocess.run(["tar", "-cC", self.scratch, "aicrun"], capture_output=True, check=True).stdout
         script = f"""

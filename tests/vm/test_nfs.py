@@ -91,4 +91,4 @@ def test_a_container_sees_only_its_jobs_gpus_under_cgroup_v2(site):
 def test_the_first_call_from_a_runner_ships_aicrun(site):
     run = site.from_runner("submit", "--", "sh", "-c", "echo hello; exit 3")
     assert (run.wait(), run.out.read_text()) == (3, "hello\n"), run.output
-    assert len(site.sh("ls -A state/lib").split()) == 1
+    assert len(site.sh("ls state/code").split()) == 1

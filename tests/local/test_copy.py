@@ -1,0 +1,68 @@
+"""The copy of aicrun that runs work from, and psutil within it."""
+
+import re
+import shutil
+import socket
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+from tests.rig.cluster import ROOT
+
+STALLS = "--stall-timeout 1 -- sleep 300"
+
+
+@pytest.fixture
+def install(tmp_path):
+    """Make an installation of its own, and return its command."""
+
+    def make(name):
+        folder = tmp_path / name / "site-packages"
+        shutil.copytree(ROOT / "aicrun", folder / "aicrun")
+        for library in ("click", "h11", "psutil", "tomli"):
+            shutil.copytree(Path(sysconfig.get_path("purelib"), library), folder / library)
+        for extension in folder.glob("tomli/*.so"):
+            extension.unlink()
+        start = f"import sys; sys.path.append('{folder}'); from aicrun.__main__ import main; main()"
+        return f'{sys.executable} -IS -c "{start}"'
+
+    return make
+
+
+def test_the_copy_is_named_by_its_content(sh, install, tmp_path):
+    def copies_after(aicrun):
+        assert sh(f"{aicrun} exec -- true").returncode == 0
+        return len(list(tmp_path.glob("state/code/code-*")))
+
+    first, second = install("first"), install("second")
+    assert [copies_after(first), copies_after(second)] == [1, 1]
+    with open(tmp_path / "second/site-packages/aicrun/text.py", "a") as file:
+        file.write("# changed\n")
+    assert [copies_after(second), copies_after(first)] == [2, 2]
+    (tmp_path / "first/site-packages/h11").rename(tmp_path / "h11")
+    assert copies_after(first) == 3
+
+
+def test_psutil_works_from_the_copy_once_the_installation_has_gone(sh, install):
+    done = sh(f"{install('venv')} submit --stall-timeout 1 -- sh -c '/bin/rm -r venv; exec sleep 300'")
+    assert done.returncode == 124 and re.search(r"\d+ asleep.*: sleep 300\n", done.stderr), done.stderr
+
+
+@pytest.mark.parametrize("loads", [True, False])
+def test_without_psutil_reports_say_unknown_and_verdicts_stay(sh, install, tmp_path, loads):
+    aicrun = install("venv")
+    if not loads:
+        for extension in tmp_path.glob("venv/site-packages/psutil/*.so"):
+            with open(extension, "r+b") as file:
+                file.seek(18)  # the ELF header's machine
+                file.write(b"\x02\x00")
+    stalled = sh(f"{aicrun} submit {STALLS}")
+    line = r"\d+ asleep.*: sleep 300\n" if loads else r"\d+ unknown.*: unknown\n"
+    assert stalled.returncode == 124 and re.search(line, stalled.stderr), stalled.stderr
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+        failed = sh(f"{aicrun} submit -- sh -c 'echo bind to port {port}: Address already in use; exit 3'")
+    holder = r"pid \d+ \(\S+\)" if loads else "an unknown process"
+    assert failed.returncode == 3 and re.search(f"port {port} is taken by {holder} of ", failed.stderr), failed.stderr
