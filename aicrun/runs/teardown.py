@@ -68,9 +68,10 @@ class Teardown:
     def persist(self, verdict: Verdict) -> None:
         """For a keeper that nobody waits for: try again until the engine or the scheduler is back."""
         clock = self.world.clock
-        ending, deadline = self, clock.now() + PERSISTENCE
+        ending, deadline, delay = self, clock.now() + PERSISTENCE, 1.0
         while ending.unanswered and clock.now() < deadline and self.record.closing() != Closing():
-            clock.sleep(1)
+            clock.sleep(delay)
+            delay = min(delay * 1.5, 10)
             ending = Teardown(self.record, self.world, self.keeping._replace(warns=False), grace=self.grace)
             ending.run(verdict)
 
