@@ -2,13 +2,14 @@
 
     authz.py LEVEL
 
-The rules are the words of RULES, which is read for each request, so a test can change them. A word is an option, or
-the source of a bind, in which * stands for anything.
+The rules are the words of RULES, which is read for each request, so a test can change them. A word is an option,
+the source of a bind, or a route of the API, in which * stands for anything.
 """
 
 import base64
 import json
 import os
+import re
 import socketserver
 import sys
 from fnmatch import fnmatch
@@ -34,11 +35,13 @@ def asked_for(host):
 
 
 def decide(request):
-    if request["RequestUri"].partition("?")[0].endswith("/containers/create"):
-        host = json.loads(base64.b64decode(request.get("RequestBody", "")) or "{}").get("HostConfig") or {}
-        for word in asked_for(host):
-            if any(fnmatch(word, rule) for rule in RULES.read_text().split()):
-                return {"Allow": False, "Msg": f"{word} is not allowed here"}
+    rules, route = RULES.read_text().split(), re.sub(r"^/v[0-9.]+|\?.*", "", request["RequestUri"])
+    words = [route]
+    if route == "/containers/create":
+        words += asked_for(json.loads(base64.b64decode(request.get("RequestBody", "")) or "{}").get("HostConfig") or {})
+    for word in words:
+        if any(fnmatch(word, rule) for rule in rules):
+            return {"Allow": False, "Msg": f"{word} is not allowed here"}
     return {"Allow": True}
 
 
