@@ -15,6 +15,7 @@ _SERVERS = {
     "_granted": "node.shimmed.grants",
     "_images": "containers.commands.images",
     "_session": "head.session",
+    "_teardown": "runs.teardown",
     "_agent": "remote.agent",
     "_library": "gpus.libraries",
     "_pyslurm": "schedulers.slurm.library",

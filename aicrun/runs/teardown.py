@@ -3,14 +3,16 @@
 import contextlib
 import signal
 from collections.abc import Callable, Collection
+from pathlib import Path
 from typing import NamedTuple
 
 from aicrun import messages, trace, waiting
-from aicrun.containers.context import EngineUse
+from aicrun.containers.context import Context, EngineUse
 from aicrun.errors import AicrunError, collected
 from aicrun.records import fresh, heartbeat, space
 from aicrun.records.identity import Job, Process, this_host
 from aicrun.records.record import Closing, Record
+from aicrun.records.store import Store
 from aicrun.records.verdict import Verdict
 from aicrun.runs import processes
 from aicrun.runs.keeping import forgetting
@@ -87,6 +89,7 @@ class Teardown:
         self._stop_processes_and_containers()
         if ends_jobs:
             self._await_jobs(self._jobs())  # an sbatch that was in flight may have got through before it was stopped
+        self._clean_up_other_nodes()
         self._take_over_execs_below()
         self._remove_pins()
         if complete:
@@ -177,7 +180,7 @@ class Teardown:
             host = self.record.header.creator.host
             if host == this_host():
                 self._stop_here()
-            elif any(not use.guarded for use in self._uses()):
+            elif _lacks_guard(self.record):
                 self.unchecked.append(f"containers on {host} cannot be checked from here")
 
     def _stop_here(self) -> None:
@@ -206,6 +209,23 @@ class Teardown:
         if use.engine.name in self.keeping.handed_over:
             return lambda settled: remove_guards(use.engine, self.record.header.token)
         return Stopping(use, self.record.header.token, self.grace, tells=self.keeping.names_running).finish
+
+    def _clean_up_other_nodes(self) -> None:
+        """Have a job tear down each of a session's execs that was killed on another host, and had no guard."""
+        with self.step():
+            if self.record.header.kind == "exec":
+                return
+            from aicrun.records import lifecycle
+            from aicrun.runs import cleanup_jobs, unkept
+
+            killed = []
+            for child in self.record.children():
+                with trace.ignoring(AicrunError, OSError):  # the next step reports a record that cannot be read
+                    is_open = child.closing() != Closing() and child.header.creator.host != this_host()
+                    if is_open and _lacks_guard(child):
+                        facts = unkept.observe_closely(child, self.world)
+                        killed += [child] if lifecycle.remedy(facts) == "tear down" else []
+            self.unchecked += cleanup_jobs.run(killed, self.world, self.job_patience)
 
     def _take_over_execs_below(self) -> None:
         with self.step():
@@ -266,6 +286,19 @@ class Teardown:
 
     def _uses(self) -> list[EngineUse]:
         return EngineUse.all_of(self.record)
+
+
+def _lacks_guard(record: Record) -> bool:
+    """Return whether an exec may have containers or pins that nothing on its node removes."""
+    return any(not use.guarded for use in EngineUse.all_of(record)) or record.marked("unguarded-pins")
+
+
+def serve(*paths: str) -> int:
+    """Tear down these execs, whose job has ended. This is the command of a cleanup job."""
+    for record in (Record(Path(path)) for path in paths):
+        if context := record.read("context", Context):
+            Teardown(record, World(context.settings, Store.of(record.root)), grace=0).take_over(EXEC_KILLED)
+    return 0
 
 
 def sweep(world: World, besides: Record) -> None:
