@@ -1,33 +1,38 @@
-"""Having the engine run one of the host's programs on a folder, with rights that the user lacks."""
+"""Having the engine run a program on a folder, with rights that the user lacks."""
 
-import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from aicrun import programs
-from aicrun.containers import daemon, labels
+from aicrun.containers import labels
 from aicrun.containers.engine import Engine
-from aicrun.containers.guards import guard
-from aicrun.errors import AicrunError
+from aicrun.containers.guards import image
 
 TREE = "/tree"
 
 
-def run(engine: Engine, folder: str, command: Sequence[str], *options: str) -> programs.Reply:
-    """In an empty container that has the folder as TREE."""
-    if not guard.make_image(engine):
-        raise AicrunError(f"{engine.kind} cannot make the empty image {guard.IMAGE}.")
+def run(
+    engine: Engine, folder: str, command: Sequence[str], *options: str, capabilities: Sequence[str] = ()
+) -> programs.Reply:
+    """Run one of the programs of aicrun's image, in a container that has the folder as TREE."""
+    image.make(engine)
     program, *arguments = command
-    container = [_bind(folder, TREE), lend(program), *guard.bare_container(rootless=daemon.is_rootless(engine))]
+    container = [*options, image.bind(folder, TREE), *image.options(engine, capabilities=capabilities)]
     marks = labels.as_options(labels.of_errand())
-    return engine.call("run", *marks, *options, *container, f"/{program}", *arguments, timeout=600, lengthy=True)
+    return engine.call("run", *marks, *container, f"/bin/{program}", *arguments, timeout=600, lengthy=True)
 
 
-def lend(program: str) -> str:
-    """The option that makes it /PROGRAM in the container."""
-    return _bind(os.path.realpath(programs.find(program, "/usr/bin:/bin") or f"/bin/{program}"), f"/{program}")
+def is_denied(engine: Engine, host_config: Mapping[str, object]) -> bool:
+    """Return whether the site's authorization plugin denies such a container. It is created, and never started."""
+    if not (api := engine.api):
+        return False
+    image.make(engine)
+    request = {"Image": image.NAME, "Cmd": ["/bin/true"], "Labels": labels.of_errand(), "HostConfig": host_config}
+    answer = api.ask("POST", "/containers/create", request)
+    if answer.is_ok:
+        engine.remove([answer.json()["Id"]])
+    return answer.status == 403
 
 
-def _bind(source: str, target: str) -> str:
-    """The value is a line of CSV."""
-    quoted = source.replace('"', '""')
-    return f'--mount=type=bind,"source={quoted}",target={target}'
+def binding(source: str) -> dict[str, object]:
+    """Return the HostConfig of a container that binds this path."""
+    return {"Mounts": [{"Type": "bind", "Source": source, "Target": TREE}]}

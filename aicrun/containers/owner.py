@@ -46,6 +46,11 @@ class Owner:
         """Whatever such an exec's script leaves is kept for the job's later steps."""
         return self.record is not None and self.record.header.role == "task"
 
+    @property
+    def has_session(self) -> bool:
+        """Return whether the run has a session, whose teardown follows this exec's even after SIGKILL."""
+        return self.record is not None and self.record.root.header.kind != "exec"
+
     @functools.cached_property
     def memos(self) -> Memos:
         return Memos(self.context)
@@ -62,8 +67,9 @@ class Owner:
                 return Owner(context, self.machine, above, direct=False).of_worktree()
         return self
 
-    def decide(self, request: Request, *, quiet: bool = False) -> fence.Fence:
-        request.confines = request.privileged and self._confines(request)
+    def decide(self, request: Request, engine: Engine | None = None, *, quiet: bool = False) -> fence.Fence:
+        """Return what a container gets. Its engine is the gate's, unless one is given."""
+        request.confines = request.privileged and self._confines(request, engine or (self.gate and self.gate.engine))
         decided = fence.decide(request, self.holdings)
         if self.record:
             squash.prepare_binds(self.record, request.binds)
@@ -95,15 +101,17 @@ class Owner:
         """A rootless engine may lack the controllers, and what it starts within the job is held by that already."""
         return self.context.share if self.context.share and daemon.confines_devices(engine) else None
 
-    def _confines(self, request: Request) -> bool:
+    def _confines(self, request: Request, engine: Engine | None) -> bool:
         setting = self.context.settings.privileged
         if setting not in ("auto", "confine") or request.rootless or request.opens_any_device:
             return False
-        if setting == "confine":
-            return self.machine.total > 0
         has_neighbours = len(self.context.allocation.gpus) < self.machine.total
-        is_compared = self.machine.vendor == "amd" and not request.places_cgroup
-        return has_neighbours and is_compared and self._gate_equals_privileged()
+        is_compared = self.machine.vendor == "amd" and not request.places_cgroup and self.gate is not None
+        is_wanted = self.machine.total > 0 if setting == "confine" else has_neighbours and is_compared
+        # The parts of --privileged would get round a site's rule about the flag.
+        if not (is_wanted and engine) or daemon.authorization_plugins(engine):
+            return False
+        return setting == "confine" or self._gate_equals_privileged()
 
     def _gate_equals_privileged(self) -> bool:
         if not (self.gate and self.record and trial.may_pass(self.gate)):
@@ -183,11 +191,14 @@ class Owner:
         Guards(self.record, self.context).ensure(engine, networks=networks, on_unguarded=self._warn_of_no_guard)
 
     def _warn_of_no_guard(self, error: AicrunError) -> None:
+        if self.has_session:
+            trace.event("running without a guard:", error)
+            return
         self.once(
             "unguarded",
             f"running without a guard container: {error}",
             "If the job is killed outright, its containers stay until the next exec or `aicrun cleanup`.",
-            "Set guard = false to silence this.",
+            "Under `aicrun submit`, `run` or `alloc` they go even then. Set guard = false to silence this.",
         )
 
     def _must_be_local(self, engine: Engine) -> None:

@@ -68,7 +68,7 @@ def explain_binds(record: Record) -> list[Finding]:
             if bind.missing and not is_there:
                 summary = f"{bind.source} is missing, and a squashed root may not make it in {bind.obstacle}."
                 return [Finding("root-squash", "code", summary, advice="Make it before the container starts.")]
-            if is_there and was_denied(errands.run(engines[0], bind.source, ["true"])):
+            if is_there and was_denied(engines[0], bind.source, errands.run(engines[0], bind.source, ["true"])):
                 summary = f"{engines[0].kind} cannot bind {bind.source}: the file server squashes root (root_squash)."
                 evidence = f"{bind.obstacle} is closed to others, and so to the engine"
                 return [Finding("root-squash", "code", summary, evidence, advice(bind.obstacle))]
@@ -79,11 +79,13 @@ def advice(obstacle: Path | str) -> str:
     return f"Set `worktree_dir` to a place that others may enter, or let them through: chmod o+x {obstacle}"
 
 
-def was_denied(reply: Reply) -> bool:
-    return reply.code != 0 and "permission denied" in reply.err.lower()
+def was_denied(engine: Engine, source: str, reply: Reply) -> bool:
+    """Return whether the file server has denied the bind of an errand. A site's plugin may use the same words."""
+    is_refused = reply.code != 0 and "permission denied" in reply.err.lower()
+    return is_refused and not errands.is_denied(engine, errands.binding(source))
 
 
 def open_folders(engine: Engine, folder: str, owner: int) -> None:
     """Root may not give away what is there, but the owner may let everybody delete it."""
-    command = ["find", errands.TREE, "-type", "d", "-uid", str(owner), "-exec", "/chmod", "0777", "{}", "+"]
-    errands.run(engine, folder, command, f"--user={owner}", errands.lend("chmod"))
+    command = ["find", errands.TREE, "-type", "d", "-uid", str(owner), "-exec", "/bin/chmod", "0777", "{}", "+"]
+    errands.run(engine, folder, command, f"--user={owner}")

@@ -107,13 +107,11 @@ def test_where_the_guard_is_forbidden_it_warns_once_and_the_next_exec_cleans_up(
     cluster.assert_nothing_left()
 
 
-def test_the_guard_has_no_network_and_no_capabilities(cluster):
+def test_the_guard_has_no_capabilities_and_binds_only_the_socket(cluster):
     start(cluster, f"aicrun exec -- {PAYLOAD}")
     guard = cluster.json("docker inspect $(docker ps -q --filter label=aicrun.guard)")[0]
     assert guard["HostConfig"]["CapDrop"] == ["ALL"]
-    inside = cluster.run(f"docker exec {guard['Id']} /usr/bin/python3 -c 'import socket; socket.socket()'")
-    assert "Operation not permitted" in inside.stderr
-    assert [mount["Destination"] for mount in guard["Mounts"] if mount["RW"]] == ["/engine.sock"]
+    assert [mount["Destination"] for mount in guard["Mounts"]] == ["/engine.sock"]
 
 
 def test_a_scripts_background_containers_and_networks_end_with_its_exec(cluster):

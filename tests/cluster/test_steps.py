@@ -60,10 +60,10 @@ def test_they_go_when_the_job_is_killed_between_steps(cluster, kind):
 
 
 def test_a_silent_controller_does_not_end_them(cluster):
-    cluster.sh("mkfifo asked")  # the guard sees the host's files read-only
+    cluster.sh("mkfifo asked")  # the guard sees the folders of LD_LIBRARY_PATH, read-only
     path = cluster.wrap("squeue", f"[ ! -e {cluster.cwd}/silent ] || {{ echo >{cluster.cwd}/asked; exit 1; }}")
     cluster.write("job.sh", f"#!/bin/bash -e\nsrun aicrun exec -- {START}; touch silent; {GATE}")
-    cluster.spawn(f"{path} exec salloc --gres=gpu:1 ./job.sh")
+    cluster.spawn(f"{path} LD_LIBRARY_PATH=$PWD exec salloc --gres=gpu:1 ./job.sh")
     cluster.sh("exec 3<>asked; for _ in 1 2 3; do read -u 3; done; rm silent")
     assert "server-head" in cluster.containers()
     cluster.sh("touch go")

@@ -10,10 +10,9 @@ from aicrun import programs, text
 from aicrun.admin.doctor import node, site
 from aicrun.admin.doctor.report import Check, Examination
 from aicrun.containers import context as contexts
-from aicrun.containers import daemon, errands
 from aicrun.containers.context import Context, EngineUse
 from aicrun.containers.engine import Engine
-from aicrun.containers.guards import guard
+from aicrun.containers.guards import image
 from aicrun.errors import AicrunError
 from aicrun.records import files
 from aicrun.records.record import Record
@@ -55,14 +54,20 @@ def _log_delay(root: Record) -> Check:
 def _container(record: Record, context: Context) -> Iterator[Check]:
     """Started by name, so that PATH decides whether a shim sees it."""
     engine = next(iter(Engine.installed()), None)
-    if engine is None or not guard.make_image(engine):
+    if engine is None:
+        return
+    try:
+        image.make(engine)
+        options = image.options(engine)
+    except AicrunError as error:
+        yield Check("container", "warning", f"the test container could not run: {error}")
         return
     # NVIDIA's toolkit would have to write its libraries into the container, which is read-only.
     owned = {gpu.device for gpu in context.allocation.gpus if gpu.device.startswith("/dev/dri/")}
-    options = ["--device=/dev/dri"] if owned else []
-    options += [errands.lend("sh"), *guard.bare_container(rootless=daemon.is_rootless(engine))]
+    options = ["--device=/dev/dri", *options] if owned else options
     script = f"echo /dev/dri/renderD*; exit {EXIT_CODE}"
-    done = subprocess.run([os.path.basename(engine.argv[0]), "run", *options, "/sh", "-c", script], capture_output=True)
+    line = [os.path.basename(engine.argv[0]), "run", *options, "/bin/sh", "-c", script]
+    done = subprocess.run(line, capture_output=True)
     reply = programs.Reply(done.returncode, os.fsdecode(done.stdout), os.fsdecode(done.stderr))
     seen = {word for word in reply.out.split() if "*" not in word}
     names = " ".join(sorted(map(os.path.basename, seen))) or "no GPU"

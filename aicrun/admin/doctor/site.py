@@ -1,4 +1,4 @@
-"""The site's own choices that bear on a run: how its folders are mounted, and what a logout ends."""
+"""The site's choices that bear on a run: how its folders are mounted, what a logout ends, and what is denied."""
 
 import tempfile
 from collections.abc import Iterator
@@ -6,13 +6,22 @@ from pathlib import Path
 
 from aicrun import mounts
 from aicrun.admin.doctor.report import Check
-from aicrun.containers import errands, squash
+from aicrun.containers import daemon, errands, squash
 from aicrun.containers.engine import Engine
+from aicrun.containers.gate import address
 from aicrun.errors import AicrunError, describe
 from aicrun.head import logind
 from aicrun.records import fresh
 from aicrun.records.identity import this_host
 from aicrun.settings import Settings
+
+_BINDS = ("/", "/dev", "/proc", "/home", "/usr", "/sys")
+_OPTIONS: dict[str, dict[str, object]] = {
+    "--privileged": {"Privileged": True},
+    "--cap-add": {"CapAdd": ["SYS_PTRACE"]},
+    "--security-opt seccomp=unconfined": {"SecurityOpt": ["seccomp=unconfined"]},
+    **{f"--{name.lower()}=host": {f"{name}Mode": "host"} for name in ("Pid", "Ipc", "Network", "Userns")},
+}
 
 
 def mount_options(settings: Settings) -> Iterator[Check]:
@@ -43,6 +52,26 @@ def logouts() -> Iterator[Check]:
         )
 
 
+def authorization(engine: Engine, settings: Settings) -> Iterator[Check]:
+    """Name the engine's authorization plugins, and what they deny. Only trying tells that."""
+    try:
+        if plugins := " and ".join(daemon.authorization_plugins(engine)):
+            yield Check("authorization", "ok", f"the plugin {plugins} {_denials(engine, settings)}")
+    except AicrunError as error:
+        yield Check("authorization", "warning", f"could not be checked: {describe(error)}")
+
+
+def _denials(engine: Engine, settings: Settings) -> str:
+    if not engine.api:
+        return "judges each request. What it denies cannot be asked through this client"
+    if errands.is_denied(engine, {}):
+        return "denies even a plain container of aicrun's own image"
+    paths = (*_BINDS, str(settings.path("worktree_dir", "worktrees")), address.path_of(engine.endpoint()))
+    binds = ", ".join(path for path in paths if errands.is_denied(engine, errands.binding(path)))
+    options = ", ".join(name for name, config in _OPTIONS.items() if errands.is_denied(engine, config))
+    return "denies " + ("; ".join(filter(None, (binds and f"binds of {binds}", options))) or "nothing that was tried")
+
+
 def root_squash(engine: Engine, settings: Settings) -> Iterator[Check]:
     """Found by trying: only the file server knows how it treats root."""
     trees = settings.path("worktree_dir", "worktrees")
@@ -59,7 +88,7 @@ def root_squash(engine: Engine, settings: Settings) -> Iterator[Check]:
 def _try_writing(engine: Engine, folder: Path) -> Iterator[Check]:
     folder.chmod(0o777)
     reply = errands.run(engine, str(folder), ["touch", f"{errands.TREE}/file"])
-    if (obstacle := squash.obstacle_to(folder)) and squash.was_denied(reply):
+    if (obstacle := squash.obstacle_to(folder)) and squash.was_denied(engine, str(folder), reply):
         detail = f"{engine.kind} cannot bind a worktree: root is squashed, and {obstacle} is closed to others"
         yield Check("root_squash", "warning", detail, squash.advice(obstacle))
     elif not fresh.exists(folder / "file"):

@@ -169,7 +169,7 @@ class _Call:
         if self.owner.exempts(service.get("labels", {}), f"the service {name}"):
             return None
         compose_model.read(service, request, variables)
-        decided = self.owner.decide(request)
+        decided = self.owner.decide(request, self.engine)
         compose_model.apply(service, decided, self.engine)
         if confinement := self.owner.confinement(decided):
             compose_model.confine(service, confinement)

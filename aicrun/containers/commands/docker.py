@@ -76,7 +76,7 @@ def _create(command: Command, verb: str, arguments: list[str], engine: Engine, o
         request = daemon.request_on(engine)
         request.offered = owner.direct
         given = _read(command, given, request)
-        decided = owner.decide(request)
+        decided = owner.decide(request, engine)
         if engine.rootless and decided.gids:
             given = [o for o in given if (o.name, o.value) != ("group-add", "keep-groups")]
         if request.privileged and not decided.privileged:

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from aicrun import trace
-from aicrun.containers import errands, labels
+from aicrun.containers import labels
 from aicrun.containers.context import Gate
-from aicrun.containers.guards import guard
+from aicrun.containers.guards import image
 from aicrun.errors import AicrunError
 from aicrun.records.record import Record
 
@@ -40,10 +40,8 @@ def has_passed(gate: Gate, record: Record, marks: Mapping[str, str]) -> bool:
 def _passes(gate: Gate, marks: Mapping[str, str]) -> bool:
     through_gate = gate.engine._replace(env={gate.variable: gate.address})
     marks = {**marks, labels.FENCED: "yes", labels.CONFINED: "yes"}
-    options = [*labels.as_options(marks), errands.lend("sh")]
     with trace.ignoring(AicrunError):
-        if guard.make_image(gate.engine):
-            return (
-                through_gate.call("run", *options, *guard.bare_container(connected=True), "/sh", "-c", _TEST).code == 0
-            )
+        image.make(gate.engine)
+        container = [*labels.as_options(marks), *image.options(gate.engine)]
+        return through_gate.call("run", *container, "/bin/sh", "-c", _TEST).code == 0
     return False

@@ -1,9 +1,12 @@
 """The guard: it runs in a container, and once its exec is gone, removes all that carries a label.
 
-Its input ends when exec does, and also when only the client that carries it dies. So it then looks for exec itself.
-One that is started "for-job" waits for the end of a job instead. With the label of a job's pins, it removes those.
+    LABEL SOCKET [KEEPER...]    wait for the exec that holds this socket
+    LABEL                       wait for the end of a job, as the orders on stdin say
 
-The host's own Python runs this text with nothing else in reach, so it keeps to what 3.6 has.
+Its input ends when exec does, and also when only the client that carries it dies. So it then looks for exec itself.
+It cannot see the host's processes, but the kernel lists their Unix sockets, which close however they end.
+
+The host's own Python runs this text with only the modules that image.py names, so it keeps to what 3.6 has.
 """
 
 import contextlib
@@ -23,10 +26,8 @@ RELIEF_SECONDS = 5  # where exec cannot be seen: if it lives, it has replaced th
 FIRST_ASK, SLOWEST_ASK = 0.5, 5
 HOLDING = ("RUNNING", "SUSPENDED", "STOPPED", "CONFIGURING", "RESIZING", "SIGNALING")
 DISMISS, SWEEP = b"d", b"s"
-PROC = "/host-proc"
+SOCKETS = "/host-sockets" if os.path.exists("/host-sockets") else "/proc/net/unix"
 PINS, PIN_PREFIX = "aicrun.pins=", "localhost/aicrun-pins/"
-# Among a process's flags, and its pending signals. One that hangs in a file system may take long to go.
-_EXITING, _KILLED = 4, 1 << 8
 
 
 def send(link: socket.socket, method: str, path: str) -> None:
@@ -101,71 +102,41 @@ def sweep(label: str) -> bool:
     return bool(containers or others)
 
 
-def start_time(pid: str) -> str:
-    """Empty unless the process lives."""
-    try:
-        with open(f"{PROC}/{pid}/stat", "rb") as file:
-            fields = file.read().rpartition(b")")[2].split()
-        return "" if int(fields[6]) & _EXITING or int(fields[28]) & _KILLED else fields[19].decode()
-    except (OSError, IndexError):
-        return ""
+def sockets(pattern: str) -> "set[bytes]":
+    """Return the inodes of the host's sockets that have such a name."""
+    import re
+
+    for _ in range(3):  # the kernel can skip a line while others change
+        with open(SOCKETS, "rb") as table:
+            found = re.findall(rf"(?m)^(?:\S+ +){{6}}([0-9]+) {pattern}$".encode(), table.read())
+        if found:
+            break
+    return set(found)
 
 
-def locate(pid: str, started: str) -> str:
-    """A process of a job's own PID namespace has another number here. Empty if it cannot be seen."""
-    if start_time(pid) == started:
-        return pid
-    for other in os.listdir(PROC):
-        if other.isdigit() and start_time(other) == started:
-            with contextlib.suppress(OSError), open(f"{PROC}/{other}/status", "rb") as file:
-                if any(line.startswith(b"NSpid:") and line.split()[-1] == pid.encode() for line in file):
-                    return other
-    return ""
-
-
-def await_exec(keepers: "tuple[str, ...]") -> bool:
-    """Each keeper is PID/START_TIME. False if exec has finished the work itself."""
-    located = [(locate(pid, started), started) for pid, _, started in (keeper.partition("/") for keeper in keepers)]
-    seen_here = [(pid, started) for pid, started in located if pid]
+def await_exec(name: str) -> bool:
+    """Wait until exec is gone. Return False if it has finished the work itself."""
+    with open(SOCKETS, "rb") as table:  # without `re`, since exec waits for this
+        is_in_sight = name.encode() in table.read()
     print("ready", flush=True)
     order = sys.stdin.buffer.read(1)
     if order == DISMISS:
         return False
     if order != SWEEP:
-        if keepers and not seen_here:
+        if not is_in_sight:
             time.sleep(RELIEF_SECONDS)
-        while any(start_time(pid) == started for pid, started in seen_here):
-            time.sleep(0.02)
+        while sockets(name):
+            time.sleep(0.1)
     return True
-
-
-def steps_of(job: str) -> "list[tuple[str, str]]":
-    found = []
-    for pid in filter(str.isdigit, os.listdir(PROC)):
-        with contextlib.suppress(OSError), open(f"{PROC}/{pid}/comm", "rb") as name:
-            if name.read().startswith(b"slurmstepd"):
-                with open(f"{PROC}/{pid}/cmdline", "rb") as title:
-                    if title.read().startswith(f"slurmstepd: [{job}.".encode()):
-                        found.append((pid, start_time(pid)))
-    return [step for step in found if step[1]]
 
 
 def ask(orders: "dict[str, Any]") -> "str | None":
     """The job's submit time while it holds its nodes, and else nothing. None without an answer."""
     import subprocess
 
-    def as_user() -> None:
-        os.chroot("/host")
-        os.chdir("/")
-        os.setgroups(orders["groups"])
-        os.setgid(orders["gid"])
-        os.setuid(orders["uid"])
-
     try:
         pipe = subprocess.PIPE
-        reply = subprocess.run(
-            orders["ask"], env=orders["env"], preexec_fn=as_user, stdout=pipe, stderr=pipe, timeout=60
-        )
+        reply = subprocess.run(orders["ask"], env=orders["env"], stdout=pipe, stderr=pipe, timeout=60)
     except (OSError, subprocess.SubprocessError):
         return None
     if reply.returncode:
@@ -174,44 +145,45 @@ def ask(orders: "dict[str, Any]") -> "str | None":
     return next((row[2] for row in rows if len(row) == 3 and row[0] == orders["job"] and row[1] in HOLDING), "")
 
 
-def watch(label: str, steps: "list[tuple[str, str]]") -> bool:
-    """Until these processes have ended. False as soon as the script has removed everything itself."""
+def watch(label: str, inodes: "set[bytes]", pattern: str) -> bool:
+    """Wait until these sockets have closed. Return False as soon as the script has removed everything itself."""
     while True:
         with contextlib.suppress(OSError, ValueError):
             if not (label.startswith(PINS) or any(find(label))):
                 return False
-        for _ in range(40):
-            if not any(start_time(pid) == started for pid, started in steps):
+        for _ in range(10):
+            if not any(inodes & sockets(pattern) for _ in range(2)):
                 return True
-            time.sleep(0.05)
+            time.sleep(0.2)
 
 
 def await_job(label: str) -> bool:
-    """The controller is asked only while no step of the job runs here."""
+    """Wait for the job's end. The controller is asked only while none of the job's sockets is open here."""
     import json
 
     orders = json.loads(sys.stdin.readline())
-    if "processes" in orders:
-        located = [(locate(pid, started), started) for pid, started in orders["processes"]]
-        if not any(pid for pid, _ in located):
+    pattern = orders["sockets"]
+    if "ask" not in orders:
+        inodes = sockets(pattern)
+        if not inodes:
             sys.exit("it cannot see the job's processes.")
         print("ready", flush=True)
-        return watch(label, [(pid, started) for pid, started in located if pid])
+        return watch(label, inodes, pattern)
     submitted, delay = ask(orders), FIRST_ASK
     if not submitted:
         sys.exit("the scheduler does not tell it that the job runs.")
     print("ready", flush=True)
-    while watch(label, steps_of(orders["job"])):
+    while watch(label, sockets(pattern), pattern):
         if all(ask(orders) not in (None, submitted) for _ in range(2)):  # one of SPUR's controllers may lag
             return True
         time.sleep(delay)
-        delay = FIRST_ASK if steps_of(orders["job"]) else min(delay * 2, SLOWEST_ASK)
+        delay = FIRST_ASK if sockets(pattern) else min(delay * 2, SLOWEST_ASK)
     return False
 
 
-def main(label: str, *words: str) -> None:
+def main(label: str, exec_socket: str = "", *keepers: str) -> None:
     request("GET", "/_ping")
-    if not (await_job(label) if words == ("for-job",) else await_exec(words)):
+    if not (await_exec(exec_socket) if exec_socket else await_job(label)):
         return
     began = seen = time.monotonic()
     while time.monotonic() - seen < QUIET_SECONDS and time.monotonic() - began < GIVE_UP_SECONDS:
@@ -222,7 +194,7 @@ def main(label: str, *words: str) -> None:
         if busy:
             seen = time.monotonic()
         time.sleep(0.1)
-    remove_unstarted_errands(words)
+    remove_unstarted_errands(keepers)
 
 
 if __name__ == "__main__":

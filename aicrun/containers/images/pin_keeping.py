@@ -11,14 +11,12 @@ from typing import NamedTuple
 
 from aicrun import trace
 from aicrun.containers import image_lock, labels
-from aicrun.containers.context import Context
 from aicrun.containers.engine import Container, Engine
 from aicrun.containers.guards import guard, job_guard
 from aicrun.containers.images import pins
 from aicrun.containers.images.store import Store
 from aicrun.containers.owner import Owner
 from aicrun.errors import AicrunError
-from aicrun.records.identity import Process, this_host
 from aicrun.records.record import Record
 from aicrun.settings import Settings
 from aicrun.waiting import Wait
@@ -38,13 +36,13 @@ def begin(engine: Engine, owner: Owner) -> None:
     with image_lock.take(f"pins of {scope}", Wait("another command of this job", 3 * guard.START_TIMEOUT)):
         if Store(engine).inspect(pins.owner_of(scope).name):
             return
-        last = _last_exec(owner.record, context)
+        last = job_guard.last_exec(owner.record, context)
         if last:
             last.write(f"pins/{engine.name}", Pinning(engine, scope))
         keepers = (last or owner.record).keepers()
         marks = context.labels | {labels.PROCESSES: " ".join(map(str, keepers))}
         marks |= {labels.LASTS: "job"} if context.allocation.job else {labels.EXEC: scope}
-        _guard(engine, owner, marks, keepers)
+        _guard(engine, owner, marks, last)
         del marks[labels.SCOPE]  # or a prune of the job's own things would take the image
         written = " ".join(f"{name}={json.dumps(value)}" for name, value in (marks | {pins.LABEL: scope}).items())
         reply = engine.call(
@@ -72,29 +70,20 @@ def abandoned(engine: Engine, settings: Settings) -> Iterator[tuple[str, Callabl
             )
 
 
-def _last_exec(record: Record, context: Context) -> Record | None:
-    """Return the exec on this host that the job ends with. A batch script of the user's own has none."""
-    job, scope = context.allocation.job, context.labels[labels.SCOPE]
-    for candidate in [record, record.root, *record.root.scripts(), *record.root.tasks()]:
-        header = candidate.header
-        is_whole = header.token == scope or (job and header.role == "job script" and header.job == job.id)
-        if is_whole and header.creator.host == this_host() and not candidate.closing():
-            return candidate
-    return None
-
-
-def _guard(engine: Engine, owner: Owner, marks: dict[str, str], keepers: list[Process]) -> None:
+def _guard(engine: Engine, owner: Owner, marks: dict[str, str], last: Record | None) -> None:
+    assert owner.record
     context, scope = owner.context, marks[labels.SCOPE]
     is_service = engine.kind == "docker" or engine in [gate.engine for gate in context.gates]
     if not (is_service and context.settings.guard) or engine.ids(f"{labels.GUARD}={_guard_token(scope)}"):
         return
     try:
-        job = context.allocation.job
-        orders = job_guard.orders_for(job, context.settings) if job else guard.orders_to_await(keepers)
-        guard.start_lasting(engine, marks, _guard_token(scope), f"{pins.LABEL}={scope}", orders)
+        job_guard.start(engine, owner.record, context, marks, _guard_token(scope), f"{pins.LABEL}={scope}")
     except AicrunError as error:
-        advice = "If the job is killed outright, they stay until your next job makes a tag, or `cleanup --orphans`."
-        owner.once("unguarded", f"no guard can remove this job's private tags: {error}", advice)
+        if last:
+            last.mark("unguarded-pins")
+        if not (last and owner.has_session):
+            advice = "If the job is killed outright, they stay until your next job makes a tag, or `cleanup --orphans`."
+            owner.once("unguarded", f"no guard can remove this job's private tags: {error}", advice)
 
 
 def _guard_token(scope: str) -> str:

@@ -4,7 +4,7 @@ import re
 
 from aicrun import text
 from aicrun.probe import Probe
-from aicrun.records.identity import Process, all_pids, ancestors
+from aicrun.records.identity import Process, ancestors
 from aicrun.schedulers.base import Place
 
 _SPECIAL_STEPS = {"4294967290": "interactive", "4294967291": "batch", "4294967292": "extern"}
@@ -35,11 +35,10 @@ def stepd() -> tuple[Process, Place] | None:
     return None
 
 
-def lasting_stepd(job: str) -> Process | None:
-    """One on this host that lives as long as the job does."""
-    lasting = [Place(job, step) for step in _SPECIAL_STEPS.values()]
-    steps = (pid for pid in all_pids() if Probe().read_or(f"/proc/{pid}/comm").startswith("slurmstepd"))
-    return next((Process.of(pid) for pid in steps if _served_by(pid) in lasting), None)
+def stepd_sockets(job: str, *, lasting: bool = False) -> str:
+    """Return a pattern for the sockets of a job's slurmstepds, or of those that live as long as the job does."""
+    steps = "|".join(_SPECIAL_STEPS) if lasting else "[0-9]+"
+    return rf"/\S+_{job}\.(?:{steps})(?:\.[0-9]+)?"
 
 
 def _served_by(pid: int) -> Place | None:

@@ -23,6 +23,18 @@ def slurm_conf(probe: Probe) -> str | None:
     return next((path for path in candidates() if path and probe.exists(path)), None)
 
 
+def client_files(probe: Probe) -> Iterator[str]:
+    """Yield what Slurm's commands need besides the system's folders: their installation, configuration and sockets."""
+    yield from ("/run/munge", "/run/slurm")
+    if scontrol := probe.find("scontrol"):
+        yield from (os.path.normpath(f"{probe.resolve(scontrol)}/../../{name}") for name in ("bin", "lib", "lib64"))
+    if conf := slurm_conf(probe):
+        yield from (conf, os.path.dirname(probe.resolve(conf)))
+        for line in lines(probe, conf):
+            yield from line.get("plugindir", "").split(":")
+            yield from map(os.path.dirname, re.findall(r"/[^,]+", line.get("authinfo", "")))
+
+
 def lines(probe: Probe, path: str, cluster: str = "") -> Iterator[dict[str, str]]:
     """Each line's Key=value pairs, with lower-case keys in their order, and Include followed."""
     opened = 0

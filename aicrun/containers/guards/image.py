@@ -1,0 +1,94 @@
+"""The image of aicrun's own containers: the host's Python and a few programs, so that it needs no registry or bind."""
+
+import contextlib
+import io
+import os
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from aicrun import programs, trace
+from aicrun.containers import image_lock
+from aicrun.containers.engine import Engine
+from aicrun.errors import AicrunError, Unreachable
+from aicrun.waiting import Wait
+
+NAME = "localhost/aicrun-guard:2"  # nodes keep it, so a change of what it holds needs the next number
+PYTHON = "/usr/bin/python3"
+MODULES = ("contextlib", "json", "os", "re", "socket", "subprocess", "sys", "time")  # what the guard imports
+_ENCODINGS = ("encodings.ascii", "encodings.latin_1", "encodings.utf_8")  # the container's locale is not ours
+_PROGRAMS = ("chmod", "chown", "find", "mkdir", "rmdir", "sh", "touch", "true")
+_DEFAULT_CAPABILITIES = (
+    *("AUDIT_WRITE", "CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "MKNOD", "NET_BIND_SERVICE", "NET_RAW"),
+    *("SETFCAP", "SETGID", "SETPCAP", "SETUID", "SYS_CHROOT"),
+)
+_TURN_TIMEOUT = 20
+
+
+def options(engine: Engine, *, network: str = "none", capabilities: Sequence[str] = ()) -> list[str]:
+    """Return the options and the image for a container with the least that it needs, since a site may deny more.
+
+    `capabilities` are kept from the engine's defaults. None is ever added.
+    """
+    dropped = [name for name in _DEFAULT_CAPABILITIES if name not in capabilities] if capabilities else ["ALL"]
+    security = (engine.info().get("SecurityOptions") or ()) if engine.kind == "docker" else ["name=selinux"]
+    return [
+        *("--rm", "--pull=never", "--read-only", "--security-opt=no-new-privileges", f"--network={network}"),
+        *(f"--cap-drop={name}" for name in dropped),
+        # Each of these features would keep the container from the socket and from the user's files.
+        *(["--userns=host"] if "name=userns" in security else []),
+        *(["--security-opt=label=disable"] if "name=selinux" in security else []),
+        NAME,
+    ]
+
+
+def bind(source: str, target: str, *flags: str) -> str:
+    """Return the option for a bind. Its value is a line of CSV."""
+    fields = ('"{}"'.format(field.replace('"', '""')) for field in (f"source={source}", f"target={target}"))
+    return ",".join(["--mount=type=bind", *fields, *flags])
+
+
+def make(engine: Engine) -> None:
+    """Make the image unless it is there. Jobs take turns, since a second import leaves the first image nameless."""
+    if engine.describe("image", [NAME]):
+        return
+    with contextlib.ExitStack() as turn:
+        with trace.ignoring(Unreachable):  # that job may be suspended, and a spare image is better than no guard
+            wait = Wait(f"another job to make {NAME}", _TURN_TIMEOUT, party="another job")
+            turn.enter_context(image_lock.take(f"{engine.kind} {NAME}", wait))
+        if not engine.describe("image", [NAME]) and (reply := engine.call("import", "-", NAME, stdin=_archive())).code:
+            raise AicrunError(f"{engine.kind} cannot make the image {NAME}: {reply.complaint}")
+
+
+def libraries(binaries: Iterable[str]) -> list[str]:
+    """Return the paths of the shared libraries and the loader that these need."""
+    listing = programs.call([programs.find("ldd", "/usr/bin:/bin") or "ldd", *binaries], env={}).out
+    return sorted(set(re.findall(r"(?m)(?:^\t|=> )(/\S+)", listing)))
+
+
+def _archive() -> bytes:
+    import tarfile  # few execs make the image, and their start is timed
+
+    files = {f"/bin/{name}": found for name in _PROGRAMS if (found := programs.find(name, "/usr/bin:/bin"))}
+    modules = _python_files()
+    binaries = [PYTHON, *files.values(), *(path for path in modules if path.endswith(".so"))]
+    files |= {path: path for path in (PYTHON, *modules, *libraries(binaries))}
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w", dereference=True) as archive:
+        for folder in sorted({folder for name in files for folder in Path(name).parents[:-1]}):
+            archive.add(folder, recursive=False)
+        for name, source in files.items():
+            archive.add(source, name)
+    return buffer.getvalue()
+
+
+def _python_files() -> list[str]:
+    """Return the files of the guard's modules, as the host's Python finds them."""
+    if not os.path.exists(PYTHON):
+        raise AicrunError(f"this host has no {PYTHON}.")
+    code = f"""import {", ".join(MODULES + _ENCODINGS)}
+for module in list(sys.modules.values()):
+    print(getattr(module, "__file__", ""), getattr(module, "__cached__", ""), sep="\\n")"""
+    return sorted(
+        filter(os.path.isfile, set(programs.call([PYTHON, "-I", "-S", "-c", code], cwd="/").out.splitlines()))
+    )
