@@ -45,6 +45,7 @@ def _engine(engine: Engine, settings: Settings) -> Iterator[Check]:
         return
     yield Check(engine.kind, "ok", f"answers on {this_host()}")
     if engine.kind == "docker":
+        yield from site.authorization(engine, settings)
         yield _guard(engine, settings)
         yield from site.root_squash(engine, settings)
         yield from _limits(engine, settings)
@@ -62,7 +63,7 @@ def _limits(engine: Engine, settings: Settings) -> Iterator[Check]:
 
 
 def _guard(engine: Engine, settings: Settings) -> Check:
-    fix = "Without it, a killed job's containers stay until the next exec. The Slurm epilog closes that gap."
+    fix = "Use submit, run or alloc. After SIGKILL, the containers of a bare exec stay until the next exec."
     token, (lifeline, held) = files.new_token(), os.pipe()
     try:
         if not settings.guard:

@@ -1,0 +1,157 @@
+"""A site's authorization plugin denies what aicrun's own containers must do without, and aicrun gets round no rule."""
+
+import json
+import os
+
+import pytest
+
+from tests.rig import authz
+from tests.rig.cluster import GATE, STUBBORN
+from tests.waiting import until
+
+pytestmark = pytest.mark.cluster(plugin="host")
+
+SPUR = os.environ.get("AICRUN_TEST_SPUR")
+SCHEDULERS = ["slurm", *([pytest.param("spur", marks=pytest.mark.cluster(spur=SPUR))] if SPUR else [])]
+# Nothing is known of these at real sites.
+MORE = "/usr --userns=host --cap-add=* --security-opt=seccomp* --security-opt=label*"
+PAYLOAD = f"docker run --name payload rig/busybox {STUBBORN}"
+AS_ROOT = "docker run --rm -v $PWD:/w rig/busybox sh -c 'mkdir -m 700 /w/roots; touch /w/roots/file'"
+DENIAL = "authorization denied by plugin rig-authz"
+
+
+def deny(cluster, more="", level="host"):
+    cluster.change(str(authz.RULES), f"{authz.LEVELS[level]} {more}")
+
+
+def kill(cluster, job):
+    """Kill all of the job's processes at once, so that none of them can clean up."""
+    cluster.kill_at_once(r"_job |aicrun exec |^docker |^/usr/bin/docker ")
+    cluster.run(f"scancel {job}")
+
+
+def tags(cluster):
+    return cluster.sh("docker images --format {{.Repository}} | grep aicrun-pins || true").split()
+
+
+@pytest.mark.parametrize("scheduler", SCHEDULERS)
+def test_the_guards_need_nothing_but_the_socket(cluster, scheduler):
+    deny(cluster, f"{MORE} /usr/* /lib* /home/* /var/tmp/* /tmp/*")
+    cluster.write("work", f"#!/bin/sh\ndocker tag rig/busybox mine\n{PAYLOAD}")
+    run = cluster.spawn("exec aicrun submit -w node1 -- ./work")
+    run.await_output("started\n")
+    assert len(cluster.guards()) == 2 and tags(cluster)
+    kill(cluster, run.job)
+    run.wait()
+    cluster.assert_nothing_left()
+    until(lambda: not tags(cluster))
+    assert "warning" not in run.stdout + run.stderr and "no guard" not in run.stderr
+
+
+@pytest.mark.parametrize("scheduler", SCHEDULERS)
+def test_a_steps_container_is_kept_for_a_job_that_has_no_process_on_the_node(cluster, scheduler):
+    deny(cluster, "/home/* --userns=host --cap-add=*" + " /usr" * (scheduler == "spur"))
+    start = "srun aicrun exec -- docker run -d --name server rig/busybox sleep 3000"
+    cluster.write("job.sh", f"#!/bin/bash -e\n{start}\nsrun docker exec server echo still there\n{GATE}")
+    run = cluster.spawn("exec salloc ./job.sh" if scheduler == "slurm" else "exec sbatch -o out -e out job.sh")
+    until(lambda: "still there" in run.stdout + cluster.read("out"), explain=lambda: run.stderr + cluster.read("out"))
+    assert "warning" not in run.stderr + cluster.read("out")
+    cluster.write("go", "")
+    cluster.assert_nothing_left()
+
+
+def test_roots_files_are_handed_back_and_an_image_runs(cluster):
+    deny(cluster, f"{MORE} /usr/* /lib*")
+    repo, _ = cluster.repository({"work": f"#!/bin/sh\n{AS_ROOT}"})
+    for line in (f"--repo {repo} -- ./work", f"--repo {repo} --in-image rig/busybox --as-root -- mkdir -p roots/own"):
+        done = cluster.run(f"AICRUN_KEEP_WORKTREES=0 aicrun submit {line}")
+        assert done.returncode == 0 and "warning" not in done.stdout + done.stderr, done.stdout + done.stderr
+    cluster.assert_nothing_left()
+
+
+def test_privileged_reaches_the_plugin_as_written(cluster):
+    cluster.write("compose.yaml", "services: {app: {image: rig/busybox, privileged: true, network_mode: none}}")
+    create = "docker create --privileged rig/busybox true"
+    lines = {
+        f"aicrun exec -- {create}": 1,
+        f"AICRUN_GATE=0 aicrun exec -- {create}": 1,
+        f"aicrun exec -- sh -c '/usr/bin/{create}'": 1,
+        "aicrun exec -- docker run --privileged rig/busybox true": cluster.run(
+            create.replace("create", "run")
+        ).returncode,
+        "aicrun exec --in-image rig/busybox --engine-option=--privileged -- true": 125,
+    }
+    if cluster.run("docker compose version").returncode == 0:
+        lines["aicrun exec -- docker compose create"] = 1
+    for line, code in lines.items():
+        done = cluster.run(f"AICRUN_SCHEDULER=local AICRUN_PRIVILEGED=confine {line}")
+        assert (done.returncode, DENIAL in done.stderr) == (code, True), f"{line}\n{done.stderr}"
+
+    cluster.change(str(authz.RULES), "/")
+    cluster.write("show", f"docker inspect -f '{{{{.HostConfig.Privileged}}}} {{{{.Config.Env}}}}' $({create})")
+    output = cluster.in_job("AICRUN_PRIVILEGED=confine aicrun exec -- sh show")
+    assert "true [" in output and "ROCR_VISIBLE_DEVICES=" in output and output.count("advisory") == 1
+
+
+def test_the_gate_does_not_stand_in_for_a_socket_that_is_denied(cluster):
+    exec_ = "aicrun exec --scheduler local --gpus 0 -- sh -c"
+    lines = [
+        f"{exec_} 'docker run --rm -v {source}:/s.sock rig/busybox test -S /s.sock'"
+        for source in ("/var/run/docker.sock", "${DOCKER_HOST#unix://}")
+    ]
+    assert [cluster.run(line).returncode for line in lines] == [0, 0]
+    deny(cluster, level="socket")
+    for done in map(cluster.run, lines):
+        assert done.returncode and f"docker: Error response from daemon: {DENIAL}" in done.stderr, done
+        assert done.stderr.count("running without a guard container") == 1
+
+
+@pytest.mark.parametrize("scheduler", SCHEDULERS)
+def test_without_the_socket_a_job_cleans_up_the_node(cluster, scheduler):
+    deny(cluster, level="socket")
+    repo, _ = cluster.repository({"work": f"#!/bin/sh\n{AS_ROOT}\ndocker tag rig/busybox mine\n{PAYLOAD}"})
+    run = cluster.spawn(f"AICRUN_KEEP_WORKTREES=0 exec aicrun submit -w node2 --gpus 1 --repo {repo} -- ./work")
+    run.await_output("started\n")
+    kill(cluster, run.job)
+    assert run.wait() != 0
+    assert not cluster.containers() and not tags(cluster), run.stderr
+    assert "warning" not in run.stdout + run.stderr
+    sent = cluster.sh(f"scontrol show job {run.await_output('so job ([0-9]+) removes')[1]}")
+    assert "NodeList=node2" in sent and "Partition=gpu" in sent and "gres/gpu" not in sent
+    cluster.assert_nothing_left()
+
+
+@pytest.mark.parametrize("line", ["aicrun run -- sbatch work", "AICRUN_IN=$(aicrun alloc) aicrun step work"])
+@pytest.mark.slow
+def test_so_it_does_for_run_and_alloc(cluster, line):
+    deny(cluster, level="socket")
+    cluster.write("work", f"#!/bin/sh\n{PAYLOAD}")
+    cluster.spawn(line)
+    until(lambda: "payload" in cluster.containers())
+    cluster.sh(f"scancel --full --signal=KILL {cluster.jobs()[0]}")
+    cluster.assert_nothing_left()
+
+
+def test_a_node_that_takes_no_job_is_named_and_cleaned_up_later(cluster):
+    deny(cluster, level="socket")
+    run = cluster.spawn(f"exec aicrun submit -w node1 -- {PAYLOAD}")
+    run.await_output("started\n")
+    cluster.sh("scontrol update NodeName=node1 State=DRAIN Reason=test", "root")
+    cluster.afterwards("scontrol update NodeName=node1 State=RESUME || true")
+    kill(cluster, run.job)
+    run.wait()
+    assert "clean up node1 has not run in time" in run.stderr and not cluster.jobs()
+    cluster.sh("scontrol update NodeName=node1 State=RESUME", "root")
+    cluster.sh(f"aicrun cleanup --run {run.key}")
+    assert not cluster.leftovers()
+
+
+@pytest.mark.parametrize(("level", "unwell"), [("host", []), ("socket", ["guard"])])
+def test_doctor_names_the_plugin_and_what_it_denies(cluster, level, unwell):
+    deny(cluster, level=level)
+    checks = {check["name"]: check for check in json.loads(cluster.sh("aicrun doctor --json"))["checks"]}
+    socket = ", /var/run/docker.sock" * (level == "socket")
+    denied = f"binds of /, /dev, /proc, /home{socket}; --privileged, --pid=host"
+    assert checks["authorization"]["detail"] == f"the plugin rig-authz denies {denied}"
+    assert [name for name, check in checks.items() if check["result"] != "ok"] == unwell
+    cluster.assert_nothing_left()
