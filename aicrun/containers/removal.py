@@ -130,4 +130,4 @@ def reclaim(engine: Engine, folder: str) -> None:
     elif daemon.is_known(engine):  # a wrong guess would give the whole folder to another user
         rootless = daemon.is_rootless(engine)
         owner = "0:0" if rootless else f"{os.getuid()}:{os.getgid()}"  # a rootless daemon's root is the user
-        errands.run(engine, folder, ["chown", "-hR", owner, errands.TREE], "--cap-add=CHOWN", "--cap-add=DAC_OVERRIDE")
+        errands.run(engine, folder, ["chown", "-hR", owner, errands.TREE], capabilities=("CHOWN", "DAC_OVERRIDE"))
