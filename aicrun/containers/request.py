@@ -13,7 +13,8 @@ from aicrun.gpus.model import KFD
 
 # Which GPUs the container will reach: its own, those this process reaches, or the whole machine's.
 View = Literal["own", "host", "machine"]
-TOOLKIT_VARIABLES = ("AMD_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES")
+# A vendor's runtime adds the GPUs that these name. The last is Swarm's, which AMD's reads with any ending.
+_TOOLKIT_VARIABLE = re.compile(r"(AMD|NVIDIA)_VISIBLE_DEVICES|DOCKER_RESOURCE_.*")
 GPU_GROUPS = ("video", "render")
 BUILT_IN_NETWORKS = ("", "default", "bridge", "host", "none", "podman")
 _GPU_NODE = re.compile(r"/dev/(dri/(renderD|card)|nvidia)[0-9]+")
@@ -56,6 +57,7 @@ class Request:
         self.binds_dev = False
         self.opens_any_device = False
         self.masks: dict[str, str] = {}
+        self.has_hip_mask = False  # it exists already, with a mask that would beat a later one of CUDA's
         self.toolkit: set[str] = set()
         self.groups: list[str] = []
         self.capabilities: list[str] = []  # which of NVIDIA's driver libraries it wants, such as video
@@ -166,11 +168,10 @@ class Request:
     def variables(self, values: dict[str, str]) -> None:
         """The container's final variables, of which only `is_steering` ones matter."""
         self.masks |= {name: values[name] for name in MASKS if name in values}
-        for name in TOOLKIT_VARIABLES:
-            if name in values:
-                self.toolkit.add(name)
-                if values[name].strip().lower() not in ("", "none", "void"):
-                    self._pick(name, values[name])
+        for name in filter(is_toolkits, values):
+            self.toolkit.add(name)
+            if values[name].strip().lower() not in ("", "none", "void"):
+                self._pick(name, values[name])
 
     def _node(self, path: str) -> bool:
         if _GPU_NODE.fullmatch(path):
@@ -191,7 +192,11 @@ class Request:
 
 
 def is_steering(variable: str) -> bool:
-    return variable in MASKS or variable in TOOLKIT_VARIABLES
+    return variable in MASKS or is_toolkits(variable)
+
+
+def is_toolkits(variable: str) -> bool:
+    return _TOOLKIT_VARIABLE.fullmatch(variable) is not None
 
 
 def resolved(path: str) -> str:

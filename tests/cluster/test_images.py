@@ -14,6 +14,25 @@ hsa-agents
 echo "user $(id -u) $(id -un) in $PWD of job $SLURM_JOB_ID with $GIVEN${HIDDEN}"
 touch "$HOME/file" made "$AICRUN_ARTIFACTS/file" /dev/shm/in-image && cat /extra/file && ! touch /extra/file 2>/dev/null
 """
+# It answers /v2/STATUS/... with that status, and with a registry's own error if the name asks for that.
+FAILING_REGISTRY = """
+import http.server, json, sys
+
+class Registry(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        status = int(self.path.split("/")[2] or 200)
+        code, message = ("DENIED", "denied") if status == 403 else ("TOOMANYREQUESTS", "slow down")
+        self.send_response(status)
+        self.send_header("Content-Type", "application/json" if "explained" in self.path else "text/plain")
+        self.end_headers()
+        if self.command == "GET" and "explained" in self.path:
+            self.wfile.write(json.dumps({"errors": [{"code": code, "message": message}]}).encode())
+    do_HEAD = do_GET
+
+server = http.server.ThreadingHTTPServer(("127.0.0.1", int(sys.argv[1])), Registry)
+print("listening on", sys.argv[1])
+server.serve_forever()
+"""
 
 
 def images(cluster):
@@ -192,6 +211,72 @@ def test_of_an_images_troubles_only_a_full_disk_counts_against_the_node(cluster,
     done = cluster.run(f"{full} aicrun submit -w node1 --in-image {REGISTRY}/app -- true")
     assert done.returncode == 75 and "likely cause (node): the disk" in done.stderr
     assert cluster.json("aicrun nodes --json")["nodes"][0]["node_failures"] == 1
+
+
+def test_a_pull_that_is_refused_says_where_to_log_in_and_a_busy_registry_is_75(cluster, registry):
+    private, failing = "127.0.0.1:5002", "127.0.0.1:5003"
+    cluster.write("users", "ci:$2b$04$GRi36EhypgPh7SxKvgUzxeMOPxH6a.4GOYhF1hyIuJg7n.H2/OcZq")  # The password is secret.
+    login = "auth: {htpasswd: {realm: rig, path: users}}"
+    cluster.write("private.yml", cluster.read("registry.yml").replace(REGISTRY, private) + login)
+    cluster.write("failing.py", FAILING_REGISTRY)
+    for server in ("docker-registry serve private.yml", "python3 -u failing.py 5003"):
+        cluster.spawn(f"exec {server}", "other").await_output("listening on")
+    cluster.write("config/config.json", f'{{"credHelpers": {{"{private}": "rig"}}}}')
+    cluster.write("bin/docker-credential-rig", """#!/bin/sh\nprintf '{"Username": "ci", "Secret": "%s"}' "$WORD"\n""")
+    helper = "PATH=$PWD/bin:$PATH DOCKER_CONFIG=$PWD/config WORD="
+    expected = {
+        ("", f"{private}/app"): (125, f"docker login {private}"),
+        (f"{helper}wrong", f"{private}/app"): (125, f"docker login {private}"),
+        (f"{helper}secret", f"{private}/app:503"): (125, "failed: there is no such image"),
+        (f"{helper}secret", f"{private}/app"): (0, "pulling"),
+        **{("", f"{failing}/{name}"): (125, f"docker login {failing}") for name in ("401", "403", "403/explained")},
+        **{("", f"{failing}/{name}"): (75, "the registry cannot") for name in ("429/explained", "500", "503/denied")},
+    }
+    for (variables, image), (code, words) in expected.items():
+        done = cluster.run(f"{variables} aicrun exec --scheduler local --gpus 0 --in-image {image} -- true")
+        assert done.returncode == code and words in done.stderr, done.stderr
+
+
+@pytest.mark.cluster(plugin="host")
+def test_a_pull_or_load_that_the_sites_plugin_denies_is_125(cluster):
+    cluster.write("app.tar", "junk")
+    cluster.change("/etc/docker/denied", "/images/create /images/load")
+    for image in (f"{REGISTRY}/app", "app.tar"):
+        done = cluster.run(f"aicrun exec --scheduler local --gpus 0 --in-image {image} -- true")
+        assert done.returncode == 125 and "this site's engine does not allow it" in done.stderr, done.stderr
+
+
+@pytest.mark.new_docker
+def test_an_archive_that_fits_but_cannot_be_unpacked_is_tried_on_each_node_and_is_not_left(cluster):
+    cluster.sh(
+        f"cp {cluster.dir}/image.tar big.tar; head -c 24M /dev/zero >zeros; tar -rf big.tar zeros\n"
+        "docker import -c 'ENV PATH=/bin' big.tar big; docker save -o app.tar big; docker rmi big"
+    )
+    cluster.mount("disk", "size=16m")
+    here = cluster.cwd
+    services = (
+        f"containerd --config {cluster.dir}/containerd.toml --root {here}/disk --state {here}/c --address {here}/c.sock",
+        f"dockerd --containerd {here}/c.sock --data-root {here}/d --exec-root {here}/e --pidfile {here}/d.pid"
+        f" -H unix://{here}/d.sock --iptables=false --ip6tables=false --ip-forward=false --bridge=none",
+    )
+    small = f"export DOCKER_HOST=unix://{here}/d.sock"
+    for service, is_up in zip(services, ("test -S c.sock", f"{small}; docker ps"), strict=True):
+        pid = cluster.spawn(f"exec {service}", "root").pid
+        cluster.afterwards(f"kill {pid}; while kill -0 {pid}; do sleep 0.05; done")
+        until(lambda is_up=is_up: cluster.run(is_up).returncode == 0)
+
+    done = cluster.run(f"{small}; aicrun submit --in-image ./app.tar -- true")
+    assert done.returncode == 75 and done.stderr.count("aicrun: loading") == 2, done.stderr
+    assert [node["node_failures"] for node in cluster.json("aicrun nodes --json")["nodes"]] == [1, 1]
+    assert cluster.sh(f"{small}; docker images -q big") == ""
+
+    assert "Error unpacking" in cluster.sh(f"{small}; docker load -i app.tar")  # As a run that was killed leaves it.
+    run = f"{small}; aicrun exec --scheduler local --gpus 0 --in-image ./app.tar -- true"
+    done = cluster.run(run)
+    assert done.returncode == 75 and "the disk is full" in done.stderr, done.stderr
+    cluster.sh("mount -o remount,size=64m disk", "root")
+    done = cluster.run(f"{run} && {run}")
+    assert done.returncode == 0 and done.stderr.count("aicrun: loading") == 1, done.stderr
 
 
 def test_artifacts_go_with_a_last_stage_that_passes_or_with_age(cluster):

@@ -7,6 +7,7 @@ from aicrun.containers.api import Api
 from aicrun.containers.engine import Engine, moment
 from aicrun.containers.images import pins
 from aicrun.containers.images.pins import Pin
+from aicrun.containers.request import is_toolkits
 
 Step = tuple[object, ...]  # one line of an image's history
 
@@ -74,6 +75,17 @@ class Store:
         """Return all that the engine says of an image, or None if it has no such image."""
         found = [self._api.get(f"/images/{name}/json")] if self._api else self.engine.describe("image", [name])
         return found[0] if found else None
+
+    def toolkit_variables(self, name: str) -> list[str]:
+        """Return the names of an image's own variables by which a vendor's runtime would give it GPUs."""
+        entries = ((self.inspection(name) or {}).get("Config") or {}).get("Env") or ()
+        return list(filter(is_toolkits, (entry.partition("=")[0] for entry in entries)))
+
+    def is_unpacked(self, image_id: str) -> bool:
+        """Return False if containerd's store holds the image's layers, but no files that a container could run on."""
+        said = self._api and self._api.get(f"/images/{image_id}/json", manifests="1")
+        platforms = [entry["ImageData"] for entry in (said or {}).get("Manifests") or () if entry.get("ImageData")]
+        return not platforms or any(platform["Size"]["Unpacked"] for platform in platforms)
 
     def history(self, image_id: str) -> list[Step]:
         """Return the steps that made an image, the first one first."""

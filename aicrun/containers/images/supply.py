@@ -40,8 +40,7 @@ def for_apptainer(program: str, name: str, path: str, state: Path, pause: Pause)
     target = state / ledger.FOLDER / f"{text.slug(os.path.basename(name))}-{source}{ledger.SIF}"
     with transfer.turn(str(target), name, pause):
         if not fresh.exists(target):
-            origin = f"docker-archive:{path}" if path else f"docker://{name}"
-            _build(program, origin, target, Ledger(state), pause)
+            _build(program, name, path, target, Ledger(state), pause)
     os.utime(target)
     return str(target)
 
@@ -56,9 +55,12 @@ def _pull(engine: Engine, job: JobImages, name: str, notes: Ledger, pause: Pause
     job.prepare_to_pin()
     ours = notes.ours(engine)
     with job.turn() as turn:
-        said = transfer.run([*engine.argv, "pull", "--", name], engine.environment(), f"pulling {name}", pause)
+        # The client pulls, since only it knows the user's logins and credential helpers.
+        done = transfer.run([*engine.argv, "pull", "--", name], engine.environment(), f"pulling {name}", pause)
+        if done.failed:
+            raise done.error(engine, name)
         # Its pin also stamps this copy with the time, which a later pull of somebody's would lack.
-        image_id = turn.pulled(name, "".join(re.findall(r"(?m)^Digest: (\S+)", said)[-1:]))
+        image_id = turn.pulled(name, "".join(re.findall(r"(?m)^Digest: (\S+)", done.said)[-1:]))
     image = _first(engine, [image_id]) or _missing(engine)
     notes.add(engine, image, "named", is_brought=image.id not in turn.before.images or ledger.stem(image.id) in ours)
     return image
@@ -67,10 +69,10 @@ def _pull(engine: Engine, job: JobImages, name: str, notes: Ledger, pause: Pause
 def _of_archive(engine: Engine, path: str, notes: Ledger, pause: Pause) -> Image:
     """Return the image that the archive itself names. The ledger only spares a second reading of the same file."""
     source = _identity(path)
-    if image := _first(engine, notes.from_archive(source)):
+    if image := _ready(engine, notes.from_archive(source)):
         return image
     with transfer.turn(f"{engine.kind} {source}", path, pause), open(path, "rb", buffering=0) as file:
-        if image := _first(engine, notes.from_archive(source)):
+        if image := _ready(engine, notes.from_archive(source)):
             return image
         saved = _contents(file, pause)
         _must_be_one(path, len(saved))
@@ -78,7 +80,7 @@ def _of_archive(engine: Engine, path: str, notes: Ledger, pause: Pause) -> Image
         # A load takes its tags from whichever image has them, so loads take turns until they have given them back.
         with transfer.turn(f"{engine.kind} load", "an archive", pause):
             ours, before = notes.ours(engine), Store(engine).listing()
-            image = _first(engine, ids) or _load(engine, file, ids, before, pause)
+            image = _ready(engine, ids) or _load(engine, file, ids, before, pause)
             is_brought = ledger.stem(image.id) in ours or all(earlier.id != image.id for earlier in before)
             notes.add(engine, image, source, is_brought=is_brought)
     return image
@@ -101,16 +103,30 @@ def _contents(file: io.FileIO, pause: Pause) -> list[archive.Saved]:
 
 def _load(engine: Engine, file: io.FileIO, ids: list[str], before: list[store.Image], pause: Pause) -> Image:
     argv = [*_unpacking(os.pread(file.fileno(), 4, 0)), *engine.argv, "load"]
-    said = transfer.run(argv, engine.environment(), f"loading {file.name}", pause, file.fileno())
+    done = transfer.run(argv, engine.environment(), f"loading {file.name}", pause, file.fileno())
+    names = archive.loaded_names(done.said)
+    if done.failed and not names:
+        raise done.error(engine)
     by_id = _first(engine, ids)
-    by_name = {image.id: image for name in archive.loaded_names(said) if (image := ledger.look_up(engine, name))}
+    by_name = {image.id: image for name in names if (image := ledger.look_up(engine, name))}
     arrived = [by_id] if by_id else list(by_name.values())
     for image in arrived:
         for earlier in before:
             for tag in set(earlier.names) & set(image.names) if earlier.id != image.id else ():
                 engine.call("tag", earlier.id, tag)
+    if done.failed:
+        for image_id in {image.id for image in arrived} - {earlier.id for earlier in before}:
+            with trace.ignoring(Unreachable):  # If it stays, the next run sees that it is not unpacked.
+                _discard(Store(engine), image_id)
+        raise done.error(engine)
     _must_be_one(str(file.name), len(arrived))
     return _first(engine, [image.id for image in arrived]) or _missing(engine)
+
+
+def _discard(images: Store, image_id: str) -> None:
+    if image := images.inspect(image_id):
+        for name in image.plain_names or [image_id]:
+            images.delete(name)
 
 
 def _must_be_one(path: str, count: int) -> None:
@@ -128,24 +144,28 @@ def _first(engine: Engine, names: list[str]) -> Image | None:
     return next(filter(None, (ledger.look_up(engine, name) for name in names)), None)
 
 
+def _ready(engine: Engine, ids: list[str]) -> Image | None:
+    """Return the first of these images that the engine has, unless a load has left it half done."""
+    image = _first(engine, ids)
+    return image if image and Store(engine).is_unpacked(image.id) else None
+
+
 def _missing(engine: Engine) -> NoReturn:
     raise Unreachable(f"{engine.kind} has reported no trouble, but does not have the image.")
 
 
-def _build(program: str, source: str, target: Path, notes: Ledger, pause: Pause) -> None:
+def _build(program: str, name: str, path: str, target: Path, notes: Ledger, pause: Pause) -> None:
+    source = f"docker-archive:{path}" if path else f"docker://{name}"
     draft = target.with_name(f"draft-{files.new_token()}{ledger.SIF}")  # one that a kill leaves ages out as any image
     notes.add_file(draft)
     try:
         argv = [program, "build", "--disable-cache", str(draft), source]
-        transfer.run(argv, os.environ, f"converting {source}", pause)
+        if (done := transfer.run(argv, os.environ, f"converting {source}", pause)).failed:
+            raise done.error(None, "" if path else name)
         notes.add_file(target)
         os.replace(draft, target)
     except transfer.DiskFull as error:  # that disk may be everybody's
         raise Unreachable(*error.args) from None
-    except Unreachable as error:
-        if source.startswith("docker-archive:"):
-            raise UsageError(f"converting {source} failed.", *error.args[1:]) from None
-        raise
     finally:
         with trace.ignoring(OSError):
             notes.remove_file(draft)
