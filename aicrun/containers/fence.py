@@ -54,7 +54,10 @@ def decide(request: Request, holdings: Holdings) -> Fence:
             "Remove the flag, or add the capabilities you need with --cap-add.",
         )
     view = _view(request, privileged) if machine.total else "own"
-    gpus, env = gpu_lists.translate(request.masks, _selected(request, holdings), view, allocation, machine)
+    # Only a device cgroup hides a GPU in sysfs. Without one, PyTorch counts all that it finds there, up to HIP's mask.
+    needs_hip = machine.vendor == "amd" and (request.rootless or request.opens_any_device or request.has_hip_mask)
+    gpus = _selected(request, holdings)
+    gpus, env = gpu_lists.translate(request.masks, gpus, view, allocation, machine, needs_hip=needs_hip)
 
     if holdings.spares_hip and masks.HIP in env and not {masks.HIP, masks.OPENCL} & set(request.masks):
         env[masks.CUDA] = env.pop(masks.HIP)
@@ -63,11 +66,14 @@ def decide(request: Request, holdings: Holdings) -> Fence:
 
     devices: list[str] = []
     uuids = masks.uuids(gpus) if machine.vendor == "nvidia" else []
-    if machine.vendor == "nvidia":  # its images say "all", which a default runtime would obey
+    env |= dict.fromkeys(sorted(request.toolkit), "none")
+    # An image may say "all", which the vendor's runtime obeys if it is the default.
+    if machine.vendor == "nvidia":
         env["NVIDIA_VISIBLE_DEVICES"] = ",".join(uuids) or "void"
-    elif gpus:
+    elif machine.total:
+        env["AMD_VISIBLE_DEVICES"] = "none"
+    if machine.vendor != "nvidia" and gpus:
         devices = [KFD, *(gpu.device for gpu in gpus), *(gpu.card for gpu in gpus if gpu.card in request.nodes)]
-    env |= {name: "none" for name in sorted(request.toolkit) if name not in env}
 
     # One render node that is in sight but closed by its mode stops ROCr altogether.
     in_sight = [gpu.device for gpu in machine.gpus] if devices and (view != "own" or request.binds_dev) else []

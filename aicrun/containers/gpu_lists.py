@@ -34,7 +34,13 @@ def resolve(name: str, value: str, gpus: Sequence[Gpu], allocation: Allocation, 
 
 
 def translate(
-    given: Mapping[str, str], gpus: tuple[Gpu, ...], view: View, allocation: Allocation, machine: Machine
+    given: Mapping[str, str],
+    gpus: tuple[Gpu, ...],
+    view: View,
+    allocation: Allocation,
+    machine: Machine,
+    *,
+    needs_hip: bool,
 ) -> tuple[tuple[Gpu, ...], dict[str, str]]:
     """The container's GPUs and masks. HIP counts within what ROCr leaves, and the two must agree.
 
@@ -42,7 +48,9 @@ def translate(
     a CUDA list that differs from HIP's or holds UUIDs.
     """
     if view == "own" and not gpus:  # an inherited mask is harmless where there is no GPU
-        return gpus, {name: NONE for name in masks.MASKS if name in given or (name == HIP and ROCR in given)}
+        return gpus, {
+            name: NONE for name in masks.MASKS if name in given or (name == HIP and (ROCR in given or needs_hip))
+        }
     layered = machine.vendor == "amd"
     first = resolve(ROCR, given[ROCR], gpus, allocation, machine) if layered and ROCR in given else list(gpus)
     # exec unsets these two on AMD, so a script's `-e CUDA_VISIBLE_DEVICES=$CUDA_VISIBLE_DEVICES` passes nothing.
@@ -60,7 +68,7 @@ def translate(
             return gpus, env
     elif layered and ROCR in given:
         env[ROCR] = masks.numbers(map(gpus.index, first))
-    followers = {*given, *([HIP] if env else [])} - {ROCR}
+    followers = {*given, *([HIP] if env or needs_hip else [])} - {ROCR}
     positions = masks.numbers(map(first.index, second))
     return gpus, env | {name: positions for name in (HIP, CUDA, OPENCL) if name in followers}
 

@@ -18,6 +18,7 @@ from aicrun.containers.memos import Memos
 from aicrun.containers.request import GPU_GROUPS, Request
 from aicrun.containers.share import Share
 from aicrun.errors import AicrunError, Refusal
+from aicrun.gpus import masks
 from aicrun.gpus.model import KFD, Machine
 from aicrun.records.record import Record
 
@@ -31,10 +32,18 @@ class Launch(NamedTuple):
 class Owner:
     """`direct` is for a command that exec itself wraps. With no record, this is a dry run: nothing is changed."""
 
-    def __init__(self, context: Context, machine: Machine, record: Record | None, *, direct: bool) -> None:
+    def __init__(
+        self,
+        context: Context,
+        machine: Machine,
+        record: Record | None,
+        *,
+        direct: bool,
+        sees_later_calls: Callable[[], bool] = lambda: True,
+    ) -> None:
         self.context, self.machine, self.record, self.direct = context, machine, record, direct
         self.gate: Gate | None = None  # the one that the command's calls go through
-        self.sees_later_calls: Callable[[], bool] = lambda: True  # those about a container that it detaches
+        self.sees_later_calls = sees_later_calls  # those about a container that it detaches
         settings = context.settings
         spares_hip = context.masking.spares_hip
         self.holdings = fence.Holdings(context.allocation, machine, _gids(machine), settings.privileged, spares_hip)
@@ -91,7 +100,8 @@ class Owner:
         request.nodes = container.labels[labels.DEVICES].split()
         request.count, request.binds_dev = 0, view != "own"
         request.rootless, request.opens_any_device = view == "host", view == "machine"
-        return {name: value for name, value in self.decide(request).env.items() if name not in request.toolkit}
+        request.has_hip_mask = any(entry.startswith(f"{masks.HIP}=") for entry in container.config.get("Env") or ())
+        return {name: value for name, value in self.decide(request).env.items() if name in masks.MASKS}
 
     def confinement(self, decided: fence.Fence) -> Confinement | None:
         """What an adapter must write out. None also where the gate does that, since it can do more."""

@@ -55,6 +55,19 @@ def test_every_way_of_asking_for_gpus(cluster):
     assert "It owns: /dev/dri/renderD128 /dev/dri/renderD134" in cluster.output
 
 
+def test_an_images_own_variables_get_no_gpu_from_amds_runtime(cluster):
+    """As the default runtime, it adds the GPUs that the container's variables name."""
+    given = "AMD_VISIBLE_DEVICES=all DOCKER_RESOURCE_AMD_GPU=0,1"
+    cluster.sh(f"docker import -c 'ENV PATH=/bin {given}' {cluster.dir}/image.tar greedy")
+    cluster.write("compose.yaml", "services: {app: {image: greedy, network_mode: none}}")
+    starts = ["docker run --rm greedy", f"/usr/bin/docker run --rm {GPU_FLAGS} greedy"]
+    starts += ["docker compose run --rm -T app"] if (TOOLS / "bin/docker-compose").exists() else []
+    script = "; ".join(f"{start} env" for start in starts)
+    output = cluster.in_job(f"aicrun exec -- sh -c '{script}'; aicrun exec --in-image greedy -- env")
+    values = [line.partition("=")[2] for line in output.splitlines() if line.startswith(("AMD_VIS", "DOCKER_RES"))]
+    assert values == ["none", "none"] * (len(starts) + 1), output
+
+
 def test_masks_keep_their_meaning_within_the_job(cluster):
     cluster.write("host.env", "# from the runner\nROCR_VISIBLE_DEVICES=3,4\n")
     check(

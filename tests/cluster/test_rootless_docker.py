@@ -83,13 +83,16 @@ def test_compose_on_a_daemon_that_a_context_names(cluster, rootless):
     assert seen(output) == cluster.gpus(3, 2) and "advisory" in output
 
 
-def test_devices_need_no_mask_and_the_hosts_groups_are_not_passed(cluster, rootless):
+def test_devices_get_only_hips_mask_and_the_hosts_groups_are_not_passed(cluster, rootless):
     """A directory service hands out group ids beyond those that the daemon can map."""
     cluster.sh("chgrp 70000 /dev/kfd /dev/dri/renderD*", "root")
     cluster.afterwards("chgrp render /dev/kfd /dev/dri/renderD*")
     output = rootless.start().in_job(
-        f"aicrun exec -- docker run --rm {GPU_FLAGS} --group-add video --group-add 7 rig/rocm sh -c 'hsa-agents; id -G'"
+        f"aicrun exec --grace 0 -- docker run -d --name c1 {GPU_FLAGS} --group-add video --group-add 7 rig/rocm sleep 99\n"
+        "aicrun exec -- docker exec -e CUDA_VISIBLE_DEVICES=1 c1 sh -c 'echo entered $HIP_VISIBLE_DEVICES'\n"
+        "aicrun exec -- docker exec c1 sh -c 'hsa-agents; echo masks $ROCR_VISIBLE_DEVICES/$HIP_VISIBLE_DEVICES; id -G'"
     )
+    assert "entered 1\n" in output and "masks /0,1\n" in output
     assert seen(output) == cluster.gpus(3, 2) and output.endswith("\n0 7\n") and "warning" not in output
 
 

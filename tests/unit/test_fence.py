@@ -50,7 +50,7 @@ def test_whole_dri_becomes_the_jobs_nodes_and_the_rest_stays(fence):
     )
     assert [word for word in argv if not word.startswith("--label")] == shlex.split(
         "docker run --device=/dev/kfd --device=/dev/dri/renderD128 --device=/dev/dri/renderD134 --group-add=44"
-        " --group-add=110 -it --device /dev/infiniband img --device /dev/dri"
+        " --group-add=110 --env=AMD_VISIBLE_DEVICES=none -it --device /dev/infiniband img --device /dev/dri"
     )
 
 
@@ -77,6 +77,39 @@ def test_only_a_container_that_exec_wraps_gets_gpus_unasked(fence):
 def test_masks(fence, given, expected):
     options = " ".join(f"-e {entry.replace('=', '_VISIBLE_DEVICES=')}" for entry in given.split())
     assert masks_in(fence(f"docker run {options} img")) == expected
+
+
+@pytest.mark.parametrize(
+    ("options", "direct", "expected"),
+    [
+        ("", True, "HIP=0,1"),
+        ("", False, "HIP=-1"),
+        ("--device /dev/dri/renderD134", True, "HIP=0"),
+        ("-e CUDA_VISIBLE_DEVICES=1", True, "HIP=1 CUDA=1"),
+        ("-e ROCR_VISIBLE_DEVICES=1", True, "ROCR=1 HIP=0"),
+    ],
+)
+@pytest.mark.parametrize("start", ["podman run", "docker run --device-cgroup-rule 'a *:* rwm'"])
+def test_without_a_device_cgroup_hips_mask_gives_pytorch_its_count(
+    fence, monkeypatch, start, options, direct, expected
+):
+    monkeypatch.setattr("os.getuid", lambda: 4242)
+    assert masks_in(fence(f"{start} {options} img", direct=direct)) == expected
+
+
+@pytest.mark.parametrize(
+    ("options", "nodes"),
+    [
+        ("", []),
+        ("--runtime amd", OWNED),
+        ("-e AMD_VISIBLE_DEVICES=1", OWNED[1:]),
+        ("-e DOCKER_RESOURCE_GPU=all", OWNED),
+    ],
+)
+def test_amds_runtime_is_left_no_gpu_to_add(fence, options, nodes):
+    line = " ".join(fence(f"docker run {options} img", direct=False))
+    assert set(re.findall(r"(?:AMD_VISIBLE_DEVICES|DOCKER_RESOURCE_GPU)=(\S*)", line)) == {"none"}
+    assert re.findall(r"renderD\d+", line.partition("--label")[0]) == nodes
 
 
 def test_a_privileged_container_gets_masks_for_the_whole_machine(fence):

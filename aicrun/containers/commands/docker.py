@@ -73,8 +73,7 @@ def _create(command: Command, verb: str, arguments: list[str], engine: Engine, o
 
     decided, added = None, []
     if not owner.exempts(marks, f"the container from {image_on[0]}"):
-        request = daemon.request_on(engine)
-        request.offered = owner.direct
+        request = _request_for(image_on[0], engine, owner)
         given = _read(command, given, request)
         decided = owner.decide(request, engine)
         if engine.rootless and decided.gids:
@@ -98,6 +97,14 @@ def _create(command: Command, verb: str, arguments: list[str], engine: Engine, o
     if owner.record and not owner.gate and options.last(given, "pull") not in ("always", "newer"):
         image_on[0] = JobImages(Store(engine), owner).name_to_run(image_on[0])
     return [*added, *options.words(given), *image_on], detaches
+
+
+def _request_for(image: str, engine: Engine, owner: Owner) -> Request:
+    request = daemon.request_on(engine)
+    request.offered = owner.direct
+    if owner.record and owner.machine.total and not owner.gate:  # The gate looks for itself, also after a pull.
+        request.toolkit.update(Store(engine).toolkit_variables(image))
+    return request
 
 
 def _read(command: Command, given: list[Option], request: Request) -> list[Option]:

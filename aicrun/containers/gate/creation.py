@@ -15,6 +15,7 @@ from aicrun.containers.gate.docker_spec import DockerSpec
 from aicrun.containers.gate.libpod_spec import LibpodSpec
 from aicrun.containers.gate.view import JobView
 from aicrun.containers.gate.wire import Call
+from aicrun.containers.images.store import Store
 from aicrun.errors import Clash, Refusal
 from aicrun.probe import Probe
 from aicrun.schedulers.slurm import place
@@ -133,6 +134,9 @@ def _complete(spec: Spec, view: JobView) -> None:
         spec.limit(ours)
     if owner.record:  # compose adds binds of its own, for secrets and configs
         squash.prepare_binds(owner.record, (source for source in spec.binds().values() if source.startswith("/")))
+    for name in Store(view.gate.engine, view.api).toolkit_variables(spec.image) if owner.machine.total else ():
+        if name not in spec.variables():
+            spec.set_variable(name, "none")
     _lend_gate(spec, view)
 
 
