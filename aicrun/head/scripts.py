@@ -72,6 +72,6 @@ class Scripts:
 
 
 def _end_of(pulse: str, seen: float) -> float:
-    """Those of aicrun 0.1 name no interval, and come each second."""
+    """Return when a pulse is overdue. One that is missing or torn counts as a pulse of one second."""
     interval = pulse.partition(" ")[2]
     return seen + PULSES_MISSED * max(int(interval) if text.is_number(interval) else 1, 1)
