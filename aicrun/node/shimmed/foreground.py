@@ -18,6 +18,7 @@ from aicrun.schedulers.base import JobStatus
 from aicrun.waiting import Wait
 
 _PATIENCE = 600  # an epilog may keep a job COMPLETING for minutes
+_FIRST_POLL, _SLOWEST_POLL = 0.25, 10
 _UNDISTURBED = ("RUNNING", "COMPLETED")
 _PASSED_ON = {*signals.ENDING, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM}
 _PR_SET_PDEATHSIG = 1
@@ -68,11 +69,12 @@ def confirmed(statuses: Callable[[], list[JobStatus]]) -> int:
 
 def _ended_by_scheduler(statuses: Callable[[], list[JobStatus]]) -> JobStatus | None:
     """Raises Unreachable if the scheduler does not say in time, since a pass needs its word too."""
-    wait = Wait("the scheduler's word on a job whose tasks have exited 0", _PATIENCE)
+    wait, delay = Wait("the scheduler's word on a job whose tasks have exited 0", _PATIENCE), _FIRST_POLL
     while True:
         with trace.ignoring(Unreachable):
             found = statuses()
             if not any(status.state == "COMPLETING" for status in found):
                 return next((s for s in found if s.final and not s.batch and s.state not in _UNDISTURBED), None)
-        time.sleep(0.25)
+        time.sleep(delay)
+        delay = min(delay * 1.5, _SLOWEST_POLL)
         wait.tick()
