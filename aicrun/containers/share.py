@@ -10,7 +10,7 @@ from aicrun import text
 from aicrun.errors import UsageError
 from aicrun.probe import Probe
 from aicrun.schedulers import hostlist
-from aicrun.schedulers.base import Allocation
+from aicrun.schedulers.base import Allocation, Memory
 
 _UNLIMITED = 1 << 60  # cgroup v1 writes "no limit" as a number above this
 
@@ -39,7 +39,7 @@ def of_job(allocation: Allocation, probe: Probe) -> Share:
     cpus, nodes = (re.search(rf"{kind}_allowed_list:\s*(\S+)", status) for kind in ("Cpus", "Mems"))
     memory = _limit(probe, "memory.max", "memory.limit_in_bytes")
     if not memory and allocation.job:
-        memory = _asked_of_slurm(probe)
+        memory = _asked_of_slurm(allocation.memory, probe)
     swap = min(_values(probe, "memory.swap.max"), default=0)
     with_swap = max(memory + swap, _limit(probe, "memory.memsw.limit_in_bytes")) if memory else 0
     return Share(numbers(cpus[1] if cpus else ""), numbers(nodes[1] if nodes else ""), memory, with_swap)
@@ -85,10 +85,13 @@ def _values(probe: Probe, name: str) -> Iterator[int]:
                 yield int(value)
 
 
-def _asked_of_slurm(probe: Probe) -> int:
+def _asked_of_slurm(asked: Memory | None, probe: Probe) -> int:
+    """Return the job's memory on this node. The variables serve if the controller names none; srun sets none."""
+
     def number(name: str) -> int:
         value = probe.var(f"SLURM_{name}") or ""
         return int(value) if text.is_number(value) else 0
 
-    mebibytes = number("MEM_PER_NODE") or number("MEM_PER_CPU") * number("CPUS_ON_NODE")
-    return (mebibytes or number("MEM_PER_GPU") * number("GPUS_ON_NODE")) << 20
+    if not (asked and any(asked)):
+        asked = Memory(number("MEM_PER_NODE"), number("MEM_PER_CPU"), number("MEM_PER_GPU"))
+    return (asked.per_node or asked.per_cpu * number("CPUS_ON_NODE") or asked.per_gpu * number("GPUS_ON_NODE")) << 20

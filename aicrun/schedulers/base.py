@@ -48,6 +48,14 @@ class Origin(NamedTuple):
         return Path(folder).is_relative_to(self.folder) if self.is_private else folder == self.folder
 
 
+class Memory(NamedTuple):
+    """What a job has asked for, in MiB."""
+
+    per_node: int = 0
+    per_cpu: int = 0
+    per_gpu: int = 0
+
+
 class Allocation(NamedTuple):
     """The GPUs that one process may use on its node, and why."""
 
@@ -63,6 +71,7 @@ class Allocation(NamedTuple):
     node_count: int = 1
     portable: bool = False  # on each of the job's nodes, the numbers from 0 up reach its GPUs and no others
     rest_of_job: tuple[Gpu, ...] | None = ()  # the job's other GPUs on this node; None if they are not known
+    memory: Memory | None = None  # None if the controller has not said
 
     @property
     def is_bound_to_node(self) -> bool:
@@ -128,6 +137,8 @@ class JobStatus(NamedTuple):
     siblings: tuple[str, ...] = ()  # the clusters of a federation on which it is active
     output: str = ""  # the files of its stdout and stderr
     errors: str = ""
+    script_placement: str = ""  # batch-host or all-nodes, where a later SPUR says so
+    memory: Memory | None = None
 
     @property
     def can_never_run(self) -> bool:

@@ -8,7 +8,7 @@ from aicrun import messages, text, trace
 from aicrun.errors import AicrunError, Unreachable, UsageError
 from aicrun.programs import Reply
 from aicrun.records.identity import Job
-from aicrun.schedulers.base import FINAL, JobStatus, Scheduler, carries
+from aicrun.schedulers.base import FINAL, JobStatus, Memory, Scheduler, carries
 
 # Each of these is a filter or a format that would change the answer.
 _DEFAULTS_OF_CLIENTS = ("SQUEUE_", "SCANCEL_", "SCONTROL_", "SACCT_", "SINFO_", "SLURM_CLUSTERS", "SLURM_BITSTR_LEN")
@@ -167,6 +167,8 @@ def parse_jobs(listing: str, final_states: set[str]) -> list[JobStatus]:
                 command=_free_text(lines, "Command="),
                 output=re.sub(" StdErr=.*", "", _free_text(lines, "StdOut=")),  # SPUR has both in one line
                 errors=_free_text(lines, "StdErr=") or _free_text(lines, "StdOut=").partition(" StdErr=")[2],
+                script_placement="".join(re.findall(r" ScriptPlacement=(\S+)", record)[:1]),
+                memory=_memory(fields, record),
                 array=fields.get("ArrayJobId", ""),
                 indices=index,
                 dependency=re.sub(r"\(\w+\)", "", fields.get("Dependency", "")),
@@ -196,6 +198,17 @@ def _records(listing: str) -> list[tuple[str, str, str]]:
         head, _, name = title.partition(" JobName=")
         found.append((head, name, f"   UserId={rest}" + (f"\n   Comment={comment}" if comment else "")))
     return found
+
+
+def _memory(fields: Mapping[str, str], record: str) -> Memory:
+    """Return the job's request for memory, from sizes such as 200M or 1.50G."""
+
+    def mebibytes(name: str) -> int:
+        size = re.fullmatch(r"([0-9]{1,12}(?:\.[0-9]+)?)([MGTP])", fields.get(name, ""))
+        return int(float(size[1]) * 1024 ** "MGTP".index(size[2])) if size else 0
+
+    per_gpu = re.search(r"(?m)^   MemPerTres=(?:gres[:/])?gpu[:=]([0-9]{1,12})$", record)
+    return Memory(mebibytes("MinMemoryNode"), mebibytes("MinMemoryCPU"), int(per_gpu[1]) if per_gpu else 0)
 
 
 def _free_text(lines: list[str], key: str) -> str:

@@ -40,6 +40,18 @@ def test_an_update_cannot_go_beyond_it_and_by_default_there_is_no_limit(cluster)
     assert limited == ["0", "0", str(100 * MIB)] and int(free[2]) > 1 << 60
 
 
+def test_the_memory_is_the_same_however_the_job_was_made(cluster):
+    """srun's own job has no variable that names it."""
+    jobs = {
+        "srun --mem=200M": 200,
+        "srun --mem-per-cpu=1G -c2": 2048,
+        "srun --mem-per-gpu=60M --gpus 2": 120,
+        "salloc --mem=90M srun": 90,
+    }
+    lines = (f"AICRUN_LIMITS=job {job} aicrun exec -- docker run --rm rig/busybox {SHOW}" for job in jobs)
+    assert [int(memory) // MIB for *_, memory in got(cluster.sh("\n".join(lines)))] == list(jobs.values())
+
+
 def test_a_kill_for_want_of_memory_is_named(cluster):
     hog = "docker run --rm --name hog rig/busybox dd if=/dev/zero of=/dev/null bs=600M count=1"
     done = cluster.run(f"AICRUN_LIMITS=job aicrun submit {JOB} -- sh -c '{hog}'")

@@ -96,6 +96,7 @@ class Resolver:
             node_count=len(hostlist.expand(status.nodes)) if status else 1,
             portable=self._is_portable(gpus, machine, status),
             rest_of_job=ownership.rest_of_job(clues, gpus),
+            memory=status.memory if status else None,
         )
 
     def _is_portable(self, gpus: list[Gpu], machine: Machine, status: JobStatus | None) -> bool:

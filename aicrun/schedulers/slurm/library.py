@@ -13,7 +13,7 @@ from aicrun import programs, trace
 from aicrun.errors import AicrunError, Unreachable
 from aicrun.records import files
 from aicrun.schedulers import hostlist
-from aicrun.schedulers.base import JobStatus, carries
+from aicrun.schedulers.base import JobStatus, Memory, carries
 from aicrun.schedulers.slurm.scheduler import Slurm
 
 _IMPORTED = "\0imported"
@@ -116,6 +116,7 @@ def _status(job: Any) -> JobStatus:
         runs_script=not job.heterogeneous_offset,
         task=f"{job.id}_{job.array_task_id}" if job.array_id == job.id and job.array_task_id is not None else "",
         layout=tuple((node, _gres(share["gres"])) for node, share in layout.items()),
+        memory=Memory(job.memory_per_node or 0, job.memory_per_cpu or 0),
         command=job.command or "",
         output=job.standard_output or "",
         errors=job.standard_error or "",
