@@ -25,16 +25,13 @@ def become(*start):
 """
 
 
-def script(argv: Sequence[str], *, comments: Sequence[str] = (), mark: str = "", shortcut: str = "") -> bytes:
-    """It runs `argv` with its own arguments added. `shortcut` is code that may `become` something else first.
-
-    `mark` goes into the first command, which SPUR shows as the job's.
-    """
+def script(argv: Sequence[str], *, comments: Sequence[str] = (), shortcut: str = "") -> bytes:
+    """It runs `argv` with its own arguments added. `shortcut` is code that may `become` something else first."""
     python = installation.INTERPRETER
     first = f"#!{python} -IS"
     if len(os.fsencode(first)) > _LONGEST_FIRST_LINE or re.search(r"\s", python):
         first = "#!/bin/bash" if os.path.exists("/bin/bash") else "#!/bin/sh"
-    # SPUR gives any script to bash. To a shell this line is a command, and to Python a string.
-    for_shells = f"""'''exec' {shlex.quote(python)} -IS "$0" "$@" # {mark}\n'''"""
+    # To a shell this line is a command, and to Python a string.
+    for_shells = f"""'''exec' {shlex.quote(python)} -IS "$0" "$@"\n'''"""
     lines = [first, "# coding: latin-1", *comments, for_shells, f"{_BECOME}{shortcut}become(*{list(argv)!a})\n"]
     return os.fsencode("\n".join(lines))

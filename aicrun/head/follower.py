@@ -95,9 +95,11 @@ class Follower:
         return None
 
     def copies(self, status: JobStatus) -> int:
-        """Of its script."""
+        """Return on how many nodes its script must have passed. Each one on which it has begun is among them."""
         if self.submission.per_node:
             return max(len(hostlist.expand(status.nodes)), 1)
+        if status.script_placement == "batch-host" or (self.submission.has_launcher and not status.script_placement):
+            return max(len(self.scripts.of_job(status.id)), 1)
         return self.scheduler.script_copies(status)
 
     @property

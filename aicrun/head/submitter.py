@@ -16,7 +16,7 @@ from aicrun.head.job_options import JobOptions, gpus_on_plain_host, timeout_on_p
 from aicrun.options import Option
 from aicrun.records import files
 from aicrun.records.record import TOKEN_VARIABLE, Record, Via
-from aicrun.runs import container_jobs, environment, log_folders, payload, placement, submissions
+from aicrun.runs import container_jobs, environment, log_folders, payload, placement, spur_script, submissions
 from aicrun.runs.plan import Plan
 from aicrun.runs.watch import Watch
 from aicrun.runs.world import World
@@ -34,6 +34,7 @@ class _JobScript(NamedTuple):
     options: list[str]
     arguments: tuple[str, ...] = ()
     in_container: bool = False
+    has_launcher: bool = False
 
 
 class Submitter:
@@ -98,6 +99,9 @@ class Submitter:
         log_folders.make(asked.given)
         log_folders.warn_of_missing(asked.given)
         env = asked.without_strays(env)
+        if self.plan.per_node and self.scheduler.name == "spur":  # a site with a later SPUR may have another default
+            env["SPUR_SCRIPT_PLACEMENT"] = "all-nodes"
+            asked.unset += ("SPUR_SCRIPT_PLACEMENT",)
         argv = asked.complete(token, env)
         if in_container := container_jobs.is_asked_for(asked.given, env):
             job = self._for_container(token, script, argv)
@@ -107,8 +111,11 @@ class Submitter:
         excluding, excluded = placement.exclusion(self.scheduler, asked.given, job.path, job.options, env, avoided)
         if not set(must_avoid) <= set(excluded):
             raise NowhereElse
-        job = job._replace(options=job.options + excluding, in_container=in_container)
-        self._send(self.scheduler, token, job, env, asked.given)
+        source = self._for_spur(script) or ""
+        exporting, variables = spur_script.freeing_other_nodes(source, asked.given)
+        job = job._replace(options=job.options + excluding + exporting, in_container=in_container)
+        job = job._replace(has_launcher=spur_script.has_launcher(source))
+        self._send(self.scheduler, token, job, env | variables, asked.given)
 
     def _script(self) -> BatchScript | None:
         return script_named(self.plan.command[0]) if self.plan.kind == "submit" else None
@@ -145,11 +152,22 @@ class Submitter:
             # Through a pipe, `echo >/dev/stderr` cannot truncate the log. But what goes that way arrives late.
             owns_log = asked.has_own_log and not self.plan.per_node and not script.mentions("/dev/std(out|err)")
             work = work._replace(submitted_as=batch.command_of(script.typed), owns_log=owns_log)
-        return payload.write(self.record, token, self._with_extras(work), script.header if script else ())
+        header = script.header if script else ()
+        return payload.write(self.record, token, self._with_extras(work), header, self._for_spur(script))
+
+    def _source(self, script: BatchScript | None) -> str:
+        """Return the user's script, or the one that `sbatch --wrap` would make of the command."""
+        return os.fsdecode(script.source) if script else f"exec {shlex.join(self.plan.command)}\n"
+
+    def _for_spur(self, script: BatchScript | None) -> str | None:
+        """Return the text by which SPUR is to pick the nodes that run the script. With none, it picks all."""
+        if self.scheduler.name != "spur":
+            return None
+        return "" if self.plan.per_node or self.plan.kind == "alloc" else self._source(script)
 
     def _for_container(self, token: str, script: BatchScript | None, argv: list[str]) -> _JobScript:
-        source = os.fsdecode(script.source) if script else f"exec {shlex.join(self.plan.command)}\n"
-        path, needed = container_jobs.write(self.record, token, self.scheduler, source, script.header if script else ())
+        header = script.header if script else ()
+        path, needed = container_jobs.write(self.record, token, self.scheduler, self._source(script), header)
         return _JobScript(path, argv + needed, self.plan.command[1:] if script else ())
 
     def _command(self, token: str, script: BatchScript | None) -> tuple[str, ...]:
@@ -178,6 +196,7 @@ class Submitter:
             name,
             in_container=script.in_container,
             per_node=self.plan.per_node,
+            has_launcher=script.has_launcher,
         )
         try:
             self.watch.check()

@@ -4,7 +4,6 @@ The image need not have a Python, so no exec runs there. The scheduler confines 
 """
 
 import os
-import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -13,21 +12,19 @@ from aicrun.options import Option
 from aicrun.records import files, fresh
 from aicrun.records.record import Record
 from aicrun.records.verdict import Verdict
-from aicrun.runs import payload
+from aicrun.runs import payload, spur_script
 from aicrun.schedulers import batch
-from aicrun.schedulers.base import Scheduler, tag
+from aicrun.schedulers.base import Scheduler
 
 _OPTIONS = ("container", "container-image", "container-name")
 _VARIABLES = ("PYXIS_CONTAINER_IMAGE", "PYXIS_CONTAINER_NAME")
 _CODES = "/.aicrun-codes"
-# SPUR runs the script on every node, with a shell whatever its first line says, and reports only one node's code.
+# SPUR may run the script on every node, with a shell whatever its first line says, and reports only one node's code.
 _ON_SPUR = """\
-: {tag}
-(eval {script})
+(eval "$(printf '{script}')")
 code=$?
 echo $code >{codes}/$SPUR_JOB_ID-$SPUR_NODE_RANK
-exit $code
-"""
+exit $code"""
 
 
 def is_asked_for(given: Sequence[Option], env: Mapping[str, str], variable: str = "SBATCH_CONTAINER") -> bool:
@@ -38,12 +35,13 @@ def is_asked_for(given: Sequence[Option], env: Mapping[str, str], variable: str 
 def write(root: Record, token: str, scheduler: Scheduler, source: str, header: Sequence[str]) -> tuple[str, list[str]]:
     """The script to submit, and the options that it needs."""
     first = source.partition("\n")[0] if source.startswith("#!") else "#!/bin/sh"
-    body, needed = batch.body(source), []
-    if scheduler.name == "spur":
-        _codes(root, token).mkdir(parents=True)
-        body = _ON_SPUR.format(tag=tag(token), script=shlex.quote(body), codes=_CODES)
-        needed = [f"--container-mounts={_codes(root, token)}:{_CODES}"]
-    return payload.save_script(root, token, os.fsencode("\n".join([first, *header, body]))), needed
+    body = batch.body(source)
+    if scheduler.name != "spur":
+        return payload.save_script(root, token, os.fsencode("\n".join([first, *header, body]))), []
+    _codes(root, token).mkdir(parents=True)
+    ours = _ON_SPUR.format(script=spur_script.escaped(body), codes=_CODES)
+    path = payload.save_script(root, token, spur_script.text(token, [first, *header], ours, source))
+    return path, [f"--container-mounts={_codes(root, token)}:{_CODES}"]
 
 
 def verdicts(root: Record, token: str, job_id: str) -> list[Verdict] | None:

@@ -10,7 +10,7 @@ from aicrun.containers.images.wish import InImage
 from aicrun.records import space
 from aicrun.records.header import Role
 from aicrun.records.record import Record
-from aicrun.schedulers.base import tag
+from aicrun.runs import spur_script
 from aicrun.settings import Settings
 
 
@@ -37,12 +37,15 @@ class Payload(NamedTuple):
     per_node: bool = False
 
 
-def write(root: Record, token: str, payload: Payload, header: Sequence[str] = ()) -> str:
-    """The scheduler reads the user's own #SBATCH lines from it."""
+def write(root: Record, token: str, payload: Payload, header: Sequence[str] = (), for_spur: str | None = None) -> str:
+    """Save the script to submit, with the user's #SBATCH lines. `for_spur` is the text by which SPUR is to place it."""
     clients = os.path.dirname(programs.find("scontrol") or "")
     root.write(f"payloads/{token}", payload._replace(clients=clients, debug=trace.enabled))
     start = programs.myself("_job", str(root.path), token)
-    return save_script(root, token, launchers.script(start, comments=header, mark=tag(token)))
+    if for_spur is None:
+        return save_script(root, token, launchers.script(start, comments=header))
+    words = " ".join(f"$'{spur_script.escaped(word)}'" for word in start)  # SPUR gives any script to bash
+    return save_script(root, token, spur_script.text(token, ["#!/bin/bash", *header], f'exec {words} "$@"', for_spur))
 
 
 def save_original(root: Record, token: str, source: bytes) -> str:

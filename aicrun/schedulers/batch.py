@@ -25,7 +25,7 @@ _VALUED = """
     priority profile q|qos reservation segment signal sockets-per-node switches thread-spec threads-per-core
     t|time time-min tmp tres-bind tres-per-task uid wait-all-nodes wckey
     autocomplete container-type context mem-update ntasks-per-tres resources
-    controller mpi topology het-group container-image container-mounts container-workdir container-name
+    controller mpi script-placement topology het-group container-image container-mounts container-workdir container-name
     container-env container-save container-unshare
 """
 _FLAGS = """
@@ -113,6 +113,7 @@ def _is_comment(line: str) -> bool:
 def inherited(env: Mapping[str, str]) -> list[Option]:
     """The options that sbatch takes from variables, of those that matter to us. They beat a script's lines."""
     valued = {"array": "SBATCH_ARRAY_INX", "job-name": "SBATCH_JOB_NAME"}
+    valued["export"] = "SPUR_EXPORT" if "SPUR_EXPORT" in env else "SBATCH_EXPORT"
     found = [Option(name, env[variable], ()) for name, variable in valued.items() if env.get(variable)]
     return [*found, Option("wait", None, ())] if env.get("SBATCH_WAIT", "0") not in ("0", "no") else found
 

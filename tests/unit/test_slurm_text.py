@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from aicrun.errors import AicrunError, Refusal
 from aicrun.gpus.inventory import inventory
+from aicrun.runs import spur_script
 from aicrun.schedulers import batch, clients, hostlist
 from aicrun.schedulers.base import FINAL
 from aicrun.schedulers.slurm import gres, site
@@ -125,6 +126,35 @@ def test_free_text_cannot_forge_a_jobs_fields():
         FINAL,
     )
     assert (job.state, job.reason, job.user, job.exit_code, job.layout) == ("FAILED", "NonZeroExitCode", "ci", 3, ())
+
+
+@pytest.mark.parametrize(
+    ("line", "memory"),
+    [
+        ("MinCPUsNode=1 MinMemoryNode=200M MinTmpDiskNode=0", (200, 0, 0)),
+        ("MinMemoryNode=1.50T", (1536 << 10, 0, 0)),
+        ("MinMemoryCPU=2G", (0, 2048, 0)),
+        ("MinMemoryNode=0\n   WorkDir=/w\n   MemPerTres=gres:gpu:100", (0, 0, 100)),
+        ("MemPerTres=gres/gpu:100", (0, 0, 100)),
+        ("MinMemoryNode=0\n   Comment=a MinMemoryNode=5M", (0, 0, 0)),
+    ],
+)
+def test_a_jobs_request_for_memory(line, memory):
+    [job] = clients.parse_jobs(f"JobId=7 JobName=x\n   UserId=ci(5)\n   JobState=RUNNING\n   {line}\n", FINAL)
+    assert job.memory == memory
+
+
+@pytest.mark.parametrize(
+    ("script", "launches"),
+    [
+        *((text, True) for text in ("srun a", "a&&mpirun b", "x=1 /opt/bin/mpiexec.hydra", "echo a#b '#'; srun\r")),
+        *((text, True) for text in ("echo 'a\nsrun b'", 'echo "a\\"" srun', "a # it's\n\tsrun")),
+        *((text, False) for text in ("# srun", "a;# b; srun", "echo ' srun' \" srun\"", "a=$(srun b)", "./srun")),
+        *((text, False) for text in ("$LAUNCHER a", "sruns", '"$A"srun', "echo it's; srun", 'run(["srun"])')),
+    ],
+)
+def test_a_launcher_is_found_where_spur_finds_one(script, launches):
+    assert spur_script.has_launcher(f"#!/bin/sh\n{script}\n") == launches
 
 
 def test_directives_end_at_the_first_command_and_can_lose_an_option():

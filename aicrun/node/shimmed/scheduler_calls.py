@@ -3,7 +3,7 @@
 import errno
 import os
 import subprocess
-from typing import NoReturn
+from typing import IO, NoReturn
 
 from aicrun import limits, options, programs, trace
 from aicrun.containers.context import Context
@@ -16,7 +16,7 @@ from aicrun.options import Option
 from aicrun.records import files
 from aicrun.records.identity import Job, Process, command_line_of
 from aicrun.records.record import Record, Submission, Via
-from aicrun.runs import container_jobs, environment, log_folders, payload, placement, signals, submissions
+from aicrun.runs import container_jobs, environment, log_folders, payload, placement, signals, spur_script, submissions
 from aicrun.runs.submissions import Exit
 from aicrun.runs.watch import Ended
 from aicrun.schedulers import batch, clients, detect
@@ -81,7 +81,9 @@ class SchedulerCall:
         if malformed and wrapped is None and self.scheduler.name == "slurm":
             return self._rejection("a script must begin with #!, and hold no DOS line breaks or NULs", source)
         header, directives = batch.header(text if wrapped is None else "")
-        given = directives + batch.inherited(self.env) + given
+        # SPUR reads no #SBATCH line from stdin, so it gets our script in the way that it would have got the user's.
+        is_piped = self.scheduler.name == "spur" and not rest and wrapped is None
+        given = ([] if is_piped else directives) + batch.inherited(self.env) + given
         if self.root.header.kind == "exec" and "AICRUN_WORKTREE" in os.environ and not options.has(given, "wait"):
             raise Refusal(
                 "this job would outlive the worktree of its exec.", "Use `aicrun run --repo`, or sbatch --wait."
@@ -101,14 +103,23 @@ class SchedulerCall:
             first.append(f"--job-name={name}")
         first += placement.exclusion(self.scheduler, given, script, first, self.env)[0]
         facts = {"dependency": options.last(given, "dependency") or "", "in_container": in_container}
+        for_spur = text if self.scheduler.name == "spur" else ""
+        facts["has_launcher"] = spur_script.has_launcher(for_spur)
+        exporting, variables = spur_script.freeing_other_nodes(for_spur, given)
+        self.env |= variables
         submission = self._write_ahead("sbatch", batch.array_size(given), name, **facts)
-        return self._send([*self.real, *_joined(first, *later), script, *rest[1:]], submission)
+        argv = [*self.real, *_joined(first + exporting, *later)]
+        if not is_piped:
+            return self._send([*argv, script, *rest[1:]], submission)
+        with open(script, "rb") as stdin:
+            return self._send(argv, submission, stdin)
 
     def _write_payload(self, source: bytes, header: list[str], path: str) -> str:
-        shell = payload.interpreter(os.fsdecode(source)) if self.scheduler.name == "slurm" else ["/bin/bash"]
+        text, is_spur = os.fsdecode(source), self.scheduler.name == "spur"
+        shell = ["/bin/bash"] if is_spur else payload.interpreter(text)
         command = (*shell, payload.save_original(self.root, self.token, source))
         work = payload.Payload(command, self.settings, submitted_as=batch.command_of(path) if path else "(null)")
-        return payload.write(self.root, self.token, work, header)
+        return payload.write(self.root, self.token, work, header, text if is_spur else None)
 
     def _external(self, groups: list[list[Option]], rest: list[str]) -> int:
         """It has no script, and only holds nodes until the run ends, as `salloc --no-shell` does."""
@@ -133,9 +144,9 @@ class SchedulerCall:
             raise Refusal(f"nothing was submitted: {why}.")
         return programs.exit_code(code)
 
-    def _send(self, argv: list[str], submission: Submission) -> int:
+    def _send(self, argv: list[str], submission: Submission, stdin: IO[bytes] | None = None) -> int:
         trace.event("calling sbatch for the script")
-        with subprocess.Popen(argv, stdout=subprocess.PIPE, env=self.env) as process:
+        with subprocess.Popen(argv, stdin=stdin, stdout=subprocess.PIPE, env=self.env) as process:
             signals.pass_on_to(process, signals.ENDING)
             for line in process.stdout or ():
                 job = clients.submitted_job(submission.job, line.decode(errors="replace"))

@@ -1,0 +1,104 @@
+"""On which nodes real SPUR runs a batch script, and the verdict for each case."""
+
+import os
+
+import pytest
+
+from tests.waiting import until
+
+pytestmark = pytest.mark.cluster(spur=os.environ["AICRUN_TEST_SPUR"], topology="in-order")
+NOTE = "echo $SPUR_NODE_RANK >>ran"
+FIRST, BOTH = ["0"], ["0", "1"]
+PLAIN = "env SHELLOPTS=errexit"  # or else SPUR 0.8 holds the second node for five minutes after a launcher's script
+
+
+def ranks(cluster, command, code=0):
+    """Return the ranks on which the script ran, once its job has ended."""
+    done = cluster.run(f": >ran; {command}", timeout=60)
+    assert done.returncode == code, command + done.stdout + done.stderr
+    until(lambda: not cluster.jobs())
+    return sorted(cluster.read("ran").split())
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("mpirun --version || :", FIRST),
+        ("[ -z 1 ] && /opt/mpi/bin/mpiexec ./train; exit 0\n)\0\r\n", FIRST),
+        ("echo it\\'s; srun true", BOTH),  # SPUR takes the rest of that line for a quotation
+        ("cat <<END\nsrun is only a word here\nEND", FIRST),
+        ("true # srun\necho 'srun' \"mpirun\"", BOTH),
+        ("sh called.sh", BOTH),
+    ],
+)
+def test_a_script_runs_where_spur_would_run_it(cluster, text, expected):
+    cluster.write("called.sh", "srun -N1 -n1 true")
+    cluster.write("job.sh", f"#!/bin/bash\n#SBATCH -N2 --ntasks-per-node=2\n{NOTE}\n{text}\n")
+    for way in (f"{PLAIN} sbatch", "aicrun submit --", "aicrun run -- sbatch"):
+        assert ranks(cluster, f"{way} job.sh srun") == expected, way
+    cluster.assert_nothing_left()
+
+
+@pytest.mark.parametrize(
+    ("call", "expected"),
+    [
+        (f"sbatch -N2 --wrap '{NOTE}; srun true'", FIRST),
+        (f"sbatch -N2 --wrap '{NOTE}'", BOTH),
+        ("sbatch -N2 <launches.sh", FIRST),
+        ("sbatch <two-nodes.sh", FIRST),  # SPUR reads no #SBATCH line there
+        ("sbatch --wrap 'sbatch -N2 launches.sh'", FIRST),
+    ],
+)
+def test_so_does_one_that_is_no_file_or_comes_from_a_job(cluster, call, expected):
+    cluster.write("launches.sh", f"#!/bin/sh\n{NOTE}; srun true")
+    cluster.write("two-nodes.sh", f"#!/bin/sh\n#SBATCH -N2 --array=1-2\n{NOTE}")
+    assert ranks(cluster, f"{PLAIN} {call}") == ranks(cluster, f"aicrun run -- {call}") == expected
+    cluster.assert_nothing_left()
+
+
+def test_a_command_counts_as_under_wrap_but_per_node_has_every_node(cluster):
+    cluster.write("note", f"#!/bin/sh\n{NOTE}\n: srun")
+    assert len(ranks(cluster, "aicrun submit -N2 -- srun ./note")) == 2
+    assert ranks(cluster, "aicrun submit -N2 -- sh note") == BOTH
+    assert ranks(cluster, "aicrun submit -N2 --per-node -- ./note") == BOTH
+    assert ranks(cluster, "aicrun submit -N2 --per-node -- sh note srun") == BOTH
+    cluster.assert_nothing_left()
+
+
+def test_neither_our_paths_nor_odd_bytes_sway_it(cluster):
+    cluster.state = f"{cluster.cwd}/srun/state"
+    cluster.write("every.sh", f"#!/bin/sh\n#SBATCH -N2 -J srun\n{NOTE}")
+    cluster.sh(r"cp every.sh first.sh; printf '\n: caf\351; srun true\n' >>first.sh")
+    assert ranks(cluster, "aicrun submit -- every.sh") == BOTH
+    assert ranks(cluster, "aicrun submit -- first.sh") == FIRST
+
+
+@pytest.mark.parametrize("export", ["ALL", "NONE", "PATH"])
+def test_the_job_ends_with_its_script_which_sees_nothing_of_how(cluster, export):
+    cluster.write("job.sh", f"#!/bin/bash\n#SBATCH -N2\n{NOTE}\nsrun env >seen; env >>seen")
+    for way in (f"submit --export={export} --", f"run -- sbatch --export={export}"):
+        assert ranks(cluster, f"aicrun {way} job.sh") == FIRST
+        assert cluster.read("seen").count("SPUR_JOB_ID=") == 3 and "sleep" not in cluster.read("seen")
+    cluster.assert_nothing_left()
+
+
+@pytest.mark.parametrize("way", ["submit --", "run -- sbatch"])
+def test_a_failure_on_any_node_that_runs_it_fails_the_run(cluster, way):
+    cluster.write("every.sh", f"#!/bin/sh\n#SBATCH -N2\n{NOTE} # srun\nexit $((SPUR_NODE_RANK * 5))")
+    cluster.write("first.sh", f"#!/bin/sh\n#SBATCH -N2\n{NOTE}; srun true; exit 6")
+    assert ranks(cluster, f"aicrun {way} every.sh", 5) == BOTH
+    assert ranks(cluster, f"aicrun {way} first.sh", 6) == FIRST
+    cluster.assert_nothing_left()
+
+
+def test_in_spurs_container_the_users_text_decides_too(cluster):
+    cluster.sh(
+        "cp -a /run/rig/image/. image; cp --parents -L /bin/bash $(ldd /bin/bash | grep -o '/\\S*') image", "root"
+    )
+    cluster.sh("mksquashfs image image.sqsh -quiet -noI -noD -noF", "root")
+    head = f"#!/bin/sh\n#SBATCH -N2 --container-image={cluster.cwd}/image.sqsh -o ran --open-mode=append"
+    cluster.write("first.sh", f"{head}\n: srun\nprintf '%s\\n' $SPUR_NODE_RANK")
+    cluster.write("every.sh", f"{head}\necho $SPUR_NODE_RANK\n: 'a srun'")
+    assert ranks(cluster, "aicrun submit -- first.sh") == ranks(cluster, "aicrun run -- sbatch first.sh") == FIRST
+    assert ranks(cluster, "aicrun run -- sbatch every.sh") == BOTH
+    cluster.assert_nothing_left()
