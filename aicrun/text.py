@@ -1,7 +1,6 @@
 """Text as people write it, and as they like to read it."""
 
 import binascii
-import hashlib
 import math
 import re
 
@@ -74,6 +73,8 @@ def digest(text: str) -> str:
 
 def long_digest(text: str) -> str:
     """Return 16 hex digits that stand for the text."""
+    import hashlib  # it loads OpenSSL, which most calls of a shim do without
+
     return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:16]
 
 
