@@ -5,6 +5,7 @@ import shlex
 
 import pytest
 
+from tests.leaks import files_holding
 from tests.rig.cluster import STUBBORN, seen
 from tests.rig.runner import Runner
 from tests.waiting import until
@@ -58,7 +59,7 @@ def test_a_forwarded_value_is_in_no_argument_list_record_or_log(cluster, runner)
     )
     run.await_output(cluster.sh("(cat secret; echo) | md5sum").split()[0])
     assert "swordfish" not in cluster.sh("ps -eww -o args; scontrol show job", "root")
-    assert cluster.run(f"grep -rl swordfish {cluster.state}").stdout == ""
+    assert files_holding("swordfish", cluster.path(cluster.state)) == []
 
 
 def test_collect_brings_files_back_also_on_failure(cluster, runner):

@@ -4,13 +4,14 @@ import re
 
 import pytest
 
+from tests.leaks import files_holding
+
 SECRET = "hunter2hunter2"
 
 
 def holders(cluster):
     """The command's own output is the user's to keep clean."""
-    found = cluster.run(f"grep -rl {SECRET} state").stdout.split()
-    return [path for path in found if not path.endswith("/log")]
+    return [path for path in files_holding(SECRET, cluster.path("state")) if path.name != "log"]
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from tests.leaks import files_holding
 from tests.rig.cluster import GATE, GPU_FLAGS, ROOT, TOOLS, seen
 from tests.rig.runner import GITHUB, Runner, assignments, kill_orphans
 from tests.waiting import until
@@ -123,7 +124,8 @@ def test_a_steps_context_travels_there_and_back_and_its_values_do_not_stay_on_fi
         in step.stdout
     )
     assert "swordfish" not in cluster.sh("ps -eww -o args; scontrol show job", "root")
-    assert cluster.run(f"grep -rl swordfish {cluster.state}/runs").stdout == ""
+    [holder] = files_holding("swordfish", cluster.path(cluster.state))
+    assert holder.name.startswith("github_env-") and "worktrees" in holder.parts  # the command has written it there
     cluster.write("go", "")
     step.await_output("ended 0")
     assert "job=mine\ntext<<E\na\n$(touch pwned)\nE\n" in cluster.read("outputs") and "# done" in cluster.read(
@@ -132,7 +134,7 @@ def test_a_steps_context_travels_there_and_back_and_its_values_do_not_stay_on_fi
     assert runner.outputs()["job"] == "mine" and cluster.read("path") == ""
     assert cluster.read("env").endswith("PLAIN=swordfish\nAICRUN_HELD_BASH_ENV=/steers\nAICRUN_ADDED_PATH=/added\n")
     assert_nothing_left_on_either_side(cluster)
-    assert cluster.run(f"grep -rl swordfish {cluster.state}").stdout == ""
+    assert files_holding("swordfish", cluster.path(cluster.state)) == []
 
 
 def test_a_workspace_is_never_the_home_directory_and_may_be_made_anew(cluster):

@@ -1,5 +1,6 @@
-"""The copy of aicrun that runs work from, and psutil within it."""
+"""The copy of aicrun that runs work from, and the libraries within it."""
 
+import importlib.metadata
 import re
 import shutil
 import socket
@@ -11,7 +12,18 @@ import pytest
 
 from tests.rig.cluster import ROOT
 
-STALLS = "--stall-timeout 1 -- sleep 300"
+# Its forks inherit the finder, which also hears of imports by importlib.
+NOTING_IMPORTS = f"""
+import sys
+class Finder:
+    def find_spec(self, name, *_):
+        with open("imported", "a") as file:
+            print(name, file=file)
+sys.meta_path.insert(0, Finder())
+sys.path.insert(0, "{ROOT}")
+from aicrun.__main__ import main
+main()
+"""
 
 
 @pytest.fixture
@@ -58,7 +70,7 @@ def test_without_psutil_reports_say_unknown_and_verdicts_stay(sh, install, tmp_p
             with open(extension, "r+b") as file:
                 file.seek(18)  # the ELF header's machine
                 file.write(b"\x02\x00")
-    stalled = sh(f"{aicrun} submit {STALLS}")
+    stalled = sh(f"{aicrun} submit --stall-timeout 1 -- sleep 300")
     line = r"\d+ asleep.*: sleep 300\n" if loads else r"\d+ unknown.*: unknown\n"
     assert stalled.returncode == 124 and re.search(line, stalled.stderr), stalled.stderr
     with socket.create_server(("127.0.0.1", 0)) as server:
@@ -66,3 +78,11 @@ def test_without_psutil_reports_say_unknown_and_verdicts_stay(sh, install, tmp_p
         failed = sh(f"{aicrun} submit -- sh -c 'echo bind to port {port}: Address already in use; exit 3'")
     holder = r"pid \d+ \(\S+\)" if loads else "an unknown process"
     assert failed.returncode == 3 and re.search(f"port {port} is taken by {holder} of ", failed.stderr), failed.stderr
+
+
+def test_a_plain_exec_imports_no_library(sh, tmp_path):
+    (tmp_path / "noting.py").write_text(NOTING_IMPORTS)
+    assert sh(f"aicrun exec -- true && {sys.executable} noting.py exec -- true").returncode == 0
+    imported = {name.partition(".")[0] for name in (tmp_path / "imported").read_text().split()}
+    libraries = {*importlib.metadata.packages_distributions(), "google"} - {"aicrun"}
+    assert "aicrun" in imported and {"click", "psutil"} <= libraries and imported & libraries == set()

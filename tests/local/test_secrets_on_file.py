@@ -9,6 +9,7 @@ from aicrun.records.store import Store
 from aicrun.records.verdict import Verdict
 from aicrun.runs.steps.folder import StepFolder
 from aicrun.runs.steps.order import Order
+from tests.leaks import files_holding
 from tests.waiting import until
 
 WRITES = """sh -c 'echo "key=$VALUE" >>$GITHUB_OUTPUT; touch started; until [ -e go ]; do sleep 0.05; done'"""
@@ -16,11 +17,7 @@ WRITES = """sh -c 'echo "key=$VALUE" >>$GITHUB_OUTPUT; touch started; until [ -e
 
 @pytest.fixture
 def holding_the_value(tmp_path):
-    def find():
-        files = (path for path in (tmp_path / "state/runs").rglob("*") if path.is_file())
-        return [path for path in files if b"swordfish" in path.read_bytes()]
-
-    return find
+    return lambda: files_holding("swordfish", tmp_path / "state")
 
 
 @pytest.fixture

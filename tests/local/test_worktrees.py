@@ -10,6 +10,7 @@ import threading
 
 import pytest
 
+from tests.leaks import files_holding
 from tests.waiting import until
 
 CI = "GITHUB_RUN_ID=7 GITHUB_REPOSITORY=a/b"
@@ -90,7 +91,9 @@ def test_a_token_reaches_the_server_and_no_file_or_job(sh, git, tmp_path):
         )
         server.shutdown()
     assert done.stdout.startswith("private\n"), done.stderr
-    assert not [path for path in (tmp_path / "state").rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]
+    assert files_holding("hunter2", tmp_path / "state") == []
+    as_sent = base64.b64encode(b"x-access-token:hunter2").decode()
+    assert files_holding(as_sent, tmp_path / "state") == []
 
 
 def test_artifacts_cross_stages_and_attempts_but_not_runs(sh):
