@@ -44,9 +44,16 @@ cgroup_manager = "cgroupfs"
 events_logger = "file"
 CONF
     if [[ -x $RIG_TOOLS/bin/docker-compose ]]; then
+        # Compose builds through buildx, and asks it for a version, which conda-forge's build does not state.
+        cat >"$D/docker-buildx" <<BUILDX
+#!/bin/sh
+[ "\$1" = docker-cli-plugin-metadata ] || exec $RIG_TOOLS/bin/docker-buildx "\$@"
+echo '{"SchemaVersion": "0.1.0", "Vendor": "Docker Inc.", "Version": "v0.30.0"}'
+BUILDX
+        chmod +x "$D/docker-buildx"
         for home in /home/{root,ci,other}; do
             mkdir -p "$home/.docker/cli-plugins"
-            ln -s "$RIG_TOOLS"/bin/docker-{compose,buildx} "$home/.docker/cli-plugins/"
+            ln -s "$RIG_TOOLS/bin/docker-compose" "$D/docker-buildx" "$home/.docker/cli-plugins/"
         done
         ln -s "$RIG_TOOLS"/bin/{act,docker-compose,apptainer,mksquashfs,unsquashfs,squashfuse,squashfuse_ll,fuse-overlayfs} /run/rig/bin/
     fi
