@@ -126,7 +126,7 @@ APP = """
       db: {image: rig/busybox, command: sleep 300, stop_grace_period: 0s, environment: [WHO], volumes: [results:/r]}
     volumes: {results: {}}
 """
-CLASSIC = "DOCKER_BUILDKIT=0"  # compose does not accept a buildx that states no version, as conda-forge's
+CLASSIC = "DOCKER_BUILDKIT=0"
 APPEND = "docker compose run --rm -T db sh -c 'echo $WHO >>/r/log; echo log $(cat /r/log)'"
 
 
@@ -145,7 +145,7 @@ def test_a_worktree_runs_its_own_image(cluster):
 
     run = "-- docker compose run test"
     for word, source in {"first": "--send", "second": "--send", "third": "--repo"}.items():
-        assert f"I am {word}\n" in cluster.sh(f"{CLASSIC} aicrun submit -w node1 {source} {folder(word)} {run}")
+        assert f"I am {word}\n" in cluster.sh(f"aicrun submit -w node1 {source} {folder(word)} {run}")
     output = cluster.in_job("\n".join(f"{CLASSIC} aicrun exec --repo {folder(w)} {run}" for w in ("fourth", "fifth")))
     assert "I am fourth\n" in output and "I am fifth\n" in output
     assert cluster.sh("docker images --format {{.Repository}} | grep '^app'") == "app-test\n"
@@ -153,12 +153,14 @@ def test_a_worktree_runs_its_own_image(cluster):
     cluster.assert_nothing_left()
 
 
-def test_compose_that_is_called_by_its_path_runs_the_worktrees_image_too(cluster):
+@pytest.mark.parametrize("compose", [f"{TOOLS}/bin/docker-compose", "docker compose"], ids=["by path", "by name"])
+def test_a_built_image_with_a_registrys_name_is_not_taken_for_a_pulled_one(cluster, compose):
+    """containerd's image store reports a digest for every image."""
     for word in ("first", "second"):
         cluster.write(f"{word}/app/Dockerfile", f"FROM rig/busybox\nCMD echo I am {word}")
-        cluster.write(f"{word}/app/compose.yaml", "services: {test: {build: .}}")
-        run = f"sh -c 'set -e; {TOOLS}/bin/docker-compose run --rm test'"
-        assert f"I am {word}\n" in cluster.sh(f"{CLASSIC} aicrun submit -w node1 --send {word}/app -- {run}")
+        cluster.write(f"{word}/app/compose.yaml", "services: {test: {build: ., image: '127.0.0.1:1/app'}}")
+        run = f"sh -c 'set -e; {compose} run --rm test'"
+        assert f"I am {word}\n" in cluster.sh(f"aicrun submit -w node1 --send {word}/app -- {run}")
 
 
 @pytest.mark.parametrize(
@@ -190,7 +192,7 @@ def test_a_worktree_does_not_rebuild_what_its_job_has_built(cluster):
     cluster.write("app/Dockerfile", "FROM rig/busybox\nARG WORD=default\nENV WORD=$WORD\nCMD echo I am $WORD")
     cluster.write("app/compose.yaml", "services: {test: {build: .}}")
     lines = "docker compose build --build-arg WORD=given && docker compose run test"
-    assert "I am given\n" in cluster.sh(f"{CLASSIC} aicrun submit -w node1 --send app -- sh -c '{lines}'")
+    assert "I am given\n" in cluster.sh(f"aicrun submit -w node1 --send app -- sh -c '{lines}'")
 
 
 @pytest.mark.parametrize("gate", ["true", "false"])

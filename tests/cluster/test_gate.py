@@ -112,6 +112,19 @@ def test_every_way_of_asking_through_the_api(cluster):
     assert "aicrun: the container asks for /dev/dri/renderD130" in output
 
 
+@pytest.mark.new_docker
+def test_the_ways_that_only_newer_engines_have(cluster):
+    ways = {
+        "--device amd.com/gpu=1 rig/rocm hsa-agents": SECOND,
+        "--gpus driver=amd,count=1 rig/rocm hsa-agents": FIRST,
+        "--annotation cdi.k8s.io/a=amd.com/gpu=all rig/rocm hsa-agents": [],
+        f"--use-api-socket {WITH_CLIENT} rig/busybox /usr/bin/docker run --rm {GPU_FLAGS} rig/rocm hsa-agents": BOTH,
+    }
+    output = script(cluster, "\n".join(f"/run/rig/bin/docker run --rm {way}; echo ---" for way in ways))
+    assert dict(zip(ways, map(seen, output.split("---")), strict=False)) == ways
+    assert "aicrun: the annotation cdi.k8s.io/a asks for GPUs" in output
+
+
 def test_json_and_paths_are_read_as_docker_reads_them(cluster):
     dri = '{"PathOnHost": "/dev/dri", "PathInContainer": "/dev/dri", "CgroupPermissions": "rwm"}'
     start = '"Image": "rig/rocm", "Cmd": ["hsa-agents"], "Tty": true'

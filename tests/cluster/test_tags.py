@@ -11,11 +11,6 @@ from tests.waiting import until
 PYTHON = "/run/rig/venv/bin/python"
 NEEDS_PLUGINS = pytest.mark.skipif(not (TOOLS / "bin/docker-buildx").exists(), reason="buildx is not installed")
 AWAIT = "await() { until [ -e $1 ]; do sleep 0.05; done; }"
-# Compose builds through `buildx bake`, and asks for a version that conda-forge's build does not state.
-WITH_VERSION = f"""#!/bin/sh
-[ "$1" = docker-cli-plugin-metadata ] || exec {TOOLS}/bin/docker-buildx "$@"
-{TOOLS}/bin/docker-buildx "$@" | sed 's/v0.0.0+unknown/v0.30.0/'
-"""
 CLASSIC = "DOCKER_BUILDKIT=0 docker build -q"
 
 
@@ -54,14 +49,12 @@ def make_theirs(cluster, *tags):
 @NEEDS_PLUGINS
 def test_a_tag_keeps_its_image_however_it_was_made(cluster):
     cluster.write("compose.yml", "services: {test: {build: ours, image: compose, network_mode: none}}")
-    cluster.write("config/cli-plugins/docker-buildx", WITH_VERSION)
-    cluster.sh(f"ln -s {TOOLS}/bin/docker-compose config/cli-plugins")
     ways = {
         "classic": f"{CLASSIC} -t classic ours",
         "kit": "DOCKER_BUILDKIT=1 /usr/bin/docker build -q -t kit ours",
         "buildx": "docker buildx build -q -t docker.io/library/buildx:latest ours",
         "plugin": "/usr/bin/docker buildx build -q -t plugin ours",
-        "compose": "DOCKER_CONFIG=$PWD/config docker compose build",
+        "compose": "docker compose build",
         "sdk": f'{PYTHON} -c \'import docker; docker.from_env().images.build(path="ours", tag="sdk", rm=True)\'',
         "127.0.0.1:1/a/tagged:v1": "docker tag classic 127.0.0.1:1/a/tagged:v1",
         "committed": "docker commit $(docker create classic) committed",
@@ -94,8 +87,9 @@ def test_every_use_of_a_tag_means_the_jobs_image(cluster):
         same() {{ case $2 in *${{id:7:12}}*) echo $1;; *) echo "$1 is $2";; esac; }}
         same inspect $(docker inspect -f {{{{.Id}}}} app)
         same list "$(docker images -q app)"
+        docker images --digests --format '{{{{.Repository}}}}' app
         same history $(docker history -q app | head -1)
-        same save "$(docker save app | tar -xO manifest.json)"
+        same save "$(docker save app | tar -t)"
         docker tag app copy; docker run --rm copy
         for build in "env {CLASSIC}" "env DOCKER_BUILDKIT=1 /usr/bin/docker build -q" "docker buildx build -q"; do
             $build -t child child >&2; docker run --rm child
@@ -112,7 +106,7 @@ def test_every_use_of_a_tag_means_the_jobs_image(cluster):
     theirs = start(
         cluster, "theirs", f"{CLASSIC} -t app theirs >&2; touch go; await done; docker run --rm app", "other"
     )
-    expected = ["inspect", "list", "history", "save", *["ours"] * 6, "box app", "app child copy"]
+    expected = ["inspect", "list", "app", "history", "save", *["ours"] * 6, "box app", "app child copy"]
     assert output_of(ours).splitlines() == [*expected, "[app:latest copy:latest]"]
     cluster.write("done", "")
     assert output_of(theirs) == "theirs\n" == cluster.sh("docker run --rm app")
@@ -139,6 +133,79 @@ def test_jobs_in_step_each_build_on_their_own_base(cluster, client, gate, build)
         runs[name] = start(cluster, name, script, gate=gate)
     assert [output_of(run) for run in runs.values()] == ["ours\n", "theirs\n"]
     assert {name.rpartition("/")[2] for name in names(cluster, client)} == {"app", "child"}
+    cluster.assert_nothing_left()
+
+
+@NEEDS_PLUGINS
+def test_builds_of_one_tag_run_side_by_side_and_each_job_keeps_its_own(cluster):
+    """The builds wait for each other, so they end together. In containerd's store the second would drop the first."""
+    targets = ["app", "child"] if cluster.new_docker else ["app"]  # 20.10 cannot build one target on another
+    ways = {
+        "build": "docker build -q -t app --network none --build-arg WAY=build .",
+        "buildx": "docker buildx build -q --load -t app --network none --build-arg WAY=buildx .",
+        "compose": "docker compose build -q",
+        "bake": f"docker buildx bake -f bake.hcl --progress quiet {' '.join(targets)}",
+    }
+    for name in ("ours", "theirs"):
+        cluster.write(
+            f"{name}/Dockerfile",
+            """
+            FROM rig/busybox
+            ARG WAY
+            COPY name /
+            RUN --mount=type=cache,target=/met mkdir -p /met/$WAY; cp /name /met/$WAY/$(cat /name); echo $WAY >>/name; \\
+                head -c 9000000 /dev/urandom >/ballast; until [ $(ls /met/$WAY | wc -l) = 2 ]; do sleep 0.01; done
+            CMD ["cat", "/name"]
+            """,
+        )
+        cluster.write(
+            f"{name}/compose.yml", "services: {app: {image: app, build: {network: none, args: [WAY=compose]}}}"
+        )
+        cluster.write(
+            f"{name}/bake.hcl",
+            """
+            target "app" {
+              tags = ["app"]
+              network = "none"
+              args = { WAY = "bake" }
+            }
+            target "child" {
+              tags = ["child"]
+              contexts = { base = "target:app" }
+              dockerfile-inline = "FROM base\\nENV CHILD=1"
+            }
+            """,
+        )
+    script = "".join(f"{line} >&2; echo $(docker run --rm app)\n" for line in ways.values())
+    runs = {name: start(cluster, name, f"cd {name}\n{script}echo $(docker run --rm {targets[-1]})") for name in ("ours", "theirs")}
+    until(lambda: any(run.process.poll() is not None for run in runs.values()), 150)  # if one fails, the other waits
+    for name, run in sorted(runs.items(), key=lambda item: item[1].process.poll() is None):
+        assert output_of(run).splitlines() == [f"{name} {way}" for way in [*ways, "bake"]]
+    assert names(cluster) == set(targets)
+    cluster.assert_nothing_left()
+
+
+@NEEDS_PLUGINS
+@pytest.mark.new_docker
+@pytest.mark.usefixtures("registry")
+def test_what_only_newer_engines_can_do_with_images(cluster):
+    digest = cluster.sh(f"docker pull {REGISTRY}/app | sed -n 's/^Digest: //p'; docker rmi {REGISTRY}/app >&2").strip()
+    ours = start(
+        cluster,
+        "ours",
+        f"""
+        {CLASSIC} -t app ours >&2; echo built >&2; await go
+        docker run --rm --mount type=image,source=app,target=/app rig/busybox cat /app/name
+        docker rmi --force --platform linux app; docker run --rm app
+        docker pull -q {REGISTRY}/app@{digest} >&2; docker rmi {REGISTRY}/app@{digest} | grep -c Deleted
+        docker buildx build --allow device ours || echo refused
+        """,
+    )
+    ours.await_output("built")
+    make_theirs(cluster, "app")
+    cluster.write("go", "")
+    assert output_of(ours).split() == ["ours", "ours", "1", "refused"]
+    assert "lets a build open other jobs' GPUs" in ours.stdout + ours.stderr
     cluster.assert_nothing_left()
 
 

@@ -110,6 +110,30 @@ def test_the_tags_of_a_buildkit_request(request_, tags):
 
 
 @pytest.mark.parametrize(
+    ("entitlement", "allows"),
+    [(b"device", True), (b"device=amd.com/gpu=0", True), (b"device=vendor.com/fpga", False), (b"network.host", False)],
+)
+def test_which_builds_may_open_gpus(entitlement, allows):
+    assert buildkit.allows_gpus(buildkit.fields_of(field(9, entitlement))) == allows
+
+
+DIGEST = "app@sha256:d1"
+
+
+@pytest.mark.parametrize(
+    ("said", "digests"),
+    [
+        ({"Id": "sha256:c0", "RepoTags": ["app:1"], "RepoDigests": [DIGEST]}, (DIGEST,)),
+        ({"Id": "sha256:d1", "RepoTags": ["app:1"], "RepoDigests": [DIGEST]}, ()),
+        ({"Id": "sha256:d1", "RepoTags": ["app:1", DIGEST], "RepoDigests": [DIGEST]}, (DIGEST,)),
+    ],
+    ids=["pulled", "tagged in containerd's store", "pulled by digest into containerd's store"],
+)
+def test_only_a_registrys_digest_counts_as_one(said, digests):
+    assert Image.described(said)[1:3] == (("app:1",), digests)
+
+
+@pytest.mark.parametrize(
     ("line", "action", "saves_address"),
     [
         ("buildx build -t create .", "build", False),

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from aicrun.containers.commands import compose_model
 from aicrun.containers.engine import Engine
 from aicrun.containers.images import pins
+from aicrun.containers.images.store import Store
 from aicrun.containers.owner import Owner
 
 _LABEL = "aicrun.built"  # on an image that we have had built: the user's id and the image's name
@@ -47,6 +48,5 @@ class Builds(NamedTuple):
         return (was_built or memos.has(first)) and pins.is_pinned(self.engine, self.owner.context.scopes[0], image)
 
     def _is_from_registry(self, image: str) -> bool:
-        """Return whether compose would try to pull it, or would find one that has been pulled or pushed."""
-        digests = ("image", "inspect", "--format={{len .RepoDigests}}", image)
-        return "/" in image and self.engine.call(*digests).out.strip() != "0"
+        """Return whether compose would try to pull it, or would find one that is known to be pulled or pushed."""
+        return "/" in image and ((found := Store(self.engine).inspect(image)) is None or bool(found.digests))

@@ -50,6 +50,8 @@ def serve(*argv: str) -> int:
     job = JobImages(Store(docker.engine_of(command, leading)), owner)
     action, arguments = action_of([*verb, *arguments])
     job.follow_unseen_changes()
+    if action == "rmi" and options.has(grammars.IMAGE_REMOVE.scan_mixed(arguments)[0], "platform"):
+        return 0 if freeing.spares(job, freeing.PLATFORMS) else _run(argv)[0]
     if action == "rmi":
         return _remove(job, arguments)
     if action == "prune":
@@ -57,7 +59,7 @@ def serve(*argv: str) -> int:
     if action == "prune all":
         return _prune_all(job, command.with_arguments(options.words(leading)), arguments)
     if action == "prune cache":
-        return 0 if freeing.spares_build_cache(job) else _run(argv)[0]
+        return 0 if freeing.spares(job, freeing.BUILD_CACHE) else _run(argv)[0]
     return _take_turn(job, action, arguments, argv)
 
 
@@ -132,7 +134,7 @@ def _prune_all(job: JobImages, client: list[str], arguments: list[str]) -> int:
     filters = [f"--filter={value}" for value in docker.values(given, "filter")]
     kinds = ["container", "network", *(["volume"] if options.has(given, "volumes") else [])]
     code = max(_run([*client, kind, "prune", "--force", *filters])[0] for kind in kinds)
-    if job.store.engine.kind == "docker" and not freeing.spares_build_cache(job):
+    if job.store.engine.kind == "docker" and not freeing.spares(job, freeing.BUILD_CACHE):
         _run([*client, "builder", "prune", "--force"])
     return code or _prune(job, ["--force", *arguments])
 

@@ -1,7 +1,7 @@
 """Following a connection to the engine's BuildKit, which buildx and compose use in place of `POST /build`.
 
-It is gRPC over HTTP/2. Messages pass unchanged: the gate only holds a build back until its tags are in place, and its
-result until that is pinned.
+It is gRPC over HTTP/2. The gate holds a build back until its tags are in place, its export until no other job exports
+the same tag, and its result until that is pinned.
 """
 
 import contextlib
@@ -19,12 +19,16 @@ from aicrun import limits, messages, trace
 from aicrun.containers.gate.wire import Call, Reader
 from aicrun.containers.images import freeing
 from aicrun.containers.images.job_images import JobImages, Turn
-from aicrun.errors import describe
+from aicrun.errors import Refusal, describe
 
 _PREFACE = b"SM\r\n\r\n"  # the end of what a client sends first
 _BUILD, _PRUNE = "/moby.buildkit.v1.Control/Solve", "/moby.buildkit.v1.Control/Prune"
 _READ_DOCKERFILE = "/moby.buildkit.v1.frontend.LLBBridge/Solve"  # buildx calls this while its build is open
-_FRONTEND = 6  # a field of a build's request. With it, that request itself reads the Dockerfile
+_EXPORT = "/moby.buildkit.v1.frontend.LLBBridge/Return"  # and then this, upon which BuildKit exports the result
+_REF = 1  # a field of a build's request, which the two calls above give in a header
+_ENTITLEMENTS = 9  # a field of a build's request: what --allow has granted
+_FRONTEND = 6  # a field of a build's request. With it, that request itself reads the Dockerfile, and exports
+_EVALUATE = b"\x70\x01"  # a field with which reading the Dockerfile also runs its steps. Otherwise the export does
 _PRUNE_NOTHING = b"\0\0\0\0\x0a" + b"\x0a\x08id==none"  # a request whose one field is a filter that nothing matches
 _MOST_THREADS = 256
 Fields = dict[int, list[bytes]]
@@ -55,6 +59,19 @@ def tags_to_export(request: Fields) -> list[str] | None:
     return [name for image in stored for name in image.get("name", "").split(",") if name] if stored else None
 
 
+def allows_gpus(request: Fields) -> bool:
+    """Return whether the steps of a build may ask for GPUs by their CDI names, with `RUN --device`."""
+    granted = (entitlement.partition(b"=") for entitlement in request.get(_ENTITLEMENTS, ()))
+    return any(kind == b"device" and (b"gpu" in name or not name) for kind, _, name in granted)
+
+
+def with_evaluation(frame: DataFrame) -> bytes:
+    """Return frames that begin the same request as this one does, and ask to run the build's steps at once."""
+    length = int.from_bytes(frame.data[1:5], "big") + len(_EVALUATE)
+    start = DataFrame(frame.stream_id, frame.data[:1] + length.to_bytes(4, "big") + _EVALUATE)
+    return start.serialize() + DataFrame(frame.stream_id, frame.data[5:], flags=frame.flags).serialize()
+
+
 def _as_map(entries: list[bytes] | None) -> dict[str, str]:
     pairs = map(fields_of, entries or ())
     return {pair.get(1, [b""])[0].decode(): pair.get(2, [b""])[0].decode(errors="replace") for pair in pairs}
@@ -73,6 +90,7 @@ class _Calls:
 
     def __init__(self) -> None:
         self.methods: dict[int, str] = {}
+        self.refs: dict[int, bytes] = {}  # of the builds that they are part of
         self._headers, self._block = hpack.Decoder(limits.FILE), b""
         self._messages: dict[int, bytes] = {}
 
@@ -82,6 +100,7 @@ class _Calls:
             if "END_HEADERS" in frame.flags:
                 headers = dict(self._headers.decode(self._block, raw=True))
                 self.methods[frame.stream_id] = headers.get(b":path", b"").decode()
+                self.refs[frame.stream_id] = headers.get(b"buildkit-controlapi-buildid", b"")
                 self._block = b""
 
     def message_ending_with(self, frame: Frame) -> Fields | None:
@@ -96,15 +115,18 @@ class _Calls:
 
 
 class _Build(NamedTuple):
+    ref: bytes
     tags: list[str] | None
     turn: Future[Turn]
     held: contextlib.ExitStack
+    ended: threading.Event
 
 
 class _Connection:
     def __init__(self, client: socket.socket, engine: socket.socket, job: JobImages, threads: ThreadPoolExecutor):
         self.client, self.engine, self.job, self.threads = client, engine, job, threads
         self._builds: dict[int, _Build] = {}  # by their streams
+        self._tags: set[str] = set()  # of all its builds, ended or not
         self._held_back: dict[int, list[bytes]] = {}
         self._sending = threading.Lock()
 
@@ -115,14 +137,22 @@ class _Connection:
             for frame, raw in _frames(reader):
                 calls.note_method(frame)
                 stream = frame.stream_id
-                method = calls.methods.get(stream) if isinstance(frame, DataFrame) and frame.data else None
-                if method == _PRUNE and freeing.spares_build_cache(self.job):
+                if not (isinstance(frame, DataFrame) and frame.data):
+                    self._send(frame, raw)
+                    continue
+                method = calls.methods.get(stream)
+                if method == _PRUNE and freeing.spares(self.job, freeing.BUILD_CACHE):
                     raw = DataFrame(stream, _PRUNE_NOTHING, flags=frame.flags).serialize()
                 request = calls.message_ending_with(frame) if method == _BUILD else None
                 if request is not None:
-                    tags, held = tags_to_export(request), contextlib.ExitStack()
-                    self._builds[stream] = _Build(tags, self.threads.submit(self._take_turn, tags, held), held)
-                self._send(frame, raw, waits=method == _READ_DOCKERFILE or _FRONTEND in (request or {}))
+                    build = self._begin(stream, request)
+                    if _FRONTEND in request:
+                        self._hold_back(stream, build, exports=True)
+                elif method in (_READ_DOCKERFILE, _EXPORT) and (found := self._build_of(calls.refs.pop(stream, None))):
+                    self._hold_back(stream, found, exports=method == _EXPORT)
+                    if method == _READ_DOCKERFILE and found.tags and self.job.has_containerd_store:
+                        raw = with_evaluation(frame)  # so that only the export takes turns, and not the whole build
+                self._send(frame, raw)
         with trace.ignoring(OSError):
             self.engine.shutdown(socket.SHUT_RDWR)
 
@@ -144,12 +174,30 @@ class _Connection:
             with trace.ignoring(Exception):
                 self._finish(stream, {})
 
-    def _send(self, frame: Frame, raw: bytes, *, waits: bool) -> None:
-        """Send a frame on. Only the call that reads a Dockerfile can wait: BuildKit gives the others 3 s to arrive."""
+    def _begin(self, stream: int, request: Fields) -> _Build:
+        if allows_gpus(request) and len(self.job.owner.context.allocation.gpus) < self.job.owner.machine.total:
+            raise Refusal(
+                "`--allow device` lets a build open other jobs' GPUs, and aicrun cannot fence its steps.",
+                "Run that step with `docker run`, or allow only other devices by name: --allow device=NAME.",
+            )
+        tags, held = tags_to_export(request), contextlib.ExitStack()
+        turn = self.threads.submit(self._take_turn, tags, held)
+        self._builds[stream] = build = _Build(request.get(_REF, [b""])[0], tags, turn, held, threading.Event())
+        self._tags |= set(tags or ())
+        held.callback(build.ended.set)
+        return build
+
+    def _build_of(self, ref: bytes | None) -> _Build | None:
+        return next((build for build in list(self._builds.values()) if build.ref == ref), None)
+
+    def _hold_back(self, stream: int, build: _Build, *, exports: bool) -> None:
+        """Make a call wait for its turn. No other calls may wait, since BuildKit gives them 3 s to arrive."""
         with self._sending:
-            if waits and frame.stream_id not in self._held_back:
-                self._held_back[frame.stream_id] = []
-                self.threads.submit(self._release, frame.stream_id, list(self._builds.values()))
+            self._held_back[stream] = []
+        self.threads.submit(self._release, stream, build, exports)
+
+    def _send(self, frame: Frame, raw: bytes) -> None:
+        with self._sending:
             if isinstance(frame, DataFrame) and frame.stream_id in self._held_back:
                 self._held_back[frame.stream_id].append(raw)
             else:
@@ -160,12 +208,14 @@ class _Connection:
             self.job.prepare_to_pin()
         return held.enter_context(self.job.turn(writes=tags or (), reads=lambda tag: True))
 
-    def _release(self, stream: int, builds: list[_Build]) -> None:
+    def _release(self, stream: int, build: _Build, exports: bool) -> None:
         with self._ending_on_trouble():
-            for build in builds:
-                build.turn.result()
-            with self._sending:
-                self.engine.sendall(b"".join(self._held_back.pop(stream)))
+            build.turn.result()
+            with self.job.exporting(build.tags if exports and build.tags else ()):
+                with self._sending:
+                    self.engine.sendall(b"".join(self._held_back.pop(stream)))
+                if exports:
+                    build.ended.wait()
 
     def _finish(self, stream: int, result: Fields) -> None:
         build, said = self._builds.pop(stream), _as_map(result.get(1))
@@ -174,7 +224,8 @@ class _Connection:
             # The first is the id in containerd's image store, and the second in the others.
             ids = [said[key] for key in ("containerimage.digest", "containerimage.config.digest") if key in said]
             if build.tags is not None and ids:
-                turn.built(next(filter(self.job.store.inspect, ids), ids[0]), build.tags)
+                image_id = next(filter(self.job.store.inspect, ids), ids[0])
+                turn.built(image_id, build.tags, beside=self._tags - set(build.tags))
 
     @contextlib.contextmanager
     def _ending_on_trouble(self) -> Iterator[None]:

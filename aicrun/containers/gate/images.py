@@ -1,24 +1,27 @@
 """Requests about images. A tag that the job has made means its own image in each, and no reply shows a pin."""
 
+import contextlib
 import itertools
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
 from http import HTTPStatus
 from typing import Any
 
 from aicrun import trace
-from aicrun.containers import memos
+from aicrun.containers import image_lock, memos
+from aicrun.containers.api import Answer
 from aicrun.containers.gate import creation, documents
 from aicrun.containers.gate.documents import Document
 from aicrun.containers.gate.view import JobView
-from aicrun.containers.gate.wire import Answer, Call, Peek
+from aicrun.containers.gate.wire import Call, Peek
 from aicrun.containers.images import archive, freeing, pins
 from aicrun.containers.images.job_images import JobImages, NoSuchImage, Turn
 from aicrun.containers.images.store import Image
 from aicrun.errors import AicrunError, describe
 from aicrun.records import fresh
+from aicrun.waiting import Wait
 
 _IMAGE = re.compile(r"/images/(.+)/(json|history|tag|push|get)")
 _FIRST_WITH_EMPTY_LISTS = (1, 43)  # older APIs write <none> for an image with no name
@@ -32,6 +35,8 @@ def serve(call: Call, job: JobImages) -> Answer | None:
     if handler := _FIXED.get((call.method, call.path)):
         return handler(call, job)
     if call.method == "DELETE" and call.path.startswith("/images/"):
+        if call.parameter("platforms"):
+            return _removal(call, []) if freeing.spares(job, freeing.PLATFORMS) else None
         force = call.parameter("force").lower() not in _OFF
         words = [call.path.removeprefix("/images/")]
         if call.is_libpod and words == ["remove"]:
@@ -46,6 +51,10 @@ def serve(call: Call, job: JobImages) -> Answer | None:
 def create_container(call: Call, view: JobView, job: JobImages) -> Answer:
     """Create it from the plain tag where that names the job's image, so that it looks the same to everybody."""
     document = documents.parse(call.body())
+    for mount in documents.items(documents.field(document, "HostConfig", dict), "Mounts", dict):
+        if documents.field(mount, "Type", str) == "image":
+            documents.put(mount, "Source", job.resolve(documents.field(mount, "Source", str)))
+            call.replace_body(document)
     word = documents.field(document, "Image", str)
     if call.is_libpod or not (ours := job.pinned(word)):
         return creation.create(call, view)
@@ -92,7 +101,8 @@ def _list(call: Call, job: JobImages) -> Answer:
     shown = []
     for entry in answer.json():
         image = Image.described(entry)
-        tags, digests = job.tags_on(image, now.pinned.get), _plain(image.digests)
+        tags = job.tags_on(image, now.pinned.get)
+        digests = _digests(job, image, tags)
         is_intermediate = not (tags or digests) and image.id in now.parents and not (shows_all or patterns)
         if freeing.is_ours(image) or is_intermediate or dangling == {bool(tags)}:
             continue
@@ -110,8 +120,10 @@ def _names(call: Call, tags: list[str], digests: list[str]) -> Document:
     return {"RepoTags": tags, "RepoDigests": digests}
 
 
-def _plain(names: Iterable[str]) -> list[str]:
-    return [name for name in names if not name.startswith(pins.PREFIX)]
+def _digests(job: JobImages, image: Image, tags: list[str]) -> list[str]:
+    """Return the digests that the job sees on an image. In containerd's store each of its tags has one."""
+    of_tags = [f"{pins.repository_of(tag)}@{image.id}" for tag in tags if job.has_containerd_store]
+    return list(dict.fromkeys([*of_tags, *image.digests]))
 
 
 def _matches(name: str, patterns: list[str]) -> bool:
@@ -131,15 +143,17 @@ def _describe(call: Call, job: JobImages, word: str) -> Answer:
     if not (answer := call.send()).is_ok:
         return answer
     said = answer.json()
-    if verb == "json" and _is_stale_for_compose(call, job, Image.described(said)):
+
+    def tags_among(names: list[str] | None) -> list[str] | None:
+        image = Image.described({"Id": "", "RepoTags": names})
+        return names and [*job.tags_on(image, lambda tag: job.store.inspect(job.pin(tag).name)), *image.digests]
+
+    if verb == "history":
+        return Answer.of(answer.status, [step | {"Tags": tags_among(step.get("Tags"))} for step in said])
+    if _is_stale_for_compose(call, job, image := Image.described(said)):
         raise NoSuchImage(f"No such image: {word}")
-    for entry, key in [(said, "RepoTags")] if verb == "json" else [(step, "Tags") for step in said]:
-        if entry.get(key):
-            image = Image.described({"Id": "", "RepoTags": entry[key]})
-            entry[key] = job.tags_on(image, lambda tag: job.store.inspect(job.pin(tag).name))
-        if entry.get("RepoDigests"):
-            entry["RepoDigests"] = _plain(entry["RepoDigests"])
-    return Answer.of(answer.status, said)
+    tags = tags_among(said.get("RepoTags"))
+    return Answer.of(answer.status, said | {"RepoTags": tags, "RepoDigests": _digests(job, image, tags or [])})
 
 
 def _is_stale_for_compose(call: Call, job: JobImages, image: Image) -> bool:
@@ -191,7 +205,11 @@ def _build(call: Call, job: JobImages) -> None:
             turn.built(ids[-1] if ids else tags[0], tags)
 
     job.prepare_to_pin()
-    with job.turn(writes=tags, reads=lambda tag: True, lasting=call.parameter("version") != "2") as turn:
+    is_classic = call.parameter("version") != "2"
+    with (
+        job.turn(writes=tags, reads=lambda tag: True, lasting=is_classic) as turn,
+        job.exporting(() if is_classic else tags),
+    ):
         _follow(call, turn, pin)
 
 
@@ -228,7 +246,9 @@ def _load(call: Call, job: JobImages) -> None:
         turn.loaded(archive.loaded_names("\n".join(str(line.get("stream", "")) for line in said)), saved)
 
     job.prepare_to_pin()
-    with job.turn() as turn:
+    # containerd's store gives an archive in the older format an id that it does not state, so only its tag tells.
+    alone = image_lock.take("docker load", Wait("another job's load")) if job.has_containerd_store else None
+    with alone or contextlib.nullcontext(), job.turn() as turn:
         _follow(call, turn, pin, peek=lambda body: saved.extend(archive.contents(body, seekable=False)))
 
 
@@ -249,6 +269,7 @@ def _follow(call: Call, turn: Turn, pin: Callable[[Turn, list[Document]], None],
         except AicrunError as error:
             message = f"aicrun: {describe(error)}"
             yield json.dumps({"errorDetail": {"message": message}, "error": message}).encode() + b"\r\n"
+        turn.end()
 
     with call.streamed(peek) as (head, blocks):
         call.stream(head, passing(blocks) if head.is_ok else blocks)
@@ -288,10 +309,16 @@ def _send_by_name(call: Call, job: JobImages, words: list[str]) -> None:
         if not turn.reads:
             call.pass_on()
             return
+
+        def passing(first: bytes, rest: Iterator[bytes]) -> Iterator[bytes]:
+            yield first
+            yield from rest
+            turn.end()
+
         with call.streamed() as (head, blocks):
             first = next(blocks, b"")
             turn.must_be_in_place()
-            call.stream(head, itertools.chain([first], blocks))
+            call.stream(head, passing(first, blocks))
 
 
 def _prune(call: Call, job: JobImages) -> Answer:
@@ -315,7 +342,7 @@ def _removal(call: Call, lines: list[tuple[str, str]]) -> Answer:
 
 def _prune_cache(call: Call, job: JobImages) -> Answer | None:
     nothing = Answer.of(HTTPStatus.OK, {"CachesDeleted": None, "SpaceReclaimed": 0})
-    return nothing if freeing.spares_build_cache(job) else None
+    return nothing if freeing.spares(job, freeing.BUILD_CACHE) else None
 
 
 def _follow_buildkit(call: Call, job: JobImages) -> None:

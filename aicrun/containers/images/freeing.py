@@ -12,6 +12,7 @@ from aicrun.containers.images.job_images import JobImages, NoSuchImage, Snapshot
 from aicrun.containers.images.store import Image
 from aicrun.errors import Clash, UsageError
 
+BUILD_CACHE, PLATFORMS = "the build cache", "single platforms of an image"
 _UNITS = {"h": 3600, "m": 60, "s": 1, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
 _SPAN = r"([0-9]*\.?[0-9]+)(h|ms|m|s|us|ns)"
 
@@ -55,11 +56,11 @@ def prune(job: JobImages, filters: Mapping[str, Sequence[str]], *, tagged_too: b
     return Freed([line for freed in found for line in freed.lines], sum(freed.size for freed in found))
 
 
-def spares_build_cache(job: JobImages) -> bool:
-    """Return whether to pass over a prune of the build cache, which does not say whose its entries are."""
-    if spares := job.owner.spares_unlabelled(job.store.engine):
-        _tell(job, "the build cache")
-    return spares
+def spares(job: JobImages, what: str) -> bool:
+    """Return whether to pass over the removal of BUILD_CACHE or PLATFORMS, which other users' images may share."""
+    if is_shared := job.owner.spares_unlabelled(job.store.engine):
+        _tell(job, what)
+    return is_shared
 
 
 def is_ours(image: Image) -> bool:

@@ -2,15 +2,17 @@
 
 import contextlib
 from collections.abc import Callable, Collection, Iterable, Iterator
+from functools import cached_property
 
 from aicrun import trace
-from aicrun.containers import labels
+from aicrun.containers import image_lock, labels
 from aicrun.containers.images import claims, pin_keeping, pins
 from aicrun.containers.images.archive import Saved
 from aicrun.containers.images.pins import Kind, Pin
 from aicrun.containers.images.store import Image, Store
 from aicrun.containers.owner import Owner
 from aicrun.errors import AicrunError, Refusal
+from aicrun.waiting import Wait
 
 
 class NoSuchImage(AicrunError):
@@ -97,13 +99,26 @@ class JobImages:
         """
         turn = Turn(self, {self.store.tag_of(name) or name for name in writes}, reads)
         try:
-            with contextlib.ExitStack() as held:
-                claims.take(held, self.scope, turn.wanted(self.scope if alone else "new"), lasting=lasting or alone)
-                turn.borrow()
-                yield turn
+            claims.take(turn.held, self.scope, turn.wanted(self.scope if alone else "new"), lasting=lasting or alone)
+            turn.borrow()
+            yield turn
         finally:
-            with trace.ignoring(AicrunError):
-                turn.give_back()
+            turn.end()
+
+    @cached_property
+    def has_containerd_store(self) -> bool:
+        """Whether this is containerd's image store, where a build that takes an image's last name deletes it."""
+        status = self.store.engine.info().get("DriverStatus") if self.store.engine.kind == "docker" else None
+        return ["driver-type", "io.containerd.snapshotter.v1"] in (status or ())
+
+    @contextlib.contextmanager
+    def exporting(self, names: Collection[str]) -> Iterator[None]:
+        """Surround BuildKit's export and the pinning of its image, so that no other job's deletes it in between."""
+        with contextlib.ExitStack() as held:
+            for tag in sorted({self.store.tag_of(name) or name for name in names}):
+                if self.has_containerd_store:
+                    held.enter_context(image_lock.take(f"export {tag}", Wait(f"another job's build of {tag}")))
+            yield
 
     def follow_unseen_changes(self) -> None:
         """Where there is no gate, compose and the SDKs pass us by. So take a newer image that no job holds for ours."""
@@ -135,6 +150,7 @@ class Turn:
         self.before = job.snapshot()
         job.forget_removed(self.before)
         self.reads = {tag: i for tag, i in self.before.pinned.items() if reads(tag) and not i.is_placeholder}
+        self.held = contextlib.ExitStack()  # its claims
         self._displaced: dict[str, str] = {}  # the id that each borrowed tag has named
 
     def wanted(self, new: str) -> dict[str, str]:
@@ -149,9 +165,12 @@ class Turn:
                 self.store.tag(ours.id, tag)
                 self._displaced |= {tag: theirs.id} if theirs else {}
 
-    def give_back(self) -> None:
-        for tag, theirs in self._displaced.items():
-            with claims.while_unclaimed(tag) as is_free:
+    def end(self) -> None:
+        """Give the borrowed tags back. Do so before the client sees the call's end, since the gate may end with it."""
+        self.held.close()
+        while self._displaced:
+            tag, theirs = self._displaced.popitem()
+            with trace.ignoring(AicrunError), claims.while_unclaimed(tag) as is_free:
                 if is_free and self._is_in_place(tag):
                     self.store.tag(theirs, tag)
 
@@ -161,10 +180,14 @@ class Turn:
             if not self._is_in_place(tag):
                 raise _moved(tag)
 
-    def built(self, image_id: str, tags: Iterable[str]) -> None:
-        """Pin the result of a build, unless it stands on another job's image where it should on ours."""
+    def built(self, image_id: str, tags: Iterable[str], beside: Iterable[str] = ()) -> None:
+        """Pin the result of a build, unless it stands on another job's image where it should on ours.
+
+        It may stand on a new image of the tags that the same command builds `beside` it, as a bake does.
+        """
         now = self.job.snapshot() if self.reads else self.before
-        for tag, ours in self.reads.items():
+        for tag in self.reads.keys() - map(self.store.tag_of, beside):
+            ours = self.reads[tag]
             rivals = [now.plain.get(tag)] + [
                 image for pin, image in now.pins.items() if pin.tag == tag and image.id not in self.before.images
             ]
@@ -177,13 +200,14 @@ class Turn:
         """Pin what the engine has reported under these names, as far as possible by the archive's own ids."""
         ids = {self.store.tag_of(name): saved.ids for saved in archive for name in saved.names}
         for name in names:
-            self.made(self._first_of([*ids.get(self.store.tag_of(name), ()), name]), [name])
+            known = ids.get(self.store.tag_of(name), ())
+            self.made(self._first_of([*known] if len(known) > 1 else [*known, name]), [name])
 
     def pulled(self, name: str, digest: str) -> str:
         """Pin the image that has the digest which the engine has reported, and return its id."""
         image = self.store.inspect(name)
         is_right = image and any(known.endswith(digest) for known in image.digests)
-        by_digest = [] if is_right or not digest else [f"{pins.repository_of(name)}@{digest}"]
+        by_digest = [] if is_right or not digest else [digest, f"{pins.repository_of(name)}@{digest}"]
         self.made(image_id := self._first_of([*by_digest, name]), [name], is_pulled=True)
         return image_id
 

@@ -1,0 +1,27 @@
+#!/bin/bash
+# needs: compose
+# bake builds a base and an image on top of it, twice, and then fails.
+#SBATCH --gres=gpu:1
+#SBATCH --nodelist=node1
+set -e
+
+cat >compose.yaml <<'YAML'
+services:
+  base:
+    image: base
+    build: {network: none, dockerfile_inline: "FROM rig/busybox\nRUN $STEP"}
+  app:
+    image: app
+    build: {dockerfile_inline: "FROM base\nCMD cat /word"}
+YAML
+
+for word in first second; do
+    export STEP="echo $word >/word"
+    docker buildx bake --progress quiet base >/dev/null
+    docker buildx bake --progress quiet app >/dev/null
+    docker run --rm app
+done
+STEP="exit 3" docker buildx bake --progress quiet 2>&1 | grep -o 'exit code: 3' | sort -u
+docker run --rm app >word.txt
+docker images --format '{{.Repository}}:{{.Tag}}' | grep -E '^(app|base)' | sort
+docker rmi app base >/dev/null
