@@ -177,7 +177,10 @@ def test_builds_of_one_tag_run_side_by_side_and_each_job_keeps_its_own(cluster):
             """,
         )
     script = "".join(f"{line} >&2; echo $(docker run --rm app)\n" for line in ways.values())
-    runs = {name: start(cluster, name, f"cd {name}\n{script}echo $(docker run --rm {targets[-1]})") for name in ("ours", "theirs")}
+    runs = {
+        name: start(cluster, name, f"cd {name}\n{script}echo $(docker run --rm {targets[-1]})")
+        for name in ("ours", "theirs")
+    }
     until(lambda: any(run.process.poll() is not None for run in runs.values()), 150)  # if one fails, the other waits
     for name, run in sorted(runs.items(), key=lambda item: item[1].process.poll() is None):
         assert output_of(run).splitlines() == [f"{name} {way}" for way in [*ways, "bake"]]

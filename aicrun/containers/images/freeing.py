@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from aicrun.containers.engine import moment
-from aicrun.containers.guards import guard
+from aicrun.containers.guards.image import NAME as GUARD_IMAGE
 from aicrun.containers.images import pins
 from aicrun.containers.images.job_images import JobImages, NoSuchImage, Snapshot
 from aicrun.containers.images.store import Image
@@ -65,7 +65,7 @@ def spares(job: JobImages, what: str) -> bool:
 
 def is_ours(image: Image) -> bool:
     """Return whether this is one of aicrun's own empty images, which no job sees."""
-    return image.is_placeholder or guard.IMAGE in image.names
+    return image.is_placeholder or GUARD_IMAGE in image.names
 
 
 def matches(image: Image, filters: Mapping[str, Sequence[str]]) -> bool:
