@@ -52,7 +52,7 @@ def run(records: Sequence[Record], world: World, timeout: float) -> list[str]:
 
 def _submit(scheduler: Clients, job: Job, killed: Job, node: str, execs: list[Record]) -> Job:
     start = programs.myself("_teardown", *(str(record.path) for record in execs))
-    script = payload.save_script(execs[0].root, job.token, launchers.script(start, mark=tag(job.token)))
+    script = payload.save_script(execs[0].root, job.token, launchers.script(start))
     argv = [f"--nodelist={node}", *_SIZE, *_placement(scheduler, killed), f"--job-name={tag(job.token)}", "--chdir=/"]
     argv += [f"--output={os.devnull}", f"--error={os.devnull}"]
     # These would bring the run's own request along, and with it its GPUs.
