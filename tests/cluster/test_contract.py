@@ -12,7 +12,9 @@ from tests.waiting import until
 
 SPUR = os.environ.get("AICRUN_TEST_SPUR")
 SCHEDULERS = ["slurm", "local"]
-SCHEDULERS += [pytest.param("spur", marks=pytest.mark.cluster(spur=SPUR))] if SPUR else []
+if SPUR:
+    SCHEDULERS.append(pytest.param("spur", marks=pytest.mark.cluster(spur=SPUR)))
+    SCHEDULERS.append(pytest.param("later-spur", marks=pytest.mark.cluster(spur=SPUR, spur_later="yes")))
 SCHEDULERS += ["pyslurm"] if importlib.util.find_spec("pyslurm") else []
 
 

@@ -1,4 +1,4 @@
-"""What is peculiar to SPUR, against a real controller and agents."""
+"""What is peculiar to SPUR, against a real controller and agents. tests/rig/later_spur.py plays later releases."""
 
 import os
 
@@ -9,6 +9,13 @@ from tests.waiting import until
 
 pytestmark = pytest.mark.cluster(spur=os.environ["AICRUN_TEST_SPUR"])
 BOTH = f"aicrun exec -- hsa-agents; aicrun exec -- docker run --rm {GPU_FLAGS} rig/rocm hsa-agents"
+LATER = pytest.mark.cluster(spur_later="yes")
+KINDS = {
+    "ranks": (),
+    "addresses-unconfined": pytest.mark.cluster(spur_later="yes", constrain="no"),
+    "addresses": LATER,
+}
+on_each_kind = pytest.mark.parametrize("kind", [pytest.param(kind, marks=marks) for kind, marks in KINDS.items()])
 
 
 def pty(cluster, script, options="-w node1 --gpus 2"):
@@ -16,15 +23,49 @@ def pty(cluster, script, options="-w node1 --gpus 2"):
     return cluster.run(f"script -qec 'srun {options} --pty {cluster.cwd}/inner' /dev/null").stdout.replace("\0", "")
 
 
-def test_a_batch_job_and_its_step(cluster):
+@on_each_kind
+def test_a_batch_job_and_its_step(cluster, kind):
     cluster.neighbour()
-    output = cluster.in_job(f"hsa-agents; {BOTH}; srun sh -c '{BOTH}'")
-    assert seen(output) == cluster.gpus(3, 2) * 4  # SPUR's own mask, in the first command, selects nothing
+    passed_on = "aicrun exec -- docker run --rm --gpus all -e ROCR_VISIBLE_DEVICES=$SPUR_JOB_GPUS rig/rocm hsa-agents"
+    output = cluster.in_job(f"hsa-agents; {BOTH}; {passed_on}; srun sh -c '{BOTH}; {passed_on}'")
+    assert seen(output) == cluster.gpus(3, 2) * 6  # SPUR's own mask, in the first command, selects nothing
 
 
-def test_a_pty_job_has_no_variable_so_the_controller_is_asked(cluster):
+@on_each_kind
+def test_a_pty_job_has_no_variable_so_the_controller_is_asked(cluster, kind):
     cluster.neighbour()
-    assert seen(pty(cluster, f"echo; {BOTH}")) == cluster.gpus(3, 2) * 2
+    assert seen(pty(cluster, f"echo; {BOTH}; aicrun doctor --snapshot saved.json")) == cluster.gpus(3, 2) * 2
+    replayed = cluster.json("aicrun gpus --json --snapshot saved.json")["gpus"]
+    assert [os.path.basename(gpu["device"]) for gpu in replayed] == cluster.gpus(3, 2)
+
+
+@on_each_kind
+def test_each_task_in_an_salloc_gets_its_slice_and_the_shell_is_refused(cluster, kind):
+    cluster.neighbour()
+    cluster.write("task", "#!/bin/sh\naicrun exec -- hsa-agents >task$SPUR_LOCALID")
+    cluster.write("shell", f"#!/bin/sh\nsrun -n2 {cluster.cwd}/task; aicrun exec -- true; echo exit $?")
+    done = cluster.run(f"SHELL={cluster.cwd}/shell salloc -w node1 --gpus 4")
+    assert "exit 125" in done.stdout and "does not include head" in done.stderr, done
+    assert [seen(cluster.read(name)) for name in ("task0", "task1")] == [cluster.gpus(3, 2), cluster.gpus(5, 2)]
+
+
+@LATER
+def test_a_job_with_the_whole_node_needs_the_controller_and_a_confined_one_does_not(cluster):
+    script = "echo; aicrun exec -- hsa-agents; SPUR_AUTH_SOCKET=$PWD/none aicrun exec -- hsa-agents"
+    whole = pty(cluster, script, "-w node1 --gpus 8")
+    assert seen(whole) == cluster.gpus(0, 8) and "wants a credential" in whole
+    assert seen(pty(cluster, script)) == cluster.gpus(0, 2) * 2
+
+
+@pytest.mark.cluster(spur_later="yes", topology="gaps")
+def test_partitions_in_two_pci_domains(cluster):
+    cluster.neighbour(gpus=6)
+    assert seen(pty(cluster, f"echo; {BOTH}", "-w node1 --gpus 4")) == cluster.gpus(6, 4) * 2
+
+
+def test_a_step_is_in_no_cgroup_so_the_controller_gives_its_containers_limit(cluster):
+    limit = "docker run --rm rig/busybox cat /sys/fs/cgroup/memory/memory.limit_in_bytes"
+    assert cluster.sh(f"AICRUN_LIMITS=job srun --mem=200M aicrun exec -- {limit}").split() == [str(200 << 20)]
 
 
 def test_gpu_id_0_is_absent_on_the_wire_and_found_all_the_same(cluster):
@@ -44,7 +85,8 @@ def test_the_controller_is_never_guessed_and_a_dead_one_is_passed_over(cluster):
     assert seen(output) == cluster.gpus(0, 2)
 
 
-def test_a_job_without_gpus_ignores_leaked_variables(cluster):
+@on_each_kind
+def test_a_job_without_gpus_ignores_leaked_variables(cluster, kind):
     cluster.neighbour()
     output = cluster.in_job(
         "export SPUR_JOB_GPUS=0,1 ROCR_VISIBLE_DEVICES=0; aicrun exec -- docker run --rm rig/rocm sh -c '[ -e /dev/dri ] || echo none'",
@@ -53,18 +95,22 @@ def test_a_job_without_gpus_ignores_leaked_variables(cluster):
     assert output.split()[-1] == "none"
 
 
-def test_a_step_cannot_bind_itself_to_a_neighbours_gpu(cluster):
+@on_each_kind
+def test_a_step_cannot_bind_itself_to_a_neighbours_gpu(cluster, kind):
     cluster.neighbour()
     output = cluster.in_job("srun --gpu-bind=map_gpu:0 sh -c 'aicrun exec -- hsa-agents 2>&1; echo exit $?'")
-    assert seen(output) == [] and "names GPUs outside the job" in output
+    assert seen(output) == [] and "cannot tell which GPUs are ours" in output and "exit 125" in output
 
 
-def test_nodes_with_different_gpus_each_resolve_their_own(cluster):
+@on_each_kind
+def test_nodes_with_different_gpus_each_resolve_their_own(cluster, kind):
     cluster.neighbour()
     cluster.sh(
         "aicrun submit -N2 --gpus-per-node 2 -- sh -c 'hsa-agents >$(hostname); until [ -s node1 -a -s node2 ]; do sleep 0.1; done'"
     )
     assert (seen(cluster.read("node1")), seen(cluster.read("node2"))) == (cluster.gpus(3, 2), cluster.gpus(0, 2))
+    cluster.sh("srun -N2 -n2 --gpus-per-node 2 sh -c 'aicrun exec -- hsa-agents >step-$(hostname)'")
+    assert [seen(cluster.read(f"step-node{n}")) for n in (1, 2)] == [cluster.gpus(3, 2), cluster.gpus(0, 2)]
 
 
 @pytest.mark.parametrize("guard", ["true", "false"])
@@ -75,7 +121,8 @@ def test_scancel_leaves_no_container_though_the_script_is_pid_1(cluster, guard):
     cluster.assert_nothing_left()
 
 
-def test_an_array_is_judged_and_cancelled_by_its_tasks(cluster):
+@on_each_kind
+def test_an_array_is_judged_and_cancelled_by_its_tasks(cluster, kind):
     done = cluster.run("aicrun submit --array 1-3 -- sh -c '[ $SLURM_ARRAY_TASK_ID != 2 ] || exit 9'")
     assert done.returncode == 9 and "1 of 3 tasks failed" in done.stderr
     job = cluster.sbatch("sleep 300", "--array 1-2")

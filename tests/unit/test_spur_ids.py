@@ -185,8 +185,8 @@ def test_every_third_gpu_of_a_large_machine(resolve, name):
 @pytest.mark.parametrize(("devices", "masked"), [(SILENT, True), ([D128, D134], False)], ids=["batch", "step"])
 def test_the_variable_is_translated_for_a_container_though_the_other_gpus_are_hidden(resolve, devices, masked):
     machine, allocation = resolve(devices, OURS, STEP, masked=masked)
-    _, masks = gpu_lists.translate({"ROCR_VISIBLE_DEVICES": "3,4"}, allocation.gpus, "own", allocation, machine)
-    assert masks == {"ROCR_VISIBLE_DEVICES": "0,1", "HIP_VISIBLE_DEVICES": "0,1"}
+    meant = gpu_lists.resolve("ROCR_VISIBLE_DEVICES", "3,4", allocation.gpus, allocation, machine)
+    assert names(meant) == ["renderD128", "renderD134"]
 
 
 @pytest.mark.parametrize(("devices", "allowed"), [([1], ["nvidia1"]), ([0, 1, 2], None)], ids=["part", "whole"])

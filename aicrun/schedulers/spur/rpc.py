@@ -34,7 +34,7 @@ _MESSAGES: dict[str, list[tuple[str, int, Any]]] = {
     "Device": [("device_id", 1, "uint64"), ("count", 2, "uint64")],
     "Devices": [("devices", 1, ["Device"])],
     "Kind": [("name", 1, "bytes"), ("value", 2, "Devices")],
-    "Resources": [("kinds", 3, ["Kind"])],
+    "Resources": [("memory_mb", 2, "uint64"), ("kinds", 3, ["Kind"])],
     "Job": [
         ("job_id", 1, "uint32"),
         ("user", 3, "string"),
@@ -49,7 +49,7 @@ _MESSAGES: dict[str, list[tuple[str, int, Any]]] = {
 def get_job(controllers: Sequence[str], job_id: int) -> dict[str, Any]:
     """Return what the first controller that answers says of a job.
 
-    `gpus` maps each id to the number of nodes on which the job holds it.
+    `gpus` maps each id to the number of nodes on which the job holds it. `memory` is in MiB, over all nodes.
     """
     request = _message("Request")(job_id=job_id).SerializeToString()
     failures = []
@@ -93,6 +93,7 @@ def _decode(body: bytes, job_id: int) -> dict[str, Any]:
         "running": job.state == _RUNNING,
         "nodes": job.nodelist if job.HasField("resources") else "",
         "gpus": dict(counts),
+        "memory": job.resources.memory_mb,
     }
 
 

@@ -11,7 +11,7 @@ from aicrun.gpus.masks import NONE, ROCR
 from aicrun.gpus.model import Gpu, Machine
 from aicrun.records.identity import Job
 from aicrun.schedulers import hostlist
-from aicrun.schedulers.base import Allocation, JobStatus, Origin, Place, Unmappable
+from aicrun.schedulers.base import Allocation, JobStatus, Memory, Origin, Place, Unmappable
 from aicrun.schedulers.clients import Clients
 from aicrun.schedulers.slurm import ownership
 from aicrun.schedulers.slurm.ownership import Clues
@@ -69,7 +69,7 @@ class Spur(Clients):
         return {job_id: origin.is_private for job_id, sent, folder in rows if sent >= since and origin.covers(folder)}
 
     def script_copies(self, status: JobStatus) -> int:
-        """Unlike Slurm, it runs the batch script on every node."""
+        """Return the number of nodes, since it runs a script that has no launcher on each."""
         return max(len(hostlist.expand(status.nodes)), 1)
 
     def submit_defaults(self, given: Sequence[options.Option]) -> list[str]:
@@ -152,6 +152,7 @@ class Spur(Clients):
             batch=bool(self.probe.var("SPUR_TARGET_NODE")) and not step,
             node_count=node_count,
             rest_of_job=tuple(gpu for gpu in of_job.values() or gpus if gpu not in share),
+            memory=Memory(per_node=job["memory"] // node_count) if job else None,
         )
 
     def _listed(self, name: str, evidence: list[str]) -> list[int] | None:
