@@ -1,7 +1,6 @@
 """Which GPUs a job of a later SPUR has. The replies are written from its source, and come from a real gRPC server."""
 
 import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
@@ -15,6 +14,7 @@ from tests.rig import later_spur, topologies
 from tests.rig.later_spur import field, varint
 from tests.unit import test_nvidia
 from tests.unit.machines import Host, names
+from tests.unit.test_spur_recorded import serve
 
 # Of the machine `shuffled`: the ids of four GPUs, whose PCI ranks are 0, 2, 3 and 4.
 D130, D129, D128, D134 = 0x10 << 16, 0x50 << 16, 0x70 << 16, 0x90 << 16
@@ -50,12 +50,7 @@ class Controller(grpc.GenericRpcHandler):
 def controller(monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("SPUR_AUTH_SOCKET", "auth.sock")
-    handler = Controller()
-    server = grpc.server(ThreadPoolExecutor(2), [handler])
-    handler.address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
-    server.start()
-    yield handler
-    server.stop(0)
+    yield from serve(Controller())
 
 
 @pytest.fixture

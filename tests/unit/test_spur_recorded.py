@@ -44,15 +44,18 @@ class Controller(grpc.GenericRpcHandler):
         return self.fault(reply, context) if self.fault else reply
 
 
-@pytest.fixture
-def controller(monkeypatch, tmp_path):
-    monkeypatch.setenv("HOME", str(tmp_path))
-    handler = Controller()
+def serve(handler):
     server = grpc.server(ThreadPoolExecutor(2), [handler])
     handler.address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
     server.start()
     yield handler
     server.stop(0)
+
+
+@pytest.fixture
+def controller(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    yield from serve(Controller())
 
 
 class SpurHost(Host):
