@@ -59,7 +59,8 @@ def decide(request: Request, holdings: Holdings) -> Fence:
     gpus = _selected(request, holdings)
     gpus, env = gpu_lists.translate(request.masks, gpus, view, allocation, machine, needs_hip=needs_hip)
 
-    if holdings.spares_hip and masks.HIP in env and not {masks.HIP, masks.OPENCL} & set(request.masks):
+    keeps_hip = request.has_hip_mask or {masks.HIP, masks.OPENCL} & set(request.masks)
+    if holdings.spares_hip and masks.HIP in env and not keeps_hip:
         env[masks.CUDA] = env.pop(masks.HIP)
     if request.in_other_step and view != "own":
         _must_not_count(env, machine)

@@ -28,6 +28,7 @@ class Registry(http.server.BaseHTTPRequestHandler):
         if self.command == "GET" and "explained" in self.path:
             self.wfile.write(json.dumps({"errors": [{"code": code, "message": message}]}).encode())
     do_HEAD = do_GET
+    default_request_version = "HTTP/1.0"  # An engine tries TLS first, and must see that this is HTTP.
 
 server = http.server.ThreadingHTTPServer(("127.0.0.1", int(sys.argv[1])), Registry)
 print("listening on", sys.argv[1])
@@ -144,11 +145,12 @@ def test_a_step_that_is_ended_in_an_image_goes_no_further_and_its_worker_may_sav
 
 def test_eight_jobs_that_start_together_pull_once(cluster, registry):
     line = f"aicrun submit -w node1 --oversubscribe --in-image {REGISTRY}/app -- sh -c 'echo started; {GATE}'"
+    pushed = len(registry.stdout)
     runs = [cluster.spawn(f"exec {line}") for _ in range(8)]
     until(lambda: all("started" in run.stdout for run in runs), 120, lambda: [run.stderr for run in runs])
     cluster.write("go", "")
     assert [run.wait() for run in runs] == [0] * 8 and sum("pulling" in run.stderr for run in runs) == 1
-    assert len(re.findall(r'"HEAD \S+/manifests/latest', registry.stdout)) == 1
+    assert len(re.findall(r'"HEAD \S+/manifests/latest', registry.stdout[pushed:])) == 1
 
 
 def test_only_what_aicrun_has_brought_leaves_and_only_when_unused(cluster, registry):
@@ -243,7 +245,7 @@ def test_a_pull_or_load_that_the_sites_plugin_denies_is_125(cluster):
     cluster.change("/etc/docker/denied", "/images/create /images/load")
     for image in (f"{REGISTRY}/app", "app.tar"):
         done = cluster.run(f"aicrun exec --scheduler local --gpus 0 --in-image {image} -- true")
-        assert done.returncode == 125 and "this site's engine does not allow it" in done.stderr, done.stderr
+        assert done.returncode == 125 and "denied by plugin rig-authz" in done.stderr, done.stderr
 
 
 @pytest.mark.new_docker
@@ -252,10 +254,11 @@ def test_an_archive_that_fits_but_cannot_be_unpacked_is_tried_on_each_node_and_i
         f"cp {cluster.dir}/image.tar big.tar; head -c 24M /dev/zero >zeros; tar -rf big.tar zeros\n"
         "docker import -c 'ENV PATH=/bin' big.tar big; docker save -o app.tar big; docker rmi big"
     )
-    cluster.mount("disk", "size=16m")
+    disk = "store/io.containerd.snapshotter.v1.overlayfs/snapshots"
+    cluster.mount(disk, "size=16m")
     here = cluster.cwd
     services = (
-        f"containerd --config {cluster.dir}/containerd.toml --root {here}/disk --state {here}/c --address {here}/c.sock",
+        f"containerd --config {cluster.dir}/containerd.toml --root {here}/store --state {here}/c --address {here}/c.sock",
         f"dockerd --containerd {here}/c.sock --data-root {here}/d --exec-root {here}/e --pidfile {here}/d.pid"
         f" -H unix://{here}/d.sock --iptables=false --ip6tables=false --ip-forward=false --bridge=none",
     )
@@ -266,7 +269,7 @@ def test_an_archive_that_fits_but_cannot_be_unpacked_is_tried_on_each_node_and_i
         until(lambda is_up=is_up: cluster.run(is_up).returncode == 0)
 
     done = cluster.run(f"{small}; aicrun submit --in-image ./app.tar -- true")
-    assert done.returncode == 75 and done.stderr.count("aicrun: loading") == 2, done.stderr
+    assert done.returncode == 75 and done.stderr.count("Error unpacking") == 2, done.stderr
     assert [node["node_failures"] for node in cluster.json("aicrun nodes --json")["nodes"]] == [1, 1]
     assert cluster.sh(f"{small}; docker images -q big") == ""
 
@@ -274,7 +277,7 @@ def test_an_archive_that_fits_but_cannot_be_unpacked_is_tried_on_each_node_and_i
     run = f"{small}; aicrun exec --scheduler local --gpus 0 --in-image ./app.tar -- true"
     done = cluster.run(run)
     assert done.returncode == 75 and "the disk is full" in done.stderr, done.stderr
-    cluster.sh("mount -o remount,size=64m disk", "root")
+    cluster.sh(f"mount -o remount,size=128m {disk}", "root")
     done = cluster.run(f"{run} && {run}")
     assert done.returncode == 0 and done.stderr.count("aicrun: loading") == 1, done.stderr
 

@@ -23,7 +23,7 @@ class Rootless:
             "root",
         )
         cluster.afterwards("chmod 660 /dev/kfd /dev/dri/*[0-9]; rm -r /dev/net")
-        cluster.sh(f"mkdir -m 700 {self.home}")
+        cluster.sh(f"mkdir -m 700 {self.home}; install -Dt {self.home}/config/docker /etc/docker/daemon.json")
 
     def command(self, network="slirp4netns"):
         """A user's own daemon, as Docker's script starts it."""

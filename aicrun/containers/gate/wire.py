@@ -20,8 +20,7 @@ from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
 import h11
 
 from aicrun import limits, trace
-from aicrun.containers.api import Answer as Answer
-from aicrun.containers.api import connect
+from aicrun.containers.api import Answer, connect
 from aicrun.errors import Unreachable, UsageError
 
 Headers = list[tuple[bytes, bytes]]

@@ -24,6 +24,11 @@ class Image(NamedTuple):
     id: str
     names: tuple[str, ...] = ()
     copy: str = ""  # tells this copy from one that somebody has fetched again since
+    tagged: str = ""  # in containerd's store: when the latest of its present names was given
+
+    def is_same_copy(self, earlier: "Image") -> bool:
+        """Return whether nobody has fetched it since. In containerd's store, its time goes back when our pin goes."""
+        return self.copy == earlier.copy or "" < self.tagged <= earlier.tagged
 
 
 class _Entry(NamedTuple):
@@ -40,7 +45,8 @@ def look_up(engine: Engine, name: str) -> Image | None:
         return None
     copy = text.long_checksum(json.dumps([said.get("GraphDriver"), said.get("Metadata")], sort_keys=True))
     image = Described.described(said)
-    return Image(image.id, tuple(image.plain_names) or image.digests, copy)
+    tagged = said["Metadata"]["LastTagTime"] if said.get("Descriptor") else ""
+    return Image(image.id, tuple(image.plain_names) or image.digests, copy, tagged)
 
 
 class Ledger:
@@ -119,7 +125,7 @@ def _note_on(file: Path) -> Path:
 def _as_we_left_it(engine: Engine, entry: _Entry) -> Image | None:
     """The very copy that we have brought, unless somebody has given it a name of their own."""
     present = look_up(engine, entry.image.id) if entry.is_brought else None
-    is_same = present and present.copy == entry.image.copy and set(present.names) <= set(entry.image.names)
+    is_same = present and present.is_same_copy(entry.image) and set(present.names) <= set(entry.image.names)
     return present if is_same else None
 
 
