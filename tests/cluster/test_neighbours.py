@@ -70,7 +70,7 @@ def test_two_copies_of_a_script_use_the_same_names_and_never_meet(cluster, clien
         assert seen(job.output) == cluster.gpus(at, 1) and cluster.read(f"copied-{job.id}") == f"{job.id}\n"
         for line in ("named /ci_server on net [", "listed ci_server ci_server\n", "peers 1\n", f"served {job.id}\n"):
             assert line in job.output
-    assert "net [ci_server " in jobs[1].output and f"job {jobs[0].id} of {users[0]} has a container" in jobs[1].output
+    assert "net [ci_server" in jobs[1].output and f"job {jobs[0].id} of {users[0]} has a container" in jobs[1].output
     cluster.assert_nothing_left()
 
 

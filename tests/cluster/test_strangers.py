@@ -41,11 +41,12 @@ def test_prunes_and_removals_take_the_jobs_own_and_pass(cluster, client, gate):
     before, volumes = everything(cluster), cluster.sh("docker volume ls -q | wc -l")
     mine = "$(docker ps -a --format {{.Names}}; docker network ls --format {{.Name}})"
     left = f'echo left $(echo "{mine}" | grep my-) $(docker volume ls -q | wc -l)'
+    named_too = "--all" if cluster.new_docker and client == "docker" else ""  # as 20.10 does by itself
     output = run(
         cluster,
         f"""
         {MINE}
-        $d container prune -f --filter label!=keep; $d network prune -f; $d volume prune -f; {left}
+        $d container prune -f --filter label!=keep; $d network prune -f; $d volume prune -f {named_too}; {left}
         $d ps -q | xargs $d stop -t 0; $d system prune -f --volumes; {left}
         {MINE}
         $d kill $($d ps -q); $d rm -f $($d ps -aq); $d volume rm $($d volume ls -q)
