@@ -70,25 +70,31 @@ def _archive() -> bytes:
     import tarfile  # few execs make the image, and their start is timed
 
     files = {f"/bin/{name}": found for name in _PROGRAMS if (found := programs.find(name, "/usr/bin:/bin"))}
-    modules = _python_files()
-    binaries = [PYTHON, *files.values(), *(path for path in modules if path.endswith(".so"))]
-    files |= {path: path for path in (PYTHON, *modules, *libraries(binaries))}
+    python, *modules = _python_files()
+    binaries = [python, *files.values(), *(path for path in modules if path.endswith(".so"))]
+    files |= {path: path for path in (python, *modules, *libraries(binaries))}
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w", dereference=True) as archive:
-        for folder in sorted({folder for name in files for folder in Path(name).parents[:-1]}):
+        for folder in sorted({folder for name in (PYTHON, *files) for folder in Path(name).parents[:-1]}):
             archive.add(folder, recursive=False)
         for name, source in files.items():
             archive.add(source, name)
+        if python != PYTHON:
+            link = tarfile.TarInfo(PYTHON[1:])
+            link.type, link.linkname = tarfile.SYMTYPE, python
+            archive.addfile(link)
     return buffer.getvalue()
 
 
 def _python_files() -> list[str]:
-    """Return the files of the guard's modules, as the host's Python finds them."""
+    """Return the host's real interpreter, which may be behind a wrapper, and then the files of the guard's modules."""
     if not os.path.exists(PYTHON):
         raise AicrunError(f"this host has no {PYTHON}.")
     code = f"""import {", ".join(MODULES + _ENCODINGS)}
+print(os.path.realpath(sys.executable))
 for module in list(sys.modules.values()):
     print(getattr(module, "__file__", ""), getattr(module, "__cached__", ""), sep="\\n")"""
-    return sorted(
-        filter(os.path.isfile, set(programs.call([PYTHON, "-I", "-S", "-c", code], cwd="/").out.splitlines()))
-    )
+    reply = programs.call([PYTHON, "-I", "-S", "-c", code], cwd="/")
+    if reply.code:  # an image without them would stay on the node, and never work
+        raise AicrunError(f"{PYTHON} cannot load the guard's modules: {reply.complaint}")
+    return list(filter(os.path.isfile, dict.fromkeys(reply.out.splitlines())))
