@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from aicrun import messages, trace
-from aicrun.containers import daemon, fence, labels, squash
+from aicrun.containers import daemon, errands, fence, labels, squash
 from aicrun.containers.confinement import Confinement
 from aicrun.containers.context import Context, Gate
 from aicrun.containers.engine import Container, Engine
@@ -78,7 +78,10 @@ class Owner:
 
     def decide(self, request: Request, engine: Engine | None = None, *, quiet: bool = False) -> fence.Fence:
         """Return what a container gets. Its engine is the gate's, unless one is given."""
-        request.confines = request.privileged and self._confines(request, engine or (self.gate and self.gate.engine))
+        engine = engine or (self.gate.engine if self.gate else None)
+        if self.record and engine:
+            errands.must_be_allowed(engine, request)
+        request.confines = request.privileged and self._confines(request, engine)
         decided = fence.decide(request, self.holdings)
         if self.record:
             squash.prepare_binds(self.record, request.binds)

@@ -54,6 +54,8 @@ class Request:
         self.confines = False  # in place of --privileged, it is to get all that that gives but foreign GPUs
         self.places_cgroup = False  # it chooses its cgroup, or what it sees of the tree, or starts again by itself
         self.binds: list[str] = []  # paths of the host
+        self.devices: list[str] = []  # paths of the host, as given to --device
+        self.rules: list[str] = []  # for the device cgroup
         self.binds_dev = False
         self.opens_any_device = False
         self.masks: dict[str, str] = {}
@@ -70,6 +72,7 @@ class Request:
         path = _host_path(spec)
         if path in ("/dev", "/"):
             raise Refusal(f"--device {spec} would hand over every GPU of the node.", "Name the devices you need.")
+        self.devices.append(path)
         return self._node(path)
 
     def annotations(self, values: Mapping[str, object]) -> None:
@@ -96,6 +99,7 @@ class Request:
         return self._node(path)
 
     def cgroup_rule(self, rule: str) -> bool:
+        self.rules.append(rule)
         match = re.fullmatch(r"\s*([ac]) +([0-9]+|\*):([0-9]+|\*) .*", rule)
         if not match:
             return False

@@ -82,7 +82,7 @@ def advice(obstacle: Path | str) -> str:
 def was_denied(engine: Engine, source: str, reply: Reply) -> bool:
     """Return whether the file server has denied the bind of an errand. A site's plugin may use the same words."""
     is_refused = reply.code != 0 and "permission denied" in reply.err.lower()
-    return is_refused and not errands.is_denied(engine, errands.binding(source))
+    return is_refused and not errands.denial(engine, errands.binding(source))
 
 
 def open_folders(engine: Engine, folder: str, owner: int) -> None:

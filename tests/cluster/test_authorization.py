@@ -14,7 +14,7 @@ pytestmark = pytest.mark.cluster(plugin="host")
 SPUR = os.environ.get("AICRUN_TEST_SPUR")
 SCHEDULERS = ["slurm", *([pytest.param("spur", marks=pytest.mark.cluster(spur=SPUR))] if SPUR else [])]
 # Nothing is known of these at real sites.
-MORE = "/usr --userns=host --cap-add=* --security-opt=seccomp* --security-opt=label*"
+MORE = "/dev/* /usr --userns=host --cap-add=* --security-opt=seccomp* --security-opt=label*"
 PAYLOAD = f"docker run --name payload rig/busybox {STUBBORN}"
 AS_ROOT = "docker run --rm -v $PWD:/w rig/busybox sh -c 'mkdir -m 700 /w/roots; touch /w/roots/file'"
 DENIAL = "authorization denied by plugin rig-authz"
@@ -50,7 +50,7 @@ def test_the_guards_need_nothing_but_the_socket(cluster, scheduler):
 
 @pytest.mark.parametrize("scheduler", SCHEDULERS)
 def test_a_steps_container_is_kept_for_a_job_that_has_no_process_on_the_node(cluster, scheduler):
-    deny(cluster, "/home/* --userns=host --cap-add=*" + " /usr" * (scheduler == "spur"))
+    deny(cluster, "/dev/* /home/* --userns=host --cap-add=*" + " /usr" * (scheduler == "spur"))
     start = "srun aicrun exec -- docker run -d --name server rig/busybox sleep 3000"
     cluster.write("job.sh", f"#!/bin/bash -e\n{start}\nsrun docker exec server echo still there\n{GATE}")
     run = cluster.spawn("exec salloc ./job.sh" if scheduler == "slurm" else "exec sbatch -o out -e out job.sh")
@@ -91,6 +91,36 @@ def test_privileged_reaches_the_plugin_as_written(cluster):
     cluster.write("show", f"docker inspect -f '{{{{.HostConfig.Privileged}}}} {{{{.Config.Env}}}}' $({create})")
     output = cluster.in_job("AICRUN_PRIVILEGED=confine aicrun exec -- sh show")
     assert "true [" in output and "ROCR_VISIBLE_DEVICES=" in output and output.count("advisory") == 1
+
+
+def test_a_request_for_gpus_that_is_denied_without_aicrun_is_denied_with_it(cluster):
+    deny(cluster, "/dev/* --device=/dev/dri --device-cgroup-rule --gpus")
+    denied = [
+        "-v /dev:/dev",
+        "-v /dev/dri:/dev/dri",
+        "--device /dev/dri",
+        "--device-cgroup-rule 'c 226:* rwm'",
+        "--gpus 1",
+    ]
+    clients = ["docker", "aicrun exec -- docker", "aicrun exec -- sh -c '/usr/bin/docker \"$@\"' sh"]
+    lines = [f"{client} run --rm {flags} rig/busybox true" for flags in denied for client in clients]
+    lines.append("aicrun exec -- docker run --rm --device /dev/kfd rig/busybox true")
+    output = cluster.in_job("\n".join(f"{line} 2>>errors && echo 0 || echo $?" for line in lines))
+    assert [code == "0" for code in output.split()] == [False] * (len(lines) - 1) + [True], output
+    assert cluster.read("errors").count(DENIAL) == len(lines) - 1
+    cluster.assert_nothing_left()
+
+
+def test_the_guards_image_holds_the_interpreter_behind_a_wrapper(cluster):
+    cluster.write("python3", '#!/bin/bash\nexec /usr/bin/python3 "$@"')
+    make = f"""
+        from aicrun.containers.engine import Engine
+        from aicrun.containers.guards import image
+        image.PYTHON, image.NAME = "{cluster.cwd}/python3", "wrapped"
+        image.make(Engine.installed()[0])
+    """
+    cluster.sh(f"/run/rig/venv/bin/python {cluster.write('make.py', make)}")
+    cluster.sh(f"docker run --rm wrapped {cluster.cwd}/python3 -I -S -c 'import json, socket, subprocess'")
 
 
 def test_the_gate_does_not_stand_in_for_a_socket_that_is_denied(cluster):

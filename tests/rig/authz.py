@@ -17,8 +17,8 @@ from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 
 SOCKET, RULES = Path("/run/docker/plugins/rig-authz.sock"), Path("/etc/docker/denied")
-# The tests work below /home, so only that folder itself is denied.
-HOST = "/ /dev /dev/* /proc /proc/* /home --pid=host --privileged"
+# The tests' own containers bind what lies below /home and /dev, so only those folders themselves are denied.
+HOST = "/ /dev /proc /proc/* /home --pid=host --privileged"
 LEVELS = {"host": HOST, "socket": f"{HOST} /run /run/docker.sock"}
 
 
@@ -27,6 +27,9 @@ def asked_for(host):
     sources = [bind.partition(":")[0] for bind in host.get("Binds") or () if bind.startswith("/")]
     sources += [mount["Source"] for mount in host.get("Mounts") or () if mount.get("Type") == "bind"]
     yield from map(os.path.realpath, sources)
+    yield from (f"--device={device['PathOnHost']}" for device in host.get("Devices") or ())
+    yield from ("--device-cgroup-rule" for _ in host.get("DeviceCgroupRules") or ())
+    yield from ("--gpus" for _ in host.get("DeviceRequests") or ())
     yield from (f"--cap-add={name}" for name in host.get("CapAdd") or ())
     yield from (f"--security-opt={option}" for option in host.get("SecurityOpt") or ())
     yield from (f"--{name.lower()}={host.get(f'{name}Mode')}" for name in ("Pid", "Userns", "Network", "Ipc"))

@@ -64,11 +64,11 @@ def authorization(engine: Engine, settings: Settings) -> Iterator[Check]:
 def _denials(engine: Engine, settings: Settings) -> str:
     if not engine.api:
         return "judges each request. What it denies cannot be asked through this client"
-    if errands.is_denied(engine, {}):
+    if errands.denial(engine, {}):
         return "denies even a plain container of aicrun's own image"
     paths = (*_BINDS, str(settings.path("worktree_dir", "worktrees")), address.path_of(engine.endpoint()))
-    binds = ", ".join(path for path in paths if errands.is_denied(engine, errands.binding(path)))
-    options = ", ".join(name for name, config in _OPTIONS.items() if errands.is_denied(engine, config))
+    binds = ", ".join(path for path in paths if errands.denial(engine, errands.binding(path)))
+    options = ", ".join(name for name, config in _OPTIONS.items() if errands.denial(engine, config))
     return "denies " + ("; ".join(filter(None, (binds and f"binds of {binds}", options))) or "nothing that was tried")
 
 
