@@ -45,7 +45,7 @@ def freeing_other_nodes(source: str, given: Sequence[Option]) -> tuple[list[str]
         return [], {}
     export = options.last(given, "export") or "ALL"
     names = _SLEEP if export.upper() == "NONE" else f"{export},{_SLEEP}"
-    return [] if export.upper() == "ALL" else [f"--export={names}"], {_SLEEP: '() { command sleep "$@" || exit; }'}
+    return [] if export.upper() == "ALL" else [f"--export={names}"], {_SLEEP: '() { command sleep "$@" || exit; } 2>/dev/null'}
 
 
 def _is_sleep_ours(source: str) -> bool:

@@ -6,6 +6,8 @@
 # ways: submit run
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
+#SBATCH --output=/dev/null
+#SBATCH --error=/dev/null
 
 echo script >>"script-$SLURM_NODEID.txt"
 srun sh -c 'echo task >>"task-$SLURM_PROCID.txt"'
