@@ -1,6 +1,7 @@
 """The steps of docs/from-rocm-aic.md, as printed, on a miniature of that repository."""
 
 import itertools
+import os
 import re
 import shlex
 import subprocess
@@ -10,26 +11,23 @@ from typing import NamedTuple
 import pytest
 import yaml
 
+from tests.leaks import files_holding
 from tests.rig.cluster import ROOT, TOOLS, seen
 from tests.rig.runner import GITHUB, Runner
 
-pytestmark = pytest.mark.skipif(not (TOOLS / "bin/docker-compose").exists(), reason="compose is not installed")
+pytestmark = pytest.mark.skipif(not (TOOLS / "bin/docker-buildx").exists(), reason="buildx is not installed")
 
 BLOCKS = dict(re.findall(r"(?ms)^```(\w+)\n(.*?)^```", (ROOT / "docs/from-rocm-aic.md").read_text()))
 WORKFLOW = yaml.safe_load(BLOCKS["yaml"])
 MINIATURE = ROOT / "tests/fixtures/rocm-aic"
-CONTROLLER, TOKEN = "http://127.0.0.1:9", "hf_not-a-real-token"
-AS_SPUR = f"""#!/bin/bash
-[[ $1 != --controller={CONTROLLER} ]] || shift
-if [[ " $* " == *" --gpus="* ]] && grep -qs '^#SBATCH --gres' -- "${{@: -1}}"; then
-    echo "two ways of asking for GPUs" >&2; exit 1
-fi
-exec /usr/bin/${{0##*/}} "$@"
-"""
+TOKEN = "hf_not-a-real-token"
+SITES = ["slurm"]
+if spur := os.environ.get("AICRUN_TEST_SPUR"):
+    SITES += [pytest.param("spur", marks=pytest.mark.cluster(spur=spur, plugin="host"))]
 
 
 class Outcome(NamedTuple):
-    codes: list[int]  # of the job's `run:` steps
+    code: int
     output: str
     logs: Path
 
@@ -43,36 +41,28 @@ class Pipeline:
 
     def __init__(self, cluster):
         self.cluster, self.numbers = cluster, itertools.count()
-        self.files = {str(f.relative_to(MINIATURE)): f.read_text() for f in MINIATURE.rglob("*") if f.is_file()}
+        files = {str(f.relative_to(MINIATURE)): f.read_text() for f in MINIATURE.rglob("*") if f.is_file()}
         self.context = {
             "secrets.AIC_SPUR_HOST": "head\n",
-            "secrets.AIC_SPUR_CONTROLLER": CONTROLLER,
             "secrets.AIC_SHARED_NFS": f"{cluster.cwd}/nfs",
             "secrets.AIC_HF_TOKEN": TOKEN,
             "github.server_url": cluster.cwd,
             "github.repository": "repo",
         }
-        self.commit(self.files)
-
-    def commit(self, files):
         _, self.context["github.sha"] = self.cluster.repository(files)
-        self.image = f"image of rocm-aic-ci-{self.context['github.sha'][:7]}"
+        self.image = f"image of {self.context['github.sha']}"
 
     def job(self, name, edits=None, **variables):
         temp = self.cluster.sh(f"mkdir temp{(number := next(self.numbers))}; echo $PWD/temp{number}", "other").strip()
-        codes, output = [], ""
-        for step in (step for step in WORKFLOW["jobs"][name]["steps"] if "run" in step):
-            assert not codes or step["if"] == "always()"
-            script = step["run"]
-            for old, new in (edits or {}).items():
-                script = script.replace(old, new)
-            own = {key: self._expanded(value) for key, value in (WORKFLOW["env"] | step.get("env", {})).items()}
-            env = GITHUB | {"GITHUB_JOB": name, "RUNNER_TRACKING_ID": temp, "RUNNER_TEMP": temp} | own | variables
-            words = shlex.join([*(f"{key}={value}" for key, value in env.items()), "bash", "-ec", script])
-            done = Runner(self.cluster).run(f"env -u AICRUN_STATE_DIR {words}")
-            codes.append(done.returncode)
-            output += done.stdout + done.stderr
-        return Outcome(codes, output, self.cluster.path(f"{temp}/logs"))
+        [step] = [step for step in WORKFLOW["jobs"][name]["steps"] if "run" in step]
+        script = step["run"]
+        for old, new in (edits or {}).items():
+            script = script.replace(old, new)
+        own = {key: self._expanded(value) for key, value in (WORKFLOW["env"] | step.get("env", {})).items()}
+        env = GITHUB | {"GITHUB_JOB": name, "RUNNER_TRACKING_ID": temp, "RUNNER_TEMP": temp} | own | variables
+        words = shlex.join([*(f"{key}={value}" for key, value in env.items()), "bash", "-ec", script])
+        done = Runner(self.cluster).run(f"env -u AICRUN_STATE_DIR {words}")
+        return Outcome(done.returncode, done.stdout + done.stderr, self.cluster.path(f"{temp}/logs"))
 
     def tarballs(self):
         return [path.name for path in self.cluster.path("nfs").rglob("*.tar")]
@@ -83,9 +73,6 @@ class Pipeline:
 
 @pytest.fixture
 def pipeline(cluster):
-    for program in ("sbatch", "squeue"):
-        cluster.change(f"/run/rig/bin/{program}", AS_SPUR)
-        cluster.sh(f"chmod 755 /run/rig/bin/{program}", "root")
     cluster.sh("mkdir -p nfs/models")
     cluster.state = f"{cluster.cwd}/nfs/rocm-aic"
     cluster.neighbour()
@@ -93,51 +80,44 @@ def pipeline(cluster):
 
 
 @pytest.mark.timeout(300)
-def test_the_four_stages_of_one_workflow_run(cluster, pipeline):
+@pytest.mark.parametrize("site", SITES)
+def test_the_four_stages_of_one_workflow_run(cluster, pipeline, site):
     ours = cluster.gpus(3, 1)
-    batch = ".slurm/run-cliff.sbatch"
-    pipeline.commit({batch: pipeline.files[batch].replace("#SBATCH --gres=gpu:1\n", "")})  # as the page asks
 
     build = pipeline.job("dist-build")
-    assert build.codes == [0] and build.log("build-exporters.exit") == "1\n", build.output
+    assert build.code == 0 and len(pipeline.tarballs()) == 1, build.output
 
     smoke = pipeline.job("smoke-test")
-    assert smoke.codes == [0] and pipeline.image in smoke.output, smoke.output
-    assert seen(smoke.log("smoke-test.out")) == ours and "confined by mask only" in smoke.output
+    assert smoke.code == 0 and pipeline.image in smoke.output, smoke.output
+    assert seen(smoke.log("smoke-test.out")) == ours and "warning" not in build.output + smoke.output
 
     failed = pipeline.job("tiny-test", HF_TOKEN="")
-    assert failed.codes == [2] and "needs a token" in failed.log("tiny-test.out"), failed.output
+    assert failed.code == 2 and "needs a token" in failed.log("tiny-test.out"), failed.output
 
     tiny = pipeline.job("tiny-test", GITHUB_RUN_ATTEMPT="2")
-    assert tiny.codes == [0] and pipeline.image in tiny.output, tiny.output
+    assert tiny.code == 0 and pipeline.image in tiny.output, tiny.output
     assert seen(tiny.log("tiny-test.out")) == ours and tiny.log("vllm/server.log") == "served\n"
 
     failed = pipeline.job("cliff", {"cliff-short": "cliff-submit BENCH_EXIT=5"}, GITHUB_RUN_ATTEMPT="2")
-    assert failed.codes == [5, 0] and len(pipeline.tarballs()) == 1, failed.output
+    assert failed.code == 2 and failed.log("cliff.exit") == "5\n" and len(pipeline.tarballs()) == 1, failed.output
 
     cliff = pipeline.job("cliff", GITHUB_RUN_ATTEMPT="3")
-    assert cliff.codes == [0, 0] and pipeline.image in cliff.output, cliff.output
+    assert cliff.code == 0 and pipeline.image in cliff.output, cliff.output
     assert seen(cliff.log("cliff.out")) == ours and cliff.log("results/cliff.csv") == "1,100\n"
 
     cluster.assert_nothing_left()
     assert pipeline.tarballs() == []
-    assert cluster.run(f"grep -rl {TOKEN} {cluster.state}", "root").stdout == ""
+    assert files_holding(TOKEN, cluster.path(cluster.state)) == []
 
 
 @pytest.mark.thorough
 def test_separate_workflows_share_the_folder_that_the_page_names(cluster, pipeline):
     folder = {r'AIC_IMAGE_DIR="\$(AICRUN_ARTIFACTS)"': BLOCKS["sh"].strip()}
-    fast = {"dist-build": "dist-build-fast", "smoke-test": "smoke-test-fast", "--ignore-job-failures": ""}
+    fast = {"dist-build": "dist-build-fast", "smoke-test": "smoke-test-fast"}
     build = pipeline.job("dist-build", fast | folder, GITHUB_RUN_ID="1")
-    assert build.codes == [0], build.output
+    assert build.code == 0, build.output
     smoke = pipeline.job("smoke-test", fast | folder, GITHUB_RUN_ID="2")
-    assert smoke.codes == [0] and pipeline.image in smoke.output, smoke.output
-    cluster.assert_nothing_left()
-
-
-def test_a_cliff_job_that_is_rejected_fails_the_workflow(cluster, pipeline):
-    cliff = pipeline.job("cliff")
-    assert cliff.codes == [125, 1] and "two ways of asking" in cliff.output, cliff.output
+    assert smoke.code == 0 and pipeline.image in smoke.output, smoke.output
     cluster.assert_nothing_left()
 
 
