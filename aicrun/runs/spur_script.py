@@ -15,6 +15,7 @@ from aicrun.schedulers.base import tag
 _LAUNCHER = r"(^|[\s;&|])(/.*/)?(srun|mpirun|mpiexec)\b"
 _QUOTE_OR_COMMENT = r"""('[^']*'|"(?:\\.|[^"\\])*")|['"].*|(?<![^\s;&|()])#.*"""
 _SLEEP = "BASH_FUNC_sleep%%"
+_SLEEP_OR_EXIT = '() { command sleep "$@" || exit; } 2>/dev/null'  # bash would write "Terminated" to the job's log
 
 
 def text(token: str, header: Sequence[str], commands: str, source: str) -> bytes:
@@ -45,7 +46,7 @@ def freeing_other_nodes(source: str, given: Sequence[Option]) -> tuple[list[str]
         return [], {}
     export = options.last(given, "export") or "ALL"
     names = _SLEEP if export.upper() == "NONE" else f"{export},{_SLEEP}"
-    return [] if export.upper() == "ALL" else [f"--export={names}"], {_SLEEP: '() { command sleep "$@" || exit; } 2>/dev/null'}
+    return [] if export.upper() == "ALL" else [f"--export={names}"], {_SLEEP: _SLEEP_OR_EXIT}
 
 
 def _is_sleep_ours(source: str) -> bool:
