@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from aicrun import installation, waiting
 from aicrun.containers import context as contexts
 from aicrun.containers import labels
-from aicrun.containers.context import Context
+from aicrun.containers.context import Context, EngineUse
 from aicrun.gpus.model import Machine
 from aicrun.node import allocations, fencing, watchdog
 from aicrun.node.gates import Gates
@@ -37,8 +37,9 @@ class Custody:
         self.watchdog: watchdog.Watchdog | None = None
         self._gates: Gates | None = None
         self._reservation: Reservation | None = None
+        self._handed_over: list[EngineUse] = []
         # The shell's `> >(tee log)` is our child from the start. It is not the command's, so the teardown spares it.
-        self._strangers = processes.children()
+        self._spared = processes.children()
 
     def allocate(self, watch: Watch) -> tuple[Allocation, Machine]:
         work, above = self.work, self.above and self.above[1]
@@ -65,6 +66,10 @@ class Custody:
         self.watchdog = watchdog.Watchdog(self.record, self.world, charge)
         context = allocations.context_for(allocation, self.settings, self.record, self.above and self.above[1], until)
         context.labels[labels.PROCESSES] = " ".join(map(str, self.record.keepers()))
+        if self.work.serves_steps:
+            context.labels[labels.ALLOCATION] = str(self.record.header.creator)
+        elif self.work.role == "step" and self.above and labels.ALLOCATION in self.above[1].labels:
+            context.labels[labels.ALLOCATION] = self.above[1].labels[labels.ALLOCATION]
         context = context._replace(has_ports=context.has_ports or self.work.is_rank)
         self.context = context._replace(lifeline=self.watchdog.lifeline, gates=gates.opened, keeps=self.work.keeps)
         self.record.write("context", self.context)
@@ -98,25 +103,44 @@ class Custody:
     def spared(self) -> list[Process]:
         """Our children that are not the command's."""
         if self.watchdog and self.watchdog.process:
-            return [self.watchdog.process, *self._strangers]
-        return list(self._strangers)
+            return [self.watchdog.process, *self._spared]
+        return list(self._spared)
 
     def hand_down_locks(self) -> None:
         """In the command's process."""
         if self._reservation:
             self._reservation.hand_down()
 
+    def leave_to_allocation(self) -> bool:
+        """Have a step's allocation keep its containers, and return whether it does."""
+        if not (self.above and self.context and self._gates and labels.ALLOCATION in self.context.labels):
+            return False
+        if self._gates.has_siblings or not (self.record.path / "engines").exists():
+            return False  # a container that has the step's socket needs the step's watchdog
+        from aicrun.node.steps import handover
+
+        uses = EngineUse.all_of(self.record)
+        self._handed_over = handover.hand_over(self.record, *self.above, self.spared())
+        self._spared.update(use.guard for use in (*uses, *self._handed_over) if use.guard)
+        return bool(self._handed_over)
+
     def stand_down(self, verdict: Verdict, ending: Teardown) -> None:
         """After the teardown. What that could not finish stays with the watchdog and the guard."""
         may_still_create = False
         if self._gates:
             self._gates.see_to()
-            self._gates.close(containers_stay=bool(ending.keeping.handed_over))
+            self._gates.close(containers_stay=bool(ending.keeping.handed_over or self._handed_over))
+            if self.work.serves_steps:
+                self._gates.close_those_of(self.record.children())
             may_still_create = self._gates.has_siblings  # a container's last request may be under way
         if self.watchdog and ending.unanswered:
             self.watchdog.finish(verdict)
         elif self.watchdog:
             self.watchdog.dismiss(guard_too=ending.has_cleared_engines and not may_still_create)
+        if self._handed_over:  # only now, or the watchdog would replace them
+            from aicrun.node.steps import handover
+
+            handover.remove_guards(self.record, self._handed_over)
         if not ending.left:
             self._release_locks()
 

@@ -260,10 +260,11 @@ class Execution:
         handed_over = lasting.leave_to_job(verdict, context, was_warned=was_warned) if context else []
         if watchdog and not handed_over and lasting.is_meant(verdict) and lasting.has_anything(self.custody.spared()):
             verdict = self.explained(verdict) if self.work.keeps else verdict
-            with trace.ignoring(OSError):
-                self.record.write("verdict", verdict)
-            if watchdog.hold():
-                return verdict
+            if not self.custody.leave_to_allocation():
+                with trace.ignoring(OSError):
+                    self.record.write("verdict", verdict)
+                if watchdog.hold():
+                    return verdict
 
         # A script does not warn, since the run's session tries again and then does.
         keeping = teardown.Keeping(

@@ -4,6 +4,7 @@ import json
 import os
 import socket
 import threading
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from aicrun import limits, memory, messages, trace, waiting
@@ -83,6 +84,12 @@ class Gates:
             self._folder.remove(containers_stay=containers_stay)
             builders.mend(os.environ, self.opened[0].upstream, self._builder)
             sockets.sweep()
+
+    def close_those_of(self, steps: Iterable[Record]) -> None:
+        """Remove the folders that steps have left for their containers."""
+        if self._folder:
+            with trace.ignoring(AicrunError, OSError):  # a later exec's sweep removes what stays
+                self._folder.remove_those_of(step.header.token for step in steps)
 
     def serve(self, lifeline: str) -> None:
         """Accept clients in threads of the watchdog, whose messages go to exec from now on."""

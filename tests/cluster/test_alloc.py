@@ -47,6 +47,39 @@ def test_steps_share_gpus_worktree_containers_and_what_runs_in_the_background(cl
     release(cluster, within)
 
 
+@pytest.mark.parametrize("end", ["aicrun cleanup --run $AICRUN_IN", "scancel --full --signal=KILL $(squeue -ho %A)"])
+def test_steps_that_leave_containers_share_one_watchdog_and_guard(cluster, end):
+    within = alloc(cluster)
+    step, sleeper = f"{within} aicrun step", "rig/busybox sleep 300"
+    cluster.sh(f"{step} -- docker run -d --name first {sleeper}")
+    until(lambda: len(cluster.guards()) == 1 and len(cluster.processes(" _steps ")) == 1, explain=cluster.processes)
+    before = cluster.processes().keys()
+
+    script = f"docker network create net; docker volume create kept; docker run -d --privileged --name second {sleeper}"
+    assert cluster.run(f"{step} -- sh -c '{script}; false'").returncode == 1
+    late = cluster.run(f"{step} --timeout 8 -- sh -c 'docker run -d --name late {sleeper}; sleep 300'")
+    assert late.returncode == 124 and late.stdout
+    until(lambda: cluster.processes().keys() == before and len(cluster.guards()) == 1, explain=cluster.processes)
+    # A later exec removes the containers of dead ones, also where it knows nothing of their records.
+    cluster.sh("AICRUN_STATE_DIR=$PWD/apart aicrun exec --scheduler local --gpus 0 -- docker run --rm rig/busybox true")
+    running = cluster.sh("docker ps --filter label=aicrun.exec --format '{{.Names}}'")
+    assert sorted(running.split()) == ["first", "second"]
+
+    cluster.sh(f"{within} {end}")
+    cluster.assert_nothing_left()
+    cluster.sh("docker volume rm kept")
+    assert "KILL" in end or not cluster.sh("find /var/tmp/aicrun-4242 -name 'gate-*'")
+
+
+def test_a_container_that_has_the_engines_socket_keeps_its_steps_gate(cluster):
+    within = alloc(cluster)
+    mounts = " ".join(f"-v {path}:{path}:ro" for path in ("/usr", "/lib", "/lib64", "/var/run/docker.sock"))
+    cluster.sh(f"{within} aicrun step -- docker run -d --name box {mounts} rig/busybox sleep 300")
+    output = cluster.sh(f"{within} aicrun step -- docker exec box /usr/bin/docker run {GPU_FLAGS} rig/rocm hsa-agents")
+    assert seen(output) == cluster.gpus(0, 2)
+    release(cluster, within)
+
+
 @pytest.mark.also_on_nfs
 def test_steps_overlap_and_each_has_its_own_output_verdict_limit_and_files(cluster):
     within = alloc(cluster)

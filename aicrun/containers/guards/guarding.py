@@ -30,10 +30,12 @@ class Guards:
         self._failures, self._next_try = 0, 0.0
         self._stamp, self._settled_at, self._read_at = 0, 0.0, 0.0
 
-    def ensure(self, engine: Engine, *, networks: bool, on_unguarded: Callable[[AicrunError], None]) -> None:
+    def ensure(self, engine: Engine, *, networks: bool, on_unguarded: Callable[[AicrunError], None]) -> EngineUse:
+        """Put the engine on file, start its guard if it needs one, and return what is on file."""
         with self._turn() as lifeline:
             known = self._on_file(engine.name)
-            use = (known or EngineUse(engine))._replace(networks=networks or bool(known and known.networks))
+            use = known or EngineUse(engine, label=labels.selector(self.context.labels))
+            use = use._replace(networks=networks or use.networks)
             if use != known:
                 self._file(use)
             try:
@@ -44,6 +46,7 @@ class Guards:
                     self._replace(use, lifeline)
             except AicrunError as error:
                 on_unguarded(error)
+            return self._known.get(engine.name, use)
 
     def replace_lost(self) -> None:
         """The engine may be down for a while, so a failure only means another try."""
