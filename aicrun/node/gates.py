@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from aicrun import limits, memory, messages, trace, waiting
+from aicrun.containers import api
 from aicrun.containers.context import Context, Gate
 from aicrun.containers.engine import Engine
 from aicrun.containers.gate import address, builders, notices, sockets
@@ -134,7 +135,7 @@ def _relay_ping(client: socket.socket, gate: Gate) -> None:
 
     Nothing here reads HTTP, so the engine gets a request of ours, and no byte of the client's.
     """
-    with sockets.connect(gate.upstream) as engine:
+    with api.connect(gate.upstream) as engine:
         client.recv(1 << 16)
         engine.sendall(_PING + b"HTTP/1.1\r\nHost: docker\r\nConnection: close\r\n\r\n")
         while answer := engine.recv(1 << 16):

@@ -55,15 +55,16 @@ def test_steps_that_leave_containers_share_one_watchdog_and_guard(cluster, end):
     until(lambda: len(cluster.guards()) == 1 and len(cluster.processes(" _steps ")) == 1, explain=cluster.processes)
     before = cluster.processes().keys()
 
-    script = f"docker network create net; docker volume create kept; docker run -d --privileged --name second {sleeper}"
+    script = f"docker network create net; docker volume create kept; docker create --privileged --name second {sleeper}"
     assert cluster.run(f"{step} -- sh -c '{script}; false'").returncode == 1
     late = cluster.run(f"{step} --timeout 8 -- sh -c 'docker run -d --name late {sleeper}; sleep 300'")
     assert late.returncode == 124 and late.stdout
     until(lambda: cluster.processes().keys() == before and len(cluster.guards()) == 1, explain=cluster.processes)
     # A later exec removes the containers of dead ones, also where it knows nothing of their records.
     cluster.sh("AICRUN_STATE_DIR=$PWD/apart aicrun exec --scheduler local --gpus 0 -- docker run --rm rig/busybox true")
-    running = cluster.sh("docker ps --filter label=aicrun.exec --format '{{.Names}}'")
-    assert sorted(running.split()) == ["first", "second"]
+    assert cluster.sh("docker inspect -f '{{.State.Running}}' first; docker network inspect net").startswith("true")
+    left = cluster.sh("docker ps -a --filter label=aicrun.exec --format '{{.Names}}'")
+    assert sorted(left.split()) == ["first", "second"]
 
     cluster.sh(f"{within} {end}")
     cluster.assert_nothing_left()

@@ -9,10 +9,10 @@ import h11
 from aicrun import trace
 from aicrun.containers.context import Context, Gate
 from aicrun.containers.gate import routes
-from aicrun.containers.gate.image_store import ApiStore
 from aicrun.containers.gate.view import JobView
 from aicrun.containers.gate.wire import Call
 from aicrun.containers.images.job_images import JobImages
+from aicrun.containers.images.store import Store
 from aicrun.containers.owner import Owner
 from aicrun.gpus.inventory import inventory
 from aicrun.probe import Probe
@@ -42,4 +42,4 @@ class Server:
 
 @functools.cache
 def _images_of(view: JobView) -> JobImages:
-    return JobImages(ApiStore(view), view.owner)
+    return JobImages(Store(view.gate.engine, view.api), view.owner)

@@ -1,16 +1,15 @@
-"""Which engines get a gate, how they are reached, and the folder that holds one exec's sockets."""
+"""Which engines get a gate, and the folder that holds one exec's sockets."""
 
 import fcntl
 import os
 import re
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from aicrun import programs, text, trace
 from aicrun.containers import scratch
-from aicrun.containers.api import connect as connect
 from aicrun.containers.context import Gate
 from aicrun.containers.engine import Engine, connection_variables, kind_of
 from aicrun.containers.gate import address
@@ -70,7 +69,7 @@ class SocketFolder:
         listener.bind(path)
         os.chmod(path, 0o666)  # for any user of a container that mounts it. Outside, the folder keeps others away
         listener.listen(_BACKLOG)
-        listener.setblocking(False)  # more than one process may try to accept a client
+        listener.setblocking(False)  # a client may leave before it is accepted
         self._handles[path] = os.open(path, os.O_PATH)
         return Gate(variable, path, engine.endpoint(), engine), listener.detach()
 
@@ -86,6 +85,11 @@ class SocketFolder:
     def remove(self, *, containers_stay: bool) -> None:
         """A container may have other things in it bound, and the engine looks for those at each `docker cp`."""
         _remove(self.path, only_sockets=containers_stay)
+
+    def remove_those_of(self, tokens: Iterable[str]) -> None:
+        """Remove the folders that other execs have left for their containers."""
+        for token in tokens:
+            _remove(self.path.with_name(f"{_prefix()}{token}"))
 
 
 def sweep() -> None:
