@@ -49,7 +49,7 @@ def execute(command: tuple[str, ...], flags: Mapping[str, Any], **work: Any) -> 
 
 def conclude(execution: Execution) -> int:
     verdict = execution.run()
-    has_spoken = verdict.source == "command" or execution.signalling.fatal
+    has_spoken = verdict.source == "command" or execution.died_of_passed_signal
     if verdict.source == "aicrun":
         messages.error(verdict.reason)
     elif verdict.code and (verdict.findings or not has_spoken):

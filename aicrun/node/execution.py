@@ -30,11 +30,11 @@ from aicrun.node.work import Work
 from aicrun.records.lookout import Lookout
 from aicrun.records.record import Record
 from aicrun.records.store import Store
-from aicrun.records.verdict import Verdict
+from aicrun.records.verdict import Finding, Verdict
 from aicrun.runs import environment, processes, teardown, watch
 from aicrun.runs.backstop import HUNG, Backstop, aside
 from aicrun.runs.keeping import housekeeping
-from aicrun.runs.signals import Signals
+from aicrun.runs.signals import ENDING, Signals
 from aicrun.runs.world import World
 from aicrun.schedulers.base import RUN_CANCELLED
 from aicrun.settings import Settings
@@ -46,80 +46,166 @@ _PUBLISH_EVERY = 0.25
 _SLOWEST_GLANCE = 3  # a cancel also comes as a signal, but not to a step or a rank
 
 
+class Role:
+    """What a kind of exec adds to the common course. This one adds nothing, and serves a typed exec or a task."""
+
+    def begin(self, execution: "Execution") -> None:
+        """Add any conditions that end the run to the execution's watch."""
+
+    def before_command(self, execution: "Execution", context: Context) -> environment.Changes:
+        """Return variables for the command, once all else is ready for it."""
+        return {}
+
+    def after_command(self, execution: "Execution", verdict: Verdict) -> Verdict:
+        """Return the verdict with which the teardown begins."""
+        return verdict
+
+    def is_to_blame(self) -> bool:
+        """Return whether a failure began on this node."""
+        return True
+
+    def silence_elsewhere(self, execution: "Execution") -> float:
+        """Return for how many seconds the run's other nodes have printed nothing."""
+        return math.inf
+
+
 class Execution:
     """Finds the GPUs, puts them on file, checks them, runs the command, and tears down."""
 
-    def __init__(self, work: Work, settings: Settings, parent: Record | None = None) -> None:
-        self.work, self.settings = work, settings.anchored()
+    def __init__(self, work: Work, settings: Settings, parent: Record | None = None, role: Role | None = None) -> None:
+        self.work, self.settings, self._role = work, settings.anchored(), role or Role()
         step = [] if work.script else ci.step_processes()
         self.watch = watch.Watch(Clock(), Signals(), watch.death_of(step, "the CI step has ended"))
-        self.senders = None if work.keep_job else Senders(self.watch.signals)
-        self.ending: teardown.Teardown | None = None
-        self.verdict: Verdict | None = None
-        self.upkeep: Upkeep | None = None
-        self.stall: Stall | None = None
-        self._is_explained = False
-        self.before_command: Callable[[Context], environment.Changes] = lambda context: {}  # once all is ready
-        self.is_to_blame: Callable[[], bool] = lambda: True  # for its own failure
-        self.silence_elsewhere: Callable[[], float] = lambda: math.inf  # on the run's other nodes, in seconds
-        self.after_command: Callable[[Verdict], Verdict] = lambda verdict: verdict  # and before the teardown
+        self._senders = None if work.keep_job else Senders(self.watch.signals)
+        self._ending: teardown.Teardown | None = None
+        self._verdict: Verdict | None = None
+        self._upkeep: Upkeep | None = None
+        self._stall: Stall | None = None
+        self._is_set_up = self._is_explained = False
+        self._received: int | None = None  # the signal that has ended the run
         # It starts before the first look at the state directory, which may hang already.
-        self.backstop = Backstop(self.watch, settings.grace, self.settings.path("state_dir"))
-        self.backstop.give_up = _give_up_at_start
-        self.backstop.timeout = settings.timeout
-        self.backstop.may_speak = not work.script  # until there is a record, its words would land in the job's log
-        self.backstop.start()
-        self.above = None if work.script else contexts.inherited()
-        self.parent = parent or Record.inherited()
-        self.record = self._create_record(self.parent)
-        self.world = World(self.settings, Store.of(self.record))
-        self.custody = Custody(work, self.record, self.world, self.above)
+        self._backstop = Backstop(
+            self.watch,
+            settings.grace,
+            self.settings.path("state_dir"),
+            first_aid=self._first_aid,
+            give_up=self._give_up,
+            timeout=settings.timeout,
+            may_speak=lambda: self._is_set_up or not work.script,  # or its words would land in the job's log
+        )
+        self._backstop.start()
+        self._above = None if work.script else contexts.inherited()
+        self._parent = parent or Record.inherited()
+        self.record = self._create_record(self._parent)
+        self._world = World(self.settings, Store.of(self.record))
+        self._custody = Custody(work, self.record, self._world, self._above)
         if work.script:
             messages.redirect(self.record.log_message)
-            self.backstop.may_speak = True
         is_signalled = not (work.is_rank or work.role == "step")
-        self.lookout = Lookout(self.record, self.watch.clock, _SLOWEST_GLANCE if is_signalled else 1)
-        membership.listen(self.record, self.watch, self.lookout, holds_lease=self.record.nested and not self.above)
-        self.output = Output()
+        self._lookout = Lookout(self.record, self.watch.clock, _SLOWEST_GLANCE if is_signalled else 1)
+        membership.listen(self.record, self.watch, self._lookout, holds_lease=self.record.nested and not self._above)
+        self._output = Output()
         if work.streamed:
             self.watch.add_every(_PUBLISH_EVERY, self._publish)
-        self.command = supervisor.Supervisor(self.record, self.watch)
-        self.signalling = Signalling(self.command, self.backstop, stands_in=work.stands_in)
-        above = self.above[0] if self.above else None
-        self.inquest, self.lasting = Inquest(work, self.record, above), Lasting(work, self.record, above)
-        self._received: int | None = None  # the signal that has ended the run
-        self.backstop.first_aid, self.backstop.give_up = self._first_aid, self._give_up
+        self._command = supervisor.Supervisor(self.record, self.watch)
+        self._signalling = Signalling(self._command, self.record, self.watch, stands_in=work.stands_in)
+        above = self._above[0] if self._above else None
+        self._inquest, self._lasting = Inquest(work, self.record, above), Lasting(work, self.record, above)
+        self._is_set_up = True
 
     def run(self) -> Verdict:
+        self._role.begin(self)
         try:
-            self.verdict = self._attempt()
-            self.verdict = self._unless_output_is_lost(self.verdict)
+            self._verdict = self._attempt()
+            self._verdict = self._unless_output_is_lost(self._verdict)
         except watch.Ended as ended:
-            self.verdict, self._received = ended.verdict, ended.signal
-            self.backstop.end(self.verdict)
-        self.verdict = self.after_command(self.verdict)
-        self.backstop.stop_looking()
+            self._verdict, self._received = ended.verdict, ended.signal
+            self._backstop.end(self._verdict)
+        self._verdict = self._role.after_command(self, self._verdict)
+        self._backstop.stop_looking()
         first = signal.SIGTERM if self._received == RUN_CANCELLED else self._received
-        self.verdict = self._conclude(self.verdict, first)
+        self._verdict = self._conclude(self._verdict, first)
         shims.remove_spares()
         if first:
             self._cancel_own_job()
-        self.backstop.stop()
-        return self.verdict
+        self._backstop.stop()
+        return self._verdict
 
     def exit_status(self, verdict: Verdict) -> int:
-        return self.signalling.exit_status(verdict, self._received)
+        return self._signalling.exit_status(verdict, self._received)
+
+    @property
+    def died_of_passed_signal(self) -> bool:
+        """Return whether a signal that was passed on has ended the command."""
+        return self._signalling.fatal is not None
+
+    def placed(self, verdict: Verdict) -> Verdict:
+        """Return the verdict with the job, the node and the GPUs."""
+        return self._custody.placed(verdict)
+
+    def broken_gpus(self) -> list[Finding]:
+        """Return what has gone wrong with the GPUs since the command started."""
+        return self._inquest.broken_gpus()
+
+    def report_stall(self) -> None:
+        """Say what the command's processes are waiting for, if there is a --stall-timeout."""
+        if self._stall:
+            messages.note(*self._stall.report())
+
+    def end_of_output(self, size: int) -> str:
+        """Return the last bytes of the command's log."""
+        self._output.flush()
+        with trace.ignoring(OSError), open(self._output.files[0].alias, "rb") as log:
+            log.seek(max(log.seek(0, os.SEEK_END) - size, 0))
+            return log.read().decode(errors="replace")
+        return ""
+
+    def await_news(self, interval: float, meanwhile: Callable[[], None] = lambda: None) -> None:
+        """Wait until the record may have changed. Raise `Ended` if the run ends first."""
+        while not self.watch.doze(interval, self._lookout):
+            self._command.reap()
+            meanwhile()
+
+    def is_job_ending(self) -> bool:
+        """Return whether the signals so far show that the job is being ended. Slurm sends CONT to all before TERM."""
+        heard, context = {*self._command.heard, *self.watch.signals.wait(0)}, self._custody.context
+        if heard.intersection(ENDING):
+            return True
+        from aicrun.node import own_job
+
+        return bool(context and signal.SIGCONT in heard and own_job.may_be_ending(context.allocation, self.settings))
+
+    def stay_after_failure(self, verdict: Verdict, seconds: float) -> Verdict:
+        """Tell of the command's failure, stay that long for shells, and return the verdict with its explanation."""
+        upkeep, clock = self._upkeep, self.watch.clock
+        if not (upkeep and verdict.code and verdict.source == "command") or self._signalling.has_warned:
+            return verdict
+        verdict = self._explained(self.placed(verdict))
+        if verdict.retry:  # the node is at fault, and another attempt may be waiting
+            return verdict
+        # The command's time limit and the runner's lease apply no more.
+        pulse = membership.Pulse(self.record, self._lookout)
+        self.watch.start_over(watch.on_file(self.record.sentinel), watch.on_file(upkeep.look_at_record), pulse.beat)
+        end = clock.now() + seconds
+        with trace.ignoring(watch.Ended, OSError):  # the verdict stands, whatever ends the stay
+            self._note_end_of_output()
+            self.record.write("kept", verdict)
+            while clock.now() < end:
+                upkeep.see_to()
+                self._command.reap()
+                self.watch.doze(0.25, self._lookout)
+        return verdict
 
     def _cancel_own_job(self) -> None:
         """Cancel the job if the signal came from outside. One from the job's own script is meant for this exec only."""
-        if self.senders and self.senders.has_outsider:
-            self.custody.cancel_own_job()
+        if self._senders and self._senders.has_outsider:
+            self._custody.cancel_own_job()
 
     def _unless_output_is_lost(self, verdict: Verdict) -> Verdict:
         """Write out the rest of the command's output, and fail a run that would pass without all of it."""
-        self.output.flush()
+        self._output.flush()
         self._publish()
-        if not (loss := self.output.take_loss()):
+        if not (loss := self._output.take_loss()):
             return verdict
         from aicrun.runs import judge
 
@@ -153,19 +239,18 @@ class Execution:
     def _conduct(self) -> Verdict:
         work, settings, record = self.work, self.settings, self.record
         self.watch.check()
-        if not self.above:
-            teardown.sweep(self.world, besides=record)
-        allocation, machine = self.custody.allocate(self.watch)
+        if not self._above:
+            teardown.sweep(self._world, besides=record)
+        allocation, machine = self._custody.allocate(self.watch)
         outputs: list[int | None] = [None, None]
         if settings.stall_timeout or (work.streamed and not work.owns_log):
-            outputs = self.output.divert(every_stream=settings.stall_timeout > 0)
+            outputs = self._output.divert(every_stream=settings.stall_timeout > 0)
         ports = self._reserve_ports()
-        self.inquest.vendor = machine.vendor
-        context, gates = self.custody.take_charge(allocation, self.output)
-        if settings.check != "off" and not self.above and (unfit := self.inquest.check_gpus(context, self.watch.pause)):
+        context, gates = self._custody.take_charge(allocation, self._output)
+        if unfit := self._inquest.check_gpus(context, machine.vendor, self.watch.pause):
             return unfit
         if work.serves_steps:
-            self.inquest.share_readings()
+            self._inquest.share_readings()
 
         changes = environment.of_run(record, settings, in_image=work.image is not None) | ports
         if work.repo:
@@ -176,34 +261,35 @@ class Execution:
             tree = worktree.make(record, work.repo, ref, settings, self.watch.pause)
             changes |= tree.variables() | {"PWD": str(tree.checkout)}
             os.chdir(tree.checkout)  # a container command's files are found from here
-        context = self.custody.choose_masks(context, machine, self.parent)
+        context = self._custody.choose_masks(context, machine, self._parent)
         changes |= environment.of_gpus(allocation, context.masking) | gates.configure(context)
         fence = self._get_ready(context, machine, changes)
-        if not self.above:  # only now, or it could remove the very image that is wanted
+        if not self._above:  # only now, or it could remove the very image that is wanted
             housekeeping.before_command(record, settings)
-        changes |= self.before_command(context)
+        changes |= self._role.before_command(self, context)
         supervisor.adopt_orphans()
         if limit := settings.timeout:  # it covers the start of the guard, for which an engine may keep us waiting
             self.watch.add_deadline(limit, f"the command ran for {text.duration(limit)}, its --timeout")
-        self.custody.keep_watchdog()  # it serves the gate, and a checkout or a pull may have taken long
+        self._custody.keep_watchdog()  # it serves the gate, and a checkout or a pull may have taken long
         fenced = fence(environment.changed(changes))
-        self.lasting.detaches = fenced.detaches
-        self.output.start_relays()
+        if fenced.detaches:
+            self._lasting.note_detaching()
+        self._output.start_relays()
         self.watch.pause(0)
         self.watch.check()
-        self.custody.note(started=True, session=os.getsid(0))
+        self._custody.note(started=True, session=os.getsid(0))
         env, start = environment.changed(changes | fenced.changes), os.readlink("/proc/self/cwd")
         is_client = not work.stands_in and os.path.basename(fenced.argv[0]) in ("docker", "podman")
-        bystander = self.custody.watchdog if is_client else None
-        self.command.start(fenced.argv, env, outputs, self.custody.hand_down_locks, bystander)
+        bystander = self._custody.watchdog if is_client else None
+        self._command.start(fenced.argv, env, outputs, self._custody.hand_down_locks, bystander)
         os.chdir("/")
-        self.upkeep = Upkeep(record, context, machine, gates, self.custody.watchdog, fenced.behind)
-        self.upkeep.shells = Shells(record, env, start) if work.lets_shells_in and not self.above else None
-        return self._await_command(self.upkeep)
+        shells = Shells(record, env, start) if work.lets_shells_in and not self._above else None
+        self._upkeep = Upkeep(record, context, machine, gates, self._custody.watchdog, fenced.behind, shells)
+        return self._await_command(self._upkeep)
 
     def _get_ready(self, context: Context, machine: Machine, changes: environment.Changes) -> fencing.Fencer:
         """Fetches the image if there is one. That does not count towards --timeout, but starting a guard does."""
-        work, record, above = self.work, self.record, self.above
+        work, record, above = self.work, self.record, self._above
         if not (work.image or work.enters_box):
             return lambda env: fencing.fence(work, context, machine, record)
         from aicrun.node.imaging import staging
@@ -218,16 +304,16 @@ class Execution:
         if self.settings.stall_timeout and not self.work.serves_steps:
             from aicrun.node.supervising.stalls import Stall
 
-            self.stall = Stall(self.record, self.output, self.settings.stall_timeout, self.custody.spared)
-            self.stall.elsewhere = self.silence_elsewhere
-            self.watch.add(self.stall.check)
+            elsewhere = functools.partial(self._role.silence_elsewhere, self)
+            self._stall = Stall(self.record, self._output, self.settings.stall_timeout, self._custody.spared, elsewhere)
+            self.watch.add(self._stall.check)
         self.watch.add(watch.on_file(upkeep.look_at_record))
-        with self.signalling.while_command_runs():
-            status = self.command.wait(upkeep.see_to, self.lookout)
+        with self._signalling.while_command_runs():
+            status = self._command.wait(upkeep.see_to, self._lookout)
         upkeep.finish()
-        if number := self.signalling.fatal:
+        if number := self._signalling.fatal:
             return Verdict.signalled(number)
-        if not status and signal.SIGTERM in self.command.passed_on:
+        if not status and signal.SIGTERM in self._command.passed_on:
             from aicrun.node import own_job
 
             if own_job.is_ending_unseen(context.allocation, self.settings):
@@ -243,8 +329,8 @@ class Execution:
         if self.work.role == "task":
             from aicrun.node.supervising import siblings
 
-            siblings.await_others(lambda: processes.members(self.record, self.custody.spared()), self.pause_and_reap)
-        return submitted.await_background(self.record, context, self.custody.spared(), self.pause_and_reap)
+            siblings.await_others(lambda: processes.members(self.record, self._custody.spared()), self._pause_and_reap)
+        return submitted.await_background(self.record, context, self._custody.spared(), self._pause_and_reap)
 
     def _reserve_ports(self) -> environment.Changes:
         if not self.settings.ports:
@@ -254,13 +340,13 @@ class Execution:
         return ports.reserve(self.settings.ports)
 
     def _conclude(self, verdict: Verdict, first: int | None) -> Verdict:
-        verdict = self.custody.placed(verdict)
-        context, watchdog = self.custody.context, self.custody.watchdog
-        lasting, was_warned = self.lasting, self.signalling.has_warned
+        verdict = self._custody.placed(verdict)
+        context, watchdog = self._custody.context, self._custody.watchdog
+        lasting, was_warned = self._lasting, self._signalling.has_warned
         handed_over = lasting.leave_to_job(verdict, context, was_warned=was_warned) if context else []
-        if watchdog and not handed_over and lasting.is_meant(verdict) and lasting.has_anything(self.custody.spared()):
-            verdict = self.explained(verdict) if self.work.keeps else verdict
-            if not self.custody.leave_to_allocation():
+        if watchdog and not handed_over and lasting.is_meant(verdict) and lasting.has_anything(self._custody.spared()):
+            verdict = self._explained(verdict) if self.work.keeps else verdict
+            if not self._custody.leave_to_allocation():
                 with trace.ignoring(OSError):
                     self.record.write("verdict", verdict)
                 if watchdog.hold():
@@ -268,80 +354,74 @@ class Execution:
 
         # A script does not warn, since the run's session tries again and then does.
         keeping = teardown.Keeping(
-            first or signal.SIGTERM, self.custody.spared(), warns=not self.work.script, handed_over=handed_over
+            first or signal.SIGTERM, self._custody.spared(), warns=not self.work.script, handed_over=handed_over
         )
-        if verdict.source == "command" and self.work.role == "bare" and not self.lasting.detaches:
+        if verdict.source == "command" and self.work.role == "bare" and not self._lasting.detaches:
             keeping = keeping._replace(names_running=True)
-        ending = self.ending = teardown.Teardown(self.record, self.world, keeping)
+        ending = self._ending = teardown.Teardown(self.record, self._world, keeping)
         verdict = ending.run(verdict, functools.partial(self._complete, ending=ending, signalled=bool(first)))
-        self.custody.stand_down(verdict, ending)
+        self._custody.stand_down(verdict, ending)
         return verdict
 
     def await_stragglers(self, seconds: float) -> None:
         """For at most that long: what the command has left running."""
         end = time.monotonic() + seconds
-        while time.monotonic() < end and (left := processes.members(self.record, self.custody.spared())):
+        while time.monotonic() < end and (left := processes.members(self.record, self._custody.spared())):
             from aicrun.containers.guards import guard
 
             if all(map(guard.is_client, left)):
                 return
             self.watch.clock.sleep(0.02)
-            self.command.reap()
+            self._command.reap()
 
-    def pause_and_reap(self, seconds: float) -> None:
-        self.command.reap()
+    def _pause_and_reap(self, seconds: float) -> None:
+        self._command.reap()
         self.watch.pause(seconds)
 
     def _first_aid(self) -> None:
         """From the backstop's thread, so with no use of the record. The teardown or the guard ends containers."""
-        if self.custody.context and self.command.started and not (self.ending and self.ending.is_stopping):
+        if self._is_set_up and self._command.started and not (self._ending and self._ending.is_stopping):
             from aicrun.containers.guards import guard
 
-            spared = self.custody.spared()
+            spared = self._custody.spared()
             spared += filter(guard.is_client, processes.members(self.record, spared))
             processes.end(self.record, self.settings.grace, spared, signal.SIGTERM)
 
     def _give_up(self, why: Verdict) -> NoReturn:
-        verdict = self.verdict or why
-        if self.custody.watchdog:
-            self.custody.watchdog.finish(verdict)
+        verdict = self._verdict or why
+        if self._is_set_up and self._custody.watchdog:
+            self._custody.watchdog.finish(verdict)
         aside(lambda: messages.error(verdict.reason, HUNG), 0.5)
-        if verdict.source == "cancel" and self.custody.context and not self.record.nested:
+        if self._is_set_up and verdict.source == "cancel" and not self.record.nested:
             aside(self._cancel_own_job, 0.5)
         os._exit(verdict.code)
 
-    def explained(self, verdict: Verdict) -> Verdict:
+    def _explained(self, verdict: Verdict) -> Verdict:
         """With the command's last words in the log, and why it may have failed. That is looked into only once."""
         verdict = self._unless_output_is_lost(verdict)
         if self._is_explained:
             return verdict
         self._is_explained = True
-        is_telling = not self.signalling.has_warned and (not verdict.code or self.is_to_blame())
-        return self.inquest.hold(verdict, self.custody.context, self.output.files, is_telling=is_telling)
+        is_telling = not self._signalling.has_warned and (not verdict.code or self._role.is_to_blame())
+        return self._inquest.hold(verdict, self._custody.context, self._output.files, is_telling=is_telling)
 
-    def note_end_of_output(self) -> None:
-        if self.custody.progress.output:
-            self.custody.note(output_end=self.output.files[0].size)
+    def _note_end_of_output(self) -> None:
+        if self._custody.progress.output:
+            self._custody.note(output_end=self._output.files[0].size)
 
     def _complete(self, verdict: Verdict, ending: teardown.Teardown, *, signalled: bool) -> Verdict:
         """Now that the command is gone."""
-        if self.command.started and verdict.source not in ("command", "scheduler"):
+        if self._command.started and verdict.source not in ("command", "scheduler"):
             from aicrun.runs import judge
 
-            verdict = judge.with_status(verdict, self.command.reap(), signalled=signalled)
-        verdict = self.explained(verdict)
+            verdict = judge.with_status(verdict, self._command.reap(), signalled=signalled)
+        verdict = self._explained(verdict)
         with ending.step():
             if not (verdict.code or self.record.nested):
                 submitted.tell_of_jobs_left(self.record)
-            self.note_end_of_output()
+            self._note_end_of_output()
         return verdict
 
     def _publish(self) -> None:
-        if self.output.publish() and self.work.streamed:
+        if self._output.publish() and self.work.streamed:
             self.record.announce()
-
-
-def _give_up_at_start(why: Verdict) -> NoReturn:
-    """The record could not even be made, so nothing is held."""
-    aside(lambda: messages.error(why.reason, HUNG), 0.5)
-    os._exit(why.code)

@@ -9,10 +9,10 @@ from aicrun import programs, secrets, trace
 from aicrun.clock import Clock
 from aicrun.errors import BadRecord
 from aicrun.node.execution import Execution
+from aicrun.node.roles import JobScript
 from aicrun.node.work import Script, Work
 from aicrun.records import fresh, heartbeat
 from aicrun.records.record import Record
-from aicrun.records.verdict import Verdict
 from aicrun.runs.payload import Payload
 from aicrun.runs.plan import CI_VALUES
 from aicrun.runs.ranks import meeting
@@ -99,22 +99,12 @@ def _command(payload: Payload, arguments: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def _execute(work: Work, payload: Payload, root: Record, workspace: "Workspace | None" = None) -> int:
-    def after_command(verdict: Verdict) -> Verdict:
-        if workspace:
-            verdict = workspace.conclude(verdict, execution.record)
-        verdict = rank.after_command(verdict) if rank else verdict
-        if not payload.keeps_failure:
-            return verdict
-        from aicrun.node.steps import keeping
-
-        return keeping.stay_after_failure(execution, verdict, payload.keeps_failure)
-
-    execution = Execution(work, payload.settings, root)
-    execution.after_command, rank = after_command, None
+    role = JobScript(workspace, payload.keeps_failure)
     if payload.per_node:
         from aicrun.node.ranks.rank import Rank, node_count
 
-        rank = Rank(execution, node_count(payload.settings.scheduler))
+        role = Rank(workspace, payload.keeps_failure, node_count(payload.settings.scheduler))
+    execution = Execution(work, payload.settings, root, role)
     if payload.debug:
         secrets.hide_variables(payload.forwarded)
         trace.enable()

@@ -34,10 +34,10 @@ class Upkeep:
         gates: Gates,
         watchdog: Watchdog | None,
         shims: Shims | None,
+        shells: Shells | None,
     ) -> None:
         self.record, self.context, self.watchdog, self.shims = record, context, watchdog, shims
-        self.machine, self.gates = machine, gates
-        self.shells: Shells | None = None
+        self.machine, self.gates, self.shells = machine, gates, shells
         self._is_bypassed = self._is_unguarded = False
         self._foreign_use: ForeignUse | None = None
         allocation = context.allocation

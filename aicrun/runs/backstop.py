@@ -15,7 +15,6 @@ from pathlib import Path
 
 from aicrun import messages, text, waiting
 from aicrun.records.verdict import Verdict
-from aicrun.runs.signals import ENDING
 from aicrun.runs.watch import Watch
 
 FIRST_AID, GIVE_UP_CALLS, GIVE_UP = 2, 6, 7
@@ -24,16 +23,25 @@ _STUCK = 2
 
 
 class Backstop:
-    """It does nothing before `start`. Its owner sets `first_aid` and `give_up` to what they mean for it."""
+    """Enforces the end of a run from a thread, once `start` is called. `ending` defaults to the watch's signals."""
 
-    def __init__(self, watch: Watch | None, grace: float, place: Path, ending: Collection[int] = ENDING) -> None:
+    def __init__(
+        self,
+        watch: Watch | None,
+        grace: float,
+        place: Path,
+        ending: Collection[int] = (),
+        *,
+        first_aid: Callable[[], object] = lambda: None,
+        give_up: Callable[[Verdict], object] = lambda verdict: None,
+        timeout: float = 0,
+        may_speak: Callable[[], bool] = lambda: True,
+    ) -> None:
         self.watch, self.grace, self.place, self.ending = watch, grace, place, ending
-        self.first_aid: Callable[[], object] = lambda: None
-        self.give_up: Callable[[Verdict], object] = lambda verdict: None
-        self.last_aid: Callable[[], object] = lambda: None  # just before that; it must not hang
+        self.first_aid, self.give_up, self.may_speak = first_aid, give_up, may_speak
+        self.last_aid: Callable[[], object] = lambda: None  # just before it gives up; it must not hang
         self.deadline: tuple[float, Verdict] | None = None  # for an owner without a watch of its own
-        self.timeout = 0.0  # before there is a deadline: for how long the process may be stuck
-        self.may_speak = True
+        self.timeout = timeout  # before there is a deadline: for how long the process may be stuck
         self._ended: tuple[float, Verdict] | None = None
         self._stuck_for, self._is_aided, self._is_on = 0.0, False, False
 
@@ -67,10 +75,10 @@ class Backstop:
             is_stuck = steps == waiting.steps and not waiting.is_idle()
             self._stuck_for = self._stuck_for + waiting.SLICE if is_stuck else 0
             steps = waiting.steps
-            if self._stuck_for == waiting.TELL_AFTER and self.may_speak:
+            if self._stuck_for == waiting.TELL_AFTER and self.may_speak():
                 aside(lambda: messages.note(f"waiting for a file system, such as that of {self.place}"))
             for number in self.watch.signals.peek() if self.watch else ():
-                if number in self.ending:
+                if self.watch and number in (self.ending or self.watch.ending):
                     self.end(Verdict.signalled(number))
             if due := self._due():
                 self._enforce(*due)

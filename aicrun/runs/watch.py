@@ -74,6 +74,14 @@ class Watch:
             return ended.verdict
         return None
 
+    def route_signals(self, ending: Collection[int], others: Callable[[int], None] = lambda number: None) -> None:
+        """From now on the `ending` signals end the run, and `others` is called with any other."""
+        self.ending, self.on_signal = ending, others
+
+    def start_over(self, *conditions: Condition) -> None:
+        """Drop the deadline, and watch for these conditions only."""
+        self.conditions, self.deadline = list(conditions), None
+
     def add(self, condition: Condition) -> None:
         self.conditions.append(condition)
 

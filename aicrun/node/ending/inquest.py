@@ -27,14 +27,21 @@ class Inquest:
         self.findings: list[Finding] = []
         self._kills_before = kills.count()
 
-    def check_gpus(self, context: Context, pause: Pause) -> Verdict | None:
-        """The verdict, if the command must not start."""
+    def check_gpus(self, context: Context, vendor: str, pause: Pause) -> Verdict | None:
+        """Check the GPUs, unless an exec above has, and return a verdict if the command must not start."""
+        self.vendor = vendor
+        if context.settings.check == "off" or self.above:
+            return None
         self.readings, self.findings = check.before(context, self.vendor, pause)
         if self.findings and context.settings.check == "fail":
             return Verdict.infrastructure("health", "the command was not started: its GPUs are not fit to use")
         for finding in self.findings:
             messages.warn(finding.summary, finding.evidence)
         return None
+
+    def broken_gpus(self) -> list[Finding]:
+        """Return what has gone wrong with the GPUs since they were checked."""
+        return check.after(self.readings, self.vendor)
 
     def share_readings(self) -> None:
         """For an allocation's steps. To take its own would cost each of them time."""

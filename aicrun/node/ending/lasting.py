@@ -18,7 +18,11 @@ class Lasting:
 
     def __init__(self, work: Work, record: Record, above: Record | None) -> None:
         self.work, self.record, self.above = work, record, above
-        self.detaches = False  # the command itself asks for that
+        self.detaches = False
+
+    def note_detaching(self) -> None:
+        """Note that the command itself asks for containers that outlive it."""
+        self.detaches = True
 
     def is_meant(self, verdict: Verdict) -> bool:
         """With `keeps` it stays even after a failure, since a later step may want the logs."""

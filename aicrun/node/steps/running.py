@@ -1,7 +1,6 @@
 """One step, in a process of its own: claim it, read its order, and run that under an exec below the run's."""
 
 import os
-import signal
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -9,8 +8,7 @@ from aicrun import messages, programs, secrets, trace
 from aicrun.clock import Clock
 from aicrun.containers import context as contexts
 from aicrun.errors import AicrunError, Unreachable
-from aicrun.node import own_job
-from aicrun.node.execution import Execution
+from aicrun.node.execution import Execution, Role
 from aicrun.node.steps.console import Console
 from aicrun.node.steps.workspace import Workspace
 from aicrun.node.work import Work
@@ -19,7 +17,6 @@ from aicrun.records.record import Record
 from aicrun.records.verdict import Verdict
 from aicrun.runs import judge, watch
 from aicrun.runs.lease import Lease
-from aicrun.runs.signals import ENDING
 from aicrun.runs.steps.folder import StepFolder
 from aicrun.runs.steps.order import Order, StepResult
 from aicrun.runs.submissions import StepJobs
@@ -79,28 +76,42 @@ def _carry_out(order: Order, step: StepFolder, host: Record) -> StepResult:
     box = None if order.container else _box_of(host)
     secrets.learn_from(order.script or "")
     with Console(step, order) as console, Workspace(host.root, order.ci, order.env or {}) as workspace:
-
-        def after_command(verdict: Verdict) -> Verdict:
-            if verdict.source == "command" and not order.is_shell:
-                execution.await_stragglers(_LAST_WORDS)
-                verdict = verdict if verdict.code else _with_its_jobs(verdict, execution)
-            if box and verdict.source != "command":
-                box.end_processes(execution.record.header.token, grace)
-            return workspace.conclude(_unless_job_ends(console.trouble() or verdict, execution, host), step)
-
         work = _work_in_box(order, workspace) if box else Work(_command(order, workspace))
         work = work._replace(keep_job=True, role="step", streamed=not order.screen, keeps=True)
-        execution = Execution(work, settings, host)
-        execution.after_command = after_command
-        execution.watch.add(watch.on_file(step.cancellation))
-        execution.watch.add(console.trouble)
-        if order.lease:
-            execution.watch.add_every(0.5, Lease(step, order.lease, execution.watch.clock).check)
-        verdict = execution.run()
+        verdict = Execution(work, settings, host, Step(step, order, host, console, workspace, box)).run()
     if not order.is_shell:
         verdict = verdict._replace(log=str(step.path / "log"))
         host.log_message("note", f"step {verdict.word}: {verdict.reason}\nlog: {verdict.log}")
     return StepResult(verdict)
+
+
+class Step(Role):
+    """The role of a step's or a shell's exec. Its client can end it, and gets the files that it has written."""
+
+    def __init__(
+        self, folder: StepFolder, order: Order, host: Record, console: Console, workspace: Workspace, box: "Box | None"
+    ) -> None:
+        self._folder, self._order, self._host = folder, order, host
+        self._console, self._workspace, self._box = console, workspace, box
+
+    def begin(self, execution: Execution) -> None:
+        execution.watch.add(watch.on_file(self._folder.cancellation))
+        execution.watch.add(self._console.trouble)
+        if self._order.lease:
+            execution.watch.add_every(0.5, Lease(self._folder, self._order.lease, execution.watch.clock).check)
+
+    def after_command(self, execution: Execution, verdict: Verdict) -> Verdict:
+        if verdict.source == "command" and not self._order.is_shell:
+            execution.await_stragglers(_LAST_WORDS)
+            verdict = verdict if verdict.code else _with_its_jobs(verdict, execution)
+        if self._box and verdict.source != "command":
+            self._box.end_processes(execution.record.header.token, execution.settings.grace)
+        verdict = self._console.trouble() or verdict
+        # A job's processes are signalled one by one, so the command may have answered before we were told.
+        # The exec above writes its verdict before it signals anybody.
+        if verdict.source == "command" and (self._host.verdict() or self._host.sentinel() or execution.is_job_ending()):
+            verdict = Verdict.cancelled("its job is ending")
+        return self._workspace.conclude(verdict, self._folder)
 
 
 def _with_its_jobs(verdict: Verdict, execution: Execution) -> Verdict:
@@ -112,26 +123,10 @@ def _with_its_jobs(verdict: Verdict, execution: Execution) -> Verdict:
     wait = Wait("the jobs that the step has submitted")
     try:
         while (answer := root.read(f"step-jobs/{token}", StepJobs)) is None:
-            while not execution.watch.doze(0.25, execution.lookout):
-                execution.command.reap()
-                wait.tick()
+            execution.await_news(0.25, wait.tick)
     except watch.Ended as ended:
         return ended.verdict
     return judge.of_step_with_failed_job(answer.failure) if answer.failure else verdict
-
-
-def _unless_job_ends(verdict: Verdict, execution: Execution, host: Record) -> Verdict:
-    """Whoever ends a job signals its processes one by one, so the command may have answered before we were told.
-
-    An exec writes its verdict before it signals anybody, and Slurm sends CONT to all before it sends TERM to any.
-    """
-    if verdict.source != "command" or execution.custody.context is None:
-        return verdict
-    heard = {*execution.command.heard, *execution.watch.signals.wait(0)}
-    is_ending = bool(host.verdict() or host.sentinel() or heard.intersection(ENDING))
-    if not is_ending and signal.SIGCONT in heard:
-        is_ending = own_job.may_be_ending(execution.custody.context.allocation, execution.settings)
-    return Verdict.cancelled("its job is ending") if is_ending else verdict
 
 
 def _box_of(host: Record) -> "Box | None":

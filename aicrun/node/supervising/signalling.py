@@ -13,31 +13,30 @@ from aicrun import trace
 from aicrun.containers.context import EngineUse
 from aicrun.errors import AicrunError
 from aicrun.node.supervising.supervisor import Supervisor
+from aicrun.records.record import Record
 from aicrun.records.verdict import Verdict
 from aicrun.runs import signals
-from aicrun.runs.backstop import Backstop
 from aicrun.runs.signals import ENDING
-from aicrun.runs.watch import Ended
+from aicrun.runs.watch import Ended, Watch
 from aicrun.schedulers.base import RUN_CANCELLED
 
 
 class Signalling:
-    def __init__(self, command: Supervisor, backstop: Backstop, *, stands_in: bool) -> None:
-        self.command, self.watch, self.backstop, self.stands_in = command, command.watch, backstop, stands_in
-        if stands_in:
-            self.watch.signals.catch([RUN_CANCELLED])
-            self._end_on(*ENDING, RUN_CANCELLED)
+    """Decides which signals end the run, and which go to the command."""
+
+    def __init__(self, command: Supervisor, record: Record, watch: Watch, *, stands_in: bool) -> None:
+        self.command, self.record, self.watch, self.stands_in = command, record, watch, stands_in
+        self._ending = (*ENDING, RUN_CANCELLED) if stands_in else ENDING
+        watch.signals.catch(self._ending)
+        watch.route_signals(self._ending)
 
     @contextlib.contextmanager
     def while_command_runs(self) -> Iterator[None]:
-        before = self.watch.ending
-        if self.stands_in:
-            self._end_on(RUN_CANCELLED)
-            self.watch.on_signal = self._pass_on
+        self.watch.route_signals((RUN_CANCELLED,) if self.stands_in else ENDING, self._pass_on)
         try:
             yield
         finally:
-            self._end_on(*before)
+            self.watch.route_signals(self._ending, self._pass_on)
 
     @property
     def has_warned(self) -> bool:
@@ -59,9 +58,6 @@ class Signalling:
         is_interrupted = status == -signal.SIGINT or (received == signal.SIGINT and status <= 0)
         return signals.as_shells_expect(verdict.code) if is_interrupted else verdict.code
 
-    def _end_on(self, *numbers: int) -> None:
-        self.watch.ending = self.backstop.ending = numbers
-
     def _pass_on(self, number: int) -> None:
         if number in ENDING:
             self.watch.check()  # a cancel of the run also has the scheduler send one
@@ -72,5 +68,5 @@ class Signalling:
     def _has_unguarded_containers(self) -> bool:
         """Nobody would remove those after the scheduler's KILL. Rootless podman's die with the job."""
         with trace.ignoring(AicrunError, OSError):
-            return any(not (use.guarded or use.engine.rootless) for use in EngineUse.all_of(self.command.record))
+            return any(not (use.guarded or use.engine.rootless) for use in EngineUse.all_of(self.record))
         return False

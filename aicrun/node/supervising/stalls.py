@@ -27,9 +27,15 @@ _STATES |= {"R": "running", "S": "asleep", "D": "blocked", "T": "stopped", "t": 
 class Stall:
     """`elsewhere` says for how long the run's other nodes have been silent."""
 
-    def __init__(self, record: Record, output: Output, limit: float, spared: Callable[[], Collection[Process]]) -> None:
-        self.record, self.output, self.limit, self.spared = record, output, limit, spared
-        self.elsewhere: Callable[[], float] = lambda: float("inf")
+    def __init__(
+        self,
+        record: Record,
+        output: Output,
+        limit: float,
+        spared: Callable[[], Collection[Process]],
+        elsewhere: Callable[[], float],
+    ) -> None:
+        self.record, self.output, self.limit, self.spared, self.elsewhere = record, output, limit, spared, elsewhere
         self._amount, self._since = output.amount(), time.monotonic()
 
     def check(self) -> Verdict | None:

@@ -117,7 +117,7 @@ class Supervisor:
             raise AicrunError(f"cannot write to {self.record.path}.") from None
         trace.event("started", argv[0], "as process", self._child.pid)
         self._beside_command = usher.finish() if usher else None
-        self.started, self.watch.on_signal = True, self.forward
+        self.started = True
 
     def wait(self, meanwhile: Callable[[], None], lookout: Lookout) -> int:
         try:
