@@ -16,11 +16,11 @@ from aicrun.containers import shims
 from aicrun.containers.context import Context
 from aicrun.gpus.model import Machine
 from aicrun.node import fencing, membership
-from aicrun.node.custody import Custody
 from aicrun.node.ending import submitted
-from aicrun.node.ending.inquest import Inquest
+from aicrun.node.ending.diagnosis import Diagnosis
 from aicrun.node.ending.lasting import Lasting
 from aicrun.node.output import Output
+from aicrun.node.resources import Resources
 from aicrun.node.steps.shells import Shells
 from aicrun.node.supervising import supervisor
 from aicrun.node.supervising.senders import Senders
@@ -98,7 +98,7 @@ class Execution:
         self._parent = parent or Record.inherited()
         self.record = self._create_record(self._parent)
         self._world = World(self.settings, Store.of(self.record))
-        self._custody = Custody(work, self.record, self._world, self._above)
+        self._resources = Resources(work, self.record, self._world, self._above)
         if work.script:
             messages.redirect(self.record.log_message)
         is_signalled = not (work.is_rank or work.role == "step")
@@ -110,7 +110,7 @@ class Execution:
         self._command = supervisor.Supervisor(self.record, self.watch)
         self._signalling = Signalling(self._command, self.record, self.watch, stands_in=work.stands_in)
         above = self._above[0] if self._above else None
-        self._inquest, self._lasting = Inquest(work, self.record, above), Lasting(work, self.record, above)
+        self._diagnosis, self._lasting = Diagnosis(work, self.record, above), Lasting(work, self.record, above)
         self._is_set_up = True
 
     def run(self) -> Verdict:
@@ -141,11 +141,11 @@ class Execution:
 
     def placed(self, verdict: Verdict) -> Verdict:
         """Return the verdict with the job, the node and the GPUs."""
-        return self._custody.placed(verdict)
+        return self._resources.placed(verdict)
 
     def broken_gpus(self) -> list[Finding]:
         """Return what has gone wrong with the GPUs since the command started."""
-        return self._inquest.broken_gpus()
+        return self._diagnosis.broken_gpus()
 
     def report_stall(self) -> None:
         """Say what the command's processes are waiting for, if there is a --stall-timeout."""
@@ -168,7 +168,7 @@ class Execution:
 
     def is_job_ending(self) -> bool:
         """Return whether the signals so far show that the job is being ended. Slurm sends CONT to all before TERM."""
-        heard, context = {*self._command.heard, *self.watch.signals.wait(0)}, self._custody.context
+        heard, context = {*self._command.heard, *self.watch.signals.wait(0)}, self._resources.context
         if heard.intersection(ENDING):
             return True
         from aicrun.node import own_job
@@ -199,7 +199,7 @@ class Execution:
     def _cancel_own_job(self) -> None:
         """Cancel the job if the signal came from outside. One from the job's own script is meant for this exec only."""
         if self._senders and self._senders.has_outsider:
-            self._custody.cancel_own_job()
+            self._resources.cancel_own_job()
 
     def _unless_output_is_lost(self, verdict: Verdict) -> Verdict:
         """Write out the rest of the command's output, and fail a run that would pass without all of it."""
@@ -241,16 +241,16 @@ class Execution:
         self.watch.check()
         if not self._above:
             teardown.sweep(self._world, besides=record)
-        allocation, machine = self._custody.allocate(self.watch)
+        allocation, machine = self._resources.allocate(self.watch)
         outputs: list[int | None] = [None, None]
         if settings.stall_timeout or (work.streamed and not work.owns_log):
             outputs = self._output.divert(every_stream=settings.stall_timeout > 0)
         ports = self._reserve_ports()
-        context, gates = self._custody.take_charge(allocation, self._output)
-        if unfit := self._inquest.check_gpus(context, machine.vendor, self.watch.pause):
+        context, gates = self._resources.take_charge(allocation, self._output)
+        if unfit := self._diagnosis.check_gpus(context, machine.vendor, self.watch.pause):
             return unfit
         if work.serves_steps:
-            self._inquest.share_readings()
+            self._diagnosis.share_readings()
 
         changes = environment.of_run(record, settings, in_image=work.image is not None) | ports
         if work.repo:
@@ -261,7 +261,7 @@ class Execution:
             tree = worktree.make(record, work.repo, ref, settings, self.watch.pause)
             changes |= tree.variables() | {"PWD": str(tree.checkout)}
             os.chdir(tree.checkout)  # a container command's files are found from here
-        context = self._custody.choose_masks(context, machine, self._parent)
+        context = self._resources.choose_masks(context, machine, self._parent)
         changes |= environment.of_gpus(allocation, context.masking) | gates.configure(context)
         fence = self._get_ready(context, machine, changes)
         if not self._above:  # only now, or it could remove the very image that is wanted
@@ -270,21 +270,21 @@ class Execution:
         supervisor.adopt_orphans()
         if limit := settings.timeout:  # it covers the start of the guard, for which an engine may keep us waiting
             self.watch.add_deadline(limit, f"the command ran for {text.duration(limit)}, its --timeout")
-        self._custody.keep_watchdog()  # it serves the gate, and a checkout or a pull may have taken long
+        self._resources.keep_watchdog()  # it serves the gate, and a checkout or a pull may have taken long
         fenced = fence(environment.changed(changes))
         if fenced.detaches:
             self._lasting.note_detaching()
         self._output.start_relays()
         self.watch.pause(0)
         self.watch.check()
-        self._custody.note(started=True, session=os.getsid(0))
+        self._resources.note(started=True, session=os.getsid(0))
         env, start = environment.changed(changes | fenced.changes), os.readlink("/proc/self/cwd")
         is_client = not work.stands_in and os.path.basename(fenced.argv[0]) in ("docker", "podman")
-        bystander = self._custody.watchdog if is_client else None
-        self._command.start(fenced.argv, env, outputs, self._custody.hand_down_locks, bystander)
+        bystander = self._resources.watchdog if is_client else None
+        self._command.start(fenced.argv, env, outputs, self._resources.hand_down_locks, bystander)
         os.chdir("/")
         shells = Shells(record, env, start) if work.lets_shells_in and not self._above else None
-        self._upkeep = Upkeep(record, context, machine, gates, self._custody.watchdog, fenced.behind, shells)
+        self._upkeep = Upkeep(record, context, machine, gates, self._resources.watchdog, fenced.behind, shells)
         return self._await_command(self._upkeep)
 
     def _get_ready(self, context: Context, machine: Machine, changes: environment.Changes) -> fencing.Fencer:
@@ -305,7 +305,9 @@ class Execution:
             from aicrun.node.supervising.stalls import Stall
 
             elsewhere = functools.partial(self._role.silence_elsewhere, self)
-            self._stall = Stall(self.record, self._output, self.settings.stall_timeout, self._custody.spared, elsewhere)
+            self._stall = Stall(
+                self.record, self._output, self.settings.stall_timeout, self._resources.spared, elsewhere
+            )
             self.watch.add(self._stall.check)
         self.watch.add(watch.on_file(upkeep.look_at_record))
         with self._signalling.while_command_runs():
@@ -329,8 +331,10 @@ class Execution:
         if self.work.role == "task":
             from aicrun.node.supervising import siblings
 
-            siblings.await_others(lambda: processes.members(self.record, self._custody.spared()), self._pause_and_reap)
-        return submitted.await_background(self.record, context, self._custody.spared(), self._pause_and_reap)
+            siblings.await_others(
+                lambda: processes.members(self.record, self._resources.spared()), self._pause_and_reap
+            )
+        return submitted.await_background(self.record, context, self._resources.spared(), self._pause_and_reap)
 
     def _reserve_ports(self) -> environment.Changes:
         if not self.settings.ports:
@@ -340,13 +344,18 @@ class Execution:
         return ports.reserve(self.settings.ports)
 
     def _conclude(self, verdict: Verdict, first: int | None) -> Verdict:
-        verdict = self._custody.placed(verdict)
-        context, watchdog = self._custody.context, self._custody.watchdog
+        verdict = self._resources.placed(verdict)
+        context, watchdog = self._resources.context, self._resources.watchdog
         lasting, was_warned = self._lasting, self._signalling.has_warned
         handed_over = lasting.leave_to_job(verdict, context, was_warned=was_warned) if context else []
-        if watchdog and not handed_over and lasting.is_meant(verdict) and lasting.has_anything(self._custody.spared()):
+        if (
+            watchdog
+            and not handed_over
+            and lasting.is_meant(verdict)
+            and lasting.has_anything(self._resources.spared())
+        ):
             verdict = self._explained(verdict) if self.work.keeps else verdict
-            if not self._custody.leave_to_allocation():
+            if not self._resources.leave_to_allocation():
                 with trace.ignoring(OSError):
                     self.record.write("verdict", verdict)
                 if watchdog.hold():
@@ -354,19 +363,19 @@ class Execution:
 
         # A script does not warn, since the run's session tries again and then does.
         keeping = teardown.Keeping(
-            first or signal.SIGTERM, self._custody.spared(), warns=not self.work.script, handed_over=handed_over
+            first or signal.SIGTERM, self._resources.spared(), warns=not self.work.script, handed_over=handed_over
         )
         if verdict.source == "command" and self.work.role == "bare" and not self._lasting.detaches:
             keeping = keeping._replace(names_running=True)
         ending = self._ending = teardown.Teardown(self.record, self._world, keeping)
         verdict = ending.run(verdict, functools.partial(self._complete, ending=ending, signalled=bool(first)))
-        self._custody.stand_down(verdict, ending)
+        self._resources.stand_down(verdict, ending)
         return verdict
 
     def await_stragglers(self, seconds: float) -> None:
         """For at most that long: what the command has left running."""
         end = time.monotonic() + seconds
-        while time.monotonic() < end and (left := processes.members(self.record, self._custody.spared())):
+        while time.monotonic() < end and (left := processes.members(self.record, self._resources.spared())):
             from aicrun.containers.guards import guard
 
             if all(map(guard.is_client, left)):
@@ -383,14 +392,14 @@ class Execution:
         if self._is_set_up and self._command.started and not (self._ending and self._ending.is_stopping):
             from aicrun.containers.guards import guard
 
-            spared = self._custody.spared()
+            spared = self._resources.spared()
             spared += filter(guard.is_client, processes.members(self.record, spared))
             processes.end(self.record, self.settings.grace, spared, signal.SIGTERM)
 
     def _give_up(self, why: Verdict) -> NoReturn:
         verdict = self._verdict or why
-        if self._is_set_up and self._custody.watchdog:
-            self._custody.watchdog.finish(verdict)
+        if self._is_set_up and self._resources.watchdog:
+            self._resources.watchdog.finish(verdict)
         aside(lambda: messages.error(verdict.reason, HUNG), 0.5)
         if self._is_set_up and verdict.source == "cancel" and not self.record.nested:
             aside(self._cancel_own_job, 0.5)
@@ -403,11 +412,11 @@ class Execution:
             return verdict
         self._is_explained = True
         is_telling = not self._signalling.has_warned and (not verdict.code or self._role.is_to_blame())
-        return self._inquest.hold(verdict, self._custody.context, self._output.files, is_telling=is_telling)
+        return self._diagnosis.hold(verdict, self._resources.context, self._output.files, is_telling=is_telling)
 
     def _note_end_of_output(self) -> None:
-        if self._custody.progress.output:
-            self._custody.note(output_end=self._output.files[0].size)
+        if self._resources.progress.output:
+            self._resources.note(output_end=self._output.files[0].size)
 
     def _complete(self, verdict: Verdict, ending: teardown.Teardown, *, signalled: bool) -> Verdict:
         """Now that the command is gone."""

@@ -11,7 +11,7 @@ from typing import Protocol
 
 from aicrun import trace
 from aicrun.errors import NOT_EXECUTABLE, NOT_FOUND, AicrunError
-from aicrun.node.supervising.witness import OWN_GROUP, Usher, Witness
+from aicrun.node.supervising.witness import OWN_GROUP, Witness, WitnessStarter
 from aicrun.records.identity import Process
 from aicrun.records.lookout import Lookout
 from aicrun.records.record import Record
@@ -79,14 +79,14 @@ class Supervisor:
         """
         takes_terminal = self._in_front and self._holder() == os.getpgrp()
 
-        usher = None if self._terminal is None else Usher()
+        starter = None if self._terminal is None else WitnessStarter()
 
         def in_child() -> None:
             os.setpgid(0, 0)
             self.record.write("command", Process.current())
             prepare()
-            if usher:
-                usher.await_witness()
+            if starter:
+                starter.await_witness()
             if takes_terminal:
                 self._give_terminal(os.getpid())
 
@@ -108,7 +108,7 @@ class Supervisor:
                     raise
                 self._child = spawn(["/bin/sh", "-c", 'exec "$0" "$@"', *argv])  # a script with no #! line
         except (OSError, subprocess.SubprocessError) as error:
-            self._beside_command = usher.finish() if usher else None
+            self._beside_command = starter.finish() if starter else None
             self._dismiss_witnesses()
             if takes_terminal:
                 self._give_terminal(os.getpgrp())
@@ -116,7 +116,7 @@ class Supervisor:
                 raise CannotStart(argv[0], error) from None
             raise AicrunError(f"cannot write to {self.record.path}.") from None
         trace.event("started", argv[0], "as process", self._child.pid)
-        self._beside_command = usher.finish() if usher else None
+        self._beside_command = starter.finish() if starter else None
         self.started = True
 
     def wait(self, meanwhile: Callable[[], None], lookout: Lookout) -> int:

@@ -69,7 +69,7 @@ class Witness:
         return 0
 
 
-class Usher:
+class WitnessStarter:
     """Puts a witness into the command's group before the command starts, or an early Ctrl-C would go unseen.
 
     It works from a thread, since Popen returns only once the command has started.

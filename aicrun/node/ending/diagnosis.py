@@ -18,7 +18,7 @@ class _Readings(NamedTuple):
     of: tuple[Reading, ...]
 
 
-class Inquest:
+class Diagnosis:
     """It is made before the command starts, since it compares what it finds with how things were."""
 
     def __init__(self, work: Work, record: Record, above: Record | None) -> None:

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from aicrun.node.plain_host import Reservation
 
 
-class Custody:
+class Resources:
     """An exec can be ended at any step, so each part is None until it has been taken."""
 
     def __init__(self, work: Work, record: Record, world: World, above: tuple[Record, Context] | None) -> None:
