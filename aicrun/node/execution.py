@@ -27,6 +27,7 @@ from aicrun.node.supervising.senders import Senders
 from aicrun.node.supervising.signalling import Signalling
 from aicrun.node.upkeep import Upkeep
 from aicrun.node.work import Work
+from aicrun.records.identity import Process
 from aicrun.records.lookout import Lookout
 from aicrun.records.record import Record
 from aicrun.records.store import Store
@@ -288,7 +289,7 @@ class Execution:
         return self._await_command(self._upkeep)
 
     def _get_ready(self, context: Context, machine: Machine, changes: environment.Changes) -> fencing.Fencer:
-        """Fetches the image if there is one. That does not count towards --timeout, but starting a guard does."""
+        """Fetch the image, if any, and return the function that fences the command. Only that counts as --timeout."""
         work, record, above = self.work, self.record, self._above
         if not (work.image or work.enters_box):
             return lambda env: fencing.fence(work, context, machine, record)
@@ -305,9 +306,8 @@ class Execution:
             from aicrun.node.supervising.stalls import Stall
 
             elsewhere = functools.partial(self._role.silence_elsewhere, self)
-            self._stall = Stall(
-                self.record, self._output, self.settings.stall_timeout, self._resources.spared, elsewhere
-            )
+            limit = self.settings.stall_timeout
+            self._stall = Stall(self.record, self._output, limit, self._resources.spared, elsewhere)
             self.watch.add(self._stall.check)
         self.watch.add(watch.on_file(upkeep.look_at_record))
         with self._signalling.while_command_runs():
@@ -327,13 +327,11 @@ class Execution:
         return (None if status else self._what_it_has_left(context)) or Verdict.of_command(status)
 
     def _what_it_has_left(self, context: Context) -> Verdict | None:
-        """For a command that has passed."""
+        """Wait for what a command that has passed leaves in the background, and return any failure of that."""
         if self.work.role == "task":
             from aicrun.node.supervising import siblings
 
-            siblings.await_others(
-                lambda: processes.members(self.record, self._resources.spared()), self._pause_and_reap
-            )
+            siblings.await_others(self._processes, self._pause_and_reap)
         return submitted.await_background(self.record, context, self._resources.spared(), self._pause_and_reap)
 
     def _reserve_ports(self) -> environment.Changes:
@@ -348,12 +346,8 @@ class Execution:
         context, watchdog = self._resources.context, self._resources.watchdog
         lasting, was_warned = self._lasting, self._signalling.has_warned
         handed_over = lasting.leave_to_job(verdict, context, was_warned=was_warned) if context else []
-        if (
-            watchdog
-            and not handed_over
-            and lasting.is_meant(verdict)
-            and lasting.has_anything(self._resources.spared())
-        ):
+        is_meant_to_last = not handed_over and lasting.is_meant(verdict)
+        if watchdog and is_meant_to_last and lasting.has_anything(self._resources.spared()):
             verdict = self._explained(verdict) if self.work.keeps else verdict
             if not self._resources.leave_to_allocation():
                 with trace.ignoring(OSError):
@@ -373,9 +367,9 @@ class Execution:
         return verdict
 
     def await_stragglers(self, seconds: float) -> None:
-        """For at most that long: what the command has left running."""
+        """Wait at most that long for what the command has left running."""
         end = time.monotonic() + seconds
-        while time.monotonic() < end and (left := processes.members(self.record, self._resources.spared())):
+        while time.monotonic() < end and (left := self._processes()):
             from aicrun.containers.guards import guard
 
             if all(map(guard.is_client, left)):
@@ -383,12 +377,16 @@ class Execution:
             self.watch.clock.sleep(0.02)
             self._command.reap()
 
+    def _processes(self) -> set[Process]:
+        """Return the command's processes."""
+        return processes.members(self.record, self._resources.spared())
+
     def _pause_and_reap(self, seconds: float) -> None:
         self._command.reap()
         self.watch.pause(seconds)
 
     def _first_aid(self) -> None:
-        """From the backstop's thread, so with no use of the record. The teardown or the guard ends containers."""
+        """End the command's processes from the backstop's thread. The teardown or the guard ends its containers."""
         if self._is_set_up and self._command.started and not (self._ending and self._ending.is_stopping):
             from aicrun.containers.guards import guard
 
@@ -406,20 +404,20 @@ class Execution:
         os._exit(verdict.code)
 
     def _explained(self, verdict: Verdict) -> Verdict:
-        """With the command's last words in the log, and why it may have failed. That is looked into only once."""
+        """Write out the command's last output, and return the verdict with its likely causes, looked into once."""
         verdict = self._unless_output_is_lost(verdict)
         if self._is_explained:
             return verdict
         self._is_explained = True
         is_telling = not self._signalling.has_warned and (not verdict.code or self._role.is_to_blame())
-        return self._diagnosis.hold(verdict, self._resources.context, self._output.files, is_telling=is_telling)
+        return self._diagnosis.explain(verdict, self._resources.context, self._output.files, is_telling=is_telling)
 
     def _note_end_of_output(self) -> None:
         if self._resources.progress.output:
             self._resources.note(output_end=self._output.files[0].size)
 
     def _complete(self, verdict: Verdict, ending: teardown.Teardown, *, signalled: bool) -> Verdict:
-        """Now that the command is gone."""
+        """Return the final verdict, now that the command is gone."""
         if self._command.started and verdict.source not in ("command", "scheduler"):
             from aicrun.runs import judge
 

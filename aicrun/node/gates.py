@@ -4,7 +4,6 @@ import json
 import os
 import socket
 import threading
-from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from aicrun import limits, memory, messages, trace, waiting
@@ -86,11 +85,11 @@ class Gates:
             builders.mend(os.environ, self.opened[0].upstream, self._builder)
             sockets.sweep()
 
-    def close_those_of(self, steps: Iterable[Record]) -> None:
-        """Remove the folders that steps have left for their containers."""
+    def close_those_of_steps(self) -> None:
+        """Remove the folders that an allocation's steps have left for their containers."""
         if self._folder:
-            with trace.ignoring(AicrunError, OSError):  # a later exec's sweep removes what stays
-                self._folder.remove_those_of(step.header.token for step in steps)
+            with trace.ignoring(AicrunError, OSError):  # they hold only a few empty files
+                self._folder.remove_those_of(step.header.token for step in self.record.children())
 
     def serve(self, lifeline: str) -> None:
         """Accept clients in threads of the watchdog, whose messages go to exec from now on."""

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 
 class Resources:
-    """An exec can be ended at any step, so each part is None until it has been taken."""
+    """Takes and releases them. An exec can be ended at any step, so each part is None until it has been taken."""
 
     def __init__(self, work: Work, record: Record, world: World, above: tuple[Record, Context] | None) -> None:
         self.work, self.record, self.world, self.above = work, record, world, above
@@ -42,6 +42,7 @@ class Resources:
         self._spared = processes.children()
 
     def allocate(self, watch: Watch) -> tuple[Allocation, Machine]:
+        """Return the GPUs that the command may use, once they are reserved on a plain host."""
         work, above = self.work, self.above and self.above[1]
         # --timeout has not begun, but no silent controller is waited for beyond what that would have allowed.
         with waiting.briefly(self.settings.timeout + self.settings.grace + 5 if self.settings.timeout else math.inf):
@@ -80,8 +81,8 @@ class Resources:
             self.watchdog.keep_running()
 
     def choose_masks(self, context: Context, machine: Machine, parent: Record | None) -> Context:
-        """In the worktree, since the choice follows the command's scripts. On a head node it is for the tasks."""
-        if not (machine.total or self.work.on_head):
+        """Return the context with its masks. Call this in the worktree, since they follow the command's scripts."""
+        if not (machine.total or self.work.on_head):  # on a head node they are for the tasks
             return context
         inherited = None if self.work.script else contexts.nearest(parent)
         masking = choice.for_command(
@@ -96,18 +97,18 @@ class Resources:
         self.record.write("progress", self.progress)
 
     def placed(self, verdict: Verdict) -> Verdict:
-        """With the job, the node and the GPUs."""
+        """Return the verdict with the job, the node and the GPUs."""
         job = self.progress.job.id if self.progress.job else ""
         return verdict._replace(job=job, node=self.progress.node, gpus=self.progress.gpus)
 
     def spared(self) -> list[Process]:
-        """Our children that are not the command's."""
+        """Return our children that are not the command's."""
         if self.watchdog and self.watchdog.process:
             return [self.watchdog.process, *self._spared]
         return list(self._spared)
 
     def hand_down_locks(self) -> None:
-        """In the command's process."""
+        """Let the command inherit the GPU locks. Call this in its process."""
         if self._reservation:
             self._reservation.hand_down()
 
@@ -125,13 +126,13 @@ class Resources:
         return bool(self._handed_over)
 
     def stand_down(self, verdict: Verdict, ending: Teardown) -> None:
-        """After the teardown. What that could not finish stays with the watchdog and the guard."""
+        """Release everything after the teardown. What that could not finish stays with the watchdog and the guard."""
         may_still_create = False
         if self._gates:
             self._gates.see_to()
             self._gates.close(containers_stay=bool(ending.keeping.handed_over or self._handed_over))
             if self.work.serves_steps:
-                self._gates.close_those_of(self.record.children())
+                self._gates.close_those_of_steps()
             may_still_create = self._gates.has_siblings  # a container's last request may be under way
         if self.watchdog and ending.unanswered:
             self.watchdog.finish(verdict)

@@ -79,7 +79,7 @@ class Watchdog:
 
     @property
     def lifeline(self) -> str:
-        """A guard's input: opening it gives a read end."""
+        """Return the path of a guard's input. Opening it gives a read end."""
         return f"/proc/{os.getpid()}/fd/{self._lifeline}"
 
     def keep_running(self) -> None:
@@ -98,7 +98,7 @@ class Watchdog:
         return bool(noted) and time.monotonic() - _TIME.unpack(noted)[0] < SAME_SENDING
 
     def dismiss(self, *, guard_too: bool) -> None:
-        """A guard that is not dismissed sweeps once more when exec exits."""
+        """End the watchdog. A guard that is not dismissed too sweeps once more when exec exits."""
         self._order(_DISMISS)
         with trace.ignoring(ChildProcessError):
             if self.process and self.process.alive():
@@ -107,13 +107,14 @@ class Watchdog:
             self._tell_guard(_GUARD_DISMISS)
 
     def hold(self) -> bool:
+        """Have the watchdog keep what outlives exec, and return whether it has taken the order."""
         self.keep_running()
         with trace.ignoring(OSError):
             self.record.mark("holding")
         return self._order(_HOLD)
 
     def finish(self, verdict: Verdict) -> None:
-        """exec is about to exit before its teardown is through."""
+        """Have the watchdog finish the teardown, since exec is about to exit."""
         self._order(_FINISH + json.dumps(files.encode(verdict._replace(findings=()))).encode())
 
     def _fork(self) -> None:
@@ -195,7 +196,7 @@ class Watchdog:
             time.sleep(_WATCH_EVERY)
 
     def _take_over(self, order: bytes) -> None:
-        """The guard is told first, since everything else may hang."""
+        """Tear the run down in exec's place. The guard is told first, since everything else may hang."""
         self._is_guarding = False
         self._tell_guard(_GUARD_SWEEP)
         self.charge.output.start_relays()

@@ -47,8 +47,8 @@ class Diagnosis:
         """For an allocation's steps. To take its own would cost each of them time."""
         self.record.write("readings", _Readings(tuple(reading._replace(processes=None) for reading in self.readings)))
 
-    def hold(self, verdict: Verdict, context: Context | None, logs: list[LogFile], *, is_telling: bool) -> Verdict:
-        """The verdict with its likely causes. An outcome that `is_telling` goes into the node's history."""
+    def explain(self, verdict: Verdict, context: Context | None, logs: list[LogFile], *, is_telling: bool) -> Verdict:
+        """Return the verdict with its likely causes. An outcome that `is_telling` goes into the node's history."""
         with causes.as_an_aid():
             verdict = causes.place_by_task(verdict, self.record)
         with causes.as_an_aid():

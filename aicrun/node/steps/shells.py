@@ -10,7 +10,7 @@ from aicrun.records.record import STEPS, Record
 
 
 class Shells:
-    """`env` and `cwd` are the command's, which a shell gets too."""
+    """Starts the step server when a shell asks. `env` and `cwd` are the command's, which a shell gets too."""
 
     def __init__(self, record: Record, env: Mapping[str, str], cwd: str) -> None:
         self.record, self.env, self.cwd = record, env, cwd
