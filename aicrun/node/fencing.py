@@ -39,8 +39,10 @@ def fence(work: Work, context: Context, machine: Machine, record: Record) -> Fen
         from aicrun.containers.commands import launch
         from aicrun.containers.owner import Owner
 
-        owner = Owner(context, machine, record, direct=True)
-        owner.sees_later_calls = lambda: record.nested or _caller_wraps_every_call()
+        def sees_later_calls() -> bool:
+            return record.nested or _caller_wraps_every_call()
+
+        owner = Owner(context, machine, record, direct=True, sees_later_calls=sees_later_calls)
         if prepared := launch.prepare(work.command, owner):
             return Fenced(
                 prepared.argv, {**environment.without_shims(), **prepared.changes}, detaches=prepared.detaches
