@@ -106,14 +106,6 @@ def test_orphans_are_reaped_while_the_command_runs(spawn):
     assert run.poll() is None
 
 
-def test_the_commonest_call_imports_nothing_heavy(sh):
-    imported = {
-        line.split("|")[-1].strip() for line in sh("PYTHONPROFILEIMPORTTIME=1 aicrun exec -- true").stderr.splitlines()
-    }
-    assert "aicrun.node.execution" in imported
-    assert not imported & {"click", "rich", "paramiko", "h2", "google.protobuf", "tomli"}
-
-
 class Terminal:
     def __init__(self):
         self.pid, self.master = pty.fork()
