@@ -16,7 +16,6 @@ from aicrun.errors import AicrunError, Unreachable
 from aicrun.records.identity import Process, command_line_of
 from aicrun.waiting import Wait
 
-IMAGE = image.NAME
 START_TIMEOUT = 60
 EMPTY_TAR = bytes(10240)
 
