@@ -1,4 +1,13 @@
-"""Waiting for what may never answer. Each wait says what it is for, and a cancel brings its end forward."""
+"""Waiting for what may never answer.
+
+A wait for another program is given up at the first of these:
+
+    its own timeout
+    the `each` of any Deadline that the process is in
+    the end of such a Deadline, though the program gets 5 s, or 1 s if another has just hung
+
+Within a Deadline that limits anything, a program that has hung once is not asked again.
+"""
 
 import contextlib
 import math
@@ -11,15 +20,37 @@ from aicrun.errors import Unreachable
 
 TELL_AFTER, _TELL_AGAIN = 4, 60
 SLICE = 0.25
-# Even in a hurry a program gets this long, or only a moment if another has just proved to hang.
 _LAST_CHANCE, _MOMENT = 5, 1
 
-meanwhile: Callable[[], None] | None = None  # looks for a cancel while a program keeps us waiting
 steps = 0  # where this stops growing, the process is stuck in a system call
 _idle = 0
-_hurry_until = _each = math.inf
-_silent: set[str] = set()
 _told: dict[str, float] = {}
+_deadlines: list["Deadline"] = []  # those that have been entered
+
+
+class Deadline:
+    """Limits the waits for other programs while it is entered. Deadlines nest, and the tightest decides.
+
+    It holds for all threads, since a teardown calls engines from several. `poll` is called during each such wait.
+    """
+
+    def __init__(self, *, each: float = math.inf, poll: Callable[[], None] = lambda: None) -> None:
+        self.each, self.poll = each, poll
+        self.end = math.inf  # by time.monotonic
+        self.silent: set[str] = set()  # the programs that have hung
+
+    def __enter__(self) -> "Deadline":
+        _deadlines.append(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self in _deadlines:  # a fork may have left it
+            _deadlines.remove(self)
+        _note_silence(self.silent)
+
+    def end_by(self, end: float) -> None:
+        """Bring the end forward to that time."""
+        self.end = min(self.end, end)
 
 
 class Wait:
@@ -28,15 +59,15 @@ class Wait:
     def __init__(self, what: str, timeout: float = math.inf, party: str = "") -> None:
         self.what, self.timeout, self.party = what, timeout, party
         self.began = time.monotonic()
-        if party in _silent:
+        if any(party in deadline.silent for deadline in _entered()):
             raise Unreachable(f"{party} does not answer.")
 
     def tick(self) -> None:
-        """Raises Unreachable once the time is up."""
+        """Raise Unreachable once the time is up, and say what a long wait is for."""
         step()
         waited = time.monotonic() - self.began
-        if self.party and meanwhile:
-            meanwhile()
+        for deadline in _entered() if self.party else ():
+            deadline.poll()
         if waited >= self._allowed():
             self.failed()
             raise Unreachable(f"{self.party or self.what} gave no answer in {text.duration(waited)}.")
@@ -45,26 +76,57 @@ class Wait:
             messages.note(f"waiting for {self.what} ({text.duration(waited)} so far)")
 
     def failed(self) -> None:
-        """Where time is short, a program that was slow to fail is not asked again."""
-        is_short = min(_hurry_until, _each) < math.inf
-        if self.party and is_short and time.monotonic() - self.began >= TELL_AFTER:
-            _silent.add(self.party)
+        """Note that the program has failed. If that took long, it counts as hung."""
+        if self.party and time.monotonic() - self.began >= TELL_AFTER:
+            _note_silence({self.party})
 
     def _allowed(self) -> float:
         if not self.party:
             return self.timeout
-        return min(self.timeout, _each, max(_hurry_until - self.began, _MOMENT if _silent else _LAST_CHANCE))
+        at_least = _MOMENT if met_silence() else _LAST_CHANCE
+        return min([self.timeout, *(min(one.each, max(one.end - self.began, at_least)) for one in _entered())])
+
+
+def briefly(seconds: float) -> Deadline:
+    """Return a deadline within which a program that hangs costs that long once."""
+    return Deadline(each=seconds)
+
+
+def met_silence() -> bool:
+    """Return whether a program has hung within the present deadlines."""
+    return any(deadline.silent for deadline in _entered())
+
+
+def is_late() -> bool:
+    """Return whether the end of a deadline has passed."""
+    return any(time.monotonic() > deadline.end for deadline in _entered())
+
+
+def leave_deadlines() -> None:
+    """Leave all deadlines. This is for a fork that nobody waits for."""
+    _deadlines.clear()
+
+
+def _entered() -> tuple[Deadline, ...]:
+    """Return a copy, since another thread may enter or leave one meanwhile."""
+    return tuple(_deadlines)
+
+
+def _note_silence(parties: set[str]) -> None:
+    for deadline in _entered():
+        if min(deadline.each, deadline.end) < math.inf:
+            deadline.silent |= parties
 
 
 def step() -> None:
-    """A sign that this process is getting on."""
+    """Note that this process is getting on."""
     global steps
     steps += 1
 
 
 @contextlib.contextmanager
 def idle() -> Iterator[None]:
-    """For a system call that may rightly block for any time, such as a write to a pager."""
+    """Mark a system call that may rightly block for any time, such as a write to a pager."""
     global _idle
     _idle += 1
     try:
@@ -76,41 +138,6 @@ def idle() -> Iterator[None]:
 
 def is_idle() -> bool:
     return _idle > 0
-
-
-def hurry(until: float) -> None:
-    """Somebody waits for this process to end. From this time on, programs that have not answered are given up."""
-    global _hurry_until
-    _hurry_until = min(_hurry_until, until)
-
-
-def met_silence() -> bool:
-    """Whether a program has hung within the present block or hurry."""
-    return bool(_silent)
-
-
-def is_late() -> bool:
-    return time.monotonic() > _hurry_until
-
-
-def relax() -> None:
-    """Nobody waits for this process any more."""
-    global _hurry_until, meanwhile
-    _hurry_until, meanwhile = math.inf, None
-    _silent.clear()
-
-
-@contextlib.contextmanager
-def briefly(seconds: float) -> Iterator[None]:
-    """Within this block, a program that hangs costs that long once."""
-    global _each
-    before, _each = _each, min(_each, seconds)
-    try:
-        yield
-    finally:
-        _each = before
-        if min(_hurry_until, _each) == math.inf:
-            _silent.clear()
 
 
 def ready(descriptor: int, seconds: float | None, *, writing: bool = False) -> bool:

@@ -61,8 +61,7 @@ def _backstop(ending: watch.Watch, mine: Settings) -> Backstop:
         aside(lambda: messages.error(verdict.reason, HUNG), 0.5)
         os._exit(verdict.code)
 
-    backstop = Backstop(ending, mine.grace, mine.path("state_dir"))
-    backstop.give_up, backstop.timeout = give_up, mine.timeout
+    backstop = Backstop(ending, mine.grace, mine.path("state_dir"), give_up=give_up, timeout=mine.timeout)
     backstop.start()
     backstop.stop_looking()  # that watch is the attendant's to check
     return backstop
@@ -90,7 +89,7 @@ class _Attendant:
             try:
                 self.ending.pause(0.1)
             except watch.Ended as ended:
-                self.ending.conditions.clear()
+                self.ending.start_over()
                 # The same cancel often comes twice at once: to the process, and to its group.
                 if self.cancelled and time.monotonic() - self._cancelled_at > 1:
                     messages.note("not waiting for the teardown, which goes on")

@@ -46,8 +46,8 @@ class Session:
         self.jobs = Jobs(record, self.plan, world)
         self.logs = Logs(record, world.clock)
         self.watch, self.lookout = self._watch(), Lookout(record, world.clock, _SLOWEST_GLANCE)
-        self.backstop = Backstop(self.watch, world.settings.grace, world.store.path, (signal.SIGINT, spawn.CANCEL))
-        self.backstop.first_aid = self._first_aid
+        ending = (signal.SIGINT, spawn.CANCEL)
+        self.backstop = Backstop(self.watch, world.settings.grace, world.store.path, ending, first_aid=self._first_aid)
         self.attempts = Attempts(record, self.plan, world, self.jobs, self.watch)
         self._roll_call = RollCall(record, world.clock)
         self._server: Record | None = None  # of an allocation's steps
@@ -82,7 +82,7 @@ class Session:
     def _watch(self) -> watch.Watch:
         found = watch.Watch(self.world.clock, self.world.signals())
         found.signals.catch([spawn.CANCEL])
-        found.on_signal = self._cancel_by_signal
+        found.route_signals(found.ending, self._cancel_by_signal)
         found.add(watch.on_file(self._yield_to_successor))
         found.add(watch.on_file(self.record.sentinel))
         found.add(self._out_of_time)
@@ -156,7 +156,7 @@ class Session:
 
     def _stand_by(self, verdict: Verdict) -> None:
         """The client gets its verdict and leaves. The job's exec keeps the time."""
-        self.watch.conditions = [watch.on_file(self._yield_to_successor), watch.on_file(self.record.sentinel)]
+        self.watch.start_over(watch.on_file(self._yield_to_successor), watch.on_file(self.record.sentinel))
         if not self.record.verdict():
             ending = teardown.Teardown(self.record, self.world)
             self.record.write("verdict", self._gather(verdict, ending), replace=False)

@@ -144,7 +144,7 @@ class Watchdog:
             trace.party = "watchdog"
             signal.set_wakeup_fd(-1)
             self._catch_signals()
-            waiting.relax()
+            waiting.leave_deadlines()
             os.setsid()
             os.close(self._orders)
             os.chdir("/")

@@ -73,8 +73,8 @@ class _Agent:
             self.send("end", {"verdict": verdict})
             os._exit(0)
 
-        backstop = Backstop(None, mine.grace, mine.path("state_dir"))
-        backstop.give_up, backstop.timeout = give_up, mine.timeout if request.plan else 0
+        timeout = mine.timeout if request.plan else 0
+        backstop = Backstop(None, mine.grace, mine.path("state_dir"), give_up=give_up, timeout=timeout)
         backstop.start()
         return backstop
 

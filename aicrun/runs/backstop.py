@@ -8,6 +8,7 @@ keeps the time. Counted from the moment at which the run is to end:
     grace + 7 s    a process that is stuck gives up too, and exits
 """
 
+import contextlib
 import threading
 import time
 from collections.abc import Callable, Collection
@@ -37,32 +38,46 @@ class Backstop:
         timeout: float = 0,
         may_speak: Callable[[], bool] = lambda: True,
     ) -> None:
-        self.watch, self.grace, self.place, self.ending = watch, grace, place, ending
-        self.first_aid, self.give_up, self.may_speak = first_aid, give_up, may_speak
-        self.last_aid: Callable[[], object] = lambda: None  # just before it gives up; it must not hang
-        self.deadline: tuple[float, Verdict] | None = None  # for an owner without a watch of its own
-        self.timeout = timeout  # before there is a deadline: for how long the process may be stuck
+        self._watch, self._grace, self._place, self._ending = watch, grace, place, ending
+        self._first_aid, self._give_up, self._may_speak = first_aid, give_up, may_speak
+        self._timeout = timeout  # before there is a time limit: for how long the process may be stuck
+        self._last_aids: list[Callable[[], object]] = []
+        self._limit: tuple[float, Verdict] | None = None
         self._ended: tuple[float, Verdict] | None = None
-        self._stuck_for, self._is_aided, self._is_on = 0.0, False, False
+        self._stuck_for, self._is_aided, self._is_on, self._is_looking = 0.0, False, False, True
+        self._entered = contextlib.ExitStack()
+        self._deadline = waiting.Deadline(poll=self._glance)
 
     def start(self) -> None:
         self._is_on = True
-        waiting.meanwhile = self._glance
+        self._entered.enter_context(self._deadline)
         threading.Thread(target=self._keep_time, daemon=True).start()
 
     def stop(self) -> None:
         self._is_on = False
-        waiting.relax()
+        self._entered.close()
+
+    def add_last_aid(self, action: Callable[[], object]) -> None:
+        """Have this called just before the process gives up. It must not hang."""
+        self._last_aids.append(action)
+
+    def set_limit(self, when: float, verdict: Verdict) -> None:
+        """Take the run to be over at that time. This is for an owner without a watch of its own."""
+        self._limit = when, verdict
+
+    def clear_limit(self) -> None:
+        self._limit = None
 
     def end(self, verdict: Verdict, *, ago: float = 0) -> None:
+        """Note that the run is to end, and start counting."""
         self._ended = self._ended or (time.monotonic() - ago, verdict)
 
     def stop_looking(self) -> None:
-        """The teardown leaves a sentinel of its own, which is no reason to hurry."""
-        waiting.meanwhile = None
+        """Stop checking the watch during waits. The teardown leaves a sentinel, which is no reason to hurry."""
+        self._is_looking = False
 
     def _glance(self) -> None:
-        if self.watch and not self._ended and (verdict := self.watch.glance()):
+        if self._watch and self._is_looking and not self._ended and (verdict := self._watch.glance()):
             self.end(verdict)
 
     def _keep_time(self) -> None:
@@ -75,44 +90,45 @@ class Backstop:
             is_stuck = steps == waiting.steps and not waiting.is_idle()
             self._stuck_for = self._stuck_for + waiting.SLICE if is_stuck else 0
             steps = waiting.steps
-            if self._stuck_for == waiting.TELL_AFTER and self.may_speak():
-                aside(lambda: messages.note(f"waiting for a file system, such as that of {self.place}"))
-            for number in self.watch.signals.peek() if self.watch else ():
-                if self.watch and number in (self.ending or self.watch.ending):
+            if self._stuck_for == waiting.TELL_AFTER and self._may_speak():
+                aside(lambda: messages.note(f"waiting for a file system, such as that of {self._place}"))
+            for number in self._watch.signals.peek() if self._watch else ():
+                if self._watch and number in (self._ending or self._watch.ending):
                     self.end(Verdict.signalled(number))
             if due := self._due():
                 self._enforce(*due)
-            elif self.timeout and self._stuck_for > self.timeout + self.grace + GIVE_UP:
-                limit = text.duration(self.timeout)
-                self._give_up(Verdict.timed_out(f"a file system has hung for more than {limit}, the --timeout"))
+            elif self._timeout and self._stuck_for > self._timeout + self._grace + GIVE_UP:
+                limit = text.duration(self._timeout)
+                self._abandon(Verdict.timed_out(f"a file system has hung for more than {limit}, the --timeout"))
 
     def _due(self) -> tuple[float, Verdict] | None:
-        reasons = (self._ended, self.deadline, self.watch and self.watch.deadline)
+        reasons = (self._ended, self._limit, self._watch and self._watch.deadline)
         come = [reason for reason in reasons if reason and reason[0] <= time.monotonic()]
         return min(come, key=lambda reason: reason[0], default=None)
 
     def _enforce(self, since: float, verdict: Verdict) -> None:
-        waiting.hurry(since + self.grace + GIVE_UP_CALLS)
+        self._deadline.end_by(since + self._grace + GIVE_UP_CALLS)
         late = time.monotonic() - since
         if late >= FIRST_AID and not self._is_aided:
             self._is_aided = True
-            aside(self.first_aid)
-        if late >= self.grace + GIVE_UP and self._stuck_for >= _STUCK:
-            self._give_up(verdict)
+            aside(self._first_aid)
+        if late >= self._grace + GIVE_UP and self._stuck_for >= _STUCK:
+            self._abandon(verdict)
 
-    def _give_up(self, verdict: Verdict) -> None:
-        self.last_aid()
-        self.give_up(verdict)
+    def _abandon(self, verdict: Verdict) -> None:
+        for action in self._last_aids:
+            action()
+        self._give_up(verdict)
 
     def await_stuck(self) -> bool:
-        """For a first aid that is needed only then. False if the process gets to its end without."""
+        """Wait until the process is stuck. Return False if it gets to its end without."""
         while self._is_on and self._stuck_for < _STUCK:
             time.sleep(waiting.SLICE)
         return self._is_on
 
 
 def aside(action: Callable[[], object], patience: float = 0) -> threading.Thread:
-    """In a thread, since it may hang as well."""
+    """Run the action in a thread, since it may hang as well."""
     thread = threading.Thread(target=action, daemon=True)
     thread.start()
     thread.join(patience)

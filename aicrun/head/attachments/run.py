@@ -39,7 +39,7 @@ class Attachment:
         self.request, self.plan, self.clock = request, request.plan, world.clock
         store, settings = world.store, world.settings
         self.backstop = backstop or Backstop(None, settings.grace, store.path)
-        self.backstop.last_aid = self._signal_session  # the run must not go on once its client has been told its end
+        self.backstop.add_last_aid(self._signal_session)  # the run must not go on once its client is told of its end
         self._session: Process | None = None
         self._owes_signal = False
         self._running: set[Path] = set()
@@ -191,14 +191,14 @@ class Attachment:
         if not (self.plan and (limit := self.plan.settings.timeout)):
             return
         verdict = Verdict.timed_out(f"the run's --timeout of {text.duration(limit)} has passed")
-        if self.plan.kind == "run":
-            self.backstop.deadline = self.backstop.deadline or (self.clock.now() + limit, verdict)
-            return
-        running = {one.path for one in self.record.latest_scripts() if one.progress().started and not one.closing()}
+        if self.plan.kind == "run":  # its limit counts from the start
+            running = {self.record.path}
+        else:
+            running = {one.path for one in self.record.latest_scripts() if one.progress().started and not one.closing()}
         if running - self._running:
-            self.backstop.deadline = self.clock.now() + limit, verdict
+            self.backstop.set_limit(self.clock.now() + limit, verdict)
         elif not running:
-            self.backstop.deadline = None
+            self.backstop.clear_limit()
         self._running = running
 
 
