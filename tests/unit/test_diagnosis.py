@@ -23,7 +23,8 @@ SAMPLES = {
         "NCCL WARN NET/IB : Got async event : port error",
     ],
     "engine-down": [
-        "docker: Cannot connect to the Docker daemon at unix:///var/run/docker.sock. Is the docker daemon running?"
+        "docker: Cannot connect to the Docker daemon at unix:///var/run/docker.sock. Is the docker daemon running?",
+        "failed to connect to the docker API at unix:///var/run/docker.sock; check if the path is correct",
     ],
     "disk-full": ["docker: write /var/lib/docker/tmp/GetImageBlob1: no space left on device."],
     "gpu-hang": ["HW Exception by GPU node-4 (Agent handle: 0x5581) reason :GPU Hang"],
@@ -52,7 +53,10 @@ SAMPLES = {
     "worker-killed": ["traceback : Signal 9 (SIGKILL) received by PID 4711"],
     "collective": ["[Rank 3] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=9, OpType=ALLREDUCE)"],
     "host-oom": ["ray.exceptions.OutOfMemoryError: Work was killed due to the node running low on memory."],
-    "image": ["docker: Error response from daemon: pull access denied for app, repository does not exist"],
+    "image": [
+        "docker: Error response from daemon: pull access denied for app, repository does not exist",
+        "docker: Error response from daemon: error from registry: denied",
+    ],
     "engine-permission": [
         "permission denied while trying to connect to the Docker daemon socket at unix:///var/run/docker.sock"
     ],

@@ -4,6 +4,7 @@ from http import HTTPStatus
 from ipaddress import ip_network
 from typing import Any, NoReturn
 
+from aicrun import trace
 from aicrun.containers import labels, neighbours, resources
 from aicrun.containers.api import Answer
 from aicrun.containers.engine import Container
@@ -28,8 +29,9 @@ def create(call: Call, view: JobView) -> Answer:
         except Hidden:
             [document["Name"]] = names.mapped(name, [marks.get(labels.SCOPE, view.scopes[0])])
         answer = call.send(document)
-    if b"overlaps" in answer.body:
-        _must_not_overlap(document, view)
+    if not answer.is_ok:
+        with trace.ignoring(ValueError):  # The engine has said what is wrong with the subnet.
+            _must_not_overlap(document, view)
     return view.unmapped(answer)
 
 
