@@ -199,7 +199,7 @@ def test_what_only_newer_engines_can_do_with_images(cluster):
         f"""
         {CLASSIC} -t app ours >&2; echo built >&2; await go
         docker run --rm --mount type=image,source=app,target=/app rig/busybox cat /app/name
-        docker rmi --force --platform linux app; docker run --rm app
+        docker rmi --force --platform linux app; docker run --rm --pull never app
         docker pull -q {REGISTRY}/app@{digest} >&2; docker rmi {REGISTRY}/app@{digest} | grep -c Deleted
         docker buildx build --allow device ours || echo refused
         """,

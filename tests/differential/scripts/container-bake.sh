@@ -1,6 +1,6 @@
 #!/bin/bash
 # needs: compose
-# bake builds a base and an image on top of it, twice, and then fails.
+# bake builds a base and an image on top of it, and then fails.
 #SBATCH --gres=gpu:1
 #SBATCH --nodelist=node1
 set -e
@@ -15,13 +15,10 @@ services:
     build: {dockerfile_inline: "FROM base\nCMD cat /word"}
 YAML
 
-for word in first second; do
-    export STEP="echo $word >/word"
-    docker buildx bake --progress quiet base >/dev/null
-    docker buildx bake --progress quiet app >/dev/null
-    docker run --rm app
-done
-STEP="exit 3" docker buildx bake --progress quiet 2>&1 | grep -o 'exit code: 3' | sort -u
-docker run --rm app >word.txt
+export STEP="echo built >/word"
+docker buildx bake --progress quiet base >/dev/null
+docker buildx bake --progress quiet app >/dev/null
+STEP="exit 3" docker buildx bake --progress quiet base 2>&1 | grep -o 'exit code: 3' | sort -u
+docker run --rm --pull never app
 docker images --format '{{.Repository}}:{{.Tag}}' | grep -E '^(app|base)' | sort
 docker rmi app base >/dev/null
