@@ -95,12 +95,12 @@ class Follower:
         return None
 
     def copies(self, status: JobStatus) -> int:
-        """Return on how many nodes its script must have passed. Each one on which it has begun is among them."""
+        """Return how many copies of its script must have passed. Each one that has begun is among them."""
         if self.submission.per_node:
             return max(len(hostlist.expand(status.nodes)), 1)
-        if status.script_placement == "batch-host" or (self.submission.has_launcher and not status.script_placement):
-            return max(len(self.scripts.of_job(status.id)), 1)
-        return self.scheduler.script_copies(status)
+        placement = status.script_placement
+        runs_once = placement == "batch-host" if placement else self.submission.has_launcher
+        return max(1 if runs_once else self.scheduler.script_copies(status), len(self.scripts.of_job(status.id)))
 
     @property
     def is_due(self) -> bool:

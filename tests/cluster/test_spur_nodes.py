@@ -102,3 +102,34 @@ def test_in_spurs_container_the_users_text_decides_too(cluster):
     assert ranks(cluster, "aicrun submit -- first.sh") == ranks(cluster, "aicrun run -- sbatch first.sh") == FIRST
     assert ranks(cluster, "aicrun run -- sbatch every.sh") == BOTH
     cluster.assert_nothing_left()
+
+
+def test_a_later_spur_that_reports_the_first_node_alone_is_believed(cluster):
+    """A stand-in for a site whose script_placement is batch-host."""
+    path = cluster.wrap(
+        "spur",
+        """
+        [ $1 != sbatch ] || echo ' srun' >>"${@: -1}"
+        [ $1 != scontrol ] || { $real "$@" | sed 's/^   NodeList=/   ScriptPlacement=batch-host\\n&/'; exit; }
+        """,
+    )
+    cluster.write("job.sh", f"#!/bin/sh\n#SBATCH -N2\n{NOTE}")
+    assert ranks(cluster, f"{path} {PLAIN} aicrun submit -- job.sh") == FIRST
+
+
+def test_an_allocation_of_two_nodes_runs_a_step_once(cluster):
+    cluster.write("job.sh", f"#!/bin/sh\n{NOTE}")
+    key = cluster.sh("aicrun alloc -N2").strip()
+    assert cluster.run(f"aicrun step --in {key} -- ./job.sh").returncode == 0 and cluster.read("ran").split() == FIRST
+    cluster.sh(f"aicrun cleanup --run {key}")
+    cluster.assert_nothing_left()
+
+
+def test_each_copy_counts_where_spur_starts_one_for_each_task(cluster):
+    """A stand-in for --mpi=pmix, under which SPUR ignores the copies' exit codes."""
+    tasks = "for n in 0 1; do SPUR_MPI_TYPE=pmix SPUR_LOCALID=\\$n bash $script.task; done; true"
+    path = cluster.wrap(
+        "spur", f'[ $1 != sbatch ] || {{ script=${{@: -1}}; cp $script{{,.task}}; echo "{tasks}" >$script; }}'
+    )
+    cluster.write("job.sh", f"#!/bin/sh\n{NOTE}\n[ $SPUR_LOCALID = 1 ] || exit 5")
+    assert ranks(cluster, f"{path} aicrun submit -- job.sh", 5) == FIRST * 2
