@@ -39,10 +39,12 @@ def must_be_allowed(engine: Engine, request: Request) -> None:
 
 
 def denial(engine: Engine, host_config: Mapping[str, object]) -> str:
-    """Return the engine's words if the site's plugin denies such a container. It is created, and never started."""
+    """Return the engine's words if the site's plugin denies such a container. It is never started.
+
+    The plugin is asked before the image is looked up, so that need not exist. A site may deny making it.
+    """
     if not (api := engine.api):
         return ""
-    image.make(engine)
     request = {"Image": image.NAME, "Cmd": ["/bin/true"], "Labels": labels.of_errand(), "HostConfig": host_config}
     answer = api.ask("POST", "/containers/create", request)
     if answer.is_ok:
