@@ -211,21 +211,23 @@ class Teardown:
         return Stopping(use, self.record.header.token, self.grace, tells=self.keeping.names_running).finish
 
     def _clean_up_other_nodes(self) -> None:
-        """Have a job tear down each of a session's execs that was killed on another host, and had no guard."""
+        """Have a job tear down each of a session's execs that had no guard, and was killed or has left pins."""
         with self.step():
             if self.record.header.kind == "exec":
                 return
             from aicrun.records import lifecycle
             from aicrun.runs import cleanup_jobs, unkept
 
-            killed = []
+            unfinished = []
             for child in self.record.children():
                 with trace.ignoring(AicrunError, OSError):  # the next step reports a record that cannot be read
                     is_open = child.closing() != Closing() and child.header.creator.host != this_host()
-                    if is_open and _lacks_guard(child):
+                    if not fresh.is_absent(child.path / "job-pins"):
+                        unfinished.append(child)
+                    elif is_open and _lacks_guard(child):
                         facts = unkept.observe_closely(child, self.world)
-                        killed += [child] if lifecycle.remedy(facts) == "tear down" else []
-            self.unchecked += cleanup_jobs.run(killed, self.world, self.job_patience)
+                        unfinished += [child] if lifecycle.remedy(facts) == "tear down" else []
+            self.unchecked += cleanup_jobs.run(unfinished, self.world, self.job_patience)
 
     def _take_over_execs_below(self) -> None:
         with self.step():
@@ -295,9 +297,13 @@ def _lacks_guard(record: Record) -> bool:
 
 def serve(*paths: str) -> int:
     """Tear down these execs, whose job has ended. This is the command of a cleanup job."""
+    from aicrun.containers.images import pin_keeping
+
     for record in (Record(Path(path)) for path in paths):
         if context := record.read("context", Context):
-            Teardown(record, World(context.settings, Store.of(record.root)), grace=0).take_over(EXEC_KILLED)
+            if record.closing() != Closing():
+                Teardown(record, World(context.settings, Store.of(record.root)), grace=0).take_over(EXEC_KILLED)
+            pin_keeping.end_after_job(record, context.settings)
     return 0
 
 

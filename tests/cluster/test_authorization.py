@@ -5,6 +5,7 @@ import os
 
 import pytest
 
+from aicrun.containers.guards import image
 from tests.rig import authz
 from tests.rig.cluster import GATE, STUBBORN
 from tests.waiting import until
@@ -184,4 +185,20 @@ def test_doctor_names_the_plugin_and_what_it_denies(cluster, level, unwell):
     denied = f"binds of /, /dev, /proc, /home{socket}; --privileged, --pid=host"
     assert checks["authorization"]["detail"] == f"the plugin rig-authz denies {denied}"
     assert [name for name, check in checks.items() if check["result"] != "ok"] == unwell
+    cluster.assert_nothing_left()
+
+
+def test_a_site_that_denies_new_images_still_gives_gpus_and_still_judges_the_request(cluster):
+    cluster.run(f"docker rmi {image.NAME}")
+    deny(cluster, "/images/create --gpus")
+    line = "aicrun exec -- docker run --rm {} rig/busybox true 2>>errors && echo 0 || echo $?"
+    output = cluster.in_job("\n".join(map(line.format, ("--device /dev/dri", "--gpus 1"))))
+    assert output.split() == ["0", "125"] and "--gpus is not allowed" in cluster.read("errors"), cluster.read("errors")
+    assert "the plugin rig-authz denies binds of /," in cluster.run("aicrun doctor").stdout
+
+
+def test_without_the_socket_the_pins_of_a_job_that_has_only_tasks_go_with_the_run(cluster):
+    deny(cluster, level="socket")
+    done = cluster.run("aicrun run -- srun docker tag rig/busybox mine")
+    assert done.returncode == 0 and not tags(cluster) and "warning" not in done.stderr, done.stderr
     cluster.assert_nothing_left()

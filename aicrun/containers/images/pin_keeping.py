@@ -60,6 +60,13 @@ def end(record: Record) -> list[str]:
     return [trouble for use in record.read_all("pins", Pinning) if (trouble := _remove(*use))]
 
 
+def end_after_job(record: Record, settings: Settings) -> None:
+    """Remove the pins that a task had to leave for its job's later steps, if that job has ended."""
+    for use in record.read_all("job-pins", Pinning):
+        for _, remove in abandoned(use.engine, settings):
+            remove()
+
+
 def abandoned(engine: Engine, settings: Settings) -> Iterator[tuple[str, Callable[[], str | None]]]:
     """Yield the pins of this user's ended jobs, each job's with a function that removes them."""
     for image in Store(engine).listing(pins.LABEL, f"{labels.UID}={labels.of_job(None)[labels.UID]}"):
@@ -81,7 +88,9 @@ def _guard(engine: Engine, owner: Owner, marks: dict[str, str], last: Record | N
     except AicrunError as error:
         if last:
             last.mark("unguarded-pins")
-        if not (last and owner.has_session):
+        elif owner.has_session:
+            owner.record.write(f"job-pins/{engine.name}", Pinning(engine, scope))
+        if not owner.has_session:
             advice = "If the job is killed outright, they stay until your next job makes a tag, or `cleanup --orphans`."
             owner.once("unguarded", f"no guard can remove this job's private tags: {error}", advice)
 
