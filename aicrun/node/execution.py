@@ -44,6 +44,7 @@ if TYPE_CHECKING:
     from aicrun.node.supervising.stalls import Stall
 
 _PUBLISH_EVERY = 0.25
+_ASK_ABOUT_JOB_EVERY = 5
 _SLOWEST_GLANCE = 3  # a cancel also comes as a signal, but not to a step or a rank
 
 
@@ -310,6 +311,12 @@ class Execution:
             self._stall = Stall(self.record, self._output, limit, self._resources.spared, elsewhere)
             self.watch.add(self._stall.check)
         self.watch.add(watch.on_file(upkeep.look_at_record))
+        if context.allocation.scheduler == "spur" and not (context.allocation.batch or self._above):
+            from aicrun.node import own_job
+
+            # When a job ends, SPUR gives its GPUs to the next one, and signals only its batch script.
+            has_ended = functools.partial(own_job.verdict_if_ended, context.allocation, self.settings)
+            self.watch.add_every(_ASK_ABOUT_JOB_EVERY, has_ended, after=_ASK_ABOUT_JOB_EVERY)
         with self._signalling.while_command_runs():
             status = self._command.wait(upkeep.see_to, self._lookout)
         upkeep.finish()

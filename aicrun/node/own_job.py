@@ -1,7 +1,8 @@
-"""The job that a signalled exec runs in."""
+"""The job that an exec runs in."""
 
 from aicrun import messages, trace
 from aicrun.errors import AicrunError
+from aicrun.records.verdict import Verdict
 from aicrun.schedulers import detect
 from aicrun.schedulers.base import Allocation, JobStatus
 from aicrun.settings import Settings
@@ -16,6 +17,14 @@ def is_ending_unseen(allocation: Allocation, settings: Settings) -> bool:
 def may_be_ending(allocation: Allocation, settings: Settings) -> bool:
     statuses = _statuses(allocation, settings)
     return statuses is not None and not any(status.state == "RUNNING" for status in statuses)
+
+
+def verdict_if_ended(allocation: Allocation, settings: Settings) -> Verdict | None:
+    """Return the verdict for a command whose job has ended or been requeued. No answer is no end."""
+    for status in _statuses(allocation, settings) or ():
+        if status.final or status.state == "PENDING":
+            return Verdict.cancelled(f"its job {status.id} is {status.state}")
+    return None
 
 
 def _statuses(allocation: Allocation, settings: Settings) -> list[JobStatus] | None:

@@ -85,9 +85,9 @@ class Watch:
     def add(self, condition: Condition) -> None:
         self.conditions.append(condition)
 
-    def add_every(self, seconds: float, condition: Condition) -> None:
-        """For one that costs too much to check at every turn."""
-        due = 0.0
+    def add_every(self, seconds: float, condition: Condition, *, after: float = 0) -> None:
+        """Add one that costs too much to check at every turn. Its first check is `after` that many seconds."""
+        due = self.clock.now() + after
 
         def when_due() -> Verdict | None:
             nonlocal due

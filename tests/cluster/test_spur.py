@@ -46,6 +46,7 @@ def test_each_task_in_an_salloc_gets_its_slice_and_the_shell_is_refused(cluster,
     cluster.write("shell", f"#!/bin/sh\nsrun -n2 {cluster.cwd}/task; aicrun exec -- true; echo exit $?")
     done = cluster.run(f"SHELL={cluster.cwd}/shell salloc -w node1 --gpus 4")
     assert "exit 125" in done.stdout and "does not include head" in done.stderr, done
+    assert "overridden" not in done.stdout + done.stderr
     assert [seen(cluster.read(name)) for name in ("task0", "task1")] == [cluster.gpus(3, 2), cluster.gpus(5, 2)]
 
 
@@ -118,6 +119,16 @@ def test_scancel_leaves_no_container_though_the_script_is_pid_1(cluster, guard):
     job = cluster.sbatch(f"AICRUN_GUARD={guard} aicrun exec -- docker run rig/busybox {STUBBORN}", "--gpus 1")
     job.await_output("started")
     cluster.sh(f"scancel {job.id}")
+    cluster.assert_nothing_left()
+
+
+def test_scancel_ends_steps_though_spur_does_not_signal_them(cluster):
+    cluster.write("task", f"#!/bin/sh\ndocker run rig/busybox {STUBBORN}")
+    starts = ("aicrun submit -N2 -- srun", "aicrun run -- srun -w node1", "srun -w node2 aicrun exec --")
+    runs = [cluster.spawn(f"exec {start} {cluster.cwd}/task") for start in starts]
+    until(lambda: len(cluster.processes("^sh -c trap", "root")) == 4, timeout=120)
+    cluster.sh(f"scancel {' '.join(cluster.jobs())}")
+    assert all(run.wait() for run in runs)
     cluster.assert_nothing_left()
 
 

@@ -52,6 +52,8 @@ def wishes(
 
 def _at_start(allocation: Allocation) -> dict[str, str] | None:
     """The variables with which the script or task began. None if this process has taken its place."""
+    if allocation.scheduler == "spur" and allocation.rest_of_job and os.environ.get("SPUR_NTASKS", "1") != "1":
+        return None  # the first process is SPUR's wrapper, which gives each task other masks than it has itself
     here, first = [os.environ.get(name) for name in _PLACE], None
     for process in ancestors() if allocation.job else ():
         variables = environment_of(process.pid)
