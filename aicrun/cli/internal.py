@@ -43,8 +43,11 @@ def _exec(*command: str) -> int:
     return exec_direct.execute(command, {}, keep_job=True)
 
 
-def _task(parent: str, job_name: str, *command: str) -> int:
-    """A task of an srun that a shim has seen. The shim's name for the step has taken the place of `job_name`."""
+def _task(parent: str, token: str, job_name: str, *command: str) -> int:
+    """A task of an srun that a shim has seen. The shim's name for the step has taken the place of `job_name`.
+
+    With a `token`, a failure is put on file under it, for a scheduler that may lose the task's exit code.
+    """
     from aicrun.cli import exec_direct
     from aicrun.containers.context import Context
     from aicrun.node.execution import Execution
@@ -59,6 +62,11 @@ def _task(parent: str, job_name: str, *command: str) -> int:
     record = Record(Path(parent))
     context = record.read("context", Context)  # None on a node that does not share the state directory
     settings = context.settings.handed_down() if context else load()
-    return exec_direct.conclude(
+    code = exec_direct.conclude(
         Execution(Work(command, keep_job=True, role="task", stands_in=True), settings, record if context else None)
     )
+    if code and token and context:
+        from aicrun.runs import submissions
+
+        submissions.note_failed_task(record.root, token, code)
+    return code

@@ -52,6 +52,16 @@ def exit_of(root: Record, token: str) -> Exit | None:
     return root.salvage(f"exits/{token}", Exit)
 
 
+def note_failed_task(root: Record, token: str, code: int) -> None:
+    root.write(f"exits/{token}-task", Exit(code), replace=False)
+
+
+def code_of_tasks(root: Record, token: str) -> int:
+    """Return the exit code of the first task of an srun that has failed, or 0."""
+    failed = root.read(f"exits/{token}-task", Exit)
+    return failed.code if failed else 0
+
+
 def note_cancel(root: Record, token: str, cancel: Cancel) -> None:
     root.write(f"cancels-{token}/{files.new_token()}", cancel)
 

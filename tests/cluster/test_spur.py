@@ -122,6 +122,14 @@ def test_scancel_leaves_no_container_though_the_script_is_pid_1(cluster, guard):
     cluster.assert_nothing_left()
 
 
+@pytest.mark.parametrize("start", ["submit -N1 -n2", "run"])
+def test_a_failed_task_counts_though_spur_drops_its_code(cluster, start):
+    cluster.write("task", "#!/bin/sh\nexit $((SPUR_LOCALID * $1))")
+    task = f"srun -N1 -n2 {cluster.cwd}/task"
+    done = cluster.run(f"aicrun {start} -- sh -c '{task} 0 && {task} 3'")
+    assert done.returncode == 3 and (done.stdout + done.stderr).count("a task exited 3") == 1, done
+
+
 def test_scancel_ends_steps_though_spur_does_not_signal_them(cluster):
     cluster.write("task", f"#!/bin/sh\ndocker run rig/busybox {STUBBORN}")
     starts = ("aicrun submit -N2 -- srun", "aicrun run -- srun -w node1", "srun -w node2 aicrun exec --")

@@ -5,7 +5,7 @@ import os
 import subprocess
 from typing import IO, NoReturn
 
-from aicrun import limits, options, programs, trace
+from aicrun import limits, messages, options, programs, trace
 from aicrun.containers.context import Context
 from aicrun.errors import REFUSED, AicrunError, Refusal, describe
 from aicrun.gpus import masks
@@ -174,10 +174,17 @@ class SchedulerCall:
         overrides.note_launch(["srun", *self.arguments], command_line_of(os.getppid()), self.record, self.context)
         argv = [*self.real, *_joined(first, *others)]
         has_exec = self._can_wrap(given) or self.context.allocation.job
-        if has_exec and _is_in_job():
+        if has_exec and _is_in_job() and not self._loses_codes:
             programs.become(argv, env)
         code, self._killed_by_script = foreground.run(argv, env)
+        if self._loses_codes and not code and (code := submissions.code_of_tasks(self.root, self.token)):
+            messages.error(f"a task exited {code}, though SPUR's srun exited 0.")
         return code if code or has_exec else foreground.confirmed(lambda: self._statuses(self._in_job))
+
+    @property
+    def _loses_codes(self) -> bool:
+        """SPUR 0.8 drops the exit codes of tasks that share a node."""
+        return self.scheduler.name == "spur"
 
     def _statuses(self, job_id: str) -> list[JobStatus]:
         """Of the job that a step has run in, or with no id, of the one that this call has made."""
@@ -202,7 +209,8 @@ class SchedulerCall:
         program, *arguments = command
         naming = self._naming(given, program, makes_job=makes_job)
         job_name = self.env.get("SLURM_JOB_NAME", "") if naming else ""
-        wrapped = programs.myself("_task", str(self.record.path), job_name, program, *arguments)
+        token = self.token if self._loses_codes else ""
+        wrapped = programs.myself("_task", str(self.record.path), token, job_name, program, *arguments)
         return [*naming, *options.words(given), *(self._reporting(wrapped) if makes_job else wrapped)]
 
     def _naming(self, given: list[Option], program: str, *, makes_job: bool) -> list[str]:
