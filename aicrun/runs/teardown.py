@@ -236,6 +236,8 @@ class Teardown:
                 from aicrun.runs import unkept
 
                 with self.step():
+                    if self.record.nested and child.header.creator.host != this_host() and _lacks_guard(child):
+                        continue  # the run's own teardown sends a job to that node
                     facts = unkept.observe_closely(child, self.world)
                     if lifecycle.phase(facts) == "closed":
                         self.world.store.unindex(child)

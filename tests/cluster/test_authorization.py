@@ -202,3 +202,17 @@ def test_without_the_socket_the_pins_of_a_job_that_has_only_tasks_go_with_the_ru
     done = cluster.run("aicrun run -- srun docker tag rig/busybox mine")
     assert done.returncode == 0 and not tags(cluster) and "warning" not in done.stderr, done.stderr
     cluster.assert_nothing_left()
+
+
+def test_each_node_of_a_killed_job_gets_a_cleanup_job_of_its_own(cluster):
+    deny(cluster, level="socket")
+    cluster.write("work", f"#!/bin/sh\ndocker run -d rig/busybox sleep 600\nsrun docker run rig/busybox {STUBBORN}")
+    path = cluster.wrap("sbatch", '[[ $* != *--nodelist=node2* ]] || set -- --hold "$@"')
+    run = cluster.spawn(f"{path} exec aicrun submit -N2 -- ./work")
+    until(lambda: run.stdout.count("started\n") == 2)
+    cluster.kill_at_once(r"_job |_task |^docker |^/usr/bin/docker ")
+    first, second = (run.await_output(f"on {node}, so job ([0-9]+)")[1] for node in ("node1", "node2"))
+    until(lambda: first not in cluster.jobs())  # it finds the other node's task unfinished
+    cluster.sh(f"scontrol release {second}")
+    assert run.wait() != 0 and "warning" not in run.stderr, run.stderr
+    cluster.assert_nothing_left()
