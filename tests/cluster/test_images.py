@@ -88,6 +88,12 @@ def test_without_docker_another_runtime_takes_the_same_archive(cluster, runtime)
     assert "removed the image" in cluster.sh("srun -w node1 aicrun cleanup --orphans --older-than 0")
 
 
+def test_a_docker_that_was_chosen_and_is_down_does_not_give_way_to_podman(cluster):
+    line = "DOCKER_HOST=unix://$PWD/none.sock aicrun exec --in-image localhost/none -- true 2>&1 || echo code $?"
+    output = cluster.in_job(line)
+    assert "code 75" in output and "none.sock" in output, output
+
+
 def test_other_tools_files_in_the_folder_of_images_stay(cluster):
     cluster.sh("aicrun exec --scheduler local --gpus 0 -- true")
     theirs = [cluster.write(f"{cluster.state}/images/{name}", "theirs") for name in ("app.sif", "index.json")]

@@ -38,7 +38,7 @@ class Runtime(NamedTuple):
 
     @staticmethod
     def here() -> "Runtime":
-        """Docker counts only if the user may use it, or if there is nothing else."""
+        """Return the first runtime that the user has chosen or may use, or else the first that is installed."""
         env = connection_variables(os.environ)
         paths = filter(None, map(programs.find, ("docker", "podman")))
         engines = [
@@ -48,12 +48,13 @@ class Runtime(NamedTuple):
         found += [Runtime(path, None) for path in filter(None, map(programs.find, ("apptainer", "singularity")))]
         if not found:
             raise Refusal(f"--in-image needs docker, podman or apptainer, and {os.uname().nodename} has none on PATH.")
-        return next((runtime for runtime in found if runtime.is_usable), found[0])
+        return next((runtime for runtime in found if runtime.counts), found[0])
 
     @property
-    def is_usable(self) -> bool:
-        socket = address.path_of(self.engine.endpoint()) if self.engine else ""
-        return not socket or os.access(socket, os.W_OK)
+    def counts(self) -> bool:
+        """An engine that the user has named counts even if it is down: in another, a tag may be another image."""
+        endpoint = self.engine.endpoint() if self.engine else ""
+        return endpoint != address.DEFAULT_SOCKET or os.access(address.path_of(endpoint), os.W_OK)
 
 
 class Housing:
