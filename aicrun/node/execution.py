@@ -44,7 +44,6 @@ if TYPE_CHECKING:
     from aicrun.node.supervising.stalls import Stall
 
 _PUBLISH_EVERY = 0.25
-_ASK_ABOUT_JOB_EVERY = 5
 _SLOWEST_GLANCE = 3  # a cancel also comes as a signal, but not to a step or a rank
 
 
@@ -316,7 +315,8 @@ class Execution:
 
             # When a job ends, SPUR gives its GPUs to the next one, and signals only its batch script.
             has_ended = functools.partial(own_job.verdict_if_ended, context.allocation, self.settings)
-            self.watch.add_every(_ASK_ABOUT_JOB_EVERY, has_ended, after=_ASK_ABOUT_JOB_EVERY)
+            interval = own_job.poll_interval()
+            self.watch.add_every(interval, has_ended, after=interval)
         with self._signalling.while_command_runs():
             status = self._command.wait(upkeep.see_to, self._lookout)
         upkeep.finish()

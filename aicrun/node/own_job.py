@@ -1,6 +1,8 @@
 """The job that an exec runs in."""
 
-from aicrun import messages, trace
+import os
+
+from aicrun import messages, text, trace
 from aicrun.errors import AicrunError
 from aicrun.records.verdict import Verdict
 from aicrun.schedulers import detect
@@ -17,6 +19,12 @@ def is_ending_unseen(allocation: Allocation, settings: Settings) -> bool:
 def may_be_ending(allocation: Allocation, settings: Settings) -> bool:
     statuses = _statuses(allocation, settings)
     return statuses is not None and not any(status.state == "RUNNING" for status in statuses)
+
+
+def poll_interval() -> float:
+    """Return the seconds between a SPUR task's questions about its job. A whole step asks at most twice a second."""
+    tasks = os.environ.get("SPUR_NTASKS", "")
+    return max(5, int(tasks) / 2 if text.is_number(tasks) else 0)
 
 
 def verdict_if_ended(allocation: Allocation, settings: Settings) -> Verdict | None:
