@@ -142,7 +142,7 @@ def test_the_trace_of_session_and_job_comes_over_ssh(cluster):
     line = "aicrun submit --host head --debug --export NONE --env KEPT -- docker run --rm -e KEPT rig/busybox true"
     done = Runner(cluster).run(f"KEPT=hunter2 {line}")
     assert (done.returncode, done.stdout) == (0, ""), done.stderr
-    for said in ("client@", "session@head", "calling sbatch", "job@node", "docker ps --all"):
+    for said in ("client@", "session@head", "calling sbatch", "job@node", "GET /containers/json"):
         assert said in done.stderr
     assert "hunter2" not in done.stderr
 
