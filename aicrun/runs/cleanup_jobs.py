@@ -25,7 +25,7 @@ _SLOWEST_POLL = 3
 def run(records: Sequence[Record], world: World, timeout: float) -> list[str]:
     """Send one job to each node of these execs, and wait for them. Return what went wrong.
 
-    A job that has not ended in time is cancelled, and the next teardown sends another.
+    A job that has not ended in time stays in the queue: the node may be full or drained, and nothing else would come.
     """
     by_node: dict[str, list[Record]] = {}
     for record in records:
@@ -45,8 +45,7 @@ def run(records: Sequence[Record], world: World, timeout: float) -> list[str]:
     for scheduler, job, node in sent:
         with collected(troubles):
             if not _await(scheduler, job, node, world, deadline):
-                troubles.append(f"the job that was to clean up {node} has not run in time")
-                scheduler.cancel(job, patience=_SLOWEST_POLL)
+                troubles.append(f"the job that cleans up {node} has not run yet, and stays in the queue")
     return troubles
 
 

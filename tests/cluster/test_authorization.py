@@ -171,8 +171,13 @@ def test_a_node_that_takes_no_job_is_named_and_cleaned_up_later(cluster):
     cluster.afterwards("scontrol update NodeName=node1 State=RESUME || true")
     kill(cluster, run.job)
     run.wait()
-    assert "clean up node1 has not run in time" in run.stderr and not cluster.jobs()
+    assert "cleans up node1 has not run yet" in run.stderr
+    waiting = cluster.jobs()
+    cluster.run(f"aicrun cleanup --run {run.key}")
+    assert cluster.jobs() == waiting and len(waiting) == 1 and "payload" in cluster.containers()
     cluster.sh("scontrol update NodeName=node1 State=RESUME", "root")
+    until(lambda: not cluster.jobs(), timeout=90)
+    assert not cluster.containers()
     cluster.sh(f"aicrun cleanup --run {run.key}")
     assert not cluster.leftovers()
 
