@@ -82,7 +82,8 @@ def test_a_confined_container_has_the_privileges_and_cannot_make_itself_a_foreig
     run = "AICRUN_PRIVILEGED=confine aicrun exec -- sudo podman run --rm -i --privileged rig/rocm sh <inside || true"
     output = cluster.in_job(run)
     assert seen(output) == cluster.gpus(3, 2) and "/dev/fuse\n" in output and "Operation not permitted" in output
-    assert "VISIBLE" not in output and "advisory" not in output
+    assert [word for word in output.split() if "VISIBLE" in word] == ["AMD_VISIBLE_DEVICES=none"]
+    assert "advisory" not in output
 
 
 @pytest.mark.parametrize("client", ["docker", "/usr/bin/docker"])
