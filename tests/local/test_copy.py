@@ -1,6 +1,6 @@
 """The copy of aicrun that runs work from, and the libraries within it."""
 
-import importlib.metadata
+import os
 import re
 import shutil
 import socket
@@ -84,5 +84,5 @@ def test_a_plain_exec_imports_no_library(sh, tmp_path):
     (tmp_path / "noting.py").write_text(NOTING_IMPORTS)
     assert sh(f"aicrun exec -- true && {sys.executable} noting.py exec -- true").returncode == 0
     imported = {name.partition(".")[0] for name in (tmp_path / "imported").read_text().split()}
-    libraries = {*importlib.metadata.packages_distributions(), "google"} - {"aicrun"}
+    libraries = {name.partition(".")[0] for name in os.listdir(sysconfig.get_path("purelib"))} - {"aicrun", ""}
     assert "aicrun" in imported and {"click", "psutil"} <= libraries and imported & libraries == set()
