@@ -55,6 +55,8 @@ def _tell(clash: Clash) -> NoReturn:
 
 def serve(call: Call, view: JobView, word: str, verb: str) -> Answer:
     found = view.network(word)
+    if not (found or verb or call.is_libpod):  # If we asked again, another job's might have got that name meanwhile.
+        return Answer.of(HTTPStatus.NOT_FOUND, {"message": f"network {word} not found"})
     if found and found["Name"] in names.mapped(word, view.scopes):
         call.path = f"/networks/{found['Name']}/{verb}".rstrip("/")
     if found and call.method == "DELETE":
