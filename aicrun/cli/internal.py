@@ -9,23 +9,24 @@ from aicrun.errors import UsageError
 
 # The module that serves each. Only the one that is called gets loaded.
 _SERVERS = {
-    "_shim": "node.shimmed.shim_calls",
-    "_job": "node.job_script",
-    "_steps": "node.steps.server",
-    "_granted": "node.shimmed.grants",
-    "_images": "containers.commands.images",
-    "_session": "head.session",
-    "_teardown": "runs.teardown",
-    "_agent": "remote.agent",
-    "_library": "gpus.libraries",
-    "_pyslurm": "schedulers.slurm.library",
-    "_doctor": "admin.doctor.patient",
+    "_shim": "node.shimmed.shim_calls:serve",
+    "_job": "node.job_script:serve",
+    "_steps": "node.steps.server:serve",
+    "_granted": "node.shimmed.grants:serve",
+    "_images": "containers.commands.images:serve",
+    "_session": "head.session:serve",
+    "_teardown": "runs.teardown:serve",
+    "_agent": "remote.agent:serve",
+    "_library": "gpus.libraries:serve",
+    "_pyslurm": "schedulers.slurm.library:serve",
+    "_doctor": "admin.doctor.patient:serve",
 }
 
 
 def dispatch(verb: str, *arguments: str) -> int:
     if verb in _SERVERS:
-        code: int = importlib.import_module(f"aicrun.{_SERVERS[verb]}").serve(*arguments)
+        module, function = _SERVERS[verb].split(":")
+        code: int = getattr(importlib.import_module(f"aicrun.{module}"), function)(*arguments)
         return code
     if verb in ("_task", "_exec"):
         return _task(*arguments) if verb == "_task" else _exec(*arguments)
