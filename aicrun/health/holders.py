@@ -101,7 +101,7 @@ def _visible(pid: int, context: Context) -> Holder | None:
     if stat_of(pid) is None:
         return None
     parts = [process_details.describe(pid)]
-    if context.allocation.scheduler == "pod" and _in_namespace():  # only the pod's own processes are in sight
+    if context.allocation.in_pod and _in_namespace():  # only the pod's own processes are in sight
         return Holder(parts[0], True)
     if container := container_of(pid):
         parts.append(f"in container {container.name}")

@@ -1,7 +1,8 @@
 """The interface that every scheduler serves, and the rules of job identity that they share."""
 
+import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from signal import SIGRTMIN
 from typing import TYPE_CHECKING, NamedTuple
@@ -74,6 +75,34 @@ class Allocation(NamedTuple):
     memory: Memory | None = None  # None if the controller has not said
 
     @property
+    def on_cluster(self) -> bool:
+        """Whether GPUs are had by submitting a job."""
+        return self.scheduler in ("slurm", "spur")
+
+    @property
+    def in_pod(self) -> bool:
+        """Whether this is a Kubernetes pod, whose Docker daemon may be a sidecar on the same node."""
+        return self.scheduler == "pod"
+
+    @property
+    def uses_locks(self) -> bool:
+        """Whether these are a plain host's GPUs, which are ours only once they are locked."""
+        return self.scheduler == "local"
+
+    @property
+    def outlives_job(self) -> bool:
+        """Whether this process is left running when its job ends.
+
+        SPUR gives the GPUs to the next job, and signals only the batch script.
+        """
+        return self.scheduler == "spur" and not self.batch
+
+    @property
+    def has_task_wrapper(self) -> bool:
+        """Whether the task's first process is SPUR's wrapper, which gives it other masks than it has itself."""
+        return self.scheduler == "spur" and bool(self.rest_of_job) and os.environ.get("SPUR_NTASKS", "1") != "1"
+
+    @property
     def is_bound_to_node(self) -> bool:
         """Whether the job has other nodes, on which a mask for this one is wrong."""
         return bool(self.gpus) and self.node_count > 1 and not self.portable
@@ -94,7 +123,7 @@ class Allocation(NamedTuple):
             return f"step {self.step} of job {self.job.id}"
         if self.job:
             return f"job {self.job.id}"
-        return "this pod" if self.scheduler == "pod" else "this run"
+        return "this pod" if self.in_pod else "this run"
 
     def narrowed(self, count: int | None) -> "Allocation":
         if count is None or count == len(self.gpus):
@@ -191,8 +220,23 @@ class Scheduler:
 
     name = ""
     clock = Clock()
-    queues = False  # it places jobs on other nodes
-    leaks: tuple[str, ...] = ()  # variables that our way of calling it brings into a job
+
+    # Callers go by these differences, and never by the name.
+    queues = False  # It places jobs on other nodes.
+    uses_locks = False  # Its allocation is only an offer, and a GPU is ours once it is locked.
+    runs_script_once = False  # A job's script always runs on its first node only.
+    places_by_text = False  # It gives every script to bash, and picks the nodes that run it by its text.
+    checks_scripts = False  # sbatch searches PATH for a script, rejects a malformed one, and has --test-only.
+    ignores_piped_options = False  # sbatch reads no #SBATCH line from stdin.
+    names_steps = False  # srun and salloc name a job or step after its program.
+    tags_by_name = False  # srun and salloc take no comment, so the token goes into the job's name.
+    reports_grants = False  # A site may rewrite the comment of srun and salloc, so their command reports the job's id.
+    releases_by_cancel = False  # salloc ends its job as CANCELLED.
+    loses_task_codes = False  # srun drops the exit codes of tasks that share a node.
+    lacks_sessions = False  # It does not note the Unix session from which a job was sent.
+    loads_plugins = False  # Its commands need more libraries than they are linked against.
+    per_node_variables: Mapping[str, str] = {}  # These make it run a script on every node.
+    leaks: tuple[str, ...] = ()  # Our way of calling it brings these variables into a job.
 
     def __init__(self, settings: Settings, probe: Probe) -> None:
         self.settings, self.probe = settings, probe
@@ -216,6 +260,10 @@ class Scheduler:
         """What sbatch calls a job that is given no name."""
         return Path(script).name
 
+    def log_pattern(self, path: str, *, numbered: bool) -> str:
+        """Return the value of --output that names this file, followed by the job's id if it is `numbered`."""
+        return path.replace("%", "%%") + ("-%j" if numbered else "")
+
     def submit_defaults(self, given: Sequence["Option"]) -> list[str]:
         """Options that this scheduler needs beside the user's."""
         return []
@@ -234,6 +282,18 @@ class Scheduler:
 
     def script_copies(self, status: JobStatus) -> int:
         return int(status.runs_script)
+
+    def node_rank(self) -> str:
+        """Return this node's position in the job that this process is in."""
+        return "0"
+
+    def node_count(self) -> int:
+        """Return the number of nodes of the job that this process is in."""
+        return 1
+
+    def client_files(self) -> Iterator[str]:
+        """Yield the paths that its commands need, besides their libraries. Not all of them exist."""
+        yield from ()
 
     def knows_node(self, node: str) -> bool:
         return True

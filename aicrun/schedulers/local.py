@@ -28,6 +28,7 @@ class Local(Scheduler):
     """It also runs the command of `aicrun run`, so that the session can follow that like any other job."""
 
     name = "local"
+    uses_locks = True
 
     def allocation(self, machine: Machine) -> Allocation:
         """What this host has to share out. None of it is ours before it is locked."""
@@ -102,6 +103,15 @@ def restore_environment() -> None:
 def beat_file(settings: Settings, job_id: str) -> Path:
     """The job's exec touches it, for a session that has adopted the run on another login node."""
     return _folder(settings, job_id) / "beat"
+
+
+def remove_job(settings: Settings, job: Job) -> None:
+    """Remove the files of a job that has ended, if it was a local one."""
+    if job.scheduler == Local.name and text.is_number(job.id):
+        folder = _folder(settings, job.id)
+        for name in ("job.json", "exit", "cancelled", "beat"):
+            (folder / name).unlink(missing_ok=True)
+        folder.rmdir()
 
 
 def _folder(settings: Settings, job_id: str) -> Path:

@@ -17,6 +17,7 @@ class Pod(Local):
     """Jobs are local processes; only the allocation differs."""
 
     name = "pod"
+    uses_locks = False
 
     def allocation(self, machine: Machine) -> Allocation:
         evidence = [f"kernel: the pod can open {listing(machine.reachable)}"]

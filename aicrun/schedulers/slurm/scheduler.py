@@ -1,15 +1,17 @@
 """Slurm, asked and controlled through its client commands."""
 
 import functools
+import os
 import re
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from aicrun import trace
-from aicrun.errors import Refusal, Unreachable
+from aicrun.errors import Refusal, Unreachable, UsageError
 from aicrun.gpus.model import Machine
 from aicrun.records.identity import Job
+from aicrun.schedulers import hostlist
 from aicrun.schedulers.base import FINAL, RUN_CANCELLED, Allocation, JobStatus, Origin, Place
 from aicrun.schedulers.clients import Clients
 from aicrun.schedulers.slurm import crashes, place, site
@@ -24,6 +26,7 @@ class Slurm(Clients):
 
     name = "slurm"
     final_states = FINAL | {"PREEMPTED", "REVOKED"}
+    runs_script_once = checks_scripts = names_steps = reports_grants = loads_plugins = True
 
     def pinned(self) -> dict[str, str]:
         return {"SLURM_TIME_FORMAT": "%s"}  # a submit time must read the same in every time zone
@@ -128,6 +131,13 @@ class Slurm(Clients):
             raise Unreachable(f"sacct failed: {reply.complaint}")
         return [status for status in accounting.parse(reply.out, self.final_states) if status.is_of(job)]
 
+    def log_pattern(self, path: str, *, numbered: bool) -> str:
+        if "\\" not in path:
+            return super().log_pattern(path, numbered=numbered)
+        if numbered:  # A backslash turns every % off.
+            raise UsageError(f"Slurm cannot give an array's tasks a log each in {path}: the path holds a backslash.")
+        return path.replace("\\", "\\\\")
+
     def submit_defaults(self, given: Sequence["Option"]) -> list[str]:
         """Slurm would run a script again by itself after a node failure or preemption."""
         return [] if any(option.name == "requeue" for option in given) else ["--no-requeue"]
@@ -151,6 +161,19 @@ class Slurm(Clients):
             start = re.search(r" to start at ([0-9]+) ", reply.err)
             return bool(start and int(start[1]) < time.time() + 300 * 86400)
         return not re.search(r"down|drain|fail|maint|inval|future|\*", states.out)
+
+    def client_files(self) -> Iterator[str]:
+        return site.client_files(self.probe)
+
+    def job_nodes(self) -> list[str]:
+        """Return the nodes of the job that this process is in, in the order of their ranks."""
+        return hostlist.expand(os.environ["SLURM_JOB_NODELIST"])
+
+    def node_rank(self) -> str:
+        return str(self.job_nodes().index(os.environ["SLURMD_NODENAME"]))
+
+    def node_count(self) -> int:
+        return len(self.job_nodes())
 
     def place(self) -> Place:
         return place.proven(self.probe) or place.claimed(self.probe)

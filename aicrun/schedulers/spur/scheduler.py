@@ -1,8 +1,9 @@
 """SPUR's job control and allocation. Its variables hold PCI ranks, though it exports them as ROCr ordinals."""
 
+import os
 import re
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from aicrun import options, text
@@ -22,6 +23,9 @@ class Spur(Clients):
     """The parts of job control in which SPUR differs from Slurm, and its GPUs."""
 
     name = "spur"
+    places_by_text = ignores_piped_options = tags_by_name = releases_by_cancel = True
+    loses_task_codes = lacks_sessions = True
+    per_node_variables: Mapping[str, str] = {"SPUR_SCRIPT_PLACEMENT": "all-nodes"}  # A later default may differ.
     leaks = ("SPUR_ARGV0_OVERRIDE",)
 
     def addressed(self) -> dict[str, str]:
@@ -98,6 +102,15 @@ class Spur(Clients):
         ]
         left = [kind for name, kind in working if name not in excluded]
         return text.is_number(count) and all(left.count(kind) >= int(count) for name, kind in working if name in nodes)
+
+    def client_files(self) -> Iterator[str]:
+        yield os.environ.get("SPUR_CONF") or "/etc/spur"
+
+    def node_rank(self) -> str:
+        return os.environ["SPUR_NODE_RANK"]
+
+    def node_count(self) -> int:
+        return len(hostlist.expand(os.environ["SPUR_JOB_NODELIST"]))
 
     def place(self) -> Place:
         job = self.probe.var("SPUR_JOB_ID") or ""
