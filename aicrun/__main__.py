@@ -21,9 +21,9 @@ def main() -> NoReturn:
         if sys.stdout:
             sys.stdout.flush()
     except KeyboardInterrupt:
-        from aicrun.runs import signals
+        from aicrun.runs import watch
 
-        code = signals.as_shells_expect(signals.INTERRUPTED)
+        code = watch.as_shells_expect(watch.INTERRUPTED)
     except BrokenPipeError:
         os._exit(141)
     except Exception as error:

@@ -19,12 +19,12 @@ class Clock:
 
     def sleep(self, seconds: float) -> None:
         time.sleep(seconds)
-        waiting.step()
+        waiting.note_progress()
 
     def wait(self, event: threading.Event, seconds: float) -> None:
         """Sleeps, until the event at the latest."""
         event.wait(seconds)
-        waiting.step()
+        waiting.note_progress()
 
     def alarm(self, seconds: float, action: Callable[[], None]) -> Callable[[], None]:
         """From a thread, unless what this returns is called first."""

@@ -11,7 +11,7 @@ import time
 import zipimport
 from pathlib import Path
 
-from aicrun import drafts, limits, memory, text, trace
+from aicrun import fs, text, trace
 
 FOLDER, PREFIX, LINK_PREFIX = "code", "code-", ".installation-"
 TOUCH_EVERY = 3600
@@ -22,7 +22,7 @@ _file_name = os.path.basename(_archive)  # found once, since the installation ma
 _in_memory = ""
 
 
-def keep(state: Path) -> None:
+def ensure_copy(state: Path) -> None:
     """Where the copy cannot be written, the installation has to do. Calling this again mends a purge."""
     global _archive, _file_name
     with trace.ignoring(OSError):
@@ -32,10 +32,10 @@ def keep(state: Path) -> None:
             _import_from(_in_memory_from(target))
         if not os.path.lexists(target):
             # If another run is quicker, somebody may already be reading its copy.
-            drafts.publish_with_folder(target, limits.read(_in_memory), 0o600, replace=False)
+            fs.publish_with_folder(target, fs.read(_in_memory), 0o600, replace=False)
         if (status := target.lstat()).st_uid == os.getuid():
             _archive = str(target)
-            keep_young(target, status)
+            touch_if_old(target, status)
 
 
 def search_path() -> list[str]:
@@ -66,7 +66,7 @@ def _find_interpreter() -> str:
 INTERPRETER = _find_interpreter()
 
 
-def keep_young(path: Path, status: os.stat_result) -> None:
+def touch_if_old(path: Path, status: os.stat_result) -> None:
     """A site's purge, and our own ageing, take what looks unused."""
     if not is_young(status):
         os.utime(path)
@@ -108,7 +108,7 @@ def _stamps(folder: str) -> list[tuple[str, int, int]]:
 
 def _in_memory_from(stored: Path) -> int:
     """Return a file in memory: the stored archive or the one that we run from, if sound, and else a new one."""
-    held = memory.new_file("aicrun-code")
+    held = fs.memory_file("aicrun-code")
     for path in (stored, Path(_archive)) if _archive else (stored,):
         with trace.ignoring(OSError):
             if path.lstat().st_uid == os.getuid():

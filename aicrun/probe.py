@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
-from aicrun import limits, programs, text
+from aicrun import fs, programs, text
 from aicrun.errors import AicrunError, Unreachable
 
 T = TypeVar("T")
@@ -25,7 +25,7 @@ class Probe:
         return self.ask(f"var {name}", lambda: os.environ.get(name))
 
     def read(self, path: str) -> str:
-        return self.ask(f"read {path}", lambda: text.decode_foreign(limits.read(path)))
+        return self.ask(f"read {path}", lambda: text.decode_foreign(fs.read(path)))
 
     def read_or(self, path: str, default: str = "") -> str:
         try:

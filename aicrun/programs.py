@@ -2,12 +2,14 @@
 
 import errno
 import os
+import re
+import shlex
 import signal
 import subprocess
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
-from aicrun import installation, limits, memory, trace, waiting
+from aicrun import fs, installation, trace, waiting
 from aicrun.errors import AicrunError, Unreachable
 from aicrun.waiting import Wait
 
@@ -82,7 +84,7 @@ def call(
     trace.event("calling", *argv)
     name, pipe = os.path.basename(argv[0]), subprocess.PIPE
     wait = wait or Wait(name, timeout, party=name)
-    with open(memory.new_file("stdin"), "r+b", buffering=0) as given:  # unlike a pipe, it needs no feeding
+    with open(fs.memory_file("stdin"), "r+b", buffering=0) as given:  # unlike a pipe, it needs no feeding
         given.write(stdin)
         given.seek(0)
         child = start([program, *argv[1:]], stdin=given, stdout=pipe, stderr=pipe, env=env, cwd=cwd)
@@ -102,8 +104,8 @@ def finish(child: "subprocess.Popen[bytes]", wait: Wait, pause: Callable[[], Non
                 out, err = child.communicate(timeout=waiting.SLICE)
                 break
             except subprocess.TimeoutExpired as so_far:
-                if len(so_far.stdout or b"") + len(so_far.stderr or b"") > limits.REPLY:
-                    raise Unreachable(f"{wait.what} has printed more than {limits.REPLY >> 20} MiB.") from None
+                if len(so_far.stdout or b"") + len(so_far.stderr or b"") > fs.MAX_REPLY:
+                    raise Unreachable(f"{wait.what} has printed more than {fs.MAX_REPLY >> 20} MiB.") from None
             wait.tick()
             if pause:
                 pause()
@@ -112,7 +114,7 @@ def finish(child: "subprocess.Popen[bytes]", wait: Wait, pause: Callable[[], Non
         raise
     finally:
         called.discard(child.pid)
-    waiting.step()
+    waiting.note_progress()
     if child.returncode:
         wait.failed()
     return Reply(child.returncode, os.fsdecode(out or b""), os.fsdecode(err or b""))
@@ -162,7 +164,7 @@ def leave(status: int) -> NoReturn:
     os._exit(exit_code(status))  # the first process of a PID namespace is immune
 
 
-def let_go_of_streams() -> None:
+def detach_streams() -> None:
     """For a fork that stays. Whoever reads our output must see its end. What we opened ourselves is not inheritable."""
     null = os.open(os.devnull, os.O_RDWR)
     for descriptor in map(int, os.listdir("/proc/self/fd")):
@@ -179,7 +181,7 @@ def myself(*arguments: str) -> list[str]:
 
 def in_memory(name: str, data: bytes, *, inherited: bool = False) -> str:
     """A file for another program that never touches a disk. The path outlasts sudo's closing of files."""
-    file = memory.new_file(name)
+    file = fs.memory_file(name)
     os.set_inheritable(file, inherited)
     with open(file, "wb", closefd=False) as writer:
         writer.write(data)
@@ -189,3 +191,36 @@ def in_memory(name: str, data: bytes, *, inherited: bool = False) -> str:
 def command_of_myself(argv: Sequence[str]) -> str:
     """The first argument of a command line that `myself` made. Empty for any other."""
     return argv[5] if len(argv) > 5 and argv[4].endswith(_START) else ""
+
+
+# MOVED:
+# Small scripts that start another program, and hand it their environment whole.
+#
+# They are Python, since a shell drops the variables that it cannot name, such as bash's exported functions.
+
+
+_LONGEST_FIRST_LINE = 127  # before Linux 5.1
+# Python has changed LC_CTYPE and two signals by now. The kernel still has the variables as they came.
+_BECOME = """\
+import _signal, posix, sys
+words = sys.argv[1:]
+with open("/proc/self/environ", "rb") as file:
+    entries = [entry.partition(b"=") for entry in file.read().split(b"\\0")]
+env = {name: value for name, _, value in entries if name}
+_signal.signal(_signal.SIGPIPE, _signal.SIG_DFL)
+_signal.signal(_signal.SIGXFSZ, _signal.SIG_DFL)
+def become(*start):
+    posix.execve(start[0], [*start, *words], env)
+"""
+
+
+def launcher_script(argv: Sequence[str], *, comments: Sequence[str] = (), shortcut: str = "") -> bytes:
+    """It runs `argv` with its own arguments added. `shortcut` is code that may `become` something else first."""
+    python = installation.INTERPRETER
+    first = f"#!{python} -IS"
+    if len(os.fsencode(first)) > _LONGEST_FIRST_LINE or re.search(r"\s", python):
+        first = "#!/bin/bash" if os.path.exists("/bin/bash") else "#!/bin/sh"
+    # To a shell this line is a command, and to Python a string.
+    for_shells = f"""'''exec' {shlex.quote(python)} -IS "$0" "$@"\n'''"""
+    lines = [first, "# coding: latin-1", *comments, for_shells, f"{_BECOME}{shortcut}become(*{list(argv)!a})\n"]
+    return os.fsencode("\n".join(lines))

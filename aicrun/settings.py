@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from aicrun import limits, messages, text, trace
+from aicrun import fs, messages, text, trace
 from aicrun.errors import UsageError, describe
 
 
@@ -182,7 +182,7 @@ def _account() -> dict[str, str]:
 
 def read_toml(path: Path) -> dict[str, Any]:
     try:
-        return parse_toml(text.decode(limits.read(path), str(path)), str(path))
+        return parse_toml(text.decode(fs.read(path), str(path)), str(path))
     except OSError as error:
         raise UsageError(f"cannot read {describe(error)}") from None
 

@@ -64,7 +64,7 @@ class Wait:
 
     def tick(self) -> None:
         """Raise Unreachable once the time is up, and say what a long wait is for."""
-        step()
+        note_progress()
         waited = time.monotonic() - self.began
         for deadline in _entered() if self.party else ():
             deadline.poll()
@@ -83,7 +83,7 @@ class Wait:
     def _allowed(self) -> float:
         if not self.party:
             return self.timeout
-        at_least = _MOMENT if met_silence() else _LAST_CHANCE
+        at_least = _MOMENT if has_hung() else _LAST_CHANCE
         return min([self.timeout, *(min(one.each, max(one.end - self.began, at_least)) for one in _entered())])
 
 
@@ -92,7 +92,7 @@ def briefly(seconds: float) -> Deadline:
     return Deadline(each=seconds)
 
 
-def met_silence() -> bool:
+def has_hung() -> bool:
     """Return whether a program has hung within the present deadlines."""
     return any(deadline.silent for deadline in _entered())
 
@@ -118,7 +118,7 @@ def _note_silence(parties: set[str]) -> None:
             deadline.silent |= parties
 
 
-def step() -> None:
+def note_progress() -> None:
     """Note that this process is getting on."""
     global steps
     steps += 1
@@ -133,7 +133,7 @@ def idle() -> Iterator[None]:
         yield
     finally:
         _idle -= 1
-        step()
+        note_progress()
 
 
 def is_idle() -> bool:

@@ -42,7 +42,7 @@ class Trial:
             f"-- ./test.sh {cluster.cwd} {seconds} {'d/' * depth} {code}"
         )
 
-    def judge(self, run, *, may_need_cleanup, unkept=False):
+    def judge(self, run, *, may_need_cleanup, orphaned=False):
         cluster = self.cluster
         code = run.wait()
         assert code != 0 or cluster.path("finished").exists(), f"exit 0 for a run that did not finish\n{run.stderr}"
@@ -63,7 +63,7 @@ class Trial:
             )
             if "containers" in cluster.leftovers():
                 cluster.sh("aicrun cleanup --orphans")
-        cluster.assert_nothing_left(unkept=unkept or may_need_cleanup)
+        cluster.assert_nothing_left(orphaned=orphaned or may_need_cleanup)
         return code
 
     def only_an_unstarted_guard(self):
@@ -124,8 +124,8 @@ class RandomTrial(Trial):
                 run.signal("TERM")
         parties = {party for party, what in hits if what != "STOP"}
         is_unwatched = any(parties & watched and parties & watcher for watched, watcher in LAST_WATCHERS)
-        is_unkept = "runner" in parties and bool(parties & {"ssh", "agent"})  # perhaps before there was a session
-        code = self.judge(run, may_need_cleanup=self.has_own_disk or is_unwatched, unkept=is_unkept)
+        is_orphaned = "runner" in parties and bool(parties & {"ssh", "agent"})  # perhaps before there was a session
+        code = self.judge(run, may_need_cleanup=self.has_own_disk or is_unwatched, orphaned=is_orphaned)
         expected = 143 if self.endless else self.code
         assert code == expected or not is_harmless, f"exit {code} in place of {expected}\n{run.stderr}"
         if self.has_own_disk:  # which cannot be seen from outside
@@ -157,7 +157,7 @@ def write_ahead_trial(cluster, number):
     )
     preload = f"LD_PRELOAD={cluster.cwd}/kill-at.so KILL_LOG={cluster.cwd}/writes KILL_AT={number}"
     run = cluster.spawn(f"{preload} exec aicrun submit {trial.arguments}")
-    code = trial.judge(run, may_need_cleanup=False, unkept=True)  # the client may die before there is a session
+    code = trial.judge(run, may_need_cleanup=False, orphaned=True)  # the client may die before there is a session
     writes = cluster.read("writes").split()
     return f"killed after {writes[number - 1].partition('/state/')[2]}, exit {code}" if number <= len(writes) else None
 

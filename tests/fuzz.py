@@ -30,9 +30,8 @@ with instrumented:
     from aicrun.node.shimmed.cancels import SCANCEL
     from aicrun.probe import Probe
     from aicrun.records import files
-    from aicrun.records.header import Header, upgraded
     from aicrun.records.identity import Process
-    from aicrun.records.record import Submission
+    from aicrun.records.record import Header, Submission, upgraded
     from aicrun.records.verdict import Verdict
     from aicrun.remote.protocol import Decoder
     from aicrun.runs import judge

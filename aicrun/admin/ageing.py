@@ -15,11 +15,10 @@ from aicrun.containers.images import pin_keeping
 from aicrun.containers.images.ledger import Ledger
 from aicrun.errors import AicrunError, Unreachable, describe
 from aicrun.health.history import History
-from aicrun.records import files, fresh, lifecycle
+from aicrun.records import files, lifecycle, nfs
 from aicrun.records.record import Record
 from aicrun.records.store import Store
-from aicrun.runs import environment
-from aicrun.runs.keeping import artifacts, forgetting
+from aicrun.runs import environment, retention
 from aicrun.runs.world import World
 from aicrun.worktrees import git, kept, marked_folders, reclaiming
 
@@ -34,17 +33,17 @@ def expired(world: World, older_than: float | None) -> Iterator[tuple[str, Remov
     store, seconds = world.store, _DEFAULT_AGE if older_than is None else older_than
     if not store.runs.is_dir():
         return
-    now = fresh.server_time(store.runs)
+    now = nfs.server_time(store.runs)
     cutoff = now - seconds
     for changed, record in store.newest_first():
         try:
             if changed < cutoff and _is_over(record, world):
                 yield f"the record and log of {record.key}", functools.partial(_remove_record, store, record)
                 continue
-            if forgetting.has_unwanted_secrets(record) and record.closing():
-                yield f"the unread secrets of {record.key}", functools.partial(forgetting.drop_secrets, record)
-            if forgetting.has_scripts(record) and record.closing() and _is_over(record, world):
-                yield f"the job scripts of {record.key}", functools.partial(forgetting.drop_scripts, record)
+            if retention.has_unwanted_secrets(record) and record.closing():
+                yield f"the unread secrets of {record.key}", functools.partial(retention.drop_secrets, record)
+            if retention.has_scripts(record) and record.closing() and _is_over(record, world):
+                yield f"the job scripts of {record.key}", functools.partial(retention.drop_scripts, record)
         except (AicrunError, OSError) as error:
             messages.warn(f"skipped: {describe(error)}")
     yield from Ledger(store.path).unused(min(seconds, world.settings.keep_images or seconds), any_host=True)
@@ -57,8 +56,8 @@ def expired(world: World, older_than: float | None) -> Iterator[tuple[str, Remov
 
 
 def _expired_folders(store: Store, cutoff: float, now: float) -> Iterator[tuple[str, Remover]]:
-    for path in artifacts.unused_since(store, cutoff):
-        yield f"{environment.ARTIFACTS}/{path.name}", functools.partial(artifacts.remove, path)
+    for path in retention.unused_artifacts(store, cutoff):
+        yield f"{environment.ARTIFACTS}/{path.name}", functools.partial(retention.remove_artifacts, path)
     if any(record.closing() is None for record in store.unfinished(quiet=True)):  # it may be using any mirror or shim
         return
     for path in _marked(store.path / "mirrors", git.MIRROR):
@@ -123,7 +122,7 @@ def _is_over(record: Record, world: World) -> bool:
         return False
     facts = lifecycle.observe(record)
     if lifecycle.phase(facts) == "created":  # its creator may have died before the index knew of it
-        return facts.keeper == "dead" and not fresh.exists(record.path / "worktree.json")
+        return facts.keeper == "dead" and not nfs.exists(record.path / "worktree.json")
     if lifecycle.phase(facts) != "closed":
         return False
     return record.header.kind != "exec" or all(world.has_ended(submission.job) for submission in record.jobs_on_file())

@@ -11,12 +11,10 @@ from aicrun.containers.engine import Container, Engine
 from aicrun.errors import AicrunError, BadRecord, Refusal, Unreachable, collected
 from aicrun.head import spawn
 from aicrun.records import lifecycle
-from aicrun.records.header import Header
 from aicrun.records.identity import Job, Process, this_host
-from aicrun.records.record import Record
+from aicrun.records.record import Header, Record
 from aicrun.records.verdict import Verdict
-from aicrun.runs import teardown, unkept
-from aicrun.runs.keeping import forgetting
+from aicrun.runs import retention, teardown
 from aicrun.runs.world import World
 from aicrun.schedulers import hostlist
 from aicrun.schedulers.base import Scheduler
@@ -78,16 +76,16 @@ class Cleanup:
     def run(self, record: Record) -> None:
         if not record.is_own():
             raise Refusal(f"run {record.key} is another user's. Nothing was touched.")
-        facts = unkept.observe_closely(record, self.world)
+        facts = teardown.observe_closely(record, self.world)
         if not facts.closing:
             self._ended.append(record)
-        if not (facts.closing or facts.is_unkept):
+        if not (facts.closing or facts.is_orphaned):
             self._act(f"cancel run {record.key}", f"cancelled run {record.key}")
             if self.dry_run or not self._ask_to_end(record):
                 return
         self._end(record, spare_no_job=True)
         if not self.dry_run:
-            forgetting.drop_secrets(record)
+            retention.drop_secrets(record)
 
     def claimed(self, key: str, token: str) -> None:
         """The run that a runner asked for. If it has not arrived yet, it will find itself cancelled."""
@@ -115,7 +113,7 @@ class Cleanup:
                     self._act(f"remove {what}", f"removed {what}")
 
     def _orphan(self, record: Record) -> None:
-        facts = unkept.observe_closely(record, self.world)
+        facts = teardown.observe_closely(record, self.world)
         phase, remedy = lifecycle.phase(facts), lifecycle.remedy(facts)
         if phase != "closed" and remedy != "none":
             self._ended.append(record)
@@ -133,9 +131,9 @@ class Cleanup:
             self.done += [f"would cancel job {job.id}" for job in jobs]
             return
         for job in jobs:  # all are told before any is waited for
-            scheduler.cancel(job, patience=0)
+            scheduler.cancel(job, timeout=0)
         for job in jobs:
-            statuses = scheduler.cancel(job, self.settings.grace + teardown.JOB_PATIENCE)
+            statuses = scheduler.cancel(job, self.settings.grace + teardown.JOB_TIMEOUT)
             if live := [status for status in statuses if not status.final]:
                 self.left.append(f"job {job.id} is still {live[0].state}")
             else:
@@ -144,14 +142,14 @@ class Cleanup:
     def _after_job(self, record: Record) -> None:
         """A keeper that lives sees the job's end by itself. The other jobs of its run are not ours to end."""
         if self.dry_run:
-            if record.header.kind != "run" or unkept.observe_closely(record, self.world).is_unkept:
+            if record.header.kind != "run" or teardown.observe_closely(record, self.world).is_orphaned:
                 self._end(record)
             return
         if lifecycle.remedy(lifecycle.observe(record)) == "adopt":
             spawn.ensure(record, None)
         if record.header.kind in ("submit", "alloc"):
             self._await_closing(record, self.settings.grace + 2)
-        if lifecycle.remedy(unkept.observe_closely(record, self.world)) != "none":
+        if lifecycle.remedy(teardown.observe_closely(record, self.world)) != "none":
             self._end(record)
 
     def _adopt(self, record: Record) -> None:
@@ -171,8 +169,8 @@ class Cleanup:
         for process in record.keepers():
             process.signal(signal.SIGKILL)
         self._await_closing(record, 1)
-        facts = unkept.observe_closely(record, self.world)
-        if facts.closing or facts.is_unkept:
+        facts = teardown.observe_closely(record, self.world)
+        if facts.closing or facts.is_orphaned:
             return True
         self.left.append(f"run {record.key} is kept on {record.header.creator.host}, and has not answered yet")
         ending = teardown.Teardown(record, self.world)
@@ -198,7 +196,7 @@ class Cleanup:
         self._await_closing(record, self.settings.grace + _KEEPER_PATIENCE)
         if record.closing():
             self.done.append(f"finished the run {record.key}")
-        elif lifecycle.may_be_kept(record):
+        elif lifecycle.may_have_keeper(record):
             self.unchecked.append(f"run {record.key} is being finished by a new session")
             return True
         return False
@@ -220,11 +218,11 @@ class Cleanup:
             return all(self.world.has_ended(submission.job) for submission in record.jobs_on_file())
         return False
 
-    def _await_closing(self, record: Record, patience: float) -> None:
+    def _await_closing(self, record: Record, timeout: float) -> None:
         """Or the loss of its keeper."""
         clock = self.world.clock
-        deadline = clock.now() + patience
-        while clock.now() < deadline and not record.closing() and lifecycle.may_be_kept(record):
+        deadline = clock.now() + timeout
+        while clock.now() < deadline and not record.closing() and lifecycle.may_have_keeper(record):
             clock.sleep(0.05)
 
     def _containers(self, jobs: set[str] | None = None) -> None:

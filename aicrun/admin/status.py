@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 from aicrun import messages, programs
 from aicrun.errors import AicrunError, describe
-from aicrun.records import fresh, lifecycle
-from aicrun.records.header import Kind
-from aicrun.records.record import Progress, Record
+from aicrun.records import lifecycle, nfs
+from aicrun.records.record import Kind, Progress, Record
 from aicrun.records.store import Store
 from aicrun.records.verdict import Verdict
 from aicrun.settings import Settings
@@ -41,7 +40,7 @@ def report(settings: Settings, key: str = "", everything: bool = False) -> list[
         history = (record for _, record in store.newest_first())
         live = [record for record in store.unfinished(quiet=True) if not record.nested]
         records = list({r.key: r for r in [*live, *itertools.islice(history, None if everything else RECENT)]}.values())
-    now = fresh.now(store.runs)
+    now = nfs.now(store.runs)
     found = []
     for record in records:
         try:
@@ -85,7 +84,7 @@ def _state(facts: lifecycle.Facts) -> str:
     match lifecycle.phase(facts):
         case "closed" | "leftovers":
             return facts.verdict.word if facts.verdict else "orphaned"
-        case _ if facts.is_unkept:
+        case _ if facts.is_orphaned:
             return "orphaned"
         case "holding":
             return "holding"

@@ -4,7 +4,7 @@ import os
 import re
 from typing import NamedTuple
 
-from aicrun import limits, messages, secrets, text, trace
+from aicrun import fs, messages, secrets, text, trace
 from aicrun.ci import runner
 from aicrun.errors import UsageError
 from aicrun.records.identity import environment_of
@@ -44,7 +44,7 @@ def describe() -> StepContext:
     workspace = runner.workspace()
     event = None
     with trace.ignoring(OSError, KeyError):
-        event = os.fsdecode(limits.read(os.environ[EVENT]))
+        event = os.fsdecode(fs.read(os.environ[EVENT]))
     written = tuple(name for name in FILES if os.environ.get(name))
     return StepContext(workspace, os.environ.get(SCRATCH, ""), _directory(workspace), written, event, folders())
 

@@ -13,9 +13,8 @@ from aicrun.clock import Clock
 from aicrun.errors import AicrunError
 from aicrun.head.attachments.frames import Subscription
 from aicrun.records.verdict import Verdict
-from aicrun.runs import signals, watch
-from aicrun.runs.backstop import HUNG, Backstop, aside
-from aicrun.runs.signals import Signals
+from aicrun.runs import watch
+from aicrun.runs.watch import HUNG, Failsafe, Signals, in_thread
 from aicrun.settings import Settings
 
 CI_LEASE = 120
@@ -27,7 +26,7 @@ class Attended(NamedTuple):
     saw_end: bool = False  # else the run or step may still be going on
 
     def exit_code(self, verdict: Verdict) -> int:
-        return signals.as_shells_expect(verdict.code) if self.was_cancelled else verdict.code
+        return watch.as_shells_expect(verdict.code) if self.was_cancelled else verdict.code
 
 
 def lease_of(mine: Settings) -> float:
@@ -40,9 +39,9 @@ def lease_of(mine: Settings) -> float:
 def attend(request: Subscription, chosen: dict[str, Any], view: viewer.Viewer, lease: float) -> Attended:
     mine, attendant = Settings(**chosen), None
     ending = watch.Watch(Clock(), Signals(), watch.death_of(ci.step_processes(), "the CI step has ended"))
-    backstop = None if mine.host else _backstop(ending, mine)  # the agent on a head node has its own
+    failsafe = None if mine.host else _failsafe(ending, mine)  # the agent on a head node has its own
     try:
-        attendant = _Attendant(viewer.attach(request, chosen, backstop), ending, lease)
+        attendant = _Attendant(viewer.attach(request, chosen, failsafe), ending, lease)
         verdict = view.show(attendant.attachment, attendant.output_closed)
         return Attended(verdict, bool(attendant.cancelled), saw_end=True)
     except (AicrunError, OSError) as error:
@@ -52,19 +51,19 @@ def attend(request: Subscription, chosen: dict[str, Any], view: viewer.Viewer, l
             return Attended(attendant.cancelled, was_cancelled=True)
         return Attended(Verdict.of_error(error))
     finally:
-        if backstop:
-            backstop.stop()
+        if failsafe:
+            failsafe.stop()
 
 
-def _backstop(ending: watch.Watch, mine: Settings) -> Backstop:
+def _failsafe(ending: watch.Watch, mine: Settings) -> Failsafe:
     def give_up(verdict: Verdict) -> NoReturn:
-        aside(lambda: messages.error(verdict.reason, HUNG), 0.5)
+        in_thread(lambda: messages.error(verdict.reason, HUNG), 0.5)
         os._exit(verdict.code)
 
-    backstop = Backstop(ending, mine.grace, mine.path("state_dir"), give_up=give_up, timeout=mine.timeout)
-    backstop.start()
-    backstop.stop_looking()  # that watch is the attendant's to check
-    return backstop
+    failsafe = Failsafe(ending, mine.grace, mine.path("state_dir"), give_up=give_up, timeout=mine.timeout)
+    failsafe.start()
+    failsafe.stop_looking()  # that watch is the attendant's to check
+    return failsafe
 
 
 class _Attendant:
@@ -93,14 +92,14 @@ class _Attendant:
                 # The same cancel often comes twice at once: to the process, and to its group.
                 if self.cancelled and time.monotonic() - self._cancelled_at > 1:
                     messages.note("not waiting for the teardown, which goes on")
-                    programs.leave(signals.as_shells_expect(self.cancelled.code))
+                    programs.leave(watch.as_shells_expect(self.cancelled.code))
                 self._cancel(ended.verdict)
             if time.monotonic() - renewed >= self.interval:
                 renewed = time.monotonic()
                 if not (renewal and renewal.is_alive()):
-                    renewal = aside(self.attachment.renew)
+                    renewal = in_thread(self.attachment.renew)
 
     def _cancel(self, verdict: Verdict) -> None:
         if not self.cancelled:
             self.cancelled, self._cancelled_at = verdict, time.monotonic()
-            aside(lambda: self.attachment.cancel(verdict))
+            in_thread(lambda: self.attachment.cancel(verdict))

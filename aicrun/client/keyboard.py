@@ -10,7 +10,7 @@ from typing import Any
 
 from aicrun import messages, trace, waiting
 from aicrun.client.viewer import Viewer
-from aicrun.runs.steps.order import Screen
+from aicrun.runs.steps import Screen
 
 _BLOCK = 1 << 16
 _LOOK_EVERY = 0.2

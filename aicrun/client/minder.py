@@ -17,7 +17,7 @@ from aicrun.errors import AicrunError
 from aicrun.head.attachments.frames import Subscription
 from aicrun.records.identity import Process
 from aicrun.remote import operations
-from aicrun.runs.backstop import aside
+from aicrun.runs.watch import in_thread
 
 _DISMISS = b"-"
 _LOOK_EVERY = 0.25
@@ -51,7 +51,7 @@ class Minder:
             trace.party = "minder"
             os.setsid()
             os.close(self._words)
-            programs.let_go_of_streams()
+            programs.detach_streams()
             messages.redirect(lambda level, text: None)
             tracking_id = orphans.drop_tracking_id()
             word = os.read(words, 4096)
@@ -68,7 +68,7 @@ class Minder:
         renewal, due = None, 0.0
         while not (end.reached() or decoy.killed()):
             if self._attachment and time.monotonic() > due and not (renewal and renewal.is_alive()):
-                renewal, due = aside(self._attachment.renew), time.monotonic() + (min(1, self.lease / 4) or 1)
+                renewal, due = in_thread(self._attachment.renew), time.monotonic() + (min(1, self.lease / 4) or 1)
             time.sleep(_LOOK_EVERY)
 
     def _follow(self, key: str) -> NoReturn:

@@ -5,7 +5,7 @@ import stat
 from pathlib import Path
 from typing import Any
 
-from aicrun import limits, messages
+from aicrun import fs, messages
 from aicrun.ci import runner as ci
 from aicrun.client import addresses, attendance, forwarding
 from aicrun.client.keyboard import Keyboard
@@ -15,7 +15,7 @@ from aicrun.errors import AicrunError, UsageError, describe
 from aicrun.head.attachments.frames import Subscription
 from aicrun.records import files
 from aicrun.records.verdict import Verdict
-from aicrun.runs.steps.order import Order
+from aicrun.runs.steps import Order
 from aicrun.settings import Settings
 
 _LONGEST_SCRIPT = 4 << 20
@@ -101,7 +101,7 @@ def _see_through(
 
 def _script(file: str) -> str:
     try:
-        return os.fsdecode(limits.read(file, _LONGEST_SCRIPT))
+        return os.fsdecode(fs.read(file, _LONGEST_SCRIPT))
     except OSError as error:
         raise UsageError(f"cannot read {describe(error)}.", "A command goes after `--`.") from None
 

@@ -18,7 +18,7 @@ from aicrun.errors import AicrunError
 from aicrun.head.attachments.frames import Frame, Subscription
 from aicrun.records import files
 from aicrun.records.verdict import Verdict
-from aicrun.runs.backstop import Backstop
+from aicrun.runs.watch import Failsafe
 from aicrun.settings import Settings
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ class Attached(Protocol):
     def feed(self, kind: str, data: bytes) -> bool: ...
 
 
-def attach(request: Subscription, chosen: dict[str, Any], backstop: Backstop | None = None) -> Attached:
+def attach(request: Subscription, chosen: dict[str, Any], failsafe: Failsafe | None = None) -> Attached:
     if chosen.get("host"):
         from aicrun.remote.client import RemoteAttachment
 
@@ -42,7 +42,7 @@ def attach(request: Subscription, chosen: dict[str, Any], backstop: Backstop | N
     from aicrun.head.attachments import choice
     from aicrun.runs.world import World
 
-    return choice.attach(request, World(Settings(**chosen)), local=True, backstop=backstop)
+    return choice.attach(request, World(Settings(**chosen)), local=True, failsafe=failsafe)
 
 
 def counting_losses(verdict: Verdict, losses: list[str]) -> Verdict:

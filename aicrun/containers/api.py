@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 from urllib.parse import quote, urlencode, urlsplit
 
-from aicrun import limits, trace, waiting
+from aicrun import fs, trace, waiting
 from aicrun.containers.gate import address
 from aicrun.errors import REFUSED, Unreachable, describe
 from aicrun.waiting import Wait
@@ -125,13 +125,13 @@ def connect(endpoint: str) -> socket.socket:
 
 def _receive(link: socket.socket, wait: Wait) -> Answer:
     received = bytearray()
-    while len(received) <= limits.REPLY:
+    while len(received) <= fs.MAX_REPLY:
         if not waiting.ready(link.fileno(), waiting.SLICE):
             wait.tick()
         elif block := link.recv(1 << 16):
             received += block
         else:
-            waiting.step()
+            waiting.note_progress()
             head, body = bytes(received).split(b"\r\n\r\n", 1)
             return Answer(int(head[9:12]), body)
-    raise Unreachable(f"an answer of the engine is larger than the limit of {limits.REPLY >> 20} MiB.")
+    raise Unreachable(f"an answer of the engine is larger than the limit of {fs.MAX_REPLY >> 20} MiB.")

@@ -58,7 +58,7 @@ def inherited() -> tuple[Record, Context] | None:
 def nearest(record: Record | None = None) -> Context | None:
     """That of the exec which this process descends from, on whichever host."""
     record = record or Record.inherited()
-    return record.salvage("context", Context) if record else None
+    return record.try_read("context", Context) if record else None
 
 
 def settings_here(flags: Mapping[str, Any]) -> Settings:

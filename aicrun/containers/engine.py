@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, get_args
 
-from aicrun import limits, programs, text, trace
+from aicrun import fs, programs, text, trace
 from aicrun.containers.api import Api
 from aicrun.containers.gate import address
 from aicrun.errors import Unreachable
@@ -147,9 +147,9 @@ class Engine(NamedTuple):
     def containers(self, *labels: str) -> list[Container]:
         return self.inspect(self.ids(*labels))
 
-    def remove(self, ids: Iterable[str], patience: float = 10) -> list[str]:
+    def remove(self, ids: Iterable[str], timeout: float = 10) -> list[str]:
         """Kill and remove, and return what is still there. A guard may be removing them too."""
-        deadline, left = time.monotonic() + patience, list(ids)
+        deadline, left = time.monotonic() + timeout, list(ids)
         while left and not self._delete(left):
             left = [container.id for container in self.inspect(left)]
             if not left or time.monotonic() > deadline:
@@ -211,12 +211,12 @@ def config_folder(env: Mapping[str, str]) -> str:
 def _endpoint_of_context(env: Mapping[str, str]) -> str:
     config, name = config_folder(env), env.get("DOCKER_CONTEXT")
     if not name and os.path.exists(f"{config}/contexts"):
-        name = json.loads(limits.read(f"{config}/config.json")).get("currentContext")
+        name = json.loads(fs.read(f"{config}/config.json")).get("currentContext")
     if not name or name == "default":
         return address.DEFAULT_SOCKET
     from hashlib import sha256
 
-    stored = json.loads(limits.read(f"{config}/contexts/meta/{sha256(name.encode()).hexdigest()}/meta.json"))
+    stored = json.loads(fs.read(f"{config}/contexts/meta/{sha256(name.encode()).hexdigest()}/meta.json"))
     return str(stored["Endpoints"]["docker"]["Host"])
 
 

@@ -70,7 +70,7 @@ class Owner:
         if not (record and record.header.role == "nested") or (record.path / "worktree.json").exists():
             return self
         for above in (record.root, *record.execs()):
-            context = above.salvage("context", Context)
+            context = above.try_read("context", Context)
             is_parent = context and context.labels[labels.EXEC] == record.header.parent
             if context and is_parent and context.place == self.context.place and above.header.creator.alive():
                 return Owner(context, self.machine, above, direct=False).of_worktree()

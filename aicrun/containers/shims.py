@@ -7,7 +7,7 @@ import stat
 from collections.abc import Sequence
 from pathlib import Path
 
-from aicrun import drafts, installation, launchers, limits, messages, programs, text, trace
+from aicrun import fs, installation, messages, programs, text, trace
 from aicrun.containers import scratch
 from aicrun.containers.gate import address
 from aicrun.errors import Refusal, collected
@@ -144,10 +144,10 @@ class Shims:
         with collected(self._troubles):
             for name, script in self._scripts.items():
                 if not _is_whole(folder / name, script):
-                    drafts.publish_with_folder(folder / name, script, 0o755)
+                    fs.publish_with_folder(folder / name, script, 0o755)
             if (status := folder.stat()).st_uid != os.getuid():
                 raise Refusal(f"{folder} is another user's")
-            installation.keep_young(folder, status)
+            installation.touch_if_old(folder, status)
             if not os.access(folder / "aicrun", os.X_OK):
                 raise Refusal(f"{folder.parent} is mounted noexec")
             return True
@@ -176,7 +176,7 @@ def users_bash_env() -> str | None:
     named = os.environ.get("BASH_ENV")
     if named and os.path.basename(os.path.dirname(named)).startswith(programs.SHIM_FOLDER_PREFIX):
         with trace.ignoring(OSError, ValueError, IndexError):
-            return shlex.split(os.fsdecode(limits.read(named)))[3] or None
+            return shlex.split(os.fsdecode(fs.read(named)))[3] or None
     return named
 
 
@@ -185,16 +185,16 @@ def is_ours(folder: Path) -> bool:
     names = os.listdir(folder)
     scripts = [name for name in names if name != BASH_ENV]
     is_named = folder.name.startswith(programs.SHIM_FOLDER_PREFIX)
-    return is_named and all(b"from aicrun.__main__ import main" in limits.read(folder / name) for name in scripts)
+    return is_named and all(b"from aicrun.__main__ import main" in fs.read(folder / name) for name in scripts)
 
 
 def _scripts(names: Sequence[str]) -> dict[str, bytes]:
     """Only for programs that exist, so that `command -v podman` still tells the truth."""
-    scripts = {"aicrun": launchers.script(programs.myself()), BASH_ENV: _bash_env(users_bash_env() or "")}
+    scripts = {"aicrun": programs.launcher_script(programs.myself()), BASH_ENV: _bash_env(users_bash_env() or "")}
     for name in names:
         if real := programs.find(name):
             shortcut = _SHORTCUT.format(needed=_NEEDED[name], real=real) if name in _NEEDED else ""
-            scripts[name] = launchers.script(programs.myself("_shim", real), shortcut=shortcut)
+            scripts[name] = programs.launcher_script(programs.myself("_shim", real), shortcut=shortcut)
     return scripts
 
 
@@ -207,8 +207,8 @@ def _bash_env(earlier: str) -> bytes:
 def _is_whole(path: Path, script: bytes) -> bool:
     with trace.ignoring(OSError):
         status = path.lstat()
-        if status.st_mode == _MODE and limits.read(path) == script:
-            installation.keep_young(path, status)
+        if status.st_mode == _MODE and fs.read(path) == script:
+            installation.touch_if_old(path, status)
             return True
     return False
 

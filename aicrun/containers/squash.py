@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from aicrun import mounts, text, trace
+from aicrun import fs, text, trace
 from aicrun.containers import daemon, errands
 from aicrun.containers.context import EngineUse
 from aicrun.containers.engine import Engine
@@ -40,7 +40,7 @@ def obstacle_to(source: Path) -> Path | None:
             return None
         is_there = os.path.lexists(folder / source.relative_to(folder).parts[0])
         needed = stat.S_IXOTH if is_there else stat.S_IXOTH | stat.S_IWOTH
-        if mode & needed != needed and mounts.of(folder).may_be_remote:
+        if mode & needed != needed and fs.mount_of(folder).may_be_remote:
             return folder
     return None
 

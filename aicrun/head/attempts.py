@@ -97,7 +97,7 @@ class Attempts:
         self.watch.check()
         for follower in self.jobs.followers:
             if not follower.finished:
-                follower.scheduler.cancel(follower.submission.job, teardown.JOB_PATIENCE)
+                follower.scheduler.cancel(follower.submission.job, teardown.JOB_TIMEOUT)
         self._enter_worktree(new=new_worktree)
         submitter = Submitter(self.record, self.plan, self.world, self.watch, lambda: self._retire(following))
         submitter.submit(must_avoid, would_avoid)

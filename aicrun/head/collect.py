@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from aicrun import messages, trace, waiting
 from aicrun.errors import AicrunError, Refusal, UsageError, describe
-from aicrun.records import files, fresh, space
+from aicrun.records import files, nfs
 from aicrun.records.record import Record
 from aicrun.worktrees import trees
 
@@ -81,7 +81,7 @@ def find(record: Record, source: Path, patterns: Sequence[str]) -> Found:
             messages.warn(f"--collect {pattern} matched nothing in {source}.")
         walked: set[Path] = set()
         for path in matches:
-            waiting.step()
+            waiting.note_progress()
             if not _is_within(path, source):
                 troubles.append(f"{path} is behind a link that leads out of {source}")
             elif not os.path.isdir(path):
@@ -95,7 +95,7 @@ def find(record: Record, source: Path, patterns: Sequence[str]) -> Found:
 
 def held(record: Record) -> Found:
     """Return the files that were put aside."""
-    fresh.refresh(record.path)
+    nfs.refresh(record.path)
     folder = record.path / FOLDER
     unreadable: list[OSError] = []
     return _described(folder, list(_files_in(folder, folder, unreadable)), unreadable)
@@ -108,7 +108,7 @@ def put_aside(record: Record, found: Found) -> list[str]:
         try:
             _copy(found.folder, file, record.path / FOLDER, wait)
         except (AicrunError, OSError) as error:
-            if isinstance(error, OSError) and space.is_lacking(error):
+            if isinstance(error, OSError) and files.is_disk_full(error):
                 return [_make_room(record, file, error), *troubles]
             troubles.append(trouble_with(file, error))
     return troubles
@@ -117,11 +117,11 @@ def put_aside(record: Record, found: Found) -> list[str]:
 def read(folder: Path, file: File) -> Iterator[bytes]:
     """Yield the file as far as it reaches now, since a process may still be adding to it."""
     path = folder / file.name
-    with fresh.attempt(path, lambda: open(path, "rb")) as stream:
+    with nfs.attempt(path, lambda: open(path, "rb")) as stream:
         rest = os.fstat(stream.fileno()).st_size
         while chunk := stream.read(min(rest, _CHUNK)):
             rest -= len(chunk)
-            waiting.step()
+            waiting.note_progress()
             yield chunk
 
 
@@ -141,7 +141,7 @@ def summary(troubles: Sequence[str]) -> list[str]:
 def _described(folder: Path, paths: list[Path], unreadable: list[OSError]) -> Found:
     found = []
     for path in dict.fromkeys(paths):
-        waiting.step()
+        waiting.note_progress()
         try:
             status = path.stat()
             if stat.S_ISREG(status.st_mode):
@@ -192,11 +192,11 @@ def _matching(source: Path, pattern: str, unreadable: list[OSError]) -> list[Pat
             continue
         paths = []
         for folder in folders:
-            fresh.refresh(folder)  # for a plain name, glob trusts what this host remembers
+            nfs.refresh(folder)  # for a plain name, glob trusts what this host remembers
             if not os.access(folder, os.R_OK | os.X_OK):
                 unreadable.append(OSError(errno.EACCES, os.strerror(errno.EACCES), str(folder)))
             paths += (folder / name for name in sorted(glob.glob(part, root_dir=folder)))
-            waiting.step()
+            waiting.note_progress()
     return paths
 
 
@@ -219,7 +219,7 @@ def _folders_from(starts: list[Path], source: Path) -> Iterator[Path]:
             continue
         plain += [Path(entry.path) for entry in below if not entry.is_symlink()]
         links += [Path(e.path) for e in below if e.is_symlink() and _is_within(Path(e.path), source)]
-        waiting.step()
+        waiting.note_progress()
         yield folder
 
 

@@ -5,10 +5,10 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from aicrun import limits, messages, programs, trace
+from aicrun import fs, messages, programs, trace
 from aicrun.errors import UsageError, describe
 from aicrun.options import Option
-from aicrun.runs import payload
+from aicrun.runs import batch_script
 from aicrun.schedulers import batch
 
 TALKING = ("wait", "quiet", "parsable")  # how sbatch talks to its caller, which here is aicrun
@@ -24,7 +24,7 @@ class BatchScript(NamedTuple):
     @property
     def interpreter(self) -> list[str]:
         """Empty if the kernel can start the file itself."""
-        return [] if os.access(self.path, os.X_OK) else payload.interpreter(os.fsdecode(self.source))
+        return [] if os.access(self.path, os.X_OK) else batch_script.interpreter(os.fsdecode(self.source))
 
     def mentions(self, pattern: str) -> bool:
         return bool(re.search(pattern, batch.body(os.fsdecode(self.source))))
@@ -35,7 +35,7 @@ def script_named(name: str) -> BatchScript | None:
     if not _looks_like_script(name):
         return None
     try:
-        source = limits.read(name, limits.SCRIPT)
+        source = fs.read(name, fs.MAX_SCRIPT)
     except OSError as error:
         raise UsageError(f"cannot read {describe(error)}.") from None
     header, directives = batch.header(os.fsdecode(source), without=TALKING)

@@ -23,7 +23,7 @@ class Child(NamedTuple):
 @contextlib.contextmanager
 def session(record: Record, stdin: int | None, held: Collection[int], *, leave_login: bool) -> Iterator[Child]:
     """It starts with the `held` signals blocked, so a logout that comes while Python loads waits for its handler."""
-    installation.keep(Store.of(record).path)
+    installation.ensure_copy(Store.of(record).path)
     dropped = (TRACKING_VARIABLE, RECORD_VARIABLE, TOKEN_VARIABLE)
     way_out = logind.way_out() if leave_login else []
     reader, writer = os.pipe()

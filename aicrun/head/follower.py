@@ -10,11 +10,11 @@ import signal
 from aicrun import messages, text, trace
 from aicrun.errors import REFUSED, Unreachable
 from aicrun.head.scripts import Scripts
-from aicrun.records import fresh
+from aicrun.records import nfs
 from aicrun.records.record import Progress, Record, Submission
 from aicrun.records.verdict import Verdict
-from aicrun.runs import container_jobs, judge, submissions
-from aicrun.runs.ranks.meeting import Meeting
+from aicrun.runs import batch_script, judge, submissions
+from aicrun.runs.rendezvous import Rendezvous
 from aicrun.runs.submissions import Exit
 from aicrun.runs.world import World
 from aicrun.schedulers import hostlist, overview
@@ -211,7 +211,7 @@ class Follower:
         return judge.of_foreground(status, self.exit.code, released_by_cancel=released_by_cancel)
 
     def _told_codes(self, status: JobStatus) -> list[Verdict] | None:
-        return container_jobs.verdicts(self.record, self.submission.job.token, status.id)
+        return batch_script.container_verdicts(self.record, self.submission.job.token, status.id)
 
     def refresh(self) -> None:
         """Out of turn, for a decision or a report that must not rest on an old answer."""
@@ -222,7 +222,7 @@ class Follower:
         """Without a look at any file."""
         if self.scheduler.queues:
             self.scheduler.interrupt(self.submission.job)
-            self.scheduler.cancel(self.submission.job, patience=0)
+            self.scheduler.cancel(self.submission.job, timeout=0)
             return
         for script in self.scripts.records:
             script.header.creator.signal(signal.SIGTERM)
@@ -263,7 +263,7 @@ class Follower:
     def _failure_of_ranks(self, status: JobStatus) -> Verdict | None:
         scripts = self.scripts.of_job(status.id)
         serial = max((script.header.serial for script in scripts), default=1)
-        first = Meeting(self.record, self.submission.job.token, serial).downfall()
+        first = Rendezvous(self.record, self.submission.job.token, serial).first_failure()
         own = {script.header.rank: verdict for script in scripts if (verdict := script.verdict())}
         return judge.of_ranks(*first, own) if first else None
 
@@ -365,7 +365,7 @@ class Follower:
 
     def _judge_if_reported(self, waited: float) -> None:
         """A file counts as missing only if it was looked for after the job had ended."""
-        with fresh.tick(by_writing=True):
+        with nfs.tick(by_writing=True):
             self.look_at(self.record.scripts())
             if waited >= max(map(self._patience, self.statuses.values())):
                 self.verdict = self.judged()

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from aicrun import messages, secrets, trace, waiting
 from aicrun.health import diagnosis
-from aicrun.records import fresh
+from aicrun.records import nfs
 from aicrun.records.record import Record
 from aicrun.records.verdict import Verdict
 from aicrun.worktrees import worktree
@@ -20,15 +20,15 @@ def settle(record: Record, verdict: Verdict, *, is_streamed: bool) -> Verdict:
     """The verdict with a log that stays, or with none. One that nobody has seen is shown in part."""
     whole = record.path / "log"
     if is_streamed or not verdict.log:
-        is_lasting = verdict.log and fresh.exists(Path(verdict.log)) and not _is_in_worktree(record, verdict.log)
-        return verdict if is_lasting else verdict._replace(log=str(whole) if fresh.exists(whole) else "")
+        is_lasting = verdict.log and nfs.exists(Path(verdict.log)) and not _is_in_worktree(record, verdict.log)
+        return verdict if is_lasting else verdict._replace(log=str(whole) if nfs.exists(whole) else "")
     scripts = [script for script in record.scripts() if script.header.job == verdict.job]
     for script in scripts[:1]:
-        secrets.learn_from(fresh.text(record.path / "scripts" / f"{script.header.parent}.original"))
+        secrets.learn_from(nfs.text(record.path / "scripts" / f"{script.header.parent}.original"))
     paths = [verdict.log, *filter(None, (script.progress().errors for script in scripts[:1]))]
     for path in paths:
         with trace.ignoring(OSError):
-            fresh.attempt(Path(path), functools.partial(diagnosis.learn_masks, path))
+            nfs.attempt(Path(path), functools.partial(diagnosis.learn_masks, path))
     kept = [_show_and_keep(record, verdict.job, path) for path in paths]
     return verdict._replace(log=kept[0])
 
@@ -54,12 +54,12 @@ def _show_and_keep(record: Record, job_id: str, path: str) -> str:
 
 
 def _end_of(path: str) -> str:
-    with fresh.attempt(Path(path), lambda: open(path, "rb")) as file:
+    with nfs.attempt(Path(path), lambda: open(path, "rb")) as file:
         file.seek(max(file.seek(0, 2) - KEPT_BYTES, 0))
         return os.fsdecode(file.read(KEPT_BYTES))
 
 
 def _is_in_worktree(record: Record, path: str) -> bool:
     """By its name, since the node may reach it through other links."""
-    tree = record.salvage("worktree", worktree.Worktree)
+    tree = record.try_read("worktree", worktree.Worktree)
     return bool(tree and {os.path.basename(folder) for folder in tree.paths} & set(Path(path).parts))

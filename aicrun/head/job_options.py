@@ -4,12 +4,12 @@ import os
 import re
 from collections.abc import Mapping
 
-from aicrun import messages, mounts, options, text
+from aicrun import fs, messages, options, text
 from aicrun.errors import UsageError
 from aicrun.head.command import TALKING, BatchScript
 from aicrun.options import Option
 from aicrun.records.record import Record
-from aicrun.runs import log_folders
+from aicrun.runs import submissions
 from aicrun.runs.plan import Plan
 from aicrun.schedulers import batch, hostlist
 from aicrun.schedulers.base import Scheduler, tag
@@ -75,7 +75,7 @@ class JobOptions:
         if not self.has_own_log:
             # Appends from several nodes to one NFS file lose data, so an array's tasks get a file each.
             log, is_array = str(self.record.path / "log"), bool(batch.array_size(self.given))
-            self._add("output", log_folders.escaped(log, numbered=is_array, scheduler=self.scheduler.name))
+            self._add("output", submissions.log_pattern(log, numbered=is_array, scheduler=self.scheduler.name))
             if options.last(self.given, "open-mode") != "append":
                 self._add("open-mode", "append")
                 self.unset += ("SLURM_OPEN_MODE",)  # every `srun --output` in the job would append too
@@ -102,8 +102,8 @@ class JobOptions:
             return False
         if self.script.mentions(r"\b(slurm|spur)-\S*\.out|StdOut"):
             return True
-        mount = mounts.of(self.record.path / folder)
-        is_shared = mount.may_be_remote or mount == mounts.of(self.record.path)
+        mount = fs.mount_of(self.record.path / folder)
+        is_shared = mount.may_be_remote or mount == fs.mount_of(self.record.path)
         return bool(self.script.directives) and is_shared and not self.plan.has_worktree
 
     def _keep_gpus_together(self, env: Mapping[str, str]) -> None:

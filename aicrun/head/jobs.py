@@ -13,7 +13,7 @@ from aicrun.head.census import Census
 from aicrun.head.follower import Follower
 from aicrun.head.strays import Strays
 from aicrun.head.tally import Tally
-from aicrun.records import fresh
+from aicrun.records import nfs
 from aicrun.records.record import Record, Submission
 from aicrun.records.verdict import Verdict
 from aicrun.runs import judge
@@ -40,7 +40,7 @@ class Jobs:
         self._replaced: Collection[str] = ()
         self._main_ended = False
         self._census = Census(world.clock)
-        self._clock_offset = world.clock.now() - fresh.now(record.path)
+        self._clock_offset = world.clock.now() - nfs.now(record.path)
 
     @property
     def followers(self) -> list[Follower]:
@@ -186,7 +186,7 @@ class Jobs:
 
     def _catch_up(self) -> None:
         """With what the command did in its last moment, such as to submit one more job."""
-        with fresh.tick(by_writing=True):
+        with nfs.tick(by_writing=True):
             self._advance_each(self._census.take_at_once)
 
     def _have_ended(self, jobs: Callable[[], list[Follower]]) -> bool:

@@ -13,7 +13,7 @@ from aicrun.clock import Clock
 from aicrun.errors import describe
 from aicrun.head.follower import LATE_FILES, Follower
 from aicrun.head.tail import Tail
-from aicrun.records import fresh, space
+from aicrun.records import files, nfs
 from aicrun.records.record import Progress, Record
 
 _QUIET_WAIT, _REMIND_EVERY = 2, 60
@@ -43,7 +43,7 @@ class Logs:
 
     def __init__(self, record: Record, clock: Clock) -> None:
         self.record, self.clock = record, clock
-        self._offsets = (record.salvage("copied", _Copied) or _Copied({})).offsets
+        self._offsets = (record.try_read("copied", _Copied) or _Copied({})).offsets
         self._tails: dict[str, Tail] = {}
         self._told: set[str] = set()
         self._pending: tuple[str | None, float] = (None, 0)
@@ -82,7 +82,7 @@ class Logs:
         for script in (p for f in followers if f.submission.via == "submit" for p in f.scripts.records):
             progress = script.progress()
             while progress.output_end and _size(progress.output) < progress.output_end:
-                if self.clock.now() > deadline or waiting.is_late() or not fresh.exists(Path(progress.output).parent):
+                if self.clock.now() > deadline or waiting.is_late() or not nfs.exists(Path(progress.output).parent):
                     messages.warn(f"the end of the log {progress.output} cannot be seen from here.")
                     break
                 self.clock.sleep(0.05)
@@ -136,7 +136,7 @@ class Logs:
         if label and progress.output:
             # Ranks write to logs of their own, so the file of --output is filled from here.
             for file in {status.output for status in follower.statuses.values()} - {""}:
-                if not _same_file(file, self.record.path / "log") and fresh.exists(Path(file)):
+                if not _same_file(file, self.record.path / "log") and nfs.exists(Path(file)):
                     tail = self._tail(Path(progress.output), progress.output_start, f"{attempt} for {file}")
                     self._copy(tail, file, label, whole_lines=whole_lines, finished=finished)
 
@@ -153,7 +153,7 @@ class Logs:
             append = functools.partial(_append, self.record.path / target, rest)
             try:
                 if finished:
-                    space.insist(append, self.record.path)
+                    files.retry_if_full(append, self.record.path)
                 else:
                     append()
             finally:
@@ -203,11 +203,11 @@ def _append(path: Path, rest: bytearray) -> None:
     with open(path, "ab", buffering=0) as file:
         while rest:
             del rest[: file.write(rest)]
-    waiting.step()
+    waiting.note_progress()
 
 
 def _size(path: str) -> int:
-    status = fresh.status(Path(path))
+    status = nfs.status(Path(path))
     return status.st_size if status else 0
 
 

@@ -5,7 +5,7 @@ from aicrun.clock import Clock
 from aicrun.head.follower import Follower
 from aicrun.records.record import Record
 from aicrun.records.verdict import Verdict
-from aicrun.runs.ranks.meeting import Meeting
+from aicrun.runs.rendezvous import Rendezvous
 from aicrun.runs.teardown import EXEC_KILLED
 
 _SILENCE, _ABSENCE = 30, 120  # a file server may hold up one node and not the others
@@ -23,9 +23,9 @@ class RollCall:
         if "running" not in main.scripts.activities:
             self._missed.clear()
             return
-        meeting = Meeting.of(max(present.values(), key=lambda script: script.header.serial))
+        meeting = Rendezvous.of(max(present.values(), key=lambda script: script.header.serial))
         with trace.ignoring(OSError):
-            if meeting.downfall():
+            if meeting.first_failure():
                 return
         count = max(map(main.copies, main.statuses.values()), default=0)
         for rank in {*present, *map(str, range(count))}:

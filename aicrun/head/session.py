@@ -20,15 +20,14 @@ from aicrun.head.jobs import Jobs
 from aicrun.head.logs import Logs
 from aicrun.head.roll_call import RollCall
 from aicrun.head.steps import holding
-from aicrun.records import files, fresh, heartbeat, space
+from aicrun.records import files, heartbeat, nfs
+from aicrun.records.changes import ChangeDetector
 from aicrun.records.identity import this_host
-from aicrun.records.lookout import Lookout
 from aicrun.records.record import Record
 from aicrun.records.store import Store
 from aicrun.records.verdict import Verdict
-from aicrun.runs import judge, lease, teardown, watch
-from aicrun.runs.backstop import Backstop
-from aicrun.runs.keeping import artifacts, housekeeping
+from aicrun.runs import judge, lease, retention, teardown, watch
+from aicrun.runs.watch import Failsafe
 from aicrun.runs.world import World
 from aicrun.worktrees import kept, worktree
 
@@ -45,21 +44,23 @@ class Session:
         self.term = record.term(orders.term)
         self.jobs = Jobs(record, self.plan, world)
         self.logs = Logs(record, world.clock)
-        self.watch, self.lookout = self._watch(), Lookout(record, world.clock, _SLOWEST_GLANCE)
+        self.watch, self.detector = self._watch(), ChangeDetector(record, world.clock, _SLOWEST_GLANCE)
         ending = (signal.SIGINT, spawn.CANCEL)
-        self.backstop = Backstop(self.watch, world.settings.grace, world.store.path, ending, first_aid=self._first_aid)
+        self.failsafe = Failsafe(
+            self.watch, world.settings.grace, world.store.path, ending, force_stop=self._force_stop
+        )
         self.attempts = Attempts(record, self.plan, world, self.jobs, self.watch)
         self._roll_call = RollCall(record, world.clock)
         self._server: Record | None = None  # of an allocation's steps
 
     def run(self) -> None:
         self.world.clock.every(heartbeat.EVERY, self._beat)
-        with self.world.store.vouching_for(self.record):
+        with self.world.store.marking_alive(self.record):
             self._see_through()
 
     def _see_through(self) -> None:
         try:
-            with self.lookout.listening(self.watch.signals.wake):
+            with self.detector.listening(self.watch.signals.wake):
                 verdict = self.record.verdict() or self._conduct()
                 if self._is_kept(verdict):
                     self._stand_by(verdict)
@@ -71,7 +72,7 @@ class Session:
                     verdict = cancelled
                 elif self._step_down():
                     return
-            self.backstop.end(verdict)
+            self.failsafe.end(verdict)
         except Exception as error:  # whatever went wrong, the jobs must not stay
             if not isinstance(error, AicrunError):
                 traceback.print_exc()  # to session.log
@@ -95,12 +96,12 @@ class Session:
     def _conduct(self) -> Verdict:
         if deadline := self.attempts.resume().deadline:
             limit = text.duration(self.world.settings.timeout)
-            self.watch.add_deadline(deadline - fresh.now(self.record.path), f"the run took {limit}, its --timeout")
+            self.watch.add_deadline(deadline - nfs.now(self.record.path), f"the run took {limit}, its --timeout")
         if not self.jobs.main:
             self.watch.check()
             if not self.orders.may_start:
                 return Verdict.infrastructure("aicrun", "the run's session died before it had submitted anything")
-            space.reserve(self.record.path)
+            files.reserve_space(self.record.path)
             self.attempts.begin()
         while True:
             verdict = self._follow()
@@ -114,7 +115,7 @@ class Session:
     def _follow(self) -> Verdict:
         """The jobs come before the watch: what ended while the run had no session is judged as it ended."""
         while True:
-            with fresh.tick():
+            with nfs.tick():
                 verdict = self.jobs.advance()
                 self.logs.update(self.jobs.followers)
                 verdict = verdict or self._see_to_holding()
@@ -132,10 +133,12 @@ class Session:
         has_no_exec = main and main.submission.in_container and not main.waiting_for()
         if has_no_exec or self.logs.holds_back:  # nobody tells when there is more of such a log
             due = min(due, clock.now() + _UNTOLD_LOG)
-        while not self.watch.doze(max(min(self.lookout.pause, due - clock.now(), _LONGEST_DOZE), 0), self.lookout):
+        while not self.watch.wait_for_change(
+            max(min(self.detector.pause, due - clock.now(), _LONGEST_DOZE), 0), self.detector
+        ):
             if clock.now() >= due:
                 self.watch.check()
-                self.lookout.note_look()
+                self.detector.note_look()
                 return
 
     def _see_to_holding(self) -> Verdict | None:
@@ -162,23 +165,23 @@ class Session:
             self.record.write("verdict", self._gather(verdict, ending), replace=False)
         self.record.mark("holding")
         while True:
-            with fresh.tick():
+            with nfs.tick():
                 if self.jobs.advance():
                     return
             self._await_news(self.jobs.due)
 
     def _out_of_time(self) -> Verdict | None:
         if verdict := self.jobs.out_of_time():
-            self.backstop.end(verdict, ago=self.world.settings.grace)  # the job's own teardown has used that up
+            self.failsafe.end(verdict, ago=self.world.settings.grace)  # the job's own teardown has used that up
         return verdict
 
     def _cancel_by_signal(self, number: int) -> None:
         unwritten = Verdict.cancelled("by its client, which could not write to the state directory")
         raise watch.Ended(watch.on_file(self.record.sentinel)() or unwritten)
 
-    def _first_aid(self) -> None:
+    def _force_stop(self) -> None:
         """From the backstop's thread. The jobs are stopped by what is in memory, since the record hangs."""
-        if self.backstop.await_stuck():
+        if self.failsafe.await_stuck():
             for follower in self.jobs.followers:
                 with trace.ignoring(AicrunError, OSError):
                     follower.stop()
@@ -215,10 +218,10 @@ class Session:
         followers = self.jobs.followers
         jobs = [follower.submission.job for follower in followers]
         ended = [follower.submission.job.token for follower in followers if follower.finished]
-        ending = teardown.Teardown(self.record, self.world, teardown.Keeping(jobs=jobs, ended=ended, warns=True))
-        self.backstop.stop_looking()
+        ending = teardown.Teardown(self.record, self.world, teardown.Hints(jobs=jobs, ended=ended, warns=True))
+        self.failsafe.stop_looking()
         verdict = ending.run(verdict, functools.partial(self._gather, ending=ending))
-        self.backstop.stop()
+        self.failsafe.stop()
         ending.persist(verdict)
 
     def _with_log(self, verdict: Verdict) -> Verdict:
@@ -233,7 +236,7 @@ class Session:
         if not self.plan.drops_artifacts:
             return
         has_passed = holding.has_passed(self.record, verdict) if self.plan.kind == "alloc" else not verdict.code
-        if has_passed and (why := artifacts.drop(self.world.store, self.record)):
+        if has_passed and (why := retention.drop_artifacts(self.world.store, self.record)):
             messages.warn(f"the CI run's artifacts stay: {why}.")
 
     def _collect(self, verdict: Verdict) -> Verdict:
@@ -300,15 +303,15 @@ def serve(path: str, channel: str) -> int:
     os.environ.update(forwarded)
     secrets.hide_variables([*forwarded, *orders.plan.forwarded])
     world = World(orders.plan.settings, Store.of(record))
-    installation.keep(world.store.path)
+    installation.ensure_copy(world.store.path)
     session = Session(record, orders, world)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, spawn.HELD)
-    session.backstop.start()
+    session.failsafe.start()
     session.run()
     if record.closing() and not orders.nested:
         os.environ.clear()
         os.environ.update(plain)  # this run's secrets are not for the others
         spawn.adopt_unkept(world.store)
-        housekeeping.age_artifacts(world.store, world.settings)
+        retention.age_artifacts(world.store, world.settings)
         kept.remove_expired(world.settings)
     return 0

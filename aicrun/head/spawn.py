@@ -11,8 +11,7 @@ from aicrun.errors import AicrunError, Unreachable
 from aicrun.head import detached
 from aicrun.records import files, lifecycle
 from aicrun.records.identity import this_host
-from aicrun.records.record import RECORD_VARIABLE, Record
-from aicrun.records.sessions import Term
+from aicrun.records.record import RECORD_VARIABLE, Record, Term
 from aicrun.records.store import Store
 from aicrun.runs.plan import Plan
 
@@ -37,7 +36,7 @@ def ensure(record: Record, plan: Plan | None, *, stdin: int | None = subprocess.
     if plan and not terms:
         if record.closing():
             return
-    elif lifecycle.may_be_kept(record) or not lifecycle.lacks_session(lifecycle.observe(record)):
+    elif lifecycle.may_have_keeper(record) or not lifecycle.lacks_session(lifecycle.observe(record)):
         return
     if len(terms) >= MAX_DEATHS and not any(term.stepped_down() for term in terms[-MAX_DEATHS:]):
         raise Unreachable(f"the session of run {record.key} keeps dying; see {record.path / 'session.log'}.")
@@ -53,9 +52,9 @@ def ensure(record: Record, plan: Plan | None, *, stdin: int | None = subprocess.
 
 def adopt_unkept(store: Store) -> None:
     """The runs that were started here and only need a session to go on. Nobody may come back for them."""
-    for record in store.unvouched():
+    for record in store.maybe_orphaned():
         with trace.ignoring(AicrunError, OSError):
-            if not lifecycle.may_be_kept(record) and lifecycle.remedy(lifecycle.observe(record)) == "adopt":
+            if not lifecycle.may_have_keeper(record) and lifecycle.remedy(lifecycle.observe(record)) == "adopt":
                 ensure(record, None)
 
 

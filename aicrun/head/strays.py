@@ -34,7 +34,7 @@ class Strays:
         self.record, self.plan, self.world = record, plan, world
         self.followers: list[Follower] = []
         self.due = math.inf if plan.kind == "alloc" else world.clock.now() + _LOOK_EVERY
-        self._seen = set((record.salvage("earlier", _Earlier) or _Earlier()).jobs)
+        self._seen = set((record.try_read("earlier", _Earlier) or _Earlier()).jobs)
 
     def note_earlier_jobs(self) -> None:
         """Set aside what was sent from the directory just before the run, where the directory is all that tells."""

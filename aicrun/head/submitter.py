@@ -16,7 +16,7 @@ from aicrun.head.job_options import JobOptions, gpus_on_plain_host, timeout_on_p
 from aicrun.options import Option
 from aicrun.records import files
 from aicrun.records.record import TOKEN_VARIABLE, Record, Via
-from aicrun.runs import container_jobs, environment, log_folders, payload, placement, spur_script, submissions
+from aicrun.runs import batch_script, environment, submissions
 from aicrun.runs.plan import Plan
 from aicrun.runs.watch import Watch
 from aicrun.runs.world import World
@@ -73,7 +73,7 @@ class Submitter:
         script = self._script()
         gpus = gpus_on_plain_host(self.given, script)
         timeout = 0 if is_run else timeout_on_plain_host(script, self.settings.timeout)  # the session times a `run`
-        work = payload.Payload(
+        work = batch_script.Payload(
             self._command(token, script),
             self.settings._replace(timeout=timeout),
             gpus,
@@ -86,7 +86,7 @@ class Submitter:
             within=self.plan.within,
         )
         job = _JobScript(
-            payload.write(self.record, token, self._with_extras(work)), [f"--output={self.record.path}/log"]
+            batch_script.write(self.record, token, self._with_extras(work)), [f"--output={self.record.path}/log"]
         )
         self._send(self.world.scheduler("local"), token, job, env)
 
@@ -96,25 +96,27 @@ class Submitter:
         script = self._script()
         asked = JobOptions(self.record, self.plan, self.scheduler, script)
         self._must_fit(asked.given, env)
-        log_folders.make(asked.given)
-        log_folders.warn_of_missing(asked.given)
+        submissions.make_log_folders(asked.given)
+        submissions.warn_of_missing_log_folders(asked.given)
         env = asked.without_strays(env)
         if self.plan.per_node and self.scheduler.name == "spur":  # a site with a later SPUR may have another default
             env["SPUR_SCRIPT_PLACEMENT"] = "all-nodes"
             asked.unset += ("SPUR_SCRIPT_PLACEMENT",)
         argv = asked.complete(token, env)
-        if in_container := container_jobs.is_asked_for(asked.given, env):
+        if in_container := batch_script.asks_for_container(asked.given, env):
             job = self._for_container(token, script, argv)
         else:
             job = _JobScript(self._write_payload(token, script, asked), argv)
         avoided = [*must_avoid, *would_avoid]
-        excluding, excluded = placement.exclusion(self.scheduler, asked.given, job.path, job.options, env, avoided)
+        excluding, excluded = submissions.node_exclusion(
+            self.scheduler, asked.given, job.path, job.options, env, avoided
+        )
         if not set(must_avoid) <= set(excluded):
             raise NowhereElse
         source = self._for_spur(script) or ""
-        exporting, variables = spur_script.freeing_other_nodes(source, asked.given)
+        exporting, variables = batch_script.freeing_other_nodes(source, asked.given)
         job = job._replace(options=job.options + excluding + exporting, in_container=in_container)
-        job = job._replace(has_launcher=spur_script.has_launcher(source))
+        job = job._replace(has_launcher=batch_script.has_launcher(source))
         self._send(self.scheduler, token, job, env | variables, asked.given)
 
     def _script(self) -> BatchScript | None:
@@ -127,12 +129,12 @@ class Submitter:
         for flag, is_given in (of_one_job | {"--ci-context": plan.ci, "--in-image": plan.image}).items():
             if is_given and flag in of_one_job and batch.array_size(given):
                 raise UsageError(f"{flag} is for one job, so it does not go with --array.")
-            if is_given and container_jobs.is_asked_for(given, env):
+            if is_given and batch_script.asks_for_container(given, env):
                 raise UsageError(f"{flag} needs aicrun in the job, and the scheduler's container has none.")
         if plan.per_node and (options.last(given, "ntasks-per-node") or "1") != "1":
             raise UsageError("--per-node starts one task on each node. Leave out --ntasks-per-node.")
 
-    def _with_extras(self, work: payload.Payload) -> payload.Payload:
+    def _with_extras(self, work: batch_script.Payload) -> batch_script.Payload:
         keeps = self.settings.keep_on_failure if self.plan.kind == "submit" else 0
         work = work._replace(serves_steps=self.plan.kind == "alloc", keeps_failure=keeps)
         image, script = self.plan.image, self._script() if self.plan.image else None
@@ -141,7 +143,7 @@ class Submitter:
         return work._replace(ci=self.plan.ci, image=image, per_node=self.plan.per_node)
 
     def _write_payload(self, token: str, script: BatchScript | None, asked: JobOptions) -> str:
-        work = payload.Payload(
+        work = batch_script.Payload(
             self._command(token, script),
             self.settings,
             streamed=True,
@@ -153,7 +155,7 @@ class Submitter:
             owns_log = asked.has_own_log and not self.plan.per_node and not script.mentions("/dev/std(out|err)")
             work = work._replace(submitted_as=batch.command_of(script.typed), owns_log=owns_log)
         header = script.header if script else ()
-        return payload.write(self.record, token, self._with_extras(work), header, self._for_spur(script))
+        return batch_script.write(self.record, token, self._with_extras(work), header, self._for_spur(script))
 
     def _source(self, script: BatchScript | None) -> str:
         """Return the user's script, or the one that `sbatch --wrap` would make of the command."""
@@ -167,7 +169,9 @@ class Submitter:
 
     def _for_container(self, token: str, script: BatchScript | None, argv: list[str]) -> _JobScript:
         header = script.header if script else ()
-        path, needed = container_jobs.write(self.record, token, self.scheduler, self._source(script), header)
+        path, needed = batch_script.write_for_container(
+            self.record, token, self.scheduler, self._source(script), header
+        )
         return _JobScript(path, argv + needed, self.plan.command[1:] if script else ())
 
     def _command(self, token: str, script: BatchScript | None) -> tuple[str, ...]:
@@ -176,8 +180,8 @@ class Submitter:
         start = [*script.interpreter, os.path.abspath(script.path) if self.plan.image else script.path]
         if script.directives and not (self.plan.has_worktree or self.plan.image):
             start = [
-                *payload.interpreter(os.fsdecode(script.source)),
-                payload.save_original(self.record, token, script.source),
+                *batch_script.interpreter(os.fsdecode(script.source)),
+                batch_script.save_original(self.record, token, script.source),
             ]
         return (*start, *self.plan.command[1:])
 
@@ -212,5 +216,5 @@ class Submitter:
         try:
             submissions.note_id(self.record, submission, scheduler)
         except OSError:
-            scheduler.cancel(submission.job, patience=0)  # nobody could find it again
+            scheduler.cancel(submission.job, timeout=0)  # nobody could find it again
             raise

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from aicrun import waiting
-from aicrun.records import fresh
+from aicrun.records import nfs
 
 CHUNK = 256 << 10
 # An NFS server may store a later block first. Until the earlier one arrives, that reads as zeros.
@@ -27,7 +27,7 @@ class Tail:
     def read(self, *, whole_lines: bool = False, ends_at_lines: bool = False, finished: bool = True) -> Iterator[bytes]:
         """What has been added. Each call opens the file anew, which is when NFS looks for changes."""
         try:
-            file = fresh.attempt(self.path, lambda: open(self.path, "rb", buffering=0))  # noqa: SIM115
+            file = nfs.attempt(self.path, lambda: open(self.path, "rb", buffering=0))  # noqa: SIM115
         except FileNotFoundError:
             return
         with file:
@@ -45,7 +45,7 @@ class Tail:
                 if not chunk:
                     return
                 self.offset += len(chunk)
-                waiting.step()
+                waiting.note_progress()
                 yield chunk
 
     def _before_hole(self, chunk: bytes, end: int) -> bytes:

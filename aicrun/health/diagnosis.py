@@ -62,7 +62,7 @@ def scan(blocks: Iterable[str], known: list[Signature]) -> list[Finding]:
     evidence: dict[Signature, str] = {}
     for block in blocks:
         for signature in known:
-            waiting.step()  # a long log takes seconds, and that is no hang
+            waiting.note_progress()  # a long log takes seconds, and that is no hang
             if signature not in evidence and (match := re.search(signature.pattern, block)):
                 start = max(block.rfind("\n", 0, match.start()) + 1, match.start() - 150)
                 evidence[signature] = block[start : start + 400].partition("\n")[0].strip()
@@ -81,7 +81,7 @@ def learn_masks(path: str, start: int = 0) -> None:
         file.seek(start if start <= end else 0)
         while file.tell() < end and (block := file.read(HEAD_BYTES)):
             secrets.learn_masks(block + file.readline(HEAD_BYTES))
-            waiting.step()
+            waiting.note_progress()
 
 
 def excerpts(path: str, start: int) -> Iterator[str]:

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from aicrun import messages, text, trace
 from aicrun.errors import BadRecord
-from aicrun.records import files, fresh
+from aicrun.records import files, nfs
 from aicrun.records.verdict import Finding
 from aicrun.settings import Settings
 
@@ -53,7 +53,7 @@ class History:
 
     def add(self, outcome: Outcome) -> Outcome:
         folder = self._folder("nodes", _name(outcome.node))
-        outcome = outcome._replace(time=fresh.server_time(folder))
+        outcome = outcome._replace(time=nfs.server_time(folder))
         files.write(folder / f"{outcome.time:017.6f}-{files.new_token()}.json", outcome, mode=0o644)
         return outcome
 
@@ -101,7 +101,7 @@ class History:
                         yield folder / name
 
     def now(self) -> float:
-        return fresh.now(self.path)
+        return nfs.now(self.path)
 
     def _folder(self, *parts: str) -> Path:
         """Made as open as the history itself, so that a team which shares it can all write."""

@@ -27,15 +27,13 @@ from aicrun.node.supervising.senders import Senders
 from aicrun.node.supervising.signalling import Signalling
 from aicrun.node.upkeep import Upkeep
 from aicrun.node.work import Work
+from aicrun.records.changes import ChangeDetector
 from aicrun.records.identity import Process
-from aicrun.records.lookout import Lookout
 from aicrun.records.record import Record
 from aicrun.records.store import Store
 from aicrun.records.verdict import Finding, Verdict
-from aicrun.runs import environment, processes, teardown, watch
-from aicrun.runs.backstop import HUNG, Backstop, aside
-from aicrun.runs.keeping import housekeeping
-from aicrun.runs.signals import ENDING, Signals
+from aicrun.runs import environment, processes, retention, teardown, watch
+from aicrun.runs.watch import ENDING, HUNG, Failsafe, Signals, in_thread
 from aicrun.runs.world import World
 from aicrun.schedulers.base import RUN_CANCELLED
 from aicrun.settings import Settings
@@ -85,16 +83,16 @@ class Execution:
         self._is_set_up = self._is_explained = False
         self._received: int | None = None  # the signal that has ended the run
         # It starts before the first look at the state directory, which may hang already.
-        self._backstop = Backstop(
+        self._failsafe = Failsafe(
             self.watch,
             settings.grace,
             self.settings.path("state_dir"),
-            first_aid=self._first_aid,
+            force_stop=self._force_stop,
             give_up=self._give_up,
             timeout=settings.timeout,
             may_speak=lambda: self._is_set_up or not work.script,  # or its words would land in the job's log
         )
-        self._backstop.start()
+        self._failsafe.start()
         self._above = None if work.script else contexts.inherited()
         self._parent = parent or Record.inherited()
         self.record = self._create_record(self._parent)
@@ -103,8 +101,8 @@ class Execution:
         if work.script:
             messages.redirect(self.record.log_message)
         is_signalled = not (work.is_rank or work.role == "step")
-        self._lookout = Lookout(self.record, self.watch.clock, _SLOWEST_GLANCE if is_signalled else 1)
-        membership.listen(self.record, self.watch, self._lookout, holds_lease=self.record.nested and not self._above)
+        self._detector = ChangeDetector(self.record, self.watch.clock, _SLOWEST_GLANCE if is_signalled else 1)
+        membership.listen(self.record, self.watch, self._detector, holds_lease=self.record.nested and not self._above)
         self._output = Output()
         if work.streamed:
             self.watch.add_every(_PUBLISH_EVERY, self._publish)
@@ -121,15 +119,15 @@ class Execution:
             self._verdict = self._unless_output_is_lost(self._verdict)
         except watch.Ended as ended:
             self._verdict, self._received = ended.verdict, ended.signal
-            self._backstop.end(self._verdict)
+            self._failsafe.end(self._verdict)
         self._verdict = self._role.after_command(self, self._verdict)
-        self._backstop.stop_looking()
+        self._failsafe.stop_looking()
         first = signal.SIGTERM if self._received == RUN_CANCELLED else self._received
         self._verdict = self._conclude(self._verdict, first)
         shims.remove_spares()
         if first:
             self._cancel_own_job()
-        self._backstop.stop()
+        self._failsafe.stop()
         return self._verdict
 
     def exit_status(self, verdict: Verdict) -> int:
@@ -163,7 +161,7 @@ class Execution:
 
     def await_news(self, interval: float, meanwhile: Callable[[], None] = lambda: None) -> None:
         """Wait until the record may have changed. Raise `Ended` if the run ends first."""
-        while not self.watch.doze(interval, self._lookout):
+        while not self.watch.wait_for_change(interval, self._detector):
             self._command.reap()
             meanwhile()
 
@@ -185,7 +183,7 @@ class Execution:
         if verdict.retry:  # the node is at fault, and another attempt may be waiting
             return verdict
         # The command's time limit and the runner's lease apply no more.
-        pulse = membership.Pulse(self.record, self._lookout)
+        pulse = membership.Pulse(self.record, self._detector)
         self.watch.start_over(watch.on_file(self.record.sentinel), watch.on_file(upkeep.look_at_record), pulse.beat)
         end = clock.now() + seconds
         with trace.ignoring(watch.Ended, OSError):  # the verdict stands, whatever ends the stay
@@ -194,7 +192,7 @@ class Execution:
             while clock.now() < end:
                 upkeep.see_to()
                 self._command.reap()
-                self.watch.doze(0.25, self._lookout)
+                self.watch.wait_for_change(0.25, self._detector)
         return verdict
 
     def _cancel_own_job(self) -> None:
@@ -266,7 +264,7 @@ class Execution:
         changes |= environment.of_gpus(allocation, context.masking) | gates.configure(context)
         fence = self._get_ready(context, machine, changes)
         if not self._above:  # only now, or it could remove the very image that is wanted
-            housekeeping.before_command(record, settings)
+            retention.before_command(record, settings)
         changes |= self._role.before_command(self, context)
         supervisor.adopt_orphans()
         if limit := settings.timeout:  # it covers the start of the guard, for which an engine may keep us waiting
@@ -318,7 +316,7 @@ class Execution:
             interval = own_job.poll_interval()
             self.watch.add_every(interval, has_ended, after=interval)
         with self._signalling.while_command_runs():
-            status = self._command.wait(upkeep.see_to, self._lookout)
+            status = self._command.wait(upkeep.see_to, self._detector)
         upkeep.finish()
         if number := self._signalling.fatal:
             return Verdict.signalled(number)
@@ -363,12 +361,12 @@ class Execution:
                     return verdict
 
         # A script does not warn, since the run's session tries again and then does.
-        keeping = teardown.Keeping(
+        hints = teardown.Hints(
             first or signal.SIGTERM, self._resources.spared(), warns=not self.work.script, handed_over=handed_over
         )
         if verdict.source == "command" and self.work.role == "bare" and not self._lasting.detaches:
-            keeping = keeping._replace(names_running=True)
-        ending = self._ending = teardown.Teardown(self.record, self._world, keeping)
+            hints = hints._replace(names_running=True)
+        ending = self._ending = teardown.Teardown(self.record, self._world, hints)
         verdict = ending.run(verdict, functools.partial(self._complete, ending=ending, signalled=bool(first)))
         self._resources.stand_down(verdict, ending)
         return verdict
@@ -392,7 +390,7 @@ class Execution:
         self._command.reap()
         self.watch.pause(seconds)
 
-    def _first_aid(self) -> None:
+    def _force_stop(self) -> None:
         """End the command's processes from the backstop's thread. The teardown or the guard ends its containers."""
         if self._is_set_up and self._command.started and not (self._ending and self._ending.is_stopping):
             from aicrun.containers.guards import guard
@@ -405,9 +403,9 @@ class Execution:
         verdict = self._verdict or why
         if self._is_set_up and self._resources.watchdog:
             self._resources.watchdog.finish(verdict)
-        aside(lambda: messages.error(verdict.reason, HUNG), 0.5)
+        in_thread(lambda: messages.error(verdict.reason, HUNG), 0.5)
         if self._is_set_up and verdict.source == "cancel" and not self.record.nested:
-            aside(self._cancel_own_job, 0.5)
+            in_thread(self._cancel_own_job, 0.5)
         os._exit(verdict.code)
 
     def _explained(self, verdict: Verdict) -> Verdict:

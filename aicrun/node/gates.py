@@ -6,7 +6,7 @@ import socket
 import threading
 from typing import TYPE_CHECKING
 
-from aicrun import limits, memory, messages, trace, waiting
+from aicrun import fs, messages, trace, waiting
 from aicrun.containers import api
 from aicrun.containers.context import Context, Gate
 from aicrun.containers.engine import Engine
@@ -46,7 +46,7 @@ class Gates:
                 )
 
     def _open(self, engines: list[tuple[str, Engine]]) -> None:
-        self._context = memory.new_file("context")  # the gate must serve even if the record cannot be read
+        self._context = fs.memory_file("context")  # the gate must serve even if the record cannot be read
         self._notices, self._to_exec = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         folder = sockets.SocketFolder(self.record.header.token)
         self.opened, self._listeners = zip(*(folder.listen(*engine) for engine in engines), strict=True)
@@ -120,7 +120,7 @@ class Gates:
                 if not self._server:
                     from aicrun.containers.gate.server import Server
 
-                    context = files.decode(Context, json.loads(limits.read(f"/proc/self/fd/{self._context}")))
+                    context = files.decode(Context, json.loads(fs.read(f"/proc/self/fd/{self._context}")))
                     self._server = Server(self.record, context._replace(lifeline=lifeline))
             except Exception as error:
                 trace.failure(error)

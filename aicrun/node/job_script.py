@@ -11,11 +11,11 @@ from aicrun.errors import BadRecord
 from aicrun.node.execution import Execution
 from aicrun.node.roles import JobScript
 from aicrun.node.work import Script, Work
-from aicrun.records import fresh, heartbeat
+from aicrun.records import heartbeat, nfs
 from aicrun.records.record import Record
-from aicrun.runs.payload import Payload
+from aicrun.runs import rendezvous
+from aicrun.runs.batch_script import Payload
 from aicrun.runs.plan import CI_VALUES
-from aicrun.runs.ranks import meeting
 from aicrun.schedulers import detect, local
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ def serve(root_path: str, token: str, *arguments: str) -> int:
         if payload.settings.scheduler not in ("spur", "local") and not os.environ.pop(launcher.LAUNCHED, ""):
             return launcher.launch(root, token, payload.settings, arguments)
         rank = ranks.number(payload.settings.scheduler)
-        _write_to(meeting.log_of(root, token, rank))
+        _write_to(rendezvous.log_of(root, token, rank))
     work = Work(
         _command(payload, arguments),
         payload.gpus,
@@ -67,7 +67,7 @@ def serve(root_path: str, token: str, *arguments: str) -> int:
         Clock().every(heartbeat.EVERY, lambda: heartbeat.beat(beat_file))
     for word in payload.command:
         if word.endswith(".original"):  # our copy of the user's batch script
-            secrets.learn_from(fresh.text(Path(word)))
+            secrets.learn_from(nfs.text(Path(word)))
     if payload.ci is None:
         return _execute(work, payload, root)
     from aicrun.node.steps.workspace import Workspace

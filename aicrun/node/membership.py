@@ -6,11 +6,10 @@ import os
 from aicrun import secrets, text, trace
 from aicrun.ci.runner import Names
 from aicrun.errors import AicrunError
-from aicrun.records import files, space
-from aicrun.records.header import Header, Role
+from aicrun.records import files
+from aicrun.records.changes import ChangeDetector
 from aicrun.records.identity import Process
-from aicrun.records.lookout import Lookout
-from aicrun.records.record import REPLACED, Record
+from aicrun.records.record import REPLACED, Header, Record, Role
 from aicrun.records.store import Store
 from aicrun.runs import watch
 
@@ -20,13 +19,13 @@ _QUICKEST_PULSE, _SLOWEST_PULSE = 1, 15
 class Pulse:
     """A job's sign of life for the session. It slows down while nothing happens in the run."""
 
-    def __init__(self, record: Record, lookout: Lookout) -> None:
-        self.record, self.lookout = record, lookout
+    def __init__(self, record: Record, detector: ChangeDetector) -> None:
+        self.record, self.detector = record, detector
         self._last, self._promised = -math.inf, _QUICKEST_PULSE
 
     def beat(self) -> None:
-        interval = min(max(int(self.lookout.quiet_for / 2), _QUICKEST_PULSE), _SLOWEST_PULSE)
-        now = self.lookout.clock.now()
+        interval = min(max(int(self.detector.quiet_for / 2), _QUICKEST_PULSE), _SLOWEST_PULSE)
+        now = self.detector.clock.now()
         if now - self._last >= min(interval, self._promised):
             self._last, self._promised = now, interval
             self.record.pulse(next_within=interval)
@@ -50,7 +49,7 @@ def learn_secrets(root: Record) -> None:
 def join_as_script(root: Record, header: Header, submission: str, job: str, rank: str) -> Record:
     header = header._replace(parent=submission, job=job, rank=rank)
     record = Store.of(root).create(f"{submission}-{job}-{text.slug(rank)}", header, inside=root)
-    space.reserve(record.path)
+    files.reserve_space(record.path)
     return record
 
 
@@ -62,13 +61,13 @@ def join_below(parent: Record, header: Header) -> Record:
     return Store.of(parent).create(f"{header.parent}_{header.token}", header, inside=parent)
 
 
-def listen(record: Record, ending: watch.Watch, lookout: Lookout, *, holds_lease: bool) -> None:
+def listen(record: Record, ending: watch.Watch, detector: ChangeDetector, *, holds_lease: bool) -> None:
     """The record is on file by now. So whoever ends the attempt later finds it, and we find who did so earlier."""
     ending.add(watch.on_file(record.sentinel))
     if record.header.is_script:
         if record.header.parent in record.root.attempt().replaced:
             record.cancel(REPLACED)
-        ending.add(Pulse(record, lookout).beat)
+        ending.add(Pulse(record, detector).beat)
     if holds_lease:
         from aicrun.runs.lease import JobLease
 

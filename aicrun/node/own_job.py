@@ -54,7 +54,7 @@ def cancel(allocation: Allocation, settings: Settings) -> None:
         # In any other state the scheduler is ending or requeuing it, and a cancel would overrule that.
         if any(status.state == "RUNNING" and not status.preempted for status in scheduler.status(job)):
             messages.note(f"cancelling job {job.id}, since this exec was interrupted (--keep-job prevents that)")
-            if any(status.state == "RUNNING" for status in scheduler.cancel(job, patience=0)):
+            if any(status.state == "RUNNING" for status in scheduler.cancel(job, timeout=0)):
                 messages.warn(f"job {job.id} is still running after scancel.")
         elif not job.submitted:
             messages.warn(f"job {job.id} was not cancelled: its controller could not be asked.")

@@ -48,7 +48,7 @@ class Reservation:
             return borrowed
         if enters and count is None:
             return offer._replace(gpus=())
-        outer = within.salvage("context", Context) if within else None
+        outer = within.try_read("context", Context) if within else None
         outer = outer if within and outer and within.header.creator.alive() else None
         theirs = _among(offer, outer)
         if within and theirs and (count or 0) <= len(theirs):
@@ -120,7 +120,7 @@ class Reservation:
         scope, lenders = allocations.shared_scope(watchdog.anchor(None)), {}
         for other in self.world.store.unfinished(this_host(), quiet=True):
             is_holding = other.marked("holding") and lifecycle.keeper_of(other) == "alive"
-            context = other.salvage("context", Context) if is_holding else None
+            context = other.try_read("context", Context) if is_holding else None
             if context and context.shared_scope == scope:
                 lenders[other] = _among(offer, context)
         return lenders

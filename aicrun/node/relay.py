@@ -7,7 +7,7 @@ import threading
 import time
 
 from aicrun import messages, text, trace, waiting
-from aicrun.records import space
+from aicrun.records import files
 
 CHUNK = 1 << 20
 MAX_BACKLOG = 64 << 20
@@ -64,7 +64,7 @@ class Relay:
         with self._lock:
             self._take()
             with trace.ignoring(OSError):
-                space.insist(self._write, "the log")
+                files.retry_if_full(self._write, "the log")
             if self._backlog:
                 self._lost += len(self._backlog)
                 self._backlog.clear()

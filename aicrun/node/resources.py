@@ -50,7 +50,7 @@ class Resources:
         self.progress = self.progress._replace(job=offer.job)  # it goes on file with the GPUs
         enters = fencing.only_enters(work)
         # Not sooner, since what is imported from the copy loads more slowly. Not later, since waits and a fork follow.
-        installation.keep(self.world.store.path)
+        installation.ensure_copy(self.world.store.path)
         if not (scheduler and scheduler.name == "local" and (offer.gpus or work.gpus)):
             return offer.narrowed(work.gpus), machine
         from aicrun.node.plain_host import Reservation
@@ -130,7 +130,7 @@ class Resources:
         may_still_create = False
         if self._gates:
             self._gates.see_to()
-            self._gates.close(containers_stay=bool(ending.keeping.handed_over or self._handed_over))
+            self._gates.close(containers_stay=bool(ending.hints.handed_over or self._handed_over))
             if self.work.serves_steps:
                 self._gates.close_those_of_steps()
             may_still_create = self._gates.has_siblings  # a container's last request may be under way

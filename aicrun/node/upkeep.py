@@ -11,7 +11,7 @@ from aicrun.gpus.model import Machine
 from aicrun.node.gates import Gates
 from aicrun.node.steps.shells import Shells
 from aicrun.node.watchdog import Watchdog
-from aicrun.records import fresh
+from aicrun.records import nfs
 from aicrun.records.record import Record
 from aicrun.runs.watch import Ended, on_file
 
@@ -69,8 +69,8 @@ class Upkeep:
         if self.shells:
             self.shells.see_to()
         if not self._is_exposed and self.machine.total > len(self.machine.reachable):
-            self._is_exposed = fresh.exists(self.record.path / _MASK_ONLY)
-        if not self._is_unguarded and (told := self.record.salvage("unguarded", Unguarded)):
+            self._is_exposed = nfs.exists(self.record.path / _MASK_ONLY)
+        if not self._is_unguarded and (told := self.record.try_read("unguarded", Unguarded)):
             self._is_unguarded = True
             messages.warn(
                 f"the guard container was lost, and no new one has started yet: {told.why}",
@@ -113,6 +113,6 @@ class Upkeep:
             self._is_bypassed = bypass.warn_of_any_below()
 
     def _see_to_shared_things(self) -> None:
-        installation.keep(self.context.settings.path("state_dir"))
+        installation.ensure_copy(self.context.settings.path("state_dir"))
         if self.shims:
             self.shims.look_after_shared()

@@ -15,7 +15,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple, NoReturn
 
-from aicrun import memory, messages, programs, trace, waiting
+from aicrun import fs, messages, programs, trace, waiting
 from aicrun.ci import lifetime, orphans
 from aicrun.ci import runner as ci
 from aicrun.containers import labels, shims
@@ -25,8 +25,8 @@ from aicrun.node.gates import Gates
 from aicrun.node.output import Output
 from aicrun.node.supervising.witness import SAME_SENDING
 from aicrun.records import files, heartbeat
+from aicrun.records.changes import ChangeDetector
 from aicrun.records.identity import Job, Process, stat_of
-from aicrun.records.lookout import Lookout
 from aicrun.records.record import Closing, Record
 from aicrun.records.verdict import Verdict
 from aicrun.runs import processes, watch
@@ -72,7 +72,7 @@ class Watchdog:
         os.close(unused)
         self._presence = socket.socket(socket.AF_UNIX)  # a guard sees by it that this exec or its watchdog lives
         self._presence.bind(f"\0aicrun-exec-{record.header.token}")
-        self._signalled = memory.new_file("signals")  # for each signal, when the watchdog last got it
+        self._signalled = fs.memory_file("signals")  # for each signal, when the watchdog last got it
         self._is_guarding = True
         self._guards: threading.Thread | None = None
         self._fork()
@@ -148,7 +148,7 @@ class Watchdog:
             os.setsid()
             os.close(self._orders)
             os.chdir("/")
-            programs.let_go_of_streams()
+            programs.detach_streams()
             tracking_id = orphans.drop_tracking_id()
             messages.redirect(self.record.log_message)
             self.charge.gates.serve(self.lifeline)
@@ -215,11 +215,11 @@ class Watchdog:
 
     def _hold(self, decoy: orphans.Decoy) -> None:
         waiting = watch.Watch(self.world.clock, self.world.signals(), watch.on_file(self.record.sentinel))
-        lookout = Lookout(self.record, self.world.clock)
+        detector = ChangeDetector(self.record, self.world.clock)
         engine_due = scheduler_due = time.monotonic() + _ASK_ENGINE_EVERY
         with trace.ignoring(watch.Ended):
             while not self._end.reached() and not decoy.killed():
-                waiting.doze(0.25, lookout)
+                waiting.wait_for_change(0.25, detector)
                 if time.monotonic() > engine_due:
                     engine_due = time.monotonic() + _ASK_ENGINE_EVERY
                     if not self._holds_anything():

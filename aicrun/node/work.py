@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 from aicrun.containers import shims
 from aicrun.containers.images.wish import InImage
-from aicrun.records.header import Role
-from aicrun.records.record import Record
+from aicrun.records.record import Record, Role
 
 
 class Script(NamedTuple):

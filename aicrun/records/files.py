@@ -3,13 +3,15 @@
 import errno
 import json
 import os
+import time
 import types
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal, TypeVar, Union, cast, get_args, get_origin
 
-from aicrun import drafts, limits, trace
+from aicrun import fs, trace, waiting
 from aicrun.errors import BadRecord, Damaged
-from aicrun.records import fresh
+from aicrun.records import nfs
 
 FORMAT = 1
 T = TypeVar("T")
@@ -55,14 +57,14 @@ def _decode(shape: Any, data: Any, where: str) -> Any:
 def write(path: Path, value: Any, *, replace: bool = True, mode: int | None = None) -> bool:
     """Without `replace` the first writer wins, and the others get False."""
     line = json.dumps({"format": FORMAT, **encode(value)}) + "\n"
-    if is_written := drafts.publish(path, line.encode(), mode, replace=replace):
+    if is_written := fs.publish(path, line.encode(), mode, replace=replace):
         trace.event("wrote", path)
     return is_written
 
 
 def read(path: Path, shape: type[T]) -> T | None:
     try:
-        data = json.loads(fresh.attempt(path, lambda: _content(path)))
+        data = json.loads(nfs.attempt(path, lambda: _content(path)))
         version = data.get("format") if isinstance(data, dict) else None
         if type(version) is not int:
             raise ValueError("it has no format number")
@@ -77,7 +79,7 @@ def read(path: Path, shape: type[T]) -> T | None:
 
 def _content(path: Path) -> bytes:
     try:
-        return limits.read_unless_pipe(path)
+        return fs.read_unless_pipe(path)
     except OSError as error:
         if error.errno in (errno.EFBIG, errno.EISDIR, errno.EAGAIN):
             raise ValueError(error.strerror) from None
@@ -87,6 +89,52 @@ def _content(path: Path) -> bytes:
 def names(folder: Path) -> list[str]:
     """The finished entries."""
     try:
-        return sorted(name for name in fresh.names(folder) if not name.startswith("."))
+        return sorted(name for name in nfs.names(folder) if not name.startswith("."))
     except (FileNotFoundError, NotADirectoryError):
         return []
+
+
+# MOVED:
+# A full disk. It is often full for a moment only, so a write that matters waits a little.
+
+
+FULL_DISK_TIMEOUT = 10
+_RESERVE, _RESERVE_BYTES = "reserve", 32 << 10
+
+_full_since: float | None = None
+
+
+def is_disk_full(error: OSError) -> bool:
+    return error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
+def retry_if_full(write: Callable[[], T], where: object) -> T:
+    """The patience is the whole process's, so that a disk which stays full is waited for only once."""
+    global _full_since
+    wait = None
+    while True:
+        try:
+            result = write()
+        except OSError as error:
+            if not is_disk_full(error):
+                raise
+            _full_since = _full_since or time.monotonic()
+            if time.monotonic() - _full_since > FULL_DISK_TIMEOUT or waiting.is_late():
+                raise
+        else:
+            _full_since = None
+            return result
+        wait = wait or waiting.Wait(f"free space for {where}")
+        time.sleep(0.1)
+        wait.tick()
+
+
+def reserve_space(folder: Path) -> None:
+    """Room for a verdict, in case it is the command that fills the disk."""
+    with trace.ignoring(OSError):
+        (folder / _RESERVE).write_bytes(b"\xff" * _RESERVE_BYTES)
+
+
+def release_space(folder: Path) -> None:
+    with trace.ignoring(OSError):
+        (folder / _RESERVE).unlink()

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from aicrun import trace
-from aicrun.records import fresh, identity
+from aicrun.records import identity, nfs
 
 EVERY, SILENCE = 6, 30
 
@@ -16,12 +16,12 @@ def beat(path: Path) -> None:
 def has_stopped(path: Path, silence: float = SILENCE) -> bool | None:
     """By the file server's clock. None where that cannot be known, as for a process that never beat."""
     with trace.ignoring(OSError):
-        if status := fresh.status(path):
-            return fresh.server_time(path.parent) - status.st_mtime > silence
+        if status := nfs.status(path):
+            return nfs.server_time(path.parent) - status.st_mtime > silence
     return None
 
 
 def stopped_before_boot(beats: Path, made: Path) -> bool:
     """This tells a reboot from a second machine of the same name. The file `made` stands in for a first beat."""
-    last = beats if fresh.exists(beats) else made
+    last = beats if nfs.exists(beats) else made
     return bool(has_stopped(last, max(SILENCE, identity.uptime())))

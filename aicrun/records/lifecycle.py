@@ -9,9 +9,8 @@ from typing import Literal, NamedTuple, TypeVar
 from aicrun import trace
 from aicrun.errors import BadRecord
 from aicrun.records import heartbeat
-from aicrun.records.header import Kind
 from aicrun.records.identity import any_alive
-from aicrun.records.record import Closing, Record
+from aicrun.records.record import Closing, Kind, Record
 from aicrun.records.verdict import Verdict
 
 T = TypeVar("T")
@@ -33,7 +32,7 @@ class Facts(NamedTuple):
     closing: Closing | None = None
 
     @property
-    def is_unkept(self) -> bool:
+    def is_orphaned(self) -> bool:
         return self.keeper in ("dead", "away")
 
     @property
@@ -85,7 +84,7 @@ def keeper_of(record: Record) -> Keeper:
     return "dead" if awaits_session and heartbeat.has_stopped(record.path / "run.json") else "unknown"
 
 
-def may_be_kept(record: Record) -> bool:
+def may_have_keeper(record: Record) -> bool:
     """The cheap part of `observe`, for those who poll, or who go through many records."""
     return keeper_of(record) in ("alive", "unknown")
 
@@ -111,7 +110,7 @@ def remedy(facts: Facts) -> Remedy:
             return "none"
         case "leftovers":
             return "tear down"
-        case _ if not facts.is_unkept:
+        case _ if not facts.is_orphaned:
             return "none"
         case _ if facts.kind == "exec" or facts.was_cancelled:
             return "tear down"
@@ -123,4 +122,4 @@ def remedy(facts: Facts) -> Remedy:
 
 def lacks_session(facts: Facts) -> bool:
     """Whether a client who follows the run has to start one."""
-    return facts.kind != "exec" and phase(facts) not in ("closed", "leftovers") and facts.is_unkept
+    return facts.kind != "exec" and phase(facts) not in ("closed", "leftovers") and facts.is_orphaned

@@ -3,20 +3,113 @@
 import itertools
 import json
 import os
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from aicrun import trace
 from aicrun.errors import BadRecord, Damaged
 from aicrun.probe import user_name
-from aicrun.records import files, fresh, space
-from aicrun.records.header import Header, upgraded
+from aicrun.records import files, heartbeat, nfs
 from aicrun.records.identity import Job, Process
 from aicrun.records.verdict import Verdict
 
-if TYPE_CHECKING:
-    from aicrun.records.sessions import Term
+# MOVED:
+# run.json: what a record is of. It is written once, before anything else.
+
+
+Kind = Literal["exec", "submit", "run", "alloc"]
+# bare: typed by the user. job script: the whole of a job that aicrun submitted. run command: the same, for `run`.
+# task: one process of an srun that a shim has seen. nested: typed inside the command of another exec.
+# step: sent into a live run by `step` or `shell`.
+Role = Literal["bare", "job script", "run command", "task", "nested", "step"]
+SCRIPT_ROLES: tuple[Role, ...] = ("job script", "run command")
+
+
+class Header(NamedTuple):
+    kind: Kind
+    token: str
+    command: tuple[str, ...]
+    uid: int
+    creator: Process
+    stage: str = ""  # names the same work across runs, for node history
+    url: str = ""
+    artifacts: str = ""
+    role: Role | None = None  # of an exec
+    parent: str = ""  # the token of the exec above it, or for a script that of its submission
+    job: str = ""  # for a script or task: the job that runs it
+    rank: str = ""  # for a script: its node's, in that job
+    serial: int = 1  # among the records that wanted one name, as the script of a requeued job does
+
+    @property
+    def is_script(self) -> bool:
+        return self.role in SCRIPT_ROLES
+
+
+def upgraded(header: Header, name: str) -> Header:
+    """For an exec inside a run, written by aicrun 0.1, which kept these facts only in the folder's name."""
+    if script := re.fullmatch(r"(\w+?)-(\d*)-([\w-]+)(?:\.(\d+))?", name):
+        parent, job, rank, serial = script.groups()
+        return header._replace(role="job script", parent=parent, job=job, rank=rank, serial=int(serial or 1))
+    return header._replace(role="nested", parent=name.partition("_")[0])
+
+
+# MOVED:
+# The sessions of a run, one after another. Only the latest may act.
+
+
+class Term(NamedTuple):
+    """One session's time in charge."""
+
+    folder: Path
+    number: int
+
+    def process(self) -> Process | None:
+        with trace.ignoring(Damaged):
+            return files.read(self._file("json"), Process)
+        return Process("an unknown host", "", "", 0, 0)  # so its heartbeat decides
+
+    def next(self) -> "Term":
+        return Term(self.folder, self.number + 1)
+
+    def claim(self, process: Process) -> bool:
+        """True for exactly one of those who try, whichever hosts they are on."""
+        self.folder.mkdir(exist_ok=True)
+        self.beat()
+        return files.write(self._file("json"), process, replace=False)
+
+    def beat(self) -> None:
+        heartbeat.beat(self._file("beat"))
+
+    def step_down(self) -> None:
+        self._file("left").touch()
+
+    def stepped_down(self) -> bool:
+        return nfs.exists(self._file("left"))
+
+    def is_vacant(self) -> bool:
+        """The session was lost with its login or its host. That says nothing against the run."""
+        process = self.process()
+        if process is None:
+            return False
+        if self.stepped_down():
+            return True
+        if process.alive() is None and heartbeat.has_stopped(self._file("beat")):
+            return True
+        return process.is_from_another_boot() and heartbeat.stopped_before_boot(self._file("beat"), self._file("json"))
+
+    def is_superseded(self) -> bool:
+        return nfs.exists(self.next()._file("json"))
+
+    def _file(self, suffix: str) -> Path:
+        return self.folder / f"{self.number}.{suffix}"
+
+
+def _terms(folder: Path) -> list[Term]:
+    stems = (name.removesuffix(".json") for name in files.names(folder))
+    return sorted(Term(folder, int(stem)) for stem in stems if stem.isdecimal())
+
 
 T = TypeVar("T")
 RECORD_VARIABLE = "AICRUN_RECORD"
@@ -113,7 +206,7 @@ class Record:
     def inherited() -> "Record | None":
         """The record of the exec that this process descends from."""
         path = os.environ.get(RECORD_VARIABLE)
-        return Record(Path(path)) if path and fresh.exists(Path(path, "run.json")) else None
+        return Record(Path(path)) if path and nfs.exists(Path(path, "run.json")) else None
 
     @property
     def root(self) -> "Record":
@@ -158,7 +251,7 @@ class Record:
     def read(self, name: str, shape: type[T]) -> T | None:
         return files.read(self.path / f"{name}.json", shape)
 
-    def salvage(self, name: str, shape: type[T], if_damaged: T | None = None) -> T | None:
+    def try_read(self, name: str, shape: type[T], if_damaged: T | None = None) -> T | None:
         """For a file that must not hold up the run if it cannot be read."""
         with trace.ignoring(Damaged):
             return self.read(name, shape)
@@ -176,7 +269,7 @@ class Record:
                 path.parent.mkdir(exist_ok=True)
             return files.write(path, value, replace=replace)
 
-        is_written = space.insist(attempt, self.path)
+        is_written = files.retry_if_full(attempt, self.path)
         if is_written and path.parent != self.run_folder:  # else that has changed already
             self.announce()
         return is_written
@@ -189,10 +282,10 @@ class Record:
             path.parent.mkdir(mode=0o700, exist_ok=True)
             return files.write(path, value, mode=0o600)
 
-        space.insist(attempt, self.path)
+        files.retry_if_full(attempt, self.path)
 
     def read_secret(self, name: str, shape: type[T]) -> T | None:
-        fresh.refresh(self.run_folder)  # the folder of secrets may be new too
+        nfs.refresh(self.run_folder)  # the folder of secrets may be new too
         return files.read(self._secret(name), shape)
 
     def remove_secret(self, name: str) -> None:
@@ -233,7 +326,7 @@ class Record:
         self.write(f"marks/{name}", {})
 
     def marked(self, name: str) -> bool:
-        return fresh.exists(self.path / "marks" / f"{name}.json")
+        return nfs.exists(self.path / "marks" / f"{name}.json")
 
     def pulse(self, next_within: int = 1) -> None:
         """A sign of life for a reader on another host, who asks whether it has changed in the time that it names."""
@@ -241,12 +334,12 @@ class Record:
             (self.path / "pulse").write_text(f"{files.new_token()} {next_within}")
 
     def last_pulse(self) -> str:
-        return fresh.text(self.path / "pulse")
+        return nfs.text(self.path / "pulse")
 
     def pulse_age(self) -> float:
         """By the file server's clock. The record's creation counts as a pulse."""
-        status = fresh.status(self.path / "pulse") or fresh.status(self.path / "run.json")
-        return fresh.server_time(self.path) - status.st_mtime if status else 0
+        status = nfs.status(self.path / "pulse") or nfs.status(self.path / "run.json")
+        return nfs.server_time(self.path) - status.st_mtime if status else 0
 
     def submissions(self) -> list[Submission]:
         return list(filter(None, map(self.submission, self.submission_tokens())))
@@ -262,7 +355,7 @@ class Record:
         """If its file is damaged, the token in that file's name still finds the job."""
         with trace.ignoring(Damaged):
             return self.read(f"jobs/{token}", Submission)
-        payload = self.salvage(f"payloads/{token}", _Payload)
+        payload = self.try_read(f"payloads/{token}", _Payload)
         via: Via = "srun" if payload is None else "sbatch"
         if payload and payload.streamed:
             via = "run" if self.header.kind == "run" else "submit"
@@ -282,28 +375,26 @@ class Record:
         return [session] if session else [self.header.creator, *filter(None, [self.watchdog()])]
 
     def term(self, number: int) -> "Term":
-        from aicrun.records import sessions
 
-        return sessions.Term(self.path / "sessions", number)
+        return Term(self.path / "sessions", number)
 
     def terms(self) -> list["Term"]:
         if self.header.kind == "exec":
             return []
-        from aicrun.records import sessions
 
-        return sessions.terms(self.path / "sessions")
+        return _terms(self.path / "sessions")
 
     def watchdog(self) -> Process | None:
-        return self.salvage("warden", Process)
+        return self.try_read("warden", Process)
 
     def progress(self) -> Progress:
-        return self.salvage("progress", Progress) or Progress()
+        return self.try_read("progress", Progress) or Progress()
 
     def verdict(self) -> Verdict | None:
-        return self.salvage("verdict", Verdict)
+        return self.try_read("verdict", Verdict)
 
     def closing(self) -> Closing | None:
-        return self.salvage("closed", Closing, Closing(("its list of leftovers is damaged",)))
+        return self.try_read("closed", Closing, Closing(("its list of leftovers is damaged",)))
 
     def cancel(self, verdict: Verdict) -> bool:
         """Leave the sentinel, unless there is one. Whoever starts something looks for it after writing ahead."""
@@ -316,12 +407,12 @@ class Record:
 
     def sentinel(self) -> Verdict | None:
         """Why nothing may start or go on, if that is so."""
-        return self.salvage("cancel", Verdict, _UNKNOWN_CANCEL) or (self.root.sentinel() if self.nested else None)
+        return self.try_read("cancel", Verdict, _UNKNOWN_CANCEL) or (self.root.sentinel() if self.nested else None)
 
     def cancellation(self) -> Verdict | None:
         """Of this very record."""
-        seal = self.salvage("cancel", _Seal, _Seal())
-        return None if seal is None or seal.sealed else self.salvage("cancel", Verdict, _UNKNOWN_CANCEL)
+        seal = self.try_read("cancel", _Seal, _Seal())
+        return None if seal is None or seal.sealed else self.try_read("cancel", Verdict, _UNKNOWN_CANCEL)
 
     def log_event(self, **event: Any) -> None:
         with trace.ignoring(OSError), open(self.path / "events", "a") as file:

@@ -11,10 +11,9 @@ from typing import NamedTuple
 
 from aicrun import messages, text, trace
 from aicrun.errors import AicrunError, BadRecord, UsageError, describe
-from aicrun.records import files, fresh, space
-from aicrun.records.header import Header
+from aicrun.records import files, nfs
 from aicrun.records.identity import Process, this_host
-from aicrun.records.record import Closing, Record
+from aicrun.records.record import Closing, Header, Record
 
 _VOUCHER = ".kept+"  # what it says is all in its name
 
@@ -43,7 +42,7 @@ class Store:
         """Claim KEY, or KEY.2 and so on. Claiming again with the same token gives the same record."""
         try:
             if inside:  # a job that has waited its turn is worth some patience
-                return space.insist(lambda: self._create(inside.root.path / "execs", key, header), self.path)
+                return files.retry_if_full(lambda: self._create(inside.root.path / "execs", key, header), self.path)
             return self._create(self.runs, key, header)
         except OSError as error:
             raise AicrunError(
@@ -107,11 +106,11 @@ class Store:
         for folder in [text.slug(host)] if host else files.names(live):
             yield from self._follow_all(live / folder, files.names(live / folder), quiet=quiet)
 
-    def unvouched(self, besides: Record | None = None) -> Iterator[Record]:
+    def maybe_orphaned(self, besides: Record | None = None) -> Iterator[Record]:
         """This host's unfinished records, less those that a live process vouches for, which cost no read."""
         folder, listed = self.path / "live" / text.slug(this_host()), []
         with trace.ignoring(FileNotFoundError, NotADirectoryError):
-            listed = fresh.names(folder)
+            listed = nfs.names(folder)
         pointers = {name for name in listed if not name.startswith(".")}
         skipped = {self._pointer(besides).name} if besides else set()
         for name in (name for name in listed if name.startswith(_VOUCHER)):
@@ -125,7 +124,7 @@ class Store:
         return self._follow_all(folder, sorted(pointers - skipped), quiet=True)
 
     @contextlib.contextmanager
-    def vouching_for(self, record: Record) -> Iterator[None]:
+    def marking_alive(self, record: Record) -> Iterator[None]:
         """For its keeper. Without this, each of many runs would read the records of all the others."""
         pointer = self._pointer(record)
         voucher = pointer.with_name(f"{_VOUCHER}{pointer.name}+{str(Process.current()).replace('/', '+')}")
@@ -169,7 +168,7 @@ class Store:
         return None
 
     def _has(self, name: str) -> bool:
-        return not fresh.is_absent(self.runs / name) and (self.runs / name).is_dir()
+        return not nfs.is_absent(self.runs / name) and (self.runs / name).is_dir()
 
     def _index(self, record: Record) -> None:
         pointer = self._pointer(record)

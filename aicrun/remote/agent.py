@@ -16,7 +16,7 @@ from aicrun.head.attachments.frames import FED, Subscription
 from aicrun.records import files
 from aicrun.records.verdict import Verdict
 from aicrun.remote import operations, protocol
-from aicrun.runs.backstop import HUNG, Backstop, aside
+from aicrun.runs.watch import HUNG, Failsafe, in_thread
 from aicrun.runs.world import World
 
 HEARTBEAT = 1
@@ -56,32 +56,32 @@ class _Agent:
                 trace.enable()
             mine = settings.load(asked["settings"])._replace(host="")
             if self._is_shipped:  # the head node's settings may name another state directory, which the nodes share
-                installation.keep(mine.path("state_dir"))
+                installation.ensure_copy(mine.path("state_dir"))
             if kind == "call":
                 self.send("result", operations.perform(asked["name"], mine, asked["arguments"]))
             else:
                 request = files.decode(Subscription, asked["request"])
-                self._attach(choice.attach(request, World(mine), backstop=self._backstop(mine, request)))
+                self._attach(choice.attach(request, World(mine), failsafe=self._failsafe(mine, request)))
         except Exception as error:
             trace.failure(error)
             code = error.exit_code if isinstance(error, AicrunError) else REFUSED
             self.send("error", {"code": code, "usage": isinstance(error, UsageError), "text": describe(error)})
 
-    def _backstop(self, mine: settings.Settings, request: Subscription) -> Backstop:
+    def _failsafe(self, mine: settings.Settings, request: Subscription) -> Failsafe:
         def give_up(verdict: Verdict) -> NoReturn:
             messages.warn(HUNG)
             self.send("end", {"verdict": verdict})
             os._exit(0)
 
         timeout = mine.timeout if request.plan else 0
-        backstop = Backstop(None, mine.grace, mine.path("state_dir"), give_up=give_up, timeout=timeout)
-        backstop.start()
-        return backstop
+        failsafe = Failsafe(None, mine.grace, mine.path("state_dir"), give_up=give_up, timeout=timeout)
+        failsafe.start()
+        return failsafe
 
     def _attach(self, attachment: "choice.Hold") -> None:
         for kind, data in attachment.frames():
             if kind == "end":
-                attachment.backstop.stop()
+                attachment.failsafe.stop()
             if kind == "run":
                 threading.Thread(target=self._listen, args=(attachment,), daemon=True).start()
             if kind != "idle":
@@ -95,11 +95,11 @@ class _Agent:
             for kind, data in self._incoming:  # what follows from them is done aside, since a file system may hang
                 self._heard = time.monotonic()
                 if not (renewal and renewal.is_alive()):
-                    renewal = aside(attachment.renew)
+                    renewal = in_thread(attachment.renew)
                 if kind in FED:
                     attachment.feed(kind, data)
                 if kind == "cancel" and cancel is None:
-                    cancel = aside(functools.partial(attachment.cancel, files.decode(Verdict, json.loads(data))), 1)
+                    cancel = in_thread(functools.partial(attachment.cancel, files.decode(Verdict, json.loads(data))), 1)
         finally:
             os._exit(0)  # a dropped connection is no cancel: the lease decides
 

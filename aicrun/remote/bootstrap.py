@@ -50,9 +50,9 @@ def install(path: str, progress: SignsOfLife) -> None:
         sent.flush()
         known = set(sys.modules)
         sys.path.insert(0, "/proc/self/fd/" + str(sent.fileno()))
-        from aicrun import drafts, packing
+        from aicrun import fs, packing
 
-        drafts.publish_with_folder(pathlib.Path(path), packing.compiled(progress.show), 0o600)
+        fs.publish_with_folder(pathlib.Path(path), packing.compiled(progress.show), 0o600)
         del sys.path[0]
     for name in set(sys.modules) - known:
         if name.partition(".")[0] in ("aicrun", "google"):  # they are imported again, from the stored archive

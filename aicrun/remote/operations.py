@@ -35,7 +35,7 @@ def _cleanup(
 def _cancel_step(settings: Settings, key: str, token: str) -> Any:
     from aicrun.records.store import Store
     from aicrun.records.verdict import Verdict
-    from aicrun.runs.steps.folder import StepFolder
+    from aicrun.runs.steps import StepFolder
 
     step = StepFolder(Store(settings.path("state_dir")).open(key), token)
     step.create()  # if its request is still on its way, that will find the cancel

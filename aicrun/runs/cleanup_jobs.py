@@ -6,11 +6,11 @@ Only a process on the node can reach its engine, and a job is the one way there 
 import os
 from collections.abc import Sequence
 
-from aicrun import launchers, messages, programs, trace
+from aicrun import messages, programs, trace
 from aicrun.errors import AicrunError, collected
 from aicrun.records.identity import Job
 from aicrun.records.record import Record
-from aicrun.runs import environment, payload
+from aicrun.runs import batch_script, environment
 from aicrun.runs.world import World
 from aicrun.schedulers.base import tag
 from aicrun.schedulers.clients import Clients
@@ -51,7 +51,7 @@ def run(records: Sequence[Record], world: World, timeout: float) -> list[str]:
 
 def _submit(scheduler: Clients, job: Job, killed: Job, node: str, execs: list[Record]) -> Job:
     start = programs.myself("_teardown", *(str(record.path) for record in execs))
-    script = payload.save_script(execs[0].root, job.token, launchers.script(start))
+    script = batch_script.save_script(execs[0].root, job.token, programs.launcher_script(start))
     argv = [f"--nodelist={node}", *_SIZE, *_placement(scheduler, killed), f"--job-name={tag(job.token)}", "--chdir=/"]
     argv += [f"--output={os.devnull}", f"--error={os.devnull}"]
     # These would bring the run's own request along, and with it its GPUs.

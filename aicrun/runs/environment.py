@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from aicrun import mounts, programs, trace
+from aicrun import fs, programs, trace
 from aicrun.containers import shims
 from aicrun.containers.gate import address
 from aicrun.errors import Refusal
@@ -63,7 +63,7 @@ def _artifacts(root: Record, settings: Settings, *, in_image: bool) -> Path:
     A record is closed to others, and so under root_squash to an engine that is to bind the folder.
     """
     folder = root.path / ARTIFACTS
-    if root.header.artifacts or (in_image and mounts.of(root.path).may_be_remote):
+    if root.header.artifacts or (in_image and fs.mount_of(root.path).may_be_remote):
         from aicrun.worktrees import marked_folders
 
         shared = settings.path("state_dir") / ARTIFACTS / os.path.basename(root.header.artifacts or root.key)

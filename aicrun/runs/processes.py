@@ -9,7 +9,7 @@ import signal
 import time
 from collections.abc import Callable, Collection, Iterable
 
-from aicrun import limits, programs, trace, waiting
+from aicrun import fs, programs, trace, waiting
 from aicrun.records.identity import Process, all_pids, environment_of, stat_of
 from aicrun.records.record import TOKEN_VARIABLE, Record
 
@@ -27,7 +27,7 @@ def members(record: Record, spared: Collection[Process] = ()) -> set[Process]:
     else:
         mine = filter(_is_mine, parents)
         roots = {pid for pid in mine if environment_of(pid).get(TOKEN_VARIABLE) == record.header.token}
-        if (leader := record.salvage("command", Process)) and leader.alive():
+        if (leader := record.try_read("command", Process)) and leader.alive():
             roots.add(leader.pid)
     # Rootless podman keeps one process for all of a user's containers, whoever started it.
     skipped = {process.pid for process in spared if process.alive()} | {_podman_pause()} | programs.called
@@ -45,7 +45,7 @@ def end(
     running = members(record, spared)
     if not running:
         return False, []
-    leader = None if first == signal.SIGTERM else record.salvage("command", Process)
+    leader = None if first == signal.SIGTERM else record.try_read("command", Process)
     for process in _parents_first(running):
         process.signal(first if leader and _group(process) == leader.pid else signal.SIGTERM)
         process.signal(signal.SIGCONT)  # a stopped process cannot act on it
@@ -70,7 +70,7 @@ def _wait(processes: Iterable[Process], deadline: float) -> bool:
         if not any(process.alive() for process in processes):
             return True
         time.sleep(0.01)
-        waiting.step()
+        waiting.note_progress()
     return False
 
 
@@ -95,7 +95,7 @@ def descendants(is_leaf: Callable[[int], bool] = lambda pid: False) -> list[int]
     for pid in pids:
         if len(pids) < _MOST_LOOKED_AT and (pid == pids[0] or not is_leaf(pid)):
             with trace.ignoring(OSError):
-                pids += map(int, limits.read(f"/proc/{pid}/task/{pid}/children").split())
+                pids += map(int, fs.read(f"/proc/{pid}/task/{pid}/children").split())
     return pids[1:]
 
 

@@ -3,15 +3,20 @@
 The shims also note what the scheduler cannot tell afterwards: how the call ended, and what the script has cancelled.
 """
 
+import os
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from aicrun import text, trace
-from aicrun.errors import Unreachable
-from aicrun.records import files, fresh
+from aicrun import messages, options, text, trace
+from aicrun.errors import Unreachable, UsageError
+from aicrun.health.history import History
+from aicrun.options import Option
+from aicrun.records import files, nfs
 from aicrun.records.identity import Job, Process
 from aicrun.records.record import Record, Submission, Via
 from aicrun.records.verdict import Verdict
 from aicrun.runs.watch import Ended
+from aicrun.schedulers import batch
 from aicrun.schedulers.base import JobStatus, Scheduler
 
 CLOCK_SKEW = 5  # by which the controller's clock may be behind the submitter's
@@ -49,7 +54,7 @@ def note_exit(root: Record, token: str, ended: Exit) -> None:
 
 
 def exit_of(root: Record, token: str) -> Exit | None:
-    return root.salvage(f"exits/{token}", Exit)
+    return root.try_read(f"exits/{token}", Exit)
 
 
 def note_failed_task(root: Record, token: str, code: int) -> None:
@@ -95,7 +100,7 @@ def write_ahead(
     A teardown leaves the sentinel and then reads this, so one sees the other.
     """
     job = Job(scheduler.name, scheduler.cluster, "", scheduler.probe.user, token, array=bool(tasks), name=name)
-    facts |= {"sent": scheduler.clock.wall(), "filed": fresh.now(root.path)}
+    facts |= {"sent": scheduler.clock.wall(), "filed": nfs.now(root.path)}
     submission = Submission(job, via, Process.current(), rejected=False, tasks=tasks, **facts)
     root.note_submission(submission)
     if over := root.sentinel():
@@ -111,7 +116,7 @@ def note_id(root: Record, submission: Submission, scheduler: Scheduler) -> Submi
         submission = submission._replace(job=_identified(submission, scheduler))
         root.note_submission(submission)
         if root.sentinel():  # the teardown may have looked for the job before it was there
-            scheduler.cancel(submission.job, patience=0)
+            scheduler.cancel(submission.job, timeout=0)
         elif submission.comment and submission.job.submitted:  # its id and submit time now tell it from others
             scheduler.set_comment(submission.job, submission.comment)
     return submission
@@ -137,3 +142,84 @@ def _identified(submission: Submission, scheduler: Scheduler) -> Job:
 
 def _is_new(status: JobStatus, submission: Submission) -> bool:
     return text.is_number(status.submitted) and int(status.submitted) >= submission.sent - CLOCK_SKEW
+
+
+# MOVED:
+# The folders of a job's --output and --error. Where one is missing, Slurm fails the job without a word.
+
+
+def make_log_folders(given: Sequence[Option]) -> None:
+    for folder in _log_folders(given):
+        with trace.ignoring(OSError):
+            if "%" not in folder:
+                os.makedirs(folder, exist_ok=True)
+
+
+def warn_of_missing_log_folders(given: Sequence[Option]) -> None:
+    """It is no refusal, since the node may have a folder that this host lacks."""
+    for folder in _log_folders(given):
+        if not os.path.isdir(folder):
+            messages.warn(
+                f"{folder}, the folder of the job's log, does not exist on {os.uname().nodename}.",
+                "Unless the job's node has it or makes it, the job fails before it starts.",
+            )
+
+
+def log_pattern(path: str, *, numbered: bool, scheduler: str) -> str:
+    """As a file name pattern, which ends in the job's id if it is `numbered`."""
+    if "\\" not in path or scheduler != "slurm":
+        return path.replace("%", "%%") + ("-%j" if numbered else "")
+    if numbered:  # a backslash turns every % off
+        raise UsageError(f"Slurm cannot give an array's tasks a log each in {path}: the path holds a backslash.")
+    return path.replace("\\", "\\\\")
+
+
+def _log_folders(given: Sequence[Option]) -> Iterator[str]:
+    start = options.last(given, "chdir") or ""
+    names = filter(None, (options.last(given, "output"), options.last(given, "error")))
+    folders = (os.path.dirname(name) for name in names if "\\" not in name)
+    yield from dict.fromkeys(os.path.join(start, folder) for folder in folders if folder)
+
+
+# MOVED:
+# Steering a job away from nodes that are being avoided.
+
+
+def node_exclusion(
+    scheduler: Scheduler,
+    given: Sequence[Option],
+    script: str,
+    argv: Sequence[str],
+    env: Mapping[str, str],
+    also: Collection[str] = (),
+) -> tuple[list[str], list[str]]:
+    """The option to add, and the nodes in it. An explicit -w wins, and the job must still fit somewhere."""
+    if not scheduler.queues or options.last(given, "nodelist", "nodefile"):
+        return [], []
+    incidents = History(scheduler.settings).incidents()
+    own = options.last(given, "exclude") or os.environ.get("SBATCH_EXCLUDE")
+
+    def option(nodes: list[str]) -> list[str]:
+        return [f"--exclude={','.join(filter(None, (own, *nodes)))}"] if nodes else []
+
+    def fits(nodes: list[str]) -> bool:
+        spoken = batch.spelled([o for o in batch.SBATCH.scan(argv)[0] if o.name not in ("quiet", "wait")])
+        return scheduler.can_exclude(nodes, script, [*spoken, *option(nodes)], env)
+
+    chosen = _as_many_as_fit(list(dict.fromkeys([*also, *incidents])), fits)
+    for node, incident in incidents.items():
+        if node in chosen:
+            messages.note(f"avoiding node {node}: {incident.reason}")
+    return option(chosen), chosen
+
+
+def _as_many_as_fit(wanted: list[str], fits: Callable[[list[str]], bool]) -> list[str]:
+    """Each try is a call to the controller, so the whole list goes first."""
+    if not wanted or fits(wanted):
+        return wanted
+    chosen: list[str] = []
+    if len(wanted) > 1:
+        for node in wanted:
+            if fits([*chosen, node]):
+                chosen.append(node)
+    return chosen

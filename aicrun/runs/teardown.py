@@ -9,25 +9,54 @@ from typing import NamedTuple
 from aicrun import messages, trace, waiting
 from aicrun.containers.context import Context, EngineUse
 from aicrun.errors import AicrunError, collected
-from aicrun.records import fresh, heartbeat, space
+from aicrun.records import files, heartbeat, lifecycle, nfs
 from aicrun.records.identity import Job, Process, this_host
-from aicrun.records.record import Closing, Record
+from aicrun.records.record import Closing, Record, Submission
 from aicrun.records.store import Store
 from aicrun.records.verdict import Verdict
-from aicrun.runs import processes
-from aicrun.runs.keeping import forgetting
+from aicrun.runs import processes, retention
 from aicrun.runs.world import World
 from aicrun.schedulers.base import JobStatus
 
-JOB_PATIENCE = 45  # beyond Slurm's usual KillWait
-CALL_PATIENCE = 30
+# MOVED:
+# Telling whether a record has lost its keeper, where the record alone cannot say.
+
+
+def observe_closely(record: Record, world: World) -> lifecycle.Facts:
+    """An exec on another host cannot be seen. But it is dead if it ran in a job that has ended."""
+    facts = lifecycle.observe(record)
+    if facts.keeper == "unknown" and not facts.closing:
+        with trace.ignoring(AicrunError):
+            if _job_has_ended(record, world):
+                return facts._replace(keeper="dead")
+    return facts
+
+
+def _job_has_ended(record: Record, world: World) -> bool:
+    progress = record.progress()
+    if job := progress.job:
+        return world.has_ended(job) and world.scheduler(job.scheduler).knows_node(progress.node)
+    submission = _submission_of(record)
+    return submission is not None and world.has_ended(submission.job)
+
+
+def _submission_of(record: Record) -> Submission | None:
+    """For a script or task that was killed before it had asked about its job."""
+    header = record.header
+    if header.is_script:
+        return record.root.submission(header.parent)
+    return next((one for one in record.root.jobs_on_file() if header.job and one.job.id == header.job), None)
+
+
+JOB_TIMEOUT = 45  # beyond Slurm's usual KillWait
+CALL_TIMEOUT = 30
 PERSISTENCE = 600
 _SWEEP_PATIENCE = 5
 _SWEEP_TRIES, _SWEEP_AGAIN = 3, 3600
 EXEC_KILLED = Verdict.cancelled("its exec was killed", signal.SIGKILL)
 
 
-class Keeping(NamedTuple):
+class Hints(NamedTuple):
     """What a record's own keeper knows beyond the record."""
 
     first_signal: int = signal.SIGTERM  # for the command's own group
@@ -42,13 +71,11 @@ class Keeping(NamedTuple):
 class Teardown:
     """Each step collects what it could not remove, and the next step runs all the same."""
 
-    def __init__(
-        self, record: Record, world: World, keeping: Keeping | None = None, *, grace: float | None = None
-    ) -> None:
-        self.record, self.world, self.keeping = record, world, keeping or Keeping()
+    def __init__(self, record: Record, world: World, hints: Hints | None = None, *, grace: float | None = None) -> None:
+        self.record, self.world, self.hints = record, world, hints or Hints()
         self.grace = world.settings.grace if grace is None else grace
-        self._dealt_with = set(self.keeping.ended)  # the tokens of jobs that have ended, or been waited for
-        self.job_patience = self.grace + JOB_PATIENCE
+        self._dealt_with = set(self.hints.ended)  # the tokens of jobs that have ended, or been waited for
+        self.job_timeout = self.grace + JOB_TIMEOUT
         self.is_stopping = False  # it has reached the processes
         self.unanswered = False  # an engine or scheduler has hung, so that another try may get further
         self._spares_no_job = False
@@ -64,7 +91,7 @@ class Teardown:
 
     def run(self, verdict: Verdict, complete: Callable[[Verdict], Verdict] | None = None) -> Verdict:
         """The first verdict on file stands. `complete` may add to it, once nothing runs and before anything is gone."""
-        with waiting.briefly(CALL_PATIENCE):
+        with waiting.briefly(CALL_TIMEOUT):
             return self._run(verdict, complete)
 
     def persist(self, verdict: Verdict) -> None:
@@ -74,11 +101,11 @@ class Teardown:
         while ending.unanswered and clock.now() < deadline and self.record.closing() != Closing():
             clock.sleep(delay)
             delay = min(delay * 1.5, 10)
-            ending = Teardown(self.record, self.world, self.keeping._replace(warns=False), grace=self.grace)
+            ending = Teardown(self.record, self.world, self.hints._replace(warns=False), grace=self.grace)
             ending.run(verdict)
 
     def _run(self, verdict: Verdict, complete: Callable[[Verdict], Verdict] | None) -> Verdict:
-        space.release(self.record.path)
+        files.release_space(self.record.path)
         on_file = None
         with self.step():
             on_file = verdict if self.record.write("verdict", verdict, replace=False) else self.record.verdict()
@@ -100,7 +127,7 @@ class Teardown:
         if verdict != on_file:
             with self.step():
                 self.record.write("verdict", verdict)
-        if self.keeping.warns:
+        if self.hints.warns:
             self._warn()
         self._close()
         return verdict
@@ -122,11 +149,11 @@ class Teardown:
         with self.step():
             self.record.seal(verdict)
         jobs = self._jobs()
-        told = self._cancel_together(jobs, patience=0)
+        told = self._cancel_together(jobs, timeout=0)
         for job in jobs:  # all are told before any is waited for
             with trace.ignoring(AicrunError, OSError):
                 if job not in told:
-                    self.world.scheduler(job.scheduler).cancel(job, patience=0)
+                    self.world.scheduler(job.scheduler).cancel(job, timeout=0)
         self._await_jobs(jobs)
 
     def _warn(self) -> None:
@@ -141,7 +168,7 @@ class Teardown:
         """The jobs that a bare exec has submitted are its result. They stay, unless it failed or was cancelled."""
         if self.record.nested:
             return False
-        if verdict.code or self._spares_no_job or self.keeping.jobs:
+        if verdict.code or self._spares_no_job or self.hints.jobs:
             return True
         with self.step():
             return self.record.header.kind != "exec" or self.record.cancellation() is not None
@@ -149,22 +176,22 @@ class Teardown:
 
     def _jobs(self) -> list[Job]:
         """Those that have not been dealt with."""
-        jobs = {job.token: job for job in self.keeping.jobs}
+        jobs = {job.token: job for job in self.hints.jobs}
         with self.step():
             jobs = {submission.job.token: submission.job for submission in self.record.jobs_on_file()} | jobs
         return [job for token, job in jobs.items() if token not in self._dealt_with]
 
     def _await_jobs(self, jobs: list[Job]) -> None:
-        awaited = self._cancel_together(jobs, self.job_patience)
+        awaited = self._cancel_together(jobs, self.job_timeout)
         for job in jobs:
             with self.step():
                 scheduler = self.world.scheduler(job.scheduler)
-                statuses = [awaited[job]] if job in awaited else scheduler.cancel(job, self.job_patience)
+                statuses = [awaited[job]] if job in awaited else scheduler.cancel(job, self.job_timeout)
                 self.left += [f"job {status.id} is still {status.state}" for status in statuses if not status.final]
                 if statuses or job.id:
                     self._dealt_with.add(job.token)
 
-    def _cancel_together(self, jobs: list[Job], patience: float) -> dict[Job, JobStatus]:
+    def _cancel_together(self, jobs: list[Job], timeout: float) -> dict[Job, JobStatus]:
         """Returns those that it could see to. For the others, any trouble shows when they are tried one by one."""
         found: dict[Job, JobStatus] = {}
         if len(jobs) > 1:
@@ -172,7 +199,7 @@ class Teardown:
 
             for name in {job.scheduler for job in jobs}:
                 with trace.ignoring(AicrunError, OSError):
-                    found |= overview.cancel(self.world.scheduler(name), jobs, patience)
+                    found |= overview.cancel(self.world.scheduler(name), jobs, timeout)
         return found
 
     def _stop_processes_and_containers(self) -> None:
@@ -188,11 +215,11 @@ class Teardown:
         uses: list[EngineUse] = []
         with self.step():
             uses = self._uses()
-        spared = {*self.keeping.spared, *(use.guard for use in uses if use.guard)}
+        spared = {*self.hints.spared, *(use.guard for use in uses if use.guard)}
         finishers = [self._begin_stopping(use) for use in uses]
         self.is_stopping, self._knew_engines = True, bool(uses)
         with self.step():
-            any_ran, left = processes.end(self.record, self.grace, spared, self.keeping.first_signal)
+            any_ran, left = processes.end(self.record, self.grace, spared, self.hints.first_signal)
             self.left += left
             self.settled = not any_ran
         if not self.settled:  # a shim may have been about to use another engine
@@ -206,9 +233,9 @@ class Teardown:
     def _begin_stopping(self, use: EngineUse) -> Callable[[bool], list[str]]:
         from aicrun.containers.removal import Stopping, remove_guards
 
-        if use.engine.name in self.keeping.handed_over:
+        if use.engine.name in self.hints.handed_over:
             return lambda settled: remove_guards(use.engine, self.record.header.token)
-        return Stopping(use, self.record.header.token, self.grace, tells=self.keeping.names_running).finish
+        return Stopping(use, self.record.header.token, self.grace, tells=self.hints.names_running).finish
 
     def _clean_up_other_nodes(self) -> None:
         """Have a job tear down each of a session's execs that had no guard, and was killed or has left pins."""
@@ -216,34 +243,33 @@ class Teardown:
             if self.record.header.kind == "exec":
                 return
             from aicrun.records import lifecycle
-            from aicrun.runs import cleanup_jobs, unkept
+            from aicrun.runs import cleanup_jobs
 
             unfinished = []
             for child in self.record.children():
                 with trace.ignoring(AicrunError, OSError):  # the next step reports a record that cannot be read
                     is_open = child.closing() != Closing() and child.header.creator.host != this_host()
-                    if not fresh.is_absent(child.path / "job-pins"):
+                    if not nfs.is_absent(child.path / "job-pins"):
                         unfinished.append(child)
                     elif is_open and _lacks_guard(child):
-                        facts = unkept.observe_closely(child, self.world)
+                        facts = observe_closely(child, self.world)
                         unfinished += [child] if lifecycle.remedy(facts) == "tear down" else []
-            self.unchecked += cleanup_jobs.run(unfinished, self.world, self.job_patience)
+            self.unchecked += cleanup_jobs.run(unfinished, self.world, self.job_timeout)
 
     def _take_over_execs_below(self) -> None:
         with self.step():
             for child in self.record.children():
                 from aicrun.records import lifecycle
-                from aicrun.runs import unkept
 
                 with self.step():
                     if self.record.nested and child.header.creator.host != this_host() and _lacks_guard(child):
                         continue  # the run's own teardown sends a job to that node
-                    facts = unkept.observe_closely(child, self.world)
+                    facts = observe_closely(child, self.world)
                     if lifecycle.phase(facts) == "closed":
                         self.world.store.unindex(child)
                     elif lifecycle.remedy(facts) == "tear down":
                         below = Teardown(child, self.world, grace=self.grace)
-                        below.job_patience = self.job_patience
+                        below.job_timeout = self.job_timeout
                         below.take_over(EXEC_KILLED)
                         self.left += below.left
                         self.unchecked += below.unchecked
@@ -257,7 +283,7 @@ class Teardown:
 
     def _dispose_of_worktree(self) -> None:
         with self.step():
-            if all(fresh.is_absent(record.path / "worktree.json") for record in {self.record, self.record.root}):
+            if all(nfs.is_absent(record.path / "worktree.json") for record in {self.record, self.record.root}):
                 return
             from aicrun.worktrees import worktree
 
@@ -267,23 +293,23 @@ class Teardown:
             if self.record.nested:  # the head node, which removes the run's tree, may have no engine
                 worktree.reclaim(self.record.root, engines)
             self.left += worktree.dispose(self.record, engines)
-            if self.keeping.warns and self.record.header.kind == "exec":  # a session's client tells for itself
+            if self.hints.warns and self.record.header.kind == "exec":  # a session's client tells for itself
                 for line in worktree.kept_notes(self.record):
                     messages.note(line)
 
     def _forget_secrets(self, *, jobs_are_over: bool) -> None:
         with self.step():
             if jobs_are_over:
-                forgetting.drop_scripts(self.record)
+                retention.drop_scripts(self.record)
             if not self.record.nested:
-                forgetting.drop_what_steps_left(self.record)
+                retention.drop_what_steps_left(self.record)
             # An exec knows that it has none to drop, and its end is timed.
-            if self.world.settings.notify_command or not self.keeping.spared:
+            if self.world.settings.notify_command or not self.hints.spared:
                 for record in (self.record, *self.record.children()):
-                    forgetting.drop_notify_command(record)
+                    retention.drop_notify_command(record)
 
     def _close(self) -> None:
-        self.unanswered = bool(self.left) and waiting.met_silence()
+        self.unanswered = bool(self.left) and waiting.has_hung()
         self.left, self.unchecked = list(dict.fromkeys(self.left)), list(dict.fromkeys(self.unchecked))
         with self.step():
             self.world.store.close(self.record, self.left + self.unchecked, in_vain=not self.unanswered)
@@ -312,7 +338,7 @@ def serve(*paths: str) -> int:
 def sweep(world: World, besides: Record) -> None:
     """Finish what earlier runs on this host left, as far as that takes nothing from a client who may come back."""
     with trace.ignoring(OSError), waiting.briefly(_SWEEP_PATIENCE):
-        for record in world.store.unvouched(besides):
+        for record in world.store.maybe_orphaned(besides):
             with trace.ignoring(Exception):  # no other record's trouble is this run's
                 _sweep_one(record, world)
 
@@ -320,13 +346,13 @@ def sweep(world: World, besides: Record) -> None:
 def _sweep_one(record: Record, world: World) -> None:
     from aicrun.records import lifecycle  # most execs meet no other record, and their start is timed
 
-    if lifecycle.may_be_kept(record) or lifecycle.remedy(facts := lifecycle.observe(record)) != "tear down":
+    if lifecycle.may_have_keeper(record) or lifecycle.remedy(facts := lifecycle.observe(record)) != "tear down":
         return
     is_hopeless = facts.closing and facts.closing.tries >= _SWEEP_TRIES
     if is_hopeless and not heartbeat.has_stopped(record.path / "closed.json", _SWEEP_AGAIN):
         return
     ending = Teardown(record, world, grace=0)  # whatever is left has had its chance
-    ending.job_patience = _SWEEP_PATIENCE
+    ending.job_timeout = _SWEEP_PATIENCE
     ending.take_over(EXEC_KILLED)
     if ending.unanswered:
         messages.note(f"what run {record.key} has left must wait: {ending.left[0].splitlines()[0]}")

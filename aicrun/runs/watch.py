@@ -1,15 +1,92 @@
 """Everything that can end a run early, behind one way to wait."""
 
+import contextlib
+import os
+import signal
+import subprocess
 import threading
-from collections.abc import Callable, Collection, Sequence
+import time
+from collections.abc import Callable, Collection, Iterable, Sequence
+from pathlib import Path
 
-from aicrun import trace, waiting
+from aicrun import messages, text, trace, waiting
 from aicrun.clock import Clock
 from aicrun.errors import AicrunError
+from aicrun.records.changes import ChangeDetector
 from aicrun.records.identity import Process
-from aicrun.records.lookout import Lookout
 from aicrun.records.verdict import Verdict, signal_name
-from aicrun.runs.signals import ENDING, Signals
+from aicrun.schedulers.base import RUN_CANCELLED
+
+# MOVED:
+# Signals, as something to wait for.
+
+
+ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+INTERRUPTED = 128 + signal.SIGINT
+
+
+def as_shells_expect(code: int) -> int:
+    """For a process that has had a SIGINT. After Ctrl-C, a shell's loop stops only if its child has died of that."""
+    if code == INTERRUPTED and os.getsid(0) != os.getpid():
+        with trace.ignoring(OSError), open("/dev/tty") as terminal:
+            if os.tcgetpgrp(terminal.fileno()) == os.getpgrp():
+                return -signal.SIGINT
+    return code
+
+
+def forward_signals(child: "subprocess.Popen[bytes]", numbers: Iterable[int]) -> None:
+    """For a shim that has to stay, though its caller takes it for the real program."""
+    for number in numbers:
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, lambda number, _: child.send_signal(number))
+
+
+class Signals:
+    """A signal only writes to a pipe, so no handler ever interrupts a write-ahead or a teardown."""
+
+    def __init__(self) -> None:
+        self._wakeups, self._writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(self._writer, warn_on_full_buffer=False)
+        self._unread: list[int] = []
+        self._lock = threading.Lock()
+        self.catch(ENDING)
+
+    def catch(self, numbers: Iterable[int]) -> None:
+        """One that the caller has ignored, as nohup does, stays ignored. Without SIGCHLD we could not wait."""
+        for number in numbers:
+            if number == signal.SIGCHLD or signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, lambda *_: None)
+
+    def wait(self, seconds: float) -> list[int]:
+        """Those that have come, as soon as there are any."""
+        if not self._unread:
+            waiting.ready(self._wakeups, seconds)
+        with self._lock:
+            self._read()
+            come, self._unread = self._unread, []
+        return come
+
+    def wake(self) -> None:
+        """From another thread: makes `wait` return, with no signal."""
+        self.deliver(0)
+
+    def deliver(self, number: int) -> None:
+        """Pass on a signal that another thread has received."""
+        with trace.ignoring(BlockingIOError):
+            os.write(self._writer, bytes([number]))
+
+    def peek(self) -> list[int]:
+        """For another thread. The kernel hands a signal to the main one even if that is stuck, until a mask changes."""
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, [*ENDING, RUN_CANCELLED])
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+        with self._lock:
+            self._read()
+            return list(self._unread)
+
+    def _read(self) -> None:
+        if waiting.ready(self._wakeups, 0):
+            self._unread += filter(None, os.read(self._wakeups, 256))
+
 
 Condition = Callable[[], Verdict | None]  # gives the verdict once the run has to end
 _CHECK_EVERY = 0.09  # a little under the usual pause, so that each of those ends with a check
@@ -38,17 +115,17 @@ class Watch:
         if self.clock.now() - self._checked >= _CHECK_EVERY:
             self.check()
 
-    def doze(self, seconds: float, lookout: Lookout) -> bool:
+    def wait_for_change(self, seconds: float, detector: ChangeDetector) -> bool:
         """As `pause`, for a wait that may be long. Returns whether the lookout had it read what is on file."""
         self._await_signals(seconds)
-        is_due = lookout.is_due()
+        is_due = detector.is_due()
         if is_due or self.clock.now() - self._checked >= _CHECK_EVERY:
             self.check(reads_files=is_due)
         return is_due
 
     def _await_signals(self, seconds: float) -> None:
         if threading.current_thread() is threading.main_thread():
-            waiting.step()
+            waiting.note_progress()
         for number in self.signals.wait(seconds):
             trace.event("got", signal_name(number))
             if number in self.ending:
@@ -117,3 +194,131 @@ class on_file:
 
 def death_of(processes: Sequence[Process], why: str) -> Condition:
     return lambda: Verdict.cancelled(why) if any(process.alive() is False for process in processes) else None
+
+
+# MOVED:
+# Making a cancel or a time limit take effect though an engine, a controller or a file system hangs.
+#
+# A call to a program can be cut short, but one into a file system cannot. So a thread that touches no file
+# keeps the time. Counted from the moment at which the run is to end:
+#
+#     2 s            first aid: the command is stopped, unless the teardown has got that far
+#     grace + 6 s    programs that have not answered are given up
+#     grace + 7 s    a process that is stuck gives up too, and exits
+
+
+FORCE_STOP, GIVE_UP_CALLS, GIVE_UP = 2, 6, 7
+HUNG = "A file system hangs. The clean-up goes on when it is back."
+_STUCK = 2
+
+
+class Failsafe:
+    """Enforces the end of a run from a thread, once `start` is called. `ending` defaults to the watch's signals."""
+
+    def __init__(
+        self,
+        watch: Watch | None,
+        grace: float,
+        place: Path,
+        ending: Collection[int] = (),
+        *,
+        force_stop: Callable[[], object] = lambda: None,
+        give_up: Callable[[Verdict], object] = lambda verdict: None,
+        timeout: float = 0,
+        may_speak: Callable[[], bool] = lambda: True,
+    ) -> None:
+        self._watch, self._grace, self._place, self._ending = watch, grace, place, ending
+        self._force_stop, self._give_up, self._may_speak = force_stop, give_up, may_speak
+        self._timeout = timeout  # before there is a time limit: for how long the process may be stuck
+        self._last_aids: list[Callable[[], object]] = []
+        self._limit: tuple[float, Verdict] | None = None
+        self._ended: tuple[float, Verdict] | None = None
+        self._stuck_for, self._is_aided, self._is_on, self._is_looking = 0.0, False, False, True
+        self._entered = contextlib.ExitStack()
+        self._deadline = waiting.Deadline(poll=self._glance)
+
+    def start(self) -> None:
+        self._is_on = True
+        self._entered.enter_context(self._deadline)
+        threading.Thread(target=self._keep_time, daemon=True).start()
+
+    def stop(self) -> None:
+        self._is_on = False
+        self._entered.close()
+
+    def add_last_aid(self, action: Callable[[], object]) -> None:
+        """Have this called just before the process gives up. It must not hang."""
+        self._last_aids.append(action)
+
+    def set_limit(self, when: float, verdict: Verdict) -> None:
+        """Take the run to be over at that time. This is for an owner without a watch of its own."""
+        self._limit = when, verdict
+
+    def clear_limit(self) -> None:
+        self._limit = None
+
+    def end(self, verdict: Verdict, *, ago: float = 0) -> None:
+        """Note that the run is to end, and start counting."""
+        self._ended = self._ended or (time.monotonic() - ago, verdict)
+
+    def stop_looking(self) -> None:
+        """Stop checking the watch during waits. The teardown leaves a sentinel, which is no reason to hurry."""
+        self._is_looking = False
+
+    def _glance(self) -> None:
+        if self._watch and self._is_looking and not self._ended and (verdict := self._watch.glance()):
+            self.end(verdict)
+
+    def _keep_time(self) -> None:
+        steps = waiting.steps
+        while True:
+            time.sleep(waiting.SLICE)
+            if not self._is_on:
+                return
+            # Counted and not clocked, so that a process which was stopped does not blame the file system.
+            is_stuck = steps == waiting.steps and not waiting.is_idle()
+            self._stuck_for = self._stuck_for + waiting.SLICE if is_stuck else 0
+            steps = waiting.steps
+            if self._stuck_for == waiting.TELL_AFTER and self._may_speak():
+                in_thread(lambda: messages.note(f"waiting for a file system, such as that of {self._place}"))
+            for number in self._watch.signals.peek() if self._watch else ():
+                if self._watch and number in (self._ending or self._watch.ending):
+                    self.end(Verdict.signalled(number))
+            if due := self._due():
+                self._enforce(*due)
+            elif self._timeout and self._stuck_for > self._timeout + self._grace + GIVE_UP:
+                limit = text.duration(self._timeout)
+                self._abandon(Verdict.timed_out(f"a file system has hung for more than {limit}, the --timeout"))
+
+    def _due(self) -> tuple[float, Verdict] | None:
+        reasons = (self._ended, self._limit, self._watch and self._watch.deadline)
+        come = [reason for reason in reasons if reason and reason[0] <= time.monotonic()]
+        return min(come, key=lambda reason: reason[0], default=None)
+
+    def _enforce(self, since: float, verdict: Verdict) -> None:
+        self._deadline.end_by(since + self._grace + GIVE_UP_CALLS)
+        late = time.monotonic() - since
+        if late >= FORCE_STOP and not self._is_aided:
+            self._is_aided = True
+            in_thread(self._force_stop)
+        if late >= self._grace + GIVE_UP and self._stuck_for >= _STUCK:
+            self._abandon(verdict)
+
+    def _abandon(self, verdict: Verdict) -> None:
+        for action in self._last_aids:
+            action()
+        self._give_up(verdict)
+
+    def await_stuck(self) -> bool:
+        """Wait until the process is stuck. Return False if it gets to its end without."""
+        while self._is_on and self._stuck_for < _STUCK:
+            time.sleep(waiting.SLICE)
+        return self._is_on
+
+
+def in_thread(action: Callable[[], object], timeout: float = 0) -> threading.Thread:
+    """Run the action in a thread, since it may hang as well."""
+    thread = threading.Thread(target=action, daemon=True)
+    thread.start()
+    thread.join(timeout)
+    return thread

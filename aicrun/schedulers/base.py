@@ -364,13 +364,13 @@ class Scheduler:
         except Unreachable:
             return None
 
-    def cancel(self, job: Job, patience: float) -> list[JobStatus]:
+    def cancel(self, job: Job, timeout: float) -> list[JobStatus]:
         """Verify, cancel, and read back until the job has ended or `patience` runs out."""
         what = f"job {job.id}" if job.id else "a job"
-        return self.cancel_found(lambda: self.status(job), what, job.cluster, patience)
+        return self.cancel_found(lambda: self.status(job), what, job.cluster, timeout)
 
     def cancel_found(
-        self, find: Callable[[], list[JobStatus]], what: str, cluster: str, patience: float
+        self, find: Callable[[], list[JobStatus]], what: str, cluster: str, timeout: float
     ) -> list[JobStatus]:
         """`find` must prove anew, at each call, that what it returns is ours."""
         began, delay = self.clock.now(), 0.02
@@ -380,7 +380,7 @@ class Scheduler:
             statuses = find()
             now = self.clock.now()
             live = [status for status in statuses if not status.final]
-            if not live or (sent is not None and now - began > patience):
+            if not live or (sent is not None and now - began > timeout):
                 return statuses
             # scancel can exit 0 and do nothing, so ask again while the job is not on its way out.
             unmoved = [status.task or status.id for status in live if status.state != "COMPLETING"]

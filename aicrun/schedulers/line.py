@@ -5,7 +5,7 @@ import re
 import time
 from pathlib import Path
 
-from aicrun import limits, trace
+from aicrun import fs, trace
 
 ABSENT_AFTER = 3
 _NAME = re.compile(r"waiting-[0-9]{20}-[0-9a-f]{16}")
@@ -26,7 +26,7 @@ class Ticket:
                 path = self.path.with_name(name)
                 with trace.ignoring(OSError):
                     if abs(time.time() - path.lstat().st_mtime) < ABSENT_AFTER:
-                        found.append(os.fsdecode(limits.read(path, flags=os.O_NOFOLLOW | os.O_NONBLOCK)))
+                        found.append(os.fsdecode(fs.read(path, flags=os.O_NOFOLLOW | os.O_NONBLOCK)))
                     elif path.lstat().st_uid == os.getuid():
                         path.unlink()
         return found

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from aicrun import text
 from aicrun.errors import Unreachable
 from aicrun.gpus.model import Machine
-from aicrun.records import files, fresh, heartbeat
+from aicrun.records import files, heartbeat, nfs
 from aicrun.records.identity import Job, Process, environment_of
 from aicrun.schedulers.base import Allocation, JobStatus, Scheduler, tag
 from aicrun.settings import Settings
@@ -65,7 +65,7 @@ class Local(Scheduler):
         alive = started.process.alive()
         if alive is None and (stopped := heartbeat.has_stopped(beat_file(self.settings, job_id))) is not None:
             alive = not stopped
-        cancelled, code = fresh.exists(folder / "cancelled"), fresh.text(folder / "exit").strip()
+        cancelled, code = nfs.exists(folder / "cancelled"), nfs.text(folder / "exit").strip()
         if cancelled and (text.is_number(code) or alive is False):
             state = "CANCELLED"
         elif text.is_number(code):

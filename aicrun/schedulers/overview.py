@@ -31,7 +31,7 @@ def covers(scheduler: Scheduler, job: Job) -> bool:
     return scheduler.queues and job.scheduler == scheduler.name and bool(job.id and job.submitted)
 
 
-def cancel(scheduler: Scheduler, jobs: Sequence[Job], patience: float) -> dict[Job, JobStatus]:
+def cancel(scheduler: Scheduler, jobs: Sequence[Job], timeout: float) -> dict[Job, JobStatus]:
     """As `Scheduler.cancel`, for those of the jobs that an overview shows. Returns what it last showed of each."""
     plain = [job for job in jobs if covers(scheduler, job) and not job.array]
     shown: dict[Job, JobStatus] = {}
@@ -43,5 +43,5 @@ def cancel(scheduler: Scheduler, jobs: Sequence[Job], patience: float) -> dict[J
         return list(shown.values())
 
     if len(plain) > 1:
-        scheduler.cancel_found(find, text.count(len(plain), "job"), scheduler.cluster, patience)
+        scheduler.cancel_found(find, text.count(len(plain), "job"), scheduler.cluster, timeout)
     return shown

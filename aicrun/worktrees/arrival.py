@@ -6,7 +6,7 @@ from pathlib import Path
 
 from aicrun import text
 from aicrun.errors import Unreachable
-from aicrun.records import files, fresh
+from aicrun.records import files, nfs
 from aicrun.records.record import Record
 from aicrun.schedulers.base import Pause
 
@@ -35,13 +35,13 @@ class Arrival:
             os.replace(self._draft, parcel_of(self.record))
 
 
-def await_parcel(record: Record, pause: Pause, patience: float) -> Path:
+def await_parcel(record: Record, pause: Pause, timeout: float) -> Path:
     parcel, seen, since = parcel_of(record), 0, time.monotonic()
-    while not fresh.exists(parcel):
-        drafts = (fresh.status(parcel.parent / name) for name in files.names(parcel.parent))
+    while not nfs.exists(parcel):
+        drafts = (nfs.status(parcel.parent / name) for name in files.names(parcel.parent))
         if (size := sum(draft.st_size for draft in drafts if draft)) != seen:
             seen, since = size, time.monotonic()
-        elif time.monotonic() - since > patience:
-            raise Unreachable(f"nothing of the tree of --send has come for {text.duration(patience)}.")
+        elif time.monotonic() - since > timeout:
+            raise Unreachable(f"nothing of the tree of --send has come for {text.duration(timeout)}.")
         pause(0.05)
     return parcel

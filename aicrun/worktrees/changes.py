@@ -9,8 +9,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from aicrun import drafts, waiting
-from aicrun.records import fresh
+from aicrun import fs, waiting
+from aicrun.records import nfs
 from aicrun.worktrees import trees
 
 _BASELINE = ".baseline"
@@ -19,13 +19,13 @@ _NO_RESULT = re.compile(r"^\.(baseline$|pin-|tmp/)|/\.git/(index$|objects/)")
 
 
 def record_baseline(tree: Path) -> None:
-    drafts.publish(tree / _BASELINE, b"\n".join(_fingerprints(tree, [])))
+    fs.publish(tree / _BASELINE, b"\n".join(_fingerprints(tree, [])))
 
 
 def has_changed(tree: Path) -> bool:
     """Return whether a file is new or different. Without a baseline, nobody has asked for the tree to be watched."""
     baseline = tree / _BASELINE
-    if fresh.is_absent(baseline):
+    if nfs.is_absent(baseline):
         return False
     known = set(baseline.read_bytes().split())
     unreadable: list[OSError] = []
@@ -37,9 +37,9 @@ def _fingerprints(tree: Path, unreadable: list[OSError]) -> Iterator[bytes]:
         name = entry.path.removeprefix(f"{tree}/")
         if entry.is_dir(follow_symlinks=False) or _NO_RESULT.search(name):
             continue
-        waiting.step()
+        waiting.note_progress()
         try:
-            opened = fresh.status(Path(entry.path)) if entry.is_file(follow_symlinks=False) else None
+            opened = nfs.status(Path(entry.path)) if entry.is_file(follow_symlinks=False) else None
             status = opened or entry.stat(follow_symlinks=False)
         except OSError as error:
             unreadable.append(error)

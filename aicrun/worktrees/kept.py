@@ -9,10 +9,10 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from aicrun import mounts, text, trace
+from aicrun import fs, text, trace
 from aicrun.errors import AicrunError
 from aicrun.probe import user_name
-from aicrun.records import files, fresh
+from aicrun.records import files, nfs
 from aicrun.settings import Settings
 from aicrun.worktrees import marked_folders, reclaiming
 from aicrun.worktrees.marked_folders import MARKER
@@ -23,7 +23,7 @@ _FOLDER = "kept"
 def folder(settings: Settings) -> Path:
     """Return the folder for kept trees. It is on the file system of the live ones, so that a rename reaches it."""
     state, live = settings.path("state_dir"), settings.path("worktree_dir", "worktrees")
-    if settings.worktree_dir or mounts.of(live) != mounts.of(state):
+    if settings.worktree_dir or fs.mount_of(live) != fs.mount_of(state):
         return live / f"{_FOLDER}-{text.slug(user_name())}"  # colleagues may share a worktree_dir
     return state / _FOLDER
 
@@ -42,7 +42,7 @@ def expired(settings: Settings, older_than: float | None = None) -> Iterator[Pat
     """Yield the user's kept trees whose time is up, and those that were kept more than `older_than` seconds ago."""
     for home in sorted({folder(settings), settings.path("state_dir") / _FOLDER}):
         ours = [home / name for name in files.names(home) if _owner(home / name)]
-        now = fresh.server_time(home) if ours else 0
+        now = nfs.server_time(home) if ours else 0
         for path in ours:
             with trace.ignoring(FileNotFoundError):  # another run is removing it
                 is_old = older_than is not None and path.stat().st_mtime <= now - older_than
@@ -65,7 +65,7 @@ def remove_expired(settings: Settings) -> None:
 
 def _owner(path: Path) -> str | None:
     """Return the marker's text if it names this very folder. A tree that the user has copied or renamed is theirs."""
-    owner = fresh.text(path / MARKER)
+    owner = nfs.text(path / MARKER)
     run = re.fullmatch(r"worktree of (\S+) (\w+)", owner)
     if run and re.fullmatch(rf"{re.escape(run[1][:200])}-{run[2]}(-\d+)?", path.name):
         with trace.ignoring(FileNotFoundError):

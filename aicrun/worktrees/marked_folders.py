@@ -3,9 +3,9 @@
 import os
 from pathlib import Path
 
-from aicrun import drafts, installation, mounts, trace
+from aicrun import fs, installation, trace
 from aicrun.errors import Refusal
-from aicrun.records import fresh
+from aicrun.records import nfs
 from aicrun.worktrees import trees
 
 MARKER = ".aicrun"
@@ -13,7 +13,7 @@ MARKER = ".aicrun"
 
 def make(path: Path, owner: str) -> None:
     """Idempotent, also among concurrent callers: the marker is in place before the name is."""
-    if not fresh.exists(path):
+    if not nfs.exists(path):
         draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
         draft.mkdir(parents=True)
         (draft / MARKER).write_text(owner)
@@ -23,11 +23,11 @@ def make(path: Path, owner: str) -> None:
             (draft / MARKER).unlink()
             draft.rmdir()
     if not is_marked(path, owner) and _is_purged(path):
-        drafts.publish_with_folder(path / MARKER, owner.encode(), 0o644)
+        fs.publish_with_folder(path / MARKER, owner.encode(), 0o644)
     if not is_marked(path, owner):
         raise Refusal(f"{path} exists, and aicrun did not make it.")
     with trace.ignoring(OSError):
-        installation.keep_young(path / MARKER, (path / MARKER).stat())
+        installation.touch_if_old(path / MARKER, (path / MARKER).stat())
 
 
 def _is_purged(path: Path) -> bool:
@@ -39,13 +39,13 @@ def _is_purged(path: Path) -> bool:
 def is_marked(path: Path, owner: str) -> bool:
     with trace.ignoring(OSError, ValueError):
         marker = path / MARKER
-        return fresh.exists(marker) and not (path.is_symlink() or marker.is_symlink()) and fresh.text(marker) == owner
+        return nfs.exists(marker) and not (path.is_symlink() or marker.is_symlink()) and nfs.text(marker) == owner
     return False
 
 
 def remove(path: Path, owner: str) -> str | None:
     """Returns the trouble, if any. The marker goes last, so that another try can prove ownership again."""
-    if fresh.is_absent(path):
+    if nfs.is_absent(path):
         return None
     if not is_marked(path, owner) or path.lstat().st_uid != os.getuid():
         with trace.ignoring(OSError):
@@ -57,7 +57,7 @@ def remove(path: Path, owner: str) -> str | None:
 
 def empty_and_remove(path: Path, *, last: str) -> str | None:
     """For a directory whose ownership the caller has proven by the file `last`."""
-    if points := mounts.under(path):
+    if points := fs.mounts_under(path):
         return f"{points[0]} is a mount point"
     try:
         if trouble := trees.empty(path, sparing=last):

@@ -9,7 +9,7 @@ from typing import BinaryIO
 
 from aicrun import programs
 from aicrun.errors import AicrunError, UsageError, describe
-from aicrun.records import fresh
+from aicrun.records import nfs
 from aicrun.schedulers.base import Pause
 from aicrun.worktrees import isolation
 
@@ -76,7 +76,7 @@ def _names_in(top: Path) -> Iterator[str]:
     """Git lists a submodule or a nested repository as one name, and a deleted file as if it were there."""
     for name in _listed(top):
         path = top / name
-        if os.path.realpath(path.parent) != str(path.parent) or fresh.is_absent(path):
+        if os.path.realpath(path.parent) != str(path.parent) or nfs.is_absent(path):
             continue
         yield name
         if path.is_dir() and not path.is_symlink():

@@ -5,7 +5,7 @@ import stat
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from aicrun import mounts, trace
+from aicrun import fs, trace
 from aicrun.containers import removal, squash
 from aicrun.containers.engine import Engine
 from aicrun.errors import AicrunError
@@ -22,7 +22,7 @@ def remove(path: Path, owner: str, engines: Iterable[Engine] | None = None) -> s
 
 def reclaim(tree: Path, engines: Iterable[Engine]) -> bool:
     """For a tree that the caller has proven to be ours. Returns whether it held anything of another user's."""
-    if mounts.under(tree) or not any(_foreign(tree)):
+    if fs.mounts_under(tree) or not any(_foreign(tree)):
         return False
     for engine in engines:
         with trace.ignoring(AicrunError, OSError):

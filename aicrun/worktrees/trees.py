@@ -29,7 +29,7 @@ def walk(top: Path, unreadable: list[OSError] | None = None) -> Iterator[os.DirE
         except OSError as error:
             if unreadable is not None and not isinstance(error, FileNotFoundError):
                 unreadable.append(error)
-        waiting.step()
+        waiting.note_progress()
         yield from entries
         folders += [entry.path for entry in reversed(entries) if entry.is_dir(follow_symlinks=False)]
 

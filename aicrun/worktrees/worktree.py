@@ -5,12 +5,12 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from aicrun import messages, mounts, text, trace
+from aicrun import fs, messages, text, trace
 from aicrun.containers import squash
 from aicrun.containers.engine import Engine
 from aicrun.errors import Damaged, UsageError, describe
 from aicrun.probe import user_name
-from aicrun.records import files, fresh
+from aicrun.records import files, nfs
 from aicrun.records.identity import this_host
 from aicrun.records.record import SCRATCH, Record
 from aicrun.schedulers.base import Pause
@@ -128,7 +128,7 @@ def _homes(settings: Settings) -> list[Path]:
 def _hiding_place(settings: Settings) -> Path | None:
     """Return a folder that others can pass but not list, if root_squash may keep an engine out of a closed tree."""
     folder = _homes(settings)[-1]
-    if mounts.of(folder).may_be_remote:
+    if fs.mount_of(folder).may_be_remote:
         with trace.ignoring(PermissionError):  # it is another user's
             folder.mkdir(parents=True, exist_ok=True)
             folder.chmod(folder.stat().st_mode & ~0o044)
@@ -182,7 +182,7 @@ def dispose(record: Record, engines: Iterable[Engine]) -> list[str]:
     if tree is None:
         return []
     host, left = record.header.creator.host, []
-    if host != this_host() and not fresh.exists(Path(tree.path).parent):
+    if host != this_host() and not nfs.exists(Path(tree.path).parent):
         return [f"the worktree {tree.path} is on {host}"]
     for path in map(Path, tree.paths):
         if marked_folders.is_marked(path, _owner(record)) and _holds_results(path):
@@ -195,7 +195,7 @@ def dispose(record: Record, engines: Iterable[Engine]) -> list[str]:
 
 
 def _holds_results(path: Path) -> bool:
-    return any(name.startswith(_PIN) for name in fresh.names(path)) or changes.has_changed(path)
+    return any(name.startswith(_PIN) for name in nfs.names(path)) or changes.has_changed(path)
 
 
 def _keep(tree: Worktree, path: Path, engines: list[Engine]) -> str | None:
@@ -205,21 +205,21 @@ def _keep(tree: Worktree, path: Path, engines: list[Engine]) -> str | None:
     try:
         kept.keep(path, tree.kept_path(str(path)), tree.keep_for)
     except OSError as error:
-        return None if fresh.is_absent(path) else describe(error)  # another teardown may have been quicker
+        return None if nfs.is_absent(path) else describe(error)  # another teardown may have been quicker
     return None
 
 
 def kept_checkouts(record: Record) -> list[str]:
     """Return the run's checkouts that were kept, and are still there."""
-    tree = record.salvage("worktree", Worktree)
+    tree = record.try_read("worktree", Worktree)
     if not (tree and tree.kept_in):
         return []
-    return [str(path / tree.name) for path in map(tree.kept_path, tree.paths) if fresh.exists(path)]
+    return [str(path / tree.name) for path in map(tree.kept_path, tree.paths) if nfs.exists(path)]
 
 
 def kept_notes(record: Record) -> list[str]:
     """Return a line for each of them that tells the user where it is."""
-    tree = record.salvage("worktree", Worktree)
+    tree = record.try_read("worktree", Worktree)
     duration = text.duration(tree.keep_for) if tree else ""
     return [f"what the job has written is kept for {duration} in {path}" for path in kept_checkouts(record)]
 

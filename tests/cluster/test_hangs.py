@@ -41,7 +41,7 @@ def test_an_engine_that_hangs_under_a_container(cluster, verb, flags, code):
     cluster.freeze("dockerd")
     assert end(run, flags) == code
     cluster.thaw("dockerd")
-    cluster.assert_nothing_left(unkept=True)
+    cluster.assert_nothing_left(orphaned=True)
 
 
 def test_a_hung_engine_does_not_hold_up_a_command_that_needs_none(cluster):

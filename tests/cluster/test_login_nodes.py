@@ -214,7 +214,7 @@ def test_that_holds_for_a_runner_on_the_login_node_itself(cluster):
     run = cluster.spawn(f"{assignments(GITHUB)} exec aicrun submit --lease 4 -- {gated(cluster)}")
     run.await_output("started\n")
     lose_runner_and_session(cluster, run)
-    cluster.assert_nothing_left(unkept=True)
+    cluster.assert_nothing_left(orphaned=True)
 
 
 def test_a_job_that_starts_after_the_lease_has_run_out_runs_nothing(cluster):
@@ -222,5 +222,5 @@ def test_a_job_that_starts_after_the_lease_has_run_out_runs_nothing(cluster):
     job = run.job
     lose_runner_and_session(cluster, run)
     cluster.sh(f"touch -d '1 hour ago' {cluster.state}/runs/{run.key}/pulse; scontrol release {job}")
-    cluster.assert_nothing_left(unkept=True)
+    cluster.assert_nothing_left(orphaned=True)
     assert not cluster.path("ran").exists()

@@ -91,7 +91,7 @@ def test_a_rank_that_is_killed_is_named_and_leaves_nothing(cluster, site, victim
         "KILL", *(pid for pid in cluster.processes(pattern) if not cluster.run(on_node2.format(pid), "root").returncode)
     )
     assert run.wait() == 137 and re.search("rank . on node2: ", run.stderr), run.stderr
-    cluster.assert_nothing_left(unkept=victim == "exec")
+    cluster.assert_nothing_left(orphaned=victim == "exec")
 
 
 @on_both

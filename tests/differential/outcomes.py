@@ -5,7 +5,7 @@ import re
 import shutil
 from typing import NamedTuple
 
-from aicrun import launchers
+from aicrun import programs
 from tests.differential.samples import HELPERS
 from tests.rig.cluster import TOOLS
 
@@ -64,7 +64,7 @@ def _prepare(cluster, sample, way):
     text = sample.observed(f"{cluster.cwd}/bin")
     if way == "exec":  # with no shell in between, whose doings would count against aicrun
         start = ["/run/rig/bin/aicrun", "exec", "--", cluster.write(f"body/{sample.name}", text)]
-        text = launchers.script(start, comments=sample.head.splitlines()[1:]).decode()
+        text = programs.launcher_script(start, comments=sample.head.splitlines()[1:]).decode()
     cluster.write(f"work/{sample.name}", text, mode=0o644)
 
 

@@ -7,8 +7,7 @@ import pytest
 
 from aicrun.records.store import Store
 from aicrun.records.verdict import Verdict
-from aicrun.runs.steps.folder import StepFolder
-from aicrun.runs.steps.order import Order
+from aicrun.runs.steps import Order, StepFolder
 from tests.leaks import files_holding
 from tests.waiting import until
 

@@ -287,7 +287,7 @@ class Cluster:
         enter = f"unshare --uts sh -c 'hostname {host}; exec \"$@\"' sh setpriv --reuid ci --regid ci --init-groups"
         self.sh(f"{enter} env HOME=/home/ci AICRUN_STATE_DIR={self.state} aicrun cleanup --orphans", "root")
 
-    def assert_nothing_left(self, *, unkept=False):
+    def assert_nothing_left(self, *, orphaned=False):
         """Where a whole job is killed, nobody closes a bare exec's record, and the next exec or cleanup must.
 
         A submit or run closes its own, unless the test has left it `unkept`.
@@ -297,7 +297,7 @@ class Cluster:
         for host, records in unfinished.items():
             for root in (f"{self.state}/runs/{record.partition('/')[0]}" for record in records):
                 is_exec = json.loads(self.read(f"{root}/run.json"))["kind"] == "exec"
-                assert unkept or is_exec or '"left": ["' in self.read(f"{root}/closed.json"), self.leftovers()
+                assert orphaned or is_exec or '"left": ["' in self.read(f"{root}/closed.json"), self.leftovers()
             self.clean_up_on(host)
         until(lambda: not (unfinished and self.leftovers()), explain=self.leftovers)
         for job, has_container in self.neighbours:

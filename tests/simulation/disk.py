@@ -11,7 +11,7 @@ import io
 import os
 from pathlib import Path
 
-from aicrun.records import fresh
+from aicrun.records import nfs
 
 REMEMBERED = 60
 
@@ -28,7 +28,7 @@ class Disk:
         reading = self._reading
         return [
             *((os, name, self._placing(getattr(os, name))) for name in ("link", "replace", "rename")),
-            (fresh, "stamp", lambda folder: self.changes[os.fspath(folder)]),
+            (nfs, "stamp", lambda folder: self.changes[os.fspath(folder)]),
             (os, "utime", self._touching(os.utime)),
             (os, "mkdir", self._making(os.mkdir)),
             (os, "open", reading(os.open, refreshes=True)),

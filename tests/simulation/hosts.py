@@ -5,7 +5,7 @@ import json
 import os
 import signal
 
-from aicrun import messages, mounts
+from aicrun import fs, messages
 from aicrun.head import detached, spawn
 from aicrun.head.session import Session
 from aicrun.records import changes, files, identity
@@ -59,11 +59,11 @@ class System:
             (identity, "stat_of", self.stat_of),
             (identity.Process, "current", staticmethod(lambda: kernel.current.identity)),
             (identity.Process, "signal", lambda process, number, group=False: self.signal(process, number)),
-            (changes, "reported", lambda *arguments, **options: contextlib.nullcontext()),
+            (changes, "_dnotify", lambda *arguments, **options: contextlib.nullcontext()),
             (detached, "session", self.start_session),
             (processes, "end", self.end_processes),
             (Git, "check_out", System.check_out),
-            (mounts, "table", list),
+            (fs, "mount_table", list),
             (messages, "_sink", lambda level, text: None),
             (os, "_exit", kernel.exit),
             (os, "chdir", lambda path: None),

@@ -3,7 +3,7 @@
 from aicrun.admin.cleanup import Cleanup
 from aicrun.head.attempts import Attempts
 from aicrun.head.session import Session
-from aicrun.records import fresh
+from aicrun.records import nfs
 from aicrun.records.record import Record
 from aicrun.runs import judge
 from aicrun.schedulers.base import JobStatus
@@ -28,7 +28,7 @@ def no_sentinel_check(patch):
 
 
 def no_fresh_read(patch):
-    patch(fresh, "refresh", lambda folder: None)
+    patch(nfs, "refresh", lambda folder: None)
 
 
 def an_id_is_proof_enough(patch):

@@ -15,11 +15,11 @@ from aicrun.head.attachments.frames import Subscription
 from aicrun.head.attachments.run import Attachment
 from aicrun.node import membership
 from aicrun.records import files
+from aicrun.records.changes import ChangeDetector
 from aicrun.records.identity import Job
-from aicrun.records.lookout import Lookout
 from aicrun.records.record import TOKEN_VARIABLE, Progress, Record
 from aicrun.records.verdict import Verdict
-from aicrun.runs import payload, submissions
+from aicrun.runs import batch_script, submissions
 from aicrun.runs.teardown import Teardown
 from aicrun.runs.watch import Ended, Watch
 from aicrun.schedulers.base import tag
@@ -75,14 +75,14 @@ def cleanup(site, target, job_id=""):
 
 def job_script(site, job):
     world, root = FakeWorld(site), Record(Path(job.script).parents[1])
-    told = root.read(f"payloads/{job.token}", payload.Payload)
+    told = root.read(f"payloads/{job.token}", batch_script.Payload)
     if told is None:
         return 125
     watch = Watch(world.clock, world.signals())
     header = membership.new_header(told.command, NAMES, told.role)
     record = membership.join_as_script(root, header, job.token, job.id, "0")
-    lookout = Lookout(record, world.clock, 3)
-    membership.listen(record, watch, lookout, holds_lease=True)
+    detector = ChangeDetector(record, world.clock, 3)
+    membership.listen(record, watch, detector, holds_lease=True)
     try:
         watch.check()
         own = None if told.local else Job("slurm", "", job.id, USER, submitted=str(int(job.submitted)))
@@ -94,20 +94,20 @@ def job_script(site, job):
         elif told.serves_steps:
             steps.serve(site, job, record, watch)
         else:
-            verdict = Verdict.of_command(_command(site, job, record, watch, lookout, submits=told.local))
+            verdict = Verdict.of_command(_command(site, job, record, watch, detector, submits=told.local))
     except Ended as ended:
         verdict = ended.verdict
     return Teardown(record, world).run(verdict, lambda verdict: verdict).code
 
 
-def _command(site, job, record, watch, lookout, *, submits):
+def _command(site, job, record, watch, detector, *, submits):
     """That of `run` calls sbatch, and leaves the work to its jobs."""
     kernel = site.kernel
     site.commands.append(command := Command(job, kernel.current, kernel.time, kernel.time))
     token = record.header.token
     shim = kernel.spawn(job.node, "shim", lambda: _sbatch_shim(site, record.root, token), token) if submits else None
     while shim.alive if shim else kernel.time < command.began + site.case.duration:
-        watch.doze(0.1, lookout)
+        watch.wait_for_change(0.1, detector)
         command.last_seen = kernel.time
     command.code = shim.code if shim else site.code_of(record.root)
     return command.code
@@ -119,7 +119,7 @@ def _sbatch_shim(site, root, exec_token):
 
 def _sbatch(site, root, exec_token):
     scheduler, token, root = FakeWorld(site).scheduler(), files.new_token(), Record(root.path)
-    script = payload.write(root, token, payload.Payload(("work",), site.settings))
+    script = batch_script.write(root, token, batch_script.Payload(("work",), site.settings))
     try:
         submission = submissions.write_ahead(root, scheduler, "sbatch", token, name="work")
         job = scheduler.submit(

@@ -11,7 +11,7 @@ from aicrun.node.steps.server import Server
 from aicrun.records import files
 from aicrun.records.verdict import Verdict
 from aicrun.runs import watch
-from aicrun.runs.steps.order import Order, StepResult
+from aicrun.runs.steps import Order, StepResult
 from tests.simulation.hosts import FakeWorld
 
 IDLE = 20

@@ -1,6 +1,6 @@
 import pytest
 
-from aicrun.runs.ranks import echoes
+from aicrun.runs import rendezvous
 
 LOST = "[rank2]: RuntimeError: [gloo/transport/tcp/pair.cc:534] Connection closed by peer [10.0.0.2]:1\n"
 
@@ -16,4 +16,4 @@ LOST = "[rank2]: RuntimeError: [gloo/transport/tcp/pair.cc:534] Connection close
     ],
 )
 def test_only_a_rank_whose_first_trouble_is_a_lost_peer_is_an_echo(log, is_echo):
-    assert echoes.is_echo(log) == is_echo
+    assert rendezvous.is_secondary_failure(log) == is_echo

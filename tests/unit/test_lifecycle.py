@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from aicrun.records import header, lifecycle
+from aicrun.records import lifecycle, record
 from aicrun.records.lifecycle import Facts
 from aicrun.records.record import Closing
 from aicrun.records.verdict import Verdict
@@ -73,5 +73,5 @@ def test_a_run_that_may_have_a_keeper_is_left_to_it(facts):
     ],
 )
 def test_the_first_release_kept_an_execs_place_in_its_name(name, fields):
-    found = header.upgraded(header.Header("exec", "cd34", (), 0, None), name)
+    found = record.upgraded(record.Header("exec", "cd34", (), 0, None), name)
     assert (found.role, found.parent, found.job, found.rank, found.serial) == fields

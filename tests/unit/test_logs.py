@@ -6,9 +6,8 @@ import pytest
 
 from aicrun.clock import Clock
 from aicrun.head.logs import Logs
-from aicrun.records.header import Header
 from aicrun.records.identity import Job, Process
-from aicrun.records.record import Submission
+from aicrun.records.record import Header, Submission
 from aicrun.records.store import Store
 
 

@@ -3,12 +3,12 @@ import threading
 import pytest
 
 from aicrun.clock import Clock
-from aicrun.records import fresh
-from aicrun.records.lookout import Lookout
+from aicrun.records import nfs
+from aicrun.records.changes import ChangeDetector
 from aicrun.records.record import Record
 from aicrun.runs.lease import Lease, Renewal
-from aicrun.runs.ranks.meeting import Meeting
-from aicrun.runs.steps.folder import StepFolder
+from aicrun.runs.rendezvous import Rendezvous
+from aicrun.runs.steps import StepFolder
 from tests.waiting import until
 
 
@@ -31,19 +31,19 @@ def root(tmp_path):
     return Record(tmp_path / "runs/key")
 
 
-def looks_until(lookout, end):
+def looks_until(detector, end):
     times = []
-    while lookout.clock.time < end:
-        lookout.rest()
-        times += [lookout.clock.time] * lookout.is_due()
+    while detector.clock.time < end:
+        detector.rest()
+        times += [detector.clock.time] * detector.is_due()
     return times
 
 
 def test_looks_grow_rare_but_never_stop(root):
-    lookout = Lookout(root, Still())
-    assert len(looks_until(lookout, 1)) >= 3
-    looks_until(lookout, 60)
-    assert len(looks_until(lookout, 360)) in (9, 10)
+    detector = ChangeDetector(root, Still())
+    assert len(looks_until(detector, 1)) >= 3
+    looks_until(detector, 60)
+    assert len(looks_until(detector, 360)) in (9, 10)
 
 
 @pytest.mark.parametrize(
@@ -54,34 +54,34 @@ def test_looks_grow_rare_but_never_stop(root):
         lambda root: root.log_message("note", "text"),
         lambda root: Record(root.path / "execs/one").write("closed", {}),
         lambda root: StepFolder(root, "one").write("result", {}),
-        lambda root: Meeting(root, "job", 1).finish("0"),
+        lambda root: Rendezvous(root, "job", 1).finish("0"),
     ],
 )
 def test_any_write_is_seen_at_the_next_glance(root, write):
-    lookout = Lookout(root, Still())
-    looks_until(lookout, 100)
-    before = fresh.stamp(root.path)
-    until(lambda: fresh.server_time(root.path / "marks") * 1e9 > before + 1e6)
+    detector = ChangeDetector(root, Still())
+    looks_until(detector, 100)
+    before = nfs.stamp(root.path)
+    until(lambda: nfs.server_time(root.path / "marks") * 1e9 > before + 1e6)
     write(root)
-    lookout.rest()
-    assert lookout.is_due() and lookout.clock.time < 102
+    detector.rest()
+    assert detector.is_due() and detector.clock.time < 102
 
 
 def test_a_write_that_came_second_stirs_nobody(root):
     assert root.write("marks/once", {}, replace=False)
-    before = fresh.stamp(root.path)
-    until(lambda: fresh.server_time(root.path / "marks") * 1e9 > before + 1e6)
-    assert not root.write("marks/once", {}, replace=False) and fresh.stamp(root.path) == before
+    before = nfs.stamp(root.path)
+    until(lambda: nfs.server_time(root.path / "marks") * 1e9 > before + 1e6)
+    assert not root.write("marks/once", {}, replace=False) and nfs.stamp(root.path) == before
 
 
 def test_a_write_of_this_hosts_ends_the_rest(root):
-    lookout, woken = Lookout(root, Still()), threading.Event()
-    with lookout.listening(woken.set):
+    detector, woken = ChangeDetector(root, Still()), threading.Event()
+    with detector.listening(woken.set):
         assert woken.wait(30)
-        looks_until(lookout, 100)
+        looks_until(detector, 100)
         woken.clear()
         Record(root.path / "execs/one").write("closed", {})
-        assert woken.wait(30) and lookout.is_due()
+        assert woken.wait(30) and detector.is_due()
 
 
 @pytest.mark.parametrize("heard_for", [0, 11, 100, 119, 500])

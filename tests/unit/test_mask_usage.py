@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from aicrun import installation, launchers, programs
+from aicrun import installation, programs
 from aicrun.containers.context import Context
 from aicrun.gpus.inventory import inventory
 from aicrun.gpus.masks import CUDA, HIP, OPENCL, ROCR
@@ -184,7 +184,7 @@ def test_a_launcher_runs_with_any_interpreter_path_and_any_comments(tmp_path, mo
     (tmp_path / folder / "python").symlink_to(installation.INTERPRETER)
     monkeypatch.setattr(installation, "INTERPRETER", str(tmp_path / folder / "python"))
     (tmp_path / "script").write_bytes(
-        launchers.script(["/usr/bin/printenv"], comments=["# \udcff it's", "  # coding: x"])
+        programs.launcher_script(["/usr/bin/printenv"], comments=["# \udcff it's", "  # coding: x"])
     )
     (tmp_path / "script").chmod(0o755)
     assert subprocess.check_output(["./script", "a.b"], env={"a.b": "1"}) == b"1\n"

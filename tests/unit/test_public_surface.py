@@ -16,8 +16,8 @@ from aicrun.containers import labels
 from aicrun.containers.context import Context
 from aicrun.health.history import History
 from aicrun.records.store import Store
+from aicrun.runs import steps
 from aicrun.runs.plan import Plan
-from aicrun.runs.steps import folder
 from aicrun.schedulers import batch
 from aicrun.settings import Settings
 
@@ -79,7 +79,7 @@ def test_a_stored_state_directory_of_3bf6f8a_opens_whole(tmp_path, monkeypatch, 
         assert (run.node, run.gpus) == ("node1", ("/dev/dri/renderD130",))
         assert record.read("plan", Plan).options == ("--gpus", "1", "-w", "node1")
         assert {one.read("context", Context).allocation.job.id for one in record.execs()} == set(run.jobs)
-    [step] = folder.all_of(alloc)
+    [step] = steps.all_of(alloc)
     assert step.is_claimed() and step.result().verdict.code == 0 and (step.path / "log").read_text() == "hello\n"
     assert sorted(one.header.role for one in alloc.execs()) == ["job script", "step"]
 

@@ -13,10 +13,9 @@ from hypothesis import strategies as st
 
 from aicrun.errors import BadRecord, Refusal
 from aicrun.head import collect
-from aicrun.records import files, fresh
-from aicrun.records.header import Header
+from aicrun.records import files, nfs
 from aicrun.records.identity import Process
-from aicrun.records.record import Submission
+from aicrun.records.record import Header, Submission
 from aicrun.records.store import Store
 from aicrun.records.verdict import Finding, Verdict
 from aicrun.worktrees import marked_folders
@@ -63,7 +62,7 @@ def test_racing_runs_get_keys_of_their_own_and_a_repeat_gets_the_same(tmp_path):
     assert keys[:10] == keys[10:] and len(set(keys)) == 10 == len(os.listdir(tmp_path / "runs"))
 
 
-@pytest.mark.parametrize("read", [fresh.text, lambda path: files.read(path, Verdict)], ids=["text", "record"])
+@pytest.mark.parametrize("read", [nfs.text, lambda path: files.read(path, Verdict)], ids=["text", "record"])
 def test_a_file_that_an_nfs_server_has_delegated_is_waited_for(tmp_path, read):
     path = tmp_path / "file.json"
     files.write(path, Verdict.signalled(15))
@@ -75,7 +74,7 @@ def test_a_file_that_an_nfs_server_has_delegated_is_waited_for(tmp_path, read):
 
 def test_a_pipe_in_place_of_a_file_is_not_waited_for(tmp_path):
     os.mkfifo(path := tmp_path / "file.json")
-    assert fresh.text(path) == ""
+    assert nfs.text(path) == ""
     with pytest.raises(BadRecord, match="damaged"):
         files.read(path, Verdict)
 

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from aicrun import limits
+from aicrun import fs
 from aicrun.containers.shims import Shims
 
 MISHAPS = {
@@ -33,6 +33,6 @@ def test_a_shim_is_mended(tmp_path, shims, mishap):
 
 def test_sound_shims_are_not_read(shims, monkeypatch):
     read = []
-    monkeypatch.setattr(limits, "read", read.append)
+    monkeypatch.setattr(fs, "read", read.append)
     shims.look_after_shared()
     assert not read

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from aicrun.errors import AicrunError, Refusal
 from aicrun.gpus.inventory import inventory
-from aicrun.runs import spur_script
+from aicrun.runs import batch_script
 from aicrun.schedulers import batch, clients, hostlist
 from aicrun.schedulers.base import FINAL
 from aicrun.schedulers.slurm import gres, site
@@ -154,7 +154,7 @@ def test_a_jobs_request_for_memory(line, memory):
     ],
 )
 def test_a_launcher_is_found_where_spur_finds_one(script, launches):
-    assert spur_script.has_launcher(f"#!/bin/sh\n{script}\n") == launches
+    assert batch_script.has_launcher(f"#!/bin/sh\n{script}\n") == launches
 
 
 def test_directives_end_at_the_first_command_and_can_lose_an_option():

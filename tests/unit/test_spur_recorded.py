@@ -194,8 +194,8 @@ def test_verdicts(tmp_path, job, own, code):
 def test_a_job_is_found_by_its_token_and_a_cancel_is_read_back(tmp_path):
     scheduler = spur(tmp_path)
     assert scheduler.find(OURS.token) == [OURS.id] and scheduler.lookup("99") == []
-    assert [status.state for status in scheduler.cancel(OURS, patience=0)] == ["RUNNING"]  # though scancel exited 0
-    assert scheduler.cancel(OURS._replace(id=JOBS["pending"]["id"]), patience=0) == []
+    assert [status.state for status in scheduler.cancel(OURS, timeout=0)] == ["RUNNING"]  # though scancel exited 0
+    assert scheduler.cancel(OURS._replace(id=JOBS["pending"]["id"]), timeout=0) == []
     assert [argv for argv in scheduler.probe.calls if argv[0] == "scancel"] == [["scancel", OURS.id]]
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from aicrun import __version__
 from aicrun.admin.doctor import node, site, trial
 from aicrun.admin.doctor.report import Check, Examination, attempt
-from aicrun.records import files, fresh
+from aicrun.records import files, nfs
 from aicrun.records.identity import this_host
 from aicrun.schedulers import detect
 from aicrun.schedulers.clients import Clients
@@ -42,7 +42,7 @@ def examine(settings: Settings, options: Sequence[str] = (), job: bool = True) -
 def _state(settings: Settings) -> str:
     folder = settings.path("state_dir")
     folder.mkdir(parents=True, exist_ok=True)
-    fresh.server_time(folder)
+    nfs.server_time(folder)
     return str(folder)
 
 

@@ -4,14 +4,14 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from aicrun import mounts
+from aicrun import fs
 from aicrun.admin.doctor.report import Check
 from aicrun.containers import daemon, errands, squash
 from aicrun.containers.engine import Engine
 from aicrun.containers.gate import address
 from aicrun.errors import AicrunError, describe
 from aicrun.head import logind
-from aicrun.records import fresh
+from aicrun.records import nfs
 from aicrun.records.identity import this_host
 from aicrun.settings import Settings
 
@@ -25,7 +25,7 @@ _OPTIONS: dict[str, dict[str, object]] = {
 
 
 def mount_options(settings: Settings) -> Iterator[Check]:
-    state, trees = mounts.of(settings.path("state_dir")), mounts.of(settings.path("worktree_dir", "worktrees"))
+    state, trees = fs.mount_of(settings.path("state_dir")), fs.mount_of(settings.path("worktree_dir", "worktrees"))
     if "noexec" in state.options:
         detail = f"{this_host()} mounts {state.point} noexec, so shims work only on the node of their exec"
         yield Check("noexec", "warning", detail, "Set AICRUN_STATE_DIR to a shared directory that allows programs.")
@@ -75,7 +75,7 @@ def _denials(engine: Engine, settings: Settings) -> str:
 def root_squash(engine: Engine, settings: Settings) -> Iterator[Check]:
     """Found by trying: only the file server knows how it treats root."""
     trees = settings.path("worktree_dir", "worktrees")
-    if not (mounts.of(trees).may_be_remote and squash.applies_to(engine)):
+    if not (fs.mount_of(trees).may_be_remote and squash.applies_to(engine)):
         return
     try:
         trees.mkdir(parents=True, exist_ok=True)
@@ -91,7 +91,7 @@ def _try_writing(engine: Engine, folder: Path) -> Iterator[Check]:
     if (obstacle := squash.obstacle_to(folder)) and squash.was_denied(engine, str(folder), reply):
         detail = f"{engine.kind} cannot bind a worktree: root is squashed, and {obstacle} is closed to others"
         yield Check("root_squash", "warning", detail, squash.advice(obstacle))
-    elif not fresh.exists(folder / "file"):
+    elif not nfs.exists(folder / "file"):
         raise AicrunError(reply.complaint)
     elif (folder / "file").stat().st_uid:
         detail = f"in {folder.parent} a container's root is nobody, who can write only where everybody can"

@@ -5,7 +5,7 @@ import os
 import shlex
 from typing import Any
 
-from aicrun import limits, options, programs, trace
+from aicrun import fs, locks, options, programs, trace
 from aicrun.containers import daemon, labels, neighbours, resources
 from aicrun.containers.commands import compose_model, compose_project, docker, grammars
 from aicrun.containers.commands.compose_builds import Builds
@@ -17,7 +17,6 @@ from aicrun.containers.owner import Launch, Owner
 from aicrun.containers.request import Request, is_steering
 from aicrun.errors import Clash, Refusal
 from aicrun.options import Grammar, Option
-from aicrun.schedulers import turns
 
 CREATING = ("up", "run", "create", "scale", "watch")
 _PROJECT_FREE = ("config", "convert", "help", "ls", "publish", "pull", "push", "version")
@@ -53,7 +52,7 @@ class _Call:
         self.command, self.head, self.leading, self.engine, self.owner = command, head, list(leading), engine, owner
         for at, option in enumerate(leading):
             if (option.name, option.value) == ("file", "-"):  # stdin can be read only once, and we need it twice
-                path = programs.in_memory("compose.yaml", limits.read(0, limits.SCRIPT), inherited=True)
+                path = programs.in_memory("compose.yaml", fs.read(0, fs.MAX_SCRIPT), inherited=True)
                 self.leading[at] = Option("file", path, (f"--file={path}",))
         files = docker.values(leading, "file") or os.environ.get("COMPOSE_FILE", "").split(":")
         self.directory = options.last(leading, "project-directory") or os.path.dirname(files[0]) or "."
@@ -84,7 +83,7 @@ class _Call:
     def project(self, name: str, *, detaches: bool) -> Project:
         project = Project(name, self.directory, self.engine, self.owner, detaches=detaches)
         if self.owner.record:
-            with turns.named(f"compose project {name}"):
+            with locks.named(f"compose project {name}"):
                 project.take_name()
         if not self.owner.gate:  # Any of compose's verbs may remove containers where we cannot see it.
             resources.remember_anonymous(project.containers, self.owner)
@@ -191,7 +190,7 @@ class _Call:
 
     def _prepare_volumes(self, model: dict[str, Any], project: Project) -> None:
         """They are created here, since compose offers to wipe a volume whose labels differ from its model's."""
-        with turns.named(f"compose project {project.given}"):
+        with locks.named(f"compose project {project.given}"):
             for key, volume in compose_model.created(model, "volumes").items():
                 compose_model.use_existing(volume, project.use_volume(key, compose_model.as_volume(volume)))
 

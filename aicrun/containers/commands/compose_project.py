@@ -28,7 +28,7 @@ class _Worktree(NamedTuple):
 
 def worktree_of(folder: str, owner: Owner) -> str:
     """Return the run's worktree if the folder lies in it, and else nothing."""
-    own = owner.record and owner.record.salvage("worktree", _Worktree)  # exec has not set the variable for itself.
+    own = owner.record and owner.record.try_read("worktree", _Worktree)  # exec has not set the variable for itself.
     worktree = own.path if own else os.environ.get("AICRUN_WORKTREE", "")
     return worktree if worktree and Path(folder).resolve().is_relative_to(Path(worktree).resolve()) else ""
 

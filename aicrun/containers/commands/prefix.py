@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from aicrun import limits, memory, options, text
+from aicrun import fs, options, text
 from aicrun.errors import Refusal, UsageError, describe
 from aicrun.options import Grammar, Option
 
@@ -52,7 +52,7 @@ class Command(NamedTuple):
             try:
                 if not os.path.isfile(path) and os.path.exists(path):
                     _rewindable(path)
-                found |= text.assignments(text.decode_foreign(limits.read(path)))
+                found |= text.assignments(text.decode_foreign(fs.read(path)))
             except OSError as error:
                 raise UsageError(f"cannot read the env file {describe(error)}.") from None
         for name, assigned, value in (entry.partition("=") for entry in given):
@@ -68,8 +68,8 @@ def _rewindable(path: str) -> None:
     """`--env-file <(...)` is a pipe, and the engine must still find it full after we have looked."""
     match = re.fullmatch(r"/(?:dev|proc/self)/fd/([0-9]+)", path.replace("/dev/stdin", "/dev/fd/0"))
     if match:
-        with open(memory.new_file("env-file"), "wb") as copy:
-            copy.write(limits.read(path))
+        with open(fs.memory_file("env-file"), "wb") as copy:
+            copy.write(fs.read(path))
             copy.flush()
             os.dup2(copy.fileno(), int(match[1]))
             os.lseek(copy.fileno(), 0, os.SEEK_SET)

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from aicrun import drafts, limits, trace
+from aicrun import fs, trace
 from aicrun.containers.engine import config_folder
 from aicrun.containers.gate import address
 
@@ -28,7 +28,7 @@ def is_builder(name: str) -> bool:
 def chosen(env: Mapping[str, str], endpoint: str) -> str:
     """The one of `buildx use`. That choice is saved for one address, and forgotten if buildx meets another."""
     with trace.ignoring(OSError, ValueError, AttributeError):
-        current = json.loads(limits.read(f"{_folder(env)}/current"))
+        current = json.loads(fs.read(f"{_folder(env)}/current"))
         return str(current.get("Name") or "") if current.get("Key") == endpoint else ""
     return ""
 
@@ -39,12 +39,12 @@ def mend(env: Mapping[str, str], endpoint: str, chosen_before: str = "") -> None
     with trace.ignoring(OSError):
         for name in ["current", *(f"instances/{name}" for name in os.listdir(f"{folder}/instances"))]:
             with trace.ignoring(OSError):
-                saved = limits.read(f"{folder}/{name}").decode(errors="surrogateescape")
+                saved = fs.read(f"{folder}/{name}").decode(errors="surrogateescape")
                 mended, count = re.subn(address.PATTERN, lambda _: endpoint, saved)
                 if name == "current":
                     mended = mended.replace('"Name":""', f'"Name":{json.dumps(chosen_before)}')
                 if count:
-                    drafts.publish_with_folder(Path(folder, name), os.fsencode(mended), 0o600)
+                    fs.publish_with_folder(Path(folder, name), os.fsencode(mended), 0o600)
 
 
 def _folder(env: Mapping[str, str]) -> str:

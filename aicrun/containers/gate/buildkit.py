@@ -15,7 +15,7 @@ import hpack
 from google.protobuf import empty_pb2, unknown_fields
 from hyperframe.frame import ContinuationFrame, DataFrame, Frame, HeadersFrame, RstStreamFrame
 
-from aicrun import limits, messages, trace
+from aicrun import fs, messages, trace
 from aicrun.containers.gate.wire import Call, Reader
 from aicrun.containers.images import freeing
 from aicrun.containers.images.job_images import JobImages, Turn
@@ -91,7 +91,7 @@ class _Calls:
     def __init__(self) -> None:
         self.methods: dict[int, str] = {}
         self.refs: dict[int, bytes] = {}  # of the builds that they are part of
-        self._headers, self._block = hpack.Decoder(limits.FILE), b""
+        self._headers, self._block = hpack.Decoder(fs.MAX_FILE), b""
         self._messages: dict[int, bytes] = {}
 
     def note_method(self, frame: Frame) -> None:

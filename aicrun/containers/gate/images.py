@@ -20,7 +20,7 @@ from aicrun.containers.images import archive, freeing, pins
 from aicrun.containers.images.job_images import JobImages, NoSuchImage, Turn
 from aicrun.containers.images.store import Image
 from aicrun.errors import AicrunError, describe
-from aicrun.records import fresh
+from aicrun.records import nfs
 from aicrun.waiting import Wait
 
 _IMAGE = re.compile(r"/images/(.+)/(json|history|tag|push|get)")
@@ -162,7 +162,7 @@ def _is_stale_for_compose(call: Call, job: JobImages, image: Image) -> bool:
     if not (is_composes and record and "compose" in call.header("user-agent")):
         return False
     is_known = image.digests or any(pin.scope == job.scope for pin in image.pins)
-    has_worktree = any(fresh.exists(one.path / "worktree.json") for one in (record, record.root))
+    has_worktree = any(nfs.exists(one.path / "worktree.json") for one in (record, record.root))
     return has_worktree and not (is_known or job.owner.memos.has(memos.COMPOSE_BY_NAME))
 
 

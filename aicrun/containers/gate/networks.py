@@ -4,7 +4,7 @@ from http import HTTPStatus
 from ipaddress import ip_network
 from typing import Any, NoReturn
 
-from aicrun import trace
+from aicrun import locks, trace
 from aicrun.containers import labels, neighbours, resources
 from aicrun.containers.api import Answer
 from aicrun.containers.engine import Container
@@ -13,7 +13,6 @@ from aicrun.containers.gate.view import Hidden, JobView, labels_of
 from aicrun.containers.gate.wire import Call
 from aicrun.containers.resources import Resource
 from aicrun.errors import Clash, Refusal
-from aicrun.schedulers import turns
 
 
 def create(call: Call, view: JobView) -> Answer:
@@ -23,7 +22,7 @@ def create(call: Call, view: JobView) -> Answer:
         view.owner.before_create(view.gate.engine, gpus=False, networks=True)
         marks |= view.owner.labels_for(None, detaches=False)
     del marks[labels.FENCED]
-    with turns.named(f"network {name}"):  # Older engines let two that are created at once have one name.
+    with locks.named(f"network {name}"):  # Older engines let two that are created at once have one name.
         try:
             document["Name"] = view.network_name(name)
         except Hidden:

@@ -29,7 +29,7 @@ def may_pass(gate: Gate) -> bool:
 
 def has_passed(gate: Gate, record: Record, marks: Mapping[str, str]) -> bool:
     """It is made once for an exec."""
-    outcome = record.salvage("confines", _Outcome)
+    outcome = record.try_read("confines", _Outcome)
     if outcome is None:
         outcome = _Outcome(_passes(gate, marks))
         with trace.ignoring(OSError):

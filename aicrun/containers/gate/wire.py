@@ -19,7 +19,7 @@ from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
 
 import h11
 
-from aicrun import limits, trace
+from aicrun import fs, trace
 from aicrun.containers.api import Answer, connect
 from aicrun.errors import Unreachable, UsageError
 
@@ -107,7 +107,7 @@ class Call:
         if self._body is None:
             if self._http.they_are_waiting_for_100_continue:
                 self.client.sendall(self._http.send(h11.InformationalResponse(status_code=100, headers=[])))
-            self._body = _read_body(self._http, self.client, limits.FILE)
+            self._body = _read_body(self._http, self.client, fs.MAX_FILE)
         return self._body
 
     def replace_body(self, document: Any) -> None:
@@ -227,7 +227,7 @@ def _exchange(upstream: str, method: str, target: str, body: bytes, headers: Ite
             engine.sendall(http.send(h11.Request(method=method, target=target, headers=kept + framing)) + body)
             while not isinstance(head := _next_event(http, engine), h11.Response):
                 pass  # an interim answer
-            return Answer(head.status_code, _read_body(http, engine, limits.REPLY), tuple(head.headers.raw_items()))
+            return Answer(head.status_code, _read_body(http, engine, fs.MAX_REPLY), tuple(head.headers.raw_items()))
         except (OSError, h11.RemoteProtocolError):
             raise Unreachable(f"the engine at {upstream} broke off its answer.") from None
 

@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Callable, Iterator
 
-from aicrun import trace
+from aicrun import locks, trace
 from aicrun.containers import labels, removal
 from aicrun.containers.context import Context, EngineUse, Unguarded
 from aicrun.containers.engine import Engine
@@ -14,7 +14,6 @@ from aicrun.errors import AicrunError, Refusal, describe
 from aicrun.records import files
 from aicrun.records.identity import Process
 from aicrun.records.record import Record
-from aicrun.schedulers import turns
 from aicrun.waiting import Wait
 
 _SLOWEST_TRY, _TRIES_BEFORE_WARNING = 5, 4
@@ -109,7 +108,7 @@ class Guards:
         return labels.keepers(self.context.labels)
 
     def _on_file(self, name: str) -> EngineUse | None:
-        return self.record.salvage(f"engines/{name}", EngineUse)
+        return self.record.try_read(f"engines/{name}", EngineUse)
 
     def _file(self, use: EngineUse) -> None:
         self._known[use.engine.name] = use
@@ -126,7 +125,7 @@ class Guards:
                 lifeline, turn = (opened.enter_context(open(self.context.lifeline, "rb")) for _ in range(2))
             except OSError:
                 raise Refusal("the exec that this command belongs to has ended.") from None
-            turns.take(turn.fileno(), Wait("another command to start the guard", 3 * guard.START_TIMEOUT))
+            locks.take(turn.fileno(), Wait("another command to start the guard", 3 * guard.START_TIMEOUT))
             yield lifeline.fileno()
 
 

@@ -8,7 +8,7 @@ import tarfile
 import zlib
 from typing import IO, Any, NamedTuple
 
-from aicrun import limits, trace
+from aicrun import fs, trace
 
 _BLOCK = 1 << 16
 
@@ -26,7 +26,7 @@ def contents(file: IO[bytes], *, seekable: bool) -> list[Saved]:
             for member in archive:
                 name = os.path.normpath(member.name)
                 if name in ("manifest.json", "index.json") and member.isfile():
-                    lists[name] = json.loads((archive.extractfile(member) or file).read(limits.REPLY))
+                    lists[name] = json.loads((archive.extractfile(member) or file).read(fs.MAX_REPLY))
         with trace.ignoring(LookupError, TypeError, AttributeError):
             return _described(lists["manifest.json"], lists.get("index.json", {}).get("manifests", []))
     return []

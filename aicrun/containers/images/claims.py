@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from aicrun import limits, text
+from aicrun import fs, text
 from aicrun.containers import image_lock
 from aicrun.waiting import Wait
 
@@ -69,5 +69,5 @@ def _mutex() -> socket.socket:
 
 
 def _on_this_node() -> list[Claim]:
-    listed = _LISTED.findall(limits.read("/proc/net/unix", limits.REPLY).decode(errors="replace"))
+    listed = _LISTED.findall(fs.read("/proc/net/unix", fs.MAX_REPLY).decode(errors="replace"))
     return [Claim(tag, scope, wanted, int(since), lasting == "1") for tag, scope, wanted, since, lasting in listed]

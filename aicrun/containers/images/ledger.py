@@ -12,7 +12,7 @@ from aicrun.containers.engine import Engine
 from aicrun.containers.images.store import Image as Described
 from aicrun.containers.images.store import Store
 from aicrun.errors import AicrunError
-from aicrun.records import files, fresh
+from aicrun.records import files, nfs
 from aicrun.records.identity import this_host
 
 FOLDER = "images"
@@ -88,7 +88,7 @@ class Ledger:
     def unused(self, seconds: float, *, any_host: bool) -> Iterator[tuple[str, Remover]]:
         """Another host's are for this one to remove only if the two share an engine, and finding that out is slow."""
         names = files.names(self.folder)
-        cutoff = fresh.server_time(self.folder) - seconds if names else 0
+        cutoff = nfs.server_time(self.folder) - seconds if names else 0
         old = [self.folder / name for name in names if (self.folder / name).lstat().st_mtime < cutoff]
         for path in old:
             if path.suffix == SIF and _note_on(path).name in names:
@@ -130,7 +130,7 @@ def _as_we_left_it(engine: Engine, entry: _Entry) -> Image | None:
 
 
 def _remove(engine: Engine, path: Path, entry: _Entry, cutoff: float) -> str | None:
-    present, status = _as_we_left_it(engine, entry), fresh.status(path)
+    present, status = _as_we_left_it(engine, entry), nfs.status(path)
     if status is None or status.st_mtime >= cutoff:
         return "another run has got to it first"
     if present:

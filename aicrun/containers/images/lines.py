@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from aicrun import drafts, installation, messages, programs, text, trace
+from aicrun import fs, installation, messages, programs, text, trace
 from aicrun.containers import daemon, scratch
 from aicrun.containers.engine import Engine
 from aicrun.containers.gate import address
@@ -116,8 +116,8 @@ def _on_disk(name: str, content: str) -> str:
         with collected(troubles):
             scratch.claim(home)
             if not path.exists():
-                drafts.publish_with_folder(path, content.encode(), 0o644)
-            installation.keep_young(path, path.stat())
+                fs.publish_with_folder(path, content.encode(), 0o644)
+            installation.touch_if_old(path, path.stat())
             return str(path)
     raise Refusal("there is no place for the file that gives you a name in the image.", *troubles, "Try --as-root.")
 

@@ -13,7 +13,7 @@ from aicrun.containers.images.job_images import JobImages, NoSuchImage
 from aicrun.containers.images.ledger import Image, Ledger
 from aicrun.containers.images.store import Store
 from aicrun.errors import Unreachable, UsageError
-from aicrun.records import files, fresh
+from aicrun.records import files, nfs
 from aicrun.schedulers.base import Pause
 
 # Few engines unpack zstd, and some need a program on the daemon's PATH for xz.
@@ -39,7 +39,7 @@ def for_apptainer(program: str, name: str, path: str, state: Path, pause: Pause)
     source = _identity(path) if path else text.long_digest(name)
     target = state / ledger.FOLDER / f"{text.slug(os.path.basename(name))}-{source}{ledger.SIF}"
     with transfer.turn(str(target), name, pause):
-        if not fresh.exists(target):
+        if not nfs.exists(target):
             _build(program, name, path, target, Ledger(state), pause)
     os.utime(target)
     return str(target)
@@ -173,6 +173,6 @@ def _build(program: str, name: str, path: str, target: Path, notes: Ledger, paus
 
 def _identity(path: str) -> str:
     """Return a name for the file as it is now. Any write changes its ctime, which no program can set back."""
-    status = fresh.status(Path(path)) or os.stat(path)
+    status = nfs.status(Path(path)) or os.stat(path)
     facts = (os.path.realpath(path), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
     return text.long_digest(repr(facts))

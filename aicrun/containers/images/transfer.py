@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
-from aicrun import limits, memory, messages, programs, text
+from aicrun import fs, messages, programs, text
 from aicrun.containers import image_lock
 from aicrun.containers.api import Denied
 from aicrun.containers.engine import Engine
@@ -83,10 +83,10 @@ def run(argv: Sequence[str], env: Mapping[str, str], doing: str, pause: Pause, s
     """Run a transfer to its end. `stdin` is an archive, whose position shows the progress."""
     messages.note(doing)
     told = began = time.monotonic()
-    with open(memory.new_file("transfer"), "ab+", buffering=0) as output:
+    with open(fs.memory_file("transfer"), "ab+", buffering=0) as output:
 
         def said() -> str:
-            return os.fsdecode(limits.read(f"/proc/self/fd/{output.fileno()}", limits.REPLY))
+            return os.fsdecode(fs.read(f"/proc/self/fd/{output.fileno()}", fs.MAX_REPLY))
 
         def meanwhile() -> None:
             nonlocal told

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from aicrun.head.attachments.frames import Subscription
-from aicrun.runs.backstop import Backstop
+from aicrun.runs.watch import Failsafe
 from aicrun.runs.world import World
 
 if TYPE_CHECKING:
@@ -13,11 +13,11 @@ if TYPE_CHECKING:
     Hold = Attachment | StepAttachment
 
 
-def attach(request: Subscription, world: World, *, local: bool = False, backstop: Backstop | None = None) -> "Hold":
+def attach(request: Subscription, world: World, *, local: bool = False, failsafe: Failsafe | None = None) -> "Hold":
     if request.step:
         from aicrun.head.attachments.step import StepAttachment
 
-        return StepAttachment(request, world, backstop=backstop)
+        return StepAttachment(request, world, failsafe=failsafe)
     from aicrun.head.attachments.run import Attachment
 
-    return Attachment(request, world, local=local, backstop=backstop)
+    return Attachment(request, world, local=local, failsafe=failsafe)

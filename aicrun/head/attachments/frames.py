@@ -8,7 +8,7 @@ from aicrun.errors import Unreachable, describe
 from aicrun.records import files
 from aicrun.records.verdict import Verdict
 from aicrun.runs.plan import Plan
-from aicrun.runs.steps.order import Order
+from aicrun.runs.steps import Order
 
 STREAMS = ("events", "log", "err")
 # From the client: the tree of --send; input after its position, where no bytes are the end; a receipt for `written`.

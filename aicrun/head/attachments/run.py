@@ -5,23 +5,22 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
-from aicrun import mounts, secrets, text
+from aicrun import fs, secrets, text
 from aicrun.errors import UsageError, describe
 from aicrun.head import spawn
 from aicrun.head.attachments import frames, results
 from aicrun.head.attachments.frames import STREAMS, Frame, Subscription
 from aicrun.head.steps import holding
 from aicrun.head.tail import Tail
-from aicrun.records import fresh, lifecycle
-from aicrun.records.header import Header
+from aicrun.records import lifecycle, nfs
+from aicrun.records.changes import ChangeDetector
 from aicrun.records.identity import Process, this_host
-from aicrun.records.lookout import Lookout
-from aicrun.records.record import RECORD_VARIABLE, Record
+from aicrun.records.record import RECORD_VARIABLE, Header, Record
 from aicrun.records.store import Store
 from aicrun.records.verdict import Verdict
-from aicrun.runs.backstop import Backstop
 from aicrun.runs.lease import Renewal
 from aicrun.runs.plan import Plan
+from aicrun.runs.watch import Failsafe
 from aicrun.runs.world import World
 from aicrun.worktrees import arrival
 
@@ -34,12 +33,12 @@ class Attachment:
     """It keeps nothing of its own, so any number may follow one run, and each may come and go."""
 
     def __init__(
-        self, request: Subscription, world: World, *, local: bool = False, backstop: Backstop | None = None
+        self, request: Subscription, world: World, *, local: bool = False, failsafe: Failsafe | None = None
     ) -> None:
         self.request, self.plan, self.clock = request, request.plan, world.clock
         store, settings = world.store, world.settings
-        self.backstop = backstop or Backstop(None, settings.grace, store.path)
-        self.backstop.add_last_aid(self._signal_session)  # the run must not go on once its client is told of its end
+        self.failsafe = failsafe or Failsafe(None, settings.grace, store.path)
+        self.failsafe.add_last_aid(self._signal_session)  # the run must not go on once its client is told of its end
         self._session: Process | None = None
         self._owes_signal = False
         self._running: set[Path] = set()
@@ -64,7 +63,7 @@ class Attachment:
 
     def cancel(self, verdict: Verdict) -> None:
         """A disk that is full or hangs must not keep a job alive, so the session then gets a signal."""
-        self.backstop.end(verdict)
+        self.failsafe.end(verdict)
         call_off = self.clock.alarm(_WRITE_PATIENCE, self._signal_session)
         try:
             if not self.record.cancel(verdict):
@@ -100,20 +99,20 @@ class Attachment:
         record = self.record
         self._keep_alive()
         yield frames.of_json("run", {"key": record.key, "path": str(record.path)})
-        if self.plan and self.plan.sends and not (fresh.exists(arrival.parcel_of(record)) or record.sentinel()):
+        if self.plan and self.plan.sends and not (nfs.exists(arrival.parcel_of(record)) or record.sentinel()):
             yield "want", b""
-        lookout = Lookout(record, self.clock, _SLOWEST_GLANCE)
+        detector = ChangeDetector(record, self.clock, _SLOWEST_GLANCE)
         # On a file server a look at every write is not worth its calls, and a log that grows is announced anyway.
-        with lookout.listening(contents=not mounts.of(record.path).may_be_remote):
-            yield from self._streams(lookout)
+        with detector.listening(contents=not fs.mount_of(record.path).may_be_remote):
+            yield from self._streams(detector)
         yield from self._outcome()
 
-    def _streams(self, lookout: Lookout) -> Iterator[Frame]:
+    def _streams(self, detector: ChangeDetector) -> Iterator[Frame]:
         record, request = self.record, self.request
         tails = {name: Tail(record.path / name, (request.offsets or {}).get(name, 0)) for name in STREAMS}
         due = self.clock.now() + _CHECK_HERE
         while True:
-            with fresh.tick():
+            with nfs.tick():
                 over = record.closing() is not None or self._is_detached() or not request.follow
                 over = over or self._is_left_to_itself()
             if not over and self.clock.now() > due:
@@ -126,8 +125,8 @@ class Attachment:
             is_held_back = any(tail.holds_back for tail in tails.values())
             while True:
                 yield "idle", b""
-                lookout.rest()
-                if lookout.is_due() or is_held_back or self._keeper.alive() is False:
+                detector.rest()
+                if detector.is_due() or is_held_back or self._keeper.alive() is False:
                     break
 
     @property
@@ -176,7 +175,7 @@ class Attachment:
         """False if nobody will ever finish this record."""
         if self.record.header.kind == "exec":
             facts = lifecycle.observe(self.record)
-            return not (facts.is_unkept or facts.verdict)
+            return not (facts.is_orphaned or facts.verdict)
         if self.request.follow:
             if not (self._session and self._session.alive()):
                 spawn.ensure(self.record, self.plan, stdin=self._stdin)
@@ -196,9 +195,9 @@ class Attachment:
         else:
             running = {one.path for one in self.record.latest_scripts() if one.progress().started and not one.closing()}
         if running - self._running:
-            self.backstop.set_limit(self.clock.now() + limit, verdict)
+            self.failsafe.set_limit(self.clock.now() + limit, verdict)
         elif not running:
-            self.backstop.clear_limit()
+            self.failsafe.clear_limit()
         self._running = running
 
 

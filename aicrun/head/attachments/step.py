@@ -8,14 +8,13 @@ from aicrun.head.attachments import frames, results
 from aicrun.head.attachments.frames import STREAMS, Frame, Subscription
 from aicrun.head.steps.host import Host
 from aicrun.head.tail import Tail
-from aicrun.records import fresh
-from aicrun.records.lookout import Lookout
+from aicrun.records import nfs
+from aicrun.records.changes import ChangeDetector
 from aicrun.records.verdict import Verdict
 from aicrun.runs import judge
-from aicrun.runs.backstop import Backstop
 from aicrun.runs.lease import Renewal
-from aicrun.runs.steps.folder import StepFolder
-from aicrun.runs.steps.order import StepResult
+from aicrun.runs.steps import StepFolder, StepResult
+from aicrun.runs.watch import Failsafe
 from aicrun.runs.world import World
 from aicrun.waiting import Wait
 
@@ -27,10 +26,10 @@ _CLAIM_PATIENCE = 90  # beyond the time for which a file system may hide a new n
 class StepAttachment:
     """Like an Attachment, it keeps nothing of its own."""
 
-    def __init__(self, request: Subscription, world: World, *, backstop: Backstop | None = None) -> None:
+    def __init__(self, request: Subscription, world: World, *, failsafe: Failsafe | None = None) -> None:
         assert request.step
         self.request, self.order, self.clock = request, request.step, world.clock
-        self.backstop = backstop or Backstop(None, world.settings.grace, world.store.path)
+        self.failsafe = failsafe or Failsafe(None, world.settings.grace, world.store.path)
         self.root = world.store.open(request.key)
         if not self.root.is_own():
             raise Refusal(f"run {self.root.key} is another user's.")
@@ -52,7 +51,7 @@ class StepAttachment:
 
     def cancel(self, verdict: Verdict) -> None:
         """If that cannot be written, the step's lease ends it."""
-        self.backstop.end(verdict)
+        self.failsafe.end(verdict)
         with trace.ignoring(OSError):
             self.step.cancel(verdict)
 
@@ -70,18 +69,18 @@ class StepAttachment:
         return True
 
     def frames(self) -> Iterator[Frame]:
-        lookout = Lookout(self.root, self.clock)
-        with lookout.listening():
-            yield from frames.reporting_trouble(self._frames(lookout))
+        detector = ChangeDetector(self.root, self.clock)
+        with detector.listening():
+            yield from frames.reporting_trouble(self._frames(detector))
 
-    def _frames(self, lookout: Lookout) -> Iterator[Frame]:
+    def _frames(self, detector: ChangeDetector) -> Iterator[Frame]:
         offsets = self.request.offsets or {}
         tails = {name: Tail(self.step.path / name, offsets.get(name, 0)) for name in STREAMS}
         yield frames.of_json("run", {"key": self.root.key, "path": str(self.step.path)})
         due, queued = self.clock.now() + _CHECK_EVERY, Wait(f"the job of run {self.root.key} to start")
         while True:
             was_given = self._is_given
-            with fresh.tick():
+            with nfs.tick():
                 result = self._advance(queued)
             if self._is_given and not was_given:
                 yield "started", b""
@@ -94,12 +93,12 @@ class StepAttachment:
             if self.clock.now() > due:
                 self._keep_session()
                 due = self.clock.now() + _CHECK_EVERY
-            yield from self._rest(lookout, is_held_back=any(tail.holds_back for tail in tails.values()))
+            yield from self._rest(detector, is_held_back=any(tail.holds_back for tail in tails.values()))
         self._is_over = True
         yield from self._belongings()
         yield frames.of_json("end", {"verdict": result.verdict})
 
-    def _rest(self, lookout: Lookout, *, is_held_back: bool) -> Iterator[Frame]:
+    def _rest(self, detector: ChangeDetector, *, is_held_back: bool) -> Iterator[Frame]:
         """Somebody waits for a step's first moments and its last, and for every key in a shell."""
         yield "idle", b""
         if self.clock.now() - self._stirred < _QUICK_FOR:
@@ -107,8 +106,8 @@ class StepAttachment:
         elif self.order.is_shell or self._has_ended or is_held_back:
             self.clock.sleep(_SLOW)
         else:
-            while not lookout.is_due():
-                lookout.rest()
+            while not detector.is_due():
+                detector.rest()
                 yield "idle", b""
 
     def _advance(self, queued: Wait) -> StepResult | None:

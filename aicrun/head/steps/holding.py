@@ -4,9 +4,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from aicrun.records.record import Record
 from aicrun.records.verdict import Verdict
-from aicrun.runs import judge
-from aicrun.runs.ranks.meeting import Meeting
-from aicrun.runs.steps import folder
+from aicrun.runs import judge, steps
+from aicrun.runs.rendezvous import Rendezvous
 
 if TYPE_CHECKING:
     from aicrun.head.follower import Follower
@@ -43,7 +42,7 @@ def has_passed(root: Record, end: Verdict) -> bool:
     """An allocation has no command, and is released by a cancel in its record. After that, its steps decide."""
     if end.source != "cancel" or end.retry or not root.cancellation():
         return False
-    results = [step.result() for step in folder.all_of(root) if not step.marked("shell")]
+    results = [step.result() for step in steps.all_of(root) if not step.marked("shell")]
     return all(result and not result.verdict.code for result in results)
 
 
@@ -54,9 +53,9 @@ def _is_pending(main: "Follower") -> bool:
 def kept_failure(main: "Follower") -> Verdict | None:
     """That of a command whose exec stays for --keep-on-failure."""
     for script in main.scripts.records:
-        verdict = script.salvage("kept", Verdict)
+        verdict = script.try_read("kept", Verdict)
         if verdict and not main.submission.per_node:
             return verdict._replace(job=main.job_id, log=script.progress().output)
-        if verdict and (first := Meeting.of(script).downfall()) and first.rank == script.header.rank:
+        if verdict and (first := Rendezvous.of(script).first_failure()) and first.rank == script.header.rank:
             return judge.of_ranks(*first, {first.rank: verdict})
     return None

@@ -41,7 +41,7 @@ class Host:
         if self.root.closing():
             return self.root.verdict() or _GONE
         if self.record and self.root.header.kind in ("exec", "run"):  # else the session knows better, and soon
-            return self.record.verdict() or (None if lifecycle.may_be_kept(self.record) else _GONE)
+            return self.record.verdict() or (None if lifecycle.may_have_keeper(self.record) else _GONE)
         return None
 
     def has_stopped_steps(self) -> bool:
@@ -65,5 +65,5 @@ class Host:
         if any(job.in_container and job.is_main for job in self.root.submissions()):
             raise Refusal(f"run {self.root.key} is in the scheduler's own container, where aicrun does not run.")
         live = [one for one in self.root.latest_scripts() if one.progress().started and not one.verdict()]
-        live.sort(key=lambda one: (not one.salvage("kept", Verdict), not one.progress().gpus, one.header.rank))
+        live.sort(key=lambda one: (not one.try_read("kept", Verdict), not one.progress().gpus, one.header.rank))
         return live[0] if live else None

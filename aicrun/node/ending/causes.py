@@ -97,7 +97,7 @@ def place_by_task(verdict: Verdict, record: Record) -> Verdict:
 
 
 def _step_of(task: Record) -> Place | None:
-    context = task.salvage("context", Context)
+    context = task.try_read("context", Context)
     return context.place if context else None
 
 

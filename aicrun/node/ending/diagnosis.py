@@ -55,7 +55,7 @@ class Diagnosis:
             if context and self.work.serves_steps and verdict.source != "health":
                 self._remember_steps(context)
             elif context and self.above and self.work.role == "step" and verdict.code:
-                shared = self.above.salvage("readings", _Readings) or _Readings(())
+                shared = self.above.try_read("readings", _Readings) or _Readings(())
                 verdict = causes.diagnose(verdict, (), shared.of, self.vendor, logs, context.settings)
             elif context and not (self.above or self.work.on_head):
                 verdict = causes.diagnose(verdict, self.findings, self.readings, self.vendor, logs, context.settings)

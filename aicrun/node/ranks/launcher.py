@@ -11,9 +11,9 @@ from aicrun import programs, trace
 from aicrun.errors import AicrunError, Refusal
 from aicrun.records.record import Record
 from aicrun.records.verdict import Verdict
-from aicrun.runs.ranks.meeting import Meeting
-from aicrun.runs.signals import ENDING
+from aicrun.runs.rendezvous import Rendezvous
 from aicrun.runs.teardown import EXEC_KILLED
+from aicrun.runs.watch import ENDING
 from aicrun.schedulers import detect, hostlist
 from aicrun.schedulers.base import RUN_CANCELLED
 from aicrun.schedulers.slurm import gres
@@ -41,7 +41,7 @@ def nodes() -> list[str]:
 
 def launch(root: Record, token: str, settings: Settings, arguments: Sequence[str]) -> int:
     earlier = sum(one.header.parent == token and one.header.rank == "0" for one in root.scripts())
-    meeting, script = Meeting(root, token, earlier + 1), programs.myself("_job", str(root.path), token, *arguments)
+    meeting, script = Rendezvous(root, token, earlier + 1), programs.myself("_job", str(root.path), token, *arguments)
     for number in (*ENDING, RUN_CANCELLED, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, lambda *_: None)  # a job ends with this process, and the ranks need their grace
     try:
@@ -77,7 +77,7 @@ def _gpu_counts(settings: Settings) -> dict[str, int]:
     return {node: counts.get(node, here) for node in nodes()}
 
 
-def _srun(place: Sequence[str], script: Sequence[str], meeting: Meeting) -> int:
+def _srun(place: Sequence[str], script: Sequence[str], meeting: Rendezvous) -> int:
     env = {name: value for name, value in os.environ.items() if not re.fullmatch(_SHAPING, name)} | {LAUNCHED: "1"}
     said, argv = [], [programs.find("srun") or "srun", *place, *_OPTIONS, *script]
     with subprocess.Popen(argv, env=env, stderr=subprocess.PIPE, text=True, errors="replace") as srun:
@@ -96,7 +96,7 @@ def _fate(words: str) -> Verdict:
     return Verdict.infrastructure("scheduler", f"its exec has ended without a word ({words})")
 
 
-def _declare(meeting: Meeting, rank: str, verdict: Verdict) -> None:
+def _declare(meeting: Rendezvous, rank: str, verdict: Verdict) -> None:
     """In vain if the rank has spoken for itself."""
     with trace.ignoring(OSError):
         meeting.declare(rank, verdict)

@@ -11,12 +11,11 @@ from aicrun.node.execution import Execution
 from aicrun.node.ranks import launcher
 from aicrun.node.roles import JobScript
 from aicrun.node.supervising import stalls
-from aicrun.records import fresh
+from aicrun.records import nfs
 from aicrun.records.verdict import Verdict
-from aicrun.runs import judge, watch
+from aicrun.runs import judge, rendezvous, watch
 from aicrun.runs.environment import Changes
-from aicrun.runs.ranks import echoes
-from aicrun.runs.ranks.meeting import Arrived, Meeting, log_of
+from aicrun.runs.rendezvous import ReadyRank, Rendezvous, log_of
 from aicrun.schedulers import hostlist
 from aicrun.waiting import Wait
 
@@ -50,14 +49,14 @@ class Rank(JobScript):
         self._is_to_blame = True
 
     def begin(self, execution: Execution) -> None:
-        meeting = Meeting.of(execution.record)
+        meeting = Rendezvous.of(execution.record)
         execution.watch.add(watch.on_file(lambda: self._others_downfall(execution, meeting)))
 
     def before_command(self, execution: Execution, context: Context) -> Changes:
         """Wait until all ranks are ready, and return the variables by which they find each other."""
-        meeting, number = Meeting.of(execution.record), execution.record.header.rank
+        meeting, number = Rendezvous.of(execution.record), execution.record.header.rank
         port = ports.reserve_one() if number == "0" else 0
-        meeting.arrive(number, Arrived(context.allocation.node, os.uname().nodename, port))
+        meeting.arrive(number, ReadyRank(context.allocation.node, os.uname().nodename, port))
         wait = Wait("the job's other nodes to be ready")
         while meeting.ready() < self._count or not (master := meeting.master()):
             execution.watch.pause(0.05)
@@ -81,11 +80,11 @@ class Rank(JobScript):
         root, header = execution.record.root, execution.record.header
         others = (str(rank) for rank in range(self._count) if str(rank) != header.rank)
         logs = (log_of(root, header.parent, rank) for rank in others)
-        written = [status.st_mtime for status in map(fresh.status, logs) if status and status.st_size]
-        return fresh.now(root.path) - max(written, default=0)
+        written = [status.st_mtime for status in map(nfs.status, logs) if status and status.st_size]
+        return nfs.now(root.path) - max(written, default=0)
 
     def _agree_with_other_nodes(self, execution: Execution, verdict: Verdict) -> Verdict:
-        meeting, number = Meeting.of(execution.record), execution.record.header.rank
+        meeting, number = Rendezvous.of(execution.record), execution.record.header.rank
         if not verdict.code:
             with trace.ignoring(watch.Ended, OSError):  # this rank has passed, whatever ends the wait
                 meeting.finish(number)
@@ -98,22 +97,22 @@ class Rank(JobScript):
             broke = execution.broken_gpus()
             self._is_to_blame = bool(broke)
             return judge.with_broken_gpu(verdict)._replace(findings=tuple(broke)) if broke else verdict
-        is_echo = verdict.source == "command" and echoes.is_echo(execution.end_of_output(_END_OF_LOG))
+        is_echo = verdict.source == "command" and rendezvous.is_secondary_failure(execution.end_of_output(_END_OF_LOG))
         clock = execution.watch.clock
         until = clock.now() + _ECHO_WAITS
         with trace.ignoring(OSError):
-            while is_echo and clock.now() < until and not meeting.downfall():
+            while is_echo and clock.now() < until and not meeting.first_failure():
                 clock.sleep(0.05)
             meeting.declare(number, verdict)
-            first = meeting.downfall()
+            first = meeting.first_failure()
             is_first = not first or first.rank == number
             self._is_to_blame = verdict.source == "health" or (is_first and not is_echo)
             for finding in verdict.findings if not is_first else ():  # ranks stall together, and each has its tale
                 messages.note(finding.summary, finding.evidence)
         return verdict
 
-    def _others_downfall(self, execution: Execution, meeting: Meeting) -> Verdict | None:
-        first = meeting.downfall()
+    def _others_downfall(self, execution: Execution, meeting: Rendezvous) -> Verdict | None:
+        first = meeting.first_failure()
         if first is None:
             return None
         if not self._is_ended_by_other and any(one.cause == stalls.CAUSE for one in first.verdict.findings):
@@ -122,7 +121,7 @@ class Rank(JobScript):
         return Verdict.cancelled(f"rank {first.rank} has failed")
 
 
-def _address(master: Arrived) -> str:
+def _address(master: ReadyRank) -> str:
     """A scheduler's name for a node need not be one that the network knows."""
     for name in (master.host, master.node):
         with trace.ignoring(OSError):

@@ -12,7 +12,7 @@ from typing import IO
 from aicrun import messages, programs, trace
 from aicrun.errors import Unreachable
 from aicrun.probe import Probe
-from aicrun.runs import signals
+from aicrun.runs import watch
 from aicrun.runs.submissions import Exit
 from aicrun.schedulers.base import JobStatus
 from aicrun.waiting import Wait
@@ -20,7 +20,7 @@ from aicrun.waiting import Wait
 _PATIENCE = 600  # an epilog may keep a job COMPLETING for minutes
 _FIRST_POLL, _SLOWEST_POLL = 0.25, 10
 _UNDISTURBED = ("RUNNING", "COMPLETED")
-_PASSED_ON = {*signals.ENDING, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM}
+_PASSED_ON = {*watch.ENDING, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM}
 _PR_SET_PDEATHSIG = 1
 
 
@@ -47,7 +47,7 @@ def run(argv: Sequence[str], env: Mapping[str, str], read_stderr: Callable[[IO[b
         while process.poll() is None:
             got = signal.sigtimedwait(awaited, 1)
             if got and got.si_signo in _PASSED_ON and got.si_code <= 0:  # a terminal signals the program itself too
-                killed_by_script |= got.si_signo in signals.ENDING and _is_the_script(got.si_pid)
+                killed_by_script |= got.si_signo in watch.ENDING and _is_the_script(got.si_pid)
                 process.send_signal(got.si_signo)
     return Exit(programs.exit_code(process.returncode), killed_by_script)
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from aicrun import programs
 from aicrun.records.record import Record
-from aicrun.runs.payload import Payload
+from aicrun.runs.batch_script import Payload
 
 
 def answer(argv: Sequence[str], root: Record | None) -> int:
@@ -18,7 +18,7 @@ def answer(argv: Sequence[str], root: Record | None) -> int:
     ours = re.escape(os.fsencode(root.path / "scripts")) + rb"/([0-9a-f]{16})(?![\w.])"
 
     def as_submitted(found: re.Match[bytes]) -> bytes:
-        payload = root.salvage(f"payloads/{found[1].decode()}", Payload)
+        payload = root.try_read(f"payloads/{found[1].decode()}", Payload)
         return os.fsencode(payload.submitted_as) if payload and payload.submitted_as else found[0]
 
     with subprocess.Popen(argv, stdout=subprocess.PIPE, close_fds=False) as process:

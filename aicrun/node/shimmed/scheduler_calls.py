@@ -5,7 +5,7 @@ import os
 import subprocess
 from typing import IO, NoReturn
 
-from aicrun import limits, messages, options, programs, trace
+from aicrun import fs, messages, options, programs, trace
 from aicrun.containers.context import Context
 from aicrun.errors import REFUSED, AicrunError, Refusal, describe
 from aicrun.gpus import masks
@@ -16,7 +16,7 @@ from aicrun.options import Option
 from aicrun.records import files
 from aicrun.records.identity import Job, Process, command_line_of
 from aicrun.records.record import Record, Submission, Via
-from aicrun.runs import container_jobs, environment, log_folders, payload, placement, signals, spur_script, submissions
+from aicrun.runs import batch_script, environment, submissions, watch
 from aicrun.runs.submissions import Exit
 from aicrun.runs.watch import Ended
 from aicrun.schedulers import batch, clients, detect
@@ -89,10 +89,10 @@ class SchedulerCall:
                 "this job would outlive the worktree of its exec.", "Use `aicrun run --repo`, or sbatch --wait."
             )
 
-        log_folders.warn_of_missing(given)
+        submissions.warn_of_missing_log_folders(given)
         first, *later = (options.words(o for o in group if o.name not in ("wrap", "")) for group in groups)
-        if in_container := container_jobs.is_asked_for(given, self.env):
-            script, needed = container_jobs.write(self.root, self.token, self.scheduler, text, header)
+        if in_container := batch_script.asks_for_container(given, self.env):
+            script, needed = batch_script.write_for_container(self.root, self.token, self.scheduler, text, header)
             first += needed
         else:
             script = self._write_payload(source, header, path)
@@ -101,11 +101,11 @@ class SchedulerCall:
         if not name:
             name = self.scheduler.name_for(path) or ("sbatch" if wrapped is None else "wrap")
             first.append(f"--job-name={name}")
-        first += placement.exclusion(self.scheduler, given, script, first, self.env)[0]
+        first += submissions.node_exclusion(self.scheduler, given, script, first, self.env)[0]
         facts = {"dependency": options.last(given, "dependency") or "", "in_container": in_container}
         for_spur = text if self.scheduler.name == "spur" else ""
-        facts["has_launcher"] = spur_script.has_launcher(for_spur)
-        exporting, variables = spur_script.freeing_other_nodes(for_spur, given)
+        facts["has_launcher"] = batch_script.has_launcher(for_spur)
+        exporting, variables = batch_script.freeing_other_nodes(for_spur, given)
         self.env |= variables
         submission = self._write_ahead("sbatch", batch.array_size(given), name, **facts)
         argv = [*self.real, *_joined(first + exporting, *later)]
@@ -116,10 +116,10 @@ class SchedulerCall:
 
     def _write_payload(self, source: bytes, header: list[str], path: str) -> str:
         text, is_spur = os.fsdecode(source), self.scheduler.name == "spur"
-        shell = ["/bin/bash"] if is_spur else payload.interpreter(text)
-        command = (*shell, payload.save_original(self.root, self.token, source))
-        work = payload.Payload(command, self.settings, submitted_as=batch.command_of(path) if path else "(null)")
-        return payload.write(self.root, self.token, work, header, text if is_spur else None)
+        shell = ["/bin/bash"] if is_spur else batch_script.interpreter(text)
+        command = (*shell, batch_script.save_original(self.root, self.token, source))
+        work = batch_script.Payload(command, self.settings, submitted_as=batch.command_of(path) if path else "(null)")
+        return batch_script.write(self.root, self.token, work, header, text if is_spur else None)
 
     def _external(self, groups: list[list[Option]], rest: list[str]) -> int:
         """It has no script, and only holds nodes until the run ends, as `salloc --no-shell` does."""
@@ -147,7 +147,7 @@ class SchedulerCall:
     def _send(self, argv: list[str], submission: Submission, stdin: IO[bytes] | None = None) -> int:
         trace.event("calling sbatch for the script")
         with subprocess.Popen(argv, stdin=stdin, stdout=subprocess.PIPE, env=self.env) as process:
-            signals.pass_on_to(process, signals.ENDING)
+            watch.forward_signals(process, watch.ENDING)
             for line in process.stdout or ():
                 job = clients.submitted_job(submission.job, line.decode(errors="replace"))
                 if job and not submission.job.submitted:
@@ -196,7 +196,7 @@ class SchedulerCall:
     def _can_wrap(self, given: list[Option]) -> bool:
         """Not if the task is no program on the node's own file system. The scheduler then confines it."""
         is_sent = any(option.name in ("multi-prog", "bcast") for option in given)
-        return not (is_sent or container_jobs.is_asked_for(given, self.env, "SLURM_CONTAINER"))
+        return not (is_sent or batch_script.asks_for_container(given, self.env, "SLURM_CONTAINER"))
 
     def _with_shims(self) -> dict[str, str]:
         """For what no exec of its own will run. A shim that it meets starts one."""
@@ -268,10 +268,10 @@ class SchedulerCall:
             ours = [f"--job-name={options.last(given, 'job-name') or via}.{tag(self.token)}"]
         else:
             ours = [batch.comment_with(given, tag(self.token), self.root.header.url)]
-        probe = payload.save_script(self.root, self.token, b"#!/bin/sh\n")
+        probe = batch_script.save_script(self.root, self.token, b"#!/bin/sh\n")
         # The test is made with sbatch, which takes only the options that it shares with salloc.
         placing = [option for option in given if batch.SALLOC.takes_value(option.name) and option.name != "mpi"]
-        ours += placement.exclusion(self.scheduler, given, probe, batch.spelled(placing), self.env)[0]
+        ours += submissions.node_exclusion(self.scheduler, given, probe, batch.spelled(placing), self.env)[0]
         self._write_ahead(via, comment=options.last(given, "comment") or "")
         return ours
 
@@ -296,7 +296,7 @@ def _is_in_job() -> bool:
 
 def _script_of(wrapped: str | None, path: str) -> bytes:
     """What sbatch would read."""
-    return limits.read(path or 0, limits.SCRIPT) if wrapped is None else os.fsencode(f"#!/bin/sh\n{wrapped}\n")
+    return fs.read(path or 0, fs.MAX_SCRIPT) if wrapped is None else os.fsencode(f"#!/bin/sh\n{wrapped}\n")
 
 
 def _joined(first: list[str], *later: list[str]) -> list[str]:

@@ -8,10 +8,9 @@ import threading
 
 from aicrun import trace, waiting
 from aicrun.errors import AicrunError
-from aicrun.records import fresh
+from aicrun.records import nfs
 from aicrun.records.verdict import Verdict
-from aicrun.runs.steps.folder import StepFolder
-from aicrun.runs.steps.order import Order
+from aicrun.runs.steps import Order, StepFolder
 
 _POLL = 0.015
 _BLOCK, _BACKLOG, _MOST_AT_LAST = 1 << 16, 1 << 20, 64
@@ -52,7 +51,7 @@ class Console:
             if not self._show():
                 break
         for descriptor in (1, 2):
-            fresh.publish(descriptor)
+            nfs.flush(descriptor)
 
     def trouble(self) -> Verdict | None:
         if self._has_gap:
@@ -116,7 +115,7 @@ class Console:
         with trace.ignoring(OSError):
             if self._terminal is not None and (shown := os.read(self._terminal, _BLOCK)):
                 os.write(self._log, shown)
-                fresh.publish(self._log)
+                nfs.flush(self._log)
                 return True
         return False
 

@@ -12,13 +12,12 @@ from aicrun.node.execution import Execution, Role
 from aicrun.node.steps.console import Console
 from aicrun.node.steps.workspace import Workspace
 from aicrun.node.work import Work
-from aicrun.records import fresh
+from aicrun.records import nfs
 from aicrun.records.record import Record
 from aicrun.records.verdict import Verdict
 from aicrun.runs import judge, watch
 from aicrun.runs.lease import Lease
-from aicrun.runs.steps.folder import StepFolder
-from aicrun.runs.steps.order import Order, StepResult
+from aicrun.runs.steps import Order, StepFolder, StepResult
 from aicrun.runs.submissions import StepJobs
 from aicrun.waiting import Wait
 
@@ -130,7 +129,7 @@ def _with_its_jobs(verdict: Verdict, execution: Execution) -> Verdict:
 
 
 def _box_of(host: Record) -> "Box | None":
-    if not fresh.exists(host.path / "box.json"):
+    if not nfs.exists(host.path / "box.json"):
         return None
     from aicrun.node.imaging.box import Box
 

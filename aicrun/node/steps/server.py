@@ -9,12 +9,11 @@ from typing import NoReturn
 from aicrun import programs, text, trace
 from aicrun.clock import Clock
 from aicrun.errors import AicrunError
-from aicrun.records.lookout import Lookout
+from aicrun.records.changes import ChangeDetector
 from aicrun.records.record import Record
 from aicrun.records.verdict import Verdict
-from aicrun.runs.steps import folder
-from aicrun.runs.steps.folder import StepFolder
-from aicrun.runs.steps.order import StepResult
+from aicrun.runs import steps
+from aicrun.runs.steps import StepFolder, StepResult
 
 _LOADED_LATE = ("node.masking.choice", "containers.commands.launch")  # by an exec
 _KILLED = Verdict.cancelled("the step's exec was killed", signal.SIGKILL)
@@ -25,7 +24,7 @@ class Server:
 
     def __init__(self, host: Record, clock: Clock, start: Callable[[StepFolder], Callable[[], bool]]) -> None:
         self.host, self.clock, self.start = host, clock, start
-        self.lookout = Lookout(host, clock)
+        self.detector = ChangeDetector(host, clock)
         self._settled: set[str] = set()
         self._running: dict[StepFolder, Callable[[], bool]] = {}
         self._busy_at = clock.now()
@@ -37,7 +36,7 @@ class Server:
     def turn(self) -> None:
         """Trouble with the state directory may pass, and the next turn tries again."""
         with trace.ignoring(AicrunError, OSError):
-            if self.lookout.is_due():
+            if self.detector.is_due():
                 self._start_waiting()
         for step, lives in list(self._running.items()):
             self._busy_at = self.clock.now()
@@ -54,7 +53,7 @@ class Server:
                 self.host.root.cancel(Verdict.timed_out(why))
 
     def _start_waiting(self) -> None:
-        for step in folder.waiting_for(self.host, self._settled):
+        for step in steps.waiting_for(self.host, self._settled):
             self._running[step] = self.start(step)
             self._settled.add(step.path.name)
 
@@ -69,12 +68,12 @@ def serve(idle_timeout: str = "") -> int:
     assert host, "only an exec starts this"
     directory = os.readlink("/proc/self/cwd")
     server = Server(host, Clock(), lambda step: _fork(lambda: running.run(step, host, directory)))
-    with server.lookout.listening():
+    with server.detector.listening():
         while idle_timeout or server.idle_for < 1:
             server.turn()
             if idle_timeout and host.header.rank == "0":  # on SPUR each node has one, and only the first gets steps
                 server.end_if_idle(float(idle_timeout))
-            server.lookout.rest()
+            server.detector.rest()
     return 0
 
 

@@ -21,9 +21,9 @@ class Shells:
         new = set(files.names(self.record.root.path / STEPS)) - self._settled
         if not new or (self._server and self._server.alive()):
             return
-        from aicrun.runs.steps import folder
+        from aicrun.runs import steps
 
-        if any(folder.waiting_for(self.record, self._settled)):
+        if any(steps.waiting_for(self.record, self._settled)):
             null = subprocess.DEVNULL
             argv = programs.myself("_steps")
             server = programs.start(argv, env=self.env, cwd=self.cwd, stdin=null, stdout=null, stderr=null)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from aicrun import limits, messages, secrets, trace
+from aicrun import fs, messages, secrets, trace
 from aicrun.ci import context
 from aicrun.ci.context import StepContext, Written
 from aicrun.errors import UsageError, describe
@@ -71,7 +71,7 @@ class Workspace:
         found = {}
         for name in self.ci.files if self.ci else ():
             try:
-                found[name] = os.fsdecode(limits.read(self._files[name], _LARGEST, flags=os.O_NONBLOCK | os.O_NOFOLLOW))
+                found[name] = os.fsdecode(fs.read(self._files[name], _LARGEST, flags=os.O_NONBLOCK | os.O_NOFOLLOW))
             except FileNotFoundError:
                 continue
             except OSError as error:

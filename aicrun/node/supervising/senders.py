@@ -6,7 +6,7 @@ import threading
 
 from aicrun import programs
 from aicrun.records.identity import ancestors, environment_of
-from aicrun.runs.signals import ENDING, Signals
+from aicrun.runs.watch import ENDING, Signals
 
 _JOB_VARIABLES = ("SLURM_JOB_ID", "SPUR_JOB_ID")
 

@@ -15,9 +15,8 @@ from aicrun.errors import AicrunError
 from aicrun.node.supervising.supervisor import Supervisor
 from aicrun.records.record import Record
 from aicrun.records.verdict import Verdict
-from aicrun.runs import signals
-from aicrun.runs.signals import ENDING
-from aicrun.runs.watch import Ended, Watch
+from aicrun.runs import watch
+from aicrun.runs.watch import ENDING, Ended, Watch
 from aicrun.schedulers.base import RUN_CANCELLED
 
 
@@ -56,7 +55,7 @@ class Signalling:
         if self.command.got_ctrl_c:
             os.killpg(0, signal.SIGINT)  # the terminal would have sent it to the caller's group
         is_interrupted = status == -signal.SIGINT or (received == signal.SIGINT and status <= 0)
-        return signals.as_shells_expect(verdict.code) if is_interrupted else verdict.code
+        return watch.as_shells_expect(verdict.code) if is_interrupted else verdict.code
 
     def _pass_on(self, number: int) -> None:
         if number in ENDING:

@@ -12,8 +12,8 @@ from typing import Protocol
 from aicrun import trace
 from aicrun.errors import NOT_EXECUTABLE, NOT_FOUND, AicrunError
 from aicrun.node.supervising.witness import OWN_GROUP, Witness, WitnessStarter
+from aicrun.records.changes import ChangeDetector
 from aicrun.records.identity import Process
-from aicrun.records.lookout import Lookout
 from aicrun.records.record import Record
 from aicrun.runs.watch import Watch
 
@@ -119,11 +119,11 @@ class Supervisor:
         self._beside_command = starter.finish() if starter else None
         self.started = True
 
-    def wait(self, meanwhile: Callable[[], None], lookout: Lookout) -> int:
+    def wait(self, meanwhile: Callable[[], None], detector: ChangeDetector) -> int:
         try:
             while (status := self.reap()) is None:
                 meanwhile()
-                self.watch.doze(0.1, lookout)
+                self.watch.wait_for_change(0.1, detector)
                 for witness in filter(None, (self._beside_us, self._apart)):
                     witness.forget_old_signals()
             return status

@@ -6,7 +6,7 @@ import signal
 import threading
 import time
 
-from aicrun import limits, programs, trace
+from aicrun import fs, programs, trace
 from aicrun.records.identity import Process
 
 OWN_GROUP = 0
@@ -64,7 +64,7 @@ class Witness:
     def _pending(self) -> int:
         with trace.ignoring(OSError):
             if self._process and self._process.alive():
-                found = re.search(rb"ShdPnd:\s*(\w+)", limits.read(f"/proc/{self._process.pid}/status"))
+                found = re.search(rb"ShdPnd:\s*(\w+)", fs.read(f"/proc/{self._process.pid}/status"))
                 return int(found[1], 16) if found else 0
         return 0
 

@@ -6,13 +6,12 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple, TypeVar, cast
 
-from aicrun import text, trace
+from aicrun import locks, text, trace
 from aicrun.errors import BadRecord
 from aicrun.probe import Probe
 from aicrun.programs import Reply
 from aicrun.records import files, identity
 from aicrun.records.identity import Process
-from aicrun.schedulers import turns
 from aicrun.schedulers.slurm import place
 from aicrun.waiting import Wait
 
@@ -71,7 +70,7 @@ class _SharingProbe(Probe):
             with trace.ignoring(OSError):  # then each asks for itself
                 folder = os.open(f"/proc/{self._stepd.pid}", os.O_RDONLY | os.O_DIRECTORY)
                 opened.callback(os.close, folder)
-                turns.take(folder, wait)
+                locks.take(folder, wait)
             yield
 
 

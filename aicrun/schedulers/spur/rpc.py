@@ -17,7 +17,7 @@ import h2.exceptions
 from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from aicrun import limits, trace
+from aicrun import fs, trace
 from aicrun.errors import Refusal, Unreachable
 
 CONNECT_TIMEOUT = 2
@@ -158,7 +158,7 @@ def _token() -> str:
         return token
     try:
         with open(os.path.expanduser("~/.spur/token")) as file:
-            return "" if os.fstat(file.fileno()).st_mode & 0o077 else file.read(limits.FILE).strip()
+            return "" if os.fstat(file.fileno()).st_mode & 0o077 else file.read(fs.MAX_FILE).strip()
     except OSError:
         return ""
 

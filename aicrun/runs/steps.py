@@ -16,11 +16,45 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from aicrun import drafts, limits
+from aicrun import fs
+from aicrun.ci.context import StepContext
 from aicrun.records import files
 from aicrun.records.identity import Process
 from aicrun.records.record import STEPS, Record
-from aicrun.runs.steps.order import Order, StepResult
+from aicrun.records.verdict import Verdict
+
+# MOVED:
+# What a step is to do, and what it has come to.
+
+
+class Screen(NamedTuple):
+    kind: str  # TERM
+    rows: int
+    columns: int
+
+
+class Order(NamedTuple):
+    """It may hold secrets, so it is on file only until the node has read it."""
+
+    token: str
+    command: tuple[str, ...] = ()  # with a script, only its name
+    script: str | None = None
+    env: dict[str, str] | None = None
+    ci: StepContext | None = None
+    collect: tuple[str, ...] = ()
+    lease: float = 0
+    timeout: float = 0
+    stall: float = 0  # else the allocation's
+    grace: float | None = None  # else the run's
+    merged: bool = False  # the client's stdout and stderr are one, so their order counts
+    reads: bool = False  # the client passes its stdin on
+    is_shell: bool = False  # it may enter any live run, and its output is not kept
+    screen: Screen | None = None
+    container: str = ""
+
+
+class StepResult(NamedTuple):
+    verdict: Verdict
 
 
 class _Request(NamedTuple):
@@ -75,12 +109,12 @@ class StepFolder(Record):
         return self.read("result", StepResult)
 
     def put_input(self, kind: str, data: bytes) -> None:
-        drafts.publish_with_folder(self.path / "input" / f"{time.time_ns():020}.{kind}", data, 0o600)
+        fs.publish_with_folder(self.path / "input" / f"{time.time_ns():020}.{kind}", data, 0o600)
 
     def take_input(self) -> Iterator[tuple[str, bytes]]:
         """It is on file only until it is taken."""
         for name in files.names(self.path / "input"):
-            data = limits.read(self.path / "input" / name)
+            data = fs.read(self.path / "input" / name)
             (self.path / "input" / name).unlink()
             yield name.partition(".")[2], data
 

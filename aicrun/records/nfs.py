@@ -13,7 +13,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from aicrun import limits, trace
+from aicrun import fs, trace
 
 T = TypeVar("T")
 _STALE_TRIES = 3
@@ -92,7 +92,7 @@ def names(folder: Path) -> list[str]:
 def text(path: Path) -> str:
     """Empty if there is no such file, or it cannot be read."""
     with trace.ignoring(OSError):
-        return attempt(path, lambda: limits.read_unless_pipe(path)).decode(errors="replace")
+        return attempt(path, lambda: fs.read_unless_pipe(path)).decode(errors="replace")
     return ""
 
 
@@ -119,7 +119,7 @@ def stamp(folder: Path) -> int | None:
     return None
 
 
-def publish(descriptor: int) -> None:
+def flush(descriptor: int) -> None:
     """Send what was written to an open file to the server. NFS does that at any close, and else after 30 s."""
     with trace.ignoring(OSError):
         os.close(os.dup(descriptor))

@@ -1,0 +1,125 @@
+"""How much aicrun reads at most. Each limit is far above real use, and keeps a wrong file from eating the memory."""
+
+import errno
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from aicrun import trace
+
+MAX_FILE = 16 << 20  # settings, env files, the site's configuration, control files
+MAX_SCRIPT = 64 << 20  # a batch script or compose file
+MAX_REPLY = 256 << 20  # what another program prints
+
+
+def read(source: str | Path | int, most: int = MAX_FILE, *, flags: int = 0) -> bytes:
+    """A path, or an open descriptor. Beyond the limit this raises an OSError that names it."""
+    descriptor = source if isinstance(source, int) else os.open(source, os.O_RDONLY | flags)
+    data = bytearray()
+    try:
+        while len(data) <= most and (more := os.read(descriptor, 1 << 16)):
+            data += more
+    except IsADirectoryError as error:
+        raise IsADirectoryError(error.errno, error.strerror, str(source)) from None
+    finally:
+        if not isinstance(source, int):
+            os.close(descriptor)
+    if len(data) > most:
+        name = "the input" if isinstance(source, int) else str(source)
+        raise OSError(errno.EFBIG, f"larger than the limit of {most >> 20} MiB", name)
+    return bytes(data)
+
+
+def read_unless_pipe(path: Path) -> bytes:
+    """A pipe in the file's place must not keep us waiting. The recall of an NFS client's delegation may."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    except BlockingIOError:  # a lease gives this, which no pipe can have
+        return read(path)
+    try:
+        return read(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+# MOVED:
+# Files that have no name, and go with their last descriptor.
+
+
+def memory_file(label: str) -> int:
+    """Its descriptor. A Python that was built for old systems, as conda's is, lacks memfd_create."""
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create(label)
+    import tempfile
+
+    with tempfile.TemporaryFile(dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None) as file:
+        return os.dup(file.fileno())
+
+
+# MOVED:
+# A file appears whole or not at all: it is written under a hidden name, then renamed or linked into place.
+
+
+def publish(path: Path, data: bytes, mode: int | None = None, *, replace: bool = True) -> bool:
+    """Without `replace` the first writer wins, and the others get False. Without `mode` the umask decides."""
+    draft = path.with_name(f".{path.name}.{os.urandom(8).hex()}")
+    try:
+        with open(draft, "wb") as file:
+            if mode is not None:
+                os.fchmod(file.fileno(), mode)
+            file.write(data)
+        (os.replace if replace else os.link)(draft, path)
+    except FileExistsError:
+        return draft.stat().st_nlink == 2  # a request that NFS had to repeat finds its own link in the way
+    finally:
+        with trace.ignoring(OSError):
+            draft.unlink(missing_ok=True)
+    return True
+
+
+def publish_with_folder(path: Path, data: bytes, mode: int, *, replace: bool = True) -> None:
+    """For a file whose folder is new, or may have been purged."""
+    if not os.path.isdir(path.parent):
+        os.makedirs(path.parent, exist_ok=True)
+    publish(path, data, mode, replace=replace)
+
+
+# MOVED:
+# The file systems that this process sees.
+
+
+_LOCAL = {"btrfs", "devtmpfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "proc", "sysfs", "tmpfs", "xfs", "zfs"}
+
+
+class Mount(NamedTuple):
+    point: Path
+    kind: str
+    options: frozenset[str]
+
+    @property
+    def may_be_remote(self) -> bool:
+        return self.kind not in _LOCAL
+
+
+def mount_table() -> list[Mount]:
+    found = []
+    with open("/proc/self/mountinfo", errors="surrogateescape") as lines:
+        for line in lines:
+            words = line.split()
+            point = re.sub(r"\\([0-7]{3})", lambda escape: chr(int(escape[1], 8)), words[4])
+            kind = words[words.index("-") + 1]
+            found.append(Mount(Path(point), kind, frozenset(f"{words[5]},{words[-1]}".split(","))))
+    return found
+
+
+def mount_of(path: Path) -> Mount:
+    """The one that holds the path, or would once it is made. Of several on one point, the last covers the others."""
+    real = Path(os.path.realpath(path))
+    above = [mount for mount in reversed(mount_table()) if real.is_relative_to(mount.point)]
+    return max(above, key=lambda mount: len(mount.point.parts), default=Mount(Path("/"), "", frozenset()))
+
+
+def mounts_under(path: Path) -> list[Path]:
+    real = os.path.realpath(path)
+    return [mount.point for mount in mount_table() if mount.point.is_relative_to(real)]

@@ -1,1 +1,0 @@
-"""What outlasts a run, and for how long: images, artifacts, and what a record must forget."""

@@ -1,0 +1,81 @@
+"""Where the ranks of one job meet: who is ready, and whose failure has ended them all."""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from aicrun import text
+from aicrun.records import files
+from aicrun.records.record import RANKS, Record
+from aicrun.records.verdict import Verdict
+
+
+class ReadyRank(NamedTuple):
+    node: str  # the scheduler's name for it
+    host: str
+    port: int = 0  # rank 0 has reserved one
+
+
+class FirstFailure(NamedTuple):
+    rank: str
+    verdict: Verdict
+
+
+class Rendezvous:
+    """A requeued job meets anew, under the next serial number."""
+
+    def __init__(self, root: Record, submission: str, serial: int) -> None:
+        self.place = Record(root.path / RANKS / f"{submission}.{serial}")
+
+    @staticmethod
+    def of(script: Record) -> "Rendezvous":
+        return Rendezvous(script.root, script.header.parent, script.header.serial)
+
+    def arrive(self, rank: str, arrived: ReadyRank) -> None:
+        self.place.path.mkdir(parents=True, exist_ok=True)
+        self.place.write(f"ready/{rank}", arrived)
+
+    def ready(self) -> int:
+        return len(files.names(self.place.path / "ready"))
+
+    def finish(self, rank: str) -> None:
+        self.place.write(f"passed/{rank}", {})
+
+    def passed(self) -> int:
+        return len(files.names(self.place.path / "passed"))
+
+    def master(self) -> ReadyRank | None:
+        return self.place.read("ready/0", ReadyRank)
+
+    def declare(self, rank: str, verdict: Verdict) -> None:
+        """The first stands."""
+        self.place.path.mkdir(parents=True, exist_ok=True)
+        self.place.write("downfall", FirstFailure(rank, verdict), replace=False)
+
+    def first_failure(self) -> FirstFailure | None:
+        return self.place.try_read("downfall", FirstFailure)
+
+
+def log_of(root: Record, submission: str, rank: str) -> Path:
+    """Each rank has its own, since appends from several nodes to one NFS file lose data."""
+    return root.path / RANKS / f"{submission}-{text.slug(rank)}.log"
+
+
+# MOVED:
+# Telling a rank that has failed from one that has only lost it. The second often exits first.
+
+
+_LOST_PEER = (
+    r"Connection (reset|closed) by (peer|remote)|Watchdog caught collective operation timeout|ncclRemoteError"
+    r"|remote process exited|Timed out waiting \d+ms for|DistNetworkError|DistStoreError|Socket Timeout"
+)
+_KILLED = r"Signal \d+ \(SIG(KILL|SEGV|BUS|ILL|FPE)\)|exitcode: -(9|11|7|4|8)\b"  # in torchrun's words
+_OWN_ERROR = r"(?m)^(\[rank\d+\]: )?[\w.]*(Error|Exception)\b|Memory access fault"
+
+
+def is_secondary_failure(end_of_log: str) -> bool:
+    """A node's other workers lose their peer too, so what counts is whether anything went wrong here before that."""
+    lost = re.search(_LOST_PEER, end_of_log)
+    if lost is None or re.search(_KILLED, end_of_log):
+        return False
+    return not re.search(_OWN_ERROR, end_of_log[: end_of_log.rfind("\n", 0, lost.start()) + 1])

@@ -1,0 +1,139 @@
+"""What a record must not keep once its run is over: users' scripts, command lines and secrets."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from aicrun import messages, trace, waiting
+from aicrun.errors import AicrunError
+from aicrun.records import files, heartbeat, nfs
+from aicrun.records.record import SCRATCH, SECRETS, STEPS, Record
+from aicrun.records.store import Store
+from aicrun.runs.environment import ARTIFACTS
+from aicrun.settings import Settings
+from aicrun.worktrees import marked_folders, reclaiming
+
+# MOVED:
+# What runs remove in passing, so that no site needs a cron job. None of its trouble is the run's.
+
+
+_PATIENCE = 10
+
+
+def before_command(record: Record, settings: Settings) -> None:
+    """Only a run on this node can remove its images. A session sees to artifacts afterwards."""
+    store = Store.of(record)
+    with trace.ignoring(AicrunError, OSError), waiting.briefly(_PATIENCE):
+        if settings.keep_images and files.names(store.path / "images"):
+            from aicrun.containers.images.ledger import Ledger
+
+            for what, remove in Ledger(store.path).unused(settings.keep_images, any_host=False):
+                if not remove():
+                    messages.note(f"removed {what}, unused for longer than the setting keep_images")
+    if record.header.artifacts and not record.nested:
+        age_artifacts(store, settings)
+
+
+def age_artifacts(store: Store, settings: Settings) -> None:
+
+    with trace.ignoring(AicrunError, OSError):
+        if settings.keep_artifacts:
+            for path in unused_artifacts(store, nfs.server_time(store.runs) - settings.keep_artifacts):
+                remove_artifacts(path)
+
+
+# MOVED:
+# The folders that the stages of a CI run share.
+
+
+def unused_artifacts(store: Store, cutoff: float) -> Iterator[Path]:
+    """Each run touches its own as it starts."""
+    paths = (store.path / ARTIFACTS / name for name in files.names(store.path / ARTIFACTS))
+    old = [path for path in paths if path.lstat().st_mtime < cutoff and path.lstat().st_uid == os.getuid()]
+    live = {record.root.header.artifacts or record.key for record in store.unfinished(quiet=True)} if old else set()
+    return (path for path in old if path.name not in live and marked_folders.is_marked(path, ARTIFACTS))
+
+
+def drop_artifacts(store: Store, root: Record) -> str | None:
+    """Those of this run's CI run, unless another of its stages is still going. Returns why they stay."""
+    name = os.path.basename(root.header.artifacts)
+    if not name:
+        return None
+    for other in store.unfinished(quiet=True):
+        if other.key != root.key and other.root.header.artifacts == name:
+            return f"run {other.key} may still need them"
+    return remove_artifacts(store.path / ARTIFACTS / name)
+
+
+def remove_artifacts(path: Path) -> str | None:
+    """Containers write there as root. Returns the trouble, if any."""
+    return reclaiming.remove(path, ARTIFACTS)
+
+
+_FOLDERS = ("scripts", "payloads", "sent")
+
+
+def has_scripts(root: Record) -> bool:
+    return bool(files.names(root.path / "scripts"))
+
+
+def drop_scripts(root: Record) -> None:
+    """Only when no job can start any more. One that does all the same finds nothing to run."""
+    for folder in (root.path / name for name in _FOLDERS):
+        for name in files.names(folder):
+            (folder / name).unlink(missing_ok=True)
+
+
+def has_unwanted_secrets(root: Record) -> bool:
+    """Return whether a run that is over has secrets on file for which no client will come."""
+    return bool(_secrets(root)) and not _is_awaited(root)
+
+
+def drop_secrets(root: Record) -> None:
+    for name in _secrets(root):
+        (root.path / SECRETS / name).unlink(missing_ok=True)
+
+
+def _secrets(root: Record) -> list[str]:
+    """Return the names of their files, with the drafts of writers that were killed."""
+    with trace.ignoring(FileNotFoundError):
+        return nfs.names(root.path / SECRETS)
+    return []
+
+
+def _is_awaited(root: Record) -> bool:
+    """Return whether the client of a `submit` may still come for the CI step's files, as it does after the teardown."""
+    from aicrun.runs.plan import Plan
+
+    plan = root.try_read("plan", Plan)
+    if plan is None or plan.kind != "submit" or plan.detach:
+        return False
+    if plan.client and (lives := plan.client.alive()) is not None:
+        return lives
+    if plan.lease:
+        return root.pulse_age() < plan.lease
+    return not heartbeat.has_stopped(root.path / "closed.json", plan.settings.reconnect_timeout)
+
+
+def drop_what_steps_left(root: Record) -> None:
+    """Remove unread secrets, the traffic of steps whose client was lost, and temporary files outside a worktree."""
+    if has_unwanted_secrets(root):
+        drop_secrets(root)
+    if tokens := files.names(root.path / STEPS):
+        from aicrun.runs.steps import StepFolder
+
+        for token in tokens:
+            StepFolder(root, token).drop_traffic()
+    if nfs.exists(scratch := root.path / SCRATCH):
+        from aicrun.worktrees import trees
+
+        trees.empty(scratch, sparing="")  # what stays goes with the record
+
+
+def drop_notify_command(record: Record) -> None:
+    for name in ("context", "plan"):
+        stored: dict[str, Any] | None = record.try_read(name, dict[str, Any])
+        if stored and stored["settings"].get("notify_command"):
+            stored["settings"]["notify_command"] = ""
+            record.write(name, stored)
