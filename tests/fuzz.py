@@ -22,7 +22,7 @@ else:
 
 with instrumented:
     from aicrun import options, text
-    from aicrun.containers.commands import docker, grammars
+    from aicrun.containers.cli import docker, parsing
     from aicrun.containers.context import Context
     from aicrun.containers.request import Request
     from aicrun.errors import AicrunError
@@ -44,7 +44,7 @@ def fuzz_options(source):
     words = source.split("\0")
     unhelped = options.Grammar("sbatch", valued="", flags="", getopt=True, read_help=lambda program: source)
     unhelped.spellings = batch.SBATCH.spellings
-    for grammar in (unhelped, SCANCEL, grammars.RUN, grammars.COMPOSE_UP):
+    for grammar in (unhelped, SCANCEL, parsing.RUN, parsing.COMPOSE_UP):
         with contextlib.suppress(AicrunError):
             given, rest = grammar.scan(words)
             assert words[len(words) - len(rest) :] == rest, "what follows the options must be left as it is"

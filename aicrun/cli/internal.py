@@ -13,7 +13,7 @@ _SERVERS = {
     "_job": "node.job_script:serve",
     "_steps": "node.steps.server:serve",
     "_granted": "node.shimmed.grants:serve",
-    "_images": "containers.commands.images:serve",
+    "_images": "containers.cli.images:serve",
     "_session": "head.session:serve",
     "_teardown": "runs.teardown:serve",
     "_agent": "remote.agent:serve",

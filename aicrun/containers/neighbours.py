@@ -1,14 +1,93 @@
 """Keeping a script's `docker rm -f NAME` away from the containers of others. Each container is judged alone."""
 
+import copy
+import json
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, cast
 
-from aicrun import messages
-from aicrun.containers import labels, removal, unfenced
+from aicrun import messages, text
+from aicrun.containers import daemon, labels, removal
 from aicrun.containers.engine import Container, Engine
-from aicrun.containers.gate import names
+from aicrun.containers.gate import builders, names
+from aicrun.containers.gate.specs import DockerSpec
 from aicrun.containers.owner import Owner
+from aicrun.containers.request import BUILT_IN_NETWORKS, Request, Volume
 from aicrun.errors import Refusal
+
+# MOVED:
+# Containers that were created without aicrun. What they can reach was fixed then, so they can only be refused.
+
+
+_PLAIN_RUNTIMES = ("", "runc", "crun", "oci", "io.containerd.runc.v2")
+
+
+def must_not_start(engine: Engine, container: Container, owner: Owner) -> None:
+    if not builders.is_builder(container.name) and (how := _reach_beyond(engine, container, owner)):
+        raise Refusal(
+            f"will not start container {container.name}: it was created without aicrun, and reaches others' GPUs.",
+            f"It has {how}.",
+            "Remove it, and create it again under exec.",
+        )
+
+
+def warn_of_entering(engine: Engine, container: Container, owner: Owner) -> None:
+    """It runs already, and may be a service that has nothing to do with GPUs."""
+    if not builders.is_builder(container.name) and (how := _reach_beyond(engine, container, owner)):
+        owner.once(
+            f"unfenced-{container.id[:12]}",
+            f"container {container.name} was created without aicrun, and reaches others' GPUs: it has {how}.",
+            "Create it under exec to have it fenced.",
+        )
+
+
+def check_call(what: str, owner: Owner) -> None:
+    """Refuse a way to start containers that no adapter reads. A pod's can be made by `run`, which is fenced."""
+    if not owner.machine.total:
+        return
+    problem = f"aicrun cannot fence the containers of `{what}`."
+    advice = "They can reach other jobs' GPUs, and stay when the run ends. Use `run` or compose."
+    if not re.search(r"\bpods?\W(create|.*start)", what):
+        raise Refusal(problem, advice)
+    owner.once(text.slug(what), problem, advice)
+
+
+def _reach_beyond(engine: Engine, container: Container, owner: Owner) -> str:
+    """What lets it reach GPUs that are not ours. Empty if nothing does."""
+    owned = owner.context.allocation.gpus
+    if labels.SCOPE in container.labels or len(owned) >= owner.machine.total:
+        return ""
+    request = daemon.request_on(engine)
+    try:
+        _read(container.inspection or {}, request)
+    except Refusal:
+        return "a device or annotation that stands for GPUs"
+    if request.privileged:
+        return "--privileged"
+    if request.binds_dev and request.rootless:
+        return "a bind of /dev, with no device cgroup"
+    if request.opens_any_device and (request.binds_dev or request.host_groups):
+        return "a cgroup rule for any device"
+    if foreign := set(request.nodes) - {node for gpu in owned for node in (gpu.device, gpu.card)}:
+        return min(foreign)
+    # Its numbers count the whole machine in the toolkit's own order, so only a UUID proves anything.
+    picked = {word.strip().lower() for pick in request.picks for word in pick.split(",")}
+    if request.everything or request.count or picked - {gpu.uuid.lower() for gpu in owned if gpu.uuid}:
+        return request.asked
+    return ""
+
+
+def _read(inspection: dict[str, Any], request: Request) -> None:
+    """Read it as the request that would create it, less what opens no device by itself."""
+    host, config = copy.deepcopy(inspection.get("HostConfig") or {}), inspection.get("Config") or {}
+    host |= {"Binds": [], "Mounts": [], "Annotations": host.get("Annotations") or config.get("Annotations")}
+    obeys_variables = (host.get("Runtime") or "") not in _PLAIN_RUNTIMES
+    DockerSpec({"HostConfig": host, "Env": list(config.get("Env") or ()) if obeys_variables else []}).read(request)
+    for mount in inspection.get("Mounts") or ():
+        if mount.get("Source") == "/dev" or request.rootless or request.opens_any_device:
+            request.mount(mount.get("Type") or "", mount.get("Source") or "")
+
 
 STARTING = ("start", "restart")
 REMOVING = ("rm", "remove")
@@ -86,9 +165,9 @@ def judge(engine: Engine, container: Container, action: str, owner: Owner) -> No
     if is_refused or is_hidden(container, owner):
         raise _refusal(container, action)
     if action in STARTING:
-        unfenced.must_not_start(engine, container, owner)
+        must_not_start(engine, container, owner)
     if action == "enter":
-        unfenced.warn_of_entering(engine, container, owner)
+        warn_of_entering(engine, container, owner)
     elif action == "start" and container.state != "running":
         owner.memos.add(f"started {container.id}")
 
@@ -118,3 +197,148 @@ def free_name(engine: Engine, name: str, owner: Owner) -> None:
     for holder in engine.inspect([name]):
         if holder.name == name and not reclaim(engine, holder, owner) and is_spared(engine, holder, "rm", owner):
             raise _refusal(holder, "take the name of")
+
+
+# MOVED:
+# Networks and volumes: whose they are, which of them a job may remove, and how its prunes are limited.
+
+
+ResourceKind = Literal["network", "volume"]
+
+
+class Resource(NamedTuple):
+    kind: ResourceKind
+    name: str
+    id: str  # of a network
+    labels: dict[str, str]
+    created: str = ""  # of a volume
+
+    @staticmethod
+    def inspected(kind: ResourceKind, said: Mapping[str, Any]) -> "Resource":
+        """Podman spells a network's keys in lower case."""
+        fields = {key.lower(): value for key, value in said.items()}
+        return Resource(
+            kind, fields["name"], fields.get("id", ""), fields.get("labels") or {}, fields.get("createdat", "")
+        )
+
+    @property
+    def removal(self) -> str:
+        """The memo that the job has asked to remove this one, and not a later one of its name."""
+        return f"removed {self.kind} {self.name} {self.id} {self.labels.get(labels.SCOPE)}"
+
+    def is_meant_by(self, word: str) -> bool:
+        return word == self.name or self.id.startswith(word)
+
+
+def find_resources(engine: Engine, kind: ResourceKind, words: Sequence[str]) -> list[Resource]:
+    """Return those of these networks or volumes that exist."""
+    return [Resource.inspected(kind, said) for said in engine.describe(kind, words)]
+
+
+def labelled_resources(engine: Engine, kind: ResourceKind, label: str) -> list[Resource]:
+    return find_resources(engine, kind, engine.ids(label, kind=kind))
+
+
+def attached_to(engine: Engine, resource: Resource) -> list[Container]:
+    """Return the containers that keep it from being removed."""
+    which = ["--all"] if resource.kind == "volume" else []
+    return engine.inspect(engine.answer("ps", *which, "--quiet", f"--filter={resource.kind}={resource.name}").split())
+
+
+def use_of(volume: str) -> str:
+    """Return the memo that a job uses this volume."""
+    return f"uses volume {volume}"
+
+
+def passes_over_resource(engine: Engine, resource: Resource, owner: Owner) -> bool:
+    """Return whether the job's request to remove it must be left undone, and if so, say it once."""
+    if resource.kind == "network" and resource.name in BUILT_IN_NETWORKS:
+        return False
+    maker = resource.labels
+    if resource.kind == "volume" and labels.SCOPE not in maker:
+        maker = owner.memos.maker_of_volume(resource.name)
+    attached = attached_to(engine, resource)
+    users = [c.labels for c in attached if is_spared(engine, c, "rm", owner)]
+    if resource.kind == "volume" and (user := owner.memos.other_author(use_of(resource.name))):
+        users.append(user)
+    if not _may_remove(engine, maker, owner):
+        why = f"it belongs to {labels.owner(maker)}"
+    elif users:
+        why = f"{labels.owner(users[0])} uses it"
+    else:
+        return False
+    tell_of_sparing(f"{resource.kind} {resource.name}", why, owner)
+    if all(is_hidden(container, owner) for container in attached):  # Else the engine would have refused.
+        owner.memos.add(resource.removal)
+    return True
+
+
+def _may_remove(engine: Engine, maker: Mapping[str, str], owner: Owner) -> bool:
+    if labels.SCOPE not in maker:
+        return not owner.spares_unlabelled(engine)
+    is_users = maker.get(labels.UID) == str(os.getuid())
+    return owner.is_own(maker) or (is_users and labels.has_ended(maker, owner.context.settings))
+
+
+def use_volumes(engine: Engine, volumes: Iterable[Volume], marks: Mapping[str, str], owner: Owner) -> None:
+    """Create the missing ones with these labels, before the engine makes them with none, and remember their use."""
+    wanted = {volume.name: volume for volume in volumes}
+    existing = {found.name: found for found in find_resources(engine, "volume", list(wanted))}
+    for name, volume in wanted.items():
+        if name not in existing:
+            options = [f"--driver={volume.driver}"] if volume.driver else []
+            options += [f"--opt={key}={value}" for key, value in volume.options.items()]
+            engine.answer("volume", "create", *options, *labels.as_options({**volume.labels, **marks}), name)
+        elif owner.memos.has(existing[name].removal):
+            raise Refusal(
+                f"will not use volume {name}: this job has asked to remove it, but it was spared with its data.",
+                f"Put the job's id in the name. If it is yours, remove it outside aicrun: docker volume rm {name}",
+            )
+        owner.memos.add(use_of(name), marks)
+
+
+def anonymous_volumes(container: Container) -> list[str]:
+    """Return the names of the volumes that the engine has made for this container alone."""
+    if container.host_config.get("VolumesFrom"):
+        return []
+    # Compose hands a container's anonymous volumes on to its successor by name.
+    asked = "" if labels.STACK in container.labels else json.dumps(container.host_config)
+    names = (mount.get("Name") or "" for mount in (container.inspection or {}).get("Mounts") or ())
+    return [name for name in names if re.fullmatch("[0-9a-f]{64}", name) and name not in asked]
+
+
+def remember_anonymous(containers: Iterable[Container], owner: Owner) -> None:
+    """Call this before containers are removed, since only they prove whose their anonymous volumes are."""
+    for container in containers:
+        for name in anonymous_volumes(container) if owner.is_own(container.labels) else ():
+            owner.memos.add_volume(name)
+
+
+def prune_filters(engine: Engine, kind: str, given: Collection[str], owner: Owner) -> list[tuple[str, str]]:
+    """Return a filter for each pass of a prune of containers, networks or volumes. The last is for the job's own.
+
+    `given` has the keys of the user's filters.
+    """
+    scopes, unlabelled = list(reversed(owner.context.scopes)), []
+    if owner.spares_unlabelled(engine):
+        owner.note_once("spared", "prune takes only what this job has made, and passes over the rest.")
+    else:
+        if kind != "container":
+            makers = (found.labels for found in labelled_resources(engine, cast(ResourceKind, kind), labels.SCOPE))
+            scopes[:0] = {m[labels.SCOPE] for m in makers if owner.is_foreign(m) and _may_remove(engine, m, owner)}
+        # Docker spares only what matches every `label!` filter, so ours and the user's would cancel each other.
+        if "label!" not in given and (engine.kind, kind) != ("podman", "volume"):
+            unlabelled = [("label!", labels.SCOPE)]
+    return [*unlabelled, *(("label", f"{labels.SCOPE}={scope}") for scope in scopes)]
+
+
+def prune_unlabelled_volumes(engine: Engine, given: Collection[str], owner: Owner) -> list[str]:
+    """Remove those of the job's volumes that no filter can select, and return their names."""
+    if "label" in given:
+        return []
+    remembered = owner.memos.keep_volumes(engine.ids(kind="volume"))
+    names = {name for name in remembered if owner.is_own(owner.memos.maker_of_volume(name))}
+    if engine.kind == "podman" and not (given or owner.spares_unlabelled(engine)):  # It has no `label!` for volumes.
+        names |= set(engine.ids(kind="volume")) - set(engine.ids(labels.SCOPE, kind="volume"))
+    unused = names.intersection(engine.answer("volume", "ls", "--quiet", "--filter=dangling=true").split())
+    return engine.call("volume", "rm", *unused).out.split() if unused else []

@@ -8,13 +8,12 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from aicrun import messages, trace
-from aicrun.containers import daemon, errands, fence, labels, squash
-from aicrun.containers.confinement import Confinement
+from aicrun.containers import daemon, errands, fence, labels, privileged, squash
 from aicrun.containers.context import Context, Gate
 from aicrun.containers.engine import Container, Engine
-from aicrun.containers.gate import trial
 from aicrun.containers.guards.guarding import Guards
 from aicrun.containers.memos import Memos
+from aicrun.containers.privileged import Confinement
 from aicrun.containers.request import GPU_GROUPS, Request
 from aicrun.containers.share import Share
 from aicrun.errors import AicrunError, Refusal
@@ -127,11 +126,11 @@ class Owner:
         return setting == "confine" or self._gate_equals_privileged()
 
     def _gate_equals_privileged(self) -> bool:
-        if not (self.gate and self.record and trial.may_pass(self.gate)):
+        if not (self.gate and self.record and privileged.trial_may_pass(self.gate)):
             return False
         if self._can_equal_privileged is None:
             self.before_create(self.gate.engine, gpus=False)
-            self._can_equal_privileged = trial.has_passed(self.gate, self.record, self.context.labels)
+            self._can_equal_privileged = privileged.trial_has_passed(self.gate, self.record, self.context.labels)
         return self._can_equal_privileged
 
     def labels_for(self, decided: fence.Fence | None, *, detaches: bool) -> dict[str, str]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from aicrun import trace, waiting
 from aicrun.containers import labels
 from aicrun.containers.engine import Container, Engine
-from aicrun.containers.gate import claims
+from aicrun.containers.gate import names
 from aicrun.errors import AicrunError
 from aicrun.health import process_details
 from aicrun.probe import Probe, user_name
@@ -24,7 +24,7 @@ def explain(finding: Finding) -> Finding:
     sockets = dict(_sockets())
     named = [int(number) for number in re.findall(r"(?<![\w.])[0-9]{2,5}(?![\w]|\.[0-9])", finding.evidence)]
     containers = _containers()
-    published = {port: c for c in containers for _, port in claims.published(c)}
+    published = {port: c for c in containers for _, port in names.published_ports(c)}
     taken = [port for port in named if port in sockets or f"{port}/tcp" in published]
     # Many a message does not say which port it was.
     newest_first = sorted(sockets, key=lambda port: int(sockets[port][1]), reverse=True)

@@ -29,14 +29,14 @@ def only_enters(work: Work) -> bool:
     """Whether it is a container command that creates none, such as `docker exec`."""
     if not work.may_be_container:
         return False
-    from aicrun.containers.commands import launch
+    from aicrun.containers.cli import launch
 
     return not launch.needs_gpus(work.command)
 
 
 def fence(work: Work, context: Context, machine: Machine, record: Record) -> Fenced:
     if work.may_be_container:
-        from aicrun.containers.commands import launch
+        from aicrun.containers.cli import launch
         from aicrun.containers.owner import Owner
 
         def sees_later_calls() -> bool:

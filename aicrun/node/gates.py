@@ -10,7 +10,7 @@ from aicrun import fs, messages, trace, waiting
 from aicrun.containers import api
 from aicrun.containers.context import Context, Gate
 from aicrun.containers.engine import Engine
-from aicrun.containers.gate import address, builders, notices, sockets
+from aicrun.containers.gate import address, builders, sockets
 from aicrun.errors import AicrunError, describe
 from aicrun.records import files
 from aicrun.records.record import Record
@@ -68,12 +68,12 @@ class Gates:
         if self._folder is None:
             return
         self._folder.mend()
-        for notice in notices.waiting_in(self._notices):
-            if notice.kind == notices.CLASH:
+        for notice in sockets.read_notices(self._notices):
+            if notice.kind == sockets.CLASH:
                 self.clashes[notice.about] = notice.text
-            elif notice.kind == notices.NO_CLASH:
+            elif notice.kind == sockets.NO_CLASH:
                 self.clashes.pop(notice.about, None)
-            elif notice.kind == notices.SIBLINGS:
+            elif notice.kind == sockets.SIBLINGS:
                 self.has_siblings = True
             else:
                 messages.say(notice.kind, notice.text)
@@ -95,8 +95,8 @@ class Gates:
         """Accept clients in threads of the watchdog, whose messages go to exec from now on."""
         if not self.opened:
             return
-        notices.open_to(self._to_exec)
-        messages.redirect(notices.send)
+        sockets.notify_through(self._to_exec)
+        messages.redirect(sockets.notify)
         for gate, listener in zip(self.opened, self._listeners, strict=True):
             threading.Thread(target=self._accept, args=(gate, listener, lifeline), daemon=True).start()
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from aicrun.containers import context as contexts
 from aicrun.containers import labels
-from aicrun.containers.commands import docker, launch
+from aicrun.containers.cli import docker, launch
 from aicrun.containers.engine import Engine
 from aicrun.containers.images.wish import InImage
 from aicrun.containers.owner import Owner

@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler
 
 import pytest
 
-from aicrun.containers import daemon, resources
+from aicrun.containers import daemon, neighbours
 from aicrun.containers.engine import Engine
 from aicrun.containers.images.store import Store
 from aicrun.errors import Unreachable
@@ -18,7 +18,7 @@ CONTAINER = {"Id": "ab12", "Name": "/web", "Config": {}, "State": {"Status": "ru
 QUESTIONS = {
     "container": lambda engine: engine.inspect(["web"]),
     "image": lambda engine: Store(engine).inspect("web"),
-    "volume": lambda engine: resources.find(engine, "volume", ["web"]),
+    "volume": lambda engine: neighbours.find_resources(engine, "volume", ["web"]),
     "removal": lambda engine: engine.remove(["web"], 0),
 }
 every_question = pytest.mark.parametrize("ask", QUESTIONS.values(), ids=QUESTIONS)

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from aicrun.containers import daemon, shims
-from aicrun.containers.commands import docker, grammars, launch, prefix
+from aicrun.containers.cli import docker, launch, parsing
 from aicrun.containers.engine import Engine
 from aicrun.errors import AicrunError, Refusal
 from aicrun.programs import Reply
@@ -158,9 +158,9 @@ def test_refusals(fence, options, complaint):
 
 
 def test_an_unknown_prefix_option_is_refused_only_before_a_container_command():
-    assert prefix.split(["sudo", "-Z", "make"], shims.CONTAINER_PROGRAMS) is None
+    assert parsing.find_command(["sudo", "-Z", "make"], shims.CONTAINER_PROGRAMS) is None
     with pytest.raises(Refusal):
-        prefix.split(["env", "-S", "docker run img"], shims.CONTAINER_PROGRAMS)
+        parsing.find_command(["env", "-S", "docker run img"], shims.CONTAINER_PROGRAMS)
 
 
 def test_prune_leaves_other_jobs_containers(fence):
@@ -272,13 +272,13 @@ def test_real_command_lines(hosts, case):
             o.name == "container-image" for o in given
         )
         argv, image = task, None if "pyxis" in case["tags"] or image is None else image - len(argv) + len(task)
-    command = prefix.split(argv, shims.CONTAINER_PROGRAMS)
+    command = parsing.find_command(argv, shims.CONTAINER_PROGRAMS)
     if command is None:
         assert argv[0] in ("bash", "rocm-smi") or "enroot" in argv
     elif image is None:
         assert command.name == "docker-compose" or docker.split(command)[1] in (["compose"], ["exec"], ["rm"])
     else:
-        grammar = grammars.RUN if command.name in ("docker", "podman") else grammars.APPTAINER_EXEC
+        grammar = parsing.RUN if command.name in ("docker", "podman") else parsing.APPTAINER_EXEC
         assert grammar.scan(command.arguments[1:])[1] == argv[image:]
         everything = [f"renderD{minor}" for minor in range(128, 138)]
         local = [word.replace("/proj/job.env", "/dev/null").replace("0x0123456789ABCDEF", "1") for word in argv]
@@ -289,28 +289,25 @@ def test_real_command_lines(hosts, case):
 
 
 CLIENTS = [
-    ("docker", grammars.DOCKER),
-    ("/usr/bin/docker run", grammars.RUN),
+    ("docker", parsing.DOCKER),
+    ("/usr/bin/docker run", parsing.RUN),
     *(
         (f"{client} {verb}", grammar)
         for client in ("docker", "podman")
         for verb, grammar in [
-            ("run", grammars.RUN),
-            ("create", grammars.RUN),
-            ("exec", grammars.EXEC),
-            ("stop", grammars.LIFECYCLE),
-            ("kill", grammars.LIFECYCLE),
-            ("rm", grammars.REMOVE),
+            ("run", parsing.RUN),
+            ("create", parsing.RUN),
+            ("exec", parsing.EXEC),
+            ("stop", parsing.LIFECYCLE),
+            ("kill", parsing.LIFECYCLE),
+            ("rm", parsing.REMOVE),
         ]
     ),
-    ("podman", grammars.PODMAN),
-    (f"{TOOLS}/bin/docker-compose", grammars.COMPOSE),
-    *((f"{TOOLS}/bin/docker-compose {verb}", grammars.COMPOSE_UP) for verb in ("up", "create")),
-    *((f"{TOOLS}/bin/docker-compose {verb}", grammars.COMPOSE_RUN) for verb in ("run", "exec")),
-    *(
-        (f"{TOOLS}/bin/apptainer {verb}", grammars.APPTAINER_EXEC)
-        for verb in ("exec", "run", "shell", "instance start")
-    ),
+    ("podman", parsing.PODMAN),
+    (f"{TOOLS}/bin/docker-compose", parsing.COMPOSE),
+    *((f"{TOOLS}/bin/docker-compose {verb}", parsing.COMPOSE_UP) for verb in ("up", "create")),
+    *((f"{TOOLS}/bin/docker-compose {verb}", parsing.COMPOSE_RUN) for verb in ("run", "exec")),
+    *((f"{TOOLS}/bin/apptainer {verb}", parsing.APPTAINER_EXEC) for verb in ("exec", "run", "shell", "instance start")),
 ]
 
 

@@ -7,9 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from aicrun.containers import share
-from aicrun.containers.gate import address, builders, documents
-from aicrun.containers.gate.docker_spec import DockerSpec
-from aicrun.containers.gate.libpod_spec import LibpodSpec
+from aicrun.containers.gate import address, builders, specs
+from aicrun.containers.gate.specs import DockerSpec, LibpodSpec
 from aicrun.containers.request import Request
 from aicrun.containers.share import Share
 from aicrun.errors import AicrunError, UsageError
@@ -25,7 +24,7 @@ def job(tmp_path_factory):
 
 
 def fenced(job, kind, body):
-    spec, request = kind(documents.parse(body.encode())), Request()
+    spec, request = kind(specs.parse(body.encode())), Request()
     spec.read(request)
     spec.apply(job.decide(request, quiet=True))
     return spec.document
@@ -41,8 +40,8 @@ def fenced(job, kind, body):
     ],
 )
 def test_the_last_spelling_wins_and_only_one_is_sent_on(body, expected):
-    document = documents.parse(body.encode())
-    assert documents.field(document, "A", type(expected)) == expected and document == {"A": expected}
+    document = specs.parse(body.encode())
+    assert specs.field(document, "A", type(expected)) == expected and document == {"A": expected}
 
 
 def test_an_engine_never_sees_a_spelling_that_the_fence_has_not(job):

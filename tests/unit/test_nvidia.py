@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from aicrun.containers.commands import compose_model, launch
+from aicrun.containers.cli import compose, launch
 from aicrun.containers.engine import Engine
 from aicrun.containers.request import Request
 from aicrun.errors import Refusal
@@ -128,8 +128,8 @@ def reserving(*devices):
 )
 def test_compose_keeps_driver_capabilities(tmp_path, service):
     service, request = service(), Request()
-    compose_model.read(service, request, {})
-    compose_model.apply(service, owner(machine(tmp_path), ["nvidia1"]).decide(request), Engine("docker", (), {}))
+    compose.read(service, request, {})
+    compose.apply(service, owner(machine(tmp_path), ["nvidia1"]).decide(request), Engine("docker", (), {}))
     wanted = {"driver": "nvidia", "device_ids": [uuid(1)], "capabilities": ["gpu", "video"]}
     assert service["deploy"] == reserving(wanted)["deploy"] and not service.get("gpus")
 

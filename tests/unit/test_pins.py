@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from aicrun.containers.commands.images import action_of
+from aicrun.containers.cli.images import action_of
 from aicrun.containers.gate import builders, buildkit
 from aicrun.containers.images import archive, freeing, pins
 from aicrun.containers.images.claims import HEAD_START, Claim

@@ -6,10 +6,9 @@ from typing import NamedTuple
 
 import pytest
 
-from aicrun.containers import unfenced
-from aicrun.containers.commands import compose_model, docker, grammars, prefix
-from aicrun.containers.gate.docker_spec import DockerSpec
-from aicrun.containers.gate.libpod_spec import LibpodSpec
+from aicrun.containers import neighbours
+from aicrun.containers.cli import compose, docker, parsing
+from aicrun.containers.gate.specs import DockerSpec, LibpodSpec
 from aicrun.containers.request import Request
 from aicrun.errors import Refusal
 
@@ -150,19 +149,19 @@ CASES = {
 
 
 def from_line(line, request):
-    command = prefix.split(["docker", "run", *shlex.split(line)], ["docker"])
-    docker._read(command, grammars.RUN.scan(shlex.split(line))[0], request)
+    command = parsing.find_command(["docker", "run", *shlex.split(line)], ["docker"])
+    docker._read(command, parsing.RUN.scan(shlex.split(line))[0], request)
 
 
 def from_inspection(host_config, request):
     """A rootless engine, where a bind alone opens a device."""
     request.rootless = True
-    unfenced._read({"HostConfig": host_config, "Mounts": host_config.get("Mounts")}, request)
+    neighbours._read({"HostConfig": host_config, "Mounts": host_config.get("Mounts")}, request)
 
 
 READERS = {
     "command line": ("line", from_line),
-    "compose": ("service", lambda service, request: compose_model.read(service, request, {})),
+    "compose": ("service", lambda service, request: compose.read(service, request, {})),
     "Docker's API": ("host_config", lambda host, request: DockerSpec({"HostConfig": host}).read(request)),
     "podman's API": ("libpod", lambda document, request: LibpodSpec(document).read(request)),
     "inspection": ("host_config", from_inspection),

@@ -5,7 +5,7 @@ import threading
 import grpc
 import pytest
 
-from aicrun.containers import gpu_lists
+from aicrun.containers import fence
 from aicrun.errors import Refusal
 from aicrun.probe import Recorder, Replay
 from aicrun.schedulers import detect
@@ -180,7 +180,7 @@ def test_every_third_gpu_of_a_large_machine(resolve, name):
 @pytest.mark.parametrize(("devices", "masked"), [(SILENT, True), ([D128, D134], False)], ids=["batch", "step"])
 def test_the_variable_is_translated_for_a_container_though_the_other_gpus_are_hidden(resolve, devices, masked):
     machine, allocation = resolve(devices, OURS, STEP, masked=masked)
-    meant = gpu_lists.resolve("ROCR_VISIBLE_DEVICES", "3,4", allocation.gpus, allocation, machine)
+    meant = fence.resolve_list("ROCR_VISIBLE_DEVICES", "3,4", allocation.gpus, allocation, machine)
     assert names(meant) == ["renderD128", "renderD134"]
 
 

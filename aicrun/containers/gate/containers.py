@@ -1,15 +1,249 @@
 """Requests about a container that exists."""
 
+import contextlib
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping
 from http import HTTPStatus
+from pathlib import Path
 
-from aicrun import text
-from aicrun.containers import labels, neighbours, resources
+from aicrun import messages, text
+from aicrun.containers import daemon, errands, labels, neighbours, squash
 from aicrun.containers.api import Answer
 from aicrun.containers.engine import Container
-from aicrun.containers.gate import claims, creation, docker_spec, documents, names, notices, sysfs
+from aicrun.containers.gate import address, builders, names, sockets, specs
+from aicrun.containers.gate.specs import DockerSpec, LibpodSpec
 from aicrun.containers.gate.view import JobView
 from aicrun.containers.gate.wire import Call
-from aicrun.errors import AicrunError, Refusal
+from aicrun.containers.images.store import Store
+from aicrun.containers.privileged import Confinement
+from aicrun.errors import AicrunError, Clash, Refusal
+from aicrun.probe import Probe
+from aicrun.records import files
+from aicrun.schedulers.slurm import place
+
+# MOVED:
+# A request to create a container: fenced, labelled, held to the job's share, and named apart from other jobs'.
+
+
+Spec = DockerSpec | LibpodSpec
+_CREATION_TAKES = 30  # at most. Meanwhile its name is taken, though it cannot be inspected
+
+
+def create(call: Call, view: JobView) -> Answer:
+    document = specs.parse(call.body())
+    name = specs.field(document, "name", str) if call.is_libpod else call.parameter("name")
+    if builders.is_builder(name):
+        return call.send()
+    _must_be_ours(call)
+    spec: Spec = LibpodSpec(document) if call.is_libpod else DockerSpec(document)
+    by_adapter = spec.labels.pop(labels.FENCED, None)
+    if not by_adapter:
+        _fence(spec, view)
+    if spec.labels.get(labels.EXEMPT) != "all":
+        _complete(spec, view)
+    spec.resolve(view.container_name, view.network_name)
+    neighbours.use_volumes(view.gate.engine, spec.volumes(), labels.kept(view.owner.context.labels), view.owner)
+
+    def send_as(engines_name: str) -> Answer:
+        if engines_name != name:
+            spec.answer_to(names.in_project(name.lstrip("/"), spec.labels))
+        if call.is_libpod:
+            document["name"] = engines_name
+        elif engines_name != call.parameter("name"):
+            call.set_parameter("name", engines_name)
+        return call.send(document)
+
+    scope = None if by_adapter == "fixed" else spec.labels.get(labels.SCOPE, view.scopes[0])
+    try:
+        answer = named(name, spec.labels, scope, send_as, view)
+    except Clash as clash:
+        sockets.notify(sockets.CLASH, str(clash), name)
+        raise
+    if answer.is_ok and not name:
+        view.unnamed.add(answer.json()["Id"])
+    return view.unmapped(answer)
+
+
+def named(
+    name: str, marks: Mapping[str, str], scope: str | None, send_as: Callable[[str], Answer], view: JobView
+) -> Answer:
+    """The engine decides who gets a name first. The second gets the suffix of `scope`, or with none, a Clash."""
+    if scope and (meant := names.in_project(name, marks)) != name:
+        return send_as(meant + names.suffix(scope))
+    if name and (ours := view.mapped_container(name)):
+        return send_as(ours.name)  # the engine says that this is taken, though the other job may have gone
+    engine, deadline = view.gate.engine, time.monotonic() + _CREATION_TAKES
+    while _is_taken(answer := send_as(name), name, view) and time.monotonic() < deadline:
+        holder = view.inspect(name)
+        if holder is None:
+            time.sleep(0.05)
+        elif not (view.owner.is_foreign(holder.labels) or neighbours.is_spared(engine, holder, "rm", view.owner)):
+            break
+        elif not neighbours.reclaim(engine, holder, view.owner):
+            held = f"{labels.owner(holder.labels)} has a container {holder.name}"
+            if scope is None:
+                raise Clash(
+                    f"{held}, and later commands that do not go through exec would reach that one.",
+                    "Run the whole script under one exec, or put the job's id in the name.",
+                )
+            neighbours.hide(holder, view.owner)
+            [engines_name] = names.mapped(name, [scope])
+            messages.note(f"{held}. Under exec that name means ours, which elsewhere is {engines_name}")
+            return send_as(engines_name)
+    return answer
+
+
+def _is_taken(answer: Answer, name: str, view: JobView) -> bool:
+    """Return whether a request has failed for its name. Podman, and Docker's rename, answer that with a plain 500."""
+    if name and answer.status == HTTPStatus.INTERNAL_SERVER_ERROR:
+        holder = view.inspect(name)
+        return holder is not None and holder.name == name.lstrip("/")
+    return bool(name) and answer.status == HTTPStatus.CONFLICT
+
+
+def _must_be_ours(call: Call) -> None:
+    """An sbatch that has passed the shims by takes our address into a job with other GPUs."""
+    pid = daemon.peer_of(call.client)
+    theirs, ours = pid and place.from_cgroup(Probe(), pid), place.from_cgroup(Probe())
+    if theirs and not (ours and ours.job == theirs.job):
+        raise Refusal(
+            f"this client is in job {theirs.job}, but DOCKER_HOST leads to the exec of another.",
+            "Put `aicrun exec --` in front of it.",
+        )
+
+
+def _fence(spec: Spec, view: JobView) -> None:
+    owner, engine, decided = view.owner, view.gate.engine, None
+    for name in [name for name in spec.labels if labels.is_reserved(name)]:
+        del spec.labels[name]
+    if not owner.exempts(spec.labels, f"the container from {spec.image}"):
+        request = daemon.request_on(engine)
+        spec.read(request)
+        decided = owner.decide(request)
+        spec.apply(decided)
+        if confinement := owner.confinement(decided):
+            spec.confine(confinement)
+    owner.before_create(engine, gpus=False)
+    spec.labels |= owner.labels_for(decided, detaches=False)
+    del spec.labels[labels.FENCED]
+
+
+def _complete(spec: Spec, view: JobView) -> None:
+    """What the adapters for command lines leave to the gate."""
+    owner = view.owner
+    if labels.CONFINED in spec.labels:
+        gpus = filter(None, map(owner.machine.by_node, spec.labels.get(labels.DEVICES, "").split()))
+        spec.confine(Confinement.here([node for gpu in gpus for node in (gpu.device, gpu.card)]))
+        make_writable(spec, Path(view.gate.path).parent)
+    if ours := owner.share_on(view.gate.engine):
+        spec.limit(ours)
+    if owner.record:  # compose adds binds of its own, for secrets and configs
+        squash.prepare_binds(owner.record, (source for source in spec.binds().values() if source.startswith("/")))
+    for name in Store(view.gate.engine, view.api).toolkit_variables(spec.image) if owner.machine.total else ():
+        if name not in spec.variables():
+            spec.set_variable(name, "none")
+    _lend_gate(spec, view)
+
+
+def _lend_gate(spec: Spec, view: JobView) -> None:
+    """In place of the engine's socket, so that the containers which this one starts are fenced too."""
+    gate, lent, replaced = view.gate, [], ""
+    engines = os.path.realpath(address.path_of(gate.upstream) or gate.path)
+    for target, source in spec.binds().items():
+        real = os.path.realpath(source) if source.startswith("/") else ""
+        if real in (engines, os.path.realpath(gate.path)):
+            lent.append(target)
+            replaced = source if real == engines else address.path_of(gate.upstream)
+        elif real == os.path.dirname(engines):
+            lent.append(os.path.join(target, os.path.basename(engines)))
+    for target in lent:
+        spec.bind(gate.path, target)
+    if replaced and daemon.authorization_plugins(gate.engine):  # The plugin must see a bind that it may deny.
+        spec.bind(replaced, "/.engine.sock")
+    for name, value in list(spec.variables().items()):
+        if value == gate.address and gate.path not in lent:  # as `-e DOCKER_HOST` passes it
+            spec.set_variable(name, f"unix://{lent[0]}" if lent else gate.upstream)
+    if lent:
+        sockets.notify(sockets.SIBLINGS)
+    if lent and labels.LASTS in spec.labels:
+        advice = "Start it from the batch script if later steps need that, or set gate = false."
+        view.owner.once("lent", "this container reaches the engine only until its step ends.", advice)
+
+
+# MOVED:
+# A writable /sys and cgroup for a confined container, as --privileged gives them and no other option does.
+#
+# A bind of the host's /sys would show the host's network devices, and let a Docker in the container move its own
+# containers out of the cgroup that keeps them from foreign GPUs. So /sys is bound in parts, and the cgroup by itself.
+
+
+_CGROUPS = "/sys/fs/cgroup"
+_NETWORK = "/sys/devices/virtual/net"
+_OF_LINKS = ("/sys/block", "/sys/class", "/sys/dev")
+_LINK_PREFIX, _EMPTY = "cgroup-", "empty"
+
+
+def make_writable(spec: DockerSpec | LibpodSpec, folder: Path) -> None:
+    """A cgroup is named after the container, which has no id yet. So the source is a link, aimed at each start."""
+    taken = [Path(target) for target in spec.binds()]
+    spared = [_CGROUPS, *_OF_LINKS, *([] if spec.has_host_network else [_NETWORK])]
+    for part in _parts("/sys", spared):
+        if not any(Path(part).is_relative_to(target) for target in taken):
+            spec.bind(part, part, recursive=False)
+    if not any(Path(_CGROUPS).is_relative_to(target) for target in taken):
+        link = folder / f"{_LINK_PREFIX}{files.new_token()}"
+        _rest(link)
+        spec.bind(str(link), _CGROUPS)
+
+
+@contextlib.contextmanager
+def starting(container: Container, view: JobView) -> Iterator[None]:
+    """The cgroup exists only while the container runs, and `docker cp` needs the source at other times too."""
+    mounts = container.host_config.get("Mounts") or () if labels.CONFINED in container.labels else ()
+    link = next((Path(mount["Source"]) for mount in mounts if mount["Target"] == _CGROUPS), None)
+    if link is None or not link.name.startswith(_LINK_PREFIX):
+        yield
+        return
+    is_systemds = view.get("/info")["CgroupDriver"] == "systemd"
+    own = f"system.slice/docker-{container.id}.scope" if is_systemds else f"docker/{container.id}"
+    # The engine wants to see the source before it makes the cgroup, and then takes over the one that it finds.
+    _as_root(view, "mkdir", "-p", f"{errands.TREE}/{own}")
+    _aim(link, f"{_CGROUPS}/{own}")
+    try:
+        yield
+    finally:
+        _rest(link)
+        if "populated 0" in Probe().read_or(f"{_CGROUPS}/{own}/cgroup.events"):  # the start has failed before that
+            _as_root(view, "rmdir", f"{errands.TREE}/{own}")
+
+
+def _as_root(view: JobView, *command: str) -> None:
+    errands.run(view.gate.engine, _CGROUPS, command, *labels.as_options(view.owner.context.labels))
+
+
+def _parts(folder: str, spared: list[str]) -> Iterator[str]:
+    """Other file systems that are mounted in /sys are not in a privileged container's."""
+    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+        if entry.path in spared or not entry.is_dir(follow_symlinks=False):
+            continue
+        if any(path.startswith(f"{entry.path}/") for path in spared):
+            yield from _parts(entry.path, spared)
+        elif entry.stat().st_dev == os.stat("/sys").st_dev:
+            yield entry.path
+
+
+def _rest(link: Path) -> None:
+    (link.parent / _EMPTY).mkdir(parents=True, exist_ok=True)
+    _aim(link, _EMPTY)
+
+
+def _aim(link: Path, target: str) -> None:
+    draft = link.with_name(f".{files.new_token()}")
+    draft.parent.mkdir(mode=0o700, exist_ok=True)
+    draft.symlink_to(target)
+    draft.replace(link)
+
 
 _ACTIONS = {  # as refusals name them
     **{verb: verb for verb in ("start", "restart", "stop", "kill", "pause", "unpause", "rename", "update")},
@@ -55,7 +289,7 @@ def _spare_guard(action: str) -> Answer | None:
 
 def _end(call: Call, view: JobView, container: Container, action: str) -> Answer | None:
     if action == "rm" and not _is_set(call, "v"):
-        resources.remember_anonymous([container], view.owner)
+        neighbours.remember_anonymous([container], view.owner)
     if not neighbours.passes_over(view.gate.engine, container, action, view.owner, force=_is_set(call, "force")):
         return None
     return Answer.of(HTTPStatus.OK, []) if call.is_libpod and action == "rm" else Answer(HTTPStatus.NO_CONTENT)
@@ -76,7 +310,7 @@ def _start(call: Call, view: JobView, container: Container, action: str) -> Answ
         if is_ours and container.state == "created" and container.host_config.get("AutoRemove"):
             view.remove(container)  # as the engine does after a failed start. Its client waits for that
         raise
-    with sysfs.starting(container, view):
+    with starting(container, view):
         answer = call.send()
     if answer.status == HTTPStatus.INTERNAL_SERVER_ERROR:
         _must_not_clash(view, container)  # Another job may have taken its port just now.
@@ -84,19 +318,19 @@ def _start(call: Call, view: JobView, container: Container, action: str) -> Answ
 
 
 def _must_not_clash(view: JobView, container: Container) -> None:
-    if wanted := claims.of(container, has_own_ports=view.owner.context.has_ports):
+    if wanted := names.claims_of(container, has_own_ports=view.owner.context.has_ports):
         name = "" if container.id in view.unnamed else container.name
         what = text.digest(repr((name, container.config.get("Image"), container.config.get("Cmd"))))
-        if clash := claims.clash(container, wanted, view.rivals()):
-            notices.send(notices.CLASH, str(clash), what)
+        if clash := names.find_clash(container, wanted, view.rivals()):
+            sockets.notify(sockets.CLASH, str(clash), what)
             raise clash
-        if claims.published(container):  # the script may have fallen back on another port
-            notices.send(notices.NO_CLASH, about=what)
+        if names.published_ports(container):  # the script may have fallen back on another port
+            sockets.notify(sockets.NO_CLASH, about=what)
 
 
 def _enter(call: Call, view: JobView, container: Container) -> Answer:
-    document = documents.parse(call.body())
-    docker_spec.set_variables(document, view.owner.masks_within(container, docker_spec.variables_of(document)))
+    document = specs.parse(call.body())
+    specs.set_variables(document, view.owner.masks_within(container, specs.variables_of(document)))
     return call.send(document)
 
 
@@ -105,8 +339,8 @@ def _update(call: Call, view: JobView, container: Container) -> Answer | None:
     ours = view.owner.share_on(view.gate.engine)
     if ours is None or call.is_libpod:
         return None
-    document = documents.parse(call.body())
-    granted = docker_spec.limits_within(ours, document)
+    document = specs.parse(call.body())
+    granted = specs.limits_within(ours, document)
     return call.send(document | {key: value for key, value in granted.items() if document.get(key)})
 
 
@@ -116,4 +350,4 @@ def _rename(call: Call, view: JobView, container: Container) -> Answer:
         return call.send()
 
     scope = container.labels.get(labels.SCOPE, view.scopes[0])
-    return view.unmapped(creation.named(call.parameter("name"), container.labels, scope, send_as, view))
+    return view.unmapped(named(call.parameter("name"), container.labels, scope, send_as, view))

@@ -12,8 +12,8 @@ from typing import Any
 from aicrun import trace
 from aicrun.containers import image_lock, memos
 from aicrun.containers.api import Answer
-from aicrun.containers.gate import creation, documents
-from aicrun.containers.gate.documents import Document
+from aicrun.containers.gate import containers, specs
+from aicrun.containers.gate.specs import Document
 from aicrun.containers.gate.view import JobView
 from aicrun.containers.gate.wire import Call, Peek
 from aicrun.containers.images import archive, freeing, pins
@@ -50,31 +50,31 @@ def serve(call: Call, job: JobImages) -> Answer | None:
 
 def create_container(call: Call, view: JobView, job: JobImages) -> Answer:
     """Create it from the plain tag where that names the job's image, so that it looks the same to everybody."""
-    document = documents.parse(call.body())
-    for mount in documents.items(documents.field(document, "HostConfig", dict), "Mounts", dict):
-        if documents.field(mount, "Type", str) == "image":
-            documents.put(mount, "Source", job.resolve(documents.field(mount, "Source", str)))
+    document = specs.parse(call.body())
+    for mount in specs.items(specs.field(document, "HostConfig", dict), "Mounts", dict):
+        if specs.field(mount, "Type", str) == "image":
+            specs.put(mount, "Source", job.resolve(specs.field(mount, "Source", str)))
             call.replace_body(document)
-    word = documents.field(document, "Image", str)
+    word = specs.field(document, "Image", str)
     if call.is_libpod or not (ours := job.pinned(word)):
-        return creation.create(call, view)
+        return containers.create(call, view)
     query, plain = list(call.query), job.store.inspect(word)
     if plain and plain.id == ours.id:
-        answer = creation.create(call, view)
+        answer = containers.create(call, view)
         made = view.inspect(answer.json()["Id"]) if answer.is_ok else None
         if made and (made.inspection or {}).get("Image") != ours.id:  # the tag has moved just now
             view.remove(made)
         elif answer.status != HTTPStatus.NOT_FOUND:
             return answer
-    documents.put(document, "Image", job.pin(job.store.tag_of(word) or "").name)
+    specs.put(document, "Image", job.pin(job.store.tag_of(word) or "").name)
     call.query = query
     call.replace_body(document)
-    return creation.create(call, view)
+    return containers.create(call, view)
 
 
 def resolve_filters(call: Call, job: JobImages, *keys: str) -> dict[str, list[str]]:
     """Put the job's own images in the filters with these keys, and return all filters."""
-    written = documents.parse(call.parameter("filters").encode() or b"{}")
+    written = specs.parse(call.parameter("filters").encode() or b"{}")
     filters = {key: [str(value) for value in values or ()] for key, values in written.items()}
     if resolved := {key: [_meant(job, word) for word in filters[key]] for key in keys if key in filters}:
         call.set_parameter("filters", json.dumps(filters | resolved))

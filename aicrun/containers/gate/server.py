@@ -1,22 +1,121 @@
 """Serving the gate's clients. The watchdog imports this for the first of them."""
 
 import functools
+import re
 import resource
 import socket
+from http import HTTPStatus
 
 import h11
 
 from aicrun import trace
+from aicrun.containers import labels, neighbours
+from aicrun.containers.api import Answer, Denied
 from aicrun.containers.context import Context, Gate
-from aicrun.containers.gate import routes
-from aicrun.containers.gate.view import JobView
+from aicrun.containers.engine import Container
+from aicrun.containers.gate import containers, images, resources
+from aicrun.containers.gate.view import Hidden, JobView
 from aicrun.containers.gate.wire import Call
-from aicrun.containers.images.job_images import JobImages
+from aicrun.containers.images import pins
+from aicrun.containers.images.job_images import JobImages, NoSuchImage
 from aicrun.containers.images.store import Store
 from aicrun.containers.owner import Owner
+from aicrun.errors import Clash, Refusal, UsageError, describe
 from aicrun.gpus.inventory import inventory
 from aicrun.probe import Probe
 from aicrun.records.record import Record
+
+# MOVED:
+# Which requests the gate looks at. All others pass untouched.
+
+
+_FIXED = {
+    ("GET", "/containers/json"): resources.list_containers,
+    ("POST", "/containers/prune"): resources.prune,
+    ("POST", "/networks/create"): resources.create_network,
+    ("GET", "/networks"): resources.list_networks,
+    ("GET", "/networks/json"): resources.list_networks,
+    ("POST", "/networks/prune"): resources.prune,
+    ("POST", "/volumes/create"): resources.create_volume,
+    ("GET", "/volumes"): resources.list_volumes,
+    ("POST", "/volumes/prune"): resources.prune_volumes,
+}
+_CONTAINER = re.compile(r"/containers/+(.+?)/(attach/ws|\w+)", re.DOTALL)
+_NETWORK = re.compile(r"/networks/([^/]+)/?(\w*)")
+_BEYOND_THE_FENCE = re.compile(r"/(services/create|pods/(create|.*/start)|play/kube|kube/play|.*/(clone|restore))")
+_STATUSES: dict[type, HTTPStatus] = {
+    Hidden: HTTPStatus.NOT_FOUND,
+    NoSuchImage: HTTPStatus.NOT_FOUND,
+    Clash: HTTPStatus.CONFLICT,
+    Refusal: HTTPStatus.FORBIDDEN,
+    Denied: HTTPStatus.FORBIDDEN,
+    UsageError: HTTPStatus.BAD_REQUEST,
+}
+
+
+def serve_call(call: Call, view: JobView, job: JobImages) -> None:
+    try:
+        answer = _answer(call, view, job)
+        if answer is None:
+            if not call.is_answered:
+                call.pass_on()
+            return
+    except Exception as error:
+        if call.is_answered:
+            raise
+        answer = _refusal(error)
+    call.answer(answer._replace(body=pins.unpinned(answer.body)))
+
+
+def _answer(call: Call, view: JobView, job: JobImages) -> Answer | None:
+    if (call.method, call.path) == ("POST", "/containers/create"):
+        return images.create_container(call, view, job)
+    if call.path == "/containers/json":
+        images.resolve_filters(call, job, "ancestor")
+    if handler := _FIXED.get((call.method, call.path)):
+        return handler(call, view)
+    if call.method == "POST" and _BEYOND_THE_FENCE.fullmatch(call.path):
+        neighbours.check_call(f"POST {call.path}", view.owner)
+    if call.method == "DELETE" and call.path.startswith("/containers/"):
+        return containers.serve(call, view, call.path.removeprefix("/containers/"), "")
+    if call.method == "DELETE" and call.path.startswith("/volumes/"):
+        return resources.remove_volume(call, view)
+    if about := _CONTAINER.fullmatch(call.path):
+        return containers.serve(call, view, about[1], about[2])
+    if about := _NETWORK.fullmatch(call.path):
+        return resources.serve_network(call, view, about[1], about[2])
+    _use_engines_names(call, view)
+    return images.serve(call, job)
+
+
+def _use_engines_names(call: Call, view: JobView) -> None:
+    if call.path == "/commit" and (name := call.parameter("container")):
+        _replace(call, "container", view.container_name(name))
+        _blank_labels(call, view.container(name))
+    elif call.path == "/events":
+        resources.in_engines_names(call, view)
+    elif call.path == "/build" and (name := call.parameter("networkmode")):
+        _replace(call, "networkmode", view.network_name(name))
+
+
+def _blank_labels(call: Call, container: Container | None) -> None:
+    """An image keeps its container's labels, and whoever ran it would seem to run one of ours. None can be removed."""
+    ours = filter(labels.is_reserved, container.labels if container else ())
+    call.query += [("changes", f'LABEL {name}=""') for name in ours]
+
+
+def _replace(call: Call, name: str, value: str) -> None:
+    if value != call.parameter(name):
+        call.set_parameter(name, value)
+
+
+def _refusal(error: Exception) -> Answer:
+    """As an error of the API, which every client shows."""
+    trace.failure(error)
+    status = _STATUSES.get(type(error), HTTPStatus.INTERNAL_SERVER_ERROR)
+    said = " ".join(describe(error).splitlines())
+    said = said if isinstance(error, Hidden | NoSuchImage) else f"aicrun: {said}"
+    return Answer.of(status, {"message": said, "cause": said, "response": status})  # the last two are podman's
 
 
 class Server:
@@ -37,7 +136,7 @@ class Server:
         with trace.ignoring(OSError, ValueError, h11.ProtocolError):  # the client has left, or speaks no HTTP
             call = Call(client, gate.upstream)
             trace.event("serving", call.method, call.path)
-            routes.serve(call, view, _images_of(view))
+            serve_call(call, view, _images_of(view))
 
 
 @functools.cache

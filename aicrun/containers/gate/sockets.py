@@ -1,12 +1,15 @@
 """Which engines get a gate, and the folder that holds one exec's sockets."""
 
 import fcntl
+import json
 import os
 import re
+import select
 import socket
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from aicrun import programs, text, trace
 from aicrun.containers import scratch
@@ -127,3 +130,39 @@ def _remove(folder: Path, *, only_sockets: bool = False) -> None:
                 (path.rmdir if path.is_dir() and not path.is_symlink() else path.unlink)()
         if not is_needed:
             folder.rmdir()
+
+
+# MOVED:
+# What the gate tells its exec. The watchdog has no stderr of its own, since it may outlast whoever reads that.
+
+
+CLASH, NO_CLASH = "clash", "no clash"  # about a container that could not start, or now has
+SIBLINGS = "siblings"  # a container has been given the gate, and may create others at any time
+
+_CAPACITY = 1 << 16  # of a pipe, so that a read ends with a whole line
+_pipe: int | None = None
+
+
+class Notice(NamedTuple):
+    kind: str  # one of the above, or the level of a message
+    text: str = ""
+    about: str = ""
+
+
+def notify_through(pipe: int) -> None:
+    global _pipe
+    _pipe = pipe
+
+
+def notify(kind: str, text: str = "", about: str = "") -> None:
+    """In one write, so that threads do not mix. If exec has gone or stands still, it is dropped."""
+    while len(line := json.dumps(Notice(kind, text, about)).encode() + b"\n") > select.PIPE_BUF:
+        text = text[: len(text) // 2]
+    if _pipe is not None:
+        with trace.ignoring(OSError):
+            os.write(_pipe, line)
+
+
+def read_notices(pipe: int) -> Iterator[Notice]:
+    with trace.ignoring(BlockingIOError):
+        yield from (Notice(*json.loads(line)) for line in os.read(pipe, _CAPACITY).splitlines())

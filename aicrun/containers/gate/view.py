@@ -8,10 +8,10 @@ from aicrun.containers.api import Answer, Api, Denied
 from aicrun.containers.context import Gate
 from aicrun.containers.engine import Container
 from aicrun.containers.gate import names
-from aicrun.containers.gate.documents import Document
+from aicrun.containers.gate.specs import Document
+from aicrun.containers.neighbours import Resource
 from aicrun.containers.owner import Owner
 from aicrun.containers.request import BUILT_IN_NETWORKS
-from aicrun.containers.resources import Resource
 from aicrun.errors import AicrunError
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from aicrun import programs
 from aicrun.containers import share, squash
-from aicrun.containers.commands import launch
+from aicrun.containers.cli import launch
 from aicrun.containers.context import Context
 from aicrun.containers.engine import Engine, connection_variables, kind_of
 from aicrun.containers.gate import address

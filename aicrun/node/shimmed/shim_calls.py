@@ -56,12 +56,12 @@ def _without_record(name: str, argv: Sequence[str]) -> NoReturn:
 
 
 def _container(argv: list[str]) -> NoReturn:
-    from aicrun.containers.commands import launch, routing
+    from aicrun.containers.cli import launch
     from aicrun.containers.owner import Owner
 
     above = contexts.inherited()
     if not launch.is_container_command(argv):
-        programs.become(routing.with_gate_for_root(argv, above[1].gates) if above else argv, os.environ)
+        programs.become(launch.with_gate_for_root(argv, above[1].gates) if above else argv, os.environ)
     env = environment.changed(environment.without_shims())
     if above is None:  # PATH has travelled to another node or step, which owns other GPUs
         must_be_seen = launch.needs_gpus(argv) or launch.starts_existing(argv)

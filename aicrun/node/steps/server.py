@@ -15,7 +15,7 @@ from aicrun.records.verdict import Verdict
 from aicrun.runs import steps
 from aicrun.runs.steps import StepFolder, StepResult
 
-_LOADED_LATE = ("node.masking.choice", "containers.commands.launch")  # by an exec
+_LOADED_LATE = ("node.masking.choice", "containers.cli.launch")  # by an exec
 _KILLED = Verdict.cancelled("the step's exec was killed", signal.SIGKILL)
 
 

@@ -3,12 +3,17 @@
 import os
 import re
 import stat
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from aicrun import trace
+from aicrun.containers import labels
+from aicrun.containers.context import Gate
 from aicrun.containers.engine import EngineKind
+from aicrun.containers.guards import image
+from aicrun.errors import AicrunError
 from aicrun.probe import Probe
+from aicrun.records.record import Record
 
 SECURITY_OPTIONS = ("seccomp=unconfined", "apparmor=unconfined", "label=disable")
 _DRM, _NVIDIA, _NVIDIA_FIRST_CONTROL = 226, 195, 254
@@ -55,3 +60,43 @@ def _is_other_device(status: os.stat_result) -> bool:
     major, minor = os.major(status.st_rdev), os.minor(status.st_rdev)
     is_gpu = major == _DRM or (major == _NVIDIA and minor < _NVIDIA_FIRST_CONTROL)
     return stat.S_ISBLK(status.st_mode) or (stat.S_ISCHR(status.st_mode) and not is_gpu)
+
+
+# MOVED:
+# Whether the gate can make a confined container equal to a privileged one on this engine. Only trying tells.
+
+
+# Its own cgroup is the root of what it sees, and it may write there and in /sys.
+_TEST = """
+read place </proc/self/cgroup && [ "$place" = 0::/ ] &&
+read first </sys/fs/cgroup/cgroup.procs && [ "$first" = 1 ] &&
+[ -w /sys/fs/cgroup/cgroup.procs ] && [ -w /sys/kernel ]
+"""
+
+
+class _Outcome(NamedTuple):
+    passed: bool
+
+
+def trial_may_pass(gate: Gate) -> bool:
+    return gate.engine.kind == "docker" and os.path.exists("/sys/fs/cgroup/cgroup.controllers")
+
+
+def trial_has_passed(gate: Gate, record: Record, marks: Mapping[str, str]) -> bool:
+    """It is made once for an exec."""
+    outcome = record.try_read("confines", _Outcome)
+    if outcome is None:
+        outcome = _Outcome(_passes(gate, marks))
+        with trace.ignoring(OSError):
+            record.write("confines", outcome)
+    return outcome.passed
+
+
+def _passes(gate: Gate, marks: Mapping[str, str]) -> bool:
+    through_gate = gate.engine._replace(env={gate.variable: gate.address})
+    marks = {**marks, labels.FENCED: "yes", labels.CONFINED: "yes"}
+    with trace.ignoring(AicrunError):
+        image.make(gate.engine)
+        container = [*labels.as_options(marks), *image.options(gate.engine)]
+        return through_gate.call("run", *container, "/bin/sh", "-c", _TEST).code == 0
+    return False

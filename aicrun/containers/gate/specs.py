@@ -1,14 +1,89 @@
 """The body of Docker's create request, as an adapter round the fence."""
 
+import json
 import os
 from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
 from aicrun.containers import share
-from aicrun.containers.confinement import SECURITY_OPTIONS, Confinement
 from aicrun.containers.fence import Fence
-from aicrun.containers.gate.documents import Document, add, field, items, put, section, take
+from aicrun.containers.privileged import SECURITY_OPTIONS, Confinement
 from aicrun.containers.request import BUILT_IN_NETWORKS, Request, Volume, is_steering, resolved
 from aicrun.containers.share import Share
+from aicrun.errors import UsageError
+
+# MOVED:
+# JSON as the engine reads it: a key in any letter case, the last of several, and objects merged.
+#
+# The engine is sent what we have read, with one spelling of each key, so the two cannot differ on what it says.
+
+
+T = TypeVar("T")
+Document = dict[str, Any]
+
+
+def parse(body: bytes) -> Document:
+    """What follows the first value is ignored."""
+    try:
+        found, _ = json.JSONDecoder(object_pairs_hook=_merged).raw_decode(body.decode(errors="replace").lstrip())
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"cannot read the request as JSON: {error}.") from None
+    if not isinstance(found, dict):
+        raise UsageError("cannot read the request: expected a JSON object.")
+    return found
+
+
+def field(holder: Document, key: str, kind: type[T]) -> T:
+    """Its value, or an empty one. From now on it has this spelling, and a list or object can be changed in place."""
+    spellings = [name for name in holder if name.casefold() == key.casefold()]
+    value = _merged((key, holder.pop(name)) for name in spellings).get(key)
+    if value is not None and type(value) is not kind:
+        raise UsageError(f"cannot read the request: {key} has the wrong type.")
+    if value is not None:
+        holder[key] = value
+    return kind() if value is None else value
+
+
+def section(holder: Document, key: str) -> Document:
+    """An object, which is made if it is missing."""
+    holder[key] = found = field(holder, key, dict)
+    return found
+
+
+def items(holder: Document, key: str, kind: type[T]) -> list[T]:
+    found = field(holder, key, list)
+    if any(type(item) is not kind for item in found):
+        raise UsageError(f"cannot read the request: an item of {key} has the wrong type.")
+    return found
+
+
+def take(holder: Document, key: str, kind: type[T], is_taken: Callable[[T], bool]) -> None:
+    """Removes those items from a list."""
+    if found := items(holder, key, kind):
+        holder[key] = [item for item in found if not is_taken(item)]
+
+
+def add(holder: Document, key: str, more: Iterable[Any]) -> None:
+    """Appends those that the list lacks."""
+    present = field(holder, key, list)
+    if new := [item for item in more if item not in present]:
+        holder[key] = present + new
+
+
+def put(holder: Document, key: str, value: Any) -> None:
+    field(holder, key, type(value))
+    holder[key] = value
+
+
+def _merged(pairs: Iterable[tuple[str, Any]]) -> Document:
+    found: Document = {}
+    for key, value in pairs:
+        earlier = found.pop(key, None)
+        if isinstance(earlier, dict) and isinstance(value, dict):
+            value = _merged([*earlier.items(), *value.items()])
+        found[key] = value
+    return found
+
 
 Lookup = Callable[[str], str]  # from a name as the client has it to the engine's
 _NOT_THE_HOSTS = [
@@ -209,3 +284,113 @@ def _is_bind(mount: Document) -> bool:
 
 def _source_of(mount: Document) -> str:
     return field(mount, "Source", str)
+
+
+# MOVED:
+# The body of podman's own create request, as an adapter round the fence. It serves as DockerSpec does.
+
+
+class LibpodSpec:
+    def __init__(self, document: Document) -> None:
+        self.document = document
+        self.labels: dict[str, str] = section(document, "labels")
+        self.image = field(document, "image", str) or field(document, "rootfs", str)
+
+    def read(self, request: Request) -> None:
+        document = self.document
+        for key in ("devices", "host_device_list"):
+            take(document, key, dict, lambda device: request.device(field(device, "path", str)))
+        take(document, "device_cgroup_rule", dict, lambda rule: request.cgroup_rule(_written(rule)))
+        take(
+            document, "mounts", dict, lambda m: request.mount(field(m, "type", str) or "bind", field(m, "source", str))
+        )
+        take(document, "groups", str, request.group)
+        request.annotations(field(document, "annotations", dict))
+        if request.runtime(field(document, "oci_runtime", str)):
+            del document["oci_runtime"]
+        request.placement(
+            restart=field(document, "restart_policy", str),
+            cgroup_parent=field(document, "cgroup_parent", str),
+            cgroup_namespace=field(field(document, "cgroupns", dict), "nsmode", str),
+        )
+        request.privileged = field(document, "privileged", bool)
+        env = section(document, "env")
+        request.variables({name: str(env.pop(name)) for name in list(env) if is_steering(name)})
+
+    def apply(self, decided: Fence) -> None:
+        self._add_devices([*decided.devices, *(f"nvidia.com/gpu={uuid}" for uuid in decided.uuids)])
+        add(self.document, "groups", map(str, decided.gids))
+        if decided.devices and not decided.gids:  # in a user namespace only the user's own groups open the GPUs
+            section(self.document, "annotations")["run.oci.keep_original_groups"] = "1"
+        section(self.document, "env").update(decided.env)
+        put(self.document, "privileged", decided.privileged)
+
+    def confine(self, confinement: Confinement) -> None:
+        freedoms = {"cap_add": ["ALL"], "cap_drop": [], "unmask": ["ALL"], "selinux_opts": ["disable"]}
+        for key, value in {**freedoms, "seccomp_profile_path": "unconfined", "apparmor_profile": "unconfined"}.items():
+            put(self.document, key, value)
+        self._add_devices(path for path in confinement.devices if ":" not in path)
+        add(self.document, "device_cgroup_rule", map(_structured, confinement.rules))
+
+    def limit(self, ours: Share) -> None:
+        cpu, memory = (section(section(self.document, "resource_limits"), key) for key in ("cpu", "memory"))
+        cpus, nodes = (share.numbers(field(cpu, key, str)) for key in ("cpus", "mems"))
+        sizes = (field(memory, key, int) for key in ("limit", "swap", "reservation"))
+        granted = ours.narrowed(Share(cpus, nodes, *sizes))
+        cpu |= {"cpus": share.listed(granted.cpus), "mems": share.listed(granted.nodes)}
+        limits = {"limit": granted.memory, "swap": granted.with_swap, "reservation": granted.reserved}
+        memory |= {key: value for key, value in limits.items() if value}
+
+    def binds(self) -> dict[str, str]:
+        return {_target_of(mount): field(mount, "source", str) for mount in items(self.document, "mounts", dict)}
+
+    def volumes(self) -> list[Volume]:
+        """One with options for its driver is left for podman to create."""
+        plain = (v for v in items(self.document, "volumes", dict) if "volume-opt" not in str(field(v, "Options", list)))
+        return [Volume(name) for volume in plain if (name := field(volume, "Name", str))]
+
+    def bind(self, source: str, target: str, *, recursive: bool = True) -> None:
+        take(self.document, "mounts", dict, lambda mount: _target_of(mount) == target)
+        options = ["rbind" if recursive else "bind"]
+        add(self.document, "mounts", [{"type": "bind", "source": source, "destination": target, "options": options}])
+
+    def variables(self) -> dict[str, str]:
+        return field(self.document, "env", dict)
+
+    def set_variable(self, name: str, value: str) -> None:
+        section(self.document, "env")[name] = value
+
+    @property
+    def has_host_network(self) -> bool:
+        return field(field(self.document, "netns", dict), "nsmode", str) == "host"
+
+    def resolve(self, container: Lookup, network: Lookup) -> None:
+        for namespace in (field(self.document, key, dict) for key in ("netns", "pidns", "ipcns")):
+            if field(namespace, "nsmode", str) == "container":
+                namespace["value"] = container(field(namespace, "value", str))
+        networks = field(self.document, "Networks", dict)
+        for name in list(networks):
+            networks[network(name)] = networks.pop(name) or {}
+
+    def answer_to(self, alias: str) -> None:
+        for name, network in field(self.document, "Networks", dict).items():
+            if name not in BUILT_IN_NETWORKS:
+                add(network, "aliases", [alias])
+
+    def _add_devices(self, paths: Iterable[str]) -> None:
+        add(self.document, "devices", ({"path": path} for path in paths))
+
+
+def _target_of(mount: Document) -> str:
+    return os.path.normpath(field(mount, "destination", str))
+
+
+def _written(rule: Document) -> str:
+    major, minor = (field(rule, key, int) if key in map(str.lower, rule) else -1 for key in ("major", "minor"))
+    return f"{field(rule, 'type', str) or 'a'} {major}:{minor} rwm".replace("-1", "*")
+
+
+def _structured(rule: str) -> Document:
+    kind, numbers, access = rule.split()
+    major = numbers.partition(":")[0]
+    return {"allow": True, "type": kind, "access": access} | ({} if major == "*" else {"major": int(major)})

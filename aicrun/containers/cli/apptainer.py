@@ -6,8 +6,8 @@ Their containers are our descendants, so they need no guard. They see the host's
 import re
 
 from aicrun import options
-from aicrun.containers.commands import docker, grammars
-from aicrun.containers.commands.prefix import Command
+from aicrun.containers.cli import docker, parsing
+from aicrun.containers.cli.parsing import Command
 from aicrun.containers.owner import Launch, Owner
 from aicrun.containers.request import Request, is_steering
 from aicrun.errors import Refusal
@@ -18,11 +18,11 @@ VERBS = ("exec", "run", "shell", "test", "instance")
 
 
 def prepare(command: Command, owner: Owner) -> Launch:
-    leading, rest = grammars.APPTAINER.scan(command.arguments)
+    leading, rest = parsing.APPTAINER.scan(command.arguments)
     verb = rest[:2] if rest[:2] in (["instance", "start"], ["instance", "run"]) else rest[:1]
     if not verb or verb[0] not in VERBS or verb == ["instance"]:
         return Launch(command.with_arguments(command.arguments))
-    given, image_on = grammars.APPTAINER_EXEC.scan(rest[len(verb) :])
+    given, image_on = parsing.APPTAINER_EXEC.scan(rest[len(verb) :])
     if options.has(given, "help"):
         return Launch(command.with_arguments(command.arguments))
     if not image_on:

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from aicrun import messages, options, programs
 from aicrun.containers import context as contexts
-from aicrun.containers.commands import docker, grammars, prefix
+from aicrun.containers.cli import docker, parsing
 from aicrun.containers.images import archive, claims, freeing
 from aicrun.containers.images.job_images import JobImages, NoSuchImage
 from aicrun.containers.images.store import Store
@@ -41,7 +41,7 @@ def action_of(words: Sequence[str]) -> tuple[str, list[str]]:
 
 
 def serve(*argv: str) -> int:
-    command, above = prefix.split(argv, ("docker", "podman")), contexts.inherited()
+    command, above = parsing.find_command(argv, ("docker", "podman")), contexts.inherited()
     if not (command and above):
         raise Refusal("the exec that this command belongs to has ended.")
     record, context = above
@@ -50,7 +50,7 @@ def serve(*argv: str) -> int:
     job = JobImages(Store(docker.engine_of(command, leading)), owner)
     action, arguments = action_of([*verb, *arguments])
     job.follow_unseen_changes()
-    if action == "rmi" and options.has(grammars.IMAGE_REMOVE.scan_mixed(arguments)[0], "platform"):
+    if action == "rmi" and options.has(parsing.IMAGE_REMOVE.scan_mixed(arguments)[0], "platform"):
         return 0 if freeing.spares(job, freeing.PLATFORMS) else _run(argv)[0]
     if action == "rmi":
         return _remove(job, arguments)
@@ -102,7 +102,7 @@ def _run(argv: Sequence[str], *, listens: bool = False) -> tuple[int, str]:
 
 
 def _remove(job: JobImages, arguments: list[str]) -> int:
-    given, words = grammars.IMAGE_REMOVE.scan_mixed(arguments)
+    given, words = parsing.IMAGE_REMOVE.scan_mixed(arguments)
     if options.has(given, "all"):
         return _print(freeing.prune(job, {}, tagged_too=True))
     force, code = options.has(given, "force"), 0 if words else 1
@@ -116,7 +116,7 @@ def _remove(job: JobImages, arguments: list[str]) -> int:
 
 
 def _prune(job: JobImages, arguments: list[str]) -> int:
-    given, _ = grammars.IMAGE_PRUNE.scan_mixed(arguments)
+    given, _ = parsing.IMAGE_PRUNE.scan_mixed(arguments)
     if not (options.has(given, "force") or _is_confirmed()):
         return 0
     filters: dict[str, list[str]] = {}
@@ -128,7 +128,7 @@ def _prune(job: JobImages, arguments: list[str]) -> int:
 
 def _prune_all(job: JobImages, client: list[str], arguments: list[str]) -> int:
     """Do a `system prune` kind by kind, since the client's own would take others' images and the build cache."""
-    given, _ = grammars.IMAGE_PRUNE.scan_mixed(arguments)
+    given, _ = parsing.IMAGE_PRUNE.scan_mixed(arguments)
     if not (options.has(given, "force") or _is_confirmed()):
         return 0
     filters = [f"--filter={value}" for value in docker.values(given, "filter")]

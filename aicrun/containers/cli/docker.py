@@ -1,0 +1,320 @@
+"""Docker's and podman's command lines, as an adapter round the fence."""
+
+import csv
+from collections.abc import Callable, Iterator, Sequence
+
+from aicrun import messages, options, programs
+from aicrun.containers import daemon, labels, neighbours, share
+from aicrun.containers.cli import parsing
+from aicrun.containers.cli.parsing import Command
+from aicrun.containers.engine import Container, Engine, connection_variables, kind_of
+from aicrun.containers.fence import Fence
+from aicrun.containers.images.job_images import JobImages
+from aicrun.containers.images.store import Store
+from aicrun.containers.owner import Launch, Owner
+from aicrun.containers.request import Request, Volume, is_steering
+from aicrun.errors import REFUSED, Refusal
+from aicrun.options import Grammar, Option
+
+CREATING = ("run", "create")
+_LIMITS = ("cpuset-cpus", "cpuset-mems", "memory", "memory-swap", "memory-reservation")
+_BEYOND_THE_FENCE = (
+    *("kube play", "play kube", "pod create", "pod start", "pod restart", "pod clone"),
+    *("container clone", "container restore", "container runlabel", "service create", "stack deploy"),
+)
+
+
+def split(command: Command) -> tuple[list[Option], list[str], list[str]]:
+    """Global options, the words of the verb, and the verb's arguments."""
+    leading, rest = (parsing.PODMAN if command.name == "podman" else parsing.DOCKER).scan(command.arguments)
+    length = 2 if rest[:1] in (["container"], ["network"], ["volume"], ["system"]) else 1
+    return leading, rest[:length], rest[length:]
+
+
+def engine_of(command: Command, leading: Sequence[Option] = (), program: str = "") -> Engine:
+    program = program or command.program
+    path = programs.find(program, command.env.get("PATH")) or program
+    argv, kind = (*command.sudo, path, *options.words(leading)), kind_of(path)
+    return Engine(kind, argv, connection_variables(command.env), rootless=kind == "podman" and not command.as_root)
+
+
+def prepare(command: Command, head: list[str], engine: Engine, owner: Owner) -> Launch:
+    """`head` is the global options and the verb, as they are to be."""
+    _, verb, arguments = split(command)
+    name = " ".join(verb).removeprefix("container ")
+    detaches = False
+    if name in CREATING:
+        arguments, detaches = _create(command, name, arguments, engine, owner)
+    elif name == "exec":
+        given, rest = parsing.EXEC.scan(arguments)
+        target = neighbours.find(engine, rest[:1], owner)
+        for container in target:
+            neighbours.judge(engine, container, "enter", owner)
+        arguments = [*entering(command, given, target, owner), *rest]
+    elif name in _LIFECYCLE_VERBS:
+        return _change_containers(engine, name, arguments, owner, lambda words: command.with_arguments([*head, *words]))
+    elif name in _RESOURCE_VERBS:
+        return _change_resources(engine, name, arguments, owner, lambda words: command.with_arguments(head + words))
+    elif (spoken := " ".join([*verb, *arguments][:2])) in _BEYOND_THE_FENCE:
+        neighbours.check_call(f"{command.name} {spoken}", owner)
+    return Launch(command.with_arguments([*head, *arguments]), detaches)
+
+
+def _create(command: Command, verb: str, arguments: list[str], engine: Engine, owner: Owner) -> tuple[list[str], bool]:
+    given, image_on = parsing.RUN.scan(arguments)
+    if options.has(given, "help"):
+        return arguments, False
+    if not image_on:
+        raise Refusal(f"`{command.name} {verb}` names no image.")
+    detaches = owner.direct and (verb == "create" or options.has(given, "detach"))
+    marks = dict(value.partition("=")[::2] for value in values(given, "label"))
+    given = [o for o in given if not (o.name == "label" and labels.is_reserved((o.value or "").partition("=")[0]))]
+
+    decided, added = None, []
+    if not owner.exempts(marks, f"the container from {image_on[0]}"):
+        request = _request_for(image_on[0], engine, owner)
+        given = _read(command, given, request)
+        decided = owner.decide(request, engine)
+        if engine.rootless and decided.gids:
+            given = [o for o in given if (o.name, o.value) != ("group-add", "keep-groups")]
+        if request.privileged and not decided.privileged:
+            given = [o for o in given if o.name != "privileged"]
+        added = fence_options(decided, engine)
+        if confinement := owner.confinement(decided):
+            added = list(dict.fromkeys(added + confinement.options(engine.kind)))
+        if ours := owner.share_on(engine):
+            added += _limit_options(ours, given)
+            given = [o for o in given if o.name not in _LIMITS]
+    if name := options.last(given, "name"):
+        neighbours.free_name(engine, name, owner)
+    owner.before_create(engine, gpus=bool(decided and decided.gpus))
+    use_volumes(engine, given, owner)
+    marks = owner.labels_for(decided, detaches=detaches)
+    if name and detaches and owner.gate and not owner.sees_later_calls():
+        marks[labels.FENCED] = "fixed"
+    added += labels.as_options(marks)
+    if owner.record and not owner.gate and options.last(given, "pull") not in ("always", "newer"):
+        image_on[0] = JobImages(Store(engine), owner).name_to_run(image_on[0])
+    return [*added, *options.words(given), *image_on], detaches
+
+
+def _request_for(image: str, engine: Engine, owner: Owner) -> Request:
+    request = daemon.request_on(engine)
+    request.offered = owner.direct
+    if owner.record and owner.machine.total and not owner.gate:  # The gate looks for itself, also after a pull.
+        request.toolkit.update(Store(engine).toolkit_variables(image))
+    return request
+
+
+def _read(command: Command, given: list[Option], request: Request) -> list[Option]:
+    """Fill in the request, and return the options that are none of its business."""
+    request.privileged = options.has(given, "privileged")
+    restart, parent, namespace = (options.last(given, name) or "" for name in ("restart", "cgroup-parent", "cgroupns"))
+    request.placement(restart=restart, cgroup_parent=parent, cgroup_namespace=namespace)
+    request.annotations(dict(value.partition("=")[::2] for value in values(given, "annotation")))
+    inherited = ["*"] if options.has(given, "env-host") else []
+    request.variables(command.variables(values(given, "env-file"), inherited + values(given, "env")))
+    readers: dict[str, Callable[[str], bool]] = {
+        "device": request.device,
+        "volume": lambda spec: ":" in spec and request.bind(spec),
+        "mount": lambda spec: request.mount(*mount_of(spec)),
+        "device-cgroup-rule": request.cgroup_rule,
+        "gpus": request.gpus,
+        "runtime": request.runtime,
+        "group-add": request.group,
+        "env": lambda entry: is_steering(entry.partition("=")[0]),
+    }
+    return [o for o in given if not (o.name in readers and readers[o.name](o.value or ""))]
+
+
+def _limit_options(ours: share.Share, given: list[Option]) -> list[str]:
+    cpus, nodes, *sizes = (options.last(given, name) or "" for name in _LIMITS)
+    granted = ours.narrowed(share.Share(share.numbers(cpus), share.numbers(nodes), *map(share.size, sizes)))
+    written = (share.listed(granted.cpus), share.listed(granted.nodes), *granted[2:])
+    return [f"--{name}={value}" for name, value in zip(_LIMITS, written, strict=True) if value]
+
+
+def entering(command: Command, given: list[Option], found: list[Container], owner: Owner) -> list[str]:
+    """The options of an `exec` into a container, with its masks in that container's numbers."""
+    variables = command.variables(values(given, "env-file"), values(given, "env"))
+    env = owner.masks_within(found[0], variables) if found else {}
+    if owner.gate:  # it translates them, and a second time would be wrong. Only a refusal's exit code is ours to give
+        return options.words(given)
+    kept = [o for o in given if not (o.name == "env" and (o.value or "").partition("=")[0] in env)]
+    return [*(f"--env={name}={value}" for name, value in env.items()), *options.words(kept)]
+
+
+def fence_options(decided: Fence, engine: Engine) -> list[str]:
+    found = [f"--device={device}" for device in decided.devices]
+    if engine.kind == "podman":
+        found += [f"--device=nvidia.com/gpu={uuid}" for uuid in decided.uuids]
+    elif decided.uuids:  # Docker reads the value as CSV, so the quotes belong to it
+        fields = {"device": decided.uuids, "capabilities": decided.capabilities}
+        found.append("--gpus=" + ",".join(f'"{key}={",".join(items)}"' for key, items in fields.items() if items))
+    # In a user namespace the host's GIDs mean nothing, but the user's own groups can be kept.
+    groups = ["keep-groups"] if engine.rootless and decided.gids else decided.gids
+    return [*found, *(f"--group-add={g}" for g in groups), *(f"--env={k}={v}" for k, v in decided.env.items())]
+
+
+def values(given: Sequence[Option], name: str) -> list[str]:
+    return [option.value or "" for option in given if option.name == name]
+
+
+def mount_of(spec: str) -> tuple[str, str]:
+    """Return the type and the source in a value of --mount."""
+    fields = dict(mount_fields(spec))
+    return fields.get("type", "").lower(), fields.get("source", "")
+
+
+# MOVED:
+# The verbs that act on containers which exist, such as stop and rm.
+
+
+_LIFECYCLE_VERBS = (*neighbours.ENDING, "restart", "pause", "rename", "start")
+_SELECTING = ("all", "latest", "filter")
+
+
+def _change_containers(
+    engine: Engine, verb: str, arguments: list[str], owner: Owner, command: Callable[[list[str]], list[str]]
+) -> Launch:
+    """Leave out the containers that are not this job's to touch. `command` gives the line for some arguments."""
+    if owner.record is None or (owner.gate and verb in neighbours.ENDING):
+        return Launch(command(arguments))
+    given, names = (parsing.REMOVE if verb in neighbours.REMOVING else parsing.LIFECYCLE).scan_mixed(arguments)
+    targets = (names[:1] if verb == "rename" else names) or _selected(engine, verb, given)
+    found = neighbours.find(engine, targets, owner)
+    # `docker rm -f $(docker ps -aq)` means the users' containers, not the guards.
+    spared = [container for container in found if labels.GUARD in container.labels]
+    refusals = []
+    for container in [container for container in found if container not in spared]:
+        try:
+            if not _is_allowed(engine, container, verb, given, owner):
+                spared.append(container)
+        except Refusal as refusal:
+            refusals.append(refusal)
+            spared.append(container)
+    if not spared:
+        return Launch(command(arguments))
+    kept = [word for word in targets if not any(container.is_meant_by(word) for container in spared)]
+    if refusals and not kept:
+        raise Refusal(*dict.fromkeys(line for refusal in refusals for line in refusal.args))
+    for reason in refusals:
+        messages.error(reason.args[0])
+    argv = command([*options.words(o for o in given if o.name not in _SELECTING), *kept]) if kept else ["true"]
+    return Launch(["/bin/sh", "-c", f'"$@"; exit {REFUSED}', "sh", *argv] if refusals else argv)
+
+
+def _selected(engine: Engine, verb: str, given: list[Option]) -> list[str]:
+    """Return the ids that podman's --all, --latest and --filter stand for."""
+    if not any(option.name in _SELECTING and option.enabled for option in given):
+        return []
+    which = [] if verb in ("kill", "pause") else ["--all"]
+    narrowing = [f"--{o.name}={o.value or 'true'}" for o in given if o.name in ("latest", "filter")]
+    return engine.answer("ps", *which, *narrowing, "--quiet", "--no-trunc").split()
+
+
+def _is_allowed(engine: Engine, container: Container, verb: str, given: list[Option], owner: Owner) -> bool:
+    """Return False if it is passed over, and raise Refusal if the command is to fail."""
+    if verb not in neighbours.ENDING:
+        neighbours.judge(engine, container, verb, owner)
+        return True
+    if verb in neighbours.REMOVING and not options.has(given, "volumes"):
+        neighbours.remember_anonymous([container], owner)
+    return not neighbours.passes_over(engine, container, verb, owner, force=options.has(given, "force"))
+
+
+# MOVED:
+# The verbs that create and remove networks and volumes, and the prunes. A gate does most of this by itself.
+
+
+_RESOURCE_VERBS = (
+    *(f"{kind} {verb}" for kind in ("network", "volume") for verb in ("create", "rm", "remove", "prune")),
+    *("prune", "system prune"),
+)
+_REMOVE = Grammar("rm", valued="t|time", flags="a|all f|force h|help i|ignore")
+_PRUNE = Grammar("prune", valued="filter", flags="a|all build dry-run external f|force h|help volumes")
+Line = Callable[[list[str]], list[str]]  # from the verb's arguments to the whole command line
+
+
+def _change_resources(engine: Engine, verb: str, arguments: list[str], owner: Owner, line: Line) -> Launch:
+    if verb == "network create":
+        return Launch(line([*labels.as_options(_labels_of_network(engine, owner)), *arguments]))
+    if owner.gate:
+        return Launch(line(arguments))
+    if verb == "volume create":
+        return Launch(line([*labels.as_options(labels.kept(owner.context.labels)), *arguments]))
+    if verb.endswith("prune"):
+        return Launch(line(_prune(engine, verb, arguments, owner)))
+    return Launch(_remove(engine, "volume" if verb.startswith("volume") else "network", arguments, owner, line))
+
+
+def _labels_of_network(engine: Engine, owner: Owner) -> dict[str, str]:
+    """One that exec's own command creates is meant to stay."""
+    if owner.direct:
+        return labels.kept(owner.context.labels) | ({labels.FENCED: "yes"} if owner.gate else {})
+    owner.before_create(engine, gpus=False, networks=True)
+    return owner.labels_for(None, detaches=False)
+
+
+def _remove(engine: Engine, kind: neighbours.ResourceKind, arguments: list[str], owner: Owner, line: Line) -> list[str]:
+    if owner.record is None:
+        return line(arguments)
+    given, names = _REMOVE.scan_mixed(arguments)
+    if options.has(given, "all"):
+        names = engine.ids(kind=kind)
+    spared = [
+        found
+        for found in neighbours.find_resources(engine, kind, names)
+        if neighbours.passes_over_resource(engine, found, owner)
+    ]
+    if not spared:
+        return line(arguments)
+    kept = [word for word in names if not any(resource.is_meant_by(word) for resource in spared)]
+    return line([*options.words(o for o in given if o.name != "all"), *kept]) if kept else ["true"]
+
+
+def _prune(engine: Engine, verb: str, arguments: list[str], owner: Owner) -> list[str]:
+    """Return the arguments for the pass that takes the job's own. If no question is asked, make the others here."""
+    given, _ = _PRUNE.scan_mixed(arguments)
+    filters = [option for option in given if option.name == "filter"]
+    keys = {(option.value or "").partition("=")[0] for option in filters}
+    kinds = {"prune": ["container"], "system prune": ["container", "network"]}.get(verb, verb.split()[:1])
+    kinds += ["volume"] if options.has(given, "volumes") else []
+    if owner.record and "container" in kinds:
+        neighbours.remember_anonymous(engine.containers(f"{labels.SCOPE}={owner.context.scopes[0]}"), owner)
+    for kind in kinds if owner.record and options.has(given, "force") else ():
+        passes = neighbours.prune_filters(engine, kind, keys, owner)
+        # `system prune` would free the anonymous volumes of its containers too late.
+        for key, value in passes if verb == "system prune" else passes[:-1]:
+            own = options.words(filters) if verb == "system prune" else arguments
+            print(engine.answer(kind, "prune", "--force", f"--filter={key}={value}", *own), end="", flush=True)
+        if kind == "volume":
+            neighbours.prune_unlabelled_volumes(engine, keys, owner)
+    return [f"--filter=label={labels.SCOPE}={owner.context.scopes[0]}", *arguments]
+
+
+def use_volumes(engine: Engine, given: list[Option], owner: Owner) -> None:
+    """Do for the volumes that the options of `run` name what the gate would do."""
+    if owner.record and not owner.gate:
+        neighbours.use_volumes(engine, _named_volumes(given), labels.kept(owner.context.labels), owner)
+
+
+def _named_volumes(given: list[Option]) -> Iterator[Volume]:
+    for option in given:
+        if option.name == "volume":
+            yield from Volume.in_bind(option.value or "", options.last(given, "volume-driver") or "")
+        elif option.name == "mount":
+            pairs = mount_fields(option.value or "")
+            fields = dict(pairs)
+            settings, marks = (
+                dict(value.partition("=")[::2] for key, value in pairs if key == wanted)
+                for wanted in ("volume-opt", "volume-label")
+            )
+            if fields.get("type", "volume") == "volume" and fields.get("source"):
+                yield Volume(fields["source"], fields.get("volume-driver", ""), settings, marks)
+
+
+def mount_fields(spec: str) -> list[tuple[str, str]]:
+    """Return the keys and values of --mount, which is a line of CSV."""
+    fields = (field.partition("=") for field in next(csv.reader([spec.replace("\n", " ").replace("\r", " ")]), []))
+    return [("source" if key.lower() == "src" else key.lower(), value) for key, _, value in fields]

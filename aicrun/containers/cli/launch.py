@@ -1,0 +1,140 @@
+"""Sending a command line's client through the gate, however it has named the engine that stands behind that."""
+
+import os
+import socket
+from collections.abc import Sequence
+from importlib.util import find_spec
+from typing import NamedTuple
+
+from aicrun import options, programs, trace
+from aicrun.containers import neighbours, shims
+from aicrun.containers.cli import docker, images, parsing
+from aicrun.containers.cli.parsing import Command
+from aicrun.containers.context import Gate
+from aicrun.containers.engine import Engine
+from aicrun.containers.gate import address, builders
+from aicrun.containers.owner import Launch, Owner
+from aicrun.errors import AicrunError
+from aicrun.options import Option
+
+
+class Route(NamedTuple):
+    gate: Gate | None
+    leading: list[str]  # the client's global options
+    changes: dict[str, str | None]  # to its environment
+
+
+def to_engine(leading: Sequence[Option]) -> Route:
+    ungated = address.ungated(os.environ)
+    return Route(None, options.words(leading), {name: ungated.get(name) for name in (address.DOCKER, address.PODMAN)})
+
+
+def _choose_route(command: Command, leading: Sequence[Option], engine: Engine, gates: Sequence[Gate]) -> Route:
+    """Podman's client does most of its work without a socket, so its adapter does without the gate."""
+    fitting = (gate for gate in gates if gate.variable == address.DOCKER and engine.kind == "docker")
+    gate = next((gate for gate in fitting if _is_same(engine.endpoint(), gate.upstream) and _wake(gate)), None)
+    if gate is None or (command.sudo and not command.as_root):  # another user cannot enter its folder
+        return to_engine(leading)
+    kept = [option for option in leading if option.name not in ("host", "context")]
+    is_said = command.before or len(kept) < len(leading)  # sudo and env may drop the variable
+    words = [*([f"--host={gate.address}"] if is_said else []), *options.words(kept)]
+    return Route(gate, words, address.diversion(gate.variable, gate.address, os.environ))
+
+
+def with_gate_for_root(argv: Sequence[str], gates: Sequence[Gate]) -> list[str]:
+    """`sudo ./test.sh` gets the gate's variable, if sudo allows `env`."""
+    gate = next((gate for gate in gates if _is_same(gate.upstream, address.DEFAULT_SOCKET)), None)
+    with trace.ignoring(AicrunError):
+        given, command = parsing.SUDO.scan(argv[1:])
+        if gate and parsing.runs_as_root(given) and any(map(_may_use_engine, command)):
+            assignment = ["env", f"{gate.variable}={gate.address}"]
+            # Asking first spares the admin a report. Only trying tells whether it would want a password.
+            if all(programs.call([argv[0], "-n", *how, *assignment, "true"]).code == 0 for how in (["-l"], [])):
+                return [argv[0], *options.words(given), *assignment, *command]
+    return list(argv)
+
+
+def _may_use_engine(word: str) -> bool:
+    name = os.path.basename(word)
+    is_own = "/" in word and not word.startswith(shims.SYSTEMS) and os.path.isfile(word) and os.access(word, os.X_OK)
+    return is_own or name in shims.RUNNERS or name.startswith("python")
+
+
+def _is_same(endpoint: str, other: str) -> bool:
+    paths = address.path_of(endpoint), address.path_of(other)
+    return endpoint == other or (all(paths) and os.path.realpath(paths[0]) == os.path.realpath(paths[1]))
+
+
+def _wake(gate: Gate) -> bool:
+    """Have the gate load its code while the guard starts. Return False if it is not there, or has lost its library."""
+    if find_spec("h11") is None:
+        return False
+    with trace.ignoring(OSError), socket.socket(socket.AF_UNIX) as link:
+        link.connect(gate.path)
+        return True
+    return False
+
+
+# MOVED:
+# Handing a command line to the adapter for its program.
+
+
+def prepare(argv: Sequence[str], owner: Owner) -> Launch | None:
+    """The fenced command, with its guard ready. None if this is no container command."""
+    command = parsing.find_command(argv, shims.CONTAINER_PROGRAMS)
+    if command is None:
+        return None
+    if command.name in ("apptainer", "singularity"):
+        from aicrun.containers.cli import apptainer
+
+        return apptainer.prepare(command, owner)
+    leading, verb, arguments = _words_of(command)
+    engine = docker.engine_of(command, leading, program="docker" if command.name == "docker-compose" else "")
+    gates = owner.context.gates if owner.record else ()
+    if builders.saves_address([*verb, *arguments]):
+        route = to_engine(leading)
+    else:
+        route = _choose_route(command, leading, engine, gates)
+    owner.gate = route.gate
+    if verb == ["compose"]:
+        from aicrun.containers.cli import compose
+
+        head = route.leading if command.name == "docker-compose" else [*route.leading, *verb]
+        launch = compose.prepare(command, head, arguments, engine, owner)
+    else:
+        launch = docker.prepare(command, [*route.leading, *verb], engine, owner)
+        if owner.record and not route.gate and images.action_of([*verb, *arguments])[0]:
+            launch = launch._replace(argv=programs.myself("_images", *launch.argv))
+    gate = route.gate
+    if gate and "BUILDX_BUILDER" not in command.env and (builder := builders.chosen(command.env, gate.upstream)):
+        route.changes["BUILDX_BUILDER"] = builder
+    return launch._replace(changes={**route.changes, **launch.changes})
+
+
+def is_container_command(argv: Sequence[str]) -> bool:
+    return parsing.find_command(argv, shims.CONTAINER_PROGRAMS) is not None
+
+
+def needs_gpus(argv: Sequence[str]) -> bool:
+    """`docker exec` or `compose down` must not queue for the GPUs that their own container holds."""
+    command = parsing.find_command(argv, ("docker", "podman", "docker-compose"))
+    if command is None:
+        return True
+    _, verb, arguments = _words_of(command)
+    if verb == ["compose"]:
+        from aicrun.containers.cli import compose
+
+        return any(word in compose.CREATING for word in parsing.COMPOSE.scan(arguments)[1][:1])
+    return verb in (["run"], ["create"], ["container", "run"], ["container", "create"])
+
+
+def starts_existing(argv: Sequence[str]) -> bool:
+    command = parsing.find_command(argv, ("docker", "podman"))
+    return command is not None and any(word in neighbours.STARTING for word in docker.split(command)[1])
+
+
+def _words_of(command: parsing.Command) -> tuple[list[options.Option], list[str], list[str]]:
+    """Global options, the verb, and its arguments. The program docker-compose is a verb by itself."""
+    if command.name == "docker-compose":
+        return [], ["compose"], command.arguments
+    return docker.split(command)

@@ -1,0 +1,210 @@
+"""Requests about networks. Two jobs' containers on one network would answer to the same names."""
+
+import json
+from collections.abc import Callable, Iterable
+from http import HTTPStatus
+from ipaddress import ip_network
+from typing import Any, NoReturn
+
+from aicrun import locks, text, trace
+from aicrun.containers import labels, neighbours
+from aicrun.containers.api import Answer
+from aicrun.containers.engine import Container
+from aicrun.containers.gate import names, sockets, specs
+from aicrun.containers.gate.specs import Document
+from aicrun.containers.gate.view import Hidden, JobView, as_listed, labels_of
+from aicrun.containers.gate.wire import Call
+from aicrun.containers.neighbours import Resource
+from aicrun.errors import Clash, Refusal
+
+# MOVED:
+# Requests about many containers, networks or volumes at once: listing and pruning.
+
+
+Filters = dict[str, list[str]]
+
+
+def list_containers(call: Call, view: JobView) -> Answer:
+    """Whoever asks by name means their own. Other lists lack only what is hidden from the job."""
+    filters = in_engines_names(call, view)
+    limit = call.parameter("limit")
+    latest = int(limit) if text.is_number(limit) and int(limit) else None
+    if latest:  # `docker ps -l`, where the latest may be one that is left out
+        call.set_parameter("limit", None)
+        call.set_parameter("all", "1")
+    only_own = "name" in filters or latest
+
+    def is_hidden(entry: Document) -> bool:
+        return bool(only_own and view.owner.is_foreign(labels_of(entry))) or view.hides(as_listed(entry))
+
+    return _without(call.send(), is_hidden, view, latest)
+
+
+def list_networks(call: Call, view: JobView) -> Answer:
+    in_engines_names(call, view)
+    return _without(call.send(), view.hides_network, view)
+
+
+def prune(call: Call, view: JobView) -> Answer:
+    """Prune containers, networks or volumes, as far as they are the job's."""
+    filters, reports, kind = filters_of(call), [], call.path.split("/")[1].removesuffix("s")
+    if kind == "container":
+        ours = (c for scope in view.scopes for c in view.listed(label=[f"{labels.SCOPE}={scope}"]))
+        neighbours.remember_anonymous(view.inspected(ours), view.owner)
+    for key, value in neighbours.prune_filters(view.gate.engine, kind, filters, view.owner):
+        call.set_parameter("filters", json.dumps(filters | {key: [*filters.get(key, ()), value]}))
+        if not (answer := call.send()).is_ok:
+            return answer
+        reports.append(answer.json())
+    return view.unmapped(Answer.of(answer.status, summed(reports)))
+
+
+def _without(answer: Answer, is_hidden: Callable[[Document], bool], view: JobView, most: int | None = None) -> Answer:
+    if answer.is_ok:
+        shown = [entry for entry in answer.json() or () if not is_hidden(entry)]
+        answer = answer._replace(body=json.dumps(shown[:most]).encode())
+    return view.unmapped(answer)
+
+
+def in_engines_names(call: Call, view: JobView) -> Filters:
+    filters = filters_of(call)
+    suffixes = "|".join(map(names.suffix, view.scopes))
+    changed: Filters = {}
+    if any(pattern.endswith("$") for pattern in filters.get("name", ())):
+        changed["name"] = [f"{name[:-1]}({suffixes})?$" if name.endswith("$") else name for name in filters["name"]]
+    lookups = {"network": view.network_name, **dict.fromkeys(("container", "since", "before"), view.container_name)}
+    for key in lookups.keys() & filters.keys():
+        changed[key] = [_ours(name, lookups[key], view) for name in filters[key]]
+    if filters | changed != filters:
+        call.set_parameter("filters", json.dumps(filters | changed))
+    return filters
+
+
+def _ours(name: str, lookup: Callable[[str], str], view: JobView) -> str:
+    """If another job has that name, the one that ours has or would get."""
+    try:
+        return lookup(name)
+    except Hidden:
+        return names.mapped(name, view.scopes)[0]
+
+
+def filters_of(call: Call) -> Filters:
+    """Each has a list of values, or an object with those as its keys."""
+    written = specs.parse(call.parameter("filters").encode() or b"{}")
+    return {key: [str(value) for value in values or ()] for key, values in written.items()}
+
+
+def summed(reports: Iterable[object]) -> object:
+    """Docker's are lists and a size under their keys, and podman's are plain lists."""
+    total: Document = {}
+    for report in reports:
+        for key, value in (report if isinstance(report, dict) else {"": report}).items():
+            total[key] = total[key] + value if total.get(key) and value else total.get(key) or value
+    return (total[""] or []) if "" in total else total
+
+
+def create_network(call: Call, view: JobView) -> Answer:
+    document = specs.parse(call.body())
+    name, marks = specs.field(document, "Name", str), specs.section(document, "Labels")
+    if labels.FENCED not in marks:
+        view.owner.before_create(view.gate.engine, gpus=False, networks=True)
+        marks |= view.owner.labels_for(None, detaches=False)
+    del marks[labels.FENCED]
+    with locks.named(f"network {name}"):  # Older engines let two that are created at once have one name.
+        try:
+            document["Name"] = view.network_name(name)
+        except Hidden:
+            [document["Name"]] = names.mapped(name, [marks.get(labels.SCOPE, view.scopes[0])])
+        answer = call.send(document)
+    if not answer.is_ok:
+        with trace.ignoring(ValueError):  # The engine has said what is wrong with the subnet.
+            _must_not_overlap(document, view)
+    return view.unmapped(answer)
+
+
+def _must_not_overlap(document: specs.Document, view: JobView) -> None:
+    wanted = _subnets_of(document)
+    for other in view.get("/networks") or ():
+        if view.hides_network(other) and any(a.overlaps(b) for a in wanted for b in _subnets_of(other)):
+            held = f"{labels.owner(labels_of(other))} has its subnet"
+            _tell(Clash(f"network {document['Name']} was not created: {held}.", "Let the engine choose the subnet."))
+
+
+def _subnets_of(network: specs.Document) -> list[Any]:
+    pools = specs.items(specs.field(network, "IPAM", dict), "Config", dict)
+    return [ip_network(subnet, strict=False) for pool in pools if (subnet := specs.field(pool, "Subnet", str))]
+
+
+def _tell(clash: Clash) -> NoReturn:
+    sockets.notify(sockets.CLASH, str(clash), "a network")
+    raise clash
+
+
+def serve_network(call: Call, view: JobView, word: str, verb: str) -> Answer:
+    found = view.network(word)
+    if not (found or verb or call.is_libpod):  # If we asked again, another job's might have got that name meanwhile.
+        return Answer.of(HTTPStatus.NOT_FOUND, {"message": f"network {word} not found"})
+    if found and found["Name"] in names.mapped(word, view.scopes):
+        call.path = f"/networks/{found['Name']}/{verb}".rstrip("/")
+    if found and call.method == "DELETE":
+        if neighbours.passes_over_resource(view.gate.engine, Resource.inspected("network", found), view.owner):
+            return Answer.of(HTTPStatus.OK, []) if call.is_libpod else Answer(HTTPStatus.NO_CONTENT)
+    elif found and call.method != "GET" and view.hides_network(found):
+        raise Refusal(f"will not change network {found['Name']}: it belongs to {labels.owner(labels_of(found))}.")
+    if verb not in ("connect", "disconnect"):
+        return view.unmapped(call.send())
+    document = specs.parse(call.body())
+    if container := view.container(specs.field(document, "Container", str)):
+        if labels.SCOPE in container.labels or not (found and view.owner.is_own(labels_of(found))):
+            neighbours.judge(view.gate.engine, container, verb, view.owner)
+        document["Container"] = container.id
+        if found and verb == "connect":
+            endpoint = document if call.is_libpod else specs.section(document, "EndpointConfig")
+            _join(container, found["Name"], endpoint, view)
+    return view.unmapped(call.send(document))
+
+
+def _join(container: Container, network: str, endpoint: specs.Document, view: JobView) -> None:
+    wanted = names.claims_on_network(container, network, specs.items(endpoint, "Aliases", str))
+    if wanted and (clash := names.find_clash(container, wanted, view.rivals())):
+        _tell(clash)
+    if wanted and names.as_given(container) != container.name:
+        specs.add(endpoint, "Aliases", [names.as_given(container)])
+
+
+# MOVED:
+# Requests about volumes. Their names are not mapped, since volumes are how jobs share data.
+
+
+def create_volume(call: Call, view: JobView) -> Answer:
+    document = specs.parse(call.body())
+    specs.section(document, "Labels").update(labels.kept(view.owner.context.labels))
+    return call.send(document)
+
+
+def list_volumes(call: Call, view: JobView) -> Answer:
+    """Leave out the volumes by which jobs hold the names of compose projects."""
+    answer = call.send()
+    if not answer.is_ok or labels.STACK.encode() not in answer.body:
+        return answer
+    document = answer.json()
+    document["Volumes"] = [entry for entry in document["Volumes"] if labels.STACK not in (entry["Labels"] or ())]
+    return answer._replace(body=json.dumps(document).encode())
+
+
+def remove_volume(call: Call, view: JobView) -> Answer | None:
+    """Return None if the request is to be passed on."""
+    said = view.get(call.path)
+    is_spared = said and neighbours.passes_over_resource(
+        view.gate.engine, Resource.inspected("volume", said), view.owner
+    )
+    return Answer(HTTPStatus.NO_CONTENT) if is_spared else None
+
+
+def prune_volumes(call: Call, view: JobView) -> Answer:
+    given = filters_of(call)
+    if not (answer := prune(call, view)).is_ok:
+        return answer
+    names = neighbours.prune_unlabelled_volumes(view.gate.engine, given, view.owner)
+    report = [{"Id": name} for name in names] if call.is_libpod else {"VolumesDeleted": names}
+    return Answer.of(answer.status, summed([answer.json(), report]))
