@@ -11,8 +11,8 @@ from pathlib import Path
 from aicrun import installation, messages, text, trace
 from aicrun.containers import shims
 from aicrun.containers.engine import Engine
-from aicrun.containers.images import pin_keeping
-from aicrun.containers.images.ledger import Ledger
+from aicrun.containers.images import job_images
+from aicrun.containers.images.cache import ImageCache
 from aicrun.errors import AicrunError, Unreachable, describe
 from aicrun.health.history import History
 from aicrun.records import files, lifecycle, nfs
@@ -46,10 +46,10 @@ def expired(world: World, older_than: float | None) -> Iterator[tuple[str, Remov
                 yield f"the job scripts of {record.key}", functools.partial(retention.drop_scripts, record)
         except (AicrunError, OSError) as error:
             messages.warn(f"skipped: {describe(error)}")
-    yield from Ledger(store.path).unused(min(seconds, world.settings.keep_images or seconds), any_host=True)
+    yield from ImageCache(store.path).unused(min(seconds, world.settings.keep_images or seconds), any_host=True)
     for engine in Engine.installed():
         with trace.ignoring(Unreachable):  # cleanup has told of that engine already
-            yield from pin_keeping.abandoned(engine, world.settings)
+            yield from job_images.abandoned_pins(engine, world.settings)
     yield from _expired_folders(store, cutoff, now)
     if old := list(History(world.settings).older_than(cutoff)):
         yield f"{text.count(len(old), 'outcome')} of node history", functools.partial(_unlink, old)

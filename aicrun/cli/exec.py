@@ -5,7 +5,7 @@ import click
 
 from aicrun import messages
 from aicrun.cli import flags
-from aicrun.containers.images.wish import InImage
+from aicrun.containers.images.flags import InImage
 
 
 @click.command(

@@ -8,7 +8,7 @@ from urllib.parse import quote
 import click
 
 from aicrun import secrets, settings, trace
-from aicrun.containers.images.wish import InImage
+from aicrun.containers.images.flags import InImage
 from aicrun.errors import UsageError
 
 F = TypeVar("F", bound=Callable[..., Any])

@@ -9,7 +9,7 @@ from aicrun.ci import commit, github, ledger
 from aicrun.ci import runner as ci
 from aicrun.client import addresses, attendance, forwarding
 from aicrun.client.viewer import Viewer, command_line, counting_losses
-from aicrun.containers.images.wish import InImage
+from aicrun.containers.images.flags import InImage
 from aicrun.errors import UsageError
 from aicrun.head import collect
 from aicrun.head.attachments.frames import Subscription

@@ -15,7 +15,7 @@ from aicrun.settings import Settings
 
 EXEC = "aicrun.exec"  # the token of the exec that answers for it
 GUARD = "aicrun.guard"  # on a guard, in place of EXEC
-ERRAND = "aicrun.errand"  # on a helper that ends by itself once it has started: the PID/START_TIME of its sender
+HELPER = "aicrun.errand"  # on a helper that ends by itself once it has started: the PID/START_TIME of its sender
 ALLOCATION = "aicrun.allocation"  # the process of an allocation's exec, which keeps what its steps have left
 RUN = "aicrun.run"
 UID, USER = "aicrun.uid", "aicrun.user"
@@ -40,9 +40,9 @@ def of_job(job: Job | None) -> dict[str, str]:
     return found
 
 
-def of_errand() -> dict[str, str]:
+def of_helper() -> dict[str, str]:
     sender = Process.current()
-    return of_job(None) | {ERRAND: f"{sender.pid}/{sender.started}", PROCESSES: str(sender)}
+    return of_job(None) | {HELPER: f"{sender.pid}/{sender.started}", PROCESSES: str(sender)}
 
 
 def selector(marks: Mapping[str, str]) -> str:
@@ -57,7 +57,7 @@ def unowned(marks: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in marks.items() if name not in (EXEC, ALLOCATION)}
 
 
-def kept(marks: Mapping[str, str]) -> dict[str, str]:
+def lasting(marks: Mapping[str, str]) -> dict[str, str]:
     """Return the labels for what outlasts the run. They say who has made it, and no teardown looks for them."""
     found = {name: value for name, value in unowned(marks).items() if name not in (USER, FENCED)}
     return found | ({LASTS: "job"} if JOB in marks else {})
@@ -86,7 +86,7 @@ def _user_of(labels: Mapping[str, str]) -> str:
     return labels.get(USER) or (user_name(int(labels[UID])) if text.is_number(labels.get(UID, "")) else "")
 
 
-def keepers(labels: Mapping[str, str]) -> list[Process]:
+def processes_of(labels: Mapping[str, str]) -> list[Process]:
     return list(filter(None, map(Process.parse, labels.get(PROCESSES, "").split())))
 
 
@@ -96,7 +96,7 @@ def abandoned(container: Container, settings: Settings) -> bool:
 
 def has_ended(labels: Mapping[str, str], settings: Settings, created: float = 0) -> bool:
     """Return whether there is proof that the exec in these labels is dead, or that its job has ended."""
-    processes = keepers(labels)
+    processes = processes_of(labels)
     alive = any_alive(filter(None, [*processes, Process.parse(labels.get(ALLOCATION, ""))]))
     if alive or (alive is False and LASTS not in labels):
         return not (alive or _has_new_watchdog(labels, settings))

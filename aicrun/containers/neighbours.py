@@ -116,7 +116,7 @@ def is_spared(engine: Engine, container: Container, action: str, owner: Owner) -
         return False
     if labels.SCOPE in container.labels and not removal.has_inherited_labels(engine, container):
         return not labels.abandoned(container, owner.context.settings)
-    if action not in REMOVING and owner.memos.has(f"started {container.id}"):
+    if action not in REMOVING and owner.facts.has(f"started {container.id}"):
         return False
     return owner.spares_unlabelled(engine)
 
@@ -130,8 +130,8 @@ def passes_over(engine: Engine, container: Container, action: str, owner: Owner,
         return False
     tell_of_sparing(f"container {container.name}", f"it belongs to {labels.owner(container.labels)}", owner)
     if action not in REMOVING:
-        owner.memos.add(f"stopped {container.id}")
-    elif force or container.state != "running" or owner.memos.has(f"stopped {container.id}"):
+        owner.facts.add(f"stopped {container.id}")
+    elif force or container.state != "running" or owner.facts.has(f"stopped {container.id}"):
         hide(container, owner)
     return True
 
@@ -142,16 +142,16 @@ def tell_of_sparing(what: str, why: str, owner: Owner) -> None:
 
 def hide(container: Container, owner: Owner) -> None:
     """Keep its name from leading this job to it, since the job has removed it or taken the name."""
-    owner.memos.add(f"hidden {container.id}")
+    owner.facts.add(f"hidden {container.id}")
 
 
 def is_hidden(container: Container, owner: Owner) -> bool:
-    return not owner.is_own(container.labels) and owner.memos.has(f"hidden {container.id}")
+    return not owner.is_own(container.labels) and owner.facts.has(f"hidden {container.id}")
 
 
 def is_thought_gone(container: Container, owner: Owner) -> bool:
     """Return whether the job's script believes that it has stopped or removed this spared container."""
-    return is_hidden(container, owner) or owner.memos.has(f"stopped {container.id}")
+    return is_hidden(container, owner) or owner.facts.has(f"stopped {container.id}")
 
 
 def judge(engine: Engine, container: Container, action: str, owner: Owner) -> None:
@@ -169,7 +169,7 @@ def judge(engine: Engine, container: Container, action: str, owner: Owner) -> No
     if action == "enter":
         warn_of_entering(engine, container, owner)
     elif action == "start" and container.state != "running":
-        owner.memos.add(f"started {container.id}")
+        owner.facts.add(f"started {container.id}")
 
 
 def _refusal(container: Container, action: str) -> Refusal:
@@ -256,10 +256,10 @@ def passes_over_resource(engine: Engine, resource: Resource, owner: Owner) -> bo
         return False
     maker = resource.labels
     if resource.kind == "volume" and labels.SCOPE not in maker:
-        maker = owner.memos.maker_of_volume(resource.name)
+        maker = owner.facts.maker_of_volume(resource.name)
     attached = attached_to(engine, resource)
     users = [c.labels for c in attached if is_spared(engine, c, "rm", owner)]
-    if resource.kind == "volume" and (user := owner.memos.other_author(use_of(resource.name))):
+    if resource.kind == "volume" and (user := owner.facts.other_author(use_of(resource.name))):
         users.append(user)
     if not _may_remove(engine, maker, owner):
         why = f"it belongs to {labels.owner(maker)}"
@@ -269,7 +269,7 @@ def passes_over_resource(engine: Engine, resource: Resource, owner: Owner) -> bo
         return False
     tell_of_sparing(f"{resource.kind} {resource.name}", why, owner)
     if all(is_hidden(container, owner) for container in attached):  # Else the engine would have refused.
-        owner.memos.add(resource.removal)
+        owner.facts.add(resource.removal)
     return True
 
 
@@ -289,12 +289,12 @@ def use_volumes(engine: Engine, volumes: Iterable[Volume], marks: Mapping[str, s
             options = [f"--driver={volume.driver}"] if volume.driver else []
             options += [f"--opt={key}={value}" for key, value in volume.options.items()]
             engine.answer("volume", "create", *options, *labels.as_options({**volume.labels, **marks}), name)
-        elif owner.memos.has(existing[name].removal):
+        elif owner.facts.has(existing[name].removal):
             raise Refusal(
                 f"will not use volume {name}: this job has asked to remove it, but it was spared with its data.",
                 f"Put the job's id in the name. If it is yours, remove it outside aicrun: docker volume rm {name}",
             )
-        owner.memos.add(use_of(name), marks)
+        owner.facts.add(use_of(name), marks)
 
 
 def anonymous_volumes(container: Container) -> list[str]:
@@ -311,7 +311,7 @@ def remember_anonymous(containers: Iterable[Container], owner: Owner) -> None:
     """Call this before containers are removed, since only they prove whose their anonymous volumes are."""
     for container in containers:
         for name in anonymous_volumes(container) if owner.is_own(container.labels) else ():
-            owner.memos.add_volume(name)
+            owner.facts.add_volume(name)
 
 
 def prune_filters(engine: Engine, kind: str, given: Collection[str], owner: Owner) -> list[tuple[str, str]]:
@@ -336,8 +336,8 @@ def prune_unlabelled_volumes(engine: Engine, given: Collection[str], owner: Owne
     """Remove those of the job's volumes that no filter can select, and return their names."""
     if "label" in given:
         return []
-    remembered = owner.memos.keep_volumes(engine.ids(kind="volume"))
-    names = {name for name in remembered if owner.is_own(owner.memos.maker_of_volume(name))}
+    remembered = owner.facts.keep_volumes(engine.ids(kind="volume"))
+    names = {name for name in remembered if owner.is_own(owner.facts.maker_of_volume(name))}
     if engine.kind == "podman" and not (given or owner.spares_unlabelled(engine)):  # It has no `label!` for volumes.
         names |= set(engine.ids(kind="volume")) - set(engine.ids(labels.SCOPE, kind="volume"))
     unused = names.intersection(engine.answer("volume", "ls", "--quiet", "--filter=dangling=true").split())

@@ -8,11 +8,11 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from aicrun import messages, trace
-from aicrun.containers import daemon, errands, fence, labels, privileged, squash
+from aicrun.containers import daemon, fence, helpers, labels, privileged, squash
 from aicrun.containers.context import Context, Gate
 from aicrun.containers.engine import Container, Engine
-from aicrun.containers.guards.guarding import Guards
-from aicrun.containers.memos import Memos
+from aicrun.containers.facts import Facts
+from aicrun.containers.guard import Guards
 from aicrun.containers.privileged import Confinement
 from aicrun.containers.request import GPU_GROUPS, Request
 from aicrun.containers.share import Share
@@ -60,8 +60,8 @@ class Owner:
         return self.record is not None and self.record.root.header.kind != "exec"
 
     @functools.cached_property
-    def memos(self) -> Memos:
-        return Memos(self.context)
+    def facts(self) -> Facts:
+        return Facts(self.context)
 
     def of_worktree(self) -> "Owner":
         """Return the owner for the exec that has made the worktree, or else the outermost that this one is typed in."""
@@ -79,7 +79,7 @@ class Owner:
         """Return what a container gets. Its engine is the gate's, unless one is given."""
         engine = engine or (self.gate.engine if self.gate else None)
         if self.record and engine:
-            errands.must_be_allowed(engine, request)
+            helpers.must_be_allowed(engine, request)
         request.confines = request.privileged and self._confines(request, engine)
         decided = fence.decide(request, self.holdings)
         if self.record:

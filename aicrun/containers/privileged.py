@@ -7,10 +7,9 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from aicrun import trace
-from aicrun.containers import labels
+from aicrun.containers import helpers, labels
 from aicrun.containers.context import Gate
 from aicrun.containers.engine import EngineKind
-from aicrun.containers.guards import image
 from aicrun.errors import AicrunError
 from aicrun.probe import Probe
 from aicrun.records.record import Record
@@ -96,7 +95,7 @@ def _passes(gate: Gate, marks: Mapping[str, str]) -> bool:
     through_gate = gate.engine._replace(env={gate.variable: gate.address})
     marks = {**marks, labels.FENCED: "yes", labels.CONFINED: "yes"}
     with trace.ignoring(AicrunError):
-        image.make(gate.engine)
-        container = [*labels.as_options(marks), *image.options(gate.engine)]
+        helpers.make_image(gate.engine)
+        container = [*labels.as_options(marks), *helpers.run_options(gate.engine)]
         return through_gate.call("run", *container, "/bin/sh", "-c", _TEST).code == 0
     return False

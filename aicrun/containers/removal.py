@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator
 
 from aicrun import messages, text, trace
-from aicrun.containers import daemon, errands, labels
+from aicrun.containers import daemon, helpers, labels
 from aicrun.containers.context import EngineUse
 from aicrun.containers.engine import Container, Engine
 from aicrun.containers.gate import names
@@ -77,13 +77,13 @@ def abandoned(engine: Engine, settings: Settings) -> list[Container]:
     verdicts: dict[tuple[str | None, ...], bool] = {}
 
     def is_abandoned(container: Container) -> bool:
-        owner = tuple(map(container.labels.get, (labels.EXEC, labels.JOB, labels.SUBMITTED, labels.ERRAND)))
+        owner = tuple(map(container.labels.get, (labels.EXEC, labels.JOB, labels.SUBMITTED, labels.HELPER)))
         if owner not in verdicts:
             verdicts[owner] = labels.abandoned(container, settings)
         return verdicts[owner]
 
     mine = engine.containers(f"{labels.UID}={os.getuid()}")
-    may_stay = [c for c in mine if c.state == "created" or not {labels.GUARD, labels.ERRAND} & c.labels.keys()]
+    may_stay = [c for c in mine if c.state == "created" or not {labels.GUARD, labels.HELPER} & c.labels.keys()]
     found = list(filter(is_abandoned, may_stay))
     return [container for container in found if not has_inherited_labels(engine, container)]
 
@@ -130,4 +130,4 @@ def reclaim(engine: Engine, folder: str) -> None:
     elif daemon.is_known(engine):  # a wrong guess would give the whole folder to another user
         rootless = daemon.is_rootless(engine)
         owner = "0:0" if rootless else f"{os.getuid()}:{os.getgid()}"  # a rootless daemon's root is the user
-        errands.run(engine, folder, ["chown", "-hR", owner, errands.TREE], capabilities=("CHOWN", "DAC_OVERRIDE"))
+        helpers.run(engine, folder, ["chown", "-hR", owner, helpers.TREE], capabilities=("CHOWN", "DAC_OVERRIDE"))

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from aicrun import fs, text, trace
-from aicrun.containers import daemon, errands
+from aicrun.containers import daemon, helpers
 from aicrun.containers.context import EngineUse
 from aicrun.containers.engine import Engine
 from aicrun.errors import AicrunError
@@ -68,7 +68,7 @@ def explain_binds(record: Record) -> list[Finding]:
             if bind.missing and not is_there:
                 summary = f"{bind.source} is missing, and a squashed root may not make it in {bind.obstacle}."
                 return [Finding("root-squash", "code", summary, advice="Make it before the container starts.")]
-            if is_there and was_denied(engines[0], bind.source, errands.run(engines[0], bind.source, ["true"])):
+            if is_there and was_denied(engines[0], bind.source, helpers.run(engines[0], bind.source, ["true"])):
                 summary = f"{engines[0].kind} cannot bind {bind.source}: the file server squashes root (root_squash)."
                 evidence = f"{bind.obstacle} is closed to others, and so to the engine"
                 return [Finding("root-squash", "code", summary, evidence, advice(bind.obstacle))]
@@ -82,10 +82,10 @@ def advice(obstacle: Path | str) -> str:
 def was_denied(engine: Engine, source: str, reply: Reply) -> bool:
     """Return whether the file server has denied the bind of an errand. A site's plugin may use the same words."""
     is_refused = reply.code != 0 and "permission denied" in reply.err.lower()
-    return is_refused and not errands.denial(engine, errands.binding(source))
+    return is_refused and not helpers.denial(engine, helpers.binding(source))
 
 
 def open_folders(engine: Engine, folder: str, owner: int) -> None:
     """Root may not give away what is there, but the owner may let everybody delete it."""
-    command = ["find", errands.TREE, "-type", "d", "-uid", str(owner), "-exec", "/bin/chmod", "0777", "{}", "+"]
-    errands.run(engine, folder, command, f"--user={owner}")
+    command = ["find", helpers.TREE, "-type", "d", "-uid", str(owner), "-exec", "/bin/chmod", "0777", "{}", "+"]
+    helpers.run(engine, folder, command, f"--user={owner}")

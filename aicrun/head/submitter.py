@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from aicrun import messages, options, waiting
-from aicrun.containers.images.wish import Mount
+from aicrun.containers.images.flags import Mount
 from aicrun.errors import AicrunError, Unreachable, UsageError
 from aicrun.head.command import BatchScript, script_named
 from aicrun.head.follower import LOST_REPLY

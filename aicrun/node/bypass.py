@@ -5,8 +5,8 @@ import os
 from collections.abc import Sequence
 
 from aicrun import messages
+from aicrun.containers import helpers
 from aicrun.containers.gate import address
-from aicrun.containers.guards import image
 from aicrun.records.identity import command_line_of, environment_of
 from aicrun.runs import processes
 
@@ -36,7 +36,7 @@ def _warn_of(argv: Sequence[str]) -> bool:
     if not argv or os.path.basename(argv[0]) not in _CLIENTS:
         return False
     verb = next((word for word in argv[1:] if word in ("run", "create", "exec", "compose", "build", "buildx")), "")
-    if verb != "run" or any(word.startswith("--label=aicrun.") or word == image.NAME for word in argv):
+    if verb != "run" or any(word.startswith("--label=aicrun.") or word == helpers.IMAGE for word in argv):
         return False
     messages.warn(
         f"`{argv[0]} run` has not come through aicrun's fence.",

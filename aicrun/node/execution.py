@@ -375,7 +375,7 @@ class Execution:
         """Wait at most that long for what the command has left running."""
         end = time.monotonic() + seconds
         while time.monotonic() < end and (left := self._processes()):
-            from aicrun.containers.guards import guard
+            from aicrun.containers import guard
 
             if all(map(guard.is_client, left)):
                 return
@@ -393,7 +393,7 @@ class Execution:
     def _force_stop(self) -> None:
         """End the command's processes from the backstop's thread. The teardown or the guard ends its containers."""
         if self._is_set_up and self._command.started and not (self._ending and self._ending.is_stopping):
-            from aicrun.containers.guards import guard
+            from aicrun.containers import guard
 
             spared = self._resources.spared()
             spared += filter(guard.is_client, processes.members(self.record, spared))

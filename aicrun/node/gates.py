@@ -7,7 +7,7 @@ import threading
 from typing import TYPE_CHECKING
 
 from aicrun import fs, messages, trace, waiting
-from aicrun.containers import api
+from aicrun.containers import engine as containers_engine
 from aicrun.containers.context import Context, Gate
 from aicrun.containers.engine import Engine
 from aicrun.containers.gate import address, builders, sockets
@@ -134,7 +134,7 @@ def _relay_ping(client: socket.socket, gate: Gate) -> None:
 
     Nothing here reads HTTP, so the engine gets a request of ours, and no byte of the client's.
     """
-    with api.connect(gate.upstream) as engine:
+    with containers_engine.connect(gate.upstream) as engine:
         client.recv(1 << 16)
         engine.sendall(_PING + b"HTTP/1.1\r\nHost: docker\r\nConnection: close\r\n\r\n")
         while answer := engine.recv(1 << 16):

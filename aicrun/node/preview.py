@@ -7,7 +7,7 @@ from aicrun.containers import context as contexts
 from aicrun.containers import labels
 from aicrun.containers.cli import docker, launch
 from aicrun.containers.engine import Engine
-from aicrun.containers.images.wish import InImage
+from aicrun.containers.images.flags import InImage
 from aicrun.containers.owner import Owner
 from aicrun.containers.request import Request
 from aicrun.errors import Refusal

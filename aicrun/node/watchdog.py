@@ -187,7 +187,7 @@ class Watchdog:
         while self._is_guarding:
             with trace.ignoring(AicrunError, OSError):
                 if guards is None and (self.record.path / "engines").exists():  # only this host writes there
-                    from aicrun.containers.guards.guarding import Guards
+                    from aicrun.containers.guard import Guards
 
                     context = self.record.read("context", Context)
                     guards = context and Guards(self.record, context._replace(lifeline=self.lifeline))

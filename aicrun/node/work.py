@@ -4,7 +4,7 @@ import os
 from typing import NamedTuple
 
 from aicrun.containers import shims
-from aicrun.containers.images.wish import InImage
+from aicrun.containers.images.flags import InImage
 from aicrun.records.record import Record, Role
 
 

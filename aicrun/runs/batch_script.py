@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from aicrun import fs, options, programs, text, trace
 from aicrun.ci.context import StepContext
-from aicrun.containers.images.wish import InImage
+from aicrun.containers.images.flags import InImage
 from aicrun.options import Option
 from aicrun.records import files, nfs
 from aicrun.records.record import Record, Role

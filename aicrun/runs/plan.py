@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 from aicrun import secrets
 from aicrun.ci.context import StepContext
 from aicrun.ci.runner import Names
-from aicrun.containers.images.wish import InImage
+from aicrun.containers.images.flags import InImage
 from aicrun.records.identity import Process
 from aicrun.settings import Settings
 from aicrun.worktrees.source import Source

@@ -26,9 +26,9 @@ def before_command(record: Record, settings: Settings) -> None:
     store = Store.of(record)
     with trace.ignoring(AicrunError, OSError), waiting.briefly(_PATIENCE):
         if settings.keep_images and files.names(store.path / "images"):
-            from aicrun.containers.images.ledger import Ledger
+            from aicrun.containers.images.cache import ImageCache
 
-            for what, remove in Ledger(store.path).unused(settings.keep_images, any_host=False):
+            for what, remove in ImageCache(store.path).unused(settings.keep_images, any_host=False):
                 if not remove():
                     messages.note(f"removed {what}, unused for longer than the setting keep_images")
     if record.header.artifacts and not record.nested:

@@ -277,9 +277,9 @@ class Teardown:
     def _remove_pins(self) -> None:
         with self.step():
             if (self.record.path / "pins").exists() and self.record.header.creator.host == this_host():
-                from aicrun.containers.images import pin_keeping
+                from aicrun.containers.images import job_images
 
-                self.left += pin_keeping.end(self.record)
+                self.left += job_images.remove_pins(self.record)
 
     def _dispose_of_worktree(self) -> None:
         with self.step():
@@ -325,13 +325,13 @@ def _lacks_guard(record: Record) -> bool:
 
 def serve(*paths: str) -> int:
     """Tear down these execs, whose job has ended. This is the command of a cleanup job."""
-    from aicrun.containers.images import pin_keeping
+    from aicrun.containers.images import job_images
 
     for record in (Record(Path(path)) for path in paths):
         if context := record.read("context", Context):
             if record.closing() != Closing():
                 Teardown(record, World(context.settings, Store.of(record.root)), grace=0).take_over(EXEC_KILLED)
-            pin_keeping.end_after_job(record, context.settings)
+            job_images.remove_pins_after_job(record, context.settings)
     return 0
 
 

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from aicrun.containers.guards import image
+from aicrun.containers import helpers
 from tests.rig import authz
 from tests.rig.cluster import GATE, STUBBORN
 from tests.waiting import until
@@ -194,7 +194,7 @@ def test_doctor_names_the_plugin_and_what_it_denies(cluster, level, unwell):
 
 
 def test_a_site_that_denies_new_images_still_gives_gpus_and_still_judges_the_request(cluster):
-    cluster.run(f"docker rmi {image.NAME}")
+    cluster.run(f"docker rmi {helpers.IMAGE}")
     deny(cluster, "/images/create --gpus")
     line = "aicrun exec -- docker run --rm {} rig/busybox true 2>>errors && echo 0 || echo $?"
     output = cluster.in_job("\n".join(map(line.format, ("--device /dev/dri", "--gpus 1"))))

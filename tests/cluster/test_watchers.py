@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from aicrun.containers.guards.image import NAME as GUARD_IMAGE
+from aicrun.containers.helpers import IMAGE as GUARD_IMAGE
 from tests.rig.cluster import EXEC_AND_WATCHDOG, GATE, STUBBORN
 from tests.waiting import until
 

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from aicrun.containers.api import Answer
+from aicrun.containers.engine import Answer
 from aicrun.containers.gate import resources
 
 

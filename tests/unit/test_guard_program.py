@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from aicrun.containers.guards import guard, guard_program, image
+from aicrun.containers import guard, guard_program, helpers
 from aicrun.schedulers.slurm import place
 
 NAMES = [
@@ -22,7 +22,7 @@ NAMES = [
 
 def test_its_image_has_every_module_that_it_imports():
     imported = re.findall(r"(?m)^ *import (\w+)", Path(guard_program.__file__).read_text())
-    assert set(imported) == set(image.MODULES)
+    assert set(imported) == set(helpers.MODULES)
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import os
 
 from aicrun.containers.context import Context, EngineUse
 from aicrun.containers.engine import Engine
-from aicrun.containers.guards.guarding import Guards
+from aicrun.containers.guard import Guards
 from aicrun.records.record import Record
 
 

@@ -7,8 +7,8 @@ import pytest
 
 from aicrun.containers.cli.images import action_of
 from aicrun.containers.gate import builders, buildkit
-from aicrun.containers.images import archive, freeing, pins
-from aicrun.containers.images.claims import HEAD_START, Claim
+from aicrun.containers.images import archive, pins, pruning
+from aicrun.containers.images.job_images import HEAD_START, Claim
 from aicrun.containers.images.pins import Pin
 from aicrun.containers.images.store import Image
 
@@ -68,7 +68,7 @@ def test_only_a_job_that_wants_another_image_of_the_tag_waits(later, waits):
     ],
 )
 def test_a_prunes_filters(filters, passes):
-    assert freeing.matches(Image("id", (), (), {"a": "1", "b": "2"}, time.time() - 7200, 0, ""), filters) == passes
+    assert pruning.matches(Image("id", (), (), {"a": "1", "b": "2"}, time.time() - 7200, 0, ""), filters) == passes
 
 
 @pytest.mark.parametrize("seekable", [True, False])

@@ -3,7 +3,7 @@
 import pytest
 
 from aicrun.containers.engine import Engine
-from aicrun.containers.images.transfer import Outcome
+from aicrun.containers.images.fetching import Outcome
 from aicrun.errors import Unreachable
 
 DOCKER = Engine("docker", ("docker",), {})

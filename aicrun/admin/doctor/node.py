@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from aicrun.admin import snapshot
 from aicrun.admin.doctor import site
 from aicrun.admin.doctor.report import Check, Examination, attempt
-from aicrun.containers import daemon, labels
+from aicrun.containers import daemon, guard, labels
 from aicrun.containers.engine import Engine
-from aicrun.containers.guards import guard
 from aicrun.errors import AicrunError
 from aicrun.gpus.model import listing
 from aicrun.node.preview import Preview

@@ -10,9 +10,9 @@ from aicrun import programs, text
 from aicrun.admin.doctor import node, site
 from aicrun.admin.doctor.report import Check, Examination
 from aicrun.containers import context as contexts
+from aicrun.containers import helpers
 from aicrun.containers.context import Context, EngineUse
 from aicrun.containers.engine import Engine
-from aicrun.containers.guards import image
 from aicrun.errors import AicrunError
 from aicrun.records import files
 from aicrun.records.record import Record
@@ -57,8 +57,8 @@ def _container(record: Record, context: Context) -> Iterator[Check]:
     if engine is None:
         return
     try:
-        image.make(engine)
-        options = image.options(engine)
+        helpers.make_image(engine)
+        options = helpers.run_options(engine)
     except AicrunError as error:
         yield Check("container", "warning", f"the test container could not run: {error}")
         return

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from aicrun import fs
 from aicrun.admin.doctor.report import Check
-from aicrun.containers import daemon, errands, squash
+from aicrun.containers import daemon, helpers, squash
 from aicrun.containers.engine import Engine
 from aicrun.containers.gate import address
 from aicrun.errors import AicrunError, describe
@@ -64,11 +64,11 @@ def authorization(engine: Engine, settings: Settings) -> Iterator[Check]:
 def _denials(engine: Engine, settings: Settings) -> str:
     if not engine.api:
         return "judges each request. What it denies cannot be asked through this client"
-    if errands.denial(engine, {}):
+    if helpers.denial(engine, {}):
         return "denies even a plain container of aicrun's own image"
     paths = (*_BINDS, str(settings.path("worktree_dir", "worktrees")), address.path_of(engine.endpoint()))
-    binds = ", ".join(path for path in paths if errands.denial(engine, errands.binding(path)))
-    options = ", ".join(name for name, config in _OPTIONS.items() if errands.denial(engine, config))
+    binds = ", ".join(path for path in paths if helpers.denial(engine, helpers.binding(path)))
+    options = ", ".join(name for name, config in _OPTIONS.items() if helpers.denial(engine, config))
     return "denies " + ("; ".join(filter(None, (binds and f"binds of {binds}", options))) or "nothing that was tried")
 
 
@@ -87,7 +87,7 @@ def root_squash(engine: Engine, settings: Settings) -> Iterator[Check]:
 
 def _try_writing(engine: Engine, folder: Path) -> Iterator[Check]:
     folder.chmod(0o777)
-    reply = errands.run(engine, str(folder), ["touch", f"{errands.TREE}/file"])
+    reply = helpers.run(engine, str(folder), ["touch", f"{helpers.TREE}/file"])
     if (obstacle := squash.obstacle_to(folder)) and squash.was_denied(engine, str(folder), reply):
         detail = f"{engine.kind} cannot bind a worktree: root is squashed, and {obstacle} is closed to others"
         yield Check("root_squash", "warning", detail, squash.advice(obstacle))

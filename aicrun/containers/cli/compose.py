@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from aicrun import fs, locks, options, programs, text, trace
-from aicrun.containers import daemon, labels, memos, neighbours, share
+from aicrun.containers import daemon, facts, labels, neighbours, share
 from aicrun.containers.cli import docker, parsing
 from aicrun.containers.cli.parsing import Command
 from aicrun.containers.engine import Container, Engine
@@ -189,7 +189,7 @@ class Project:
     def take_name(self) -> None:
         owner = self.owner
         names = [self.given, *(f"{self.given}-{scope}" for scope in reversed(owner.context.scopes))]
-        chosen = [name for name in names if owner.memos.has(f"project {name}")]
+        chosen = [name for name in names if owner.facts.has(f"project {name}")]
         for name in chosen[:1] or names:
             if (holder := self._holder(name, is_chosen=bool(chosen)) or self._claim(name)) is None:
                 break
@@ -199,8 +199,8 @@ class Project:
                 "Give the project a name of its own: COMPOSE_PROJECT_NAME=NAME-$SLURM_JOB_ID",
             )
         self.name = name
-        owner.memos.add(f"project {name}", self.marks)
-        owner.memos.add(memos.COMPOSE_BY_NAME)
+        owner.facts.add(f"project {name}", self.marks)
+        owner.facts.add(facts.COMPOSE_BY_NAME)
         if name != self.given and not chosen:
             self._hide_namesakes()
             advice = "Run later compose commands under exec too, or with -p."
@@ -217,7 +217,7 @@ class Project:
         if not owner.gate:  # Nothing else would keep `down` from removing these.
             networks = neighbours.labelled_resources(self.engine, "network", label)
             others += [network.labels for network in networks if not owner.is_own(network.labels)]
-        if author := owner.memos.other_author(f"project {name}"):
+        if author := owner.facts.other_author(f"project {name}"):
             others.append(author)
         return labels.owner(others[0]) if others else None
 
@@ -240,11 +240,11 @@ class Project:
         for container in self.engine.containers(label):
             neighbours.hide(container, self.owner)
         for network in neighbours.labelled_resources(self.engine, "network", label):
-            self.owner.memos.add(network.removal)
+            self.owner.facts.add(network.removal)
 
     def use_volume(self, key: str, volume: Volume) -> str:
         """Create the volume if it is missing, and return the name that it has for this job."""
-        owner, marks = self.owner, labels.kept(self.marks)
+        owner, marks = self.owner, labels.lasting(self.marks)
         if volume.name == f"{self.given}_{key}":
             volume = volume._replace(name=next(self._names_of(key))[0])
             if self.worktree:
@@ -274,8 +274,8 @@ class Project:
     def _passes_over(self, volume: Resource) -> bool:
         """Return whether `down -v` must spare it. Later jobs in this folder then take it for removed too."""
         is_spared = neighbours.passes_over_resource(self.engine, volume, self.owner)
-        if is_spared and not self.worktree and self.owner.memos.has(volume.removal):
-            self.owner.memos.add_lasting(f"volumes/{volume.name}", self._removal_of(volume))
+        if is_spared and not self.worktree and self.owner.facts.has(volume.removal):
+            self.owner.facts.add_lasting(f"volumes/{volume.name}", self._removal_of(volume))
         return is_spared
 
     def _removal_of(self, volume: Resource) -> str:
@@ -291,7 +291,7 @@ class Project:
         of_folder = [] if self.worktree else [f"-{text.checksum(f'{os.getuid()} {self.folder}')}"]
         names = [f"{self.given}{end}_{key}" for end in ("", *of_folder, f"-{self.marks[labels.SCOPE]}")]
         existing = {volume.name: volume for volume in neighbours.find_resources(self.engine, "volume", names)}
-        for name in sorted(names, key=lambda name: not self.owner.memos.has(neighbours.use_of(name))):
+        for name in sorted(names, key=lambda name: not self.owner.facts.has(neighbours.use_of(name))):
             if name not in existing or name == names[-1] or self._may_use(existing[name]):
                 yield name, existing.get(name)
 
@@ -299,16 +299,16 @@ class Project:
         owner, maker = self.owner, volume.labels
         if self.worktree or labels.EXEC in maker:  # A worktree's volume goes with its run, and serves no other.
             return labels.EXEC in maker and owner.is_own(maker)
-        if owner.memos.has(volume.removal) or maker.get(labels.UID, str(os.getuid())) != str(os.getuid()):
+        if owner.facts.has(volume.removal) or maker.get(labels.UID, str(os.getuid())) != str(os.getuid()):
             return False
-        if owner.memos.has_lasting(f"volumes/{volume.name}", self._removal_of(volume)):
+        if owner.facts.has_lasting(f"volumes/{volume.name}", self._removal_of(volume)):
             return False
         if owner.is_foreign(maker) and not labels.has_ended(maker, owner.context.settings):
             return False
-        if owner.memos.has(neighbours.use_of(volume.name)):
+        if owner.facts.has(neighbours.use_of(volume.name)):
             return True
         others = [c for c in neighbours.attached_to(self.engine, volume) if not owner.is_own(c.labels)]
-        return all(map(self._is_leftover, others)) and not owner.memos.other_author(neighbours.use_of(volume.name))
+        return all(map(self._is_leftover, others)) and not owner.facts.other_author(neighbours.use_of(volume.name))
 
     def _is_leftover(self, container: Container) -> bool:
         """Return whether it is a stopped container that compose has made in this folder without aicrun."""
@@ -332,7 +332,7 @@ class Builds(NamedTuple):
 
     def remember(self, image: str) -> None:
         """Note that `compose build` makes this image, which must then not be built again with other arguments."""
-        self.owner.memos.add(f"built {image} in {self.worktree}")
+        self.owner.facts.add(f"built {image} in {self.worktree}")
 
     def force(self, model: dict[str, Any]) -> None:
         """Have compose build each image that may be stale, and free those that earlier such builds have displaced."""
@@ -348,14 +348,14 @@ class Builds(NamedTuple):
 
     def _is_from_worktree(self, image: str) -> bool:
         """A job may have several worktrees. An image that it has made in another way counts for the first to ask."""
-        memos, first = self.owner.memos, f"{image} was first wanted in {self.worktree}"
-        if not memos.has(f"wanted {image}"):
-            memos.add(first)
-            memos.add(f"wanted {image}")
-        was_built = memos.has(f"built {image} in {self.worktree}")
+        facts, first = self.owner.facts, f"{image} was first wanted in {self.worktree}"
+        if not facts.has(f"wanted {image}"):
+            facts.add(first)
+            facts.add(f"wanted {image}")
+        was_built = facts.has(f"built {image} in {self.worktree}")
         if was_built and not self.owner.gate:  # Only the gate sees what compose builds.
             return True
-        return (was_built or memos.has(first)) and pins.is_pinned(self.engine, self.owner.context.scopes[0], image)
+        return (was_built or facts.has(first)) and pins.is_pinned(self.engine, self.owner.context.scopes[0], image)
 
     def _is_from_registry(self, image: str) -> bool:
         """Return whether compose would try to pull it, or would find one that is known to be pulled or pushed."""
@@ -527,7 +527,7 @@ class _Call:
             label(network, marks)
         names = [network["name"] for network in networks] if owner.record else []
         found = neighbours.find_resources(self.engine, "network", names)
-        lasting = [n.name for n in found if labels.EXEC not in n.labels and not owner.memos.has(n.removal)]
+        lasting = [n.name for n in found if labels.EXEC not in n.labels and not owner.facts.has(n.removal)]
         for network in networks:
             if network["name"] in lasting:
                 use_existing(network, network["name"])

@@ -242,7 +242,7 @@ def _change_resources(engine: Engine, verb: str, arguments: list[str], owner: Ow
     if owner.gate:
         return Launch(line(arguments))
     if verb == "volume create":
-        return Launch(line([*labels.as_options(labels.kept(owner.context.labels)), *arguments]))
+        return Launch(line([*labels.as_options(labels.lasting(owner.context.labels)), *arguments]))
     if verb.endswith("prune"):
         return Launch(line(_prune(engine, verb, arguments, owner)))
     return Launch(_remove(engine, "volume" if verb.startswith("volume") else "network", arguments, owner, line))
@@ -251,7 +251,7 @@ def _change_resources(engine: Engine, verb: str, arguments: list[str], owner: Ow
 def _labels_of_network(engine: Engine, owner: Owner) -> dict[str, str]:
     """One that exec's own command creates is meant to stay."""
     if owner.direct:
-        return labels.kept(owner.context.labels) | ({labels.FENCED: "yes"} if owner.gate else {})
+        return labels.lasting(owner.context.labels) | ({labels.FENCED: "yes"} if owner.gate else {})
     owner.before_create(engine, gpus=False, networks=True)
     return owner.labels_for(None, detaches=False)
 
@@ -296,7 +296,7 @@ def _prune(engine: Engine, verb: str, arguments: list[str], owner: Owner) -> lis
 def use_volumes(engine: Engine, given: list[Option], owner: Owner) -> None:
     """Do for the volumes that the options of `run` name what the gate would do."""
     if owner.record and not owner.gate:
-        neighbours.use_volumes(engine, _named_volumes(given), labels.kept(owner.context.labels), owner)
+        neighbours.use_volumes(engine, _named_volumes(given), labels.lasting(owner.context.labels), owner)
 
 
 def _named_volumes(given: list[Option]) -> Iterator[Volume]:

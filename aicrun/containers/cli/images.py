@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from aicrun import messages, options, programs
 from aicrun.containers import context as contexts
 from aicrun.containers.cli import docker, parsing
-from aicrun.containers.images import archive, claims, freeing
+from aicrun.containers.images import archive, job_images, pruning
 from aicrun.containers.images.job_images import JobImages, NoSuchImage
 from aicrun.containers.images.store import Store
 from aicrun.containers.owner import Owner
@@ -51,7 +51,7 @@ def serve(*argv: str) -> int:
     action, arguments = action_of([*verb, *arguments])
     job.follow_unseen_changes()
     if action == "rmi" and options.has(parsing.IMAGE_REMOVE.scan_mixed(arguments)[0], "platform"):
-        return 0 if freeing.spares(job, freeing.PLATFORMS) else _run(argv)[0]
+        return 0 if pruning.spares(job, pruning.PLATFORMS) else _run(argv)[0]
     if action == "rmi":
         return _remove(job, arguments)
     if action == "prune":
@@ -59,7 +59,7 @@ def serve(*argv: str) -> int:
     if action == "prune all":
         return _prune_all(job, command.with_arguments(options.words(leading)), arguments)
     if action == "prune cache":
-        return 0 if freeing.spares(job, freeing.BUILD_CACHE) else _run(argv)[0]
+        return 0 if pruning.spares(job, pruning.BUILD_CACHE) else _run(argv)[0]
     return _take_turn(job, action, arguments, argv)
 
 
@@ -70,7 +70,7 @@ def _take_turn(job: JobImages, action: str, arguments: list[str], argv: Sequence
     if action in _MAKING:
         job.prepare_to_pin()
     with job.turn(
-        writes=[claims.ANY_TAG] if action == "load" else written,
+        writes=[job_images.ANY_TAG] if action == "load" else written,
         reads=lambda tag: action == "build" or (tag in read and action in (*_READING, "tag")),
         alone=True,
     ) as turn:
@@ -104,11 +104,11 @@ def _run(argv: Sequence[str], *, listens: bool = False) -> tuple[int, str]:
 def _remove(job: JobImages, arguments: list[str]) -> int:
     given, words = parsing.IMAGE_REMOVE.scan_mixed(arguments)
     if options.has(given, "all"):
-        return _print(freeing.prune(job, {}, tagged_too=True))
+        return _print(pruning.prune(job, {}, tagged_too=True))
     force, code = options.has(given, "force"), 0 if words else 1
     for word in words:
         try:
-            _print(freeing.remove(job, word, force=force))
+            _print(pruning.remove(job, word, force=force))
         except (NoSuchImage, Clash) as error:
             messages.error(str(error))
             code |= not (isinstance(error, NoSuchImage) and options.has(given, "force", "ignore"))
@@ -123,7 +123,7 @@ def _prune(job: JobImages, arguments: list[str]) -> int:
     for key, _, value in (written.partition("=") for written in docker.values(given, "filter")):
         if not value.startswith("aicrun."):  # that one is for containers, networks and volumes
             filters.setdefault(key, []).append(value)
-    return _print(freeing.prune(job, filters, tagged_too=options.has(given, "all")))
+    return _print(pruning.prune(job, filters, tagged_too=options.has(given, "all")))
 
 
 def _prune_all(job: JobImages, client: list[str], arguments: list[str]) -> int:
@@ -134,7 +134,7 @@ def _prune_all(job: JobImages, client: list[str], arguments: list[str]) -> int:
     filters = [f"--filter={value}" for value in docker.values(given, "filter")]
     kinds = ["container", "network", *(["volume"] if options.has(given, "volumes") else [])]
     code = max(_run([*client, kind, "prune", "--force", *filters])[0] for kind in kinds)
-    if job.store.engine.kind == "docker" and not freeing.spares(job, freeing.BUILD_CACHE):
+    if job.store.engine.kind == "docker" and not pruning.spares(job, pruning.BUILD_CACHE):
         _run([*client, "builder", "prune", "--force"])
     return code or _prune(job, ["--force", *arguments])
 
@@ -144,7 +144,7 @@ def _is_confirmed() -> bool:
     return sys.stdin.readline().strip().lower() == "y"
 
 
-def _print(freed: freeing.Freed) -> int:
+def _print(freed: pruning.Freed) -> int:
     for how, what in freed.lines:
         print(f"{how}: {what}")
     return 0

@@ -17,8 +17,8 @@ from hyperframe.frame import ContinuationFrame, DataFrame, Frame, HeadersFrame, 
 
 from aicrun import fs, messages, trace
 from aicrun.containers.gate.wire import Call, Reader
-from aicrun.containers.images import freeing
-from aicrun.containers.images.job_images import JobImages, Turn
+from aicrun.containers.images import pruning
+from aicrun.containers.images.job_images import JobImages, TagUse
 from aicrun.errors import Refusal, describe
 
 _PREFACE = b"SM\r\n\r\n"  # the end of what a client sends first
@@ -117,7 +117,7 @@ class _Calls:
 class _Build(NamedTuple):
     ref: bytes
     tags: list[str] | None
-    turn: Future[Turn]
+    turn: Future[TagUse]
     held: contextlib.ExitStack
     ended: threading.Event
 
@@ -141,7 +141,7 @@ class _Connection:
                     self._send(frame, raw)
                     continue
                 method = calls.methods.get(stream)
-                if method == _PRUNE and freeing.spares(self.job, freeing.BUILD_CACHE):
+                if method == _PRUNE and pruning.spares(self.job, pruning.BUILD_CACHE):
                     raw = DataFrame(stream, _PRUNE_NOTHING, flags=frame.flags).serialize()
                 request = calls.message_ending_with(frame) if method == _BUILD else None
                 if request is not None:
@@ -203,7 +203,7 @@ class _Connection:
             else:
                 self.engine.sendall(raw)
 
-    def _take_turn(self, tags: list[str] | None, held: contextlib.ExitStack) -> Turn:
+    def _take_turn(self, tags: list[str] | None, held: contextlib.ExitStack) -> TagUse:
         if tags is not None:
             self.job.prepare_to_pin()
         return held.enter_context(self.job.turn(writes=tags or (), reads=lambda tag: True))

@@ -8,9 +8,8 @@ from http import HTTPStatus
 from pathlib import Path
 
 from aicrun import messages, text
-from aicrun.containers import daemon, errands, labels, neighbours, squash
-from aicrun.containers.api import Answer
-from aicrun.containers.engine import Container
+from aicrun.containers import daemon, helpers, labels, neighbours, squash
+from aicrun.containers.engine import Answer, Container
 from aicrun.containers.gate import address, builders, names, sockets, specs
 from aicrun.containers.gate.specs import DockerSpec, LibpodSpec
 from aicrun.containers.gate.view import JobView
@@ -43,7 +42,7 @@ def create(call: Call, view: JobView) -> Answer:
     if spec.labels.get(labels.EXEMPT) != "all":
         _complete(spec, view)
     spec.resolve(view.container_name, view.network_name)
-    neighbours.use_volumes(view.gate.engine, spec.volumes(), labels.kept(view.owner.context.labels), view.owner)
+    neighbours.use_volumes(view.gate.engine, spec.volumes(), labels.lasting(view.owner.context.labels), view.owner)
 
     def send_as(engines_name: str) -> Answer:
         if engines_name != name:
@@ -208,18 +207,18 @@ def starting(container: Container, view: JobView) -> Iterator[None]:
     is_systemds = view.get("/info")["CgroupDriver"] == "systemd"
     own = f"system.slice/docker-{container.id}.scope" if is_systemds else f"docker/{container.id}"
     # The engine wants to see the source before it makes the cgroup, and then takes over the one that it finds.
-    _as_root(view, "mkdir", "-p", f"{errands.TREE}/{own}")
+    _as_root(view, "mkdir", "-p", f"{helpers.TREE}/{own}")
     _aim(link, f"{_CGROUPS}/{own}")
     try:
         yield
     finally:
         _rest(link)
         if "populated 0" in Probe().read_or(f"{_CGROUPS}/{own}/cgroup.events"):  # the start has failed before that
-            _as_root(view, "rmdir", f"{errands.TREE}/{own}")
+            _as_root(view, "rmdir", f"{helpers.TREE}/{own}")
 
 
 def _as_root(view: JobView, *command: str) -> None:
-    errands.run(view.gate.engine, _CGROUPS, command, *labels.as_options(view.owner.context.labels))
+    helpers.run(view.gate.engine, _CGROUPS, command, *labels.as_options(view.owner.context.labels))
 
 
 def _parts(folder: str, spared: list[str]) -> Iterator[str]:

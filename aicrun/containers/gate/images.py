@@ -10,14 +10,14 @@ from http import HTTPStatus
 from typing import Any
 
 from aicrun import trace
-from aicrun.containers import image_lock, memos
-from aicrun.containers.api import Answer
+from aicrun.containers import facts, image_lock
+from aicrun.containers.engine import Answer
 from aicrun.containers.gate import containers, specs
 from aicrun.containers.gate.specs import Document
 from aicrun.containers.gate.view import JobView
 from aicrun.containers.gate.wire import Call, Peek
-from aicrun.containers.images import archive, freeing, pins
-from aicrun.containers.images.job_images import JobImages, NoSuchImage, Turn
+from aicrun.containers.images import archive, pins, pruning
+from aicrun.containers.images.job_images import JobImages, NoSuchImage, TagUse
 from aicrun.containers.images.store import Image
 from aicrun.errors import AicrunError, describe
 from aicrun.records import nfs
@@ -36,12 +36,12 @@ def serve(call: Call, job: JobImages) -> Answer | None:
         return handler(call, job)
     if call.method == "DELETE" and call.path.startswith("/images/"):
         if call.parameter("platforms"):
-            return _removal(call, []) if freeing.spares(job, freeing.PLATFORMS) else None
+            return _removal(call, []) if pruning.spares(job, pruning.PLATFORMS) else None
         force = call.parameter("force").lower() not in _OFF
         words = [call.path.removeprefix("/images/")]
         if call.is_libpod and words == ["remove"]:
             words = [value for key, value in call.query if key == "images"]
-        return _removal(call, [line for word in words for line in freeing.remove(job, word, force=force).lines])
+        return _removal(call, [line for word in words for line in pruning.remove(job, word, force=force).lines])
     if about := _IMAGE.fullmatch(call.path):
         verbs = {"json": _describe, "history": _describe, "tag": _tag, "push": _push, "get": _save_one}
         return verbs[about[2]](call, job, about[1])
@@ -104,7 +104,7 @@ def _list(call: Call, job: JobImages) -> Answer:
         tags = job.tags_on(image, now.pinned.get)
         digests = _digests(job, image, tags)
         is_intermediate = not (tags or digests) and image.id in now.parents and not (shows_all or patterns)
-        if freeing.is_ours(image) or is_intermediate or dangling == {bool(tags)}:
+        if pruning.is_ours(image) or is_intermediate or dangling == {bool(tags)}:
             continue
         if patterns:
             tags, digests = ([name for name in names if _matches(name, patterns)] for names in (tags, digests))
@@ -163,7 +163,7 @@ def _is_stale_for_compose(call: Call, job: JobImages, image: Image) -> bool:
         return False
     is_known = image.digests or any(pin.scope == job.scope for pin in image.pins)
     has_worktree = any(nfs.exists(one.path / "worktree.json") for one in (record, record.root))
-    return has_worktree and not (is_known or job.owner.memos.has(memos.COMPOSE_BY_NAME))
+    return has_worktree and not (is_known or job.owner.facts.has(facts.COMPOSE_BY_NAME))
 
 
 def _tag(call: Call, job: JobImages, word: str) -> Answer | None:
@@ -196,7 +196,7 @@ def _named_by(call: Call, parameter: str) -> list[str]:
 def _build(call: Call, job: JobImages) -> None:
     tags = [value for key, value in call.query if key == "t"]
 
-    def pin(turn: Turn, said: list[Document]) -> None:
+    def pin(turn: TagUse, said: list[Document]) -> None:
         ids = [line["aux"]["ID"] for line in said if isinstance(line.get("aux"), dict) and "ID" in line["aux"]]
         ids = ids or [line["stream"].strip() for line in said if "stream" in line]  # all that a quiet build says
         for stage in set(ids[:-1]) - job.snapshot().parents:
@@ -221,7 +221,7 @@ def _pull_or_import(call: Call, job: JobImages) -> None:
     is_pull = bool(call.parameter("fromImage"))
     names = _named_by(call, "fromImage" if is_pull else "repo")
 
-    def pin(turn: Turn, said: list[Document]) -> None:
+    def pin(turn: TagUse, said: list[Document]) -> None:
         statuses = [str(line.get("status", "")) for line in said]
         if not is_pull:
             turn.made(statuses[-1].strip(), names)
@@ -242,7 +242,7 @@ def _pull_or_import(call: Call, job: JobImages) -> None:
 def _load(call: Call, job: JobImages) -> None:
     saved: list[archive.Saved] = []
 
-    def pin(turn: Turn, said: list[Document]) -> None:
+    def pin(turn: TagUse, said: list[Document]) -> None:
         turn.loaded(archive.loaded_names("\n".join(str(line.get("stream", "")) for line in said)), saved)
 
     job.prepare_to_pin()
@@ -252,7 +252,7 @@ def _load(call: Call, job: JobImages) -> None:
         _follow(call, turn, pin, peek=lambda body: saved.extend(archive.contents(body, seekable=False)))
 
 
-def _follow(call: Call, turn: Turn, pin: Callable[[Turn, list[Document]], None], peek: Peek | None = None) -> None:
+def _follow(call: Call, turn: TagUse, pin: Callable[[TagUse, list[Document]], None], peek: Peek | None = None) -> None:
     """Pass a stream of progress on. If it reports no error, `pin` is called before the client sees its end."""
 
     def passing(blocks: Iterator[bytes]) -> Iterator[bytes]:
@@ -326,7 +326,7 @@ def _prune(call: Call, job: JobImages) -> Answer:
     tagged_too = call.parameter("all").lower() not in _OFF or any(
         v.lower() in _OFF for v in filters.get("dangling", ())
     )
-    freed = freeing.prune(job, filters, tagged_too=tagged_too)
+    freed = pruning.prune(job, filters, tagged_too=tagged_too)
     if call.is_libpod:
         return Answer.of(HTTPStatus.OK, [{"Id": what, "Size": 0} for how, what in freed.lines if how == "Deleted"])
     report = {"ImagesDeleted": [{how: what} for how, what in freed.lines] or None, "SpaceReclaimed": freed.size}
@@ -342,7 +342,7 @@ def _removal(call: Call, lines: list[tuple[str, str]]) -> Answer:
 
 def _prune_cache(call: Call, job: JobImages) -> Answer | None:
     nothing = Answer.of(HTTPStatus.OK, {"CachesDeleted": None, "SpaceReclaimed": 0})
-    return nothing if freeing.spares(job, freeing.BUILD_CACHE) else None
+    return nothing if pruning.spares(job, pruning.BUILD_CACHE) else None
 
 
 def _follow_buildkit(call: Call, job: JobImages) -> None:

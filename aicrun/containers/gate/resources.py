@@ -8,8 +8,7 @@ from typing import Any, NoReturn
 
 from aicrun import locks, text, trace
 from aicrun.containers import labels, neighbours
-from aicrun.containers.api import Answer
-from aicrun.containers.engine import Container
+from aicrun.containers.engine import Answer, Container
 from aicrun.containers.gate import names, sockets, specs
 from aicrun.containers.gate.specs import Document
 from aicrun.containers.gate.view import Hidden, JobView, as_listed, labels_of
@@ -178,7 +177,7 @@ def _join(container: Container, network: str, endpoint: specs.Document, view: Jo
 
 def create_volume(call: Call, view: JobView) -> Answer:
     document = specs.parse(call.body())
-    specs.section(document, "Labels").update(labels.kept(view.owner.context.labels))
+    specs.section(document, "Labels").update(labels.lasting(view.owner.context.labels))
     return call.send(document)
 
 

@@ -10,9 +10,8 @@ import h11
 
 from aicrun import trace
 from aicrun.containers import labels, neighbours
-from aicrun.containers.api import Answer, Denied
 from aicrun.containers.context import Context, Gate
-from aicrun.containers.engine import Container
+from aicrun.containers.engine import Answer, Container, Denied
 from aicrun.containers.gate import containers, images, resources
 from aicrun.containers.gate.view import Hidden, JobView
 from aicrun.containers.gate.wire import Call

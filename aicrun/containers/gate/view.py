@@ -4,9 +4,8 @@ from collections.abc import Iterable, Mapping
 
 from aicrun import trace
 from aicrun.containers import labels, neighbours
-from aicrun.containers.api import Answer, Api, Denied
 from aicrun.containers.context import Gate
-from aicrun.containers.engine import Container
+from aicrun.containers.engine import Answer, Api, Container, Denied
 from aicrun.containers.gate import names
 from aicrun.containers.gate.specs import Document
 from aicrun.containers.neighbours import Resource
@@ -58,7 +57,7 @@ class JobView:
         """Another job's goes when that job does, so by name it is never ours to use."""
         network = Resource.inspected("network", said)
         goes_with_other_job = self.owner.is_foreign(network.labels) and labels.EXEC in network.labels
-        return goes_with_other_job or self.owner.memos.has(network.removal)
+        return goes_with_other_job or self.owner.facts.has(network.removal)
 
     def container(self, word: str) -> Container | None:
         """The one that this job means by a name or id."""

@@ -20,7 +20,7 @@ from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
 import h11
 
 from aicrun import fs, trace
-from aicrun.containers.api import Answer, connect
+from aicrun.containers.engine import Answer, connect
 from aicrun.errors import Unreachable, UsageError
 
 Headers = list[tuple[bytes, bytes]]

@@ -1,18 +1,189 @@
 """What tags mean to one job: each that it has built, tagged, loaded or pulled names that image until the job ends."""
 
 import contextlib
-from collections.abc import Callable, Collection, Iterable, Iterator
-from functools import cached_property
+import json
+import os
+import re
+import socket
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from functools import cached_property, partial
+from typing import NamedTuple
 
-from aicrun import trace
-from aicrun.containers import image_lock, labels
-from aicrun.containers.images import claims, pin_keeping, pins
+from aicrun import fs, text, trace
+from aicrun.containers import guard, image_lock, labels
+from aicrun.containers.engine import Container, Engine
+from aicrun.containers.images import pins
 from aicrun.containers.images.archive import Saved
 from aicrun.containers.images.pins import Kind, Pin
 from aicrun.containers.images.store import Image, Store
 from aicrun.containers.owner import Owner
 from aicrun.errors import AicrunError, Refusal
+from aicrun.records.record import Record
+from aicrun.settings import Settings
 from aicrun.waiting import Wait
+
+# MOVED:
+# Taking turns at a plain tag, among all of a node's users.
+#
+# A builder looks `FROM app` up by the plain tag, and so do save and push. Whoever starts one of these, or is about to
+# move the tag, says so in the name of an abstract socket. Such a claim ends with its holder.
+
+
+ANY_TAG = "*"
+HEAD_START = 10  # seconds, by when BuildKit has looked up its images
+_MUTEX_TIMEOUT = 120
+_LISTED = re.compile(r"@aicrun-tag (\w+) (\w+) (\w+) (\d+) ([01])")
+
+
+class Claim(NamedTuple):
+    tag: str  # this and the next two are digests
+    scope: str
+    wanted: str  # what the tag is to name
+    since: int  # on the monotonic clock
+    lasting: bool  # its holder may look the tag up at any time, as the classic builder does for each stage
+
+    def is_about(self, other: "Claim") -> bool:
+        return self.tag == other.tag or text.digest(ANY_TAG) in (self.tag, other.tag)
+
+    def delays(self, later: "Claim") -> bool:
+        is_rival = self.is_about(later) and self.scope != later.scope and self.wanted != later.wanted
+        return is_rival and (later.since - self.since < HEAD_START or (self.lasting and later.lasting))
+
+
+def claim_tags(held: contextlib.ExitStack, scope: str, wanted: Mapping[str, str], *, lasting: bool) -> None:
+    """Wait until no other job wants something else of these tags. The claims last until `held` is closed."""
+    wait = Wait(f"another job's use of the tag {', '.join(sorted(wanted))}")
+    while wanted:
+        with _mutex():
+            ours = [_claim(tag, scope, image, lasting) for tag, image in wanted.items()]
+            if not any(theirs.delays(claim) for theirs in _on_this_node() for claim in ours):
+                for claim in ours:
+                    name = f"{claim.tag} {claim.scope} {claim.wanted} {claim.since} {claim.lasting:d}"
+                    held.enter_context(socket.socket(socket.AF_UNIX)).bind(f"\0aicrun-tag {name} {os.urandom(8).hex()}")
+                return
+        time.sleep(0.1)
+        wait.tick()
+
+
+@contextlib.contextmanager
+def while_unclaimed(tag: str) -> Iterator[bool]:
+    """Yield whether nobody has a claim on the tag. No new one is made meanwhile."""
+    with _mutex():
+        ours = _claim(tag, "", "", lasting=False)
+        yield not any(claim.is_about(ours) for claim in _on_this_node())
+
+
+def _claim(tag: str, scope: str, image: str, lasting: bool) -> Claim:
+    return Claim(text.digest(tag), text.digest(scope), text.digest(image), int(time.monotonic()), lasting)
+
+
+def _mutex() -> socket.socket:
+    return image_lock.take("claims on tags", Wait("another job to claim a tag", _MUTEX_TIMEOUT))
+
+
+def _on_this_node() -> list[Claim]:
+    listed = _LISTED.findall(fs.read("/proc/net/unix", fs.MAX_REPLY).decode(errors="replace"))
+    return [Claim(tag, scope, wanted, int(since), lasting == "1") for tag, scope, wanted, since, lasting in listed]
+
+
+# MOVED:
+# How a job's pins go at its end: by the teardown of its exec, by a guard, or by a later cleanup.
+#
+# An empty image carries the labels that say whose they are. A pin is removed by moving it there. That deletes no other
+# image, so the engine is left as it would be without aicrun.
+
+
+class Pinning(NamedTuple):
+    """On file with the exec that the job ends with, before the first pin is made."""
+
+    engine: Engine
+    scope: str
+
+
+def _begin_pinning(engine: Engine, owner: Owner) -> None:
+    """Put the job's pins on file, and give them their empty image and their guard."""
+    assert owner.record, "a dry run makes no image"
+    context, scope = owner.context, owner.context.labels[labels.SCOPE]
+    with image_lock.take(f"pins of {scope}", Wait("another command of this job", 3 * guard.START_TIMEOUT)):
+        if Store(engine).inspect(pins.owner_of(scope).name):
+            return
+        last = guard.last_exec(owner.record, context)
+        if last:
+            last.write(f"pins/{engine.name}", Pinning(engine, scope))
+        keepers = (last or owner.record).keepers()
+        marks = context.labels | {labels.PROCESSES: " ".join(map(str, keepers))}
+        marks |= {labels.LASTS: "job"} if context.allocation.job else {labels.EXEC: scope}
+        _guard_pins(engine, owner, marks, last)
+        del marks[labels.SCOPE]  # or a prune of the job's own things would take the image
+        written = " ".join(f"{name}={json.dumps(value)}" for name, value in (marks | {pins.LABEL: scope}).items())
+        reply = engine.call(
+            "import", f"--change=LABEL {written}", "-", pins.owner_of(scope).name, stdin=guard.EMPTY_TAR
+        )
+        if reply.code:
+            raise AicrunError(f"{engine.kind} cannot make the image that holds this job's tags.", reply.complaint)
+    with trace.ignoring(AicrunError):
+        for _, remove in abandoned_pins(engine, context.settings):
+            remove()
+
+
+def remove_pins(record: Record) -> list[str]:
+    """Remove the pins of the job that ends with this exec. Return what is left."""
+    return [trouble for use in record.read_all("pins", Pinning) if (trouble := _remove_pins(*use))]
+
+
+def remove_pins_after_job(record: Record, settings: Settings) -> None:
+    """Remove the pins that a task had to leave for its job's later steps, if that job has ended."""
+    for use in record.read_all("job-pins", Pinning):
+        for _, remove in abandoned_pins(use.engine, settings):
+            remove()
+
+
+def abandoned_pins(engine: Engine, settings: Settings) -> Iterator[tuple[str, Callable[[], str | None]]]:
+    """Yield the pins of this user's ended jobs, each job's with a function that removes them."""
+    for image in Store(engine).listing(pins.LABEL, f"{labels.UID}={labels.of_job(None)[labels.UID]}"):
+        if labels.abandoned(Container(image.id, "", dict(image.labels), created=image.created), settings):
+            yield (
+                f"the private tags of {labels.owner(image.labels)}",
+                partial(_remove_pins, engine, image.labels[pins.LABEL]),
+            )
+
+
+def _guard_pins(engine: Engine, owner: Owner, marks: dict[str, str], last: Record | None) -> None:
+    assert owner.record
+    context, scope = owner.context, marks[labels.SCOPE]
+    is_service = engine.kind == "docker" or engine in [gate.engine for gate in context.gates]
+    if not (is_service and context.settings.guard) or engine.ids(f"{labels.GUARD}={_guard_token(scope)}"):
+        return
+    try:
+        guard.start_for_job(engine, owner.record, context, marks, _guard_token(scope), f"{pins.LABEL}={scope}")
+    except AicrunError as error:
+        if last:
+            last.mark("unguarded-pins")
+        elif owner.has_session:
+            owner.record.write(f"job-pins/{engine.name}", Pinning(engine, scope))
+        if not owner.has_session:
+            advice = "If the job is killed outright, they stay until your next job makes a tag, or `cleanup --orphans`."
+            owner.once("unguarded", f"no guard can remove this job's private tags: {error}", advice)
+
+
+def _guard_token(scope: str) -> str:
+    return f"{scope}-pins"
+
+
+def _remove_pins(engine: Engine, scope: str) -> str | None:
+    """Return the trouble, if there is any."""
+    store = Store(engine)
+    images = store.listing()
+    empty = [image.id for image in images if image.labels.get(pins.LABEL) == scope]
+    for pin in (pin for image in images if image.id not in empty for pin in image.pins if pin.scope == scope):
+        engine.call("tag", empty[0], pin.name) if empty else store.delete(pin.name)
+    if empty:
+        engine.call("rmi", "--force", *empty)
+    if store.listing(f"{pins.LABEL}={scope}"):  # its guard may have been quicker, so the exit code does not tell
+        return f"the private tags below {pins.PREFIX}{scope} could not be removed"
+    engine.remove(engine.ids(f"{labels.GUARD}={_guard_token(scope)}"))
+    return None
 
 
 class NoSuchImage(AicrunError):
@@ -72,13 +243,13 @@ class JobImages:
 
     def note_made(self, image_id: str, tag: str = "") -> None:
         """Remember that the user has made this image, or this tag of it. Unlike a pin, that outlasts the job."""
-        self.owner.memos.add_lasting(f"{self._memo_kind}/{image_id}", tag)
+        self.owner.facts.add_lasting(f"{self._memo_kind}/{image_id}", tag)
 
     def was_made_by_user(self, image_id: str, tag: str = "") -> bool:
-        return self.owner.memos.has_lasting(f"{self._memo_kind}/{image_id}", tag)
+        return self.owner.facts.has_lasting(f"{self._memo_kind}/{image_id}", tag)
 
     def forget_removed(self, now: Snapshot) -> None:
-        self.owner.memos.keep_lasting(self._memo_kind, now.images)
+        self.owner.facts.keep_lasting(self._memo_kind, now.images)
 
     @property
     def _memo_kind(self) -> str:
@@ -92,14 +263,14 @@ class JobImages:
         reads: Callable[[str], bool] = lambda tag: False,
         lasting: bool = False,
         alone: bool = False,
-    ) -> Iterator["Turn"]:
+    ) -> Iterator["TagUse"]:
         """Surround an engine call that moves the tags in `writes`, or looks up by itself those that `reads` accepts.
 
         A `lasting` call may look them up at any time. For one that is `alone`, no other job moves a tag that it moves.
         """
-        turn = Turn(self, {self.store.tag_of(name) or name for name in writes}, reads)
+        turn = TagUse(self, {self.store.tag_of(name) or name for name in writes}, reads)
         try:
-            claims.take(turn.held, self.scope, turn.wanted(self.scope if alone else "new"), lasting=lasting or alone)
+            claim_tags(turn.held, self.scope, turn.wanted(self.scope if alone else "new"), lasting=lasting or alone)
             turn.borrow()
             yield turn
         finally:
@@ -123,7 +294,7 @@ class JobImages:
     def follow_unseen_changes(self) -> None:
         """Where there is no gate, compose and the SDKs pass us by. So take a newer image that no job holds for ours."""
         for tag, ours in self.snapshot().pinned.items():
-            with claims.while_unclaimed(tag) as is_free:
+            with while_unclaimed(tag) as is_free:
                 image = self.store.inspect(tag) if is_free and not ours.is_placeholder else None
                 if image and image.created >= ours.created and not image.pins:
                     self.put(self.pin(tag), image.id)
@@ -139,10 +310,10 @@ class JobImages:
     def prepare_to_pin(self) -> None:
         """See to it that the job's pins are removed at its end. This must come before the first of them."""
         if not self.store.inspect(pins.owner_of(self.scope).name):
-            pin_keeping.begin(self.store.engine, self.owner)
+            _begin_pinning(self.store.engine, self.owner)
 
 
-class Turn:
+class TagUse:
     """One engine call's use of plain tags. Those that it reads name the job's images for as long as it lasts."""
 
     def __init__(self, job: JobImages, writes: Collection[str], reads: Callable[[str], bool]) -> None:
@@ -170,7 +341,7 @@ class Turn:
         self.held.close()
         while self._displaced:
             tag, theirs = self._displaced.popitem()
-            with trace.ignoring(AicrunError), claims.while_unclaimed(tag) as is_free:
+            with trace.ignoring(AicrunError), while_unclaimed(tag) as is_free:
                 if is_free and self._is_in_place(tag):
                     self.store.tag(theirs, tag)
 

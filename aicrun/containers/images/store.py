@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from aicrun.containers.api import Api
-from aicrun.containers.engine import Engine, moment
+from aicrun.containers.engine import Api, Engine, moment
 from aicrun.containers.images import pins
 from aicrun.containers.images.pins import Pin
 from aicrun.containers.request import is_toolkits

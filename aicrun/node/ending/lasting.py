@@ -42,10 +42,10 @@ class Lasting:
         is_free = self.above is None or self.above.header.role == "task"
         has_run_its_course = verdict.source == "command" and not (verdict.code and was_warned)
         if has_run_its_course and (self.work.stands_in or (is_free and self.is_meant(verdict))):
-            from aicrun.containers.guards import job_guard
+            from aicrun.containers import guard
 
             with trace.ignoring(AicrunError, OSError):
-                return job_guard.hand_over(self.record, context, job)
+                return guard.hand_over_to_job(self.record, context, job)
         return []
 
     def _has_engines(self) -> bool:

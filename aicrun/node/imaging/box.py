@@ -7,12 +7,12 @@ from typing import NamedTuple
 from aicrun import programs, trace
 from aicrun.containers.context import Context
 from aicrun.containers.engine import Engine
-from aicrun.containers.images.lines import Setup
 from aicrun.containers.owner import Launch, Owner
 from aicrun.errors import AicrunError, Refusal
 from aicrun.gpus.model import Machine
 from aicrun.node.imaging import housing
 from aicrun.node.imaging.housing import Housing
+from aicrun.node.in_image import Setup
 from aicrun.records.record import Record
 from aicrun.runs import environment
 from aicrun.worktrees import worktree

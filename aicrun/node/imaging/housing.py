@@ -12,14 +12,15 @@ from aicrun.containers.cli import launch
 from aicrun.containers.context import Context
 from aicrun.containers.engine import Engine, connection_variables, kind_of
 from aicrun.containers.gate import address
-from aicrun.containers.images import lines, supply
+from aicrun.containers.images import fetching
+from aicrun.containers.images.flags import InImage, Mount
 from aicrun.containers.images.job_images import JobImages
-from aicrun.containers.images.lines import Setup
 from aicrun.containers.images.store import Store
-from aicrun.containers.images.wish import InImage, Mount
 from aicrun.containers.owner import Launch, Owner
 from aicrun.errors import Refusal
 from aicrun.gpus.model import Machine
+from aicrun.node import in_image
+from aicrun.node.in_image import Setup
 from aicrun.probe import Probe
 from aicrun.records.record import Record
 from aicrun.schedulers.base import Pause
@@ -68,9 +69,9 @@ class Housing:
         state = owner.context.settings.path("state_dir")
         name, archive = self.wish.image, self.wish.path(artifacts) if self.wish.is_path else ""
         if engine := self.runtime.engine:
-            self.image = supply.for_engine(engine, name, archive, JobImages(Store(engine), owner), state, pause)
+            self.image = fetching.for_engine(engine, name, archive, JobImages(Store(engine), owner), state, pause)
         else:
-            self.image = supply.for_apptainer(self.runtime.program, name, archive, state, pause)
+            self.image = fetching.for_apptainer(self.runtime.program, name, archive, state, pause)
 
     def setup(self, context: Context, env: Mapping[str, str]) -> Setup:
         directory = os.getcwd()
@@ -86,7 +87,7 @@ class Housing:
         self, setup: Setup, owner: Owner, mode: Sequence[str], command: Sequence[str], env: Mapping[str, str]
     ) -> Launch:
         if engine := self.runtime.engine:
-            return through_fence(lines.for_engine(engine, setup, mode, command), owner)
+            return through_fence(in_image.for_engine(engine, setup, mode, command), owner)
         return in_apptainer(self.runtime.program, setup, owner, command, env)
 
     def owner(self, context: Context, machine: Machine) -> Owner:
@@ -115,8 +116,8 @@ def in_apptainer(program: str, setup: Setup, owner: Owner, command: Sequence[str
     if owner.record:
         folder = worktree.scratch_of(owner.record.root) / f"apptainer-{owner.context.allocation.node}"
         folder.mkdir(parents=True, exist_ok=True)
-    fenced = through_fence(lines.for_apptainer(program, setup, folder, command), owner)
-    return fenced._replace(changes={**fenced.changes, **lines.for_apptainers_client(setup, env)})
+    fenced = through_fence(in_image.for_apptainer(program, setup, folder, command), owner)
+    return fenced._replace(changes={**fenced.changes, **in_image.for_apptainers_client(setup, env)})
 
 
 def through_fence(argv: Sequence[str], owner: Owner) -> Launch:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from aicrun.containers.context import Context
-from aicrun.containers.images import transfer
+from aicrun.containers.images import fetching
 from aicrun.containers.owner import Owner
 from aicrun.gpus.inventory import inventory
 from aicrun.gpus.model import Machine
@@ -25,7 +25,7 @@ def fetch(work: Work, context: Context, record: Record, artifacts: str, pause: P
     house = Housing(work.image, record)
     try:
         house.fetch(Owner(context, inventory(Probe(), context.settings.vendor), record, direct=True), artifacts, pause)
-    except transfer.DiskFull as error:
+    except fetching.DiskFull as error:
         advice = "Free some space there: `aicrun cleanup --orphans` removes the images that aicrun has brought."
         full = Finding("disk-full", "node", "the disk that holds this node's images is full.", error.args[1], advice)
         raise Ended(Verdict.infrastructure("health", error.args[0])._replace(findings=(full,))) from None

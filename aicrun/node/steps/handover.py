@@ -5,7 +5,7 @@ from collections.abc import Collection
 from aicrun import trace
 from aicrun.containers import labels, removal
 from aicrun.containers.context import Context, EngineUse
-from aicrun.containers.guards.guarding import Guards
+from aicrun.containers.guard import Guards
 from aicrun.errors import AicrunError
 from aicrun.records.identity import Process
 from aicrun.records.record import Record

@@ -5,9 +5,8 @@ import time
 from collections.abc import Callable, Collection, Iterator
 
 from aicrun import secrets, text, trace
-from aicrun.containers import labels
+from aicrun.containers import guard, labels
 from aicrun.containers.context import EngineUse
-from aicrun.containers.guards import guard
 from aicrun.errors import AicrunError
 from aicrun.health import process_details
 from aicrun.node.output import Output

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from aicrun.containers.engine import moment
-from aicrun.containers.guards.image import NAME as GUARD_IMAGE
+from aicrun.containers.helpers import IMAGE as GUARD_IMAGE
 from aicrun.containers.images import pins
 from aicrun.containers.images.job_images import JobImages, NoSuchImage, Snapshot
 from aicrun.containers.images.store import Image
@@ -25,7 +25,7 @@ class Freed(NamedTuple):
 def remove(job: JobImages, word: str, *, force: bool) -> Freed:
     """Do what `rmi` means. A tag that it names is gone for this job, also where it stays for others."""
     image = job.pinned(word) or job.store.inspect(word)
-    freeing = _Freeing(job, takes_earlier_tags=True)
+    freeing = _Removal(job, takes_earlier_tags=True)
     if image is None or image.id not in freeing.now.images:
         raise NoSuchImage(f"No such image: {word}")
     if is_ours(image := freeing.now.images[image.id]):
@@ -47,7 +47,7 @@ def prune(job: JobImages, filters: Mapping[str, Sequence[str]], *, tagged_too: b
     """Do what `image prune` means, with --all if `tagged_too`."""
     if unknown := filters.keys() - {"dangling", "label", "label!", "until"}:
         raise UsageError(f"invalid filter {min(unknown)!r}.")
-    freeing, used, found = _Freeing(job, takes_earlier_tags=False), job.store.used_ids(), []
+    freeing, used, found = _Removal(job, takes_earlier_tags=False), job.store.used_ids(), []
     for image in freeing.now.images.values():
         tags = freeing.tags_on(image)
         is_unwanted = tagged_too if tags else image.id not in freeing.now.parents
@@ -94,7 +94,7 @@ def _tell(job: JobImages, what: str) -> None:
     job.owner.note_once("spared", f"passed over {what}: on a shared engine, a job removes only what is its own.")
 
 
-class _Freeing:
+class _Removal:
     """The decisions of one command, from one look at the engine.
 
     A tag that an earlier job of the user's has made goes only if it is named, since another job may be running it.

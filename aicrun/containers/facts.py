@@ -23,7 +23,7 @@ class _Author(NamedTuple):
     labels: dict[str, str]
 
 
-class Memos:
+class Facts:
     """A job's memos are removed by the first job that writes one after it has ended."""
 
     def __init__(self, context: Context) -> None:
@@ -33,7 +33,7 @@ class Memos:
 
     def add(self, topic: str, author: Mapping[str, str] | None = None) -> None:
         """Remember a topic. `author` has the labels of a detached command, whose scope may be a wider one."""
-        author = labels.kept(author or self._context.labels)
+        author = labels.lasting(author or self._context.labels)
         folder = self._jobs / author[labels.SCOPE]
         if not folder.exists():
             self._remove_ended()
@@ -64,7 +64,7 @@ class Memos:
 
     def add_volume(self, name: str) -> None:
         """Remember that this job has made an anonymous volume, which carries no label. That outlasts the job."""
-        _write(self._volumes / name, labels.kept(self._context.labels))
+        _write(self._volumes / name, labels.lasting(self._context.labels))
 
     def maker_of_volume(self, name: str) -> dict[str, str]:
         return _read(self._volumes / name)

@@ -4,16 +4,17 @@ import contextlib
 import io
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from aicrun import programs, trace
-from aicrun.containers import image_lock
+from aicrun.containers import daemon, image_lock, labels
 from aicrun.containers.engine import Engine
-from aicrun.errors import AicrunError, Unreachable
+from aicrun.containers.request import Request
+from aicrun.errors import AicrunError, Refusal, Unreachable
 from aicrun.waiting import Wait
 
-NAME = "localhost/aicrun-guard:2"  # nodes keep it, so a change of what it holds needs the next number
+IMAGE = "localhost/aicrun-guard:2"  # nodes keep it, so a change of what it holds needs the next number
 PYTHON = "/usr/bin/python3"
 MODULES = ("contextlib", "json", "os", "re", "socket", "subprocess", "sys", "time")  # what the guard imports
 _ENCODINGS = ("encodings.ascii", "encodings.latin_1", "encodings.utf_8")  # the container's locale is not ours
@@ -22,10 +23,10 @@ _DEFAULT_CAPABILITIES = (
     *("AUDIT_WRITE", "CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "MKNOD", "NET_BIND_SERVICE", "NET_RAW"),
     *("SETFCAP", "SETGID", "SETPCAP", "SETUID", "SYS_CHROOT"),
 )
-_TURN_TIMEOUT = 20
+_LOCK_TIMEOUT = 20
 
 
-def options(engine: Engine, *, network: str = "none", capabilities: Sequence[str] = ()) -> list[str]:
+def run_options(engine: Engine, *, network: str = "none", capabilities: Sequence[str] = ()) -> list[str]:
     """Return the options and the image for a container with the least that it needs, since a site may deny more.
 
     `capabilities` are kept from the engine's defaults. None is ever added.
@@ -38,7 +39,7 @@ def options(engine: Engine, *, network: str = "none", capabilities: Sequence[str
         # Each of these features would keep the container from the socket and from the user's files.
         *(["--userns=host"] if "name=userns" in security else []),
         *(["--security-opt=label=disable"] if "name=selinux" in security else []),
-        NAME,
+        IMAGE,
     ]
 
 
@@ -48,16 +49,19 @@ def bind(source: str, target: str, *flags: str) -> str:
     return ",".join(["--mount=type=bind", *fields, *flags])
 
 
-def make(engine: Engine) -> None:
+def make_image(engine: Engine) -> None:
     """Make the image unless it is there. Jobs take turns, since a second import leaves the first image nameless."""
-    if engine.describe("image", [NAME]):
+    if engine.describe("image", [IMAGE]):
         return
     with contextlib.ExitStack() as turn:
         with trace.ignoring(Unreachable):  # that job may be suspended, and a spare image is better than no guard
-            wait = Wait(f"another job to make {NAME}", _TURN_TIMEOUT, party="another job")
-            turn.enter_context(image_lock.take(f"{engine.kind} {NAME}", wait))
-        if not engine.describe("image", [NAME]) and (reply := engine.call("import", "-", NAME, stdin=_archive())).code:
-            raise AicrunError(f"{engine.kind} cannot make the image {NAME}: {reply.complaint}")
+            wait = Wait(f"another job to make {IMAGE}", _LOCK_TIMEOUT, party="another job")
+            turn.enter_context(image_lock.take(f"{engine.kind} {IMAGE}", wait))
+        if (
+            not engine.describe("image", [IMAGE])
+            and (reply := engine.call("import", "-", IMAGE, stdin=_archive())).code
+        ):
+            raise AicrunError(f"{engine.kind} cannot make the image {IMAGE}: {reply.complaint}")
 
 
 def libraries(binaries: Iterable[str]) -> list[str]:
@@ -98,3 +102,55 @@ for module in list(sys.modules.values()):
     if reply.code:  # an image without them would stay on the node, and never work
         raise AicrunError(f"{PYTHON} cannot load the guard's modules: {reply.complaint}")
     return list(filter(os.path.isfile, dict.fromkeys(reply.out.splitlines())))
+
+
+# MOVED:
+# Short-lived containers: they run a program with rights that the user lacks, or ask what the site allows.
+
+
+TREE = "/tree"
+
+
+def run(
+    engine: Engine, folder: str, command: Sequence[str], *options: str, capabilities: Sequence[str] = ()
+) -> programs.Reply:
+    """Run one of the programs of aicrun's image, in a container that has the folder as TREE."""
+    make_image(engine)
+    program, *arguments = command
+    container = [*options, bind(folder, TREE), *run_options(engine, capabilities=capabilities)]
+    marks = labels.as_options(labels.of_helper())
+    return engine.call("run", *marks, *container, f"/bin/{program}", *arguments, timeout=600, lengthy=True)
+
+
+def must_be_allowed(engine: Engine, request: Request) -> None:
+    """Refuse a request for GPUs that the site's plugin denies as it was written. The fence would hide it from there."""
+    if not (request.asked and engine.api and daemon.authorization_plugins(engine)):
+        return
+    gpus = {"Count": request.count or -1, "Capabilities": [["gpu"]]}
+    as_written = {
+        "Binds": [f"{path}:{path}" for path in set(request.binds) if path.startswith("/dev/")],
+        "Devices": [{"PathOnHost": path, "PathInContainer": path} for path in request.devices],
+        "DeviceCgroupRules": request.rules,
+        "DeviceRequests": [gpus] if request.asked.startswith("--gpus") else [],
+    }
+    if words := denial(engine, as_written):
+        raise Refusal(words)
+
+
+def denial(engine: Engine, host_config: Mapping[str, object]) -> str:
+    """Return the engine's words if the site's plugin denies such a container. It is never started.
+
+    The plugin is asked before the image is looked up, so that need not exist. A site may deny making it.
+    """
+    if not (api := engine.api):
+        return ""
+    request = {"Image": IMAGE, "Cmd": ["/bin/true"], "Labels": labels.of_helper(), "HostConfig": host_config}
+    answer = api.ask("POST", "/containers/create", request)
+    if answer.is_ok:
+        engine.remove([answer.json()["Id"]])
+    return (answer.message or "the engine denies this container.") if answer.status == 403 else ""
+
+
+def binding(source: str) -> dict[str, object]:
+    """Return the HostConfig of a container that binds this path."""
+    return {"Mounts": [{"Type": "bind", "Source": source, "Target": TREE}]}

@@ -14,7 +14,7 @@ from aicrun import fs, installation, messages, programs, text, trace
 from aicrun.containers import daemon, scratch
 from aicrun.containers.engine import Engine
 from aicrun.containers.gate import address
-from aicrun.containers.images.wish import InImage, Mount
+from aicrun.containers.images.flags import InImage, Mount
 from aicrun.errors import Refusal, collected
 from aicrun.probe import Probe, user_name
 

@@ -20,13 +20,13 @@ SIF, _NOTE = ".sif", ".aicrun"
 Remover = Callable[[], str | None]  # returns the trouble, if any
 
 
-class Image(NamedTuple):
+class CachedImage(NamedTuple):
     id: str
     names: tuple[str, ...] = ()
     copy: str = ""  # tells this copy from one that somebody has fetched again since
     tagged: str = ""  # in containerd's store: when the latest of its present names was given
 
-    def is_same_copy(self, earlier: "Image") -> bool:
+    def is_same_copy(self, earlier: "CachedImage") -> bool:
         """Return whether nobody has fetched it since. In containerd's store, its time goes back when our pin goes."""
         return self.copy == earlier.copy or "" < self.tagged <= earlier.tagged
 
@@ -34,28 +34,28 @@ class Image(NamedTuple):
 class _Entry(NamedTuple):
     """Its file's time is that of the last use."""
 
-    image: Image
+    image: CachedImage
     store: str  # the engine's
     host: str
     is_brought: bool  # else the image was there before its archive was loaded
 
 
-def look_up(engine: Engine, name: str) -> Image | None:
+def look_up(engine: Engine, name: str) -> CachedImage | None:
     if not (said := Store(engine).inspection(name)):
         return None
     copy = text.long_checksum(json.dumps([said.get("GraphDriver"), said.get("Metadata")], sort_keys=True))
     image = Described.described(said)
     tagged = said["Metadata"]["LastTagTime"] if said.get("Descriptor") else ""
-    return Image(image.id, tuple(image.plain_names) or image.digests, copy, tagged)
+    return CachedImage(image.id, tuple(image.plain_names) or image.digests, copy, tagged)
 
 
-class Ledger:
+class ImageCache:
     """A file is named after its image, the archive that it came from if any, and the engine's store."""
 
     def __init__(self, state: Path) -> None:
         self.folder = state / FOLDER
 
-    def add(self, engine: Engine, image: Image, archive: str, *, is_brought: bool) -> None:
+    def add(self, engine: Engine, image: CachedImage, archive: str, *, is_brought: bool) -> None:
         store = _store_of(engine)
         self.folder.mkdir(exist_ok=True)
         entry = _Entry(image, store, this_host(), is_brought)
@@ -80,7 +80,7 @@ class Ledger:
         path.unlink(missing_ok=True)
         _note_on(path).unlink(missing_ok=True)
 
-    def use(self, image: Image) -> None:
+    def use(self, image: CachedImage) -> None:
         for path in self._paths(stem(image.id)):
             with trace.ignoring(OSError):
                 os.utime(path)
@@ -122,7 +122,7 @@ def _note_on(file: Path) -> Path:
     return file.with_name(file.name + _NOTE)
 
 
-def _as_we_left_it(engine: Engine, entry: _Entry) -> Image | None:
+def _as_we_left_it(engine: Engine, entry: _Entry) -> CachedImage | None:
     """The very copy that we have brought, unless somebody has given it a name of their own."""
     present = look_up(engine, entry.image.id) if entry.is_brought else None
     is_same = present and present.is_same_copy(entry.image) and set(present.names) <= set(entry.image.names)
@@ -141,7 +141,7 @@ def _remove(engine: Engine, path: Path, entry: _Entry, cutoff: float) -> str | N
     return None
 
 
-def _is_in_use(engine: Engine, image: Image) -> bool:
+def _is_in_use(engine: Engine, image: CachedImage) -> bool:
     if (present := Store(engine).inspect(image.id)) and present.pins:
         return True
     return bool(present and engine.answer("ps", "--all", "--quiet", f"--filter=ancestor={image.id}").strip())

@@ -1,0 +1,294 @@
+"""Having an image ready on this node. One that is there is used as it is, as `docker run` would."""
+
+import io
+import os
+import re
+import subprocess
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import NamedTuple, NoReturn
+
+from aicrun import fs, messages, programs, text, trace
+from aicrun.containers import image_lock
+from aicrun.containers.engine import Denied, Engine
+from aicrun.containers.images import archive, cache, store
+from aicrun.containers.images.cache import CachedImage, ImageCache
+from aicrun.containers.images.job_images import JobImages, NoSuchImage
+from aicrun.containers.images.store import Store
+from aicrun.errors import AicrunError, Unreachable, UsageError
+from aicrun.records import files, nfs
+from aicrun.schedulers.base import Pause
+from aicrun.waiting import Wait
+
+# MOVED:
+# One pull, load or conversion: whose turn it is, how far it has come, and what its failure means.
+
+
+_TELL_EVERY = 10
+_STATUS = r"(?:HTTP|code|registry|:) "
+# An engine has one status for nearly all of these, so only its words tell them apart. The first that fits counts.
+_CAUSES = {
+    "disk": r"no space left|disk quota exceeded",
+    "site": r"authorization denied by plugin",
+    "engine": r"error during connect",
+    "registry": rf"{_STATUS}(429|5\d\d)\b|toomanyrequests|dial (tcp|udp)",
+    "login": rf"{_STATUS}40[13]\b|(?<!permission)\sdenied\b|\sunauthorized\b|\scredentials\b|username/password",
+    "name": rf"{_STATUS}404\b|(?<!executable file) not found|(manifest|name) unknown|does not exist"
+    r"|reference format|no matching manifest|short-name|no image found",
+}
+_NOT_UNPACKED = "\nError unpacking image "  # With containerd's image store, `docker load` says so and exits 0.
+
+
+class DiskFull(Unreachable):
+    """The one trouble with an image that is the node's."""
+
+
+class Outcome(NamedTuple):
+    doing: str
+    said: str
+    failed: bool
+
+    def error(self, engine: Engine | None, image: str = "") -> AicrunError:
+        """Return the error that says whose fault it was. `engine` is None for apptainer, and `image` for an archive."""
+        last = "\n".join(self.said.strip().splitlines()[-2:])[-2000:]
+        texts = ((cause, words, self.said if cause == "disk" else last) for cause, words in _CAUSES.items())
+        cause = next((cause for cause, words, said in texts if re.search(words, said, re.IGNORECASE)), None)
+        failed = f"{self.doing} failed:"
+        if cause == "disk":
+            return DiskFull(f"{failed} the disk is full.", last)
+        if cause == "site":
+            return Denied(f"{failed} this site's engine does not allow it.", last, "Ask its admin.")
+        if cause == "engine" or (engine and not _answers(engine)):
+            return Unreachable(f"{failed} the engine cannot be reached.", last)
+        if not image:
+            return UsageError(f"{failed} it is no archive of an image, or a damaged one.", last)
+        if cause == "login":
+            return UsageError(f"{failed} it needs a login, or there is no such image.", last, _login(engine, image))
+        if cause == "name":
+            return UsageError(f"{failed} there is no such image.", last)
+        return Unreachable(f"{failed} the registry cannot be reached.", last)
+
+
+def _answers(engine: Engine) -> bool:
+    try:
+        return bool(engine.info())
+    except Unreachable as error:
+        return isinstance(error, Denied)
+
+
+def _login(engine: Engine | None, image: str) -> str:
+    host, slash, _ = image.partition("/")
+    registry = host if slash and (host == "localhost" or re.search("[.:]", host)) else "docker.io"
+    command = f"{engine.kind} login {registry}" if engine else f"apptainer registry login docker://{registry}"
+    return f"Log in on {os.uname().nodename}, or on a host that shares its home folder: {command}"
+
+
+def turn(name: str, what: str, pause: Pause) -> AbstractContextManager[object]:
+    return image_lock.take(name, Wait(f"another job to fetch {what}"), pause)
+
+
+def run_transfer(
+    argv: Sequence[str], env: Mapping[str, str], doing: str, pause: Pause, stdin: int | None = None
+) -> Outcome:
+    """Run a transfer to its end. `stdin` is an archive, whose position shows the progress."""
+    messages.note(doing)
+    told = began = time.monotonic()
+    with open(fs.memory_file("transfer"), "ab+", buffering=0) as output:
+
+        def said() -> str:
+            return os.fsdecode(fs.read(f"/proc/self/fd/{output.fileno()}", fs.MAX_REPLY))
+
+        def meanwhile() -> None:
+            nonlocal told
+            pause(0)
+            if time.monotonic() - told > _TELL_EVERY:
+                told = time.monotonic()
+                messages.note(f"still {doing}: {_progress(said(), stdin)} after {text.duration(round(told - began))}")
+
+        given = subprocess.DEVNULL if stdin is None else stdin
+        child = programs.start(argv, env=env, stdin=given, stdout=output, stderr=output)
+        _await(child, meanwhile)
+        return Outcome(doing, said(), failed=child.returncode != 0 or _NOT_UNPACKED in said())
+
+
+def _await(child: "subprocess.Popen[bytes]", meanwhile: Callable[[], None]) -> None:
+    try:
+        while child.poll() is None:
+            meanwhile()
+            time.sleep(0.02)
+    except BaseException:
+        programs.end_group(child)
+        raise
+
+
+def _progress(said: str, archive: int | None) -> str:
+    if archive is not None:
+        return f"{100 * os.lseek(archive, 0, os.SEEK_CUR) // max(os.fstat(archive).st_size, 1)}% read"
+    if layers := re.findall(r"(?m): (Pulling fs layer|Already exists)$", said):
+        done = re.findall(r"(?m): (Pull complete|Already exists)$", said)
+        return f"{len(done)} of {text.count(len(layers), 'layer')}"
+    return said.strip().rpartition("\n")[2][:100] or "no answer yet"
+
+
+# Few engines unpack zstd, and some need a program on the daemon's PATH for xz.
+_UNPACKERS = {b"\x28\xb5\x2f\xfd": "zstd", b"\xfd7zX": "xz"}
+_THROUGH = 'set -o pipefail; "$0" -dc | "$@"'
+
+
+def for_engine(engine: Engine, name: str, path: str, job: JobImages, state: Path, pause: Pause) -> str:
+    """Return the image's id, so that nobody's retagging changes what runs. `path` is an archive's, or empty."""
+    notes = ImageCache(state)
+    image = _of_archive(engine, path, notes, pause) if path else _named(engine, job, name)
+    if not image:
+        with turn(f"{engine.kind} {name}", name, pause):
+            image = _named(engine, job, name) or _pull(engine, job, name, notes, pause)
+    notes.use(image)
+    return image.id
+
+
+def for_apptainer(program: str, name: str, path: str, state: Path, pause: Pause) -> str:
+    """Returns the path of a SIF file. Those that have to be made are kept in the state directory, for every node."""
+    if path.endswith(cache.SIF) or os.path.isdir(path):
+        return path
+    source = _identity(path) if path else text.long_digest(name)
+    target = state / cache.FOLDER / f"{text.slug(os.path.basename(name))}-{source}{cache.SIF}"
+    with turn(str(target), name, pause):
+        if not nfs.exists(target):
+            _build(program, name, path, target, ImageCache(state), pause)
+    os.utime(target)
+    return str(target)
+
+
+def _named(engine: Engine, job: JobImages, name: str) -> CachedImage | None:
+    with trace.ignoring(NoSuchImage):  # the job has removed the tag, so as to pull it anew
+        return cache.look_up(engine, job.resolve(name))
+    return None
+
+
+def _pull(engine: Engine, job: JobImages, name: str, notes: ImageCache, pause: Pause) -> CachedImage:
+    job.prepare_to_pin()
+    ours = notes.ours(engine)
+    with job.turn() as turn:
+        # The client pulls, since only it knows the user's logins and credential helpers.
+        done = run_transfer([*engine.argv, "pull", "--", name], engine.environment(), f"pulling {name}", pause)
+        if done.failed:
+            raise done.error(engine, name)
+        # Its pin also stamps this copy with the time, which a later pull of somebody's would lack.
+        image_id = turn.pulled(name, "".join(re.findall(r"(?m)^Digest: (\S+)", done.said)[-1:]))
+    image = _first(engine, [image_id]) or _missing(engine)
+    notes.add(engine, image, "named", is_brought=image.id not in turn.before.images or cache.stem(image.id) in ours)
+    return image
+
+
+def _of_archive(engine: Engine, path: str, notes: ImageCache, pause: Pause) -> CachedImage:
+    """Return the image that the archive itself names. The ledger only spares a second reading of the same file."""
+    source = _identity(path)
+    if image := _ready(engine, notes.from_archive(source)):
+        return image
+    with turn(f"{engine.kind} {source}", path, pause), open(path, "rb", buffering=0) as file:
+        if image := _ready(engine, notes.from_archive(source)):
+            return image
+        saved = _contents(file, pause)
+        _must_be_one(path, len(saved))
+        ids = [image_id for one in saved for image_id in one.ids]
+        # A load takes its tags from whichever image has them, so loads take turns until they have given them back.
+        with turn(f"{engine.kind} load", "an archive", pause):
+            ours, before = notes.ours(engine), Store(engine).listing()
+            image = _ready(engine, ids) or _load(engine, file, ids, before, pause)
+            is_brought = cache.stem(image.id) in ours or all(earlier.id != image.id for earlier in before)
+            notes.add(engine, image, source, is_brought=is_brought)
+    return image
+
+
+def _contents(file: io.FileIO, pause: Pause) -> list[archive.Saved]:
+    """Read the archive's list of images. That takes long if it is compressed, so signals are heard meanwhile."""
+
+    class Pausing(io.BufferedReader):
+        def read(self, size: int | None = -1, /) -> bytes:
+            pause(0)
+            return super().read(size)
+
+    reader = Pausing(file)
+    try:
+        return archive.contents(reader, seekable=True)
+    finally:
+        reader.detach().seek(0)
+
+
+def _load(engine: Engine, file: io.FileIO, ids: list[str], before: list[store.Image], pause: Pause) -> CachedImage:
+    argv = [*_unpacking(os.pread(file.fileno(), 4, 0)), *engine.argv, "load"]
+    done = run_transfer(argv, engine.environment(), f"loading {file.name}", pause, file.fileno())
+    names = archive.loaded_names(done.said)
+    if done.failed and not names:
+        raise done.error(engine)
+    by_id = _first(engine, ids)
+    by_name = {image.id: image for name in names if (image := cache.look_up(engine, name))}
+    arrived = [by_id] if by_id else list(by_name.values())
+    for image in arrived:
+        for earlier in before:
+            for tag in set(earlier.names) & set(image.names) if earlier.id != image.id else ():
+                engine.call("tag", earlier.id, tag)
+    if done.failed:
+        for image_id in {image.id for image in arrived} - {earlier.id for earlier in before}:
+            with trace.ignoring(Unreachable):  # If it stays, the next run sees that it is not unpacked.
+                _discard(Store(engine), image_id)
+        raise done.error(engine)
+    _must_be_one(str(file.name), len(arrived))
+    return _first(engine, [image.id for image in arrived]) or _missing(engine)
+
+
+def _discard(images: Store, image_id: str) -> None:
+    if image := images.inspect(image_id):
+        for name in image.plain_names or [image_id]:
+            images.delete(name)
+
+
+def _must_be_one(path: str, count: int) -> None:
+    if count > 1:
+        raise UsageError(f"{path} holds {count} images. Save only the one that is to run.")
+
+
+def _unpacking(magic: bytes) -> list[str]:
+    """Where this node lacks the program, the engine may still know the format."""
+    found = programs.find(_UNPACKERS[magic]) if magic in _UNPACKERS else None
+    return ["bash", "-c", _THROUGH, found] if found else []
+
+
+def _first(engine: Engine, names: list[str]) -> CachedImage | None:
+    return next(filter(None, (cache.look_up(engine, name) for name in names)), None)
+
+
+def _ready(engine: Engine, ids: list[str]) -> CachedImage | None:
+    """Return the first of these images that the engine has, unless a load has left it half done."""
+    image = _first(engine, ids)
+    return image if image and Store(engine).is_unpacked(image.id) else None
+
+
+def _missing(engine: Engine) -> NoReturn:
+    raise Unreachable(f"{engine.kind} has reported no trouble, but does not have the image.")
+
+
+def _build(program: str, name: str, path: str, target: Path, notes: ImageCache, pause: Pause) -> None:
+    source = f"docker-archive:{path}" if path else f"docker://{name}"
+    draft = target.with_name(f"draft-{files.new_token()}{cache.SIF}")  # one that a kill leaves ages out as any image
+    notes.add_file(draft)
+    try:
+        argv = [program, "build", "--disable-cache", str(draft), source]
+        if (done := run_transfer(argv, os.environ, f"converting {source}", pause)).failed:
+            raise done.error(None, "" if path else name)
+        notes.add_file(target)
+        os.replace(draft, target)
+    except DiskFull as error:  # that disk may be everybody's
+        raise Unreachable(*error.args) from None
+    finally:
+        with trace.ignoring(OSError):
+            notes.remove_file(draft)
+
+
+def _identity(path: str) -> str:
+    """Return a name for the file as it is now. Any write changes its ctime, which no program can set back."""
+    status = nfs.status(Path(path)) or os.stat(path)
+    facts = (os.path.realpath(path), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    return text.long_digest(repr(facts))
