@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from aicrun import messages, text
 from aicrun.ci import runner as ci
 from aicrun.containers.context import settings_here
-from aicrun.node.execution import Execution
-from aicrun.node.work import Work
+from aicrun.node.exec import Execution
+from aicrun.node.roles import Work
 from aicrun.settings import CHOICES
 
 _SWITCHES = {"--keep-job": "keep_job", "--keep-containers": "keeps"}

@@ -11,7 +11,7 @@ from aicrun.errors import UsageError
 _SERVERS = {
     "_shim": "node.shimmed.shim_calls:serve",
     "_job": "node.job_script:serve",
-    "_steps": "node.steps.server:serve",
+    "_steps": "node.steps:serve",
     "_granted": "node.shimmed.grants:serve",
     "_images": "containers.cli.images:serve",
     "_session": "head.session:serve",
@@ -51,8 +51,8 @@ def _task(parent: str, token: str, job_name: str, *command: str) -> int:
     """
     from aicrun.cli import exec_direct
     from aicrun.containers.context import Context
-    from aicrun.node.execution import Execution
-    from aicrun.node.work import Work
+    from aicrun.node.exec import Execution
+    from aicrun.node.roles import Work
     from aicrun.records.record import Record
     from aicrun.settings import load
 

@@ -9,7 +9,7 @@ from aicrun import programs
 from aicrun.containers import shims
 from aicrun.containers.context import Context
 from aicrun.gpus.model import Machine
-from aicrun.node.work import Work
+from aicrun.node.roles import Work
 from aicrun.records.identity import command_line_of
 from aicrun.records.record import Record
 from aicrun.runs import environment
@@ -57,10 +57,10 @@ def fence(work: Work, context: Context, machine: Machine, record: Record) -> Fen
 
 def _caller_wraps_every_call() -> bool:
     """Whether exec stands in a batch script which has aicrun on every line that calls Docker."""
-    from aicrun.node.masking import sources
+    from aicrun.node import mask_choice
 
     caller = command_line_of(os.getppid())
     if not (caller[1:] and os.path.basename(caller[1]) == "slurm_script"):
         return False
-    lines = re.findall(r"(?m)^[^#\n]*\bdocker\b", sources.read(caller).text.replace("\\\n", " "))
+    lines = re.findall(r"(?m)^[^#\n]*\bdocker\b", mask_choice.read_sources(caller).text.replace("\\\n", " "))
     return bool(lines) and all(line.count("aicrun exec") >= len(re.findall(r"\bdocker\b", line)) for line in lines)

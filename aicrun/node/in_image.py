@@ -11,12 +11,28 @@ from pathlib import Path
 from typing import NamedTuple
 
 from aicrun import fs, installation, messages, programs, text, trace
-from aicrun.containers import daemon, scratch
-from aicrun.containers.engine import Engine
+from aicrun.containers import daemon, scratch, share, squash
+from aicrun.containers.cli import launch
+from aicrun.containers.context import Context
+from aicrun.containers.engine import Engine, connection_variables, kind_of
 from aicrun.containers.gate import address
+from aicrun.containers.images import fetching
 from aicrun.containers.images.flags import InImage, Mount
-from aicrun.errors import Refusal, collected
+from aicrun.containers.images.job_images import JobImages
+from aicrun.containers.images.store import Store
+from aicrun.containers.owner import Launch, Owner
+from aicrun.errors import AicrunError, Refusal, collected
+from aicrun.gpus.inventory import inventory
+from aicrun.gpus.model import Machine
+from aicrun.node import fencing
+from aicrun.node.roles import Work
 from aicrun.probe import Probe, user_name
+from aicrun.records.record import Record
+from aicrun.records.verdict import Finding, Verdict
+from aicrun.runs import environment
+from aicrun.runs.watch import Ended
+from aicrun.schedulers.base import Pause
+from aicrun.worktrees import worktree
 
 HOME = "/aicrun/home"
 _PLACES = ("/var/tmp", "/tmp")  # as for the gate's socket, the engine must see them
@@ -152,3 +168,214 @@ def _bind(mount: Mount) -> str:
     ]
     quoted = ('"{}"'.format(field.replace('"', '""')) if re.search('[",\n]', field) else field for field in fields)
     return f"--mount={','.join(quoted)}"
+
+
+# MOVED:
+# An exec's command in an image: which engine, which folders and variables, and the fenced line.
+
+
+_PASSED = (
+    r"(SLURM|SLURMD|SPUR|SPURD|PET|NCCL|RCCL|GLOO)_.*|AICRUN_(RUN|EXEC|GPU_\w+|ARTIFACTS|WORKTREE|PORT_\d+)"
+    r"|MASTER_(ADDR|PORT)|NNODES|NODE_RANK|GPUS_PER_NODE|TERM|GIT_CEILING_DIRECTORIES"
+)
+_CREDENTIALS = ("SLURM_JWT", "SPUR_AUTH_TOKEN")
+
+
+class Runtime(NamedTuple):
+    program: str
+    engine: Engine | None  # None for apptainer
+
+    @staticmethod
+    def here() -> "Runtime":
+        """Return the first runtime that the user has chosen or may use, or else the first that is installed."""
+        env = connection_variables(os.environ)
+        paths = filter(None, map(programs.find, ("docker", "podman")))
+        engines = [
+            Engine(kind_of(path), (path,), env, kind_of(path) == "podman" and os.getuid() != 0) for path in paths
+        ]
+        found = [Runtime(engine.argv[0], engine) for engine in engines]
+        found += [Runtime(path, None) for path in filter(None, map(programs.find, ("apptainer", "singularity")))]
+        if not found:
+            raise Refusal(f"--in-image needs docker, podman or apptainer, and {os.uname().nodename} has none on PATH.")
+        return next((runtime for runtime in found if runtime.counts), found[0])
+
+    @property
+    def counts(self) -> bool:
+        """An engine that the user has named counts even if it is down: in another, a tag may be another image."""
+        endpoint = self.engine.endpoint() if self.engine else ""
+        return endpoint != address.DEFAULT_SOCKET or os.access(address.path_of(endpoint), os.W_OK)
+
+
+class ImageLauncher:
+    """With no record it is a dry run, which fetches nothing."""
+
+    def __init__(self, wish: InImage, record: Record | None) -> None:
+        self.wish, self.record = wish._replace(mounts=tuple(mount.here() for mount in wish.mounts)), record
+        self.runtime, self.image = Runtime.here(), wish.image
+
+    def fetch(self, owner: Owner, artifacts: str, pause: Pause) -> None:
+        state = owner.context.settings.path("state_dir")
+        name, archive = self.wish.image, self.wish.path(artifacts) if self.wish.is_path else ""
+        if engine := self.runtime.engine:
+            self.image = fetching.for_engine(engine, name, archive, JobImages(Store(engine), owner), state, pause)
+        else:
+            self.image = fetching.for_apptainer(self.runtime.program, name, archive, state, pause)
+
+    def setup(self, context: Context, env: Mapping[str, str]) -> Setup:
+        directory = os.getcwd()
+        folders = [env.get("AICRUN_WORKTREE", ""), env.get("GITHUB_WORKSPACE", ""), directory]
+        folders += [env.get("AICRUN_ARTIFACTS", ""), self._scratch()]
+        memory = share.of_job(context.allocation, Probe()).memory
+        names = (*variables_in(env), *(name for name in self.wish.forwarded if name in env))
+        is_spread = context.allocation.node_count > 1 or env.get("NNODES", "1") != "1"
+        mounts = (*_covering(folders, self.wish.mounts), *self.wish.mounts)
+        return Setup(self.wish, self.image, directory, mounts, names, memory, is_spread)
+
+    def fenced(
+        self, setup: Setup, owner: Owner, mode: Sequence[str], command: Sequence[str], env: Mapping[str, str]
+    ) -> Launch:
+        if engine := self.runtime.engine:
+            return through_fence(for_engine(engine, setup, mode, command), owner)
+        return in_apptainer(self.runtime.program, setup, owner, command, env)
+
+    def owner(self, context: Context, machine: Machine) -> Owner:
+        """Our own line needs nothing of the gate, whose start takes time. A user's option or mount may."""
+        gates = context.gates if self.wish.options or self.wish.mounts else ()
+        context = context._replace(gates=gates, share=share.of_job(context.allocation, Probe()))
+        return Owner(context, machine, self.record, direct=True)
+
+    def _scratch(self) -> str:
+        """A CI job's temporary files, unless root_squash would keep the engine from them, and so fail the start."""
+        folder = worktree.scratch_of(self.record.root) if self.record else None
+        return str(folder) if folder and folder.is_dir() and not squash.obstacle_to(folder) else ""
+
+
+def variables_in(env: Mapping[str, str]) -> list[str]:
+    return sorted(name for name in env if re.fullmatch(_PASSED, name) and name not in _CREDENTIALS)
+
+
+def interactive() -> list[str]:
+    return ["--interactive", *(["--tty"] if os.isatty(0) and os.isatty(1) else [])]
+
+
+def in_apptainer(program: str, setup: Setup, owner: Owner, command: Sequence[str], env: Mapping[str, str]) -> Launch:
+    """Its /tmp and home are in a folder of the run's, which an allocation's steps share."""
+    folder = Path("SCRATCH")
+    if owner.record:
+        folder = worktree.scratch_of(owner.record.root) / f"apptainer-{owner.context.allocation.node}"
+        folder.mkdir(parents=True, exist_ok=True)
+    fenced = through_fence(for_apptainer(program, setup, folder, command), owner)
+    return fenced._replace(changes={**fenced.changes, **for_apptainers_client(setup, env)})
+
+
+def through_fence(argv: Sequence[str], owner: Owner) -> Launch:
+    fenced = launch.prepare(argv, owner)
+    assert fenced, "every runtime has an adapter"
+    return fenced
+
+
+def _covering(folders: Sequence[str], given: Sequence[Mount]) -> list[Mount]:
+    """Each at its own path, unless a folder above it is mounted so, or the user has put something else there."""
+    chosen: list[str] = []
+    for folder in sorted(set(folders) - {"", "/", *(mount.target for mount in given)}, key=len):
+        if os.path.isdir(folder) and not any(Path(folder).is_relative_to(above) for above in chosen):
+            chosen.append(folder)
+    return [Mount(folder, folder) for folder in chosen]
+
+
+# MOVED:
+# The one container that an allocation's steps share, and how a step enters it.
+
+
+_IDLING = ("sh", "-c", "while :; do sleep 3600; done")
+_START_TIMEOUT = 300
+# An engine leaves the processes of an `exec` running when its client ends. They are known by their exec's token.
+# The oldest are signalled first, or a shell could see its child die and go on to its next line.
+_ENDING = """
+born() { pid=$1; read -r stat <"/proc/$pid/stat" && set -- ${stat##*) } && echo "${20} $pid"; }
+members() {
+    for p in /proc/[0-9]*; do grep -qs "$0" $p/environ && born ${p#/proc/}; done | sort -k1,1n -k2,2n | cut -d' ' -f2
+}
+kill -TERM $(members); left=$1
+while [ $left -gt 0 ] && [ "$(members)" ]; do sleep 0.1; left=$((left - 1)); done
+for round in 1 2 3; do pids=$(members); [ "$pids" ] || break; kill -KILL $pids; done
+"""
+
+
+class SharedContainer(NamedTuple):
+    """Apptainer has no container to enter. Its image cannot be changed, so its steps share only folders."""
+
+    program: str
+    engine: Engine | None
+    setup: Setup
+    id: str = ""
+
+    @staticmethod
+    def start(house: ImageLauncher, context: Context, machine: Machine, env: Mapping[str, str]) -> None:
+        assert house.record
+        worktree.scratch_of(house.record.root).mkdir(exist_ok=True)
+        box = SharedContainer(*house.runtime, house.setup(context, env))
+        if box.engine:
+            fenced = house.fenced(box.setup, house.owner(context, machine), ["--detach"], _IDLING, env)
+            reply = programs.call(
+                fenced.argv, env=environment.changed(dict(fenced.changes), env), timeout=_START_TIMEOUT
+            )
+            if reply.code:
+                raise Refusal(f"the container from {house.wish.image} did not start.", reply.complaint)
+            box = box._replace(id=reply.out.split()[-1])
+        house.record.write("box", box)
+
+    @staticmethod
+    def of(host: Record) -> "SharedContainer | None":
+        return host.read("box", SharedContainer)
+
+    def entering(self, owner: Owner, command: Sequence[str], names: Sequence[str], env: Mapping[str, str]) -> Launch:
+        passed = tuple(dict.fromkeys([*variables_in(env), *names, *self.setup.wish.forwarded]))
+        setup = self.setup._replace(directory=os.getcwd(), names=tuple(name for name in passed if name in env))
+        if self.engine is None:
+            return in_apptainer(self.program, setup, owner, command, env)
+        options = [*interactive(), f"--workdir={setup.directory}", *(f"--env={name}" for name in setup.names)]
+        return through_fence([self.program, "exec", *options, self.id, *command], owner)
+
+    def end_processes(self, token: str, grace: float) -> None:
+        if self.engine:
+            with trace.ignoring(AicrunError):
+                command = ("sh", "-c", _ENDING, token, str(round(grace * 10)))
+                self.engine.call("exec", self.id, *command, timeout=2 * grace + 30, lengthy=True)
+
+
+# MOVED:
+# What --in-image adds to an exec's way to its command.
+
+
+def fetch(work: Work, context: Context, record: Record, artifacts: str, pause: Pause) -> ImageLauncher:
+    assert work.image
+    house = ImageLauncher(work.image, record)
+    try:
+        house.fetch(Owner(context, inventory(Probe(), context.settings.vendor), record, direct=True), artifacts, pause)
+    except fetching.DiskFull as error:
+        advice = "Free some space there: `aicrun cleanup --orphans` removes the images that aicrun has brought."
+        full = Finding("disk-full", "node", "the disk that holds this node's images is full.", error.args[1], advice)
+        raise Ended(Verdict.infrastructure("health", error.args[0])._replace(findings=(full,))) from None
+    return house
+
+
+def fence(
+    work: Work, house: ImageLauncher, context: Context, machine: Machine, env: Mapping[str, str]
+) -> fencing.Fenced:
+    assert house.record
+    if work.serves_steps:
+        SharedContainer.start(house, context, machine, env)
+        return fencing.fence(work, context, machine, house.record)
+    setup, owner = house.setup(context, env), house.owner(context, machine)
+    fenced = house.fenced(setup, owner, interactive(), work.command, env)
+    return fencing.Fenced(fenced.argv, {**environment.without_shims(), **fenced.changes})
+
+
+def enter(
+    work: Work, host: Record, context: Context, machine: Machine, record: Record, env: Mapping[str, str]
+) -> fencing.Fenced:
+    box = SharedContainer.of(host)
+    assert box
+    fenced = box.entering(Owner(context, machine, record, direct=True), work.command, work.forwarded, env)
+    return fencing.Fenced(fenced.argv, {**environment.without_shims(), **fenced.changes})

@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING
 from aicrun import programs, secrets, trace
 from aicrun.clock import Clock
 from aicrun.errors import BadRecord
-from aicrun.node.execution import Execution
-from aicrun.node.roles import JobScript
-from aicrun.node.work import Script, Work
+from aicrun.node.exec import Execution, JobScript
+from aicrun.node.roles import Script, Work
 from aicrun.records import heartbeat, nfs
 from aicrun.records.record import Record
 from aicrun.runs import rendezvous
@@ -19,7 +18,7 @@ from aicrun.runs.plan import CI_VALUES
 from aicrun.schedulers import detect, local
 
 if TYPE_CHECKING:
-    from aicrun.node.steps.workspace import Workspace
+    from aicrun.node.workspace import Workspace
 
 
 def serve(root_path: str, token: str, *arguments: str) -> int:
@@ -40,12 +39,11 @@ def serve(root_path: str, token: str, *arguments: str) -> int:
     if os.environ.get("SPUR_MPI_TYPE") == "pmix" and (task := os.environ.get("SPUR_LOCALID", "0")) != "0":
         rank += f"_{task}"  # SPUR then starts the script once for each task, and ignores how they end
     if payload.per_node:
-        from aicrun.node.ranks import launcher
-        from aicrun.node.ranks import rank as ranks
+        from aicrun.node import ranks
 
-        if payload.settings.scheduler not in ("spur", "local") and not os.environ.pop(launcher.LAUNCHED, ""):
-            return launcher.launch(root, token, payload.settings, arguments)
-        rank = ranks.number(payload.settings.scheduler)
+        if payload.settings.scheduler not in ("spur", "local") and not os.environ.pop(ranks.LAUNCHED, ""):
+            return ranks.launch(root, token, payload.settings, arguments)
+        rank = ranks.rank_number(payload.settings.scheduler)
         _write_to(rendezvous.log_of(root, token, rank))
     work = Work(
         _command(payload, arguments),
@@ -70,7 +68,7 @@ def serve(root_path: str, token: str, *arguments: str) -> int:
             secrets.learn_from(nfs.text(Path(word)))
     if payload.ci is None:
         return _execute(work, payload, root)
-    from aicrun.node.steps.workspace import Workspace
+    from aicrun.node.workspace import Workspace
 
     with Workspace(root, payload.ci, json.loads(os.environ.pop(CI_VALUES, "{}"))) as workspace:
         image = work.image and work.image._replace(forwarded=(*work.image.forwarded, *workspace.names))
@@ -103,7 +101,7 @@ def _command(payload: Payload, arguments: tuple[str, ...]) -> tuple[str, ...]:
 def _execute(work: Work, payload: Payload, root: Record, workspace: "Workspace | None" = None) -> int:
     role = JobScript(workspace, payload.keeps_failure)
     if payload.per_node:
-        from aicrun.node.ranks.rank import Rank, node_count
+        from aicrun.node.ranks import Rank, node_count
 
         role = Rank(workspace, payload.keeps_failure, node_count(payload.settings.scheduler))
     execution = Execution(work, payload.settings, root, role)

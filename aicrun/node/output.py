@@ -1,11 +1,129 @@
 """The files behind exec's stdout and stderr."""
 
+import fcntl
 import os
+import select
 import stat
+import threading
+import time
 from typing import NamedTuple
 
-from aicrun import trace
-from aicrun.node.relay import Relay
+from aicrun import messages, text, trace, waiting
+from aicrun.records import files
+
+# MOVED:
+# Copying the command's output to its log. A full disk never reaches the command, but a closed pipe does.
+
+
+CHUNK = 1 << 20
+MAX_BACKLOG = 64 << 20
+_RETRY_EVERY = 0.25
+
+
+class Relay:
+    """What the disk does not take is held back, and written when there is room again."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._log = os.dup(descriptor)  # the watchdog lets go of the stream itself, and may have to relay in our place
+        self._outlet, self.inlet = os.pipe()
+        os.set_blocking(self._outlet, False)
+        with trace.ignoring(OSError):
+            fcntl.fcntl(self.inlet, fcntl.F_SETPIPE_SZ, CHUNK)
+        self._backlog, self._lost = bytearray(), 0
+        self._trouble: tuple[str, float] | None = None
+        self._loss = ""
+        self._is_read = True  # whoever is at the other end of the log is still there
+        self._lock = threading.Lock()
+        self.taken = 0  # bytes
+        self._relaying = 0  # the process in which the thread runs
+
+    def start(self) -> None:
+        if self._relaying == os.getpid():
+            return
+        self._relaying = os.getpid()
+        self._lock = threading.Lock()  # after a fork, the old one may be held for good
+        threading.Thread(target=self._run, daemon=True).start()
+
+    def watch_reader(self) -> None:
+        """Let go of the command's pipe as soon as the log's reader has left."""
+
+        def watch() -> None:
+            hangup = select.poll()
+            hangup.register(self._log, select.POLLHUP)
+            hangup.poll()
+            self._break_pipe()
+
+        threading.Thread(target=watch, daemon=True).start()
+
+    def take_loss(self) -> str:
+        """Return what has been lost since the last call, and why. Empty if nothing has."""
+        loss, self._loss = self._loss, ""
+        return loss
+
+    @property
+    def is_held_up(self) -> bool:
+        """By whoever reads the output, and so through no fault of the command's."""
+        return bool(self._backlog) and self._trouble is None
+
+    def flush(self) -> None:
+        """For when the command is gone. Something outside the run may still write, so this takes one pipeful."""
+        with self._lock:
+            self._take()
+            with trace.ignoring(OSError):
+                files.retry_if_full(self._write, "the log")
+            if self._backlog:
+                self._lost += len(self._backlog)
+                self._backlog.clear()
+            self._report()
+
+    def _run(self) -> None:
+        while self._is_read:
+            waiting.ready(self._outlet, _RETRY_EVERY if self._backlog else None)
+            with self._lock, trace.ignoring(OSError):
+                self._take()
+                self._write()
+                self._report()
+
+    def _take(self) -> None:
+        with trace.ignoring(BlockingIOError):
+            data = os.read(self._outlet, CHUNK)
+            self.taken += len(data)
+            if len(self._backlog) < MAX_BACKLOG:
+                self._backlog += data
+            else:
+                self._lost += len(data)
+
+    def _write(self) -> None:
+        try:
+            while self._backlog:
+                try:
+                    del self._backlog[: os.write(self._log, self._backlog)]
+                except BlockingIOError:  # some CI runners hand out non-blocking pipes
+                    waiting.ready(self._log, None, writing=True)
+        except ConnectionError:
+            self._backlog.clear()
+            self._break_pipe()
+        except OSError as error:
+            self._trouble = self._trouble or (error.strerror or "an error", time.monotonic())
+            raise
+
+    def _break_pipe(self) -> None:
+        """Close our end, so that the command's next write fails as it would without us. The number stays taken."""
+        self._is_read = False
+        with open(os.devnull, "rb") as null:
+            os.dup2(null.fileno(), self._outlet, inheritable=False)
+
+    def _report(self) -> None:
+        if not self._trouble:
+            return
+        why, since = self._trouble
+        if self._lost:
+            where = os.readlink(f"/proc/self/fd/{self._log}")
+            self._loss = f"{self._lost:,} bytes of the command's output are lost: {where}: {why}"
+        else:
+            waited = text.duration(time.monotonic() - since)
+            messages.warn(f"the log could not be written for {waited}: {why}.", "Nothing of it is lost.")
+        self._trouble, self._lost = None, 0
 
 
 class LogFile(NamedTuple):

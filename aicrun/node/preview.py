@@ -12,8 +12,7 @@ from aicrun.containers.owner import Owner
 from aicrun.containers.request import Request
 from aicrun.errors import Refusal
 from aicrun.gpus.usage import Usage
-from aicrun.node import allocations
-from aicrun.node.masking import choice
+from aicrun.node import allocations, mask_choice
 from aicrun.runs import environment
 from aicrun.settings import Settings
 
@@ -40,10 +39,10 @@ class Preview(NamedTuple):
         )
         if command:
             context = context._replace(
-                masking=choice.for_command(command, context, machine, contexts.nearest(), is_nested=bool(above))
+                masking=mask_choice.for_command(command, context, machine, contexts.nearest(), is_nested=bool(above))
             )
         else:
-            context = context._replace(masking=choice.decide(context, machine, Usage(), {}))
+            context = context._replace(masking=mask_choice.decide(context, machine, Usage(), {}))
         reserved = not (scheduler and scheduler.name == "local" and allocation.gpus)
         return Preview(Owner(context, machine, None, direct=True), reserved)
 
@@ -70,18 +69,18 @@ class Preview(NamedTuple):
     def exports(self) -> environment.Changes:
         """Return the variables for the calling script, which is going to export them."""
         context = self.owner.context
-        return environment.of_gpus(context.allocation, choice.for_calling_script(context, self.owner.machine))
+        return environment.of_gpus(context.allocation, mask_choice.for_calling_script(context, self.owner.machine))
 
     def command(self, argv: Sequence[str], image: InImage | None = None) -> list[str]:
         if image:
-            from aicrun.node.imaging import housing
+            from aicrun.node import in_image
 
             house, context, env = (
-                housing.Housing(image, None),
+                in_image.ImageLauncher(image, None),
                 self.owner.context,
                 environment.changed(self.variables()),
             )
             owner = house.owner(context, self.owner.machine)
-            return house.fenced(house.setup(context, env), owner, housing.interactive(), argv, env).argv
+            return house.fenced(house.setup(context, env), owner, in_image.interactive(), argv, env).argv
         prepared = launch.prepare(argv, self.owner)
         return prepared.argv if prepared else list(argv)

@@ -8,11 +8,10 @@ from aicrun.containers import context as contexts
 from aicrun.containers import labels
 from aicrun.containers.context import Context, EngineUse
 from aicrun.gpus.model import Machine
-from aicrun.node import allocations, fencing, watchdog
-from aicrun.node.gates import Gates
-from aicrun.node.masking import choice
+from aicrun.node import allocations, fencing, mask_choice, watchdog
 from aicrun.node.output import Output
-from aicrun.node.work import Work
+from aicrun.node.roles import Work
+from aicrun.node.watchdog import Gates
 from aicrun.records.identity import Process
 from aicrun.records.record import Progress, Record
 from aicrun.records.verdict import Verdict
@@ -23,7 +22,7 @@ from aicrun.runs.world import World
 from aicrun.schedulers.base import Allocation
 
 if TYPE_CHECKING:
-    from aicrun.node.plain_host import Reservation
+    from aicrun.node.local_gpus import Reservation
 
 
 class Resources:
@@ -53,7 +52,7 @@ class Resources:
         installation.ensure_copy(self.world.store.path)
         if not (scheduler and scheduler.name == "local" and (offer.gpus or work.gpus)):
             return offer.narrowed(work.gpus), machine
-        from aicrun.node.plain_host import Reservation
+        from aicrun.node.local_gpus import Reservation
 
         self._reservation = Reservation(self.record, self.world, watch)
         return self._reservation.take(offer, work.gpus, enters=enters, within=work.within), machine
@@ -63,7 +62,7 @@ class Resources:
         gates = self._gates = Gates(self.record, enabled=self.settings.gate)
         self.note(node=allocation.node, gpus=tuple(gpu.device for gpu in allocation.gpus), **output.places())
         until = self.above[0].header.creator if self.above else watchdog.anchor(allocation.job)
-        charge = watchdog.Charge(output, gates, self._release_locks, allocation.job, until, self.work.keeps)
+        charge = watchdog.Holdings(output, gates, self._release_locks, allocation.job, until, self.work.keeps)
         self.watchdog = watchdog.Watchdog(self.record, self.world, charge)
         context = allocations.context_for(allocation, self.settings, self.record, self.above and self.above[1], until)
         context.labels[labels.PROCESSES] = " ".join(map(str, self.record.keepers()))
@@ -85,7 +84,7 @@ class Resources:
         if not (machine.total or self.work.on_head):  # on a head node they are for the tasks
             return context
         inherited = None if self.work.script else contexts.nearest(parent)
-        masking = choice.for_command(
+        masking = mask_choice.for_command(
             self.work.command, context, machine, inherited, is_nested=bool(self.above), obeys=not self.work.script
         )
         self.context = context._replace(masking=masking)
@@ -118,10 +117,10 @@ class Resources:
             return False
         if self._gates.has_siblings or not (self.record.path / "engines").exists():
             return False  # a container that has the step's socket needs the step's watchdog
-        from aicrun.node.steps import handover
+        from aicrun.node import background
 
         uses = EngineUse.all_of(self.record)
-        self._handed_over = handover.hand_over(self.record, *self.above, self.spared())
+        self._handed_over = background.hand_over_to_allocation(self.record, *self.above, self.spared())
         self._spared.update(use.guard for use in (*uses, *self._handed_over) if use.guard)
         return bool(self._handed_over)
 
@@ -139,17 +138,17 @@ class Resources:
         elif self.watchdog:
             self.watchdog.dismiss(guard_too=ending.has_cleared_engines and not may_still_create)
         if self._handed_over:  # only now, or the watchdog would replace them
-            from aicrun.node.steps import handover
+            from aicrun.node import background
 
-            handover.remove_guards(self.record, self._handed_over)
+            background.remove_guards(self.record, self._handed_over)
         if not ending.left:
             self._release_locks()
 
     def cancel_own_job(self) -> None:
         if self.context and not (self.work.keep_job or self.above):
-            from aicrun.node import own_job
+            from aicrun.node import allocations
 
-            own_job.cancel(self.context.allocation, self.settings)
+            allocations.cancel_job(self.context.allocation, self.settings)
 
     def _release_locks(self) -> None:
         if self._reservation:

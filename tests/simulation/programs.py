@@ -13,7 +13,7 @@ from aicrun.ci.runner import Names
 from aicrun.errors import AicrunError
 from aicrun.head.attachments.frames import Subscription
 from aicrun.head.attachments.run import Attachment
-from aicrun.node import membership
+from aicrun.node import roles
 from aicrun.records import files
 from aicrun.records.changes import ChangeDetector
 from aicrun.records.identity import Job
@@ -79,10 +79,10 @@ def job_script(site, job):
     if told is None:
         return 125
     watch = Watch(world.clock, world.signals())
-    header = membership.new_header(told.command, NAMES, told.role)
-    record = membership.join_as_script(root, header, job.token, job.id, "0")
+    header = roles.new_header(told.command, NAMES, told.role)
+    record = roles.join_as_script(root, header, job.token, job.id, "0")
     detector = ChangeDetector(record, world.clock, 3)
-    membership.listen(record, watch, detector, holds_lease=True)
+    roles.listen(record, watch, detector, holds_lease=True)
     try:
         watch.check()
         own = None if told.local else Job("slurm", "", job.id, USER, submitted=str(int(job.submitted)))

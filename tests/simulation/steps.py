@@ -6,8 +6,8 @@ import json
 from aicrun.errors import AicrunError
 from aicrun.head.attachments.frames import Subscription
 from aicrun.head.attachments.step import StepAttachment
-from aicrun.node.steps import running
-from aicrun.node.steps.server import Server
+from aicrun.node import steps
+from aicrun.node.steps import Server
 from aicrun.records import files
 from aicrun.records.verdict import Verdict
 from aicrun.runs import watch
@@ -68,4 +68,4 @@ def _run(site, folder, host):
         step.finished = True
         return StepResult(Verdict.of_command(step.code))
 
-    running.see_through(folder, site.kernel, carry_out)
+    steps.claim_and_run(folder, site.kernel, carry_out)

@@ -7,7 +7,7 @@ import pytest
 
 from aicrun.gpus.inventory import inventory
 from aicrun.health import holders, readings
-from aicrun.node.masking.foreign_use import ForeignUse
+from aicrun.node.mask_checks import ForeignUse
 from aicrun.records.record import Record
 from aicrun.runs.watch import Ended
 from tests.unit import test_nvidia

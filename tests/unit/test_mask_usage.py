@@ -10,7 +10,7 @@ from aicrun import installation, programs
 from aicrun.containers.context import Context
 from aicrun.gpus.inventory import inventory
 from aicrun.gpus.masks import CUDA, HIP, OPENCL, ROCR
-from aicrun.node.masking import choice
+from aicrun.node import mask_choice
 from aicrun.records import files
 from tests.unit.machines import Host, owner
 
@@ -34,7 +34,7 @@ def masks_of(root, tmp_path, monkeypatch):
     def of(*command, owned=OWNED, confined=False, **settings):
         host = Host(root, "shuffled", allowed=owned if confined else None)
         context = owner(host, owned, **settings).context
-        return set(choice.for_command(command, context, inventory(host), None, is_nested=False).values)
+        return set(mask_choice.for_command(command, context, inventory(host), None, is_nested=False).values)
 
     return of
 

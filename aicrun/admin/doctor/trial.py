@@ -11,8 +11,8 @@ from aicrun.ci.runner import Names
 from aicrun.head.attachments.frames import Subscription
 from aicrun.head.attachments.run import Attachment
 from aicrun.health.history import TRIAL_STAGE
-from aicrun.node.execution import Execution
-from aicrun.node.work import Work
+from aicrun.node.exec import Execution
+from aicrun.node.roles import Work
 from aicrun.records import files
 from aicrun.records.verdict import Verdict
 from aicrun.runs.plan import Plan

@@ -10,7 +10,7 @@ from aicrun.containers.context import Context
 from aicrun.errors import REFUSED, AicrunError, Refusal, describe
 from aicrun.gpus import masks
 from aicrun.gpus.usage import Masking
-from aicrun.node.masking import overrides
+from aicrun.node import mask_checks
 from aicrun.node.shimmed import foreground, grants
 from aicrun.options import Option
 from aicrun.records import files
@@ -171,7 +171,7 @@ class SchedulerCall:
         first = [*ours, *self._part(kept, command, makes_job=makes_job)]
         others = (self._part(found, command, makes_job=False) for found, command in later)
         env = self.env | self._own_masks() if self._can_wrap(given) else self._with_shims()
-        overrides.note_launch(["srun", *self.arguments], command_line_of(os.getppid()), self.record, self.context)
+        mask_checks.note_launch(["srun", *self.arguments], command_line_of(os.getppid()), self.record, self.context)
         argv = [*self.real, *_joined(first, *others)]
         has_exec = self._can_wrap(given) or self.context.allocation.job
         if has_exec and _is_in_job() and not self._loses_codes:

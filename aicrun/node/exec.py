@@ -15,18 +15,14 @@ from aicrun.containers import context as contexts
 from aicrun.containers import shims
 from aicrun.containers.context import Context
 from aicrun.gpus.model import Machine
-from aicrun.node import fencing, membership
-from aicrun.node.ending import submitted
-from aicrun.node.ending.diagnosis import Diagnosis
-from aicrun.node.ending.lasting import Lasting
+from aicrun.node import background, fencing, roles, supervisor
+from aicrun.node.background import Background
+from aicrun.node.diagnosis import Diagnosis
+from aicrun.node.monitor import Monitor, Shells
 from aicrun.node.output import Output
 from aicrun.node.resources import Resources
-from aicrun.node.steps.shells import Shells
-from aicrun.node.supervising import supervisor
-from aicrun.node.supervising.senders import Senders
-from aicrun.node.supervising.signalling import Signalling
-from aicrun.node.upkeep import Upkeep
-from aicrun.node.work import Work
+from aicrun.node.roles import Work
+from aicrun.node.supervisor import Senders, Signalling
 from aicrun.records.changes import ChangeDetector
 from aicrun.records.identity import Process
 from aicrun.records.record import Record
@@ -39,7 +35,9 @@ from aicrun.schedulers.base import RUN_CANCELLED
 from aicrun.settings import Settings
 
 if TYPE_CHECKING:
-    from aicrun.node.supervising.stalls import Stall
+    from aicrun.node.stalls import Stall
+    from aicrun.node.workspace import Workspace
+
 
 _PUBLISH_EVERY = 0.25
 _SLOWEST_GLANCE = 3  # a cancel also comes as a signal, but not to a step or a rank
@@ -78,7 +76,7 @@ class Execution:
         self._senders = None if work.keep_job else Senders(self.watch.signals)
         self._ending: teardown.Teardown | None = None
         self._verdict: Verdict | None = None
-        self._upkeep: Upkeep | None = None
+        self._upkeep: Monitor | None = None
         self._stall: Stall | None = None
         self._is_set_up = self._is_explained = False
         self._received: int | None = None  # the signal that has ended the run
@@ -102,14 +100,14 @@ class Execution:
             messages.redirect(self.record.log_message)
         is_signalled = not (work.is_rank or work.role == "step")
         self._detector = ChangeDetector(self.record, self.watch.clock, _SLOWEST_GLANCE if is_signalled else 1)
-        membership.listen(self.record, self.watch, self._detector, holds_lease=self.record.nested and not self._above)
+        roles.listen(self.record, self.watch, self._detector, holds_lease=self.record.nested and not self._above)
         self._output = Output()
         if work.streamed:
             self.watch.add_every(_PUBLISH_EVERY, self._publish)
         self._command = supervisor.Supervisor(self.record, self.watch)
         self._signalling = Signalling(self._command, self.record, self.watch, stands_in=work.stands_in)
         above = self._above[0] if self._above else None
-        self._diagnosis, self._lasting = Diagnosis(work, self.record, above), Lasting(work, self.record, above)
+        self._diagnosis, self._lasting = Diagnosis(work, self.record, above), Background(work, self.record, above)
         self._is_set_up = True
 
     def run(self) -> Verdict:
@@ -170,9 +168,11 @@ class Execution:
         heard, context = {*self._command.heard, *self.watch.signals.wait(0)}, self._resources.context
         if heard.intersection(ENDING):
             return True
-        from aicrun.node import own_job
+        from aicrun.node import allocations
 
-        return bool(context and signal.SIGCONT in heard and own_job.may_be_ending(context.allocation, self.settings))
+        return bool(
+            context and signal.SIGCONT in heard and allocations.may_be_ending(context.allocation, self.settings)
+        )
 
     def stay_after_failure(self, verdict: Verdict, seconds: float) -> Verdict:
         """Tell of the command's failure, stay that long for shells, and return the verdict with its explanation."""
@@ -183,7 +183,7 @@ class Execution:
         if verdict.retry:  # the node is at fault, and another attempt may be waiting
             return verdict
         # The command's time limit and the runner's lease apply no more.
-        pulse = membership.Pulse(self.record, self._detector)
+        pulse = roles.Pulse(self.record, self._detector)
         self.watch.start_over(watch.on_file(self.record.sentinel), watch.on_file(upkeep.look_at_record), pulse.beat)
         end = clock.now() + seconds
         with trace.ignoring(watch.Ended, OSError):  # the verdict stands, whatever ends the stay
@@ -226,13 +226,13 @@ class Execution:
     def _create_record(self, parent: Record | None) -> Record:
         work = self.work
         if parent:
-            membership.learn_secrets(parent.root)
+            roles.learn_secrets(parent.root)
         names = ci.name_run(work.stage, work.command, self.settings.leg)
-        header = membership.new_header(work.command, names, work.role)
+        header = roles.new_header(work.command, names, work.role)
         if parent and work.script:
-            return membership.join_as_script(parent, header, *work.script)
+            return roles.join_as_script(parent, header, *work.script)
         if parent and parent.root.closing() is None:
-            return membership.join_below(parent, header._replace(role="nested") if work.role == "bare" else header)
+            return roles.join_below(parent, header._replace(role="nested") if work.role == "bare" else header)
         return Store(self.settings.path("state_dir")).create(names.key, header)
 
     def _conduct(self) -> Verdict:
@@ -283,7 +283,7 @@ class Execution:
         self._command.start(fenced.argv, env, outputs, self._resources.hand_down_locks, bystander)
         os.chdir("/")
         shells = Shells(record, env, start) if work.lets_shells_in and not self._above else None
-        self._upkeep = Upkeep(record, context, machine, gates, self._resources.watchdog, fenced.behind, shells)
+        self._upkeep = Monitor(record, context, machine, gates, self._resources.watchdog, fenced.behind, shells)
         return self._await_command(self._upkeep)
 
     def _get_ready(self, context: Context, machine: Machine, changes: environment.Changes) -> fencing.Fencer:
@@ -291,17 +291,17 @@ class Execution:
         work, record, above = self.work, self.record, self._above
         if not (work.image or work.enters_box):
             return lambda env: fencing.fence(work, context, machine, record)
-        from aicrun.node.imaging import staging
+        from aicrun.node import in_image
 
         if work.enters_box and above:
-            return lambda env: staging.enter(work, above[0], context, machine, record, env)
-        house = staging.fetch(work, context, record, changes["AICRUN_ARTIFACTS"] or "", self.watch.pause)
-        return lambda env: staging.fence(work, house, context, machine, env)
+            return lambda env: in_image.enter(work, above[0], context, machine, record, env)
+        house = in_image.fetch(work, context, record, changes["AICRUN_ARTIFACTS"] or "", self.watch.pause)
+        return lambda env: in_image.fence(work, house, context, machine, env)
 
-    def _await_command(self, upkeep: Upkeep) -> Verdict:
+    def _await_command(self, upkeep: Monitor) -> Verdict:
         context = upkeep.context
         if self.settings.stall_timeout and not self.work.serves_steps:
-            from aicrun.node.supervising.stalls import Stall
+            from aicrun.node.stalls import Stall
 
             elsewhere = functools.partial(self._role.silence_elsewhere, self)
             limit = self.settings.stall_timeout
@@ -309,11 +309,11 @@ class Execution:
             self.watch.add(self._stall.check)
         self.watch.add(watch.on_file(upkeep.look_at_record))
         if context.allocation.scheduler == "spur" and not (context.allocation.batch or self._above):
-            from aicrun.node import own_job
+            from aicrun.node import allocations
 
             # When a job ends, SPUR gives its GPUs to the next one, and signals only its batch script.
-            has_ended = functools.partial(own_job.verdict_if_ended, context.allocation, self.settings)
-            interval = own_job.poll_interval()
+            has_ended = functools.partial(allocations.verdict_if_ended, context.allocation, self.settings)
+            interval = allocations.poll_interval()
             self.watch.add_every(interval, has_ended, after=interval)
         with self._signalling.while_command_runs():
             status = self._command.wait(upkeep.see_to, self._detector)
@@ -321,9 +321,9 @@ class Execution:
         if number := self._signalling.fatal:
             return Verdict.signalled(number)
         if not status and signal.SIGTERM in self._command.passed_on:
-            from aicrun.node import own_job
+            from aicrun.node import allocations
 
-            if own_job.is_ending_unseen(context.allocation, self.settings):
+            if allocations.is_ending_unseen(context.allocation, self.settings):
                 return Verdict.signalled(signal.SIGTERM)
         if clashes := list(upkeep.gates.clashes.values()):
             from aicrun.runs import judge
@@ -334,10 +334,10 @@ class Execution:
     def _what_it_has_left(self, context: Context) -> Verdict | None:
         """Wait for what a command that has passed leaves in the background, and return any failure of that."""
         if self.work.role == "task":
-            from aicrun.node.supervising import siblings
+            from aicrun.node import background
 
-            siblings.await_others(self._processes, self._pause_and_reap)
-        return submitted.await_background(self.record, context, self._resources.spared(), self._pause_and_reap)
+            background.await_other_tasks(self._processes, self._pause_and_reap)
+        return background.await_processes(self.record, context, self._resources.spared(), self._pause_and_reap)
 
     def _reserve_ports(self) -> environment.Changes:
         if not self.settings.ports:
@@ -430,10 +430,31 @@ class Execution:
         verdict = self._explained(verdict)
         with ending.step():
             if not (verdict.code or self.record.nested):
-                submitted.tell_of_jobs_left(self.record)
+                background.tell_of_jobs_left(self.record)
             self._note_end_of_output()
         return verdict
 
     def _publish(self) -> None:
         if self._output.publish() and self.work.streamed:
             self.record.announce()
+
+
+# MOVED:
+# The role of an exec that is a job's script. Those of a rank and a step are in `ranks` and `steps`.
+
+
+class JobScript(Role):
+    """Saves the CI step's files after the command, and keeps the job for `keeps_failure` seconds if that fails."""
+
+    def __init__(self, workspace: "Workspace | None", keeps_failure: float) -> None:
+        self._workspace, self._keeps_failure = workspace, keeps_failure
+
+    def after_command(self, execution: Execution, verdict: Verdict) -> Verdict:
+        if self._workspace:
+            verdict = self._workspace.conclude(verdict, execution.record)
+        verdict = self._agree_with_other_nodes(execution, verdict)
+        return execution.stay_after_failure(verdict, self._keeps_failure) if self._keeps_failure else verdict
+
+    def _agree_with_other_nodes(self, execution: Execution, verdict: Verdict) -> Verdict:
+        """Return the verdict once the job's other nodes know it. Only a rank has any to tell."""
+        return verdict

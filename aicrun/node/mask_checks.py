@@ -5,19 +5,22 @@ That ends the run once it is certain to matter. Until then it gets one warning.
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NoReturn
 
 from aicrun import messages, options, programs, trace
-from aicrun.containers import shims
+from aicrun.containers import labels, shims
 from aicrun.containers.context import Context
 from aicrun.errors import Refusal
 from aicrun.gpus import masks
 from aicrun.gpus.masks import CUDA, HIP, MASKS, ROCR
-from aicrun.gpus.model import KFD, Machine, listing
-from aicrun.health import holders
-from aicrun.node.masking import sources
-from aicrun.records.identity import command_line_of, environment_of, stat_of
+from aicrun.gpus.model import KFD, Gpu, Machine, listing
+from aicrun.health import holders, readings
+from aicrun.node import mask_choice
+from aicrun.probe import Probe
+from aicrun.records import files
+from aicrun.records.identity import ancestors, command_line_of, environment_of, stat_of
 from aicrun.records.record import Record
 from aicrun.records.verdict import Verdict
 from aicrun.runs import processes
@@ -33,7 +36,7 @@ _FOR_CUDA = 'Set masks = "rocr,cuda" (AICRUN_MASKS=rocr,cuda), and aicrun leaves
 PICK_FROM_LIST = f"Keep {ROCR} as aicrun has set it, or pick from its entries. Count from 0 with {HIP}."
 
 
-def look(record: Record, context: Context, machine: Machine) -> None:
+def check_masks(record: Record, context: Context, machine: Machine) -> None:
     """Check the masks with which the command's processes were started."""
     for pid in processes.descendants(is_leaf=lambda pid: _hands_over(command_line_of(pid))):
         argv, env = command_line_of(pid), environment_of(pid)
@@ -45,7 +48,7 @@ def look(record: Record, context: Context, machine: Machine) -> None:
             if why := _copying(argv, command_line_of(stat.ppid), context):
                 end_run(record, why, _FOR_RANKS)
         elif held and held != context.masking.values and not is_passing_on:
-            _judge(pid, program, held, record, context, machine)
+            _check_process(pid, program, held, record, context, machine)
 
 
 def note_launch(command: Sequence[str], launcher: Sequence[str], record: Record, context: Context) -> None:
@@ -79,7 +82,9 @@ def _copying(command: Sequence[str], launcher: Sequence[str], context: Context) 
     is_copied = re.search(f"{_HYDRA}|-x {name}|{name}=['\"]?{re.escape(value)}", words)
     if not is_copied or re.search(r"-g?env(none|list)\b", words) or _stays_on(context.allocation.node, command):
         return ""
-    if re.search(r"\baicrun exec\b", sources.read([*launcher, *command]).text):  # each rank gets masks of its own
+    if re.search(
+        r"\baicrun exec\b", mask_choice.read_sources([*launcher, *command]).text
+    ):  # each rank gets masks of its own
         return ""
     return f"the launcher copies {name} to other nodes, where it does not name the job's GPUs."
 
@@ -94,13 +99,15 @@ def _stays_on(node: str, command: Sequence[str]) -> bool:
     return "1" in (options.last(given, "nodes"), options.last(given, "ntasks"))
 
 
-def _judge(pid: int, program: str, held: Mapping[str, str], record: Record, context: Context, machine: Machine) -> None:
+def _check_process(
+    pid: int, program: str, held: Mapping[str, str], record: Record, context: Context, machine: Machine
+) -> None:
     ours, allocation = context.masking.values or {}, context.allocation
     shown = " ".join(f"{name}={value}" for name, value in held.items() if value != ours.get(name))
     seen = masks.shown(held, machine)
     owned = {gpu.device for gpu in (*allocation.gpus, *(allocation.rest_of_job or ()))}
     if foreign := [gpu for gpu in seen if gpu.device not in owned]:  # whether it uses them, the driver says
-        _once(
+        _warn_once(
             record,
             "foreign",
             f"{program} has {shown or f'no {ROCR}'}, so it sees {listing(foreign)}. That is not {allocation.owner}'s.",
@@ -119,7 +126,7 @@ def _judge(pid: int, program: str, held: Mapping[str, str], record: Record, cont
         return
     if holders.descriptors_of(pid, KFD if machine.vendor == "amd" else "/dev/nvidiactl"):
         end_run(record, *lines)
-    _once(record, topic, *lines)
+    _warn_once(record, topic, *lines)
 
 
 def _is_overridden(held: Mapping[str, str], context: Context, machine: Machine) -> bool:
@@ -131,7 +138,92 @@ def _is_overridden(held: Mapping[str, str], context: Context, machine: Machine) 
     return held.get(CUDA) not in (None, ours.get(CUDA)) and masks.shown(held, machine) != masks.shown(without, machine)
 
 
-def _once(record: Record, topic: str, *lines: str) -> None:
+def _warn_once(record: Record, topic: str, *lines: str) -> None:
     with trace.ignoring(OSError):
         if not record.root.marked(f"mask-{topic}") and record.root.write(f"marks/mask-{topic}", {}, replace=False):
             messages.warn(*lines)
+
+
+# MOVED:
+# Ending a run once the driver shows one of its processes at work on a GPU that is not its job's.
+
+
+_LOOK_EVERY, _ASK_NVIDIA_EVERY = 1, 5  # to ask takes a process of its own
+
+
+class ForeignUse:
+    """Looks at the driver's list of processes for one exec."""
+
+    def __init__(self, record: Record, context: Context, machine: Machine) -> None:
+        self.record, self.context, self.machine = record, context, machine
+        allocation = context.allocation
+        self._owned = (*allocation.gpus, *(allocation.rest_of_job or ()))
+        self._foreign = [gpu for gpu in machine.gpus if gpu.device not in {own.device for own in self._owned}]
+        # The command of `aicrun run` on a cluster's head node is in no job, and has no neighbours.
+        has_share = bool(allocation.job) or allocation.scheduler in ("local", "pod")
+        self._knows_job = has_share and allocation.rest_of_job is not None
+        self._is_ours: dict[int, bool] = {}  # for as long as the driver lists that pid
+        self._due = 0.0
+
+    def look(self) -> None:
+        """Raise `Ended` if a process of the run has memory or a queue on another job's GPU."""
+        if not self._knows_job:
+            return
+        for pid, gpu in self._on_amd() if self.machine.vendor == "amd" else self._on_nvidia():
+            if holders.is_same_process(pid, gpu, self._shown_to(pid)):
+                name = Probe().read_or(f"/proc/{pid}/comm").strip() or "a process"
+                allocation = self.context.allocation
+                end_run(
+                    self.record,
+                    f"the run was stopped: {name} (pid {pid}) uses {gpu.name if gpu else 'a GPU'} on "
+                    f"{allocation.node}, which {allocation.owner} does not own.",
+                    f"It owns: {listing(allocation.gpus)}",
+                    PICK_FROM_LIST if self.machine.vendor == "amd" else f"Pick from {masks.CUDA}'s entries.",
+                )
+
+    def _on_amd(self) -> Iterator[tuple[int, Gpu | None]]:
+        """Yield our pids with the foreign GPUs that they use. None stands for one that the kernel hides from us."""
+        owned = {gpu.kfd_id for gpu in self._owned}
+        if None in owned:
+            return
+        known = self._is_ours
+        self._is_ours = {pid: known[pid] if pid in known else self._owns(pid) for pid in readings.amd_pids()}
+        for pid in filter(self._is_ours.get, self._is_ours):
+            for kfd_id in readings.amd_gpus_of(pid) - owned:
+                yield pid, next((gpu for gpu in self._foreign if gpu.kfd_id == kfd_id), None)
+
+    def _on_nvidia(self) -> Iterator[tuple[int, Gpu | None]]:
+        """Yield the same, but ask the driver only about GPUs that a process has open and its mask shows."""
+        if time.monotonic() < self._due:
+            return
+        pids = processes.descendants()
+        suspects = {
+            gpu
+            for pid in pids
+            for gpu in self._shown_to(pid)
+            if gpu in self._foreign and holders.descriptors_of(pid, gpu.device)
+        }
+        self._due = time.monotonic() + (_ASK_NVIDIA_EVERY if suspects else _LOOK_EVERY)
+        for reading in readings.read(list(suspects), "nvidia"):
+            yield from ((pid, reading.gpu) for pid in reading.processes or () if pid in pids and self._owns(pid))
+
+    def _owns(self, pid: int) -> bool:
+        """Return whether a process descends from this exec, or is in one of its containers."""
+        above = [process.pid for process in ancestors(pid)]
+        if os.getpid() in above:
+            return not any(map(self._has_own_gpus, [pid, *above[: above.index(os.getpid())]]))
+        if not files.names(self.record.path / "engines"):  # it has started no container
+            return False
+        marks = container.labels if (container := holders.container_of(pid)) else {}
+        return marks.get(labels.EXEC) == self.record.header.token and marks.get(labels.EXEMPT) != "all"
+
+    def _has_own_gpus(self, pid: int) -> bool:
+        """Return whether it begins another job or run, as a command on a plain host may start them."""
+        is_job = programs.command_of_myself(command_line_of(pid)) == "_job"
+        return is_job or environment_of(pid).get("AICRUN_RUN", self.record.key) != self.record.key
+
+    def _shown_to(self, pid: int) -> list[Gpu]:
+        """Return the GPUs that a process was started to see, or none if that cannot be read."""
+        variables = environment_of(pid)
+        is_read = variables or (os.access(f"/proc/{pid}/environ", os.R_OK) and command_line_of(pid))
+        return masks.shown(variables, self.machine) if is_read else []

@@ -1,29 +1,101 @@
 """What exec sees to while its command runs."""
 
+import itertools
+import os
+import subprocess
 import time
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from aicrun import installation, messages, trace
+from aicrun import installation, messages, programs, trace
+from aicrun.containers import helpers
 from aicrun.containers.context import Context, Unguarded
+from aicrun.containers.gate import address
 from aicrun.containers.shims import Shims
 from aicrun.errors import AicrunError
 from aicrun.gpus.model import Machine
-from aicrun.node.gates import Gates
-from aicrun.node.steps.shells import Shells
-from aicrun.node.watchdog import Watchdog
-from aicrun.records import nfs
-from aicrun.records.record import Record
+from aicrun.node.watchdog import Gates, Watchdog
+from aicrun.records import files, nfs
+from aicrun.records.identity import Process, command_line_of, environment_of
+from aicrun.records.record import STEPS, Record
+from aicrun.runs import processes
 from aicrun.runs.watch import Ended, on_file
 
 if TYPE_CHECKING:
-    from aicrun.node.masking.foreign_use import ForeignUse
+    from aicrun.node.mask_checks import ForeignUse
+
+
+# MOVED:
+# Letting shells into a run that is no allocation. Its step server starts only when one asks.
+
+
+class Shells:
+    """Starts the step server when a shell asks. `env` and `cwd` are the command's, which a shell gets too."""
+
+    def __init__(self, record: Record, env: Mapping[str, str], cwd: str) -> None:
+        self.record, self.env, self.cwd = record, env, cwd
+        self._settled: set[str] = set()
+        self._server: Process | None = None
+
+    def see_to(self) -> None:
+        new = set(files.names(self.record.root.path / STEPS)) - self._settled
+        if not new or (self._server and self._server.alive()):
+            return
+        from aicrun.runs import steps
+
+        if any(steps.waiting_for(self.record, self._settled)):
+            null = subprocess.DEVNULL
+            argv = programs.myself("_steps")
+            server = programs.start(argv, env=self.env, cwd=self.cwd, stdin=null, stdout=null, stderr=null)
+            self._server = Process.of(server.pid)
+
+
+# MOVED:
+# Noticing a container client that has not come through the fence: past both the shims and the gate.
+
+
+_CLIENTS = ("docker", "podman", "nerdctl", "ctr", "nvidia-docker")
+
+
+def _warn_of_unfenced_client() -> bool:
+    """Returns whether there is one. A client that runs for less than a second can go unseen."""
+    unseen = (pid for pid in processes.descendants(is_leaf=_is_sudo_to_gate) if not _goes_to_gate(pid))
+    return any(_warn_of(command_line_of(pid)) for pid in unseen)
+
+
+def _is_sudo_to_gate(pid: int) -> bool:
+    """What root runs does not show us its variables."""
+    return any(address.is_gate(word.removeprefix(f"{address.DOCKER}=")) for word in command_line_of(pid))
+
+
+def _goes_to_gate(pid: int) -> bool:
+    argv = command_line_of(pid)
+    variable = {"docker": address.DOCKER, "podman": address.PODMAN}.get(os.path.basename(argv[0]) if argv else "")
+    leading = itertools.takewhile(lambda word: word != "run", argv)
+    is_sent_elsewhere = any(word.startswith(("-H", "--host", "-c", "--context", "--url")) for word in leading)
+    return bool(variable and address.is_gate(environment_of(pid).get(variable, "")) and not is_sent_elsewhere)
+
+
+def _warn_of(argv: Sequence[str]) -> bool:
+    if not argv or os.path.basename(argv[0]) not in _CLIENTS:
+        return False
+    verb = next((word for word in argv[1:] if word in ("run", "create", "exec", "compose", "build", "buildx")), "")
+    if verb != "run" or any(word.startswith("--label=aicrun.") or word == helpers.IMAGE for word in argv):
+        return False
+    messages.warn(
+        f"`{argv[0]} run` has not come through aicrun's fence.",
+        "Its container can reach other jobs' GPUs, and is not removed with the run.",
+        "Call docker or podman by name, or put `aicrun exec --` in front of that line.",
+    )
+    return True
+
 
 _OFTEN, _SELDOM = 1, 60
 _SOON, _AT_FIRST = 0.05, 5  # meanwhile masks are looked at every turn, since a worker with a wrong one may not last
 _MASK_ONLY = "said/advisory.json"  # the exec has started a container that is confined by mask only
 
 
-class Upkeep:
+class Monitor:
     """None of it is done for a command that is over at once. A look at GPUs or masks may raise `Ended`."""
 
     def __init__(
@@ -92,7 +164,7 @@ class Upkeep:
 
     def _see_to_foreign_use(self) -> None:
         if self._is_exposed:
-            from aicrun.node.masking.foreign_use import ForeignUse
+            from aicrun.node.mask_checks import ForeignUse
 
             self._foreign_use = self._foreign_use or ForeignUse(self.record, self.context, self.machine)
             with trace.ignoring(AicrunError, OSError):
@@ -100,17 +172,15 @@ class Upkeep:
 
     def _see_to_masks(self) -> None:
         if self.shims and self.context.masking.values is not None:
-            from aicrun.node.masking import overrides
+            from aicrun.node import mask_checks
 
-            overrides.look(self.record, self.context, self.machine)
+            mask_checks.check_masks(self.record, self.context, self.machine)
 
     def _see_to_shims(self) -> None:
         if self.shims:
             self.shims.mend_spare()
         if self.shims and not self._is_bypassed:
-            from aicrun.node import bypass
-
-            self._is_bypassed = bypass.warn_of_any_below()
+            self._is_bypassed = _warn_of_unfenced_client()
 
     def _see_to_shared_things(self) -> None:
         installation.ensure_copy(self.context.settings.path("state_dir"))

@@ -1,1 +1,0 @@
-"""Once the command has ended: why it may have failed, and what outlasts it."""

@@ -1,1 +1,0 @@
-"""The masks that a command gets, and what becomes of them while it runs."""

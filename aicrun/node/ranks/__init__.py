@@ -1,1 +1,0 @@
-"""--per-node on the nodes: starting a rank on each, and keeping them in step."""

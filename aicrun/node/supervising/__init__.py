@@ -1,1 +1,0 @@
-"""The command's own process, its terminal and its signals."""
