@@ -26,8 +26,8 @@ with instrumented:
     from aicrun.containers.context import Context
     from aicrun.containers.request import Request
     from aicrun.errors import AicrunError
-    from aicrun.head.tally import Dependency
-    from aicrun.node.shimmed.cancels import SCANCEL
+    from aicrun.head.outcomes import Dependency
+    from aicrun.node.scancel import SCANCEL
     from aicrun.probe import Probe
     from aicrun.records import files
     from aicrun.records.identity import Process

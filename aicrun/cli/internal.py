@@ -9,10 +9,10 @@ from aicrun.errors import UsageError
 
 # The module that serves each. Only the one that is called gets loaded.
 _SERVERS = {
-    "_shim": "node.shimmed.shim_calls:serve",
+    "_shim": "node.shim:serve",
     "_job": "node.job_script:serve",
     "_steps": "node.steps:serve",
-    "_granted": "node.shimmed.grants:serve",
+    "_granted": "node.scheduler_shims:serve",
     "_images": "containers.cli.images:serve",
     "_session": "head.session:serve",
     "_teardown": "runs.teardown:serve",

@@ -20,7 +20,7 @@ from aicrun.cli import flags
 def command(key: str, follow: bool, exit_status: bool, collect_to: str | None, **rest: Any) -> int:
     """Show a run's log, and its verdict."""
     from aicrun.client import addresses, viewer
-    from aicrun.head.attachments.frames import Subscription
+    from aicrun.head.frames import Subscription
 
     request = Subscription(key, follow=follow, wants_files=bool(collect_to))
     chosen = addresses.chosen_for(key, rest)

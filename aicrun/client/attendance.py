@@ -11,7 +11,7 @@ from aicrun.ci import runner as ci
 from aicrun.client import viewer
 from aicrun.clock import Clock
 from aicrun.errors import AicrunError
-from aicrun.head.attachments.frames import Subscription
+from aicrun.head.frames import Subscription
 from aicrun.records.verdict import Verdict
 from aicrun.runs import watch
 from aicrun.runs.watch import HUNG, Failsafe, Signals, in_thread

@@ -14,7 +14,7 @@ from aicrun import messages, programs, trace
 from aicrun.ci import lifetime, orphans
 from aicrun.client import attendance, viewer
 from aicrun.errors import AicrunError
-from aicrun.head.attachments.frames import Subscription
+from aicrun.head.frames import Subscription
 from aicrun.records.identity import Process
 from aicrun.remote import operations
 from aicrun.runs.watch import in_thread

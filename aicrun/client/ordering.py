@@ -12,7 +12,7 @@ from aicrun.client.keyboard import Keyboard
 from aicrun.client.minder import Minder
 from aicrun.client.viewer import Viewer, command_line, counting_losses
 from aicrun.errors import AicrunError, UsageError, describe
-from aicrun.head.attachments.frames import Subscription
+from aicrun.head.frames import Subscription
 from aicrun.records import files
 from aicrun.records.verdict import Verdict
 from aicrun.runs.steps import Order

@@ -12,7 +12,7 @@ from aicrun.client.viewer import Viewer, command_line, counting_losses
 from aicrun.containers.images.flags import InImage
 from aicrun.errors import UsageError
 from aicrun.head import collect
-from aicrun.head.attachments.frames import Subscription
+from aicrun.head.frames import Subscription
 from aicrun.records import files
 from aicrun.records.verdict import Verdict
 from aicrun.runs.plan import CI_VALUES, Plan

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from aicrun import messages, text, trace, waiting
 from aicrun.ci import github
 from aicrun.errors import AicrunError
-from aicrun.head.attachments.frames import Frame, Subscription
+from aicrun.head.frames import Frame, Subscription
 from aicrun.records import files
 from aicrun.records.verdict import Verdict
 from aicrun.runs.watch import Failsafe
@@ -39,7 +39,7 @@ def attach(request: Subscription, chosen: dict[str, Any], failsafe: Failsafe | N
         from aicrun.remote.client import RemoteAttachment
 
         return RemoteAttachment(request, chosen)
-    from aicrun.head.attachments import choice
+    from aicrun.head import choice
     from aicrun.runs.world import World
 
     return choice.attach(request, World(Settings(**chosen)), local=True, failsafe=failsafe)

@@ -5,21 +5,97 @@ quickly only around those moments.
 """
 
 import functools
+import math
 import signal
+from typing import Literal
 
 from aicrun import messages, text, trace
+from aicrun.clock import Clock
 from aicrun.errors import REFUSED, Unreachable
-from aicrun.head.scripts import Scripts
 from aicrun.records import nfs
 from aicrun.records.record import Progress, Record, Submission
 from aicrun.records.verdict import Verdict
 from aicrun.runs import batch_script, judge, submissions
 from aicrun.runs.rendezvous import Rendezvous
 from aicrun.runs.submissions import Exit
+from aicrun.runs.teardown import EXEC_KILLED
 from aicrun.runs.world import World
 from aicrun.schedulers import hostlist, overview
 from aicrun.schedulers.base import NEVER_SATISFIED, JobStatus
 from aicrun.waiting import TELL_AFTER
+
+# MOVED:
+# The execs that run one submission's script, as the shared record shows them. They say when to ask the scheduler.
+
+
+Activity = Literal["starting", "running", "silent", "closed"]
+PULSES_MISSED = 3
+
+
+class Scripts:
+    """One for each task of an array, and on SPUR for each node. Of a requeued job's, only the latest counts."""
+
+    def __init__(self, token: str, clock: Clock) -> None:
+        self.token, self.clock = token, clock
+        self._latest: dict[tuple[str, str], Record] = {}  # by job id and rank
+        self._activities: dict[Record, Activity] = {}
+        self._pulses: dict[Record, tuple[str, float]] = {}  # the last that was seen, and since when
+
+    @property
+    def records(self) -> list[Record]:
+        return list(self._latest.values())
+
+    @property
+    def activities(self) -> set[Activity]:
+        return set(self._activities.values())
+
+    @property
+    def job_ids(self) -> list[str]:
+        return list(dict.fromkeys(job_id for job_id, _ in self._latest))
+
+    @property
+    def due(self) -> float:
+        """When the first of them counts as silent, unless it has pulsed again."""
+        pulsing = (record for record, activity in self._activities.items() if activity in ("starting", "running"))
+        return min((_end_of(*self._pulses[record]) for record in pulsing), default=math.inf)
+
+    def activity_of(self, record: Record) -> Activity:
+        return self._activities[record]
+
+    def of_job(self, job_id: str) -> list[Record]:
+        return [record for (job, _), record in self._latest.items() if job == job_id]
+
+    def verdicts(self, job_id: str | None = None) -> list[Verdict]:
+        records = self.records if job_id is None else self.of_job(job_id)
+        return [verdict for record in records if (verdict := record.verdict())]
+
+    def update(self, scripts: list[Record]) -> set[Activity]:
+        """Returns the activities that some exec has just changed to."""
+        ours = [record for record in scripts if record.header.parent == self.token]
+        for record in sorted(ours, key=lambda record: record.header.serial):
+            self._latest[record.header.job, record.header.rank] = record
+        before = self._activities
+        self._activities = {record: self._activity(record) for record in self._latest.values()}
+        return {activity for record, activity in self._activities.items() if activity != before.get(record)}
+
+    def _activity(self, record: Record) -> Activity:
+        if self._activities.get(record) == "closed" or record.closing():
+            return "closed"
+        now, pulse = self.clock.now(), record.last_pulse()
+        seen, since = self._pulses.get(record, ("", now))
+        if pulse != seen:
+            since = now
+        self._pulses[record] = pulse, since
+        if now >= _end_of(pulse, since) or record.header.creator.alive() is False:
+            return "silent"
+        return "running" if record.progress().node else "starting"
+
+
+def _end_of(pulse: str, seen: float) -> float:
+    """Return when a pulse is overdue. One that is missing or torn counts as a pulse of one second."""
+    interval = pulse.partition(" ")[2]
+    return seen + PULSES_MISSED * max(int(interval) if text.is_number(interval) else 1, 1)
+
 
 SLOWEST_POLL = 20  # well inside the 300 s for which Slurm remembers an ended job
 FIRST_POLL, HURRIED_POLL = 0.25, 0.02
@@ -397,3 +473,51 @@ class Follower:
         if not all(script.closing() for script in scripts):
             return LATE_FILES
         return 0 if scripts else NEVER_BEGAN
+
+
+# MOVED:
+# --per-node: noticing a rank that is gone without a word, for which the others would wait until the time limit.
+
+
+_SILENCE, _ABSENCE = 30, 120  # a file server may hold up one node and not the others
+
+
+class RankMonitor:
+    """It matters on SPUR. On Slurm, srun has told the launcher long before."""
+
+    def __init__(self, root: Record, clock: Clock) -> None:
+        self.root, self.clock = root, clock
+        self._missed: dict[tuple[str, str], float] = {}  # since when, by submission and rank
+
+    def take(self, main: Follower) -> None:
+        present = {script.header.rank: script for script in main.scripts.records}
+        if "running" not in main.scripts.activities:
+            self._missed.clear()
+            return
+        meeting = Rendezvous.of(max(present.values(), key=lambda script: script.header.serial))
+        with trace.ignoring(OSError):
+            if meeting.first_failure():
+                return
+        count = max(map(main.copies, main.statuses.values()), default=0)
+        for rank in {*present, *map(str, range(count))}:
+            with trace.ignoring(OSError):
+                if verdict := self._fate(main, rank, present.get(rank)):
+                    meeting.declare(rank, verdict)
+
+    def _fate(self, main: Follower, rank: str, script: Record | None) -> Verdict | None:
+        key = main.submission.job.token, rank
+        if script and main.scripts.activity_of(script) != "silent":
+            self._missed.pop(key, None)
+            own = script.verdict()  # its watchdog may have written that
+            return own._replace(node=script.progress().node) if own and own.code else None
+        missed_for = self.clock.now() - self._missed.setdefault(key, self.clock.now())
+        if script is None:
+            never = Verdict.infrastructure("scheduler", "it never started. `aicrun doctor` checks a node's set-up")
+            return never if missed_for > _ABSENCE else None
+        node = script.progress().node
+        # No rank leaves before all have passed or one has failed, so a job that is ending has lost one.
+        is_ending = any(status.state in ("COMPLETING", "FAILED") for status in main.statuses.values())
+        if is_ending or script.header.creator.alive() is False:
+            return None if (own := script.verdict()) and not own.code else EXEC_KILLED._replace(node=node)
+        lost = Verdict.infrastructure("scheduler", f"it has given no sign of life for {_SILENCE} s")
+        return lost._replace(node=node) if missed_for > _SILENCE else None

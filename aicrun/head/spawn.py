@@ -1,19 +1,102 @@
 """Seeing to it that a run has a session. Of several clients that find it gone, exactly one starts the next."""
 
+import contextlib
 import json
 import os
+import re
 import signal
 import subprocess
+from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
-from aicrun import trace
+from aicrun import installation, programs, trace
+from aicrun.ci.orphans import TRACKING_VARIABLE
 from aicrun.errors import AicrunError, Unreachable
-from aicrun.head import detached
+from aicrun.probe import Probe, user_name
 from aicrun.records import files, lifecycle
-from aicrun.records.identity import this_host
-from aicrun.records.record import RECORD_VARIABLE, Record, Term
+from aicrun.records.identity import Process, this_host
+from aicrun.records.record import RECORD_VARIABLE, TOKEN_VARIABLE, Record, Term
 from aicrun.records.store import Store
 from aicrun.runs.plan import Plan
+
+# MOVED:
+# Outliving the login: with KillUserProcesses, systemd-logind ends all that a login started, however well detached.
+
+
+_OWN_SCOPE = ("systemd-run", "--user", "--scope", "--quiet", "--collect", "--")
+
+
+def in_login() -> bool:
+    return bool(re.search(r"(?m)/session-[^/]+\.scope$", Probe().read_or("/proc/self/cgroup")))
+
+
+def lingers() -> bool:
+    """Else the user's own systemd stops at the last logout, and takes its scopes along."""
+    return os.path.exists(f"/var/lib/systemd/linger/{user_name()}")
+
+
+def has_own_scope() -> bool:
+    """Whether the user's own systemd will take a process."""
+    try:
+        return programs.call([*_OWN_SCOPE, "true"], timeout=10).code == 0
+    except AicrunError:
+        return False
+
+
+def leave_login_prefix() -> list[str]:
+    """What to put before a command so that it leaves this login, under the same pid. Empty if there is no way."""
+    return list(_OWN_SCOPE) if in_login() and lingers() and has_own_scope() else []
+
+
+def kills_at_logout() -> bool:
+    """Asked of logind itself, since the default differs between distributions."""
+    names = ("KillUserProcesses", "KillOnlyUsers", "KillExcludeUsers")
+    try:
+        reply = programs.call(["loginctl", "show-user", *(f"--property={name}" for name in names)], timeout=10)
+    except AicrunError:
+        return False
+    said = {name: value.split() for name, _, value in (line.partition("=") for line in reply.out.splitlines())}
+    kills, only, spared = (said.get(name, []) for name in names)
+    if user_name() in (spared or ["root"]):
+        return False
+    return user_name() in only if only else kills == ["yes"]
+
+
+# MOVED:
+# Starting a session's process so that it outlives its client, its CI step and, where that can be had, its login.
+
+
+class SessionProcess(NamedTuple):
+    process: Process | None  # None if it has died already
+    tell: Callable[[bytes], object]  # one that is told nothing exits
+
+
+@contextlib.contextmanager
+def start_detached(
+    record: Record, stdin: int | None, held: Collection[int], *, leave_login: bool
+) -> Iterator[SessionProcess]:
+    """It starts with the `held` signals blocked, so a logout that comes while Python loads waits for its handler."""
+    installation.ensure_copy(Store.of(record).path)
+    dropped = (TRACKING_VARIABLE, RECORD_VARIABLE, TOKEN_VARIABLE)
+    way_out = leave_login_prefix() if leave_login else []
+    reader, writer = os.pipe()
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, held)
+    try:
+        with open(record.path / "session.log", "ab") as log, open(writer, "wb") as channel:
+            child = subprocess.Popen(
+                [*way_out, *programs.myself("_session", str(record.path), str(reader))],
+                stdin=stdin,
+                stdout=log,
+                stderr=log,
+                env={name: value for name, value in os.environ.items() if name not in dropped},
+                pass_fds=[reader],
+                start_new_session=True,
+            )
+            os.close(reader)
+            yield SessionProcess(Process.of(child.pid), channel.write)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
 
 MAX_DEATHS = 6  # in a row
 DISMISSALS = (signal.SIGTERM, signal.SIGHUP)
@@ -50,7 +133,7 @@ def ensure(record: Record, plan: Plan | None, *, stdin: int | None = subprocess.
     _start(record, term, orders, stdin)
 
 
-def adopt_unkept(store: Store) -> None:
+def adopt_orphans(store: Store) -> None:
     """The runs that were started here and only need a session to go on. Nobody may come back for them."""
     for record in store.maybe_orphaned():
         with trace.ignoring(AicrunError, OSError):
@@ -68,7 +151,7 @@ def _recorded_plan(record: Record) -> Plan:
 
 def _start(record: Record, term: Term, orders: Orders, stdin: int | None) -> None:
     unattended = not (orders.nested or orders.plan.client)
-    with detached.session(record, stdin, HELD, leave_login=unattended) as child:
+    with start_detached(record, stdin, HELD, leave_login=unattended) as child:
         if child.process and term.claim(child.process):
             if term.number > 1:
                 record.log_message("note", f"the run's session had died; a new one takes over on {this_host()}")

@@ -9,7 +9,7 @@ from aicrun.records import nfs
 
 CHUNK = 256 << 10
 # An NFS server may store a later block first. Until the earlier one arrives, that reads as zeros.
-_HOLE, _HOLE_PATIENCE = bytes(4096), 2
+_HOLE, _HOLE_TIMEOUT = bytes(4096), 2
 
 
 class Tail:
@@ -57,6 +57,6 @@ class Tail:
             return chunk
         if self.offset + start >= self._doubted_until:
             self._doubted_until, self._doubted_since = end, time.monotonic()
-        if time.monotonic() - self._doubted_since < _HOLE_PATIENCE:
+        if time.monotonic() - self._doubted_since < _HOLE_TIMEOUT:
             return chunk[:start]
         return chunk[: self._doubted_until - self.offset]

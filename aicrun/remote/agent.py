@@ -11,8 +11,8 @@ from typing import Any, NoReturn
 
 from aicrun import installation, messages, secrets, settings, trace, waiting
 from aicrun.errors import REFUSED, AicrunError, UsageError, describe
-from aicrun.head.attachments import choice
-from aicrun.head.attachments.frames import FED, Subscription
+from aicrun.head import choice
+from aicrun.head.frames import FED, Subscription
 from aicrun.records import files
 from aicrun.records.verdict import Verdict
 from aicrun.remote import operations, protocol

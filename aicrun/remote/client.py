@@ -9,7 +9,7 @@ from typing import Any
 
 from aicrun import installation, messages, packing, text, trace
 from aicrun.errors import AicrunError, Unreachable, UsageError
-from aicrun.head.attachments.frames import STREAMS, Frame, Subscription
+from aicrun.head.frames import STREAMS, Frame, Subscription
 from aicrun.records.verdict import Verdict
 from aicrun.remote import dialling, openssh_transport, protocol, transport
 from aicrun.remote.protocol import Lost

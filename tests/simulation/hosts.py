@@ -6,7 +6,7 @@ import os
 import signal
 
 from aicrun import fs, messages
-from aicrun.head import detached, spawn
+from aicrun.head import spawn
 from aicrun.head.session import Session
 from aicrun.records import changes, files, identity
 from aicrun.records.record import Record
@@ -60,7 +60,7 @@ class System:
             (identity.Process, "current", staticmethod(lambda: kernel.current.identity)),
             (identity.Process, "signal", lambda process, number, group=False: self.signal(process, number)),
             (changes, "_dnotify", lambda *arguments, **options: contextlib.nullcontext()),
-            (detached, "session", self.start_session),
+            (spawn, "session", self.start_session),
             (processes, "end", self.end_processes),
             (Git, "check_out", System.check_out),
             (fs, "mount_table", list),
@@ -102,7 +102,7 @@ class System:
                 Session(Record(record.path), orders, FakeWorld(self.site)).run()
 
         kernel.step()
-        yield detached.Child(kernel.spawn(parent.host, "session", main).identity, told.append)
+        yield spawn.SessionProcess(kernel.spawn(parent.host, "session", main).identity, told.append)
         closed.append(True)
 
     def end_processes(self, record, grace, spared, first):

@@ -11,8 +11,8 @@ from pathlib import Path
 from aicrun.admin.cleanup import Cleanup
 from aicrun.ci.runner import Names
 from aicrun.errors import AicrunError
-from aicrun.head.attachments.frames import Subscription
-from aicrun.head.attachments.run import Attachment
+from aicrun.head.attach import RunAttachment
+from aicrun.head.frames import Subscription
 from aicrun.node import roles
 from aicrun.records import files
 from aicrun.records.changes import ChangeDetector
@@ -45,7 +45,7 @@ class Command:
 def client(site, plan, *, local, renews=False):
     """With a plan it starts the run, or reconnects to it. Without one it is `logs -f`."""
     try:
-        attachment = Attachment(
+        attachment = RunAttachment(
             Subscription(plan.names.key if plan else KEY, plan, renews=renews), FakeWorld(site), local=local
         )
         for kind, data in attachment.frames():

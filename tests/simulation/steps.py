@@ -4,8 +4,8 @@ import dataclasses
 import json
 
 from aicrun.errors import AicrunError
-from aicrun.head.attachments.frames import Subscription
-from aicrun.head.attachments.step import StepAttachment
+from aicrun.head.attach import StepAttachment
+from aicrun.head.frames import Subscription
 from aicrun.node import steps
 from aicrun.node.steps import Server
 from aicrun.records import files

@@ -10,7 +10,7 @@ from aicrun.containers import daemon, helpers, squash
 from aicrun.containers.engine import Engine
 from aicrun.containers.gate import address
 from aicrun.errors import AicrunError, describe
-from aicrun.head import logind
+from aicrun.head import spawn
 from aicrun.records import nfs
 from aicrun.records.identity import this_host
 from aicrun.settings import Settings
@@ -38,10 +38,10 @@ def mount_options(settings: Settings) -> Iterator[Check]:
 
 
 def logouts() -> Iterator[Check]:
-    if not logind.kills_at_logout():
+    if not spawn.kills_at_logout():
         return
     said = f"logind on {this_host()} has KillUserProcesses=yes"
-    if logind.lingers() and logind.has_own_scope():
+    if spawn.lingers() and spawn.has_own_scope():
         yield Check("logouts", "ok", f"{said}, but you linger, so a run's session outlives your login")
     else:
         yield Check(

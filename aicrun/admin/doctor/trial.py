@@ -8,8 +8,8 @@ from aicrun import programs, trace
 from aicrun.admin.doctor import patient
 from aicrun.admin.doctor.report import Check, Examination
 from aicrun.ci.runner import Names
-from aicrun.head.attachments.frames import Subscription
-from aicrun.head.attachments.run import Attachment
+from aicrun.head.attach import RunAttachment
+from aicrun.head.frames import Subscription
 from aicrun.health.history import TRIAL_STAGE
 from aicrun.node.exec import Execution
 from aicrun.node.roles import Work
@@ -66,7 +66,7 @@ def _submit(settings: Settings, options: tuple[str, ...]) -> tuple[Verdict, byte
     token = files.new_token()
     names = Names(f"doctor-{token[:8]}", "", TRIAL_STAGE)
     plan = Plan("submit", token, names, tuple(programs.myself("_doctor", "job")), options)
-    attachment = Attachment(Subscription(names.key, plan), World(settings), local=True)
+    attachment = RunAttachment(Subscription(names.key, plan), World(settings), local=True)
     said, answered = {"log": b"", "end": b""}, False
     for kind, data in attachment.frames():
         said[kind] = said.get(kind, b"") + data

@@ -1,18 +1,26 @@
 """A script's sbatch, srun, salloc or scancel, put on record and made to run its work under exec."""
 
+import ctypes
 import errno
 import os
+import re
+import signal
 import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import IO, NoReturn
 
 from aicrun import fs, messages, options, programs, trace
 from aicrun.containers.context import Context
-from aicrun.errors import REFUSED, AicrunError, Refusal, describe
+from aicrun.errors import REFUSED, AicrunError, Refusal, Unreachable, describe
 from aicrun.gpus import masks
 from aicrun.gpus.usage import Masking
 from aicrun.node import mask_checks
-from aicrun.node.shimmed import foreground, grants
 from aicrun.options import Option
+from aicrun.probe import Probe
 from aicrun.records import files
 from aicrun.records.identity import Job, Process, command_line_of
 from aicrun.records.record import Record, Submission, Via
@@ -21,6 +29,120 @@ from aicrun.runs.submissions import Exit
 from aicrun.runs.watch import Ended
 from aicrun.schedulers import batch, clients, detect
 from aicrun.schedulers.base import JobStatus, tag
+from aicrun.settings import Settings
+from aicrun.waiting import Wait
+
+# MOVED:
+# An srun or salloc that its shim waits for, because the scheduler alone cannot say how its job has fared.
+
+
+_CONFIRM_TIMEOUT = 600  # an epilog may keep a job COMPLETING for minutes
+_FIRST_POLL, _SLOWEST_POLL = 0.25, 10
+_UNDISTURBED = ("RUNNING", "COMPLETED")
+_PASSED_ON = {*watch.ENDING, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM}
+_PR_SET_PDEATHSIG = 1
+
+
+def run_in_foreground(
+    argv: Sequence[str], env: Mapping[str, str], read_stderr: Callable[[IO[bytes]], None] | None = None
+) -> Exit:
+    """Run the program, and pass on to it the signals that its caller sends to the shim.
+
+    They stay blocked afterwards, so that a second one cannot keep the shim from putting the exit on file.
+    """
+    awaited = {*_PASSED_ON, signal.SIGCHLD}
+    mask, libc = signal.pthread_sigmask(signal.SIG_BLOCK, awaited), ctypes.CDLL(None)
+
+    def in_child() -> None:
+        libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    killed_by_script = False
+    stderr = subprocess.PIPE if read_stderr else None
+    with (
+        subprocess.Popen(argv, env=env, stderr=stderr, close_fds=False, preexec_fn=in_child) as process,
+        ThreadPoolExecutor() as threads,
+    ):
+        if read_stderr and process.stderr:
+            threads.submit(read_stderr, process.stderr)
+        while process.poll() is None:
+            got = signal.sigtimedwait(awaited, 1)
+            if got and got.si_signo in _PASSED_ON and got.si_code <= 0:  # a terminal signals the program itself too
+                killed_by_script |= got.si_signo in watch.ENDING and _is_the_script(got.si_pid)
+                process.send_signal(got.si_signo)
+    return Exit(programs.exit_code(process.returncode), killed_by_script)
+
+
+def _is_the_script(sender: int) -> bool:
+    """Tell whether a signal was the script's wish. One from `timeout` means that the job has hung."""
+    with trace.ignoring(ProcessLookupError):
+        return os.getsid(sender) == os.getsid(0) and Probe().read_or(f"/proc/{sender}/comm").strip() != "timeout"
+    return True  # kill and pkill may be gone already
+
+
+def confirmed(statuses: Callable[[], list[JobStatus]]) -> int:
+    """Return the exit code for an srun that has passed, but whose tasks have no exec and may answer a cancel with 0."""
+    if ended := _ended_by_scheduler(statuses):
+        messages.error(f"the tasks exited 0, but job {ended.id} ended as {ended.state}.")
+        return 128 + signal.SIGTERM
+    return 0
+
+
+def _ended_by_scheduler(statuses: Callable[[], list[JobStatus]]) -> JobStatus | None:
+    """Raises Unreachable if the scheduler does not say in time, since a pass needs its word too."""
+    wait, delay = Wait("the scheduler's word on a job whose tasks have exited 0", _CONFIRM_TIMEOUT), _FIRST_POLL
+    while True:
+        with trace.ignoring(Unreachable):
+            found = statuses()
+            if not any(status.state == "COMPLETING" for status in found):
+                return next((s for s in found if s.final and not s.batch and s.state not in _UNDISTURBED), None)
+        time.sleep(delay)
+        delay = min(delay * 1.5, _SLOWEST_POLL)
+        wait.tick()
+
+
+# MOVED:
+# Learning the id of a job that srun or salloc was granted. Unlike sbatch, they do not print it for their caller.
+
+
+_ANNOUNCEMENT = re.compile(rb"salloc: (?:Pending|Granted) job allocation (\d+)")
+
+
+def reporting(root: Record, token: str, command: Sequence[str]) -> list[str]:
+    """The command, made to put its job on file first."""
+    return programs.myself("_granted", str(root.path), token, *command)
+
+
+def serve(root_path: str, token: str, *command: str) -> NoReturn:
+    """Inside the new job. Of its tasks only the first reports."""
+    if os.environ.get("SLURM_PROCID", "0") == "0" and (job_id := os.environ.get("SLURM_JOB_ID")):
+        _note_job_id(Record(Path(root_path)), token, job_id)
+    programs.become(command, os.environ)
+
+
+def run_salloc_without_shell(
+    root: Record, token: str, salloc: Sequence[str], env: Mapping[str, str], *, quiet: bool
+) -> submissions.Exit:
+    """`salloc --no-shell` starts nothing that could report. It names its job on stderr, unless it is told --quiet."""
+
+    def relay(stderr: IO[bytes]) -> None:
+        for line in stderr:
+            if announced := _ANNOUNCEMENT.match(line):
+                _note_job_id(root, token, announced[1].decode())
+            if not quiet or b"error" in line:
+                sys.stderr.buffer.write(line)
+                sys.stderr.flush()
+
+    return run_in_foreground(salloc, env, relay)
+
+
+def _note_job_id(root: Record, token: str, job_id: str) -> None:
+    with trace.ignoring(AicrunError, OSError):  # the job's comment may still lead to it
+        submission = root.submission(token)
+        if submission and not submission.job.id:
+            job = submission.job._replace(id=job_id)
+            submissions.note_id(root, submission._replace(job=job), detect.of_job(job, Settings()))
+
 
 _ONLY_ASKS = ("help", "usage", "version", "test-only")
 
@@ -176,10 +298,10 @@ class SchedulerCall:
         has_exec = self._can_wrap(given) or self.context.allocation.job
         if has_exec and _is_in_job() and not self._loses_codes:
             programs.become(argv, env)
-        code, self._killed_by_script = foreground.run(argv, env)
+        code, self._killed_by_script = run_in_foreground(argv, env)
         if self._loses_codes and not code and (code := submissions.code_of_tasks(self.root, self.token)):
             messages.error(f"a task exited {code}, though SPUR's srun exited 0.")
-        return code if code or has_exec else foreground.confirmed(lambda: self._statuses(self._in_job))
+        return code if code or has_exec else confirmed(lambda: self._statuses(self._in_job))
 
     @property
     def _loses_codes(self) -> bool:
@@ -233,21 +355,21 @@ class SchedulerCall:
                 rest = self._reporting(rest)
             counts = environment.of_gpus(self.context.allocation, Masking())  # its command runs here
             argv = [*self.real, *ours, *options.words(kept), *rest]
-            code, self._killed_by_script = foreground.run(argv, environment.changed(counts, self._with_shims()))
+            code, self._killed_by_script = run_in_foreground(argv, environment.changed(counts, self._with_shims()))
             return code
         argv = [*self.real, *ours, *options.words(option for option in kept if option.name != "quiet"), *rest]
         quiet = options.has(given, "quiet")
-        code, self._killed_by_script = grants.overhear(self.root, self.token, argv, self.env, quiet=quiet)
+        code, self._killed_by_script = run_salloc_without_shell(self.root, self.token, argv, self.env, quiet=quiet)
         return code
 
     def scancel(self) -> int:
-        from aicrun.node.shimmed import cancels
+        from aicrun.node import scancel
 
-        return cancels.scancel(self.real, self.arguments, self.env, self.root, self.scheduler)
+        return scancel.scancel(self.real, self.arguments, self.env, self.root, self.scheduler)
 
     def _reporting(self, command: list[str]) -> list[str]:
         """On SPUR the token is in the job's name, which a site leaves alone."""
-        return grants.reporting(self.root, self.token, command) if self.scheduler.name == "slurm" else command
+        return reporting(self.root, self.token, command) if self.scheduler.name == "slurm" else command
 
     def _own_masks(self) -> dict[str, str]:
         """`HIP_VISIBLE_DEVICES=1 srun ...` counts within the task's GPUs, so it can never reach others."""

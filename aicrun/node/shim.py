@@ -1,6 +1,10 @@
 """The far end of the shims: a script's docker, sbatch, srun or salloc call, fenced and put on record."""
 
 import os
+import re
+import signal
+import subprocess
+import sys
 from collections.abc import Sequence
 from typing import NoReturn, cast
 
@@ -11,12 +15,12 @@ from aicrun.containers.context import Context
 from aicrun.containers.gate import address
 from aicrun.errors import Refusal
 from aicrun.gpus.inventory import inventory
-from aicrun.node.shimmed import queries
-from aicrun.node.shimmed.scheduler_calls import SchedulerCall
+from aicrun.node.scheduler_shims import SchedulerCall
 from aicrun.probe import Probe
 from aicrun.records.identity import ancestors, environment_of
 from aicrun.records.record import RECORD_VARIABLE, TOKEN_VARIABLE, Record, Via
 from aicrun.runs import environment
+from aicrun.runs.batch_script import Payload
 
 _WHEREABOUTS = (RECORD_VARIABLE, TOKEN_VARIABLE, "SLURM_JOB_ID", "SLURM_STEP_ID", "SPUR_JOB_ID", "SPUR_STEP_ID")
 
@@ -33,7 +37,7 @@ def serve(real: str, *arguments: str) -> int:
         _container([real, *arguments])
     if name in shims.QUERYING_PROGRAMS:
         record = Record.inherited()
-        return queries.answer([real, *arguments], record and record.root)
+        return _run_query([real, *arguments], record and record.root)
     program = [real]
     if name == "spur":
         if not arguments or arguments[0] not in shims.SPUR_VERBS:
@@ -71,3 +75,24 @@ def _container(argv: list[str]) -> NoReturn:
     programs.become(
         prepared.argv if prepared else argv, environment.changed(dict(prepared.changes if prepared else {}), env)
     )
+
+
+# MOVED:
+# A job's own scontrol and squeue. Scripts find their folder by the job's command, and Slurm knows only ours.
+
+
+def _run_query(argv: Sequence[str], root: Record | None) -> int:
+    if root is None:
+        programs.become(argv, os.environ)
+    ours = re.escape(os.fsencode(root.path / "scripts")) + rb"/([0-9a-f]{16})(?![\w.])"
+
+    def as_submitted(found: re.Match[bytes]) -> bytes:
+        payload = root.try_read(f"payloads/{found[1].decode()}", Payload)
+        return os.fsencode(payload.submitted_as) if payload and payload.submitted_as else found[0]
+
+    with subprocess.Popen(argv, stdout=subprocess.PIPE, close_fds=False) as process:
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+        for line in process.stdout or ():
+            sys.stdout.buffer.write(re.sub(ours, as_submitted, line))
+            sys.stdout.buffer.flush()
+    return programs.exit_code(process.returncode)

@@ -8,7 +8,7 @@ from aicrun.schedulers.overview import Overview
 _REST_PER_JOB, _LONGEST_REST = 0.25, 10
 
 
-class Census:
+class Poller:
     """It answers the routine questions of followers whose jobs still wait or run. No verdict rests on it."""
 
     def __init__(self, clock: Clock) -> None:

@@ -2,22 +2,21 @@
 
 from typing import TYPE_CHECKING
 
-from aicrun.head.attachments.frames import Subscription
+from aicrun.head.frames import Subscription
 from aicrun.runs.watch import Failsafe
 from aicrun.runs.world import World
 
 if TYPE_CHECKING:
-    from aicrun.head.attachments.run import Attachment
-    from aicrun.head.attachments.step import StepAttachment
+    from aicrun.head.attach import RunAttachment, StepAttachment
 
-    Hold = Attachment | StepAttachment
+    Hold = RunAttachment | StepAttachment
 
 
 def attach(request: Subscription, world: World, *, local: bool = False, failsafe: Failsafe | None = None) -> "Hold":
     if request.step:
-        from aicrun.head.attachments.step import StepAttachment
+        from aicrun.head.attach import StepAttachment
 
         return StepAttachment(request, world, failsafe=failsafe)
-    from aicrun.head.attachments.run import Attachment
+    from aicrun.head.attach import RunAttachment
 
-    return Attachment(request, world, local=local, failsafe=failsafe)
+    return RunAttachment(request, world, local=local, failsafe=failsafe)

@@ -1,20 +1,59 @@
 """What a client gets besides the log and the verdict, as frames."""
 
+import json
 import math
 import os
 from collections.abc import Container, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from aicrun import trace
 from aicrun.ci.context import Written
 from aicrun.clock import Clock
-from aicrun.head.attachments import frames
-from aicrun.head.attachments.frames import Frame
+from aicrun.errors import Unreachable, describe
+from aicrun.records import files
 from aicrun.records.record import Record
+from aicrun.records.verdict import Verdict
+from aicrun.runs.plan import Plan
+from aicrun.runs.steps import Order
 
 if TYPE_CHECKING:
     from aicrun.head.collect import Found
+
+
+# MOVED:
+# What a client asks of a run, and what it gets back.
+
+
+STREAMS = ("events", "log", "err")
+# From the client: the tree of --send; input after its position, where no bytes are the end; a receipt for `written`.
+FED = ("part", "keys", "size", "received")
+# A stream's bytes, or: run, idle, want, started, file, data, whole, missing, note, written, folders, end.
+Frame = tuple[str, bytes]
+
+
+class Subscription(NamedTuple):
+    key: str
+    plan: Plan | None = None  # sent again on a reconnect: starting is idempotent
+    offsets: dict[str, int] | None = None
+    follow: bool = True
+    wants_files: bool = False
+    cancel: Verdict | None = None
+    step: Order | None = None  # to be run in it. Then the streams, the files and the verdict are the step's
+    renews: bool = False  # it holds the lease of a run that it has not started
+    wants_folders: bool = False  # the names of the worktree's
+
+
+def reporting_trouble(frames: Iterator[Frame]) -> Iterator[Frame]:
+    try:
+        yield from frames
+    except OSError as error:
+        raise Unreachable(f"the state directory failed: {describe(error)}.") from None
+
+
+def of_json(kind: str, value: Any) -> Frame:
+    return kind, json.dumps(files.encode(value)).encode()
+
 
 _MOST_FOLDERS = 1000
 
@@ -39,20 +78,20 @@ def _files(found: "Found") -> Iterator[Frame]:
     """Each is `file`, its `data`, and then `whole`, or `missing` with the reason."""
     from aicrun.head import collect
 
-    yield from (frames.of_json("missing", trouble) for trouble in found.troubles)
+    yield from (of_json("missing", trouble) for trouble in found.troubles)
     for file in found.files:
-        yield frames.of_json("file", file)
+        yield of_json("file", file)
         try:
             yield from (("data", chunk) for chunk in collect.read(found.folder, file))
             yield "whole", b""
         except OSError as error:
-            yield frames.of_json("missing", collect.trouble_with(file, error))
+            yield of_json("missing", collect.trouble_with(file, error))
 
 
 def kept_worktrees(record: Record) -> Iterator[Frame]:
     from aicrun.worktrees import worktree
 
-    return (frames.of_json("note", line) for line in worktree.kept_notes(record))
+    return (of_json("note", line) for line in worktree.kept_notes(record))
 
 
 def written(writer: Record, received: Container[str], clock: Clock) -> Iterator[Frame]:
@@ -63,7 +102,7 @@ def written(writer: Record, received: Container[str], clock: Clock) -> Iterator[
     if not writer.marked("written"):
         return
     found = writer.read_secret("written", Written)
-    yield frames.of_json("written", [writer.path.name, found and found.files])
+    yield of_json("written", [writer.path.name, found and found.files])
     while writer.path.name not in received:  # an agent ends with its connection
         yield "idle", b""
         clock.sleep(0.005)
@@ -80,7 +119,7 @@ def folders(root: Record, depth: float = math.inf) -> Iterator[Frame]:
             if len(found) >= _MOST_FOLDERS or name.count("/") + 1 >= depth:
                 break
             found += _folders_in(tree.checkout, f"{name}/")
-        yield frames.of_json("folders", found[:_MOST_FOLDERS])
+        yield of_json("folders", found[:_MOST_FOLDERS])
 
 
 def _folders_in(top: Path, prefix: str) -> list[str]:

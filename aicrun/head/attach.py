@@ -1,0 +1,438 @@
+"""A client's hold on a run, on the head node: start or find it, stream it, cancel it."""
+
+import os
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+
+from aicrun import fs, secrets, text, trace
+from aicrun.clock import Clock
+from aicrun.errors import REFUSED, AicrunError, Refusal, UsageError, describe
+from aicrun.head import frames, holding, spawn
+from aicrun.head.frames import STREAMS, Frame, Subscription
+from aicrun.head.tail import Tail
+from aicrun.records import lifecycle, nfs
+from aicrun.records.changes import ChangeDetector
+from aicrun.records.identity import Process, this_host
+from aicrun.records.record import RECORD_VARIABLE, Header, Record
+from aicrun.records.store import Store
+from aicrun.records.verdict import Verdict
+from aicrun.runs import judge
+from aicrun.runs.lease import Renewal
+from aicrun.runs.plan import Plan
+from aicrun.runs.steps import StepFolder, StepResult
+from aicrun.runs.watch import Failsafe
+from aicrun.runs.world import World
+from aicrun.waiting import Wait
+from aicrun.worktrees import arrival
+
+_SLOWEST_GLANCE = 1.5
+_WRITE_TIMEOUT = 1
+_CHECK_HERE, _CHECK_ELSEWHERE = 0.25, 2  # a keeper on another host is judged by files, which costs more
+
+
+class RunAttachment:
+    """It keeps nothing of its own, so any number may follow one run, and each may come and go."""
+
+    def __init__(
+        self, request: Subscription, world: World, *, local: bool = False, failsafe: Failsafe | None = None
+    ) -> None:
+        self.request, self.plan, self.clock = request, request.plan, world.clock
+        store, settings = world.store, world.settings
+        self.failsafe = failsafe or Failsafe(None, settings.grace, store.path)
+        self.failsafe.add_last_aid(self._signal_session)  # the run must not go on once its client is told of its end
+        self._session: Process | None = None
+        self._owes_signal = False
+        self._running: set[Path] = set()
+        self._received: set[str] = set()
+        self._stdin: int | None = subprocess.DEVNULL
+        if plan := request.plan:
+            attended = local and not plan.detach and plan.kind != "alloc"
+            self.plan = plan._replace(
+                settings=settings.anchored(), cwd=_cwd(), client=Process.current() if attended else None
+            )
+            self.plan = self.plan._replace(within=os.environ.get(RECORD_VARIABLE, ""))
+            self._stdin = None if attended and plan.kind == "run" else subprocess.DEVNULL
+            self.record = create_record(store, plan)
+        else:
+            self.record = store.open(request.key)
+        self._arrival = arrival.Arrival(self.record)
+        self._renewal = Renewal(self.record, plan.lease if plan else 0, self.clock)
+        if request.renews:
+            self._renewal = Renewal.of_run(self.record, self.clock)
+        if request.cancel:
+            self.cancel(request.cancel)
+
+    def cancel(self, verdict: Verdict) -> None:
+        """A disk that is full or hangs must not keep a job alive, so the session then gets a signal."""
+        self.failsafe.end(verdict)
+        call_off = self.clock.alarm(_WRITE_TIMEOUT, self._signal_session)
+        try:
+            if not self.record.cancel(verdict):
+                self._signal_session()  # it is tearing down already, and should hurry
+        except OSError:
+            self._signal_session()
+        finally:
+            call_off()
+
+    def _signal_session(self) -> None:
+        self._owes_signal = self._session is None
+        if self._session:
+            self._session.signal(spawn.CANCEL)
+
+    def renew(self) -> None:
+        self._renewal.renew()
+
+    def feed(self, kind: str, data: bytes) -> bool:
+        """Take a receipt, or a part of the tree of --send."""
+        if kind == "received":
+            self._received.add(data.decode())
+            return True
+        try:
+            self._arrival.add(data)
+        except OSError as error:
+            self.cancel(Verdict.infrastructure("aicrun", f"the tree of --send cannot be stored: {describe(error)}"))
+        return True
+
+    def frames(self) -> Iterator[Frame]:
+        return frames.reporting_trouble(self._frames())
+
+    def _frames(self) -> Iterator[Frame]:
+        record = self.record
+        self._keep_alive()
+        yield frames.of_json("run", {"key": record.key, "path": str(record.path)})
+        if self.plan and self.plan.sends and not (nfs.exists(arrival.parcel_of(record)) or record.sentinel()):
+            yield "want", b""
+        detector = ChangeDetector(record, self.clock, _SLOWEST_GLANCE)
+        # On a file server a look at every write is not worth its calls, and a log that grows is announced anyway.
+        with detector.listening(contents=not fs.mount_of(record.path).may_be_remote):
+            yield from self._streams(detector)
+        yield from self._outcome()
+
+    def _streams(self, detector: ChangeDetector) -> Iterator[Frame]:
+        record, request = self.record, self.request
+        tails = {name: Tail(record.path / name, (request.offsets or {}).get(name, 0)) for name in STREAMS}
+        due = self.clock.now() + _CHECK_HERE
+        while True:
+            with nfs.tick():
+                over = record.closing() is not None or self._is_detached() or not request.follow
+                over = over or self._is_left_to_itself()
+            if not over and self.clock.now() > due:
+                over = not self._keep_alive()
+                due = self.clock.now() + (_CHECK_HERE if self._keeper.host == this_host() else _CHECK_ELSEWHERE)
+            for name, tail in tails.items():
+                yield from ((name, chunk) for chunk in tail.read(finished=over))
+            if over:
+                return
+            is_held_back = any(tail.holds_back for tail in tails.values())
+            while True:
+                yield "idle", b""
+                detector.rest()
+                if detector.is_due() or is_held_back or self._keeper.alive() is False:
+                    break
+
+    @property
+    def _keeper(self) -> Process:
+        return self._session or self.record.header.creator
+
+    def _outcome(self) -> Iterator[Frame]:
+        record, is_over = self.record, self.record.closing() is not None
+        is_kept = not is_over and record.header.kind != "exec" and record.marked("holding")
+        if self.request.wants_files and (is_over or is_kept):
+            yield from frames.collected(record)
+            if not self.plan and record.marked("uncollected"):  # the run's own client has that from the verdict
+                yield frames.of_json("missing", "the run could not put all of them aside, and has said where they are")
+        if is_over:
+            yield from frames.kept_worktrees(record)
+        if self.plan and self.plan.ci:
+            yield from self._written()
+        if self.request.wants_folders:
+            yield from frames.folders(record)
+        verdict = record.verdict() if is_over or is_kept or record.header.kind == "exec" else None
+        yield frames.of_json("end", {"verdict": verdict, "kept": is_kept})
+
+    def _written(self) -> Iterator[Frame]:
+        """Yield what the commands of the last attempt have put in the CI step's files."""
+        replaced = self.record.attempt().replaced
+        for script in self.record.scripts():
+            if script.header.parent in replaced:
+                script.remove_secret("written")
+            else:
+                yield from frames.written(script, self._received, self.clock)
+
+    def _is_left_to_itself(self) -> bool:
+        """An allocation that is ready, or a job that is kept after its verdict, goes on without its client."""
+        kind = self.record.header.kind
+        if kind == "alloc" and self.plan:
+            return holding.server_of(self.record) is not None and not self.record.sentinel()
+        return kind == "submit" and self.record.marked("holding")
+
+    def _is_detached(self) -> bool:
+        """--detach returns once the scheduler has the job, so that a rejection is still seen."""
+        if not (self.plan and self.plan.detach) or self.record.sentinel():
+            return False
+        return any(submission.job.id for submission in self.record.submissions())
+
+    def _keep_alive(self) -> bool:
+        """False if nobody will ever finish this record."""
+        if self.record.header.kind == "exec":
+            facts = lifecycle.observe(self.record)
+            return not (facts.is_orphaned or facts.verdict)
+        if self.request.follow:
+            if not (self._session and self._session.alive()):
+                spawn.ensure(self.record, self.plan, stdin=self._stdin)
+                self._session = terms[-1].process() if (terms := self.record.terms()) else None
+            if self._owes_signal:
+                self._signal_session()
+            self._note_deadline()
+        return True
+
+    def _note_deadline(self) -> None:
+        """The run keeps its own time limit. This is for when a file system hangs and hides that from us."""
+        if not (self.plan and (limit := self.plan.settings.timeout)):
+            return
+        verdict = Verdict.timed_out(f"the run's --timeout of {text.duration(limit)} has passed")
+        if self.plan.kind == "run":  # its limit counts from the start
+            running = {self.record.path}
+        else:
+            running = {one.path for one in self.record.latest_scripts() if one.progress().started and not one.closing()}
+        if running - self._running:
+            self.failsafe.set_limit(self.clock.now() + limit, verdict)
+        elif not running:
+            self.failsafe.clear_limit()
+        self._running = running
+
+
+def create_record(store: Store, plan: Plan) -> Record:
+    names = plan.names
+    secrets.hide((plan.env or {}).values())
+    command = secrets.command_without(plan.command)
+    run = Header(
+        plan.kind, plan.token, command, os.getuid(), Process.current(), names.stage, names.url, names.artifacts
+    )
+    return store.create(names.key, run)
+
+
+def _cwd() -> str:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        raise UsageError("the working directory has been deleted, so nothing can be started in it.") from None
+
+
+# MOVED:
+# The exec in which a step runs, as the head node sees it: which it is, and whether it is still there.
+
+
+_PULSES = 2
+_WITHOUT_PULSES = 3
+_GONE = Verdict.cancelled("its exec is gone")
+
+
+class StepHost:
+    """It is unknown for as long as the run waits for its job."""
+
+    def __init__(self, root: Record, clock: Clock) -> None:
+        self.root, self.clock = root, clock
+        self.record: Record | None = None
+        self._pulses: set[str] = set()
+        self._doubted_since: float | None = None
+
+    def find(self, token: str | None) -> Record | None:
+        """`token` is that of the one which an earlier connection has chosen."""
+        kind = self.root.header.kind
+        if kind == "alloc":
+            self.record = holding.server_of(self.root)
+        elif kind == "exec":
+            self.record = self.root if self.root.progress().started else None
+        elif token:
+            self.record = next((one for one in self.root.scripts() if one.header.token == token), None)
+        else:
+            self.record = self._likeliest()
+        return self.record
+
+    def end(self) -> Verdict | None:
+        """Why no step can run any more, if that is known."""
+        if ended := self.root.sentinel():
+            return ended
+        if self.root.closing():
+            return self.root.verdict() or _GONE
+        if self.record and self.root.header.kind in ("exec", "run"):  # else the session knows better, and soon
+            return self.record.verdict() or (None if lifecycle.may_have_keeper(self.record) else _GONE)
+        return None
+
+    def has_stopped_steps(self) -> bool:
+        """Once it has an `end`: whether their output is complete."""
+        return self.record is None or bool(
+            self.record.closing() or self.root.closing() or self.root.header.kind == "exec"
+        )
+
+    def lives_on(self) -> bool:
+        """Whether it has shown, since this was first asked, that it is not ending."""
+        if self.record is None or self.record.verdict():
+            return False
+        if not self.record.header.is_script:
+            self._doubted_since = self._doubted_since or self.clock.now()
+            return self.clock.now() - self._doubted_since > _WITHOUT_PULSES
+        self._pulses.add(self.record.last_pulse())
+        return len(self._pulses - {""}) > _PULSES
+
+    def _likeliest(self) -> Record | None:
+        """One whose failure is being kept, or else the first that has GPUs."""
+        if any(job.in_container and job.is_main for job in self.root.submissions()):
+            raise Refusal(f"run {self.root.key} is in the scheduler's own container, where aicrun does not run.")
+        live = [one for one in self.root.latest_scripts() if one.progress().started and not one.verdict()]
+        live.sort(key=lambda one: (not one.try_read("kept", Verdict), not one.progress().gpus, one.header.rank))
+        return live[0] if live else None
+
+
+# MOVED:
+# A client's hold on one step, on the head node: order it, stream it, cancel it.
+
+
+_QUICK, _SLOW, _QUICK_FOR = 0.005, 0.06, 2
+_CHECK_EVERY = 1
+_CLAIM_TIMEOUT = 90  # beyond the time for which a file system may hide a new name
+
+
+class StepAttachment:
+    """Like an Attachment, it keeps nothing of its own."""
+
+    def __init__(self, request: Subscription, world: World, *, failsafe: Failsafe | None = None) -> None:
+        assert request.step
+        self.request, self.order, self.clock = request, request.step, world.clock
+        self.failsafe = failsafe or Failsafe(None, world.settings.grace, world.store.path)
+        self.root = world.store.open(request.key)
+        if not self.root.is_own():
+            raise Refusal(f"run {self.root.key} is another user's.")
+        if self.root.header.kind != "alloc" and not self.order.is_shell:
+            raise UsageError(f"run {self.root.key} is no allocation. `aicrun alloc` makes one that takes steps.")
+        self.host, self.step = StepHost(self.root, world.clock), StepFolder(self.root, self.order.token)
+        self._unclaimed: Wait | None = None
+        self._received: set[str] = set()
+        self._is_given, self._stirred = False, self.clock.now()
+        self._has_ended = self._is_over = False
+        self._renewals = [Renewal(self.step, self.order.lease, self.clock)]
+        if self.root.header.kind == "alloc":
+            self._renewals.append(Renewal.of_run(self.root, self.clock))
+        self.step.create()
+        if self.order.is_shell:
+            self.step.mark("shell")
+        if request.cancel:
+            self.cancel(request.cancel)
+
+    def cancel(self, verdict: Verdict) -> None:
+        """If that cannot be written, the step's lease ends it."""
+        self.failsafe.end(verdict)
+        with trace.ignoring(OSError):
+            self.step.cancel(verdict)
+
+    def renew(self) -> None:
+        for renewal in self._renewals:
+            renewal.renew()
+
+    def feed(self, kind: str, data: bytes) -> bool:
+        self._stirred = self.clock.now()
+        if kind == "received":
+            self._received.add(data.decode())
+        elif not self._is_over:
+            with trace.ignoring(OSError):  # the node notices the gap
+                self.step.put_input(kind, data)
+        return True
+
+    def frames(self) -> Iterator[Frame]:
+        detector = ChangeDetector(self.root, self.clock)
+        with detector.listening():
+            yield from frames.reporting_trouble(self._frames(detector))
+
+    def _frames(self, detector: ChangeDetector) -> Iterator[Frame]:
+        offsets = self.request.offsets or {}
+        tails = {name: Tail(self.step.path / name, offsets.get(name, 0)) for name in STREAMS}
+        yield frames.of_json("run", {"key": self.root.key, "path": str(self.step.path)})
+        due, queued = self.clock.now() + _CHECK_EVERY, Wait(f"the job of run {self.root.key} to start")
+        while True:
+            was_given = self._is_given
+            with nfs.tick():
+                result = self._advance(queued)
+            if self._is_given and not was_given:
+                yield "started", b""
+            for name, tail in tails.items():
+                for chunk in tail.read(finished=result is not None):
+                    self._stirred = self.clock.now()
+                    yield name, chunk
+            if result:
+                break
+            if self.clock.now() > due:
+                self._keep_session()
+                due = self.clock.now() + _CHECK_EVERY
+            yield from self._rest(detector, is_held_back=any(tail.holds_back for tail in tails.values()))
+        self._is_over = True
+        yield from self._belongings()
+        yield frames.of_json("end", {"verdict": result.verdict})
+
+    def _rest(self, detector: ChangeDetector, *, is_held_back: bool) -> Iterator[Frame]:
+        """Somebody waits for a step's first moments and its last, and for every key in a shell."""
+        yield "idle", b""
+        if self.clock.now() - self._stirred < _QUICK_FOR:
+            self.clock.sleep(_QUICK)
+        elif self.order.is_shell or self._has_ended or is_held_back:
+            self.clock.sleep(_SLOW)
+        else:
+            while not detector.is_due():
+                detector.rest()
+                yield "idle", b""
+
+    def _advance(self, queued: Wait) -> StepResult | None:
+        """The result, once there is one."""
+        if self.host.record is None and (host := self.host.find(self.step.host_token())):
+            self.step.request(host)
+            self._unclaimed = Wait(f"the job of run {self.root.key} to take the step", _CLAIM_TIMEOUT)
+        if self.host.record is None:
+            queued.tick()
+        elif not self._is_given:
+            self._is_given = self.step.give(self.order)
+            if self._unclaimed and not self._is_given:
+                self._unclaimed.tick()
+        own = self.step.result()
+        self._has_ended = own is not None
+        return self._judged(own)
+
+    def _judged(self, own: StepResult | None) -> StepResult | None:
+        """A step that went with its job gets the job's reason, which the session may need a moment to learn."""
+        cancelled, end = self.step.cancellation(), self.host.end()
+        if own and cancelled:
+            return own
+        if own and not judge.may_be_collateral(own.verdict) and (own.verdict.source == "command" or not end):
+            return own
+        if cancelled and not self.step.is_claimed():  # whoever claims it now finds the cancel
+            return StepResult(cancelled)
+        if end is None:
+            return own if own and self.host.lives_on() else None
+        if own or not self._is_given or self.host.has_stopped_steps():
+            if end.code == REFUSED and self.root.cancellation():  # as for using another job's GPU: no retry mends it
+                return StepResult(end)
+            what = "the allocation" if self.root.header.kind == "alloc" else f"run {self.root.key}"
+            return StepResult(cancelled or judge.of_lost_step(end, what))
+        return None
+
+    def _keep_session(self) -> None:
+        """Only a session can tell that the job is lost."""
+        if self.root.header.kind != "exec":
+            from aicrun.head import spawn
+
+            try:
+                spawn.ensure(self.root, None)
+            except AicrunError:
+                if self.host.record is None:  # so no job will ever take the step
+                    raise
+
+    def _belongings(self) -> Iterator[Frame]:
+        self.step.remove_secret("order")  # the node may never have read it
+        if self.order.reads:
+            self.step.drop_traffic()
+        if self.order.ci:
+            yield from frames.written(self.step, self._received, self.clock)
+        if self.order.collect and self._is_given:
+            yield from frames.collected_now(self.root, self.order.collect)
+        if self.request.wants_folders:
+            yield from frames.folders(self.root, depth=2)

@@ -1,0 +1,442 @@
+"""Turning a plan into a job."""
+
+import math
+import os
+import re
+import shlex
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from aicrun import fs, messages, options, programs, text, trace, waiting
+from aicrun.containers.images.flags import Mount
+from aicrun.errors import AicrunError, Unreachable, UsageError, describe
+from aicrun.head.follower import LOST_REPLY
+from aicrun.options import Option
+from aicrun.records import files
+from aicrun.records.record import TOKEN_VARIABLE, Record, Via
+from aicrun.runs import batch_script, environment, submissions
+from aicrun.runs.plan import Plan
+from aicrun.runs.watch import Watch
+from aicrun.runs.world import World
+from aicrun.schedulers import batch, hostlist
+from aicrun.schedulers.base import Scheduler, tag
+from aicrun.schedulers.clients import NotSubmitted
+
+# MOVED:
+# What `submit` was given after `--`: a program, or a batch script.
+
+
+TALKING = ("wait", "quiet", "parsable")  # how sbatch talks to its caller, which here is aicrun
+
+
+class BatchScript(NamedTuple):
+    typed: str
+    path: str
+    source: bytes
+    header: list[str]
+    directives: list[Option]
+
+    @property
+    def interpreter(self) -> list[str]:
+        """Empty if the kernel can start the file itself."""
+        return [] if os.access(self.path, os.X_OK) else batch_script.interpreter(os.fsdecode(self.source))
+
+    def mentions(self, pattern: str) -> bool:
+        return bool(re.search(pattern, batch.body(os.fsdecode(self.source))))
+
+
+def script_named(name: str) -> BatchScript | None:
+    """None for a program. A file here that has a program's name stands for it only if it has #SBATCH lines."""
+    if not _looks_like_script(name):
+        return None
+    try:
+        source = fs.read(name, fs.MAX_SCRIPT)
+    except OSError as error:
+        raise UsageError(f"cannot read {describe(error)}.") from None
+    header, directives = batch.header(os.fsdecode(source), without=TALKING)
+    if "/" not in name and not batch.header(os.fsdecode(source))[1]:
+        is_script = source.startswith(b"#!") or name.endswith(".sh") or os.access(name, os.X_OK)
+        if found := programs.find(name):
+            if is_script and not os.access(name, os.X_OK):
+                messages.warn(f"{name} means the program {found}. For the file here, write ./{name}")
+            return None
+        if not is_script:
+            return None
+    if source.partition(b"\n")[0].endswith(b"\r"):
+        raise UsageError(f"{name} has DOS line breaks, which no shell accepts.", f"Convert it: dos2unix {name}")
+    return BatchScript(name, str(Path(name).absolute()), source, header, directives)
+
+
+def _looks_like_script(name: str) -> bool:
+    with trace.ignoring(OSError, ValueError):
+        if os.path.isfile(name):
+            with open(name, "rb") as file:
+                first = file.read(1)
+            return first == b"#" or (bool(first) and name.endswith(".sh"))
+    return False
+
+
+# MOVED:
+# The options that `submit` gives sbatch: the user's as they are, and ours only where those leave room.
+
+
+# A batch script gets these as it would from sbatch. They become options, since our own have to make room for them.
+_OPTION_OF_VARIABLE = {
+    "SBATCH_ARRAY_INX": "array",
+    "SLURM_CLUSTERS": "clusters",
+    "SBATCH_CLUSTERS": "clusters",
+    "SBATCH_ERROR": "error",
+    "SBATCH_EXPORT": "export",
+    "SBATCH_INPUT": "input",
+    "SBATCH_JOB_NAME": "job-name",
+    "SBATCH_OPEN_MODE": "open-mode",
+    "SBATCH_OUTPUT": "output",
+}
+# With any other command they are meant for some other sbatch call. Defaults such as SBATCH_PARTITION still count.
+_STRAY = r"SBATCH_(WAIT|ARRAY_INX|CLUSTERS|INPUT|OPEN_MODE|REQUEUE|JOB_NAME)|(SBATCH|SPUR)_(OUTPUT|ERROR|EXPORT)"
+_STRAY += "|SLURM_CLUSTERS"
+_STRAY_IF_GPUS_GIVEN = r"SBATCH_(GRES|GPUS\w*)|SPUR_GRES"
+_SHAPING = ("gres", "gpus-per-task", "gpus-per-socket", "ntasks-per-gpu", "tres-per-task")  # clash with --gpus-per-node
+_SPREADING = ("nodes", "nodefile", "gpus-per-node", "ntasks-per-node")
+# These say how a job queues and what is set aside for it. With no queue, the work is the same without them.
+_FOR_THE_QUEUE = (
+    *("account", "comment", "mail-type", "mail-user", "nice", "partition", "priority", "qos", "reservation", "wckey"),
+    *("no-requeue", "requeue", "cpus-per-gpu", "cpus-per-task", "mem", "mem-per-cpu", "mem-per-gpu", "mincpus", "tmp"),
+    "exclusive",
+)
+_TRUE_OF_PLAIN_HOST = ("--nodes=1", "--ntasks=1", "--ntasks-per-node=1", "--export=ALL")
+
+
+class JobOptions:
+    """`given` is all that counts, the script's lines included. `argv` is what goes on the command line."""
+
+    def __init__(self, record: Record, plan: Plan, scheduler: Scheduler, script: BatchScript | None) -> None:
+        self.record, self.plan, self.scheduler, self.script = record, plan, scheduler, script
+        self.directives = script.directives if script else []
+        typed = [option for option in batch.SBATCH.scan(plan.options)[0] if option.name not in TALKING]
+        self.own = [*(_from_variables() if self.directives else ()), *typed]
+        self.unset: tuple[str, ...] = ()  # variables that only our options bring into the job
+        self.has_own_log = bool(options.last(self.given, "output")) or self._keeps_default_log()
+
+    @property
+    def given(self) -> list[Option]:
+        return self.directives + self.own
+
+    def without_strays(self, env: Mapping[str, str]) -> dict[str, str]:
+        asks_for_gpus = any(option.name in batch.GPU_OPTIONS for option in self.own)
+        pattern = f"{_STRAY}|{_STRAY_IF_GPUS_GIVEN}" if asks_for_gpus else _STRAY
+        strays = sorted(name for name in env if re.fullmatch(pattern, name))
+        if ignored := [name for name in strays if not (self.directives and name in _OPTION_OF_VARIABLE)]:
+            messages.warn(
+                f"ignoring {', '.join(ignored)}, which may be meant for another sbatch call.",
+                "If it is meant for this job, give submit the option itself.",
+            )
+        return {name: value for name, value in env.items() if name not in strays}
+
+    def complete(self, token: str, env: Mapping[str, str]) -> list[str]:
+        """Adds ours, and returns the command line."""
+        if not options.last(self.given, "job-name"):
+            name = self.script and self.scheduler.name_for(self.script.typed)
+            self._add("job-name", name or f"aicrun-{self.record.key}"[:200])
+        if not self.has_own_log:
+            # Appends from several nodes to one NFS file lose data, so an array's tasks get a file each.
+            log, is_array = str(self.record.path / "log"), bool(batch.array_size(self.given))
+            self._add("output", submissions.log_pattern(log, numbered=is_array, scheduler=self.scheduler.name))
+            if options.last(self.given, "open-mode") != "append":
+                self._add("open-mode", "append")
+                self.unset += ("SLURM_OPEN_MODE",)  # every `srun --output` in the job would append too
+        self._keep_gpus_together(env)
+        self._export_ours()
+        defaults = self.scheduler.submit_defaults(self.given)
+        if self.script and self.script.directives and self.has_own_log:
+            defaults = [word for word in defaults if not word.startswith("--error=")]
+        if self.script and self.script.mentions(r"scontrol\s+requeue"):
+            defaults = [word for word in defaults if word != "--no-requeue"]
+        return [
+            *batch.spelled(self.own),
+            *defaults,
+            *batch.comment_if_free(self.given, tag(token), self.plan.names.url),
+        ]
+
+    def _add(self, name: str, value: str) -> None:
+        self.own.append(Option(name, value, ()))
+
+    def _keeps_default_log(self) -> bool:
+        """sbatch's own, in the job's directory. Where a node may not see that, only a script that needs it gets it."""
+        folder = os.path.abspath(options.last(self.given, "chdir") or ".")
+        if self.script is None or self.plan.per_node or not os.access(folder, os.W_OK):
+            return False
+        if self.script.mentions(r"\b(slurm|spur)-\S*\.out|StdOut"):
+            return True
+        mount = fs.mount_of(self.record.path / folder)
+        is_shared = mount.may_be_remote or mount == fs.mount_of(self.record.path)
+        return bool(self.script.directives) and is_shared and not self.plan.has_worktree
+
+    def _keep_gpus_together(self, env: Mapping[str, str]) -> None:
+        """Slurm may split --gpus over nodes, and one command would see only the first one's."""
+        total = options.last(self.own, "gpus") or (None if self.directives else env.get("SBATCH_GPUS"))
+        named = hostlist.expand(options.last(self.given, "nodelist") or "")
+        if not total or len(named) > 1 or options.last(self.given, *_SPREADING):
+            return
+        has_tasks = options.last(self.given, "ntasks") not in (None, "1")
+        if has_tasks and (self.directives or self.scheduler.rejects([*batch.spelled(self.own), "--nodes=1"], env)):
+            return
+        self._add("nodes", "1")
+        if not options.last(self.given, *_SHAPING) and self.scheduler.miscounts_on_one_node():
+            self._add("gpus-per-node", total)
+            self.unset += ("SLURM_GPUS_PER_NODE",)  # every srun in the job would ask for as many
+
+    def _export_ours(self) -> None:
+        export = options.last(self.given, "export")
+        ours = [
+            *(self.plan.env or ()),
+            *(["AICRUN_WORKTREE", "GIT_CEILING_DIRECTORIES"] if self.plan.has_worktree else []),
+        ]
+        if export and ours and not export.startswith("ALL"):
+            self._add("export", ",".join(ours if export in ("NONE", "NIL") else [export, *ours]))
+
+
+def gpus_on_plain_host(flags: list[Option], script: BatchScript | None) -> int | None:
+    """Return how many GPUs are asked for, and refuse whatever else would need a scheduler."""
+    asked = [*_lines_that_matter(script), *flags]
+    if unfit := [option for option in asked if not _works_on_plain_host(option)]:
+        raise UsageError(
+            f"--{unfit[0].name} needs Slurm or SPUR, and {os.uname().nodename} has neither.",
+            f"An #SBATCH line of {script.typed}, or a variable, sets it." if script and unfit[0] not in flags else "",
+            "Leave it out, or set --scheduler if this host should have one.",
+        )
+    return _gpu_count(asked)
+
+
+def timeout_on_plain_host(script: BatchScript | None, timeout: float) -> float:
+    """Return the command's time limit. With no scheduler to end it, a script's --time counts as a --timeout."""
+    limits = (timeout, batch.time_limit(script.directives) if script else 0)
+    return min(filter(None, limits), default=0)
+
+
+def _from_variables() -> list[Option]:
+    """Return the options that sbatch would take from variables. They beat a script's lines."""
+    return [Option(name, os.environ[var], ()) for var, name in _OPTION_OF_VARIABLE.items() if os.environ.get(var)]
+
+
+def _lines_that_matter(script: BatchScript | None) -> list[Option]:
+    """Return the options of a batch script that would change its work on a plain host. --time is honoured."""
+    if script is None or not script.directives:
+        return []
+    if any(re.match(r"#SBATCH\s+(hetjob|packjob)\b", line) for line in script.header):
+        raise UsageError(f"{script.typed} is a heterogeneous job, which needs Slurm.")
+    given = (*script.directives, *_from_variables())
+    return [option for option in given if option.name not in (*_FOR_THE_QUEUE, "time")]
+
+
+def _works_on_plain_host(option: Option) -> bool:
+    if option.name in ("gres", "tres-per-task"):
+        return bool(re.fullmatch(r"(gres[:/])?gpu(:[^,]*)?", option.value or ""))
+    is_known = option.name in (*batch.GPU_OPTIONS, "job-name", *TALKING)
+    return is_known or f"--{option.name}={option.value}" in _TRUE_OF_PLAIN_HOST
+
+
+def _gpu_count(given: list[Option]) -> int | None:
+    wanted = options.last(given, *batch.GPU_OPTIONS)
+    if wanted is None:
+        return None
+    count = "1" if wanted == "gpu" else wanted.rpartition(":")[2]
+    if not text.is_number(count):
+        raise UsageError(f"cannot read a number of GPUs from {wanted!r}.")
+    return int(count)
+
+
+class NowhereElse(AicrunError):
+    """The job could only go back to a node that has just failed it."""
+
+
+class _JobScript(NamedTuple):
+    path: str
+    options: list[str]
+    arguments: tuple[str, ...] = ()
+    in_container: bool = False
+    has_launcher: bool = False
+
+
+class Submitter:
+    """One attempt's main job. `before_sending` is called once it is certain that there will be one."""
+
+    def __init__(
+        self, record: Record, plan: Plan, world: World, watch: Watch, before_sending: Callable[[], None] = lambda: None
+    ) -> None:
+        self.record, self.plan, self.world, self.watch = record, plan, world, watch
+        self.before_sending = before_sending
+        self.scheduler = world.scheduler()
+        chosen = plan.settings.scheduler if plan.settings.scheduler != "auto" else self.scheduler.name
+        check = "fail" if plan.settings.check == "auto" else plan.settings.check
+        self.settings = plan.settings._replace(scheduler=chosen, check=check)
+        self.given, operands = batch.SBATCH.scan(plan.options)
+        if operands:
+            raise UsageError(f"{operands[0]!r} is not an sbatch option. The command goes after `--`.")
+        if unfit := [o.name for o in self.given if o.name in ("wrap", "test-only", "help", "usage", "version")]:
+            raise UsageError(f"--{unfit[0]} makes no sense here: submit runs the command after `--`.")
+        if broken := [o.name for o in self.given if "\n" in (o.value or "")]:
+            raise UsageError(f"--{broken[0]} holds a line break, which would garble the scheduler's answers.")
+
+    def submit(self, must_avoid: Collection[str] = (), would_avoid: Collection[str] = ()) -> None:
+        token = files.new_token()
+        env = environment.for_scheduler()
+        env[TOKEN_VARIABLE] = self.record.header.token  # so that a teardown finds an sbatch that is in flight
+        if self.plan.kind != "run" and self.scheduler.queues:
+            self._to_queue(token, env, must_avoid, would_avoid)
+        elif must_avoid:
+            raise NowhereElse
+        else:
+            self._to_this_host(token, env)
+
+    def _to_this_host(self, token: str, env: dict[str, str]) -> None:
+        is_run = self.plan.kind == "run"
+        script = self._script()
+        gpus = gpus_on_plain_host(self.given, script)
+        timeout = 0 if is_run else timeout_on_plain_host(script, self.settings.timeout)  # the session times a `run`
+        work = batch_script.Payload(
+            self._command(token, script),
+            self.settings._replace(timeout=timeout),
+            gpus,
+            streamed=True,
+            on_head=self.scheduler.queues,
+            errors_to=str(self.record.path / "err") if is_run else "",
+            local=True,
+            role="run command" if is_run else "job script",
+            forwarded=tuple(self.plan.env or ()),
+            within=self.plan.within,
+        )
+        job = _JobScript(
+            batch_script.write(self.record, token, self._with_extras(work)), [f"--output={self.record.path}/log"]
+        )
+        self._send(self.world.scheduler("local"), token, job, env)
+
+    def _to_queue(
+        self, token: str, env: dict[str, str], must_avoid: Collection[str], would_avoid: Collection[str]
+    ) -> None:
+        script = self._script()
+        asked = JobOptions(self.record, self.plan, self.scheduler, script)
+        self._must_fit(asked.given, env)
+        submissions.make_log_folders(asked.given)
+        submissions.warn_of_missing_log_folders(asked.given)
+        env = asked.without_strays(env)
+        if self.plan.per_node and self.scheduler.name == "spur":  # a site with a later SPUR may have another default
+            env["SPUR_SCRIPT_PLACEMENT"] = "all-nodes"
+            asked.unset += ("SPUR_SCRIPT_PLACEMENT",)
+        argv = asked.complete(token, env)
+        if in_container := batch_script.asks_for_container(asked.given, env):
+            job = self._for_container(token, script, argv)
+        else:
+            job = _JobScript(self._write_payload(token, script, asked), argv)
+        avoided = [*must_avoid, *would_avoid]
+        excluding, excluded = submissions.node_exclusion(
+            self.scheduler, asked.given, job.path, job.options, env, avoided
+        )
+        if not set(must_avoid) <= set(excluded):
+            raise NowhereElse
+        source = self._for_spur(script) or ""
+        exporting, variables = batch_script.freeing_other_nodes(source, asked.given)
+        job = job._replace(options=job.options + excluding + exporting, in_container=in_container)
+        job = job._replace(has_launcher=batch_script.has_launcher(source))
+        self._send(self.scheduler, token, job, env | variables, asked.given)
+
+    def _script(self) -> BatchScript | None:
+        return script_named(self.plan.command[0]) if self.plan.kind == "submit" else None
+
+    def _must_fit(self, given: list[Option], env: dict[str, str]) -> None:
+        plan = self.plan
+        of_one_job = {"alloc": plan.kind == "alloc", "--keep-on-failure": self.settings.keep_on_failure}
+        of_one_job["--per-node"] = plan.per_node
+        for flag, is_given in (of_one_job | {"--ci-context": plan.ci, "--in-image": plan.image}).items():
+            if is_given and flag in of_one_job and batch.array_size(given):
+                raise UsageError(f"{flag} is for one job, so it does not go with --array.")
+            if is_given and batch_script.asks_for_container(given, env):
+                raise UsageError(f"{flag} needs aicrun in the job, and the scheduler's container has none.")
+        if plan.per_node and (options.last(given, "ntasks-per-node") or "1") != "1":
+            raise UsageError("--per-node starts one task on each node. Leave out --ntasks-per-node.")
+
+    def _with_extras(self, work: batch_script.Payload) -> batch_script.Payload:
+        keeps = self.settings.keep_on_failure if self.plan.kind == "submit" else 0
+        work = work._replace(serves_steps=self.plan.kind == "alloc", keeps_failure=keeps)
+        image, script = self.plan.image, self._script() if self.plan.image else None
+        if image and script and not Path(os.path.abspath(script.path)).is_relative_to(os.getcwd()):
+            image = image._replace(mounts=(*image.mounts, Mount(script.path, "", read_only=True)))
+        return work._replace(ci=self.plan.ci, image=image, per_node=self.plan.per_node)
+
+    def _write_payload(self, token: str, script: BatchScript | None, asked: JobOptions) -> str:
+        work = batch_script.Payload(
+            self._command(token, script),
+            self.settings,
+            streamed=True,
+            forwarded=tuple(self.plan.env or ()),
+            unset=(*asked.unset, *self.scheduler.leaks),
+        )
+        if script:
+            # Through a pipe, `echo >/dev/stderr` cannot truncate the log. But what goes that way arrives late.
+            owns_log = asked.has_own_log and not self.plan.per_node and not script.mentions("/dev/std(out|err)")
+            work = work._replace(submitted_as=batch.command_of(script.typed), owns_log=owns_log)
+        header = script.header if script else ()
+        return batch_script.write(self.record, token, self._with_extras(work), header, self._for_spur(script))
+
+    def _source(self, script: BatchScript | None) -> str:
+        """Return the user's script, or the one that `sbatch --wrap` would make of the command."""
+        return os.fsdecode(script.source) if script else f"exec {shlex.join(self.plan.command)}\n"
+
+    def _for_spur(self, script: BatchScript | None) -> str | None:
+        """Return the text by which SPUR is to pick the nodes that run the script. With none, it picks all."""
+        if self.scheduler.name != "spur":
+            return None
+        return "" if self.plan.per_node or self.plan.kind == "alloc" else self._source(script)
+
+    def _for_container(self, token: str, script: BatchScript | None, argv: list[str]) -> _JobScript:
+        header = script.header if script else ()
+        path, needed = batch_script.write_for_container(
+            self.record, token, self.scheduler, self._source(script), header
+        )
+        return _JobScript(path, argv + needed, self.plan.command[1:] if script else ())
+
+    def _command(self, token: str, script: BatchScript | None) -> tuple[str, ...]:
+        if script is None:
+            return self.plan.command
+        start = [*script.interpreter, os.path.abspath(script.path) if self.plan.image else script.path]
+        if script.directives and not (self.plan.has_worktree or self.plan.image):
+            start = [
+                *batch_script.interpreter(os.fsdecode(script.source)),
+                batch_script.save_original(self.record, token, script.source),
+            ]
+        return (*start, *self.plan.command[1:])
+
+    def _send(
+        self, scheduler: Scheduler, token: str, script: _JobScript, env: dict[str, str], given: Sequence[Option] = ()
+    ) -> None:
+        self.before_sending()
+        tasks, name = batch.array_size(given), options.last(given, "job-name") or ""
+        via: Via = "run" if self.plan.kind == "run" else "submit"
+        submission = submissions.write_ahead(
+            self.record,
+            scheduler,
+            via,
+            token,
+            tasks,
+            name,
+            in_container=script.in_container,
+            per_node=self.plan.per_node,
+            has_launcher=script.has_launcher,
+        )
+        try:
+            self.watch.check()
+            with waiting.briefly(max(self.settings.timeout, LOST_REPLY) if self.settings.timeout else math.inf):
+                job = scheduler.submit(submission.job, script.path, script.options, env, *script.arguments)
+                submission = submission._replace(job=job)
+        except Exception as error:
+            if isinstance(error, NotSubmitted) or not isinstance(error, Unreachable):
+                self.record.note_submission(submission._replace(rejected=True))
+                raise
+            messages.warn(str(error), "The job may exist all the same, so it is looked up and not sent again.")
+            return
+        try:
+            submissions.note_id(self.record, submission, scheduler)
+        except OSError:
+            scheduler.cancel(submission.job, timeout=0)  # nobody could find it again
+            raise

@@ -1,1 +1,0 @@
-"""What runs in place of the docker, sbatch, srun, salloc or scancel that a script calls."""
