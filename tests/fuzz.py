@@ -37,7 +37,7 @@ with instrumented:
     from aicrun.runs import judge
     from aicrun.schedulers import batch, clients, hostlist
     from aicrun.schedulers.base import FINAL
-    from aicrun.schedulers.slurm import accounting, gres, site
+    from aicrun.schedulers.slurm import gres, scheduler, site
 
 
 def fuzz_options(source):
@@ -72,7 +72,7 @@ def fuzz_gres(source):
 
 
 def fuzz_scontrol(source):
-    accounting.parse(source, FINAL)
+    scheduler.parse_sacct(source, FINAL)
     for status in clients.parse_jobs(source, FINAL):
         verdict = judge.of_job(status, None)
         assert 0 < verdict.code < 256, "without the command's word nothing passes, and an exit code is one byte"

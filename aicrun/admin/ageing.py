@@ -20,7 +20,7 @@ from aicrun.records.record import Record
 from aicrun.records.store import Store
 from aicrun.runs import environment, retention
 from aicrun.runs.world import World
-from aicrun.worktrees import git, kept, marked_folders, reclaiming
+from aicrun.worktrees import folders, git, kept, reclaiming
 
 Remover = Callable[[], str | None]  # returns the trouble, if any
 _DEFAULT_AGE, _DEBRIS_AGE = 30 * 86400, 86400
@@ -62,7 +62,7 @@ def _expired_folders(store: Store, cutoff: float, now: float) -> Iterator[tuple[
         return
     for path in _marked(store.path / "mirrors", git.MIRROR):
         if path.lstat().st_mtime < cutoff or git.is_fragmented(path):
-            yield f"mirrors/{path.name}", functools.partial(marked_folders.remove, path, git.MIRROR)
+            yield f"mirrors/{path.name}", functools.partial(folders.remove, path, git.MIRROR)
         elif debris := [one for one in git.debris(path) if one.lstat().st_mtime < max(cutoff, now - _DEBRIS_AGE)]:
             yield f"what cancelled fetches have left in mirrors/{path.name}", functools.partial(_remove_all, debris)
     for path in _own_programs(store):
@@ -104,7 +104,7 @@ def _is_running_from(path: Path) -> bool:
 def _remove_all(paths: list[Path]) -> str | None:
     for path in paths:
         if path.is_dir() and not path.is_symlink():
-            if trouble := marked_folders.empty_and_remove(path, last=marked_folders.MARKER):
+            if trouble := folders.empty_and_remove(path, last=folders.MARKER):
                 return trouble
         else:
             path.unlink(missing_ok=True)
@@ -113,7 +113,7 @@ def _remove_all(paths: list[Path]) -> str | None:
 
 def _marked(folder: Path, mark: str) -> list[Path]:
     paths = (folder / name for name in files.names(folder))
-    return [path for path in paths if marked_folders.is_marked(path, mark) and path.lstat().st_uid == os.getuid()]
+    return [path for path in paths if folders.is_marked(path, mark) and path.lstat().st_uid == os.getuid()]
 
 
 def _is_over(record: Record, world: World) -> bool:
@@ -134,7 +134,7 @@ def _remove_record(store: Store, record: Record) -> str | None:
         with trace.ignoring(OSError):
             _unlink([folder / name for name in ("job.json", "exit", "cancelled", "beat")])
             folder.rmdir()
-    return _insist(record.path, functools.partial(marked_folders.empty_and_remove, record.path, last="run.json"))
+    return _insist(record.path, functools.partial(folders.empty_and_remove, record.path, last="run.json"))
 
 
 def _insist(path: Path, remove: Remover) -> str | None:

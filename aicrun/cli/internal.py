@@ -18,7 +18,7 @@ _SERVERS = {
     "_teardown": "runs.teardown:serve",
     "_agent": "remote.agent:serve",
     "_library": "gpus.libraries:serve",
-    "_pyslurm": "schedulers.slurm.library:serve",
+    "_pyslurm": "schedulers.slurm.scheduler:serve_pyslurm",
     "_doctor": "admin.doctor.patient:serve",
 }
 

@@ -7,7 +7,7 @@ import click
 from aicrun import messages, settings, text
 from aicrun.cli import flags, printing
 from aicrun.errors import AicrunError, UsageError, collected
-from aicrun.health.summary import NodeSummary
+from aicrun.health.history import NodeSummary
 from aicrun.records import files
 
 

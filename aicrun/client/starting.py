@@ -68,9 +68,9 @@ class _Start:
         self.courier = forwarding.Courier(self.view) if wishes.ci_context else None
         self.plan = self._plan()
         if wishes.send:
-            from aicrun.worktrees import parcel
+            from aicrun.worktrees import send
 
-            packed = parcel.pack(wishes.send)
+            packed = send.pack(wishes.send)
             self.view.handlers["want"] = lambda _: self._send(packed)
 
     def see_through(self) -> int:

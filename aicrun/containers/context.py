@@ -8,7 +8,7 @@ from aicrun.containers import labels
 from aicrun.containers.engine import Engine
 from aicrun.containers.share import Share
 from aicrun.errors import Damaged
-from aicrun.gpus.usage import Masking
+from aicrun.gpus.masks import Masking
 from aicrun.records.identity import Process
 from aicrun.records.record import Record
 from aicrun.schedulers import detect
@@ -50,7 +50,7 @@ def inherited() -> tuple[Record, Context] | None:
     """The exec above this process. Variables travel, so it counts only on its own host, job and step."""
     record = Record.inherited()
     context = record.read("context", Context) if record else None
-    if record and context and record.header.creator.alive() and context.place == detect.whereabouts(context.settings):
+    if record and context and record.header.creator.alive() and context.place == detect.current_place(context.settings):
         return record, context
     return None
 

@@ -1,15 +1,170 @@
 """The machine's GPUs, of one vendor."""
 
-from aicrun.gpus import amd
-from aicrun.gpus.model import Machine
+import os
+import re
+from typing import NamedTuple
+
+from aicrun import text
+from aicrun.errors import AicrunError, Refusal
+from aicrun.gpus import libraries
+from aicrun.gpus.model import Gpu, Machine
 from aicrun.probe import Probe
+
+# MOVED:
+# AMD GPUs, from the KFD topology. /dev/dri cannot be counted: it has nodes for unused partition slots.
+
+
+KFD_NODES = "/sys/class/kfd/kfd/topology/nodes"
+
+
+def _amd_inventory(probe: Probe) -> Machine:
+    gpus: list[Gpu] = []
+    hidden = 0
+    for node in sorted(int(name) for name in probe.names(KFD_NODES) if text.is_number(name)):
+        try:
+            properties = parse_properties(probe.read(f"{KFD_NODES}/{node}/properties"))
+        except PermissionError:  # the driver refuses only GPUs, and only those that a device cgroup denies
+            hidden += 1
+            continue
+        except OSError as error:
+            raise Refusal(f"cannot read {KFD_NODES}/{node}/properties: {error.strerror}.") from None
+        if "simd_count" not in properties or (properties["simd_count"] and "drm_render_minor" not in properties):
+            raise Refusal(f"{KFD_NODES}/{node}/properties is incomplete, so the GPUs cannot be numbered.")
+        if properties["simd_count"]:
+            gpus.append(_amd_gpu(probe, node, len(gpus) + hidden, properties))
+    return Machine("amd", tuple(gpus), hidden)
+
+
+def parse_properties(source: str) -> dict[str, int]:
+    return {key: int(value) for key, value in re.findall(r"(?m)^(\w+) ([0-9]{1,20})$", source)}
+
+
+def _amd_gpu(probe: Probe, node: int, ordinal: int, properties: dict[str, int]) -> Gpu:
+    name = f"renderD{properties['drm_render_minor']}"
+    location, version = properties.get("location_id", 0), properties.get("gfx_target_version", 0)
+    slot = f"{properties.get('domain', 0):04x}:{location >> 8 & 0xFF:02x}:{location >> 3 & 0x1F:02x}"
+    pci = f"{slot}.{location & 7}"
+    # Later partitions are platform devices, and their function digit is the partition's number.
+    is_pci_device = probe.exists(f"/sys/bus/pci/devices/{pci}/drm/{name}")
+    card_pci = pci if is_pci_device else f"{slot}.0"
+    mode = probe.read_or(f"/sys/bus/pci/devices/{card_pci}/current_compute_partition").strip()
+    cards = [entry for entry in probe.names(f"/sys/class/drm/{name}/device/drm") if entry.startswith("card")]
+    kfd_id = probe.read_or(f"{KFD_NODES}/{node}/gpu_id").strip()
+    return Gpu(
+        device=f"/dev/dri/{name}",
+        ordinal=ordinal,
+        pci=pci,
+        card_pci=card_pci,
+        card=os.path.join("/dev/dri", cards[0]) if cards else "",
+        uuid=f"GPU-{unique:016x}" if (unique := properties.get("unique_id")) else "",
+        model=f"gfx{version // 10000}{version // 100 % 100:x}{version % 100:x}",
+        kfd_node=node,
+        kfd_id=int(kfd_id) if text.is_number(kfd_id) else None,
+        partitioned=card_pci != pci or (mode.endswith("PX") and mode != "SPX"),
+        access=probe.access(f"/dev/dri/{name}"),
+    )
+
+
+# MOVED:
+# NVIDIA GPUs, from /proc/driver/nvidia. NVML or nvidia-smi is asked only for what that leaves out.
+
+
+NVIDIA_DRIVER = "/proc/driver/nvidia"
+_QUERY = "pci.bus_id,uuid,memory.used,memory.total,compute_mode,ecc.errors.uncorrected.volatile.total"
+_QUERY += ",retired_pages.pending"
+_REMAP_QUERY = "gpu_uuid,remapped_rows.pending,remapped_rows.failure"
+_FLAGS = {"Yes": True, "No": False, "1": True, "0": False}  # the spelling depends on the query and the driver
+
+
+class NvidiaStatus(NamedTuple):
+    """One GPU as the vendor's tools see it. None is unknown."""
+
+    uuid: str = ""
+    used_mib: int | None = None
+    total_mib: int | None = None
+    compute_mode: str | None = None  # default, exclusive or prohibited
+    uncorrectable: int | None = None
+    pages_pending: bool | None = None
+    processes: dict[str, int] | None = None  # pid -> MiB
+    remap_pending: bool | None = None  # from Ampere on, rows are remapped where pages were retired
+    remap_failed: bool | None = None
+
+
+def _nvidia_inventory(probe: Probe) -> Machine:
+    gpus: list[Gpu] = []
+    for pci in probe.names(f"{NVIDIA_DRIVER}/gpus"):
+        source = probe.read_or(f"{NVIDIA_DRIVER}/gpus/{pci}/information")
+        facts = dict(re.findall(r"(?m)^([\w ]+):[ \t]*(.*?)[ \t]*$", source))
+        minor, uuid = facts.get("Device Minor", ""), facts.get("GPU UUID", "")
+        if facts.get("GPU Excluded") == "Yes" or not text.is_number(minor):
+            continue
+        gpus.append(
+            Gpu(
+                device=f"/dev/nvidia{minor}",
+                ordinal=len(gpus),
+                pci=pci,
+                card_pci=pci,
+                uuid=uuid if re.fullmatch(r"GPU-[0-9a-f-]+", uuid) else "",  # question marks until first use
+                model=facts.get("Model", ""),
+                partitioned=any(
+                    n.startswith("gi") for n in probe.names(f"{NVIDIA_DRIVER}/capabilities/gpu{minor}/mig")
+                ),
+                access=probe.access(f"/dev/nvidia{minor}"),
+            )
+        )
+    if any(not gpu.uuid and not gpu.fenced_off for gpu in gpus):
+        known = nvidia_statuses(probe)
+        gpus = [gpu._replace(uuid=gpu.uuid or known.get(gpu.pci, NvidiaStatus()).uuid) for gpu in gpus]
+    return Machine("nvidia", tuple(gpus))
+
+
+def nvidia_statuses(probe: Probe) -> dict[str, NvidiaStatus]:
+    """By PCI address."""
+    if answer := probe.ask("library nvml", lambda: libraries.ask("pynvml")):
+        return {_short_address(pci): NvidiaStatus(**status) for pci, status in answer.items()}
+    rows = _smi(probe, f"--query-gpu={_QUERY}")
+    users = _smi(probe, "--query-compute-apps=gpu_uuid,pid,used_memory") if rows else None
+    # A query of its own: a driver that lacks one field rejects the whole query.
+    remaps = _smi(probe, f"--query-remapped-rows={_REMAP_QUERY}") if rows else None
+    remapping = {row[0]: row[1:] for row in remaps or () if len(row) == 3}
+    found = {}
+    for pci, uuid, used, total, mode, errors, pending in (row for row in rows or () if len(row) == 7):
+        processes = {row[1]: _number(row[2]) or 0 for row in users or () if len(row) == 3 and row[0] == uuid}
+        remap_pending, remap_failed = remapping.get(uuid, ("", ""))
+        found[_short_address(pci)] = NvidiaStatus(
+            uuid=uuid,
+            used_mib=_number(used),
+            total_mib=_number(total),
+            compute_mode=None if "N/A" in mode else mode.lower().partition("_")[0],
+            uncorrectable=_number(errors),
+            pages_pending=_FLAGS.get(pending),
+            processes=None if users is None else processes,
+            remap_pending=_FLAGS.get(remap_pending),
+            remap_failed=_FLAGS.get(remap_failed),
+        )
+    return found
+
+
+def _smi(probe: Probe, query: str) -> list[list[str]] | None:
+    try:
+        reply = probe.call(["nvidia-smi", query, "--format=csv,noheader,nounits"], timeout=20)
+    except AicrunError:
+        return None
+    return None if reply.code else [[cell.strip() for cell in line.split(",")] for line in reply.out.splitlines()]
+
+
+def _number(cell: str) -> int | None:
+    return int(cell) if text.is_number(cell) else None
+
+
+def _short_address(pci: str) -> str:
+    """The tools print eight digits of domain, the kernel four."""
+    return pci.lower()[-12:]
 
 
 def inventory(probe: Probe, vendor: str = "auto") -> Machine:
     """Where there are two vendors, the smaller one is a display or an integrated GPU; a tie goes to NVIDIA."""
-    found = amd.inventory(probe) if vendor != "nvidia" else Machine("nvidia")
+    found = _amd_inventory(probe) if vendor != "nvidia" else Machine("nvidia")
     if vendor != "amd" and probe.exists("/proc/driver/nvidia/gpus"):
-        from aicrun.gpus import nvidia
-
-        return max(nvidia.inventory(probe), found, key=lambda machine: machine.total)
+        return max(_nvidia_inventory(probe), found, key=lambda machine: machine.total)
     return found

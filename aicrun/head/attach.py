@@ -24,7 +24,7 @@ from aicrun.runs.steps import StepFolder, StepResult
 from aicrun.runs.watch import Failsafe
 from aicrun.runs.world import World
 from aicrun.waiting import Wait
-from aicrun.worktrees import arrival
+from aicrun.worktrees import send
 
 _SLOWEST_GLANCE = 1.5
 _WRITE_TIMEOUT = 1
@@ -56,7 +56,7 @@ class RunAttachment:
             self.record = create_record(store, plan)
         else:
             self.record = store.open(request.key)
-        self._arrival = arrival.Arrival(self.record)
+        self._arrival = send.Upload(self.record)
         self._renewal = Renewal(self.record, plan.lease if plan else 0, self.clock)
         if request.renews:
             self._renewal = Renewal.of_run(self.record, self.clock)
@@ -101,7 +101,7 @@ class RunAttachment:
         record = self.record
         self._keep_alive()
         yield frames.of_json("run", {"key": record.key, "path": str(record.path)})
-        if self.plan and self.plan.sends and not (nfs.exists(arrival.parcel_of(record)) or record.sentinel()):
+        if self.plan and self.plan.sends and not (nfs.exists(send.archive_of(record)) or record.sentinel()):
             yield "want", b""
         detector = ChangeDetector(record, self.clock, _SLOWEST_GLANCE)
         # On a file server a look at every write is not worth its calls, and a log that grows is announced anyway.

@@ -14,7 +14,7 @@ from aicrun import messages, trace, waiting
 from aicrun.errors import AicrunError, Refusal, UsageError, describe
 from aicrun.records import files, nfs
 from aicrun.records.record import Record
-from aicrun.worktrees import trees
+from aicrun.worktrees import folders
 
 FOLDER = "collected"
 _CHUNK = 1 << 20
@@ -178,7 +178,7 @@ def _make_room(record: Record, file: File, error: OSError) -> str:
     if file.size < _CHUNK:
         lost = "them"
         with trace.ignoring(OSError):
-            trees.empty(record.path / FOLDER, sparing="")
+            folders.empty(record.path / FOLDER, sparing="")
     return f"the state directory has no room for {lost} ({error.strerror})"
 
 
@@ -235,7 +235,7 @@ def _stays_inside(name: str) -> bool:
 
 def _files_in(folder: Path, source: Path, unreadable: list[OSError]) -> Iterator[Path]:
     """Yield the folder's own files. What a link out of `source` leads to is not among them, and outlasts the run."""
-    for entry in trees.walk(folder, unreadable):
+    for entry in folders.walk(folder, unreadable):
         if entry.is_symlink() and not _is_within(Path(entry.path), source):
             messages.warn(f"--collect passes over {entry.path}, a link that leads out of {source}.")
         elif not entry.is_dir(follow_symlinks=False):

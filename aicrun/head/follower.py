@@ -20,7 +20,7 @@ from aicrun.runs.rendezvous import Rendezvous
 from aicrun.runs.submissions import Exit
 from aicrun.runs.teardown import EXEC_KILLED
 from aicrun.runs.world import World
-from aicrun.schedulers import hostlist, overview
+from aicrun.schedulers import base, hostlist
 from aicrun.schedulers.base import NEVER_SATISFIED, JobStatus
 from aicrun.waiting import TELL_AFTER
 
@@ -188,7 +188,7 @@ class Follower:
         if self._ended_at is not None or self._delay < FIRST_POLL:
             return False
         submission = self.submission
-        return not (submission.is_main or submission.in_container) and overview.covers(self.scheduler, submission.job)
+        return not (submission.is_main or submission.in_container) and base.in_overview(self.scheduler, submission.job)
 
     def hurry(self) -> None:
         self.due, self._delay = self.clock.now(), HURRIED_POLL

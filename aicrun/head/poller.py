@@ -3,7 +3,7 @@
 from aicrun.clock import Clock
 from aicrun.errors import Unreachable
 from aicrun.head.follower import Follower
-from aicrun.schedulers.overview import Overview
+from aicrun.schedulers.base import Overview
 
 _REST_PER_JOB, _LONGEST_REST = 0.25, 10
 

@@ -20,7 +20,7 @@ from aicrun.head.follower import RankMonitor
 from aicrun.head.jobs import Jobs
 from aicrun.head.logs import Logs
 from aicrun.head.submit import NowhereElse, Submitter
-from aicrun.health import incidents
+from aicrun.health import history
 from aicrun.health.history import Outcome
 from aicrun.probe import user_name
 from aicrun.records import files, heartbeat, nfs
@@ -96,7 +96,7 @@ class Attempts:
         if finding and queued and len(hostlist.expand(verdict.node)) == 1:
             key, stage = self.record.key, self.record.header.stage
             outcome = Outcome(verdict.node, "failed", key, verdict.job, stage, user_name(), verdict.gpus, finding)
-            incidents.record(outcome, self.world.settings)
+            history.record(outcome, self.world.settings)
 
     def _may_move(self, verdict: Verdict) -> bool:
         """Its GPUs failed their check, and no part of the command has run."""
@@ -143,7 +143,7 @@ class Attempts:
     def _enter_worktree(self, *, new: bool) -> None:
         os.chdir(self.plan.cwd)
         if self.plan.sends and new:
-            worktree.make_from_parcel(self.record, self.plan.source, self.world.settings, self.watch.pause)
+            worktree.make_from_archive(self.record, self.plan.source, self.world.settings, self.watch.pause)
         elif self.plan.repo and new:
             worktree.make(self.record, self.plan.repo, self.plan.ref, self.world.settings, self.watch.pause)
         elif self.plan.starts_empty and new:

@@ -1,17 +1,153 @@
 """Are the job's own GPUs fit to use: before the command starts, and again when it has ended."""
 
+import errno
+import os
+import re
 import time
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from aicrun import messages, text, waiting
 from aicrun.containers.context import Context
-from aicrun.health import readings
-from aicrun.health.readings import Reading
+from aicrun.gpus import libraries
+from aicrun.gpus.model import Gpu
+from aicrun.probe import Probe
 from aicrun.records.verdict import Finding
 from aicrun.schedulers.base import Pause
 
+# MOVED:
+# The state of some GPUs, now. What cannot be read stays None: unknown is neither healthy nor broken.
+
+
+_PROCESSES = "/sys/class/kfd/kfd/proc"
+
+
+class Reading(NamedTuple):
+    gpu: Gpu
+    open_error: str = ""
+    used_mib: int | None = None  # of the whole card, even for a partition
+    total_mib: int | None = None
+    processes: dict[int, int] | None = None  # host pid -> MiB on this very GPU
+    uncorrectable: int | None = None
+    bad_pages: int | None = None  # found bad, and still in use
+    compute_mode: str | None = None
+    doubtful_pages: int | None = None  # amdgpu says that it could not retire them, which older drivers say wrongly
+    remap_pending: bool | None = None
+    remap_failed: bool | None = None
+
+
+def read(gpus: Sequence[Gpu], vendor: str) -> list[Reading]:
+    if not gpus:
+        return []
+    found = _read_nvidia(gpus) if vendor == "nvidia" else _read_amd(gpus)
+    return [reading._replace(open_error=_open_error(reading.gpu)) for reading in found]
+
+
+def amd_pids() -> list[int]:
+    """Return the host pids of the processes that have opened AMD's driver."""
+    return [int(pid) for pid in Probe().names(_PROCESSES) if text.is_number(pid)]
+
+
+def amd_gpus_of(pid: int) -> set[int]:
+    """Return the KFD ids of the GPUs on which a process has a queue, or 1 MiB of memory or more.
+
+    Listing the GPUs leaves neither. ROCr makes queues on first use, and takes memory in blocks of 2 MiB.
+    """
+    probe, folder = Probe(), f"{_PROCESSES}/{pid}"
+    ids = [probe.read_or(f"{folder}/queues/{queue}/gpuid").strip() for queue in probe.names(f"{folder}/queues")]
+    ids += [name[5:] for name in probe.names(folder) if name.startswith("vram_") and _mib(f"{folder}/{name}")]
+    return {int(word) for word in ids if text.is_number(word)}
+
+
+def _mib(path: str) -> int | None:
+    value = Probe().read_or(path).strip()
+    return int(value) >> 20 if text.is_number(value) else None
+
+
+def _open_error(gpu: Gpu) -> str:
+    if gpu.fenced_off:  # a pod's runner may be denied what its Docker sidecar can open
+        return ""
+    try:
+        os.close(os.open(gpu.device, os.O_RDWR))
+    except OSError as error:
+        # EACCES is about this user's groups, which a container need not share. ENXIO never reached a driver.
+        if error.errno not in (errno.EACCES, errno.ENXIO):
+            return error.strerror or "unknown error"
+    return ""
+
+
+def _read_amd(gpus: Sequence[Gpu]) -> list[Reading]:
+    probe, pids = Probe(), amd_pids()
+    found = []
+    for gpu in gpus:
+        card = f"/sys/bus/pci/devices/{gpu.card_pci}"
+        # A process has a file for every GPU that it can reach, used or not.
+        usage = {pid: used for pid in pids if (used := _mib(f"{_PROCESSES}/{pid}/vram_{gpu.kfd_id}"))}
+        ras = probe.names(f"{card}/ras")
+        pages = probe.read_or(f"{card}/ras/gpu_vram_bad_pages") if "gpu_vram_bad_pages" in ras else None
+        found.append(
+            Reading(
+                gpu,
+                used_mib=_mib(f"{card}/mem_info_vram_used"),
+                total_mib=_mib(f"{card}/mem_info_vram_total"),
+                processes=usage,
+                uncorrectable=_uncorrectable(
+                    {name: probe.read_or(f"{card}/ras/{name}") for name in ras if _block(name)}
+                ),
+                bad_pages=_pages_marked("P", pages),
+                doubtful_pages=_pages_marked("F", pages),
+            )
+        )
+    if any(None in (reading.used_mib, reading.uncorrectable) for reading in found):
+        extra = libraries.ask("amdsmi") or {}
+        for at, reading in enumerate(found):
+            known = extra.get(str(reading.gpu.kfd_id), {})
+            found[at] = reading._replace(**{k: v for k, v in known.items() if getattr(reading, k) is None})
+    return found
+
+
+def _pages_marked(flag: str, pages: str | None) -> int | None:
+    return None if pages is None else len(re.findall(rf"(?m): *{flag} *$", pages))
+
+
+def _block(file: str) -> str:
+    if file.endswith("_err_count"):
+        return file.removesuffix("_err_count")
+    return file.removeprefix("aca_") if file.startswith("aca_") else ""
+
+
+def _uncorrectable(counters: dict[str, str]) -> int | None:
+    """A block's counter may appear under two names, which must not be added up."""
+    blocks: dict[str, int] = {}
+    for file, content in counters.items():
+        if count := re.search(r"(?m)^ue: *([0-9]{1,20})", content):
+            blocks[_block(file)] = max(blocks.get(_block(file), 0), int(count[1]))
+    return sum(blocks.values()) if blocks else None
+
+
+def _read_nvidia(gpus: Sequence[Gpu]) -> list[Reading]:
+    from aicrun.gpus import inventory
+
+    known = inventory.nvidia_statuses(Probe())
+    statuses = [known.get(gpu.pci, inventory.NvidiaStatus()) for gpu in gpus]
+    return [
+        Reading(
+            gpu,
+            used_mib=status.used_mib,
+            total_mib=status.total_mib,
+            processes={int(pid): used for pid, used in (status.processes or {}).items() if text.is_number(pid)},
+            uncorrectable=status.uncorrectable,
+            bad_pages=None if status.pages_pending is None else int(status.pages_pending),
+            compute_mode=status.compute_mode,
+            remap_pending=status.remap_pending,
+            remap_failed=status.remap_failed,
+        )
+        for gpu, status in zip(gpus, statuses, strict=True)
+    ]
+
+
 BUSY = "gpu-busy"
-_ENGINE_PATIENCE = 10
+_ENGINE_TIMEOUT = 10
 _TELL_ADMINS = "Tell the node's administrators: `aicrun nodes --report NODE` prints a ticket."
 
 
@@ -19,19 +155,19 @@ def before(context: Context, vendor: str, pause: Pause) -> tuple[list[Reading], 
     """A busy GPU gets its chance: our own leftovers are removed, and it may drain for `gpu_wait` seconds."""
     deadline = None
     while True:
-        now = readings.read(context.allocation.gpus, vendor)
-        faults = [finding for reading in now for finding in broken(reading)]
+        now = read(context.allocation.gpus, vendor)
+        faults = [finding for reading in now for finding in faults_in(reading)]
         taken = [finding for reading in now if (finding := busy(reading, context))]
         if faults or not taken or (deadline and time.monotonic() >= deadline):
             for reading in now:
-                for lines in doubts(reading):
+                for lines in warnings_in(reading):
                     messages.warn(*lines)
             return now, faults + taken
         if deadline is None:
             from aicrun.containers import removal
             from aicrun.containers.engine import Engine
 
-            with waiting.briefly(_ENGINE_PATIENCE):
+            with waiting.briefly(_ENGINE_TIMEOUT):
                 for engine in Engine.installed():
                     removal.reap(engine, context.settings)
             deadline = time.monotonic() + context.settings.gpu_wait
@@ -41,7 +177,7 @@ def before(context: Context, vendor: str, pause: Pause) -> tuple[list[Reading], 
             pause(0.5)
 
 
-def broken(reading: Reading) -> list[Finding]:
+def faults_in(reading: Reading) -> list[Finding]:
     device = reading.gpu.device
     faults = [
         (reading.open_error, "gpu-lost", "cannot be opened", f"open(): {reading.open_error}"),
@@ -62,7 +198,7 @@ def broken(reading: Reading) -> list[Finding]:
     ]
 
 
-def doubts(reading: Reading) -> list[tuple[str, str]]:
+def warnings_in(reading: Reading) -> list[tuple[str, str]]:
     """What the administrators should hear of, though it neither stops a command nor counts against the node."""
     device, found = reading.gpu.device, []
     if reading.doubtful_pages:
@@ -111,15 +247,15 @@ def busy(reading: Reading, context: Context) -> Finding | None:
 def after(earlier: Sequence[Reading], vendor: str) -> list[Finding]:
     """What broke while the command ran."""
     found = []
-    for old, new in zip(earlier, readings.read([reading.gpu for reading in earlier], vendor), strict=True):
+    for old, new in zip(earlier, read([reading.gpu for reading in earlier], vendor), strict=True):
         if None not in (old.uncorrectable, new.uncorrectable) and (new.uncorrectable or 0) > (old.uncorrectable or 0):
             rise = f"uncorrectable errors rose from {old.uncorrectable} to {new.uncorrectable}"
             summary = f"{new.gpu.device} had uncorrectable ECC errors during the run."
             found.append(Finding("ecc", "node", summary, rise, _TELL_ADMINS, new.gpu.device, hard=True))
-        known = {"ecc", *(finding.cause for finding in broken(old))}
-        found += [finding for finding in broken(new) if finding.cause not in known]
-        for lines in doubts(new):
-            if lines not in doubts(old):
+        known = {"ecc", *(finding.cause for finding in faults_in(old))}
+        found += [finding for finding in faults_in(new) if finding.cause not in known]
+        for lines in warnings_in(new):
+            if lines not in warnings_in(old):
                 messages.warn(*lines)
     return found
 

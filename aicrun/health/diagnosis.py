@@ -1,14 +1,20 @@
 """Known messages in a failed command's output. They hint; they never change the exit code."""
 
+import json
 import os
 import re
+import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
-from aicrun import installation, messages, secrets, waiting
-from aicrun.errors import UsageError
+from aicrun import installation, messages, secrets, trace, waiting
+from aicrun.containers import labels
+from aicrun.containers.context import EngineUse
+from aicrun.errors import AicrunError, UsageError
+from aicrun.probe import Probe
 from aicrun.records import files
+from aicrun.records.record import Record
 from aicrun.records.verdict import Blame, Finding
 from aicrun.settings import Settings, parse_toml, read_toml
 
@@ -102,3 +108,46 @@ def _tidied(block: bytes) -> str:
         lines = os.fsencode(secrets.masked(os.fsdecode(block))).splitlines()
         pieces = (line[i : i + LINE_BYTES] for line in lines for i in range(0, len(line), LINE_BYTES))
         return b"\n".join(pieces).decode(errors="replace")
+
+
+# MOVED:
+# Containers that the kernel has killed for want of memory. Their exit code is a bare 137, as after any SIGKILL.
+
+
+_OOM_ADVICE = 'Raise its --memory, or with limits = "job", the job\'s --mem.'
+
+
+def oom_kill_count() -> int:
+    """How many processes of this host the kernel has killed for that so far."""
+    found = re.search(r"(?m)^oom_kill ([0-9]+)", Probe().read_or("/proc/vmstat"))
+    return int(found[1]) if found else 0
+
+
+def container_ooms(record: Record, count_before: int) -> list[Finding]:
+    """Docker can miss such a kill. Then it shows as a SIGKILL that Docker has not sent, while the count has grown."""
+    events = _container_events(record)
+    sent = {actor["ID"] for action, actor in events if action == "kill"}
+    unexplained = [a for _, a in events if a["Attributes"].get("exitCode") == "137" and a["ID"] not in sent]
+    if killed := [actor for action, actor in events if action == "oom"]:
+        evidence = "Docker reports an oom event"
+    elif killed := unexplained if oom_kill_count() > count_before else []:
+        evidence = "it died of SIGKILL, and the kernel's count of such kills has grown"
+    else:
+        return []
+    summary = (
+        f"container {killed[-1]['Attributes'].get('name')} ran out of memory, and the kernel killed a process in it."
+    )
+    return [Finding("container-oom", "code", summary, evidence, _OOM_ADVICE)]
+
+
+def _container_events(record: Record) -> list[tuple[str, dict[str, Any]]]:
+    """Of this exec's containers, which may be gone. Docker remembers the latest 256 of the node."""
+    filters = [f"label={labels.EXEC}={record.header.token}", "event=oom", "event=die", "event=kill"]
+    question = ["events", "--since=1", f"--until={time.time():.3f}", "--format={{json .}}"]
+    question += [f"--filter={wanted}" for wanted in filters]
+    found = []
+    with trace.ignoring(AicrunError, OSError, ValueError):
+        for engine in (use.engine for use in EngineUse.all_of(record) if use.engine.kind == "docker"):
+            events = map(json.loads, engine.call(*question, timeout=5).out.splitlines())
+            found += [(event["Action"], event["Actor"]) for event in events]
+    return found

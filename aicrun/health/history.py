@@ -1,18 +1,21 @@
 """What each node has done. One file per outcome, so any number of writers can share it over NFS."""
 
+import itertools
+import json
 import os
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from aicrun import messages, text, trace
-from aicrun.errors import BadRecord
+from aicrun import messages, programs, secrets, text, trace
+from aicrun.errors import AicrunError, BadRecord, describe
 from aicrun.records import files, nfs
 from aicrun.records.verdict import Finding
 from aicrun.settings import Settings
 
-KEPT_IN_VIEW = 500  # outcomes per node that anyone reads
+MAX_OUTCOMES = 500  # outcomes per node that anyone reads
 TRIAL_STAGE = "aicrun doctor"  # it fails on purpose, which says nothing about the node
 
 
@@ -57,7 +60,7 @@ class History:
         files.write(folder / f"{outcome.time:017.6f}-{files.new_token()}.json", outcome, mode=0o644)
         return outcome
 
-    def latest(self, node: str, most: int = KEPT_IN_VIEW) -> Iterator[Outcome]:
+    def latest(self, node: str, most: int = MAX_OUTCOMES) -> Iterator[Outcome]:
         """Newest first. The tasks of one job count once, by their worst."""
         folder = self.path / "nodes" / _name(node)
         merged: dict[tuple[str, str], Outcome] = {}
@@ -125,3 +128,134 @@ def _read(path: Path, shape: type[files.T]) -> files.T | None:
     except BadRecord as error:
         messages.warn(f"skipped: {error}")
         return None
+
+
+# MOVED:
+# When a node is to be avoided, and telling somebody.
+
+
+STREAK = 3  # failures of the node's kind
+BLACK_HOLE = 5  # failures of any kind, of work that passes elsewhere
+_RECENT = 50
+
+
+def record(outcome: Outcome, settings: Settings) -> None:
+    """History is an aid: trouble with it never touches a verdict."""
+    history = History(settings)
+    try:
+        outcome = history.add(outcome)
+        if (outcome.result == "failed" or outcome.against_node) and settings.avoid_for:
+            reason, evidence = _reason_to_avoid(outcome, history)
+            incident = Incident(outcome.node, reason, outcome.time, outcome.time + settings.avoid_for, tuple(evidence))
+            if reason and history.open_incident(incident):
+                _announce(incident, settings)
+    except (OSError, AicrunError) as error:
+        messages.warn(f"cannot update the node history: {describe(error)}")
+
+
+def streak(outcomes: Iterable[Outcome]) -> list[Outcome]:
+    return list(itertools.takewhile(lambda outcome: outcome.against_node, outcomes))
+
+
+def _reason_to_avoid(outcome: Outcome, history: History) -> tuple[str, list[Outcome]]:
+    if outcome.finding and outcome.finding.hard:
+        return outcome.finding.summary, [outcome]
+    latest = list(history.latest(outcome.node, _RECENT))
+    if len(run := streak(latest)) >= STREAK and run[0].finding:
+        return f"{len(run)} runs in a row failed; the last because {run[0].finding.summary}", run[:10]
+    failed = list(itertools.takewhile(lambda o: o.result == "failed", latest))[:BLACK_HOLE]
+    if len(failed) == BLACK_HOLE and _pass_elsewhere(failed, history):
+        return f"the last {BLACK_HOLE} runs failed, while the same stages passed on other nodes.", failed
+    return "", []
+
+
+def _pass_elsewhere(failed: list[Outcome], history: History) -> bool:
+    """Meanwhile, and without a failure: else it is a broken commit or a flaky test."""
+    stages = {outcome.stage for outcome in failed}
+    elsewhere = [
+        outcome
+        for node in history.nodes()
+        for outcome in history.latest(node, _RECENT)
+        if outcome.node != failed[0].node and outcome.stage in stages and outcome.time > failed[-1].time
+    ]
+    return {o.stage for o in elsewhere} == stages and all(o.result == "passed" or o.against_node for o in elsewhere)
+
+
+def _announce(incident: Incident, settings: Settings) -> None:
+    messages.warn(
+        f"node {incident.node} will be avoided for {text.duration(settings.avoid_for)}: {incident.reason}",
+        f"`aicrun nodes --report {incident.node}` prints a ticket; `aicrun nodes --clear {incident.node}` ends this.",
+    )
+    if settings.notify_command:
+        secrets.hide([settings.notify_command])  # a webhook's address is its password
+        evidence = json.dumps(files.encode(incident)).encode() + b"\n"
+        reply = programs.call(["/bin/sh", "-c", settings.notify_command], stdin=evidence, timeout=30)
+        if reply.code:
+            messages.warn(f"notify_command failed: {reply.complaint}")
+
+
+# MOVED:
+# Node history, added up.
+
+
+class GpuSummary(NamedTuple):
+    device: str
+    runs: int
+    failures: int
+    streak: int
+    causes: dict[str, int]
+
+
+class NodeSummary(NamedTuple):
+    node: str
+    runs: int
+    failures: int
+    node_failures: int
+    streak: int
+    causes: dict[str, int]
+    gpus: tuple[GpuSummary, ...]
+    avoided_for: float  # seconds to go; 0 if it is not avoided
+    incident: Incident | None
+    recent: tuple[Outcome, ...]  # the last that count against it
+
+
+def summarise(history: History) -> list[NodeSummary]:
+    standing = history.incidents()
+    now = history.now() if standing else 0
+    found = []
+    for outcomes in filter(None, (list(history.latest(name)) for name in history.nodes())):
+        runs = [outcome for outcome in outcomes if outcome.result != "cleared"]
+        incident = standing.get(outcomes[0].node)
+        against = [outcome for outcome in runs if outcome.against_node]
+        devices = sorted({device for outcome in runs for device in outcome.gpus})
+        found.append(
+            NodeSummary(
+                node=outcomes[0].node,
+                runs=len(runs),
+                failures=sum(outcome.result == "failed" for outcome in runs),
+                node_failures=len(against),
+                streak=len(streak(outcomes)),
+                causes=_causes(runs),
+                gpus=tuple(_of_gpu(device, outcomes) for device in devices),
+                avoided_for=incident.until - now if incident else 0,
+                incident=incident,
+                recent=tuple(against[:10]),
+            )
+        )
+    return found
+
+
+def _of_gpu(device: str, outcomes: list[Outcome]) -> GpuSummary:
+    """A finding about one GPU of a job says nothing of the others."""
+    own = [
+        o if not o.finding or o.finding.device in ("", device) else o._replace(finding=None)
+        for o in outcomes
+        if device in o.gpus or o.result == "cleared"
+    ]
+    results = Counter(outcome.result for outcome in own)
+    runs = results["passed"] + results["failed"]
+    return GpuSummary(device, runs, results["failed"], len(streak(own)), _causes(own))
+
+
+def _causes(outcomes: list[Outcome]) -> dict[str, int]:
+    return dict(Counter(outcome.finding.cause for outcome in outcomes if outcome.finding).most_common())

@@ -37,9 +37,9 @@ def resolve(
 def _probe(settings: Settings) -> Probe:
     if os.environ.get("SLURM_STEP_NUM_TASKS", "1") == "1":
         return Probe()
-    from aicrun.schedulers.slurm import answers
+    from aicrun.schedulers.slurm import allocation
 
-    return answers.probe(settings.path("state_dir"))
+    return allocation.step_probe(settings.path("state_dir"))
 
 
 def context_for(
@@ -62,7 +62,7 @@ def context_for(
         allocation,
         settings,
         marks,
-        detect.whereabouts(settings),
+        detect.current_place(settings),
         shared,
         share=share.of_job(allocation, Probe()) if settings.limits == "job" else None,
         has_ports=settings.ports > 0 or "AICRUN_PORT_0" in os.environ,

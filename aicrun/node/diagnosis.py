@@ -7,9 +7,9 @@ from typing import NamedTuple
 from aicrun import messages, trace
 from aicrun.containers.context import Context
 from aicrun.errors import describe
-from aicrun.health import check, incidents, kills
+from aicrun.health import check, diagnosis, history
+from aicrun.health.check import Reading
 from aicrun.health.history import TRIAL_STAGE, Outcome
-from aicrun.health.readings import Reading
 from aicrun.node.output import LogFile
 from aicrun.node.roles import Work
 from aicrun.probe import user_name
@@ -67,9 +67,9 @@ def diagnose(
 def _with_holder(finding: Finding) -> Finding:
     if finding.cause != "port-taken":
         return finding
-    from aicrun.health import listeners
+    from aicrun.health import holders
 
-    return listeners.explain(finding)
+    return holders.explain_port(finding)
 
 
 def explain_containers(verdict: Verdict, record: Record, kills_before: int) -> Verdict:
@@ -78,7 +78,7 @@ def explain_containers(verdict: Verdict, record: Record, kills_before: int) -> V
     from aicrun.containers import squash
 
     binds = squash.explain_binds(record) if files.names(record.path / "binds") else []
-    return verdict._replace(findings=(*kills.for_want_of_memory(record, kills_before), *binds, *verdict.findings))
+    return verdict._replace(findings=(*diagnosis.container_ooms(record, kills_before), *binds, *verdict.findings))
 
 
 def place_by_task(verdict: Verdict, record: Record) -> Verdict:
@@ -113,7 +113,7 @@ def remember(verdict: Verdict, record: Record, context: Context) -> None:
         outcome = Outcome(verdict.node, "passed", record.key, verdict.job, stage, user_name(), verdict.gpus)
         if verdict.code:
             outcome = outcome._replace(result="failed")
-        incidents.record(outcome._replace(finding=own[0] if own else None), context.settings)
+        history.record(outcome._replace(finding=own[0] if own else None), context.settings)
 
 
 # MOVED:
@@ -131,7 +131,7 @@ class Diagnosis:
         self.work, self.record, self.above, self.vendor = work, record, above, ""
         self.readings: list[Reading] = []
         self.findings: list[Finding] = []
-        self._kills_before = kills.count()
+        self._kills_before = diagnosis.oom_kill_count()
 
     def check_gpus(self, context: Context, vendor: str, pause: Pause) -> Verdict | None:
         """Check the GPUs, unless an exec above has, and return a verdict if the command must not start."""

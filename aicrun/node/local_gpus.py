@@ -18,7 +18,7 @@ from aicrun.records.verdict import Verdict
 from aicrun.runs import teardown
 from aicrun.runs.watch import Ended, Watch
 from aicrun.runs.world import World
-from aicrun.schedulers import locks
+from aicrun.schedulers import gpu_locks
 from aicrun.schedulers.base import Allocation
 
 _LOOK_EVERY = 1
@@ -30,8 +30,8 @@ class Reservation:
 
     def __init__(self, record: Record, world: World, watch: Watch) -> None:
         self.record, self.world, self.watch, self.settings = record, world, watch, world.settings
-        self.folder = self.settings.path("lock_dir") if self.settings.lock_dir else locks.default_folder()
-        self._locks: locks.Locks | None = None
+        self.folder = self.settings.path("lock_dir") if self.settings.lock_dir else gpu_locks.default_folder()
+        self._locks: gpu_locks.Locks | None = None
         self._began = self._swept = time.monotonic()
         self._unknown_since: float | None = None
         self._remains: dict[str, tuple[float, bool]] = {}
@@ -73,7 +73,7 @@ class Reservation:
                 inner.rmdir()
 
     def _lock(self, offer: Allocation, count: int | None, *, inner: str = "", may_pass: bool = False) -> Allocation:
-        self._locks = locks.Locks(self.folder, inner, self.record.header.token, self._has_remains)
+        self._locks = gpu_locks.Locks(self.folder, inner, self.record.header.token, self._has_remains)
         gpus = self._locks.acquire(offer.gpus, count or len(offer.gpus), self._pause, may_pass=may_pass)
         return offer._replace(gpus=gpus, evidence=(*offer.evidence, f"locks in {self._locks.folder}: {listing(gpus)}"))
 

@@ -16,7 +16,7 @@ from aicrun.errors import Refusal
 from aicrun.gpus import masks
 from aicrun.gpus.masks import CUDA, HIP, MASKS, ROCR
 from aicrun.gpus.model import KFD, Gpu, Machine, listing
-from aicrun.health import holders, readings
+from aicrun.health import check, holders
 from aicrun.node import mask_choice
 from aicrun.probe import Probe
 from aicrun.records import files
@@ -187,9 +187,9 @@ class ForeignUse:
         if None in owned:
             return
         known = self._is_ours
-        self._is_ours = {pid: known[pid] if pid in known else self._owns(pid) for pid in readings.amd_pids()}
+        self._is_ours = {pid: known[pid] if pid in known else self._owns(pid) for pid in check.amd_pids()}
         for pid in filter(self._is_ours.get, self._is_ours):
-            for kfd_id in readings.amd_gpus_of(pid) - owned:
+            for kfd_id in check.amd_gpus_of(pid) - owned:
                 yield pid, next((gpu for gpu in self._foreign if gpu.kfd_id == kfd_id), None)
 
     def _on_nvidia(self) -> Iterator[tuple[int, Gpu | None]]:
@@ -204,7 +204,7 @@ class ForeignUse:
             if gpu in self._foreign and holders.descriptors_of(pid, gpu.device)
         }
         self._due = time.monotonic() + (_ASK_NVIDIA_EVERY if suspects else _LOOK_EVERY)
-        for reading in readings.read(list(suspects), "nvidia"):
+        for reading in check.read(list(suspects), "nvidia"):
             yield from ((pid, reading.gpu) for pid in reading.processes or () if pid in pids and self._owns(pid))
 
     def _owns(self, pid: int) -> bool:

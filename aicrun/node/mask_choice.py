@@ -13,10 +13,9 @@ from typing import NamedTuple
 from aicrun import messages, programs, text, trace
 from aicrun.containers import shims
 from aicrun.containers.context import Context
-from aicrun.gpus import masks, usage
-from aicrun.gpus.masks import CUDA, HIP, MASKS, NONE, ROCR
+from aicrun.gpus import masks
+from aicrun.gpus.masks import CUDA, HIP, MASKS, NONE, ROCR, Masking, Usage
 from aicrun.gpus.model import Gpu, Machine, listing
-from aicrun.gpus.usage import Masking, Usage
 from aicrun.records.identity import ancestors, command_line_of, environment_of
 from aicrun.schedulers.base import Allocation
 
@@ -233,7 +232,7 @@ def decide(context: Context, machine: Machine, used: Usage, wishes: dict[str, Ca
     first = _granted(wishes.get(ROCR), [gpu for gpu in allocation.gpus if not gpu.fenced_off])
     upper = wishes.get(HIP) or wishes.get(CUDA)
     second = first if upper and ROCR in wishes and upper.value == wishes[ROCR].value else _granted(upper, first)
-    names, reason = usage.chosen(setting, used, len(allocation.gpus))
+    names, reason = masks.chosen(setting, used, len(allocation.gpus))
     if second != first and upper:
         names |= {upper.name}
     is_fence = list(first) != list(machine.reachable)

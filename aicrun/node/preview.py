@@ -11,7 +11,7 @@ from aicrun.containers.images.flags import InImage
 from aicrun.containers.owner import Owner
 from aicrun.containers.request import Request
 from aicrun.errors import Refusal
-from aicrun.gpus.usage import Usage
+from aicrun.gpus.masks import Usage
 from aicrun.node import allocations, mask_choice
 from aicrun.runs import environment
 from aicrun.settings import Settings

@@ -17,7 +17,7 @@ from aicrun import fs, messages, options, programs, trace
 from aicrun.containers.context import Context
 from aicrun.errors import REFUSED, AicrunError, Refusal, Unreachable, describe
 from aicrun.gpus import masks
-from aicrun.gpus.usage import Masking
+from aicrun.gpus.masks import Masking
 from aicrun.node import mask_checks
 from aicrun.options import Option
 from aicrun.probe import Probe

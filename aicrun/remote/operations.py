@@ -54,9 +54,9 @@ def _pin_worktree(settings: Settings, key: str) -> Any:
 
 
 def _nodes(settings: Settings) -> Any:
-    from aicrun.health import history, summary
+    from aicrun.health import history
 
-    return summary.summarise(history.History(settings))
+    return history.summarise(history.History(settings))
 
 
 def _clear(settings: Settings, node: str) -> Any:

@@ -9,7 +9,7 @@ from aicrun.containers import shims
 from aicrun.containers.gate import address
 from aicrun.errors import Refusal
 from aicrun.gpus import masks
-from aicrun.gpus.usage import Masking
+from aicrun.gpus.masks import Masking
 from aicrun.records.record import RECORD_VARIABLE, TOKEN_VARIABLE, Record
 from aicrun.schedulers.base import Allocation
 from aicrun.settings import Settings
@@ -64,11 +64,11 @@ def _artifacts(root: Record, settings: Settings, *, in_image: bool) -> Path:
     """
     folder = root.path / ARTIFACTS
     if root.header.artifacts or (in_image and fs.mount_of(root.path).may_be_remote):
-        from aicrun.worktrees import marked_folders
+        from aicrun.worktrees import folders
 
         shared = settings.path("state_dir") / ARTIFACTS / os.path.basename(root.header.artifacts or root.key)
         with trace.ignoring(Refusal):  # a purge has taken the marker. It still serves, though we never remove it
-            marked_folders.make(shared, ARTIFACTS)
+            folders.make(shared, ARTIFACTS)
         os.utime(shared)
         folder = shared / "files"
     folder.mkdir(exist_ok=True)

@@ -12,7 +12,7 @@ from aicrun.records.record import SCRATCH, SECRETS, STEPS, Record
 from aicrun.records.store import Store
 from aicrun.runs.environment import ARTIFACTS
 from aicrun.settings import Settings
-from aicrun.worktrees import marked_folders, reclaiming
+from aicrun.worktrees import folders, reclaiming
 
 # MOVED:
 # What runs remove in passing, so that no site needs a cron job. None of its trouble is the run's.
@@ -52,7 +52,7 @@ def unused_artifacts(store: Store, cutoff: float) -> Iterator[Path]:
     paths = (store.path / ARTIFACTS / name for name in files.names(store.path / ARTIFACTS))
     old = [path for path in paths if path.lstat().st_mtime < cutoff and path.lstat().st_uid == os.getuid()]
     live = {record.root.header.artifacts or record.key for record in store.unfinished(quiet=True)} if old else set()
-    return (path for path in old if path.name not in live and marked_folders.is_marked(path, ARTIFACTS))
+    return (path for path in old if path.name not in live and folders.is_marked(path, ARTIFACTS))
 
 
 def drop_artifacts(store: Store, root: Record) -> str | None:
@@ -126,9 +126,9 @@ def drop_what_steps_left(root: Record) -> None:
         for token in tokens:
             StepFolder(root, token).drop_traffic()
     if nfs.exists(scratch := root.path / SCRATCH):
-        from aicrun.worktrees import trees
+        from aicrun.worktrees import folders
 
-        trees.empty(scratch, sparing="")  # what stays goes with the record
+        folders.empty(scratch, sparing="")  # what stays goes with the record
 
 
 def drop_notify_command(record: Record) -> None:

@@ -195,11 +195,11 @@ class Teardown:
         """Returns those that it could see to. For the others, any trouble shows when they are tried one by one."""
         found: dict[Job, JobStatus] = {}
         if len(jobs) > 1:
-            from aicrun.schedulers import overview
+            from aicrun.schedulers import base
 
             for name in {job.scheduler for job in jobs}:
                 with trace.ignoring(AicrunError, OSError):
-                    found |= overview.cancel(self.world.scheduler(name), jobs, timeout)
+                    found |= base.cancel_many(self.world.scheduler(name), jobs, timeout)
         return found
 
     def _stop_processes_and_containers(self) -> None:

@@ -15,13 +15,13 @@ from aicrun.settings import Settings
 def named(name: str, settings: Settings, probe: Probe | None = None) -> Scheduler:
     kind: type[Scheduler]
     if "pyslurm" in (name, settings.scheduler) and name in ("slurm", "pyslurm"):
-        from aicrun.schedulers.slurm.library import PySlurm as kind
+        from aicrun.schedulers.slurm.scheduler import PySlurm as kind
     elif name == "slurm":
         from aicrun.schedulers.slurm.scheduler import Slurm as kind
     elif name == "spur":
         from aicrun.schedulers.spur.scheduler import Spur as kind
     elif name == "pod":
-        from aicrun.schedulers.pod import Pod as kind
+        from aicrun.schedulers.local import Pod as kind
     elif name == "local":
         from aicrun.schedulers.local import Local as kind
     else:
@@ -50,7 +50,7 @@ def survey(settings: Settings, probe: Probe | None = None) -> tuple[Scheduler, M
     return detect(settings, probe), machine
 
 
-def whereabouts(settings: Settings, probe: Probe | None = None) -> Place:
+def current_place(settings: Settings, probe: Probe | None = None) -> Place:
     """The job and step that this process is in, whichever scheduler the user has chosen."""
     probe = probe or Probe()
     name = _from_job(probe)

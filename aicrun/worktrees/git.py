@@ -19,10 +19,10 @@ from aicrun.errors import AicrunError, Refusal, Unreachable, UsageError
 from aicrun.records.record import TOKEN_VARIABLE
 from aicrun.schedulers.base import Pause
 from aicrun.waiting import Wait
-from aicrun.worktrees import isolation, marked_folders, trees
+from aicrun.worktrees import folders, isolation
 
 MIRROR = "mirror"
-PATIENCE = 4 * 3600  # for one git command
+TIMEOUT = 4 * 3600  # for one git command
 MAX_PACKS = 200
 MAX_SUBMODULE_DEPTH = 10
 _HASHES = {40: "sha1", 64: "sha256"}  # by the length of an object's name
@@ -100,7 +100,7 @@ class Git:
             if _NOT_THE_MIRROR.search(str(error)) and not _DAMAGE.search(str(error)):
                 raise
             trace.event("the mirror may be damaged:", error)
-        trees.empty(target, sparing="")
+        folders.empty(target, sparing="")
         # It is made beside the checkout, so that it goes with the worktree if this fails too.
         spare = self.scratch / f"mirror-{os.urandom(4).hex()}"
         _make_mirror_folder(spare)
@@ -261,7 +261,7 @@ class Git:
             )
         except FileNotFoundError:
             raise AicrunError("--repo needs git, which is not on PATH.") from None
-        reply = programs.finish(git, Wait(f"git {arguments[0]}", PATIENCE), pause=lambda: self.pause(0))
+        reply = programs.finish(git, Wait(f"git {arguments[0]}", TIMEOUT), pause=lambda: self.pause(0))
         self.pause(0)
         if reply.code:
             complaint = secrets.without_credentials(reply.err.strip())
@@ -273,7 +273,7 @@ class Git:
 
 def _make_mirror_folder(folder: Path) -> None:
     """Make it closed to others, since the repository may be private."""
-    marked_folders.make(folder, MIRROR)
+    folders.make(folder, MIRROR)
     if folder.stat().st_uid != os.getuid():
         raise Refusal(f"{folder} is another user's.")
     folder.chmod(0o700)
@@ -285,7 +285,7 @@ def _replace(damaged: Path, sound: Path) -> None:
     damaged.rename(retired)
     with trace.ignoring(OSError):  # on another file system, the next run fetches anew
         sound.rename(damaged)
-    marked_folders.remove(retired, MIRROR)
+    folders.remove(retired, MIRROR)
 
 
 def debris(mirror: Path) -> list[Path]:

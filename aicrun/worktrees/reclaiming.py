@@ -9,14 +9,14 @@ from aicrun import fs, trace
 from aicrun.containers import removal, squash
 from aicrun.containers.engine import Engine
 from aicrun.errors import AicrunError
-from aicrun.worktrees import marked_folders, trees
+from aicrun.worktrees import folders
 
 
 def remove(path: Path, owner: str, engines: Iterable[Engine] | None = None) -> str | None:
     """Remove a marked folder, with the help of these engines or the installed ones. Return the trouble, if any."""
-    trouble = marked_folders.remove(path, owner)
+    trouble = folders.remove(path, owner)
     if trouble and reclaim(path, Engine.installed() if engines is None else engines):
-        return marked_folders.remove(path, owner)
+        return folders.remove(path, owner)
     return trouble
 
 
@@ -52,7 +52,7 @@ def _is_closed(status: os.stat_result) -> bool:
 
 
 def _foreign(tree: Path) -> Iterator[tuple[Path, os.stat_result]]:
-    for entry in trees.walk(tree):
+    for entry in folders.walk(tree):
         with trace.ignoring(OSError):
             if (status := entry.stat(follow_symlinks=False)).st_uid != os.getuid():
                 yield Path(entry.path), status

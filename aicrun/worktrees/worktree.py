@@ -15,7 +15,7 @@ from aicrun.records.identity import this_host
 from aicrun.records.record import SCRATCH, Record
 from aicrun.schedulers.base import Pause
 from aicrun.settings import Settings
-from aicrun.worktrees import changes, isolation, kept, marked_folders, reclaiming, source
+from aicrun.worktrees import folders, isolation, kept, reclaiming, source
 from aicrun.worktrees.source import Source
 
 _SCRATCH, _PIN = ".tmp", ".pin-"
@@ -78,12 +78,12 @@ def make(record: Record, repo: str, ref: str, settings: Settings, pause: Pause) 
     return tree
 
 
-def make_from_parcel(record: Record, origin: Source, settings: Settings, pause: Pause) -> None:
-    from aicrun.worktrees import arrival, parcel
+def make_from_archive(record: Record, origin: Source, settings: Settings, pause: Pause) -> None:
+    from aicrun.worktrees import send
 
-    sent = arrival.await_parcel(record, pause, settings.reconnect_timeout or float("inf"))
+    sent = send.await_archive(record, pause, settings.reconnect_timeout or float("inf"))
     tree = _begin(record, origin, settings)
-    parcel.unpack(sent, tree.checkout, pause)
+    send.unpack(sent, tree.checkout, pause)
     _watch(record, tree, settings)
 
 
@@ -110,7 +110,7 @@ def _begin(record: Record, origin: Source, settings: Settings) -> Worktree:
     if earlier := of(record):  # that attempt may still be writing, so its tree is left to the teardown
         tree = tree._replace(path=f"{path}-{len(earlier.paths) + 1}", earlier=earlier.paths)
     record.write("worktree", tree)
-    marked_folders.make(Path(tree.path), _owner(record))
+    folders.make(Path(tree.path), _owner(record))
     if origin.is_closed or origin.is_shielded:
         os.chmod(tree.path, 0o700)
     if hidden:
@@ -144,7 +144,7 @@ def _described(path: str, name: str, settings: Settings) -> Worktree:
 def _watch(record: Record, tree: Worktree, settings: Settings) -> None:
     """Outside CI, note what the tree holds, so that it is kept if the job changes that."""
     if settings.keep_worktrees and not record.root.header.artifacts:
-        changes.record_baseline(Path(tree.path))
+        kept.record_baseline(Path(tree.path))
 
 
 def pin(tree: Worktree, reason: Pin) -> None:
@@ -170,7 +170,7 @@ def mend_record(record: Record, settings: Settings) -> None:
     except Damaged:
         homes = _homes(settings)
         paths = (home / name for home in homes for name in files.names(home) if record.header.token in name)
-        ours = [str(path) for path in paths if marked_folders.is_marked(path, _owner(record))]
+        ours = [str(path) for path in paths if folders.is_marked(path, _owner(record))]
         *earlier, last = ours or [str(homes[0] / record.header.token)]
         name = next(iter(files.names(Path(last))), "")
         record.write("worktree", _described(last, name, settings)._replace(earlier=tuple(earlier)))
@@ -185,7 +185,7 @@ def dispose(record: Record, engines: Iterable[Engine]) -> list[str]:
     if host != this_host() and not nfs.exists(Path(tree.path).parent):
         return [f"the worktree {tree.path} is on {host}"]
     for path in map(Path, tree.paths):
-        if marked_folders.is_marked(path, _owner(record)) and _holds_results(path):
+        if folders.is_marked(path, _owner(record)) and _holds_results(path):
             verb, trouble = "moved", _keep(tree, path, engines)
         else:
             verb, trouble = "removed", reclaiming.remove(path, _owner(record), engines)
@@ -195,13 +195,13 @@ def dispose(record: Record, engines: Iterable[Engine]) -> list[str]:
 
 
 def _holds_results(path: Path) -> bool:
-    return any(name.startswith(_PIN) for name in nfs.names(path)) or changes.has_changed(path)
+    return any(name.startswith(_PIN) for name in nfs.names(path)) or kept.has_changed(path)
 
 
 def _keep(tree: Worktree, path: Path, engines: list[Engine]) -> str | None:
     """Return the trouble, if any. The scratch folder goes first, since it may hold a CI step's secrets."""
     reclaiming.reclaim(path, engines)
-    marked_folders.empty_and_remove(path / _SCRATCH, last=marked_folders.MARKER)
+    folders.empty_and_remove(path / _SCRATCH, last=folders.MARKER)
     try:
         kept.keep(path, tree.kept_path(str(path)), tree.keep_for)
     except OSError as error:
@@ -228,7 +228,7 @@ def reclaim(record: Record, engines: Iterable[Engine]) -> None:
     """Have the engines hand back what their containers wrote as root."""
     tree, engines = of(record), list(engines)
     for path in map(Path, tree.paths if tree and engines else ()):
-        if marked_folders.is_marked(path, _owner(record)):
+        if folders.is_marked(path, _owner(record)):
             reclaiming.reclaim(path, engines)
 
 

@@ -8,7 +8,7 @@ import tarfile
 import pytest
 
 from aicrun.errors import AicrunError
-from aicrun.worktrees import parcel
+from aicrun.worktrees import send
 
 COMMIT = "git -c user.name=t -c user.email=t@example.invalid commit -qm change"
 LISTING = "sh -c 'find . ! -type d | LC_ALL=C sort'"
@@ -50,7 +50,7 @@ def test_nothing_is_unpacked_outside_the_worktree(tmp_path, names):
                 member.type, member.linkname = tarfile.SYMTYPE, str(tmp_path)
             archive.addfile(member, io.BytesIO())
     with pytest.raises(AicrunError, match="leads out"):
-        parcel.unpack(tmp_path / "parcel", tmp_path / "tree", lambda seconds: None)
+        send.unpack(tmp_path / "parcel", tmp_path / "tree", lambda seconds: None)
     assert not (tmp_path / "out").exists()
 
 
@@ -67,7 +67,7 @@ def test_another_group_does_not_get_the_rights_of_the_sources(tmp_path):
             member = tarfile.TarInfo(name)
             member.mode, member.gid = 0o640, group
             archive.addfile(member, io.BytesIO())
-    parcel.unpack(tmp_path / "parcel", tmp_path / "tree", lambda seconds: None)
+    send.unpack(tmp_path / "parcel", tmp_path / "tree", lambda seconds: None)
     assert [(tmp_path / "tree" / name).stat().st_mode & 0o777 for name in ("ours", "theirs")] == [0o640, 0o600]
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from aicrun.errors import UsageError
 from aicrun.records import files
 from aicrun.records.identity import Job
-from aicrun.schedulers import detect, overview
+from aicrun.schedulers import base, detect
 from aicrun.schedulers.base import tag
 from aicrun.settings import Settings
 from tests.simulation.kernel import Kernel
@@ -164,7 +164,7 @@ def an_overview_agrees_with_a_lookup(bench):
     states = {bench.submit("--hold"): ["PENDING"], bench.submit(code=3): ["FAILED"]}
     states[bench.submit("--array=1-2", seconds=FOREVER)] = ["RUNNING", "RUNNING"]
     looked_up = {job: bench.until(job, *expected) for job, expected in states.items()}
-    shown = overview.Overview(bench.scheduler)
+    shown = base.Overview(bench.scheduler)
 
     def essence(statuses):
         return sorted((status.id, status.state, status.final, status.nodes, status.array) for status in statuses)
@@ -179,7 +179,7 @@ def an_overview_agrees_with_a_lookup(bench):
 def a_cancel_of_many_leaves_the_later_holder_of_an_id_alone(bench):
     jobs = [bench.submit("--hold") for _ in range(3)]
     *ours, holder = (bench.until(job, "PENDING")[0].identifying(job) for job in jobs)
-    ended = overview.cancel(bench.scheduler, [*ours, holder._replace(submitted="1")], 60)
+    ended = base.cancel_many(bench.scheduler, [*ours, holder._replace(submitted="1")], 60)
     assert {job: status.state for job, status in ended.items()} == dict.fromkeys(ours, "CANCELLED")
     bench.until(holder, "PENDING")
 

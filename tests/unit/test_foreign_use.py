@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from aicrun.gpus.inventory import inventory
-from aicrun.health import holders, readings
+from aicrun.health import check, holders
 from aicrun.node.mask_checks import ForeignUse
 from aicrun.records.record import Record
 from aicrun.runs.watch import Ended
@@ -58,7 +58,7 @@ def why_ended(tmp_path, host, allocation):
 )
 def test_only_firm_evidence_ends_a_run(tmp_path, monkeypatch, start, gpu, file, content, circumstance, ends):
     host = Host(tmp_path / "host", "shuffled")
-    monkeypatch.setattr(readings, "Probe", lambda: host)
+    monkeypatch.setattr(check, "Probe", lambda: host)
     monkeypatch.setattr(holders, "_in_namespace", lambda: circumstance == "a PID namespace")
     gpus = {gpu.name: gpu for gpu in inventory(host).gpus}
     pid = start(ROCR_VISIBLE_DEVICES=gpus[OURS].uuid, AICRUN_RUN="other" if "another run" in circumstance else "run")
@@ -74,6 +74,6 @@ def test_nvidias_list_is_asked_about_a_gpu_that_a_process_has_open(tmp_path, mon
     host, pid = test_nvidia.machine(tmp_path / "host"), start()
     monkeypatch.setattr(holders, "descriptors_of", lambda of, device: ["7"] if of == pid else [])
     host.commands = test_nvidia.smi(apps=f"{test_nvidia.uuid(listed)}, {pid}, 500")
-    monkeypatch.setattr(readings, "Probe", lambda: host)
-    monkeypatch.setattr(readings, "_open_error", lambda gpu: "")
+    monkeypatch.setattr(check, "Probe", lambda: host)
+    monkeypatch.setattr(check, "_open_error", lambda gpu: "")
     assert ("uses nvidia0" in why_ended(tmp_path, host, owner(host, ["nvidia1"]).context.allocation)) == ends

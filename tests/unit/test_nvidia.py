@@ -12,7 +12,7 @@ from aicrun.containers.request import Request
 from aicrun.errors import Refusal
 from aicrun.gpus import libraries, masks
 from aicrun.gpus.inventory import inventory
-from aicrun.health import check, holders, readings
+from aicrun.health import check, holders
 from aicrun.schedulers import detect
 from aicrun.settings import Settings
 from tests.unit.machines import Host, names, owner
@@ -153,10 +153,10 @@ def test_mig_is_refused(tmp_path):
 )
 def test_the_same_checks(tmp_path, monkeypatch, state, causes):
     host = machine(tmp_path, commands=smi(**state))
-    monkeypatch.setattr(readings, "Probe", lambda: host)
+    monkeypatch.setattr(check, "Probe", lambda: host)
     context = owner(host, ["nvidia0"]).context
-    [reading] = readings._nvidia(context.allocation.gpus)
-    assert [finding.cause for finding in (*check.broken(reading), check.busy(reading, context)) if finding] == causes
+    [reading] = check._read_nvidia(context.allocation.gpus)
+    assert [finding.cause for finding in (*check.faults_in(reading), check.busy(reading, context)) if finding] == causes
 
 
 @pytest.mark.parametrize(
@@ -168,15 +168,15 @@ def test_a_process_in_sight_is_ours_only_in_a_pod_with_its_own_pids(tmp_path, mo
     context = context._replace(allocation=context.allocation._replace(scheduler=scheduler))
     gpu = context.allocation.gpus[0]._replace(device=str(tmp_path / "device"))
     with open(gpu.device, "w"):
-        assert bool(check.busy(readings.Reading(gpu, processes={1 << 23: 50000}), context)) == busy
+        assert bool(check.busy(check.Reading(gpu, processes={1 << 23: 50000}), context)) == busy
         # Some drivers list a process in a namespace without its memory.
-        assert bool(check.busy(readings.Reading(gpu, used_mib=50000, processes={os.getpid(): 0}), context)) == busy
+        assert bool(check.busy(check.Reading(gpu, used_mib=50000, processes={os.getpid(): 0}), context)) == busy
 
 
 def checked(host, monkeypatch):
     """The evidence of each finding on nvidia0."""
-    monkeypatch.setattr(readings, "Probe", lambda: host)
-    monkeypatch.setattr(readings, "_open_error", lambda _: "")
+    monkeypatch.setattr(check, "Probe", lambda: host)
+    monkeypatch.setattr(check, "_open_error", lambda _: "")
     _, findings = check.before(owner(host, ["nvidia0"]).context, "nvidia", None)
     return [(finding.cause, finding.evidence) for finding in findings]
 

@@ -18,7 +18,7 @@ from aicrun.records.identity import Process
 from aicrun.records.record import Header, Submission
 from aicrun.records.store import Store
 from aicrun.records.verdict import Finding, Verdict
-from aicrun.worktrees import marked_folders
+from aicrun.worktrees import folders
 from tests import leases
 
 anything = st.recursive(
@@ -109,26 +109,26 @@ def test_a_tree_goes_with_its_read_only_folders_but_not_with_what_its_links_poin
     tmp_path = unprivileged
     (tmp_path / "outside").mkdir()
     (tmp_path / "outside/kept").touch()
-    marked_folders.make(tree := tmp_path / "tree", "mine")
+    folders.make(tree := tmp_path / "tree", "mine")
     (tree / "a/b").mkdir(parents=True)
     (tree / "a/b/link").symlink_to(tmp_path / "outside")
     (tree / "link").symlink_to(tmp_path / "outside")
     (tree / "a/b").chmod(0o500)
     with pytest.raises(PermissionError):
         (tree / "a/b/link").unlink()
-    assert marked_folders.remove(tree, "mine") is None
+    assert folders.remove(tree, "mine") is None
     assert not tree.exists() and (tmp_path / "outside/kept").exists()
 
 
 @pytest.mark.parametrize("name", ["theirs", "unmarked", "link"])
 def test_a_tree_without_our_mark_stays(tmp_path, name):
-    marked_folders.make(tmp_path / "theirs", "another run")
-    marked_folders.make(tmp_path / "ours", "mine")
+    folders.make(tmp_path / "theirs", "another run")
+    folders.make(tmp_path / "ours", "mine")
     (tmp_path / "unmarked/data").mkdir(parents=True)
     (tmp_path / "link").symlink_to(tmp_path / "ours")
     before = sorted(tmp_path.rglob("*"))
     with pytest.raises(Refusal):
-        marked_folders.remove(tmp_path / name, "mine")
+        folders.remove(tmp_path / name, "mine")
     assert sorted(tmp_path.rglob("*")) == before
 
 

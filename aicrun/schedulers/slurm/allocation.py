@@ -1,15 +1,22 @@
 """Gathering the facts about this node and task, for `ownership` to weigh."""
 
-from typing import Protocol
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple, Protocol, TypeVar, cast
 
-from aicrun import text
-from aicrun.errors import AicrunError, Refusal, Unreachable
+from aicrun import locks, text, trace
+from aicrun.errors import AicrunError, BadRecord, Refusal, Unreachable
 from aicrun.gpus.model import Gpu, Machine
 from aicrun.probe import Probe
-from aicrun.records.identity import Job
+from aicrun.programs import Reply
+from aicrun.records import files, identity
+from aicrun.records.identity import Job, Process
 from aicrun.schedulers import hostlist
 from aicrun.schedulers.base import Allocation, JobStatus, Place, Unmappable
 from aicrun.schedulers.slurm import gres, ownership, place, site
+from aicrun.waiting import Wait
 
 
 class Controller(Protocol):
@@ -125,17 +132,17 @@ class Resolver:
 
     def _from_launch(self, here: Place, machine: Machine, evidence: list[str]) -> tuple[list[int] | None, bool]:
         """As `_from_layout`, for a site with PrivateData=nodes whose scontrol cannot show the layout."""
-        from aicrun.schedulers.slurm import launch
+        from aicrun.schedulers.slurm import place
 
         evidence.append(f"controller: job {here.job} runs here, but its IDX is not shown")
-        given = launch.of(self.probe, here)
+        given = place.launch_gpus(self.probe, here)
         if given is None:
             return None, False
         if given.shared:
             return None, True
         if len(machine.reachable) < machine.total:
             return None, False  # the kernel knows better, since a bound task may be given another's numbers
-        if not launch.is_untouched(self.probe, here, lambda: self.controller.step_name(*here)):
+        if not place.is_untouched(self.probe, here, lambda: self.controller.step_name(*here)):
             evidence.append("slurmstepd: its variables count only in the script that it started, and not after an exec")
             return None, False
         evidence.append(f"slurmstepd: gave IDX {','.join(map(str, given.indices)) or '(none)'}")
@@ -219,3 +226,73 @@ def _from_layout(status: JobStatus, node: str, evidence: list[str]) -> tuple[lis
 def _mapping_evidence(table: list[Gpu | None], held: list[int] | None) -> list[str]:
     pairs = [f"{i}={gpu.name if (gpu := table[i]) else 'hidden'}" for i in held or () if i < len(table)]
     return [f"gres.conf: IDX {' '.join(pairs)}"] if pairs else []
+
+
+# MOVED:
+# The tasks of one step on one node have the same questions for the controller. The first asks for them all.
+
+
+T = TypeVar("T")
+ANSWERS = "answers"
+_FOR_THE_CONTROLLER = ("call scontrol ", "pyslurm ")
+_GOOD_FOR, _LOCK_TIMEOUT = 10, 60
+
+
+class _Answer(NamedTuple):
+    stepd: Process
+    received: float  # since boot
+    reply: Reply
+
+
+def step_probe(state: Path) -> Probe:
+    """A plain one where there is no step to share with."""
+    found = place.stepd()
+    return _SharingProbe(state, found[0]) if found and text.is_number(found[1].step) else Probe()
+
+
+class _SharingProbe(Probe):
+    """A step is known by its slurmstepd, so no answer reaches a requeued job or another node."""
+
+    def __init__(self, state: Path, stepd: Process) -> None:
+        self._stepd, self._folder = stepd, state / ANSWERS / f"{text.slug(stepd.host)}.{os.getuid()}"
+
+    def ask(self, question: str, answer: Callable[[], T]) -> T:
+        if not question.startswith(_FOR_THE_CONTROLLER):
+            return answer()
+        path = self._folder / f"{text.long_digest(f'{self._stepd} {question}')}.json"
+        asked = identity.uptime()
+        with self._turn():
+            known = _read_answer(path)
+            # A failure counts only for those who have waited for it.
+            if known and known.received >= asked - (0 if known.reply.code else _GOOD_FOR):
+                return cast(T, known.reply)
+            reply = answer()
+            with trace.ignoring(OSError):
+                self._keep(path, _Answer(self._stepd, identity.uptime(), cast(Reply, reply)))
+        return reply
+
+    def _keep(self, path: Path, answer: _Answer) -> None:
+        self._folder.parent.mkdir(exist_ok=True)
+        self._folder.mkdir(mode=0o700, exist_ok=True)
+        for earlier in (self._folder / name for name in files.names(self._folder)):
+            if (old := _read_answer(earlier)) and not old.stepd.alive():
+                earlier.unlink(missing_ok=True)
+        files.write(path, answer)
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        """They lock the slurmstepd's folder in /proc."""
+        wait = Wait("another task's answer from the controller", _LOCK_TIMEOUT, party="scontrol")
+        with contextlib.ExitStack() as opened:
+            with trace.ignoring(OSError):  # then each asks for itself
+                folder = os.open(f"/proc/{self._stepd.pid}", os.O_RDONLY | os.O_DIRECTORY)
+                opened.callback(os.close, folder)
+                locks.take(folder, wait)
+            yield
+
+
+def _read_answer(path: Path) -> _Answer | None:
+    with trace.ignoring(OSError, BadRecord):
+        answer = files.read(path, _Answer)
+        return answer if answer and path.stat().st_uid == os.getuid() else None
+    return None

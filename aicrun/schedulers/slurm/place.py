@@ -1,10 +1,14 @@
 """Which Slurm job and step this process is in. Variables are inherited by the wrong processes, so they come last."""
 
+import os
 import re
+from collections.abc import Callable
+from typing import NamedTuple
 
-from aicrun import text
+from aicrun import programs, text
 from aicrun.probe import Probe
-from aicrun.records.identity import Process, ancestors
+from aicrun.records.identity import Process, ancestors, environment_of
+from aicrun.schedulers import hostlist
 from aicrun.schedulers.base import Place
 
 _SPECIAL_STEPS = {"4294967290": "interactive", "4294967291": "batch", "4294967292": "extern"}
@@ -64,3 +68,70 @@ def claimed(probe: Probe) -> Place:
 
 def _place(job: str, step: str) -> Place:
     return Place(job, _SPECIAL_STEPS.get(step, step))
+
+
+# MOVED:
+# The GPUs that slurmstepd named when it started this script or task.
+#
+# They stand in for the controller's IDX where a site hides that. /proc shows the variables that a process
+# got with its present program. So they are slurmstepd's own only in the first process below it, and
+# only while that still runs what it was started with.
+
+
+_SHARING = ("SLURM_SHARDS_ON_NODE", "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE")
+_LAUNCH_VARIABLES = ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_JOB_GPUS", "SLURM_STEP_GPUS", *_SHARING)
+_OUR_ENTRIES = ("_job", "_task")  # nothing of the user's runs before these
+
+
+class LaunchGpus(NamedTuple):
+    indices: list[int]
+    shared: bool  # the indices then count shards, and not GPUs
+
+
+def launch_gpus(probe: Probe, here: Place) -> LaunchGpus | None:
+    """None for a login, and where that process has dropped its variables."""
+    variables = probe.ask("variables from slurmstepd", lambda: _launch_variables(here))
+    if variables.get("SLURM_JOB_ID") != here.job:
+        return None
+    if here.step in ("batch", "interactive"):
+        listed = variables.get("SLURM_JOB_GPUS", "")
+    elif text.is_number(here.step) and variables.get("SLURM_STEP_ID") == here.step:
+        listed = variables.get("SLURM_STEP_GPUS", "")
+    else:
+        return None
+    return LaunchGpus(sorted(hostlist.indices(listed)), any(name in variables for name in _SHARING))
+
+
+def is_untouched(probe: Probe, here: Place, step_name: Callable[[], str]) -> bool:
+    """Whether no `exec` or `env` can have changed those variables. By default a step is named after its program."""
+
+    def look() -> bool:
+        first = _first_process(here)
+        if first is None:
+            return False
+        words = Probe().read_or(f"/proc/{first.pid}/cmdline").split("\0")
+        if programs.command_of_myself(words) in _OUR_ENTRIES:
+            return True
+        # Only a script counts, named after its interpreter and that one's option. One shell looks like the next.
+        started = "slurm_script" if here.step == "batch" else step_name()
+        return bool(started) and started in map(os.path.basename, words[1:3])
+
+    return probe.ask("slurmstepd's program still runs", look)
+
+
+def _launch_variables(here: Place) -> dict[str, str]:
+    first = _first_process(here)
+    variables = environment_of(first.pid) if first else {}
+    return {name: value for name, value in variables.items() if name in _LAUNCH_VARIABLES}
+
+
+def _first_process(here: Place) -> Process | None:
+    found = stepd()
+    if found is None or found[1] != here:
+        return None
+    first = Process.current()
+    for process in ancestors():
+        if process == found[0]:
+            break
+        first = process
+    return first

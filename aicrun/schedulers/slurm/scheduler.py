@@ -1,24 +1,89 @@
 """Slurm, asked and controlled through its client commands."""
 
+import contextlib
 import functools
+import json
 import os
 import re
+import resource
+import signal
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from aicrun import trace
-from aicrun.errors import Refusal, Unreachable, UsageError
+from aicrun import programs, trace
+from aicrun.errors import AicrunError, Refusal, Unreachable, UsageError
 from aicrun.gpus.model import Machine
+from aicrun.programs import Reply
+from aicrun.records import files
 from aicrun.records.identity import Job
 from aicrun.schedulers import hostlist
-from aicrun.schedulers.base import FINAL, RUN_CANCELLED, Allocation, JobStatus, Origin, Place
+from aicrun.schedulers.base import FINAL, RUN_CANCELLED, Allocation, JobStatus, Memory, Origin, Place, carries
 from aicrun.schedulers.clients import Clients
-from aicrun.schedulers.slurm import crashes, place, site
+from aicrun.schedulers.slurm import place, site
 from aicrun.schedulers.slurm.allocation import Resolver
 
 if TYPE_CHECKING:
     from aicrun.options import Option
+
+
+# MOVED:
+# Up to Slurm 24.05, `scontrol -d show job` crashes where PrivateData=nodes denies it the node table.
+
+
+class _Crashed(Unreachable):
+    """The controller may well answer a plainer question."""
+
+
+def _raise_if_crashed(reply: Reply) -> None:
+    if reply.code in (-signal.SIGSEGV, 128 + signal.SIGSEGV):  # the second comes through a site's wrapper
+        raise _Crashed("scontrol crashed.")
+
+
+@contextlib.contextmanager
+def _no_core_file() -> Iterator[None]:
+    """It would land in the user's working directory."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_CORE)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, hard))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_CORE, (soft, hard))
+
+
+# MOVED:
+# What sacct says of a job.
+
+
+# slurmdbd keeps no comment by default, but it does keep the sbatch line. Free text is not escaped, so it comes last.
+SACCT_FIELDS = "JobIDRaw,User,State,NodeList,Submit,ExitCode,JobName,Comment,SubmitLine"
+_SACCT_ROW = re.compile(
+    r"(?P<id>[0-9]+)\|(?P<user>[^|]*)\|(?P<state>\w+)[^|]*\|(?P<nodes>[^|]*)\|(?P<submitted>[^|]*)\|"
+    r"(?:(?P<code>[0-9]{1,10}):(?P<signal>[0-9]{1,10})\|(?P<name>[^|]*)\|)?(?P<rest>.*)"
+)
+
+
+def parse_sacct(listing: str, final_states: set[str]) -> list[JobStatus]:
+    rows = filter(None, map(_SACCT_ROW.fullmatch, listing.splitlines()))
+    return [
+        JobStatus(
+            id=row["id"],
+            user=row["user"],
+            state=row["state"],
+            final=row["state"] in final_states,
+            nodes=row["nodes"].replace("None assigned", ""),
+            name=row["name"] or "",
+            submitted=row["submitted"],
+            exit_code=int(row["code"] or 0),
+            signal=int(row["signal"] or 0),
+            command=row["rest"],
+        )
+        for row in rows
+    ]
+
+
+def _is_accounting_disabled(reply: Reply) -> bool:
+    return "accounting storage is disabled" in reply.complaint
 
 
 class Slurm(Clients):
@@ -63,9 +128,9 @@ class Slurm(Clients):
     def details(self, job_id: str) -> list[JobStatus]:
         """With the layout. For that scontrol also fetches the whole node table, so only resolution asks for it."""
         try:
-            with crashes.no_core_file():
+            with _no_core_file():
                 return self._show_job(job_id, "-d", is_local=True)
-        except crashes.Crashed:
+        except _Crashed:
             return self.lookup(job_id)
 
     def _show_job(self, job_id: str, *options: str, cluster: str = "", is_local: bool = False) -> list[JobStatus]:
@@ -76,7 +141,7 @@ class Slurm(Clients):
             return []
         if jobs := self.parse(reply.out):
             return jobs
-        crashes.check(reply)
+        _raise_if_crashed(reply)
         raise Unreachable(f"scontrol gave no answer about job {job_id}: {reply.complaint}")
 
     def node(self, name: str) -> dict[str, str]:
@@ -120,16 +185,15 @@ class Slurm(Clients):
         return super().memory()
 
     def history(self, job: Job) -> list[JobStatus] | None:
-        from aicrun.schedulers.slurm import accounting
 
         if not self.probe.find("sacct"):
             return None
-        reply = self.call("sacct", "-XnP", "-j", job.id, f"--format={accounting.FIELDS}", cluster=job.cluster)
-        if accounting.is_disabled(reply):
+        reply = self.call("sacct", "-XnP", "-j", job.id, f"--format={SACCT_FIELDS}", cluster=job.cluster)
+        if _is_accounting_disabled(reply):
             return None
         if reply.code:
             raise Unreachable(f"sacct failed: {reply.complaint}")
-        return [status for status in accounting.parse(reply.out, self.final_states) if status.is_of(job)]
+        return [status for status in parse_sacct(reply.out, self.final_states) if status.is_of(job)]
 
     def log_pattern(self, path: str, *, numbered: bool) -> str:
         if "\\" not in path:
@@ -187,3 +251,130 @@ class Slurm(Clients):
 
 def _short(host: str) -> str:
     return host.partition(".")[0]
+
+
+# MOVED:
+# Slurm through pyslurm, for allocation, state and cancel.
+#
+# The library is built for one Slurm release and can end the process on import, so each call runs in a child.
+
+
+_IMPORTED = "\0imported"
+
+
+class PySlurm(Slurm):
+    """Slurm, asked through pyslurm wherever that has a call for it."""
+
+    def lookup(self, job_id: str, cluster: str = "") -> list[JobStatus]:
+        if cluster and cluster != self.cluster:
+            raise Unreachable(f"job {job_id} is on cluster {cluster}; pyslurm reaches only {self.cluster}.")
+        return [files.decode(JobStatus, job) for job in self._ask("lookup", job_id)]
+
+    def details(self, job_id: str) -> list[JobStatus]:
+        return self.lookup(job_id)
+
+    def find(self, token: str) -> list[str]:
+        return list(self._ask("find", token))
+
+    def node(self, name: str) -> dict[str, str]:
+        return dict(self._ask("node", name))
+
+    def send_cancel(self, job_ids: Sequence[str], cluster: str) -> None:
+        self._ask("cancel", *(job_id for job_id in job_ids if "_" not in job_id))
+        if tasks := [job_id for job_id in job_ids if "_" in job_id]:  # the library takes only plain ids
+            super().send_cancel(tasks, cluster)
+
+    def step_exists(self, job_id: str, step: str) -> bool:
+        return bool(self._ask("step", job_id, step))
+
+    def _ask(self, *request: str) -> Any:
+        answer = self.probe.ask(f"pyslurm {request}", lambda: programs.call(programs.myself("_pyslurm", *request)))
+        reply = programs.Reply(*answer)
+        _, imported, result = reply.out.partition(_IMPORTED)
+        if not imported:
+            raise AicrunError(
+                "pyslurm does not load.",
+                reply.complaint.splitlines()[-1],
+                "It needs a readable slurm.conf, and a release that matches Slurm's (22.5.x for Slurm 22.05).",
+                "Install that release, or use --scheduler slurm.",
+            )
+        if reply.code:
+            advice = "pyslurm must match Slurm's release." if re.search("rotocol|ersion", reply.err) else ""
+            raise Unreachable(f"pyslurm failed: {reply.complaint.splitlines()[-1]}", advice)
+        return json.loads(result.splitlines()[-1])
+
+
+def serve_pyslurm(verb: str, *arguments: str) -> int:
+    import pyslurm
+
+    print(_IMPORTED, flush=True)
+    answer: Any = None
+    if verb == "lookup":
+        answer = [_status(job) for job in _jobs(pyslurm, int(arguments[0]))]
+    elif verb == "find":
+        mine = (job for job in pyslurm.Jobs.load().values() if job.user_id == os.getuid())
+        answer = [str(job.id) for job in mine if carries(f"{job.comment} {job.command}", arguments[0])]
+    elif verb == "node":
+        node = pyslurm.Node.load(arguments[0])
+        gres = ",".join(f"{name}:{count}" for name, count in node.configured_gres.items())
+        answer = {"NodeHostName": node.hostname, "Gres": gres}
+    elif verb == "step":
+        answer = int(arguments[1]) in pyslurm.JobSteps.load(int(arguments[0]))
+    else:
+        for job_id in arguments:
+            with trace.ignoring(pyslurm.RPCError):  # the caller reads back
+                pyslurm.Job(int(job_id)).cancel()
+    print(json.dumps(files.encode(answer)))
+    return 0
+
+
+def _jobs(pyslurm: Any, job_id: int) -> list[Any]:
+    try:
+        job = pyslurm.Job.load(job_id)
+    except pyslurm.RPCError as error:
+        if "Invalid job id" in str(error):
+            return []
+        raise
+    if job.array_id != job_id:
+        return [job]
+    return [task for task in pyslurm.Jobs.load().values() if task.array_id == job_id]
+
+
+def _status(job: Any) -> JobStatus:
+    layout = job.get_resource_layout_per_node() if job.state == "RUNNING" else {}
+    return JobStatus(
+        id=str(job.id),
+        user=job.user_name,
+        state=job.state,
+        final=job.state in Slurm.final_states,
+        reason="" if job.state_reason in (None, "None") else job.state_reason,
+        nodes=job.allocated_nodes or "",
+        name=job.name or "",
+        comment=job.comment or "",
+        submitted=str(job.submit_time),
+        exit_code=job.exit_code or 0,
+        signal=job.exit_code_signal or 0,
+        preempted=bool(job.preempt_time),
+        batch=job.is_batch_job,
+        runs_script=not job.heterogeneous_offset,
+        task=f"{job.id}_{job.array_task_id}" if job.array_id == job.id and job.array_task_id is not None else "",
+        layout=tuple((node, _gres(share["gres"])) for node, share in layout.items()),
+        memory=Memory(job.memory_per_node or 0, job.memory_per_cpu or 0),
+        command=job.command or "",
+        output=job.standard_output or "",
+        errors=job.standard_error or "",
+        indices=str(job.array_tasks_waiting or "" if job.array_task_id is None else job.array_task_id),
+        array=str(job.array_id or ""),
+    )
+
+
+def _gres(items: dict[str, Any]) -> str:
+    """Back into scontrol's words. pyslurm misreads a type such as 4090, so the count must add up."""
+
+    def item(name: str, value: Any) -> str:
+        with trace.ignoring(TypeError, AicrunError):
+            if len(hostlist.indices(value["indexes"])) == int(value["count"]):
+                return f"{name}:{value['count']}(IDX:{value['indexes']})"
+        return f"{name}:unreadable"
+
+    return ",".join(item(name, value) for name, value in items.items())

@@ -3,18 +3,20 @@
 import os
 import tarfile
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from aicrun import programs
-from aicrun.errors import AicrunError, UsageError, describe
-from aicrun.records import nfs
+from aicrun import programs, text
+from aicrun.errors import AicrunError, Unreachable, UsageError, describe
+from aicrun.records import files, nfs
+from aicrun.records.record import Record
 from aicrun.schedulers.base import Pause
 from aicrun.worktrees import isolation
 
 _LISTING = ("ls-files", "-z", "--cached", "--others", "--exclude-standard")
-_GIT_PATIENCE = 600
+_GIT_TIMEOUT = 600
 
 
 def pack(folder: str) -> BinaryIO:
@@ -114,4 +116,45 @@ def _git(folder: Path, *arguments: str) -> programs.Reply:
     """Run git with no trace, which would pass for a complaint."""
     env = {name: value for name, value in isolation.environment().items() if not name.startswith("GIT_TRACE")}
     env["LC_ALL"] = "C"
-    return programs.call(["git", *arguments], env=env, cwd=str(folder), timeout=_GIT_PATIENCE)
+    return programs.call(["git", *arguments], env=env, cwd=str(folder), timeout=_GIT_TIMEOUT)
+
+
+# MOVED:
+# The parcel of --send on its way into the run's record. The client's side writes it, and the session waits.
+
+
+FOLDER = "sent"
+
+
+def archive_of(record: Record) -> Path:
+    return record.path / FOLDER / "tree.tar.gz"
+
+
+class Upload:
+    """One try. That of a connection which was lost may still be writing, so each has a draft of its own."""
+
+    def __init__(self, record: Record) -> None:
+        self.record = record
+        self._draft = record.path / FOLDER / f"{files.new_token()}.part"
+
+    def add(self, part: bytes) -> None:
+        """An empty part is the end."""
+        if self.record.sentinel():
+            return
+        self._draft.parent.mkdir(exist_ok=True)
+        with open(self._draft, "ab") as draft:
+            draft.write(part)
+        if not part:
+            os.replace(self._draft, archive_of(self.record))
+
+
+def await_archive(record: Record, pause: Pause, timeout: float) -> Path:
+    parcel, seen, since = archive_of(record), 0, time.monotonic()
+    while not nfs.exists(parcel):
+        drafts = (nfs.status(parcel.parent / name) for name in files.names(parcel.parent))
+        if (size := sum(draft.st_size for draft in drafts if draft)) != seen:
+            seen, since = size, time.monotonic()
+        elif time.monotonic() - since > timeout:
+            raise Unreachable(f"nothing of the tree of --send has come for {text.duration(timeout)}.")
+        pause(0.05)
+    return parcel
