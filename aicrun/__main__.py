@@ -84,14 +84,14 @@ def _plain_step(words: list[str]) -> tuple[tuple[str, ...], str] | None:
 
 def _dispatch(arguments: list[str]) -> int:
     if arguments[:1] == ["exec"] and "--" in arguments:
-        from aicrun.cli import exec_direct
+        from aicrun.cli import direct
 
-        if call := exec_direct.plain_call(arguments[1:]):
-            return exec_direct.execute(call.command, call.settings, **call.work)
+        if call := direct.plain_call(arguments[1:]):
+            return direct.execute(call.command, call.settings, **call.work)
     if arguments[:1] == ["step"] and (plain := _plain_step(arguments[1:])):
-        from aicrun.client import stepping
+        from aicrun.cli import direct
 
-        return stepping.step(None, *plain)
+        return direct.step(None, *plain)
     if arguments and arguments[0].startswith("_"):
         from aicrun.cli import internal
 

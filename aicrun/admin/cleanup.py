@@ -5,7 +5,7 @@ import signal
 from typing import NamedTuple
 
 from aicrun import trace
-from aicrun.admin import ageing
+from aicrun.admin import expiry
 from aicrun.containers import labels, removal
 from aicrun.containers.engine import Container, Engine
 from aicrun.errors import AicrunError, BadRecord, Refusal, Unreachable, collected
@@ -105,7 +105,7 @@ class Cleanup:
             with collected(self.left):
                 self._orphan(record)
         self._containers()
-        for what, remove in ageing.expired(self.world, older_than):
+        for what, remove in expiry.expired(self.world, older_than):
             with collected(self.left):
                 if trouble := None if self.dry_run else remove():
                     self.left.append(f"{what} could not be removed ({trouble})")

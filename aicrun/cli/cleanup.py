@@ -81,12 +81,12 @@ def _clean(what: str, chosen: dict[str, Any], dry_run: bool, **target: Any) -> _
 
 
 def _of_ci_job(dry_run: bool) -> Iterator[_Report]:
-    from aicrun.ci import ledger
+    from aicrun.client import addresses
 
-    for entry in ledger.entries():
+    for entry in addresses.started_runs():
         report = _clean(f"run {entry.key}", entry.settings, dry_run, run=entry.key, token=entry.token)
         if not (dry_run or report["left"]):
-            ledger.strike(entry.token)
+            addresses.forget_started(entry.token)
         yield report
 
 

@@ -20,15 +20,15 @@ def command(no_job: bool, snapshot: str | None, as_json: bool, options: tuple[st
 
     On a head node this sends a small test job with one GPU, or with the sbatch options given.
     """
-    from aicrun.admin.doctor.report import Check, Examination
+    from aicrun.admin.doctor import Check, Report
     from aicrun.records import files
     from aicrun.remote import operations
 
     chosen = settings.chosen(rest)
     checks = [Check("ssh", "ok", f"reached {chosen['host']}")] if chosen.get("host") else []
-    found = Examination(())
+    found = Report(())
     try:
-        found = files.decode(Examination, operations.call("doctor", chosen, options=list(options), job=not no_job))
+        found = files.decode(Report, operations.call("doctor", chosen, options=list(options), job=not no_job))
     except AicrunError as error:
         if not checks:
             raise

@@ -46,9 +46,9 @@ def command(cmd: tuple[str, ...], gpus: int | None, dry_run: bool, repo: str, re
             messages.note(f"masks: {', '.join(masking.values)}, since {masking.reason}.")
         click.echo(line.encode(errors="surrogateescape"))
         return 0
-    from aicrun.cli import exec_direct
+    from aicrun.cli import direct
 
-    return exec_direct.execute(cmd, rest, gpus=gpus, repo=repo, ref=ref, **work)
+    return direct.execute(cmd, rest, gpus=gpus, repo=repo, ref=ref, **work)
 
 
 def _image(given: dict[str, Any]) -> InImage | None:

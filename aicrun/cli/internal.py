@@ -19,7 +19,7 @@ _SERVERS = {
     "_agent": "remote.agent:serve",
     "_library": "gpus.libraries:serve",
     "_pyslurm": "schedulers.slurm.scheduler:serve_pyslurm",
-    "_doctor": "admin.doctor.patient:serve",
+    "_doctor": "admin.doctor:serve",
 }
 
 
@@ -31,17 +31,17 @@ def dispatch(verb: str, *arguments: str) -> int:
     if verb in ("_task", "_exec"):
         return _task(*arguments) if verb == "_task" else _exec(*arguments)
     if verb == "_trial":
-        from aicrun.admin.doctor import trial
+        from aicrun.admin import doctor
 
-        return trial.serve_exec().code
+        return doctor.serve_exec().code
     raise UsageError(f"no such command: {verb}")
 
 
 def _exec(*command: str) -> int:
     """A container command that a shim has met outside its exec's node or step."""
-    from aicrun.cli import exec_direct
+    from aicrun.cli import direct
 
-    return exec_direct.execute(command, {}, keep_job=True)
+    return direct.execute(command, {}, keep_job=True)
 
 
 def _task(parent: str, token: str, job_name: str, *command: str) -> int:
@@ -49,7 +49,7 @@ def _task(parent: str, token: str, job_name: str, *command: str) -> int:
 
     With a `token`, a failure is put on file under it, for a scheduler that may lose the task's exit code.
     """
-    from aicrun.cli import exec_direct
+    from aicrun.cli import direct
     from aicrun.containers.context import Context
     from aicrun.node.exec import Execution
     from aicrun.node.roles import Work
@@ -63,7 +63,7 @@ def _task(parent: str, token: str, job_name: str, *command: str) -> int:
     record = Record(Path(parent))
     context = record.read("context", Context)  # None on a node that does not share the state directory
     settings = context.settings.handed_down() if context else load()
-    code = exec_direct.conclude(
+    code = direct.conclude(
         Execution(Work(command, keep_job=True, role="task", stands_in=True), settings, record if context else None)
     )
     if code and token and context:

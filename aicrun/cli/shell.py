@@ -19,6 +19,6 @@ Examples:
 @click.argument("key", metavar="KEY [-- CMD...]")
 def command(**given: Any) -> int:
     """Open a terminal in a live run, in its worktree and with its GPUs."""
-    from aicrun.client import ordering
+    from aicrun.client import steps
 
-    return ordering.shell(**given)
+    return steps.shell(**given)

@@ -27,6 +27,6 @@ def command(**given: Any) -> int:
     """
     if bool(given["file"]) == bool(given["cmd"]):
         raise click.UsageError("give either a FILE, or a command after `--`.")
-    from aicrun.client import stepping
+    from aicrun.cli import direct
 
-    return stepping.step(**given)
+    return direct.step(**given)

@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 
 from aicrun import secrets
-from aicrun.ci import context, handback
+from aicrun.ci import context
 from aicrun.client.viewer import Viewer, counting_losses
 from aicrun.errors import UsageError
 from aicrun.records.verdict import Verdict
@@ -36,18 +36,18 @@ def mirror_folders(view: Viewer) -> bool:
     """Returns whether the runner has any use for the worktree's folders."""
     workspace = os.environ.get("GITHUB_WORKSPACE", "")
     if is_wanted := os.path.isdir(workspace):
-        view.handlers["folders"] = lambda data: handback.mirror(json.loads(data), workspace)
+        view.handlers["folders"] = lambda data: context.mirror(json.loads(data), workspace)
     return is_wanted
 
 
-class Courier:
+class StepFiles:
     """Takes the CI step's context along, and brings back what the command has written to the step's files."""
 
     def __init__(self, view: Viewer) -> None:
         self.context, self.variables = context.describe(), context.variables()
         self._view = view
         self._written: dict[str, dict[str, str] | None] = {}  # by their writer; None if they were gone
-        self._returns: list[handback.Return] = []
+        self._returns: list[context.Handback] = []
         view.handlers["written"] = self._receive
 
     def _receive(self, data: bytes) -> None:
@@ -62,7 +62,7 @@ class Courier:
             verdict = counting_losses(verdict, [_LOST])
         for written in filter(None, self._written.values()):
             try:
-                self._returns.append(handback.Return(written))
+                self._returns.append(context.Handback(written))
             except UsageError as error:
                 verdict = verdict if verdict.code else Verdict.of_error(error)
         return verdict

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any, BinaryIO, Literal, NamedTuple
 
 from aicrun import messages, settings, text
-from aicrun.ci import commit, github, ledger
+from aicrun.ci import commit, github
 from aicrun.ci import runner as ci
-from aicrun.client import addresses, attendance, forwarding
+from aicrun.client import addresses, following, forwarding
 from aicrun.client.viewer import Viewer, command_line, counting_losses
 from aicrun.containers.images.flags import InImage
 from aicrun.errors import UsageError
@@ -23,7 +23,7 @@ _LONGEST_VARIABLE = 127 << 10  # the kernel's limit
 _UNWRITTEN = Verdict.infrastructure("aicrun", "the run has ended, but its verdict could not be written down")
 
 
-class Wishes(NamedTuple):
+class RunFlags(NamedTuple):
     """The flags that are no settings."""
 
     kind: Literal["submit", "run", "alloc"]
@@ -45,7 +45,7 @@ class Wishes(NamedTuple):
 
 
 def start(**given: Any) -> int:
-    wishes = Wishes(**{name: given.pop(name) for name in Wishes._fields if name in given})
+    wishes = RunFlags(**{name: given.pop(name) for name in RunFlags._fields if name in given})
     return _Start(wishes, settings.chosen(given)).see_through()
 
 
@@ -56,7 +56,7 @@ def _empty_source() -> source.Source:
 
 
 class _Start:
-    def __init__(self, wishes: Wishes, chosen: dict[str, Any]) -> None:
+    def __init__(self, wishes: RunFlags, chosen: dict[str, Any]) -> None:
         self.wishes, self.chosen, self.mine = wishes, chosen, settings.Settings(**chosen)
         if wishes.send and wishes.repo:
             raise UsageError("--send takes the place of --repo. Give one of them.")
@@ -65,7 +65,7 @@ class _Start:
         collect.validate(wishes.collect)
         # The key is all that `alloc` prints, so that a script can take it.
         self.view = Viewer(Path(wishes.collect_to), starts=True, log_to=2 if wishes.kind == "alloc" else 1)
-        self.courier = forwarding.Courier(self.view) if wishes.ci_context else None
+        self.courier = forwarding.StepFiles(self.view) if wishes.ci_context else None
         self.plan = self._plan()
         if wishes.send:
             from aicrun.worktrees import send
@@ -77,11 +77,11 @@ class _Start:
         plan, mine = self.plan, self.mine
         if not plan.detach:
             way_back = self.chosen if mine.host else mine.anchored()._asdict() | {"lease": 0}
-            ledger.add(ledger.Entry(plan.names.key, plan.token, way_back))
+            addresses.note_started(addresses.StartedRun(plan.names.key, plan.token, way_back))
         request = Subscription(plan.names.key, plan, wants_files=bool(plan.collect))
         if plan.kind == "alloc":
             return self._allocate(request._replace(wants_folders=forwarding.mirror_folders(self.view)))
-        attended = attendance.attend(request, self.chosen, self.view, plan.lease)
+        attended = following.follow(request, self.chosen, self.view, plan.lease)
         if attended.verdict is None and plan.detach:
             print(self.view.key)
             messages.note(f"to follow it: {self._line('logs -f')}")
@@ -103,7 +103,7 @@ class _Start:
         plan = Plan(wishes.kind, token, names, wishes.cmd, wishes.options, wishes.repo, ref, wishes.collect, env)
         return plan._replace(
             detach=wishes.detach,
-            lease=0 if wishes.detach else attendance.lease_of(self.mine),
+            lease=0 if wishes.detach else following.lease_of(self.mine),
             command_decides=wishes.ignore_job_failures,
             image=image,
             per_node=wishes.per_node,
@@ -121,19 +121,19 @@ class _Start:
             pass
 
     def _allocate(self, request: Subscription) -> int:
-        from aicrun.client.minder import Minder
+        from aicrun.client.following import ClientWatchdog
 
         plan = self.plan
         ending = {"dry_run": False, "run": plan.names.key, "token": plan.token}
-        minder = Minder(self.chosen, "cleanup", ending, plan.lease)
-        attended = attendance.attend(request, self.chosen, self.view, plan.lease)
+        minder = ClientWatchdog(self.chosen, "cleanup", ending, plan.lease)
+        attended = following.follow(request, self.chosen, self.view, plan.lease)
         if attended.verdict is None and attended.was_cancelled:  # it became ready just then, and the minder ends it
             return self._report(attended._replace(verdict=Verdict.cancelled("as it became ready"), saw_end=False))
         if attended.verdict:
             if attended.saw_end or not self.view.key:
                 minder.dismiss()
             return self._report(attended)
-        addresses.note(self.view.key, self.chosen)
+        addresses.note_allocation(self.view.key, self.chosen)
         if (plan.lease or ci.on_runner()) and not plan.detach:
             minder.hold(self.view.key)
         else:
@@ -142,10 +142,10 @@ class _Start:
         print(self.view.key)
         return 0
 
-    def _report(self, attended: attendance.Attended) -> int:
+    def _report(self, attended: following.Outcome) -> int:
         verdict = attended.verdict or _UNWRITTEN
         if attended.saw_end:
-            ledger.strike(self.plan.token)
+            addresses.forget_started(self.plan.token)
         verdict = self.courier.checked(verdict) if self.courier else verdict
         verdict = counting_losses(verdict, self.view.losses(self.mine.host))
         if verdict.code:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
 from aicrun import installation, programs, trace
-from aicrun.ci.orphans import TRACKING_VARIABLE
+from aicrun.ci.lifetime import TRACKING_VARIABLE
 from aicrun.errors import AicrunError, Unreachable
 from aicrun.probe import Probe, user_name
 from aicrun.records import files, lifecycle

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 from aicrun import fs, messages, programs, trace, waiting
-from aicrun.ci import lifetime, orphans
+from aicrun.ci import lifetime
 from aicrun.ci import runner as ci
 from aicrun.containers import engine as containers_engine
 from aicrun.containers import labels, shims
@@ -282,7 +282,7 @@ class Watchdog:
             os.close(self._orders)
             os.chdir("/")
             programs.detach_streams()
-            tracking_id = orphans.drop_tracking_id()
+            tracking_id = lifetime.drop_tracking_id()
             messages.redirect(self.record.log_message)
             self.charge.gates.serve(self.lifeline)
             self.charge.output.watch_readers()
@@ -293,7 +293,7 @@ class Watchdog:
             if order == _HOLD:
                 self._start_watching()
                 self.charge.output.start_relays()  # for what the command has left in the background
-                self._hold(orphans.Decoy(tracking_id))
+                self._hold(lifetime.Decoy(tracking_id))
             if order != _DISMISS:
                 self._take_over(order)
         finally:
@@ -346,7 +346,7 @@ class Watchdog:
         if self.record.closing() == Closing():
             self.charge.release()
 
-    def _hold(self, decoy: orphans.Decoy) -> None:
+    def _hold(self, decoy: lifetime.Decoy) -> None:
         waiting = watch.Watch(self.world.clock, self.world.signals(), watch.on_file(self.record.sentinel))
         detector = ChangeDetector(self.record, self.world.clock)
         engine_due = scheduler_due = time.monotonic() + _ASK_ENGINE_EVERY

@@ -11,7 +11,7 @@ from aicrun import installation, messages, packing, text, trace
 from aicrun.errors import AicrunError, Unreachable, UsageError
 from aicrun.head.frames import STREAMS, Frame, Subscription
 from aicrun.records.verdict import Verdict
-from aicrun.remote import dialling, openssh_transport, protocol, transport
+from aicrun.remote import connecting, protocol, ssh
 from aicrun.remote.protocol import Lost
 from aicrun.settings import Settings
 
@@ -29,7 +29,7 @@ class Link:
         self._lock = threading.Lock()
         self._ready = self._closed = self.is_torn = False
         self._last_words: tuple[int | None, str] = None, ""
-        self._channel = dialling.dial(self.settings)
+        self._channel = connecting.connect(self.settings)
         self.frames = self._frames()
 
     def open(self) -> None:
@@ -78,7 +78,7 @@ class Link:
             # Counted and not clocked, so that a suspended client does not blame the network.
             silent = 0 if data else silent + 0.25
             limit = _HURRIED if self.hurried() and self._ready else self.settings.ssh_timeout
-            if limit and silent >= limit and (self._ready or not openssh_transport.may_prompt()):
+            if limit and silent >= limit and (self._ready or not ssh.may_prompt()):
                 raise Lost(f"{self.settings.host} has been silent for {text.duration(silent)}.")
             for kind, payload in decoder.feed(data or b""):
                 if kind == "message":
@@ -90,7 +90,7 @@ class Link:
         self.close()
         if self._ready:
             raise Lost(f"the connection to {self.settings.host} was lost.", self._last_words[1])
-        raise transport.failure(self.settings, *self._last_words)
+        raise ssh.failure(self.settings, *self._last_words)
 
 
 def _opening(state_dir: str) -> bytes:

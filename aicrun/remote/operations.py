@@ -69,9 +69,9 @@ def _clear(settings: Settings, node: str) -> Any:
 
 
 def _doctor(settings: Settings, options: list[str], job: bool) -> Any:
-    from aicrun.admin.doctor import examination
+    from aicrun.admin import doctor
 
-    return examination.examine(settings, options, job)
+    return doctor.check_all(settings, options, job)
 
 
 _OPERATIONS: dict[str, Callable[..., Any]] = {

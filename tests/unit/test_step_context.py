@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from aicrun.ci import context, handback
-from aicrun.client.forwarding import Courier
+from aicrun.ci import context
+from aicrun.client.forwarding import StepFiles
 from aicrun.client.viewer import Viewer
 from aicrun.errors import Unreachable, UsageError
 from aicrun.records.verdict import Verdict
@@ -17,7 +17,7 @@ def deliver(monkeypatch, tmp_path):
         monkeypatch.setenv(name, value)
 
     def delivered(**written):
-        handback.Return(written).deliver()
+        context.Handback(written).deliver()
         return (tmp_path / "env").read_text()
 
     return delivered
@@ -60,7 +60,7 @@ def test_later_folders_go_first(deliver, monkeypatch):
 def test_no_folder_is_made_outside_the_workspace(tmp_path):
     (tmp_path / "workspace").mkdir()
     (tmp_path / "workspace/link").symlink_to(tmp_path)
-    handback.mirror(["../a", str(tmp_path / "b"), "link/c", "d", "d/e"], "workspace")
+    context.mirror(["../a", str(tmp_path / "b"), "link/c", "d", "d/e"], "workspace")
     assert [path.name for path in tmp_path.iterdir()] == ["workspace"] and (tmp_path / "workspace/d/e").is_dir()
 
 
@@ -106,7 +106,7 @@ def test_files_that_come_back_count_once_and_lost_ones_fail_the_step(monkeypatch
     (tmp_path / "output").touch()
     view, receipts = Viewer(tmp_path), []
     view.feed = lambda *frame: receipts.append(frame)
-    courier = Courier(view)
+    courier = StepFiles(view)
     for frame in frames:
         view.handlers["written"](json.dumps(["step", {"GITHUB_OUTPUT": "a=1"} if frame == "files" else None]))
     assert courier.checked(Verdict.of_command(0)).code == code

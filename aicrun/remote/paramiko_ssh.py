@@ -15,9 +15,9 @@ from paramiko.hostkeys import HostKeyEntry, InvalidHostKey
 
 from aicrun import messages, programs, secrets, trace, waiting
 from aicrun.errors import AicrunError, UsageError
-from aicrun.remote import openssh_transport
+from aicrun.remote import ssh
 from aicrun.remote.protocol import Lost
-from aicrun.remote.transport import KEEPALIVE, KNOWN_HOSTS_VARIABLE, check_hops, split_destination
+from aicrun.remote.ssh import KEEPALIVE, KNOWN_HOSTS_VARIABLE, check_hops, split_destination
 from aicrun.settings import Settings
 
 logging.getLogger("paramiko").addHandler(logging.NullHandler())  # else its thread prints tracebacks
@@ -126,7 +126,7 @@ def _configuration(destination: str, settings: Settings) -> dict[str, Any]:
     """Where there is an ssh, it resolves the configuration: paramiko skips Include, and much of Match."""
     user, host, port = split_destination(destination)
     if programs.find("ssh"):
-        reply = programs.call([*openssh_transport.command_line(settings), "-G", "--", host])
+        reply = programs.call([*ssh.command_line(settings), "-G", "--", host])
         if reply.code:
             raise UsageError("ssh cannot read its configuration.", reply.complaint)
         wanted = re.compile("(hostname|port|user|proxy|identit|hostkeyalias|(user|global)knownhostsfile)")

@@ -4,8 +4,8 @@ import os
 
 from aicrun import programs, secrets, trace
 from aicrun.errors import AicrunError
-from aicrun.remote import openssh_transport
-from aicrun.remote.transport import Channel
+from aicrun.remote import ssh
+from aicrun.remote.ssh import Channel
 from aicrun.settings import Settings
 
 # One pair of single quotes round plain characters: sh, csh and fish all read it alike.
@@ -14,24 +14,24 @@ _BOOT = "-I -c 'import sys;exec(eval(sys.stdin.buffer.readline()))'"
 _ahead: dict[tuple[int, Settings], Channel] = {}  # by process, since a fork must not take its parent's
 
 
-def dial(settings: Settings) -> Channel:
+def connect(settings: Settings) -> Channel:
     if waiting := _ahead.pop((os.getpid(), settings), None):
         return waiting
     installed = settings.remote_command
     command = f"{installed} _agent" if installed else f"{settings.remote_python} {_BOOT}"
     trace.event("connecting to", settings.host)
     if _is_openssh(settings):
-        return openssh_transport.OpenSsh(settings, command)
-    from aicrun.remote.paramiko_transport import Paramiko
+        return ssh.OpenSsh(settings, command)
+    from aicrun.remote.paramiko_ssh import Paramiko
 
     return Paramiko(settings, command)
 
 
-def dial_ahead(settings: Settings) -> None:
+def connect_ahead(settings: Settings) -> None:
     """For the next `dial`, which also reports any trouble. Only ssh can connect while this process does other work."""
     if _is_openssh(settings):
         with trace.ignoring(AicrunError):
-            _ahead[os.getpid(), settings] = dial(settings)
+            _ahead[os.getpid(), settings] = connect(settings)
 
 
 def _is_openssh(settings: Settings) -> bool:

@@ -1,14 +1,17 @@
 """`exec` without click, whose import the commonest calls can do without."""
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from aicrun import messages, text
 from aicrun.ci import runner as ci
+from aicrun.client import addresses
 from aicrun.containers.context import settings_here
+from aicrun.errors import UsageError
 from aicrun.node.exec import Execution
 from aicrun.node.roles import Work
-from aicrun.settings import CHOICES
+from aicrun.settings import CHOICES, Settings
 
 _SWITCHES = {"--keep-job": "keep_job", "--keep-containers": "keeps"}
 _DURATIONS = ("--grace", "--timeout", "--stall-timeout", "--queue-timeout", "--gpu-wait")
@@ -60,3 +63,21 @@ def conclude(execution: Execution) -> int:
         github.set_outputs(run=execution.record.key)
         github.conclude(execution.record.key, verdict)
     return execution.exit_status(verdict)
+
+
+# MOVED:
+# The start of `step`. It begins to connect before the rest of its code is loaded, since both take time.
+
+
+def step(key: str | None, cmd: tuple[str, ...] = (), file: str = "", **flags: Any) -> int:
+    if not (key := key or os.environ.get(addresses.KEY_VARIABLE)):
+        raise UsageError(f"which allocation? Give --in KEY, or export {addresses.KEY_VARIABLE}=$(aicrun alloc ...).")
+    extras = {name: flags.pop(name) for name in ("env", "collect", "collect_to") if name in flags}
+    chosen = addresses.chosen_for(key, flags)
+    if chosen.get("host"):
+        from aicrun.remote import connecting
+
+        connecting.connect_ahead(Settings(**chosen))
+    from aicrun.client import steps
+
+    return steps.step(key, chosen, cmd, file, **extras)

@@ -1,1 +1,0 @@
-"""`aicrun doctor`: is this set-up fit to keep the promises, and if not, what mends it."""
