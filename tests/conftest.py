@@ -1,11 +1,12 @@
 import os
 import shutil
-from collections import Counter, defaultdict
+from collections import Counter
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.rig.cluster import Cluster, Unavailable
+from tests.variants import thorough
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=300, database=None, suppress_health_check=list(HealthCheck)
@@ -40,7 +41,7 @@ def clusters():
 
 def pytest_generate_tests(metafunc):
     if metafunc.definition.get_closest_marker("also_on_nfs") and "cluster" in metafunc.fixturenames:
-        metafunc.parametrize("cluster", [pytest.param("disk", marks=pytest.mark.thorough), "nfs"], indirect=True)
+        metafunc.parametrize("cluster", [thorough("disk"), "nfs"], indirect=True)
 
 
 def traits_of(test):
@@ -48,21 +49,9 @@ def traits_of(test):
     return {name: value for mark in marks for name, value in mark.kwargs.items()}
 
 
-def mark_further_variants(tests):
-    """Of each cluster test, `make test` runs the first and the last, or only the first if it is slow."""
-    variants = defaultdict(list)
-    for test in tests:
-        if "cluster" in test.fixturenames and not any(map(test.get_closest_marker, ("thorough", "every_variant"))):
-            variants[test.function].append(test)
-    for first, *others in variants.values():
-        for test in others if first.get_closest_marker("slow") else others[:-1]:
-            test.add_marker("thorough")
-
-
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Tests that can share a cluster run in a row. The rare kinds go first, while each worker takes many at once."""
-    mark_further_variants(items)
     items.sort(
         key=lambda test: (
             "cluster" not in test.fixturenames,

@@ -4,6 +4,7 @@ import pytest
 
 from tests.cluster.test_health import Card
 from tests.rig.cluster import seen
+from tests.variants import thorough
 
 pytestmark = pytest.mark.cluster(constrain="no")
 
@@ -28,7 +29,7 @@ class Login:
         """
 
 
-@pytest.mark.parametrize("named_by", ["id", "sluid", "nothing"])
+@pytest.mark.parametrize("named_by", ["id", thorough("sluid"), thorough("nothing")])
 def test_ctrl_c_leaves_the_job_running(cluster, named_by):
     login = Login(cluster, named_by)
     shell = cluster.spawn(login.script("aicrun exec -- sh -c 'hsa-agents; echo started; sleep 300'"), "root")

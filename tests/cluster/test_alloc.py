@@ -7,10 +7,11 @@ import pytest
 
 from tests.rig.cluster import GATE, GPU_FLAGS, STUBBORN, seen
 from tests.rig.runner import Runner
+from tests.variants import thorough, thorough_except
 from tests.waiting import until
 
 SERVER = f"docker run -d --name server {GPU_FLAGS} rig/rocm sleep 300"
-SITES = ["slurm", "local"]
+SITES = ["slurm", thorough("local")]
 if spur := os.environ.get("AICRUN_TEST_SPUR"):
     SITES.append(pytest.param("spur", marks=pytest.mark.cluster(spur=spur)))
 
@@ -26,7 +27,6 @@ def release(cluster, within):
 
 
 @pytest.mark.parametrize("site", SITES)
-@pytest.mark.slow
 def test_steps_share_gpus_worktree_containers_and_what_runs_in_the_background(cluster, site):
     repo, _ = cluster.repository({"file": "checked out\n"})
     if site != "local":
@@ -101,8 +101,7 @@ def test_steps_overlap_and_each_has_its_own_output_verdict_limit_and_files(clust
     assert (node["runs"], node["failures"]) == (1, 1)
 
 
-@pytest.mark.parametrize("signal", ["TERM", "KILL"])
-@pytest.mark.slow
+@pytest.mark.parametrize("signal", ["TERM", thorough("KILL")])
 def test_a_cancelled_step_takes_what_it_has_started_and_leaves_the_rest(cluster, signal):
     runner = Runner(cluster)
     within = f"export AICRUN_IN={runner.sh('aicrun alloc --host head --gpus 2 --grace 1').strip()};"
@@ -127,8 +126,7 @@ LOSSES = {
 }
 
 
-@pytest.mark.every_variant
-@pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.parametrize("loss", thorough_except(LOSSES, "scancel $JOB", "scontrol requeue $JOB"))
 def test_a_lost_allocation_is_75_with_the_reason_also_for_a_step_that_exits_0(cluster, loss):
     within = alloc(cluster, "--gpus 1 --requeue --retries 1")
     cluster.sh(f"{within} aicrun step -- {SERVER}")

@@ -6,6 +6,7 @@ import pytest
 
 from tests.rig import topologies
 from tests.rig.cluster import GPU_FLAGS, seen
+from tests.variants import thorough
 
 ON_OFF = [pytest.param(c, marks=pytest.mark.cluster(**({} if c == "yes" else {"constrain": c}))) for c in ("yes", "no")]
 constraints = pytest.mark.parametrize("constrained", ON_OFF)
@@ -18,7 +19,9 @@ def sections(output):
 @pytest.mark.parametrize(
     "traits",
     [
-        pytest.param(None, marks=pytest.mark.cluster(topology=name, constrain=constrain), id=f"{name}-{constrain}")
+        (pytest.param if (name, constrain) in [("shuffled", "yes"), ("no-ids", "no")] else thorough)(
+            None, marks=pytest.mark.cluster(topology=name, constrain=constrain), id=f"{name}-{constrain}"
+        )
         for name in [*topologies.GENERATED, *topologies.captured()]
         for constrain in ("yes", "no")
     ],
@@ -39,12 +42,12 @@ def test_host_and_container_see_exactly_the_jobs_gpus(cluster, traits):
 @pytest.mark.parametrize(
     "traits",
     [
-        pytest.param(None, marks=pytest.mark.cluster(gres_order=order, constrain=constrain), id=f"{order}-{constrain}")
-        for order, constrain in [
-            ("autodetect", "no"),
-            ("autodetect", "yes"),
-            ("133 128 135 130 129", "yes"),
-            ("kfd", "no"),
+        variant(None, marks=pytest.mark.cluster(gres_order=order, constrain=constrain), id=f"{order}-{constrain}")
+        for variant, order, constrain in [
+            (pytest.param, "autodetect", "no"),
+            (thorough, "autodetect", "yes"),
+            (thorough, "133 128 135 130 129", "yes"),
+            (pytest.param, "kfd", "no"),
         ]
     ],
 )
@@ -144,7 +147,7 @@ def test_gpus_narrows_and_a_nested_exec_cannot_widen(cluster):
     ("command", "complaint"),
     [
         ("aicrun exec -- touch ran", "this process is in no job"),
-        ("salloc -Q --gres=gpu:1 aicrun exec -- touch ran", "runs on node1, and this is head"),
+        thorough("salloc -Q --gres=gpu:1 aicrun exec -- touch ran", "runs on node1, and this is head"),
         ("SLURM_JOB_ID=999999 aicrun exec -- touch ran", "job 999999 is unknown to Slurm"),
     ],
 )

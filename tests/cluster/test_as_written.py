@@ -5,6 +5,7 @@ import re
 import pytest
 
 from tests.rig.cluster import GATE, STUBBORN
+from tests.variants import thorough
 from tests.waiting import until
 
 SAVING = "trap 'echo saving; {}; echo saved; exit 0' TERM; echo started; while :; do sleep 0.05; done"
@@ -48,7 +49,7 @@ def test_variables_that_steer_sbatch_are_obeyed_or_named(cluster):
     assert cluster.read("mine-1.txt") == cluster.read("mine-2.txt") == "7:00\n"
 
 
-@pytest.mark.parametrize("typed", ["job.sh", "./job.sh", "sub/../job.sh"])
+@pytest.mark.parametrize("typed", [thorough("job.sh"), thorough("./job.sh"), "sub/../job.sh"])
 def test_the_job_learns_its_command_as_slurm_would_tell_it(cluster, typed):
     cluster.write("sub/empty", "")
     cluster.write(
@@ -122,7 +123,9 @@ def test_without_a_guard_term_starts_the_grace(cluster):
     cluster.assert_nothing_left()
 
 
-@pytest.mark.parametrize(("program", "arguments"), [("docker", "ps"), ("docker", "rm -f x"), ("squeue", "-o %o")])
+@pytest.mark.parametrize(
+    ("program", "arguments"), [("docker", "ps"), thorough("docker", "rm -f x"), thorough("squeue", "-o %o")]
+)
 def test_a_shim_passes_on_the_whole_environment(cluster, program, arguments):
     path = cluster.wrap(program, '[ "$*" != "$WANTED" ] || { module; exit; }')
     function = "module() { echo loaded; }; export -f module"

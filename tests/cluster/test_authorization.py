@@ -8,6 +8,7 @@ import pytest
 from aicrun.containers import helpers
 from tests.rig import authz
 from tests.rig.cluster import GATE, STUBBORN
+from tests.variants import thorough
 from tests.waiting import until
 
 pytestmark = pytest.mark.cluster(plugin="host")
@@ -152,8 +153,7 @@ def test_without_the_socket_a_job_cleans_up_the_node(cluster, scheduler):
     cluster.assert_nothing_left()
 
 
-@pytest.mark.parametrize("line", ["aicrun run -- sbatch work", "AICRUN_IN=$(aicrun alloc) aicrun step work"])
-@pytest.mark.slow
+@pytest.mark.parametrize("line", ["aicrun run -- sbatch work", thorough("AICRUN_IN=$(aicrun alloc) aicrun step work")])
 def test_so_it_does_for_run_and_alloc(cluster, line):
     deny(cluster, level="socket")
     cluster.write("work", f"#!/bin/sh\n{PAYLOAD}")

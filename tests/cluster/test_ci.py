@@ -9,6 +9,7 @@ import yaml
 
 from tests.rig.cluster import ROOT, STUBBORN, seen
 from tests.rig.runner import GITHUB, Runner
+from tests.variants import thorough, thorough_except
 from tests.waiting import until
 
 SHAPES = {
@@ -36,8 +37,8 @@ def cancel_as_github_does(cluster, step):
         )
 
 
-@both_transports
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("transport", ["openssh", thorough("paramiko")])
+@pytest.mark.parametrize("shape", thorough_except(SHAPES, "plain", "background"))
 def test_githubs_cancel_leaves_nothing_whatever_the_step_looks_like(cluster, transport, shape):
     line = long_run(cluster)
     cluster.write("wrapper.sh", f"trap 'echo never' INT TERM\n{line}")
@@ -83,11 +84,10 @@ def test_a_cancel_before_the_far_side_has_started_starts_nothing(cluster, transp
     "variables",
     [
         "CI_PIPELINE_ID=5 CI_JOB_ID=9 CI_PROJECT_PATH=a/b",
-        "BUILDKITE_BUILD_NUMBER=5 BUILDKITE_JOB_ID=9 BUILDKITE_PIPELINE_SLUG=b",
+        thorough("BUILDKITE_BUILD_NUMBER=5 BUILDKITE_JOB_ID=9 BUILDKITE_PIPELINE_SLUG=b"),
     ],
     ids=["gitlab", "buildkite"],
 )
-@pytest.mark.slow
 def test_a_signal_to_the_whole_group_still_gets_the_cancel_across(cluster, variables):
     step = Runner(cluster).spawn(f"export {variables}; {long_run(cluster)}; true")
     step.await_output("started\n")

@@ -4,6 +4,7 @@ import pytest
 
 from tests.rig.cluster import STUBBORN
 from tests.rig.runner import BUILDKITE, GITHUB, Runner, assignments, gitlab_stage, kill_orphans
+from tests.variants import thorough
 from tests.waiting import until
 
 LOCAL = "export AICRUN_SCHEDULER=local AICRUN_GRACE=0"
@@ -25,8 +26,9 @@ def test_on_buildkite_it_outlasts_its_hook_and_ends_with_the_job_though_the_agen
     assert_only_the_runner_is_left(cluster, agent)
 
 
-@pytest.mark.parametrize("last", [f"{DETACH} >started; true", f"exec {DETACH} >started"], ids=["child", "orphan"])
-@pytest.mark.slow
+@pytest.mark.parametrize(
+    "last", [f"{DETACH} >started; true", thorough(f"exec {DETACH} >started")], ids=["child", "orphan"]
+)
 def test_on_buildkite_the_same_holds_for_a_helper_that_a_hook_left_in_the_background(cluster, last):
     cluster.write("helper", f"until [ -e go ]; do sleep 0.05; done; {last}")
     hook = "bash -c 'bash helper 2>&1 &'; touch go; until [ -s started ]; do sleep 0.05; done"
@@ -54,9 +56,10 @@ def test_on_gitlab_it_outlasts_the_subshell_that_started_it(cluster):
 
 
 @pytest.mark.parametrize(
-    ("last_stage", "limit"), [("rm env", "5m"), ("true", "1s")], ids=["cleaned-up", "timed-out-without-clean-up"]
+    ("last_stage", "limit"),
+    [("rm env", "5m"), thorough("true", "1s")],
+    ids=["cleaned-up", "timed-out-without-clean-up"],
 )
-@pytest.mark.slow
 def test_on_gitlab_it_lasts_through_after_script_and_no_longer(cluster, last_stage, limit):
     variables = {"GITLAB_ENV": f"{cluster.cwd}/env", "RUNNER_AFTER_SCRIPT_TIMEOUT": limit}
     script = gitlab_stage(cluster, "script", f"touch env; {DETACH}", **variables)
@@ -79,9 +82,9 @@ def test_on_gitlab_a_run_ends_when_only_the_stages_shell_is_killed(cluster):
 @pytest.mark.parametrize(
     "step",
     [
-        f"{DETACH}; echo started",
+        thorough(f"{DETACH}; echo started"),
         f"setsid -f sh -c 'until [ -e go ]; do sleep 0.05; done; {DETACH}; echo started'",
-        f"aicrun exec -- docker run rig/busybox {STUBBORN}",
+        thorough(f"aicrun exec -- docker run rig/busybox {STUBBORN}"),
     ],
     ids=["detached", "detached-by-an-orphan", "attached"],
 )

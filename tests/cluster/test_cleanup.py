@@ -5,13 +5,13 @@ import json
 import pytest
 
 from tests.rig.cluster import STUBBORN
+from tests.variants import thorough
 from tests.waiting import until
 
 pytestmark = pytest.mark.also_on_nfs
 
 
-@pytest.mark.parametrize("guard", ["true", "false"])
-@pytest.mark.slow
+@pytest.mark.parametrize("guard", ["true", thorough("false")])
 def test_job_ends_its_containers_and_worktree_and_can_be_repeated(cluster, guard):
     cluster.neighbour(container=True)
     repo, _ = cluster.repository({"file": ""})

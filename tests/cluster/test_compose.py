@@ -3,6 +3,7 @@
 import pytest
 
 from tests.rig.cluster import TOOLS, seen
+from tests.variants import thorough
 
 pytestmark = pytest.mark.skipif(not (TOOLS / "bin/docker-compose").exists(), reason="compose is not installed")
 BOTH = ["renderD128", "renderD134"]
@@ -44,8 +45,7 @@ def stack(cluster):
     assert cluster.read("compose.yaml") == before
 
 
-@pytest.mark.parametrize("compose", ["docker compose", "docker-compose"])
-@pytest.mark.slow
+@pytest.mark.parametrize("compose", ["docker compose", thorough("docker-compose")])
 def test_run_with_anchors_profiles_interpolation_and_shared_namespaces(cluster, compose):
     output = cluster.in_job(
         f"""
@@ -165,9 +165,12 @@ def test_a_built_image_with_a_registrys_name_is_not_taken_for_a_pulled_one(clust
 
 @pytest.mark.parametrize(
     "removal",
-    ["docker compose down --rmi local", "docker system prune -af", "docker rmi -f $(docker images -q app-test)"],
+    [
+        "docker compose down --rmi local",
+        thorough("docker system prune -af"),
+        thorough("docker rmi -f $(docker images -q app-test)"),
+    ],
 )
-@pytest.mark.every_variant
 def test_an_earlier_jobs_image_is_rebuilt_once_a_script_has_removed_it(cluster, removal):
     cluster.write("app/compose.yaml", "services: {test: {build: .}}")
     for word, first in (("old", "true"), ("new", removal)):

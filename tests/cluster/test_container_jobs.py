@@ -5,6 +5,7 @@ import os
 import pytest
 
 from tests.rig.cluster import seen
+from tests.variants import thorough
 
 pytestmark = pytest.mark.cluster(pyxis="yes")
 IMAGE = "--container-image=/run/rig/image"
@@ -42,7 +43,7 @@ def test_an_image_that_is_missing_is_no_pass(cluster):
     assert done.returncode and "cannot enter /nowhere" in done.stdout
 
 
-@pytest.mark.parametrize(("ending", "code"), [("scancel", 143), ("TERM", 143), ("timeout", 124)])
+@pytest.mark.parametrize(("ending", "code"), [("scancel", 143), thorough("TERM", 143), thorough("timeout", 124)])
 def test_it_ends_as_any_other_job_does(cluster, ending, code):
     limit = "--timeout 1" if ending == "timeout" else ""
     script = 'trap "exit 0" TERM; echo started; sleep 300 & wait'
@@ -56,8 +57,7 @@ def test_it_ends_as_any_other_job_does(cluster, ending, code):
     cluster.assert_nothing_left()
 
 
-@pytest.mark.parametrize("outer", ["", "salloc"])
-@pytest.mark.slow
+@pytest.mark.parametrize("outer", ["", thorough("salloc")])
 def test_a_cancelled_srun_whose_task_has_only_saved_is_no_pass(cluster, outer):
     assert cluster.sh(f"aicrun run -- {outer} srun {IMAGE} echo fine") == "fine\n"
     script = 'trap "exit 0" TERM; echo started; sleep 300 & wait'

@@ -8,6 +8,7 @@ import pytest
 
 from tests.rig.cluster import ROOT, SITE, SOURCE, STUBBORN, seen
 from tests.simulation import contract
+from tests.variants import thorough, thorough_except
 from tests.waiting import until
 
 SPUR = os.environ.get("AICRUN_TEST_SPUR")
@@ -33,7 +34,7 @@ def test_two_runs_never_share_a_gpu(cluster, aicrun):
     assert theirs == theirs[:3] * 2 and ours == ours[:2] * 2 and len({*theirs, *ours}) == 5
 
 
-@pytest.mark.parametrize(("script", "code"), [("true", 0), ("exit 3", 3), ("kill -KILL $$", 137)])
+@pytest.mark.parametrize(("script", "code"), [thorough("true", 0), ("exit 3", 3), thorough("kill -KILL $$", 137)])
 def test_the_verdict_is_the_commands(cluster, aicrun, script, code):
     done = cluster.run(f"{aicrun('submit')} -- sh -c 'echo out; echo err >&2; {script}'")
     assert (done.returncode, done.stdout) == (code, "out\nerr\n")
@@ -41,7 +42,7 @@ def test_the_verdict_is_the_commands(cluster, aicrun, script, code):
     assert (verdict["command_code"], verdict["state"].split()[0]) == (code, "FAILED" if code else "COMPLETED")
 
 
-@pytest.mark.parametrize("how", ["TERM", "KILL", "--job", "--run"])
+@pytest.mark.parametrize("how", [thorough("TERM"), "KILL", thorough("--job"), thorough("--run")])
 @pytest.mark.also_on_nfs
 def test_a_cancel_leaves_nothing(cluster, aicrun, how):
     repo, _ = cluster.repository({"file": ""})
@@ -91,7 +92,10 @@ def test_doctor_finds_nothing_wrong(cluster, aicrun):
     assert {"container", "verdict"} <= {check["name"] for check in checks if check["result"] == "ok"}
 
 
-@pytest.mark.parametrize("clause", contract.CLAUSES)
+@pytest.mark.parametrize(
+    "clause",
+    thorough_except(contract.CLAUSES, "a_job_is_found_by_its_token_alone", "the_later_holder_of_an_id_is_left_alone"),
+)
 def test_real_slurm_keeps_the_contract_that_the_simulations_scheduler_keeps(cluster, clause):
     shutil.copytree(ROOT / "tests/simulation", cluster.path("tests/simulation"))
     assert cluster.sh(f"PYTHONPATH={SOURCE}:{SITE} python3 -Bm tests.simulation.contract {clause}") == "holds\n"

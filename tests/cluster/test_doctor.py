@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from tests.variants import thorough
+
 
 def examine(cluster, line="aicrun doctor", user="ci"):
     done = cluster.run(f"{line} --json", user)
@@ -20,8 +22,8 @@ def unwell(checks):
     ("line", "sees"),
     [
         ("aicrun doctor", "renderD128"),
-        ("srun --gpus 1 aicrun doctor", "renderD128"),
-        ("aicrun doctor --scheduler local", "no GPU"),
+        thorough("srun --gpus 1 aicrun doctor", "renderD128"),
+        thorough("aicrun doctor --scheduler local", "no GPU"),
     ],
 )
 def test_a_failing_command_and_a_container_go_the_real_way(cluster, line, sees):
@@ -67,8 +69,8 @@ def test_noexec_is_named(cluster, setting):
     [
         ("KillUserProcesses=yes", True),
         ("KillUserProcesses=no", False),
-        ("KillUserProcesses=no\nKillOnlyUsers=other ci", True),
-        ("KillUserProcesses=yes\nKillExcludeUsers=ci", False),
+        thorough("KillUserProcesses=no\nKillOnlyUsers=other ci", True),
+        thorough("KillUserProcesses=yes\nKillExcludeUsers=ci", False),
     ],
 )
 def test_kill_user_processes_is_named_where_it_hits_this_user(cluster, said, named):

@@ -3,10 +3,12 @@
 import pytest
 
 from tests.rig.cluster import GPU_FLAGS, STUBBORN
+from tests.variants import thorough
 from tests.waiting import until
 
 PAYLOAD = f"docker run --name payload {GPU_FLAGS} rig/busybox {STUBBORN}"
-TRACKING = [pytest.param("cgroup"), pytest.param("linuxproc", marks=pytest.mark.cluster(proctrack="linuxproc"))]
+LINUXPROC = pytest.param("linuxproc", marks=pytest.mark.cluster(proctrack="linuxproc"))
+TRACKING = ["cgroup", LINUXPROC]
 
 
 def start(cluster, line, options="--gres=gpu:1 -w node1"):
@@ -17,9 +19,9 @@ def exec_pid(cluster):
     return min(cluster.processes("aicrun exec"))
 
 
-@pytest.mark.parametrize("tracking", TRACKING)
+@pytest.mark.parametrize("tracking", [thorough("cgroup"), LINUXPROC])
 @pytest.mark.parametrize("shape", ["exec {}", "{}; echo after"], ids=["is-the-script", "child-of-the-script"])
-@pytest.mark.parametrize("cancel", ["scancel", "scancel -f -s KILL"])
+@pytest.mark.parametrize("cancel", [thorough("scancel"), "scancel -f -s KILL"])
 def test_a_container_that_ignores_term_goes_with_its_job(cluster, tracking, shape, cancel):
     cluster.neighbour(container=True)
     job = start(cluster, shape.format(f"aicrun exec --grace 1 -- {PAYLOAD}"))
@@ -27,8 +29,7 @@ def test_a_container_that_ignores_term_goes_with_its_job(cluster, tracking, shap
     cluster.assert_nothing_left()
 
 
-@pytest.mark.parametrize("signal", ["TERM", "INT", "HUP"])
-@pytest.mark.slow
+@pytest.mark.parametrize("signal", ["TERM", thorough("INT"), thorough("HUP")])
 def test_an_interrupted_exec_removes_its_worktree_and_cancels_its_job(cluster, signal):
     cluster.neighbour(container=True)
     repo, _ = cluster.repository({"test.sh": f"#!/bin/sh\nsetsid sleep 300 &\n{PAYLOAD}"})
@@ -81,8 +82,7 @@ def test_an_interactive_allocation_is_not_cancelled(cluster):
     assert cluster.sh("squeue -h -o %T").split() == ["RUNNING"]
 
 
-@pytest.mark.parametrize("guard", ["true", "false"])
-@pytest.mark.slow
+@pytest.mark.parametrize("guard", ["true", thorough("false")])
 def test_sigkill_to_exec_alone_leaves_nothing(cluster, guard):
     cluster.neighbour(container=True)
     repo, _ = cluster.repository({"test.sh": f"#!/bin/sh\nsetsid sleep 301 &\n{PAYLOAD}"})

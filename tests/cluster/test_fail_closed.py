@@ -3,6 +3,7 @@
 import pytest
 
 from tests.rig.cluster import GATE, GPU_FLAGS, seen
+from tests.variants import thorough
 
 LIST = f"docker run {GPU_FLAGS} rig/rocm hsa-agents"
 ONE = "--gres=gpu:1 -w node1"
@@ -20,9 +21,9 @@ def assert_promises_hold(cluster):
     "mishap",
     [
         "find state -type f -delete",
-        "chmod a-x state/shims/*/*",
-        "find state/shims state/code -type f | xargs truncate -s0",
-        "dd if=/dev/zero of=$(ls state/code/*) bs=64K seek=1 count=15 conv=notrunc",
+        thorough("chmod a-x state/shims/*/*"),
+        thorough("find state/shims state/code -type f | xargs truncate -s0"),
+        thorough("dd if=/dev/zero of=$(ls state/code/*) bs=64K seek=1 count=15 conv=notrunc"),
     ],
     ids=["purged", "not executable", "emptied", "a hole in the code"],
 )
@@ -37,8 +38,7 @@ def test_a_state_directory_that_is_mounted_noexec(cluster):
     assert_promises_hold(cluster)
 
 
-@pytest.mark.parametrize("name", ["a:b", "a\\b", "a$b`c`", "a b%j'"])
-@pytest.mark.slow
+@pytest.mark.parametrize("name", [thorough("a:b"), thorough("a\\b"), thorough("a$b`c`"), "a b%j'"])
 def test_a_state_directory_with_an_awkward_name(cluster, name):
     cluster.path("state").mkdir()
     cluster.path("state").chmod(0o777)
@@ -73,7 +73,8 @@ def test_with_no_place_for_shims_the_command_does_not_start(cluster):
 
 
 @pytest.mark.parametrize(
-    "line", ["sbatch -D bin job.sh", "PATH=$PATH:$PWD/bin sbatch job.sh", "sbatch -D bin sub/../job.sh"]
+    "line",
+    ["sbatch -D bin job.sh", thorough("PATH=$PATH:$PWD/bin sbatch job.sh"), thorough("sbatch -D bin sub/../job.sh")],
 )
 def test_the_script_is_found_wherever_sbatch_finds_it(cluster, line):
     cluster.write("bin/job.sh", f"#!/bin/sh\n#SBATCH {ONE} -o {cluster.cwd}/out\n{LIST}\nexit 7", mode=0o644)
@@ -102,7 +103,9 @@ def test_a_data_file_is_not_run_in_place_of_the_program_of_its_name(cluster, con
     assert (done.returncode, done.stdout) == (4, "A=1\n")
 
 
-@pytest.mark.parametrize("line", ["{}", 'sh -c "{}"', "env PATH={dir}:/usr/bin sh -c \"sbatch --wrap 'exit 7'\""])
+@pytest.mark.parametrize(
+    "line", [thorough("{}"), thorough('sh -c "{}"'), "env PATH={dir}:/usr/bin sh -c \"sbatch --wrap 'exit 7'\""]
+)
 def test_a_job_that_is_submitted_past_the_shims_still_counts(cluster, line):
     real = cluster.sh("command -v sbatch").strip()
     done = cluster.run("aicrun run -- " + line.format(f"{real} --wrap 'sleep 1; exit 7'", dir=real.rpartition("/")[0]))
@@ -135,11 +138,10 @@ def test_stray_jobs_that_depend_on_each_other(cluster, exits, code):
     ("line", "code"),
     [
         ("setsid -w {} --wrap 'exit 7'", 7),
-        ("sbatch --wrap 'setsid -w {} --wrap false'", 1),
-        ("sbatch --wrap true & setsid -w {} --wrap 'exit 5'; wait", 5),
+        thorough("sbatch --wrap 'setsid -w {} --wrap false'", 1),
+        thorough("sbatch --wrap true & setsid -w {} --wrap 'exit 5'; wait", 5),
     ],
 )
-@pytest.mark.every_variant
 def test_a_stray_job_from_another_session_of_the_run_is_known_by_the_worktree(cluster, line, code):
     repo, _ = cluster.repository({"ci.sh": "#!/bin/sh\n" + line.format(cluster.sh("command -v sbatch").strip())})
     done = cluster.run(f"aicrun run --repo {repo} -- ./ci.sh")
@@ -166,11 +168,11 @@ def test_a_client_that_passes_the_fence_by_is_named(cluster, client):
     "flags",
     [
         "--gpus all",
-        "--gpus device=0",
-        "--device-cgroup-rule 'c 226:* rw'",
-        "--device-cgroup-rule 'c *:* rwm'",
-        "--device-cgroup-rule 'c 226:135 rw'",
-        "--runtime amd -e AMD_VISIBLE_DEVICES=all",
+        thorough("--gpus device=0"),
+        thorough("--device-cgroup-rule 'c 226:* rw'"),
+        thorough("--device-cgroup-rule 'c *:* rwm'"),
+        thorough("--device-cgroup-rule 'c 226:135 rw'"),
+        thorough("--runtime amd -e AMD_VISIBLE_DEVICES=all"),
     ],
 )
 def test_a_container_that_was_made_without_aicrun_is_not_started_on_others_gpus(cluster, flags):

@@ -4,6 +4,7 @@ import pytest
 
 from tests import leases
 from tests.rig.cluster import EXEC_AND_WATCHDOG, GATE, GPU_FLAGS, STUBBORN, TOOLS, seen
+from tests.variants import thorough, thorough_except
 from tests.waiting import until
 
 BOTH, FIRST, SECOND = ["renderD128", "renderD134"], ["renderD128"], ["renderD134"]
@@ -77,8 +78,7 @@ def calls(cluster, code, before=""):
     return script(cluster, f"{PYTHON} calls.py", before)
 
 
-@pytest.mark.every_variant
-@pytest.mark.parametrize("client", CLIENTS)
+@pytest.mark.parametrize("client", thorough_except(CLIENTS, "absolute path", "sudo", "sdk", "sibling"))
 def test_every_client_sees_only_the_jobs_gpus_and_leaves_nothing(cluster, client):
     if client == "act" and not (TOOLS / "bin/act").exists():
         pytest.skip("act is not installed")
@@ -211,8 +211,7 @@ def test_the_socket_is_private(cluster):
     cluster.assert_nothing_left()
 
 
-@pytest.mark.parametrize("gate", ["true", "false"])
-@pytest.mark.slow
+@pytest.mark.parametrize("gate", ["true", thorough("false")])
 def test_a_colleagues_container_from_a_committed_image_is_not_taken_for_ours(cluster, gate):
     script(cluster, "docker run --name box rig/busybox true; docker commit box snapshot", f"AICRUN_GATE={gate}")
     cluster.sh("docker run -d --name colleague snapshot sleep 300", "other")
@@ -263,7 +262,9 @@ def test_a_context_that_the_script_chooses_is_obeyed(cluster):
     assert "nowhere.sock" in output and "unix:///var/run/docker.sock\n" in output and seen(output) == BOTH
 
 
-@pytest.mark.parametrize("fault", ["watchdog killed", "watchdog stopped", "signals", "socket purged"])
+@pytest.mark.parametrize(
+    "fault", ["watchdog killed", thorough("watchdog stopped"), thorough("signals"), thorough("socket purged")]
+)
 def test_it_serves_again_after(cluster, fault):
     cluster.write(
         "script", f"#!/bin/bash\ntrap : USR1; /usr/bin/docker ps; echo started; {GATE}; /usr/bin/docker {RUN}"
@@ -329,8 +330,7 @@ def test_a_detached_container_keeps_its_gate(cluster):
 
 
 @pytest.mark.skipif(not (TOOLS / "bin/docker-buildx").exists(), reason="buildx is not installed")
-@pytest.mark.parametrize("client", ["docker", "/usr/bin/docker"])
-@pytest.mark.slow
+@pytest.mark.parametrize("client", ["docker", thorough("/usr/bin/docker")])
 def test_a_builder_is_left_for_later_jobs(cluster, client):
     """Only the VMs can start BuildKit, which needs --privileged."""
     cluster.afterwards("rm -rf /home/ci/.docker/buildx")

@@ -8,6 +8,7 @@ import pytest
 from tests import leases
 from tests.rig.cluster import EXEC_AND_WATCHDOG, GATE
 from tests.rig.runner import Runner
+from tests.variants import thorough
 from tests.waiting import until
 
 WORK = "sh -c 'echo started; exec sleep 301'"
@@ -23,7 +24,6 @@ def end(run, flags):
 
 
 @endings
-@pytest.mark.slow
 def test_an_engine_that_hangs_from_the_start(cluster, flags, code):
     cluster.freeze("dockerd")
     run = cluster.spawn(f"exec aicrun {EXEC} --grace 1 {flags} -- docker run rig/busybox true")
@@ -34,7 +34,7 @@ def test_an_engine_that_hangs_from_the_start(cluster, flags, code):
 
 
 @endings
-@pytest.mark.parametrize("verb", [EXEC, "submit"])
+@pytest.mark.parametrize("verb", [thorough(EXEC), "submit"])
 def test_an_engine_that_hangs_under_a_container(cluster, verb, flags, code):
     run = cluster.spawn(f"exec aicrun {verb} --grace 1 {flags} -- docker run rig/busybox {WORK}")
     run.await_output("started\n")
@@ -54,7 +54,9 @@ def test_a_hung_engine_does_not_hold_up_a_command_that_needs_none(cluster):
 
 
 @endings
-@pytest.mark.parametrize("line", ["submit {} -- ", "run {} -- sh -c 'sbatch --hold --wrap true; exec \"$@\"' sh "])
+@pytest.mark.parametrize(
+    "line", [thorough("submit {} -- "), "run {} -- sh -c 'sbatch --hold --wrap true; exec \"$@\"' sh "]
+)
 def test_a_controller_that_hangs(cluster, line, flags, code):
     for name in ("scontrol", "scancel", "squeue"):
         hanging = cluster.wrap(name, f"while [ -e {cluster.cwd}/hang ]; do sleep 0.1; done")
@@ -67,7 +69,6 @@ def test_a_controller_that_hangs(cluster, line, flags, code):
 
 
 @endings
-@pytest.mark.slow
 def test_a_real_controller_that_is_stopped_before_the_submission(cluster, flags, code):
     cluster.freeze("slurmctld")
     run = cluster.spawn(f"exec aicrun submit --grace 1 {flags} -- touch ran")
@@ -79,7 +80,7 @@ def test_a_real_controller_that_is_stopped_before_the_submission(cluster, flags,
 
 
 @endings
-@pytest.mark.parametrize("verb", [EXEC, "submit", "run", "submit --host head"])
+@pytest.mark.parametrize("verb", [thorough(EXEC), thorough("submit"), thorough("run"), "submit --host head"])
 def test_a_file_system_that_hangs(cluster, verb, flags, code):
     cluster.state = f"/home/shared/{cluster.cwd.rpartition('/')[2]}"
     caller = Runner(cluster) if "--host" in verb else cluster

@@ -6,6 +6,7 @@ import re
 import pytest
 
 from tests.rig.cluster import STUBBORN
+from tests.variants import thorough
 from tests.waiting import until
 
 GIB = 1 << 30
@@ -217,9 +218,9 @@ def test_in_a_pid_namespace_the_jobs_own_container_is_no_alarm(cluster):
 @pytest.mark.parametrize(
     ("start", "holders"),
     [
-        ("", [70001]),
-        (SERVING, [70001, 70002]),
-        ("", [1]),
+        thorough("", [70001]),
+        thorough(SERVING, [70001, 70002]),
+        thorough("", [1]),
         (
             "aicrun exec --grace 0 -- sh -c 'docker run -d rig/busybox sleep 300; touch up; sleep 300' &\n"
             "until [ -e up ]; do sleep 0.05; done",

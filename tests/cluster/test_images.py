@@ -6,6 +6,7 @@ import pytest
 
 from tests.rig.cluster import GATE, TOOLS, seen
 from tests.rig.runner import GITHUB, assignments
+from tests.variants import thorough
 from tests.waiting import until
 
 REGISTRY = "127.0.0.1:5000"
@@ -175,8 +176,7 @@ def test_only_what_aicrun_has_brought_leaves_and_only_when_unused(cluster, regis
         assert name in images(cluster)
 
 
-@pytest.mark.parametrize("packer", ["cat", "gzip", "xz", f"{TOOLS}/bin/zstd"])
-@pytest.mark.slow
+@pytest.mark.parametrize("packer", [thorough("cat"), "gzip", thorough("xz"), thorough(f"{TOOLS}/bin/zstd")])
 def test_an_archive_is_loaded_once_and_removed_by_cleanup(cluster, packer):
     made = f"docker import -c 'ENV PATH=/bin A=2' {cluster.dir}/image.tar saved"
     cluster.sh(f"{made}; docker save saved | {packer} >image.tar; docker rmi saved")
@@ -307,7 +307,7 @@ def test_artifacts_go_with_a_last_stage_that_passes_or_with_age(cluster):
     ("ending", "kept"),
     [
         ("aicrun cleanup --run $AICRUN_IN", []),
-        ("scancel --me; aicrun logs -f $AICRUN_IN", ["team_app-1"]),
+        thorough("scancel --me; aicrun logs -f $AICRUN_IN", ["team_app-1"]),
         ("aicrun step -- false; aicrun cleanup --run $AICRUN_IN", ["team_app-1"]),
     ],
     ids=["passed", "lost", "failed"],

@@ -10,6 +10,7 @@ import pytest
 
 from tests.rig.cluster import GPU_FLAGS, ROOT, seen
 from tests.rig.runner import Runner
+from tests.variants import thorough, thorough_except
 
 SURFACE = json.loads((ROOT / "tests/fixtures/surface.json").read_text())
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -42,9 +43,7 @@ def test_the_shapes_of_json_and_the_exported_variables(cluster):
 
 
 @pytest.mark.timeout(400)
-@pytest.mark.parametrize(
-    "source", [*(pytest.param(way, marks=pytest.mark.thorough) for way in ("wheel", "git")), "installer"]
-)
+@pytest.mark.parametrize("source", [thorough("wheel"), thorough("git"), "installer"])
 def test_an_installation_outside_the_checkout_does_it_all(cluster, source):
     checkout, target = cluster.base / "checkout", cluster.base / "installed"
     shutil.copytree(ROOT, checkout, ignore=shutil.ignore_patterns(".*", "tests", "build", "*.egg-info", "__pycache__"))
@@ -68,7 +67,9 @@ def test_an_installation_outside_the_checkout_does_it_all(cluster, source):
             shutil.rmtree(folder, ignore_errors=True)
 
 
-@pytest.mark.parametrize("page", sorted({page for page, _, _ in EXAMPLES}), ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", thorough_except(sorted({page for page, _, _ in EXAMPLES}), ROOT / "README.md"), ids=lambda page: page.name
+)
 def test_the_manuals_examples(cluster, page):
     files = {
         "test.sh": "#!/bin/sh\nmkdir -p reports; touch reports/unit.xml",

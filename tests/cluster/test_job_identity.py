@@ -7,6 +7,7 @@ import time
 import pytest
 
 from aicrun.runs.submissions import CLOCK_SKEW
+from tests.variants import thorough
 from tests.waiting import until
 
 pytestmark = pytest.mark.cluster(
@@ -31,38 +32,42 @@ def rewriting_site(cluster):
     until(lambda: "billed" in cluster.run("srun --comment=mine sh -c 'scontrol show job $SLURM_JOB_ID'").stdout)
 
 
-@pytest.fixture(params=["hidden", "rewritten"])
+@pytest.fixture(params=["hidden", thorough("rewritten")])
 def where(request):
     if request.param == "rewritten":
         request.getfixturevalue("rewriting_site")
     return "-p ci" if request.param == "hidden" else ""
 
 
-@pytest.mark.parametrize("quiet", ["", "-Q"])
+@pytest.mark.parametrize("quiet", ["", thorough("-Q")])
 def test_an_allocation_that_the_script_leaves_is_cancelled(cluster, where, quiet):
     done = cluster.run(f"aicrun run -- salloc {where} {quiet} --no-shell")
     assert done.returncode == 0 and ("Granted job allocation" in done.stderr) == (not quiet)
     assert cluster.jobs() == []
 
 
-@pytest.mark.parametrize("start", ["srun", "salloc"])
-@pytest.mark.parametrize("code", [0, 3])
+@pytest.mark.parametrize("start", [thorough("srun"), "salloc"])
+@pytest.mark.parametrize("code", [0, thorough(3)])
 def test_a_job_in_the_background_gives_its_verdict(cluster, where, start, code):
     cluster.write("ci.sh", f"#!/bin/sh\n{start} {where} sh -c 'sleep 1; exit {code}' &")
     done = cluster.run("aicrun run -- ./ci.sh")
     assert done.returncode == code, done.stderr
 
 
-@pytest.mark.parametrize("line", ["submit {} -- true", "submit {} -a 1-2 -- true", "run -- sbatch {} --wrap true"])
+@pytest.mark.parametrize(
+    "line", ["submit {} -- true", thorough("submit {} -a 1-2 -- true"), thorough("run -- sbatch {} --wrap true")]
+)
 def test_a_batch_job_passes_even_if_its_id_was_never_told(cluster, where, line):
     cluster.sh(f"aicrun {line.format(where)}")
     if line.startswith("submit"):
         cluster.sh(f"{cluster.wrap('sbatch', LOSE_REPLY)} aicrun {line.format(where)}")
 
 
-@pytest.mark.parametrize("line", ["submit -- true", "run -- sbatch --wrap true"])
+@pytest.mark.parametrize("line", ["submit -- true", thorough("run -- sbatch --wrap true")])
 @pytest.mark.parametrize(
-    "wrapper", ['echo {}; sleep 2; $real "$@"; exit', '$real "$@"; echo {}; exit'], ids=["well before", "after"]
+    "wrapper",
+    ['echo {}; sleep 2; $real "$@"; exit', thorough('$real "$@"; echo {}; exit')],
+    ids=["well before", "after"],
 )
 def test_another_job_that_a_sites_wrapper_mentions_is_not_taken_for_ours(cluster, line, wrapper):
     other = cluster.sbatch("sleep 300", "--hold")
@@ -90,6 +95,7 @@ def test_a_script_can_withdraw_a_waiting_salloc_by_a_signal(cluster):
     cluster.sh(f"aicrun run -- bash -c '{script}'")
 
 
+@pytest.mark.parametrize("where", ["hidden", "rewritten"], indirect=True)
 def test_a_waiting_orphan_is_found_and_ended(cluster, where):
     cluster.sh(f"aicrun submit {where} --detach --hold -- true")
     cluster.kill("KILL", *cluster.processes("_session"))
@@ -138,7 +144,11 @@ def test_an_array_that_is_purged_task_by_task_is_judged_by_accounting(cluster):
 
 @pytest.mark.parametrize(
     "lag",
-    ["echo 'sacct: error: Connection refused' >&2; exit 1", f"{SACCT} | sed s/COMPLETED/RUNNING/; exit", "exit 0"],
+    [
+        "echo 'sacct: error: Connection refused' >&2; exit 1",
+        thorough(f"{SACCT} | sed s/COMPLETED/RUNNING/; exit"),
+        thorough("exit 0"),
+    ],
     ids=["down", "old row", "no row"],
 )
 def test_accounting_that_is_behind_is_waited_for(cluster, lag):
@@ -153,7 +163,7 @@ REVOKE = "sed s/JobState=[A-Z]*/JobState=REVOKED/"
 SIBLING_DOWN = f"if [ -e done ]; then cat; else {REVOKE} | sed 's/Priority=/FedActiveSiblings=far &/'; fi"
 
 
-@pytest.mark.parametrize(("sibling", "code"), [("cat", 0), (REVOKE, 75), (SIBLING_DOWN, 0)])
+@pytest.mark.parametrize(("sibling", "code"), [thorough("cat", 0), (REVOKE, 75), (SIBLING_DOWN, 0)])
 def test_a_revoked_job_has_ended_unless_a_sibling_cluster_has_it(cluster, sibling, code):
     site = cluster.wrap(
         "scontrol",

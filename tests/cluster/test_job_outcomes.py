@@ -5,6 +5,7 @@ import re
 import pytest
 
 from tests.rig.cluster import GATE
+from tests.variants import thorough
 
 SUBMIT = "sbatch --parsable"
 AWAIT = 'ended() { while squeue -h -j $1 -o %T | grep -q .; do sleep 0.05; done; }; up() { until [ -e "$1" ]; do sleep 0.05; done; }'
@@ -35,14 +36,15 @@ def test_a_cancelled_task_excuses_itself_alone(cluster, exits, code):
     assert done.returncode == code, done.stderr
 
 
-@pytest.mark.parametrize("how", ["$j", "-b -s TERM $j", "-u ci"])
+@pytest.mark.parametrize("how", ["$j", thorough("-b -s TERM $j"), thorough("-u ci")])
 def test_a_server_that_the_script_ends_has_not_failed_and_the_reason_is_given(cluster, how):
     done = run(cluster, f"j=$({SUBMIT} --wrap 'touch up; sleep 300'); up up; scancel {how}")
     assert done.returncode == 0 and "does not count: the script has cancelled it" in done.stderr, done.stderr
 
 
 @pytest.mark.parametrize(
-    ("narrowing", "code"), [("-w node2", 143), ("-A nobody", 143), ("--wckey none", 143), ("-w node1 -u ci", 0)]
+    ("narrowing", "code"),
+    [("-w node2", 143), thorough("-A nobody", 143), thorough("--wckey none", 143), ("-w node1 -u ci", 0)],
 )
 def test_a_signal_excuses_only_the_jobs_that_its_filters_select(cluster, narrowing, code):
     job = f"{SUBMIT} -J server -w node1 --wrap 'touch up; {GATE}; exit 143'"
@@ -54,11 +56,11 @@ def test_a_signal_excuses_only_the_jobs_that_its_filters_select(cluster, narrowi
     ("call", "code"),
     [
         ("SCANCEL_ACCOUNT=nobody scancel -n server", 143),
-        ("SCANCEL_STATE=PENDING scancel -n server", 143),
-        ("SCANCEL_NAME=spare scancel -n server", 0),
-        ("SCANCEL_INTERACTIVE=false scancel -n server", 0),
-        ("echo n | scancel -i -n server", 143),
-        ("echo n | SCANCEL_INTERACTIVE=true scancel -n server", 143),
+        thorough("SCANCEL_STATE=PENDING scancel -n server", 143),
+        thorough("SCANCEL_NAME=spare scancel -n server", 0),
+        thorough("SCANCEL_INTERACTIVE=false scancel -n server", 0),
+        thorough("echo n | scancel -i -n server", 143),
+        thorough("echo n | SCANCEL_INTERACTIVE=true scancel -n server", 143),
     ],
 )
 def test_a_signal_that_a_variable_or_an_answer_withholds_excuses_nothing(cluster, call, code):
@@ -71,11 +73,11 @@ def test_a_signal_that_a_variable_or_an_answer_withholds_excuses_nothing(cluster
     "first",
     [
         "j=$(cat foreign)",
-        f"j=$({SUBMIT} --hold --wrap true); trap 'scancel $j' EXIT",
+        thorough(f"j=$({SUBMIT} --hold --wrap true); trap 'scancel $j' EXIT"),
     ],
     ids=["of another run", "cancelled"],
 )
-@pytest.mark.parametrize("flag", ["", "--kill-on-invalid-dep=yes"])
+@pytest.mark.parametrize("flag", ["", thorough("--kill-on-invalid-dep=yes")])
 def test_a_job_that_never_ran_because_another_failed_is_no_pass(cluster, first, flag):
     cluster.write("foreign", (foreign := cluster.sbatch("exit 1")).id), foreign.wait()
     done = run(cluster, f"{first}; sbatch {flag} -d afterok:$j --wrap true")
@@ -172,9 +174,9 @@ def test_a_job_counts_if_only_the_sbatch_that_waited_for_it_failed(cluster):
     "line",
     [
         "(sleep 2; sbatch --wrap 'exit 3') &",
-        "(sleep 2; srun sh -c 'exit 3') &",
-        "sbatch --wait --wrap 'sleep 1; exit 3' &",
-        "setsid python3 -c \"import os, time; time.sleep(2); os.system('sbatch --wrap exit\\ 3')\" &",
+        thorough("(sleep 2; srun sh -c 'exit 3') &"),
+        thorough("sbatch --wait --wrap 'sleep 1; exit 3' &"),
+        thorough("setsid python3 -c \"import os, time; time.sleep(2); os.system('sbatch --wrap exit\\ 3')\" &"),
     ],
 )
 def test_a_submission_from_the_background_is_not_missed(cluster, line):
@@ -215,18 +217,18 @@ def test_a_driver_can_have_the_last_word(cluster):
             f"j=$({SUBMIT} -a 1-2 --wrap 'touch up$SLURM_ARRAY_TASK_ID; {GATE}; kill -9 $$'); up up1; up up2; scancel -s KILL ${{j}}_1; touch go",
             137,
         ),
-        (f"j=$({SUBMIT} --wrap 'touch up; sleep 300'); up up; scancel -s HUP $j; ADMIN $j", 143),
-        (
+        thorough(f"j=$({SUBMIT} --wrap 'touch up; sleep 300'); up up; scancel -s HUP $j; ADMIN $j", 143),
+        thorough(
             f"j=$({SUBMIT} -a 1-4%1 --wrap 'touch up; {GATE}'); up up; ADMIN ${{j}}_[2-3]; scancel ${{j}}_4; touch go",
             143,
         ),
-        ("sbatch --wrap 'trap \"\" TERM; scancel $SLURM_JOB_ID; exit 3'", 143),
-        ("sbatch -a 1-3%1 --wrap 'trap \"\" TERM; scancel $SLURM_ARRAY_JOB_ID; exit 3'", 143),
-        (
+        thorough("sbatch --wrap 'trap \"\" TERM; scancel $SLURM_JOB_ID; exit 3'", 143),
+        thorough("sbatch -a 1-3%1 --wrap 'trap \"\" TERM; scancel $SLURM_ARRAY_JOB_ID; exit 3'", 143),
+        thorough(
             f"a=$({SUBMIT} --wrap true); sbatch -d afterany:$({SUBMIT} -d afterok:$a --wrap true):$({SUBMIT} -d afternotok:$a --wrap true) --wrap true",
             125,
         ),
-        (f"j=$({SUBMIT} -a 1-9%1 --wrap 'touch up; sleep 300'); up up; scancel $j", 0),
+        thorough(f"j=$({SUBMIT} -a 1-9%1 --wrap 'touch up; sleep 300'); up up; scancel $j", 0),
     ],
     ids=[
         "a signal to another task",

@@ -6,6 +6,7 @@ import pytest
 
 from tests.rig.cluster import GATE, GPU_FLAGS, seen
 from tests.rig.runner import Runner
+from tests.variants import thorough
 from tests.waiting import until
 
 START = f"#!/bin/sh\ndocker run -d --name server {GPU_FLAGS} rig/rocm sleep 300\n"
@@ -35,8 +36,7 @@ expect("code "), expect("\\n"), expect("\\n")
 """
 
 
-@pytest.mark.parametrize("how", ["", "srun"])
-@pytest.mark.slow
+@pytest.mark.parametrize("how", ["", thorough("srun")])
 def test_keep_containers_lasts_until_the_job_ends_also_after_a_failure(cluster, how):
     cluster.neighbour(container=True)
     cluster.write("start", f"{START}exit 3")
@@ -101,8 +101,9 @@ def test_a_kept_failure_ends_by_itself_and_a_pass_is_not_kept(cluster):
     assert [run["verdict"]["code"] for run in cluster.json("aicrun status --json")["runs"]] == [0, 7]
 
 
-@pytest.mark.parametrize("start", ["aicrun submit {} --", "srun {} aicrun exec --", "aicrun run -- sbatch {} --wrap"])
-@pytest.mark.slow
+@pytest.mark.parametrize(
+    "start", ["aicrun submit {} --", thorough("srun {} aicrun exec --"), thorough("aicrun run -- sbatch {} --wrap")]
+)
 def test_a_shell_enters_any_live_run_but_no_neighbours_container_and_ends_with_the_run(cluster, start):
     cluster.neighbour(container=True)
     cluster.write("work", f"#!/bin/sh\ntouch began; {GATE}")

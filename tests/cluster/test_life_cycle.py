@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.rig.runner import Runner
+from tests.variants import thorough
 from tests.waiting import until
 
 GATED = "sh -c 'echo started; until [ -e go ]; do sleep 0.05; done'"
@@ -107,8 +108,8 @@ def test_it_also_outlasts_a_record_that_could_not_be_closed(cluster):
     assert cluster.jobs() == cluster.read("left").split()
 
 
-@pytest.mark.parametrize("inner", ["exec", "exec --dry-run"])
-@pytest.mark.parametrize("outer", ["exec", "submit --gpus 1"])
+@pytest.mark.parametrize("inner", [thorough("exec"), "exec --dry-run"])
+@pytest.mark.parametrize("outer", ["exec", thorough("submit --gpus 1")])
 def test_a_nested_exec_has_the_settings_of_the_one_above(cluster, outer, inner):
     cluster.write("aicrun.toml", 'privileged = "refuse"')
     line = f"aicrun {outer} -- sh -c 'cd /; aicrun {inner} -- docker run --privileged rig/busybox true'"
@@ -117,7 +118,8 @@ def test_a_nested_exec_has_the_settings_of_the_one_above(cluster, outer, inner):
 
 
 @pytest.mark.parametrize(
-    ("inner", "grace"), [("aicrun exec", 30), ("AICRUN_GRACE=7 aicrun exec", 7), ("aicrun exec --grace 8", 8)]
+    ("inner", "grace"),
+    [thorough("aicrun exec", 30), thorough("AICRUN_GRACE=7 aicrun exec", 7), ("aicrun exec --grace 8", 8)],
 )
 def test_its_own_flags_and_variables_come_first_and_a_time_limit_is_not_handed_down(cluster, inner, grace):
     cluster.write("aicrun.toml", "grace = 5")

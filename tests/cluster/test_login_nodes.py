@@ -6,6 +6,7 @@ import pytest
 
 from tests.rig.cluster import STUBBORN
 from tests.rig.runner import GITHUB, Runner, assignments
+from tests.variants import thorough
 from tests.waiting import until
 
 ELSEWHERE = "ci@login2"
@@ -36,8 +37,7 @@ def hosts_of_sessions(cluster, key):
     return [json.loads(path.read_text())["host"] for path in paths]
 
 
-@pytest.mark.parametrize("signal", ["TERM", "HUP", "KILL"])
-@pytest.mark.slow
+@pytest.mark.parametrize("signal", [thorough("TERM"), thorough("HUP"), "KILL"])
 def test_of_the_readers_on_another_login_node_exactly_one_adopts_the_run(cluster, signal):
     repo, _ = cluster.repository({"file": ""})
     key = start(cluster, f"--repo {repo}")
@@ -78,8 +78,7 @@ def test_a_session_that_was_taken_for_lost_gives_way(cluster):
     assert reader.wait() == 5
 
 
-@pytest.mark.parametrize("loss", ["logout", "reboot", "silence"])
-@pytest.mark.slow
+@pytest.mark.parametrize("loss", ["logout", thorough("reboot"), thorough("silence")])
 def test_cleanup_adopts_a_run_that_has_only_lost_its_login(cluster, loss):
     key = start(cluster)
     end_sessions(cluster, "TERM" if loss == "logout" else "KILL")

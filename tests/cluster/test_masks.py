@@ -7,6 +7,7 @@ import pytest
 from tests.cluster.test_alloc import alloc
 from tests.cluster.test_health import Card
 from tests.rig.cluster import GATE, GPU_FLAGS, TOOLS, seen
+from tests.variants import thorough, thorough_except
 
 pytestmark = pytest.mark.cluster(distinct="yes")
 unconfined = pytest.mark.cluster(constrain="no")
@@ -43,7 +44,7 @@ def test_env_prints_the_masks_that_suit_its_script(cluster):
 
 
 @anywhere
-@pytest.mark.parametrize("outer", ["", "aicrun exec --"])
+@pytest.mark.parametrize("outer", ["", thorough("aicrun exec --")])
 def test_a_mask_in_front_of_exec_picks_from_the_jobs_gpus(cluster, site, outer):
     script = """
         #!/bin/bash
@@ -71,7 +72,6 @@ CONFTEST = """
 """
 
 
-@pytest.mark.every_variant
 @anywhere
 def test_each_worker_of_pytest_has_one_gpu(cluster, site):
     cluster.write("bin/pytest", "#!/run/rig/venv/bin/python\nimport pytest\nraise SystemExit(pytest.main())")
@@ -111,9 +111,11 @@ def test_no_setting_and_no_unset_leads_to_a_neighbours_gpu(cluster):
     "line",
     [
         "ROCR_VISIBLE_DEVICES=$CUDA_VISIBLE_DEVICES env -u CUDA_VISIBLE_DEVICES hip-devices",
-        "env -i PATH=$PATH CUDA_VISIBLE_DEVICES=$CUDA_VISIBLE_DEVICES hip-devices",
-        "export HIP_VISIBLE_DEVICES=$CUDA_VISIBLE_DEVICES; for v in ROCR_VISIBLE_DEVICES; do unset $v; done; hip-devices",
-        "set -e; echo $((29500 + ${ROCR_VISIBLE_DEVICES%%,*})); hip-devices",
+        thorough("env -i PATH=$PATH CUDA_VISIBLE_DEVICES=$CUDA_VISIBLE_DEVICES hip-devices"),
+        thorough(
+            "export HIP_VISIBLE_DEVICES=$CUDA_VISIBLE_DEVICES; for v in ROCR_VISIBLE_DEVICES; do unset $v; done; hip-devices"
+        ),
+        thorough("set -e; echo $((29500 + ${ROCR_VISIBLE_DEVICES%%,*})); hip-devices"),
     ],
 )
 def test_a_script_may_move_a_mask_or_reckon_with_it(cluster, line):
@@ -223,14 +225,14 @@ def ranks(cluster, name, options, prefix="", ends="COMPLETED"):
     return [seen(cluster.read(node)) for node in ("node1", "node2")], job.output
 
 
-@pytest.mark.parametrize("name", LAUNCHERS)
+@pytest.mark.parametrize("name", thorough_except(LAUNCHERS, "mpich"))
 def test_ranks_on_another_node_have_their_gpus(cluster, name):
     found, output = ranks(cluster, name, "--gres=gpu:2")
     assert found == [cluster.gpus(3, 2), cluster.gpus(0, 2)] and "warning" not in output
 
 
 @unconfined
-@pytest.mark.parametrize("name", LAUNCHERS)
+@pytest.mark.parametrize("name", thorough_except(LAUNCHERS, "openmpi"))
 def test_unconfined_ranks_are_refused_with_advice_that_works(cluster, name):
     _, output = ranks(cluster, name, "--gres=gpu:2", ends="FAILED")
     assert "copies ROCR_VISIBLE_DEVICES to other nodes" in output and not cluster.path("node2").exists()

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.variants import thorough
 from tests.waiting import until
 
 EXEC = "aicrun exec --scheduler local --gpus 0"
@@ -18,12 +19,12 @@ def test_eight_runs_at_once_on_a_cold_mirror_of_a_shallow_clone(cluster):
 @pytest.mark.parametrize(
     "mishap",
     [
-        "find . -type f -delete",
-        "find . -type f ! -name .aicrun -delete",
-        "rm */.aicrun */git/HEAD",
-        "rm -f */git/objects/pack/*",
-        "rm -f */git/objects/pack/*.pack",
-        "rm -f $(ls -t */git/objects/pack/* | tail -2)",
+        thorough("find . -type f -delete"),
+        thorough("find . -type f ! -name .aicrun -delete"),
+        thorough("rm */.aicrun */git/HEAD"),
+        thorough("rm -f */git/objects/pack/*"),
+        thorough("rm -f */git/objects/pack/*.pack"),
+        thorough("rm -f $(ls -t */git/objects/pack/* | tail -2)"),
         "chmod u+w */git/objects/pack/*; truncate -s 20 */git/objects/pack/*.pack",
     ],
 )

@@ -5,6 +5,7 @@ import re
 import pytest
 
 from tests.rig.cluster import GATE, GPU_FLAGS, STUBBORN, TOOLS, seen
+from tests.variants import thorough
 from tests.waiting import until
 
 needs_compose = pytest.mark.skipif(not (TOOLS / "bin/docker-compose").exists(), reason="compose is not installed")
@@ -43,7 +44,8 @@ def stack(cluster, network, external="false"):
 
 
 @pytest.mark.parametrize(
-    "client, users", [("docker", ("ci", "ci")), ("docker", ("ci", "other")), ("/usr/bin/docker", ("other", "ci"))]
+    "client, users",
+    [thorough("docker", ("ci", "ci")), thorough("docker", ("ci", "other")), ("/usr/bin/docker", ("other", "ci"))],
 )
 def test_two_copies_of_a_script_use_the_same_names_and_never_meet(cluster, client, users):
     jobs = copies(
@@ -118,24 +120,26 @@ def test_two_stacks_with_a_named_network_do_not_share_it(cluster, client):
 @pytest.mark.parametrize(
     "start, named",
     [
-        (f"docker run -d --name server --network host -e JOB rig/busybox {SERVE}", "the host's network"),
+        thorough(f"docker run -d --name server --network host -e JOB rig/busybox {SERVE}", "the host's network"),
         (f"docker run -d -p 8000:8000 -e JOB rig/busybox {SERVE}", "port 8000/tcp"),
-        (f"/usr/bin/docker run --rm -d -p 127.0.0.1:8000:8000 -e JOB rig/busybox {SERVE} || true", "port 8000/tcp"),
-        (f"docker run -d --network host -e JOB rig/busybox {SERVE}", "the same detached command"),
-        (
+        thorough(
+            f"/usr/bin/docker run --rm -d -p 127.0.0.1:8000:8000 -e JOB rig/busybox {SERVE} || true", "port 8000/tcp"
+        ),
+        thorough(f"docker run -d --network host -e JOB rig/busybox {SERVE}", "the same detached command"),
+        thorough(
             f"for p in 8000 $((9000 + JOB)); do docker run -d --name s$p -p $p:80 rig/busybox {SERVE} || :; done",
             "port 8000",
         ),
-        ("docker network create --subnet 172.29.0.0/24 fixed", "its subnet"),
-        (
+        thorough("docker network create --subnet 172.29.0.0/24 fixed", "its subnet"),
+        thorough(
             f"docker network create own; docker network connect --alias api aic $(docker run -d --network own rig/busybox {SERVE})",
             "the name api",
         ),
-        pytest.param("/usr/bin/docker compose -f volume.yaml up -d", "the volume stack_data", marks=needs_compose),
-        pytest.param("docker compose up -d", "the host's network", marks=needs_compose),
-        pytest.param("docker compose -f unnamed.yaml up -d", "a container stack-cache-1", marks=needs_compose),
-        pytest.param("docker compose -f shared.yaml up -d", "the name cache on the network aic", marks=needs_compose),
-        pytest.param("AICRUN_GATE=0 aicrun exec -- docker compose up -d", "a container cache", marks=needs_compose),
+        thorough("/usr/bin/docker compose -f volume.yaml up -d", "the volume stack_data", marks=needs_compose),
+        thorough("docker compose up -d", "the host's network", marks=needs_compose),
+        thorough("docker compose -f unnamed.yaml up -d", "a container stack-cache-1", marks=needs_compose),
+        thorough("docker compose -f shared.yaml up -d", "the name cache on the network aic", marks=needs_compose),
+        thorough("AICRUN_GATE=0 aicrun exec -- docker compose up -d", "a container cache", marks=needs_compose),
     ],
 )
 def test_what_cannot_be_kept_apart_ends_the_second_job_with_75(cluster, start, named):
@@ -179,8 +183,8 @@ def test_reserved_ports_differ_and_let_copies_share_the_hosts_network(cluster):
 @pytest.mark.parametrize(
     "holder, user, named",
     [
-        ("busybox httpd -f -p 8000", "ci", r"pid \d+ \(busybox\) of ci in job {}"),
-        ("busybox httpd -f -p 8000", "other", "an unknown process of other, perhaps in job {}"),
+        thorough("busybox httpd -f -p 8000", "ci", r"pid \d+ \(busybox\) of ci in job {}"),
+        thorough("busybox httpd -f -p 8000", "other", "an unknown process of other, perhaps in job {}"),
         (
             "aicrun exec -- docker run --network host --name web rig/busybox httpd -f -p 8000",
             "other",
@@ -198,8 +202,8 @@ def test_an_address_in_use_is_diagnosed_with_its_holder(cluster, holder, user, n
         )
 
 
-@pytest.mark.parametrize("client, gate", [("docker", "false"), ("/usr/bin/docker", "true")])
-@pytest.mark.parametrize("unlabelled", ["warn", "refuse"])
+@pytest.mark.parametrize("client, gate", [thorough("docker", "false"), ("/usr/bin/docker", "true")])
+@pytest.mark.parametrize("unlabelled", [thorough("warn"), "refuse"])
 def test_a_script_that_stops_all_has_each_judged_alone(cluster, client, gate, unlabelled):
     cluster.neighbour(container=True)
     cluster.sh(f"docker run -d --name colleague rig/busybox {STUBBORN}; docker create --name old rig/busybox sleep 300")

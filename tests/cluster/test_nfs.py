@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.variants import thorough
 from tests.waiting import until
 
 
@@ -55,9 +56,13 @@ def test_results_are_collected_though_the_head_node_had_missed_them(cluster):
 @pytest.mark.parametrize(
     "script",
     [
-        "{run} rig/busybox sh -c 'mkdir /w/out/sub; touch /w/out/sub/f'",
-        "{run} rig/busybox sh -c 'cd /w/out; mkdir -p a/b sticky; touch a/b/f sticky/f; chmod 0 a/b a; chmod 1777 sticky'",
-        "{run} rig/busybox mkdir -m 777 /w/out/a; {run} -u 1234 rig/busybox mkdir -p /w/out/a/b/c; {run} rig/busybox chmod 700 /w/out/a",
+        thorough("{run} rig/busybox sh -c 'mkdir /w/out/sub; touch /w/out/sub/f'"),
+        thorough(
+            "{run} rig/busybox sh -c 'cd /w/out; mkdir -p a/b sticky; touch a/b/f sticky/f; chmod 0 a/b a; chmod 1777 sticky'"
+        ),
+        thorough(
+            "{run} rig/busybox mkdir -m 777 /w/out/a; {run} -u 1234 rig/busybox mkdir -p /w/out/a/b/c; {run} rig/busybox chmod 700 /w/out/a"
+        ),
         "{run} rig/busybox mkdir -p /w/out/a/b; chmod 500 out",
     ],
     ids=["plain", "closed-and-sticky", "two-users", "behind-our-own"],

@@ -5,6 +5,7 @@ import re
 import pytest
 
 from tests.rig.cluster import GATE, GPU_FLAGS, SITE, SOURCE, seen
+from tests.variants import thorough, thorough_except
 from tests.waiting import until
 
 FILL = "cat /dev/zero >{0}/fill 2>&- || true"
@@ -66,9 +67,8 @@ CHANGES = {
 }
 
 
-@pytest.mark.parametrize("change", CHANGES)
-@pytest.mark.parametrize("verb", ["srun --gpus 1 {} exec", "{} submit --gpus 1"])
-@pytest.mark.slow
+@pytest.mark.parametrize("change", thorough_except(CHANGES, "upgraded"))
+@pytest.mark.parametrize("verb", ["srun --gpus 1 {} exec", thorough("{} submit --gpus 1")])
 def test_the_installation_changes_under_a_run(cluster, venv, verb, change):
     repo, _ = cluster.repository({"file": ""})
     script = f"set -f; {CHANGES[change].format(venv)}; docker run {GPU_FLAGS} rig/rocm hsa-agents; sleep 300 & echo HIP out of memory; exit 3"
@@ -125,7 +125,14 @@ def test_a_tree_that_cannot_go_stops_costing_later_runs(cluster):
 
 
 @pytest.mark.parametrize(
-    "files", ["jobs/*", "worktree.json", "execs/*/progress.json", "execs/*/engines/*", "sessions/1.json"]
+    "files",
+    [
+        "jobs/*",
+        thorough("worktree.json"),
+        thorough("execs/*/progress.json"),
+        thorough("execs/*/engines/*"),
+        thorough("sessions/1.json"),
+    ],
 )
 def test_a_damaged_file_changes_no_verdict_and_hides_nothing(cluster, files):
     repo, _ = cluster.repository({"file": ""})
@@ -144,10 +151,10 @@ def test_a_job_whose_record_is_damaged_is_still_cancelled(cluster):
     assert not cluster.leftovers()
 
 
-@pytest.mark.parametrize("verb", ["exec --scheduler local", "submit", "run"])
+@pytest.mark.parametrize("verb", ["exec --scheduler local", thorough("submit"), thorough("run")])
 @pytest.mark.parametrize(
     "surroundings",
-    ["exec <&- >&-", 'ulimit -n 2048; for n in $(seq 3 1100); do eval "exec $n</dev/null"; done'],
+    ["exec <&- >&-", thorough('ulimit -n 2048; for n in $(seq 3 1100); do eval "exec $n</dev/null"; done')],
     ids=["closed streams", "1,100 descriptors"],
 )
 def test_odd_surroundings(cluster, verb, surroundings):
@@ -169,9 +176,9 @@ def test_a_deleted_working_directory(cluster):
     "line",
     [
         "AICRUN_CONFIG=/dev/zero aicrun exec -- true",
-        "aicrun run -- sbatch /dev/zero",
-        "aicrun run -- sh -c 'sbatch </dev/zero'",
-        "aicrun run -- bash -c 'docker run --env-file <(yes) rig/busybox'",
+        thorough("aicrun run -- sbatch /dev/zero"),
+        thorough("aicrun run -- sh -c 'sbatch </dev/zero'"),
+        thorough("aicrun run -- bash -c 'docker run --env-file <(yes) rig/busybox'"),
     ],
 )
 def test_input_without_end_is_refused(cluster, line):

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.rig.cluster import EXEC_AND_WATCHDOG, GATE, seen
+from tests.variants import thorough
 
 LOCAL = "export AICRUN_SCHEDULER=local;"
 
@@ -63,7 +64,12 @@ def test_waiters_are_served_in_order_and_one_that_is_stopped_is_passed_over(clus
 
 
 @pytest.mark.parametrize(
-    "line", ["aicrun exec --queue-timeout 1", "AICRUN_QUEUE_TIMEOUT=1 aicrun exec", "aicrun submit --queue-timeout 1"]
+    "line",
+    [
+        "aicrun exec --queue-timeout 1",
+        thorough("AICRUN_QUEUE_TIMEOUT=1 aicrun exec"),
+        thorough("aicrun submit --queue-timeout 1"),
+    ],
 )
 def test_the_queue_timeout_applies(cluster, line):
     hold(cluster)

@@ -4,6 +4,7 @@ import pytest
 
 from tests.cluster.test_allocation import sections
 from tests.rig.cluster import GPU_FLAGS, seen
+from tests.variants import thorough
 
 pytestmark = [
     pytest.mark.cluster(slurm_extra="PrivateData=nodes", gres_order="autodetect"),
@@ -11,7 +12,6 @@ pytestmark = [
 ]
 
 
-@pytest.mark.slow
 def test_a_script_and_its_steps_get_their_gpus_and_no_core_file(cluster, traits):
     cluster.neighbour()
     cluster.write("task.sh", "#!/bin/sh\naicrun exec -- hsa-agents >task$SLURM_PROCID\n")
@@ -31,7 +31,7 @@ def test_a_script_and_its_steps_get_their_gpus_and_no_core_file(cluster, traits)
     assert not list(cluster.path("").glob("core*"))
 
 
-@pytest.mark.parametrize("count", [0, 3, 8])
+@pytest.mark.parametrize("count", [thorough(0), 3, thorough(8)])
 def test_submit_works_from_no_gpu_to_the_whole_node(cluster, traits, count):
     wanted = f"--gres=gpu:{count}" if count else ""
     output = cluster.sh(f"SLURM_JOB_GPUS=7 aicrun submit {wanted} -w node1 -- hsa-agents")
@@ -42,10 +42,10 @@ def test_submit_works_from_no_gpu_to_the_whole_node(cluster, traits, count):
     "start",
     [
         "SLURM_JOB_GPUS=0,1",
-        "export SLURM_JOB_GPUS=0,1; exec",
-        "unset SLURM_JOB_GPUS; exec",
-        "srun env SLURM_STEP_GPUS=0,1",
-        "srun bash -c 'SLURM_STEP_GPUS=0,1 exec bash -c \"$*; exit\"' bash",
+        thorough("export SLURM_JOB_GPUS=0,1; exec"),
+        thorough("unset SLURM_JOB_GPUS; exec"),
+        thorough("srun env SLURM_STEP_GPUS=0,1"),
+        thorough("srun bash -c 'SLURM_STEP_GPUS=0,1 exec bash -c \"$*; exit\"' bash"),
     ],
 )
 def test_a_variable_that_the_script_has_changed_gives_its_own_gpus_or_a_refusal(cluster, traits, start):
@@ -66,7 +66,6 @@ def test_a_snapshot_replays(cluster, traits):
     assert cluster.json("aicrun gpus --json --snapshot node.json") == cluster.json("cat live")
 
 
-@pytest.mark.slow
 def test_a_broken_node_is_avoided_unless_the_other_is_down(cluster, traits):
     fault = "sh -c 'echo CUDA error: uncorrectable ECC error encountered; exit 1'"
     for _ in range(3):

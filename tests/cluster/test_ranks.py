@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.rig.cluster import STUBBORN, TOOLS, seen
+from tests.variants import thorough
 from tests.waiting import until
 
 TORCH = Path(f"{TOOLS}-torch")
@@ -115,7 +116,13 @@ def test_a_gpu_that_breaks_under_a_hanging_rank_outweighs_the_time_out_on_the_ot
 
 
 @pytest.mark.parametrize(
-    ("options", "total"), [("--gpus 16", 16), ("--gpus-per-task 1 --ntasks 4", 4), ("--exclusive", 16), ("--gpus 4", 4)]
+    ("options", "total"),
+    [
+        ("--gpus 16", 16),
+        thorough("--gpus-per-task 1 --ntasks 4", 4),
+        thorough("--exclusive", 16),
+        thorough("--gpus 4", 4),
+    ],
 )
 def test_the_ranks_have_all_of_the_jobs_gpus_however_they_were_asked_for(cluster, options, total):
     output = cluster.sh(f"aicrun submit -N2 {options} --per-node --in-image rig/rocm -- hsa-agents")

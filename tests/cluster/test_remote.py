@@ -8,12 +8,16 @@ import pytest
 from tests.leaks import files_holding
 from tests.rig.cluster import STUBBORN, seen
 from tests.rig.runner import Runner
+from tests.variants import thorough, thorough_except
 from tests.waiting import until
 
 COUNTER = 'python3 -uc \'import itertools, os, time\nfor n in itertools.count():\n  print(n, 500 * "x"); time.sleep(0.002)\n  if os.path.exists("{}/go"): print("last", n); exit(5)\''
 
 
-@pytest.fixture(params=["openssh", "paramiko"])
+both_transports = pytest.mark.parametrize("runner", ["openssh", "paramiko"], indirect=True)
+
+
+@pytest.fixture(params=["openssh", thorough("paramiko")])
 def runner(request, cluster):
     return Runner(cluster, request.param)
 
@@ -28,7 +32,6 @@ def assert_every_line_once(output):
     assert lines == [f"{n} {500 * 'x'}" for n in range(int(last.split()[1]) + 1)]
 
 
-@pytest.mark.slow
 def test_it_ships_itself_once_and_the_shims_and_guard_work_from_there(cluster, runner):
     cluster.neighbour()
     script = "docker run --rm --device /dev/dri rig/rocm hsa-agents; docker ps; aicrun gpus"
@@ -52,6 +55,7 @@ def test_arguments_arrive_unchanged(cluster, runner):
         assert json.loads(runner.sh(f"bash call {verb}")) == [*arguments, "\udcff"]
 
 
+@both_transports
 def test_a_forwarded_value_is_in_no_argument_list_record_or_log(cluster, runner):
     cluster.write("secret", "swordfish with\nlines")
     run = runner.spawn(
@@ -62,6 +66,7 @@ def test_a_forwarded_value_is_in_no_argument_list_record_or_log(cluster, runner)
     assert files_holding("swordfish", cluster.path(cluster.state)) == []
 
 
+@both_transports
 def test_collect_brings_files_back_also_on_failure(cluster, runner):
     repo, commit = cluster.repository(
         {"test.sh": "#!/bin/sh\nmkdir -p out/deep; echo report >out/deep/a.xml; ln -s /etc/passwd out/b.xml; exit 1"}
@@ -72,7 +77,8 @@ def test_collect_brings_files_back_also_on_failure(cluster, runner):
     cluster.assert_nothing_left()
 
 
-@pytest.mark.parametrize("fault", ["USR1", "USR2"], ids=["cut", "stalled"])
+@pytest.mark.parametrize("fault", ["USR1", thorough("USR2")], ids=["cut", "stalled"])
+@both_transports
 def test_a_broken_connection_loses_and_repeats_no_byte(cluster, runner, fault):
     relay = runner.proxy()
     run = runner.spawn(f"AICRUN_SSH_TIMEOUT=4 exec aicrun submit --host head -- {COUNTER.format(cluster.cwd)}")
@@ -86,7 +92,6 @@ def test_a_broken_connection_loses_and_repeats_no_byte(cluster, runner, fault):
     assert_every_line_once(run.stdout)
 
 
-@pytest.mark.slow
 def test_a_reconnect_adopts_a_run_whose_session_died(cluster, runner):
     run = runner.spawn(f"exec aicrun submit --host head -- {COUNTER.format(cluster.cwd)}")
     run.await_output("100 x")
@@ -97,7 +102,6 @@ def test_a_reconnect_adopts_a_run_whose_session_died(cluster, runner):
     assert_every_line_once(run.stdout)
 
 
-@pytest.mark.slow
 def test_outside_ci_a_run_outlives_its_client_and_logs_gets_back_in(cluster, runner):
     run = runner.spawn(f"exec aicrun submit --host head -- {COUNTER.format(cluster.cwd)}")
     run.await_output("100 x")
@@ -109,7 +113,6 @@ def test_outside_ci_a_run_outlives_its_client_and_logs_gets_back_in(cluster, run
     assert_every_line_once(reader.stdout)
 
 
-@pytest.mark.slow
 def test_a_runner_that_vanishes_loses_its_lease(cluster, runner):
     relay = runner.proxy()
     settings = "AICRUN_SSH_TIMEOUT=3 AICRUN_RECONNECT_TIMEOUT=1"
@@ -126,7 +129,6 @@ def test_a_runner_that_vanishes_loses_its_lease(cluster, runner):
     assert "nothing was heard from the runner" in cluster.sh(f"aicrun status {run.key}")
 
 
-@pytest.mark.slow
 def test_the_other_commands_work_from_afar(cluster, runner):
     key = runner.sh("aicrun submit --host head --detach -- sleep 300").strip()
     [job] = json.loads(runner.sh(f"aicrun status --host head --json {key}"))["runs"][0]["jobs"]
@@ -150,6 +152,7 @@ def test_a_noisy_login_and_a_c_shell(cluster, runner):
     assert runner.sh("aicrun submit --host head -- echo only this") == "only this\n"
 
 
+@both_transports
 def test_a_jump_host_from_an_included_configuration(cluster, runner):
     cluster.write(
         "hosts",
@@ -178,13 +181,16 @@ def jump(cluster, runner, route, known, everywhere=""):
     return runner.run(f"{settings} aicrun status --host inner")
 
 
-@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("route", thorough_except(ROUTES, "nested"))
 def test_jump_hosts_are_known_from_the_variable_and_from_the_global_file(cluster, runner, route):
     done = jump(cluster, runner, ROUTES[route], "inner,first", f"GlobalKnownHostsFile {cluster.cwd}/global")
     assert done.returncode == 0, done.stderr
 
 
-@pytest.mark.parametrize(("route", "known"), [("one", "inner"), ("listed", "inner,second"), ("nested", "inner,first")])
+@pytest.mark.parametrize(
+    ("route", "known"), [thorough("one", "inner"), thorough("listed", "inner,second"), ("nested", "inner,first")]
+)
+@both_transports
 def test_an_unknown_jump_host_is_refused_whatever_the_configuration_says(cluster, runner, route, known):
     done = jump(cluster, runner, ROUTES[route], known, "StrictHostKeyChecking no")
     assert done.returncode == 1 and "Host key verification failed" in done.stderr, done.stderr
@@ -229,7 +235,6 @@ def python_with_a_fault(cluster, fault):
     return f"AICRUN_REMOTE_PYTHON={cluster.write('faulty-python', script)}"
 
 
-@pytest.mark.slow
 def test_a_slow_file_server_is_not_taken_for_silence(cluster, runner):
     python = python_with_a_fault(cluster, "time.sleep(0.03)")
     runner.sh(f"{python} AICRUN_SSH_TIMEOUT=4 aicrun status --host head")
@@ -262,11 +267,12 @@ def test_jobs_work_from_the_state_directory_that_the_head_node_names(cluster):
     ("setup", "code", "words"),
     [
         ("StrictHostKeyChecking no\nUserKnownHostsFile /dev/null\nUser ci", 125, "Host key verification failed"),
-        ("UserKnownHostsFile wrong_key\nUser ci", 125, "Host key"),
-        ("User root", 125, "Permission denied|Authentication failed"),
+        thorough("UserKnownHostsFile wrong_key\nUser ci", 125, "Host key"),
+        thorough("User root", 125, "Permission denied|Authentication failed"),
         ("Port 9", 75, "Connection refused"),
     ],
 )
+@both_transports
 def test_sshs_own_error_is_shown(cluster, runner, setup, code, words):
     cluster.write("config", setup + "\n", mode=0o644)
     cluster.write("wrong_key", "head " + (cluster.dir / "ssh/id.pub").read_text(), mode=0o644)

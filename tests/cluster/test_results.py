@@ -5,6 +5,7 @@ import re
 import pytest
 
 from tests.rig.runner import Runner
+from tests.variants import thorough
 
 CI = "GITHUB_RUN_ID=7 GITHUB_REPOSITORY=a/b"
 
@@ -56,8 +57,10 @@ def test_what_cannot_be_read_or_saved_fails_a_run_over_ssh(cluster):
     "line",
     [
         "aicrun submit --export=NONE --send app -- sh -ec './look; srun ./look'",
-        "aicrun run --send app -- sbatch --export=NONE --wait look",
-        "key=$(aicrun alloc --send app); aicrun step --in $key -- ./look; code=$?; aicrun cleanup --run $key; exit $code",
+        thorough("aicrun run --send app -- sbatch --export=NONE --wait look"),
+        thorough(
+            "key=$(aicrun alloc --send app); aicrun step --in $key -- ./look; code=$?; aicrun cleanup --run $key; exit $code"
+        ),
     ],
     ids=["job and task", "job of a run", "step"],
 )

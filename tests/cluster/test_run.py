@@ -5,6 +5,7 @@ import re
 import pytest
 
 from tests.rig.cluster import GPU_FLAGS, STUBBORN, seen
+from tests.variants import thorough
 from tests.waiting import until
 
 pytestmark = pytest.mark.also_on_nfs
@@ -16,9 +17,9 @@ TWO = "--gres=gpu:2 -w node1"
     ("line", "prints"),
     [
         ("sbatch job.sh 'an argument'", r"Submitted batch job \d+\n"),
-        ("sbatch --parsable <job.sh", r"\d+\n"),
-        (f"sbatch -Q {TWO} -o out --wrap '{LIST}'", ""),
-        ("sbatch --wait job.sh", r"Submitted batch job \d+\n"),
+        thorough("sbatch --parsable <job.sh", r"\d+\n"),
+        thorough(f"sbatch -Q {TWO} -o out --wrap '{LIST}'", ""),
+        thorough("sbatch --wait job.sh", r"Submitted batch job \d+\n"),
         (f"srun -Q {TWO} {LIST} >out", ""),
         (f"salloc -Q {TWO} srun sh -c '{LIST}' >out", ""),
     ],

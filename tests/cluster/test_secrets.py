@@ -5,6 +5,7 @@ import re
 import pytest
 
 from tests.leaks import files_holding
+from tests.variants import thorough
 
 SECRET = "hunter2hunter2"
 
@@ -18,10 +19,10 @@ def holders(cluster):
     "line",
     [
         "VALUE={} aicrun submit --gpus 1 --env VALUE -- ./test.sh",
-        "VALUE={} aicrun run --env VALUE -- sbatch --gpus 1 test.sh",
-        "HF_TOKEN={} sbatch --wait --gpus 1 --wrap 'aicrun exec -- ./test.sh'",
-        "aicrun submit --gpus 1 -- env HF_TOKEN={} ./test.sh",
-        "aicrun run -- sbatch --gpus 1 --wrap 'export HF_TOKEN={}; ./test.sh'",
+        thorough("VALUE={} aicrun run --env VALUE -- sbatch --gpus 1 test.sh"),
+        thorough("HF_TOKEN={} sbatch --wait --gpus 1 --wrap 'aicrun exec -- ./test.sh'"),
+        thorough("aicrun submit --gpus 1 -- env HF_TOKEN={} ./test.sh"),
+        thorough("aicrun run -- sbatch --gpus 1 --wrap 'export HF_TOKEN={}; ./test.sh'"),
     ],
 )
 def test_a_secret_in_a_matched_line_is_masked(cluster, line):
@@ -34,11 +35,11 @@ def test_a_secret_in_a_matched_line_is_masked(cluster, line):
     "line",
     [
         "aicrun submit -- job.sh",
-        "aicrun run -- sbatch job.sh",
-        f"aicrun submit --export=ALL,word={SECRET} -- true",
-        f"aicrun run -- sbatch --export=ALL,word={SECRET} --wrap true",
-        f"VALUE={SECRET} aicrun submit --env VALUE -- true {SECRET}",
-        f"AICRUN_NOTIFY_COMMAND='curl {SECRET}' aicrun submit -- srun true",
+        thorough("aicrun run -- sbatch job.sh"),
+        thorough(f"aicrun submit --export=ALL,word={SECRET} -- true"),
+        thorough(f"aicrun run -- sbatch --export=ALL,word={SECRET} --wrap true"),
+        thorough(f"VALUE={SECRET} aicrun submit --env VALUE -- true {SECRET}"),
+        thorough(f"AICRUN_NOTIFY_COMMAND='curl {SECRET}' aicrun submit -- srun true"),
     ],
 )
 def test_a_closed_record_holds_no_secret(cluster, line):

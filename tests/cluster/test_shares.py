@@ -3,6 +3,7 @@
 import pytest
 
 from tests.rig.cluster import TOOLS, seen
+from tests.variants import thorough
 
 SHOW = "sh -c 'cd /sys/fs/cgroup; echo got $(cat cpuset/cpuset.cpus cpuset/cpuset.mems memory/memory.limit_in_bytes)'"
 MIB = 1 << 20
@@ -14,7 +15,9 @@ def got(output):
     return [line.split()[1:] for line in output.splitlines() if line.startswith("got ")]
 
 
-@pytest.mark.parametrize("client", ["docker", "/usr/bin/docker", "AICRUN_GATE=0 aicrun exec -- docker"])
+@pytest.mark.parametrize(
+    "client", ["docker", thorough("/usr/bin/docker"), thorough("AICRUN_GATE=0 aicrun exec -- docker")]
+)
 def test_a_container_gets_the_jobs_share_and_never_more_than_it_asked_for(cluster, client):
     asks = {"": 100, "-m 50m": 50, "-m 1g --memory-reservation 500m --cpuset-cpus 0-1": 100, "--cpuset-cpus 77": 100}
     cluster.write("script", "\n".join(f"{client} run --rm {ask} rig/busybox {SHOW}" for ask in asks))

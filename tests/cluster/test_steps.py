@@ -5,6 +5,7 @@ import os
 import pytest
 
 from tests.rig.cluster import GATE, GPU_FLAGS, STUBBORN, seen
+from tests.variants import thorough, thorough_except
 from tests.waiting import until
 
 START = f"docker run -d --name server-$(hostname) {GPU_FLAGS} rig/rocm sleep 3000"
@@ -32,8 +33,7 @@ def start(cluster, kind):
     return run
 
 
-@pytest.mark.parametrize("kind", JOBS)
-@pytest.mark.slow
+@pytest.mark.parametrize("kind", thorough_except(JOBS, "submit"))
 def test_later_steps_find_them_and_nobody_takes_them_for_orphans(cluster, kind):
     cluster.neighbour(container=True)
     start(cluster, kind)
@@ -47,8 +47,7 @@ def test_later_steps_find_them_and_nobody_takes_them_for_orphans(cluster, kind):
     assert [seen(cluster.read(node)) for node in ("node1", "node2")] == [cluster.gpus(3, 2), cluster.gpus(0, 2)]
 
 
-@pytest.mark.parametrize("kind", ["submit", "sbatch", "salloc"])
-@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["submit", thorough("sbatch"), thorough("salloc")])
 def test_they_go_when_the_job_is_killed_between_steps(cluster, kind):
     cluster.neighbour(container=True)
     start(cluster, kind)

@@ -3,9 +3,10 @@
 import pytest
 
 from tests.rig.cluster import GATE, STUBBORN
+from tests.variants import thorough
 
 ON_NODE = "--gres=gpu:1 -w node1"
-CLIENTS = [("docker", "true"), ("/usr/bin/docker", "true"), ("docker", "false")]
+CLIENTS = [thorough("docker", "true"), ("/usr/bin/docker", "true"), thorough("docker", "false")]
 THEIRS = f"""
     docker run -d --name service -e WHO=colleague rig/busybox {STUBBORN}
     docker create --name stopped rig/busybox true; docker network create their-net
@@ -32,7 +33,6 @@ def everything(cluster):
     return sorted(cluster.sh(EVERYTHING).splitlines())
 
 
-@pytest.mark.every_variant
 @pytest.mark.parametrize(("client", "gate"), CLIENTS)
 def test_prunes_and_removals_take_the_jobs_own_and_pass(cluster, client, gate):
     cluster.sh(THEIRS, "other")

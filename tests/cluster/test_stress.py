@@ -3,15 +3,15 @@
 import pytest
 
 from tests import chaos, demo
+from tests.variants import thorough_except
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", thorough_except(range(10), 0))
 def test_chaos(cluster, seed):
     assert chaos.random_trial(cluster, seed)
 
 
-@pytest.mark.parametrize("number", range(3, 30, 5))
-@pytest.mark.slow
+@pytest.mark.parametrize("number", thorough_except(range(3, 30, 5), 13))
 def test_a_kill_at_a_write_ahead_point(cluster, number):
     assert chaos.write_ahead_trial(cluster, number)
 

@@ -6,6 +6,7 @@ import re
 import pytest
 
 from tests.rig.cluster import STUBBORN, seen
+from tests.variants import thorough
 
 pytestmark = pytest.mark.also_on_nfs
 SLEEPER = "sh -c 'echo started; exec sleep 300'"
@@ -54,10 +55,10 @@ def test_a_batch_scripts_directives_count_and_its_own_output_file_is_followed(cl
     ("arguments", "code", "reason"),
     [
         ("-- sh -c 'exit 3'", 3, "the command exited 3"),
-        ("-- sh -c 'exit 75'", 75, "the command exited 75"),
-        ("-- sh -c 'kill -SEGV $$'", 139, "ended by SIGSEGV"),
-        ("-- no-such-program", 127, "command not found"),
-        ("-- /etc/passwd", 126, "Permission denied"),
+        thorough("-- sh -c 'exit 75'", 75, "the command exited 75"),
+        thorough("-- sh -c 'kill -SEGV $$'", 139, "ended by SIGSEGV"),
+        thorough("-- no-such-program", 127, "command not found"),
+        thorough("-- /etc/passwd", 126, "Permission denied"),
         ("--timeout 0.3 -- sleep 300", 124, "its --timeout"),
     ],
 )
@@ -101,7 +102,9 @@ def test_a_job_cancelled_while_running_is_no_success_even_if_its_command_exits_0
     cluster.assert_nothing_left()
 
 
-@pytest.mark.parametrize(("signal", "code"), [("INT", 130), ("TERM", 143), ("HUP", 129), ("KILL", None)])
+@pytest.mark.parametrize(
+    ("signal", "code"), [thorough("INT", 130), ("TERM", 143), thorough("HUP", 129), ("KILL", None)]
+)
 def test_a_signal_to_submit_ends_job_container_and_worktree(cluster, signal, code):
     cluster.neighbour(container=True)
     repo, _ = cluster.repository({"file": ""})
@@ -154,8 +157,7 @@ def test_preemption_is_75(cluster):
     assert run.wait() == 75 and "preempted" in run.stderr
 
 
-@pytest.mark.parametrize("output", ["", "-o own.log"])
-@pytest.mark.slow
+@pytest.mark.parametrize("output", ["", thorough("-o own.log")])
 def test_a_requeued_job_is_followed_to_its_last_attempt(cluster, output):
     run = cluster.spawn(
         f"exec aicrun submit --requeue {output} -- sh -c 'echo attempt ${{SLURM_RESTART_COUNT:-0}}; [ $SLURM_RESTART_COUNT ] || exec sleep 300'"

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.variants import thorough
 from tests.waiting import until
 
 GATED = "sh -c 'echo ran >>runs; echo started; until [ -e go ]; do sleep 0.05; done; echo done; exit $0'"
@@ -55,7 +56,7 @@ def test_a_real_controller_restart_loses_nothing(cluster):
     assert run.wait() == 5
 
 
-@pytest.mark.parametrize(("exits", "accounting", "code"), [(3, False, 3), (0, False, 75), (0, True, 0)])
+@pytest.mark.parametrize(("exits", "accounting", "code"), [thorough(3, False, 3), (0, False, 75), (0, True, 0)])
 def test_a_purged_job_passes_only_if_accounting_confirms_it(cluster, exits, accounting, code):
     purging = cluster.wrap(
         "scontrol", "[ -e runs ] && { echo 'slurm_load_jobs error: Invalid job id specified' >&2; exit 1; }"
@@ -70,7 +71,8 @@ def test_a_purged_job_passes_only_if_accounting_confirms_it(cluster, exits, acco
 
 
 @pytest.mark.parametrize(
-    ("state", "code"), [("OUT_OF_MEMORY", 137), ("FAILED", 75), ("BOOT_FAIL", 75), ("DEADLINE", 124)]
+    ("state", "code"),
+    [("OUT_OF_MEMORY", 137), thorough("FAILED", 75), thorough("BOOT_FAIL", 75), thorough("DEADLINE", 124)],
 )
 def test_the_schedulers_failure_beats_a_command_that_exited_0(cluster, state, code):
     lying = cluster.wrap("scontrol", f'$real "$@" | sed s/JobState=COMPLETED/JobState={state}/; exit')

@@ -6,6 +6,7 @@ import pytest
 
 from tests.cluster.test_images import REGISTRY, registry  # noqa: F401
 from tests.rig.cluster import EXEC_AND_WATCHDOG, TOOLS
+from tests.variants import thorough
 from tests.waiting import until
 
 PYTHON = "/run/rig/venv/bin/python"
@@ -118,9 +119,9 @@ def test_every_use_of_a_tag_means_the_jobs_image(cluster):
     ("client", "gate", "build"),
     [
         pytest.param("docker", "true", "docker buildx build -q", marks=NEEDS_PLUGINS),
-        ("docker", "true", f"env {CLASSIC}"),
-        ("docker", "false", f"env {CLASSIC}"),
-        ("podman", "true", "podman build -q"),
+        thorough("docker", "true", f"env {CLASSIC}"),
+        thorough("docker", "false", f"env {CLASSIC}"),
+        thorough("podman", "true", "podman build -q"),
     ],
 )
 def test_jobs_in_step_each_build_on_their_own_base(cluster, client, gate, build):
@@ -212,7 +213,7 @@ def test_what_only_newer_engines_can_do_with_images(cluster):
     cluster.assert_nothing_left()
 
 
-@pytest.mark.parametrize("ending", ["by itself", "killed with its guard", "killed"])
+@pytest.mark.parametrize("ending", [thorough("by itself"), thorough("killed with its guard"), "killed"])
 def test_pins_last_from_exec_to_exec_and_go_with_the_job(cluster, ending):
     lines = [f"aicrun exec -- env {CLASSIC} -t app ours", "echo built; await go", "aicrun exec -- docker run --rm app"]
     job = cluster.sbatch("\n".join([AWAIT, *lines, "await done"]), "-w node1").await_output("built")
@@ -264,7 +265,6 @@ def test_a_build_fails_if_a_stranger_takes_its_base_and_a_killed_exec_leaves_no_
 
 
 @pytest.mark.parametrize("gate", ["true", "false"])
-@pytest.mark.every_variant
 def test_rmi_and_prunes_free_only_what_is_the_jobs(cluster, gate):
     cluster.write("colleague/Dockerfile", "FROM rig/busybox\nCOPY Dockerfile /\n")
     dangling = cluster.sh("DOCKER_BUILDKIT=1 /usr/bin/docker build -q colleague", "other").strip()

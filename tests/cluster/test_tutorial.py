@@ -8,6 +8,7 @@ import yaml
 from tests import transcripts
 from tests.rig.cluster import ROOT
 from tests.rig.runner import Runner
+from tests.variants import thorough_except
 
 TUTORIAL = ROOT / "docs/tutorial.md"
 OTHERS = [page for page in sorted((ROOT / "docs").rglob("*.md")) if page != TUTORIAL and transcripts.commands(page)]
@@ -44,7 +45,7 @@ def test_the_tutorial_from_ci(cluster, follow):
     cluster.assert_nothing_left()
 
 
-@pytest.mark.parametrize("page", OTHERS, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", thorough_except(OTHERS, ROOT / "docs/gpus.md"), ids=lambda page: page.name)
 def test_the_output_on_the_other_pages(cluster, follow, page):
     for place in dict.fromkeys(typed.place for typed in transcripts.commands(page)):
         follow(page, place)

@@ -5,6 +5,7 @@ import re
 import pytest
 
 from tests.rig.cluster import GATE
+from tests.variants import thorough
 from tests.waiting import until
 
 
@@ -12,10 +13,10 @@ from tests.waiting import until
     ("flags", "says"),
     [
         ("--gpus 9", "Requested node configuration is not available"),
-        ("--mem 900G", "Memory specification can not be satisfied"),
-        ("--gpus mi300:1", "Requested node configuration is not available"),
-        ("-p interconnect", "invalid partition specified: interconnect"),
-        ("-p temporary-timeout", "invalid partition specified"),
+        thorough("--mem 900G", "Memory specification can not be satisfied"),
+        thorough("--gpus mi300:1", "Requested node configuration is not available"),
+        thorough("-p interconnect", "invalid partition specified: interconnect"),
+        thorough("-p temporary-timeout", "invalid partition specified"),
     ],
 )
 def test_a_rejection_is_125_in_the_schedulers_words(cluster, flags, says):
@@ -30,7 +31,7 @@ def test_a_rejected_heterogeneous_job(cluster):
     assert done.returncode == 125 and "rejected the job" in done.stderr, done.stderr
 
 
-@pytest.mark.parametrize("end", ["exit 1", "exit 0", "echo 0; exit 1"])
+@pytest.mark.parametrize("end", ["exit 1", thorough("exit 0"), thorough("echo 0; exit 1")])
 def test_all_that_a_sites_wrapper_says_is_shown(cluster, end):
     wrapper = cluster.wrap(
         "sbatch", f"echo Ask for an account; seq 2000 >&2; echo 'cannot connect to your budget' >&2; {end}"
@@ -64,7 +65,8 @@ def test_the_folder_of_a_log_is_made_or_named(cluster):
 
 
 @pytest.mark.parametrize(
-    "line", ["run {} -- sbatch --wrap", "run {} -- sbatch --wait --wrap", "submit {} -o out -- sh -c"]
+    "line",
+    ["run {} -- sbatch --wrap", thorough("run {} -- sbatch --wait --wrap"), thorough("submit {} -o out -- sh -c")],
 )
 def test_a_failed_jobs_last_lines_are_shown_and_its_log_stays(cluster, line):
     repo, _ = cluster.repository({"file": ""})
@@ -81,7 +83,12 @@ def test_no_log_is_named_for_a_job_that_never_had_one(cluster):
 
 
 @pytest.mark.parametrize(
-    "line", ["submit -N2 --gres=gpu:1 -- srun", "submit -N2 --gres=gpu:1 -- srun -K", "run -- srun -N2 --gres=gpu:1"]
+    "line",
+    [
+        "submit -N2 --gres=gpu:1 -- srun",
+        thorough("submit -N2 --gres=gpu:1 -- srun -K"),
+        thorough("run -- srun -N2 --gres=gpu:1"),
+    ],
 )
 def test_the_node_of_the_rank_that_failed_is_named(cluster, line):
     cluster.neighbour()

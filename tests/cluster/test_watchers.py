@@ -7,6 +7,7 @@ import pytest
 
 from aicrun.containers.helpers import IMAGE as GUARD_IMAGE
 from tests.rig.cluster import EXEC_AND_WATCHDOG, GATE, STUBBORN
+from tests.variants import thorough
 from tests.waiting import until
 
 SERVER = f"docker run -d --name payload rig/busybox {STUBBORN}"
@@ -37,8 +38,10 @@ def await_new_guard(cluster, old):
     )
 
 
-@pytest.mark.parametrize("shape", ["script", "detached"])
-@pytest.mark.parametrize("loss", ["a neighbour removes it", "the engine restarts", "its client is killed"])
+@pytest.mark.parametrize("shape", ["script", thorough("detached")])
+@pytest.mark.parametrize(
+    "loss", [thorough("a neighbour removes it"), "the engine restarts", thorough("its client is killed")]
+)
 def test_a_lost_guard_is_replaced(cluster, shape, loss):
     job, old = start(cluster, shape), cluster.guards()
     if "neighbour" in loss:
@@ -55,10 +58,14 @@ def test_a_lost_guard_is_replaced(cluster, shape, loss):
 
 @pytest.mark.parametrize(
     "prefix",
-    ["", "sudo -E unshare --pid --fork --mount-proc setpriv --reuid ci --regid ci --init-groups env PATH=$PATH"],
+    [
+        "",
+        thorough(
+            "sudo -E unshare --pid --fork --mount-proc setpriv --reuid ci --regid ci --init-groups env PATH=$PATH"
+        ),
+    ],
     ids=["plain", "own PID namespace"],
 )
-@pytest.mark.slow
 def test_a_guard_without_its_client_spares_a_live_run_and_still_sees_its_end(cluster, prefix):
     refusing = cluster.wrap(
         "docker",
@@ -112,8 +119,7 @@ def test_a_lost_watchdog_is_replaced(cluster):
     until(lambda: not cluster.containers())
 
 
-@pytest.mark.parametrize("verb", ["exec --scheduler local --gpus 1", "submit", "run"])
-@pytest.mark.slow
+@pytest.mark.parametrize("verb", ["exec --scheduler local --gpus 1", thorough("submit"), thorough("run")])
 def test_a_machine_of_the_same_name_ends_no_live_run(cluster, verb):
     run = cluster.spawn(
         f"exec aicrun {verb} -- sh -c 'docker run -d --name payload rig/busybox sleep 300; echo started; {GATE}; docker exec payload true'"
@@ -149,8 +155,7 @@ def test_a_container_that_a_new_watchdog_holds_is_not_taken_for_abandoned(cluste
     assert job.wait() == "COMPLETED" and "still there" in job.output
 
 
-@pytest.mark.parametrize("guard", ["true", "false"])
-@pytest.mark.slow
+@pytest.mark.parametrize("guard", ["true", thorough("false")])
 def test_a_helper_container_that_a_kill_leaves_unstarted_goes_too(cluster, guard):
     stuck = f'$real create "${{@:2}}"; touch {cluster.cwd}/created; exec sleep 300'
     path = cluster.wrap("docker", f"[[ $* != */chown* || -e {cluster.cwd}/created ]] || {{ {stuck}; }}")

@@ -8,6 +8,7 @@ import pytest
 from tests.leaks import files_holding
 from tests.rig.cluster import GATE, GPU_FLAGS, ROOT, TOOLS, seen
 from tests.rig.runner import GITHUB, Runner, assignments, kill_orphans
+from tests.variants import thorough
 from tests.waiting import until
 
 ACT = "act -W workflow.yml --pull=false --no-cache-server"
@@ -49,8 +50,7 @@ def test_the_manuals_workflow_runs_its_steps_in_one_job(cluster):
 
 
 @needs_act
-@pytest.mark.parametrize("signal", ["INT", "KILL"])
-@pytest.mark.slow
+@pytest.mark.parametrize("signal", ["INT", thorough("KILL")])
 def test_a_workflow_that_is_cancelled_or_killed_in_a_step_leaves_nothing(cluster, signal):
     act = workflow(cluster, {"hang": ""})
     act.await_output("suite passed")
@@ -68,8 +68,7 @@ def job(cluster, steps, **variables):
     return Runner(cluster).spawn("\n".join(["set -e; : >saved", *lines, "echo between", GATE]))
 
 
-@pytest.mark.every_variant
-@pytest.mark.parametrize("end", ["worker", "orphans", "runner"])
+@pytest.mark.parametrize("end", ["worker", thorough("orphans"), thorough("runner")])
 def test_the_lease_holds_between_steps_until_the_ci_job_or_the_runner_is_gone(cluster, end):
     server = "aicrun step -- docker run -d rig/busybox sleep 300"
     worker = job(cluster, ["aicrun alloc --host head --lease 6 --grace 1", server])

@@ -20,13 +20,26 @@ SITES = {
 if spur := os.environ.get("AICRUN_TEST_SPUR"):
     SITES["spur"] = {"distinct": "yes", "first_job": FIRST_JOB, "spur": spur, "topology": "in-order"}
 ABOUT_MASKS = ("bind-", "mask-", "mpi-")
+QUICK = {
+    "bind-gpus-per-task.sh",
+    "container-exec-later.sh",
+    "container-pyxis-step.sh",
+    "env-export-list.sh",
+    "env-process-state.sh",
+    "exit-failing-step.sh",
+    "job-array.sh",
+    "job-chdir-and-input.sh",
+    "mask-split-cuda.sh",
+    "signal-usr1-batch.sh",
+}
+assert {sample.name for sample in SAMPLES} >= QUICK
 
 
 def marks_for(site, sample):
-    """`make test` runs every fifth script, on one of Slurm's sites. Masks matter most where nothing confines a job."""
+    """`make test` runs the `QUICK` scripts, on one of Slurm's sites. Masks matter most where nothing confines a job."""
     other = "confined" if sample.name.startswith(ABOUT_MASKS) else "unconfined"
     is_variant = site == other and {"confined", "unconfined"} <= set(sample.sites.split())
-    is_thorough = is_variant or SAMPLES.index(sample) % 5
+    is_thorough = is_variant or sample.name not in QUICK
     return [pytest.mark.cluster(**SITES[site]), *([pytest.mark.thorough] if is_thorough else [])]
 
 
@@ -38,7 +51,6 @@ CASES = [
 ]
 
 
-@pytest.mark.every_variant
 @pytest.mark.parametrize(("site", "sample"), CASES)
 def test_a_script_does_the_same(cluster, site, sample):
     skip_without(cluster, sample.needs.split())
