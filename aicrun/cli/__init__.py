@@ -1,1 +1,1 @@
-"""A module per command: parse, call, print."""
+"""The command line. Each command parses its flags, calls a lower layer, and prints."""

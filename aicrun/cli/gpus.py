@@ -1,3 +1,6 @@
+"""The commands that show a job's GPUs and run nothing: gpus, env and docker-flags."""
+
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +27,7 @@ _COLUMNS = {
 @flags.once("--snapshot", type=click.Path(exists=True, dir_okay=False), help="Replay a file of `doctor --snapshot`.")
 @flags.as_json
 @flags.scheduling
-def command(snapshot: str | None, as_json: bool, **rest: Any) -> None:
+def gpus_command(snapshot: str | None, as_json: bool, **rest: Any) -> None:
     """Show this job's GPUs, by every numbering, and the evidence."""
     from aicrun.admin import snapshot as snapshots
     from aicrun.node.preview import Preview
@@ -72,3 +75,35 @@ def command(snapshot: str | None, as_json: bool, **rest: Any) -> None:
     if gpus:
         printing.show_table(list(_COLUMNS.values()), ([gpu[name] for name in _COLUMNS] for gpu in gpus))
     click.echo(messages.printable("\n  ".join(["Evidence:", *allocation.evidence])))
+
+
+@click.command("env", epilog='\b\nExample:\n  exports=$(aicrun env) && eval "$exports"')
+@flags.as_json
+@flags.scheduling
+def env_command(as_json: bool, **rest: Any) -> None:
+    """Print this job's GPU variables, as shell exports."""
+    from aicrun.node.preview import Preview
+
+    preview = Preview.of_flags(rest).owned()
+    if as_json:
+        printing.show_json(preview.variables())
+        return
+    for name, value in preview.exports().items():
+        click.echo(f"unset {name}" if value is None else f"export {name}={shlex.quote(value)}")
+
+
+@click.command("docker-flags", epilog="\b\nExample:\n  flags=$(aicrun docker-flags) && docker run $flags IMAGE")
+@flags.as_json
+@flags.scheduling
+def docker_flags_command(as_json: bool, **rest: Any) -> None:
+    """Print the `docker run` flags for this job's GPUs.
+
+    For what exec cannot wrap. The labels let `cleanup` find the container, but no guard watches it.
+    """
+    from aicrun.node.preview import Preview
+
+    words = Preview.of_flags(rest).owned().docker_flags()
+    if as_json:
+        printing.show_json(words)
+    else:
+        click.echo(" ".join(words))

@@ -10,20 +10,23 @@ from aicrun import __version__, messages
 from aicrun.cli import flags
 from aicrun.errors import REFUSED
 
-COMMANDS: tuple[str, ...] = (
-    "exec",
-    "submit",
-    "run",
-    "cleanup",
-    "status",
-    "logs",
-    "gpus",
-    "env",
-    "docker-flags",
-    "nodes",
-    "doctor",
-)
-COMMANDS += ("alloc", "step", "shell")
+# The module of each, in the order of --help.
+COMMANDS = {
+    "exec": "work",
+    "submit": "work",
+    "run": "work",
+    "cleanup": "runs",
+    "status": "runs",
+    "logs": "runs",
+    "gpus": "gpus",
+    "env": "gpus",
+    "docker-flags": "gpus",
+    "nodes": "site",
+    "doctor": "site",
+    "alloc": "work",
+    "step": "work",
+    "shell": "work",
+}
 
 
 class _Lazy(click.Group):
@@ -33,7 +36,8 @@ class _Lazy(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        command: click.Command = importlib.import_module(f"aicrun.cli.{cmd_name.replace('-', '_')}").command
+        module = importlib.import_module(f"aicrun.cli.{COMMANDS[cmd_name]}")
+        command: click.Command = getattr(module, f"{cmd_name.replace('-', '_')}_command")
         return command
 
 

@@ -1,7 +1,5 @@
 """What a flag means when it is given twice."""
 
-import importlib
-
 import click
 import pytest
 
@@ -12,7 +10,7 @@ MAY_BE_OVERRIDDEN = {*Settings._fields, "gpus", "stage", "collect_to", "older_th
 
 
 def command(name):
-    return importlib.import_module(f"aicrun.cli.{name.replace('-', '_')}").command
+    return group.aicrun.get_command(None, name)
 
 
 @pytest.mark.parametrize("name", group.COMMANDS)

@@ -1,5 +1,8 @@
+"""The commands that report on the cluster: doctor and nodes."""
+
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import click
@@ -9,6 +12,51 @@ from aicrun.cli import flags, printing
 from aicrun.errors import AicrunError, UsageError, collected
 from aicrun.health.history import NodeSummary
 from aicrun.records import files
+
+
+@click.command("doctor", epilog="\b\nExample:\n  aicrun doctor --host head -- -p mi300 --gpus 1")
+@click.option("--no-job", is_flag=True, help="Run no test command. The compute nodes then go unchecked.")
+@flags.once("--snapshot", metavar="FILE", help="Save the node's facts, without secrets, for `gpus --snapshot`.")
+@flags.as_json
+@flags.host
+@flags.scheduling
+@click.argument("options", nargs=-1, type=click.UNPROCESSED, metavar="[-- SBATCH OPTIONS]")
+def doctor_command(no_job: bool, snapshot: str | None, as_json: bool, options: tuple[str, ...], **rest: Any) -> int:
+    """Check the set-up, and say how to mend what is wrong.
+
+    On a head node this sends a small test job with one GPU, or with the sbatch options given.
+    """
+    from aicrun.admin.doctor import Check, Report
+    from aicrun.records import files
+    from aicrun.remote import operations
+
+    chosen = settings.chosen(rest)
+    checks = [Check("ssh", "ok", f"reached {chosen['host']}")] if chosen.get("host") else []
+    found = Report(())
+    try:
+        found = files.decode(Report, operations.call("doctor", chosen, options=list(options), job=not no_job))
+    except AicrunError as error:
+        if not checks:
+            raise
+        checks = [Check("ssh", "failed", str(error), f"`ssh {chosen['host']} python3 -V` must work without a prompt.")]
+    checks += found.checks
+    if snapshot and found.snapshot:
+        files.write(Path(snapshot), found.snapshot)
+    elif snapshot:
+        checks.append(Check("snapshot", "failed", "no compute node was examined", "Run this inside a job."))
+
+    if as_json:
+        printing.show_json({"checks": checks})
+    else:
+        for check in checks:
+            _show(check.result, check.name, check.detail, check.fix)
+    return 1 if any(check.result == "failed" for check in checks) else 0
+
+
+def _show(result: str, name: str, detail: str, fix: str) -> None:
+    details = f"{detail}\nfix: {fix}" if fix else detail
+    mark = click.style(f"{result:8}", fg={"ok": "green", "warning": "yellow"}.get(result, "red"))
+    click.echo(f"{mark}{name}: " + messages.printable(details).replace("\n", "\n" + " " * 10))
 
 
 @click.command("nodes")
@@ -21,7 +69,7 @@ from aicrun.records import files
 @flags.as_json
 @flags.host
 @flags.debug
-def command(
+def nodes_command(
     clear: tuple[str, ...], report: str | None, every_gpu: bool, prometheus: bool, as_json: bool, **rest: Any
 ) -> None:
     """Show what each node has done, and which are being avoided."""

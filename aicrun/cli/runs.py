@@ -1,13 +1,95 @@
+"""The commands that look at runs or end them: status, logs and cleanup."""
+
+import os
+import shlex
+import threading
+import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import click
 
 from aicrun import messages, settings, text, trace
+from aicrun.admin.status import RunStatus
 from aicrun.cli import flags, printing
 from aicrun.client import addresses
 from aicrun.errors import AicrunError, UsageError, describe
 from aicrun.records.store import check_key
+
+
+@click.command("status")
+@click.argument("key", default="", metavar="[KEY]")
+@click.option("--all", "everything", is_flag=True, help="Every run on record, not only the latest and unfinished.")
+@flags.as_json
+@flags.host
+@flags.debug
+def status_command(key: str, everything: bool, as_json: bool, **rest: Any) -> None:
+    """List your runs: what is running, and what ended lately."""
+    from aicrun.client import addresses
+    from aicrun.records import files
+    from aicrun.remote import operations
+
+    answer = operations.call(
+        "status", addresses.chosen_for(key, rest) if key else settings.chosen(rest), key=key, everything=everything
+    )
+    runs = [files.decode(RunStatus, run) for run in answer]
+    if as_json:
+        printing.show_json({"runs": runs})
+    elif not runs:
+        messages.note("no runs on record")
+    else:
+        headings = ("Run", "State", "Exit", "Job", "Node", "GPUs", "Age", "Command")
+        printing.show_table(headings, map(_row, runs), wrap="Command")
+        if key:
+            explanation = runs[0].verdict.explain() if runs[0].verdict else []
+            kept = [f"worktree kept in {path}" for path in runs[0].kept]
+            click.echo(messages.printable("\n".join(filter(None, [*explanation, *kept, *runs[0].left, runs[0].url]))))
+
+
+def _row(run: RunStatus) -> tuple[object, ...]:
+    state = f"{run.state}, leftovers" if run.left else run.state
+    jobs = run.jobs if len(run.jobs) <= 3 else (*run.jobs[:3], "...")
+    line = shlex.join(run.command).replace("\n", " ")
+    if len(line) > 60:
+        line = line[:57] + "..."
+    code = run.verdict.code if run.verdict else None
+    return run.key, state, code, ",".join(jobs), run.node, len(run.gpus), text.duration(round(run.age)), line
+
+
+@click.command("logs", epilog="\b\nExample:\n  aicrun logs -f --exit-status --host head KEY")
+@click.argument("key")
+@click.option("-f", "--follow", is_flag=True, help="Stay until the run ends. Leaving does not cancel it.")
+@click.option("--exit-status", is_flag=True, help="Exit with the run's verdict; with 1 if it has none yet.")
+@click.option("--collect-to", metavar="DIR", help="Also fetch the files that the run has collected.")
+@flags.host
+@flags.debug
+def logs_command(key: str, follow: bool, exit_status: bool, collect_to: str | None, **rest: Any) -> int:
+    """Show a run's log, and its verdict."""
+    from aicrun.client import addresses, viewer
+    from aicrun.head.frames import Subscription
+
+    request = Subscription(key, follow=follow, wants_files=bool(collect_to))
+    chosen = addresses.chosen_for(key, rest)
+    attachment, view = viewer.attach(request, chosen), viewer.Viewer(Path(collect_to or "."))
+
+    def stay_in_touch() -> None:
+        while True:
+            time.sleep(1)
+            attachment.renew()
+
+    threading.Thread(target=stay_in_touch, daemon=True).start()
+    verdict = view.show(attachment, lambda: os._exit(141))
+    if verdict is None:
+        messages.note(f"run {key} has no verdict yet")
+    else:
+        first, *details = verdict.explain()
+        messages.note(f"{verdict.word} (exit {verdict.code}): {first}", *details)
+    if losses := view.losses(chosen.get("host", "")):
+        messages.error(*losses)
+    code = verdict.code if verdict else 1
+    return code if exit_status and code else int(bool(losses))
+
 
 _Report = dict[str, list[str]]
 
@@ -30,7 +112,7 @@ Examples:
 @flags.as_json
 @flags.host
 @flags.scheduling
-def command(
+def cleanup_command(
     jobs: tuple[str, ...],
     runs: tuple[str, ...],
     orphans: bool,

@@ -1,0 +1,185 @@
+"""The commands that run something: exec, submit, run, alloc, step and shell."""
+
+import shlex
+from typing import Any
+
+import click
+
+from aicrun import messages
+from aicrun.cli import flags
+from aicrun.containers.images.flags import InImage
+
+
+@click.command(
+    "exec",
+    context_settings={"allow_interspersed_args": False},
+    epilog="""\b
+Examples:
+  aicrun exec -- docker run --rm --device /dev/kfd --device /dev/dri IMAGE rocminfo
+  aicrun exec --gpus 1 --timeout 30m -- make test""",
+)
+@click.option("--gpus", metavar="N", type=click.IntRange(0), help="Use only this many. Default: all.")
+@click.option("--keep-job", is_flag=True, help="Do not cancel the job when interrupted.")
+@click.option(
+    "--keep-containers", "keeps", is_flag=True, help="What CMD starts lasts until the job, CI job or login ends."
+)
+@click.option("--dry-run", is_flag=True, help="Print what would run.")
+@click.option("--queue-timeout", metavar="S", help="On a plain host: give up waiting for GPUs, with exit 124.")
+@flags.imaging
+@click.option("--env", multiple=True, metavar="NAME", help="With --in-image: take this variable along. Repeatable.")
+@flags.wrapper
+@click.argument("cmd", nargs=-1, required=True, type=click.UNPROCESSED, metavar="-- CMD...")
+def exec_command(cmd: tuple[str, ...], gpus: int | None, dry_run: bool, repo: str, ref: str, **rest: Any) -> int:
+    """Run CMD on the GPUs that this job owns.
+
+    The containers that it starts see only those, and go when it ends.
+    """
+    repo, work = flags.repository(repo, ref), {name: rest.pop(name) for name in ("keep_job", "keeps", "stage")}
+    work["image"] = image = _image(rest)
+    if dry_run:
+        from aicrun.node.preview import Preview
+
+        preview = Preview.of_flags(rest, gpus, cmd)
+        changes = preview.variables()
+        unset = [word for name, value in changes.items() if value is None for word in ("-u", name)]
+        assigned = [f"{name}={value}" for name, value in changes.items() if value is not None]
+        line = shlex.join(["env", *unset, *assigned, *preview.command(cmd, image)])
+        if (masking := preview.owner.context.masking).values:
+            messages.note(f"masks: {', '.join(masking.values)}, since {masking.reason}.")
+        click.echo(line.encode(errors="surrogateescape"))
+        return 0
+    from aicrun.cli import direct
+
+    return direct.execute(cmd, rest, gpus=gpus, repo=repo, ref=ref, **work)
+
+
+def _image(given: dict[str, Any]) -> InImage | None:
+    image, names = flags.image(given), given.pop("env")
+    if image and names:
+        from aicrun.client import forwarding
+
+        return image._replace(forwarded=tuple(forwarding.values(names)))
+    if names:
+        raise click.UsageError("--env goes with --in-image. Without that, the command has every variable.")
+    return image
+
+
+@click.command(
+    "submit",
+    cls=flags.SplitAtDashes,
+    context_settings={"ignore_unknown_options": True},
+    epilog="""\b
+Examples:
+  aicrun submit --gpus 2 -p mi300 --time 30 -- ./test.sh
+  aicrun submit --host head --gpus 1 --repo URL --ref "$GITHUB_SHA" -- make test
+  aicrun submit -N2 --gpus-per-node 8 --per-node --in-image rocm/pytorch -- torchrun train.py
+  aicrun submit -- job.sbatch""",
+)
+@click.option("--ci-context", is_flag=True, help="Give CMD this CI step's variables and files, as `step` does.")
+@click.option("--keep-on-failure", metavar="S", help="If CMD fails, keep its job this long for `aicrun shell`.")
+@click.option("--per-node", is_flag=True, help="Run CMD once on each node, all or none, as torchrun needs.")
+@flags.job_failures
+@flags.imaging
+@flags.head_node
+@click.argument("options", nargs=-1, type=click.UNPROCESSED, metavar="[SBATCH OPTIONS] -- CMD...")
+def submit_command(**given: Any) -> int:
+    """Get a job, run CMD in it, and return its verdict.
+
+    CMD runs under `exec`, and its log streams live. It may be a batch script, whose #SBATCH lines
+    count. Any sbatch option passes through, such as --gpus N.
+    """
+    if not given["cmd"]:
+        raise click.UsageError("the command or batch script goes after `--`.")
+    return flags.start_run("submit", **given)
+
+
+@click.command(
+    "run",
+    context_settings={"allow_interspersed_args": False},
+    epilog="""\b
+Examples:
+  aicrun run -- make test
+  aicrun run --host head --repo URL --ref main --collect 'reports/*.xml' -- ./ci.sh""",
+)
+@flags.job_failures
+@flags.head_node
+@click.argument("cmd", nargs=-1, required=True, type=click.UNPROCESSED, metavar="-- CMD...")
+def run_command(**given: Any) -> int:
+    """Run CMD on the head node, and own the jobs that it submits.
+
+    Every sbatch, srun and salloc inside is recorded and fenced. If CMD succeeds, its jobs are
+    waited for, and one that has failed fails the run.
+    """
+    return flags.start_run("run", **given)
+
+
+@click.command(
+    "alloc",
+    cls=flags.SplitAtDashes,
+    context_settings={"ignore_unknown_options": True},
+    epilog="""\b
+Example:
+  AICRUN_IN=$(aicrun alloc --host head --gpus 2 --time 60 --send .) && export AICRUN_IN
+  aicrun step -- make test
+  aicrun cleanup --run $AICRUN_IN""",
+)
+@click.option("--idle-timeout", metavar="S", help="End it after this long with no step. Default: 30m.")
+@flags.job_failures
+@flags.imaging
+@flags.head_node
+@click.argument("options", nargs=-1, type=click.UNPROCESSED, metavar="[SBATCH OPTIONS]")
+def alloc_command(**given: Any) -> int:
+    """Get a job for steps to share, and print its key.
+
+    It returns once the job runs and its GPUs have passed their check. Any sbatch option passes
+    through, such as --gpus N.
+    """
+    if given["cmd"]:
+        raise click.UsageError("alloc takes no command. `aicrun step` runs one in the allocation.")
+    return flags.start_run("alloc", **given)
+
+
+@click.command(
+    "step",
+    cls=flags.SplitAtDashes,
+    epilog="""\b
+Examples:
+  aicrun step --in KEY -- docker exec server pytest
+  defaults: {run: {shell: "aicrun step {0}"}}        (in a GitHub workflow)""",
+)
+@flags.once("--in", "key", metavar="KEY", help="The allocation. Default: $AICRUN_IN.")
+@flags.timing
+@flags.forwarding
+@flags.host
+@flags.debug
+@click.argument("file", required=False, metavar="FILE | -- CMD...")
+def step_command(**given: Any) -> int:
+    """Run CMD, or the bash script FILE, in an allocation.
+
+    Steps share the node, GPUs, worktree and containers, and may overlap. In CI a step gets that
+    step's variables and files.
+    """
+    if bool(given["file"]) == bool(given["cmd"]):
+        raise click.UsageError("give either a FILE, or a command after `--`.")
+    from aicrun.cli import direct
+
+    return direct.step(**given)
+
+
+@click.command(
+    "shell",
+    cls=flags.SplitAtDashes,
+    epilog="""\b
+Examples:
+  aicrun shell --host head KEY
+  aicrun shell KEY --container server""",
+)
+@flags.once("--container", metavar="NAME", default="", help="Enter this container of the run.")
+@flags.host
+@flags.debug
+@click.argument("key", metavar="KEY [-- CMD...]")
+def shell_command(**given: Any) -> int:
+    """Open a terminal in a live run, in its worktree and with its GPUs."""
+    from aicrun.client import steps
+
+    return steps.shell(**given)
