@@ -38,7 +38,7 @@ def _set_up(verb: str) -> None:
     _undo_locale_coercion()
     gc.set_threshold(50_000)  # what the imports make is never garbage, and looking through it takes milliseconds
     if verb.startswith("_") or verb == "exec":
-        trace.party = verb.removeprefix("_")
+        trace.set_party(verb.removeprefix("_"))
     if not verb.startswith("_"):  # below a shim or in a job, such a variable is one that a script has set for itself
         secrets.take_variables()
     if "GITHUB_ACTIONS" in os.environ:

@@ -42,3 +42,22 @@ class Clock:
                 action()
 
         threading.Thread(target=repeat, daemon=True).start()
+
+
+class Timer:
+    """Tells a polling loop when something is due again: every `seconds`, and the first time after `first`."""
+
+    def __init__(self, seconds: float, clock: Clock | None = None, *, first: float | None = None) -> None:
+        self._seconds, self._clock = seconds, clock or Clock()
+        self.restart(first)
+
+    def is_due(self) -> bool:
+        """Return whether the time has come. If it has, the next interval begins."""
+        if self._clock.now() < self.due:
+            return False
+        self.restart()
+        return True
+
+    def restart(self, seconds: float | None = None) -> None:
+        """Begin the next interval now. `seconds` gives this one another length."""
+        self.due = self._clock.now() + (self._seconds if seconds is None else seconds)

@@ -52,12 +52,21 @@ def find(name: str, path: str | None = None) -> str | None:
 
 
 def start(argv: Sequence[str], **options: Any) -> "subprocess.Popen[bytes]":
-    """Start a helper as Popen does, but in a session of its own, so that a signal to our group misses it."""
-    before = unblock()
-    try:
-        return subprocess.Popen(argv, start_new_session=True, **options)
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+    """Start a helper as Popen does, but in a session of its own, so that a signal to our group misses it.
+
+    It starts with no signal blocked, though exec and its watchdog block some.
+    """
+    blocks_any = signal.pthread_sigmask(signal.SIG_BLOCK, [])
+    return subprocess.Popen(argv, start_new_session=True, preexec_fn=_unblock_all if blocks_any else None, **options)
+
+
+def _unblock_all() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+
+
+def helper_pids() -> set[int]:
+    """Return the ids of the programs that this process is waiting for. They are no part of any command."""
+    return set(called)
 
 
 def unblock() -> set[int]:
@@ -159,7 +168,7 @@ def leave(status: int) -> NoReturn:
         libc = ctypes.CDLL(None)
         libc.prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0)
         libc.signal(-status, None)
-        unblock()
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [-status])
         signal.raise_signal(-status)
     os._exit(exit_code(status))  # the first process of a PID namespace is immune
 

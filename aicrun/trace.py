@@ -26,6 +26,12 @@ def enable() -> None:
     os.environ[VARIABLE] = "1"
 
 
+def set_party(name: str) -> None:
+    """Name this process in the trace, as `exec` or `watchdog`."""
+    global party
+    party = name
+
+
 def event(*words: object) -> None:
     """The words become text only if the trace is on."""
     if enabled:

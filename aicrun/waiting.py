@@ -1,12 +1,23 @@
-"""Waiting for what may never answer.
+"""When aicrun gives up on something that does not answer.
 
-A wait for another program is given up at the first of these:
+Each wait is a `Wait` with a timeout of its own. Whoever must not be held up for that long enters a `Deadline`, which
+limits all waits for programs until it is left. Such a wait raises Unreachable at the first of these:
 
     its own timeout
     the `each` of any Deadline that the process is in
     the end of such a Deadline, though the program gets 5 s, or 1 s if another has just hung
 
 Within a Deadline that limits anything, a program that has hung once is not asked again.
+
+The Deadline that has an end is the `Failsafe`'s, in runs/watch.py. A call into a file system cannot be cut short, so
+the failsafe also watches this process's progress from a thread. Counted from a cancel, or from the run's time limit:
+
+    2 s            the command is stopped, unless the teardown has got that far
+    grace + 6 s    the Deadline ends
+    grace + 7 s    a process that has made no progress for 2 s exits, and leaves the rest to its watchdog or session
+
+Only this module has the state behind that: the entered deadlines, the progress, and the waits that have been named to
+the user. It is the whole process's, since a teardown calls engines from several threads and the failsafe has its own.
 """
 
 import contextlib
@@ -22,10 +33,9 @@ TELL_AFTER, _TELL_AGAIN = 4, 60
 SLICE = 0.25
 _LAST_CHANCE, _MOMENT = 5, 1
 
-steps = 0  # where this stops growing, the process is stuck in a system call
-_idle = 0
-_told: dict[str, float] = {}
 _deadlines: list["Deadline"] = []  # those that have been entered
+_told: dict[str, float] = {}  # when each long wait was last named
+_progress = _idle = 0
 
 
 class Deadline:
@@ -87,8 +97,7 @@ class Wait:
         return min([self.timeout, *(min(one.each, max(one.end - self.began, at_least)) for one in _entered())])
 
 
-def briefly(seconds: float) -> Deadline:
-    """Return a deadline within which a program that hangs costs that long once."""
+def briefly(seconds: float) -> Deadline:  # OLD
     return Deadline(each=seconds)
 
 
@@ -119,9 +128,16 @@ def _note_silence(parties: set[str]) -> None:
 
 
 def note_progress() -> None:
-    """Note that this process is getting on."""
-    global steps
-    steps += 1
+    """Note that this process is not stuck. Long work that involves no `Wait` calls this every now and then."""
+    global _progress
+    _progress += 1
+
+
+def progress() -> int:
+    """Return a count that stands still only while this process is stuck in a system call."""
+    if _idle:
+        note_progress()
+    return _progress
 
 
 @contextlib.contextmanager
@@ -134,10 +150,6 @@ def idle() -> Iterator[None]:
     finally:
         _idle -= 1
         note_progress()
-
-
-def is_idle() -> bool:
-    return _idle > 0
 
 
 def ready(descriptor: int, seconds: float | None, *, writing: bool = False) -> bool:

@@ -8,7 +8,8 @@ from typing import Literal, NamedTuple, TypeVar
 
 from aicrun import trace
 from aicrun.errors import BadRecord
-from aicrun.records import heartbeat
+from aicrun.records import nfs
+from aicrun.records.heartbeat import SILENCE
 from aicrun.records.identity import any_alive
 from aicrun.records.record import Closing, Kind, Record
 from aicrun.records.verdict import Verdict
@@ -78,10 +79,10 @@ def keeper_of(record: Record) -> Keeper:
     if alive is not None:
         return "alive" if alive else "dead"
     if record.header.kind == "exec" and record.header.creator.is_from_another_boot():
-        return "dead" if heartbeat.stopped_before_boot(record.beat_file, record.path / "run.json") else "unknown"
+        return "dead" if record.watchdog_heartbeat.stopped_before_boot() else "unknown"
     # A client starts the first session at once. If that is long overdue, it has died, whichever host it was on.
     awaits_session = not terms and record.header.kind != "exec"
-    return "dead" if awaits_session and heartbeat.has_stopped(record.path / "run.json") else "unknown"
+    return "dead" if awaits_session and nfs.is_older(record.path / "run.json", SILENCE) else "unknown"
 
 
 def may_have_keeper(record: Record) -> bool:

@@ -141,3 +141,11 @@ def now(folder: Path) -> float:
         return server_time(folder)
     except OSError:
         return time.time()
+
+
+def is_older(path: Path, seconds: float) -> bool | None:
+    """Return whether a file has been unchanged for that long, by the server's clock. None means unknown."""
+    with trace.ignoring(OSError):
+        if found := status(path):
+            return server_time(path.parent) - found.st_mtime > seconds
+    return None

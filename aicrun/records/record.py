@@ -11,7 +11,8 @@ from typing import Any, Literal, NamedTuple, TypeVar
 from aicrun import trace
 from aicrun.errors import BadRecord, Damaged
 from aicrun.probe import user_name
-from aicrun.records import files, heartbeat, nfs
+from aicrun.records import files, nfs
+from aicrun.records.heartbeat import Heartbeat
 from aicrun.records.identity import Job, Process
 from aicrun.records.verdict import Verdict
 
@@ -76,11 +77,15 @@ class Term(NamedTuple):
     def claim(self, process: Process) -> bool:
         """True for exactly one of those who try, whichever hosts they are on."""
         self.folder.mkdir(exist_ok=True)
-        self.beat()
+        self.heartbeat.beat()
         return files.write(self._file("json"), process, replace=False)
 
-    def beat(self) -> None:
-        heartbeat.beat(self._file("beat"))
+    @property
+    def heartbeat(self) -> Heartbeat:
+        return Heartbeat(self._file("beat"), self._file("json"))
+
+    def beat(self) -> None:  # OLD
+        self.heartbeat.beat()
 
     def step_down(self) -> None:
         self._file("left").touch()
@@ -95,9 +100,9 @@ class Term(NamedTuple):
             return False
         if self.stepped_down():
             return True
-        if process.alive() is None and heartbeat.has_stopped(self._file("beat")):
+        if process.alive() is None and self.heartbeat.has_stopped():
             return True
-        return process.is_from_another_boot() and heartbeat.stopped_before_boot(self._file("beat"), self._file("json"))
+        return process.is_from_another_boot() and self.heartbeat.stopped_before_boot()
 
     def is_superseded(self) -> bool:
         return nfs.exists(self.next()._file("json"))
@@ -227,8 +232,16 @@ class Record:
         return self.root.path.name
 
     @property
-    def beat_file(self) -> Path:
-        """An exec's watchdog keeps touching it."""
+    def heartbeat(self) -> Heartbeat:
+        """The pulses of a job's exec in its own record, and of the runner in that of a run or a step."""
+        return Heartbeat(self.path / "pulse", self.path / "run.json")
+
+    @property
+    def watchdog_heartbeat(self) -> Heartbeat:
+        return Heartbeat(self.path / "beat", self.path / "run.json")
+
+    @property
+    def beat_file(self) -> Path:  # OLD
         return self.path / "beat"
 
     @property
@@ -328,18 +341,11 @@ class Record:
     def marked(self, name: str) -> bool:
         return nfs.exists(self.path / "marks" / f"{name}.json")
 
-    def pulse(self, next_within: int = 1) -> None:
-        """A sign of life for a reader on another host, who asks whether it has changed in the time that it names."""
-        with trace.ignoring(OSError):
-            (self.path / "pulse").write_text(f"{files.new_token()} {next_within}")
+    def pulse(self, next_within: int = 1) -> None:  # OLD
+        self.heartbeat.pulse(next_within)
 
-    def last_pulse(self) -> str:
+    def last_pulse(self) -> str:  # OLD
         return nfs.text(self.path / "pulse")
-
-    def pulse_age(self) -> float:
-        """By the file server's clock. The record's creation counts as a pulse."""
-        status = nfs.status(self.path / "pulse") or nfs.status(self.path / "run.json")
-        return nfs.server_time(self.path) - status.st_mtime if status else 0
 
     def submissions(self) -> list[Submission]:
         return list(filter(None, map(self.submission, self.submission_tokens())))

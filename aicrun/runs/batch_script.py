@@ -144,7 +144,7 @@ def write_for_container(
     """The script to submit, and the options that it needs."""
     first = source.partition("\n")[0] if source.startswith("#!") else "#!/bin/sh"
     body = batch.body(source)
-    if scheduler.name != "spur":
+    if not scheduler.places_by_text:
         return save_script(root, token, os.fsencode("\n".join([first, *header, body]))), []
     _codes(root, token).mkdir(parents=True)
     ours = _ON_SPUR.format(script=spur_escaped(body), codes=_CODES)

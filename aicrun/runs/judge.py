@@ -221,6 +221,22 @@ def with_lost_results(verdict: Verdict, why: str) -> Verdict:
     return verdict if verdict.code else verdict._replace(code=INFRASTRUCTURE, source="aicrun", reason=why)
 
 
+def with_error(verdict: Verdict, error: BaseException) -> Verdict:
+    """Fail a run that has passed, because of an error after its end. Its own failure outweighs that."""
+    return verdict if verdict.code else Verdict.of_error(error)
+
+
+def with_place(verdict: Verdict, seen: Verdict) -> Verdict:
+    """Add to the verdict of a run that was cut short what was last seen of its job."""
+    names = ("job", "state", "node", "gpus", "log", "command_code")
+    return verdict._replace(**{name: getattr(seen, name) for name in names})
+
+
+def of_nested_run(verdict: Verdict, key: str) -> Verdict:
+    """Return the verdict of an `aicrun submit` or `run` as the run whose command has started it reports it."""
+    return verdict._replace(reason=f"run {key}: {verdict.reason}")
+
+
 def of_leftovers(processes: Sequence[str], waited: float) -> Verdict:
     """Fail a command that has passed, because it has left processes that had to be ended before their time."""
     lines = (

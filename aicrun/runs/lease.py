@@ -1,8 +1,9 @@
 """The lease: a run ends once its runner has been silent for too long. The session and each job see to that."""
 
 from aicrun import trace
-from aicrun.clock import Clock
+from aicrun.clock import Clock, Timer
 from aicrun.errors import AicrunError
+from aicrun.records.heartbeat import Monitor
 from aicrun.records.record import Record
 from aicrun.records.verdict import Verdict
 from aicrun.runs.plan import Plan
@@ -17,18 +18,18 @@ class Lease:
 
     def __init__(self, record: Record, seconds: float, clock: Clock, *, age: float = 0) -> None:
         self.record, self.seconds, self.clock = record, seconds, clock
-        self._seen, self._checked, self._extended = record.last_pulse(), self.clock.now(), False
+        self._monitor = Monitor(record.heartbeat, clock)
+        self._monitor.poll()
+        self._checked, self._extended = clock.now(), False
         self._length = seconds * (1 + _PART)  # the runner may have been heard that long after its last pulse
         self._end = self._checked + self._length - age
-        self._next_read = self._checked + seconds * _PART
+        self._reading = Timer(seconds * _PART, clock)
 
     def check(self) -> Verdict | None:
-        pulse = self._seen
-        if self.clock.now() >= min(self._next_read, self._end):
-            pulse, self._next_read = self.record.last_pulse(), self.clock.now() + self.seconds * _PART
+        is_heard = (self._reading.is_due() or self.clock.now() >= self._end) and self._monitor.poll()
         now = self.clock.now()
-        if pulse != self._seen:
-            self._seen, self._end, self._extended = pulse, now + self._length, False
+        if is_heard:
+            self._end, self._extended = now + self._length, False
         elif now - self._checked > _STALL and not self._extended:
             # A file server that has kept us waiting has kept the runner's pulse waiting too.
             self._end, self._extended = max(self._end, now + min(self.seconds, 2 * _STALL)), True
@@ -42,8 +43,8 @@ class Renewal:
     """The runner's side. It is heard each second, and that is put on file only as often as the lease needs it."""
 
     def __init__(self, record: Record, seconds: float, clock: Clock) -> None:
-        self.record, self.seconds, self.clock = record, seconds, clock
-        self._due = clock.now()
+        self._heartbeat, self._seconds = record.heartbeat, seconds
+        self._writing = Timer(seconds * _PART, clock, first=0)
 
     @staticmethod
     def of_run(root: Record, clock: Clock) -> "Renewal":
@@ -54,9 +55,8 @@ class Renewal:
         return Renewal(root, plan.lease if plan else _STALL, clock)
 
     def renew(self) -> None:
-        if self.seconds and self.clock.now() >= self._due:
-            self._due = self.clock.now() + self.seconds * _PART
-            self.record.pulse()
+        if self._seconds and self._writing.is_due():
+            self._heartbeat.pulse()
 
 
 class JobLease(Lease):
@@ -66,7 +66,7 @@ class JobLease(Lease):
     def of(root: Record, clock: Clock) -> "JobLease | None":
         with trace.ignoring(AicrunError, OSError):
             if (plan := root.read("plan", Plan)) and plan.lease:
-                return JobLease(root, plan.lease * (1 + _PART) + _SESSION_FIRST, clock, age=root.pulse_age())
+                return JobLease(root, plan.lease * (1 + _PART) + _SESSION_FIRST, clock, age=root.heartbeat.age())
         return None
 
     def check(self) -> Verdict | None:

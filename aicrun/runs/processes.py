@@ -30,7 +30,7 @@ def members(record: Record, spared: Collection[Process] = ()) -> set[Process]:
         if (leader := record.try_read("command", Process)) and leader.alive():
             roots.add(leader.pid)
     # Rootless podman keeps one process for all of a user's containers, whoever started it.
-    skipped = {process.pid for process in spared if process.alive()} | {_podman_pause()} | programs.called
+    skipped = {process.pid for process in spared if process.alive()} | {_podman_pause()} | programs.helper_pids()
     found, new = set(), roots - skipped
     while new:
         found |= new

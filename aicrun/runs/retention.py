@@ -7,7 +7,7 @@ from typing import Any
 
 from aicrun import messages, trace, waiting
 from aicrun.errors import AicrunError
-from aicrun.records import files, heartbeat, nfs
+from aicrun.records import files, nfs
 from aicrun.records.record import SCRATCH, SECRETS, STEPS, Record
 from aicrun.records.store import Store
 from aicrun.runs.environment import ARTIFACTS
@@ -24,7 +24,7 @@ _PATIENCE = 10
 def before_command(record: Record, settings: Settings) -> None:
     """Only a run on this node can remove its images. A session sees to artifacts afterwards."""
     store = Store.of(record)
-    with trace.ignoring(AicrunError, OSError), waiting.briefly(_PATIENCE):
+    with trace.ignoring(AicrunError, OSError), waiting.Deadline(each=_PATIENCE):
         if settings.keep_images and files.names(store.path / "images"):
             from aicrun.containers.images.cache import ImageCache
 
@@ -112,8 +112,8 @@ def _is_awaited(root: Record) -> bool:
     if plan.client and (lives := plan.client.alive()) is not None:
         return lives
     if plan.lease:
-        return root.pulse_age() < plan.lease
-    return not heartbeat.has_stopped(root.path / "closed.json", plan.settings.reconnect_timeout)
+        return root.heartbeat.age() < plan.lease
+    return not nfs.is_older(root.path / "closed.json", plan.settings.reconnect_timeout)
 
 
 def drop_what_steps_left(root: Record) -> None:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from aicrun import messages, trace, waiting
 from aicrun.containers.context import Context, EngineUse
 from aicrun.errors import AicrunError, collected
-from aicrun.records import files, heartbeat, lifecycle, nfs
+from aicrun.records import files, lifecycle, nfs
 from aicrun.records.identity import Job, Process, this_host
 from aicrun.records.record import Closing, Record, Submission
 from aicrun.records.store import Store
@@ -91,7 +91,7 @@ class Teardown:
 
     def run(self, verdict: Verdict, complete: Callable[[Verdict], Verdict] | None = None) -> Verdict:
         """The first verdict on file stands. `complete` may add to it, once nothing runs and before anything is gone."""
-        with waiting.briefly(CALL_TIMEOUT):
+        with waiting.Deadline(each=CALL_TIMEOUT):
             return self._run(verdict, complete)
 
     def persist(self, verdict: Verdict) -> None:
@@ -337,7 +337,7 @@ def serve(*paths: str) -> int:
 
 def sweep(world: World, besides: Record) -> None:
     """Finish what earlier runs on this host left, as far as that takes nothing from a client who may come back."""
-    with trace.ignoring(OSError), waiting.briefly(_SWEEP_PATIENCE):
+    with trace.ignoring(OSError), waiting.Deadline(each=_SWEEP_PATIENCE):
         for record in world.store.maybe_orphaned(besides):
             with trace.ignoring(Exception):  # no other record's trouble is this run's
                 _sweep_one(record, world)
@@ -349,7 +349,7 @@ def _sweep_one(record: Record, world: World) -> None:
     if lifecycle.may_have_keeper(record) or lifecycle.remedy(facts := lifecycle.observe(record)) != "tear down":
         return
     is_hopeless = facts.closing and facts.closing.tries >= _SWEEP_TRIES
-    if is_hopeless and not heartbeat.has_stopped(record.path / "closed.json", _SWEEP_AGAIN):
+    if is_hopeless and not nfs.is_older(record.path / "closed.json", _SWEEP_AGAIN):
         return
     ending = Teardown(record, world, grace=0)  # whatever is left has had its chance
     ending.job_timeout = _SWEEP_PATIENCE

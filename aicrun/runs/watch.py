@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 
 from aicrun import messages, text, trace, waiting
-from aicrun.clock import Clock
+from aicrun.clock import Clock, Timer
 from aicrun.errors import AicrunError
 from aicrun.records.changes import ChangeDetector
 from aicrun.records.identity import Process
@@ -102,10 +102,16 @@ class Ended(Exception):
 class Watch:
     """Whoever waits, waits here, and so is interrupted by a signal or by any of the conditions."""
 
-    def __init__(self, clock: Clock, signals: Signals, *conditions: Condition) -> None:
+    def __init__(
+        self,
+        clock: Clock,
+        signals: Signals,
+        *conditions: Condition,
+        ending: Callable[[], Collection[int]] = lambda: ENDING,
+        on_signal: Callable[[int], None] = lambda number: None,
+    ) -> None:
         self.clock, self.signals, self.conditions = clock, signals, list(conditions)
-        self.on_signal: Callable[[int], None] = lambda number: None
-        self.ending: Collection[int] = ENDING  # the signals that end the run
+        self.ending, self._on_signal = ending, on_signal
         self.deadline: tuple[float, Verdict] | None = None
         self._checked, self._is_checking = 0.0, False
 
@@ -128,9 +134,9 @@ class Watch:
             waiting.note_progress()
         for number in self.signals.wait(seconds):
             trace.event("got", signal_name(number))
-            if number in self.ending:
+            if number in self.ending():
                 raise Ended(Verdict.signalled(number), number)
-            self.on_signal(number)
+            self._on_signal(number)
 
     def check(self, *, reads_files: bool = True) -> None:
         self._checked, self._is_checking = self.clock.now(), True
@@ -151,9 +157,10 @@ class Watch:
             return ended.verdict
         return None
 
-    def route_signals(self, ending: Collection[int], others: Callable[[int], None] = lambda number: None) -> None:
-        """From now on the `ending` signals end the run, and `others` is called with any other."""
-        self.ending, self.on_signal = ending, others
+    def route_signals(  # OLD
+        self, ending: Collection[int] | Callable[[], Collection[int]], others: Callable[[int], None] = lambda n: None
+    ) -> None:
+        self.ending, self._on_signal = ending if callable(ending) else lambda: ending, others
 
     def start_over(self, *conditions: Condition) -> None:
         """Drop the deadline, and watch for these conditions only."""
@@ -164,16 +171,8 @@ class Watch:
 
     def add_every(self, seconds: float, condition: Condition, *, after: float = 0) -> None:
         """Add one that costs too much to check at every turn. Its first check is `after` that many seconds."""
-        due = self.clock.now() + after
-
-        def when_due() -> Verdict | None:
-            nonlocal due
-            if self.clock.now() < due:
-                return None
-            due = self.clock.now() + seconds
-            return condition()
-
-        self.add(when_due)
+        timer = Timer(seconds, self.clock, first=after)
+        self.add(lambda: condition() if timer.is_due() else None)
 
     def add_deadline(self, seconds: float, why: str) -> None:
         self.deadline = end, verdict = self.clock.now() + seconds, Verdict.timed_out(why)
@@ -270,19 +269,18 @@ class Failsafe:
             self.end(verdict)
 
     def _keep_time(self) -> None:
-        steps = waiting.steps
+        progress = waiting.progress()
         while True:
             time.sleep(waiting.SLICE)
             if not self._is_on:
                 return
             # Counted and not clocked, so that a process which was stopped does not blame the file system.
-            is_stuck = steps == waiting.steps and not waiting.is_idle()
-            self._stuck_for = self._stuck_for + waiting.SLICE if is_stuck else 0
-            steps = waiting.steps
+            before, progress = progress, waiting.progress()
+            self._stuck_for = self._stuck_for + waiting.SLICE if progress == before else 0
             if self._stuck_for == waiting.TELL_AFTER and self._may_speak():
                 in_thread(lambda: messages.note(f"waiting for a file system, such as that of {self._place}"))
             for number in self._watch.signals.peek() if self._watch else ():
-                if self._watch and number in (self._ending or self._watch.ending):
+                if self._watch and number in (self._ending or self._watch.ending()):
                     self.end(Verdict.signalled(number))
             if due := self._due():
                 self._enforce(*due)
