@@ -11,7 +11,6 @@ from aicrun import fs, installation, messages, programs, text, trace
 from aicrun.containers import scratch
 from aicrun.containers.gate import address
 from aicrun.errors import Refusal, collected
-from aicrun.records.identity import Process
 
 CONTAINER_PROGRAMS = ("docker", "podman", "docker-compose", "apptainer", "singularity")
 SCHEDULER_PROGRAMS = ("sbatch", "srun", "salloc", "scancel", "spur")
@@ -26,7 +25,6 @@ SPUR_VERBS = {  # with the program that each stands for
     **dict.fromkeys(("scancel", "cancel", "kill"), "scancel"),
 }
 FOLDER = "shims"
-_SPARE = f"{programs.SHIM_FOLDER_PREFIX}spare"
 _LOCAL_PLACES = ("/tmp", "/var/tmp", "/dev/shm")
 
 _ENGINE_VERBS = "run create exec compose stop kill rm remove restart pause rename start prune buildx builder context"
@@ -74,84 +72,72 @@ if shopt -q login_shell; then PATH=${{BASH_SOURCE%/*}}:$PATH; fi
 
 
 class Shims:
-    """One exec's. They are on PATH twice, so that no purge of one place lets a script reach the real programs.
+    """The installed shims of one exec. `entry` is what goes on PATH.
 
-    The copy in the state directory is shared, and serves other nodes too. The spare is on this node's own disk.
+    They are in the state directory, where they also serve the other nodes that PATH travels to. Where that cannot hold
+    programs, they are on this node's own disk. Their folder is named by its content, so execs share it.
     """
 
     def __init__(self, state: Path, names: Sequence[str]) -> None:
         self._scripts = _scripts(names)
-        self._shared = state / FOLDER / (programs.SHIM_FOLDER_PREFIX + text.long_digest(repr(self._scripts)))
-        self._spare: Path | None = None
-        self._handle: int | None = None
-        self._troubles: list[str] = []
+        self._handle: int | None = None  # On the node's own disk, PATH reaches the folder through this.
+        self._is_lost = False
+        name, troubles = programs.SHIM_FOLDER_PREFIX + text.long_digest(repr(self._scripts)), list[str]()
+        for home in (state / FOLDER, *scratch.homes(_LOCAL_PLACES)):
+            self._folder, self._is_local = home / name, home != state / FOLDER
+            with collected(troubles):
+                self.entry = self._install()
+                return
+        raise Refusal(
+            "the command was not started: there is no place for the shims that fence its containers and jobs.",
+            *troubles,
+            "Set AICRUN_STATE_DIR to a directory that allows programs.",
+        )
 
-    def install(self) -> list[str]:
-        """The entries for PATH, each proven to hold programs that can run."""
-        entries = [str(self._shared)] if self._mend_shared() else []
-        if self._make_spare():
-            # Not by its name, which anybody could take on another node that PATH travels to.
-            entries.append(f"/proc/{os.getpid()}/fd/{self._handle}/{_SPARE}")
-        if not entries:
-            raise Refusal(
-                "the command was not started: there is no place for the shims that fence its containers and jobs.",
-                *self._troubles,
-                "Set AICRUN_STATE_DIR to a directory that allows programs.",
-            )
-        return entries
+    def mend(self) -> None:
+        """Install the shims again if any is damaged, gone or old enough for a purge, and warn if any could not run.
 
-    def look_after_shared(self) -> None:
-        """While the command runs. To read each file every time would be a fifth of an idle run's calls to NFS."""
-        if not all(_looks_whole_and_young(self._shared / name, script) for name, script in self._scripts.items()):
-            self._mend_shared()
-
-    def _mend_shared(self) -> bool:
-        if re.search(r"""[:$`"\\\n]""", str(self._shared)):
-            self._troubles.append(f"{self._shared.parent}: PATH or BASH_ENV cannot hold such a name")
-            return False
-        return self._fill(self._shared)
-
-    def mend_spare(self) -> None:
-        """It is cheap, unless something has cleared the node's temporary files."""
-        if self._spare is None or all(os.access(self._spare / name, os.X_OK) for name in self._scripts):
+        This is called often, so it reads no sound file. An NFS client answers the rest from its cache.
+        """
+        if all(_looks_sound(self._folder / name, script) for name, script in self._scripts.items()):
+            self._is_lost = False
             return
-        had_shared = all(os.access(self._shared / name, os.X_OK) for name in self._scripts)
-        if not (self._make_spare() and had_shared):
-            messages.warn("the shims were deleted while the command ran. What it started just then is not fenced.")
-        self._mend_shared()
+        if not (self._is_lost or all(os.access(self._folder / name, os.X_OK) for name in self._scripts)):
+            self._is_lost = True
+            messages.warn("the shims were deleted while the command ran. What it started meanwhile has passed them by.")
+        self._install()
 
-    def _make_spare(self) -> bool:
-        for home in scratch.homes(_LOCAL_PLACES):
-            folder = home / str(Process.current()).replace("/", "+") / _SPARE
-            with collected(self._troubles):
-                scratch.claim(home)
-                if self._fill(folder):
-                    self._point_at(folder)
-                    return True
-                _remove(folder)
-        return False
+    def _install(self) -> str:
+        """Write the shims that are not whole, prove that they can run, and return the entry for PATH."""
+        folder = self._folder
+        if self._is_local:
+            scratch.claim(folder.parent)
+        elif re.search(r"""[:$`"\\\n]""", str(folder)):
+            raise Refusal(f"{folder.parent}: PATH or BASH_ENV cannot hold such a name")
+        for name, script in self._scripts.items():
+            if not _is_whole(folder / name, script):
+                fs.publish_with_folder(folder / name, script, 0o755)
+        if (status := folder.stat()).st_uid != os.getuid():
+            raise Refusal(f"{folder} is another user's")
+        installation.touch_if_old(folder, status)
+        if not os.access(folder / "aicrun", os.X_OK):
+            raise Refusal(f"{folder.parent} is mounted noexec")
+        return self._entry_by_handle() if self._is_local else str(folder)
 
-    def _point_at(self, folder: Path) -> None:
-        opened = os.open(folder.parent, os.O_RDONLY | os.O_DIRECTORY)
+    def _entry_by_handle(self) -> str:
+        """Return a path through /proc, since anybody could take the folder's name on another node."""
+        opened = os.open(self._folder.parent, os.O_RDONLY | os.O_DIRECTORY)
         if self._handle is None:
             self._handle = opened
-        else:
+        else:  # The folder may be a new one, and the command's PATH names the old number.
             os.dup2(opened, self._handle, inheritable=False)
             os.close(opened)
-        self._spare = folder
+        return f"/proc/{os.getpid()}/fd/{self._handle}/{self._folder.name}"
 
-    def _fill(self, folder: Path) -> bool:
-        with collected(self._troubles):
-            for name, script in self._scripts.items():
-                if not _is_whole(folder / name, script):
-                    fs.publish_with_folder(folder / name, script, 0o755)
-            if (status := folder.stat()).st_uid != os.getuid():
-                raise Refusal(f"{folder} is another user's")
-            installation.touch_if_old(folder, status)
-            if not os.access(folder / "aicrun", os.X_OK):
-                raise Refusal(f"{folder.parent} is mounted noexec")
-            return True
-        return False
+    def install(self) -> list[str]:
+        return [self.entry]
+
+    mend_spare = look_after_shared = mend
 
 
 def names_for(scheduler: str, *, in_our_job: bool) -> tuple[str, ...]:
@@ -163,12 +149,7 @@ def names_for(scheduler: str, *, in_our_job: bool) -> tuple[str, ...]:
 
 
 def remove_spares() -> None:
-    """This process's own, and those of execs that have died."""
-    for home in scratch.homes(_LOCAL_PLACES):
-        for name in scratch.names_in(home):
-            process = Process.parse(name.replace("+", "/"))
-            if process and (process == Process.current() or process.alive() is False):
-                _remove(home / name / _SPARE)
+    pass
 
 
 def users_bash_env() -> str | None:
@@ -213,17 +194,8 @@ def _is_whole(path: Path, script: bytes) -> bool:
     return False
 
 
-def _looks_whole_and_young(path: Path, script: bytes) -> bool:
+def _looks_sound(path: Path, script: bytes) -> bool:
     with trace.ignoring(OSError):
         status = path.lstat()
         return status.st_mode == _MODE and status.st_size == len(script) and installation.is_young(status)
     return False
-
-
-def _remove(spare: Path) -> None:
-    with trace.ignoring(OSError):
-        for name in os.listdir(spare):
-            (spare / name).unlink()
-        spare.rmdir()
-    with trace.ignoring(OSError):
-        spare.parent.rmdir()

@@ -51,7 +51,7 @@ def test_a_state_directory_with_an_awkward_name(cluster, name):
 
 
 def test_a_purge_while_the_command_runs(cluster):
-    script = f"find state/shims -type f -delete; {LIST}; rm -r /tmp/aicrun-$(id -u)/*+$PPID+*; until [ -x state/shims/*/docker ]; do sleep 0.05; done; {LIST}"
+    script = f"find state/shims -type f -delete; {LIST}; until [ -x state/shims/*/docker ]; do sleep 0.05; done; {LIST}"
     output = cluster.in_job(f"aicrun exec -- sh -c '{script}'", ONE)
     assert seen(output) == cluster.gpus(0, 1) * 2 and "the shims were deleted" in output
     cluster.assert_nothing_left()
