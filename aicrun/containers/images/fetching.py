@@ -178,7 +178,7 @@ def _pull(engine: Engine, job: JobImages, name: str, notes: ImageCache, pause: P
         # Its pin also stamps this copy with the time, which a later pull of somebody's would lack.
         image_id = turn.pulled(name, "".join(re.findall(r"(?m)^Digest: (\S+)", done.said)[-1:]))
     image = _first(engine, [image_id]) or _missing(engine)
-    notes.add(engine, image, "named", is_brought=image.id not in turn.before.images or cache.stem(image.id) in ours)
+    notes.add(engine, image, "named", is_brought=image.id not in turn.before.images or cache.short_id(image.id) in ours)
     return image
 
 
@@ -197,7 +197,7 @@ def _of_archive(engine: Engine, path: str, notes: ImageCache, pause: Pause) -> C
         with turn(f"{engine.kind} load", "an archive", pause):
             ours, before = notes.ours(engine), Store(engine).listing()
             image = _ready(engine, ids) or _load(engine, file, ids, before, pause)
-            is_brought = cache.stem(image.id) in ours or all(earlier.id != image.id for earlier in before)
+            is_brought = cache.short_id(image.id) in ours or all(earlier.id != image.id for earlier in before)
             notes.add(engine, image, source, is_brought=is_brought)
     return image
 
