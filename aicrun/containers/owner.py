@@ -84,7 +84,7 @@ class Owner:
         decided = fence.decide(request, self.holdings)
         if self.record:
             squash.prepare_binds(self.record, request.binds)
-        if decided.view != "own" and not quiet:
+        if decided.view != "own" and not quiet and not (engine and self._is_denied(decided, engine)):
             self.once(
                 "advisory",
                 "this container can open other jobs' GPUs (--privileged, or /dev with no device cgroup).",
@@ -112,6 +112,11 @@ class Owner:
     def share_on(self, engine: Engine) -> Share | None:
         """A rootless engine may lack the controllers, and what it starts within the job is held by that already."""
         return self.context.share if self.context.share and daemon.confines_devices(engine) else None
+
+    def _is_denied(self, decided: fence.Fence, engine: Engine) -> bool:
+        """Return whether the site's plugin is going to deny this container's --privileged."""
+        has_plugin = decided.privileged and self.record and engine.api and daemon.authorization_plugins(engine)
+        return bool(has_plugin and helpers.denial(engine, {"Privileged": True}))
 
     def _confines(self, request: Request, engine: Engine | None) -> bool:
         setting = self.context.settings.privileged
@@ -171,7 +176,7 @@ class Owner:
         setting = self.context.settings.unlabelled
         if setting != "auto":
             return setting == "refuse"
-        is_sidecar = self.context.allocation.scheduler == "pod" and daemon.has_our_host_name(engine)
+        is_sidecar = self.context.allocation.in_pod and daemon.has_our_host_name(engine)
         return not (is_sidecar or daemon.is_users_own(engine))
 
     def once(self, topic: str, *lines: str) -> None:
@@ -218,7 +223,7 @@ class Owner:
         scheme, _, rest = (endpoint := engine.endpoint()).partition("://")
         host = re.sub(r".*@|:[0-9]*(/.*)?$", "", rest)
         local = host in ("localhost", "[::1]", os.uname().nodename) or host.startswith("127.")
-        if scheme in ("ssh", "tcp") and not local and self.context.allocation.scheduler != "pod":
+        if scheme in ("ssh", "tcp") and not local and not self.context.allocation.in_pod:
             raise Refusal(f"the engine is at {endpoint}, but the GPUs that we own are on this host.")
 
 
