@@ -45,6 +45,15 @@ class Context(NamedTuple):
         """Those of its own containers."""
         return tuple(dict.fromkeys(filter(None, (self.labels.get(labels.SCOPE), self.shared_scope))))
 
+    def can_guard(self, engine: Engine) -> bool:
+        """Return whether a guard is wanted on that engine, and would have a socket to reach it by."""
+        return self.settings.guard and (engine.kind == "docker" or engine in [gate.engine for gate in self.gates])
+
+
+def exec_socket(token: str) -> str:
+    """Return the abstract socket's name that an exec and its watchdog hold, by which a guard sees that they live."""
+    return f"aicrun-exec-{token}"
+
 
 def inherited() -> tuple[Record, Context] | None:
     """The exec above this process. Variables travel, so it counts only on its own host, job and step."""

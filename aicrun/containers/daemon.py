@@ -23,6 +23,13 @@ class _Daemon(NamedTuple):
 _known: dict[str, dict[str, Any]] = {}
 
 
+def info(engine: Engine) -> dict[str, Any]:
+    """Return what the daemon says of itself. A process asks only once."""
+    if engine.name not in _known:
+        _known[engine.name] = engine.info()
+    return _known[engine.name]
+
+
 def is_rootless(engine: Engine) -> bool:
     return _describe(engine).rootless
 
@@ -42,13 +49,24 @@ def is_users_own(engine: Engine) -> bool:
 def has_our_host_name(engine: Engine) -> bool:
     """Return whether the daemon has this host's name, as a pod's sidecar has and the daemon of its node has not."""
     with trace.ignoring(AicrunError, ValueError):  # An engine that does not say may be anybody's.
-        return _info(engine).get("Name") == os.uname().nodename
+        return info(engine).get("Name") == os.uname().nodename
     return False
 
 
 def authorization_plugins(engine: Engine) -> list[str]:
     """Return the names of the plugins that judge each request to the daemon. Raise Unreachable if it does not say."""
-    return list(_info(engine)["Plugins"].get("Authorization") or ()) if engine.kind == "docker" else []
+    return list(info(engine)["Plugins"].get("Authorization") or ()) if engine.kind == "docker" else []
+
+
+def security_options(engine: Engine) -> list[str]:
+    """Return the security features of a Docker daemon, such as `name=userns`."""
+    return list(info(engine).get("SecurityOptions") or ())
+
+
+def has_containerd_store(engine: Engine) -> bool:
+    """Return whether it has containerd's image store, where a build that takes an image's last name deletes it."""
+    status = info(engine).get("DriverStatus") if engine.kind == "docker" else None
+    return ["driver-type", "io.containerd.snapshotter.v1"] in (status or ())
 
 
 def confines_devices(engine: Engine) -> bool:
@@ -63,13 +81,28 @@ def request_on(engine: Engine) -> Request:
         return request
     # No device rule is enforced, so a container reaches whatever the cgroup that it lands in allows.
     request.host_groups = False
-    pid = None if daemon.moves_containers else _listener(_socket_of(engine))
+    pid = None if daemon.moves_containers else pid_of(engine)
     if pid and _shares_our_cgroup(pid):
         request.rootless = True
     else:
         request.opens_any_device = True
         request.in_other_step = bool(pid and place.from_cgroup(Probe(), pid))
     return request
+
+
+def pid_of(engine: Engine) -> int | None:
+    """The daemon's pid, if this process can see it."""
+    with trace.ignoring(OSError), socket.socket(socket.AF_UNIX) as link:
+        link.settimeout(5)
+        link.connect(_socket_of(engine))
+        return peer_of(link)
+    return None
+
+
+def peer_of(link: socket.socket) -> int | None:
+    """The pid at the other end of a Unix socket. None if that is outside our PID namespace."""
+    pid: int = struct.unpack("3i", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
+    return pid or None
 
 
 def _describe(engine: Engine) -> _Daemon:
@@ -81,16 +114,9 @@ def _describe(engine: Engine) -> _Daemon:
     if path and not _belongs_to_a_user(path):
         return _Daemon()
     with trace.ignoring(AicrunError, ValueError):
-        info = _info(engine)
-        return _Daemon("name=rootless" in (info["SecurityOptions"] or ()), info["CgroupDriver"] == "systemd")
+        return _Daemon("name=rootless" in security_options(engine), info(engine)["CgroupDriver"] == "systemd")
     # With no answer, a socket that a user owns is the best evidence there is.
     return _Daemon(rootless=bool(path), guessed=bool(path))
-
-
-def _info(engine: Engine) -> dict[str, Any]:
-    if engine.name not in _known:
-        _known[engine.name] = engine.info()
-    return _known[engine.name]
 
 
 def _socket_of(engine: Engine) -> str:
@@ -102,21 +128,6 @@ def _belongs_to_a_user(path: str) -> bool:
         return os.stat(path).st_uid != 0
     except OSError:
         return False
-
-
-def _listener(path: str) -> int | None:
-    """The daemon's pid, if this process can see it."""
-    with trace.ignoring(OSError), socket.socket(socket.AF_UNIX) as link:
-        link.settimeout(5)
-        link.connect(path)
-        return peer_of(link)
-    return None
-
-
-def peer_of(link: socket.socket) -> int | None:
-    """The pid at the other end of a Unix socket. None if that is outside our PID namespace."""
-    pid: int = struct.unpack("3i", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
-    return pid or None
 
 
 def _shares_our_cgroup(pid: int) -> bool:

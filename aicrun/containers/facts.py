@@ -1,12 +1,14 @@
-"""Facts that a job must remember on one node, from one of its commands to the next.
+"""What a user's jobs remember on one node, from one command to the next.
 
-They lie in the state directory, since a batch script's execs have no record in common. Only this host uses its folder.
+A fact is a sentence about a subject, and lasts as long as that subject. The subject is the job that states the fact,
+unless one is named as KIND/NAME, such as a volume or an image. Each subject has a folder, with an empty file for each
+fact, and the labels of the job that has stated the latest.
+
+Facts lie in the state directory, since a batch script's execs have no record in common. Only this host uses its folder.
 """
 
-import os
 import shutil
-from collections.abc import Collection, Mapping
-from pathlib import Path
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from aicrun import text, trace
@@ -16,7 +18,7 @@ from aicrun.errors import Damaged
 from aicrun.records import files
 from aicrun.records.identity import this_host
 
-COMPOSE_BY_NAME = "compose by name"  # the job calls it through the shims, which see to its builds
+COMPOSE_BY_NAME = "compose by name"  # The job calls compose through the shims, which see to its builds.
 
 
 class _Author(NamedTuple):
@@ -24,73 +26,68 @@ class _Author(NamedTuple):
 
 
 class Facts:
-    """A job's memos are removed by the first job that writes one after it has ended."""
+    """The facts of this node, as one exec sees them."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        home = context.settings.path("state_dir") / "memos" / this_host()
-        self._jobs, self._volumes, self._lasting = home / "jobs", home / "volumes", home / "lasting"
+        self._home = context.settings.path("state_dir") / "facts" / this_host()
 
-    def add(self, topic: str, author: Mapping[str, str] | None = None) -> None:
-        """Remember a topic. `author` has the labels of a detached command, whose scope may be a wider one."""
+    def add(self, fact: str, author: Mapping[str, str] | None = None, *, about: str = "") -> None:
+        """Remember a fact. `author` has the labels of a detached command, whose scope may be a wider one.
+
+        A job's first fact about itself removes those of the jobs that have ended.
+        """
         author = labels.lasting(author or self._context.labels)
-        folder = self._jobs / author[labels.SCOPE]
-        if not folder.exists():
-            self._remove_ended()
-        _write(folder / "author.json", author)
-        (folder / text.long_digest(topic)).touch()
+        folder = self._home / (about or f"jobs/{author[labels.SCOPE]}")
+        if not (about or folder.exists()):
+            self._forget(job for job in self._other_jobs() if self._has_ended(job))
+        folder.mkdir(parents=True, exist_ok=True)
+        files.write(folder / "author.json", _Author(author))
+        (folder / text.long_digest(fact)).touch()
 
-    def has(self, topic: str) -> bool:
-        return any((self._jobs / scope / text.long_digest(topic)).exists() for scope in self._context.scopes)
+    def has(self, fact: str, *, about: str = "") -> bool:
+        """Return whether that fact has been stated."""
+        subjects = [about] if about else [f"jobs/{scope}" for scope in self._context.scopes]
+        return any((self._home / subject / text.long_digest(fact)).exists() for subject in subjects)
 
-    def other_author(self, topic: str) -> dict[str, str] | None:
-        """Return the labels of another live job of this user that remembers the topic."""
-        folders = (folder for folder in self._of_others() if (folder / text.long_digest(topic)).exists())
-        authors = filter(None, (_read(folder / "author.json") for folder in folders))
-        return next((author for author in authors if not labels.has_ended(author, self._context.settings)), None)
+    def author(self, about: str) -> dict[str, str]:
+        """Return the labels of the job that has stated the latest fact about a subject, if any has."""
+        with trace.ignoring(Damaged):  # The author is then unknown, so nothing is removed in its name.
+            return (files.read(self._home / about / "author.json", _Author) or _Author({})).labels
+        return {}
+
+    def other_author(self, fact: str) -> dict[str, str] | None:
+        """Return the labels of another live job of this user that has stated the fact about itself."""
+        jobs = (job for job in self._other_jobs() if self.has(fact, about=job) and not self._has_ended(job))
+        return next(filter(None, map(self.author, jobs)), None)
+
+    def retain(self, kind: str, existing: Collection[str]) -> list[str]:
+        """Forget the subjects of this kind that no longer exist, and return the names of the others."""
+        known = files.names(self._home / kind)
+        self._forget(f"{kind}/{name}" for name in known if name not in existing)
+        return [name for name in known if name in existing]
+
+    def _other_jobs(self) -> list[str]:
+        return [f"jobs/{scope}" for scope in files.names(self._home / "jobs") if scope not in self._context.scopes]
+
+    def _has_ended(self, job: str) -> bool:
+        return bool(author := self.author(job)) and labels.has_ended(author, self._context.settings)
+
+    def _forget(self, subjects: Iterable[str]) -> None:
+        for subject in subjects:
+            shutil.rmtree(self._home / subject, ignore_errors=True)  # Another job may be removing it too.
 
     def add_lasting(self, about: str, topic: str = "") -> None:
-        """Remember something about an image or volume for the user's later jobs."""
-        os.makedirs(self._lasting / about, exist_ok=True)
-        (self._lasting / about / text.long_checksum(topic)).touch()
+        self.add(topic, about=about)
 
     def has_lasting(self, about: str, topic: str = "") -> bool:
-        return (self._lasting / about / text.long_checksum(topic)).exists()
-
-    def keep_lasting(self, kind: str, existing: Collection[str]) -> None:
-        """Forget what is known about things of this kind that are gone."""
-        for name in set(files.names(self._lasting / kind)).difference(existing):
-            shutil.rmtree(self._lasting / kind / name, ignore_errors=True)
+        return self.has(topic, about=about)
 
     def add_volume(self, name: str) -> None:
-        """Remember that this job has made an anonymous volume, which carries no label. That outlasts the job."""
-        _write(self._volumes / name, labels.lasting(self._context.labels))
+        self.add("made", about=f"anonymous-volumes/{name}")
 
     def maker_of_volume(self, name: str) -> dict[str, str]:
-        return _read(self._volumes / name)
+        return self.author(f"anonymous-volumes/{name}")
 
     def keep_volumes(self, existing: Collection[str]) -> list[str]:
-        """Forget the anonymous volumes that are gone, and return the others."""
-        known = set(files.names(self._volumes))
-        for name in known.difference(existing):
-            (self._volumes / name).unlink(missing_ok=True)
-        return sorted(known.intersection(existing))
-
-    def _of_others(self) -> list[Path]:
-        return [self._jobs / scope for scope in files.names(self._jobs) if scope not in self._context.scopes]
-
-    def _remove_ended(self) -> None:
-        for folder in self._of_others():
-            if (author := _read(folder / "author.json")) and labels.has_ended(author, self._context.settings):
-                shutil.rmtree(folder, ignore_errors=True)
-
-
-def _write(path: Path, author: dict[str, str]) -> None:
-    os.makedirs(path.parent, exist_ok=True)
-    files.write(path, _Author(author))
-
-
-def _read(path: Path) -> dict[str, str]:
-    with trace.ignoring(Damaged):
-        return (files.read(path, _Author) or _Author({})).labels
-    return {}
+        return self.retain("anonymous-volumes", existing)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from aicrun import installation, locks, messages, programs, trace, waiting
 from aicrun.containers import daemon, helpers, labels, removal
-from aicrun.containers.context import Context, EngineUse, Unguarded
+from aicrun.containers.context import Context, EngineUse, Unguarded, exec_socket
 from aicrun.containers.engine import Engine
 from aicrun.containers.gate import address
 from aicrun.errors import AicrunError, Refusal, Unreachable, describe
@@ -20,7 +20,8 @@ from aicrun.records import files
 from aicrun.records.identity import Job, Process, command_line_of, this_host
 from aicrun.records.record import Record
 from aicrun.schedulers import detect
-from aicrun.schedulers.slurm import place, site
+from aicrun.schedulers.base import Scheduler
+from aicrun.schedulers.slurm import place
 from aicrun.waiting import Wait
 
 # MOVED:
@@ -30,20 +31,14 @@ from aicrun.waiting import Wait
 
 
 START_TIMEOUT = 60
-EMPTY_TAR = bytes(10240)
 
 
 def start(engine: Engine, owner: dict[str, str], lifeline: int, suffix: str = "") -> Process | None:
     """Start an exec's guard, and return the attached client once it is ready. Raise if the site allows none."""
     token = owner[labels.EXEC]
     keepers = [f"{keeper.pid}/{keeper.started}" for keeper in labels.processes_of(owner)]
-    words = [labels.selector(owner), socket_of_exec(token), *keepers]
+    words = [labels.selector(owner), f"@{exec_socket(token)}", *keepers]
     return _run(engine, owner | {labels.GUARD: token}, [f"--name={name(token)}{suffix}"], words, lifeline)
-
-
-def socket_of_exec(token: str) -> str:
-    """Return the name of the socket that an exec and its watchdog hold while they live, as the kernel lists it."""
-    return f"@aicrun-exec-{token}"
 
 
 def _start_lasting(
@@ -200,8 +195,7 @@ class Guards:
                 self.record.write("unguarded", Unguarded(describe(error)))
 
     def _start_first(self, use: EngineUse, lifeline: int) -> None:
-        is_service = use.engine.kind == "docker" or use.engine in [gate.engine for gate in self.context.gates]
-        if is_service and self.context.settings.guard:
+        if self.context.can_guard(use.engine):
             self._file(use._replace(guard=start(use.engine, self.context.labels, lifeline), guarded=True))
 
     def _replace(self, use: EngineUse, lifeline: int) -> None:
@@ -309,18 +303,21 @@ def start_for_job(
     options: list[str] = []
     orders: dict[str, object]
     if last or not job:
-        orders = {"sockets": socket_of_exec((last or record).header.token)}
+        orders = {"sockets": f"@{exec_socket((last or record).header.token)}"}
     elif re.search(
         f"(?m) {(lasting := place.stepd_sockets(job.id, lasting=True))}$", Probe().read_or("/proc/net/unix")
     ):
         orders = {"sockets": lasting}
     else:
-        program, *question = detect.of_job(job, context.settings).state_query(job.id)
+        scheduler = detect.of_job(job, context.settings)
+        program, *question = scheduler.state_query(job.id)
         program, env = programs.find(program) or program, _environment(context)
         orders = {"sockets": place.stepd_sockets(job.id), "job": job.id, "ask": [program, *question], "env": env}
         groups = {*os.getgroups(), os.stat(address.path_of(engine.endpoint())).st_gid}
         options = [f"--user={os.getuid()}:{os.getgid()}", *(f"--group-add={group}" for group in sorted(groups))]
-        options += [helpers.bind(os.path.realpath(path), path, "readonly") for path in _client_files(job, program)]
+        options += [
+            helpers.bind(os.path.realpath(path), path, "readonly") for path in _client_files(scheduler, program)
+        ]
     _start_lasting(engine, marks, token, label, orders, options)
 
 
@@ -332,19 +329,11 @@ def _environment(context: Context) -> dict[str, str]:
     return env
 
 
-def _client_files(job: Job, program: str) -> list[str]:
+def _client_files(scheduler: Scheduler, program: str) -> list[str]:
     """Return what the scheduler's client needs of the host's files, without any that another of them holds."""
-    found = {os.path.normpath(path) for path in _needed_by(job, program) if path[:1] == "/" and os.path.exists(path)}
-    return sorted(path for path in found if not any(str(folder) in found for folder in Path(path).parents))
-
-
-def _needed_by(job: Job, program: str) -> Iterator[str]:
     libraries = helpers.libraries([program])
-    yield from (program, *libraries, *_USERS)
-    if job.scheduler == "spur":
-        yield os.environ.get("SPUR_CONF") or "/etc/spur"
-    else:
-        yield from site.client_files(Probe())
-    if job.scheduler == "slurm" or not libraries:  # Slurm loads plugins, and a site's script may call anything
-        yield from _SYSTEM
-        yield from os.environ.get("LD_LIBRARY_PATH", "").split(":")
+    needed = [program, *libraries, *_USERS, *scheduler.client_files()]
+    if scheduler.loads_plugins or not libraries:  # A plugin or a site's script may need anything.
+        needed += [*_SYSTEM, *os.environ.get("LD_LIBRARY_PATH", "").split(":")]
+    found = {os.path.normpath(path) for path in needed if path[:1] == "/" and os.path.exists(path)}
+    return sorted(path for path in found if not any(str(folder) in found for folder in Path(path).parents))

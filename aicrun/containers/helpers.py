@@ -32,7 +32,7 @@ def run_options(engine: Engine, *, network: str = "none", capabilities: Sequence
     `capabilities` are kept from the engine's defaults. None is ever added.
     """
     dropped = [name for name in _DEFAULT_CAPABILITIES if name not in capabilities] if capabilities else ["ALL"]
-    security = (engine.info().get("SecurityOptions") or ()) if engine.kind == "docker" else ["name=selinux"]
+    security = daemon.security_options(engine) if engine.kind == "docker" else ["name=selinux"]
     return [
         *("--rm", "--pull=never", "--read-only", "--security-opt=no-new-privileges", f"--network={network}"),
         *(f"--cap-drop={name}" for name in dropped),

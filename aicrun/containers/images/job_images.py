@@ -7,12 +7,12 @@ import re
 import socket
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from functools import cached_property, partial
+from functools import partial
 from typing import NamedTuple
 
 from aicrun import fs, text, trace
-from aicrun.containers import guard, image_lock, labels
-from aicrun.containers.engine import Container, Engine
+from aicrun.containers import daemon, guard, image_lock, labels, removal
+from aicrun.containers.engine import Engine
 from aicrun.containers.images import pins
 from aicrun.containers.images.archive import Saved
 from aicrun.containers.images.pins import Kind, Pin
@@ -33,6 +33,7 @@ from aicrun.waiting import Wait
 ANY_TAG = "*"
 HEAD_START = 10  # seconds, by when BuildKit has looked up its images
 _MUTEX_TIMEOUT = 120
+_EMPTY_TAR = bytes(10240)
 _LISTED = re.compile(r"@aicrun-tag (\w+) (\w+) (\w+) (\d+) ([01])")
 
 
@@ -117,9 +118,7 @@ def _begin_pinning(engine: Engine, owner: Owner) -> None:
         _guard_pins(engine, owner, marks, last)
         del marks[labels.SCOPE]  # or a prune of the job's own things would take the image
         written = " ".join(f"{name}={json.dumps(value)}" for name, value in (marks | {pins.LABEL: scope}).items())
-        reply = engine.call(
-            "import", f"--change=LABEL {written}", "-", pins.owner_of(scope).name, stdin=guard.EMPTY_TAR
-        )
+        reply = engine.call("import", f"--change=LABEL {written}", "-", pins.owner_of(scope).name, stdin=_EMPTY_TAR)
         if reply.code:
             raise AicrunError(f"{engine.kind} cannot make the image that holds this job's tags.", reply.complaint)
     with trace.ignoring(AicrunError):
@@ -141,8 +140,8 @@ def remove_pins_after_job(record: Record, settings: Settings) -> None:
 
 def abandoned_pins(engine: Engine, settings: Settings) -> Iterator[tuple[str, Callable[[], str | None]]]:
     """Yield the pins of this user's ended jobs, each job's with a function that removes them."""
-    for image in Store(engine).listing(pins.LABEL, f"{labels.UID}={labels.of_job(None)[labels.UID]}"):
-        if labels.abandoned(Container(image.id, "", dict(image.labels), created=image.created), settings):
+    for image in Store(engine).listing(pins.LABEL, f"{labels.UID}={os.getuid()}"):
+        if labels.has_ended(image.labels, settings, image.created):
             yield (
                 f"the private tags of {labels.owner(image.labels)}",
                 partial(_remove_pins, engine, image.labels[pins.LABEL]),
@@ -152,8 +151,7 @@ def abandoned_pins(engine: Engine, settings: Settings) -> Iterator[tuple[str, Ca
 def _guard_pins(engine: Engine, owner: Owner, marks: dict[str, str], last: Record | None) -> None:
     assert owner.record
     context, scope = owner.context, marks[labels.SCOPE]
-    is_service = engine.kind == "docker" or engine in [gate.engine for gate in context.gates]
-    if not (is_service and context.settings.guard) or engine.ids(f"{labels.GUARD}={_guard_token(scope)}"):
+    if not context.can_guard(engine) or engine.ids(f"{labels.GUARD}={_guard_token(scope)}"):
         return
     try:
         guard.start_for_job(engine, owner.record, context, marks, _guard_token(scope), f"{pins.LABEL}={scope}")
@@ -182,7 +180,7 @@ def _remove_pins(engine: Engine, scope: str) -> str | None:
         engine.call("rmi", "--force", *empty)
     if store.listing(f"{pins.LABEL}={scope}"):  # its guard may have been quicker, so the exit code does not tell
         return f"the private tags below {pins.PREFIX}{scope} could not be removed"
-    engine.remove(engine.ids(f"{labels.GUARD}={_guard_token(scope)}"))
+    removal.remove_guards(engine, _guard_token(scope))
     return None
 
 
@@ -204,6 +202,7 @@ class Snapshot:
 class JobImages:
     def __init__(self, store: Store, owner: Owner) -> None:
         self.store, self.owner, self.scope = store, owner, owner.context.labels[labels.SCOPE]
+        self._subjects = f"images-{store.engine.name}"  # what the facts about its images are filed under
         self._seen: set[str] = set()  # the tags that have had a pin. Only somebody else takes one away
 
     def pin(self, tag: str, kind: Kind = "tag") -> Pin:
@@ -243,17 +242,13 @@ class JobImages:
 
     def note_made(self, image_id: str, tag: str = "") -> None:
         """Remember that the user has made this image, or this tag of it. Unlike a pin, that outlasts the job."""
-        self.owner.facts.add_lasting(f"{self._memo_kind}/{image_id}", tag)
+        self.owner.facts.add(f"made {tag}", about=f"{self._subjects}/{image_id}")
 
     def was_made_by_user(self, image_id: str, tag: str = "") -> bool:
-        return self.owner.facts.has_lasting(f"{self._memo_kind}/{image_id}", tag)
+        return self.owner.facts.has(f"made {tag}", about=f"{self._subjects}/{image_id}")
 
     def forget_removed(self, now: Snapshot) -> None:
-        self.owner.facts.keep_lasting(self._memo_kind, now.images)
-
-    @property
-    def _memo_kind(self) -> str:
-        return f"images-{self.store.engine.name}"
+        self.owner.facts.retain(self._subjects, now.images)
 
     @contextlib.contextmanager
     def turn(
@@ -276,18 +271,16 @@ class JobImages:
         finally:
             turn.end()
 
-    @cached_property
+    @property
     def has_containerd_store(self) -> bool:
-        """Whether this is containerd's image store, where a build that takes an image's last name deletes it."""
-        status = self.store.engine.info().get("DriverStatus") if self.store.engine.kind == "docker" else None
-        return ["driver-type", "io.containerd.snapshotter.v1"] in (status or ())
+        return daemon.has_containerd_store(self.store.engine)
 
     @contextlib.contextmanager
     def exporting(self, names: Collection[str]) -> Iterator[None]:
         """Surround BuildKit's export and the pinning of its image, so that no other job's deletes it in between."""
         with contextlib.ExitStack() as held:
             for tag in sorted({self.store.tag_of(name) or name for name in names}):
-                if self.has_containerd_store:
+                if daemon.has_containerd_store(self.store.engine):
                     held.enter_context(image_lock.take(f"export {tag}", Wait(f"another job's build of {tag}")))
             yield
 
@@ -387,11 +380,11 @@ class TagUse:
         job, image_id = self.job, self._first_of([image_id])
         tags = list(filter(None, map(self.store.tag_of, names)))
         if image_id not in self.before.images:
-            job.put(pins.as_new(job.scope, image_id), image_id)
+            job.put(pins.by_id(job.scope, "new", image_id), image_id)
             if not is_pulled:
                 job.note_made(image_id)
         elif not tags:  # a build has found it in the cache, and it must not go with the job that made it first
-            job.put(pins.as_new(job.scope, image_id)._replace(kind="found"), image_id)
+            job.put(pins.by_id(job.scope, "found", image_id), image_id)
         for tag in tags:
             self._displaced.pop(tag, None)
             if _is(self.before.plain.get(tag), image_id) and not self._has_been_made(tag, image_id):

@@ -49,8 +49,9 @@ def owner_of(scope: str) -> Pin:
     return Pin(scope, "owner", "empty:latest")
 
 
-def as_new(scope: str, image_id: str) -> Pin:
-    return Pin(scope, "new", f"image:{image_id.removeprefix('sha256:')}")
+def by_id(scope: str, kind: Kind, image_id: str) -> Pin:
+    """Return the pin that holds an image by its id, whatever tags it has."""
+    return Pin(scope, kind, f"image:{image_id.removeprefix('sha256:')}")
 
 
 def tag_of(word: str, *, podman: bool = False) -> str | None:

@@ -110,7 +110,7 @@ class _Removal:
 
     def may_delete(self, image: Image, tags: Sequence[str]) -> bool:
         """Return whether the image goes with these tags: the user has brought it, and nobody else holds it."""
-        is_new = pins.as_new(self.job.scope, image.id) in image.pins
+        is_new = pins.by_id(self.job.scope, "new", image.id) in image.pins
         is_jobs = is_new or not self._is_shared or self.job.was_made_by_user(image.id)
         is_held = any(pin.scope != self.job.scope for pin in image.pins)
         has_names_left = set(self.tags_on(image)) - set(tags) or set(image.plain_names) - set(self._going(image, tags))
@@ -121,7 +121,7 @@ class _Removal:
         deletes = self.may_delete(image, tags) and not keeps_image
         if going and not deletes:  # the engine deletes an image along with its last name
             self.job.prepare_to_pin()
-            self.job.put(pins.as_new(self.job.scope, image.id)._replace(kind="found"), image.id)
+            self.job.put(pins.by_id(self.job.scope, "found", image.id), image.id)
         for tag in tags:
             if tag in pinned or (self.job.was_made_by_user(image.id, tag) and tag not in map(self.store.tag_of, going)):
                 self.hide(tag)

@@ -75,6 +75,11 @@ class Store:
         found = [self._api.get(f"/images/{name}/json")] if self._api else self.engine.describe("image", [name])
         return found[0] if found else None
 
+    def is_pinned(self, scope: str, word: str) -> bool:
+        """Return whether that job has built, tagged, loaded or pulled this tag, and has not removed it since."""
+        image = self.inspect(Pin(scope, "tag", tag).name) if (tag := self.tag_of(word)) else None
+        return image is not None and not image.is_placeholder
+
     def toolkit_variables(self, name: str) -> list[str]:
         """Return the names of an image's own variables by which a vendor's runtime would give it GPUs."""
         entries = ((self.inspection(name) or {}).get("Config") or {}).get("Env") or ()
