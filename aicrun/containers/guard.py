@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from aicrun import installation, locks, messages, programs, trace, waiting
+from aicrun.clock import Timer
 from aicrun.containers import daemon, helpers, labels, removal
 from aicrun.containers.context import Context, EngineUse, Unguarded, exec_socket
 from aicrun.containers.engine import Engine
@@ -134,7 +135,7 @@ class Guards:
     def __init__(self, record: Record, context: Context) -> None:
         self.record, self.context = record, context
         self._known: dict[str, EngineUse] = {}  # so that a guard is replaced even if the record cannot be read
-        self._failures, self._next_try = 0, 0.0
+        self._failures, self._retry = 0, Timer(0)
         self._stamp, self._settled_at, self._read_at = 0, 0.0, 0.0
 
     def ensure(self, engine: Engine, *, networks: bool, on_unguarded: Callable[[AicrunError], None]) -> EngineUse:
@@ -160,7 +161,7 @@ class Guards:
         with trace.ignoring(OSError, AicrunError):
             self._learn_of_engines()
         for name, use in list(self._known.items()):
-            if _is_lost(use) and time.monotonic() >= self._next_try:
+            if _is_lost(use) and self._retry.is_due():
                 try:
                     self._take_turn_to_replace(name)
                     self._failures = 0
@@ -189,7 +190,7 @@ class Guards:
 
     def _note_failure(self, error: Exception) -> None:
         self._failures += 1
-        self._next_try = time.monotonic() + min(self._failures / 2, _SLOWEST_TRY)
+        self._retry.restart(min(self._failures / 2, _SLOWEST_TRY))
         if self._failures == _TRIES_BEFORE_WARNING:
             with trace.ignoring(OSError):
                 self.record.write("unguarded", Unguarded(describe(error)))
@@ -232,7 +233,7 @@ class Guards:
                 lifeline, turn = (opened.enter_context(open(self.context.lifeline, "rb")) for _ in range(2))
             except OSError:
                 raise Refusal("the exec that this command belongs to has ended.") from None
-            locks.take(turn.fileno(), Wait("another command to start the guard", 3 * START_TIMEOUT))
+            locks.flock(turn.fileno(), Wait("another command to start the guard", 3 * START_TIMEOUT))
             yield lifeline.fileno()
 
 

@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from aicrun import programs, trace
-from aicrun.containers import daemon, image_lock, labels
+from aicrun import locks, programs, trace
+from aicrun.containers import daemon, labels
 from aicrun.containers.engine import Engine
 from aicrun.containers.request import Request
 from aicrun.errors import AicrunError, Refusal, Unreachable
@@ -56,7 +56,7 @@ def make_image(engine: Engine) -> None:
     with contextlib.ExitStack() as turn:
         with trace.ignoring(Unreachable):  # that job may be suspended, and a spare image is better than no guard
             wait = Wait(f"another job to make {IMAGE}", _LOCK_TIMEOUT, party="another job")
-            turn.enter_context(image_lock.take(f"{engine.kind} {IMAGE}", wait))
+            turn.enter_context(locks.acquire(f"{engine.kind} {IMAGE}", wait))
         if (
             not engine.describe("image", [IMAGE])
             and (reply := engine.call("import", "-", IMAGE, stdin=_archive())).code

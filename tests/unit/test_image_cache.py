@@ -63,6 +63,6 @@ def test_only_the_very_copy_that_was_brought_is_removed(tmp_path, monkeypatch, w
     CHANGES[change](daemon)
     is_ours = change == "nothing"
     assert images.ours(DOCKER) == ({"ab" * 12} if is_ours else set())
-    assert not any([remove() for _, remove in images.unused(60, any_host=True)])
+    assert not any(remove() for _, remove in images.unused(60, any_host=True))
     assert daemon.removed == (["app:1"] if is_ours else [])
     assert note.exists() == (change == "another store")

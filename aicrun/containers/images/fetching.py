@@ -10,8 +10,8 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
-from aicrun import fs, messages, programs, text, trace
-from aicrun.containers import image_lock
+from aicrun import fs, locks, messages, programs, text, trace
+from aicrun.clock import Timer
 from aicrun.containers.engine import Denied, Engine
 from aicrun.containers.images import archive, cache, store
 from aicrun.containers.images.cache import CachedImage, ImageCache
@@ -86,7 +86,7 @@ def _login(engine: Engine | None, image: str) -> str:
 
 
 def turn(name: str, what: str, pause: Pause) -> AbstractContextManager[object]:
-    return image_lock.take(name, Wait(f"another job to fetch {what}"), pause)
+    return locks.acquire(name, Wait(f"another job to fetch {what}"), pause)
 
 
 def run_transfer(
@@ -94,18 +94,17 @@ def run_transfer(
 ) -> Outcome:
     """Run a transfer to its end. `stdin` is an archive, whose position shows the progress."""
     messages.note(doing)
-    told = began = time.monotonic()
+    began, timer = time.monotonic(), Timer(_TELL_EVERY)
     with open(fs.memory_file("transfer"), "ab+", buffering=0) as output:
 
         def said() -> str:
             return os.fsdecode(fs.read(f"/proc/self/fd/{output.fileno()}", fs.MAX_REPLY))
 
         def meanwhile() -> None:
-            nonlocal told
             pause(0)
-            if time.monotonic() - told > _TELL_EVERY:
-                told = time.monotonic()
-                messages.note(f"still {doing}: {_progress(said(), stdin)} after {text.duration(round(told - began))}")
+            if timer.is_due():
+                took = text.duration(round(time.monotonic() - began))
+                messages.note(f"still {doing}: {_progress(said(), stdin)} after {took}")
 
         given = subprocess.DEVNULL if stdin is None else stdin
         child = programs.start(argv, env=env, stdin=given, stdout=output, stderr=output)

@@ -4,14 +4,13 @@ import contextlib
 import json
 import os
 import re
-import socket
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import partial
 from typing import NamedTuple
 
-from aicrun import fs, text, trace
-from aicrun.containers import daemon, guard, image_lock, labels, removal
+from aicrun import fs, locks, text, trace
+from aicrun.containers import daemon, guard, labels, removal
 from aicrun.containers.engine import Engine
 from aicrun.containers.images import pins
 from aicrun.containers.images.archive import Saved
@@ -61,7 +60,7 @@ def claim_tags(held: contextlib.ExitStack, scope: str, wanted: Mapping[str, str]
             if not any(theirs.delays(claim) for theirs in _on_this_node() for claim in ours):
                 for claim in ours:
                     name = f"{claim.tag} {claim.scope} {claim.wanted} {claim.since} {claim.lasting:d}"
-                    held.enter_context(socket.socket(socket.AF_UNIX)).bind(f"\0aicrun-tag {name} {os.urandom(8).hex()}")
+                    held.enter_context(locks.HostLock(f"tag {name} {os.urandom(8).hex()}")).try_acquire()
                 return
         time.sleep(0.1)
         wait.tick()
@@ -79,8 +78,8 @@ def _claim(tag: str, scope: str, image: str, lasting: bool) -> Claim:
     return Claim(text.digest(tag), text.digest(scope), text.digest(image), int(time.monotonic()), lasting)
 
 
-def _mutex() -> socket.socket:
-    return image_lock.take("claims on tags", Wait("another job to claim a tag", _MUTEX_TIMEOUT))
+def _mutex() -> locks.HostLock:
+    return locks.acquire("claims on tags", Wait("another job to claim a tag", _MUTEX_TIMEOUT))
 
 
 def _on_this_node() -> list[Claim]:
@@ -106,7 +105,7 @@ def _begin_pinning(engine: Engine, owner: Owner) -> None:
     """Put the job's pins on file, and give them their empty image and their guard."""
     assert owner.record, "a dry run makes no image"
     context, scope = owner.context, owner.context.labels[labels.SCOPE]
-    with image_lock.take(f"pins of {scope}", Wait("another command of this job", 3 * guard.START_TIMEOUT)):
+    with locks.acquire(f"pins of {scope}", Wait("another command of this job", 3 * guard.START_TIMEOUT)):
         if Store(engine).inspect(pins.owner_of(scope).name):
             return
         last = guard.last_exec(owner.record, context)
@@ -281,7 +280,7 @@ class JobImages:
         with contextlib.ExitStack() as held:
             for tag in sorted({self.store.tag_of(name) or name for name in names}):
                 if daemon.has_containerd_store(self.store.engine):
-                    held.enter_context(image_lock.take(f"export {tag}", Wait(f"another job's build of {tag}")))
+                    held.enter_context(locks.acquire(f"export {tag}", Wait(f"another job's build of {tag}")))
             yield
 
     def follow_unseen_changes(self) -> None:
