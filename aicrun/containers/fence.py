@@ -160,7 +160,7 @@ def decide(request: Request, holdings: Holdings) -> Fence:
         raise Refusal(
             f"{allocation.owner} has no GPUs on {allocation.node}, but the container asks for {request.asked}.",
             *allocation.evidence,
-            f"Request one: {program} --gpus=1 ..." if allocation.scheduler in ("slurm", "spur") else "",
+            f"Request one: {program} --gpus=1 ..." if allocation.on_cluster else "",
         )
     is_kept = not machine.total or not (request.confines or holdings.privileged in ("drop", "refuse"))
     privileged = request.privileged and is_kept

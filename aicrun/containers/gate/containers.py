@@ -12,7 +12,7 @@ from aicrun.containers import daemon, helpers, labels, neighbours, squash
 from aicrun.containers.engine import Answer, Container
 from aicrun.containers.gate import address, builders, names, sockets, specs
 from aicrun.containers.gate.specs import DockerSpec, LibpodSpec
-from aicrun.containers.gate.view import JobView
+from aicrun.containers.gate.view import JobView, not_found, skipped
 from aicrun.containers.gate.wire import Call
 from aicrun.containers.images.store import Store
 from aicrun.containers.privileged import Confinement
@@ -254,21 +254,24 @@ _ACTIONS = {  # as refusals name them
 
 
 def serve(call: Call, view: JobView, word: str, verb: str) -> Answer | None:
-    """None if the request is to be passed on."""
+    """Answer a request about one container. Return None if it is to be passed on."""
     action = _ACTIONS.get(verb) if call.method in ("POST", "PUT", "DELETE") else None
-    word, _, link = word.lstrip("/").partition("/")  # a link is named after the container that has it
-    container = view.container(word) if action or verb == "wait" or not names.is_id(word) else None
-    if container and (action or not container.is_meant_by(word)):
-        # By id where possible, so that the name cannot change hands meanwhile.
-        target = f"{container.name}/{link}" if link else container.id
-        call.path = f"/containers/{target}/{verb}".rstrip("/")
+    word, _, link = word.lstrip("/").partition("/")  # A link is named after the container that has it.
+    if names.is_id(word) and not (action or verb == "wait"):
+        return view.unmapped(call.send()) if verb == "json" else None
+    if (container := view.container(word)) is None:
+        return skipped(call) if call.is_libpod and call.flag("ignore") else not_found(call, "container", word)
+    target = f"{container.name}/{link}" if link else container.id  # Unlike a name, an id cannot change hands.
+    call.path = f"/containers/{target}/{verb}".rstrip("/")
     if verb == "json":
         return view.unmapped(call.send())
-    if container and labels.GUARD in container.labels and not view.owner.is_foreign(container.labels):
-        return _spare_guard(action or verb)
-    if container and verb == "wait" and neighbours.is_thought_gone(container, view.owner):
+    # `docker rm -f $(docker ps -aq)` means the user's containers, and so does `docker wait`.
+    is_guard = labels.GUARD in container.labels and not view.owner.is_foreign(container.labels)
+    if verb == "wait" and (is_guard or neighbours.is_thought_gone(container, view.owner)):
         return Answer.of(HTTPStatus.OK, {"StatusCode": 0})
-    if container is None or action is None:
+    if is_guard and action in (*neighbours.ENDING, "pause", "restart"):
+        return skipped(call)
+    if is_guard or action is None:
         return None
     if action in neighbours.STARTING:
         return _start(call, view, container, action)
@@ -279,23 +282,11 @@ def serve(call: Call, view: JobView, word: str, verb: str) -> Answer | None:
     return change(call, view, container) if change else None
 
 
-def _spare_guard(action: str) -> Answer | None:
-    """`docker rm -f $(docker ps -aq)` means the user's containers, and so does `docker wait`."""
-    if action == "wait":
-        return Answer.of(HTTPStatus.OK, {"StatusCode": 0})
-    return Answer(HTTPStatus.NO_CONTENT) if action in ("stop", "kill", "rm", "pause", "restart") else None
-
-
 def _end(call: Call, view: JobView, container: Container, action: str) -> Answer | None:
-    if action == "rm" and not _is_set(call, "v"):
+    if action == "rm" and not call.flag("v"):
         neighbours.remember_anonymous([container], view.owner)
-    if not neighbours.passes_over(view.gate.engine, container, action, view.owner, force=_is_set(call, "force")):
-        return None
-    return Answer.of(HTTPStatus.OK, []) if call.is_libpod and action == "rm" else Answer(HTTPStatus.NO_CONTENT)
-
-
-def _is_set(call: Call, parameter: str) -> bool:
-    return call.parameter(parameter).lower() not in ("", "0", "no", "false", "none")
+    is_spared = neighbours.passes_over(view.gate.engine, container, action, view.owner, force=call.flag("force"))
+    return skipped(call) if is_spared else None
 
 
 def _start(call: Call, view: JobView, container: Container, action: str) -> Answer:

@@ -12,10 +12,10 @@ from typing import Any
 from aicrun import trace
 from aicrun.containers import facts, image_lock
 from aicrun.containers.engine import Answer
-from aicrun.containers.gate import containers, specs
+from aicrun.containers.gate import containers, resources, specs
 from aicrun.containers.gate.specs import Document
 from aicrun.containers.gate.view import JobView
-from aicrun.containers.gate.wire import Call, Peek
+from aicrun.containers.gate.wire import Call, Peek, is_on
 from aicrun.containers.images import archive, pins, pruning
 from aicrun.containers.images.job_images import JobImages, NoSuchImage, TagUse
 from aicrun.containers.images.store import Image
@@ -25,7 +25,6 @@ from aicrun.waiting import Wait
 
 _IMAGE = re.compile(r"/images/(.+)/(json|history|tag|push|get)")
 _FIRST_WITH_EMPTY_LISTS = (1, 43)  # older APIs write <none> for an image with no name
-_OFF = ("", "0", "no", "false", "none")
 
 
 def serve(call: Call, job: JobImages) -> Answer | None:
@@ -37,7 +36,7 @@ def serve(call: Call, job: JobImages) -> Answer | None:
     if call.method == "DELETE" and call.path.startswith("/images/"):
         if call.parameter("platforms"):
             return _removal(call, []) if pruning.spares(job, pruning.PLATFORMS) else None
-        force = call.parameter("force").lower() not in _OFF
+        force = call.flag("force")
         words = [call.path.removeprefix("/images/")]
         if call.is_libpod and words == ["remove"]:
             words = [value for key, value in call.query if key == "images"]
@@ -74,8 +73,7 @@ def create_container(call: Call, view: JobView, job: JobImages) -> Answer:
 
 def resolve_filters(call: Call, job: JobImages, *keys: str) -> dict[str, list[str]]:
     """Put the job's own images in the filters with these keys, and return all filters."""
-    written = specs.parse(call.parameter("filters").encode() or b"{}")
-    filters = {key: [str(value) for value in values or ()] for key, values in written.items()}
+    filters = resources.filters_of(call)
     if resolved := {key: [_meant(job, word) for word in filters[key]] for key in keys if key in filters}:
         call.set_parameter("filters", json.dumps(filters | resolved))
     return filters | resolved
@@ -92,12 +90,12 @@ def _list(call: Call, job: JobImages) -> Answer:
     """The engine would apply the filters on names to the plain tags, so they are applied here."""
     filters = resolve_filters(call, job, "before", "since")
     patterns = [*filters.pop("reference", ()), *filter(None, [call.parameter("filter")])]
-    dangling = {value.lower() not in _OFF for value in filters.pop("dangling", ())}
+    dangling = {is_on(value) for value in filters.pop("dangling", ())}
     call.set_parameter("filter", None)
     call.set_parameter("filters", json.dumps({key: dict.fromkeys(values, True) for key, values in filters.items()}))
     if not (answer := call.send()).is_ok:
         return answer
-    now, shows_all = job.snapshot(), call.parameter("all").lower() not in _OFF
+    now, shows_all = job.snapshot(), call.flag("all")
     shown = []
     for entry in answer.json():
         image = Image.described(entry)
@@ -323,9 +321,7 @@ def _send_by_name(call: Call, job: JobImages, words: list[str]) -> None:
 
 def _prune(call: Call, job: JobImages) -> Answer:
     filters = resolve_filters(call, job)
-    tagged_too = call.parameter("all").lower() not in _OFF or any(
-        v.lower() in _OFF for v in filters.get("dangling", ())
-    )
+    tagged_too = call.flag("all") or not all(map(is_on, filters.get("dangling", ())))
     freed = pruning.prune(job, filters, tagged_too=tagged_too)
     if call.is_libpod:
         return Answer.of(HTTPStatus.OK, [{"Id": what, "Size": 0} for how, what in freed.lines if how == "Deleted"])

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable, Iterable
-from http import HTTPStatus
 from ipaddress import ip_network
 from typing import Any, NoReturn
 
@@ -11,7 +10,7 @@ from aicrun.containers import labels, neighbours
 from aicrun.containers.engine import Answer, Container
 from aicrun.containers.gate import names, sockets, specs
 from aicrun.containers.gate.specs import Document
-from aicrun.containers.gate.view import Hidden, JobView, as_listed, labels_of
+from aicrun.containers.gate.view import Hidden, JobView, as_listed, labels_of, not_found, skipped
 from aicrun.containers.gate.wire import Call
 from aicrun.containers.neighbours import Resource
 from aicrun.errors import Clash, Refusal
@@ -140,26 +139,27 @@ def _tell(clash: Clash) -> NoReturn:
 
 
 def serve_network(call: Call, view: JobView, word: str, verb: str) -> Answer:
-    found = view.network(word)
-    if not (found or verb or call.is_libpod):  # If we asked again, another job's might have got that name meanwhile.
-        return Answer.of(HTTPStatus.NOT_FOUND, {"message": f"network {word} not found"})
-    if found and found["Name"] in names.mapped(word, view.scopes):
-        call.path = f"/networks/{found['Name']}/{verb}".rstrip("/")
-    if found and call.method == "DELETE":
-        if neighbours.passes_over_resource(view.gate.engine, Resource.inspected("network", found), view.owner):
-            return Answer.of(HTTPStatus.OK, []) if call.is_libpod else Answer(HTTPStatus.NO_CONTENT)
-    elif found and call.method != "GET" and view.hides_network(found):
-        raise Refusal(f"will not change network {found['Name']}: it belongs to {labels.owner(labels_of(found))}.")
+    """Answer a request about one network."""
+    if (found := view.network(word)) is None:
+        return not_found(call, "network", word)
+    network = Resource.inspected("network", found)
+    call.path = f"/networks/{network.id}/{verb}".rstrip("/")  # Unlike a name, an id cannot change hands.
+    if call.method == "DELETE":
+        if neighbours.passes_over_resource(view.gate.engine, network, view.owner):
+            return skipped(call)
+    elif call.method != "GET" and view.hides_network(found):
+        raise Refusal(f"will not change network {network.name}: it belongs to {labels.owner(network.labels)}.")
     if verb not in ("connect", "disconnect"):
         return view.unmapped(call.send())
     document = specs.parse(call.body())
-    if container := view.container(specs.field(document, "Container", str)):
-        if labels.SCOPE in container.labels or not (found and view.owner.is_own(labels_of(found))):
-            neighbours.judge(view.gate.engine, container, verb, view.owner)
-        document["Container"] = container.id
-        if found and verb == "connect":
-            endpoint = document if call.is_libpod else specs.section(document, "EndpointConfig")
-            _join(container, found["Name"], endpoint, view)
+    name = specs.field(document, "Container", str)
+    if (container := view.container(name)) is None:
+        return not_found(call, "container", name)
+    if labels.SCOPE in container.labels or not view.owner.is_own(network.labels):
+        neighbours.judge(view.gate.engine, container, verb, view.owner)
+    document["Container"] = container.id
+    if verb == "connect":
+        _join(container, network.name, document if call.is_libpod else specs.section(document, "EndpointConfig"), view)
     return view.unmapped(call.send(document))
 
 
@@ -192,12 +192,12 @@ def list_volumes(call: Call, view: JobView) -> Answer:
 
 
 def remove_volume(call: Call, view: JobView) -> Answer | None:
-    """Return None if the request is to be passed on."""
-    said = view.get(call.path)
-    is_spared = said and neighbours.passes_over_resource(
-        view.gate.engine, Resource.inspected("volume", said), view.owner
-    )
-    return Answer(HTTPStatus.NO_CONTENT) if is_spared else None
+    """Answer a request to remove a volume. Return None if it is to be passed on."""
+    if (said := view.get(call.path)) is None:
+        is_tolerated = call.flag("force") and not call.is_libpod
+        return skipped(call) if is_tolerated else not_found(call, "volume", call.path.removeprefix("/volumes/"))
+    volume = Resource.inspected("volume", said)
+    return skipped(call) if neighbours.passes_over_resource(view.gate.engine, volume, view.owner) else None
 
 
 def prune_volumes(call: Call, view: JobView) -> Answer:

@@ -11,9 +11,9 @@ import h11
 from aicrun import trace
 from aicrun.containers import labels, neighbours
 from aicrun.containers.context import Context, Gate
-from aicrun.containers.engine import Answer, Container, Denied
+from aicrun.containers.engine import Answer, Denied
 from aicrun.containers.gate import containers, images, resources
-from aicrun.containers.gate.view import Hidden, JobView
+from aicrun.containers.gate.view import Hidden, JobView, failure, not_found
 from aicrun.containers.gate.wire import Call
 from aicrun.containers.images import pins
 from aicrun.containers.images.job_images import JobImages, NoSuchImage
@@ -83,29 +83,27 @@ def _answer(call: Call, view: JobView, job: JobImages) -> Answer | None:
         return containers.serve(call, view, about[1], about[2])
     if about := _NETWORK.fullmatch(call.path):
         return resources.serve_network(call, view, about[1], about[2])
+    if call.path == "/commit":
+        return _commit(call, view, job)
     _use_engines_names(call, view)
     return images.serve(call, job)
 
 
+def _commit(call: Call, view: JobView, job: JobImages) -> Answer | None:
+    name = call.parameter("container")
+    if (container := view.container(name)) is None:
+        return not_found(call, "container", name)
+    call.set_parameter("container", container.id)
+    # An image keeps its container's labels, and whoever ran it would seem to run one of ours. None can be removed.
+    call.query += [("changes", f'LABEL {label}=""') for label in container.labels if labels.is_reserved(label)]
+    return images.serve(call, job)
+
+
 def _use_engines_names(call: Call, view: JobView) -> None:
-    if call.path == "/commit" and (name := call.parameter("container")):
-        _replace(call, "container", view.container_name(name))
-        _blank_labels(call, view.container(name))
-    elif call.path == "/events":
+    if call.path == "/events":
         resources.in_engines_names(call, view)
-    elif call.path == "/build" and (name := call.parameter("networkmode")):
-        _replace(call, "networkmode", view.network_name(name))
-
-
-def _blank_labels(call: Call, container: Container | None) -> None:
-    """An image keeps its container's labels, and whoever ran it would seem to run one of ours. None can be removed."""
-    ours = filter(labels.is_reserved, container.labels if container else ())
-    call.query += [("changes", f'LABEL {name}=""') for name in ours]
-
-
-def _replace(call: Call, name: str, value: str) -> None:
-    if value != call.parameter(name):
-        call.set_parameter(name, value)
+    elif call.path == "/build" and (name := call.parameter("networkmode")) != (ours := view.network_name(name)):
+        call.set_parameter("networkmode", ours)
 
 
 def _refusal(error: Exception) -> Answer:
@@ -113,8 +111,7 @@ def _refusal(error: Exception) -> Answer:
     trace.failure(error)
     status = _STATUSES.get(type(error), HTTPStatus.INTERNAL_SERVER_ERROR)
     said = " ".join(describe(error).splitlines())
-    said = said if isinstance(error, Hidden | NoSuchImage) else f"aicrun: {said}"
-    return Answer.of(status, {"message": said, "cause": said, "response": status})  # the last two are podman's
+    return failure(status, said if isinstance(error, Hidden | NoSuchImage) else f"aicrun: {said}")
 
 
 class Server:

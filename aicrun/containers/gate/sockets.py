@@ -137,6 +137,7 @@ def _remove(folder: Path, *, only_sockets: bool = False) -> None:
 
 
 CLASH, NO_CLASH = "clash", "no clash"  # about a container that could not start, or now has
+REFUSAL = "refusal"  # the gate has refused a request
 SIBLINGS = "siblings"  # a container has been given the gate, and may create others at any time
 
 _CAPACITY = 1 << 16  # of a pipe, so that a read ends with a whole line

@@ -1,6 +1,7 @@
 """The engine as one job sees it: with its own names, and without what belongs to another copy of it."""
 
 from collections.abc import Iterable, Mapping
+from http import HTTPStatus
 
 from aicrun import trace
 from aicrun.containers import labels, neighbours
@@ -8,10 +9,18 @@ from aicrun.containers.context import Gate
 from aicrun.containers.engine import Answer, Api, Container, Denied
 from aicrun.containers.gate import names
 from aicrun.containers.gate.specs import Document
+from aicrun.containers.gate.wire import Call
 from aicrun.containers.neighbours import Resource
 from aicrun.containers.owner import Owner
 from aicrun.containers.request import BUILT_IN_NETWORKS
 from aicrun.errors import AicrunError
+
+# Docker's words for what does not exist, and podman's. Podman's client goes by them.
+_NOT_FOUND = {
+    "container": ("No such container: {}", 'no container with name or ID "{}" found: no such container'),
+    "network": ("network {} not found", "unable to find network with name or ID {}: network not found"),
+    "volume": ("get {}: no such volume", 'no volume with name "{}" found: no such volume'),
+}
 
 
 class Hidden(AicrunError):
@@ -93,6 +102,26 @@ class JobView:
 
     def unmapped(self, answer: Answer) -> Answer:
         return answer._replace(body=names.unmapped(answer.body, self.scopes))
+
+
+def not_found(call: Call, kind: str, word: str) -> Answer:
+    """Return the engine's answer for a container, network or volume that the gate has looked for in vain.
+
+    The request must not be passed on, since another job may have taken the name meanwhile.
+    """
+    message = _NOT_FOUND[kind][call.is_libpod].format(word)
+    return failure(HTTPStatus.NOT_FOUND, message, cause=message.rpartition(": ")[2])
+
+
+def failure(status: HTTPStatus, message: str, *, cause: str = "") -> Answer:
+    """Return an error of the API, which every client shows. Only podman's clients read more than the message."""
+    return Answer.of(status, {"message": message, "cause": cause or message, "response": status})
+
+
+def skipped(call: Call) -> Answer:
+    """Return the engine's answer to a stop or removal that has passed, for one that the gate leaves undone."""
+    has_report = call.is_libpod and call.method == "DELETE" and not call.path.startswith("/volumes/")
+    return Answer.of(HTTPStatus.OK, []) if has_report else Answer(HTTPStatus.NO_CONTENT)
 
 
 def labels_of(entry: Document) -> dict[str, str]:

@@ -96,6 +96,10 @@ class Call:
     def parameter(self, name: str) -> str:
         return next((value for key, value in self.query if key == name), "")
 
+    def flag(self, name: str) -> bool:
+        """Return whether a parameter is switched on."""
+        return is_on(self.parameter(name))
+
     def header(self, name: str) -> str:
         """Return the value of a header whose name is given in lower case, or an empty string."""
         return next((value.decode("latin-1") for key, value in self._head.headers if key == name.encode()), "")
@@ -216,6 +220,11 @@ class Call:
         if (self.path, self.query) == self._as_it_came:
             return self._head.target.decode()
         return f"{quote(self.prefix + self.path)}?{urlencode(self.query)}"
+
+
+def is_on(value: str) -> bool:
+    """Read a boolean parameter or filter as the engine does."""
+    return value.lower() not in ("", "0", "no", "false", "none")
 
 
 def _exchange(upstream: str, method: str, target: str, body: bytes, headers: Iterable[tuple[bytes, bytes]]) -> Answer:
