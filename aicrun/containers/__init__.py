@@ -1,1 +1,1 @@
-"""The fence round a container, the adapters that apply it, the shims and the guard."""
+"""Containers: the fence and its adapters, the shims, the guard, and a job's images."""

@@ -1,4 +1,4 @@
-"""What an exec tells the shims below it, and what it keeps on file about the engines that they use."""
+"""What an exec tells the shims below it, and what it puts on file about the engines that they use."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -17,6 +17,8 @@ from aicrun.settings import Settings, load
 
 
 class Gate(NamedTuple):
+    """One of an exec's gates: its socket, and the engine behind it."""
+
     variable: str  # by which clients find it
     path: str
     upstream: str  # the engine's own address
@@ -28,6 +30,8 @@ class Gate(NamedTuple):
 
 
 class Context(NamedTuple):
+    """What a shim, a gate or a task needs to know of the exec above it."""
+
     allocation: Allocation
     settings: Settings
     labels: dict[str, str]
@@ -42,7 +46,7 @@ class Context(NamedTuple):
 
     @property
     def scopes(self) -> tuple[str, ...]:
-        """Those of its own containers."""
+        """The scopes of the containers that count as its own."""
         return tuple(dict.fromkeys(filter(None, (self.labels.get(labels.SCOPE), self.shared_scope))))
 
     def can_guard(self, engine: Engine) -> bool:
@@ -56,7 +60,7 @@ def exec_socket(token: str) -> str:
 
 
 def inherited() -> tuple[Record, Context] | None:
-    """The exec above this process. Variables travel, so it counts only on its own host, job and step."""
+    """Return the exec above this process. Variables travel, so it counts only on its own host, job and step."""
     record = Record.inherited()
     context = record.read("context", Context) if record else None
     if record and context and record.header.creator.alive() and context.place == detect.current_place(context.settings):
@@ -65,19 +69,19 @@ def inherited() -> tuple[Record, Context] | None:
 
 
 def nearest(record: Record | None = None) -> Context | None:
-    """That of the exec which this process descends from, on whichever host."""
+    """Return the context of the exec that this process descends from, on whichever host."""
     record = record or Record.inherited()
     return record.try_read("context", Context) if record else None
 
 
 def settings_here(flags: Mapping[str, Any]) -> Settings:
-    """For an exec, or for what shows its doings. Unlike GPUs, settings are inherited on any host."""
+    """Return the settings for an exec, or a preview of one. Unlike GPUs, settings are inherited on any host."""
     context = nearest()
     return load(flags, above=context.settings if context else None)
 
 
 class EngineUse(NamedTuple):
-    """Written before the first container is created."""
+    """An exec's use of one engine. It is put on file before the first container is created."""
 
     engine: Engine
     guard: Process | None = None  # the client that is attached to it
@@ -86,18 +90,19 @@ class EngineUse(NamedTuple):
     label: str = ""  # which selects them all. If empty, it is the exec's token
 
     def has_anything(self, label: str) -> bool:
+        """Return whether a container, network or volume with that label exists."""
         kinds = ("container", "network", "volume") if self.networks else ("container",)
         return any(self.engine.ids(label, kind=kind) for kind in kinds)
 
     @staticmethod
     def all_of(record: Record) -> list["EngineUse"]:
-        """If the record of one is damaged, any engine may have been meant."""
+        """Return an exec's uses of engines. If the file of one is damaged, any engine may have been meant."""
         with trace.ignoring(Damaged):
             return record.read_all("engines", EngineUse)
         return [EngineUse(engine, networks=True) for engine in Engine.installed()]
 
 
 class Unguarded(NamedTuple):
-    """From the watchdog, which has no way to speak to the user, to its exec."""
+    """The watchdog's message to its exec that a lost guard is not replaced yet. It cannot tell the user itself."""
 
     why: str

@@ -1,4 +1,4 @@
-"""Whether a Docker daemon is rootless, and what its containers can then open. The client's words do not tell."""
+"""What kind of daemon is behind an engine: whose it is, how it is set up, and what its containers can open."""
 
 import os
 import socket
@@ -31,11 +31,12 @@ def info(engine: Engine) -> dict[str, Any]:
 
 
 def is_rootless(engine: Engine) -> bool:
+    """Return whether the daemon runs as a user. For podman's own command line, see `Engine.rootless`."""
     return _describe(engine).rootless
 
 
 def is_known(engine: Engine) -> bool:
-    """Whether `is_rootless` is more than a guess."""
+    """Return whether `is_rootless` is more than a guess."""
     return not _describe(engine).guessed
 
 
@@ -70,12 +71,12 @@ def has_containerd_store(engine: Engine) -> bool:
 
 
 def confines_devices(engine: Engine) -> bool:
-    """Whether its containers get cgroups of the engine's making, with the devices and limits that they ask for."""
+    """Return whether its containers get cgroups of the engine's making, with the devices and limits they ask for."""
     return not (engine.rootless or is_rootless(engine))
 
 
 def request_on(engine: Engine) -> Request:
-    """An empty request for a container of this engine."""
+    """Return an empty request for a container of this engine."""
     request, daemon = Request(rootless=engine.rootless), _describe(engine)
     if not daemon.rootless:
         return request
@@ -91,7 +92,7 @@ def request_on(engine: Engine) -> Request:
 
 
 def pid_of(engine: Engine) -> int | None:
-    """The daemon's pid, if this process can see it."""
+    """Return the daemon's pid, if this process can see it."""
     with trace.ignoring(OSError), socket.socket(socket.AF_UNIX) as link:
         link.settimeout(5)
         link.connect(_socket_of(engine))
@@ -100,13 +101,13 @@ def pid_of(engine: Engine) -> int | None:
 
 
 def peer_of(link: socket.socket) -> int | None:
-    """The pid at the other end of a Unix socket. None if that is outside our PID namespace."""
+    """Return the pid at the other end of a Unix socket, or None if that is outside our PID namespace."""
     pid: int = struct.unpack("3i", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
     return pid or None
 
 
 def _describe(engine: Engine) -> _Daemon:
-    if engine.kind != "docker":  # a service of the user's may run anywhere, and gives each container a scope
+    if engine.kind != "docker":  # A user's podman service may run anywhere, and gives each container a scope.
         is_users_service = not engine.rootless and _belongs_to_a_user(_socket_of(engine))
         return _Daemon(rootless=is_users_service, moves_containers=is_users_service)
     # Asking costs a tenth of a second, which the usual daemon, behind a socket of root's, is spared.
@@ -132,6 +133,6 @@ def _belongs_to_a_user(path: str) -> bool:
 
 def _shares_our_cgroup(pid: int) -> bool:
     probe = Probe()
-    if theirs := place.from_cgroup(probe, pid):  # Slurm limits devices by step, and has a cgroup per task below
+    if theirs := place.from_cgroup(probe, pid):  # Slurm limits devices by step, and has a cgroup per task below.
         return theirs == place.from_cgroup(probe)
     return probe.read_or(f"/proc/{pid}/cgroup") == probe.read_or("/proc/self/cgroup")

@@ -1,6 +1,7 @@
-"""Asking Docker or podman what it has, over the same connection that the user's command uses.
+"""Ask Docker or podman what it has, over the same connection that the user's command uses.
 
-Questions go to the API where it is within reach, and else to the client. No decision rests on the words of either.
+Questions go to the API where it is within reach, since its status codes mean the same in every release. Else they go to
+the client. No decision rests on the words of either.
 """
 
 import contextlib
@@ -19,26 +20,39 @@ from aicrun.containers.gate import address
 from aicrun.errors import REFUSED, Unreachable, describe
 from aicrun.waiting import Wait
 
-# MOVED:
-# Asking an engine's API, whose status codes mean the same in every release, unlike the words of its client.
-
-
 _REQUESTS_AT_ONCE = 50  # as Docker's client does
+_REMOVAL_TIMEOUT = 10
+CONNECTION_VARIABLES = (
+    *("DOCKER_HOST", "DOCKER_CONTEXT", "DOCKER_CONFIG", "DOCKER_TLS_VERIFY", "DOCKER_CERT_PATH"),
+    *("CONTAINER_HOST", "CONTAINER_CONNECTION", "CONTAINERS_STORAGE_CONF", "CONTAINERS_CONF"),
+)
+EngineKind = Literal["docker", "podman"]
+_endpoints: dict[str, str] = {}
+# For each kind of thing: the API's path to one, and the client's listing, whose rows are an id and then its names.
+_KINDS = {
+    "container": ("/containers/{}/json", ("ps", "--all", "--no-trunc"), "{{.ID}} {{.Names}}"),
+    "image": ("/images/{}/json", ("images", "--all", "--no-trunc"), "{{.ID}} {{.Repository}}:{{.Tag}}"),
+    "network": ("/networks/{}", ("network", "ls", "--no-trunc"), "{{.ID}} {{.Name}}"),
+    "volume": ("/volumes/{}", ("volume", "ls"), "{{.Name}}"),
+}
 
 
 class Denied(Unreachable):
-    """The site's authorization plugin forbids a request. The answer stays unknown, and asking again will not help."""
+    """The error for a request that the site's authorization plugin forbids. Asking again will not help."""
 
     exit_code = REFUSED
 
 
 class Answer(NamedTuple):
+    """One HTTP response of an engine, or of the gate in its place."""
+
     status: int
     body: bytes = b""
     headers: tuple[tuple[bytes, bytes], ...] = ((b"Content-Type", b"application/json"),)
 
     @staticmethod
     def of(status: int, value: Any) -> "Answer":
+        """Return a response whose body is this value as JSON."""
         return Answer(status, json.dumps(value).encode() + b"\n")
 
     @property
@@ -66,6 +80,8 @@ class Answer(NamedTuple):
 
 
 class Api(NamedTuple):
+    """A client of an engine's HTTP API, which opens a connection for each request."""
+
     endpoint: str
     party: str = ""  # the engine's name, where it should answer quickly
     timeout: float = math.inf
@@ -120,6 +136,7 @@ class Api(NamedTuple):
 
 
 def connect(endpoint: str) -> socket.socket:
+    """Return a socket that is connected to an engine's endpoint, or raise Unreachable."""
     try:
         if path := address.path_of(endpoint):
             with contextlib.ExitStack() as on_failure:
@@ -133,6 +150,7 @@ def connect(endpoint: str) -> socket.socket:
 
 
 def _receive(link: socket.socket, wait: Wait) -> Answer:
+    """Read a response, which ends with its connection."""
     received = bytearray()
     while len(received) <= fs.MAX_REPLY:
         if not waiting.ready(link.fileno(), waiting.SLICE):
@@ -146,22 +164,9 @@ def _receive(link: socket.socket, wait: Wait) -> Answer:
     raise Unreachable(f"an answer of the engine is larger than the limit of {fs.MAX_REPLY >> 20} MiB.")
 
 
-CONNECTION_VARIABLES = (
-    *("DOCKER_HOST", "DOCKER_CONTEXT", "DOCKER_CONFIG", "DOCKER_TLS_VERIFY", "DOCKER_CERT_PATH"),
-    *("CONTAINER_HOST", "CONTAINER_CONNECTION", "CONTAINERS_STORAGE_CONF", "CONTAINERS_CONF"),
-)
-EngineKind = Literal["docker", "podman"]
-_endpoints: dict[str, str] = {}
-# For each kind of thing: the API's path to one, and the client's listing, whose rows are an id and then its names.
-_KINDS = {
-    "container": ("/containers/{}/json", ("ps", "--all", "--no-trunc"), "{{.ID}} {{.Names}}"),
-    "image": ("/images/{}/json", ("images", "--all", "--no-trunc"), "{{.ID}} {{.Repository}}:{{.Tag}}"),
-    "network": ("/networks/{}", ("network", "ls", "--no-trunc"), "{{.ID}} {{.Name}}"),
-    "volume": ("/volumes/{}", ("volume", "ls"), "{{.Name}}"),
-}
-
-
 class Container(NamedTuple):
+    """A container as its engine has described it."""
+
     id: str
     name: str
     labels: dict[str, str]
@@ -171,6 +176,7 @@ class Container(NamedTuple):
 
     @staticmethod
     def inspected(said: dict[str, Any]) -> "Container":
+        """Return the container in an engine's inspection."""
         given = said["Config"].get("Labels") or {}
         # The gate empties our labels in a committed image. On one of ours, an empty list of devices means no GPU.
         meaningful = ("aicrun.devices",) if given.get("aicrun.scope") else ()
@@ -187,6 +193,7 @@ class Container(NamedTuple):
         return (self.inspection or {}).get("HostConfig") or {}
 
     def is_meant_by(self, word: str) -> bool:
+        """Return whether this word is its name, or the start of its id."""
         return word.lstrip("/") == self.name or self.id.startswith(word)
 
 
@@ -200,6 +207,7 @@ class Engine(NamedTuple):
 
     @staticmethod
     def installed() -> list["Engine"]:
+        """Return the engines whose clients are on PATH, and which the user may have used."""
         env = connection_variables(os.environ)
         found = [(kind, path) for kind in get_args(EngineKind) if (path := programs.find(kind))]
         engines = [Engine(kind, (path,), env, kind == "podman" and os.getuid() != 0) for kind, path in found]
@@ -211,19 +219,25 @@ class Engine(NamedTuple):
 
     @property
     def name(self) -> str:
+        """A name for this connection, under which it is put on file."""
         return f"{self.kind}-{text.checksum(repr((self.argv, sorted(self.env.items()))))}"
 
     def environment(self) -> dict[str, str]:
+        """Return the environment for its client, with this connection's variables and no shims."""
         env = {name: value for name, value in os.environ.items() if name not in CONNECTION_VARIABLES}
         return env | self.env | {"PATH": programs.without_shims(os.environ.get("PATH", os.defpath))}
 
     def call(self, *arguments: str, stdin: bytes = b"", timeout: float = 60, lengthy: bool = False) -> programs.Reply:
-        """A `lengthy` call has real work to do, so its slowness says nothing against the engine."""
+        """Run the client, and return its reply.
+
+        A `lengthy` call has real work to do, so its slowness says nothing against the engine.
+        """
         wait = Wait(f"{self.kind} {arguments[0]}", timeout, party="" if lengthy else self.kind)
         # The working directory may be a worktree that is about to go.
         return programs.call([*self.argv, *arguments], env=self.environment(), stdin=stdin, cwd="/", wait=wait)
 
     def answer(self, *arguments: str) -> str:
+        """Run the client, and return its output. Raise Unreachable if it fails."""
         reply = self.call(*arguments)
         if reply.code:
             raise Unreachable(f"{self.kind} {arguments[0]} failed: {reply.complaint}")
@@ -238,7 +252,7 @@ class Engine(NamedTuple):
         return Api(endpoint, self.kind, 60) if os.access(address.path_of(endpoint), os.W_OK) else None
 
     def info(self) -> dict[str, Any]:
-        """Return what the daemon says of itself."""
+        """Ask the daemon about itself. `daemon.info` remembers the answer."""
         info = api.get("/info") if (api := self.api) else json.loads(self.answer("info", "--format={{json .}}"))
         if not info or info.get("ServerErrors"):  # An older client exits 0 without a daemon.
             raise Unreachable(f"{self.kind} info failed.", *(info or {}).get("ServerErrors", ()))
@@ -274,11 +288,12 @@ class Engine(NamedTuple):
         return [Container.inspected(said) for said in self.describe("container", names)]
 
     def containers(self, *labels: str) -> list[Container]:
+        """Return the containers, running or not, that carry all of these labels."""
         return self.inspect(self.ids(*labels))
 
-    def remove(self, ids: Iterable[str], timeout: float = 10) -> list[str]:
-        """Kill and remove, and return what is still there. A guard may be removing them too."""
-        deadline, left = time.monotonic() + timeout, list(ids)
+    def remove(self, ids: Iterable[str]) -> list[str]:
+        """Kill and remove these containers, and return those that are still there. A guard may be removing them too."""
+        deadline, left = time.monotonic() + _REMOVAL_TIMEOUT, list(ids)
         while left and not self._delete(left):
             left = [container.id for container in self.inspect(left)]
             if not left or time.monotonic() > deadline:
@@ -295,11 +310,11 @@ class Engine(NamedTuple):
         return self.call("rm", "--force", "--volumes", *at_once, *ids).code == 0
 
     def endpoint(self) -> str:
-        """Where the daemon is. Asking the client costs a process, so that is only for sudo and global options."""
+        """Return the daemon's address. Asking the client costs a process, so that is for sudo and global options."""
         if self.kind == "podman":
             return self.env.get("CONTAINER_HOST", "")
         if len(self.argv) == 1:
-            with trace.ignoring(OSError, ValueError, LookupError, AttributeError):
+            with trace.ignoring(OSError, ValueError, LookupError, AttributeError):  # The client is asked instead.
                 return self.env.get("DOCKER_HOST") or _endpoint_of_context(self.env)
         if not _endpoints.get(self.name):
             _endpoints[self.name] = self.call("context", "inspect", "--format={{.Endpoints.docker.Host}}").out.strip()
@@ -307,12 +322,12 @@ class Engine(NamedTuple):
 
 
 def connection_variables(env: Mapping[str, str]) -> dict[str, str]:
-    """Never a gate's address: what cleans up after an exec must not depend on it."""
+    """Return the variables that choose an engine. They never name a gate, on which no clean-up may depend."""
     return {name: value for name, value in address.ungated(env).items() if name in CONNECTION_VARIABLES}
 
 
 def kind_of(path: str) -> EngineKind:
-    """Some distributions install podman under Docker's name, as a link or as a small script."""
+    """Return which engine's client this is. Some distributions install podman under Docker's name."""
     if "podman" in os.path.basename(path) or "podman" in os.path.basename(os.path.realpath(path)):
         return "podman"
     if os.path.isfile(path) and os.path.getsize(path) < 1024:
@@ -334,10 +349,12 @@ def _id_of(said: Mapping[str, Any]) -> str:
 
 
 def config_folder(env: Mapping[str, str]) -> str:
+    """Return the folder of the Docker client's configuration."""
     return env.get("DOCKER_CONFIG") or os.path.expanduser("~/.docker")
 
 
 def _endpoint_of_context(env: Mapping[str, str]) -> str:
+    """Return the address in the client's current context, by reading its files."""
     config, name = config_folder(env), env.get("DOCKER_CONTEXT")
     if not name and os.path.exists(f"{config}/contexts"):
         name = json.loads(fs.read(f"{config}/config.json")).get("currentContext")

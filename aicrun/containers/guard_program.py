@@ -1,12 +1,12 @@
 """The guard: it runs in a container, and once its exec is gone, removes all that carries a label.
 
-    LABEL SOCKET [KEEPER...]    wait for the exec that holds this socket
+    LABEL SOCKET [SENDER...]    wait for the exec that holds this socket
     LABEL                       wait for the end of a job, as the orders on stdin say
 
 Its input ends when exec does, and also when only the client that carries it dies. So it then looks for exec itself.
 It cannot see the host's processes, but the kernel lists their Unix sockets, which close however they end.
 
-The host's own Python runs this text with only the modules that image.py names, so it keeps to what 3.6 has.
+The host's own Python runs this text with only the modules that helpers.py names, so it keeps to what 3.6 has.
 """
 
 import contextlib
@@ -37,7 +37,7 @@ def send(link: socket.socket, method: str, path: str) -> None:
 
 
 def request_all(method: str, paths: "list[str]") -> None:
-    """The engine answers a kill only once the container is dead, so all are sent before any answer is awaited."""
+    """Send all requests before awaiting any answer, since the engine answers a kill only once the container is dead."""
     for first in range(0, len(paths), AT_ONCE):
         with contextlib.ExitStack() as opened:
             links = {path: opened.enter_context(socket.socket(socket.AF_UNIX)) for path in paths[first:][:AT_ONCE]}
@@ -64,15 +64,15 @@ def listed(path: str, **filters: "list[str]") -> "Any":
 
 
 def find(label: str) -> "tuple[list[str], list[str]]":
-    """The ids of containers, and the paths of networks and volumes."""
+    """Return the ids of the containers with this label, and the paths of such networks and volumes."""
     containers = [found["Id"] for found in listed("/containers/json", label=[label])]
     others = ["/networks/" + found["Id"] for found in listed("/networks", label=[label])]
     others += ["/volumes/" + found["Name"] for found in listed("/volumes", label=[label])["Volumes"] or ()]
     return containers, others
 
 
-def remove_unstarted_errands(senders: "tuple[str, ...]") -> None:
-    """One that has started is left to finish, and then goes by itself."""
+def remove_unstarted_helpers(senders: "tuple[str, ...]") -> None:
+    """Remove the helpers that these processes have created and not started. The others go by themselves."""
     for sender in senders:
         for found in listed("/containers/json", label=[f"aicrun.errand={sender}"], status=["created"]):
             request("DELETE", f"/containers/{found['Id']}?v=1")
@@ -91,7 +91,7 @@ def remove_pins(label: str) -> bool:
 
 
 def sweep(label: str) -> bool:
-    """Whether anything was there."""
+    """Remove all that has the label, and return whether there was anything."""
     if label.startswith(PINS):
         return remove_pins(label)
     containers, others = find(label)
@@ -131,7 +131,7 @@ def await_exec(name: str) -> bool:
 
 
 def ask(orders: "dict[str, Any]") -> "str | None":
-    """The job's submit time while it holds its nodes, and else nothing. None without an answer."""
+    """Return the job's submit time while it holds its nodes, "" once it does not, and None without an answer."""
     import subprocess
 
     try:
@@ -181,7 +181,7 @@ def await_job(label: str) -> bool:
     return False
 
 
-def main(label: str, exec_socket: str = "", *keepers: str) -> None:
+def main(label: str, exec_socket: str = "", *senders: str) -> None:
     request("GET", "/_ping")
     if not (await_exec(exec_socket) if exec_socket else await_job(label)):
         return
@@ -194,7 +194,7 @@ def main(label: str, exec_socket: str = "", *keepers: str) -> None:
         if busy:
             seen = time.monotonic()
         time.sleep(0.1)
-    remove_unstarted_errands(keepers)
+    remove_unstarted_helpers(senders)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A container is its labels: they say whose it is, and how to tell that its owner has gone."""
+"""The labels on a job's containers, networks and volumes: whose they are, and how to tell that their owner has gone."""
 
 import os
 import time
@@ -33,6 +33,7 @@ EXEMPT = "aicrun.gpus"  # set to "all" by the user
 
 
 def of_job(job: Job | None) -> dict[str, str]:
+    """Return the labels that name this user, and the job if there is one."""
     found = {UID: str(os.getuid()), USER: user_name()}
     if job:
         found |= {SCHEDULER: job.scheduler, CLUSTER: job.cluster, JOB: job.id, SUBMITTED: job.submitted}
@@ -41,6 +42,7 @@ def of_job(job: Job | None) -> dict[str, str]:
 
 
 def of_helper() -> dict[str, str]:
+    """Return the labels for a helper container that this process starts."""
     sender = Process.current()
     return of_job(None) | {HELPER: f"{sender.pid}/{sender.started}", PROCESSES: str(sender)}
 
@@ -64,6 +66,7 @@ def lasting(marks: Mapping[str, str]) -> dict[str, str]:
 
 
 def scope_of(job: Job) -> str:
+    """Return a job's scope, which differs from that of any other job with the same id."""
     return f"job{job.id}-{text.digest(f'{job.cluster} {job.user} {job.submitted}')[:4]}"
 
 
@@ -72,10 +75,12 @@ def as_options(marks: Mapping[str, str]) -> list[str]:
 
 
 def is_reserved(name: str) -> bool:
+    """Return whether only aicrun may set this label."""
     return name.startswith("aicrun.") and name != EXEMPT
 
 
 def job_of(labels: Mapping[str, str]) -> Job | None:
+    """Return the job that these labels name, if any."""
     if not text.is_number(labels.get(JOB, "")):
         return None
     scheduler, cluster, submitted = (labels.get(name, "") for name in (SCHEDULER, CLUSTER, SUBMITTED))
@@ -87,10 +92,12 @@ def _user_of(labels: Mapping[str, str]) -> str:
 
 
 def processes_of(labels: Mapping[str, str]) -> list[Process]:
+    """Return the exec and the watchdog that these labels name."""
     return list(filter(None, map(Process.parse, labels.get(PROCESSES, "").split())))
 
 
 def abandoned(container: Container, settings: Settings) -> bool:
+    """Return whether there is proof that the container's exec or job has ended."""
     return has_ended(container.labels, settings, container.created)
 
 
@@ -109,8 +116,8 @@ def has_ended(labels: Mapping[str, str], settings: Settings, created: float = 0)
 
 
 def _has_new_watchdog(labels: Mapping[str, str], settings: Settings) -> bool:
-    """Labels cannot be changed, so they go on naming one that has been replaced."""
-    with trace.ignoring(AicrunError, OSError):
+    """Return whether the record names a live watchdog. Labels go on naming one that has been replaced."""
+    with trace.ignoring(AicrunError, OSError):  # Without a record, the labels are all that is known.
         run = Store(settings.path("state_dir")).open(labels.get(RUN, ""))
         records = [run, *run.execs()]
         return any(any_alive(record.keepers()) for record in records if record.header.token == labels.get(EXEC))
@@ -118,6 +125,7 @@ def _has_new_watchdog(labels: Mapping[str, str], settings: Settings) -> bool:
 
 
 def owner(labels: Mapping[str, str]) -> str:
+    """Return words for whoever has made the thing with these labels."""
     if not labels.get(UID):
         return "somebody outside aicrun"
     what = f"job {labels[JOB]}" if JOB in labels else f"run {labels.get(RUN, 'unknown')}"

@@ -23,13 +23,18 @@ from aicrun.records.record import Record
 
 
 class Launch(NamedTuple):
+    """A container command as it is to be run, with the fence written in."""
+
     argv: list[str]
     detaches: bool = False  # its containers are meant to outlive it
     changes: Mapping[str, str | None] = {}  # to its environment
 
 
 class Owner:
-    """`direct` is for a command that exec itself wraps. With no record, this is a dry run: nothing is changed."""
+    """One exec, as the fence's adapters see it.
+
+    `direct` is for a command that exec itself wraps. With no record, this is a dry run, and nothing is changed.
+    """
 
     def __init__(
         self,
@@ -51,7 +56,7 @@ class Owner:
 
     @property
     def is_task(self) -> bool:
-        """Whatever such an exec's script leaves is kept for the job's later steps."""
+        """Whether the exec is a task of srun. What its script leaves stays for the job's later steps."""
         return self.record is not None and self.record.header.role == "task"
 
     @property
@@ -85,7 +90,7 @@ class Owner:
         if self.record:
             squash.prepare_binds(self.record, request.binds)
         if decided.view != "own" and not quiet and not (engine and self._is_denied(decided, engine)):
-            self.once(
+            self.warn_once(
                 "advisory",
                 "this container can open other jobs' GPUs (--privileged, or /dev with no device cgroup).",
                 "It is confined by mask only, which is advisory. The `privileged` setting can drop or refuse the flag.",
@@ -93,7 +98,7 @@ class Owner:
         return decided
 
     def masks_within(self, container: Container, variables: dict[str, str]) -> dict[str, str]:
-        """Those of a process that enters the container, in its own numbers."""
+        """Return the masks for a process that enters the container, in the container's own numbers."""
         request = Request()
         request.variables(variables)
         if not request.masks or labels.DEVICES not in container.labels:
@@ -106,11 +111,14 @@ class Owner:
         return {name: value for name, value in self.decide(request).env.items() if name in masks.MASKS}
 
     def confinement(self, decided: fence.Fence) -> Confinement | None:
-        """What an adapter must write out. None also where the gate does that, since it can do more."""
+        """Return what an adapter must write in place of --privileged. It is None also where the gate does that."""
         return Confinement.here(decided.nodes) if decided.confined and not self._gate_equals_privileged() else None
 
     def share_on(self, engine: Engine) -> Share | None:
-        """A rootless engine may lack the controllers, and what it starts within the job is held by that already."""
+        """Return the job's share of CPUs and memory, if this engine's containers are to be held to it.
+
+        A rootless engine may lack the controllers, and what it starts within the job is held by that already.
+        """
         return self.context.share if self.context.share and daemon.confines_devices(engine) else None
 
     def _is_denied(self, decided: fence.Fence, engine: Engine) -> bool:
@@ -119,6 +127,7 @@ class Owner:
         return bool(has_plugin and helpers.denial(engine, {"Privileged": True}))
 
     def _confines(self, request: Request, engine: Engine | None) -> bool:
+        """Return whether a request for --privileged gets its parts without the other jobs' GPUs."""
         setting = self.context.settings.privileged
         if setting not in ("auto", "confine") or request.rootless or request.opens_any_device:
             return False
@@ -131,6 +140,7 @@ class Owner:
         return setting == "confine" or self._gate_equals_privileged()
 
     def _gate_equals_privileged(self) -> bool:
+        """Return whether a trial has shown that the gate can give all of --privileged but foreign GPUs."""
         if not (self.gate and self.record and privileged.trial_may_pass(self.gate)):
             return False
         if self._can_equal_privileged is None:
@@ -139,6 +149,7 @@ class Owner:
         return self._can_equal_privileged
 
     def labels_for(self, decided: fence.Fence | None, *, detaches: bool) -> dict[str, str]:
+        """Return the labels for a new container, or with no fence for a network or volume."""
         found, detaches = dict(self.context.labels), detaches or self.context.keeps
         if detaches and self.context.shared_scope:
             found[labels.SCOPE] = self.context.shared_scope
@@ -153,6 +164,7 @@ class Owner:
         return found
 
     def exempts(self, given: Mapping[str, str], what: str) -> bool:
+        """Return whether the user's own label exempts a container from the fence, and if so, say it."""
         if exempt := given.get(labels.EXEMPT) == "all":
             said = f"{what} has the label {labels.EXEMPT}=all, so it is not fenced."
             messages.note(said)
@@ -161,13 +173,15 @@ class Owner:
         return exempt
 
     def is_own(self, marks: Mapping[str, str]) -> bool:
+        """Return whether the thing with these labels belongs to this job."""
         return marks.get(labels.SCOPE) in self.context.scopes
 
     def is_foreign(self, marks: Mapping[str, str]) -> bool:
+        """Return whether the thing with these labels belongs to another job under aicrun."""
         return bool(marks.get(labels.SCOPE)) and marks[labels.SCOPE] not in self.context.scopes
 
     def is_twins(self, marks: Mapping[str, str]) -> bool:
-        """Whether it belongs to another job of this user, or to another copy of this command."""
+        """Return whether it belongs to another job of this user, or to another copy of this command."""
         alike = (name for name in (labels.UID, labels.STAGE) if marks.get(name) == self.context.labels.get(name, ""))
         return self.is_foreign(marks) and any(alike)
 
@@ -179,10 +193,12 @@ class Owner:
         is_sidecar = self.context.allocation.in_pod and daemon.has_our_host_name(engine)
         return not (is_sidecar or daemon.is_users_own(engine))
 
-    def once(self, topic: str, *lines: str) -> None:
+    def warn_once(self, topic: str, *lines: str) -> None:
         """Warn, unless a process of this exec has already spoken on that topic."""
         if self._is_first(topic):
             messages.warn(*lines)
+
+    once = warn_once
 
     def note_once(self, topic: str, *lines: str) -> None:
         """Print a note, unless a process of this exec has already spoken on that topic."""
@@ -193,7 +209,7 @@ class Owner:
         if topic in self._said:
             return False
         self._said.add(topic)
-        with trace.ignoring(OSError):
+        with trace.ignoring(OSError):  # Better twice than not at all.
             return self.record is None or self.record.write(f"said/{topic}", {}, replace=False)
         return True
 
@@ -201,7 +217,7 @@ class Owner:
         """Put the engine on file and have its guard ready."""
         if self.record is None:
             return
-        if self.gate:  # however a client has come to it, one guard serves
+        if self.gate:  # However a client has come to the engine, one guard serves.
             engine = self.gate.engine
         if gpus:
             self._must_be_local(engine)
@@ -211,7 +227,7 @@ class Owner:
         if self.has_session:
             trace.event("running without a guard:", error)
             return
-        self.once(
+        self.warn_once(
             "unguarded",
             f"running without a guard container: {error}",
             "If the job is killed outright, its containers stay until the next exec or `aicrun cleanup`.",
@@ -219,7 +235,7 @@ class Owner:
         )
 
     def _must_be_local(self, engine: Engine) -> None:
-        """Device names mean other GPUs on another machine. A pod's sidecar shares its node."""
+        """Refuse an engine on another machine, where device names mean other GPUs. A pod's sidecar shares its node."""
         scheme, _, rest = (endpoint := engine.endpoint()).partition("://")
         host = re.sub(r".*@|:[0-9]*(/.*)?$", "", rest)
         local = host in ("localhost", "[::1]", os.uname().nodename) or host.startswith("127.")
@@ -228,6 +244,7 @@ class Owner:
 
 
 def _gids(machine: Machine) -> dict[str, int]:
+    """Return the group id of each GPU device node, and of each GPU group's name, that this host has."""
     found = {}
     for path in (KFD, *(node for gpu in machine.gpus for node in (gpu.device, gpu.card) if node)):
         with trace.ignoring(OSError):

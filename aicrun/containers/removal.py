@@ -1,4 +1,4 @@
-"""Ending containers, always by label and then by id."""
+"""Remove containers and their networks, always by label and then by id."""
 
 import contextlib
 import os
@@ -16,7 +16,7 @@ from aicrun.settings import Settings
 
 
 class Stopping:
-    """The containers of one exec on one engine. They get their grace while the exec's processes get theirs."""
+    """The end of one exec's containers on one engine. They get their grace while the exec's processes get theirs."""
 
     def __init__(self, use: EngineUse, token: str, grace: float, *, tells: bool = False) -> None:
         self.use, self.token, self.grace, self.tells = use, token, grace, tells
@@ -26,7 +26,7 @@ class Stopping:
         self._stopping.start()
 
     def _stop(self) -> None:
-        with trace.ignoring(AicrunError, OSError):
+        with trace.ignoring(AicrunError, OSError):  # `finish` asks again, and reports the trouble.
             self.seen = self.use.engine.ids(self.label)
             if self.tells:
                 _tell_of_running(self.use.engine.inspect(self.seen))
@@ -36,7 +36,7 @@ class Stopping:
                 )
 
     def finish(self, settled: bool) -> list[str]:
-        """Returns what is left. `settled` means that no process was there to create another meanwhile."""
+        """Remove the containers, and return what is left. `settled` means that no process could have created more."""
         self._stopping.join()
         engine = self.use.engine
         found = self.seen if settled and self.seen is not None else engine.ids(self.label)
@@ -44,9 +44,8 @@ class Stopping:
             if left := engine.remove(found):
                 return [f"container {container[:12]} could not be removed" for container in left]
             found = engine.ids(self.label)
-        if (
-            engine.kind == "docker" or engine.endpoint()
-        ) and not self.use.guarded:  # a kill may have cut its start short
+        is_service = engine.kind == "docker" or engine.endpoint()
+        if is_service and not self.use.guarded:  # A kill may have cut a guard's start short.
             remove_guards(engine, self.token)
         return _remove_networks(engine, self.label) if self.use.networks else []
 
@@ -60,7 +59,7 @@ def _tell_of_running(containers: list[Container]) -> None:
 
 
 def remove_guards(engine: Engine, token: str) -> list[str]:
-    """Returns what is left."""
+    """Remove the guards with this token, and return what is left."""
     return [f"guard {left[:12]} could not be removed" for left in engine.remove(engine.ids(f"{labels.GUARD}={token}"))]
 
 
@@ -73,7 +72,7 @@ def _remove_networks(engine: Engine, label: str) -> list[str]:
 
 
 def abandoned(engine: Engine, settings: Settings) -> list[Container]:
-    """The user's own containers whose exec or job has ended. A guard or errand that got started sees to itself."""
+    """Return the user's containers whose exec or job has ended. A guard or helper that has started ends by itself."""
     verdicts: dict[tuple[str | None, ...], bool] = {}
 
     def is_abandoned(container: Container) -> bool:
@@ -89,7 +88,7 @@ def abandoned(engine: Engine, settings: Settings) -> list[Container]:
 
 
 def has_inherited_labels(engine: Engine, container: Container) -> bool:
-    """From an image that was committed from one of ours, past the gate. Then it may be anybody's."""
+    """Return whether its labels come from an image that was committed past the gate. Then it may be anybody's."""
     image, token = (container.inspection or {}).get("Image"), container.labels.get(labels.EXEC)
     if not (image and token):
         return False
@@ -97,7 +96,7 @@ def has_inherited_labels(engine: Engine, container: Container) -> bool:
 
 
 def remove(engine: Engine, containers: list[Container]) -> list[Container]:
-    """With the networks of their execs. Returns what is left."""
+    """Remove these containers with the networks and volumes of their execs, and return those that are left."""
     left = engine.remove(container.id for container in containers)
     for token in {token for container in containers if (token := container.labels.get(labels.EXEC))}:
         _remove_networks(engine, f"{labels.EXEC}={token}")
@@ -105,7 +104,8 @@ def remove(engine: Engine, containers: list[Container]) -> list[Container]:
 
 
 def reap(engine: Engine, settings: Settings) -> None:
-    with trace.ignoring(AicrunError, OSError):  # an engine that is down fails the user's own command next
+    """Remove the user's abandoned containers, and say so."""
+    with trace.ignoring(AicrunError, OSError):  # An engine that is down fails the user's own command next.
         found = abandoned(engine, settings)
         left = remove(engine, found)
         for container in found:
@@ -115,6 +115,7 @@ def reap(engine: Engine, settings: Settings) -> None:
 
 @contextlib.contextmanager
 def reaping_meanwhile(engine: Engine, settings: Settings) -> Iterator[None]:
+    """Remove the user's abandoned containers in a thread, while the block runs."""
     reaper = threading.Thread(target=reap, args=(engine, settings))
     reaper.start()
     try:
@@ -127,7 +128,7 @@ def reclaim(engine: Engine, folder: str) -> None:
     """Give the user back the files that containers wrote as root, or as a mapped user."""
     if engine.rootless:
         engine.call("unshare", "chown", "-hR", "0:0", folder, timeout=600, lengthy=True)
-    elif daemon.is_known(engine):  # a wrong guess would give the whole folder to another user
+    elif daemon.is_known(engine):  # A wrong guess would give the whole folder to another user.
         rootless = daemon.is_rootless(engine)
-        owner = "0:0" if rootless else f"{os.getuid()}:{os.getgid()}"  # a rootless daemon's root is the user
+        owner = "0:0" if rootless else f"{os.getuid()}:{os.getgid()}"  # A rootless daemon's root is the user.
         helpers.run(engine, folder, ["chown", "-hR", owner, helpers.TREE], capabilities=("CHOWN", "DAC_OVERRIDE"))

@@ -10,17 +10,19 @@ from aicrun.errors import Refusal
 
 
 def homes(places: Iterable[str]) -> list[Path]:
+    """Return the path of the user's folder in each of these places."""
     return [Path(place, f"aicrun-{os.getuid()}") for place in places]
 
 
 def claim(home: Path) -> None:
+    """Make the folder if it is missing, and refuse one that is not private to the user."""
     home.mkdir(mode=0o700, exist_ok=True)
     if not _is_private(home):
         raise Refusal(f"{home} is not a private directory of yours")
 
 
 def names_in(home: Path) -> list[str]:
-    """Nothing, unless it is the user's own."""
+    """Return the names in the folder, or none unless it exists and is private to the user."""
     with trace.ignoring(OSError):
         return os.listdir(home) if _is_private(home) else []
     return []

@@ -141,6 +141,7 @@ class Shims:
 
 
 def names_for(scheduler: str, *, in_our_job: bool) -> tuple[str, ...]:
+    """Return the names of the programs that get a shim under this scheduler."""
     anywhere = (*CONTAINER_PROGRAMS, SUDO)
     if scheduler == "slurm":
         acting = tuple(name for name in SCHEDULER_PROGRAMS if name != "spur")
@@ -153,7 +154,7 @@ def remove_spares() -> None:
 
 
 def users_bash_env() -> str | None:
-    """What BASH_ENV was before any exec."""
+    """Return what BASH_ENV was before any exec."""
     named = os.environ.get("BASH_ENV")
     if named and os.path.basename(os.path.dirname(named)).startswith(programs.SHIM_FOLDER_PREFIX):
         with trace.ignoring(OSError, ValueError, IndexError):
@@ -162,7 +163,7 @@ def users_bash_env() -> str | None:
 
 
 def is_ours(folder: Path) -> bool:
-    """Whether this is a folder of shims, by its name and all that it holds. A purge may have emptied it."""
+    """Return whether this is a folder of shims, by its name and all that it holds. A purge may have emptied it."""
     names = os.listdir(folder)
     scripts = [name for name in names if name != BASH_ENV]
     is_named = folder.name.startswith(programs.SHIM_FOLDER_PREFIX)
@@ -170,7 +171,7 @@ def is_ours(folder: Path) -> bool:
 
 
 def _scripts(names: Sequence[str]) -> dict[str, bytes]:
-    """Only for programs that exist, so that `command -v podman` still tells the truth."""
+    """Return each shim's text. Only programs that exist get one, so that `command -v podman` tells the truth."""
     scripts = {"aicrun": programs.launcher_script(programs.myself()), BASH_ENV: _bash_env(users_bash_env() or "")}
     for name in names:
         if real := programs.find(name):
@@ -180,12 +181,16 @@ def _scripts(names: Sequence[str]) -> dict[str, bytes]:
 
 
 def _bash_env(earlier: str) -> bytes:
-    """bash expands that variable's value as if it stood in double quotes, and then a leading tilde."""
+    """Return the script for BASH_ENV, which also reads the user's own.
+
+    bash expands that variable's value as if it stood in double quotes, and then a leading tilde.
+    """
     expanding = re.sub("^~/", "$HOME/", earlier).replace('"', '\\"')
     return os.fsencode(_LOGIN.format(quoted=shlex.quote(earlier), earlier=expanding))
 
 
 def _is_whole(path: Path, script: bytes) -> bool:
+    """Return whether the file is this script, and if so, touch it against a purge."""
     with trace.ignoring(OSError):
         status = path.lstat()
         if status.st_mode == _MODE and fs.read(path) == script:
@@ -195,6 +200,7 @@ def _is_whole(path: Path, script: bytes) -> bool:
 
 
 def _looks_sound(path: Path, script: bytes) -> bool:
+    """Return whether the file has the script's mode and size, and is too young for a purge."""
     with trace.ignoring(OSError):
         status = path.lstat()
         return status.st_mode == _MODE and status.st_size == len(script) and installation.is_young(status)

@@ -1,4 +1,4 @@
-"""A file server with root_squash, where the engine and a container's root are nobody."""
+"""Binds from a file server with root_squash, to which the engine and a container's root are nobody."""
 
 import os
 import stat
@@ -19,7 +19,7 @@ MAY_OPEN = ".may-open"  # in a worktree that stays closed only until a container
 
 
 class Bind(NamedTuple):
-    """One that cannot work if root is squashed. Only trying tells whether it is."""
+    """A bind that cannot work if root is squashed. Only trying tells whether it is."""
 
     source: str
     obstacle: str  # the folder that is closed to others
@@ -27,12 +27,12 @@ class Bind(NamedTuple):
 
 
 def applies_to(engine: Engine) -> bool:
-    """A rootless engine is the user, whom the file server trusts."""
+    """Return whether this engine acts as root. A rootless one is the user, whom the file server trusts."""
     return not (engine.rootless or daemon.is_rootless(engine))
 
 
 def obstacle_to(source: Path) -> Path | None:
-    """The folder that would keep nobody from reaching the source, or from making it if it is missing."""
+    """Return the folder that would stop the user `nobody` from reaching the source, or from making it."""
     for folder in reversed(source.parents):
         try:
             mode = folder.stat().st_mode
@@ -51,7 +51,7 @@ def prepare_binds(record: Record, sources: Iterable[str]) -> None:
     A shim becomes the engine's client, so only the exec above it learns that the command failed.
     """
     for source in sources:
-        with trace.ignoring(OSError):
+        with trace.ignoring(OSError):  # The engine then reports the failed bind itself.
             if (obstacle := obstacle_to(Path(source))) and (obstacle / MAY_OPEN).exists():
                 obstacle.chmod(obstacle.stat().st_mode | stat.S_IXGRP | stat.S_IXOTH)
             if obstacle := obstacle and obstacle_to(Path(source)):
@@ -59,7 +59,8 @@ def prepare_binds(record: Record, sources: Iterable[str]) -> None:
 
 
 def explain_binds(record: Record) -> list[Finding]:
-    with trace.ignoring(AicrunError, OSError):
+    """Return a finding if root_squash has stopped one of the binds on file."""
+    with trace.ignoring(AicrunError, OSError):  # The command's failure stands without an explanation.
         engines = [use.engine for use in record.read_all("engines", EngineUse) if applies_to(use.engine)]
         if not engines:
             return []
@@ -80,12 +81,12 @@ def advice(obstacle: Path | str) -> str:
 
 
 def was_denied(engine: Engine, source: str, reply: Reply) -> bool:
-    """Return whether the file server has denied the bind of an errand. A site's plugin may use the same words."""
+    """Return whether the file server has denied a helper's bind. A site's plugin may use the same words."""
     is_refused = reply.code != 0 and "permission denied" in reply.err.lower()
     return is_refused and not helpers.denial(engine, helpers.binding(source))
 
 
 def open_folders(engine: Engine, folder: str, owner: int) -> None:
-    """Root may not give away what is there, but the owner may let everybody delete it."""
+    """Let everybody delete that user's files in the folder. A squashed root may not give them away."""
     command = ["find", helpers.TREE, "-type", "d", "-uid", str(owner), "-exec", "/bin/chmod", "0777", "{}", "+"]
     helpers.run(engine, folder, command, f"--user={owner}")

@@ -13,7 +13,7 @@ def test_a_lost_guard_is_noticed_though_its_filing_left_the_folders_time_as_it_w
     folder.mkdir()
     record, engine, replaced = Record(tmp_path), Engine("docker", ("docker",), {}), []
     guards = Guards(record, Context(None, None, {}, None))
-    monkeypatch.setattr(guards, "_take_turn_to_replace", replaced.append)
+    monkeypatch.setattr(guards, "_replace_if_lost", replaced.append)
     monkeypatch.setattr("time.monotonic", lambda: 100.0)
     before = folder.stat()
     for _ in range(3):

@@ -1,1 +1,1 @@
-"""--in-image: getting an image onto a node, running a command in it, and removing it again."""
+"""Images: what a job's tags mean, which images it may remove, and how --in-image fetches and ages them."""

@@ -1,4 +1,4 @@
-"""Reading which images a `docker save` archive holds. Another job may take their tags as soon as they are loaded."""
+"""Read which images a `docker save` archive holds. Another job may take their tags as soon as they are loaded."""
 
 import json
 import lzma
@@ -14,6 +14,8 @@ _BLOCK = 1 << 16
 
 
 class Saved(NamedTuple):
+    """One image in an archive."""
+
     names: tuple[str, ...]
     ids: tuple[str, ...]  # containerd's image store knows it by the last, and the other stores by the first
 

@@ -11,6 +11,8 @@ _ARCHIVES = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz", ".tar.zst", ".sif
 
 
 class Mount(NamedTuple):
+    """One --mount."""
+
     source: str
     target: str
     read_only: bool = False
@@ -24,7 +26,7 @@ class Mount(NamedTuple):
         return Mount(source, rest[0] if rest else "", mode == "ro")
 
     def here(self) -> "Mount":
-        """On the node. An engine would make a missing source, as root's."""
+        """Return the mount with this node's paths. Refuse a missing source, which an engine would make as root's."""
         source = os.path.abspath(os.path.expanduser(self.source))
         if not os.path.exists(source):
             raise UsageError(f"--mount: there is no {source} on {os.uname().nodename}.")
@@ -32,6 +34,8 @@ class Mount(NamedTuple):
 
 
 class InImage(NamedTuple):
+    """The image that a command is to run in, and how."""
+
     image: str  # a registry's name for it, or a path
     as_root: bool = False
     mounts: tuple[Mount, ...] = ()
@@ -40,6 +44,7 @@ class InImage(NamedTuple):
 
     @staticmethod
     def of_flags(image: str | None, as_root: bool, mounts: Sequence[str], options: Sequence[str]) -> "InImage | None":
+        """Check the flags, and return what they ask for, or None without --in-image."""
         if image is None:
             if as_root or mounts or options:
                 raise UsageError("--as-root, --mount and --engine-option go with --in-image.")
@@ -52,11 +57,11 @@ class InImage(NamedTuple):
 
     @property
     def is_path(self) -> bool:
-        """By its look, so that a stray file never takes the place of a registry's image."""
+        """Whether the image is a file. That goes by its look, so that no file takes the place of a registry's image."""
         return self.image.startswith(("/", "./", "../", "~/", "$")) or self.image.endswith(_ARCHIVES)
 
     def path(self, artifacts: str) -> str:
-        """Only the node knows AICRUN_ARTIFACTS, where an earlier stage may have left the archive."""
+        """Return the archive's path on this node, which alone knows AICRUN_ARTIFACTS."""
         written = self.image.replace("${AICRUN_ARTIFACTS}", artifacts).replace("$AICRUN_ARTIFACTS", artifacts)
         path = os.path.abspath(os.path.expanduser(written))
         if not os.path.exists(path):
@@ -65,7 +70,7 @@ class InImage(NamedTuple):
 
 
 def _words(options: Sequence[str]) -> list[str]:
-    """`--cap-add SYS_PTRACE` may come as one value or as two, but `--env=A=b c` is one word."""
+    """Split options into words. `--cap-add SYS_PTRACE` may come as one value or two, but `--env=A=b c` is one word."""
     words = []
     for option in options:
         name, space, value = option.partition(" ")

@@ -1,4 +1,12 @@
-"""What tags mean to one job: each that it has built, tagged, loaded or pulled names that image until the job ends."""
+"""What tags mean to one job: each that it has built, tagged, loaded or pulled names that image until the job ends.
+
+The job holds those images by pins. An empty image carries the labels that say whose the pins are. At the job's end, its
+exec's teardown, a guard or a later cleanup moves them there and deletes that image. That deletes no other, so the
+engine is left as it would be without aicrun.
+
+A builder looks `FROM app` up by the plain tag, and so do save and push. Whoever starts one of these, or is about to
+move the tag, claims it among all of the node's users.
+"""
 
 import contextlib
 import json
@@ -22,13 +30,6 @@ from aicrun.records.record import Record
 from aicrun.settings import Settings
 from aicrun.waiting import Wait
 
-# MOVED:
-# Taking turns at a plain tag, among all of a node's users.
-#
-# A builder looks `FROM app` up by the plain tag, and so do save and push. Whoever starts one of these, or is about to
-# move the tag, says so in the name of an abstract socket. Such a claim ends with its holder.
-
-
 ANY_TAG = "*"
 HEAD_START = 10  # seconds, by when BuildKit has looked up its images
 _MUTEX_TIMEOUT = 120
@@ -36,155 +37,8 @@ _EMPTY_TAR = bytes(10240)
 _LISTED = re.compile(r"@aicrun-tag (\w+) (\w+) (\w+) (\d+) ([01])")
 
 
-class Claim(NamedTuple):
-    tag: str  # this and the next two are digests
-    scope: str
-    wanted: str  # what the tag is to name
-    since: int  # on the monotonic clock
-    lasting: bool  # its holder may look the tag up at any time, as the classic builder does for each stage
-
-    def is_about(self, other: "Claim") -> bool:
-        return self.tag == other.tag or text.digest(ANY_TAG) in (self.tag, other.tag)
-
-    def delays(self, later: "Claim") -> bool:
-        is_rival = self.is_about(later) and self.scope != later.scope and self.wanted != later.wanted
-        return is_rival and (later.since - self.since < HEAD_START or (self.lasting and later.lasting))
-
-
-def claim_tags(held: contextlib.ExitStack, scope: str, wanted: Mapping[str, str], *, lasting: bool) -> None:
-    """Wait until no other job wants something else of these tags. The claims last until `held` is closed."""
-    wait = Wait(f"another job's use of the tag {', '.join(sorted(wanted))}")
-    while wanted:
-        with _mutex():
-            ours = [_claim(tag, scope, image, lasting) for tag, image in wanted.items()]
-            if not any(theirs.delays(claim) for theirs in _on_this_node() for claim in ours):
-                for claim in ours:
-                    name = f"{claim.tag} {claim.scope} {claim.wanted} {claim.since} {claim.lasting:d}"
-                    held.enter_context(locks.HostLock(f"tag {name} {os.urandom(8).hex()}")).try_acquire()
-                return
-        time.sleep(0.1)
-        wait.tick()
-
-
-@contextlib.contextmanager
-def while_unclaimed(tag: str) -> Iterator[bool]:
-    """Yield whether nobody has a claim on the tag. No new one is made meanwhile."""
-    with _mutex():
-        ours = _claim(tag, "", "", lasting=False)
-        yield not any(claim.is_about(ours) for claim in _on_this_node())
-
-
-def _claim(tag: str, scope: str, image: str, lasting: bool) -> Claim:
-    return Claim(text.digest(tag), text.digest(scope), text.digest(image), int(time.monotonic()), lasting)
-
-
-def _mutex() -> locks.HostLock:
-    return locks.acquire("claims on tags", Wait("another job to claim a tag", _MUTEX_TIMEOUT))
-
-
-def _on_this_node() -> list[Claim]:
-    listed = _LISTED.findall(fs.read("/proc/net/unix", fs.MAX_REPLY).decode(errors="replace"))
-    return [Claim(tag, scope, wanted, int(since), lasting == "1") for tag, scope, wanted, since, lasting in listed]
-
-
-# MOVED:
-# How a job's pins go at its end: by the teardown of its exec, by a guard, or by a later cleanup.
-#
-# An empty image carries the labels that say whose they are. A pin is removed by moving it there. That deletes no other
-# image, so the engine is left as it would be without aicrun.
-
-
-class Pinning(NamedTuple):
-    """On file with the exec that the job ends with, before the first pin is made."""
-
-    engine: Engine
-    scope: str
-
-
-def _begin_pinning(engine: Engine, owner: Owner) -> None:
-    """Put the job's pins on file, and give them their empty image and their guard."""
-    assert owner.record, "a dry run makes no image"
-    context, scope = owner.context, owner.context.labels[labels.SCOPE]
-    with locks.acquire(f"pins of {scope}", Wait("another command of this job", 3 * guard.START_TIMEOUT)):
-        if Store(engine).inspect(pins.owner_of(scope).name):
-            return
-        last = guard.last_exec(owner.record, context)
-        if last:
-            last.write(f"pins/{engine.name}", Pinning(engine, scope))
-        keepers = (last or owner.record).keepers()
-        marks = context.labels | {labels.PROCESSES: " ".join(map(str, keepers))}
-        marks |= {labels.LASTS: "job"} if context.allocation.job else {labels.EXEC: scope}
-        _guard_pins(engine, owner, marks, last)
-        del marks[labels.SCOPE]  # or a prune of the job's own things would take the image
-        written = " ".join(f"{name}={json.dumps(value)}" for name, value in (marks | {pins.LABEL: scope}).items())
-        reply = engine.call("import", f"--change=LABEL {written}", "-", pins.owner_of(scope).name, stdin=_EMPTY_TAR)
-        if reply.code:
-            raise AicrunError(f"{engine.kind} cannot make the image that holds this job's tags.", reply.complaint)
-    with trace.ignoring(AicrunError):
-        for _, remove in abandoned_pins(engine, context.settings):
-            remove()
-
-
-def remove_pins(record: Record) -> list[str]:
-    """Remove the pins of the job that ends with this exec. Return what is left."""
-    return [trouble for use in record.read_all("pins", Pinning) if (trouble := _remove_pins(*use))]
-
-
-def remove_pins_after_job(record: Record, settings: Settings) -> None:
-    """Remove the pins that a task had to leave for its job's later steps, if that job has ended."""
-    for use in record.read_all("job-pins", Pinning):
-        for _, remove in abandoned_pins(use.engine, settings):
-            remove()
-
-
-def abandoned_pins(engine: Engine, settings: Settings) -> Iterator[tuple[str, Callable[[], str | None]]]:
-    """Yield the pins of this user's ended jobs, each job's with a function that removes them."""
-    for image in Store(engine).listing(pins.LABEL, f"{labels.UID}={os.getuid()}"):
-        if labels.has_ended(image.labels, settings, image.created):
-            yield (
-                f"the private tags of {labels.owner(image.labels)}",
-                partial(_remove_pins, engine, image.labels[pins.LABEL]),
-            )
-
-
-def _guard_pins(engine: Engine, owner: Owner, marks: dict[str, str], last: Record | None) -> None:
-    assert owner.record
-    context, scope = owner.context, marks[labels.SCOPE]
-    if not context.can_guard(engine) or engine.ids(f"{labels.GUARD}={_guard_token(scope)}"):
-        return
-    try:
-        guard.start_for_job(engine, owner.record, context, marks, _guard_token(scope), f"{pins.LABEL}={scope}")
-    except AicrunError as error:
-        if last:
-            last.mark("unguarded-pins")
-        elif owner.has_session:
-            owner.record.write(f"job-pins/{engine.name}", Pinning(engine, scope))
-        if not owner.has_session:
-            advice = "If the job is killed outright, they stay until your next job makes a tag, or `cleanup --orphans`."
-            owner.once("unguarded", f"no guard can remove this job's private tags: {error}", advice)
-
-
-def _guard_token(scope: str) -> str:
-    return f"{scope}-pins"
-
-
-def _remove_pins(engine: Engine, scope: str) -> str | None:
-    """Return the trouble, if there is any."""
-    store = Store(engine)
-    images = store.listing()
-    empty = [image.id for image in images if image.labels.get(pins.LABEL) == scope]
-    for pin in (pin for image in images if image.id not in empty for pin in image.pins if pin.scope == scope):
-        engine.call("tag", empty[0], pin.name) if empty else store.delete(pin.name)
-    if empty:
-        engine.call("rmi", "--force", *empty)
-    if store.listing(f"{pins.LABEL}={scope}"):  # its guard may have been quicker, so the exit code does not tell
-        return f"the private tags below {pins.PREFIX}{scope} could not be removed"
-    removal.remove_guards(engine, _guard_token(scope))
-    return None
-
-
 class NoSuchImage(AicrunError):
-    """The job's image of that tag is gone, whatever the plain tag names. Clients know this by the engine's words."""
+    """The error for a tag whose image the job has lost, whatever the plain tag names. Clients know it by its words."""
 
 
 class Snapshot:
@@ -199,12 +53,15 @@ class Snapshot:
 
 
 class JobImages:
+    """One job's view of an engine's images."""
+
     def __init__(self, store: Store, owner: Owner) -> None:
         self.store, self.owner, self.scope = store, owner, owner.context.labels[labels.SCOPE]
         self._subjects = f"images-{store.engine.name}"  # what the facts about its images are filed under
         self._seen: set[str] = set()  # the tags that have had a pin. Only somebody else takes one away
 
     def pin(self, tag: str, kind: Kind = "tag") -> Pin:
+        """Return this job's pin for a tag, whether or not the engine has it."""
         return Pin(self.scope, kind, tag)
 
     def snapshot(self) -> Snapshot:
@@ -235,6 +92,7 @@ class JobImages:
         return sorted([*shown, *(tag for tag in ours if tag not in plain)])
 
     def put(self, pin: Pin, image_id: str) -> None:
+        """Make a pin name this image."""
         self.store.tag(image_id, pin.name)
         if pin.kind == "tag":
             self._seen.add(pin.tag)
@@ -244,13 +102,15 @@ class JobImages:
         self.owner.facts.add(f"made {tag}", about=f"{self._subjects}/{image_id}")
 
     def was_made_by_user(self, image_id: str, tag: str = "") -> bool:
+        """Return whether this or an earlier job of the user has made this image, or this tag of it."""
         return self.owner.facts.has(f"made {tag}", about=f"{self._subjects}/{image_id}")
 
     def forget_removed(self, now: Snapshot) -> None:
+        """Forget who has made the images that are gone."""
         self.owner.facts.retain(self._subjects, now.images)
 
     @contextlib.contextmanager
-    def turn(
+    def use_tags(
         self,
         *,
         writes: Iterable[str] = (),
@@ -262,13 +122,15 @@ class JobImages:
 
         A `lasting` call may look them up at any time. For one that is `alone`, no other job moves a tag that it moves.
         """
-        turn = TagUse(self, {self.store.tag_of(name) or name for name in writes}, reads)
+        use = TagUse(self, {self.store.tag_of(name) or name for name in writes}, reads)
         try:
-            claim_tags(turn.held, self.scope, turn.wanted(self.scope if alone else "new"), lasting=lasting or alone)
-            turn.borrow()
-            yield turn
+            claim_tags(use.held, self.scope, use.wanted(self.scope if alone else "new"), lasting=lasting or alone)
+            use.borrow()
+            yield use
         finally:
-            turn.end()
+            use.end()
+
+    turn = use_tags
 
     @property
     def has_containerd_store(self) -> bool:
@@ -284,16 +146,16 @@ class JobImages:
             yield
 
     def follow_unseen_changes(self) -> None:
-        """Where there is no gate, compose and the SDKs pass us by. So take a newer image that no job holds for ours."""
+        """Move each pin to a newer image of its tag that no job holds. Without a gate, SDKs build unseen."""
         for tag, ours in self.snapshot().pinned.items():
-            with while_unclaimed(tag) as is_free:
+            with _while_unclaimed(tag) as is_free:
                 image = self.store.inspect(tag) if is_free and not ours.is_placeholder else None
                 if image and image.created >= ours.created and not image.pins:
                     self.put(self.pin(tag), image.id)
 
     def name_to_run(self, word: str) -> str:
         """Return the name for a command line that creates a container where there is no gate."""
-        with trace.ignoring(NoSuchImage):
+        with trace.ignoring(NoSuchImage):  # The job has removed the tag, so the engine pulls or takes the plain one.
             if self.pinned(word):
                 self.follow_unseen_changes()
                 return self.pin(self.store.tag_of(word) or "").name
@@ -322,6 +184,7 @@ class TagUse:
         return read | {tag: read.get(tag, "") + new for tag in self.writes}
 
     def borrow(self) -> None:
+        """Make the tags that the call reads name the job's images."""
         for tag, ours in self.reads.items():
             theirs = self.store.inspect(tag)
             if theirs is None or theirs.id != ours.id:
@@ -333,7 +196,8 @@ class TagUse:
         self.held.close()
         while self._displaced:
             tag, theirs = self._displaced.popitem()
-            with trace.ignoring(AicrunError), while_unclaimed(tag) as is_free:
+            # Trouble with this must not take the place of the call's own result.
+            with trace.ignoring(AicrunError), _while_unclaimed(tag) as is_free:
                 if is_free and self._is_in_place(tag):
                     self.store.tag(theirs, tag)
 
@@ -382,7 +246,7 @@ class TagUse:
             job.put(pins.by_id(job.scope, "new", image_id), image_id)
             if not is_pulled:
                 job.note_made(image_id)
-        elif not tags:  # a build has found it in the cache, and it must not go with the job that made it first
+        elif not tags:  # A build has found it in the cache, and it must not go with the job that made it first.
             job.put(pins.by_id(job.scope, "found", image_id), image_id)
         for tag in tags:
             self._displaced.pop(tag, None)
@@ -418,3 +282,150 @@ def _moved(tag: str) -> Refusal:
         f"somebody has moved the tag {tag} just as the engine looked it up, so this is not the job's own image.",
         "Run the command again, or put the job's id in the tag.",
     )
+
+
+class Claim(NamedTuple):
+    """A call's claim on a plain tag. It is the name of a host lock, so all users see it and it ends with its holder."""
+
+    tag: str  # this and the next two are digests
+    scope: str
+    wanted: str  # what the tag is to name
+    since: int  # on the monotonic clock
+    lasting: bool  # its holder may look the tag up at any time, as the classic builder does for each stage
+
+    def is_about(self, other: "Claim") -> bool:
+        """Return whether both claims may concern the same tag."""
+        return self.tag == other.tag or text.digest(ANY_TAG) in (self.tag, other.tag)
+
+    def delays(self, later: "Claim") -> bool:
+        """Return whether the later claim must wait for this one."""
+        is_rival = self.is_about(later) and self.scope != later.scope and self.wanted != later.wanted
+        return is_rival and (later.since - self.since < HEAD_START or (self.lasting and later.lasting))
+
+
+def claim_tags(held: contextlib.ExitStack, scope: str, wanted: Mapping[str, str], *, lasting: bool) -> None:
+    """Wait until no other job wants something else of these tags. The claims last until `held` is closed."""
+    wait = Wait(f"another job's use of the tag {', '.join(sorted(wanted))}")
+    while wanted:
+        with _mutex():
+            ours = [_claim(tag, scope, image, lasting) for tag, image in wanted.items()]
+            if not any(theirs.delays(claim) for theirs in _on_this_node() for claim in ours):
+                for claim in ours:
+                    name = f"{claim.tag} {claim.scope} {claim.wanted} {claim.since} {claim.lasting:d}"
+                    held.enter_context(locks.HostLock(f"tag {name} {os.urandom(8).hex()}")).try_acquire()
+                return
+        time.sleep(0.1)
+        wait.tick()
+
+
+@contextlib.contextmanager
+def _while_unclaimed(tag: str) -> Iterator[bool]:
+    """Yield whether nobody has a claim on the tag. No new one is made meanwhile."""
+    with _mutex():
+        ours = _claim(tag, "", "", lasting=False)
+        yield not any(claim.is_about(ours) for claim in _on_this_node())
+
+
+def _claim(tag: str, scope: str, image: str, lasting: bool) -> Claim:
+    return Claim(text.digest(tag), text.digest(scope), text.digest(image), int(time.monotonic()), lasting)
+
+
+def _mutex() -> locks.HostLock:
+    return locks.acquire("claims on tags", Wait("another job to claim a tag", _MUTEX_TIMEOUT))
+
+
+def _on_this_node() -> list[Claim]:
+    listed = _LISTED.findall(fs.read("/proc/net/unix", fs.MAX_REPLY).decode(errors="replace"))
+    return [Claim(tag, scope, wanted, int(since), lasting == "1") for tag, scope, wanted, since, lasting in listed]
+
+
+class Pinning(NamedTuple):
+    """A job's pins on one engine. It is on file with the exec that the job ends with, before the first is made."""
+
+    engine: Engine
+    scope: str
+
+
+def _begin_pinning(engine: Engine, owner: Owner) -> None:
+    """Put the job's pins on file, and give them their empty image and their guard."""
+    assert owner.record, "a dry run makes no image"
+    context, scope = owner.context, owner.context.labels[labels.SCOPE]
+    with locks.acquire(f"pins of {scope}", Wait("another command of this job", 3 * guard.START_TIMEOUT)):
+        if Store(engine).inspect(pins.owner_of(scope).name):
+            return
+        last = guard.last_exec(owner.record, context)
+        if last:
+            last.write(f"pins/{engine.name}", Pinning(engine, scope))
+        marks = context.labels | {labels.PROCESSES: " ".join(map(str, (last or owner.record).keepers()))}
+        marks |= {labels.LASTS: "job"} if context.allocation.job else {labels.EXEC: scope}
+        _guard_pins(engine, owner, marks, last)
+        del marks[labels.SCOPE]  # Else a prune of the job's own things would take the image.
+        written = " ".join(f"{name}={json.dumps(value)}" for name, value in (marks | {pins.LABEL: scope}).items())
+        reply = engine.call("import", f"--change=LABEL {written}", "-", pins.owner_of(scope).name, stdin=_EMPTY_TAR)
+        if reply.code:
+            raise AicrunError(f"{engine.kind} cannot make the image that holds this job's tags.", reply.complaint)
+    with trace.ignoring(AicrunError):  # What earlier jobs have left is no trouble of this one's.
+        for _, remove in abandoned_pins(engine, context.settings):
+            remove()
+
+
+def remove_pins(record: Record) -> list[str]:
+    """Remove the pins of the job that ends with this exec. Return what is left."""
+    return [trouble for use in record.read_all("pins", Pinning) if (trouble := _remove_pins(*use))]
+
+
+def remove_pins_after_job(record: Record, settings: Settings) -> None:
+    """Remove the pins that a task had to leave for its job's later steps, if that job has ended."""
+    for use in record.read_all("job-pins", Pinning):
+        for _, remove in abandoned_pins(use.engine, settings):
+            remove()
+
+
+def abandoned_pins(engine: Engine, settings: Settings) -> Iterator[tuple[str, Callable[[], str | None]]]:
+    """Yield the pins of this user's ended jobs, each job's with a function that removes them."""
+    for image in Store(engine).listing(pins.LABEL, f"{labels.UID}={os.getuid()}"):
+        if labels.has_ended(image.labels, settings, image.created):
+            yield (
+                f"the private tags of {labels.owner(image.labels)}",
+                partial(_remove_pins, engine, image.labels[pins.LABEL]),
+            )
+
+
+def _guard_pins(engine: Engine, owner: Owner, marks: dict[str, str], last: Record | None) -> None:
+    """Start the guard that removes the job's pins. If there can be none, leave them to a cleanup job, or warn."""
+    assert owner.record
+    context, scope = owner.context, marks[labels.SCOPE]
+    if not context.can_guard(engine) or engine.ids(f"{labels.GUARD}={_guard_token(scope)}"):
+        return
+    try:
+        guard.start_for_job(engine, owner.record, context, marks, _guard_token(scope), f"{pins.LABEL}={scope}")
+    except AicrunError as error:
+        if last:
+            last.mark("unguarded-pins")
+        elif owner.has_session:
+            owner.record.write(f"job-pins/{engine.name}", Pinning(engine, scope))
+        if not owner.has_session:
+            advice = "If the job is killed outright, they stay until your next job makes a tag, or `cleanup --orphans`."
+            owner.warn_once("unguarded", f"no guard can remove this job's private tags: {error}", advice)
+
+
+def _guard_token(scope: str) -> str:
+    return f"{scope}-pins"
+
+
+def _remove_pins(engine: Engine, scope: str) -> str | None:
+    """Remove a job's pins with their empty image and guard, and return the trouble, if any."""
+    store = Store(engine)
+    images = store.listing()
+    empty = [image.id for image in images if image.labels.get(pins.LABEL) == scope]
+    for pin in (pin for image in images if image.id not in empty for pin in image.pins if pin.scope == scope):
+        if empty:
+            engine.call("tag", empty[0], pin.name)
+        else:
+            store.delete(pin.name)
+    if empty:
+        engine.call("rmi", "--force", *empty)
+    if store.listing(f"{pins.LABEL}={scope}"):  # Its guard may have been quicker, so the exit code does not tell.
+        return f"the private tags below {pins.PREFIX}{scope} could not be removed"
+    removal.remove_guards(engine, _guard_token(scope))
+    return None

@@ -25,6 +25,8 @@ _HEX = "hex--"
 
 
 class Pin(NamedTuple):
+    """One pin: whose it is, what it says, and about which tag."""
+
     scope: str
     kind: Kind
     tag: str
@@ -46,6 +48,7 @@ class Pin(NamedTuple):
 
 
 def owner_of(scope: str) -> Pin:
+    """Return the pin of a job's empty image."""
     return Pin(scope, "owner", "empty:latest")
 
 
@@ -64,6 +67,7 @@ def tag_of(word: str, *, podman: bool = False) -> str | None:
 
 
 def repository_of(name: str) -> str:
+    """Return an image's name without its tag and digest."""
     return re.sub(r"(:[\w.-]+)?(@.*)?$", "", name, count=1)
 
 

@@ -18,6 +18,8 @@ _SPAN = r"([0-9]*\.?[0-9]+)(h|ms|m|s|us|ns)"
 
 
 class Freed(NamedTuple):
+    """What a removal has done, to be reported as the engine would."""
+
     lines: list[tuple[str, str]]  # "Untagged" with a tag, or "Deleted" with an id
     size: int = 0
 
@@ -81,6 +83,7 @@ def matches(image: Image, filters: Mapping[str, Sequence[str]]) -> bool:
 
 
 def _time(written: str) -> float:
+    """Return the moment that an `until` filter means."""
     if re.fullmatch(f"({_SPAN})+", written):
         return time.time() - sum(float(number) * _UNITS[unit] for number, unit in re.findall(_SPAN, written))
     if re.fullmatch(r"[0-9]+(\.[0-9]+)?", written):
@@ -117,9 +120,10 @@ class _Removal:
         return is_jobs and not (is_held or has_names_left)
 
     def free(self, image: Image, tags: Sequence[str], *, keeps_image: bool = False) -> Freed:
+        """Remove these tags as far as the job may, and the image with them if it may go."""
         going, pinned = self._going(image, tags), [tag for tag in tags if tag in self.now.pinned]
         deletes = self.may_delete(image, tags) and not keeps_image
-        if going and not deletes:  # the engine deletes an image along with its last name
+        if going and not deletes:  # The engine deletes an image along with its last name.
             self.job.prepare_to_pin()
             self.job.put(pins.by_id(self.job.scope, "found", image.id), image.id)
         for tag in tags:

@@ -12,6 +12,8 @@ Step = tuple[object, ...]  # one line of an image's history
 
 
 class Image(NamedTuple):
+    """An image as its engine has described it."""
+
     id: str
     names: tuple[str, ...]  # its tags, and the pins of every job
     digests: tuple[str, ...]
@@ -51,12 +53,16 @@ class Image(NamedTuple):
 
 
 class Store:
-    """The gate gives its own `api`, since it also speaks to engines that aicrun otherwise asks through their client."""
+    """The images of one engine.
+
+    The gate gives its own `api`, since it also speaks to engines that aicrun otherwise asks through their client.
+    """
 
     def __init__(self, engine: Engine, api: Api | None = None) -> None:
         self.engine, self._api = engine, api or engine.api
 
     def tag_of(self, word: str) -> str | None:
+        """Return the one spelling of a tag on this engine, or None for an id, a digest or a pin."""
         return pins.tag_of(word, podman=self.engine.kind == "podman")
 
     def listing(self, *labels: str) -> list[Image]:
@@ -67,6 +73,7 @@ class Store:
         return [Image.described(said) for said in self.engine.describe("image", ids)]
 
     def inspect(self, name: str) -> Image | None:
+        """Return the image of that name or id, or None if the engine has none."""
         said = self.inspection(name)
         return Image.described(said) if said else None
 
@@ -106,6 +113,7 @@ class Store:
         return {(container.inspection or {})["Image"] for container in self.engine.containers()}
 
     def tag(self, image_id: str, name: str) -> None:
+        """Give an image a name, which any other image loses."""
         repository, _, tag = name.rpartition(":")
         if not self._api:
             self.engine.answer("tag", image_id, name)
