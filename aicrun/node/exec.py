@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, NoReturn
 
 from aicrun import messages, text, trace
 from aicrun.ci import runner as ci
-from aicrun.clock import Clock
 from aicrun.containers import context as contexts
 from aicrun.containers import shims
 from aicrun.containers.context import Context
@@ -22,14 +21,14 @@ from aicrun.node.monitor import Monitor, Shells
 from aicrun.node.output import Output
 from aicrun.node.resources import Resources
 from aicrun.node.roles import Work
-from aicrun.node.supervisor import Senders, Signalling
+from aicrun.node.supervisor import Supervisor
 from aicrun.records.changes import ChangeDetector
 from aicrun.records.identity import Process
 from aicrun.records.record import Record
 from aicrun.records.store import Store
 from aicrun.records.verdict import Finding, Verdict
 from aicrun.runs import environment, processes, retention, teardown, watch
-from aicrun.runs.watch import ENDING, HUNG, Failsafe, Signals, in_thread
+from aicrun.runs.watch import ENDING, HUNG, Failsafe, in_thread
 from aicrun.runs.world import World
 from aicrun.schedulers.base import RUN_CANCELLED
 from aicrun.settings import Settings
@@ -71,9 +70,9 @@ class Execution:
 
     def __init__(self, work: Work, settings: Settings, parent: Record | None = None, role: Role | None = None) -> None:
         self.work, self.settings, self._role = work, settings.anchored(), role or Role()
-        step = [] if work.script else ci.step_processes()
-        self.watch = watch.Watch(Clock(), Signals(), watch.death_of(step, "the CI step has ended"))
-        self._senders = None if work.keep_job else Senders(self.watch.signals)
+        self._command = Supervisor(stands_in=work.stands_in, checks_senders=not work.keep_job)
+        self.watch = self._command.watch
+        self.watch.add(watch.death_of([] if work.script else ci.step_processes(), "the CI step has ended"))
         self._ending: teardown.Teardown | None = None
         self._verdict: Verdict | None = None
         self._upkeep: Monitor | None = None
@@ -104,8 +103,6 @@ class Execution:
         self._output = Output()
         if work.streamed:
             self.watch.add_every(_PUBLISH_EVERY, self._publish)
-        self._command = supervisor.Supervisor(self.record, self.watch)
-        self._signalling = Signalling(self._command, self.record, self.watch, stands_in=work.stands_in)
         above = self._above[0] if self._above else None
         self._diagnosis, self._lasting = Diagnosis(work, self.record, above), Background(work, self.record, above)
         self._is_set_up = True
@@ -129,12 +126,12 @@ class Execution:
         return self._verdict
 
     def exit_status(self, verdict: Verdict) -> int:
-        return self._signalling.exit_status(verdict, self._received)
+        return self._command.exit_status(verdict, self._received)
 
     @property
     def died_of_passed_signal(self) -> bool:
         """Return whether a signal that was passed on has ended the command."""
-        return self._signalling.fatal is not None
+        return self._command.fatal_signal is not None
 
     def placed(self, verdict: Verdict) -> Verdict:
         """Return the verdict with the job, the node and the GPUs."""
@@ -177,7 +174,7 @@ class Execution:
     def stay_after_failure(self, verdict: Verdict, seconds: float) -> Verdict:
         """Tell of the command's failure, stay that long for shells, and return the verdict with its explanation."""
         upkeep, clock = self._upkeep, self.watch.clock
-        if not (upkeep and verdict.code and verdict.source == "command") or self._signalling.has_warned:
+        if not (upkeep and verdict.code and verdict.source == "command") or self._command.has_warned:
             return verdict
         verdict = self._explained(self.placed(verdict))
         if verdict.retry:  # the node is at fault, and another attempt may be waiting
@@ -197,7 +194,7 @@ class Execution:
 
     def _cancel_own_job(self) -> None:
         """Cancel the job if the signal came from outside. One from the job's own script is meant for this exec only."""
-        if self._senders and self._senders.has_outsider:
+        if self._command.is_signalled_from_outside:
             self._resources.cancel_own_job()
 
     def _unless_output_is_lost(self, verdict: Verdict) -> Verdict:
@@ -241,9 +238,8 @@ class Execution:
         if not self._above:
             teardown.sweep(self._world, besides=record)
         allocation, machine = self._resources.allocate(self.watch)
-        outputs: list[int | None] = [None, None]
         if settings.stall_timeout or (work.streamed and not work.owns_log):
-            outputs = self._output.divert(every_stream=settings.stall_timeout > 0)
+            self._output.divert(every_stream=settings.stall_timeout > 0)
         ports = self._reserve_ports()
         context, gates = self._resources.take_charge(allocation, self._output)
         if unfit := self._diagnosis.check_gpus(context, machine.vendor, self.watch.pause):
@@ -269,7 +265,7 @@ class Execution:
         supervisor.adopt_orphans()
         if limit := settings.timeout:  # it covers the start of the guard, for which an engine may keep us waiting
             self.watch.add_deadline(limit, f"the command ran for {text.duration(limit)}, its --timeout")
-        self._resources.keep_watchdog()  # it serves the gate, and a checkout or a pull may have taken long
+        watchdog = self._resources.ready_watchdog()  # it serves the gate, and a checkout or a pull may have taken long
         fenced = fence(environment.changed(changes))
         if fenced.detaches:
             self._lasting.note_detaching()
@@ -278,12 +274,10 @@ class Execution:
         self.watch.check()
         self._resources.note(started=True, session=os.getsid(0))
         env, start = environment.changed(changes | fenced.changes), os.readlink("/proc/self/cwd")
-        is_client = not work.stands_in and os.path.basename(fenced.argv[0]) in ("docker", "podman")
-        bystander = self._resources.watchdog if is_client else None
-        self._command.start(fenced.argv, env, outputs, self._resources.hand_down_locks, bystander)
+        self._command.start(record, fenced.argv, env, self._prepare_command, watchdog)
         os.chdir("/")
         shells = Shells(record, env, start) if work.lets_shells_in and not self._above else None
-        self._upkeep = Monitor(record, context, machine, gates, self._resources.watchdog, fenced.behind, shells)
+        self._upkeep = Monitor(record, context, machine, gates, watchdog, fenced.behind, shells)
         return self._await_command(self._upkeep)
 
     def _get_ready(self, context: Context, machine: Machine, changes: environment.Changes) -> fencing.Fencer:
@@ -305,7 +299,7 @@ class Execution:
 
             elsewhere = functools.partial(self._role.silence_elsewhere, self)
             limit = self.settings.stall_timeout
-            self._stall = Stall(self.record, self._output, limit, self._resources.spared, elsewhere)
+            self._stall = Stall(self.record, self._output, limit, self._spared, elsewhere)
             self.watch.add(self._stall.check)
         self.watch.add(watch.on_file(upkeep.look_at_record))
         if context.allocation.scheduler == "spur" and not (context.allocation.batch or self._above):
@@ -315,10 +309,9 @@ class Execution:
             has_ended = functools.partial(allocations.verdict_if_ended, context.allocation, self.settings)
             interval = allocations.poll_interval()
             self.watch.add_every(interval, has_ended, after=interval)
-        with self._signalling.while_command_runs():
-            status = self._command.wait(upkeep.see_to, self._detector)
+        status = self._command.wait(upkeep.see_to, self._detector)
         upkeep.finish()
-        if number := self._signalling.fatal:
+        if number := self._command.fatal_signal:
             return Verdict.signalled(number)
         if not status and signal.SIGTERM in self._command.passed_on:
             from aicrun.node import allocations
@@ -337,7 +330,7 @@ class Execution:
             from aicrun.node import background
 
             background.await_other_tasks(self._processes, self._pause_and_reap)
-        return background.await_processes(self.record, context, self._resources.spared(), self._pause_and_reap)
+        return background.await_processes(self.record, context, self._spared(), self._pause_and_reap)
 
     def _reserve_ports(self) -> environment.Changes:
         if not self.settings.ports:
@@ -349,10 +342,10 @@ class Execution:
     def _conclude(self, verdict: Verdict, first: int | None) -> Verdict:
         verdict = self._resources.placed(verdict)
         context, watchdog = self._resources.context, self._resources.watchdog
-        lasting, was_warned = self._lasting, self._signalling.has_warned
+        lasting, was_warned = self._lasting, self._command.has_warned
         handed_over = lasting.leave_to_job(verdict, context, was_warned=was_warned) if context else []
         is_meant_to_last = not handed_over and lasting.is_meant(verdict)
-        if watchdog and is_meant_to_last and lasting.has_anything(self._resources.spared()):
+        if watchdog and is_meant_to_last and lasting.has_anything(self._spared()):
             verdict = self._explained(verdict) if self.work.keeps else verdict
             if not self._resources.leave_to_allocation():
                 with trace.ignoring(OSError):
@@ -362,7 +355,7 @@ class Execution:
 
         # A script does not warn, since the run's session tries again and then does.
         hints = teardown.Hints(
-            first or signal.SIGTERM, self._resources.spared(), warns=not self.work.script, handed_over=handed_over
+            first or signal.SIGTERM, self._spared(), warns=not self.work.script, handed_over=handed_over
         )
         if verdict.source == "command" and self.work.role == "bare" and not self._lasting.detaches:
             hints = hints._replace(names_running=True)
@@ -382,9 +375,17 @@ class Execution:
             self.watch.clock.sleep(0.02)
             self._command.reap()
 
+    def _prepare_command(self) -> None:
+        self._output.connect()
+        self._resources.hand_down_locks()
+
+    def _spared(self) -> list[Process]:
+        """Return our children that are not the command's."""
+        return [*self._resources.spared(), *self._command.helpers()]
+
     def _processes(self) -> set[Process]:
         """Return the command's processes."""
-        return processes.members(self.record, self._resources.spared())
+        return processes.members(self.record, self._spared())
 
     def _pause_and_reap(self, seconds: float) -> None:
         self._command.reap()
@@ -392,10 +393,10 @@ class Execution:
 
     def _force_stop(self) -> None:
         """End the command's processes from the backstop's thread. The teardown or the guard ends its containers."""
-        if self._is_set_up and self._command.started and not (self._ending and self._ending.is_stopping):
+        if self._is_set_up and self._command.pid and not (self._ending and self._ending.is_stopping):
             from aicrun.containers import guard
 
-            spared = self._resources.spared()
+            spared = self._spared()
             spared += filter(guard.is_client, processes.members(self.record, spared))
             processes.end(self.record, self.settings.grace, spared, signal.SIGTERM)
 
@@ -414,7 +415,7 @@ class Execution:
         if self._is_explained:
             return verdict
         self._is_explained = True
-        is_telling = not self._signalling.has_warned and (not verdict.code or self._role.is_to_blame())
+        is_telling = not self._command.has_warned and (not verdict.code or self._role.is_to_blame())
         return self._diagnosis.explain(verdict, self._resources.context, self._output.files, is_telling=is_telling)
 
     def _note_end_of_output(self) -> None:
@@ -423,7 +424,7 @@ class Execution:
 
     def _complete(self, verdict: Verdict, ending: teardown.Teardown, *, signalled: bool) -> Verdict:
         """Return the final verdict, now that the command is gone."""
-        if self._command.started and verdict.source not in ("command", "scheduler"):
+        if self._command.pid and verdict.source not in ("command", "scheduler"):
             from aicrun.runs import judge
 
             verdict = judge.with_status(verdict, self._command.reap(), signalled=signalled)

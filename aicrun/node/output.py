@@ -161,14 +161,19 @@ class Output:
             found |= {name: os.readlink(file.alias), f"{name}_start": file.start}
         return found
 
-    def divert(self, *, every_stream: bool = False) -> list[int | None]:
-        """Pipes for the command to write to. Given the file itself, `echo >/dev/stderr` would truncate the log."""
+    def divert(self, *, every_stream: bool = False) -> None:
+        """Make pipes for the command to write to. Given the file itself, `echo >/dev/stderr` would truncate the log."""
         descriptors = [file.descriptor for file in self.files]
         if every_stream:
             descriptors = [1] if os.path.sameopenfile(1, 2) else [1, 2]
         self._relays = {descriptor: Relay(descriptor) for descriptor in descriptors}
-        pipes = {descriptor: relay.inlet for descriptor, relay in self._relays.items()}
-        return [pipes.get(1), pipes.get(2, pipes.get(1) if os.path.sameopenfile(1, 2) else None)]
+
+    def connect(self) -> None:
+        """Put the pipes in the place of stdout and stderr. Call this in the command's process."""
+        if 1 in self._relays and os.path.sameopenfile(1, 2):
+            os.dup2(self._relays[1].inlet, 2)
+        for descriptor, relay in self._relays.items():
+            os.dup2(relay.inlet, descriptor)
 
     def amount(self) -> int | None:
         """Of what has been diverted. None while the reader keeps it waiting."""

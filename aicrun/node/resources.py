@@ -75,9 +75,12 @@ class Resources:
         self.record.write("context", self.context)
         return self.context, gates
 
-    def keep_watchdog(self) -> None:
-        if self.watchdog:
-            self.watchdog.keep_running()
+    def ready_watchdog(self) -> watchdog.Watchdog:
+        """Return the watchdog once it runs and answers."""
+        assert self.watchdog
+        self.watchdog.keep_running()
+        self.watchdog.drop_signal(0)
+        return self.watchdog
 
     def choose_masks(self, context: Context, machine: Machine, parent: Record | None) -> Context:
         """Return the context with its masks. Call this in the worktree, since they follow the command's scripts."""

@@ -9,7 +9,6 @@ import json
 import os
 import signal
 import socket
-import struct
 import threading
 import time
 from collections.abc import Callable
@@ -25,7 +24,7 @@ from aicrun.containers.engine import Engine
 from aicrun.containers.gate import address, builders, sockets
 from aicrun.errors import AicrunError, describe
 from aicrun.node.output import Output
-from aicrun.node.supervisor import SAME_SENDING
+from aicrun.node.supervisor import pending_signals
 from aicrun.records import files, heartbeat
 from aicrun.records.changes import ChangeDetector
 from aicrun.records.identity import Job, Process, stat_of
@@ -171,8 +170,6 @@ _DISMISS, _HOLD, _FINISH = b"d", b"h", b"f"
 _GUARD_DISMISS, _GUARD_SWEEP = b"d", b"s"
 _WATCH_EVERY, _BEAT_EVERY = 0.5, 10
 _ASK_ENGINE_EVERY, _ASK_SCHEDULER_EVERY = 2, 20
-_UNCAUGHT = {signal.SIGKILL, signal.SIGSTOP, signal.SIGCHLD, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL}
-_TIME = struct.Struct("d")
 
 
 def anchor(job: Job | None) -> Process | None:
@@ -205,7 +202,6 @@ class Watchdog:
         os.close(unused)
         self._presence = socket.socket(socket.AF_UNIX)  # a guard sees by it that this exec or its watchdog lives
         self._presence.bind(f"\0aicrun-exec-{record.header.token}")
-        self._signalled = fs.memory_file("signals")  # for each signal, when the watchdog last got it
         self._is_guarding = True
         self._guards: threading.Thread | None = None
         self._fork()
@@ -220,15 +216,22 @@ class Watchdog:
         if not (self.process and self.process.alive()):
             trace.event("replacing the watchdog")
             os.close(self._orders)
+            self._requests.close()
             self._fork()
         elif (stat := stat_of(self.process.pid)) and stat.state == "T":
             self.process.signal(signal.SIGCONT)
 
-    def has_seen(self, number: int) -> bool:
-        """Return whether the watchdog has just got this signal too. It has a session of its own, so then all have."""
-        noted = os.pread(self._signalled, _TIME.size, number * _TIME.size)
-        os.pwrite(self._signalled, _TIME.pack(0), number * _TIME.size)
-        return bool(noted) and time.monotonic() - _TIME.unpack(noted)[0] < SAME_SENDING
+    def pending_signals(self) -> set[int]:
+        """Return the signals that were sent to the watchdog, which blocks them all and so serves as a probe."""
+        return pending_signals(self.process)
+
+    def drop_signal(self, number: int) -> None:
+        """Have the watchdog drop a pending signal, and wait until it has. For 0, only wait until it is ready."""
+        with trace.ignoring(ConnectionError):  # it has died, and its signals are gone with it
+            self._requests.send(bytes([number]))
+            while self.process and not waiting.ready(self._requests.fileno(), 0.1):
+                self.process.signal(signal.SIGCONT)
+            self._requests.recv(1)
 
     def dismiss(self, *, guard_too: bool) -> None:
         """End the watchdog. A guard that is not dismissed too sweeps once more when exec exits."""
@@ -252,11 +255,13 @@ class Watchdog:
 
     def _fork(self) -> None:
         orders, self._orders = os.pipe()
+        self._requests, requests = socket.socketpair()
         try:
             if (pid := os.fork()) == 0:
-                self._stand_by(orders)
+                self._stand_by(orders, requests)
         finally:
             os.close(orders)
+            requests.close()
         self.process = Process.of(pid)
         self.record.write("warden", self.process or {})
 
@@ -272,14 +277,17 @@ class Watchdog:
         with trace.ignoring(BrokenPipeError):
             os.write(self._lifeline, word)
 
-    def _stand_by(self, orders: int) -> NoReturn:
+    def _stand_by(self, orders: int, requests: socket.socket) -> NoReturn:
         try:
             trace.party = "watchdog"
             signal.set_wakeup_fd(-1)
-            self._catch_signals()
-            waiting.leave_deadlines()
             os.setsid()
+            # It must survive a scheduler's signal to the whole job, whose script may then use the gate to clean up.
+            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
             os.close(self._orders)
+            self._requests.close()
+            threading.Thread(target=_drop_signals, args=(requests,), daemon=True).start()
+            waiting.leave_deadlines()
             os.chdir("/")
             programs.detach_streams()
             tracking_id = lifetime.drop_tracking_id()
@@ -298,16 +306,6 @@ class Watchdog:
                 self._take_over(order)
         finally:
             os._exit(0)
-
-    def _catch_signals(self) -> None:
-        """Survive any signal. A scheduler signals a whole job, whose script may then use the gate to clean up."""
-
-        def note(number: int, _: object) -> None:
-            os.pwrite(self._signalled, _TIME.pack(time.monotonic()), number * _TIME.size)
-
-        for number in signal.valid_signals() - _UNCAUGHT:
-            if signal.getsignal(number) != signal.SIG_IGN:
-                signal.signal(number, note)
 
     def _start_watching(self) -> None:
         if not self._guards:
@@ -347,6 +345,9 @@ class Watchdog:
             self.charge.release()
 
     def _hold(self, decoy: lifetime.Decoy) -> None:
+        while signal.sigtimedwait(watch.ENDING, 0):  # only those that come from now on end the hold
+            pass
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, watch.ENDING)
         waiting = watch.Watch(self.world.clock, self.world.signals(), watch.on_file(self.record.sentinel))
         detector = ChangeDetector(self.record, self.world.clock)
         engine_due = scheduler_due = time.monotonic() + _ASK_ENGINE_EVERY
@@ -373,3 +374,11 @@ class Watchdog:
             return (self.charge.keeps or not uses) and bool(processes.members(self.record, guards))
         except (AicrunError, OSError):
             return True
+
+
+def _drop_signals(requests: socket.socket) -> None:
+    """Answer exec's calls of `drop_signal`."""
+    with trace.ignoring(ConnectionError):  # exec has died
+        while number := requests.recv(1):
+            signal.sigtimedwait(filter(None, number), 0)
+            requests.send(number)

@@ -94,7 +94,7 @@ def test_a_typed_docker_run_keeps_four_processes_and_gets_each_signal_once(clust
         guard_client,
         client,
     }, cluster.processes()
-    for count, targets in enumerate([[run.pid], ["--", -run.pid], [client, *reversed(ours)]], 1):
+    for count, targets in enumerate([[run.pid], ["--", -run.pid], [client, *ours.keys() - {run.pid}, run.pid]], 1):
         cluster.kill("USR1", *targets)
         run.await_output(f"got {count}")
     run.signal("USR2")

@@ -1,5 +1,6 @@
 """exec is transparent."""
 
+import json
 import os
 import pty
 import re
@@ -21,6 +22,7 @@ from tests.waiting import until
         ("sh -c 'exit 200'", 200),
         ("sh -c 'kill -USR1 $$'", 138),
         ("nothing", 127),
+        ("''", 127),
         ("/", 126),
         ("./no-shebang", 4),
     ],
@@ -189,6 +191,15 @@ print(count, os.waitstatus_to_exitcode(os.wait()[1]))
 """
 
 
+def has_no_signal_pending(pid):
+    return "ShdPnd:\t0000000000000000" in Path(f"/proc/{pid}/status").read_text()
+
+
+def watchdog_of(tmp_path):
+    [file] = tmp_path.glob("state/runs/*/warden.json")
+    return psutil.Process(json.loads(file.read_text())["pid"])
+
+
 @pytest.mark.parametrize(("target", "counts"), [("process", "1 0"), ("group", "1 1"), ("all", "1 1")])
 def test_a_signal_reaches_those_that_it_would_without_exec_and_only_once(spawn, tmp_path, target, counts):
     (tmp_path / "count.py").write_text(COUNTING)
@@ -198,24 +209,43 @@ def test_a_signal_reaches_those_that_it_would_without_exec_and_only_once(spawn, 
     for pid in {"process": [run.pid], "group": [-run.pid], "all": [*below, run.pid]}[target]:
         os.kill(pid, signal.SIGRTMAX)
     # Of two signals that are pending at once, nobody can tell which came first.
-    until(lambda: "ShdPnd:\t0000000000000000" in Path(f"/proc/{run.pid}/status").read_text())
+    until(lambda: has_no_signal_pending(run.pid))
     run.send_signal(signal.SIGRTMIN)
     assert run.communicate()[0].strip() == counts
 
 
-@pytest.mark.parametrize("victims", [{"cat"}, {"cat", "wc"}], ids=["pkill cat", "all idle helpers"])
-def test_a_signal_to_the_idle_helpers_does_not_cost_a_later_one(spawn, tmp_path, victims):
+@pytest.mark.parametrize("program", ["docker", "other"])
+def test_a_signal_to_all_comes_once_though_the_watchdog_is_held_up(spawn, tmp_path, program):
+    (tmp_path / "bin" / program).write_text(f"#!{sys.executable}{COUNTING}")
+    (tmp_path / "bin" / program).chmod(0o755)
+    run = spawn(f"aicrun exec -- {program} wait")
+    run.stdout.readline()
+    ours, watchdog = psutil.Process(run.pid), watchdog_of(tmp_path)
+    ours.suspend()  # first, since it would continue its watchdog
+    until(lambda: ours.status() == psutil.STATUS_STOPPED)
+    watchdog.suspend()
+    until(lambda: watchdog.status() == psutil.STATUS_STOPPED)
+    for process in (*ours.children(recursive=True), ours):
+        process.send_signal(signal.SIGRTMAX)
+    ours.resume()
+    until(lambda: has_no_signal_pending(run.pid))
+    run.send_signal(signal.SIGRTMIN)
+    assert run.communicate()[0].strip() == "1 1"
+
+
+@pytest.mark.parametrize("victims", [{"watchdog"}, {"watchdog", "wc"}], ids=["one probe", "all probes"])
+def test_a_signal_to_the_probes_does_not_cost_a_later_one(spawn, tmp_path, victims):
     (tmp_path / "count.py").write_text(COUNTING)
     run = spawn(f"aicrun exec -- {sys.executable} count.py")
     run.stdout.readline()
-    helpers = [child for child in psutil.Process(run.pid).children() if child.name() in victims]
-    assert helpers
-    for helper in helpers:
-        helper.send_signal(signal.SIGRTMAX)
+    watchdog = watchdog_of(tmp_path)
+    [wc] = [child for child in psutil.Process(run.pid).children() if child.name() == "wc"]
+    watchdog.send_signal(signal.SIGRTMAX)
     if "wc" in victims:  # sent to all of them at once, it would be the start of a signal to every process
-        until(lambda: not any(helper.is_running() for helper in helpers), 10)
+        wc.send_signal(signal.SIGRTMAX)
+        until(lambda: not wc.is_running() and has_no_signal_pending(watchdog.pid), 10)
     run.send_signal(signal.SIGRTMAX)
-    until(lambda: "ShdPnd:\t0000000000000000" in Path(f"/proc/{run.pid}/status").read_text())
+    until(lambda: has_no_signal_pending(run.pid))
     run.send_signal(signal.SIGRTMIN)
     assert run.communicate()[0].strip() == "1 0"
 
