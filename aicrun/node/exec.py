@@ -14,7 +14,7 @@ from aicrun.containers import context as contexts
 from aicrun.containers import shims
 from aicrun.containers.context import Context
 from aicrun.gpus.model import Machine
-from aicrun.node import background, fencing, roles, supervisor
+from aicrun.node import allocations, background, fencing, roles, supervisor
 from aicrun.node.background import Background
 from aicrun.node.diagnosis import Diagnosis
 from aicrun.node.monitor import Monitor, Shells
@@ -165,8 +165,6 @@ class Execution:
         heard, context = {*self._command.heard, *self.watch.signals.wait(0)}, self._resources.context
         if heard.intersection(ENDING):
             return True
-        from aicrun.node import allocations
-
         return bool(
             context and signal.SIGCONT in heard and allocations.may_be_ending(context.allocation, self.settings)
         )
@@ -303,8 +301,6 @@ class Execution:
             self.watch.add(self._stall.check)
         self.watch.add(watch.on_file(upkeep.look_at_record))
         if context.allocation.scheduler == "spur" and not (context.allocation.batch or self._above):
-            from aicrun.node import allocations
-
             # When a job ends, SPUR gives its GPUs to the next one, and signals only its batch script.
             has_ended = functools.partial(allocations.verdict_if_ended, context.allocation, self.settings)
             interval = allocations.poll_interval()
@@ -313,11 +309,9 @@ class Execution:
         upkeep.finish()
         if number := self._command.fatal_signal:
             return Verdict.signalled(number)
-        if not status and signal.SIGTERM in self._command.passed_on:
-            from aicrun.node import allocations
-
-            if allocations.is_ending_unseen(context.allocation, self.settings):
-                return Verdict.signalled(signal.SIGTERM)
+        survived_term = not status and signal.SIGTERM in self._command.passed_on
+        if survived_term and allocations.is_ending_unseen(context.allocation, self.settings):
+            return Verdict.signalled(signal.SIGTERM)
         if clashes := list(upkeep.gates.clashes.values()):
             from aicrun.runs import judge
 
@@ -327,8 +321,6 @@ class Execution:
     def _what_it_has_left(self, context: Context) -> Verdict | None:
         """Wait for what a command that has passed leaves in the background, and return any failure of that."""
         if self.work.role == "task":
-            from aicrun.node import background
-
             background.await_other_tasks(self._processes, self._pause_and_reap)
         return background.await_processes(self.record, context, self._spared(), self._pause_and_reap)
 
