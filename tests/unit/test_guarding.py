@@ -12,9 +12,9 @@ def test_a_lost_guard_is_noticed_though_its_filing_left_the_folders_time_as_it_w
     folder = tmp_path / "engines"
     folder.mkdir()
     record, engine, replaced = Record(tmp_path), Engine("docker", ("docker",), {}), []
+    monkeypatch.setattr("time.monotonic", lambda: 100.0)
     guards = Guards(record, Context(None, None, {}, None))
     monkeypatch.setattr(guards, "_replace_if_lost", replaced.append)
-    monkeypatch.setattr("time.monotonic", lambda: 100.0)
     before = folder.stat()
     for _ in range(3):
         guards.replace_lost()
