@@ -11,6 +11,7 @@ from aicrun import trace
 MAX_FILE = 16 << 20  # settings, env files, the site's configuration, control files
 MAX_SCRIPT = 64 << 20  # a batch script or compose file
 MAX_REPLY = 256 << 20  # what another program prints
+_LOCAL = {"btrfs", "devtmpfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "proc", "sysfs", "tmpfs", "xfs", "zfs"}
 
 
 def read(source: str | Path | int, most: int = MAX_FILE, *, flags: int = 0) -> bytes:
@@ -87,9 +88,6 @@ def publish_with_folder(path: Path, data: bytes, mode: int, *, replace: bool = T
 
 # MOVED:
 # The file systems that this process sees.
-
-
-_LOCAL = {"btrfs", "devtmpfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "proc", "sysfs", "tmpfs", "xfs", "zfs"}
 
 
 class Mount(NamedTuple):

@@ -22,14 +22,29 @@ _file_name = os.path.basename(_archive)  # found once, since the installation ma
 _in_memory = ""
 
 
+def _find_interpreter() -> str:
+    """The one that the venv was made from, by the name that the venv knows it by: nodes may link that differently."""
+    path = sys.executable
+    while sys.prefix != sys.base_prefix and path.startswith(f"{sys.prefix}/"):
+        if not os.path.islink(path):
+            return str(getattr(sys, "_base_executable", path))
+        path = os.path.normpath(os.path.join(os.path.dirname(path), os.readlink(path)))
+    return path
+
+
+INTERPRETER = _find_interpreter()
+
+
 def ensure_copy(state: Path) -> None:
     """Where the copy cannot be written, the installation has to do. Calling this again mends a purge."""
     global _archive, _file_name
     with trace.ignoring(OSError):
-        _file_name = _file_name or _name(state / FOLDER)
+        link = None
+        if not _file_name:
+            _file_name, link = _name(state / FOLDER)
         target = state / FOLDER / _file_name
         if not _in_memory:
-            _import_from(_in_memory_from(target))
+            _import_from(_load(target, link))
         if not os.path.lexists(target):
             # If another run is quicker, somebody may already be reading its copy.
             fs.publish_with_folder(target, fs.read(_in_memory), 0o600, replace=False)
@@ -53,19 +68,6 @@ def resource(name: str) -> bytes:
     return Path(_SOURCE, "aicrun", name).read_bytes()
 
 
-def _find_interpreter() -> str:
-    """The one that the venv was made from, by the name that the venv knows it by: nodes may link that differently."""
-    path = sys.executable
-    while sys.prefix != sys.base_prefix and path.startswith(f"{sys.prefix}/"):
-        if not os.path.islink(path):
-            return str(getattr(sys, "_base_executable", path))
-        path = os.path.normpath(os.path.join(os.path.dirname(path), os.readlink(path)))
-    return path
-
-
-INTERPRETER = _find_interpreter()
-
-
 def touch_if_old(path: Path, status: os.stat_result) -> None:
     """A site's purge, and our own ageing, take what looks unused."""
     if not is_young(status):
@@ -76,22 +78,22 @@ def is_young(status: os.stat_result) -> bool:
     return time.time() - status.st_mtime <= TOUCH_EVERY
 
 
-def _name(folder: Path) -> str:
-    """Return the name of this installation's archive. A link remembers it, so that a start need not read every file."""
+def _name(folder: Path) -> tuple[str, Path | None]:
+    """Return the name of this installation's archive, and the link that has remembered it, if there was one."""
     ending = f"{sys.implementation.cache_tag}.{os.getuid()}.zip"
     # Installing or removing a library changes the folder that holds it.
     libraries = [os.stat(path).st_ctime_ns for path in sys.path if path.endswith("-packages") and os.path.isdir(path)]
     stamps = _SOURCE, ending, libraries, sorted(_stamps(f"{_SOURCE}/aicrun"))
     link = folder / (LINK_PREFIX + text.long_digest(repr(stamps)))
     with trace.ignoring(OSError):
-        return os.path.basename(os.readlink(link))
+        return os.path.basename(os.readlink(link)), link
     from aicrun import packing
 
     name = f"{PREFIX}{packing.digest()}.{ending}"
     with trace.ignoring(OSError):  # another run was quicker, or the next one reads the files again
         os.makedirs(folder, exist_ok=True)
         os.symlink(name, link)
-    return name
+    return name, None
 
 
 def _stamps(folder: str) -> list[tuple[str, int, int]]:
@@ -106,13 +108,13 @@ def _stamps(folder: str) -> list[tuple[str, int, int]]:
     return found
 
 
-def _in_memory_from(stored: Path) -> int:
+def _load(stored: Path, link: Path | None) -> int:
     """Return a file in memory: the stored archive or the one that we run from, if sound, and else a new one."""
     held = fs.memory_file("aicrun-code")
     for path in (stored, Path(_archive)) if _archive else (stored,):
         with trace.ignoring(OSError):
             if path.lstat().st_uid == os.getuid():
-                if _copy(path, held):
+                if _copy(path, held, link):
                     return held
                 path.unlink()  # a crash has damaged it
     from aicrun import packing
@@ -122,17 +124,27 @@ def _in_memory_from(stored: Path) -> int:
     return held
 
 
-def _copy(stored: Path, held: int) -> bool:
-    """Copy an archive, and return whether its checksum is right."""
+def _copy(stored: Path, held: int, link: Path | None) -> bool:
+    """Copy an archive, and return whether it is sound. Its checksum is verified unless the link is newer than it."""
     os.ftruncate(held, 0)
     os.lseek(held, 0, os.SEEK_SET)
     with open(stored, "rb", buffering=0) as file:
+        is_verified = link is not None and link.lstat().st_mtime_ns > os.fstat(file.fileno()).st_ctime_ns
         stated, checksum = file.read(4), 0
         os.write(held, stated)
         while chunk := file.read(1 << 16):
-            checksum = binascii.crc32(chunk, checksum)
             os.write(held, chunk)
-    return stated == checksum.to_bytes(4, "big")
+            if not is_verified:
+                checksum = binascii.crc32(chunk, checksum)
+        if is_verified:
+            return True
+        if stated != checksum.to_bytes(4, "big"):
+            return False
+        with trace.ignoring(OSError):  # the next start verifies it again
+            os.fsync(file.fileno())  # from here on no crash can damage it
+            if link:
+                os.utime(link, follow_symlinks=False)
+    return True
 
 
 def _import_from(held: int) -> None:

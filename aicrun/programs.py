@@ -16,6 +16,20 @@ from aicrun.waiting import Wait
 SHIM_FOLDER_PREFIX = "aicrun-shims-"
 _START = "from aicrun.__main__ import main; main()"
 _PR_SET_DUMPABLE = 4
+_LONGEST_FIRST_LINE = 127  # before Linux 5.1
+# Python has changed LC_CTYPE and two signals by now. The kernel still has the variables as they came.
+_BECOME = """\
+import _signal, posix, sys
+words = sys.argv[1:]
+with open("/proc/self/environ", "rb") as file:
+    entries = [entry.partition(b"=") for entry in file.read().split(b"\\0")]
+env = {name: value for name, _, value in entries if name}
+_signal.signal(_signal.SIGPIPE, _signal.SIG_DFL)
+_signal.signal(_signal.SIGXFSZ, _signal.SIG_DFL)
+def become(*start):
+    posix.execve(start[0], [*start, *words], env)
+"""
+
 
 called: set[int] = set()  # our own children, which are no part of any command
 blocked: set[int] = set()  # the signals that this process blocks for its own sake, and no child may inherit
@@ -206,21 +220,6 @@ def command_of_myself(argv: Sequence[str]) -> str:
 # Small scripts that start another program, and hand it their environment whole.
 #
 # They are Python, since a shell drops the variables that it cannot name, such as bash's exported functions.
-
-
-_LONGEST_FIRST_LINE = 127  # before Linux 5.1
-# Python has changed LC_CTYPE and two signals by now. The kernel still has the variables as they came.
-_BECOME = """\
-import _signal, posix, sys
-words = sys.argv[1:]
-with open("/proc/self/environ", "rb") as file:
-    entries = [entry.partition(b"=") for entry in file.read().split(b"\\0")]
-env = {name: value for name, _, value in entries if name}
-_signal.signal(_signal.SIGPIPE, _signal.SIG_DFL)
-_signal.signal(_signal.SIGXFSZ, _signal.SIG_DFL)
-def become(*start):
-    posix.execve(start[0], [*start, *words], env)
-"""
 
 
 def launcher_script(argv: Sequence[str], *, comments: Sequence[str] = (), shortcut: str = "") -> bytes:

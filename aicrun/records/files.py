@@ -15,6 +15,10 @@ from aicrun.records import nfs
 
 FORMAT = 1
 T = TypeVar("T")
+_FULL_DISK_TIMEOUT = 10
+_RESERVE, _RESERVE_BYTES = "reserve", 32 << 10
+
+_full_since: float | None = None
 
 
 def new_token() -> str:
@@ -98,12 +102,6 @@ def names(folder: Path) -> list[str]:
 # A full disk. It is often full for a moment only, so a write that matters waits a little.
 
 
-FULL_DISK_TIMEOUT = 10
-_RESERVE, _RESERVE_BYTES = "reserve", 32 << 10
-
-_full_since: float | None = None
-
-
 def is_disk_full(error: OSError) -> bool:
     return error.errno in (errno.ENOSPC, errno.EDQUOT)
 
@@ -119,7 +117,7 @@ def retry_if_full(write: Callable[[], T], where: object) -> T:
             if not is_disk_full(error):
                 raise
             _full_since = _full_since or time.monotonic()
-            if time.monotonic() - _full_since > FULL_DISK_TIMEOUT or waiting.is_late():
+            if time.monotonic() - _full_since > _FULL_DISK_TIMEOUT or waiting.is_late():
                 raise
         else:
             _full_since = None

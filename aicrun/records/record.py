@@ -26,6 +26,17 @@ Kind = Literal["exec", "submit", "run", "alloc"]
 # step: sent into a live run by `step` or `shell`.
 Role = Literal["bare", "job script", "run command", "task", "nested", "step"]
 SCRIPT_ROLES: tuple[Role, ...] = ("job script", "run command")
+T = TypeVar("T")
+RECORD_VARIABLE = "AICRUN_RECORD"
+TOKEN_VARIABLE = "AICRUN_EXEC"
+STEPS = "steps"  # the folder in which a run's steps and shells are asked for
+RANKS = "ranks"  # the folder in which the ranks of --per-node meet
+SCRATCH = "tmp"  # the folder for a run's temporary files
+SECRETS = "secrets"  # the folder for values on their way between a client and a node
+Via = Literal["submit", "run", "sbatch", "srun", "salloc", "stray"]  # the command that made a job
+REPLACED = Verdict.cancelled("another attempt has taken its place")
+_UNKNOWN_CANCEL = Verdict.cancelled("the file that says why is damaged")
+_LATEST_SCRIPTS = 50
 
 
 class Header(NamedTuple):
@@ -114,19 +125,6 @@ class Term(NamedTuple):
 def _terms(folder: Path) -> list[Term]:
     stems = (name.removesuffix(".json") for name in files.names(folder))
     return sorted(Term(folder, int(stem)) for stem in stems if stem.isdecimal())
-
-
-T = TypeVar("T")
-RECORD_VARIABLE = "AICRUN_RECORD"
-TOKEN_VARIABLE = "AICRUN_EXEC"
-STEPS = "steps"  # the folder in which a run's steps and shells are asked for
-RANKS = "ranks"  # the folder in which the ranks of --per-node meet
-SCRATCH = "tmp"  # the folder for a run's temporary files
-SECRETS = "secrets"  # the folder for values on their way between a client and a node
-Via = Literal["submit", "run", "sbatch", "srun", "salloc", "stray"]  # the command that made a job
-REPLACED = Verdict.cancelled("another attempt has taken its place")
-_UNKNOWN_CANCEL = Verdict.cancelled("the file that says why is damaged")
-_LATEST_SCRIPTS = 50
 
 
 class Submission(NamedTuple):
@@ -380,11 +378,11 @@ class Record:
         session = terms[-1].process() if terms else None
         return [session] if session else [self.header.creator, *filter(None, [self.watchdog()])]
 
-    def term(self, number: int) -> "Term":
+    def term(self, number: int) -> Term:
 
         return Term(self.path / "sessions", number)
 
-    def terms(self) -> list["Term"]:
+    def terms(self) -> list[Term]:
         if self.header.kind == "exec":
             return []
 

@@ -9,6 +9,13 @@ from aicrun.records import files
 from aicrun.records.record import RANKS, Record
 from aicrun.records.verdict import Verdict
 
+_LOST_PEER = (
+    r"Connection (reset|closed) by (peer|remote)|Watchdog caught collective operation timeout|ncclRemoteError"
+    r"|remote process exited|Timed out waiting \d+ms for|DistNetworkError|DistStoreError|Socket Timeout"
+)
+_KILLED = r"Signal \d+ \(SIG(KILL|SEGV|BUS|ILL|FPE)\)|exitcode: -(9|11|7|4|8)\b"  # in torchrun's words
+_OWN_ERROR = r"(?m)^(\[rank\d+\]: )?[\w.]*(Error|Exception)\b|Memory access fault"
+
 
 class ReadyRank(NamedTuple):
     node: str  # the scheduler's name for it
@@ -63,14 +70,6 @@ def log_of(root: Record, submission: str, rank: str) -> Path:
 
 # MOVED:
 # Telling a rank that has failed from one that has only lost it. The second often exits first.
-
-
-_LOST_PEER = (
-    r"Connection (reset|closed) by (peer|remote)|Watchdog caught collective operation timeout|ncclRemoteError"
-    r"|remote process exited|Timed out waiting \d+ms for|DistNetworkError|DistStoreError|Socket Timeout"
-)
-_KILLED = r"Signal \d+ \(SIG(KILL|SEGV|BUS|ILL|FPE)\)|exitcode: -(9|11|7|4|8)\b"  # in torchrun's words
-_OWN_ERROR = r"(?m)^(\[rank\d+\]: )?[\w.]*(Error|Exception)\b|Memory access fault"
 
 
 def is_secondary_failure(end_of_log: str) -> bool:

@@ -12,19 +12,19 @@ from aicrun.records.record import SCRATCH, SECRETS, STEPS, Record
 from aicrun.records.store import Store
 from aicrun.runs.environment import ARTIFACTS
 from aicrun.settings import Settings
-from aicrun.worktrees import folders, reclaiming
 
 # MOVED:
 # What runs remove in passing, so that no site needs a cron job. None of its trouble is the run's.
 
 
-_PATIENCE = 10
+_ENGINE_TIMEOUT = 10
+_SCRIPT_FOLDERS = ("scripts", "payloads", "sent")
 
 
 def before_command(record: Record, settings: Settings) -> None:
     """Only a run on this node can remove its images. A session sees to artifacts afterwards."""
     store = Store.of(record)
-    with trace.ignoring(AicrunError, OSError), waiting.Deadline(each=_PATIENCE):
+    with trace.ignoring(AicrunError, OSError), waiting.Deadline(each=_ENGINE_TIMEOUT):
         if settings.keep_images and files.names(store.path / "images"):
             from aicrun.containers.images.cache import ImageCache
 
@@ -36,7 +36,6 @@ def before_command(record: Record, settings: Settings) -> None:
 
 
 def age_artifacts(store: Store, settings: Settings) -> None:
-
     with trace.ignoring(AicrunError, OSError):
         if settings.keep_artifacts:
             for path in unused_artifacts(store, nfs.server_time(store.runs) - settings.keep_artifacts):
@@ -49,6 +48,8 @@ def age_artifacts(store: Store, settings: Settings) -> None:
 
 def unused_artifacts(store: Store, cutoff: float) -> Iterator[Path]:
     """Each run touches its own as it starts."""
+    from aicrun.worktrees import folders
+
     paths = (store.path / ARTIFACTS / name for name in files.names(store.path / ARTIFACTS))
     old = [path for path in paths if path.lstat().st_mtime < cutoff and path.lstat().st_uid == os.getuid()]
     live = {record.root.header.artifacts or record.key for record in store.unfinished(quiet=True)} if old else set()
@@ -68,10 +69,9 @@ def drop_artifacts(store: Store, root: Record) -> str | None:
 
 def remove_artifacts(path: Path) -> str | None:
     """Containers write there as root. Returns the trouble, if any."""
+    from aicrun.worktrees import reclaiming
+
     return reclaiming.remove(path, ARTIFACTS)
-
-
-_FOLDERS = ("scripts", "payloads", "sent")
 
 
 def has_scripts(root: Record) -> bool:
@@ -80,7 +80,7 @@ def has_scripts(root: Record) -> bool:
 
 def drop_scripts(root: Record) -> None:
     """Only when no job can start any more. One that does all the same finds nothing to run."""
-    for folder in (root.path / name for name in _FOLDERS):
+    for folder in (root.path / name for name in _SCRIPT_FOLDERS):
         for name in files.names(folder):
             (folder / name).unlink(missing_ok=True)
 

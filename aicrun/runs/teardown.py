@@ -18,40 +18,10 @@ from aicrun.runs import processes, retention
 from aicrun.runs.world import World
 from aicrun.schedulers.base import JobStatus
 
-# MOVED:
-# Telling whether a record has lost its keeper, where the record alone cannot say.
-
-
-def observe_closely(record: Record, world: World) -> lifecycle.Facts:
-    """An exec on another host cannot be seen. But it is dead if it ran in a job that has ended."""
-    facts = lifecycle.observe(record)
-    if facts.keeper == "unknown" and not facts.closing:
-        with trace.ignoring(AicrunError):
-            if _job_has_ended(record, world):
-                return facts._replace(keeper="dead")
-    return facts
-
-
-def _job_has_ended(record: Record, world: World) -> bool:
-    progress = record.progress()
-    if job := progress.job:
-        return world.has_ended(job) and world.scheduler(job.scheduler).knows_node(progress.node)
-    submission = _submission_of(record)
-    return submission is not None and world.has_ended(submission.job)
-
-
-def _submission_of(record: Record) -> Submission | None:
-    """For a script or task that was killed before it had asked about its job."""
-    header = record.header
-    if header.is_script:
-        return record.root.submission(header.parent)
-    return next((one for one in record.root.jobs_on_file() if header.job and one.job.id == header.job), None)
-
-
 JOB_TIMEOUT = 45  # beyond Slurm's usual KillWait
 CALL_TIMEOUT = 30
-PERSISTENCE = 600
-_SWEEP_PATIENCE = 5
+_RETRY_FOR = 600
+_SWEEP_TIMEOUT = 5
 _SWEEP_TRIES, _SWEEP_AGAIN = 3, 3600
 EXEC_KILLED = Verdict.cancelled("its exec was killed", signal.SIGKILL)
 
@@ -71,11 +41,19 @@ class Hints(NamedTuple):
 class Teardown:
     """Each step collects what it could not remove, and the next step runs all the same."""
 
-    def __init__(self, record: Record, world: World, hints: Hints | None = None, *, grace: float | None = None) -> None:
+    def __init__(
+        self,
+        record: Record,
+        world: World,
+        hints: Hints | None = None,
+        *,
+        grace: float | None = None,
+        job_timeout: float | None = None,
+    ) -> None:
         self.record, self.world, self.hints = record, world, hints or Hints()
         self.grace = world.settings.grace if grace is None else grace
         self._dealt_with = set(self.hints.ended)  # the tokens of jobs that have ended, or been waited for
-        self.job_timeout = self.grace + JOB_TIMEOUT
+        self._job_timeout = self.grace + JOB_TIMEOUT if job_timeout is None else job_timeout
         self.is_stopping = False  # it has reached the processes
         self.unanswered = False  # an engine or scheduler has hung, so that another try may get further
         self._spares_no_job = False
@@ -97,7 +75,7 @@ class Teardown:
     def persist(self, verdict: Verdict) -> None:
         """For a keeper that nobody waits for: try again until the engine or the scheduler is back."""
         clock = self.world.clock
-        ending, deadline, delay = self, clock.now() + PERSISTENCE, 1.0
+        ending, deadline, delay = self, clock.now() + _RETRY_FOR, 1.0
         while ending.unanswered and clock.now() < deadline and self.record.closing() != Closing():
             clock.sleep(delay)
             delay = min(delay * 1.5, 10)
@@ -182,11 +160,11 @@ class Teardown:
         return [job for token, job in jobs.items() if token not in self._dealt_with]
 
     def _await_jobs(self, jobs: list[Job]) -> None:
-        awaited = self._cancel_together(jobs, self.job_timeout)
+        awaited = self._cancel_together(jobs, self._job_timeout)
         for job in jobs:
             with self.step():
                 scheduler = self.world.scheduler(job.scheduler)
-                statuses = [awaited[job]] if job in awaited else scheduler.cancel(job, self.job_timeout)
+                statuses = [awaited[job]] if job in awaited else scheduler.cancel(job, self._job_timeout)
                 self.left += [f"job {status.id} is still {status.state}" for status in statuses if not status.final]
                 if statuses or job.id:
                     self._dealt_with.add(job.token)
@@ -242,7 +220,6 @@ class Teardown:
         with self.step():
             if self.record.header.kind == "exec":
                 return
-            from aicrun.records import lifecycle
             from aicrun.runs import cleanup_jobs
 
             unfinished = []
@@ -254,13 +231,11 @@ class Teardown:
                     elif is_open and _lacks_guard(child):
                         facts = observe_closely(child, self.world)
                         unfinished += [child] if lifecycle.remedy(facts) == "tear down" else []
-            self.unchecked += cleanup_jobs.run(unfinished, self.world, self.job_timeout)
+            self.unchecked += cleanup_jobs.run(unfinished, self.world, self._job_timeout)
 
     def _take_over_execs_below(self) -> None:
         with self.step():
             for child in self.record.children():
-                from aicrun.records import lifecycle
-
                 with self.step():
                     if self.record.nested and child.header.creator.host != this_host() and _lacks_guard(child):
                         continue  # the run's own teardown sends a job to that node
@@ -268,8 +243,7 @@ class Teardown:
                     if lifecycle.phase(facts) == "closed":
                         self.world.store.unindex(child)
                     elif lifecycle.remedy(facts) == "tear down":
-                        below = Teardown(child, self.world, grace=self.grace)
-                        below.job_timeout = self.job_timeout
+                        below = Teardown(child, self.world, grace=self.grace, job_timeout=self._job_timeout)
                         below.take_over(EXEC_KILLED)
                         self.left += below.left
                         self.unchecked += below.unchecked
@@ -318,6 +292,32 @@ class Teardown:
         return EngineUse.all_of(self.record)
 
 
+def observe_closely(record: Record, world: World) -> lifecycle.Facts:
+    """An exec on another host cannot be seen. But it is dead if it ran in a job that has ended."""
+    facts = lifecycle.observe(record)
+    if facts.keeper == "unknown" and not facts.closing:
+        with trace.ignoring(AicrunError):
+            if _job_has_ended(record, world):
+                return facts._replace(keeper="dead")
+    return facts
+
+
+def _job_has_ended(record: Record, world: World) -> bool:
+    progress = record.progress()
+    if job := progress.job:
+        return world.has_ended(job) and world.scheduler(job.scheduler).knows_node(progress.node)
+    submission = _submission_of(record)
+    return submission is not None and world.has_ended(submission.job)
+
+
+def _submission_of(record: Record) -> Submission | None:
+    """For a script or task that was killed before it had asked about its job."""
+    header = record.header
+    if header.is_script:
+        return record.root.submission(header.parent)
+    return next((one for one in record.root.jobs_on_file() if header.job and one.job.id == header.job), None)
+
+
 def _lacks_guard(record: Record) -> bool:
     """Return whether an exec may have containers or pins that nothing on its node removes."""
     return any(not use.guarded for use in EngineUse.all_of(record)) or record.marked("unguarded-pins")
@@ -337,22 +337,19 @@ def serve(*paths: str) -> int:
 
 def sweep(world: World, besides: Record) -> None:
     """Finish what earlier runs on this host left, as far as that takes nothing from a client who may come back."""
-    with trace.ignoring(OSError), waiting.Deadline(each=_SWEEP_PATIENCE):
+    with trace.ignoring(OSError), waiting.Deadline(each=_SWEEP_TIMEOUT):
         for record in world.store.maybe_orphaned(besides):
             with trace.ignoring(Exception):  # no other record's trouble is this run's
                 _sweep_one(record, world)
 
 
 def _sweep_one(record: Record, world: World) -> None:
-    from aicrun.records import lifecycle  # most execs meet no other record, and their start is timed
-
     if lifecycle.may_have_keeper(record) or lifecycle.remedy(facts := lifecycle.observe(record)) != "tear down":
         return
     is_hopeless = facts.closing and facts.closing.tries >= _SWEEP_TRIES
     if is_hopeless and not nfs.is_older(record.path / "closed.json", _SWEEP_AGAIN):
         return
-    ending = Teardown(record, world, grace=0)  # whatever is left has had its chance
-    ending.job_timeout = _SWEEP_PATIENCE
+    ending = Teardown(record, world, grace=0, job_timeout=_SWEEP_TIMEOUT)  # what is left has had its grace
     ending.take_over(EXEC_KILLED)
     if ending.unanswered:
         messages.note(f"what run {record.key} has left must wait: {ending.left[0].splitlines()[0]}")

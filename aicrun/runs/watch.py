@@ -23,6 +23,11 @@ from aicrun.schedulers.base import RUN_CANCELLED
 
 ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 INTERRUPTED = 128 + signal.SIGINT
+Condition = Callable[[], Verdict | None]  # gives the verdict once the run has to end
+_CHECK_EVERY = 0.09  # a little under the usual pause, so that each of those ends with a check
+_FORCE_STOP, _GIVE_UP_CALLS, _GIVE_UP = 2, 6, 7
+HUNG = "A file system hangs. The clean-up goes on when it is back."
+_STUCK = 2
 
 
 def as_shells_expect(code: int) -> int:
@@ -86,10 +91,6 @@ class Signals:
     def _read(self) -> None:
         if waiting.ready(self._wakeups, 0):
             self._unread += filter(None, os.read(self._wakeups, 256))
-
-
-Condition = Callable[[], Verdict | None]  # gives the verdict once the run has to end
-_CHECK_EVERY = 0.09  # a little under the usual pause, so that each of those ends with a check
 
 
 class Ended(Exception):
@@ -206,11 +207,6 @@ def death_of(processes: Sequence[Process], why: str) -> Condition:
 #     grace + 7 s    a process that is stuck gives up too, and exits
 
 
-FORCE_STOP, GIVE_UP_CALLS, GIVE_UP = 2, 6, 7
-HUNG = "A file system hangs. The clean-up goes on when it is back."
-_STUCK = 2
-
-
 class Failsafe:
     """Enforces the end of a run from a thread, once `start` is called. `ending` defaults to the watch's signals."""
 
@@ -284,7 +280,7 @@ class Failsafe:
                     self.end(Verdict.signalled(number))
             if due := self._due():
                 self._enforce(*due)
-            elif self._timeout and self._stuck_for > self._timeout + self._grace + GIVE_UP:
+            elif self._timeout and self._stuck_for > self._timeout + self._grace + _GIVE_UP:
                 limit = text.duration(self._timeout)
                 self._abandon(Verdict.timed_out(f"a file system has hung for more than {limit}, the --timeout"))
 
@@ -294,12 +290,12 @@ class Failsafe:
         return min(come, key=lambda reason: reason[0], default=None)
 
     def _enforce(self, since: float, verdict: Verdict) -> None:
-        self._deadline.end_by(since + self._grace + GIVE_UP_CALLS)
+        self._deadline.end_by(since + self._grace + _GIVE_UP_CALLS)
         late = time.monotonic() - since
-        if late >= FORCE_STOP and not self._is_aided:
+        if late >= _FORCE_STOP and not self._is_aided:
             self._is_aided = True
             in_thread(self._force_stop)
-        if late >= self._grace + GIVE_UP and self._stuck_for >= _STUCK:
+        if late >= self._grace + _GIVE_UP and self._stuck_for >= _STUCK:
             self._abandon(verdict)
 
     def _abandon(self, verdict: Verdict) -> None:
