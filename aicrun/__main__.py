@@ -9,10 +9,11 @@ from typing import NoReturn
 from aicrun import messages, programs, secrets, trace
 from aicrun.errors import REFUSED, AicrunError, UsageError, describe
 
-WRAPPERS = ("exec", "submit", "run", "alloc", "step", "shell")
+_WRAPPERS = ("exec", "submit", "run", "alloc", "step", "shell")
 
 
 def main() -> NoReturn:
+    """Run the command line, turn any error into a message and an exit code, and exit."""
     arguments = sys.argv[1:]
     verb = next((word for word in arguments if not word.startswith("-")), "")
     _set_up(verb)
@@ -51,14 +52,14 @@ def _set_up(verb: str) -> None:
 
 
 def _fill_closed_streams() -> None:
-    """Or one of our own files would take the number, and be read or written as that stream."""
+    """Open /dev/null for each standard stream that is closed, or one of our own files would take its number."""
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)
     os.close(descriptor)
 
 
 def _undo_locale_coercion() -> None:
-    """In the C locale Python sets LC_CTYPE for itself, which commands would inherit."""
+    """Restore LC_CTYPE. In the C locale Python sets it for itself, and commands would inherit that."""
     if os.environ.get("LC_CTYPE") in ("C.UTF-8", "C.utf8", "UTF-8"):
         from aicrun.records.identity import environment_of
 
@@ -69,20 +70,21 @@ def _undo_locale_coercion() -> None:
 
 
 def _exit_code(verb: str, error: Exception) -> int:
-    """A wrapper leaves 1 and 2 to its command."""
-    if verb in WRAPPERS or verb.startswith("_"):
+    """Return the exit code for an error. A verb that wraps a command leaves 1 and 2 to that command."""
+    if verb in _WRAPPERS or verb.startswith("_"):
         return error.exit_code if isinstance(error, AicrunError) else REFUSED
     return 2 if isinstance(error, UsageError) else 1
 
 
 def _plain_step(words: list[str]) -> tuple[tuple[str, ...], str] | None:
-    """Its command or its file, if there are no flags."""
+    """Return the command or the file of a `step` that has no flags, and None for any other."""
     if words[:1] == ["--"] and words[1:]:
         return tuple(words[1:]), ""
     return ((), words[0]) if len(words) == 1 and words[0][:1] not in ("", "-") else None
 
 
 def _dispatch(arguments: list[str]) -> int:
+    """Run the verb. The commonest forms of `exec` and `step` are parsed without click, whose import is slow."""
     if arguments[:1] == ["exec"] and "--" in arguments:
         from aicrun.cli import direct
 
@@ -98,7 +100,7 @@ def _dispatch(arguments: list[str]) -> int:
         return internal.dispatch(*arguments)
     from aicrun.cli import group
 
-    return group.dispatch(arguments, WRAPPERS)
+    return group.dispatch(arguments, _WRAPPERS)
 
 
 if __name__ == "__main__":

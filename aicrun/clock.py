@@ -1,4 +1,4 @@
-"""Time, as the code of a run's life cycle sees it. The simulation has a clock of its own."""
+"""Time, as the code of a run's life cycle sees it, and timers for polling loops."""
 
 import threading
 import time
@@ -8,10 +8,10 @@ from aicrun import waiting
 
 
 class Clock:
-    """This host's."""
+    """This host's clock. The simulation puts one of its own in its place."""
 
     def now(self) -> float:
-        """For measuring within one process."""
+        """Return the monotonic time, for measuring within one process."""
         return time.monotonic()
 
     def wall(self) -> float:
@@ -22,19 +22,19 @@ class Clock:
         waiting.note_progress()
 
     def wait(self, event: threading.Event, seconds: float) -> None:
-        """Sleeps, until the event at the latest."""
+        """Sleep for that long, or until the event is set."""
         event.wait(seconds)
         waiting.note_progress()
 
     def alarm(self, seconds: float, action: Callable[[], None]) -> Callable[[], None]:
-        """From a thread, unless what this returns is called first."""
+        """Call the action from a thread after that long. Return a function that calls it off."""
         timer = threading.Timer(seconds, action)
         timer.daemon = True
         timer.start()
         return timer.cancel
 
     def every(self, seconds: float, action: Callable[[], None]) -> None:
-        """For the rest of this process's life, and from a thread, so that no slow call holds it up."""
+        """Call the action at that interval for the rest of this process's life, from a thread that nothing holds up."""
 
         def repeat() -> None:
             while True:
@@ -45,7 +45,7 @@ class Clock:
 
 
 class Timer:
-    """Tells a polling loop when something is due again: every `seconds`, and the first time after `first`."""
+    """An interval by which a polling loop does something every `seconds`, and for the first time after `first`."""
 
     def __init__(self, seconds: float, clock: Clock | None = None, *, first: float | None = None) -> None:
         self._seconds, self._clock = seconds, clock or Clock()

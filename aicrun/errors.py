@@ -11,7 +11,7 @@ NOT_FOUND = 127
 
 
 class AicrunError(Exception):
-    """Says what happened; each further argument is a line of evidence or advice."""
+    """An error for the user. The first argument says what happened, and each further one is evidence or advice."""
 
     exit_code = REFUSED
 
@@ -44,11 +44,11 @@ class BadRecord(AicrunError):
 
 
 class Damaged(BadRecord):
-    """It is torn or malformed, as after a crash of its host. Whoever can do without it does."""
+    """A control file is torn or malformed, as after a crash of its host. Whoever can do without it does."""
 
 
 def describe(error: BaseException) -> str:
-    """Any exception in words for a user."""
+    """Return any exception in words for a user."""
     if isinstance(error, AicrunError):
         return str(error)
     if isinstance(error, OSError) and error.strerror:
@@ -58,7 +58,7 @@ def describe(error: BaseException) -> str:
 
 @contextlib.contextmanager
 def collected(troubles: list[str]) -> Iterator[None]:
-    """For one step of many: its failure is noted, and the next step runs all the same."""
+    """Add the block's failure to `troubles` and go on, so that one step of many does not stop the next."""
     try:
         yield
     except Exception as error:

@@ -1,4 +1,8 @@
-"""How much aicrun reads at most. Each limit is far above real use, and keeps a wrong file from eating the memory."""
+"""Reading and writing files safely, and finding out which file system they are on.
+
+Each read has a limit. It is far above real use, and keeps a wrong file from eating the memory. A file that is written
+appears whole or not at all: it gets a hidden name first, and is then renamed or linked into place.
+"""
 
 import errno
 import os
@@ -15,7 +19,10 @@ _LOCAL = {"btrfs", "devtmpfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "proc"
 
 
 def read(source: str | Path | int, most: int = MAX_FILE, *, flags: int = 0) -> bytes:
-    """A path, or an open descriptor. Beyond the limit this raises an OSError that names it."""
+    """Return the content of a path or an open descriptor.
+
+    Beyond `most` bytes, raise an OSError that names the limit.
+    """
     descriptor = source if isinstance(source, int) else os.open(source, os.O_RDONLY | flags)
     data = bytearray()
     try:
@@ -33,7 +40,7 @@ def read(source: str | Path | int, most: int = MAX_FILE, *, flags: int = 0) -> b
 
 
 def read_unless_pipe(path: Path) -> bytes:
-    """A pipe in the file's place must not keep us waiting. The recall of an NFS client's delegation may."""
+    """Read a file, without waiting for a pipe in its place. The recall of an NFS client's delegation is waited for."""
     try:
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     except BlockingIOError:  # a lease gives this, which no pipe can have
@@ -44,12 +51,11 @@ def read_unless_pipe(path: Path) -> bytes:
         os.close(descriptor)
 
 
-# MOVED:
-# Files that have no name, and go with their last descriptor.
-
-
 def memory_file(label: str) -> int:
-    """Its descriptor. A Python that was built for old systems, as conda's is, lacks memfd_create."""
+    """Return the descriptor of a new file in memory, which has no name and goes with its last descriptor.
+
+    A Python that was built for old systems, as conda's is, lacks memfd_create.
+    """
     if hasattr(os, "memfd_create"):
         return os.memfd_create(label)
     import tempfile
@@ -58,12 +64,11 @@ def memory_file(label: str) -> int:
         return os.dup(file.fileno())
 
 
-# MOVED:
-# A file appears whole or not at all: it is written under a hidden name, then renamed or linked into place.
-
-
 def publish(path: Path, data: bytes, mode: int | None = None, *, replace: bool = True) -> bool:
-    """Without `replace` the first writer wins, and the others get False. Without `mode` the umask decides."""
+    """Write a file whole, and return whether it is ours.
+
+    Without `replace` the first writer wins, and the others get False. Without `mode` the umask decides.
+    """
     draft = path.with_name(f".{path.name}.{os.urandom(8).hex()}")
     try:
         with open(draft, "wb") as file:
@@ -74,23 +79,21 @@ def publish(path: Path, data: bytes, mode: int | None = None, *, replace: bool =
     except FileExistsError:
         return draft.stat().st_nlink == 2  # a request that NFS had to repeat finds its own link in the way
     finally:
-        with trace.ignoring(OSError):
+        with trace.ignoring(OSError):  # readers skip a hidden name that stays
             draft.unlink(missing_ok=True)
     return True
 
 
 def publish_with_folder(path: Path, data: bytes, mode: int, *, replace: bool = True) -> None:
-    """For a file whose folder is new, or may have been purged."""
+    """Publish a file whose folder is new, or may have been purged."""
     if not os.path.isdir(path.parent):
         os.makedirs(path.parent, exist_ok=True)
     publish(path, data, mode, replace=replace)
 
 
-# MOVED:
-# The file systems that this process sees.
-
-
 class Mount(NamedTuple):
+    """A mounted file system."""
+
     point: Path
     kind: str
     options: frozenset[str]
@@ -101,6 +104,7 @@ class Mount(NamedTuple):
 
 
 def mount_table() -> list[Mount]:
+    """Return the mounts that this process sees, in the order in which they were made."""
     found = []
     with open("/proc/self/mountinfo", errors="surrogateescape") as lines:
         for line in lines:
@@ -112,12 +116,13 @@ def mount_table() -> list[Mount]:
 
 
 def mount_of(path: Path) -> Mount:
-    """The one that holds the path, or would once it is made. Of several on one point, the last covers the others."""
+    """Return the mount that holds a path, or would once it is made. Of several on one point, the last is on top."""
     real = Path(os.path.realpath(path))
     above = [mount for mount in reversed(mount_table()) if real.is_relative_to(mount.point)]
     return max(above, key=lambda mount: len(mount.point.parts), default=Mount(Path("/"), "", frozenset()))
 
 
 def mounts_under(path: Path) -> list[Path]:
+    """Return the mount points at or below a path."""
     real = os.path.realpath(path)
     return [mount.point for mount in mount_table() if mount.point.is_relative_to(real)]

@@ -2,6 +2,9 @@
 
 The copy is one archive in the state directory, named by its content, so a purge takes all of it or nothing. The
 processes that a run starts look there first, and then in the installation. Those that live long hold it in memory.
+
+A hidden link for each installation keeps the start quick. Its target is the archive's name, which spares the reading of
+every source file, and its time says when the archive was last found sound.
 """
 
 import binascii
@@ -23,7 +26,7 @@ _in_memory = ""
 
 
 def _find_interpreter() -> str:
-    """The one that the venv was made from, by the name that the venv knows it by: nodes may link that differently."""
+    """Return the Python that the venv was made from, by the name that the venv uses: nodes may link it differently."""
     path = sys.executable
     while sys.prefix != sys.base_prefix and path.startswith(f"{sys.prefix}/"):
         if not os.path.islink(path):
@@ -36,7 +39,10 @@ INTERPRETER = _find_interpreter()
 
 
 def ensure_copy(state: Path) -> None:
-    """Where the copy cannot be written, the installation has to do. Calling this again mends a purge."""
+    """Store the copy unless it is there, and import from it from now on. Calling this again mends a purge.
+
+    Where the copy cannot be written, the installation has to do.
+    """
     global _archive, _file_name
     with trace.ignoring(OSError):
         link = None
@@ -54,7 +60,7 @@ def ensure_copy(state: Path) -> None:
 
 
 def search_path() -> list[str]:
-    """For another process of this run. The node's Python brings its own standard library."""
+    """Return the module search path for another process of this run. The node's Python has its own standard library."""
     standard = os.path.dirname(os.__file__)
     folders = dict.fromkeys(path for path in (_SOURCE, *sys.path) if path[:1] == "/")
     installed = [path for path in folders if path not in (standard, f"{standard}/lib-dynload") and os.path.isdir(path)]
@@ -62,19 +68,20 @@ def search_path() -> list[str]:
 
 
 def resource(name: str) -> bytes:
-    """A file of the package."""
+    """Return the content of one of the package's files."""
     if archive := _in_memory or _archive:
         return zipimport.zipimporter(archive).get_data(f"aicrun/{name}")
     return Path(_SOURCE, "aicrun", name).read_bytes()
 
 
 def touch_if_old(path: Path, status: os.stat_result) -> None:
-    """A site's purge, and our own ageing, take what looks unused."""
+    """Touch a file about once an hour, since a site's purge and our own cleanup take what looks unused."""
     if not is_young(status):
         os.utime(path)
 
 
 def is_young(status: os.stat_result) -> bool:
+    """Return whether a file has been touched within the last hour."""
     return time.time() - status.st_mtime <= TOUCH_EVERY
 
 
@@ -85,7 +92,7 @@ def _name(folder: Path) -> tuple[str, Path | None]:
     libraries = [os.stat(path).st_ctime_ns for path in sys.path if path.endswith("-packages") and os.path.isdir(path)]
     stamps = _SOURCE, ending, libraries, sorted(_stamps(f"{_SOURCE}/aicrun"))
     link = folder / (LINK_PREFIX + text.long_digest(repr(stamps)))
-    with trace.ignoring(OSError):
+    with trace.ignoring(OSError):  # there is none at the first start
         return os.path.basename(os.readlink(link)), link
     from aicrun import packing
 
@@ -97,6 +104,7 @@ def _name(folder: Path) -> tuple[str, Path | None]:
 
 
 def _stamps(folder: str) -> list[tuple[str, int, int]]:
+    """Return the name, size and change time of each file below a folder."""
     found = []
     with os.scandir(folder) as entries:
         for entry in entries:
@@ -112,7 +120,7 @@ def _load(stored: Path, link: Path | None) -> int:
     """Return a file in memory: the stored archive or the one that we run from, if sound, and else a new one."""
     held = fs.memory_file("aicrun-code")
     for path in (stored, Path(_archive)) if _archive else (stored,):
-        with trace.ignoring(OSError):
+        with trace.ignoring(OSError):  # it is missing, or cannot be read
             if path.lstat().st_uid == os.getuid():
                 if _copy(path, held, link):
                     return held
@@ -148,7 +156,7 @@ def _copy(stored: Path, held: int, link: Path | None) -> bool:
 
 
 def _import_from(held: int) -> None:
-    """What this process has not imported yet comes from there from now on."""
+    """Make that archive the source of whatever this process has not imported yet."""
     global _in_memory
     _in_memory = f"/proc/self/fd/{held}"
     for name, module in list(sys.modules.items()):

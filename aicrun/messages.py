@@ -15,6 +15,7 @@ def printable(text: str) -> str:
 
 
 def to_stderr(level: str, text: str) -> None:
+    """Print a message, with its further lines indented."""
     label = f"{level}: " if level in ("warning", "debug") else ""
     text = re.sub(r"(?m)^(\s*):(?=:)", r"\1: ", printable(text))  # the runner obeys `::` after any indent
     write_line(f"aicrun: {label}" + text.replace("\n", "\n  "))
@@ -31,11 +32,13 @@ _sink: Sink = to_stderr
 
 
 def redirect(sink: Sink) -> None:
+    """Send all of this process's messages to `sink` from now on."""
     global _sink
     _sink = sink
 
 
 def say(level: str, *lines: str) -> None:
+    """Give one message of that level. Empty lines are left out."""
     _sink(level, "\n".join(line for line in lines if line))
 
 

@@ -13,6 +13,8 @@ _HELP_LINE = re.compile(r"(?m)^ {1,8}(?:-(\w),? +)?--(\w[\w-]+)( <|\S*)")
 
 
 class Option(NamedTuple):
+    """One option, as found on a command line."""
+
     name: str  # the long name, without dashes
     value: str | None
     words: tuple[str, ...]  # as typed; in a bundle such as -it the first option holds the word
@@ -23,11 +25,12 @@ class Option(NamedTuple):
 
 
 class Grammar:
-    """Tables are space-separated names; `e|env` gives spellings, of which the last is the name.
+    """The options of one program or subcommand.
 
-    `optional` options take a value only when it is attached. `getopt` allows the abbreviations of
-    getopt_long, and takes an unknown option before another option for a plugin's flag. `read_help`
-    gives the installed program's --help, and is called only for an option that the tables leave open.
+    Tables are space-separated names; `e|env` gives spellings, of which the last is the name. `optional` options take a
+    value only when it is attached. `getopt` allows the abbreviations of getopt_long, and takes an unknown option before
+    another option for a plugin's flag. `read_help` gives the installed program's --help, and is called only for an
+    option that the tables leave open.
     """
 
     def __init__(
@@ -52,7 +55,7 @@ class Grammar:
         return name in self.spellings and self.spellings[name][1] == "valued"
 
     def scan(self, argv: Sequence[str]) -> tuple[list[Option], list[str]]:
-        """The leading options, and everything from the first operand on."""
+        """Return the leading options, and everything from the first operand on."""
         options: list[Option] = []
         at = 0
         while at < len(argv) and argv[at].startswith("-") and argv[at] != "-":
@@ -65,7 +68,7 @@ class Grammar:
         return options, list(argv[at:])
 
     def scan_mixed(self, argv: Sequence[str]) -> tuple[list[Option], list[str]]:
-        """For commands whose options may follow their operands."""
+        """Return the options and the operands of a command whose options may follow its operands."""
         options: list[Option] = []
         operands: list[str] = []
         while argv:
@@ -92,7 +95,7 @@ class Grammar:
         return self._with_next(known[0], word, following) if known[1] == "valued" else Option(known[0], None, (word,))
 
     def _beyond_exact(self, spelling: str, *, attached: bool) -> tuple[str, str] | None:
-        """An abbreviation, or an option of a plugin or of a later release."""
+        """Return the name and kind of an abbreviation, or of an option of a plugin or of a later release."""
         matches = _beginning_with(spelling, self.spellings)
         if attached and not matches:
             return None
@@ -104,8 +107,8 @@ class Grammar:
         return matches.pop() if len(matches) == 1 else None
 
     def _installed(self) -> Spellings:
-        """Help texts get the kind of some options wrong, so the tables win where they know one."""
-        listed = from_help(self.read_help(self.program)) if self.read_help else {}
+        """Return the options in the program's help. That gets some kinds wrong, so the tables win where they can."""
+        listed = _from_help(self.read_help(self.program)) if self.read_help else {}
         return {spelling: self.spellings.get(entry[0], entry) for spelling, entry in listed.items()}
 
     def _short(self, word: str, following: str | None) -> list[Option]:
@@ -138,8 +141,8 @@ class Grammar:
         )
 
 
-def from_help(listing: str) -> Spellings:
-    """The options in lines such as `  -p, --partition=name   text`."""
+def _from_help(listing: str) -> Spellings:
+    """Return the options that a help text lists in lines such as `  -p, --partition=name   text`."""
     found: Spellings = {}
     for letter, name, value in _HELP_LINE.findall(listing):
         if not value:
@@ -163,14 +166,15 @@ def _beginning_with(start: str, spellings: Spellings) -> set[tuple[str, str]]:
 
 
 def words(options: Iterable[Option]) -> list[str]:
+    """Return the options as they were typed."""
     return [word for option in options for word in option.words]
 
 
 def last(options: Iterable[Option], *names: str) -> str | None:
-    """The value that wins."""
+    """Return the value of the last of these options, which is the one that counts."""
     return next((o.value for o in reversed(list(options)) if o.name in names), None)
 
 
 def has(options: Iterable[Option], *names: str) -> bool:
-    """Whether any of these options is given, and not switched off by its last mention."""
+    """Return whether any of these options is given, and not switched off by its last mention."""
     return any({o.name: o.enabled for o in options if o.name in names}.values())

@@ -21,6 +21,8 @@ _UNCHECKED = importlib.util.MAGIC_NUMBER + (1).to_bytes(4, "little") + bytes(8) 
 
 
 class File(NamedTuple):
+    """A source file of aicrun or of a library."""
+
     content: bytes
     origin: str = ""  # its path, if it is not from an archive
 

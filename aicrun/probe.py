@@ -15,10 +15,10 @@ T = TypeVar("T")
 
 
 class Probe:
-    """Asks the real machine."""
+    """The real machine, as something to ask."""
 
     def ask(self, question: str, answer: Callable[[], T]) -> T:
-        """The one door to the outside. Answers must survive a trip through JSON."""
+        """Return the answer to a question. Every other method goes through this, so answers must fit into JSON."""
         return answer()
 
     def var(self, name: str) -> str | None:
@@ -28,12 +28,14 @@ class Probe:
         return self.ask(f"read {path}", lambda: text.decode_foreign(fs.read(path)))
 
     def read_or(self, path: str, default: str = "") -> str:
+        """Return a file's text, or `default` if it cannot be read."""
         try:
             return self.read(path)
         except OSError:
             return default
 
     def names(self, folder: str) -> list[str]:
+        """Return a folder's entries in order, and none if it cannot be listed."""
         try:
             return self.ask(f"list {folder}", lambda: sorted(os.listdir(folder)))
         except OSError:
@@ -46,7 +48,7 @@ class Probe:
         return self.ask(f"resolve {path}", lambda: os.path.realpath(path))
 
     def access(self, device: str) -> str:
-        """`ok`, or the name of the error that opening the device would give."""
+        """Return `ok`, or the name of the error that opening the device would give."""
         return self.ask(f"access {device}", lambda: _access(device))
 
     def find(self, program: str) -> str | None:
@@ -70,7 +72,7 @@ class Probe:
 
 
 class Recorder(Probe):
-    """Asks the real machine, and keeps the answers."""
+    """A probe that asks the real machine, and saves the answers."""
 
     def __init__(self) -> None:
         self.answers: dict[str, dict[str, Any]] = {}
@@ -89,7 +91,7 @@ class Recorder(Probe):
 
 
 class Replay(Probe):
-    """Gives the answers that a Recorder has kept."""
+    """A probe that gives the answers that a Recorder has saved."""
 
     def __init__(self, answers: Mapping[str, Mapping[str, Any]]) -> None:
         self.answers = answers
@@ -106,6 +108,7 @@ class Replay(Probe):
 
 
 def user_name(uid: int | None = None) -> str:
+    """Return the name of a user, by default our own, or the number if it has no name."""
     import pwd
 
     uid = os.getuid() if uid is None else uid

@@ -1,4 +1,4 @@
-"""Finding and calling other programs, and aicrun itself."""
+"""Finding, starting and calling other programs, and aicrun itself. waiting.py says when a call gives up."""
 
 import errno
 import os
@@ -36,26 +36,30 @@ blocked: set[int] = set()  # the signals that this process blocks for its own sa
 
 
 class Reply(NamedTuple):
+    """The exit code and the output of a program that has ended."""
+
     code: int
     out: str
     err: str
 
     @property
     def complaint(self) -> str:
+        """The end of what the program has said about its failure."""
         return (self.err.strip() or self.out.strip() or f"exit {self.code}, and no message")[-2000:]
 
     @property
     def everything(self) -> str:
-        """A site's wrapper may explain itself at length, and on either stream."""
+        """Both streams, since a site's wrapper may explain itself at length, and on either."""
         return "\n".join(filter(None, (self.out.strip(), self.err.strip())))[-64_000:] or self.complaint
 
 
 def without_shims(path: str) -> str:
+    """Return a value of PATH without the folders of our shims."""
     return ":".join(d for d in path.split(":") if not os.path.basename(d).startswith(SHIM_FOLDER_PREFIX))
 
 
 def find(name: str, path: str | None = None) -> str | None:
-    """The real program of this name, never one of our shims."""
+    """Return the path of the real program of this name, never one of our shims."""
     if "/" in name:
         return name
     for folder in without_shims(path or os.environ.get("PATH", os.defpath)).split(":"):
@@ -144,9 +148,9 @@ def finish(child: "subprocess.Popen[bytes]", wait: Wait, pause: Callable[[], Non
 
 
 def end_group(child: "subprocess.Popen[bytes]") -> None:
-    """TERM comes first, since sudo can pass that on, and git then removes its locks."""
+    """End a child's process group. TERM comes first, since sudo can pass that on, and git then removes its locks."""
     for number in (signal.SIGTERM, signal.SIGKILL):
-        with trace.ignoring(OSError, subprocess.TimeoutExpired):  # one that hangs in the kernel is not waited for
+        with trace.ignoring(OSError, subprocess.TimeoutExpired):  # it may be gone, or hang in the kernel
             if child.returncode is None:
                 os.killpg(child.pid, number)
                 child.wait(waiting.SLICE)
@@ -156,6 +160,7 @@ def end_group(child: "subprocess.Popen[bytes]") -> None:
 
 
 def become(argv: Sequence[str], env: Mapping[str, str]) -> NoReturn:
+    """Replace this process with a program, as C's execvp does."""
     trace.event("becoming", argv[0])  # its arguments are the user's, and may hold anything
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and that would be inherited
         signal.signal(number, signal.SIG_DFL)
@@ -170,7 +175,7 @@ def become(argv: Sequence[str], env: Mapping[str, str]) -> NoReturn:
 
 
 def exit_code(status: int) -> int:
-    """As a shell reports what subprocess gives, which is negative for a signal."""
+    """Return the code that a shell would report for a status of subprocess, which is negative for a signal."""
     return status if status >= 0 else 128 - status
 
 
@@ -188,22 +193,25 @@ def leave(status: int) -> NoReturn:
 
 
 def detach_streams() -> None:
-    """For a fork that stays. Whoever reads our output must see its end. What we opened ourselves is not inheritable."""
+    """Point every inherited descriptor at /dev/null, so that a fork which stays keeps no reader waiting.
+
+    What aicrun has opened itself is not inheritable, and stays open.
+    """
     null = os.open(os.devnull, os.O_RDWR)
     for descriptor in map(int, os.listdir("/proc/self/fd")):
-        with trace.ignoring(OSError):
+        with trace.ignoring(OSError):  # the listing's own descriptor is closed by now
             if os.get_inheritable(descriptor):
                 os.dup2(null, descriptor)
 
 
 def myself(*arguments: str) -> list[str]:
-    """A command line that runs this very aicrun, whatever the directory and environment are by then."""
+    """Return a command line that runs this very aicrun, whatever the directory and environment are by then."""
     code = f"import sys; sys.path += {installation.search_path()!a}; {_START}"
     return [installation.INTERPRETER, "-I", "-S", "-c", code, *arguments]
 
 
 def in_memory(name: str, data: bytes, *, inherited: bool = False) -> str:
-    """A file for another program that never touches a disk. The path outlasts sudo's closing of files."""
+    """Return the path of a file for another program that never touches a disk. It outlasts sudo's closing of files."""
     file = fs.memory_file(name)
     os.set_inheritable(file, inherited)
     with open(file, "wb", closefd=False) as writer:
@@ -212,18 +220,16 @@ def in_memory(name: str, data: bytes, *, inherited: bool = False) -> str:
 
 
 def command_of_myself(argv: Sequence[str]) -> str:
-    """The first argument of a command line that `myself` made. Empty for any other."""
+    """Return the first argument of a command line that `myself` has made, and an empty string for any other."""
     return argv[5] if len(argv) > 5 and argv[4].endswith(_START) else ""
 
 
-# MOVED:
-# Small scripts that start another program, and hand it their environment whole.
-#
-# They are Python, since a shell drops the variables that it cannot name, such as bash's exported functions.
-
-
 def launcher_script(argv: Sequence[str], *, comments: Sequence[str] = (), shortcut: str = "") -> bytes:
-    """It runs `argv` with its own arguments added. `shortcut` is code that may `become` something else first."""
+    """Return a script that runs `argv` with its own arguments added, and hands it the environment whole.
+
+    It is Python, since a shell drops the variables that it cannot name, such as bash's exported functions. `shortcut`
+    is code that may `become` something else first.
+    """
     python = installation.INTERPRETER
     first = f"#!{python} -IS"
     if len(os.fsencode(first)) > _LONGEST_FIRST_LINE or re.search(r"\s", python):

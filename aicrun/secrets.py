@@ -109,6 +109,7 @@ def learn_masks(output: bytes) -> None:
 
 
 def without_credentials(text: str) -> str:
+    """Return the text without the user names and passwords in its URLs."""
     return re.sub(IN_URL, "", text) if "@" in text else text
 
 
@@ -206,6 +207,7 @@ def _plain(name: str) -> str:
 
 
 def _guessed(text: str, spans: list[tuple[int, int]]) -> set[str]:
+    """Return those of the secrets at these spans that can be hidden wherever they turn up."""
     values = dict.fromkeys(text[start:end].strip("\\'\" ") for start, end in spans)
     return set([value for value in values if _is_distinctive(value)][:_MOST_GUESSED])
 

@@ -13,7 +13,7 @@ from aicrun.errors import UsageError, describe
 
 
 class Settings(NamedTuple):
-    """docs/settings.md explains each. A float is a duration in seconds; 0 turns a limit off."""
+    """All settings, as docs/settings.md explains them. A float is a duration in seconds, and 0 turns a limit off."""
 
     state_dir: str = "~/.local/state/aicrun"
     worktree_dir: str = ""
@@ -59,18 +59,18 @@ class Settings(NamedTuple):
     remote_command: str = ""
 
     def path(self, name: str, default: str = "") -> Path:
-        """A folder setting. `default` names the folder inside the state directory that stands in for it."""
+        """Return a path setting as an absolute path. If it is unset, that is `default` in the state directory."""
         value: str = getattr(self, name)
         if not value:
             return self.path("state_dir") / default
         return Path(os.path.abspath(_with_home(value)))
 
     def handed_down(self) -> "Settings":
-        """What the execs below get: nested ones, tasks, and jobs. Limits and connections are each call's own."""
+        """Return the settings for nested execs, tasks and jobs. Time limits and connections are each call's own."""
         return self._replace(**{name: self._field_defaults[name] for name in _OWN})
 
     def anchored(self) -> "Settings":
-        """With absolute paths, for a process that will have another directory or HOME."""
+        """Return the settings with absolute paths, for a process that will have another directory or HOME."""
         paths: dict[str, Any] = {name: str(self.path(name)) for name in _PATHS if getattr(self, name)}
         return self._replace(**paths)
 
@@ -85,7 +85,7 @@ CHOICES = {
     "transport": ("auto", "openssh", "paramiko"),
 }
 MASK_WORDS = ("rocr", "hip", "cuda", "opencl")
-MOST_PORTS = 256
+_MOST_PORTS = 256
 _OWN = ("timeout", "stall_timeout", "queue_timeout", "keep_on_failure", "retries", "host", "lease", "ports")
 _PATHS = ("state_dir", "worktree_dir", "lock_dir", "podinfo_dir", "history_dir", "signatures")
 _CLIENT_PATHS = ("ssh_config",)  # read where aicrun is typed, also with --host
@@ -141,6 +141,7 @@ def _expanded(values: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
 
 
 def _with_variables(name: str, path: str) -> str:
+    """Return a path with its variables expanded. One that is unset or empty is an error."""
     from string import Template
 
     variables = {variable: value for variable, value in os.environ.items() if value}
@@ -181,6 +182,7 @@ def _account() -> dict[str, str]:
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    """Return the content of a TOML file, or raise a UsageError that names it."""
     try:
         return parse_toml(text.decode(fs.read(path), str(path)), str(path))
     except OSError as error:
@@ -220,6 +222,7 @@ def _warn_of_untrusted(path: Path, reason: str) -> None:
 
 
 def _projects_file() -> Path | None:
+    """Return the nearest aicrun.toml between the current directory and the top of its checkout."""
     try:
         here = Path.cwd()
     except FileNotFoundError:  # it has been deleted
@@ -260,6 +263,7 @@ def _from_word(name: str, word: str) -> Any:
 
 
 def _checked(name: str, value: Any, where: str) -> Any:
+    """Return a value as that setting stores it, or raise a UsageError that says `where` it came from."""
     if name not in Settings._fields:
         from difflib import get_close_matches
 
@@ -276,8 +280,8 @@ def _checked(name: str, value: Any, where: str) -> Any:
         raise UsageError(f"{where}: expected {expected}, not {value!r}.")
     if name in CHOICES and value not in CHOICES[name]:
         raise UsageError(f"{where}: expected one of {', '.join(CHOICES[name])}, not {value!r}.")
-    if name == "ports" and value > MOST_PORTS:
-        raise UsageError(f"{where}: {value} is more than the limit of {MOST_PORTS}.")
+    if name == "ports" and value > _MOST_PORTS:
+        raise UsageError(f"{where}: {value} is more than the limit of {_MOST_PORTS}.")
     if name == "masks":
         return _masks(value, where)
     if not value and name in ("state_dir", "remote_python"):

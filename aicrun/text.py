@@ -28,7 +28,7 @@ def decode_foreign(data: bytes) -> str:
 
 
 def assignments(text: str) -> dict[str, str | None]:
-    """The NAME=value lines of an env file. A bare NAME gives None."""
+    """Return the NAME=value lines of an env file. A bare NAME gives None."""
     found: dict[str, str | None] = {}
     for line in text.split("\n"):  # as for Docker, nothing else ends a line
         if match := re.fullmatch(r"\s*(?:export\s+)?(\w+)\s*(?:=(.*))?", line):
@@ -38,12 +38,12 @@ def assignments(text: str) -> dict[str, str | None]:
 
 
 def is_number(text: str) -> bool:
-    """Plain digits only: `str.isdigit` also takes superscripts, and `int` balks at thousands of digits."""
+    """Return whether the text is plain digits. `str.isdigit` also takes superscripts, and `int` has a length limit."""
     return text.isascii() and text.isdigit() and len(text) <= 20
 
 
 def parse_duration(text: str) -> float:
-    """Seconds, from `90`, `1.5m`, `2h` or `30d`."""
+    """Return the seconds that `90`, `1.5m`, `2h` or `30d` stands for."""
     match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]*)?|\.[0-9]+)\s*([dhms]?)", text.strip())
     if not match:
         raise UsageError(f"{text!r} is not a duration; write seconds, or a number with s, m, h or d")
@@ -51,6 +51,7 @@ def parse_duration(text: str) -> float:
 
 
 def duration(seconds: float) -> str:
+    """Return a duration for people to read, such as `1.5s`, `90s` or `3h`."""
     for unit, size in _SECONDS.items():
         if unit != "s" and seconds >= 2 * size:  # rounding down to 1h could hide half of the time
             return f"{math.floor(seconds / size)}{unit}"
@@ -58,11 +59,12 @@ def duration(seconds: float) -> str:
 
 
 def count(number: int, noun: str) -> str:
+    """Return a phrase such as `no GPUs`, `1 GPU` or `2 GPUs`."""
     return f"{number or 'no'} {noun}{'' if number == 1 else 's'}"
 
 
 def slug(text: str, limit: int = 40) -> str:
-    """Safe as a file, job or container name. Texts that differ give slugs that differ."""
+    """Return a form of the text that is safe as a file, job or container name. Different texts give different slugs."""
     safe = re.sub(r"[^A-Za-z0-9_-]+", "-", text).strip("-_")
     return safe if safe == text and 0 < len(safe) <= limit else f"{safe[:limit] or 'x'}-{checksum(text)}"
 
@@ -80,8 +82,3 @@ def long_digest(text: str) -> str:
 def checksum(text: str) -> str:
     """Return the text's CRC-32. It is part of names that are stored for good; any other use calls for `digest`."""
     return f"{binascii.crc32(text.encode(errors='surrogatepass')):08x}"
-
-
-def long_checksum(text: str) -> str:
-    """Return the 16 digits that stored notes on images and volumes are filed under."""
-    return checksum(text) + checksum(text[::-1])

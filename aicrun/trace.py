@@ -10,20 +10,20 @@ from types import TracebackType
 
 from aicrun import messages, secrets
 
-VARIABLE = "AICRUN_DEBUG"
+_VARIABLE = "AICRUN_DEBUG"
 _LONGEST = 600
 
-enabled = bool(os.environ.get(VARIABLE))
+enabled = bool(os.environ.get(_VARIABLE))
 party = "client"  # which of a run's processes this is
 _saying = threading.local()
 _ignored: set[str] = set()
 
 
 def enable() -> None:
-    """Also for the processes that this one starts."""
+    """Turn the trace on, also for the processes that this one starts."""
     global enabled
     enabled = True
-    os.environ[VARIABLE] = "1"
+    os.environ[_VARIABLE] = "1"
 
 
 def set_party(name: str) -> None:
@@ -33,13 +33,13 @@ def set_party(name: str) -> None:
 
 
 def event(*words: object) -> None:
-    """The words become text only if the trace is on."""
+    """Trace one line. The words become text only if the trace is on."""
     if enabled:
         _say(" ".join(map(secrets.scrubbed, secrets.masked_words(map(str, words))))[:_LONGEST])
 
 
 def failure(error: BaseException) -> None:
-    """The traceback of an error that is about to become a message or a verdict."""
+    """Trace the traceback of an error that is about to become a message or a verdict."""
     if enabled:
         import traceback
 
@@ -47,7 +47,7 @@ def failure(error: BaseException) -> None:
 
 
 class ignoring:
-    """As contextlib.suppress, but the trace shows what was ignored. An error that a poll repeats is shown once."""
+    """A contextlib.suppress whose errors show in the trace. One that a poll repeats is shown once."""
 
     def __init__(self, *kinds: type[BaseException]) -> None:
         self.kinds = kinds

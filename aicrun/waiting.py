@@ -39,15 +39,15 @@ _progress = _idle = 0
 
 
 class Deadline:
-    """Limits the waits for other programs while it is entered. Deadlines nest, and the tightest decides.
+    """A limit on all waits for other programs, for as long as it is entered. Deadlines nest, and the tightest decides.
 
-    It holds for all threads, since a teardown calls engines from several. `poll` is called during each such wait.
+    `each` limits every single wait, and `end_by` all of them together. `poll` is called during each such wait.
     """
 
     def __init__(self, *, each: float = math.inf, poll: Callable[[], None] = lambda: None) -> None:
         self.each, self.poll = each, poll
         self.end = math.inf  # by time.monotonic
-        self.silent: set[str] = set()  # the programs that have hung
+        self.hung: set[str] = set()  # the programs that have hung
 
     def __enter__(self) -> "Deadline":
         _deadlines.append(self)
@@ -56,7 +56,7 @@ class Deadline:
     def __exit__(self, *_: object) -> None:
         if self in _deadlines:  # a fork may have left it
             _deadlines.remove(self)
-        _note_silence(self.silent)
+        _note_hung(self.hung)
 
     def end_by(self, end: float) -> None:
         """Bring the end forward to that time."""
@@ -64,12 +64,15 @@ class Deadline:
 
 
 class Wait:
-    """One wait. Its owner calls `tick` several times a second. `party` is a program that should answer quickly."""
+    """One wait, whose owner calls `tick` several times a second.
+
+    `party` names a program that should answer quickly. A wait without one has only its own timeout.
+    """
 
     def __init__(self, what: str, timeout: float = math.inf, party: str = "") -> None:
         self.what, self.timeout, self.party = what, timeout, party
         self.began = time.monotonic()
-        if any(party in deadline.silent for deadline in _entered()):
+        if any(party in deadline.hung for deadline in _entered()):
             raise Unreachable(f"{party} does not answer.")
 
     def tick(self) -> None:
@@ -88,7 +91,7 @@ class Wait:
     def failed(self) -> None:
         """Note that the program has failed. If that took long, it counts as hung."""
         if self.party and time.monotonic() - self.began >= TELL_AFTER:
-            _note_silence({self.party})
+            _note_hung({self.party})
 
     def _allowed(self) -> float:
         if not self.party:
@@ -103,7 +106,7 @@ def briefly(seconds: float) -> Deadline:  # OLD
 
 def has_hung() -> bool:
     """Return whether a program has hung within the present deadlines."""
-    return any(deadline.silent for deadline in _entered())
+    return any(deadline.hung for deadline in _entered())
 
 
 def is_late() -> bool:
@@ -117,14 +120,14 @@ def leave_deadlines() -> None:
 
 
 def _entered() -> tuple[Deadline, ...]:
-    """Return a copy, since another thread may enter or leave one meanwhile."""
+    """Return a copy of the entered deadlines, since another thread may enter or leave one meanwhile."""
     return tuple(_deadlines)
 
 
-def _note_silence(parties: set[str]) -> None:
+def _note_hung(parties: set[str]) -> None:
     for deadline in _entered():
         if min(deadline.each, deadline.end) < math.inf:
-            deadline.silent |= parties
+            deadline.hung |= parties
 
 
 def note_progress() -> None:
@@ -153,7 +156,7 @@ def idle() -> Iterator[None]:
 
 
 def ready(descriptor: int, seconds: float | None, *, writing: bool = False) -> bool:
-    """As select(), which cannot take a descriptor above 1023."""
+    """Wait until a descriptor is ready, and return whether it is. Unlike select(), this takes one above 1023."""
     poll = select.poll()
     poll.register(descriptor, select.POLLOUT if writing else select.POLLIN)
     return bool(poll.poll(None if seconds is None else seconds * 1000))

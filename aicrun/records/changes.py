@@ -1,6 +1,8 @@
-"""The kernel's word that a folder has changed. It knows only of what this host has written.
+"""Following a record at little cost to the file server.
 
-This is dnotify. With inotify each run would use up some of the 128 instances that all of a user's programs share.
+Whoever writes to a run's record also touches the run's folder. To poll that folder's time is one call to the server,
+where to read the files is about ten. Both grow rarer for as long as nothing happens. Of this host's own writes, the
+kernel can tell at once.
 """
 
 import contextlib
@@ -19,57 +21,63 @@ from aicrun.records import nfs
 from aicrun.records.record import Record
 
 _F_SETOWN_EX, _F_OWNER_TID = 15, 0
-_SIGNAL = signal.SIGURG  # one that goes astray is ignored
+_SIGNAL = signal.SIGURG  # another thread that gets it ignores it
 _NAMES, _CONTENTS = fcntl.DN_ATTRIB | fcntl.DN_CREATE | fcntl.DN_RENAME, fcntl.DN_MODIFY
 _LEAST_GAP = 0.01
 _QUICKEST, _SLOWEST_AFTER = 0.05, 10
-_LONGEST_UNLOOKED = 30
+_LONGEST_UNREAD = 30
 
 
 class ChangeDetector:
-    """Tells a polling loop when to look. `slowest` is the longest time between two glances."""
+    """What tells a polling loop when to read a record.
+
+    `slowest` is the longest time between two polls of its folder.
+    """
 
     def __init__(self, record: Record, clock: Clock, slowest: float = 1) -> None:
         self.folder, self.clock, self.slowest = record.run_folder, clock, slowest
-        self._stirred = self._looked = self._next_glance = clock.now()
+        self._changed_at = self._looked = self._next_poll = clock.now()
         self._stamp: int | None = None
         self._is_noticed = threading.Event()
 
     @property
     def quiet_for(self) -> float:
-        return self.clock.now() - self._stirred
+        """The seconds since the last change."""
+        return self.clock.now() - self._changed_at
 
     @property
     def pause(self) -> float:
-        """Until the next glance."""
-        return max(self._next_glance - self.clock.now(), 0)
+        """The seconds until the next poll."""
+        return max(self._next_poll - self.clock.now(), 0)
 
     def is_due(self) -> bool:
-        """After True, the caller must look."""
+        """Return whether the record may have changed. After True, the caller must read it."""
         if is_noticed := self._is_noticed.is_set():
             self._is_noticed.clear()
         elif self.pause:
             return False
         stamp = nfs.stamp(self.folder)
         if stamp != self._stamp or stamp is None:
-            self._stamp, self._stirred = stamp, self.clock.now()
-        self._next_glance = self.clock.now() + max(self.slowest * min(self.quiet_for / _SLOWEST_AFTER, 1), _QUICKEST)
+            self._stamp, self._changed_at = stamp, self.clock.now()
+        self._next_poll = self.clock.now() + max(self.slowest * min(self.quiet_for / _SLOWEST_AFTER, 1), _QUICKEST)
         # A coarse clock can hide a change, so there are looks without a cause.
-        is_overdue = self.clock.now() - self._looked >= min(self.quiet_for * 0.75, _LONGEST_UNLOOKED)
+        is_overdue = self.clock.now() - self._looked >= min(self.quiet_for * 0.75, _LONGEST_UNREAD)
         if is_noticed or is_overdue:
             self.note_look()
         return is_noticed or is_overdue
 
     def note_look(self) -> None:
+        """Note that the caller has just read the record."""
         self._looked = self.clock.now()
 
     def rest(self) -> None:
+        """Sleep until the next poll, or until this host writes to the record."""
         self.clock.wait(self._is_noticed, self.pause)
 
     def listening(
         self, wake: Callable[[], None] = lambda: None, *, contents: bool = False
     ) -> contextlib.AbstractContextManager[None]:
-        """Within this block, what this host writes is seen at once. `wake` is for one who does not wait in `rest`."""
+        """Notice this host's writes at once within the block. `wake` is for a caller that does not wait in `rest`."""
 
         def notice() -> None:
             self._is_noticed.set()
@@ -80,7 +88,10 @@ class ChangeDetector:
 
 @contextlib.contextmanager
 def _dnotify(folder: Path, action: Callable[[], None], *, contents: bool) -> Iterator[None]:
-    """Calls `action` from a thread. Where the kernel or the file system cannot do this, it is never called."""
+    """Call `action` from a thread when this host changes the folder, if the kernel and the file system can tell.
+
+    This is dnotify. With inotify each run would use up some of the 128 instances that all of a user's programs share.
+    """
     is_over = threading.Event()
 
     def listen() -> None:
@@ -108,10 +119,3 @@ def _directed_to_this_thread(folder: Path) -> Iterator[int]:
         yield descriptor
     finally:
         os.close(descriptor)
-
-
-# MOVED:
-# Following a record at little cost to the file server.
-#
-# Whoever writes to a run's record also touches the run's folder. A glance at that folder's time is one call to the
-# server, where a look at the files is about ten. Both grow rarer for as long as nothing happens.

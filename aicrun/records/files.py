@@ -1,4 +1,7 @@
-"""Small versioned JSON files that are safe on NFS: written whole, then renamed or linked into place."""
+"""Control files: small versioned JSON files, written whole so that they are safe on NFS.
+
+A disk is often full for a moment only, so a write that matters waits a little for space.
+"""
 
 import errno
 import json
@@ -22,11 +25,12 @@ _full_since: float | None = None
 
 
 def new_token() -> str:
+    """Return a random id of 16 hex digits."""
     return os.urandom(8).hex()
 
 
 def encode(value: Any) -> Any:
-    """Named tuples become JSON objects, at any depth."""
+    """Return a value as JSON can hold it. Named tuples become objects, at any depth."""
     if hasattr(value, "_asdict"):
         value = value._asdict()
     if isinstance(value, dict):
@@ -35,7 +39,7 @@ def encode(value: Any) -> Any:
 
 
 def decode(shape: type[T], data: Any) -> T:
-    """The reverse of `encode`. Unknown keys are ignored, so that later releases can add some."""
+    """Return the value that `encode` was given. Unknown keys are ignored, so that later releases can add some."""
     return cast(T, _decode(shape, data, shape.__name__))
 
 
@@ -59,7 +63,7 @@ def _decode(shape: Any, data: Any, where: str) -> Any:
 
 
 def write(path: Path, value: Any, *, replace: bool = True, mode: int | None = None) -> bool:
-    """Without `replace` the first writer wins, and the others get False."""
+    """Write a control file, and return whether it is ours. Without `replace` the first writer wins."""
     line = json.dumps({"format": FORMAT, **encode(value)}) + "\n"
     if is_written := fs.publish(path, line.encode(), mode, replace=replace):
         trace.event("wrote", path)
@@ -67,6 +71,7 @@ def write(path: Path, value: Any, *, replace: bool = True, mode: int | None = No
 
 
 def read(path: Path, shape: type[T]) -> T | None:
+    """Return a control file's value, or None if there is no such file. Raise BadRecord if it cannot be understood."""
     try:
         data = json.loads(nfs.attempt(path, lambda: _content(path)))
         version = data.get("format") if isinstance(data, dict) else None
@@ -91,15 +96,11 @@ def _content(path: Path) -> bytes:
 
 
 def names(folder: Path) -> list[str]:
-    """The finished entries."""
+    """Return a folder's entries in order, without the drafts. A missing folder has none."""
     try:
         return sorted(name for name in nfs.names(folder) if not name.startswith("."))
     except (FileNotFoundError, NotADirectoryError):
         return []
-
-
-# MOVED:
-# A full disk. It is often full for a moment only, so a write that matters waits a little.
 
 
 def is_disk_full(error: OSError) -> bool:
@@ -107,7 +108,10 @@ def is_disk_full(error: OSError) -> bool:
 
 
 def retry_if_full(write: Callable[[], T], where: object) -> T:
-    """The patience is the whole process's, so that a disk which stays full is waited for only once."""
+    """Call `write`, and try again for a while if the disk is full.
+
+    The timeout is the whole process's, so that a disk which stays full is waited for only once.
+    """
     global _full_since
     wait = None
     while True:
@@ -128,11 +132,12 @@ def retry_if_full(write: Callable[[], T], where: object) -> T:
 
 
 def reserve_space(folder: Path) -> None:
-    """Room for a verdict, in case it is the command that fills the disk."""
+    """Set room aside for a verdict if there is any, in case it is the command that fills the disk."""
     with trace.ignoring(OSError):
         (folder / _RESERVE).write_bytes(b"\xff" * _RESERVE_BYTES)
 
 
 def release_space(folder: Path) -> None:
+    """Free the room that `reserve_space` has set aside, if it has."""
     with trace.ignoring(OSError):
         (folder / _RESERVE).unlink()

@@ -26,6 +26,7 @@ class Heartbeat:
         self.path, self._origin = path, origin or path
 
     def beat(self) -> None:
+        """Touch the file."""
         with trace.ignoring(OSError):
             self.path.touch()
 

@@ -10,7 +10,7 @@ from aicrun import trace
 
 
 class Stat(NamedTuple):
-    """From /proc/PID/stat, as proc(5) names the fields."""
+    """Some fields of /proc/PID/stat, as proc(5) names them."""
 
     state: str
     ppid: int
@@ -20,7 +20,7 @@ class Stat(NamedTuple):
 
 
 class Process(NamedTuple):
-    """Enough to tell a process from every other that has had its pid, on any host."""
+    """A process, with enough to tell it from every other that has had its pid, on any host."""
 
     host: str
     boot: str
@@ -30,6 +30,7 @@ class Process(NamedTuple):
 
     @staticmethod
     def of(pid: int) -> "Process | None":
+        """Return the process that has this pid now, or None if it has ended."""
         stat = stat_of(pid)
         return Process(*_here(), pid, stat.starttime) if stat and stat.state not in "ZX" else None
 
@@ -41,6 +42,7 @@ class Process(NamedTuple):
 
     @staticmethod
     def parse(word: str) -> "Process | None":
+        """Return the process that `str` has made this word from, or None if it is malformed."""
         with trace.ignoring(ValueError):
             host, boot, namespace, pid, started = word.split("/")
             return Process(host, boot, namespace, int(pid), int(started))
@@ -50,7 +52,7 @@ class Process(NamedTuple):
         return "/".join(map(str, self))
 
     def alive(self) -> bool | None:
-        """None where it cannot be known: on another host or boot, in another PID namespace, or behind hidepid."""
+        """Return whether it runs. None means unknown: on another host or boot, in another namespace, behind hidepid."""
         if (self.host, self.boot, self.namespace) != _here() or not 0 < self.pid < 1 << 31:
             return None
         if stat_of(self.pid):
@@ -64,11 +66,12 @@ class Process(NamedTuple):
         return False
 
     def is_from_another_boot(self) -> bool:
-        """Of this host, or else of another machine with the same name."""
+        """Return whether it is from an earlier boot of this host, or else from another machine of the same name."""
         host, boot, _ = _here()
         return self.host == host and self.boot != boot
 
     def signal(self, number: int, *, group: bool = False) -> None:
+        """Send a signal to the process or its group, but only if it is proven to be the same process."""
         if self.alive():
             trace.event("sending signal", int(number), "to group" if group else "to process", self.pid)
             with trace.ignoring(ProcessLookupError, PermissionError):
@@ -76,7 +79,10 @@ class Process(NamedTuple):
 
 
 class Job(NamedTuple):
-    """A job is ours if cluster, id and user match, and so does its token, or its submit time and name."""
+    """A scheduler's job.
+
+    It is ours if cluster, id and user match, and so does its token, or its submit time and name.
+    """
 
     scheduler: str
     cluster: str
@@ -89,6 +95,7 @@ class Job(NamedTuple):
 
 
 def any_alive(processes: Iterable[Process]) -> bool | None:
+    """Return True if any of them runs, False if all have ended, and None if that is unknown."""
     states = {process.alive() for process in processes}
     if True in states:
         return True
@@ -96,7 +103,7 @@ def any_alive(processes: Iterable[Process]) -> bool | None:
 
 
 def ancestors(pid: int | None = None) -> Iterator[Process]:
-    """From the parent upwards."""
+    """Yield the ancestors of a process, by default this one, from the parent upwards."""
     pid = pid or os.getpid()
     while (stat := stat_of(pid)) and (parent := Process.of(stat.ppid)):
         yield parent
@@ -108,7 +115,7 @@ def all_pids() -> list[int]:
 
 
 def command_line_of(pid: int) -> list[str]:
-    """Empty if it is gone."""
+    """Return a process's arguments, and none if it is gone."""
     try:
         with open(f"/proc/{pid}/cmdline", "rb") as file:
             return os.fsdecode(file.read()).split("\0")[:-1]
@@ -117,7 +124,7 @@ def command_line_of(pid: int) -> list[str]:
 
 
 def environment_of(pid: int) -> dict[str, str]:
-    """As the process was started; empty if it is gone or somebody else's."""
+    """Return the variables that a process was started with, and none if it is gone or somebody else's."""
     try:
         with open(f"/proc/{pid}/environ", "rb") as file:
             entries = os.fsdecode(file.read()).split("\0")
@@ -136,11 +143,13 @@ def this_host() -> str:
 
 @functools.cache
 def _here() -> tuple[str, str, str]:
+    """Return this host's name, the id of its boot, and our PID namespace."""
     with open("/proc/sys/kernel/random/boot_id") as file:
         return os.uname().nodename, file.read().strip(), str(os.stat("/proc/self/ns/pid").st_ino)
 
 
 def stat_of(pid: int) -> Stat | None:
+    """Return what the kernel says of a process, or None if it is gone or hidden."""
     try:
         with open(f"/proc/{pid}/stat", "rb") as file:
             fields = file.read().rpartition(b")")[2].split()  # the name may itself hold spaces and brackets

@@ -1,4 +1,4 @@
-"""Where a run is in its life, and what that asks of whoever comes by. docs/architecture.md has the picture.
+"""Where a run is in its life, and what another process that finds it should do. docs/architecture.md has the picture.
 
 `observe` reads a record. The rest is pure.
 """
@@ -22,11 +22,13 @@ Remedy = Literal["none", "adopt", "adopt or end", "tear down"]
 
 
 class Facts(NamedTuple):
+    """What a record shows of its run."""
+
     kind: Kind
     keeper: Keeper = "unknown"
     written_ahead: bool = False  # a submission is on file
     accepted: bool = False  # the scheduler has given one an id
-    started: bool = False  # the command has
+    started: bool = False  # the command has started
     holding: bool = False  # a detached container is being kept, or the job of --keep-on-failure
     cancellation: Verdict | None = None
     verdict: Verdict | None = None
@@ -38,12 +40,12 @@ class Facts(NamedTuple):
 
     @property
     def was_cancelled(self) -> bool:
-        """A signal to the keeper leaves no sentinel of its own, only the verdict."""
+        """Whether it was cancelled. A signal to the keeper leaves no sentinel of its own, only the verdict."""
         return bool(self.cancellation or (self.verdict and self.verdict.source == "cancel"))
 
 
 def observe(record: Record) -> Facts:
-    """The keeper is looked at first. If it is gone, all that it ever wrote is then there to be read."""
+    """Read a record's facts. The keeper comes first: if that is gone, all that it ever wrote is there to be read."""
     kind = record.header.kind
     if closing := record.closing():
         return Facts(kind, verdict=_unless_damaged(record.verdict), closing=closing)
@@ -65,13 +67,14 @@ def observe(record: Record) -> Facts:
 
 
 def _unless_damaged(read: Callable[[], T]) -> T | None:
-    """A host that crashes may leave an empty file, and that must not keep anybody from ending the run."""
+    """Return None for a damaged file. A crash may leave one, and that must not keep anybody from ending the run."""
     with trace.ignoring(BadRecord):
         return read()
     return None
 
 
 def keeper_of(record: Record) -> Keeper:
+    """Return the state of the processes that answer for a record."""
     terms = record.terms()
     if terms and terms[-1].is_vacant():
         return "away"
@@ -86,11 +89,12 @@ def keeper_of(record: Record) -> Keeper:
 
 
 def may_have_keeper(record: Record) -> bool:
-    """The cheap part of `observe`, for those who poll, or who go through many records."""
+    """Return whether its keeper may be alive. This costs less than `observe`, for polls and for many records."""
     return keeper_of(record) in ("alive", "unknown")
 
 
 def phase(facts: Facts) -> Phase:
+    """Return how far the run has come."""
     if facts.closing:
         return "leftovers" if facts.closing.left else "closed"
     if facts.holding:
@@ -105,7 +109,10 @@ def phase(facts: Facts) -> Phase:
 
 
 def remedy(facts: Facts) -> Remedy:
-    """With `adopt or end`, a client may yet come back for the run. So it is ended only when a person asks."""
+    """Return what the run needs from another process.
+
+    With `adopt or end`, a client may yet come back for the run. So it is ended only when a person asks.
+    """
     match phase(facts):
         case "closed":
             return "none"
@@ -122,5 +129,5 @@ def remedy(facts: Facts) -> Remedy:
 
 
 def lacks_session(facts: Facts) -> bool:
-    """Whether a client who follows the run has to start one."""
+    """Return whether a client that follows the run has to start a session for it."""
     return facts.kind != "exec" and phase(facts) not in ("closed", "leftovers") and facts.is_orphaned

@@ -29,7 +29,7 @@ _tick: ContextVar[_Tick | None] = ContextVar("tick", default=None)
 
 @contextlib.contextmanager
 def tick(*, by_writing: bool = False) -> Iterator[None]:
-    """One round of a polling loop: each folder is refreshed once, and all that was written before it began is seen.
+    """Mark one round of a polling loop. Each folder is refreshed once, and all that was written before it is seen.
 
     `by_writing` also gets past the mount option `nocto`. It costs a file per folder, so it is for a last look.
     """
@@ -67,12 +67,13 @@ def attempt(path: Path, access: Callable[[], T]) -> T:
 
 
 def exists(path: Path) -> bool:
+    """Return whether a name exists. One that cannot be looked at counts as missing."""
     refresh(path.parent)
     return os.path.lexists(path)
 
 
 def is_absent(path: Path) -> bool:
-    """For when that means "nothing is left". Unlike `exists`, it raises if the path cannot be looked at."""
+    """Return whether a name is proven to be missing. Unlike `exists`, this raises if it cannot be looked at."""
     if exists(path):
         return False
     try:
@@ -83,21 +84,21 @@ def is_absent(path: Path) -> bool:
 
 
 def names(folder: Path) -> list[str]:
-    """Listing opens the folder, so it needs no refresh of its own."""
+    """List a folder. That opens it, so it needs no refresh of its own."""
     if (present := _tick.get()) and present.by_writing:
         refresh(folder)
     return attempt(folder, lambda: os.listdir(folder))
 
 
 def text(path: Path) -> str:
-    """Empty if there is no such file, or it cannot be read."""
+    """Return a file's text, or an empty string if it is missing or cannot be read."""
     with trace.ignoring(OSError):
         return attempt(path, lambda: fs.read_unless_pipe(path)).decode(errors="replace")
     return ""
 
 
 def status(path: Path) -> os.stat_result | None:
-    """Only opening a file brings its size and time up to date."""
+    """Return a file's status, or None. The file is opened, since only that brings its size and time up to date."""
 
     def ask() -> os.stat_result:
         with open(path, "rb") as file:
@@ -109,7 +110,7 @@ def status(path: Path) -> os.stat_result | None:
 
 
 def stamp(folder: Path) -> int | None:
-    """It changes when the folder does. None if it cannot be had."""
+    """Return a number that changes when the folder does, or None if it cannot be read."""
     with trace.ignoring(OSError):
         descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
         try:
@@ -126,7 +127,7 @@ def flush(descriptor: int) -> None:
 
 
 def server_time(folder: Path) -> float:
-    """Now, by the clock that stamps the files in this folder. Hosts' own clocks are never compared."""
+    """Return the time by the clock that stamps the files in this folder. Hosts' own clocks are never compared."""
     marker = folder / f".now.{os.urandom(8).hex()}"
     try:
         marker.touch()
@@ -136,7 +137,7 @@ def server_time(folder: Path) -> float:
 
 
 def now(folder: Path) -> float:
-    """For a reader, who may lack the right to write there, and then makes do with this host's clock."""
+    """Return the server's time, or this host's for a reader that may not write to the folder."""
     try:
         return server_time(folder)
     except OSError:

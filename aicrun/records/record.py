@@ -1,4 +1,4 @@
-"""A run's record: a directory of control files. docs/architecture.md is the reference."""
+"""A run's record: a directory of control files, and the values in them. docs/architecture.md is the reference."""
 
 import itertools
 import json
@@ -15,10 +15,6 @@ from aicrun.records import files, nfs
 from aicrun.records.heartbeat import Heartbeat
 from aicrun.records.identity import Job, Process
 from aicrun.records.verdict import Verdict
-
-# MOVED:
-# run.json: what a record is of. It is written once, before anything else.
-
 
 Kind = Literal["exec", "submit", "run", "alloc"]
 # bare: typed by the user. job script: the whole of a job that aicrun submitted. run command: the same, for `run`.
@@ -40,6 +36,8 @@ _LATEST_SCRIPTS = 50
 
 
 class Header(NamedTuple):
+    """The content of run.json, which says what a record is of. It is written once, before anything else."""
+
     kind: Kind
     token: str
     command: tuple[str, ...]
@@ -60,24 +58,21 @@ class Header(NamedTuple):
 
 
 def upgraded(header: Header, name: str) -> Header:
-    """For an exec inside a run, written by aicrun 0.1, which kept these facts only in the folder's name."""
+    """Complete the header of an exec inside a run of aicrun 0.1, which had these facts only in the folder's name."""
     if script := re.fullmatch(r"(\w+?)-(\d*)-([\w-]+)(?:\.(\d+))?", name):
         parent, job, rank, serial = script.groups()
         return header._replace(role="job script", parent=parent, job=job, rank=rank, serial=int(serial or 1))
     return header._replace(role="nested", parent=name.partition("_")[0])
 
 
-# MOVED:
-# The sessions of a run, one after another. Only the latest may act.
-
-
 class Term(NamedTuple):
-    """One session's time in charge."""
+    """One session's time in charge of a run. Sessions follow one another, and only the latest may act."""
 
     folder: Path
     number: int
 
     def process(self) -> Process | None:
+        """Return the session's process, or None if nobody has claimed this term."""
         with trace.ignoring(Damaged):
             return files.read(self._file("json"), Process)
         return Process("an unknown host", "", "", 0, 0)  # so its heartbeat decides
@@ -86,7 +81,7 @@ class Term(NamedTuple):
         return Term(self.folder, self.number + 1)
 
     def claim(self, process: Process) -> bool:
-        """True for exactly one of those who try, whichever hosts they are on."""
+        """Try to take the term. This returns True for exactly one of those who try, whichever hosts they are on."""
         self.folder.mkdir(exist_ok=True)
         self.heartbeat.beat()
         return files.write(self._file("json"), process, replace=False)
@@ -105,7 +100,7 @@ class Term(NamedTuple):
         return nfs.exists(self._file("left"))
 
     def is_vacant(self) -> bool:
-        """The session was lost with its login or its host. That says nothing against the run."""
+        """Return whether the session was lost with its login or its host. That says nothing against the run."""
         process = self.process()
         if process is None:
             return False
@@ -116,6 +111,7 @@ class Term(NamedTuple):
         return process.is_from_another_boot() and self.heartbeat.stopped_before_boot()
 
     def is_superseded(self) -> bool:
+        """Return whether another session has claimed the next term."""
         return nfs.exists(self.next()._file("json"))
 
     def _file(self, suffix: str) -> Path:
@@ -128,7 +124,7 @@ def _terms(folder: Path) -> list[Term]:
 
 
 class Submission(NamedTuple):
-    """Written before the scheduler is called, and again once the job's id is known."""
+    """A job on file. It is written before the scheduler is called, and again once the job's id is known."""
 
     job: Job
     via: Via
@@ -146,11 +142,12 @@ class Submission(NamedTuple):
 
     @property
     def is_main(self) -> bool:
+        """Whether it is the job of `submit` or `run` itself, and not one that the command has submitted."""
         return self.via in ("submit", "run")
 
     @property
     def has_script(self) -> bool:
-        """Else the scheduler itself waits for the job's command."""
+        """Whether an exec runs its script. Otherwise the scheduler itself waits for the job's command."""
         return self.via not in ("srun", "salloc", "stray") and not self.in_container
 
 
@@ -180,12 +177,14 @@ class Progress(NamedTuple):
 
 
 class Closing(NamedTuple):
+    """The content of closed.json: what the teardown could not remove."""
+
     left: tuple[str, ...] = ()
     tries: int = 0  # that have failed though everybody answered
 
 
 class _Seal(NamedTuple):
-    """Beside its verdict, a sentinel says whether it is only the first step of a teardown."""
+    """The part of a sentinel that says whether it is only the first step of a teardown."""
 
     sealed: bool = False
 
@@ -198,22 +197,22 @@ class _Payload(NamedTuple):
 
 
 class Record:
-    """One run, or one exec inside a run. Any number of processes on any number of hosts may use it at once."""
+    """The record of one run, or of one exec inside a run. Processes on any number of hosts may use it at once."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._execs: dict[str, Record] = {}  # kept, so that a poll reads each one's header once
+        self._execs: dict[str, Record] = {}  # cached, so that a poll reads each one's header once
         self._header: Header | None = None
 
     @staticmethod
     def inherited() -> "Record | None":
-        """The record of the exec that this process descends from."""
+        """Return the record of the exec that this process descends from, if there is one."""
         path = os.environ.get(RECORD_VARIABLE)
         return Record(Path(path)) if path and nfs.exists(Path(path, "run.json")) else None
 
     @property
     def root(self) -> "Record":
-        """The execs of a run's jobs and tasks keep their records inside the run's."""
+        """The run's own record. The execs of its jobs and tasks have theirs inside it."""
         return Record(self.path.parent.parent) if self.nested else self
 
     @property
@@ -222,7 +221,7 @@ class Record:
 
     @property
     def run_folder(self) -> Path:
-        """That of the run, also for the folder of one of its steps or of its ranks."""
+        """The folder of the run's own record, also for one of its steps or for its ranks."""
         return self.path.parent.parent if self.path.parent.name in ("execs", STEPS, RANKS) else self.path
 
     @property
@@ -252,27 +251,30 @@ class Record:
         return self._header
 
     def is_own(self) -> bool:
-        """A record names programs that a teardown runs, so its own word is not enough."""
+        """Return whether it is this user's. It names programs that a teardown runs, so its own word is not enough."""
         return self.header.uid == os.getuid() == self.path.stat().st_uid
 
     def created(self) -> float:
-        """By the file server's clock."""
+        """Return when it was made, by the file server's clock."""
         return (self.path / "run.json").stat().st_mtime
 
     def read(self, name: str, shape: type[T]) -> T | None:
+        """Return the value in NAME.json, or None if there is no such file. Raise BadRecord if it is damaged."""
         return files.read(self.path / f"{name}.json", shape)
 
     def try_read(self, name: str, shape: type[T], if_damaged: T | None = None) -> T | None:
-        """For a file that must not hold up the run if it cannot be read."""
+        """Read a file that must not hold up the run. If it is damaged, return `if_damaged`."""
         with trace.ignoring(Damaged):
             return self.read(name, shape)
         return if_damaged
 
     def read_all(self, folder: str, shape: type[T]) -> list[T]:
+        """Return the values of all control files in one of the record's folders."""
         paths = (self.path / folder / name for name in files.names(self.path / folder) if name.endswith(".json"))
         return [value for path in paths if (value := files.read(path, shape)) is not None]
 
     def write(self, name: str, value: Any, *, replace: bool = True) -> bool:
+        """Write NAME.json and announce it. Without `replace` the first writer wins, and the others get False."""
         path = self.path / f"{name}.json"
 
         def attempt() -> bool:
@@ -306,34 +308,36 @@ class Record:
         return self.run_folder / SECRETS / f"{self.path.name}.{name}.json"
 
     def announce(self) -> None:
-        """That something has been written, to each `Lookout` on the run."""
+        """Tell each `ChangeDetector` on the run that something has been written. If this fails, they notice later."""
         with trace.ignoring(OSError):
             os.utime(self.run_folder)
 
     def execs(self, prefix: str = "") -> list["Record"]:
-        """All of the run's."""
+        """Return the records of all execs inside the run, or of those whose names begin with `prefix`."""
         folder = self.root.path / "execs"
         names = [name for name in files.names(folder) if name.startswith(prefix)]
         self._execs |= {name: Record(folder / name) for name in names if name not in self._execs}
         return [self._execs[name] for name in names]
 
     def scripts(self) -> list["Record"]:
-        """The execs that are the whole of a job."""
+        """Return the execs that are the whole of a job."""
         return [record for record in _readable(self.execs()) if record.header.is_script]
 
     def latest_scripts(self) -> list["Record"]:
-        """Enough to say how a run is doing, however large its array is."""
+        """Return enough of the scripts to say how a run is doing, however large its array is."""
         scripts = (record for record in _readable(reversed(self.execs())) if record.header.is_script)
         return list(itertools.islice(scripts, _LATEST_SCRIPTS))
 
     def tasks(self) -> list["Record"]:
-        """The execs that another exec's command has started."""
+        """Return the execs that another exec's command has started."""
         return [record for record in _readable(self.execs()) if not record.header.is_script]
 
     def children(self) -> list["Record"]:
+        """Return the execs right below this one, or for a run's own record all of them."""
         return self.execs(f"{self.header.token}_" if self.nested else "")
 
     def mark(self, name: str) -> None:
+        """Note that something has happened, for `marked`."""
         self.write(f"marks/{name}", {})
 
     def marked(self, name: str) -> bool:
@@ -349,14 +353,14 @@ class Record:
         return list(filter(None, map(self.submission, self.submission_tokens())))
 
     def jobs_on_file(self) -> list[Submission]:
-        """Those that may have become a job."""
+        """Return the submissions that may have become a job."""
         return [submission for submission in self.submissions() if not submission.rejected]
 
     def submission_tokens(self) -> list[str]:
         return [name.removesuffix(".json") for name in files.names(self.path / "jobs")]
 
     def submission(self, token: str) -> Submission | None:
-        """If its file is damaged, the token in that file's name still finds the job."""
+        """Return the submission with that token. If its file is damaged, the token alone still finds the job."""
         with trace.ignoring(Damaged):
             return self.read(f"jobs/{token}", Submission)
         payload = self.try_read(f"payloads/{token}", _Payload)
@@ -373,7 +377,7 @@ class Record:
         return self.read("attempt", Attempt) or Attempt()
 
     def keepers(self) -> list[Process]:
-        """The processes that answer for this record: an exec and its watchdog, or the latest session."""
+        """Return the processes that answer for this record: an exec and its watchdog, or the latest session."""
         terms = self.terms()
         session = terms[-1].process() if terms else None
         return [session] if session else [self.header.creator, *filter(None, [self.watchdog()])]
@@ -383,6 +387,7 @@ class Record:
         return Term(self.path / "sessions", number)
 
     def terms(self) -> list[Term]:
+        """Return the terms of the run's sessions so far, in order."""
         if self.header.kind == "exec":
             return []
 
@@ -398,6 +403,7 @@ class Record:
         return self.try_read("verdict", Verdict)
 
     def closing(self) -> Closing | None:
+        """Return what the teardown has left, or None if the record is still open."""
         return self.try_read("closed", Closing, Closing(("its list of leftovers is damaged",)))
 
     def cancel(self, verdict: Verdict) -> bool:
@@ -410,15 +416,16 @@ class Record:
         self.write("cancel", why._asdict() | _Seal(True)._asdict(), replace=False)
 
     def sentinel(self) -> Verdict | None:
-        """Why nothing may start or go on, if that is so."""
+        """Return why nothing may start or go on, if this exec or its run has been cancelled or sealed."""
         return self.try_read("cancel", Verdict, _UNKNOWN_CANCEL) or (self.root.sentinel() if self.nested else None)
 
     def cancellation(self) -> Verdict | None:
-        """Of this very record."""
+        """Return why this very record was cancelled, if it was. A seal is no cancel."""
         seal = self.try_read("cancel", _Seal, _Seal())
         return None if seal is None or seal.sealed else self.try_read("cancel", Verdict, _UNKNOWN_CANCEL)
 
     def log_event(self, **event: Any) -> None:
+        """Append an event for the run's clients. One that cannot be written must not stop the run."""
         with trace.ignoring(OSError), open(self.path / "events", "a") as file:
             file.write(json.dumps(event) + "\n")
         self.announce()
@@ -428,7 +435,7 @@ class Record:
 
 
 def _readable(records: Iterable[Record]) -> Iterator[Record]:
-    """One damaged exec must not hide the others."""
+    """Yield the records whose headers can be read. One damaged exec must not hide the others."""
     for record in records:
         header = None
         with trace.ignoring(BadRecord):

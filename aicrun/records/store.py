@@ -15,7 +15,7 @@ from aicrun.records import files, nfs
 from aicrun.records.identity import Process, this_host
 from aicrun.records.record import Closing, Header, Record
 
-_VOUCHER = ".kept+"  # what it says is all in its name
+_ALIVE_MARK = ".kept+"  # what it says is all in its name
 
 
 class _Pointer(NamedTuple):
@@ -23,12 +23,13 @@ class _Pointer(NamedTuple):
 
 
 def check_key(key: str) -> None:
+    """Raise a UsageError unless the text could be a run's key. That keeps it from naming another path."""
     if not re.fullmatch(r"\w[\w.-]{0,250}", key):
         raise UsageError(f"{key!r} is not a run key. `aicrun status` lists them.")
 
 
 class Store:
-    """Makes, finds and closes records."""
+    """A state directory, in which records are made, found and closed."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -41,7 +42,7 @@ class Store:
     def create(self, key: str, header: Header, inside: Record | None = None) -> Record:
         """Claim KEY, or KEY.2 and so on. Claiming again with the same token gives the same record."""
         try:
-            if inside:  # a job that has waited its turn is worth some patience
+            if inside:  # a job that has waited its turn is worth a short wait
                 return files.retry_if_full(lambda: self._create(inside.root.path / "execs", key, header), self.path)
             return self._create(self.runs, key, header)
         except OSError as error:
@@ -61,7 +62,7 @@ class Store:
             return record
         finally:
             if os.path.exists(draft):  # it was not renamed into place
-                with trace.ignoring(OSError):
+                with trace.ignoring(OSError):  # it must not hide the first error, and readers skip a draft
                     (draft / "run.json").unlink(missing_ok=True)
                     draft.rmdir()
 
@@ -75,19 +76,20 @@ class Store:
             except OSError as error:
                 if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
                     raise
-            with trace.ignoring(BadRecord):
+            with trace.ignoring(BadRecord):  # a damaged record is not ours to claim
                 if record.header.token == header.token:
                     return record
         raise AssertionError
 
     def open(self, key: str) -> Record:
+        """Return the record of the run with this key, or raise an error for the user."""
         check_key(key)
         if not self._has(key):
             raise AicrunError(f"there is no run {key} in {self.path}. `aicrun status --all` lists them.")
         return Record(self.runs / key)
 
     def close(self, record: Record, left: list[str], *, in_vain: bool = False) -> None:
-        """What could not be removed keeps the record in the index, for next time."""
+        """Write closed.json. What is `left` keeps the record in the index, and `in_vain` counts one more failed try."""
         tries = 0
         if left:
             self._index(record)
@@ -97,42 +99,45 @@ class Store:
             self.unindex(record)
 
     def unindex(self, record: Record) -> None:
-        """For one that is closed. Its keeper may have been killed just before it came to this."""
+        """Take a closed record out of the index. Its keeper may have been killed just before it came to this."""
         self._pointer(record).unlink(missing_ok=True)
 
     def unfinished(self, host: str | None = None, *, quiet: bool = False) -> Iterator[Record]:
-        """The user's records that are live or have leftovers. The cost does not grow with history."""
+        """Yield the user's records that are live or have leftovers. The cost does not grow with history."""
         live = self.path / "live"
         for folder in [text.slug(host)] if host else files.names(live):
             yield from self._follow_all(live / folder, files.names(live / folder), quiet=quiet)
 
     def maybe_orphaned(self, besides: Record | None = None) -> Iterator[Record]:
-        """This host's unfinished records, less those that a live process vouches for, which cost no read."""
+        """Yield this host's unfinished records, but for those that a live keeper has marked, which cost no read."""
         folder, listed = self.path / "live" / text.slug(this_host()), []
         with trace.ignoring(FileNotFoundError, NotADirectoryError):
             listed = nfs.names(folder)
         pointers = {name for name in listed if not name.startswith(".")}
         skipped = {self._pointer(besides).name} if besides else set()
-        for name in (name for name in listed if name.startswith(_VOUCHER)):
-            pointer, _, voucher = name.removeprefix(_VOUCHER).partition("+")
-            process = Process.parse(voucher.replace("+", "/"))
+        for name in (name for name in listed if name.startswith(_ALIVE_MARK)):
+            pointer, _, mark = name.removeprefix(_ALIVE_MARK).partition("+")
+            process = Process.parse(mark.replace("+", "/"))
             if process and process.alive():
                 skipped.add(pointer)
             elif pointer not in pointers:
-                with trace.ignoring(OSError):
+                with trace.ignoring(OSError):  # another run may be quicker
                     (folder / name).unlink()
         return self._follow_all(folder, sorted(pointers - skipped), quiet=True)
 
     @contextlib.contextmanager
     def marking_alive(self, record: Record) -> Iterator[None]:
-        """For its keeper. Without this, each of many runs would read the records of all the others."""
+        """Mark in the index that this process keeps the record. Otherwise each of many runs would read all the others.
+
+        The mark only saves reads, so its errors are ignored.
+        """
         pointer = self._pointer(record)
-        voucher = pointer.with_name(f"{_VOUCHER}{pointer.name}+{str(Process.current()).replace('/', '+')}")
+        mark = pointer.with_name(f"{_ALIVE_MARK}{pointer.name}+{str(Process.current()).replace('/', '+')}")
         with trace.ignoring(OSError):
-            voucher.touch()
+            mark.touch()
         yield
         with trace.ignoring(OSError):
-            voucher.unlink()
+            mark.unlink()
 
     def _follow_all(self, folder: Path, names: list[str], *, quiet: bool) -> Iterator[Record]:
         for name in names:
@@ -146,7 +151,7 @@ class Store:
                     messages.warn(f"skipped: {describe(error)}")
 
     def newest_first(self) -> list[tuple[float, Record]]:
-        """Every record, with the time of its last change."""
+        """Return each of the user's records, with the time of its last change."""
         found = []
         with trace.ignoring(FileNotFoundError), os.scandir(self.runs) as entries:
             for entry in entries:
@@ -157,6 +162,7 @@ class Store:
         return [(changed, Record(self.runs / name)) for changed, name in sorted(found, reverse=True)]
 
     def _follow(self, path: Path) -> Record | None:
+        """Return the record that an entry of the index points to, and remove the entry if there is none."""
         pointer = files.read(path, _Pointer)
         if pointer is None:
             return None

@@ -21,11 +21,12 @@ class Finding(NamedTuple):
     hard: bool = False  # the kernel or the scheduler says so, not just a log line
 
     def lines(self) -> list[str]:
+        """Return the summary, followed by the evidence and the advice."""
         return [self.summary, *(f"  {line}" for line in (*self.evidence.split("\n"), self.advice) if line)]
 
 
 class Verdict(NamedTuple):
-    """Anybody may state a reason to end. Only `runs.judge` weighs one against another, or changes a code."""
+    """How a run ended. Anybody may state a reason; only `runs.judge` weighs one against another, or changes a code."""
 
     code: int  # what aicrun exits with
     source: Source
@@ -41,7 +42,7 @@ class Verdict(NamedTuple):
 
     @staticmethod
     def of_command(status: int) -> "Verdict":
-        """`status` as subprocess gives it: negative for a signal."""
+        """Return the verdict for a command's status as subprocess gives it, which is negative for a signal."""
         if status < 0:
             return Verdict(128 - status, "command", f"the command was ended by {signal_name(-status)}", 128 - status)
         return Verdict(status, "command", f"the command exited {status}", status)
@@ -74,7 +75,7 @@ class Verdict(NamedTuple):
         return {"cancel": "cancelled", "timeout": "timed-out"}.get(self.source, "failed")
 
     def explain(self) -> list[str]:
-        """Never a bare "failed": the reason, where it ran, the likely cause, and where the log is."""
+        """Return lines for the user: the reason, where it ran, the likely cause, and where the log is."""
         lines = [self.reason]
         if self.job or self.node:
             gpus = " ".join(device.rpartition("/")[2] for device in self.gpus) or "none"

@@ -1,4 +1,13 @@
-"""A job's script: written on the head node, and run under exec on the job's own."""
+"""The script that a scheduler is given: written on the head node, and run on the job's own.
+
+Usually it only starts an exec, which finds the real command in the record, as a `Payload`.
+
+SPUR runs a script on the job's first node if a line of it names a launcher, and else on every node. So there our script
+ends with the user's text, which the shell never reaches, and hides its own words.
+
+Where the scheduler runs the script in a container, as pyxis and SPUR can, the image need not have a Python, so no exec
+runs there. The scheduler confines such a job, and says how it ended.
+"""
 
 import os
 import re
@@ -17,13 +26,6 @@ from aicrun.schedulers import batch
 from aicrun.schedulers.base import Scheduler, tag
 from aicrun.settings import Settings
 
-# MOVED:
-# The script that SPUR is given in place of the user's.
-#
-# SPUR runs a script on the job's first node if a line of it names a launcher, and else on every node. So ours ends with
-# the user's text, which the shell never reaches, and hides its own words.
-
-
 _LAUNCHER = r"(^|[\s;&|])(/.*/)?(srun|mpirun|mpiexec)\b"
 _QUOTE_OR_COMMENT = r"""('[^']*'|"(?:\\.|[^"\\])*")|['"].*|(?<![^\s;&|()])#.*"""
 _SLEEP = "BASH_FUNC_sleep%%"
@@ -40,6 +42,8 @@ exit $code"""
 
 
 class Payload(NamedTuple):
+    """What a job's exec is to run, and how."""
+
     command: tuple[str, ...]
     settings: Settings
     gpus: int | None = None
@@ -69,54 +73,49 @@ def write(root: Record, token: str, payload: Payload, header: Sequence[str] = ()
     start = programs.myself("_job", str(root.path), token)
     if for_spur is None:
         return save_script(root, token, programs.launcher_script(start, comments=header))
-    words = " ".join(f"$'{spur_escaped(word)}'" for word in start)  # SPUR gives any script to bash
-    return save_script(root, token, spur_text(token, ["#!/bin/bash", *header], f'exec {words} "$@"', for_spur))
+    words = " ".join(f"$'{_spur_escaped(word)}'" for word in start)  # SPUR gives any script to bash
+    return save_script(root, token, _spur_text(token, ["#!/bin/bash", *header], f'exec {words} "$@"', for_spur))
 
 
 def save_original(root: Record, token: str, source: bytes) -> str:
-    """As sbatch does, take the user's script as it is now. It may call itself by $0."""
+    """Save the user's script as it is now, as sbatch does, and return the path. The script may call itself by $0."""
     return save_script(root, f"{token}.original", source, 0o700)
 
 
 def save_script(root: Record, name: str, source: bytes, mode: int = 0o600) -> str:
+    """Save a script in the record, and return its path."""
     path = root.path / "scripts" / name
     files.retry_if_full(lambda: fs.publish_with_folder(path, source, mode), root.path)
     return str(path)
 
 
 def interpreter(script: str) -> list[str]:
-    """As the kernel reads a #! line. The file itself need not be executable, nor on a mount that allows it."""
+    """Return the interpreter in a script's #! line. Then the file need not be executable, nor its mount allow that."""
     first = script.partition("\n")[0]
     return first[2:].strip().split(None, 1) if first.startswith("#!") else ["/bin/sh"]
 
 
-# MOVED:
-# Jobs whose script the scheduler runs in a container, as pyxis and SPUR do.
-#
-# The image need not have a Python, so no exec runs there. The scheduler confines such a job, and says how it ended.
-
-
 def asks_for_container(given: Sequence[Option], env: Mapping[str, str], variable: str = "SBATCH_CONTAINER") -> bool:
-    """`variable` is the one by which this command of Slurm takes --container."""
+    """Return whether the scheduler is to run the job in a container. `variable` is this command's for --container."""
     return bool(options.last(given, *_OPTIONS) or any(map(env.get, (variable, *_VARIABLES))))
 
 
 def write_for_container(
     root: Record, token: str, scheduler: Scheduler, source: str, header: Sequence[str]
 ) -> tuple[str, list[str]]:
-    """The script to submit, and the options that it needs."""
+    """Save the script of a job in the scheduler's container. Return its path, and the options that it needs."""
     first = source.partition("\n")[0] if source.startswith("#!") else "#!/bin/sh"
     body = batch.body(source)
     if not scheduler.places_by_text:
         return save_script(root, token, os.fsencode("\n".join([first, *header, body]))), []
     _codes(root, token).mkdir(parents=True)
-    ours = _ON_SPUR.format(script=spur_escaped(body), codes=_CODES)
-    path = save_script(root, token, spur_text(token, [first, *header], ours, source))
+    ours = _ON_SPUR.format(script=_spur_escaped(body), codes=_CODES)
+    path = save_script(root, token, _spur_text(token, [first, *header], ours, source))
     return path, [f"--container-mounts={_codes(root, token)}:{_CODES}"]
 
 
 def container_verdicts(root: Record, token: str, job_id: str) -> list[Verdict] | None:
-    """One for each node that has told its code. None where the scheduler's word is enough."""
+    """Return a verdict for each node that has told its code, or None where the scheduler's word is enough."""
     folder = _codes(root, token)
     if not nfs.exists(folder):
         return None
@@ -128,20 +127,20 @@ def _codes(root: Record, token: str) -> Path:
     return root.path / "codes" / token
 
 
-def spur_text(token: str, header: Sequence[str], commands: str, source: str) -> bytes:
+def _spur_text(token: str, header: Sequence[str], commands: str, source: str) -> bytes:
     """Return a shell script that runs the commands, and that SPUR places as it would the user's `source`."""
     undo = ["unset -f sleep"] if _is_sleep_ours(source) else []
     lines = [*header, f": {tag(token)}", *undo, commands, "exit", source]  # SPUR shows the first command as the job's
     return os.fsencode("\n".join(lines)).decode(errors="replace").encode()  # it takes only UTF-8
 
 
-def spur_escaped(word: str) -> str:
+def _spur_escaped(word: str) -> str:
     """Return the word for $'...' or printf. It has no quote or line break, so SPUR sees no launcher in it."""
     return re.sub(rb"[^\w /.]", lambda byte: b"\\%03o" % ord(byte[0]), os.fsencode(word)).decode()
 
 
 def has_launcher(source: str) -> bool:
-    """Tell whether SPUR will find a launcher. It decides that by itself, but does not say on which nodes it ran."""
+    """Return whether SPUR will find a launcher. It decides that by itself, but does not say on which nodes it ran."""
     lines = (re.sub(_QUOTE_OR_COMMENT, lambda found: "x" if found[1] else "", line) for line in source.split("\n"))
     return any(re.search(_LAUNCHER, line) for line in lines)
 

@@ -50,6 +50,7 @@ def run(records: Sequence[Record], world: World, timeout: float) -> list[str]:
 
 
 def _submit(scheduler: Clients, job: Job, killed: Job, node: str, execs: list[Record]) -> Job:
+    """Submit the job that tears down these execs on their node."""
     start = programs.myself("_teardown", *(str(record.path) for record in execs))
     script = batch_script.save_script(execs[0].root, job.token, programs.launcher_script(start))
     argv = [f"--nodelist={node}", *_SIZE, *_placement(scheduler, killed), f"--job-name={tag(job.token)}", "--chdir=/"]

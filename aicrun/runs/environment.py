@@ -20,6 +20,7 @@ Changes = dict[str, str | None]  # None unsets
 
 
 def of_gpus(allocation: Allocation, masking: Masking) -> Changes:
+    """Return the variables that name the command's GPUs, and hide the others."""
     changes: Changes = {}
     if masking.values is not None:  # a stale mask would filter twice
         changes = {**dict.fromkeys(masks.MASKS), **masking.values}
@@ -28,6 +29,7 @@ def of_gpus(allocation: Allocation, masking: Masking) -> Changes:
 
 
 def of_run(record: Record, settings: Settings, *, in_image: bool = False) -> Changes:
+    """Return the variables that name the run, its record and its artifacts."""
     changes: Changes = {
         "AICRUN_RUN": record.key,
         "AICRUN_STATE_DIR": str(settings.path("state_dir")),
@@ -40,10 +42,12 @@ def of_run(record: Record, settings: Settings, *, in_image: bool = False) -> Cha
 
 
 def changed(changes: Changes, base: Mapping[str, str] = os.environ) -> dict[str, str]:
+    """Return an environment, by default ours, with the changes made."""
     return {name: value for name, value in {**base, **changes}.items() if value is not None}
 
 
 def with_shims(folders: Sequence[str]) -> Changes:
+    """Return the changes that put these folders of shims first on PATH, in place of any others."""
     path = ":".join([*folders, programs.without_shims(os.environ.get("PATH", os.defpath))])
     return {"PATH": path, "BASH_ENV": f"{folders[0]}/{shims.BASH_ENV}" if folders else shims.users_bash_env()}
 
@@ -53,12 +57,12 @@ def without_shims() -> Changes:
 
 
 def for_scheduler() -> dict[str, str]:
-    """Our masks, shims and gate are for this host and job. A new job or task works out its own."""
+    """Return the environment for a new job or task, without the masks, shims and gate of this host and job."""
     return changed({**dict.fromkeys((*masks.MASKS, *_OF_GPUS)), **without_shims(), **address.reversal(os.environ)})
 
 
 def _artifacts(root: Record, settings: Settings, *, in_image: bool) -> Path:
-    """In CI it is shared by a whole run's stages and attempts. Elsewhere it lives and ages with the record.
+    """Make and return the folder of artifacts. In CI a run's stages and attempts share it; else it is in the record.
 
     A record is closed to others, and so under root_squash to an engine that is to bind the folder.
     """

@@ -16,14 +16,17 @@ _HELD = ("REQUEUE_HOLD", "SPECIAL_EXIT", "RESV_DEL_HOLD")
 
 
 def is_stuck(status: JobStatus) -> bool:
-    """It is alive, but will never run unless somebody steps in."""
+    """Return whether a job is alive, but will never run unless somebody steps in."""
     reason = status.reason.replace("_", " ").lower()
     held = status.state == "PENDING" and "requeued" in reason and "held" in reason
     return held or status.state in _HELD or status.can_never_run
 
 
 def of_job(status: JobStatus, own: Verdict | None) -> Verdict:
-    """`status` is the last that the scheduler gave: one that is not final or stuck was forgotten afterwards."""
+    """Judge a job by the scheduler's last status and by its exec's `own` verdict, if that has left one.
+
+    A status that is neither final nor stuck means that the scheduler has forgotten the job since.
+    """
     verdict = _by_scheduler(status, own) or _by_command(status, own)
     if own and verdict is not own:
         verdict = verdict._replace(command_code=own.command_code, findings=verdict.findings + own.findings)
@@ -39,7 +42,7 @@ def of_job(status: JobStatus, own: Verdict | None) -> Verdict:
 
 
 def _by_scheduler(status: JobStatus, own: Verdict | None) -> Verdict | None:
-    """Where the scheduler has ended the job, or will never run it. That outweighs what the command then said."""
+    """Judge a job that the scheduler has ended, or will never run. That outweighs what the command then said."""
     state, failed = status.state, own if own and own.code else None
     if state in ("NODE_FAIL", "BOOT_FAIL"):
         finding = Finding("node-fail", "node", "the node stopped answering, or was taken down.", f"job state: {state}")
@@ -72,6 +75,7 @@ def _never_ran(status: JobStatus) -> Verdict | None:
 
 
 def _by_command(status: JobStatus, own: Verdict | None) -> Verdict:
+    """Judge a job that has ended by itself."""
     if own and (own.code or status.state == "COMPLETED"):
         return own
     if not status.final:
@@ -92,7 +96,7 @@ def _by_command(status: JobStatus, own: Verdict | None) -> Verdict:
 
 
 def of_unwritten(status: JobStatus) -> Verdict | None:
-    """Stands in for the verdict of an exec that has started its command, and could not put the end on file."""
+    """Return a stand-in for the verdict of an exec that has started its command, and could not write how it ended."""
     if status.state == "FAILED" and not status.signal and 0 < status.exit_code <= 128:
         return Verdict.of_command(status.exit_code)  # the job's exit code is exec's
     if status.state == "COMPLETED":
@@ -101,7 +105,7 @@ def of_unwritten(status: JobStatus) -> Verdict | None:
 
 
 def of_allocation(status: JobStatus) -> Verdict:
-    """For a job of srun or salloc, whose command the scheduler waited for itself."""
+    """Judge a job of srun or salloc, whose command the scheduler has waited for itself."""
     code = -status.real_signal or status.failure_code
     has_run = status.state in ("COMPLETED", "FAILED") and not status.was_rejected
     return of_job(status, Verdict.of_command(code) if has_run else None)
@@ -129,7 +133,7 @@ def of_step_with_failed_job(failure: Verdict) -> Verdict:
 
 
 def of_told(status: JobStatus, told: Sequence[Verdict], expected: int) -> Verdict:
-    """For a script that has run on several nodes with no exec, of which the scheduler speaks for only one."""
+    """Judge a script that has run on several nodes with no exec. The scheduler speaks for only one of them."""
     verdict = of_allocation(status)
     if verdict.code:
         return verdict
@@ -138,14 +142,17 @@ def of_told(status: JobStatus, told: Sequence[Verdict], expected: int) -> Verdic
 
 
 def of_copies(verdicts: Sequence[Verdict], expected: int) -> Verdict | None:
-    """The command's own word, where the script ran on several nodes. A success needs every one of them."""
+    """Judge a script that ran on several nodes. A pass needs every one of them, so until then this returns None."""
     if any(verdict.code for verdict in verdicts) or (verdicts and len(verdicts) >= expected):
         return fold(verdicts)
     return None
 
 
 def of_ranks(rank: str, declared: Verdict, own: Mapping[str, Verdict]) -> Verdict:
-    """`rank` has failed first, and the other failures follow from that, unless the kernel says that a GPU broke."""
+    """Judge the ranks of --per-node, of which `rank` has failed first.
+
+    The other failures follow from that one, unless the kernel says that a GPU broke.
+    """
     unfit = [number for number, verdict in own.items() if verdict.source == "health"]
     rank = unfit[0] if unfit and rank not in unfit else rank
     verdict = own[rank] if rank in own and own[rank].code else declared
@@ -155,7 +162,7 @@ def of_ranks(rank: str, declared: Verdict, own: Mapping[str, Verdict]) -> Verdic
 
 
 def of_tasks(verdicts: Sequence[Verdict], expected: int, job_id: str) -> Verdict:
-    """Of an array, or of a single job. Slurm keeps no record of a task that is cancelled while it waits."""
+    """Judge an array, or a single job. Slurm keeps no record of a task that is cancelled while it waits."""
     failed = [verdict for verdict in verdicts if verdict.code]
     if len(verdicts) < expected and not failed:
         return Verdict.cancelled(f"{expected - len(verdicts)} of the array's tasks never ran")._replace(job=job_id)
@@ -166,7 +173,7 @@ def of_tasks(verdicts: Sequence[Verdict], expected: int, job_id: str) -> Verdict
 
 
 def of_submitted(verdict: Verdict) -> Verdict:
-    """For a job that the run's command has submitted, where "the command" would mean the wrong one."""
+    """Reword the verdict of a job that the run's command has submitted, where "the command" would be the wrong one."""
     reason = (
         re.sub(r"^the (command|job)\b(?!')", f"job {verdict.job}", verdict.reason) if verdict.job else verdict.reason
     )
@@ -174,14 +181,14 @@ def of_submitted(verdict: Verdict) -> Verdict:
 
 
 def of_silence(own: Sequence[Verdict], waited: float, job_id: str) -> Verdict:
-    """The scheduler has stopped answering. A failure of the command stands, but its success is not enough."""
+    """Judge a job whose scheduler has stopped answering. The command's failure stands, but its pass is not enough."""
     unknown = Verdict.infrastructure("scheduler", f"the scheduler gave no answer for {text.duration(waited)}")
     unknown = unknown._replace(command_code=own[0].command_code if own else None)
     return fold([*own, unknown])._replace(job=job_id, state="UNKNOWN")
 
 
 def of_session_error(error: BaseException, *, has_jobs: bool) -> Verdict:
-    """Once there are jobs, the state directory has worked before, and so another try may well succeed."""
+    """Judge an error of the session's. Once there are jobs the state directory has worked, so a retry may succeed."""
     verdict = Verdict.of_error(error)
     if has_jobs and isinstance(error, OSError):
         return Verdict.infrastructure("aicrun", f"the state directory failed: {verdict.reason}")
@@ -189,7 +196,10 @@ def of_session_error(error: BaseException, *, has_jobs: bool) -> Verdict:
 
 
 def passed_on(verdict: Verdict, failures: Sequence[Verdict]) -> Verdict | None:
-    """A command that failed after one of its jobs had failed for the infrastructure's sake is not to blame."""
+    """Blame the infrastructure for a failed command, if one of its jobs had failed for that reason.
+
+    Else return None.
+    """
     cause = next((failure for failure in failures if failure.retry), None)
     if cause is None:
         return None
@@ -198,7 +208,7 @@ def passed_on(verdict: Verdict, failures: Sequence[Verdict]) -> Verdict | None:
 
 
 def with_status(verdict: Verdict, status: int | None, *, signalled: bool) -> Verdict:
-    """A command that answers a signal with a failure code of its own keeps that code. Cancelled is never 0."""
+    """Add the status of a command that was ended. If it answers a signal with a failure, that code stands; 0 never."""
     if status is None:
         return verdict
     code = status if signalled and status > 0 else verdict.code
@@ -206,13 +216,16 @@ def with_status(verdict: Verdict, status: int | None, *, signalled: bool) -> Ver
 
 
 def with_broken_gpu(verdict: Verdict) -> Verdict:
-    """For a command that failed. The kernel's word about a GPU decides the code, as a line in a log never does."""
+    """Blame a GPU for a failed command. The kernel's word decides the code, as a line in a log never does."""
     reason = f"{verdict.reason}, and its GPU broke meanwhile"
     return verdict._replace(code=INFRASTRUCTURE, source="health", reason=reason, retry=True)
 
 
 def with_clash(verdict: Verdict, why: str) -> Verdict:
-    """Also for a command that passed: it has gone on without its container, and may have tested the other job's."""
+    """Fail a run whose container has clashed with another job's.
+
+    This holds even if the command passed: it has gone on without its container, and may have tested the other job's.
+    """
     return verdict._replace(code=INFRASTRUCTURE, source="aicrun", reason=why, retry=True)
 
 
@@ -248,16 +261,16 @@ def of_leftovers(processes: Sequence[str], waited: float) -> Verdict:
 
 
 def may_be_collateral(step: Verdict) -> bool:
-    """Whether a step looks as it would if its whole job had been ended."""
+    """Return whether a step looks as it would if its whole job had been ended."""
     return step.source == "cancel" or step.code in (128 + signal.SIGTERM, 128 + signal.SIGKILL)
 
 
 def of_lost_step(run: Verdict, what: str) -> Verdict:
-    """Whatever has ended its run, the step itself is not to blame."""
+    """Judge a step whose run has ended under it. Whatever the reason, the step itself is not to blame."""
     reason = f"{what} has ended: {run.reason}"
     return run._replace(code=INFRASTRUCTURE, source="scheduler", reason=reason, command_code=None, retry=True, log="")
 
 
 def fold(verdicts: Sequence[Verdict]) -> Verdict:
-    """The first failure that a retry cannot mend, else the first failure, else the first success."""
+    """Return the first failure that a retry cannot mend, else the first failure, else the first pass."""
     return min(verdicts, key=lambda verdict: (verdict.code == 0, verdict.retry))

@@ -14,7 +14,7 @@ _SESSION_FIRST = 5  # a session that lives ends the run more tidily than its job
 
 
 class Lease:
-    """Timed by this host's clock alone: only a change in the runner's pulse counts."""
+    """The check that the runner is still heard. Only a change in its pulse counts, timed by this host's clock."""
 
     def __init__(self, record: Record, seconds: float, clock: Clock, *, age: float = 0) -> None:
         self.record, self.seconds, self.clock = record, seconds, clock
@@ -26,6 +26,7 @@ class Lease:
         self._reading = Timer(seconds * _PART, clock)
 
     def check(self) -> Verdict | None:
+        """Return the verdict that ends the run, once the lease has run out."""
         is_heard = (self._reading.is_due() or self.clock.now() >= self._end) and self._monitor.poll()
         now = self.clock.now()
         if is_heard:
@@ -40,7 +41,7 @@ class Lease:
 
 
 class Renewal:
-    """The runner's side. It is heard each second, and that is put on file only as often as the lease needs it."""
+    """The runner's side of a lease. It is heard each second, and that is put on file only as often as is needed."""
 
     def __init__(self, record: Record, seconds: float, clock: Clock) -> None:
         self._heartbeat, self._seconds = record.heartbeat, seconds
@@ -48,7 +49,7 @@ class Renewal:
 
     @staticmethod
     def of_run(root: Record, clock: Clock) -> "Renewal":
-        """For a runner that has not started it."""
+        """Return the renewal for a run that this runner has not started. Without a plan it errs on the quick side."""
         plan = None
         with trace.ignoring(AicrunError, OSError):
             plan = root.read("plan", Plan)
@@ -60,17 +61,18 @@ class Renewal:
 
 
 class JobLease(Lease):
-    """For the time when the run has no session. A job may have waited in the queue since its runner vanished."""
+    """A job's own check of the lease, for the time when the run has no session."""
 
     @staticmethod
     def of(root: Record, clock: Clock) -> "JobLease | None":
-        with trace.ignoring(AicrunError, OSError):
+        """Return the run's lease, if it has one. It may have run out while the job waited in the queue."""
+        with trace.ignoring(AicrunError, OSError):  # the session still checks it
             if (plan := root.read("plan", Plan)) and plan.lease:
                 return JobLease(root, plan.lease * (1 + _PART) + _SESSION_FIRST, clock, age=root.heartbeat.age())
         return None
 
     def check(self) -> Verdict | None:
         if verdict := super().check():
-            with trace.ignoring(OSError):
+            with trace.ignoring(OSError):  # this job ends all the same
                 self.record.cancel(verdict)  # for the run's other jobs, and for whoever adopts it
         return verdict

@@ -45,7 +45,7 @@ class Plan(NamedTuple):
         return bool(self.repo) or self.sends or self.starts_empty
 
     def for_the_record(self) -> "Plan":
-        """Enough for a later session to see the run through, but not to start anything."""
+        """Return the plan without its secrets: enough for a later session to see the run through, not to start it."""
         command, options = (
             tuple(map(secrets.scrubbed, secrets.command_without(words))) for words in (self.command, self.options)
         )

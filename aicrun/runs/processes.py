@@ -13,11 +13,12 @@ from aicrun import fs, programs, trace, waiting
 from aicrun.records.identity import Process, all_pids, environment_of, stat_of
 from aicrun.records.record import TOKEN_VARIABLE, Record
 
-_KILL_PATIENCE = 5
+_KILL_TIMEOUT = 5
 _MOST_LOOKED_AT = 500
 
 
 def members(record: Record, spared: Collection[Process] = ()) -> set[Process]:
+    """Return the run's processes on this host, without the `spared` ones and what descends from those."""
     ours = record.header.kind == "exec" and record.header.creator == Process.current()
     if ours and children() <= set(spared):
         return set()  # the usual end of an exec, which need not look at every process
@@ -41,7 +42,10 @@ def members(record: Record, spared: Collection[Process] = ()) -> set[Process]:
 def end(
     record: Record, grace: float, spared: Collection[Process], first: int = signal.SIGTERM
 ) -> tuple[bool, list[str]]:
-    """`first` for the command's group and TERM for the rest, then KILL. Returns whether any ran, and what is left."""
+    """End the run's processes. Return whether any ran, and a line for each that survives.
+
+    The command's group gets the signal `first`, and the others TERM. After the grace, all get KILL.
+    """
     running = members(record, spared)
     if not running:
         return False, []
@@ -52,7 +56,7 @@ def end(
     deadline = time.monotonic() + grace
     while running and _wait(running, deadline):
         running = members(record, spared)  # what their handlers started shares the same grace
-    deadline = time.monotonic() + _KILL_PATIENCE
+    deadline = time.monotonic() + _KILL_TIMEOUT
     while (running := members(record, spared)) and time.monotonic() < deadline:
         for process in _parents_first(running):
             process.signal(signal.SIGKILL)
@@ -61,11 +65,12 @@ def end(
 
 
 def _parents_first(processes: Iterable[Process]) -> list[Process]:
-    """A shell that saw its child die before its own signal came would go on to the script's next line."""
+    """Sort processes by age. A shell that saw its child die before its own signal came would run its next line."""
     return sorted(processes, key=lambda process: (process.started, process.pid))
 
 
 def _wait(processes: Iterable[Process], deadline: float) -> bool:
+    """Wait until the processes have ended or the deadline has passed, and return whether they have ended."""
     while time.monotonic() < deadline:
         if not any(process.alive() for process in processes):
             return True
@@ -81,7 +86,7 @@ def _group(process: Process) -> int | None:
 
 
 def children() -> set[Process]:
-    """One that exits while we look leaves its own children to us, so the list is read until it stands still."""
+    """Return this process's children. One that exits leaves its own to us, so the list is read until it is stable."""
     pids = _child_pids()
     while True:
         found, before, pids = set(filter(None, map(Process.of, pids))), pids, _child_pids()
@@ -90,7 +95,7 @@ def children() -> set[Process]:
 
 
 def descendants(is_leaf: Callable[[int], bool] = lambda pid: False) -> list[int]:
-    """As far as main threads have started them, which is how shells and make do it."""
+    """Return the pids below this process, as far as main threads have started them, as shells and make do."""
     pids = [os.getpid()]
     for pid in pids:
         if len(pids) < _MOST_LOOKED_AT and (pid == pids[0] or not is_leaf(pid)):
@@ -119,6 +124,7 @@ def _is_mine(pid: int) -> bool:
 
 
 def _podman_pause() -> int | None:
+    """Return the pid of rootless podman's pause process, if there is one."""
     folders = (os.environ.get("XDG_RUNTIME_DIR"), f"/run/user/{os.getuid()}", f"/tmp/podman-run-{os.getuid()}")
     for folder in filter(None, folders):
         with trace.ignoring(OSError, ValueError), open(f"{folder}/libpod/tmp/pause.pid") as file:

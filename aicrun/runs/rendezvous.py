@@ -1,4 +1,4 @@
-"""Where the ranks of one job meet: who is ready, and whose failure has ended them all."""
+"""What the ranks of --per-node, and their session, tell each other: who is ready, and who has failed first."""
 
 import re
 from pathlib import Path
@@ -18,18 +18,22 @@ _OWN_ERROR = r"(?m)^(\[rank\d+\]: )?[\w.]*(Error|Exception)\b|Memory access faul
 
 
 class ReadyRank(NamedTuple):
+    """Where a rank that is ready can be reached."""
+
     node: str  # the scheduler's name for it
     host: str
     port: int = 0  # rank 0 has reserved one
 
 
 class FirstFailure(NamedTuple):
+    """The failure that ends all ranks."""
+
     rank: str
     verdict: Verdict
 
 
 class Rendezvous:
-    """A requeued job meets anew, under the next serial number."""
+    """The folder in which the ranks of one job meet. A requeued job meets anew, under the next serial number."""
 
     def __init__(self, root: Record, submission: str, serial: int) -> None:
         self.place = Record(root.path / RANKS / f"{submission}.{serial}")
@@ -43,19 +47,22 @@ class Rendezvous:
         self.place.write(f"ready/{rank}", arrived)
 
     def ready(self) -> int:
+        """Return how many ranks are ready."""
         return len(files.names(self.place.path / "ready"))
 
     def finish(self, rank: str) -> None:
+        """Note that a rank has passed."""
         self.place.write(f"passed/{rank}", {})
 
     def passed(self) -> int:
+        """Return how many ranks have passed."""
         return len(files.names(self.place.path / "passed"))
 
     def master(self) -> ReadyRank | None:
         return self.place.read("ready/0", ReadyRank)
 
     def declare(self, rank: str, verdict: Verdict) -> None:
-        """The first stands."""
+        """Note a rank's failure, unless another has been noted already."""
         self.place.path.mkdir(parents=True, exist_ok=True)
         self.place.write("downfall", FirstFailure(rank, verdict), replace=False)
 
@@ -64,16 +71,15 @@ class Rendezvous:
 
 
 def log_of(root: Record, submission: str, rank: str) -> Path:
-    """Each rank has its own, since appends from several nodes to one NFS file lose data."""
+    """Return the path of a rank's log. Each has its own, since appends from several nodes to one NFS file lose data."""
     return root.path / RANKS / f"{submission}-{text.slug(rank)}.log"
 
 
-# MOVED:
-# Telling a rank that has failed from one that has only lost it. The second often exits first.
-
-
 def is_secondary_failure(end_of_log: str) -> bool:
-    """A node's other workers lose their peer too, so what counts is whether anything went wrong here before that."""
+    """Return whether a rank has failed only because it has lost another. Such a rank often exits first.
+
+    A node's other workers lose their peer too, so what counts is whether anything went wrong here before that.
+    """
     lost = re.search(_LOST_PEER, end_of_log)
     if lost is None or re.search(_KILLED, end_of_log):
         return False

@@ -1,4 +1,8 @@
-"""What a record must not keep once its run is over: users' scripts, command lines and secrets."""
+"""What outlasts a run, and for how long.
+
+Runs remove old images and artifacts in passing, so that no site needs a cron job. None of that trouble is the run's.
+And once a run is over, its record must not hold users' scripts, command lines or secrets.
+"""
 
 import os
 from collections.abc import Iterator
@@ -13,16 +17,12 @@ from aicrun.records.store import Store
 from aicrun.runs.environment import ARTIFACTS
 from aicrun.settings import Settings
 
-# MOVED:
-# What runs remove in passing, so that no site needs a cron job. None of its trouble is the run's.
-
-
 _ENGINE_TIMEOUT = 10
 _SCRIPT_FOLDERS = ("scripts", "payloads", "sent")
 
 
 def before_command(record: Record, settings: Settings) -> None:
-    """Only a run on this node can remove its images. A session sees to artifacts afterwards."""
+    """Remove this node's unused images, which only a run here can do. A bare exec in CI also ages the artifacts."""
     store = Store.of(record)
     with trace.ignoring(AicrunError, OSError), waiting.Deadline(each=_ENGINE_TIMEOUT):
         if settings.keep_images and files.names(store.path / "images"):
@@ -36,18 +36,15 @@ def before_command(record: Record, settings: Settings) -> None:
 
 
 def age_artifacts(store: Store, settings: Settings) -> None:
+    """Remove the artifacts that have been unused for longer than the setting keep_artifacts."""
     with trace.ignoring(AicrunError, OSError):
         if settings.keep_artifacts:
             for path in unused_artifacts(store, nfs.server_time(store.runs) - settings.keep_artifacts):
                 remove_artifacts(path)
 
 
-# MOVED:
-# The folders that the stages of a CI run share.
-
-
 def unused_artifacts(store: Store, cutoff: float) -> Iterator[Path]:
-    """Each run touches its own as it starts."""
+    """Return the user's folders of artifacts that no run has used since `cutoff`. Each touches its own as it starts."""
     from aicrun.worktrees import folders
 
     paths = (store.path / ARTIFACTS / name for name in files.names(store.path / ARTIFACTS))
@@ -57,7 +54,7 @@ def unused_artifacts(store: Store, cutoff: float) -> Iterator[Path]:
 
 
 def drop_artifacts(store: Store, root: Record) -> str | None:
-    """Those of this run's CI run, unless another of its stages is still going. Returns why they stay."""
+    """Remove the artifacts of this run's CI run, unless another stage is still going. Return why they stay, if so."""
     name = os.path.basename(root.header.artifacts)
     if not name:
         return None
@@ -68,7 +65,7 @@ def drop_artifacts(store: Store, root: Record) -> str | None:
 
 
 def remove_artifacts(path: Path) -> str | None:
-    """Containers write there as root. Returns the trouble, if any."""
+    """Remove a folder of artifacts, with what containers have written there as root. Return the trouble, if any."""
     from aicrun.worktrees import reclaiming
 
     return reclaiming.remove(path, ARTIFACTS)
@@ -79,7 +76,7 @@ def has_scripts(root: Record) -> bool:
 
 
 def drop_scripts(root: Record) -> None:
-    """Only when no job can start any more. One that does all the same finds nothing to run."""
+    """Remove a run's scripts, once no job can start any more. One that does all the same finds nothing to run."""
     for folder in (root.path / name for name in _SCRIPT_FOLDERS):
         for name in files.names(folder):
             (folder / name).unlink(missing_ok=True)
@@ -96,7 +93,7 @@ def drop_secrets(root: Record) -> None:
 
 
 def _secrets(root: Record) -> list[str]:
-    """Return the names of their files, with the drafts of writers that were killed."""
+    """Return the names of the run's files of secrets, with the drafts of writers that were killed."""
     with trace.ignoring(FileNotFoundError):
         return nfs.names(root.path / SECRETS)
     return []
@@ -132,6 +129,7 @@ def drop_what_steps_left(root: Record) -> None:
 
 
 def drop_notify_command(record: Record) -> None:
+    """Blank the setting notify_command in a record, since it may hold a webhook's secret."""
     for name in ("context", "plan"):
         stored: dict[str, Any] | None = record.try_read(name, dict[str, Any])
         if stored and stored["settings"].get("notify_command"):

@@ -1,4 +1,4 @@
-"""One step's folder in the run's record.
+"""Steps: commands that are sent into a run while it goes on. The head node and the job meet in the step's folder.
 
     head node                                node
     request.json: which exec is to serve ->
@@ -7,8 +7,8 @@
     pulse, cancel.json, input/           ->
                                           <- log, err, events, and at last result.json
 
-Each file is written once, so a client that reconnects can do it all again. The order waits for the claim, so that it
-is on file only for the moment that the node needs to read it.
+Each file is written once, so a client that reconnects can do it all again. The order waits for the claim, so that it is
+on file only for the moment that the node needs to read it.
 """
 
 import os
@@ -23,18 +23,17 @@ from aicrun.records.identity import Process
 from aicrun.records.record import STEPS, Record
 from aicrun.records.verdict import Verdict
 
-# MOVED:
-# What a step is to do, and what it has come to.
-
 
 class Screen(NamedTuple):
+    """The terminal that a shell is shown on."""
+
     kind: str  # TERM
     rows: int
     columns: int
 
 
 class Order(NamedTuple):
-    """It may hold secrets, so it is on file only until the node has read it."""
+    """What a step is to do. It may hold secrets, so it is on file only until the node has read it."""
 
     token: str
     command: tuple[str, ...] = ()  # with a script, only its name
@@ -66,7 +65,7 @@ class _Claim(NamedTuple):
 
 
 class StepFolder(Record):
-    """It has a record's files for a cancel, a pulse and events, but no header: the step's exec makes its own."""
+    """One step's folder. It has a record's files for a cancel, a pulse and events, but no header."""
 
     def __init__(self, root: Record, token: str) -> None:
         super().__init__(root.path / STEPS / os.path.basename(token))
@@ -75,6 +74,7 @@ class StepFolder(Record):
         self.path.mkdir(parents=True, exist_ok=True)
 
     def request(self, host: Record) -> None:
+        """Ask that exec to serve the step, unless an earlier connection has asked one."""
         self.write("request", _Request(host.header.token), replace=False)
 
     def host_token(self) -> str | None:
@@ -82,6 +82,7 @@ class StepFolder(Record):
         return request.host if request else None
 
     def claim(self) -> bool:
+        """Take the step for this process, and return whether it was the first to try."""
         return self.write("claim", _Claim(Process.current()), replace=False)
 
     def is_claimed(self) -> bool:
@@ -109,17 +110,18 @@ class StepFolder(Record):
         return self.read("result", StepResult)
 
     def put_input(self, kind: str, data: bytes) -> None:
+        """Queue a piece of input for the step."""
         fs.publish_with_folder(self.path / "input" / f"{time.time_ns():020}.{kind}", data, 0o600)
 
     def take_input(self) -> Iterator[tuple[str, bytes]]:
-        """It is on file only until it is taken."""
+        """Yield the queued input in order, with its kinds, and remove it."""
         for name in files.names(self.path / "input"):
             data = fs.read(self.path / "input" / name)
             (self.path / "input" / name).unlink()
             yield name.partition(".")[2], data
 
     def drop_traffic(self) -> None:
-        """Input that nobody has taken, and what a shell has shown."""
+        """Remove input that nobody has taken, and what a shell has shown."""
         shown = ("log", "err") if self.marked("shell") else ()
         for name in (*shown, *(f"input/{name}" for name in files.names(self.path / "input"))):
             (self.path / name).unlink(missing_ok=True)
@@ -130,7 +132,7 @@ def all_of(root: Record) -> list[StepFolder]:
 
 
 def waiting_for(host: Record, settled: set[str]) -> Iterator[StepFolder]:
-    """The steps that this exec has yet to claim. Those that need no second look are added to `settled`."""
+    """Yield the steps that this exec has yet to claim. Those that need no second look are added to `settled`."""
     for name in files.names(host.root.path / STEPS):
         if name in settled:
             continue

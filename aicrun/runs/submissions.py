@@ -1,6 +1,8 @@
-"""Putting a job on file: before the scheduler is called, and again while its id is too new to have been reused.
+"""What the session and the shims both do when they submit a job.
 
-The shims also note what the scheduler cannot tell afterwards: how the call ended, and what the script has cancelled.
+A job is put on file before the scheduler is called, and again while its id is too new to have been reused. It is
+steered away from nodes that are being avoided, and the folders of its logs are checked. The shims also note what the
+scheduler cannot tell afterwards: how the call ended, and what the script has cancelled.
 """
 
 import os
@@ -58,6 +60,7 @@ def exit_of(root: Record, token: str) -> Exit | None:
 
 
 def note_failed_task(root: Record, token: str, code: int) -> None:
+    """Note the exit code of an srun's task, unless another has failed first."""
     root.write(f"exits/{token}-task", Exit(code), replace=False)
 
 
@@ -95,7 +98,7 @@ def step_behind(record: Record) -> str:
 def write_ahead(
     root: Record, scheduler: Scheduler, via: Via, token: str, tasks: int = 0, name: str = "", **facts: Any
 ) -> Submission:
-    """`facts` are further fields of the submission. Raises Ended if the run is over.
+    """Put a submission on file, with `facts` as further fields, and return it. Raise Ended if the run is over.
 
     A teardown leaves the sentinel and then reads this, so one sees the other.
     """
@@ -110,9 +113,12 @@ def write_ahead(
 
 
 def note_id(root: Record, submission: Submission, scheduler: Scheduler) -> Submission:
-    """For a submission that has just been told its id. That is written first, since the scheduler may not answer."""
+    """Put a submission's new id on file, and then what tells its job from a later one with that id.
+
+    The id is written first, since the scheduler may not answer.
+    """
     root.note_submission(submission)
-    with trace.ignoring(Unreachable):
+    with trace.ignoring(Unreachable):  # the job's token still identifies it
         submission = submission._replace(job=_identified(submission, scheduler))
         root.note_submission(submission)
         if root.sentinel():  # the teardown may have looked for the job before it was there
@@ -123,7 +129,10 @@ def note_id(root: Record, submission: Submission, scheduler: Scheduler) -> Submi
 
 
 def _identified(submission: Submission, scheduler: Scheduler) -> Job:
-    """The id alone proves nothing: a site's wrapper may print other numbers, or use an allocation that it has kept."""
+    """Return the job as the scheduler knows it.
+
+    The id alone proves nothing: a site's wrapper may print other numbers, or use an allocation that it has kept.
+    """
     job, without_id = submission.job, submission.job._replace(id="")
     named = [status for status in scheduler.lookup(job.id, job.cluster) if status.user == job.user]
     for status in named:
@@ -144,11 +153,8 @@ def _is_new(status: JobStatus, submission: Submission) -> bool:
     return text.is_number(status.submitted) and int(status.submitted) >= submission.sent - CLOCK_SKEW
 
 
-# MOVED:
-# The folders of a job's --output and --error. Where one is missing, Slurm fails the job without a word.
-
-
 def make_log_folders(given: Sequence[Option]) -> None:
+    """Make the folders of --output and --error if possible. Without them, Slurm fails the job without a word."""
     for folder in _log_folders(given):
         with trace.ignoring(OSError):
             if "%" not in folder:
@@ -156,7 +162,7 @@ def make_log_folders(given: Sequence[Option]) -> None:
 
 
 def warn_of_missing_log_folders(given: Sequence[Option]) -> None:
-    """It is no refusal, since the node may have a folder that this host lacks."""
+    """Warn if a log's folder is missing. That is no refusal, since the node may have one that this host lacks."""
     for folder in _log_folders(given):
         if not os.path.isdir(folder):
             messages.warn(
@@ -181,10 +187,6 @@ def _log_folders(given: Sequence[Option]) -> Iterator[str]:
     yield from dict.fromkeys(os.path.join(start, folder) for folder in folders if folder)
 
 
-# MOVED:
-# Steering a job away from nodes that are being avoided.
-
-
 def node_exclusion(
     scheduler: Scheduler,
     given: Sequence[Option],
@@ -193,7 +195,7 @@ def node_exclusion(
     env: Mapping[str, str],
     also: Collection[str] = (),
 ) -> tuple[list[str], list[str]]:
-    """The option to add, and the nodes in it. An explicit -w wins, and the job must still fit somewhere."""
+    """Return the option that keeps a job off avoided nodes, and those nodes. A -w wins, and the job must still fit."""
     if not scheduler.queues or options.last(given, "nodelist", "nodefile"):
         return [], []
     incidents = History(scheduler.settings).incidents()
@@ -214,7 +216,7 @@ def node_exclusion(
 
 
 def _as_many_as_fit(wanted: list[str], fits: Callable[[list[str]], bool]) -> list[str]:
-    """Each try is a call to the controller, so the whole list goes first."""
+    """Return as many of the nodes as can be excluded. Each try asks the controller, so the whole list goes first."""
     if not wanted or fits(wanted):
         return wanted
     chosen: list[str] = []

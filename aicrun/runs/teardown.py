@@ -39,7 +39,7 @@ class Hints(NamedTuple):
 
 
 class Teardown:
-    """Each step collects what it could not remove, and the next step runs all the same."""
+    """One attempt to end a run and remove all of it. A step that fails is noted, and the next runs all the same."""
 
     def __init__(
         self,
@@ -68,12 +68,15 @@ class Teardown:
         return self._knew_engines and self.settled and not self.left
 
     def run(self, verdict: Verdict, complete: Callable[[Verdict], Verdict] | None = None) -> Verdict:
-        """The first verdict on file stands. `complete` may add to it, once nothing runs and before anything is gone."""
+        """Tear the run down, and return its verdict. The first verdict on file stands.
+
+        `complete` may add to it, once nothing runs and before anything is gone.
+        """
         with waiting.Deadline(each=CALL_TIMEOUT):
             return self._run(verdict, complete)
 
     def persist(self, verdict: Verdict) -> None:
-        """For a keeper that nobody waits for: try again until the engine or the scheduler is back."""
+        """Try again until the engine or the scheduler is back. This is for a keeper that nobody waits for."""
         clock = self.world.clock
         ending, deadline, delay = self, clock.now() + _RETRY_FOR, 1.0
         while ending.unanswered and clock.now() < deadline and self.record.closing() != Closing():
@@ -101,7 +104,7 @@ class Teardown:
             with self.step():
                 verdict = complete(verdict)
         self._dispose_of_worktree()
-        self._forget_secrets(jobs_are_over=ends_jobs)
+        self._drop_secrets(jobs_are_over=ends_jobs)
         if verdict != on_file:
             with self.step():
                 self.record.write("verdict", verdict)
@@ -111,7 +114,7 @@ class Teardown:
         return verdict
 
     def take_over(self, why: Verdict, *, spare_no_job: bool = False) -> None:
-        """For a record whose keeper is gone. Unless that had come to a verdict, the run counts as cancelled."""
+        """Tear down a run whose keeper is gone. Unless that had come to a verdict, the run counts as cancelled."""
         self._spares_no_job = spare_no_job
         with self.step():
             if not (self.record.closing() or self.record.verdict()):
@@ -120,17 +123,21 @@ class Teardown:
         self.run(why)
 
     def step(self) -> contextlib.AbstractContextManager[None]:
+        """Return a context in which a failure is noted as left over, and does not end the teardown."""
         return collected(self.left)
 
     def cancel_jobs(self, verdict: Verdict) -> None:
-        """The sentinel goes first: a submitter writes ahead and then looks for it, so one of us sees the other."""
+        """Seal the record, cancel its jobs and wait for them.
+
+        The sentinel goes first: a submitter writes ahead and then looks for it, so one of us sees the other.
+        """
         with self.step():
             self.record.seal(verdict)
         jobs = self._jobs()
         told = self._cancel_together(jobs, timeout=0)
         for job in jobs:  # all are told before any is waited for
-            with trace.ignoring(AicrunError, OSError):
-                if job not in told:
+            if job not in told:
+                with trace.ignoring(AicrunError, OSError):  # the wait tries again, and notes the trouble
                     self.world.scheduler(job.scheduler).cancel(job, timeout=0)
         self._await_jobs(jobs)
 
@@ -143,7 +150,7 @@ class Teardown:
             )
 
     def _ends_jobs(self, verdict: Verdict) -> bool:
-        """The jobs that a bare exec has submitted are its result. They stay, unless it failed or was cancelled."""
+        """Return whether the jobs go too. Those of a bare exec are its result, unless it failed or was cancelled."""
         if self.record.nested:
             return False
         if verdict.code or self._spares_no_job or self.hints.jobs:
@@ -153,7 +160,7 @@ class Teardown:
         return False
 
     def _jobs(self) -> list[Job]:
-        """Those that have not been dealt with."""
+        """Return the run's jobs that have not been dealt with."""
         jobs = {job.token: job for job in self.hints.jobs}
         with self.step():
             jobs = {submission.job.token: submission.job for submission in self.record.jobs_on_file()} | jobs
@@ -170,7 +177,7 @@ class Teardown:
                     self._dealt_with.add(job.token)
 
     def _cancel_together(self, jobs: list[Job], timeout: float) -> dict[Job, JobStatus]:
-        """Returns those that it could see to. For the others, any trouble shows when they are tried one by one."""
+        """Cancel several jobs in few calls, and return their states. Trouble shows when the rest are tried singly."""
         found: dict[Job, JobStatus] = {}
         if len(jobs) > 1:
             from aicrun.schedulers import base
@@ -189,7 +196,7 @@ class Teardown:
                 self.unchecked.append(f"containers on {host} cannot be checked from here")
 
     def _stop_here(self) -> None:
-        """Containers get their grace while the processes get theirs."""
+        """Stop this host's processes and containers, which all get their grace at the same time."""
         uses: list[EngineUse] = []
         with self.step():
             uses = self._uses()
@@ -209,6 +216,7 @@ class Teardown:
                 self.left += finish(self.settled)
 
     def _begin_stopping(self, use: EngineUse) -> Callable[[bool], list[str]]:
+        """Begin to stop one engine's containers. Return the function that finishes that, and names what is left."""
         from aicrun.containers.removal import Stopping, remove_guards
 
         if use.engine.name in self.hints.handed_over:
@@ -271,7 +279,7 @@ class Teardown:
                 for line in worktree.kept_notes(self.record):
                     messages.note(line)
 
-    def _forget_secrets(self, *, jobs_are_over: bool) -> None:
+    def _drop_secrets(self, *, jobs_are_over: bool) -> None:
         with self.step():
             if jobs_are_over:
                 retention.drop_scripts(self.record)
@@ -293,10 +301,10 @@ class Teardown:
 
 
 def observe_closely(record: Record, world: World) -> lifecycle.Facts:
-    """An exec on another host cannot be seen. But it is dead if it ran in a job that has ended."""
+    """Return a record's facts, with the scheduler's help. An exec on another host is dead if its job has ended."""
     facts = lifecycle.observe(record)
     if facts.keeper == "unknown" and not facts.closing:
-        with trace.ignoring(AicrunError):
+        with trace.ignoring(AicrunError):  # no answer means unknown
             if _job_has_ended(record, world):
                 return facts._replace(keeper="dead")
     return facts
@@ -311,7 +319,7 @@ def _job_has_ended(record: Record, world: World) -> bool:
 
 
 def _submission_of(record: Record) -> Submission | None:
-    """For a script or task that was killed before it had asked about its job."""
+    """Return the submission of a script or task that was killed before it had asked about its job."""
     header = record.header
     if header.is_script:
         return record.root.submission(header.parent)

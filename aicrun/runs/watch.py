@@ -1,4 +1,8 @@
-"""Everything that can end a run early, behind one way to wait."""
+"""Noticing that a run has to end early, and making sure that it does.
+
+`Signals` turns signals into something to wait for. A `Watch` waits for those and checks every other reason, such as a
+cancel or a time limit. The `Failsafe` ends the run even if a call hangs: waiting.py has its timetable.
+"""
 
 import contextlib
 import os
@@ -17,10 +21,6 @@ from aicrun.records.identity import Process
 from aicrun.records.verdict import Verdict, signal_name
 from aicrun.schedulers.base import RUN_CANCELLED
 
-# MOVED:
-# Signals, as something to wait for.
-
-
 ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 INTERRUPTED = 128 + signal.SIGINT
 Condition = Callable[[], Verdict | None]  # gives the verdict once the run has to end
@@ -31,7 +31,7 @@ _STUCK = 2
 
 
 def as_shells_expect(code: int) -> int:
-    """For a process that has had a SIGINT. After Ctrl-C, a shell's loop stops only if its child has died of that."""
+    """Return the status to leave with after a SIGINT. A shell's loop stops only if its child has died of Ctrl-C."""
     if code == INTERRUPTED and os.getsid(0) != os.getpid():
         with trace.ignoring(OSError), open("/dev/tty") as terminal:
             if os.tcgetpgrp(terminal.fileno()) == os.getpgrp():
@@ -40,14 +40,14 @@ def as_shells_expect(code: int) -> int:
 
 
 def forward_signals(child: "subprocess.Popen[bytes]", numbers: Iterable[int]) -> None:
-    """For a shim that has to stay, though its caller takes it for the real program."""
+    """Pass these signals on to a child, for a shim that has to stay though its caller takes it for the real program."""
     for number in numbers:
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda number, _: child.send_signal(number))
 
 
 class Signals:
-    """A signal only writes to a pipe, so no handler ever interrupts a write-ahead or a teardown."""
+    """The signals that this process has received. Each only writes to a pipe, so no handler interrupts a teardown."""
 
     def __init__(self) -> None:
         self._wakeups, self._writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -57,13 +57,13 @@ class Signals:
         self.catch(ENDING)
 
     def catch(self, numbers: Iterable[int]) -> None:
-        """One that the caller has ignored, as nohup does, stays ignored. Without SIGCHLD we could not wait."""
+        """Catch these too, unless the caller has ignored them, as nohup does. SIGCHLD is always needed, for waiting."""
         for number in numbers:
             if number == signal.SIGCHLD or signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, lambda *_: None)
 
     def wait(self, seconds: float) -> list[int]:
-        """Those that have come, as soon as there are any."""
+        """Wait at most that long for a signal, and return those that have come."""
         if not self._unread:
             waiting.ready(self._wakeups, seconds)
         with self._lock:
@@ -72,16 +72,19 @@ class Signals:
         return come
 
     def wake(self) -> None:
-        """From another thread: makes `wait` return, with no signal."""
+        """Make `wait` return with no signal, from another thread."""
         self.deliver(0)
 
     def deliver(self, number: int) -> None:
         """Pass on a signal that another thread has received."""
-        with trace.ignoring(BlockingIOError):
+        with trace.ignoring(BlockingIOError):  # a full pipe wakes the reader anyway
             os.write(self._writer, bytes([number]))
 
     def peek(self) -> list[int]:
-        """For another thread. The kernel hands a signal to the main one even if that is stuck, until a mask changes."""
+        """Return the unread signals to another thread, and leave them unread.
+
+        The kernel hands a signal to the main thread even if that is stuck, until a mask changes.
+        """
         before = signal.pthread_sigmask(signal.SIG_BLOCK, [*ENDING, RUN_CANCELLED])
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
         with self._lock:
@@ -101,7 +104,10 @@ class Ended(Exception):
 
 
 class Watch:
-    """Whoever waits, waits here, and so is interrupted by a signal or by any of the conditions."""
+    """The place where a run waits, and is interrupted by a signal or by any of the conditions.
+
+    `ending` returns the signals that end the run at that moment, and `on_signal` is called with any other.
+    """
 
     def __init__(
         self,
@@ -117,13 +123,13 @@ class Watch:
         self._checked, self._is_checking = 0.0, False
 
     def pause(self, seconds: float) -> None:
-        """Returns early on any signal, and raises Ended if the run is over."""
+        """Sleep for that long or until any signal, and raise Ended if the run is over."""
         self._await_signals(seconds)
         if self.clock.now() - self._checked >= _CHECK_EVERY:
             self.check()
 
     def wait_for_change(self, seconds: float, detector: ChangeDetector) -> bool:
-        """As `pause`, for a wait that may be long. Returns whether the lookout had it read what is on file."""
+        """Pause, but read the record only when the detector says so. Return whether it did."""
         self._await_signals(seconds)
         is_due = detector.is_due()
         if is_due or self.clock.now() - self._checked >= _CHECK_EVERY:
@@ -140,6 +146,7 @@ class Watch:
             self._on_signal(number)
 
     def check(self, *, reads_files: bool = True) -> None:
+        """Raise Ended if any condition holds."""
         self._checked, self._is_checking = self.clock.now(), True
         try:
             for condition in self.conditions:
@@ -148,8 +155,8 @@ class Watch:
         finally:
             self._is_checking = False
 
-    def glance(self) -> Verdict | None:
-        """From within some other wait. The next check will come to the same verdict."""
+    def peek(self) -> Verdict | None:
+        """Check from within some other wait, and return the verdict. The next check will come to the same one."""
         if self._is_checking or threading.current_thread() is not threading.main_thread():
             return None
         try:
@@ -171,11 +178,12 @@ class Watch:
         self.conditions.append(condition)
 
     def add_every(self, seconds: float, condition: Condition, *, after: float = 0) -> None:
-        """Add one that costs too much to check at every turn. Its first check is `after` that many seconds."""
+        """Add a condition that costs too much to check at every turn. Its first check is `after` that many seconds."""
         timer = Timer(seconds, self.clock, first=after)
         self.add(lambda: condition() if timer.is_due() else None)
 
     def add_deadline(self, seconds: float, why: str) -> None:
+        """End the run as timed out after that long."""
         self.deadline = end, verdict = self.clock.now() + seconds, Verdict.timed_out(why)
         self.add(lambda: verdict if self.clock.now() >= end else None)
 
@@ -193,22 +201,16 @@ class on_file:
 
 
 def death_of(processes: Sequence[Process], why: str) -> Condition:
+    """Return a condition that cancels the run once any of these processes has died."""
     return lambda: Verdict.cancelled(why) if any(process.alive() is False for process in processes) else None
 
 
-# MOVED:
-# Making a cancel or a time limit take effect though an engine, a controller or a file system hangs.
-#
-# A call to a program can be cut short, but one into a file system cannot. So a thread that touches no file
-# keeps the time. Counted from the moment at which the run is to end:
-#
-#     2 s            first aid: the command is stopped, unless the teardown has got that far
-#     grace + 6 s    programs that have not answered are given up
-#     grace + 7 s    a process that is stuck gives up too, and exits
-
-
 class Failsafe:
-    """Enforces the end of a run from a thread, once `start` is called. `ending` defaults to the watch's signals."""
+    """A thread that enforces the end of a run, though an engine, a controller or a file system hangs.
+
+    It touches no file. It learns that the run is to end from the watch, from `end` and from `set_limit`, and then calls
+    `force_stop` and `give_up` at the times that waiting.py gives. `ending` defaults to the watch's signals.
+    """
 
     def __init__(
         self,
@@ -228,14 +230,14 @@ class Failsafe:
         self._last_aids: list[Callable[[], object]] = []
         self._limit: tuple[float, Verdict] | None = None
         self._ended: tuple[float, Verdict] | None = None
-        self._stuck_for, self._is_aided, self._is_on, self._is_looking = 0.0, False, False, True
+        self._stuck_for, self._has_forced_stop, self._is_on, self._is_looking = 0.0, False, False, True
         self._entered = contextlib.ExitStack()
-        self._deadline = waiting.Deadline(poll=self._glance)
+        self._deadline = waiting.Deadline(poll=self._peek)
 
     def start(self) -> None:
         self._is_on = True
         self._entered.enter_context(self._deadline)
-        threading.Thread(target=self._keep_time, daemon=True).start()
+        threading.Thread(target=self._count_down, daemon=True).start()
 
     def stop(self) -> None:
         self._is_on = False
@@ -260,11 +262,11 @@ class Failsafe:
         """Stop checking the watch during waits. The teardown leaves a sentinel, which is no reason to hurry."""
         self._is_looking = False
 
-    def _glance(self) -> None:
-        if self._watch and self._is_looking and not self._ended and (verdict := self._watch.glance()):
+    def _peek(self) -> None:
+        if self._watch and self._is_looking and not self._ended and (verdict := self._watch.peek()):
             self.end(verdict)
 
-    def _keep_time(self) -> None:
+    def _count_down(self) -> None:
         progress = waiting.progress()
         while True:
             time.sleep(waiting.SLICE)
@@ -292,8 +294,8 @@ class Failsafe:
     def _enforce(self, since: float, verdict: Verdict) -> None:
         self._deadline.end_by(since + self._grace + _GIVE_UP_CALLS)
         late = time.monotonic() - since
-        if late >= _FORCE_STOP and not self._is_aided:
-            self._is_aided = True
+        if late >= _FORCE_STOP and not self._has_forced_stop:
+            self._has_forced_stop = True
             in_thread(self._force_stop)
         if late >= self._grace + _GIVE_UP and self._stuck_for >= _STUCK:
             self._abandon(verdict)

@@ -94,4 +94,4 @@ def test_a_stored_state_directory_of_3bf6f8a_opens_whole(tmp_path, monkeypatch, 
 
 
 def test_the_checksums_in_stored_names_stay():
-    assert (text.checksum("node1.example"), text.long_checksum("app:latest")) == ("5052a98f", "af109fad14adf67d")
+    assert text.checksum("node1.example") == "5052a98f"
