@@ -6,6 +6,7 @@ import shutil
 import socket
 import sys
 import sysconfig
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -86,3 +87,20 @@ def test_a_plain_exec_imports_no_library(sh, tmp_path):
     imported = {name.partition(".")[0] for name in (tmp_path / "imported").read_text().split()}
     libraries = {name.partition(".")[0] for name in os.listdir(sysconfig.get_path("purelib"))} - {"aicrun", ""}
     assert "aicrun" in imported and {"click", "psutil"} <= libraries and imported & libraries == set()
+    assert "hashlib" not in imported  # it loads OpenSSL
+
+
+def test_the_copy_is_verified_once_and_again_after_it_changes(sh, tmp_path):
+    def start():
+        """Return when the copy was last verified."""
+        assert sh("aicrun exec -- true").returncode == 0
+        [link] = tmp_path.glob("state/code/.installation-*")
+        return link.lstat().st_mtime_ns
+
+    assert start() < start() == start()
+    [copy] = tmp_path.glob("state/code/code-*")
+    with open(copy, "r+b") as file:
+        file.seek(1 << 16)
+        file.write(bytes(1 << 20))
+    start()
+    assert zipfile.ZipFile(copy).testzip() is None

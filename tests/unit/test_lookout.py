@@ -2,9 +2,10 @@ import threading
 
 import pytest
 
-from aicrun.clock import Clock
+from aicrun.clock import Clock, Timer
 from aicrun.records import nfs
 from aicrun.records.changes import ChangeDetector
+from aicrun.records.heartbeat import Monitor
 from aicrun.records.record import Record
 from aicrun.runs.lease import Lease, Renewal
 from aicrun.runs.rendezvous import Rendezvous
@@ -91,6 +92,26 @@ def test_a_lease_ends_no_sooner_than_it_says_though_it_is_seldom_written(root, h
     while not lease.check():
         if clock.time <= heard_for:
             renewal.renew()
-            pulses.add(root.last_pulse())
+            pulses.add(root.heartbeat.path.read_text())
         clock.time += 1
     assert 120 <= clock.time - heard_for <= 120 * 1.2 + 1 and len(pulses) == heard_for // 12 + 1
+
+
+def test_a_timer_is_due_once_in_each_interval():
+    clock = Still()
+    timer, due = Timer(10, clock, first=2), []
+    while clock.time < 25:
+        due += [clock.time] * timer.is_due()
+        clock.time += 1
+    assert due == [2, 12, 22]
+
+
+def test_a_pulse_is_overdue_after_three_of_the_intervals_that_it_has_promised(root):
+    clock = Still()
+    monitor = Monitor(root.heartbeat, clock)
+    assert (monitor.poll(), monitor.pulses, monitor.overdue_at) == (False, 0, 3)
+    root.heartbeat.pulse(next_within=15)
+    clock.time = 2
+    assert (monitor.poll(), monitor.pulses, monitor.overdue_at) == (True, 1, 47)
+    clock.time = 40
+    assert (monitor.poll(), monitor.pulses, monitor.overdue_at) == (False, 1, 47)
