@@ -10,70 +10,13 @@ from aicrun.gpus import libraries
 from aicrun.gpus.model import Gpu, Machine
 from aicrun.probe import Probe
 
-# MOVED:
-# AMD GPUs, from the KFD topology. /dev/dri cannot be counted: it has nodes for unused partition slots.
+_KFD_NODES = "/sys/class/kfd/kfd/topology/nodes"
 
-
-KFD_NODES = "/sys/class/kfd/kfd/topology/nodes"
-
-
-def _amd_inventory(probe: Probe) -> Machine:
-    gpus: list[Gpu] = []
-    hidden = 0
-    for node in sorted(int(name) for name in probe.names(KFD_NODES) if text.is_number(name)):
-        try:
-            properties = parse_properties(probe.read(f"{KFD_NODES}/{node}/properties"))
-        except PermissionError:  # the driver refuses only GPUs, and only those that a device cgroup denies
-            hidden += 1
-            continue
-        except OSError as error:
-            raise Refusal(f"cannot read {KFD_NODES}/{node}/properties: {error.strerror}.") from None
-        if "simd_count" not in properties or (properties["simd_count"] and "drm_render_minor" not in properties):
-            raise Refusal(f"{KFD_NODES}/{node}/properties is incomplete, so the GPUs cannot be numbered.")
-        if properties["simd_count"]:
-            gpus.append(_amd_gpu(probe, node, len(gpus) + hidden, properties))
-    return Machine("amd", tuple(gpus), hidden)
-
-
-def parse_properties(source: str) -> dict[str, int]:
-    return {key: int(value) for key, value in re.findall(r"(?m)^(\w+) ([0-9]{1,20})$", source)}
-
-
-def _amd_gpu(probe: Probe, node: int, ordinal: int, properties: dict[str, int]) -> Gpu:
-    name = f"renderD{properties['drm_render_minor']}"
-    location, version = properties.get("location_id", 0), properties.get("gfx_target_version", 0)
-    slot = f"{properties.get('domain', 0):04x}:{location >> 8 & 0xFF:02x}:{location >> 3 & 0x1F:02x}"
-    pci = f"{slot}.{location & 7}"
-    # Later partitions are platform devices, and their function digit is the partition's number.
-    is_pci_device = probe.exists(f"/sys/bus/pci/devices/{pci}/drm/{name}")
-    card_pci = pci if is_pci_device else f"{slot}.0"
-    mode = probe.read_or(f"/sys/bus/pci/devices/{card_pci}/current_compute_partition").strip()
-    cards = [entry for entry in probe.names(f"/sys/class/drm/{name}/device/drm") if entry.startswith("card")]
-    kfd_id = probe.read_or(f"{KFD_NODES}/{node}/gpu_id").strip()
-    return Gpu(
-        device=f"/dev/dri/{name}",
-        ordinal=ordinal,
-        pci=pci,
-        card_pci=card_pci,
-        card=os.path.join("/dev/dri", cards[0]) if cards else "",
-        uuid=f"GPU-{unique:016x}" if (unique := properties.get("unique_id")) else "",
-        model=f"gfx{version // 10000}{version // 100 % 100:x}{version % 100:x}",
-        kfd_node=node,
-        kfd_id=int(kfd_id) if text.is_number(kfd_id) else None,
-        partitioned=card_pci != pci or (mode.endswith("PX") and mode != "SPX"),
-        access=probe.access(f"/dev/dri/{name}"),
-    )
-
-
-# MOVED:
-# NVIDIA GPUs, from /proc/driver/nvidia. NVML or nvidia-smi is asked only for what that leaves out.
-
-
-NVIDIA_DRIVER = "/proc/driver/nvidia"
-_QUERY = "pci.bus_id,uuid,memory.used,memory.total,compute_mode,ecc.errors.uncorrected.volatile.total"
-_QUERY += ",retired_pages.pending"
-_REMAP_QUERY = "gpu_uuid,remapped_rows.pending,remapped_rows.failure"
-_FLAGS = {"Yes": True, "No": False, "1": True, "0": False}  # the spelling depends on the query and the driver
+_NVIDIA_DRIVER = "/proc/driver/nvidia"
+_SMI_QUERY = "pci.bus_id,uuid,memory.used,memory.total,compute_mode,ecc.errors.uncorrected.volatile.total"
+_SMI_QUERY += ",retired_pages.pending"
+_SMI_REMAP_QUERY = "gpu_uuid,remapped_rows.pending,remapped_rows.failure"
+_SMI_FLAGS = {"Yes": True, "No": False, "1": True, "0": False}  # the spelling depends on the query and the driver
 
 
 class NvidiaStatus(NamedTuple):
@@ -90,10 +33,66 @@ class NvidiaStatus(NamedTuple):
     remap_failed: bool | None = None
 
 
+def inventory(probe: Probe, vendor: str = "auto") -> Machine:
+    """Where there are two vendors, the smaller one is a display or an integrated GPU; a tie goes to NVIDIA."""
+    found = _amd_inventory(probe) if vendor != "nvidia" else Machine("nvidia")
+    if vendor != "amd" and probe.exists(f"{_NVIDIA_DRIVER}/gpus"):
+        return max(_nvidia_inventory(probe), found, key=lambda machine: machine.total)
+    return found
+
+
+def _amd_inventory(probe: Probe) -> Machine:
+    gpus: list[Gpu] = []
+    hidden = 0
+    for node in sorted(int(name) for name in probe.names(_KFD_NODES) if text.is_number(name)):
+        try:
+            properties = _parse_properties(probe.read(f"{_KFD_NODES}/{node}/properties"))
+        except PermissionError:  # the driver refuses only GPUs, and only those that a device cgroup denies
+            hidden += 1
+            continue
+        except OSError as error:
+            raise Refusal(f"cannot read {_KFD_NODES}/{node}/properties: {error.strerror}.") from None
+        if "simd_count" not in properties or (properties["simd_count"] and "drm_render_minor" not in properties):
+            raise Refusal(f"{_KFD_NODES}/{node}/properties is incomplete, so the GPUs cannot be numbered.")
+        if properties["simd_count"]:
+            gpus.append(_amd_gpu(probe, node, len(gpus) + hidden, properties))
+    return Machine("amd", tuple(gpus), hidden)
+
+
+def _parse_properties(source: str) -> dict[str, int]:
+    return {key: int(value) for key, value in re.findall(r"(?m)^(\w+) ([0-9]{1,20})$", source)}
+
+
+def _amd_gpu(probe: Probe, node: int, ordinal: int, properties: dict[str, int]) -> Gpu:
+    name = f"renderD{properties['drm_render_minor']}"
+    location, version = properties.get("location_id", 0), properties.get("gfx_target_version", 0)
+    slot = f"{properties.get('domain', 0):04x}:{location >> 8 & 0xFF:02x}:{location >> 3 & 0x1F:02x}"
+    pci = f"{slot}.{location & 7}"
+    # Later partitions are platform devices, and their function digit is the partition's number.
+    is_pci_device = probe.exists(f"/sys/bus/pci/devices/{pci}/drm/{name}")
+    card_pci = pci if is_pci_device else f"{slot}.0"
+    mode = probe.read_or(f"/sys/bus/pci/devices/{card_pci}/current_compute_partition").strip()
+    cards = [entry for entry in probe.names(f"/sys/class/drm/{name}/device/drm") if entry.startswith("card")]
+    kfd_id = probe.read_or(f"{_KFD_NODES}/{node}/gpu_id").strip()
+    return Gpu(
+        device=f"/dev/dri/{name}",
+        ordinal=ordinal,
+        pci=pci,
+        card_pci=card_pci,
+        card=os.path.join("/dev/dri", cards[0]) if cards else "",
+        uuid=f"GPU-{unique:016x}" if (unique := properties.get("unique_id")) else "",
+        model=f"gfx{version // 10000}{version // 100 % 100:x}{version % 100:x}",
+        kfd_node=node,
+        kfd_id=_number(kfd_id),
+        partitioned=card_pci != pci or (mode.endswith("PX") and mode != "SPX"),
+        access=probe.access(f"/dev/dri/{name}"),
+    )
+
+
 def _nvidia_inventory(probe: Probe) -> Machine:
     gpus: list[Gpu] = []
-    for pci in probe.names(f"{NVIDIA_DRIVER}/gpus"):
-        source = probe.read_or(f"{NVIDIA_DRIVER}/gpus/{pci}/information")
+    for pci in probe.names(f"{_NVIDIA_DRIVER}/gpus"):
+        source = probe.read_or(f"{_NVIDIA_DRIVER}/gpus/{pci}/information")
         facts = dict(re.findall(r"(?m)^([\w ]+):[ \t]*(.*?)[ \t]*$", source))
         minor, uuid = facts.get("Device Minor", ""), facts.get("GPU UUID", "")
         if facts.get("GPU Excluded") == "Yes" or not text.is_number(minor):
@@ -107,7 +106,7 @@ def _nvidia_inventory(probe: Probe) -> Machine:
                 uuid=uuid if re.fullmatch(r"GPU-[0-9a-f-]+", uuid) else "",  # question marks until first use
                 model=facts.get("Model", ""),
                 partitioned=any(
-                    n.startswith("gi") for n in probe.names(f"{NVIDIA_DRIVER}/capabilities/gpu{minor}/mig")
+                    n.startswith("gi") for n in probe.names(f"{_NVIDIA_DRIVER}/capabilities/gpu{minor}/mig")
                 ),
                 access=probe.access(f"/dev/nvidia{minor}"),
             )
@@ -122,10 +121,10 @@ def nvidia_statuses(probe: Probe) -> dict[str, NvidiaStatus]:
     """By PCI address."""
     if answer := probe.ask("library nvml", lambda: libraries.ask("pynvml")):
         return {_short_address(pci): NvidiaStatus(**status) for pci, status in answer.items()}
-    rows = _smi(probe, f"--query-gpu={_QUERY}")
+    rows = _smi(probe, f"--query-gpu={_SMI_QUERY}")
     users = _smi(probe, "--query-compute-apps=gpu_uuid,pid,used_memory") if rows else None
     # A query of its own: a driver that lacks one field rejects the whole query.
-    remaps = _smi(probe, f"--query-remapped-rows={_REMAP_QUERY}") if rows else None
+    remaps = _smi(probe, f"--query-remapped-rows={_SMI_REMAP_QUERY}") if rows else None
     remapping = {row[0]: row[1:] for row in remaps or () if len(row) == 3}
     found = {}
     for pci, uuid, used, total, mode, errors, pending in (row for row in rows or () if len(row) == 7):
@@ -137,10 +136,10 @@ def nvidia_statuses(probe: Probe) -> dict[str, NvidiaStatus]:
             total_mib=_number(total),
             compute_mode=None if "N/A" in mode else mode.lower().partition("_")[0],
             uncorrectable=_number(errors),
-            pages_pending=_FLAGS.get(pending),
+            pages_pending=_SMI_FLAGS.get(pending),
             processes=None if users is None else processes,
-            remap_pending=_FLAGS.get(remap_pending),
-            remap_failed=_FLAGS.get(remap_failed),
+            remap_pending=_SMI_FLAGS.get(remap_pending),
+            remap_failed=_SMI_FLAGS.get(remap_failed),
         )
     return found
 
@@ -160,11 +159,3 @@ def _number(cell: str) -> int | None:
 def _short_address(pci: str) -> str:
     """The tools print eight digits of domain, the kernel four."""
     return pci.lower()[-12:]
-
-
-def inventory(probe: Probe, vendor: str = "auto") -> Machine:
-    """Where there are two vendors, the smaller one is a display or an integrated GPU; a tie goes to NVIDIA."""
-    found = _amd_inventory(probe) if vendor != "nvidia" else Machine("nvidia")
-    if vendor != "amd" and probe.exists("/proc/driver/nvidia/gpus"):
-        return max(_nvidia_inventory(probe), found, key=lambda machine: machine.total)
-    return found

@@ -13,6 +13,21 @@ ROCR, HIP, CUDA, OPENCL = "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_V
 MASKS = (ROCR, HIP, CUDA, OPENCL)
 NONE = "-1"  # some HIP releases read an empty string as "all"
 
+_BY_WORD = dict(zip(MASK_WORDS, MASKS, strict=True))
+# An assignment in a shell, csh, make or Python. A container's option is none, and nor is a copy of HIP's mask.
+_SETS = r"""(?<!-e )(?<!--env )(?<![$={{]){0}(["']\]?)?\s*[:?]?=(?!=|["']?\$\{{?({0}|HIP_V))|{0}["']:|setenv\s+{0}"""
+_READS_HIP = rf"""(\$[{{(]?|-[ex] |--env[ =]|printenv ){HIP}|["']{HIP}["'](?!\]? *(=[^=]|:))"""
+# As in `echo "GPUs: $HIP_VISIBLE_DEVICES"`, which does no harm without that mask, except under `set -u`.
+_LOGS_HIP = rf"(?m)(?<![(`])\becho (?=[^\n;&$\w]*\w[^\n;&]*\$\{{?{HIP})[^\n;&|>()`?\\]*(?=$|[;&])"
+_FAILS_ON_UNSET = r"(\bset|sh) -\w*u|nounset"
+_USES_RAY = r"(\bimport|\bfrom|-m) +(ray|vllm)\b|\bray start\b|\bvllm serve\b"
+_DROPS_ROCR = (
+    rf"""(\bunset(env)?\b[^\n;&|]*|-u ?|pop\(["']|del \S*["']){ROCR}|\benv -i\b|\bunset +"?\$"""
+    rf"""|{ROCR}="?\$\{{?(CUDA|HIP)_V"""
+)
+_ARITHMETIC = r"\$\(\(|\bint\(|\bmap\(int|\bexpr\b"
+_RAY = "uses Ray or vLLM"
+
 
 def numbers(values: Iterable[int]) -> str:
     return ",".join(map(str, values)) or NONE
@@ -70,28 +85,6 @@ def _ordinal(gpu: Gpu) -> int:
     return gpu.ordinal
 
 
-# MOVED:
-# The rule that picks a command's masks from what its scripts say. Nothing here does I/O.
-#
-# HIP reads CUDA's mask only while its own is unset. So a command that may choose GPUs by CUDA's must not get HIP's.
-
-
-BY_WORD = dict(zip(MASK_WORDS, MASKS, strict=True))
-# An assignment in a shell, csh, make or Python. A container's option is none, and nor is a copy of HIP's mask.
-_SETS = r"""(?<!-e )(?<!--env )(?<![$={{]){0}(["']\]?)?\s*[:?]?=(?!=|["']?\$\{{?({0}|HIP_V))|{0}["']:|setenv\s+{0}"""
-_READS_HIP = rf"""(\$[{{(]?|-[ex] |--env[ =]|printenv ){HIP}|["']{HIP}["'](?!\]? *(=[^=]|:))"""
-# As in `echo "GPUs: $HIP_VISIBLE_DEVICES"`, which does no harm without that mask, except under `set -u`.
-_LOGS_HIP = rf"(?m)(?<![(`])\becho (?=[^\n;&$\w]*\w[^\n;&]*\$\{{?{HIP})[^\n;&|>()`?\\]*(?=$|[;&])"
-_FAILS_ON_UNSET = r"(\bset|sh) -\w*u|nounset"
-_USES_RAY = r"(\bimport|\bfrom|-m) +(ray|vllm)\b|\bray start\b|\bvllm serve\b"
-_DROPS_ROCR = (
-    rf"""(\bunset(env)?\b[^\n;&|]*|-u ?|pop\(["']|del \S*["']){ROCR}|\benv -i\b|\bunset +"?\$"""
-    rf"""|{ROCR}="?\$\{{?(CUDA|HIP)_V"""
-)
-_ARITHMETIC = r"\$\(\(|\bint\(|\bmap\(int|\bexpr\b"
-_RAY = "uses Ray or vLLM"
-
-
 class Usage(NamedTuple):
     """What a command does with masks, as far as its scripts show."""
 
@@ -138,7 +131,7 @@ class Masking(NamedTuple):
 def chosen(setting: str, usage: Usage, gpu_count: int) -> tuple[set[str], str]:
     """Return the names of the masks to export on AMD, and the reason. The caller adds ROCr's where it must."""
     if setting != "auto":
-        return {BY_WORD[word] for word in setting.split(",") if word != "none"}, f"the setting `masks` is {setting}"
+        return {_BY_WORD[word] for word in setting.split(",") if word != "none"}, f"the setting `masks` is {setting}"
     # Installed modules count on CUDA's mask. But vLLM rejects it once Ray has narrowed HIP's for a worker.
     names = {*usage.named, *([CUDA] if usage.runs_python and usage.needs_hip != _RAY else [])}
     if usage.needs_hip:

@@ -15,11 +15,10 @@ from aicrun.probe import Probe
 from aicrun.records.verdict import Finding
 from aicrun.schedulers.base import Pause
 
-# MOVED:
-# The state of some GPUs, now. What cannot be read stays None: unknown is neither healthy nor broken.
+_KFD_PROCESSES = "/sys/class/kfd/kfd/proc"
 
-
-_PROCESSES = "/sys/class/kfd/kfd/proc"
+_ENGINE_TIMEOUT = 10
+_TELL_ADMINS = "Tell the node's administrators: `aicrun nodes --report NODE` prints a ticket."
 
 
 class Reading(NamedTuple):
@@ -36,6 +35,125 @@ class Reading(NamedTuple):
     remap_failed: bool | None = None
 
 
+def before(context: Context, vendor: str, pause: Pause) -> tuple[list[Reading], list[Finding]]:
+    """A busy GPU gets its chance: our own leftovers are removed, and it may drain for `gpu_wait` seconds."""
+    deadline = None
+    while True:
+        now = read(context.allocation.gpus, vendor)
+        faults = [finding for reading in now for finding in faults_in(reading)]
+        taken = [finding for reading in now if (finding := busy(reading, context))]
+        if faults or not taken or (deadline and time.monotonic() >= deadline):
+            for reading in now:
+                for lines in _warnings_in(reading):
+                    messages.warn(*lines)
+            return now, faults + taken
+        if deadline is None:
+            from aicrun.containers import removal
+            from aicrun.containers.engine import Engine
+
+            with waiting.briefly(_ENGINE_TIMEOUT):
+                for engine in Engine.installed():
+                    removal.reap(engine, context.settings)
+            deadline = time.monotonic() + context.settings.gpu_wait
+            if context.settings.gpu_wait:
+                messages.note(f"{taken[0].summary} Waiting up to {text.duration(context.settings.gpu_wait)} for it.")
+        else:
+            pause(0.5)
+
+
+def after(earlier: Sequence[Reading], vendor: str) -> list[Finding]:
+    """What broke while the command ran."""
+    found = []
+    for old, new in zip(earlier, read([reading.gpu for reading in earlier], vendor), strict=True):
+        if old.uncorrectable is not None and (new.uncorrectable or 0) > old.uncorrectable:
+            rise = f"uncorrectable errors rose from {old.uncorrectable} to {new.uncorrectable}"
+            summary = f"{new.gpu.device} had uncorrectable ECC errors during the run."
+            found.append(Finding("ecc", "node", summary, rise, _TELL_ADMINS, new.gpu.device, hard=True))
+        known = {"ecc", *(finding.cause for finding in faults_in(old))}
+        found += [finding for finding in faults_in(new) if finding.cause not in known]
+        for lines in _warnings_in(new):
+            if lines not in _warnings_in(old):
+                messages.warn(*lines)
+    return found
+
+
+def hints(earlier: Sequence[Reading]) -> list[Finding]:
+    """What is no fault, but explains a "busy or unavailable" on a GPU that looks idle."""
+    advice = "Start one process per GPU, use MPS, or ask the administrators for the default mode."
+    return [
+        Finding("exclusive-mode", "code", f"{r.gpu.device} takes one process only.", "compute mode: exclusive", advice)
+        for r in earlier
+        if r.compute_mode == "exclusive"
+    ][:1]
+
+
+def faults_in(reading: Reading) -> list[Finding]:
+    device = reading.gpu.device
+    faults = [
+        (reading.open_error, "gpu-lost", "cannot be opened", f"open(): {reading.open_error}"),
+        (
+            reading.uncorrectable,
+            "ecc",
+            "has uncorrectable ECC errors",
+            f"uncorrectable errors: {reading.uncorrectable}",
+        ),
+        (reading.bad_pages, "bad-pages", "has bad memory that is not retired", f"bad pages: {reading.bad_pages}"),
+        (reading.remap_failed, "bad-pages", "has bad memory that could not be remapped", "row remapping: failed"),
+        (reading.compute_mode == "prohibited", "compute-mode", "accepts no work", "compute mode: prohibited"),
+    ]
+    return [
+        Finding(cause, "node", f"{device} {what}.", evidence, _TELL_ADMINS, device, hard=True)
+        for present, cause, what, evidence in faults
+        if present
+    ]
+
+
+def _warnings_in(reading: Reading) -> list[tuple[str, str]]:
+    """What the administrators should hear of, though it neither stops a command nor counts against the node."""
+    device, found = reading.gpu.device, []
+    if reading.doubtful_pages:
+        found.append(
+            (
+                f"{device} may have bad memory that is not retired.",
+                f"bad pages marked F: {reading.doubtful_pages}. amdgpu before April 2024 marks retired pages so too.",
+            )
+        )
+    if reading.remap_pending:  # the driver keeps work off that memory until the reset
+        found.append((f"{device} needs a reset to replace bad memory.", "row remapping: pending"))
+    return found
+
+
+def busy(reading: Reading, context: Context) -> Finding | None:
+    usage = reading.processes or {}
+    # The card's figure also counts sibling partitions, which are other jobs' to fill.
+    whole = None if reading.gpu.partitioned else reading.used_mib
+    used = max(whole or 0, sum(usage.values()))
+    exclusive = reading.compute_mode == "exclusive"
+    if context.allocation.shared or (used <= context.settings.busy_mib and not (exclusive and usage)):
+        return None
+    from aicrun.health import holders
+
+    if not any(usage.values()) and holders.unlisted_may_be_ours(reading.gpu, context):
+        return None
+    known = holders.identify(usage, reading.gpu, context)
+    others = [pid for pid, holder in known.items() if not holder.ours]
+    used -= sum(usage[pid] for pid, holder in known.items() if holder.ours)
+    if used <= context.settings.busy_mib and not (exclusive and others):
+        return None
+    suspects = [pid for pid, holder in known.items() if not holder.ours or holder.unseen]
+    named = [f"{known[pid].description}: {_size(usage[pid])}" for pid in suspects]
+    of = f" of its {_size(reading.total_mib)}" if reading.total_mib and whole is not None else ""
+    mode = " It is in exclusive compute mode, so it takes one process only." if exclusive else ""
+    return Finding(
+        "gpu-busy",
+        "neighbour",
+        f"{reading.gpu.device} is busy: something else holds {_size(used)}{of}.{mode}",
+        "held by " + ("; ".join(named) or "no process that the driver lists"),
+        "Ask its owner to stop it, or run on another node.",
+        reading.gpu.device,
+    )
+
+
 def read(gpus: Sequence[Gpu], vendor: str) -> list[Reading]:
     if not gpus:
         return []
@@ -45,7 +163,7 @@ def read(gpus: Sequence[Gpu], vendor: str) -> list[Reading]:
 
 def amd_pids() -> list[int]:
     """Return the host pids of the processes that have opened AMD's driver."""
-    return [int(pid) for pid in Probe().names(_PROCESSES) if text.is_number(pid)]
+    return [int(pid) for pid in Probe().names(_KFD_PROCESSES) if text.is_number(pid)]
 
 
 def amd_gpus_of(pid: int) -> set[int]:
@@ -53,7 +171,7 @@ def amd_gpus_of(pid: int) -> set[int]:
 
     Listing the GPUs leaves neither. ROCr makes queues on first use, and takes memory in blocks of 2 MiB.
     """
-    probe, folder = Probe(), f"{_PROCESSES}/{pid}"
+    probe, folder = Probe(), f"{_KFD_PROCESSES}/{pid}"
     ids = [probe.read_or(f"{folder}/queues/{queue}/gpuid").strip() for queue in probe.names(f"{folder}/queues")]
     ids += [name[5:] for name in probe.names(folder) if name.startswith("vram_") and _mib(f"{folder}/{name}")]
     return {int(word) for word in ids if text.is_number(word)}
@@ -82,7 +200,7 @@ def _read_amd(gpus: Sequence[Gpu]) -> list[Reading]:
     for gpu in gpus:
         card = f"/sys/bus/pci/devices/{gpu.card_pci}"
         # A process has a file for every GPU that it can reach, used or not.
-        usage = {pid: used for pid in pids if (used := _mib(f"{_PROCESSES}/{pid}/vram_{gpu.kfd_id}"))}
+        usage = {pid: used for pid in pids if (used := _mib(f"{_KFD_PROCESSES}/{pid}/vram_{gpu.kfd_id}"))}
         ras = probe.names(f"{card}/ras")
         pages = probe.read_or(f"{card}/ras/gpu_vram_bad_pages") if "gpu_vram_bad_pages" in ras else None
         found.append(
@@ -144,130 +262,6 @@ def _read_nvidia(gpus: Sequence[Gpu]) -> list[Reading]:
         )
         for gpu, status in zip(gpus, statuses, strict=True)
     ]
-
-
-BUSY = "gpu-busy"
-_ENGINE_TIMEOUT = 10
-_TELL_ADMINS = "Tell the node's administrators: `aicrun nodes --report NODE` prints a ticket."
-
-
-def before(context: Context, vendor: str, pause: Pause) -> tuple[list[Reading], list[Finding]]:
-    """A busy GPU gets its chance: our own leftovers are removed, and it may drain for `gpu_wait` seconds."""
-    deadline = None
-    while True:
-        now = read(context.allocation.gpus, vendor)
-        faults = [finding for reading in now for finding in faults_in(reading)]
-        taken = [finding for reading in now if (finding := busy(reading, context))]
-        if faults or not taken or (deadline and time.monotonic() >= deadline):
-            for reading in now:
-                for lines in warnings_in(reading):
-                    messages.warn(*lines)
-            return now, faults + taken
-        if deadline is None:
-            from aicrun.containers import removal
-            from aicrun.containers.engine import Engine
-
-            with waiting.briefly(_ENGINE_TIMEOUT):
-                for engine in Engine.installed():
-                    removal.reap(engine, context.settings)
-            deadline = time.monotonic() + context.settings.gpu_wait
-            if context.settings.gpu_wait:
-                messages.note(f"{taken[0].summary} Waiting up to {text.duration(context.settings.gpu_wait)} for it.")
-        else:
-            pause(0.5)
-
-
-def faults_in(reading: Reading) -> list[Finding]:
-    device = reading.gpu.device
-    faults = [
-        (reading.open_error, "gpu-lost", "cannot be opened", f"open(): {reading.open_error}"),
-        (
-            reading.uncorrectable,
-            "ecc",
-            "has uncorrectable ECC errors",
-            f"uncorrectable errors: {reading.uncorrectable}",
-        ),
-        (reading.bad_pages, "bad-pages", "has bad memory that is not retired", f"bad pages: {reading.bad_pages}"),
-        (reading.remap_failed, "bad-pages", "has bad memory that could not be remapped", "row remapping: failed"),
-        (reading.compute_mode == "prohibited", "compute-mode", "accepts no work", "compute mode: prohibited"),
-    ]
-    return [
-        Finding(cause, "node", f"{device} {what}.", evidence, _TELL_ADMINS, device, hard=True)
-        for present, cause, what, evidence in faults
-        if present
-    ]
-
-
-def warnings_in(reading: Reading) -> list[tuple[str, str]]:
-    """What the administrators should hear of, though it neither stops a command nor counts against the node."""
-    device, found = reading.gpu.device, []
-    if reading.doubtful_pages:
-        found.append(
-            (
-                f"{device} may have bad memory that is not retired.",
-                f"bad pages marked F: {reading.doubtful_pages}. amdgpu before April 2024 marks retired pages so too.",
-            )
-        )
-    if reading.remap_pending:  # the driver keeps work off that memory until the reset
-        found.append((f"{device} needs a reset to replace bad memory.", "row remapping: pending"))
-    return found
-
-
-def busy(reading: Reading, context: Context) -> Finding | None:
-    usage = reading.processes or {}
-    # The card's figure also counts sibling partitions, which are other jobs' to fill.
-    whole = None if reading.gpu.partitioned else reading.used_mib
-    used = max(whole or 0, sum(usage.values()))
-    exclusive = reading.compute_mode == "exclusive"
-    if context.allocation.shared or (used <= context.settings.busy_mib and not (exclusive and usage)):
-        return None
-    from aicrun.health import holders
-
-    if not any(usage.values()) and holders.unlisted_may_be_ours(reading.gpu, context):
-        return None
-    known = holders.identify(usage, reading.gpu, context)
-    others = [pid for pid, holder in known.items() if not holder.ours]
-    used -= sum(usage[pid] for pid, holder in known.items() if holder.ours)
-    if used <= context.settings.busy_mib and not (exclusive and others):
-        return None
-    suspects = [pid for pid, holder in known.items() if not holder.ours or holder.unseen]
-    named = [f"{known[pid].description}: {_size(usage[pid])}" for pid in suspects]
-    of = f" of its {_size(reading.total_mib)}" if reading.total_mib and whole is not None else ""
-    mode = " It is in exclusive compute mode, so it takes one process only." if exclusive else ""
-    return Finding(
-        BUSY,
-        "neighbour",
-        f"{reading.gpu.device} is busy: something else holds {_size(used)}{of}.{mode}",
-        "held by " + ("; ".join(named) or "no process that the driver lists"),
-        "Ask its owner to stop it, or run on another node.",
-        reading.gpu.device,
-    )
-
-
-def after(earlier: Sequence[Reading], vendor: str) -> list[Finding]:
-    """What broke while the command ran."""
-    found = []
-    for old, new in zip(earlier, read([reading.gpu for reading in earlier], vendor), strict=True):
-        if None not in (old.uncorrectable, new.uncorrectable) and (new.uncorrectable or 0) > (old.uncorrectable or 0):
-            rise = f"uncorrectable errors rose from {old.uncorrectable} to {new.uncorrectable}"
-            summary = f"{new.gpu.device} had uncorrectable ECC errors during the run."
-            found.append(Finding("ecc", "node", summary, rise, _TELL_ADMINS, new.gpu.device, hard=True))
-        known = {"ecc", *(finding.cause for finding in faults_in(old))}
-        found += [finding for finding in faults_in(new) if finding.cause not in known]
-        for lines in warnings_in(new):
-            if lines not in warnings_in(old):
-                messages.warn(*lines)
-    return found
-
-
-def hints(earlier: Sequence[Reading]) -> list[Finding]:
-    """What is no fault, but explains a "busy or unavailable" on a GPU that looks idle."""
-    advice = "Start one process per GPU, use MPS, or ask the administrators for the default mode."
-    return [
-        Finding("exclusive-mode", "code", f"{r.gpu.device} takes one process only.", "compute mode: exclusive", advice)
-        for r in earlier
-        if r.compute_mode == "exclusive"
-    ][:1]
 
 
 def _size(mib: int) -> str:

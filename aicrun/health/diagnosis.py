@@ -18,10 +18,12 @@ from aicrun.records.record import Record
 from aicrun.records.verdict import Blame, Finding
 from aicrun.settings import Settings, parse_toml, read_toml
 
-HEAD_BYTES, TAIL_BYTES = 1 << 20, 4 << 20  # a fault shows at start-up or near the end
-LINE_BYTES = 2000
-MOST = 3
+_HEAD_BYTES, _TAIL_BYTES = 1 << 20, 4 << 20  # a fault shows at start-up or near the end
+_LINE_BYTES = 2000
+_MAX_FINDINGS = 3
 _BLAMES = get_args(Blame)
+
+_OOM_ADVICE = 'Raise its --memory, or with limits = "job", the job\'s --mem.'
 
 
 class Signature(NamedTuple):
@@ -33,10 +35,10 @@ class Signature(NamedTuple):
 
 
 def load(path: Path) -> list[Signature]:
-    return _checked(read_toml(path), path)
+    return _parse_signatures(read_toml(path), path)
 
 
-def _checked(table: dict[str, Any], path: Path | str) -> list[Signature]:
+def _parse_signatures(table: dict[str, Any], path: Path | str) -> list[Signature]:
     found = []
     if set(table) - {"signature"} or not isinstance(table.get("signature", []), list):
         raise UsageError(f"{path}: expected only [[signature]] tables.")
@@ -55,7 +57,7 @@ def _checked(table: dict[str, Any], path: Path | str) -> list[Signature]:
 def signatures(settings: Settings) -> list[Signature]:
     """The site's come first, so they win."""
     name = "health/signatures.toml"
-    built_in = _checked(parse_toml(installation.resource(name).decode(), name), name)
+    built_in = _parse_signatures(parse_toml(installation.resource(name).decode(), name), name)
     try:
         return (load(settings.path("signatures")) if settings.signatures else []) + built_in
     except UsageError as error:
@@ -77,7 +79,7 @@ def scan(blocks: Iterable[str], known: list[Signature]) -> list[Finding]:
         line = evidence.get(signature)
         if line is not None and not any(f.cause == signature.cause or f.evidence == f"log: {line}" for f in found):
             found.append(Finding(signature.cause, signature.blame, signature.summary, f"log: {line}", signature.advice))
-    return found[:MOST]
+    return found[:_MAX_FINDINGS]
 
 
 def learn_masks(path: str, start: int = 0) -> None:
@@ -85,8 +87,8 @@ def learn_masks(path: str, start: int = 0) -> None:
     with open(path, "rb") as file:
         end = file.seek(0, 2)
         file.seek(start if start <= end else 0)
-        while file.tell() < end and (block := file.read(HEAD_BYTES)):
-            secrets.learn_masks(block + file.readline(HEAD_BYTES))
+        while file.tell() < end and (block := file.read(_HEAD_BYTES)):
+            secrets.learn_masks(block + file.readline(_HEAD_BYTES))
             waiting.note_progress()
 
 
@@ -96,25 +98,18 @@ def excerpts(path: str, start: int) -> Iterator[str]:
         end = file.seek(0, 2)
         start = start if start <= end else 0
         parts = [(start, end - start)]
-        if end - start > HEAD_BYTES + TAIL_BYTES:
-            parts = [(start, HEAD_BYTES), (end - TAIL_BYTES, TAIL_BYTES)]
+        if end - start > _HEAD_BYTES + _TAIL_BYTES:
+            parts = [(start, _HEAD_BYTES), (end - _TAIL_BYTES, _TAIL_BYTES)]
         for at, size in parts:
             file.seek(at)
-            yield _tidied(file.read(size))
+            yield _masked_and_wrapped(file.read(size))
 
 
-def _tidied(block: bytes) -> str:
+def _masked_and_wrapped(block: bytes) -> str:
     with waiting.idle():  # millions of lines take seconds, and that is no hang
         lines = os.fsencode(secrets.masked(os.fsdecode(block))).splitlines()
-        pieces = (line[i : i + LINE_BYTES] for line in lines for i in range(0, len(line), LINE_BYTES))
+        pieces = (line[i : i + _LINE_BYTES] for line in lines for i in range(0, len(line), _LINE_BYTES))
         return b"\n".join(pieces).decode(errors="replace")
-
-
-# MOVED:
-# Containers that the kernel has killed for want of memory. Their exit code is a bare 137, as after any SIGKILL.
-
-
-_OOM_ADVICE = 'Raise its --memory, or with limits = "job", the job\'s --mem.'
 
 
 def oom_kill_count() -> int:
@@ -146,7 +141,7 @@ def _container_events(record: Record) -> list[tuple[str, dict[str, Any]]]:
     question = ["events", "--since=1", f"--until={time.time():.3f}", "--format={{json .}}"]
     question += [f"--filter={wanted}" for wanted in filters]
     found = []
-    with trace.ignoring(AicrunError, OSError, ValueError):
+    with trace.ignoring(AicrunError, OSError, ValueError):  # a verdict stands without its likely cause
         for engine in (use.engine for use in EngineUse.all_of(record) if use.engine.kind == "docker"):
             events = map(json.loads, engine.call(*question, timeout=5).out.splitlines())
             found += [(event["Action"], event["Actor"]) for event in events]

@@ -15,8 +15,12 @@ from aicrun.records import files, nfs
 from aicrun.records.verdict import Finding
 from aicrun.settings import Settings
 
-MAX_OUTCOMES = 500  # outcomes per node that anyone reads
+_MAX_OUTCOMES = 500  # outcomes per node that anyone reads
 TRIAL_STAGE = "aicrun doctor"  # it fails on purpose, which says nothing about the node
+
+_STREAK = 3  # failures of the node's kind
+_BLACK_HOLE = 5  # failures of any kind, of work that passes elsewhere
+_RECENT = 50
 
 
 class Outcome(NamedTuple):
@@ -45,6 +49,27 @@ class Incident(NamedTuple):
     outcomes: tuple[Outcome, ...] = ()
 
 
+class GpuSummary(NamedTuple):
+    device: str
+    runs: int
+    failures: int
+    streak: int
+    causes: dict[str, int]
+
+
+class NodeSummary(NamedTuple):
+    node: str
+    runs: int
+    failures: int
+    node_failures: int
+    streak: int
+    causes: dict[str, int]
+    gpus: tuple[GpuSummary, ...]
+    avoided_for: float  # seconds to go; 0 if it is not avoided
+    incident: Incident | None
+    recent: tuple[Outcome, ...]  # the last that count against it
+
+
 class History:
     """The outcomes and incidents of every node, which a team may share."""
 
@@ -60,7 +85,7 @@ class History:
         files.write(folder / f"{outcome.time:017.6f}-{files.new_token()}.json", outcome, mode=0o644)
         return outcome
 
-    def latest(self, node: str, most: int = MAX_OUTCOMES) -> Iterator[Outcome]:
+    def latest(self, node: str, most: int = _MAX_OUTCOMES) -> Iterator[Outcome]:
         """Newest first. The tasks of one job count once, by their worst."""
         folder = self.path / "nodes" / _name(node)
         merged: dict[tuple[str, str], Outcome] = {}
@@ -99,7 +124,7 @@ class History:
         """The user's own outcome files."""
         for folder in (self.path / "nodes" / node for node in self.nodes()):
             for name in files.names(folder):
-                with trace.ignoring(OSError, ValueError):
+                with trace.ignoring(OSError, ValueError):  # it has gone, or is no outcome
                     if float(name.partition("-")[0]) < cutoff and (folder / name).lstat().st_uid == os.getuid():
                         yield folder / name
 
@@ -116,27 +141,6 @@ class History:
                 folder.mkdir()
                 folder.chmod(self.path.stat().st_mode & 0o2777)
         return folder
-
-
-def _name(node: str) -> str:
-    return node if re.fullmatch(r"[A-Za-z0-9][\w.-]{0,200}", node, re.ASCII) else text.slug(node)
-
-
-def _read(path: Path, shape: type[files.T]) -> files.T | None:
-    try:
-        return files.read(path, shape)
-    except BadRecord as error:
-        messages.warn(f"skipped: {error}")
-        return None
-
-
-# MOVED:
-# When a node is to be avoided, and telling somebody.
-
-
-STREAK = 3  # failures of the node's kind
-BLACK_HOLE = 5  # failures of any kind, of work that passes elsewhere
-_RECENT = 50
 
 
 def record(outcome: Outcome, settings: Settings) -> None:
@@ -161,11 +165,11 @@ def _reason_to_avoid(outcome: Outcome, history: History) -> tuple[str, list[Outc
     if outcome.finding and outcome.finding.hard:
         return outcome.finding.summary, [outcome]
     latest = list(history.latest(outcome.node, _RECENT))
-    if len(run := streak(latest)) >= STREAK and run[0].finding:
+    if len(run := streak(latest)) >= _STREAK and run[0].finding:
         return f"{len(run)} runs in a row failed; the last because {run[0].finding.summary}", run[:10]
-    failed = list(itertools.takewhile(lambda o: o.result == "failed", latest))[:BLACK_HOLE]
-    if len(failed) == BLACK_HOLE and _pass_elsewhere(failed, history):
-        return f"the last {BLACK_HOLE} runs failed, while the same stages passed on other nodes.", failed
+    failed = list(itertools.takewhile(lambda o: o.result == "failed", latest))[:_BLACK_HOLE]
+    if len(failed) == _BLACK_HOLE and _pass_elsewhere(failed, history):
+        return f"the last {_BLACK_HOLE} runs failed, while the same stages passed on other nodes.", failed
     return "", []
 
 
@@ -192,31 +196,6 @@ def _announce(incident: Incident, settings: Settings) -> None:
         reply = programs.call(["/bin/sh", "-c", settings.notify_command], stdin=evidence, timeout=30)
         if reply.code:
             messages.warn(f"notify_command failed: {reply.complaint}")
-
-
-# MOVED:
-# Node history, added up.
-
-
-class GpuSummary(NamedTuple):
-    device: str
-    runs: int
-    failures: int
-    streak: int
-    causes: dict[str, int]
-
-
-class NodeSummary(NamedTuple):
-    node: str
-    runs: int
-    failures: int
-    node_failures: int
-    streak: int
-    causes: dict[str, int]
-    gpus: tuple[GpuSummary, ...]
-    avoided_for: float  # seconds to go; 0 if it is not avoided
-    incident: Incident | None
-    recent: tuple[Outcome, ...]  # the last that count against it
 
 
 def summarise(history: History) -> list[NodeSummary]:
@@ -259,3 +238,15 @@ def _of_gpu(device: str, outcomes: list[Outcome]) -> GpuSummary:
 
 def _causes(outcomes: list[Outcome]) -> dict[str, int]:
     return dict(Counter(outcome.finding.cause for outcome in outcomes if outcome.finding).most_common())
+
+
+def _name(node: str) -> str:
+    return node if re.fullmatch(r"[A-Za-z0-9][\w.-]{0,200}", node, re.ASCII) else text.slug(node)
+
+
+def _read(path: Path, shape: type[files.T]) -> files.T | None:
+    try:
+        return files.read(path, shape)
+    except BadRecord as error:
+        messages.warn(f"skipped: {error}")
+        return None

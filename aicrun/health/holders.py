@@ -13,17 +13,21 @@ from aicrun import trace, waiting
 from aicrun.containers import labels
 from aicrun.containers.context import Context
 from aicrun.containers.engine import Container, Engine
-from aicrun.containers.gate import names
 from aicrun.errors import AicrunError
 from aicrun.gpus.model import Gpu
 from aicrun.health import process_details
 from aicrun.probe import Probe, user_name
-from aicrun.records.identity import Process, all_pids, ancestors, environment_of, stat_of
+from aicrun.records.identity import Process, all_pids, ancestors, command_line_of, environment_of, stat_of
 from aicrun.records.verdict import Finding
 from aicrun.schedulers.slurm import place
 
 _HOST_PID_NAMESPACE = str(0xEFFFFFFC)  # the kernel gives the first namespace this fixed inode
 _IDLE_KIB = 16 << 10  # room for the page tables of a process that has only opened a GPU
+
+_LISTENING = "0A"  # a socket's state in /proc/net/tcp
+_FIRST_UNPRIVILEGED_PORT = 1024
+_ENGINE_TIMEOUT = 5
+_MAX_NAMED, _MAX_PORTS = 3, 20
 
 
 class Holder(NamedTuple):
@@ -36,8 +40,8 @@ def identify(usage: Mapping[int, int], gpu: Gpu, context: Context) -> dict[int, 
     """By the driver's pid."""
     found = {}
     for pid in usage:
-        is_namesake = _in_namespace() and descriptors_of(pid, gpu.device) == []
-        if not is_namesake and (holder := _visible(pid, context)):
+        is_another_process = _in_namespace() and descriptors_of(pid, gpu.device) == []
+        if not is_another_process and (holder := _visible_holder(pid, context)):
             found[pid] = holder
     unseen = sorted(usage.keys() - found.keys(), key=lambda pid: usage[pid], reverse=True)
     if not unseen:
@@ -68,10 +72,6 @@ def is_same_process(pid: int, gpu: Gpu | None, shown: Sequence[Gpu]) -> bool:
     return any(size is None or int(size[1]) > _IDLE_KIB for size in sizes)
 
 
-def _in_namespace() -> bool:
-    return Process.current().namespace != _HOST_PID_NAMESPACE
-
-
 def descriptors_of(pid: int, device: str) -> list[str] | None:
     """Return the descriptors by which a process has a device open, or None if it is gone or another user's."""
     try:
@@ -90,81 +90,21 @@ def descriptors_of(pid: int, device: str) -> list[str] | None:
     return found
 
 
-def _own_users(gpu: Gpu, context: Context) -> set[int]:
-    """The job's processes that the driver lists under other pids."""
-    if not _in_namespace():
-        return set()
-    users = (pid for pid in all_pids() if descriptors_of(pid, gpu.device))
-    return {pid for pid in users if (holder := _visible(pid, context)) and holder.ours}
-
-
-def _visible(pid: int, context: Context) -> Holder | None:
-    scopes = (context.labels.get(labels.SCOPE), context.shared_scope)
-    if stat_of(pid) is None:
-        return None
-    parts = [process_details.describe(pid)]
-    if context.allocation.in_pod and _in_namespace():  # only the pod's own processes are in sight
-        return Holder(parts[0], True)
-    if container := container_of(pid):
-        parts.append(f"in container {container.name}")
-        if labels.SCOPE in container.labels:
-            parts.append(f"from {labels.owner(container.labels)}")
-        return Holder(" ".join(parts), container.labels.get(labels.SCOPE, "none") in scopes)
-    found = place.from_cgroup(Probe(), pid)
-    job = found.job if found else environment_of(pid).get("SLURM_JOB_ID")
-    if job:
-        parts.append(f"in job {job}")
-    own_job = context.allocation.job
-    return Holder(" ".join(parts), bool(own_job and job and job in (own_job.id, place.sluid(Probe()))))
-
-
 def container_of(pid: int) -> Container | None:
     found = _container_id(pid)
     if not found:
         return None
     for engine in Engine.installed():
-        with trace.ignoring(AicrunError):
+        with trace.ignoring(AicrunError):  # it is then named by its id
             for container in engine.inspect([found]):
                 return container
     return Container(found, found[:12], {})
 
 
-def _container_id(pid: int) -> str:
-    probe = Probe()
-    if in_cgroup := re.search(r"[0-9a-f]{64}", probe.read_or(f"/proc/{pid}/cgroup")):
-        return in_cgroup[0]
-    # Rootless Docker makes no cgroups without systemd, but the shim above a container is given its id.
-    for process in ancestors(pid):
-        words = probe.read_or(f"/proc/{process.pid}/cmdline")
-        if shim := re.match(r"[^\0]*containerd-shim.*\0-id\0([0-9a-f]{64})\0", words):
-            return shim[1]
-    return ""
-
-
-def _has_container_on(gpu: Gpu, context: Context) -> bool:
-    """A container's processes are the daemon's children, so they may be out of sight too."""
-    for engine in Engine.installed():
-        with trace.ignoring(AicrunError):
-            for container in engine.containers(f"{labels.SCOPE}={context.shared_scope}", f"{labels.UID}={os.getuid()}"):
-                # One that was made with `docker-flags` has no list, and all the job's GPUs.
-                devices = container.labels.get(labels.DEVICES, gpu.device).split()
-                alive = container.state in ("running", "paused")
-                if alive and gpu.device in devices and labels.GUARD not in container.labels:
-                    return True
-    return False
-
-
-# MOVED:
-# Who has the port that a command has failed to listen on.
-
-
-_LISTENING = "0A"
-_FIRST_UNPRIVILEGED, _ENGINE_TIMEOUT = 1024, 5
-_MOST, _MOST_LOOKED_AT = 3, 20
-
-
 def explain_port(finding: Finding) -> Finding:
     """The command has ended by now, so what still listens is somebody else's."""
+    from aicrun.containers.gate import names  # every exec loads this module, and few need the gate
+
     sockets = dict(_listening_sockets())
     named = [int(number) for number in re.findall(r"(?<![\w.])[0-9]{2,5}(?![\w]|\.[0-9])", finding.evidence)]
     containers = _running_containers()
@@ -172,7 +112,7 @@ def explain_port(finding: Finding) -> Finding:
     taken = [port for port in named if port in sockets or f"{port}/tcp" in published]
     # Many a message does not say which port it was.
     newest_first = sorted(sockets, key=lambda port: int(sockets[port][1]), reverse=True)
-    suspects = [port for port in newest_first if port >= _FIRST_UNPRIVILEGED][:_MOST_LOOKED_AT]
+    suspects = [port for port in newest_first if port >= _FIRST_UNPRIVILEGED_PORT][:_MAX_PORTS]
     pids = process_details.listening()
 
     def holder_of(port: int) -> str:
@@ -186,9 +126,62 @@ def explain_port(finding: Finding) -> Finding:
     holders = {port: holder_of(port) for port in taken[:1] or suspects}
     if taken:
         return finding._replace(blame="neighbour", summary=f"port {taken[0]} is taken by {holders[taken[0]]}.")
-    likely = sorted(holders, key=lambda port: not re.search("job|container", holders[port]))[:_MOST]
+    likely = sorted(holders, key=lambda port: not re.search("job|container", holders[port]))[:_MAX_NAMED]
     listed = "; ".join(f"{port} by {holders[port]}" for port in likely)
     return finding._replace(summary=f"{finding.summary} In use now: {listed}.") if likely else finding
+
+
+def _in_namespace() -> bool:
+    return Process.current().namespace != _HOST_PID_NAMESPACE
+
+
+def _own_users(gpu: Gpu, context: Context) -> set[int]:
+    """The job's processes that the driver lists under other pids."""
+    if not _in_namespace():
+        return set()
+    users = (pid for pid in all_pids() if descriptors_of(pid, gpu.device))
+    return {pid for pid in users if (holder := _visible_holder(pid, context)) and holder.ours}
+
+
+def _visible_holder(pid: int, context: Context) -> Holder | None:
+    scopes = (context.labels.get(labels.SCOPE), context.shared_scope)
+    if stat_of(pid) is None:
+        return None
+    parts = [process_details.describe(pid)]
+    if context.allocation.in_pod and _in_namespace():  # only the pod's own processes are in sight
+        return Holder(parts[0], True)
+    if container := container_of(pid):
+        parts.append(f"in {_describe_container(container)}")
+        return Holder(" ".join(parts), container.labels.get(labels.SCOPE, "none") in scopes)
+    found = place.from_cgroup(Probe(), pid)
+    job = found.job if found else environment_of(pid).get("SLURM_JOB_ID")
+    if job:
+        parts.append(f"in job {job}")
+    own_job = context.allocation.job
+    return Holder(" ".join(parts), bool(own_job and job and job in (own_job.id, place.sluid(Probe()))))
+
+
+def _container_id(pid: int) -> str:
+    if in_cgroup := re.search(r"[0-9a-f]{64}", Probe().read_or(f"/proc/{pid}/cgroup")):
+        return in_cgroup[0]
+    # Rootless Docker makes no cgroups without systemd, but the shim above a container is given its id.
+    for process in ancestors(pid):
+        if shim := re.match(r"\S*containerd-shim.* -id ([0-9a-f]{64})\b", " ".join(command_line_of(process.pid))):
+            return shim[1]
+    return ""
+
+
+def _has_container_on(gpu: Gpu, context: Context) -> bool:
+    """A container's processes are the daemon's children, so they may be out of sight too."""
+    for engine in Engine.installed():
+        with trace.ignoring(AicrunError):  # an engine that does not answer excuses no holder
+            for container in engine.containers(f"{labels.SCOPE}={context.shared_scope}", f"{labels.UID}={os.getuid()}"):
+                # One that was made with `docker-flags` has no list, and all the job's GPUs.
+                devices = container.labels.get(labels.DEVICES, gpu.device).split()
+                alive = container.state in ("running", "paused")
+                if alive and gpu.device in devices and labels.GUARD not in container.labels:
+                    return True
+    return False
 
 
 def _listening_sockets() -> Iterator[tuple[int, tuple[int, str]]]:
@@ -202,7 +195,7 @@ def _listening_sockets() -> Iterator[tuple[int, tuple[int, str]]]:
 def _running_containers() -> list[Container]:
     found: list[Container] = []
     for engine in Engine.installed():
-        with trace.ignoring(AicrunError), waiting.briefly(_ENGINE_TIMEOUT):
+        with trace.ignoring(AicrunError), waiting.briefly(_ENGINE_TIMEOUT):  # the report then names a process
             found += [c for c in engine.containers() if c.state == "running" and labels.GUARD not in c.labels]
     return found
 
@@ -217,7 +210,7 @@ def _describe_listener(pid: int | None, uid: int, containers: list[Container]) -
     ]
     theirs = (pid for pid in all_pids() if process_details.of(pid).uid == uid)
     jobs = {job.job for pid in theirs if (job := place.from_cgroup(Probe(), pid))}
-    guesses = [*on_host, *(f"job {job}" for job in sorted(jobs) if uid)][:_MOST]
+    guesses = [*on_host, *(f"job {job}" for job in sorted(jobs) if uid)][:_MAX_NAMED]
     return f"an unknown process of {user_name(uid)}" + (f", perhaps in {' or '.join(guesses)}" if guesses else "")
 
 

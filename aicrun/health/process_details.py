@@ -46,7 +46,7 @@ def listening() -> dict[int, int]:
     if _load():
         import psutil
 
-        with trace.ignoring(psutil.Error, OSError):
+        with trace.ignoring(psutil.Error, OSError):  # the holders are then unknown
             sockets = psutil.net_connections("tcp")
             return {s.laddr.port: s.pid for s in sockets if s.status == psutil.CONN_LISTEN and s.laddr and s.pid}
     return {}

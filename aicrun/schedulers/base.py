@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 FINAL = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "NODE_FAIL", "BOOT_FAIL", "DEADLINE", "OUT_OF_MEMORY"}
 NEVER_SATISFIED = "DependencyNeverSatisfied"
 RUN_CANCELLED = 16  # for a job's exec, which passes the usual signals on. It is SIGSTKFLT, which nobody else sends
-_CANCEL_AGAIN, _USUALLY_GONE = 1, 8
+_CANCEL_AGAIN_AFTER, _POLL_QUICKLY_FOR = 1, 8
 Pause = Callable[[float], None]  # sleeps, and raises if the run is cancelled meanwhile
 
 
@@ -208,15 +208,6 @@ class JobStatus(NamedTuple):
         return job._replace(id=job.id or self.array or self.id, submitted=self.submitted, name=self.name)
 
 
-def tag(token: str) -> str:
-    return f"aicrun-{token}"
-
-
-def carries(description: str, token: str) -> bool:
-    """As a tag, or in the job's command: the script is named after the token, and passes it on."""
-    return tag(token) in description or bool(re.search(rf"[/ ]{re.escape(token)}(?!\S)", description))
-
-
 class Scheduler:
     """What aicrun asks of whoever shares out the GPUs. A subclass supplies the calls, and this the rules of proof."""
 
@@ -369,9 +360,9 @@ class Scheduler:
     def cancel(self, job: Job, timeout: float) -> list[JobStatus]:
         """Verify, cancel, and read back until the job has ended or `patience` runs out."""
         what = f"job {job.id}" if job.id else "a job"
-        return self.cancel_found(lambda: self.status(job), what, job.cluster, timeout)
+        return self.cancel_listed(lambda: self.status(job), what, job.cluster, timeout)
 
-    def cancel_found(
+    def cancel_listed(
         self, find: Callable[[], list[JobStatus]], what: str, cluster: str, timeout: float
     ) -> list[JobStatus]:
         """`find` must prove anew, at each call, that what it returns is ours."""
@@ -386,17 +377,13 @@ class Scheduler:
                 return statuses
             # scancel can exit 0 and do nothing, so ask again while the job is not on its way out.
             unmoved = [status.task or status.id for status in live if status.state != "COMPLETING"]
-            if sent is None or (unmoved and now - sent > _CANCEL_AGAIN):
+            if sent is None or (unmoved and now - sent > _CANCEL_AGAIN_AFTER):
                 if unmoved:
                     self.send_cancel(unmoved, cluster)
                 sent = self.clock.now()
             self.clock.sleep(delay)
             wait.tick()
-            delay = min(delay * 1.5, 0.25 if now - began < _USUALLY_GONE else 2)
-
-
-# MOVED:
-# Many jobs at the cost of one query. Whatever that leaves unclear is for the caller to ask job by job.
+            delay = min(delay * 1.5, 0.25 if now - began < _POLL_QUICKLY_FOR else 2)
 
 
 class Overview:
@@ -434,5 +421,28 @@ def cancel_many(scheduler: Scheduler, jobs: Sequence[Job], timeout: float) -> di
         return list(shown.values())
 
     if len(plain) > 1:
-        scheduler.cancel_found(find, text.count(len(plain), "job"), scheduler.cluster, timeout)
+        scheduler.cancel_listed(find, text.count(len(plain), "job"), scheduler.cluster, timeout)
     return shown
+
+
+def unknown_gpus(why: str, *details: str) -> Refusal:
+    """Return the refusal for evidence that is missing or conflicts."""
+    return Refusal(f"cannot tell which GPUs are ours: {why}.", *details)
+
+
+def outside_job(host: str, scheduler: str) -> Refusal:
+    """Return the refusal for a process on a cluster's host that is in no job."""
+    return Refusal(
+        f"{host} belongs to a {scheduler} cluster, and this process is in no job.",
+        "Get one with `aicrun submit --gpus 1 -- CMD`, sbatch or srun.",
+        f"If {scheduler} does not manage this host's GPUs, pass --scheduler local.",
+    )
+
+
+def tag(token: str) -> str:
+    return f"aicrun-{token}"
+
+
+def carries(description: str, token: str) -> bool:
+    """As a tag, or in the job's command: the script is named after the token, and passes it on."""
+    return tag(token) in description or bool(re.search(rf"[/ ]{re.escape(token)}(?!\S)", description))

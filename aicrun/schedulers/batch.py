@@ -11,7 +11,7 @@ from aicrun import options, programs
 from aicrun.errors import AicrunError, UsageError
 from aicrun.options import Grammar, Option
 
-MAX_TASKS = 4_000_001  # the most that Slurm can be set to allow
+_MAX_TASKS = 4_000_001  # the most that Slurm can be set to allow
 GPU_OPTIONS = ("gpus", "gres", "gpus-per-node", "gpus-per-task", "gpus-per-socket", "tres-per-task")
 
 # The options of Slurm 22.05 to 26.05, among them those that --help leaves out; then SPUR's and pyxis's.
@@ -141,8 +141,8 @@ def array_indices(spec: str) -> set[int]:
     for low, high, step in found:
         numbers = range(int(low), int(high or low) + 1, int(step or 1))
         listed += len(numbers)
-        if listed > MAX_TASKS:
-            raise UsageError(f"--array names more than {MAX_TASKS:,} tasks.")
+        if listed > _MAX_TASKS:
+            raise UsageError(f"--array names more than {_MAX_TASKS:,} tasks.")
         tasks.update(numbers)
     return tasks
 

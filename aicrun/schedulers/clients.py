@@ -24,17 +24,21 @@ _NEVER_SENT = r"controller \(connect failure\)|failed to connect to spurctld"
 _FREE_TEXT = ("Command=", "WorkDir=", "StdOut=", "StdErr=", "StdIn=", "AdminComment=", "SubmitLine=", "Extra=")
 
 
+class NotSubmitted(Unreachable):
+    """The request never left, so there is no job to look for."""
+
+
 class Clients(Scheduler):
     """The base of Slurm and Spur."""
 
     queues = True
     final_states = FINAL
 
-    def pinned(self) -> dict[str, str]:
+    def query_variables(self) -> dict[str, str]:
         """Variables for the calls whose answers we read."""
-        return self.addressed()
+        return self.controller_variables()
 
-    def addressed(self) -> dict[str, str]:
+    def controller_variables(self) -> dict[str, str]:
         """Those of them that lead to the controller. Only these may reach a job."""
         return {}
 
@@ -45,7 +49,9 @@ class Clients(Scheduler):
         env = {name: value for name, value in os.environ.items() if not name.startswith(_DEFAULTS_OF_CLIENTS)}
         env |= variables
         try:
-            return self.probe.call([*self.command(program, cluster), *arguments], env | _SHOW_ALL | self.pinned())
+            return self.probe.call(
+                [*self.command(program, cluster), *arguments], env | _SHOW_ALL | self.query_variables()
+            )
         except (AicrunError, OSError) as error:
             raise Unreachable(f"cannot ask {self.name}: {error}") from None
 
@@ -55,13 +61,17 @@ class Clients(Scheduler):
             raise Unreachable(f"{program} failed: {reply.complaint}")
         return reply.out
 
+    def list_own_jobs(self, *format_options: str, **variables: str) -> str:
+        """Return squeue's listing of the user's jobs, ended ones included."""
+        return self.answer("squeue", "-h", "-t", "all", "-u", self.probe.user, *format_options, **variables)
+
     def version(self) -> str:
         """SPUR's sbatch has no --version under `spur sbatch`, so the program itself is asked."""
         return self.probe.call([self.command("sbatch")[0], "--version"]).out.strip() or self.name
 
     def submit(self, job: Job, script: str, argv: Sequence[str], env: Mapping[str, str], *arguments: str) -> Job:
         sbatch = [*self.command("sbatch"), "--parsable", *argv, script, *arguments]
-        reply = self.probe.call(sbatch, {**env, **self.addressed()}, timeout=300)
+        reply = self.probe.call(sbatch, {**env, **self.controller_variables()}, timeout=300)
         # A wrapper that fails may print numbers of its own.
         if (submitted := submitted_job(job, reply.out)) and (reply.code == 0 or self._may_have_taken(submitted)):
             if reply.err.strip():
@@ -81,14 +91,15 @@ class Clients(Scheduler):
         return False
 
     def find(self, token: str) -> list[str]:
-        listing = self.answer("squeue", "-h", "-t", "all", "-u", self.probe.user, "-o", "%A %j %k %o")
+        listing = self.list_own_jobs("-o", "%A %j %k %o")
         # A line break in a name or comment begins a line with anything, so each line counts for the last id above.
         ids = {row.split()[0] for row in re.split(r"\n(?=[0-9]+ )", listing) if carries(row, token)}
         return sorted(filter(text.is_number, ids), key=int)
 
     def overview(self) -> list[JobStatus]:
-        question = ["-h", "-t", "all", "-u", self.probe.user, "-o", "%A|%i|%T|%V|%N|%r"]
-        listing = self.answer("squeue", *question, SQUEUE_LOCAL="1")  # or Slurm first asks for a federation
+        listing = self.list_own_jobs(
+            "-o", "%A|%i|%T|%V|%N|%r", SQUEUE_LOCAL="1"
+        )  # or Slurm first asks for a federation
         return parse_overview(listing, self.probe.user, self.final_states)
 
     def selected_by(self, filters: Sequence[str]) -> set[str]:
@@ -102,13 +113,6 @@ class Clients(Scheduler):
 
     def set_comment(self, job: Job, comment: str) -> None:
         self.call("scontrol", "update", f"JobId={job.id}", f"Comment={comment}", cluster=job.cluster)
-
-    def parse(self, listing: str) -> list[JobStatus]:
-        return parse_jobs(listing, self.final_states)
-
-
-class NotSubmitted(Unreachable):
-    """The request never left, so there is no job to look for."""
 
 
 def submitted_job(job: Job, output: str) -> Job | None:
@@ -140,7 +144,7 @@ def parse_jobs(listing: str, final_states: set[str]) -> list[JobStatus]:
         tail = [line for line in lines[last:] if line.startswith(("ExitCode=", "Fed"))]  # SPUR's order, and Slurm's
         fixed = [line for line in lines[:last] if not line.startswith(("Comment=", *_FREE_TEXT))]
         body = "\n".join([head, *fixed, *tail])
-        fields = dict(reversed(re.findall(r"(?<!\S)(\w+)=(\S*)", body)))
+        fields = parse_fields(body)
         if "JobState" not in fields:
             continue
         reason = re.search(r"(?m) Reason=(.*?)(?: \w+=.*)?$", body)
@@ -213,6 +217,11 @@ def _memory(fields: Mapping[str, str], record: str) -> Memory:
 
 def _free_text(lines: list[str], key: str) -> str:
     return next((line.removeprefix(key) for line in lines if line.startswith(key)), "")
+
+
+def parse_fields(record: str) -> dict[str, str]:
+    """Return the Key=value pairs in scontrol's output. Of a key that repeats, the first counts."""
+    return dict(reversed(re.findall(r"(?<!\S)(\w+)=(\S*)", record)))
 
 
 def parse_layout(details: str) -> tuple[tuple[str, ...], ...]:

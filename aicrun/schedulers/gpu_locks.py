@@ -20,50 +20,12 @@ from aicrun.gpus.model import Gpu
 from aicrun.probe import user_name
 from aicrun.schedulers.base import Pause
 
-# MOVED:
-# The line of those who wait for a plain host's GPUs. Each has a file, named by when it came.
-
-
-ABSENT_AFTER = 3
+_ABSENT_AFTER = 3
 _TICKET_NAME = re.compile(r"waiting-[0-9]{20}-[0-9a-f]{16}")
-
-
-class Ticket:
-    """A waiter that stops renewing it, as after Ctrl-Z, is passed over. If it comes back, it has its old place."""
-
-    def __init__(self, folder: Path, token: str, who: str) -> None:
-        self.path, self.who = folder / f"waiting-{time.time_ns():020}-{token}", who
-
-    def ahead(self) -> list[str]:
-        """Who is before us. Asking renews the ticket."""
-        self._renew()
-        found = []
-        for name in sorted(os.listdir(self.path.parent)):
-            if _TICKET_NAME.fullmatch(name) and name < self.path.name:
-                path = self.path.with_name(name)
-                with trace.ignoring(OSError):
-                    if abs(time.time() - path.lstat().st_mtime) < ABSENT_AFTER:
-                        found.append(os.fsdecode(fs.read(path, flags=os.O_NOFOLLOW | os.O_NONBLOCK)))
-                    elif path.lstat().st_uid == os.getuid():
-                        path.unlink()
-        return found
-
-    def leave(self) -> None:
-        with trace.ignoring(OSError):
-            self.path.unlink()
-
-    def _renew(self) -> None:
-        try:
-            os.utime(self.path)
-        except FileNotFoundError:
-            with open(self.path, "x") as file:
-                os.fchmod(file.fileno(), 0o644)
-                file.write(self.who)
-
 
 _NAME_BYTES = 80  # the holder's token follows
 _RELEASED = "nobody"
-_OUT_OF_THE_WAY = 200  # scripts choose low descriptors for themselves
+_FIRST_INHERITED_FD = 200  # scripts choose low descriptors for themselves
 
 
 def default_folder() -> Path:
@@ -90,7 +52,7 @@ class Locks:
 
         One that holds GPUs already `may_pass` the line, since the first in it may be waiting for those.
         """
-        ticket, told, has_waited = Ticket(self.folder, self.token, self._who), "", False
+        ticket, last_reason, has_waited = _Ticket(self.folder, self.token, self._who), "", False
         try:
             while True:
                 ahead: list[str] = []
@@ -98,13 +60,13 @@ class Locks:
                 with trace.ignoring(FileNotFoundError):  # somebody is deleting the folder
                     self._make_folder()
                     ahead = [] if may_pass else ticket.ahead()
-                    free, holders = ([], []) if ahead else self._survey(gpus, count)
+                    free, holders = ([], []) if ahead else self._find_free(gpus, count)
                     if len(free) == count and self._take(free):
                         return tuple(free)
                 reason = f"behind {', '.join(ahead)}" if ahead else f"now held by {', '.join(sorted(set(holders)))}"
-                if reason != told and (holders or (ahead and has_waited)):  # everyone is in line for an instant
+                if reason != last_reason and (holders or (ahead and has_waited)):  # everyone queues for an instant
                     messages.note(f"waiting for {text.count(count, 'GPU')}, {reason}")
-                    told = reason
+                    last_reason = reason
                 pause(0.1)
                 has_waited = True
         except OSError as error:
@@ -116,16 +78,16 @@ class Locks:
     def hand_down(self) -> None:
         """In the command's process, before it starts."""
         for lock in self._held:
-            with trace.ignoring(OSError):
+            with trace.ignoring(OSError):  # the limit on descriptors may be lower, and exec still holds the lock
                 for descriptor in (lock.file, lock.socket.fileno()):
-                    fcntl.fcntl(descriptor, fcntl.F_DUPFD, _OUT_OF_THE_WAY)
+                    fcntl.fcntl(descriptor, fcntl.F_DUPFD, _FIRST_INHERITED_FD)
 
     def release(self) -> None:
         """Once nothing of the run is left. This also frees them from a shared daemon that has inherited one."""
         while self._held:
-            with trace.ignoring(OSError):
-                lock = self._held.pop()
-                lock.sign(_RELEASED, "")
+            lock = self._held.pop()
+            with trace.ignoring(OSError):  # the lock then goes with its last process
+                lock.write_holder(_RELEASED, "")
                 fcntl.flock(lock.file, fcntl.LOCK_UN)
                 lock.close()
 
@@ -137,7 +99,7 @@ class Locks:
                     folder.mkdir()
                     folder.chmod(0o1777 if folder in (self.folder, self._shared) else 0o755)
 
-    def _survey(self, gpus: Sequence[Gpu], count: int) -> tuple[list[Gpu], list[str]]:
+    def _find_free(self, gpus: Sequence[Gpu], count: int) -> tuple[list[Gpu], list[str]]:
         """The first that are free, and who holds the others. Nothing is held meanwhile, since we may be stopped."""
         free, holders = [], []
         for gpu in gpus:
@@ -161,7 +123,7 @@ class Locks:
                 lock.close()
             return False
         for lock in locks:
-            lock.sign(self._who, self.token)
+            lock.write_holder(self._who, self.token)
         self._held = locks
         return True
 
@@ -183,7 +145,7 @@ class _Lock:
             return self.holder()[0] == _RELEASED  # then the socket is only a shared daemon's
         return True
 
-    def sign(self, who: str, token: str) -> None:
+    def write_holder(self, who: str, token: str) -> None:
         os.pwrite(self.file, b"".join(part.encode()[:_NAME_BYTES].ljust(_NAME_BYTES) for part in (who, token)), 0)
 
     def holder(self) -> tuple[str, str]:
@@ -196,13 +158,41 @@ class _Lock:
         self.socket.close()
 
 
+class _Ticket:
+    """A waiter that stops renewing it, as after Ctrl-Z, is passed over. If it comes back, it has its old place."""
+
+    def __init__(self, folder: Path, token: str, who: str) -> None:
+        self.path, self.who = folder / f"waiting-{time.time_ns():020}-{token}", who
+
+    def ahead(self) -> list[str]:
+        """Who is before us. Asking renews the ticket."""
+        self._renew()
+        found = []
+        for name in sorted(os.listdir(self.path.parent)):
+            if _TICKET_NAME.fullmatch(name) and name < self.path.name:
+                path = self.path.with_name(name)
+                with trace.ignoring(OSError):  # that waiter has just left
+                    if abs(time.time() - path.lstat().st_mtime) < _ABSENT_AFTER:
+                        found.append(os.fsdecode(fs.read(path, flags=os.O_NOFOLLOW | os.O_NONBLOCK)))
+                    elif path.lstat().st_uid == os.getuid():
+                        path.unlink()
+        return found
+
+    def leave(self) -> None:
+        with trace.ignoring(OSError):  # a ticket that stays soon counts as absent
+            self.path.unlink()
+
+    def _renew(self) -> None:
+        try:
+            os.utime(self.path)
+        except FileNotFoundError:
+            with open(self.path, "x") as file:
+                os.fchmod(file.fileno(), 0o644)
+                file.write(self.who)
+
+
 def _open(path: Path) -> int:
     # In a sticky folder the kernel may refuse O_CREAT on a colleague's file, so create only what is missing.
     if not path.exists():
-        draft = path.with_name(f".{path.name}.{os.urandom(8).hex()}")
-        draft.touch(exist_ok=False)
-        draft.chmod(0o666)
-        with trace.ignoring(FileExistsError):
-            os.link(draft, path)
-        draft.unlink()
+        fs.publish(path, b"", 0o666, replace=False)
     return os.open(path, os.O_RDWR | os.O_NOFOLLOW)

@@ -14,11 +14,15 @@ from aicrun.gpus.masks import CUDA, HIP, NONE, ROCR
 from aicrun.gpus.model import Gpu, Machine, listing
 from aicrun.records import files, heartbeat, nfs
 from aicrun.records.identity import Job, Process, environment_of
-from aicrun.schedulers.base import Allocation, JobStatus, Scheduler, tag
+from aicrun.schedulers.base import Allocation, JobStatus, Scheduler, tag, unknown_gpus
 from aicrun.settings import Settings
 
 # The shell waits for a line, so the job is on file before it does anything. It outlives a TERM to keep the status.
 _JOB = 'read -r go || exit; trap : TERM; sh "$1" <&3 3<&-; echo $? >"$2.new" && mv "$2.new" "$2"'
+
+_DEVICES_FILE = "gha-render-devices"
+_ISOLATION_FILE = "gha-gpu-isolation-settings"
+_CAP_SYS_MODULE = 1 << 16
 
 
 class _Started(NamedTuple):
@@ -43,17 +47,17 @@ class Local(Scheduler):
         folder.mkdir(parents=True)
         heartbeat.beat(beat_file(self.settings, job.id))
         output = next(word for word in argv if word.startswith("--output=")).removeprefix("--output=")
-        gate, opener = os.pipe()
-        with open(output, "ab") as log, open(opener, "wb") as go:
+        reading, writing = os.pipe()
+        with open(output, "ab") as log, open(writing, "wb") as go:
             shell = subprocess.Popen(
-                ["/bin/sh", "-c", f"exec 3<&0 </dev/fd/{gate}; {_JOB}", "aicrun-job", script, str(folder / "exit")],
+                ["/bin/sh", "-c", f"exec 3<&0 </dev/fd/{reading}; {_JOB}", "aicrun-job", script, str(folder / "exit")],
                 stdout=log,
                 stderr=log,
                 env=env,
-                pass_fds=[gate],
+                pass_fds=[reading],
                 start_new_session=True,
             )
-            os.close(gate)
+            os.close(reading)
             if process := Process.of(shell.pid):
                 files.write(folder / "job.json", _Started(job, process))
                 go.write(b"\n")
@@ -95,6 +99,57 @@ class Local(Scheduler):
                     started.process.signal(signal.SIGTERM, group=True)
 
 
+class Pod(Local):
+    """Jobs are local processes; only the allocation differs."""
+
+    name = "pod"
+    uses_locks = False
+
+    def allocation(self, machine: Machine) -> Allocation:
+        evidence = [f"kernel: the pod can open {listing(machine.reachable)}"]
+        ids = None
+        if (source := self._read(_DEVICES_FILE)) is not None:
+            gpus = _named_nodes(source, machine)
+            evidence.append(f"{self.settings.podinfo_dir}/{_DEVICES_FILE}: {listing(gpus)}")
+        elif masks := _masks(self._read(_ISOLATION_FILE) or ""):
+            evidence.append(f"{self.settings.podinfo_dir}/{_ISOLATION_FILE}: {' '.join(map('='.join, masks.items()))}")
+            gpus = _selected(masks, machine, evidence)
+            ids = dict(zip((gpu.device for gpu in gpus), next(iter(masks.values())).split(","), strict=False))
+        elif machine.reachable and not machine.is_confined and self._privileged():
+            raise unknown_gpus(
+                "this pod is privileged, so all of them open",
+                f"Have the runner write {self.settings.podinfo_dir}/{_DEVICES_FILE}.",
+            )
+        else:
+            gpus = list(machine.reachable)
+        # A runner container with no GPU of its own leaves them all to its Docker sidecar.
+        if machine.reachable and not set(gpus) <= set(machine.reachable):
+            raise unknown_gpus("the file names some that the pod cannot open", *evidence)
+        ordered = sorted(set(gpus), key=lambda gpu: (gpu.ordinal or 0, gpu.device))
+        return Allocation(
+            self.name, self.probe.var("NODE_NAME") or self.probe.host, tuple(ordered), tuple(evidence), ids=ids
+        )
+
+    def _read(self, name: str) -> str | None:
+        path = f"{self.settings.podinfo_dir}/{name}"
+        try:
+            content = self.probe.read(path)
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            raise Refusal(f"cannot read {path}: {error.strerror}.") from None
+        if "\0" in content:  # it would seem to name no GPU
+            raise unknown_gpus(f"{path} holds NUL bytes, as UTF-16 does", "Write it as UTF-8.")
+        return re.sub(r"(?m)(^|\s)#.*", "", content)
+
+    def _privileged(self) -> bool:
+        def look() -> bool:
+            with open("/proc/self/status") as status:
+                return any(line[:7] == "CapBnd:" and int(line[7:], 16) & _CAP_SYS_MODULE for line in status)
+
+        return self.probe.ask("privileged", look)
+
+
 def restore_environment() -> None:
     """For a job's script. The shell that waits for it has the variables whole, but does not pass them all on."""
     if whole := environment_of(os.getppid()):
@@ -123,68 +178,6 @@ def _folder(settings: Settings, job_id: str) -> Path:
 def job_id_for(token: str) -> str:
     """Derived, so that no counter has to be shared and the job can be found by its token alone."""
     return str(int(token, 16) % 9_000_000_000 + 1_000_000_000)
-
-
-# MOVED:
-# A Kubernetes runner pod. Its Docker daemon sees every GPU, so the pod's share must come from elsewhere.
-
-
-DEVICES_FILE = "gha-render-devices"
-ISOLATION_FILE = "gha-gpu-isolation-settings"
-_CAP_SYS_MODULE = 1 << 16
-
-
-class Pod(Local):
-    """Jobs are local processes; only the allocation differs."""
-
-    name = "pod"
-    uses_locks = False
-
-    def allocation(self, machine: Machine) -> Allocation:
-        evidence = [f"kernel: the pod can open {listing(machine.reachable)}"]
-        ids = None
-        if (source := self._read(DEVICES_FILE)) is not None:
-            gpus = _named_nodes(source, machine)
-            evidence.append(f"{self.settings.podinfo_dir}/{DEVICES_FILE}: {listing(gpus)}")
-        elif masks := _masks(self._read(ISOLATION_FILE) or ""):
-            evidence.append(f"{self.settings.podinfo_dir}/{ISOLATION_FILE}: {' '.join(map('='.join, masks.items()))}")
-            gpus = _selected(masks, machine, evidence)
-            ids = dict(zip((gpu.device for gpu in gpus), next(iter(masks.values())).split(","), strict=False))
-        elif machine.reachable and not machine.is_confined and self._privileged():
-            raise Refusal(
-                "cannot tell which GPUs are ours: this pod is privileged, so all of them open.",
-                f"Have the runner write {self.settings.podinfo_dir}/{DEVICES_FILE}.",
-            )
-        else:
-            gpus = list(machine.reachable)
-        # A runner container with no GPU of its own leaves them all to its Docker sidecar.
-        if machine.reachable and not set(gpus) <= set(machine.reachable):
-            raise Refusal("cannot tell which GPUs are ours: the file names some that the pod cannot open.", *evidence)
-        ordered = sorted(set(gpus), key=lambda gpu: (gpu.ordinal or 0, gpu.device))
-        return Allocation(
-            self.name, self.probe.var("NODE_NAME") or self.probe.host, tuple(ordered), tuple(evidence), ids=ids
-        )
-
-    def _read(self, name: str) -> str | None:
-        path = f"{self.settings.podinfo_dir}/{name}"
-        try:
-            content = self.probe.read(path)
-        except FileNotFoundError:
-            return None
-        except OSError as error:
-            raise Refusal(f"cannot read {path}: {error.strerror}.") from None
-        if "\0" in content:  # it would seem to name no GPU
-            raise Refusal(
-                f"cannot tell which GPUs are ours: {path} holds NUL bytes, as UTF-16 does.", "Write it as UTF-8."
-            )
-        return re.sub(r"(?m)(^|\s)#.*", "", content)
-
-    def _privileged(self) -> bool:
-        def look() -> bool:
-            with open("/proc/self/status") as status:
-                return any(line[:7] == "CapBnd:" and int(line[7:], 16) & _CAP_SYS_MODULE for line in status)
-
-        return self.probe.ask("privileged", look)
 
 
 def _named_nodes(source: str, machine: Machine) -> list[Gpu]:
@@ -220,7 +213,7 @@ def _selected(masks: dict[str, str], machine: Machine, evidence: list[str]) -> l
         for word in words:
             matches = [view[word]] if word in view else [g for g in view.values() if g.uuid.lower() == word.lower()]
             if len(matches) != 1 or not word:
-                raise Refusal(f"cannot tell which GPUs are ours: {word!r} in {name} is not one GPU.", *evidence)
+                raise unknown_gpus(f"{word!r} in {name} is not one GPU", *evidence)
             gpus += matches
         view = {str(at): gpu for at, gpu in enumerate(gpus)}
     return gpus

@@ -13,11 +13,73 @@ from aicrun.records import nfs
 
 _AS_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
+MARKER = ".aicrun"
+
 
 class _Level(NamedTuple):
     name: str
     status: os.stat_result
     remaining: list[str]
+
+
+def make(path: Path, owner: str) -> None:
+    """Idempotent, also among concurrent callers: the marker is in place before the name is."""
+    if not nfs.exists(path):
+        draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+        draft.mkdir(parents=True)
+        (draft / MARKER).write_text(owner)
+        try:
+            draft.rename(path)
+        except OSError:  # another caller was quicker
+            (draft / MARKER).unlink()
+            draft.rmdir()
+    if not is_marked(path, owner) and _is_purged(path):
+        fs.publish_with_folder(path / MARKER, owner.encode(), 0o644)
+    if not is_marked(path, owner):
+        raise Refusal(f"{path} exists, and aicrun did not make it.")
+    with trace.ignoring(OSError):  # a marker that ages is only purged sooner
+        installation.touch_if_old(path / MARKER, (path / MARKER).stat())
+
+
+def _is_purged(path: Path) -> bool:
+    """A purge takes the files, the marker too, and leaves the folders. With no file in it, nothing is at stake."""
+    is_own = path.is_dir() and not path.is_symlink() and path.stat().st_uid == os.getuid()
+    return is_own and all(entry.is_dir(follow_symlinks=False) for entry in walk(path))
+
+
+def is_marked(path: Path, owner: str) -> bool:
+    with trace.ignoring(OSError, ValueError):  # a marker that cannot be read proves nothing
+        marker = path / MARKER
+        return nfs.exists(marker) and not (path.is_symlink() or marker.is_symlink()) and nfs.text(marker) == owner
+    return False
+
+
+def remove(path: Path, owner: str) -> str | None:
+    """Returns the trouble, if any. The marker goes last, so that another try can prove ownership again."""
+    if nfs.is_absent(path):
+        return None
+    if not is_marked(path, owner) or path.lstat().st_uid != os.getuid():
+        with trace.ignoring(OSError):
+            path.rmdir()  # the very last step of an earlier try
+            return None
+        raise Refusal(f"will not remove {path}: it lacks the mark that aicrun gave it.")
+    return empty_and_remove(path, last=MARKER)
+
+
+def empty_and_remove(path: Path, *, last: str) -> str | None:
+    """For a directory whose ownership the caller has proven by the file `last`."""
+    if points := fs.mounts_under(path):
+        return f"{points[0]} is a mount point"
+    try:
+        if trouble := empty(path, sparing=last):
+            return trouble
+        (path / last).unlink(missing_ok=True)
+        path.rmdir()
+    except FileNotFoundError:  # another teardown was quicker
+        pass
+    except OSError as error:
+        return f"{error.filename}: {error.strerror}"
+    return None
 
 
 def walk(top: Path, unreadable: list[OSError] | None = None) -> Iterator[os.DirEntry[str]]:
@@ -107,70 +169,3 @@ def _remove_folder(here: int, name: str) -> None:
 
 def _shortened(parts: list[str]) -> str:
     return "/".join(parts if len(parts) <= 12 else [*parts[:6], "...", *parts[-5:]])
-
-
-# MOVED:
-# Directories that aicrun makes and may later delete. A marker inside is the proof that it made them.
-
-
-MARKER = ".aicrun"
-
-
-def make(path: Path, owner: str) -> None:
-    """Idempotent, also among concurrent callers: the marker is in place before the name is."""
-    if not nfs.exists(path):
-        draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
-        draft.mkdir(parents=True)
-        (draft / MARKER).write_text(owner)
-        try:
-            draft.rename(path)
-        except OSError:
-            (draft / MARKER).unlink()
-            draft.rmdir()
-    if not is_marked(path, owner) and _is_purged(path):
-        fs.publish_with_folder(path / MARKER, owner.encode(), 0o644)
-    if not is_marked(path, owner):
-        raise Refusal(f"{path} exists, and aicrun did not make it.")
-    with trace.ignoring(OSError):
-        installation.touch_if_old(path / MARKER, (path / MARKER).stat())
-
-
-def _is_purged(path: Path) -> bool:
-    """A purge takes the files, the marker too, and leaves the folders. With no file in it, nothing is at stake."""
-    is_own = path.is_dir() and not path.is_symlink() and path.stat().st_uid == os.getuid()
-    return is_own and all(entry.is_dir(follow_symlinks=False) for entry in walk(path))
-
-
-def is_marked(path: Path, owner: str) -> bool:
-    with trace.ignoring(OSError, ValueError):
-        marker = path / MARKER
-        return nfs.exists(marker) and not (path.is_symlink() or marker.is_symlink()) and nfs.text(marker) == owner
-    return False
-
-
-def remove(path: Path, owner: str) -> str | None:
-    """Returns the trouble, if any. The marker goes last, so that another try can prove ownership again."""
-    if nfs.is_absent(path):
-        return None
-    if not is_marked(path, owner) or path.lstat().st_uid != os.getuid():
-        with trace.ignoring(OSError):
-            path.rmdir()  # the very last step of an earlier try
-            return None
-        raise Refusal(f"will not remove {path}: it lacks the mark that aicrun gave it.")
-    return empty_and_remove(path, last=MARKER)
-
-
-def empty_and_remove(path: Path, *, last: str) -> str | None:
-    """For a directory whose ownership the caller has proven by the file `last`."""
-    if points := fs.mounts_under(path):
-        return f"{points[0]} is a mount point"
-    try:
-        if trouble := empty(path, sparing=last):
-            return trouble
-        (path / last).unlink(missing_ok=True)
-        path.rmdir()
-    except FileNotFoundError:
-        pass
-    except OSError as error:
-        return f"{error.filename}: {error.strerror}"
-    return None

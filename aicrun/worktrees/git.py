@@ -22,9 +22,9 @@ from aicrun.waiting import Wait
 from aicrun.worktrees import folders, isolation
 
 MIRROR = "mirror"
-TIMEOUT = 4 * 3600  # for one git command
-MAX_PACKS = 200
-MAX_SUBMODULE_DEPTH = 10
+_TIMEOUT = 4 * 3600  # for one git command
+_MAX_PACKS = 200
+_MAX_SUBMODULE_DEPTH = 10
 _HASHES = {40: "sha1", 64: "sha256"}  # by the length of an object's name
 _NETWORK = re.compile(
     r"Could not resolve|timed out|Connection (refused|reset|closed)|Failed to connect|early EOF|: 50[0-9]"
@@ -46,7 +46,7 @@ _SETTINGS = {
 
 def is_fragmented(mirror: Path) -> bool:
     """Each fetch adds a pack. To repack would race with other runs, so such a mirror is dropped and fetched anew."""
-    return len(list(mirror.glob("git*/objects/pack/*.idx"))) > MAX_PACKS
+    return len(list(mirror.glob("git*/objects/pack/*.idx"))) > _MAX_PACKS
 
 
 class Git:
@@ -102,11 +102,11 @@ class Git:
             trace.event("the mirror may be damaged:", error)
         folders.empty(target, sparing="")
         # It is made beside the checkout, so that it goes with the worktree if this fails too.
-        spare = self.scratch / f"mirror-{os.urandom(4).hex()}"
-        _make_mirror_folder(spare)
-        commit = self._fill_from(spare, target, url, ref)
-        with trace.ignoring(OSError, Refusal):
-            _replace(folder, spare)
+        new = self.scratch / f"mirror-{os.urandom(4).hex()}"
+        _make_mirror_folder(new)
+        commit = self._fill_from(new, target, url, ref)
+        with trace.ignoring(OSError, Refusal):  # the checkout is made, and the next run tries again
+            _replace(folder, new)
         return commit
 
     def _folder_for(self, url: str) -> Path:
@@ -121,7 +121,7 @@ class Git:
         raise AssertionError
 
     def _fill_from(self, folder: Path, target: Path, url: str, ref: str) -> str:
-        mirror, commit = self._through_mirror(folder, url, ref)
+        mirror, commit = self._fetch_into_mirror(folder, url, ref)
         self._init(target, url, commit)
         _link_packs(mirror, target / ".git")
         # checkout itself may pass over a file that it cannot read.
@@ -159,14 +159,14 @@ class Git:
             self._run(source, "pack-objects", "--quiet", "--stdout", stdin=wanted.fileno(), stdout=packed.fileno())
         self._run(target, "index-pack", os.path.abspath(pack))
         pack.with_suffix(".promisor").touch()
-        with trace.ignoring(FileNotFoundError):
-            shallow = source / self._run(source, "rev-parse", "--git-path", "shallow")
+        shallow = source / self._run(source, "rev-parse", "--git-path", "shallow")
+        with trace.ignoring(FileNotFoundError):  # it is not shallow
             shutil.copyfile(shallow, target / ".git/shallow")
         return commit
 
     def _submodules(self, tree: Path, depth: int) -> None:
-        if depth > MAX_SUBMODULE_DEPTH:
-            raise UsageError(f"submodules nest deeper than {MAX_SUBMODULE_DEPTH} levels at {tree}.")
+        if depth > _MAX_SUBMODULE_DEPTH:
+            raise UsageError(f"submodules nest deeper than {_MAX_SUBMODULE_DEPTH} levels at {tree}.")
         if not self.url.startswith(("/", "file://")):
             self.env["GIT_PROTOCOL_FROM_USER"] = "0"  # as in git: a remote project may not pull in local files
         self._run(tree, "submodule", "--quiet", "init")
@@ -178,9 +178,9 @@ class Git:
             if entry[1:2] == ["commit"] and url and not skipped:
                 self.check_out(entry[2], tree / path, url, depth)
 
-    def _through_mirror(self, folder: Path, url: str, ref: str) -> tuple[Path, str]:
+    def _fetch_into_mirror(self, folder: Path, url: str, ref: str) -> tuple[Path, str]:
         """A mirror must use its server's hash. To ask costs a connection, so we do that only after a failure."""
-        mirror = max(folder.glob("git*"), default=None) or self._mirror(folder / "git", "sha1")
+        mirror = max(folder.glob("git*"), default=None) or self._ensure_mirror(folder / "git", "sha1")
         try:
             return mirror, self._fetch(mirror, url, ref)
         except UsageError:
@@ -188,10 +188,10 @@ class Git:
             theirs = _HASHES.get(len(listed.partition("\t")[0]))
             if theirs is None or theirs == self._run(mirror, "rev-parse", "--show-object-format"):
                 raise
-        mirror = self._mirror(folder / f"git-{theirs}", theirs)
+        mirror = self._ensure_mirror(folder / f"git-{theirs}", theirs)
         return mirror, self._fetch(mirror, url, ref)
 
-    def _mirror(self, mirror: Path, hash_name: str) -> Path:
+    def _ensure_mirror(self, mirror: Path, hash_name: str) -> Path:
         if not mirror.exists():
             draft = mirror.with_name(f".{self.token}")
             self._run(mirror.parent, "init", "--quiet", "--bare", f"--object-format={hash_name}", draft.name)
@@ -205,19 +205,18 @@ class Git:
         # A ref under kept/ says that a commit is whole, and tells the server what we have.
         if re.fullmatch("[0-9a-f]{40}|[0-9a-f]{64}", ref) and (commit := self._commit(mirror, f"refs/kept/{ref}")):
             return commit
-        ours, fetch = (
-            f"refs/runs/{self.token}",
-            ("fetch", "--quiet", "--no-tags", "--no-write-fetch-head", "--update-shallow", "--", url),
-        )
+        ours = f"refs/runs/{self.token}"
+        fetch = ("fetch", "--quiet", "--no-tags", "--no-write-fetch-head", "--update-shallow", "--", url)
         try:
             try:
-                self._insist(mirror, *fetch, f"+{ref}:{ours}/wanted")
+                self._run_with_retries(mirror, *fetch, f"+{ref}:{ours}/wanted")
                 commit = self._commit(mirror, f"{ours}/wanted")
             except UsageError:
                 if not re.fullmatch("[0-9a-f]{4,64}", ref):
                     raise
                 # An abbreviated commit, or a server that hands out only what its refs point at.
-                self._insist(mirror, *fetch, *(f"+refs/{kind}/*:{ours}/{kind}/*" for kind in ("heads", "tags", "pull")))
+                everything = (f"+refs/{kind}/*:{ours}/{kind}/*" for kind in ("heads", "tags", "pull"))
+                self._run_with_retries(mirror, *fetch, *everything)
                 commit = self._commit(mirror, ref)
             if commit is None:
                 raise UsageError(f"{url} has no commit {ref}.")
@@ -226,7 +225,7 @@ class Git:
         finally:
             shutil.rmtree(mirror / ours, ignore_errors=True)
 
-    def _insist(self, mirror: Path, *fetch: str) -> None:
+    def _run_with_retries(self, mirror: Path, *fetch: str) -> None:
         """Runs that fetch from a shallow source at the same time get in each other's way over the file `shallow`."""
         for _ in range(_TRIES):
             try:
@@ -261,7 +260,7 @@ class Git:
             )
         except FileNotFoundError:
             raise AicrunError("--repo needs git, which is not on PATH.") from None
-        reply = programs.finish(git, Wait(f"git {arguments[0]}", TIMEOUT), pause=lambda: self.pause(0))
+        reply = programs.finish(git, Wait(f"git {arguments[0]}", _TIMEOUT), pause=lambda: self.pause(0))
         self.pause(0)
         if reply.code:
             complaint = secrets.without_credentials(reply.err.strip())
@@ -279,12 +278,12 @@ def _make_mirror_folder(folder: Path) -> None:
     folder.chmod(0o700)
 
 
-def _replace(damaged: Path, sound: Path) -> None:
+def _replace(damaged: Path, new: Path) -> None:
     """A run that is using the damaged one fails with it, and then does the same."""
     retired = damaged.with_name(f"{damaged.name}.retired-{os.urandom(4).hex()}")
     damaged.rename(retired)
     with trace.ignoring(OSError):  # on another file system, the next run fetches anew
-        sound.rename(damaged)
+        new.rename(damaged)
     folders.remove(retired, MIRROR)
 
 
@@ -296,11 +295,11 @@ def debris(mirror: Path) -> list[Path]:
 
 def _link_packs(mirror: Path, repository: Path) -> None:
     """Hard links cost nothing and, unlike alternates, still work when the tree is mounted in a container."""
-    with trace.ignoring(FileNotFoundError):
+    with trace.ignoring(FileNotFoundError):  # it is not shallow
         shutil.copyfile(mirror / "shallow", repository / "shallow")
     for index in (mirror / "objects/pack").glob("pack-*.idx"):  # git writes a pack's index last
         for source in (index.with_suffix(".pack"), index):
             try:
                 os.link(source, repository / "objects/pack" / source.name)
-            except OSError:
+            except OSError:  # the worktree is on another file system
                 shutil.copyfile(source, repository / "objects/pack" / source.name)

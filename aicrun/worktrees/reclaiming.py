@@ -25,7 +25,7 @@ def reclaim(tree: Path, engines: Iterable[Engine]) -> bool:
     if fs.mounts_under(tree) or not any(_foreign(tree)):
         return False
     for engine in engines:
-        with trace.ignoring(AicrunError, OSError):
+        with trace.ignoring(AicrunError, OSError):  # the caller reports what it then cannot remove
             removal.reclaim(engine, str(tree))
             if squash.applies_to(engine):
                 _open_foreign_folders(tree, engine)
@@ -53,6 +53,6 @@ def _is_closed(status: os.stat_result) -> bool:
 
 def _foreign(tree: Path) -> Iterator[tuple[Path, os.stat_result]]:
     for entry in folders.walk(tree):
-        with trace.ignoring(OSError):
+        with trace.ignoring(OSError):  # it has gone, or lies in a closed folder
             if (status := entry.stat(follow_symlinks=False)).st_uid != os.getuid():
                 yield Path(entry.path), status

@@ -18,6 +18,42 @@ from aicrun.worktrees import isolation
 _LISTING = ("ls-files", "-z", "--cached", "--others", "--exclude-standard")
 _GIT_TIMEOUT = 600
 
+FOLDER = "sent"
+
+
+class Upload:
+    """One try. That of a connection which was lost may still be writing, so each has a draft of its own."""
+
+    def __init__(self, record: Record) -> None:
+        self.record = record
+        self._draft = record.path / FOLDER / f"{files.new_token()}.part"
+
+    def add(self, part: bytes) -> None:
+        """An empty part is the end."""
+        if self.record.sentinel():
+            return
+        self._draft.parent.mkdir(exist_ok=True)
+        with open(self._draft, "ab") as draft:
+            draft.write(part)
+        if not part:
+            os.replace(self._draft, archive_of(self.record))
+
+
+def archive_of(record: Record) -> Path:
+    return record.path / FOLDER / "tree.tar.gz"
+
+
+def await_archive(record: Record, pause: Pause, timeout: float) -> Path:
+    sent, seen, since = archive_of(record), 0, time.monotonic()
+    while not nfs.exists(sent):
+        drafts = (nfs.status(sent.parent / name) for name in files.names(sent.parent))
+        if (size := sum(draft.st_size for draft in drafts if draft)) != seen:
+            seen, since = size, time.monotonic()
+        elif time.monotonic() - since > timeout:
+            raise Unreachable(f"nothing of the tree of --send has come for {text.duration(timeout)}.")
+        pause(0.05)
+    return sent
+
 
 def pack(folder: str) -> BinaryIO:
     """Into a file without a name, so that a reconnect sends the same bytes and nothing is left."""
@@ -34,11 +70,11 @@ def pack(folder: str) -> BinaryIO:
     return packed
 
 
-def unpack(parcel: Path, target: Path, pause: Pause) -> None:
-    target.mkdir(mode=0o700)  # until the parcel's first member gives it the source's mode
+def unpack(sent: Path, target: Path, pause: Pause) -> None:
+    target.mkdir(mode=0o700)  # until the archive's first member gives it the source's mode
     group = target.stat().st_gid
     try:
-        with tarfile.open(parcel, "r:gz") as archive:
+        with tarfile.open(sent, "r:gz") as archive:
             archive.extraction_filter = lambda member, path: member  # links may lead anywhere, as in a checkout
             for member in archive:
                 _must_stay_inside(member, target)
@@ -117,44 +153,3 @@ def _git(folder: Path, *arguments: str) -> programs.Reply:
     env = {name: value for name, value in isolation.environment().items() if not name.startswith("GIT_TRACE")}
     env["LC_ALL"] = "C"
     return programs.call(["git", *arguments], env=env, cwd=str(folder), timeout=_GIT_TIMEOUT)
-
-
-# MOVED:
-# The parcel of --send on its way into the run's record. The client's side writes it, and the session waits.
-
-
-FOLDER = "sent"
-
-
-def archive_of(record: Record) -> Path:
-    return record.path / FOLDER / "tree.tar.gz"
-
-
-class Upload:
-    """One try. That of a connection which was lost may still be writing, so each has a draft of its own."""
-
-    def __init__(self, record: Record) -> None:
-        self.record = record
-        self._draft = record.path / FOLDER / f"{files.new_token()}.part"
-
-    def add(self, part: bytes) -> None:
-        """An empty part is the end."""
-        if self.record.sentinel():
-            return
-        self._draft.parent.mkdir(exist_ok=True)
-        with open(self._draft, "ab") as draft:
-            draft.write(part)
-        if not part:
-            os.replace(self._draft, archive_of(self.record))
-
-
-def await_archive(record: Record, pause: Pause, timeout: float) -> Path:
-    parcel, seen, since = archive_of(record), 0, time.monotonic()
-    while not nfs.exists(parcel):
-        drafts = (nfs.status(parcel.parent / name) for name in files.names(parcel.parent))
-        if (size := sum(draft.st_size for draft in drafts if draft)) != seen:
-            seen, since = size, time.monotonic()
-        elif time.monotonic() - since > timeout:
-            raise Unreachable(f"nothing of the tree of --send has come for {text.duration(timeout)}.")
-        pause(0.05)
-    return parcel

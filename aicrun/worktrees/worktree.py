@@ -62,19 +62,19 @@ def make(record: Record, repo: str, ref: str, settings: Settings, pause: Pause) 
     from aicrun.worktrees import git
 
     earlier = of(record)
-    tree, mirrors = _begin(record, source.of_repository(repo), settings), settings.path("state_dir") / "mirrors"
-    checking_out = git.Git(mirrors, Path(tree.path), repo, record.header.token, pause)
-    tree = tree._replace(commit=checking_out.check_out((earlier and earlier.commit) or ref, tree.checkout))
+    tree, mirrors = _make_folder(record, source.of_repository(repo), settings), settings.path("state_dir") / "mirrors"
+    repository = git.Git(mirrors, Path(tree.path), repo, record.header.token, pause)
+    tree = tree._replace(commit=repository.check_out((earlier and earlier.commit) or ref, tree.checkout))
     record.write("worktree", tree)
     if not earlier:
-        messages.note(f"checked out commit {tree.commit} of {checking_out.url}")
-        if edits := checking_out.uncommitted():
+        messages.note(f"checked out commit {tree.commit} of {repository.url}")
+        if edits := repository.uncommitted():
             more = f", and {len(edits) - _EDITS_NAMED} more" if edits[_EDITS_NAMED:] else ""
             messages.warn(
                 f"--repo leaves out what is not committed: {', '.join(edits[:_EDITS_NAMED])}{more}.",
-                f"To test the folder as it is, use `aicrun submit --send {checking_out.url}`.",
+                f"To test the folder as it is, use `aicrun submit --send {repository.url}`.",
             )
-    _watch(record, tree, settings)
+    _record_baseline(record, tree, settings)
     return tree
 
 
@@ -82,15 +82,15 @@ def make_from_archive(record: Record, origin: Source, settings: Settings, pause:
     from aicrun.worktrees import send
 
     sent = send.await_archive(record, pause, settings.reconnect_timeout or float("inf"))
-    tree = _begin(record, origin, settings)
+    tree = _make_folder(record, origin, settings)
     send.unpack(sent, tree.checkout, pause)
-    _watch(record, tree, settings)
+    _record_baseline(record, tree, settings)
 
 
 def make_empty(record: Record, origin: Source, settings: Settings) -> None:
-    tree = _begin(record, origin, settings)
+    tree = _make_folder(record, origin, settings)
     tree.checkout.mkdir()
-    _watch(record, tree, settings)
+    _record_baseline(record, tree, settings)
 
 
 def enter(directory: Path) -> None:
@@ -101,11 +101,11 @@ def enter(directory: Path) -> None:
     os.environ["PWD"] = str(directory)
 
 
-def _begin(record: Record, origin: Source, settings: Settings) -> Worktree:
+def _make_folder(record: Record, origin: Source, settings: Settings) -> Worktree:
     if record.header.kind == "exec":  # a session does this once its client has left
         kept.remove_expired(settings)
-    hidden = _hiding_place(settings) if origin.is_shielded and not origin.is_closed else None
-    path = str((hidden or _homes(settings)[0]) / f"{record.key[:200]}-{record.header.token}")
+    unlisted = _unlisted_parent(settings) if origin.is_shielded and not origin.is_closed else None
+    path = str((unlisted or _parents(settings)[0]) / f"{record.key[:200]}-{record.header.token}")
     tree = _described(path, origin.name, settings)
     if earlier := of(record):  # that attempt may still be writing, so its tree is left to the teardown
         tree = tree._replace(path=f"{path}-{len(earlier.paths) + 1}", earlier=earlier.paths)
@@ -113,21 +113,21 @@ def _begin(record: Record, origin: Source, settings: Settings) -> Worktree:
     folders.make(Path(tree.path), _owner(record))
     if origin.is_closed or origin.is_shielded:
         os.chmod(tree.path, 0o700)
-    if hidden:
+    if unlisted:
         Path(tree.path, squash.MAY_OPEN).touch()
     isolation.block_search(Path(tree.path))
     return tree
 
 
-def _homes(settings: Settings) -> list[Path]:
+def _parents(settings: Settings) -> list[Path]:
     """Return the folders of live trees. The last is ours to make unlistable, which a worktree_dir is not."""
-    home = settings.path("worktree_dir", "worktrees")
-    return [home, home / f"unlisted-{text.slug(user_name())}"] if settings.worktree_dir else [home]
+    parent = settings.path("worktree_dir", "worktrees")
+    return [parent, parent / f"unlisted-{text.slug(user_name())}"] if settings.worktree_dir else [parent]
 
 
-def _hiding_place(settings: Settings) -> Path | None:
+def _unlisted_parent(settings: Settings) -> Path | None:
     """Return a folder that others can pass but not list, if root_squash may keep an engine out of a closed tree."""
-    folder = _homes(settings)[-1]
+    folder = _parents(settings)[-1]
     if fs.mount_of(folder).may_be_remote:
         with trace.ignoring(PermissionError):  # it is another user's
             folder.mkdir(parents=True, exist_ok=True)
@@ -141,7 +141,7 @@ def _described(path: str, name: str, settings: Settings) -> Worktree:
     return Worktree(path, name=name, kept_in=str(kept.folder(settings)), keep_for=keep_for)
 
 
-def _watch(record: Record, tree: Worktree, settings: Settings) -> None:
+def _record_baseline(record: Record, tree: Worktree, settings: Settings) -> None:
     """Outside CI, note what the tree holds, so that it is kept if the job changes that."""
     if settings.keep_worktrees and not record.root.header.artifacts:
         kept.record_baseline(Path(tree.path))
@@ -168,10 +168,10 @@ def mend_record(record: Record, settings: Settings) -> None:
     try:
         of(record)
     except Damaged:
-        homes = _homes(settings)
-        paths = (home / name for home in homes for name in files.names(home) if record.header.token in name)
+        parents = _parents(settings)
+        paths = (parent / name for parent in parents for name in files.names(parent) if record.header.token in name)
         ours = [str(path) for path in paths if folders.is_marked(path, _owner(record))]
-        *earlier, last = ours or [str(homes[0] / record.header.token)]
+        *earlier, last = ours or [str(parents[0] / record.header.token)]
         name = next(iter(files.names(Path(last))), "")
         record.write("worktree", _described(last, name, settings)._replace(earlier=tuple(earlier)))
 

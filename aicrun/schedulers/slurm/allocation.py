@@ -14,9 +14,14 @@ from aicrun.programs import Reply
 from aicrun.records import files, identity
 from aicrun.records.identity import Job, Process
 from aicrun.schedulers import hostlist
-from aicrun.schedulers.base import Allocation, JobStatus, Place, Unmappable
+from aicrun.schedulers.base import Allocation, JobStatus, Place, Unmappable, outside_job
 from aicrun.schedulers.slurm import gres, ownership, place, site
 from aicrun.waiting import Wait
+
+T = TypeVar("T")
+_ANSWERS = "answers"
+_SHARED_QUESTIONS = ("call scontrol ", "pyslurm ")
+_ANSWER_LIFETIME, _LOCK_TIMEOUT = 10, 60
 
 
 class Controller(Protocol):
@@ -30,7 +35,6 @@ class Controller(Protocol):
     def details(self, job_id: str) -> list[JobStatus]: ...
     def node(self, name: str) -> dict[str, str]: ...
     def step_exists(self, job_id: str, step: str) -> bool: ...
-
     def step_name(self, job_id: str, step: str) -> str: ...
 
 
@@ -47,11 +51,7 @@ class Resolver:
             proven = (place.from_cgroup(self.probe) or Place())._replace(job=status.id)
         job_id, step = proven or place.claimed(self.probe)
         if not job_id:
-            raise Refusal(
-                f"{self.probe.host} belongs to a Slurm cluster, and this process is in no job.",
-                "Get one with `aicrun submit --gpus 1 -- CMD`, sbatch or srun.",
-                "If Slurm does not manage this host's GPUs, pass --scheduler local.",
-            )
+            raise outside_job(self.probe.host, "Slurm")
         evidence = [ownership.kernel_evidence(machine)]
         node = self.probe.var("SLURMD_NODENAME") or self.probe.host
         held, shared = None, False
@@ -228,16 +228,6 @@ def _mapping_evidence(table: list[Gpu | None], held: list[int] | None) -> list[s
     return [f"gres.conf: IDX {' '.join(pairs)}"] if pairs else []
 
 
-# MOVED:
-# The tasks of one step on one node have the same questions for the controller. The first asks for them all.
-
-
-T = TypeVar("T")
-ANSWERS = "answers"
-_FOR_THE_CONTROLLER = ("call scontrol ", "pyslurm ")
-_GOOD_FOR, _LOCK_TIMEOUT = 10, 60
-
-
 class _Answer(NamedTuple):
     stepd: Process
     received: float  # since boot
@@ -254,24 +244,24 @@ class _SharingProbe(Probe):
     """A step is known by its slurmstepd, so no answer reaches a requeued job or another node."""
 
     def __init__(self, state: Path, stepd: Process) -> None:
-        self._stepd, self._folder = stepd, state / ANSWERS / f"{text.slug(stepd.host)}.{os.getuid()}"
+        self._stepd, self._folder = stepd, state / _ANSWERS / f"{text.slug(stepd.host)}.{os.getuid()}"
 
     def ask(self, question: str, answer: Callable[[], T]) -> T:
-        if not question.startswith(_FOR_THE_CONTROLLER):
+        if not question.startswith(_SHARED_QUESTIONS):
             return answer()
         path = self._folder / f"{text.long_digest(f'{self._stepd} {question}')}.json"
         asked = identity.uptime()
         with self._turn():
             known = _read_answer(path)
             # A failure counts only for those who have waited for it.
-            if known and known.received >= asked - (0 if known.reply.code else _GOOD_FOR):
+            if known and known.received >= asked - (0 if known.reply.code else _ANSWER_LIFETIME):
                 return cast(T, known.reply)
             reply = answer()
-            with trace.ignoring(OSError):
-                self._keep(path, _Answer(self._stepd, identity.uptime(), cast(Reply, reply)))
+            with trace.ignoring(OSError):  # the others then ask for themselves
+                self._save(path, _Answer(self._stepd, identity.uptime(), cast(Reply, reply)))
         return reply
 
-    def _keep(self, path: Path, answer: _Answer) -> None:
+    def _save(self, path: Path, answer: _Answer) -> None:
         self._folder.parent.mkdir(exist_ok=True)
         self._folder.mkdir(mode=0o700, exist_ok=True)
         for earlier in (self._folder / name for name in files.names(self._folder)):
@@ -292,7 +282,7 @@ class _SharingProbe(Probe):
 
 
 def _read_answer(path: Path) -> _Answer | None:
-    with trace.ignoring(OSError, BadRecord):
+    with trace.ignoring(OSError, BadRecord):  # the controller is then asked
         answer = files.read(path, _Answer)
         return answer if answer and path.stat().st_uid == os.getuid() else None
     return None

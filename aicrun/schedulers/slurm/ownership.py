@@ -6,6 +6,7 @@ from aicrun import text
 from aicrun.errors import Refusal
 from aicrun.gpus.model import Gpu, Machine, listing
 from aicrun.schedulers import hostlist
+from aicrun.schedulers.base import unknown_gpus
 
 
 class Clues(NamedTuple):
@@ -86,7 +87,7 @@ def _by_table(clues: Clues, held: list[int], table: list[Gpu | None]) -> list[Gp
 
 
 def _conflict(clues: Clues, what: str) -> Refusal:
-    return Refusal(f"cannot tell which GPUs are ours: {what}.", *clues.evidence)
+    return unknown_gpus(what, *clues.evidence)
 
 
 def kernel_evidence(machine: Machine) -> str:

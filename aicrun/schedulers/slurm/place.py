@@ -7,13 +7,22 @@ from typing import NamedTuple
 
 from aicrun import programs, text
 from aicrun.probe import Probe
-from aicrun.records.identity import Process, ancestors, environment_of
+from aicrun.records.identity import Process, ancestors, command_line_of, environment_of
 from aicrun.schedulers import hostlist
 from aicrun.schedulers.base import Place
 
 _SPECIAL_STEPS = {"4294967290": "interactive", "4294967291": "batch", "4294967292": "extern"}
 # With cgroup v2, Slurm 26.05 names a job's cgroup by its SLUID: an s and 13 digits of base 32.
 _CGROUP = re.compile(r"(?m)slurm.*?/(?:job_([0-9]+)|(s[0-9A-HJKMNP-TV-Z]{13})(?=/|$))(?:/step_(\w+))?")
+
+_SHARING = ("SLURM_SHARDS_ON_NODE", "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE")
+_LAUNCH_VARIABLES = ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_JOB_GPUS", "SLURM_STEP_GPUS", *_SHARING)
+_OUR_ENTRIES = ("_job", "_task")  # nothing of the user's runs before these
+
+
+class LaunchGpus(NamedTuple):
+    indices: list[int]
+    shared: bool  # the indices then count shards, and not GPUs
 
 
 def from_cgroup(probe: Probe, pid: int | str = "self") -> Place | None:
@@ -70,24 +79,6 @@ def _place(job: str, step: str) -> Place:
     return Place(job, _SPECIAL_STEPS.get(step, step))
 
 
-# MOVED:
-# The GPUs that slurmstepd named when it started this script or task.
-#
-# They stand in for the controller's IDX where a site hides that. /proc shows the variables that a process
-# got with its present program. So they are slurmstepd's own only in the first process below it, and
-# only while that still runs what it was started with.
-
-
-_SHARING = ("SLURM_SHARDS_ON_NODE", "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE")
-_LAUNCH_VARIABLES = ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_JOB_GPUS", "SLURM_STEP_GPUS", *_SHARING)
-_OUR_ENTRIES = ("_job", "_task")  # nothing of the user's runs before these
-
-
-class LaunchGpus(NamedTuple):
-    indices: list[int]
-    shared: bool  # the indices then count shards, and not GPUs
-
-
 def launch_gpus(probe: Probe, here: Place) -> LaunchGpus | None:
     """None for a login, and where that process has dropped its variables."""
     variables = probe.ask("variables from slurmstepd", lambda: _launch_variables(here))
@@ -109,7 +100,7 @@ def is_untouched(probe: Probe, here: Place, step_name: Callable[[], str]) -> boo
         first = _first_process(here)
         if first is None:
             return False
-        words = Probe().read_or(f"/proc/{first.pid}/cmdline").split("\0")
+        words = command_line_of(first.pid)
         if programs.command_of_myself(words) in _OUR_ENTRIES:
             return True
         # Only a script counts, named after its interpreter and that one's option. One shell looks like the next.

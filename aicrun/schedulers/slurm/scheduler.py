@@ -14,12 +14,11 @@ from typing import TYPE_CHECKING, Any
 from aicrun import programs, trace
 from aicrun.errors import AicrunError, Refusal, Unreachable, UsageError
 from aicrun.gpus.model import Machine
-from aicrun.programs import Reply
 from aicrun.records import files
 from aicrun.records.identity import Job
 from aicrun.schedulers import hostlist
 from aicrun.schedulers.base import FINAL, RUN_CANCELLED, Allocation, JobStatus, Memory, Origin, Place, carries
-from aicrun.schedulers.clients import Clients
+from aicrun.schedulers.clients import Clients, parse_fields, parse_jobs
 from aicrun.schedulers.slurm import place, site
 from aicrun.schedulers.slurm.allocation import Resolver
 
@@ -27,63 +26,18 @@ if TYPE_CHECKING:
     from aicrun.options import Option
 
 
-# MOVED:
-# Up to Slurm 24.05, `scontrol -d show job` crashes where PrivateData=nodes denies it the node table.
-
-
-class _Crashed(Unreachable):
-    """The controller may well answer a plainer question."""
-
-
-def _raise_if_crashed(reply: Reply) -> None:
-    if reply.code in (-signal.SIGSEGV, 128 + signal.SIGSEGV):  # the second comes through a site's wrapper
-        raise _Crashed("scontrol crashed.")
-
-
-@contextlib.contextmanager
-def _no_core_file() -> Iterator[None]:
-    """It would land in the user's working directory."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_CORE)
-    resource.setrlimit(resource.RLIMIT_CORE, (0, hard))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_CORE, (soft, hard))
-
-
-# MOVED:
-# What sacct says of a job.
-
-
 # slurmdbd keeps no comment by default, but it does keep the sbatch line. Free text is not escaped, so it comes last.
-SACCT_FIELDS = "JobIDRaw,User,State,NodeList,Submit,ExitCode,JobName,Comment,SubmitLine"
+_SACCT_FIELDS = "JobIDRaw,User,State,NodeList,Submit,ExitCode,JobName,Comment,SubmitLine"
 _SACCT_ROW = re.compile(
     r"(?P<id>[0-9]+)\|(?P<user>[^|]*)\|(?P<state>\w+)[^|]*\|(?P<nodes>[^|]*)\|(?P<submitted>[^|]*)\|"
     r"(?:(?P<code>[0-9]{1,10}):(?P<signal>[0-9]{1,10})\|(?P<name>[^|]*)\|)?(?P<rest>.*)"
 )
 
-
-def parse_sacct(listing: str, final_states: set[str]) -> list[JobStatus]:
-    rows = filter(None, map(_SACCT_ROW.fullmatch, listing.splitlines()))
-    return [
-        JobStatus(
-            id=row["id"],
-            user=row["user"],
-            state=row["state"],
-            final=row["state"] in final_states,
-            nodes=row["nodes"].replace("None assigned", ""),
-            name=row["name"] or "",
-            submitted=row["submitted"],
-            exit_code=int(row["code"] or 0),
-            signal=int(row["signal"] or 0),
-            command=row["rest"],
-        )
-        for row in rows
-    ]
+_IMPORTED = "\0imported"
 
 
-def _is_accounting_disabled(reply: Reply) -> bool:
-    return "accounting storage is disabled" in reply.complaint
+class _Crashed(Unreachable):
+    """The controller may well answer a plainer question."""
 
 
 class Slurm(Clients):
@@ -93,7 +47,7 @@ class Slurm(Clients):
     final_states = FINAL | {"PREEMPTED", "REVOKED"}
     runs_script_once = checks_scripts = names_steps = reports_grants = loads_plugins = True
 
-    def pinned(self) -> dict[str, str]:
+    def query_variables(self) -> dict[str, str]:
         return {"SLURM_TIME_FORMAT": "%s"}  # a submit time must read the same in every time zone
 
     def command(self, program: str, cluster: str = "") -> list[str]:
@@ -139,9 +93,10 @@ class Slurm(Clients):
         reply = self.call("scontrol", *options, "show", "job", job_id, cluster=cluster, **variables)
         if "Invalid job id" in reply.err + reply.out and "JobId=" not in reply.out:
             return []
-        if jobs := self.parse(reply.out):
+        if jobs := parse_jobs(reply.out, self.final_states):
             return jobs
-        _raise_if_crashed(reply)
+        if reply.code in (-signal.SIGSEGV, 128 + signal.SIGSEGV):  # the second comes through a site's wrapper
+            raise _Crashed("scontrol crashed.")
         raise Unreachable(f"scontrol gave no answer about job {job_id}: {reply.complaint}")
 
     def node(self, name: str) -> dict[str, str]:
@@ -149,7 +104,7 @@ class Slurm(Clients):
         reply = self.call("scontrol", "show", "node", name)
         if reply.code and "not found" not in reply.out + reply.err:
             raise Unreachable(f"scontrol failed: {reply.complaint}")
-        return dict(reversed(re.findall(r"(?<!\S)(\w+)=(\S*)", reply.out)))
+        return parse_fields(reply.out)
 
     def step_exists(self, job_id: str, step: str) -> bool:
         return f"StepId={job_id}.{step} " in self.call("scontrol", "show", "step", f"{job_id}.{step}").out
@@ -164,7 +119,7 @@ class Slurm(Clients):
 
     def sent_from(self, origin: Origin) -> dict[str, bool]:
         columns = "ArrayJobID:24,AllocSID:24,SubmitTime:24,AllocNodes:256,WorkDir:1024"
-        listing = self.answer("squeue", "-h", "-t", "all", "-u", self.probe.user, "-O", columns)
+        listing = self.list_own_jobs("-O", columns)
         # The controller names the host by its address, and that may be the loopback.
         ours = {(name, str(session)) for host, session in origin.sessions for name in (_short(host), "localhost")}
         found = {}
@@ -178,7 +133,7 @@ class Slurm(Clients):
 
     def memory(self) -> float:
         """MinJobAge, where 0 means for ever."""
-        with trace.ignoring(Unreachable):
+        with trace.ignoring(Unreachable):  # Slurm's default is then assumed
             found = re.search(r"(?m)^MinJobAge\s*= ([1-9][0-9]{0,9})", self.answer("scontrol", "show", "config"))
             if found:
                 return int(found[1])
@@ -188,8 +143,8 @@ class Slurm(Clients):
 
         if not self.probe.find("sacct"):
             return None
-        reply = self.call("sacct", "-XnP", "-j", job.id, f"--format={SACCT_FIELDS}", cluster=job.cluster)
-        if _is_accounting_disabled(reply):
+        reply = self.call("sacct", "-XnP", "-j", job.id, f"--format={_SACCT_FIELDS}", cluster=job.cluster)
+        if "accounting storage is disabled" in reply.complaint:
             return None
         if reply.code:
             raise Unreachable(f"sacct failed: {reply.complaint}")
@@ -215,7 +170,7 @@ class Slurm(Clients):
         return bool(self.probe.call(["sbatch", "--test-only", *argv, "--wrap=true"], env).code)
 
     def can_exclude(self, nodes: Sequence[str], script: str, argv: Sequence[str], env: Mapping[str, str]) -> bool:
-        reply = self.probe.call(["sbatch", "--test-only", *argv, script], {**env, **self.pinned()})
+        reply = self.probe.call(["sbatch", "--test-only", *argv, script], {**env, **self.query_variables()})
         # Slurm also plans jobs onto nodes that are down, a year ahead.
         planned = re.search(r" on nodes (\S+)", reply.err)
         if reply.code or not planned:
@@ -249,17 +204,38 @@ class Slurm(Clients):
             raise Refusal("cannot tell which GPUs are ours without Slurm's controller.", str(error)) from None
 
 
+@contextlib.contextmanager
+def _no_core_file() -> Iterator[None]:
+    """It would land in the user's working directory."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_CORE)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, hard))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_CORE, (soft, hard))
+
+
 def _short(host: str) -> str:
     return host.partition(".")[0]
 
 
-# MOVED:
-# Slurm through pyslurm, for allocation, state and cancel.
-#
-# The library is built for one Slurm release and can end the process on import, so each call runs in a child.
-
-
-_IMPORTED = "\0imported"
+def parse_sacct(listing: str, final_states: set[str]) -> list[JobStatus]:
+    rows = filter(None, map(_SACCT_ROW.fullmatch, listing.splitlines()))
+    return [
+        JobStatus(
+            id=row["id"],
+            user=row["user"],
+            state=row["state"],
+            final=row["state"] in final_states,
+            nodes=row["nodes"].replace("None assigned", ""),
+            name=row["name"] or "",
+            submitted=row["submitted"],
+            exit_code=int(row["code"] or 0),
+            signal=int(row["signal"] or 0),
+            command=row["rest"],
+        )
+        for row in rows
+    ]
 
 
 class PySlurm(Slurm):
@@ -310,7 +286,7 @@ def serve_pyslurm(verb: str, *arguments: str) -> int:
     print(_IMPORTED, flush=True)
     answer: Any = None
     if verb == "lookup":
-        answer = [_status(job) for job in _jobs(pyslurm, int(arguments[0]))]
+        answer = [_pyslurm_status(job) for job in _pyslurm_jobs(pyslurm, int(arguments[0]))]
     elif verb == "find":
         mine = (job for job in pyslurm.Jobs.load().values() if job.user_id == os.getuid())
         answer = [str(job.id) for job in mine if carries(f"{job.comment} {job.command}", arguments[0])]
@@ -328,7 +304,7 @@ def serve_pyslurm(verb: str, *arguments: str) -> int:
     return 0
 
 
-def _jobs(pyslurm: Any, job_id: int) -> list[Any]:
+def _pyslurm_jobs(pyslurm: Any, job_id: int) -> list[Any]:
     try:
         job = pyslurm.Job.load(job_id)
     except pyslurm.RPCError as error:
@@ -340,7 +316,7 @@ def _jobs(pyslurm: Any, job_id: int) -> list[Any]:
     return [task for task in pyslurm.Jobs.load().values() if task.array_id == job_id]
 
 
-def _status(job: Any) -> JobStatus:
+def _pyslurm_status(job: Any) -> JobStatus:
     layout = job.get_resource_layout_per_node() if job.state == "RUNNING" else {}
     return JobStatus(
         id=str(job.id),
@@ -358,7 +334,7 @@ def _status(job: Any) -> JobStatus:
         batch=job.is_batch_job,
         runs_script=not job.heterogeneous_offset,
         task=f"{job.id}_{job.array_task_id}" if job.array_id == job.id and job.array_task_id is not None else "",
-        layout=tuple((node, _gres(share["gres"])) for node, share in layout.items()),
+        layout=tuple((node, _pyslurm_gres(share["gres"])) for node, share in layout.items()),
         memory=Memory(job.memory_per_node or 0, job.memory_per_cpu or 0),
         command=job.command or "",
         output=job.standard_output or "",
@@ -368,7 +344,7 @@ def _status(job: Any) -> JobStatus:
     )
 
 
-def _gres(items: dict[str, Any]) -> str:
+def _pyslurm_gres(items: dict[str, Any]) -> str:
     """Back into scontrol's words. pyslurm misreads a type such as 4090, so the count must add up."""
 
     def item(name: str, value: Any) -> str:

@@ -9,7 +9,7 @@ from aicrun.errors import AicrunError, Refusal
 from aicrun.probe import Probe
 from aicrun.schedulers import hostlist
 
-MAX_FILES = 200
+_MAX_FILES = 200
 _FOLDERS = ("/etc/slurm", "/etc/slurm-llnl", "/usr/local/etc", "/run/slurm/conf")  # the last is configless
 
 
@@ -41,8 +41,8 @@ def lines(probe: Probe, path: str, cluster: str = "") -> Iterator[dict[str, str]
 
     def read(file: str) -> Iterator[dict[str, str]]:
         nonlocal opened
-        if (opened := opened + 1) > MAX_FILES:
-            raise Refusal(f"{path} includes more than {MAX_FILES} files. Does {file} include itself?")
+        if (opened := opened + 1) > _MAX_FILES:
+            raise Refusal(f"{path} includes more than {_MAX_FILES} files. Does {file} include itself?")
         source = re.sub(r"(?<!\\)#.*", "", probe.read(file))
         for line in re.sub(r"\\[ \t]*\n", "", source).splitlines():
             if include := re.match(r'\s*include\s+"?([^\s"]+)', line, re.IGNORECASE):

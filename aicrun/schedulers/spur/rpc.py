@@ -20,9 +20,9 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 from aicrun import fs, trace
 from aicrun.errors import Refusal, Unreachable
 
-CONNECT_TIMEOUT = 2
+_CONNECT_TIMEOUT = 2
 CALL_TIMEOUT = 10
-MAX_REPLY_BYTES = 4 << 20
+_MAX_REPLY_BYTES = 4 << 20
 _RUNNING = 1
 _NOT_FOUND, _DENIED, _UNAUTHENTICATED = "5", "7", "16"
 _MINT_VERSION = b"SPURMNT1\0\1"  # it opens each request to spurauthd, and each reply
@@ -135,8 +135,8 @@ def _call(address: str, method: str, request: bytes, token: str) -> tuple[str, s
     fields: dict[Any, Any] = {}
     body = b""
     deadline = time.monotonic() + CALL_TIMEOUT
-    with socket.create_connection((host.strip("[]"), int(port)), CONNECT_TIMEOUT) as link:
-        while len(body) <= MAX_REPLY_BYTES:
+    with socket.create_connection((host.strip("[]"), int(port)), _CONNECT_TIMEOUT) as link:
+        while len(body) <= _MAX_REPLY_BYTES:
             link.settimeout(max(deadline - time.monotonic(), 0.001))
             link.sendall(connection.data_to_send())
             if not (data := link.recv(1 << 16)):
@@ -149,7 +149,7 @@ def _call(address: str, method: str, request: bytes, token: str) -> tuple[str, s
                     connection.acknowledge_received_data(event.flow_controlled_length, 1)
                 elif isinstance(event, h2.events.StreamEnded | h2.events.StreamReset):
                     return fields.get("grpc-status", ""), unquote(fields.get("grpc-message", "")), body
-    raise ConnectionError(f"the reply is larger than {MAX_REPLY_BYTES >> 20} MiB")
+    raise ConnectionError(f"the reply is larger than {_MAX_REPLY_BYTES >> 20} MiB")
 
 
 def _token() -> str:
@@ -178,7 +178,7 @@ def _mint(address: str) -> str:
             link.settimeout(CALL_TIMEOUT)
             link.connect(path)
             link.sendall(_sized(request))
-            reply = stream.read(min(int.from_bytes(stream.read(4), "big"), MAX_REPLY_BYTES))
+            reply = stream.read(min(int.from_bytes(stream.read(4), "big"), _MAX_REPLY_BYTES))
         outcome = reply.removeprefix(_MINT_VERSION)
         failed, words = outcome[:1] != b"\0", outcome[5:].decode("latin-1")
         if outcome == reply or failed:

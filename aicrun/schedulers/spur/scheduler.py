@@ -14,151 +14,16 @@ from aicrun.gpus.model import Gpu, Machine
 from aicrun.probe import Probe
 from aicrun.records.identity import Job
 from aicrun.schedulers import hostlist
-from aicrun.schedulers.base import Allocation, JobStatus, Memory, Origin, Place, Unmappable
-from aicrun.schedulers.clients import Clients
+from aicrun.schedulers.base import Allocation, JobStatus, Memory, Origin, Place, Unmappable, outside_job, unknown_gpus
+from aicrun.schedulers.clients import Clients, parse_jobs
 from aicrun.schedulers.slurm import ownership
 from aicrun.schedulers.slurm.ownership import Clues
 from aicrun.settings import parse_toml
 
-# MOVED:
-# SPUR's configuration: where the controller is, and the table behind its GPU ids.
-
-
 _PORT = "6817"
-
-
-def _section(probe: Probe, name: str) -> dict[str, Any]:
-    path = probe.var("SPUR_CONF") or "/etc/spur/spur.conf"
-
-    def read() -> Any:  # only this section enters a snapshot: the file also holds keys
-        found = parse_toml(Probe().read_or(path), path).get(name, {})
-        return {
-            key: found[key] for key in ("hosts", "listen_addr", "auto_detect", "cdi_spec_dirs", "gres") if key in found
-        }
-
-    return dict(probe.ask(f"section {name} of {path}", read))
-
-
-def controller_addresses(probe: Probe, setting: str) -> list[str]:
-    """As host:port. There is no default: whatever listens on this node need not be the job's controller."""
-    if setting:
-        found = [entry.strip().rpartition("://")[2].rstrip("/") for entry in setting.split(",") if entry.strip()]
-        return [entry if entry.rpartition(":")[2].isdigit() else f"{entry}:{_PORT}" for entry in found]
-    section = _section(probe, "controller")
-    port = str(section.get("listen_addr", f":{_PORT}")).rpartition(":")[2]
-    return [f"{host}:{port}" for host in section.get("hosts", [])]
-
-
-def device_table(probe: Probe, machine: Machine) -> list[Gpu]:
-    """By id: devices from CDI files, or else detected ones, in PCI order; then the configured ones."""
-    section = _section(probe, "devices")
-    described = _cdi_devices(probe, ["/etc/cdi", "/var/run/cdi", *section.get("cdi_spec_dirs", [])])
-    if described is not None:
-        entries = [paths for _, paths in sorted(described)]
-    elif section.get("auto_detect", True):
-        gpus = machine.by_pci()
-        if gpus is None or len({gpu.pci for gpu in gpus}) < len(gpus):
-            raise Unmappable("SPUR orders GPUs by PCI address, and some addresses are hidden or equal.")
-        entries = [[gpu.device] for gpu in gpus]
-    else:
-        entries = []
-    for entry in section.get("gres", []):
-        if entry.get("name") == "gpu":
-            entries += [[file] for file in hostlist.expand(entry.get("file", ""))]
-            entries += filter(None, [hostlist.expand(entry.get("multiple_files", ""))])
-
-    table: list[Gpu] = []
-    for paths in entries:
-        found = {gpu for path in paths if (gpu := machine.by_node(path))}
-        if len(found) != 1 or found & set(table):
-            raise Unmappable(f"SPUR's entry for {' '.join(paths)} is not exactly one GPU of its own.")
-        table += found
-    return table
-
-
-def _cdi_devices(probe: Probe, folders: list[str]) -> list[tuple[tuple[bool, str], list[str]]] | None:
-    """GPUs with SPUR's sort key. Any device in any file, of any kind, turns detection off."""
-    found, described = [], False
-    for path in (os.path.join(folder, name) for folder in folders for name in probe.names(folder)):
-        if path.endswith((".yaml", ".yml")):
-            raise Unmappable(f"{path} changes SPUR's numbering, and aicrun reads only JSON CDI files.")
-        if not path.endswith(".json"):
-            continue
-        try:
-            spec = json.loads(probe.read(path))
-            described = described or bool(spec["devices"])
-            if not spec["kind"].endswith("/gpu"):
-                continue
-            for device in spec["devices"]:
-                nodes = [node.get("hostPath") or node["path"] for node in device["containerEdits"]["deviceNodes"]]
-                address = device.get("annotations", {}).get("spur.amd.com/pci-bdf")
-                found.append(((address is None, address or nodes[0]), nodes))
-        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-            raise Unmappable(f"{path} changes SPUR's numbering, and cannot be read: {error!r}.") from None
-    if len({key for key, _ in found}) < len(found):
-        raise Unmappable("two CDI devices sort alike, and SPUR's order for them is arbitrary.")
-    return found if described else None
-
-
-# MOVED:
-# SPUR's two kinds of GPU id: a position in spurd's table, and in later releases a PCI address.
-
 
 # No GPU has a lower address: 0000:00:00.0 is the host bridge.
 _LOWEST_ADDRESS = 1 << 8
-
-
-def are_addresses(ids: Iterable[int]) -> bool:
-    return any(number >= _LOWEST_ADDRESS for number in ids)
-
-
-def held_here(
-    counts: Mapping[int, int], node_count: int, stated: list[int] | None, machine: Machine, table: list[Gpu] | None
-) -> list[int] | None:
-    """Return the job's ids on this node, as positions wherever the driver shows enough to count them.
-
-    The controller sums over the job's nodes: `counts` gives each id with the number of nodes that hold it.
-    So an id that not all of them hold needs the word of the kernel, or of the variable, which is `stated`.
-    With neither, return None.
-    """
-    possible, certain = set(counts), {number for number, count in counts.items() if count >= node_count}
-    named = _by_address(possible, machine)
-    allowed = {number for number, gpu in named.items() if not gpu.fenced_off}
-    if machine.is_confined and (are_addresses(possible) or (stated and not possible)):
-        if {named[number] for number in allowed} != set(machine.reachable):
-            raise Unmappable("the kernel allows GPUs that SPUR's controller does not name")
-        possible = certain = certain | allowed
-        if machine.hidden:
-            return sorted(certain)
-    positions = {number: number for number in range(len(table) if table else machine.total)}
-    positions |= {number: table.index(gpu) for number, gpu in named.items() if table}
-    if strangers := certain - set(positions):
-        raise _unknown(min(strangers))
-    if stated and possible and not set(stated) <= {positions.get(number) for number in possible}:
-        raise Unmappable("SPUR's variable names GPUs outside the job")
-    return sorted(positions[number] for number in certain) if certain == possible else stated
-
-
-def _by_address(ids: set[int], machine: Machine) -> dict[int, Gpu]:
-    """Return the GPUs in sight that these ids name by address."""
-    named: dict[int, Gpu] = {}
-    for number in sorted(number for number in ids if number >= _LOWEST_ADDRESS):
-        domain, bus, device = number >> 24, number >> 16 & 0xFF, number >> 11 & 0x1F
-        function, partition = number >> 8 & 7, number & 0xFF
-        if domain > 0xFFFF or partition > 7 or (function and partition):
-            raise _unknown(number)
-        # The driver puts a partition's number in the function's place. Some releases of SPUR leave it there.
-        address = f"{domain:04x}:{bus:02x}:{device:02x}.{function or partition}"
-        matches = [gpu for gpu in machine.gpus if gpu.pci[-len(address) :] == address]  # SPUR cuts a longer domain
-        if len(matches) > 1:
-            raise Unmappable(f"SPUR's id {number} stands for {address}, which several GPUs share")
-        if matches:
-            named[number] = matches[0]
-    return named
-
-
-def _unknown(number: int) -> Unmappable:
-    return Unmappable(f"SPUR's id {number} names no GPU of this node, or has a form that aicrun does not know")
 
 
 class Spur(Clients):
@@ -170,7 +35,7 @@ class Spur(Clients):
     per_node_variables: Mapping[str, str] = {"SPUR_SCRIPT_PLACEMENT": "all-nodes"}  # A later default may differ.
     leaks = ("SPUR_ARGV0_OVERRIDE",)
 
-    def addressed(self) -> dict[str, str]:
+    def controller_variables(self) -> dict[str, str]:
         return {"SPUR_CONTROLLER_ADDR": self.settings.controller} if self.settings.controller else {}
 
     def command(self, program: str, cluster: str = "") -> list[str]:
@@ -181,7 +46,7 @@ class Spur(Clients):
         # An unknown id prints nothing, and so may a follower that is behind its leader.
         for delay in (0, 0.2, 0.4):
             time.sleep(delay)
-            if jobs := self.parse(self.answer("scontrol", "show", "job", job_id)):
+            if jobs := parse_jobs(self.answer("scontrol", "show", "job", job_id), self.final_states):
                 return jobs
         return []
 
@@ -209,7 +74,7 @@ class Spur(Clients):
         return super().members(found)
 
     def sent_from(self, origin: Origin) -> dict[str, bool]:
-        listing = self.answer("squeue", "-h", "-t", "all", "-u", self.probe.user, "-o", "%A %V %Z")
+        listing = self.list_own_jobs("-o", "%A %V %Z")
         since = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(origin.since))
         rows = re.findall(r"(?m)^([0-9]+) ([0-9T:-]+) (.*)$", listing)
         return {job_id: origin.is_private for job_id, sent, folder in rows if sent >= since and origin.covers(folder)}
@@ -261,30 +126,26 @@ class Spur(Clients):
     def allocation(self, machine: Machine) -> Allocation:
         job_id, step = self.place()
         if not job_id:
-            raise Refusal(
-                f"{self.probe.host} belongs to a SPUR cluster, and this process is in no job.",
-                "Get one with `aicrun submit --gpus 1 -- CMD`, sbatch or srun.",
-                "If SPUR does not manage this host's GPUs, pass --scheduler local.",
-            )
+            raise outside_job(self.probe.host, "SPUR")
         evidence = [ownership.kernel_evidence(machine)]
         stated = self._listed("SPUR_JOB_GPUS", evidence)
         local = self._listed("SPUR_LOCAL_GPUS", evidence) if step else None  # a step's own share, numbered from 0
-        is_masked = machine.vendor == "amd" and self._masked()
+        is_masked = machine.vendor == "amd" and self._has_own_dev_dri()
         job = None if is_masked else self._running_job(job_id, machine, evidence)
-        node, node_count = self._whereabouts(job_id, job, evidence)
+        node, node_count = self._node_and_count(job_id, job, evidence)
 
         counts = {int(number): count for number, count in job["gpus"].items()} if job else {}
-        table = machine.by_pci() if are_addresses(counts) else self._table(machine, evidence)
+        table = machine.by_pci() if _are_addresses(counts) else self._table(machine, evidence)
         try:
-            held = held_here(counts, node_count, stated, machine, table) if job else None
+            held = _held_here(counts, node_count, stated, machine, table) if job else None
         except Unmappable as error:
-            raise _refusal(str(error), evidence) from None
+            raise unknown_gpus(str(error), *evidence) from None
         if held is None and (is_masked or (machine.is_confined and self._is_in_cgroup_of(job_id))):
             # spurd has confined this very process, so the kernel's answer is spurd's own.
             evidence.append(f"spurd: has given job {job_id} its own {'/dev/dri' if is_masked else 'cgroup'}")
-            held = _within_reach(machine, table, stated)
+            held = _reachable_ids(machine, table, stated)
         elif held is None and job:
-            raise _refusal("the controller merges the GPUs of all the job's nodes, and they differ", evidence)
+            raise unknown_gpus("the controller merges the GPUs of all the job's nodes, and they differ", *evidence)
         of_job = {index: table[index] for index in held or ()} if table else {}
         if of_job:
             evidence.append("SPUR's table: " + " ".join(f"{index}={gpu.name}" for index, gpu in of_job.items()))
@@ -319,7 +180,7 @@ class Spur(Clients):
 
     def _table(self, machine: Machine, evidence: list[str]) -> list[Gpu] | None:
         try:
-            return device_table(self.probe, machine)
+            return _device_table(self.probe, machine)
         except Unmappable as error:
             evidence.append(f"SPUR's table: {error}")
             return None
@@ -327,7 +188,7 @@ class Spur(Clients):
     def _is_in_cgroup_of(self, job_id: str) -> bool:
         return bool(re.search(rf"(?m)/spur/job_{job_id}(_[0-9]+)?(/|$)", self.probe.read_or("/proc/self/cgroup")))
 
-    def _masked(self) -> bool:
+    def _has_own_dev_dri(self) -> bool:
         def look() -> bool:
             with open("/proc/self/mountinfo", errors="replace") as mounts:
                 return any(re.search(r" /dev/dri .* - tmpfs tmpfs ", line) for line in mounts)
@@ -337,7 +198,7 @@ class Spur(Clients):
     def _submit_time(self, job_id: str) -> str:
         """A job is not told its controller's address, so this may stay unknown."""
         try:
-            known = controller_addresses(self.probe, self.settings.controller) and self.lookup(job_id)
+            known = _controller_addresses(self.probe, self.settings.controller) and self.lookup(job_id)
             return next((status.submitted for status in known or () if status.id == job_id), "")
         except Unreachable:
             return ""
@@ -347,7 +208,7 @@ class Spur(Clients):
         try:
             job = self._get_job(job_id)
             if job["user"] != self.probe.user or not job["running"]:
-                raise _refusal(f"job {job_id} is not a running job of {self.probe.user}", evidence)
+                raise unknown_gpus(f"job {job_id} is not a running job of {self.probe.user}", *evidence)
             if not job["nodes"]:
                 raise Unreachable("the controller's reply is redacted.", "Check that SPUR_AUTH_TOKEN is this user's.")
         except Unreachable as error:
@@ -358,7 +219,7 @@ class Spur(Clients):
         evidence.append(f"controller: job {job_id} has GPU ids {sorted(map(int, job['gpus']))} on {job['nodes']}")
         return job
 
-    def _whereabouts(self, job_id: str, job: dict[str, Any] | None, evidence: list[str]) -> tuple[str, int]:
+    def _node_and_count(self, job_id: str, job: dict[str, Any] | None, evidence: list[str]) -> tuple[str, int]:
         """Return SPUR's name for this node, and how many nodes the job has."""
         host = self.probe.host
         # A step inherits both variables from the node that has started it.
@@ -368,11 +229,11 @@ class Spur(Clients):
         node = next((name for name in names if name in nodes), None)
         if job and not node:
             advice = "Start the command there: srun aicrun exec -- CMD"
-            raise _refusal(f"job {job_id} does not include {host}", [*evidence, advice])
+            raise unknown_gpus(f"job {job_id} does not include {host}", *evidence, advice)
         return node or names[0], len(nodes)
 
     def _get_job(self, job_id: str) -> dict[str, Any]:
-        controllers = controller_addresses(self.probe, self.settings.controller)
+        controllers = _controller_addresses(self.probe, self.settings.controller)
         if not controllers:
             raise Unreachable(
                 f"SPUR's controller must be asked about job {job_id}, and its address is not set.",
@@ -400,7 +261,133 @@ class Spur(Clients):
         return [known[word] for word in share] if several and set(share) <= set(known) else gpus
 
 
-def _within_reach(machine: Machine, table: list[Gpu] | None, stated: list[int] | None) -> list[int]:
+def _controller_addresses(probe: Probe, setting: str) -> list[str]:
+    """As host:port. There is no default: whatever listens on this node need not be the job's controller."""
+    if setting:
+        found = [entry.strip().rpartition("://")[2].rstrip("/") for entry in setting.split(",") if entry.strip()]
+        return [entry if entry.rpartition(":")[2].isdigit() else f"{entry}:{_PORT}" for entry in found]
+    section = _section(probe, "controller")
+    port = str(section.get("listen_addr", f":{_PORT}")).rpartition(":")[2]
+    return [f"{host}:{port}" for host in section.get("hosts", [])]
+
+
+def _section(probe: Probe, name: str) -> dict[str, Any]:
+    path = probe.var("SPUR_CONF") or "/etc/spur/spur.conf"
+
+    def read() -> Any:  # only this section enters a snapshot: the file also holds keys
+        found = parse_toml(Probe().read_or(path), path).get(name, {})
+        return {
+            key: found[key] for key in ("hosts", "listen_addr", "auto_detect", "cdi_spec_dirs", "gres") if key in found
+        }
+
+    return dict(probe.ask(f"section {name} of {path}", read))
+
+
+def _device_table(probe: Probe, machine: Machine) -> list[Gpu]:
+    """By id: devices from CDI files, or else detected ones, in PCI order; then the configured ones."""
+    section = _section(probe, "devices")
+    described = _cdi_devices(probe, ["/etc/cdi", "/var/run/cdi", *section.get("cdi_spec_dirs", [])])
+    if described is not None:
+        entries = [paths for _, paths in sorted(described)]
+    elif section.get("auto_detect", True):
+        gpus = machine.by_pci()
+        if gpus is None or len({gpu.pci for gpu in gpus}) < len(gpus):
+            raise Unmappable("SPUR orders GPUs by PCI address, and some addresses are hidden or equal.")
+        entries = [[gpu.device] for gpu in gpus]
+    else:
+        entries = []
+    for entry in section.get("gres", []):
+        if entry.get("name") == "gpu":
+            entries += [[file] for file in hostlist.expand(entry.get("file", ""))]
+            entries += filter(None, [hostlist.expand(entry.get("multiple_files", ""))])
+
+    table: list[Gpu] = []
+    for paths in entries:
+        found = {gpu for path in paths if (gpu := machine.by_node(path))}
+        if len(found) != 1 or found & set(table):
+            raise Unmappable(f"SPUR's entry for {' '.join(paths)} is not exactly one GPU of its own.")
+        table += found
+    return table
+
+
+def _cdi_devices(probe: Probe, folders: list[str]) -> list[tuple[tuple[bool, str], list[str]]] | None:
+    """GPUs with SPUR's sort key. Any device in any file, of any kind, turns detection off."""
+    found, described = [], False
+    for path in (os.path.join(folder, name) for folder in folders for name in probe.names(folder)):
+        if path.endswith((".yaml", ".yml")):
+            raise Unmappable(f"{path} changes SPUR's numbering, and aicrun reads only JSON CDI files.")
+        if not path.endswith(".json"):
+            continue
+        try:
+            spec = json.loads(probe.read(path))
+            described = described or bool(spec["devices"])
+            if not spec["kind"].endswith("/gpu"):
+                continue
+            for device in spec["devices"]:
+                nodes = [node.get("hostPath") or node["path"] for node in device["containerEdits"]["deviceNodes"]]
+                address = device.get("annotations", {}).get("spur.amd.com/pci-bdf")
+                found.append(((address is None, address or nodes[0]), nodes))
+        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+            raise Unmappable(f"{path} changes SPUR's numbering, and cannot be read: {error!r}.") from None
+    if len({key for key, _ in found}) < len(found):
+        raise Unmappable("two CDI devices sort alike, and SPUR's order for them is arbitrary.")
+    return found if described else None
+
+
+def _are_addresses(ids: Iterable[int]) -> bool:
+    return any(number >= _LOWEST_ADDRESS for number in ids)
+
+
+def _held_here(
+    counts: Mapping[int, int], node_count: int, stated: list[int] | None, machine: Machine, table: list[Gpu] | None
+) -> list[int] | None:
+    """Return the job's ids on this node, as positions wherever the driver shows enough to count them.
+
+    The controller sums over the job's nodes: `counts` gives each id with the number of nodes that hold it.
+    So an id that not all of them hold needs the word of the kernel, or of the variable, which is `stated`.
+    With neither, return None.
+    """
+    possible, certain = set(counts), {number for number, count in counts.items() if count >= node_count}
+    named = _by_address(possible, machine)
+    allowed = {number for number, gpu in named.items() if not gpu.fenced_off}
+    if machine.is_confined and (_are_addresses(possible) or (stated and not possible)):
+        if {named[number] for number in allowed} != set(machine.reachable):
+            raise Unmappable("the kernel allows GPUs that SPUR's controller does not name")
+        possible = certain = certain | allowed
+        if machine.hidden:
+            return sorted(certain)
+    positions = {number: number for number in range(len(table) if table else machine.total)}
+    positions |= {number: table.index(gpu) for number, gpu in named.items() if table}
+    if unknown := certain - set(positions):
+        raise _unknown_id(min(unknown))
+    if stated and possible and not set(stated) <= {positions.get(number) for number in possible}:
+        raise Unmappable("SPUR's variable names GPUs outside the job")
+    return sorted(positions[number] for number in certain) if certain == possible else stated
+
+
+def _by_address(ids: set[int], machine: Machine) -> dict[int, Gpu]:
+    """Return the GPUs in sight that these ids name by address."""
+    named: dict[int, Gpu] = {}
+    for number in sorted(number for number in ids if number >= _LOWEST_ADDRESS):
+        domain, bus, device = number >> 24, number >> 16 & 0xFF, number >> 11 & 0x1F
+        function, partition = number >> 8 & 7, number & 0xFF
+        if domain > 0xFFFF or partition > 7 or (function and partition):
+            raise _unknown_id(number)
+        # The driver puts a partition's number in the function's place. Some releases of SPUR leave it there.
+        address = f"{domain:04x}:{bus:02x}:{device:02x}.{function or partition}"
+        matches = [gpu for gpu in machine.gpus if gpu.pci[-len(address) :] == address]  # SPUR cuts a longer domain
+        if len(matches) > 1:
+            raise Unmappable(f"SPUR's id {number} stands for {address}, which several GPUs share")
+        if matches:
+            named[number] = matches[0]
+    return named
+
+
+def _unknown_id(number: int) -> Unmappable:
+    return Unmappable(f"SPUR's id {number} names no GPU of this node, or has a form that aicrun does not know")
+
+
+def _reachable_ids(machine: Machine, table: list[Gpu] | None, stated: list[int] | None) -> list[int]:
     """Return the ids of the GPUs that the kernel allows. Without a table, only their number means anything."""
     if table:
         return [index for index, gpu in enumerate(table) if not gpu.fenced_off]
@@ -415,7 +402,3 @@ def _numbers(gpus: list[Gpu], table: list[Gpu] | None, stated: list[int] | None)
     in_order = sorted(gpus, key=lambda gpu: gpu.pci)
     known = stated if stated and len(stated) == len(gpus) else []
     return {gpu.device: str(number) for gpu, number in zip(in_order, known, strict=False)}
-
-
-def _refusal(why: str, evidence: list[str]) -> Refusal:
-    return Refusal(f"cannot tell which GPUs are ours: {why}.", *evidence)
