@@ -1,4 +1,8 @@
-"""The machine's GPUs, of one vendor."""
+"""Finding the machine's GPUs.
+
+AMD's come from the KFD topology, since /dev/dri also has nodes for unused partition slots. NVIDIA's come from
+/proc/driver/nvidia, and NVML or nvidia-smi is asked only for what that leaves out.
+"""
 
 import os
 import re
@@ -20,7 +24,7 @@ _SMI_FLAGS = {"Yes": True, "No": False, "1": True, "0": False}  # the spelling d
 
 
 class NvidiaStatus(NamedTuple):
-    """One GPU as the vendor's tools see it. None is unknown."""
+    """One GPU's state, as NVIDIA's tools report it. None means unknown."""
 
     uuid: str = ""
     used_mib: int | None = None
@@ -34,7 +38,10 @@ class NvidiaStatus(NamedTuple):
 
 
 def inventory(probe: Probe, vendor: str = "auto") -> Machine:
-    """Where there are two vendors, the smaller one is a display or an integrated GPU; a tie goes to NVIDIA."""
+    """Return the GPUs of one vendor.
+
+    With two vendors, the one with fewer GPUs is taken for a display or an integrated GPU. A tie goes to NVIDIA.
+    """
     found = _amd_inventory(probe) if vendor != "nvidia" else Machine("nvidia")
     if vendor != "amd" and probe.exists(f"{_NVIDIA_DRIVER}/gpus"):
         return max(_nvidia_inventory(probe), found, key=lambda machine: machine.total)
@@ -118,7 +125,7 @@ def _nvidia_inventory(probe: Probe) -> Machine:
 
 
 def nvidia_statuses(probe: Probe) -> dict[str, NvidiaStatus]:
-    """By PCI address."""
+    """Return the state of each NVIDIA GPU by PCI address, from NVML or else from nvidia-smi."""
     if answer := probe.ask("library nvml", lambda: libraries.ask("pynvml")):
         return {_short_address(pci): NvidiaStatus(**status) for pci, status in answer.items()}
     rows = _smi(probe, f"--query-gpu={_SMI_QUERY}")
@@ -145,6 +152,7 @@ def nvidia_statuses(probe: Probe) -> dict[str, NvidiaStatus]:
 
 
 def _smi(probe: Probe, query: str) -> list[list[str]] | None:
+    """Return the rows that nvidia-smi prints for a query, or None if it fails."""
     try:
         reply = probe.call(["nvidia-smi", query, "--format=csv,noheader,nounits"], timeout=20)
     except AicrunError:
@@ -157,5 +165,5 @@ def _number(cell: str) -> int | None:
 
 
 def _short_address(pci: str) -> str:
-    """The tools print eight digits of domain, the kernel four."""
+    """Return a PCI address in the kernel's form. The tools print eight digits of domain, and the kernel four."""
     return pci.lower()[-12:]

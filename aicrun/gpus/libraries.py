@@ -1,4 +1,4 @@
-"""The optional vendor libraries. They can print, raise oddly, hang or exit, so they run in a child."""
+"""Asking the optional vendor libraries. They can print, raise oddly, hang or exit, so they run in a child."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -12,7 +12,7 @@ Answer = dict[str, dict[str, Any]]
 
 
 def ask(library: str) -> Answer | None:
-    """What the library says of each GPU, or None where it is missing or does not work."""
+    """Return what the library says of each GPU, or None if it is missing or does not work."""
     if PathFinder.find_spec(library) is None:
         return None
     with trace.ignoring(AicrunError, ValueError):
@@ -24,13 +24,14 @@ def ask(library: str) -> Answer | None:
 
 
 def serve(library: str) -> int:
+    """Print the library's answer as JSON. This is the child's side of `ask`."""
     answer = dict({"amdsmi": _amdsmi, "pynvml": _nvml}[library]())
     print("\n\0" + json.dumps(answer), flush=True)  # the marker sets it apart from the library's chatter
     return 0
 
 
 def _gather(**queries: Callable[[], Any]) -> dict[str, Any]:
-    """Each query fails by itself on hardware that lacks the feature."""
+    """Return the results of the queries that work. Each fails by itself on hardware that lacks the feature."""
     found = {}
     for name, query in queries.items():
         with trace.ignoring(Exception):
@@ -39,7 +40,7 @@ def _gather(**queries: Callable[[], Any]) -> dict[str, Any]:
 
 
 def _amdsmi() -> Iterator[tuple[str, dict[str, Any]]]:
-    """By KFD gpu_id: before ROCm 6.4.1 the library gave partitions their card's render node."""
+    """Yield each GPU's state by KFD gpu_id. Before ROCm 6.4.1 the library gave partitions their card's render node."""
     import amdsmi
 
     def read(gpu: Any) -> dict[str, Any]:
@@ -55,7 +56,7 @@ def _amdsmi() -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def _nvml() -> Iterator[tuple[str, dict[str, Any]]]:
-    """By PCI address."""
+    """Yield each GPU's state by PCI address."""
     import pynvml as nvml
 
     def read(gpu: Any) -> dict[str, Any]:
@@ -77,6 +78,6 @@ def _nvml() -> Iterator[tuple[str, dict[str, Any]]]:
 
     nvml.nvmlInit()
     for index in range(nvml.nvmlDeviceGetCount()):
-        with trace.ignoring(nvml.NVMLError):
+        with trace.ignoring(nvml.NVMLError):  # a device cgroup denies this one
             gpu = nvml.nvmlDeviceGetHandleByIndex(index)
             yield nvml.nvmlDeviceGetPciInfo(gpu).busId, read(gpu)

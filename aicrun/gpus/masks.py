@@ -1,4 +1,8 @@
-"""Visibility variables: the one place where GPUs turn back into numbers."""
+"""Visibility variables: which of them a command gets, and their values. Nothing here does I/O.
+
+This is the one place where GPUs turn back into numbers. HIP reads CUDA's mask only while its own is unset, so a command
+that may choose GPUs by CUDA's must not get HIP's.
+"""
 
 import itertools
 import re
@@ -30,13 +34,14 @@ _RAY = "uses Ray or vLLM"
 
 
 def numbers(values: Iterable[int]) -> str:
+    """Return the value of a mask that lists these numbers."""
     return ",".join(map(str, values)) or NONE
 
 
 def select(gpus: Sequence[Gpu], machine: Machine, *, whole_machine: bool = False) -> dict[str, str]:
-    """The masks that show exactly `gpus`. The others must be unset: a stale one filters twice.
+    """Return the masks that show exactly `gpus`. The caller must unset the others, since a stale one filters twice.
 
-    They are for a process that reaches what this one does, or with `whole_machine`, every GPU.
+    They are for a process that reaches the same GPUs as this one, or with `whole_machine`, every GPU.
     """
     view = machine.gpus if whole_machine else machine.reachable
     if not whole_machine:
@@ -55,7 +60,7 @@ def select(gpus: Sequence[Gpu], machine: Machine, *, whole_machine: bool = False
 
 
 def shown(held: Mapping[str, str], machine: Machine) -> list[Gpu]:
-    """The GPUs that HIP or CUDA shows a process with these masks. An entry that names none ends its list."""
+    """Return the GPUs that HIP or CUDA shows a process with these masks. An entry that names none ends its list."""
     layers = (ROCR, HIP if HIP in held else CUDA) if machine.vendor == "amd" else (CUDA,)
     gpus = list(machine.reachable)
     for value in (held[name] for name in layers if name in held):
@@ -65,6 +70,7 @@ def shown(held: Mapping[str, str], machine: Machine) -> list[Gpu]:
 
 
 def uuids(gpus: Sequence[Gpu]) -> list[str]:
+    """Return the UUIDs of NVIDIA GPUs, or refuse if one is unknown."""
     if unnamed := [gpu for gpu in gpus if not gpu.uuid]:
         raise Refusal(
             f"the driver gives no UUID for {listing(unnamed)}, and NVIDIA's indices are not reliable.",
@@ -74,7 +80,10 @@ def uuids(gpus: Sequence[Gpu]) -> list[str]:
 
 
 def _uuids_select(gpus: Sequence[Gpu], view: Sequence[Gpu], *, unseen: bool) -> bool:
-    """ROCr selects nothing by a UUID that two GPUs share, as partitions do on older drivers."""
+    """Return whether ROCr can select these GPUs by UUID.
+
+    It cannot if two share one, as partitions do on older drivers.
+    """
     seen = [gpu.uuid for gpu in view]
     return bool(gpus) and all(g.uuid and seen.count(g.uuid) == 1 and not (unseen and g.partitioned) for g in gpus)
 

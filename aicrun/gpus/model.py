@@ -1,4 +1,7 @@
-"""A GPU is one value, identified by its device node. Its many numbers are only attributes."""
+"""The values that describe a machine's GPUs.
+
+A GPU is identified by its device node, and its numbers are only attributes.
+"""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -7,7 +10,7 @@ KFD = "/dev/kfd"
 
 
 class Gpu(NamedTuple):
-    """As this process sees it."""
+    """One GPU, as this process sees it."""
 
     device: str  # /dev/dri/renderD130 or /dev/nvidia2
     ordinal: int | None = None  # as a runtime counts it that sees the whole machine
@@ -27,7 +30,7 @@ class Gpu(NamedTuple):
 
     @property
     def fenced_off(self) -> bool:
-        """A device cgroup denies it or a mount hides it, and runtimes skip it."""
+        """Whether a device cgroup denies it or a mount hides it. Runtimes skip such a GPU."""
         return self.access in ("EPERM", "ENOENT")
 
 
@@ -52,12 +55,14 @@ class Machine(NamedTuple):
         return len(self.reachable) < self.total
 
     def by_node(self, path: str) -> Gpu | None:
+        """Return the GPU that has this render, card or NVIDIA device node."""
         return next((gpu for gpu in self.gpus if path and path in (gpu.device, gpu.card)), None)
 
     def by_pci(self) -> list[Gpu] | None:
-        """The order of the SMI tools, CDI and SPUR. None if hidden GPUs make it unknowable."""
+        """Return the GPUs in the order of the SMI tools, CDI and SPUR, or None if hidden GPUs make that unknowable."""
         return None if self.hidden else sorted(self.gpus, key=lambda gpu: gpu.pci)
 
 
 def listing(gpus: Iterable[Gpu]) -> str:
+    """Return the GPUs' names for a message, or "none"."""
     return " ".join(gpu.name for gpu in gpus) or "none"

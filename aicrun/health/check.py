@@ -1,4 +1,4 @@
-"""Are the job's own GPUs fit to use: before the command starts, and again when it has ended."""
+"""Checking that the job's GPUs are fit to use: before the command starts, and again when it has ended."""
 
 import errno
 import os
@@ -22,6 +22,8 @@ _TELL_ADMINS = "Tell the node's administrators: `aicrun nodes --report NODE` pri
 
 
 class Reading(NamedTuple):
+    """One GPU's state at one moment. What cannot be read stays None, which is neither healthy nor broken."""
+
     gpu: Gpu
     open_error: str = ""
     used_mib: int | None = None  # of the whole card, even for a partition
@@ -36,7 +38,10 @@ class Reading(NamedTuple):
 
 
 def before(context: Context, vendor: str, pause: Pause) -> tuple[list[Reading], list[Finding]]:
-    """A busy GPU gets its chance: our own leftovers are removed, and it may drain for `gpu_wait` seconds."""
+    """Read the job's GPUs, and return the readings and what is wrong with them.
+
+    If a GPU is busy, the user's own leftover containers are removed, and it may drain for `gpu_wait` seconds.
+    """
     deadline = None
     while True:
         now = read(context.allocation.gpus, vendor)
@@ -62,7 +67,7 @@ def before(context: Context, vendor: str, pause: Pause) -> tuple[list[Reading], 
 
 
 def after(earlier: Sequence[Reading], vendor: str) -> list[Finding]:
-    """What broke while the command ran."""
+    """Return what has broken since the earlier readings."""
     found = []
     for old, new in zip(earlier, read([reading.gpu for reading in earlier], vendor), strict=True):
         if old.uncorrectable is not None and (new.uncorrectable or 0) > old.uncorrectable:
@@ -78,7 +83,7 @@ def after(earlier: Sequence[Reading], vendor: str) -> list[Finding]:
 
 
 def hints(earlier: Sequence[Reading]) -> list[Finding]:
-    """What is no fault, but explains a "busy or unavailable" on a GPU that looks idle."""
+    """Return what is no fault, but explains a "busy or unavailable" on a GPU that looks idle."""
     advice = "Start one process per GPU, use MPS, or ask the administrators for the default mode."
     return [
         Finding("exclusive-mode", "code", f"{r.gpu.device} takes one process only.", "compute mode: exclusive", advice)
@@ -88,6 +93,7 @@ def hints(earlier: Sequence[Reading]) -> list[Finding]:
 
 
 def faults_in(reading: Reading) -> list[Finding]:
+    """Return the faults that make a GPU unfit, and count against its node."""
     device = reading.gpu.device
     faults = [
         (reading.open_error, "gpu-lost", "cannot be opened", f"open(): {reading.open_error}"),
@@ -109,7 +115,7 @@ def faults_in(reading: Reading) -> list[Finding]:
 
 
 def _warnings_in(reading: Reading) -> list[tuple[str, str]]:
-    """What the administrators should hear of, though it neither stops a command nor counts against the node."""
+    """Return what the administrators should hear of, though it neither stops a command nor counts against the node."""
     device, found = reading.gpu.device, []
     if reading.doubtful_pages:
         found.append(
@@ -124,6 +130,7 @@ def _warnings_in(reading: Reading) -> list[tuple[str, str]]:
 
 
 def busy(reading: Reading, context: Context) -> Finding | None:
+    """Return a finding if something outside the job holds more than `busy_mib` of the GPU, or holds it exclusively."""
     usage = reading.processes or {}
     # The card's figure also counts sibling partitions, which are other jobs' to fill.
     whole = None if reading.gpu.partitioned else reading.used_mib
@@ -155,6 +162,7 @@ def busy(reading: Reading, context: Context) -> Finding | None:
 
 
 def read(gpus: Sequence[Gpu], vendor: str) -> list[Reading]:
+    """Return a reading of each GPU."""
     if not gpus:
         return []
     found = _read_nvidia(gpus) if vendor == "nvidia" else _read_amd(gpus)
@@ -183,6 +191,7 @@ def _mib(path: str) -> int | None:
 
 
 def _open_error(gpu: Gpu) -> str:
+    """Return why the device cannot be opened, if that is the node's fault."""
     if gpu.fenced_off:  # a pod's runner may be denied what its Docker sidecar can open
         return ""
     try:
@@ -195,6 +204,7 @@ def _open_error(gpu: Gpu) -> str:
 
 
 def _read_amd(gpus: Sequence[Gpu]) -> list[Reading]:
+    """Read AMD GPUs from sysfs. amdsmi is asked only for what that leaves out."""
     probe, pids = Probe(), amd_pids()
     found = []
     for gpu in gpus:
@@ -229,13 +239,14 @@ def _pages_marked(flag: str, pages: str | None) -> int | None:
 
 
 def _block(file: str) -> str:
+    """Return the hardware block whose errors a file in ras/ counts, or "" for any other file."""
     if file.endswith("_err_count"):
         return file.removesuffix("_err_count")
     return file.removeprefix("aca_") if file.startswith("aca_") else ""
 
 
 def _uncorrectable(counters: dict[str, str]) -> int | None:
-    """A block's counter may appear under two names, which must not be added up."""
+    """Return the sum of all blocks' errors. A block's counter may appear under two names, and then counts once."""
     blocks: dict[str, int] = {}
     for file, content in counters.items():
         if count := re.search(r"(?m)^ue: *([0-9]{1,20})", content):

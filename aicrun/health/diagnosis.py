@@ -1,4 +1,7 @@
-"""Known messages in a failed command's output. They hint; they never change the exit code."""
+"""Finding the likely cause of a failure, from known messages in the log and from the kernel's OOM kills.
+
+A cause is a hint. It never changes the exit code.
+"""
 
 import json
 import os
@@ -27,6 +30,8 @@ _OOM_ADVICE = 'Raise its --memory, or with limits = "job", the job\'s --mem.'
 
 
 class Signature(NamedTuple):
+    """A known message, and the cause that it points to. It is one entry of signatures.toml."""
+
     cause: str
     blame: Blame
     pattern: str
@@ -35,6 +40,7 @@ class Signature(NamedTuple):
 
 
 def load(path: Path) -> list[Signature]:
+    """Return the signatures in a file, or raise UsageError if it is malformed."""
     return _parse_signatures(read_toml(path), path)
 
 
@@ -55,7 +61,7 @@ def _parse_signatures(table: dict[str, Any], path: Path | str) -> list[Signature
 
 
 def signatures(settings: Settings) -> list[Signature]:
-    """The site's come first, so they win."""
+    """Return the site's signatures and then the built-in ones, so that the site's win."""
     name = "health/signatures.toml"
     built_in = _parse_signatures(parse_toml(installation.resource(name).decode(), name), name)
     try:
@@ -66,7 +72,7 @@ def signatures(settings: Settings) -> list[Signature]:
 
 
 def scan(blocks: Iterable[str], known: list[Signature]) -> list[Finding]:
-    """In the table's order, one finding per cause and per line."""
+    """Return the first few findings in the signatures' order, with at most one for each cause and each line."""
     evidence: dict[Signature, str] = {}
     for block in blocks:
         for signature in known:
@@ -93,7 +99,7 @@ def learn_masks(path: str, start: int = 0) -> None:
 
 
 def excerpts(path: str, start: int) -> Iterator[str]:
-    """The beginning and the end of what was written from `start` on, with no secrets and no long lines."""
+    """Yield the beginning and the end of what was written from `start` on, with no secrets and no long lines."""
     with open(path, "rb") as file:
         end = file.seek(0, 2)
         start = start if start <= end else 0
@@ -113,13 +119,17 @@ def _masked_and_wrapped(block: bytes) -> str:
 
 
 def oom_kill_count() -> int:
-    """How many processes of this host the kernel has killed for that so far."""
+    """Return how many processes of this host the kernel has killed for want of memory so far."""
     found = re.search(r"(?m)^oom_kill ([0-9]+)", Probe().read_or("/proc/vmstat"))
     return int(found[1]) if found else 0
 
 
 def container_ooms(record: Record, count_before: int) -> list[Finding]:
-    """Docker can miss such a kill. Then it shows as a SIGKILL that Docker has not sent, while the count has grown."""
+    """Return a finding if one of this exec's containers ran out of memory. Its exit code is 137, as after any SIGKILL.
+
+    Docker can miss such a kill. Then it shows as a SIGKILL that Docker has not sent, while the kernel's count has
+    grown.
+    """
     events = _container_events(record)
     sent = {actor["ID"] for action, actor in events if action == "kill"}
     unexplained = [a for _, a in events if a["Attributes"].get("exitCode") == "137" and a["ID"] not in sent]
@@ -136,7 +146,7 @@ def container_ooms(record: Record, count_before: int) -> list[Finding]:
 
 
 def _container_events(record: Record) -> list[tuple[str, dict[str, Any]]]:
-    """Of this exec's containers, which may be gone. Docker remembers the latest 256 of the node."""
+    """Return the ends and kills of this exec's containers, which may be gone. Docker remembers 256 events."""
     filters = [f"label={labels.EXEC}={record.header.token}", "event=oom", "event=die", "event=kill"]
     question = ["events", "--since=1", f"--until={time.time():.3f}", "--format={{json .}}"]
     question += [f"--filter={wanted}" for wanted in filters]

@@ -1,4 +1,7 @@
-"""What each node has done. One file per outcome, so any number of writers can share it over NFS."""
+"""Node history: how runs have ended on each node, and which nodes to avoid.
+
+Each outcome is a file of its own, so any number of writers can share the history over NFS.
+"""
 
 import itertools
 import json
@@ -24,6 +27,8 @@ _RECENT = 50
 
 
 class Outcome(NamedTuple):
+    """How one run ended on one node."""
+
     node: str
     result: Literal["passed", "failed", "cleared"]  # the last by a person
     run: str = ""
@@ -36,11 +41,12 @@ class Outcome(NamedTuple):
 
     @property
     def against_node(self) -> bool:
+        """Whether the node or a neighbour on it was to blame."""
         return self.finding is not None and self.finding.blame in ("node", "neighbour")
 
 
 class Incident(NamedTuple):
-    """While one stands, submit and run avoid its node."""
+    """The note that a node is being avoided. While it stands, submit and run exclude that node."""
 
     node: str
     reason: str
@@ -50,6 +56,8 @@ class Incident(NamedTuple):
 
 
 class GpuSummary(NamedTuple):
+    """The outcomes of one GPU, added up."""
+
     device: str
     runs: int
     failures: int
@@ -58,6 +66,8 @@ class GpuSummary(NamedTuple):
 
 
 class NodeSummary(NamedTuple):
+    """The outcomes of one node, added up."""
+
     node: str
     runs: int
     failures: int
@@ -80,13 +90,14 @@ class History:
         return files.names(self.path / "nodes")
 
     def add(self, outcome: Outcome) -> Outcome:
+        """Store an outcome, and return it with its time."""
         folder = self._folder("nodes", _name(outcome.node))
         outcome = outcome._replace(time=nfs.server_time(folder))
         files.write(folder / f"{outcome.time:017.6f}-{files.new_token()}.json", outcome, mode=0o644)
         return outcome
 
     def latest(self, node: str, most: int = _MAX_OUTCOMES) -> Iterator[Outcome]:
-        """Newest first. The tasks of one job count once, by their worst."""
+        """Return a node's outcomes, newest first. The tasks of one job count once, by their worst."""
         folder = self.path / "nodes" / _name(node)
         merged: dict[tuple[str, str], Outcome] = {}
         for name in reversed(files.names(folder)[-most:]):
@@ -98,14 +109,17 @@ class History:
         return iter(merged.values())
 
     def incidents(self) -> dict[str, Incident]:
-        """Those that stand. This is all that a submission reads, however long the history is."""
+        """Return the incidents that stand, by node.
+
+        This is all that a submission reads, however long the history is.
+        """
         folder = self.path / "incidents"
         found = [incident for name in files.names(folder) if (incident := _read(folder / name, Incident))]
         now = self.now() if found else 0
         return {incident.node: incident for incident in found if incident.until > now}
 
     def open_incident(self, incident: Incident) -> bool:
-        """True for exactly one of the writers that race to report it."""
+        """Store an incident unless one stands. Of the writers that race to report it, exactly one gets True."""
         path = self._folder("incidents") / f"{_name(incident.node)}.json"
         if (old := _read(path, Incident)) and old.until <= incident.since:
             # Whoever is first to link a successor to this very incident may replace it.
@@ -115,13 +129,14 @@ class History:
         return files.write(path, incident, replace=False, mode=0o644)
 
     def clear(self, node: str) -> bool:
+        """End a node's incident and its streak, and return whether it was being avoided."""
         was_avoided = node in self.incidents()
         self.add(Outcome(node, "cleared"))
         (self.path / "incidents" / f"{_name(node)}.json").unlink(missing_ok=True)
         return was_avoided
 
     def older_than(self, cutoff: float) -> Iterator[Path]:
-        """The user's own outcome files."""
+        """Yield the user's own outcome files from before that time."""
         for folder in (self.path / "nodes" / node for node in self.nodes()):
             for name in files.names(folder):
                 with trace.ignoring(OSError, ValueError):  # it has gone, or is no outcome
@@ -129,10 +144,11 @@ class History:
                         yield folder / name
 
     def now(self) -> float:
+        """Return the time by the file server's clock."""
         return nfs.now(self.path)
 
     def _folder(self, *parts: str) -> Path:
-        """Made as open as the history itself, so that a team which shares it can all write."""
+        """Make a folder as open as the history itself, so that all of a team that shares it can write."""
         self.path.mkdir(parents=True, exist_ok=True)
         folder = self.path
         for part in parts:
@@ -144,7 +160,7 @@ class History:
 
 
 def record(outcome: Outcome, settings: Settings) -> None:
-    """History is an aid: trouble with it never touches a verdict."""
+    """Store an outcome, and open an incident if it calls for one. Trouble is a warning, and never touches a verdict."""
     history = History(settings)
     try:
         outcome = history.add(outcome)
@@ -158,10 +174,12 @@ def record(outcome: Outcome, settings: Settings) -> None:
 
 
 def streak(outcomes: Iterable[Outcome]) -> list[Outcome]:
+    """Return the leading outcomes that count against the node."""
     return list(itertools.takewhile(lambda outcome: outcome.against_node, outcomes))
 
 
 def _reason_to_avoid(outcome: Outcome, history: History) -> tuple[str, list[Outcome]]:
+    """Return why the outcome's node is to be avoided, and the evidence. Both are empty if it is not."""
     if outcome.finding and outcome.finding.hard:
         return outcome.finding.summary, [outcome]
     latest = list(history.latest(outcome.node, _RECENT))
@@ -174,7 +192,10 @@ def _reason_to_avoid(outcome: Outcome, history: History) -> tuple[str, list[Outc
 
 
 def _pass_elsewhere(failed: list[Outcome], history: History) -> bool:
-    """Meanwhile, and without a failure: else it is a broken commit or a flaky test."""
+    """Return whether these stages have only passed on other nodes meanwhile.
+
+    If not, the commit or a test is at fault.
+    """
     stages = {outcome.stage for outcome in failed}
     elsewhere = [
         outcome
@@ -199,6 +220,7 @@ def _announce(incident: Incident, settings: Settings) -> None:
 
 
 def summarise(history: History) -> list[NodeSummary]:
+    """Return a summary of each node that has a history."""
     standing = history.incidents()
     now = history.now() if standing else 0
     found = []
@@ -225,7 +247,7 @@ def summarise(history: History) -> list[NodeSummary]:
 
 
 def _of_gpu(device: str, outcomes: list[Outcome]) -> GpuSummary:
-    """A finding about one GPU of a job says nothing of the others."""
+    """Add up one GPU's outcomes. A finding about one GPU of a job says nothing of the others."""
     own = [
         o if not o.finding or o.finding.device in ("", device) else o._replace(finding=None)
         for o in outcomes

@@ -1,7 +1,9 @@
-"""Who the processes that hold a GPU's memory are, and which of them are the job's own.
+"""Identifying who holds a GPU's memory or a port, and whether that is the job itself.
 
-The driver's pids are the host's. Inside a PID namespace they name no process, or the wrong one, and
-nothing translates them. There the job's own users of the GPU are found by the device that they have open.
+The driver's pids are the host's. Inside a PID namespace they name no process, or the wrong one, and nothing translates
+them. There the job's own users of the GPU are found by the device that they have open.
+
+Whether a holder is ours decides a verdict, so that is read from /proc. Only its description comes from psutil.
 """
 
 import os
@@ -31,13 +33,15 @@ _MAX_NAMED, _MAX_PORTS = 3, 20
 
 
 class Holder(NamedTuple):
+    """A process that holds memory on a GPU."""
+
     description: str
     ours: bool
     unseen: bool = False  # then `ours` is only the benefit of the doubt
 
 
 def identify(usage: Mapping[int, int], gpu: Gpu, context: Context) -> dict[int, Holder]:
-    """By the driver's pid."""
+    """Return the holder behind each pid that the driver lists on a GPU."""
     found = {}
     for pid in usage:
         is_another_process = _in_namespace() and descriptors_of(pid, gpu.device) == []
@@ -54,7 +58,10 @@ def identify(usage: Mapping[int, int], gpu: Gpu, context: Context) -> dict[int, 
 
 
 def unlisted_may_be_ours(gpu: Gpu, context: Context) -> bool:
-    """For memory that no holder accounts for: in a PID namespace, NVIDIA may list no process, or no sizes."""
+    """Return whether memory that no holder accounts for may be the job's own.
+
+    In a PID namespace, NVIDIA may list no process, or no sizes.
+    """
     return _in_namespace() and (bool(_own_users(gpu, context)) or _has_container_on(gpu, context))
 
 
@@ -91,6 +98,7 @@ def descriptors_of(pid: int, device: str) -> list[str] | None:
 
 
 def container_of(pid: int) -> Container | None:
+    """Return the container that a process runs in, if any."""
     found = _container_id(pid)
     if not found:
         return None
@@ -102,7 +110,10 @@ def container_of(pid: int) -> Container | None:
 
 
 def explain_port(finding: Finding) -> Finding:
-    """The command has ended by now, so what still listens is somebody else's."""
+    """Return a "port taken" finding with the port's holder.
+
+    The command has ended, so any listener is somebody else's.
+    """
     from aicrun.containers.gate import names  # every exec loads this module, and few need the gate
 
     sockets = dict(_listening_sockets())
@@ -136,7 +147,7 @@ def _in_namespace() -> bool:
 
 
 def _own_users(gpu: Gpu, context: Context) -> set[int]:
-    """The job's processes that the driver lists under other pids."""
+    """Return the job's processes that have the GPU open, and that the driver lists under other pids."""
     if not _in_namespace():
         return set()
     users = (pid for pid in all_pids() if descriptors_of(pid, gpu.device))
@@ -144,6 +155,7 @@ def _own_users(gpu: Gpu, context: Context) -> set[int]:
 
 
 def _visible_holder(pid: int, context: Context) -> Holder | None:
+    """Describe the process that has this pid here, or return None if there is none."""
     scopes = (context.labels.get(labels.SCOPE), context.shared_scope)
     if stat_of(pid) is None:
         return None
@@ -172,7 +184,10 @@ def _container_id(pid: int) -> str:
 
 
 def _has_container_on(gpu: Gpu, context: Context) -> bool:
-    """A container's processes are the daemon's children, so they may be out of sight too."""
+    """Return whether the job has a live container on the GPU.
+
+    Its processes are the daemon's, and may be out of sight.
+    """
     for engine in Engine.installed():
         with trace.ignoring(AicrunError):  # an engine that does not answer excuses no holder
             for container in engine.containers(f"{labels.SCOPE}={context.shared_scope}", f"{labels.UID}={os.getuid()}"):

@@ -1,4 +1,4 @@
-"""What reports say about other processes, from psutil. Nothing that kills or decides a verdict may use this.
+"""Describing other processes for reports, with psutil. Nothing that kills or decides a verdict may use this.
 
 psutil has a C extension, which does not load on a node of another architecture. Its answers are then unknown.
 """
@@ -25,6 +25,7 @@ class Details(NamedTuple):
 
 
 def of(pid: int) -> Details:
+    """Return what can be seen of a process."""
     if _load():
         import psutil
 
@@ -62,7 +63,7 @@ def _load() -> bool:
 
 
 class _ZippedExtensions:
-    """Finds psutil's extension in aicrun's archive. The dynamic linker needs a file, and gets one in memory."""
+    """An import finder for psutil's extension in aicrun's archive. The dynamic linker gets a copy in memory."""
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
         if not (name.startswith("psutil.") and path):

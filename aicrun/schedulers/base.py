@@ -1,4 +1,4 @@
-"""The interface that every scheduler serves, and the rules of job identity that they share."""
+"""The interface of a scheduler, the values that it returns, and the rules that prove a job to be ours."""
 
 import os
 import re
@@ -29,11 +29,11 @@ Pause = Callable[[float], None]  # sleeps, and raises if the run is cancelled me
 
 
 class Unmappable(Refusal):
-    """The table behind the scheduler's GPU numbers cannot be rebuilt from here."""
+    """The error for a scheduler's GPU numbers that cannot be mapped to devices from here."""
 
 
 class Place(NamedTuple):
-    """Where in a scheduler's work a process runs. Empty outside any job."""
+    """The job and step that a process runs in. Both are empty outside any job."""
 
     job: str = ""
     step: str = ""
@@ -48,11 +48,12 @@ class Origin(NamedTuple):
     since: float
 
     def covers(self, folder: str) -> bool:
+        """Return whether a job that was sent from this folder may be the run's."""
         return Path(folder).is_relative_to(self.folder) if self.is_private else folder == self.folder
 
 
 class Memory(NamedTuple):
-    """What a job has asked for, in MiB."""
+    """The memory that a job has asked for, in MiB."""
 
     per_node: int = 0
     per_cpu: int = 0
@@ -111,16 +112,17 @@ class Allocation(NamedTuple):
 
     @property
     def in_step(self) -> bool:
-        """One of Slurm's steps, which may have fewer GPUs than its job."""
+        """Whether this is one of Slurm's steps, which may have fewer GPUs than its job."""
         return self.scheduler == "slurm" and text.is_number(self.step)
 
     @property
     def has_later_steps(self) -> bool:
-        """This is one of srun's steps, on either scheduler, and its job may go on without it."""
+        """Whether this is one of srun's steps, on either scheduler, so that its job may go on without it."""
         return self.job is not None and text.is_number(self.step)
 
     @property
     def owner(self) -> str:
+        """The holder of these GPUs, in words for a message."""
         if self.job and self.in_step:
             return f"step {self.step} of job {self.job.id}"
         if self.job:
@@ -128,6 +130,7 @@ class Allocation(NamedTuple):
         return "this pod" if self.in_pod else "this run"
 
     def narrowed(self, count: int | None) -> "Allocation":
+        """Return the first `count` of the GPUs, as --gpus asks. Refuse if there are fewer."""
         if count is None or count == len(self.gpus):
             return self
         if count > len(self.gpus):
@@ -177,21 +180,24 @@ class JobStatus(NamedTuple):
 
     @property
     def real_signal(self) -> int:
-        """Slurm puts its own error numbers in that field too."""
+        """The signal that ended the job, or 0. Slurm puts its own error numbers in that field too."""
         return self.signal if 0 < self.signal < SIGRTMIN else 0
 
     @property
     def failure_code(self) -> int:
-        """As a process can exit with it. A larger number could wrap round to 0."""
+        """The exit code, as a process can exit with it. A larger number could wrap round to 0."""
         return self.exit_code if 0 <= self.exit_code < 256 else 255
 
     @property
     def was_rejected(self) -> bool:
-        """Slurm keeps a record of a request that it has turned down, as if SIGHUP had ended it."""
+        """Whether this is only Slurm's record of a request that it turned down, which reads as if SIGHUP had ended it."""
         return self.state == "FAILED" and not self.nodes
 
     def is_of(self, job: Job) -> bool:
-        """A site or the job itself may rewrite the comment and the name, and a requeue moves the submit time."""
+        """Return whether this is that very job, by its token or else by its submit time and name.
+
+        A site or the job itself may rewrite the comment and the name, and a requeue moves the submit time.
+        """
         if self.user != job.user:
             return False
         if job.token and carries(f"{self.comment} {self.name} {self.command}", job.token):
@@ -200,16 +206,16 @@ class JobStatus(NamedTuple):
         return bool(job.submitted) and self.submitted == job.submitted and same_name
 
     def can_stand_for(self, job: Job) -> bool:
-        """One task cannot stand for an array whose own id is unknown."""
+        """Return whether this can identify the job. One task cannot, for an array whose own id is unknown."""
         return bool(job.id or self.array or not job.array)
 
     def identifying(self, job: Job) -> Job:
-        """The job, with what tells it from a later holder of its id."""
+        """Return the job with the id, submit time and name that tell it from a later holder of its id."""
         return job._replace(id=job.id or self.array or self.id, submitted=self.submitted, name=self.name)
 
 
 class Scheduler:
-    """What aicrun asks of whoever shares out the GPUs. A subclass supplies the calls, and this the rules of proof."""
+    """Whoever shares out the GPUs. A subclass supplies the calls, and this class the rules of proof."""
 
     name = ""
     clock = Clock()
@@ -236,13 +242,15 @@ class Scheduler:
 
     @property
     def cluster(self) -> str:
+        """The cluster's name, if it has one."""
         return ""
 
     def place(self) -> Place:
+        """Return the job and step that this process is in."""
         return Place()
 
     def allocation(self, machine: Machine) -> Allocation:
-        """The GPUs that this process may use. Refuses where the evidence is missing or conflicts."""
+        """Return the GPUs that this process may use. Refuse if the evidence is missing or conflicts."""
         raise NotImplementedError
 
     def submit(self, job: Job, script: str, argv: Sequence[str], env: Mapping[str, str], *arguments: str) -> Job:
@@ -250,7 +258,7 @@ class Scheduler:
         raise NotImplementedError
 
     def name_for(self, script: str) -> str:
-        """What sbatch calls a job that is given no name."""
+        """Return what sbatch calls a job that is given no name."""
         return Path(script).name
 
     def log_pattern(self, path: str, *, numbered: bool) -> str:
@@ -258,22 +266,23 @@ class Scheduler:
         return path.replace("%", "%%") + ("-%j" if numbered else "")
 
     def submit_defaults(self, given: Sequence["Option"]) -> list[str]:
-        """Options that this scheduler needs beside the user's."""
+        """Return the options that this scheduler needs beside the user's."""
         return []
 
     def miscounts_on_one_node(self) -> bool:
-        """Whether `--gpus=N --nodes=1` may start a job with fewer than N."""
+        """Return whether `--gpus=N --nodes=1` may start a job with fewer than N."""
         return False
 
     def rejects(self, argv: Sequence[str], env: Mapping[str, str]) -> bool:
-        """Whether it would turn down a job with these options."""
+        """Return whether it would turn down a job with these options."""
         return False
 
     def can_exclude(self, nodes: Sequence[str], script: str, argv: Sequence[str], env: Mapping[str, str]) -> bool:
-        """Whether the job, whose `argv` excludes these nodes, would still find a place."""
+        """Return whether the job, whose `argv` excludes these nodes, would still find a place."""
         return False
 
     def script_copies(self, status: JobStatus) -> int:
+        """Return how many copies of the job's script may run."""
         return int(status.runs_script)
 
     def node_rank(self) -> str:
@@ -289,41 +298,46 @@ class Scheduler:
         yield from ()
 
     def knows_node(self, node: str) -> bool:
+        """Return False if the node is surely another cluster's."""
         return True
 
     def lookup(self, job_id: str, cluster: str = "") -> list[JobStatus]:
-        """Whatever has this id now, whoever's it is: one job, an array's tasks, or nothing."""
+        """Return whatever has this id now, whoever's it is: one job, an array's tasks, or nothing."""
         raise NotImplementedError
 
     def find(self, token: str) -> list[str]:
-        """The ids of the user's jobs that carry this token."""
+        """Return the ids of the user's jobs that carry this token."""
         raise NotImplementedError
 
     def overview(self) -> list[JobStatus]:
-        """The user's jobs, by one query. It gives only ids, state, reason, nodes and submit time, and may omit some."""
+        """List the user's jobs by one query.
+
+        It gives only ids, state, reason, nodes and submit time, and may omit jobs.
+        """
         return []
 
     def selected_by(self, filters: Sequence[str]) -> set[str]:
-        """The ids of the live jobs that match these options of scancel's."""
+        """Return the ids of the live jobs that match these options of scancel's."""
         return set()
 
     def sent_from(self, origin: Origin) -> dict[str, bool]:
-        """The ids of the user's jobs that may have come from there, and whether each surely has."""
+        """Return the ids of the user's jobs that may have come from there, each with whether it surely has."""
         return {}
 
     def memory(self) -> float:
-        """For how long a job that has ended can still be looked up."""
+        """Return for how many seconds a job that has ended can still be looked up."""
         return 300
 
     def history(self, job: Job) -> list[JobStatus] | None:
-        """What accounting remembers of a job that the controller has forgotten. None if there is no accounting."""
+        """Return what accounting knows of a job that the controller has forgotten, or None without accounting."""
         return None
 
     def send_cancel(self, job_ids: Sequence[str], cluster: str) -> None:
+        """Ask for these jobs to be cancelled. This proves nothing, and waits for nothing: use `cancel`."""
         raise NotImplementedError
 
     def state_query(self, job_id: str) -> list[str]:
-        """A command line that prints the job's id, state and submit time."""
+        """Return a command line that prints the job's id, state and submit time."""
         raise NotImplementedError
 
     def set_comment(self, job: Job, comment: str) -> None:
@@ -333,7 +347,7 @@ class Scheduler:
         """Send RUN_CANCELLED to a running job's script, where a cancel would first write to its log."""
 
     def status(self, job: Job) -> list[JobStatus]:
-        """This very job. Empty if it is forgotten, or if its id now belongs to another."""
+        """Return the status of this very job. It is empty if the job is forgotten, or its id now belongs to another."""
         if job.id:
             # An array's id also lists its other tasks, which only the submitter's token covers.
             return [s for s in self.lookup(job.id, job.cluster) if s.is_of(job) and (job.token or s.id == job.id)]
@@ -342,14 +356,15 @@ class Scheduler:
         return [status for status in found.values() if status.id in proven or status.is_of(job)]
 
     def has_taken(self, job: Job) -> bool:
-        """Whether a submission that seemed to fail has become a job all the same. One that ended unstarted has not."""
+        """Return whether a submission that seemed to fail has become a job. One that ended unstarted has not."""
         return any(status.nodes or not status.final for status in self.status(job))
 
     def members(self, statuses: Sequence[JobStatus]) -> list[Job]:
-        """What `lookup` found, pinned down so that a later holder of the same id is never hit."""
+        """Return what `lookup` found as jobs with submit times, so that a later holder of the same id is never hit."""
         return [Job(self.name, self.cluster, s.id, s.user, submitted=s.submitted) for s in statuses]
 
     def ended(self, job: Job) -> bool | None:
+        """Return whether the job has ended, or None if that cannot be known."""
         if not (job.token or job.submitted):
             return None
         try:
@@ -365,7 +380,10 @@ class Scheduler:
     def cancel_listed(
         self, find: Callable[[], list[JobStatus]], what: str, cluster: str, timeout: float
     ) -> list[JobStatus]:
-        """`find` must prove anew, at each call, that what it returns is ours."""
+        """Cancel the jobs that `find` lists, as `cancel` does.
+
+        At each call, `find` must prove anew that they are ours.
+        """
         began, delay = self.clock.now(), 0.02
         sent: float | None = None
         wait = Wait(f"{what} to end")
@@ -387,7 +405,11 @@ class Scheduler:
 
 
 class Overview:
-    """The user's jobs as they are now. It has no names or tokens, so the submit time tells a job from a later one."""
+    """The user's jobs at one moment, for the cost of one query.
+
+    It has no names or tokens, so the submit time tells a job from a later one. Whatever that leaves unclear, the caller
+    looks up job by job.
+    """
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._cluster = scheduler.cluster
@@ -397,7 +419,10 @@ class Overview:
                 self._by_id[job_id].append(row)
 
     def of(self, job: Job, known: Iterable[JobStatus] = ()) -> list[JobStatus]:
-        """Empty unless every row is surely the job's. `known` is what an earlier lookup has proved to be."""
+        """Return the job's rows, or none unless all are surely its own.
+
+        `known` is what an earlier lookup has proved.
+        """
         proven = {status.id: status.submitted for status in known}
         rows = {row.id: row for job_id in (job.id, *proven) for row in self._by_id.get(job_id, ())}.values()
         is_sure = all(row.submitted in (job.submitted, proven.get(row.id)) for row in rows)
@@ -405,12 +430,12 @@ class Overview:
 
 
 def in_overview(scheduler: Scheduler, job: Job) -> bool:
-    """Whether the job is known well enough to be found in an overview."""
+    """Return whether the job is known well enough to be found in an overview."""
     return scheduler.queues and job.scheduler == scheduler.name and bool(job.id and job.submitted)
 
 
 def cancel_many(scheduler: Scheduler, jobs: Sequence[Job], timeout: float) -> dict[Job, JobStatus]:
-    """As `Scheduler.cancel`, for those of the jobs that an overview shows. Returns what it last showed of each."""
+    """Cancel those of the jobs that an overview shows, and return what it last showed of each."""
     plain = [job for job in jobs if in_overview(scheduler, job) and not job.array]
     shown: dict[Job, JobStatus] = {}
 
@@ -440,9 +465,10 @@ def outside_job(host: str, scheduler: str) -> Refusal:
 
 
 def tag(token: str) -> str:
+    """Return the word that marks a job with this token, in its comment or name."""
     return f"aicrun-{token}"
 
 
 def carries(description: str, token: str) -> bool:
-    """As a tag, or in the job's command: the script is named after the token, and passes it on."""
+    """Return whether a job's description holds the token: as a tag, or in its script's name or arguments."""
     return tag(token) in description or bool(re.search(rf"[/ ]{re.escape(token)}(?!\S)", description))

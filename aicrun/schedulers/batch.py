@@ -1,4 +1,4 @@
-"""The command lines of sbatch, srun and salloc, and the #SBATCH lines of a script."""
+"""Parsing the command lines of sbatch, srun and salloc, and the #SBATCH lines of a script."""
 
 import functools
 import itertools
@@ -80,7 +80,7 @@ SALLOC = Grammar(
 
 
 def header(script: str, without: Collection[str] = ()) -> tuple[list[str], list[Option]]:
-    """The comment lines that lead a script, and the options in them, less those named in `without`."""
+    """Return the comment lines that lead a script, and the options in them, less those named in `without`."""
     lines: list[str] = []
     found: list[Option] = []
     for line in itertools.takewhile(_is_comment, script.split("\n")):
@@ -102,7 +102,7 @@ def header(script: str, without: Collection[str] = ()) -> tuple[list[str], list[
 
 
 def body(script: str) -> str:
-    """What follows the header."""
+    """Return the script without its header."""
     return "\n".join(itertools.dropwhile(_is_comment, script.split("\n")))
 
 
@@ -111,7 +111,7 @@ def _is_comment(line: str) -> bool:
 
 
 def inherited(env: Mapping[str, str]) -> list[Option]:
-    """The options that sbatch takes from variables, of those that matter to us. They beat a script's lines."""
+    """Return the options that sbatch takes from variables, of those that matter to us. They beat a script's lines."""
     valued = {"array": "SBATCH_ARRAY_INX", "job-name": "SBATCH_JOB_NAME"}
     valued["export"] = "SPUR_EXPORT" if "SPUR_EXPORT" in env else "SBATCH_EXPORT"
     found = [Option(name, env[variable], ()) for name, variable in valued.items() if env.get(variable)]
@@ -119,22 +119,23 @@ def inherited(env: Mapping[str, str]) -> list[Option]:
 
 
 def command_of(script: str, folder: str = ".") -> str:
-    """What Slurm reports as the command of a job whose script was named like this, and found in that folder."""
+    """Return what Slurm reports as the command of a job whose script was named like this, in that folder."""
     return script if script.startswith(("/", ".")) else os.path.join(os.path.abspath(folder), script)
 
 
 def spelled(given: list[Option]) -> list[str]:
-    """Long forms, which still hold once a neighbour has been taken out of a bundle."""
+    """Return the options in their long forms, which still hold once another has been taken out of a bundle."""
     return [f"--{o.name}" + ("" if o.value is None else f"={o.value}") for o in given if o.name]
 
 
 def array_size(given: Sequence[Option]) -> int:
-    """How many tasks `--array 0-9:2,15%4` asks for; 0 for no array, and 1 for one that sbatch will reject."""
+    """Return how many tasks --array asks for: 0 for no array, and 1 for one that sbatch will reject."""
     spec = options.last(given, "array")
     return 0 if spec is None else len(array_indices(spec)) or 1
 
 
 def array_indices(spec: str) -> set[int]:
+    """Return the indices in an array's description, such as `0-9:2,15%4`."""
     found = re.findall(r"([0-9]{1,7})(?:-([0-9]{1,7})(?::([1-9][0-9]{0,6}))?)?", spec.partition("%")[0])
     tasks: set[int] = set()
     listed = 0
@@ -160,10 +161,10 @@ def time_limit(given: Sequence[Option]) -> int:
 
 
 def comment_if_free(given: Sequence[Option], *tags: str) -> list[str]:
-    """The user's own comment is left alone. The path of our script carries the token too."""
+    """Return a --comment with our tags, unless the user has one. The path of our script carries the token too."""
     return [] if options.last(given, "comment") else [comment_with(given, *tags)]
 
 
 def comment_with(given: Sequence[Option], *tags: str) -> str:
-    """The user's comment, then ours."""
+    """Return a --comment with the user's words, followed by our tags."""
     return "--comment=" + " ".join([*(options.last(given, "comment") or "").split(), *filter(None, tags)])

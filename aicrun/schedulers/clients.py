@@ -25,27 +25,29 @@ _FREE_TEXT = ("Command=", "WorkDir=", "StdOut=", "StdErr=", "StdIn=", "AdminComm
 
 
 class NotSubmitted(Unreachable):
-    """The request never left, so there is no job to look for."""
+    """The error for a request that never left, so that there is no job to look for."""
 
 
 class Clients(Scheduler):
-    """The base of Slurm and Spur."""
+    """A scheduler that is reached through Slurm's commands. It is the base of Slurm and Spur."""
 
     queues = True
     final_states = FINAL
 
     def query_variables(self) -> dict[str, str]:
-        """Variables for the calls whose answers we read."""
+        """Return the variables for the calls whose answers we parse."""
         return self.controller_variables()
 
     def controller_variables(self) -> dict[str, str]:
-        """Those of them that lead to the controller. Only these may reach a job."""
+        """Return the variables that lead to the controller. Only these may reach a job."""
         return {}
 
     def command(self, program: str, cluster: str = "") -> list[str]:
+        """Return the words that start one of its commands, aimed at that cluster."""
         return [program]
 
     def call(self, program: str, *arguments: str, cluster: str = "", **variables: str) -> Reply:
+        """Run one of its commands, free of the user's defaults. Raise Unreachable if it cannot start, or hangs."""
         env = {name: value for name, value in os.environ.items() if not name.startswith(_DEFAULTS_OF_CLIENTS)}
         env |= variables
         try:
@@ -56,6 +58,7 @@ class Clients(Scheduler):
             raise Unreachable(f"cannot ask {self.name}: {error}") from None
 
     def answer(self, program: str, *arguments: str, cluster: str = "", **variables: str) -> str:
+        """Return the output of a `call`. Raise Unreachable if it fails."""
         reply = self.call(program, *arguments, cluster=cluster, **variables)
         if reply.code:
             raise Unreachable(f"{program} failed: {reply.complaint}")
@@ -66,7 +69,7 @@ class Clients(Scheduler):
         return self.answer("squeue", "-h", "-t", "all", "-u", self.probe.user, *format_options, **variables)
 
     def version(self) -> str:
-        """SPUR's sbatch has no --version under `spur sbatch`, so the program itself is asked."""
+        """Return the scheduler's version. `spur sbatch` has no --version, so the program itself is asked."""
         return self.probe.call([self.command("sbatch")[0], "--version"]).out.strip() or self.name
 
     def submit(self, job: Job, script: str, argv: Sequence[str], env: Mapping[str, str], *arguments: str) -> Job:
@@ -85,7 +88,10 @@ class Clients(Scheduler):
         raise UsageError(f"{self.name} rejected the job.", reply.everything)
 
     def _may_have_taken(self, job: Job) -> bool:
-        """Where the controller cannot be asked, sbatch's own word stands: the sentinel would stop such a job."""
+        """Return whether the job exists though sbatch failed.
+
+        If the controller cannot be asked, sbatch's own word stands, since the sentinel would stop such a job.
+        """
         with trace.ignoring(Unreachable):
             return self.has_taken(job)
         return False
@@ -116,13 +122,13 @@ class Clients(Scheduler):
 
 
 def submitted_job(job: Job, output: str) -> Job | None:
-    """From what sbatch printed, with or without --parsable."""
+    """Return the job with the id that sbatch has printed, with or without --parsable, or None if it printed none."""
     match = re.search(r"(?m)^(?:Submitted batch job )?([0-9]+)(?:(?:;| on cluster )(\S+))?$", output)
     return job._replace(id=match[1], cluster=match[2] or job.cluster) if match else None
 
 
 def parse_overview(listing: str, user: str, final_states: set[str]) -> list[JobStatus]:
-    """Rows that do not speak for their job are left out: a part, shown as 12+0, or a federation's revoked copy."""
+    """Parse squeue's listing, less the rows that do not speak for a job: a part such as 12+0, or a revoked copy."""
     found = []
     for line in listing.splitlines():
         row = [cell.strip() for cell in line.split("|", 5)]
@@ -136,7 +142,7 @@ def parse_overview(listing: str, user: str, final_states: set[str]) -> list[JobS
 
 
 def parse_jobs(listing: str, final_states: set[str]) -> list[JobStatus]:
-    """The records of `scontrol show job`. Names, comments and paths are unescaped, so they are set aside first."""
+    """Parse the output of `scontrol show job`. Names, comments and paths are unescaped, so they are set aside first."""
     jobs = []
     for head, name, record in _records(listing):
         lines = [line.strip() for line in record.split("\n") if line.startswith("   ")]
@@ -186,7 +192,7 @@ def parse_jobs(listing: str, final_states: set[str]) -> list[JobStatus]:
 
 
 def _records(listing: str) -> list[tuple[str, str, str]]:
-    """The first line, the name and the rest of each. A name may hold line breaks, so it lasts up to the user's line."""
+    """Return the first line, the name and the rest of each job. A name may hold line breaks, and ends at UserId."""
     found = []
     for chunk in re.split(
         r"(?:\A|\n)(?=JobId=[0-9]+ [^\n]*JobName=[^\n]*\n   (?:UserId|Comment)=)|\n\n(?=JobId=)", listing
@@ -225,4 +231,5 @@ def parse_fields(record: str) -> dict[str, str]:
 
 
 def parse_layout(details: str) -> tuple[tuple[str, ...], ...]:
+    """Return the (host list, GRES) pairs in the output of `scontrol -d show job`."""
     return tuple(re.findall(r"(?<!\S)Nodes=(\S+) CPU_IDs=\S* Mem=\S* GRES(?:_IDX)?=(\S*)", details))

@@ -1,4 +1,4 @@
-"""Which scheduler this process is under, or would submit to."""
+"""Finding the scheduler that this process is under, or would submit to."""
 
 import os
 
@@ -13,6 +13,7 @@ from aicrun.settings import Settings
 
 
 def named(name: str, settings: Settings, probe: Probe | None = None) -> Scheduler:
+    """Return the scheduler of that name. Only its own module is imported, which keeps exec's start light."""
     kind: type[Scheduler]
     if "pyslurm" in (name, settings.scheduler) and name in ("slurm", "pyslurm"):
         from aicrun.schedulers.slurm.scheduler import PySlurm as kind
@@ -34,6 +35,7 @@ def of_job(job: Job, settings: Settings) -> Scheduler:
 
 
 def detect(settings: Settings, probe: Probe | None = None) -> Scheduler:
+    """Return the scheduler that the settings name, or else that of our job, or else the installed one."""
     probe = probe or Probe()
     name = settings.scheduler
     if name == "auto":
@@ -42,7 +44,7 @@ def detect(settings: Settings, probe: Probe | None = None) -> Scheduler:
 
 
 def survey(settings: Settings, probe: Probe | None = None) -> tuple[Scheduler, Machine]:
-    """For a command that runs here. With no job and no GPU, no scheduler has a say."""
+    """Return the scheduler and the GPUs for a command that runs here. With no job and no GPU, no cluster has a say."""
     probe = probe or Probe()
     machine = inventory(probe, settings.vendor)
     if settings.scheduler == "auto" and not machine.total and not _from_job(probe):
@@ -51,13 +53,14 @@ def survey(settings: Settings, probe: Probe | None = None) -> tuple[Scheduler, M
 
 
 def current_place(settings: Settings, probe: Probe | None = None) -> Place:
-    """The job and step that this process is in, whichever scheduler the user has chosen."""
+    """Return the job and step that this process is in, whichever scheduler the user has chosen."""
     probe = probe or Probe()
     name = _from_job(probe)
     return named(name, settings, probe).place() if name else Place()
 
 
 def allocation_of(scheduler: Scheduler, machine: Machine) -> Allocation:
+    """Return the GPUs that this process may use. Refuse those that are split into MIG instances."""
     allocation = scheduler.allocation(machine)
     if machine.vendor == "nvidia" and (sliced := [gpu for gpu in allocation.gpus if gpu.partitioned]):
         raise Refusal(f"{listing(sliced)} is split into MIG instances, which aicrun cannot tell apart.")

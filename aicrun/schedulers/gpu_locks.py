@@ -1,7 +1,8 @@
-"""Host-wide GPU locks. They work across users, and last as long as any process of the run that took them.
+"""Sharing out a plain host's GPUs, among all its users, by locks and a queue.
 
-Each is a flock and an abstract socket, which nobody can delete. The command inherits both. The file names its
-holder until that has cleaned up. So whoever takes over from a run that was killed knows to look for its containers.
+Each lock is a flock and an abstract socket, which nobody can delete. The command inherits both, so they last as long as
+any process of the run. The file names its holder until that has cleaned up. So whoever takes over from a run that was
+killed knows to look for its containers.
 """
 
 import errno
@@ -29,7 +30,10 @@ _FIRST_INHERITED_FD = 200  # scripts choose low descriptors for themselves
 
 
 def default_folder() -> Path:
-    """Every user must arrive at the same place, so this goes by the mode and not by our own rights."""
+    """Return the folder of the locks.
+
+    All users must get the same one, so this goes by its mode and not by our rights.
+    """
     with trace.ignoring(OSError):
         if os.stat("/run/lock").st_mode & stat.S_IWOTH:
             return Path("/run/lock/aicrun")
@@ -37,7 +41,7 @@ def default_folder() -> Path:
 
 
 class Locks:
-    """One exec's, in the shared folder or in an `inner` one.
+    """One exec's locks, in the shared folder or in an `inner` one.
 
     `has_remains` says whether the dead exec with some token still has something running.
     """
@@ -48,9 +52,10 @@ class Locks:
         self._held: list[_Lock] = []
 
     def acquire(self, gpus: Sequence[Gpu], count: int, pause: Pause, *, may_pass: bool) -> tuple[Gpu, ...]:
-        """Only the first in line may take any, so a large request is not starved. It takes all or none.
+        """Wait for `count` of the GPUs, lock them all at once, and return them.
 
-        One that holds GPUs already `may_pass` the line, since the first in it may be waiting for those.
+        Only the first in the queue may take any, so a large request is not starved. An exec that holds GPUs already
+        `may_pass` the queue, since the first in it may be waiting for those.
         """
         ticket, last_reason, has_waited = _Ticket(self.folder, self.token, self._who), "", False
         try:
@@ -76,14 +81,14 @@ class Locks:
             ticket.leave()
 
     def hand_down(self) -> None:
-        """In the command's process, before it starts."""
+        """Let the command inherit the locks. This runs in its process, before it starts."""
         for lock in self._held:
             with trace.ignoring(OSError):  # the limit on descriptors may be lower, and exec still holds the lock
                 for descriptor in (lock.file, lock.socket.fileno()):
                     fcntl.fcntl(descriptor, fcntl.F_DUPFD, _FIRST_INHERITED_FD)
 
     def release(self) -> None:
-        """Once nothing of the run is left. This also frees them from a shared daemon that has inherited one."""
+        """Free the GPUs, once nothing of the run is left. This works even if a shared daemon has inherited a lock."""
         while self._held:
             lock = self._held.pop()
             with trace.ignoring(OSError):  # the lock then goes with its last process
@@ -92,7 +97,7 @@ class Locks:
                 lock.close()
 
     def _make_folder(self) -> None:
-        """Anybody may be the first to need it, or to find it deleted."""
+        """Make the folder, open to all. Anybody may be the first to need it, or to find it deleted."""
         for folder in reversed([self.folder, *self.folder.parents]):
             if not folder.is_dir():
                 with trace.ignoring(FileExistsError):
@@ -100,7 +105,7 @@ class Locks:
                     folder.chmod(0o1777 if folder in (self.folder, self._shared) else 0o755)
 
     def _find_free(self, gpus: Sequence[Gpu], count: int) -> tuple[list[Gpu], list[str]]:
-        """The first that are free, and who holds the others. Nothing is held meanwhile, since we may be stopped."""
+        """Return the first `count` free GPUs, and who holds the others. It keeps no lock, since we may be stopped."""
         free, holders = [], []
         for gpu in gpus:
             lock = _Lock(self.folder / gpu.name)
@@ -129,11 +134,14 @@ class Locks:
 
 
 class _Lock:
+    """The lock on one GPU."""
+
     def __init__(self, path: Path) -> None:
         self._name = f"\0aicrun-gpu-{text.long_digest(os.path.realpath(path))}"
         self.file, self.socket = _open(path), socket.socket(socket.AF_UNIX)
 
     def take(self) -> bool:
+        """Try to take it, without waiting."""
         try:
             fcntl.flock(self.file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             self.socket.bind(self._name)
@@ -149,7 +157,7 @@ class _Lock:
         os.pwrite(self.file, b"".join(part.encode()[:_NAME_BYTES].ljust(_NAME_BYTES) for part in (who, token)), 0)
 
     def holder(self) -> tuple[str, str]:
-        """Its name and its token."""
+        """Return the name and the token that its last holder has written."""
         written = os.pread(self.file, 2 * _NAME_BYTES, 0)
         return os.fsdecode(written[:_NAME_BYTES]).strip(), os.fsdecode(written[_NAME_BYTES:]).strip()
 
@@ -159,13 +167,16 @@ class _Lock:
 
 
 class _Ticket:
-    """A waiter that stops renewing it, as after Ctrl-Z, is passed over. If it comes back, it has its old place."""
+    """A place in the queue: a file that is named by when the waiter came.
+
+    A waiter that stops renewing it, as after Ctrl-Z, is passed over. If it comes back, it has its old place.
+    """
 
     def __init__(self, folder: Path, token: str, who: str) -> None:
         self.path, self.who = folder / f"waiting-{time.time_ns():020}-{token}", who
 
     def ahead(self) -> list[str]:
-        """Who is before us. Asking renews the ticket."""
+        """Renew the ticket, and return who is before us."""
         self._renew()
         found = []
         for name in sorted(os.listdir(self.path.parent)):

@@ -1,4 +1,4 @@
-"""Slurm's compact lists: `node[01-03,7],gpu5` and `0,2-3`."""
+"""Expanding Slurm's compact lists, such as `node[01-03,7],gpu5` and `0,2-3`."""
 
 import itertools
 import re
@@ -10,6 +10,7 @@ MAX_ITEMS = 200_000
 
 
 def expand(hostlist: str) -> list[str]:
+    """Return the names in a host list."""
     if "[" not in hostlist and "]" not in hostlist:  # the usual case, which spares exec three patterns to compile
         names = hostlist.replace(",", " ").split()
         _within_limit(len(names), hostlist)
@@ -30,6 +31,7 @@ def expand(hostlist: str) -> list[str]:
 
 
 def indices(ranges: str) -> list[int]:
+    """Return the numbers in a list of numbers and ranges."""
     return [int(number) for number in _padded(ranges)] if ranges else []
 
 

@@ -1,4 +1,4 @@
-"""A plain host: GPUs are shared out by locks, and a job is a process in its own session."""
+"""Schedulers without a cluster: a plain host and a Kubernetes pod. A job is a process in a session of its own."""
 
 import os
 import re
@@ -31,13 +31,16 @@ class _Started(NamedTuple):
 
 
 class Local(Scheduler):
-    """It also runs the command of `aicrun run`, so that the session can follow that like any other job."""
+    """A plain host, whose GPUs are shared out by locks.
+
+    It also runs the command of `aicrun run` on a cluster, so that the session can follow that like any other job.
+    """
 
     name = "local"
     uses_locks = True
 
     def allocation(self, machine: Machine) -> Allocation:
-        """What this host has to share out. None of it is ours before it is locked."""
+        """Return all that this host has to share out. None of it is ours before it is locked."""
         evidence = f"no scheduler; this host has {text.count(len(machine.reachable), 'GPU')}"
         return Allocation(self.name, self.probe.host, machine.reachable, (evidence,))
 
@@ -100,7 +103,7 @@ class Local(Scheduler):
 
 
 class Pod(Local):
-    """Jobs are local processes; only the allocation differs."""
+    """A Kubernetes runner pod. Its Docker daemon sees every GPU, so the pod's share comes from the runner's files."""
 
     name = "pod"
     uses_locks = False
@@ -131,6 +134,7 @@ class Pod(Local):
         )
 
     def _read(self, name: str) -> str | None:
+        """Return one of the runner's files without its comments, or None if it is absent."""
         path = f"{self.settings.podinfo_dir}/{name}"
         try:
             content = self.probe.read(path)
@@ -151,14 +155,14 @@ class Pod(Local):
 
 
 def restore_environment() -> None:
-    """For a job's script. The shell that waits for it has the variables whole, but does not pass them all on."""
+    """Give a job's script all its variables. The shell that waits for it has them, but does not pass them all on."""
     if whole := environment_of(os.getppid()):
         os.environ.clear()
         os.environ.update({name: value for name, value in whole.items() if name})
 
 
 def beat_file(settings: Settings, job_id: str) -> Path:
-    """The job's exec touches it, for a session that has adopted the run on another login node."""
+    """Return the job's heartbeat. Its exec touches that, for a session that has adopted the run on another host."""
     return _folder(settings, job_id) / "beat"
 
 
@@ -176,7 +180,7 @@ def _folder(settings: Settings, job_id: str) -> Path:
 
 
 def job_id_for(token: str) -> str:
-    """Derived, so that no counter has to be shared and the job can be found by its token alone."""
+    """Derive a job's id from its token, so that no counter is shared and the token alone finds the job."""
     return str(int(token, 16) % 9_000_000_000 + 1_000_000_000)
 
 
@@ -192,7 +196,10 @@ def _named_nodes(source: str, machine: Machine) -> list[Gpu]:
 
 
 def _masks(source: str) -> dict[str, str]:
-    """Also `NAME value`, and flags such as `-e NAME=value`: to overlook a mask would give the pod more GPUs."""
+    """Return the masks in a file, as `NAME=value`, `NAME value` or `-e NAME=value`.
+
+    To overlook one would give the pod more GPUs.
+    """
     pairs = re.findall(
         r"""\b(\w+_VISIBLE_DEVICES)["']?[ \t]*[=: \t][ \t]*["']?((?:[\w-]*[ \t]*,[ \t]*)*[\w-]*)""", source
     )
@@ -202,7 +209,7 @@ def _masks(source: str) -> dict[str, str]:
 
 
 def _selected(masks: dict[str, str], machine: Machine, evidence: list[str]) -> list[Gpu]:
-    """The file is meant for a container that is given all of /dev/dri, so it counts the whole machine."""
+    """Return the GPUs that the masks select. They count the whole machine, as in a container with all of /dev/dri."""
     view = {str(gpu.ordinal): gpu for gpu in machine.gpus}
     gpus: list[Gpu] = []
     for name, mask in masks.items():

@@ -1,4 +1,7 @@
-"""Walking and emptying directory trees of any depth. The standard library's functions recurse, and give up at 1,000."""
+"""Making folders that aicrun may later delete, and deleting them safely. A marker inside proves that it made them.
+
+Trees of any depth are walked and emptied here. The standard library's functions recurse, and give up at 1,000 levels.
+"""
 
 import errno
 import os
@@ -23,7 +26,7 @@ class _Level(NamedTuple):
 
 
 def make(path: Path, owner: str) -> None:
-    """Idempotent, also among concurrent callers: the marker is in place before the name is."""
+    """Make a marked folder, unless it exists. The marker is in place before the name is, so callers may race."""
     if not nfs.exists(path):
         draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
         draft.mkdir(parents=True)
@@ -42,12 +45,16 @@ def make(path: Path, owner: str) -> None:
 
 
 def _is_purged(path: Path) -> bool:
-    """A purge takes the files, the marker too, and leaves the folders. With no file in it, nothing is at stake."""
+    """Return whether this is our own folder, with no file in it.
+
+    A purge takes the marker too, and leaves the folders.
+    """
     is_own = path.is_dir() and not path.is_symlink() and path.stat().st_uid == os.getuid()
     return is_own and all(entry.is_dir(follow_symlinks=False) for entry in walk(path))
 
 
 def is_marked(path: Path, owner: str) -> bool:
+    """Return whether the folder's marker names this owner. Neither may be a link."""
     with trace.ignoring(OSError, ValueError):  # a marker that cannot be read proves nothing
         marker = path / MARKER
         return nfs.exists(marker) and not (path.is_symlink() or marker.is_symlink()) and nfs.text(marker) == owner
@@ -55,7 +62,7 @@ def is_marked(path: Path, owner: str) -> bool:
 
 
 def remove(path: Path, owner: str) -> str | None:
-    """Returns the trouble, if any. The marker goes last, so that another try can prove ownership again."""
+    """Remove a marked folder, and return the trouble, if any. The marker goes last, as the proof for another try."""
     if nfs.is_absent(path):
         return None
     if not is_marked(path, owner) or path.lstat().st_uid != os.getuid():
@@ -67,7 +74,7 @@ def remove(path: Path, owner: str) -> str | None:
 
 
 def empty_and_remove(path: Path, *, last: str) -> str | None:
-    """For a directory whose ownership the caller has proven by the file `last`."""
+    """Remove a folder whose ownership the caller has proven by the file `last`, and return the trouble, if any."""
     if points := fs.mounts_under(path):
         return f"{points[0]} is a mount point"
     try:
@@ -129,7 +136,7 @@ def empty(top: Path, *, sparing: str) -> str | None:
 
 
 def _remove_or_enter(here: int, name: str, levels: list[_Level]) -> int:
-    """Returns the folder to go on in."""
+    """Remove a file or enter a folder, and return the descriptor of the folder to go on in."""
     status = os.stat(name, dir_fd=here, follow_symlinks=False)
     if not stat.S_ISDIR(status.st_mode):
         os.unlink(name, dir_fd=here)
@@ -151,7 +158,7 @@ def _remove_or_enter(here: int, name: str, levels: list[_Level]) -> int:
 
 
 def _parent(here: int, expected: _Level) -> int | None:
-    """Only one folder is open at a time, so the way back has to be proven."""
+    """Go up one level, or return None if that is another folder than we came from. Only one is open at a time."""
     above = os.open("..", _AS_FOLDER, dir_fd=here)
     is_same = os.path.samestat(os.fstat(above), expected.status)
     os.close(here if is_same else above)

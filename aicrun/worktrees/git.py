@@ -45,7 +45,10 @@ _SETTINGS = {
 
 
 def is_fragmented(mirror: Path) -> bool:
-    """Each fetch adds a pack. To repack would race with other runs, so such a mirror is dropped and fetched anew."""
+    """Return whether a mirror has so many packs that it should be dropped and fetched anew.
+
+    Each fetch adds one, and to repack would race with other runs.
+    """
     return len(list(mirror.glob("git*/objects/pack/*.idx"))) > _MAX_PACKS
 
 
@@ -69,6 +72,7 @@ class Git:
         self.env["GIT_DEFAULT_REF_FORMAT"] = "files"  # a run's refs are a folder, which it deletes without a lock
 
     def check_out(self, ref: str, target: Path, url: str = "", depth: int = 0) -> str:
+        """Check a ref out in `target`, with its submodules, and return the commit."""
         url = url or self.url
         if ref.startswith(("-", "+", "^")) or re.search(r"[\s:*]", ref):
             raise UsageError(f"{ref!r} is not a branch, tag, ref or commit.")
@@ -92,7 +96,10 @@ class Git:
         return [entry[3:] for entry in (self._try(folder, "--no-optional-locks", *listing) or "").split("\0") if entry]
 
     def _fill(self, target: Path, url: str, ref: str) -> str:
-        """A mirror is only a cache. If a purge, a crash or a killed git has damaged it, a new one takes its place."""
+        """Make `target` a repository that holds the ref, and return the commit.
+
+        A mirror is only a cache. If a purge, a crash or a killed git has damaged it, a new one takes its place.
+        """
         folder = self._folder_for(url)
         try:
             return self._fill_from(folder, target, url, ref)
@@ -110,7 +117,10 @@ class Git:
         return commit
 
     def _folder_for(self, url: str) -> Path:
-        """One that has lost its marker and still holds files is no longer provably ours, and is passed over."""
+        """Return the folder of a URL's mirror.
+
+        One with files but no marker is not provably ours, and is passed over.
+        """
         name = hashlib.sha256(os.fsencode(url)).hexdigest()[:24]
         for number in itertools.count(1):
             folder = self.mirrors / (name if number == 1 else f"{name}.{number}")
@@ -134,6 +144,7 @@ class Git:
         self._run(target, "config", "--", "remote.origin.url", url)
 
     def _partial_clone(self, url: str) -> Path | None:
+        """Return the repository's path if it is a local partial clone."""
         path = url.removeprefix("file://")
         source = Path(path if os.path.exists(path) else f"{path}.git")  # git tries that ending too
         if not source.is_absolute() or not any(os.path.exists(source / name) for name in (".git", "objects")):
@@ -142,7 +153,10 @@ class Git:
         return source if self._try(source, "config", "--local", "--get-regexp", promises) else None
 
     def _copy_partial_clone(self, source: Path, url: str, ref: str, target: Path) -> str:
-        """It cannot serve a fetch, for it lacks old files. The tree gets what it has, and all files of the commit."""
+        """Give `target` what a partial clone has, and all files of the commit.
+
+        It lacks old files, so it serves no fetch.
+        """
         commit = self._commit(source, ref)
         if commit is None:
             raise UsageError(f"{url} has no commit {ref}.")
@@ -179,7 +193,10 @@ class Git:
                 self.check_out(entry[2], tree / path, url, depth)
 
     def _fetch_into_mirror(self, folder: Path, url: str, ref: str) -> tuple[Path, str]:
-        """A mirror must use its server's hash. To ask costs a connection, so we do that only after a failure."""
+        """Fetch the ref, and return the mirror and the commit.
+
+        A mirror must use its server's hash. To ask for that costs a connection, so we ask only after a failure.
+        """
         mirror = max(folder.glob("git*"), default=None) or self._ensure_mirror(folder / "git", "sha1")
         try:
             return mirror, self._fetch(mirror, url, ref)
@@ -226,7 +243,7 @@ class Git:
             shutil.rmtree(mirror / ours, ignore_errors=True)
 
     def _run_with_retries(self, mirror: Path, *fetch: str) -> None:
-        """Runs that fetch from a shallow source at the same time get in each other's way over the file `shallow`."""
+        """Run a fetch, and again if other runs that fetch from a shallow source have locked the file `shallow`."""
         for _ in range(_TRIES):
             try:
                 self._run(mirror, *fetch)
@@ -241,6 +258,7 @@ class Git:
         return self._try(mirror, "rev-parse", "--quiet", "--verify", f"{name}^{{commit}}")
 
     def _try(self, folder: Path, *arguments: str) -> str | None:
+        """Return git's output, or None if it fails for another reason than the network."""
         with trace.ignoring(UsageError):
             return self._run(folder, *arguments)
         return None
@@ -271,7 +289,7 @@ class Git:
 
 
 def _make_mirror_folder(folder: Path) -> None:
-    """Make it closed to others, since the repository may be private."""
+    """Make a mirror's folder, closed to others, since the repository may be private."""
     folders.make(folder, MIRROR)
     if folder.stat().st_uid != os.getuid():
         raise Refusal(f"{folder} is another user's.")
@@ -279,7 +297,7 @@ def _make_mirror_folder(folder: Path) -> None:
 
 
 def _replace(damaged: Path, new: Path) -> None:
-    """A run that is using the damaged one fails with it, and then does the same."""
+    """Put a new mirror in a damaged one's place. A run that is using that one fails with it, and then does the same."""
     retired = damaged.with_name(f"{damaged.name}.retired-{os.urandom(4).hex()}")
     damaged.rename(retired)
     with trace.ignoring(OSError):  # on another file system, the next run fetches anew
@@ -288,13 +306,13 @@ def _replace(damaged: Path, new: Path) -> None:
 
 
 def debris(mirror: Path) -> list[Path]:
-    """What fetches that were cut short have left: half a pack, a run's refs, the draft of a repository."""
+    """Return what fetches that were cut short have left: half a pack, a run's refs, the draft of a repository."""
     patterns = ("git*/objects/pack/tmp_*", "git*/objects/tmp_*", "git*/refs/runs/*", ".[0-9a-f]*[0-9a-f]")
     return [path for pattern in patterns for path in mirror.glob(pattern)]
 
 
 def _link_packs(mirror: Path, repository: Path) -> None:
-    """Hard links cost nothing and, unlike alternates, still work when the tree is mounted in a container."""
+    """Hard-link the mirror's packs into a repository. Unlike alternates, links still work inside a container."""
     with trace.ignoring(FileNotFoundError):  # it is not shallow
         shutil.copyfile(mirror / "shallow", repository / "shallow")
     for index in (mirror / "objects/pack").glob("pack-*.idx"):  # git writes a pack's index last

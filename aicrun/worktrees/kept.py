@@ -1,7 +1,7 @@
-"""Worktrees that outlast their run, because they hold results.
+"""Keeping worktrees that hold results: telling whether a job has changed one, and removing it when its time is up.
 
-A kept tree needs no record. Its folder's time says when it was kept, and its marker's time when it may go.
-So keeping one writes no data, and works on a full disk.
+A kept tree needs no record. Its folder's time says when it was kept, and its marker's time when it may go. So keeping
+one writes no data, and works on a full disk.
 """
 
 import hashlib
@@ -62,7 +62,7 @@ def remove(path: Path) -> str | None:
 
 
 def remove_expired(settings: Settings) -> None:
-    """Do so in passing. Any trouble is left for `cleanup --orphans` to report."""
+    """Remove the kept trees whose time is up. Any trouble is left for `cleanup --orphans` to report."""
     with trace.ignoring(AicrunError, OSError):
         for path in expired(settings):
             remove(path)
@@ -80,6 +80,7 @@ def _owner(path: Path) -> str | None:
 
 
 def record_baseline(tree: Path) -> None:
+    """Note each file of a new tree, for `has_changed` to compare with. That way no two clocks are ever compared."""
     fs.publish(tree / _BASELINE, b"\n".join(_fingerprints(tree, [])))
 
 

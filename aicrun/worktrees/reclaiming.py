@@ -21,7 +21,10 @@ def remove(path: Path, owner: str, engines: Iterable[Engine] | None = None) -> s
 
 
 def reclaim(tree: Path, engines: Iterable[Engine]) -> bool:
-    """For a tree that the caller has proven to be ours. Returns whether it held anything of another user's."""
+    """Have the engines hand back what other users own in a tree, and return whether there was any.
+
+    The caller must have proven the tree to be ours.
+    """
     if fs.mounts_under(tree) or not any(_foreign(tree)):
         return False
     for engine in engines:
@@ -33,7 +36,7 @@ def reclaim(tree: Path, engines: Iterable[Engine]) -> bool:
 
 
 def _open_foreign_folders(tree: Path, engine: Engine) -> None:
-    """Where root is squashed, chown has changed nothing. A folder that is opened may show more of them."""
+    """Open other users' folders as those users, since a squashed root cannot chown. Each may then show more of them."""
     tried: set[Path] = set()
     while True:
         closed = {path: status.st_uid for path, status in _foreign(tree) if _is_closed(status) and path not in tried}

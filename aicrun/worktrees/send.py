@@ -1,4 +1,4 @@
-"""--send: a local tree, packed by the client, and unpacked on the head node in place of a checkout."""
+"""--send: packing a local tree on the client, uploading it into the run's record, and unpacking it as a worktree."""
 
 import os
 import tarfile
@@ -22,14 +22,14 @@ FOLDER = "sent"
 
 
 class Upload:
-    """One try. That of a connection which was lost may still be writing, so each has a draft of its own."""
+    """One attempt to upload the archive. A lost connection may still be writing, so each has a draft of its own."""
 
     def __init__(self, record: Record) -> None:
         self.record = record
         self._draft = record.path / FOLDER / f"{files.new_token()}.part"
 
     def add(self, part: bytes) -> None:
-        """An empty part is the end."""
+        """Append a part. An empty one is the end."""
         if self.record.sentinel():
             return
         self._draft.parent.mkdir(exist_ok=True)
@@ -44,6 +44,7 @@ def archive_of(record: Record) -> Path:
 
 
 def await_archive(record: Record, pause: Pause, timeout: float) -> Path:
+    """Wait for the upload to end, and return the archive. Give up if it has not grown for `timeout` seconds."""
     sent, seen, since = archive_of(record), 0, time.monotonic()
     while not nfs.exists(sent):
         drafts = (nfs.status(sent.parent / name) for name in files.names(sent.parent))
@@ -56,7 +57,10 @@ def await_archive(record: Record, pause: Pause, timeout: float) -> Path:
 
 
 def pack(folder: str) -> BinaryIO:
-    """Into a file without a name, so that a reconnect sends the same bytes and nothing is left."""
+    """Pack what git would not ignore in a folder.
+
+    The archive is a file without a name, so that a reconnect sends the same bytes and nothing is left.
+    """
     if not os.path.isdir(folder):
         raise UsageError(f"--send {folder}: there is no such directory.")
     packed = tempfile.TemporaryFile()  # noqa: SIM115
@@ -71,6 +75,7 @@ def pack(folder: str) -> BinaryIO:
 
 
 def unpack(sent: Path, target: Path, pause: Pause) -> None:
+    """Unpack an archive into a new folder. No member may lie outside it."""
     target.mkdir(mode=0o700)  # until the archive's first member gives it the source's mode
     group = target.stat().st_gid
     try:
@@ -111,7 +116,7 @@ def _with_folders(names: Iterator[str]) -> list[str]:
 
 
 def _names_in(top: Path) -> Iterator[str]:
-    """Git lists a submodule or a nested repository as one name, and a deleted file as if it were there."""
+    """Yield the names to send. Git lists a nested repository as one name, and a deleted file as if it were there."""
     for name in _listed(top):
         path = top / name
         if os.path.realpath(path.parent) != str(path.parent) or nfs.is_absent(path):
@@ -122,6 +127,7 @@ def _names_in(top: Path) -> Iterator[str]:
 
 
 def _listed(top: Path) -> list[str]:
+    """Return the names that git does not ignore in a folder, which need not be a repository."""
     if programs.find("git") is None:
         if (top / ".gitignore").exists() or isolation.is_in_repository(top):
             raise UsageError(f"--send needs git to tell which files in {top} are ignored, and git is not on PATH.")
@@ -140,7 +146,7 @@ def _listed(top: Path) -> list[str]:
 
 
 def _names(reply: programs.Reply) -> list[str]:
-    """Git only warns of a folder or a .gitignore that it cannot read, and goes on."""
+    """Parse git's listing. Git only warns of a folder or a .gitignore that it cannot read, so a warning is an error."""
     if reply.code or reply.err.strip():
         raise UsageError(
             "--send: git cannot list all the files.", reply.complaint, "Make them readable, or have git ignore them."

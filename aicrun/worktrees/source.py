@@ -13,6 +13,8 @@ _OVER_SSH = r"(git\+)?ssh://|[^/]+:(?!//)"
 
 
 class Source(NamedTuple):
+    """The name and the privacy of a worktree's source."""
+
     name: str = "src"
     is_closed: bool = False  # others may not enter the folder itself
     is_shielded: bool = False  # they cannot get to it: a folder above it is closed, or the server wants credentials

@@ -24,7 +24,7 @@ Pin = Literal["run", "step", "log"]  # whose files, or what else, could not be d
 
 
 class Worktree(NamedTuple):
-    """worktree.json, which is written before the folder is made."""
+    """The content of worktree.json, which is written before the folder is made."""
 
     path: str  # the marked directory; the checkout is inside
     commit: str = ""
@@ -55,10 +55,12 @@ class Worktree(NamedTuple):
 
 
 def of(record: Record) -> Worktree | None:
+    """Return the run's worktree, if it has one."""
     return record.read("worktree", Worktree)
 
 
 def make(record: Record, repo: str, ref: str, settings: Settings, pause: Pause) -> Worktree:
+    """Make a worktree from a repository. A later attempt gets the same commit as the first."""
     from aicrun.worktrees import git
 
     earlier = of(record)
@@ -79,6 +81,7 @@ def make(record: Record, repo: str, ref: str, settings: Settings, pause: Pause) 
 
 
 def make_from_archive(record: Record, origin: Source, settings: Settings, pause: Pause) -> None:
+    """Make a worktree from the archive of --send, once that has arrived."""
     from aicrun.worktrees import send
 
     sent = send.await_archive(record, pause, settings.reconnect_timeout or float("inf"))
@@ -102,6 +105,7 @@ def enter(directory: Path) -> None:
 
 
 def _make_folder(record: Record, origin: Source, settings: Settings) -> Worktree:
+    """Put a new tree on record, and make its marked folder, as private as its source."""
     if record.header.kind == "exec":  # a session does this once its client has left
         kept.remove_expired(settings)
     unlisted = _unlisted_parent(settings) if origin.is_shielded and not origin.is_closed else None
@@ -158,13 +162,13 @@ def unpin(tree: Worktree, reason: Pin) -> None:
 
 
 def scratch_of(record: Record) -> Path:
-    """For a CI job's temporary files. Beside a checkout they are removed as that is, also if root has written them."""
+    """Return the folder for a CI job's temporary files. Beside a checkout they go with it, even if root wrote them."""
     tree = of(record)
     return Path(tree.path, _SCRATCH) if tree else record.path / SCRATCH
 
 
 def mend_record(record: Record, settings: Settings) -> None:
-    """If worktree.json is damaged, the trees are found again by their markers."""
+    """Write a damaged worktree.json anew, from the markers of the run's trees."""
     try:
         of(record)
     except Damaged:
@@ -199,7 +203,10 @@ def _holds_results(path: Path) -> bool:
 
 
 def _keep(tree: Worktree, path: Path, engines: list[Engine]) -> str | None:
-    """Return the trouble, if any. The scratch folder goes first, since it may hold a CI step's secrets."""
+    """Move a tree to the kept ones, and return the trouble, if any.
+
+    Its scratch folder goes, since it may hold secrets.
+    """
     reclaiming.reclaim(path, engines)
     folders.empty_and_remove(path / _SCRATCH, last=folders.MARKER)
     try:
@@ -218,7 +225,7 @@ def kept_checkouts(record: Record) -> list[str]:
 
 
 def kept_notes(record: Record) -> list[str]:
-    """Return a line for each of them that tells the user where it is."""
+    """Return a line for each kept checkout that tells the user where it is."""
     tree = record.try_read("worktree", Worktree)
     duration = text.duration(tree.keep_for) if tree else ""
     return [f"what the job has written is kept for {duration} in {path}" for path in kept_checkouts(record)]

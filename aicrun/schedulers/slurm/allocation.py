@@ -1,4 +1,4 @@
-"""Gathering the facts about this node and task, for `ownership` to weigh."""
+"""Gathering what the kernel, the controller and gres.conf say of this process's GPUs, for `ownership` to weigh."""
 
 import contextlib
 import os
@@ -25,7 +25,7 @@ _ANSWER_LIFETIME, _LOCK_TIMEOUT = 10, 60
 
 
 class Controller(Protocol):
-    """What resolution asks of Slurm, through its commands or through pyslurm."""
+    """The questions that a Resolver has for Slurm, through its commands or through pyslurm."""
 
     name: str
 
@@ -39,7 +39,7 @@ class Controller(Protocol):
 
 
 class Resolver:
-    """Works out which GPUs this process owns."""
+    """The search for the GPUs that this process owns."""
 
     def __init__(self, controller: Controller, probe: Probe) -> None:
         self.controller, self.probe = controller, probe
@@ -107,6 +107,7 @@ class Resolver:
         )
 
     def _is_portable(self, gpus: list[Gpu], machine: Machine, status: JobStatus | None) -> bool:
+        """Return whether the numbers from 0 up reach the job's GPUs, and no others, on each of its nodes."""
         if set(gpus) != set(machine.reachable):
             return False
         if len(gpus) < machine.total:
@@ -116,6 +117,7 @@ class Resolver:
         return shares == {len(gpus)} or site.constrains_devices(self.probe, self.controller.cluster)
 
     def _variable(self, step: str, evidence: list[str]) -> str | None:
+        """Return the GPUs that Slurm's variable lists for this step or script, or None if it cannot be used."""
         name = "SLURM_STEP_GPUS" if text.is_number(step) else "SLURM_JOB_GPUS"
         variable = self.probe.var(name) if step == "batch" or text.is_number(step) else None
         if variable is None and text.is_number(step) and self.probe.var("SLURM_STEP_ID") == step:
@@ -125,13 +127,14 @@ class Resolver:
         return variable
 
     def _unbound(self, evidence: list[str]) -> int:
+        """Return how many GPUs a step has whose variable names none."""
         count = self.probe.var("SLURM_GPUS_ON_NODE") or ""
         if text.is_number(count):
             evidence.append(f"environment: SLURM_GPUS_ON_NODE={count}, as with --gpu-bind=none")
         return int(count) if text.is_number(count) else 0
 
     def _from_launch(self, here: Place, machine: Machine, evidence: list[str]) -> tuple[list[int] | None, bool]:
-        """As `_from_layout`, for a site with PrivateData=nodes whose scontrol cannot show the layout."""
+        """Return what `_from_layout` does, at a site with PrivateData=nodes whose scontrol cannot show the layout."""
         from aicrun.schedulers.slurm import place
 
         evidence.append(f"controller: job {here.job} runs here, but its IDX is not shown")
@@ -149,7 +152,7 @@ class Resolver:
         return given.indices, False
 
     def _node(self, name: str) -> dict[str, str]:
-        """From the controller, or from slurm.conf where that is silent or keeps its nodes private."""
+        """Return a node's fields from the controller, or from slurm.conf if that is silent or keeps its nodes private."""
         if self._no_nodes is None:
             try:
                 return self.controller.node(name)
@@ -168,10 +171,14 @@ class Resolver:
         return found[0] if len(found) == 1 else None
 
     def _is_script(self, step: str) -> bool:
-        """Where the step is unknown, a login differs from the script in having no variable but the job's id."""
+        """Return whether this is the batch script.
+
+        If the step is unknown, a login differs in having only the job's id.
+        """
         return step == "batch" or (not step and bool(self.probe.var("SLURMD_NODENAME")))
 
     def _running(self, job_id: str, found: list[JobStatus]) -> JobStatus:
+        """Return the job's status. Refuse unless it runs, and is this user's."""
         status = next((status for status in found if status.id == job_id), None)
         if status is None or status.state not in ("RUNNING", "CONFIGURING", "SIGNALING", "RESIZING"):
             state = status.state if status else "unknown to Slurm"
@@ -181,6 +188,7 @@ class Resolver:
         return status
 
     def _this_node(self, status: JobStatus, *, trust_variable: bool) -> str:
+        """Return Slurm's name for this host. Refuse if it is none of the job's nodes."""
         nodes, host = hostlist.expand(status.nodes), self.probe.host
         names = [host, host.partition(".")[0]]
         stated = self.probe.var("SLURMD_NODENAME")
@@ -196,6 +204,8 @@ class Resolver:
         )
 
     def _table(self, machine: Machine, node: str) -> list[Gpu | None]:
+        """Return the node's GPUs by IDX, with None for one that the driver hides."""
+
         def gpu_of(files: tuple[str, ...]) -> Gpu | None:
             known = next(filter(None, map(machine.by_node, files)), None)
             return known or next(filter(None, (machine.by_node(self.probe.resolve(file)) for file in files)), None)
@@ -212,7 +222,7 @@ class Resolver:
 
 
 def _from_layout(status: JobStatus, node: str, evidence: list[str]) -> tuple[list[int] | None, bool]:
-    """The IDX held on this node, or None if unknown; and whether other jobs share those GPUs."""
+    """Return the IDX held on this node, or None if unknown; and whether other jobs share those GPUs."""
     items = next((items for nodes, items in status.layout if node in hostlist.expand(nodes)), None)
     evidence.append(f"controller: job {status.id} has GRES={items or '(none)'} on {node}")
     if items is None:
@@ -235,13 +245,16 @@ class _Answer(NamedTuple):
 
 
 def step_probe(state: Path) -> Probe:
-    """A plain one where there is no step to share with."""
+    """Return a probe that shares the controller's answers among the tasks of our step, or a plain one outside a step."""
     found = place.stepd()
     return _SharingProbe(state, found[0]) if found and text.is_number(found[1].step) else Probe()
 
 
 class _SharingProbe(Probe):
-    """A step is known by its slurmstepd, so no answer reaches a requeued job or another node."""
+    """A probe through which the first task of a step on a node asks the controller for them all.
+
+    A step is known by its slurmstepd, so no answer reaches a requeued job or another node.
+    """
 
     def __init__(self, state: Path, stepd: Process) -> None:
         self._stepd, self._folder = stepd, state / _ANSWERS / f"{text.slug(stepd.host)}.{os.getuid()}"
@@ -262,6 +275,7 @@ class _SharingProbe(Probe):
         return reply
 
     def _save(self, path: Path, answer: _Answer) -> None:
+        """Store an answer, and remove those of steps that have ended."""
         self._folder.parent.mkdir(exist_ok=True)
         self._folder.mkdir(mode=0o700, exist_ok=True)
         for earlier in (self._folder / name for name in files.names(self._folder)):

@@ -1,7 +1,7 @@
-"""Slurm's IDX: which ones a job holds, and which device each one is.
+"""Mapping Slurm's IDX to devices, and reading which of them a job holds.
 
-An IDX is a position in the list that slurmd builds from gres.conf. It is not the number in a
-device's name, and not the order in which ROCr counts.
+An IDX is a position in the list that slurmd builds from gres.conf. It is not the number in a device's name, and not the
+order in which ROCr counts.
 """
 
 import os
@@ -21,17 +21,21 @@ _DETECTORS = {"amd": ("rsmi", "full"), "nvidia": ("nvml", "nvidia", "full")}
 
 
 class Device(NamedTuple):
+    """One GPU in gres.conf."""
+
     type: str
     files: tuple[str, ...]
 
 
 class NodeConfig(NamedTuple):
+    """What gres.conf says of one node."""
+
     autodetect: str
     devices: list[Device]
 
 
 def held(gres: str) -> list[int]:
-    """From a job's `gpu:a100:2(IDX:0,3),gpu:h100:1(IDX:5)`."""
+    """Return the IDX in a job's GRES, such as `gpu:a100:2(IDX:0,3),gpu:h100:1(IDX:5)`."""
     found: set[int] = set()
     for item in _ITEMS.findall(gres):
         if re.match(r"gpu\b(?![\w-])", item):
@@ -43,17 +47,18 @@ def held(gres: str) -> list[int]:
 
 
 def is_shared(gres: str) -> bool:
+    """Return whether a job's GRES holds shards or MPS, which are parts of a GPU."""
     return any(re.match(r"(shard|mps)[:(]", item) for item in _ITEMS.findall(gres))
 
 
 def configured(gres: str) -> list[tuple[str, int]]:
-    """The types and counts in a node's `Gres=`, in order."""
+    """Return the types and counts in a node's `Gres=`, in order."""
     found = (re.fullmatch(r"gpu(?::([^:(]+))?:([0-9]{1,9})(?:\(.*\))?", item) for item in _ITEMS.findall(gres))
     return [((match[1] or "").lower(), int(match[2])) for match in found if match]
 
 
 def node_config(lines: Iterable[dict[str, str]], node: str) -> NodeConfig:
-    """slurmd takes the lines for every node first, and then those that name this one."""
+    """Return a node's part of gres.conf. As in slurmd, the lines for every node come before those that name it."""
     general: list[dict[str, str]] = []
     specific: list[dict[str, str]] = []
     for line in lines:
@@ -73,7 +78,10 @@ def node_config(lines: Iterable[dict[str, str]], node: str) -> NodeConfig:
 
 
 def in_order(config: NodeConfig, machine: Machine, node_gres: Callable[[], str]) -> list[Device]:
-    """The node's GPUs by IDX. `node_gres` costs a call to the controller, so it is used only where it matters."""
+    """Return the node's GPUs by IDX.
+
+    `node_gres` costs a call to the controller, so it is used only where it matters.
+    """
     if config.autodetect in _DETECTORS[machine.vendor]:
         return _detected(config, machine, sum(count for _, count in configured(node_gres())))
     if not config.devices:
@@ -86,6 +94,7 @@ def in_order(config: NodeConfig, machine: Machine, node_gres: Callable[[], str])
 
 
 def _listed(config: NodeConfig, node_gres: Callable[[], str]) -> list[Device]:
+    """Return the listed GPUs in slurmd's order. Several types are sorted as in the node's `Gres=`."""
     if len({device.type for device in config.devices}) < 2:
         return config.devices
     ordered: list[Device] = []
@@ -97,7 +106,7 @@ def _listed(config: NodeConfig, node_gres: Callable[[], str]) -> list[Device]:
 
 
 def _detected(config: NodeConfig, machine: Machine, count: int) -> list[Device]:
-    """slurmd sorts what it detects by file name, and then by PCI address if the plugin reports that."""
+    """Return the detected GPUs in slurmd's order: by file name, and then by PCI address if the plugin reports that."""
     gpus = machine.by_pci()
     if gpus is None:
         raise Unmappable(f"AutoDetect={config.autodetect} orders GPUs by PCI address, and the driver hides some.")
@@ -120,7 +129,7 @@ def _detected(config: NodeConfig, machine: Machine, count: int) -> list[Device]:
 
 
 def _by_name(devices: list[Device]) -> list[Device]:
-    """nvidia2 comes before nvidia10."""
+    """Sort by file name, with nvidia2 before nvidia10."""
     return sorted(devices, key=lambda device: (len(device.files[0]), device.files[0]))
 
 
@@ -129,6 +138,7 @@ def _ambiguous(config: NodeConfig) -> Unmappable:
 
 
 def devices(probe: Probe, machine: Machine, node: str, cluster: str, node_gres: Callable[[], str]) -> list[Device]:
+    """Read gres.conf, and return the node's GPUs by IDX."""
     conf = site.slurm_conf(probe)
     if conf is None:
         raise Unmappable("slurm.conf was not found, nor gres.conf beside it. Set SLURM_CONF.")

@@ -10,6 +10,8 @@ from aicrun.schedulers.base import unknown_gpus
 
 
 class Clues(NamedTuple):
+    """All that is known of a process's GPUs."""
+
     machine: Machine
     step: str  # a number for an srun step; else batch, extern, interactive or unknown
     held: list[int] | None  # the IDX on this node, from the controller or else slurmstepd; None if unknown
@@ -33,7 +35,7 @@ class Clues(NamedTuple):
 
 
 def owned(clues: Clues) -> list[Gpu]:
-    """The kernel first, then the controller, then the variable; each later one cross-checks."""
+    """Return the GPUs that the process owns. The kernel decides, and the controller and the variable cross-check it."""
     held, listed = clues.held, clues.listed
     if held == [] or (clues.in_step and clues.variable == "" and not clues.unbound):
         return []
@@ -53,7 +55,7 @@ def rest_of_job(clues: Clues, gpus: list[Gpu]) -> tuple[Gpu, ...] | None:
 
 
 def _by_kernel(clues: Clues) -> list[Gpu]:
-    """The scheduler's answer is incomplete, so it can only confirm how many the kernel should allow."""
+    """Return the GPUs that the kernel allows. The scheduler's answer is incomplete, and must confirm their number."""
     machine, held, table = clues.machine, clues.held, clues.table
     if held is None and not clues.stated_count and not machine.reachable:
         return []
@@ -68,6 +70,7 @@ def _by_kernel(clues: Clues) -> list[Gpu]:
 
 
 def _by_table(clues: Clues, held: list[int], table: list[Gpu | None]) -> list[Gpu]:
+    """Return the GPUs that the scheduler names, if the kernel allows them."""
     if held[-1] >= len(table):
         raise _conflict(clues, f"the job holds IDX {held[-1]}, but gres.conf lists {text.count(len(table), 'GPU')}")
     allowed = [gpu for index in held if (gpu := table[index]) and not gpu.fenced_off]
@@ -91,6 +94,7 @@ def _conflict(clues: Clues, what: str) -> Refusal:
 
 
 def kernel_evidence(machine: Machine) -> str:
+    """Return a line that says which GPUs the kernel allows."""
     if not machine.is_confined:
         return f"kernel: denies none of the {text.count(machine.total, 'GPU')}"
     if not machine.reachable:

@@ -1,4 +1,9 @@
-"""Which Slurm job and step this process is in. Variables are inherited by the wrong processes, so they come last."""
+"""Finding the Slurm job and step that this process is in, and what slurmstepd gave it.
+
+Variables are inherited by the wrong processes, so they count last. /proc shows the variables that a process got with
+its present program. So they are slurmstepd's own only in the first process below it, and only while that still runs
+what it was started with.
+"""
 
 import os
 import re
@@ -21,12 +26,14 @@ _OUR_ENTRIES = ("_job", "_task")  # nothing of the user's runs before these
 
 
 class LaunchGpus(NamedTuple):
+    """The GPUs that slurmstepd named when it started a script or task. They stand in where a site hides the IDX."""
+
     indices: list[int]
     shared: bool  # the indices then count shards, and not GPUs
 
 
 def from_cgroup(probe: Probe, pid: int | str = "self") -> Place | None:
-    """Its job is a number or a SLUID."""
+    """Return the place that a process's cgroup names. Its job is a number or a SLUID."""
     found = _CGROUP.findall(probe.read_or(f"/proc/{pid}/cgroup"))
     if not found:
         return None
@@ -35,13 +42,13 @@ def from_cgroup(probe: Probe, pid: int | str = "self") -> Place | None:
 
 
 def sluid(probe: Probe) -> str:
-    """The name of our job's cgroup, if that is not its number. Only the controller can translate it."""
+    """Return the name of our job's cgroup, if that is not its number. Only the controller can translate it."""
     place = from_cgroup(probe)
     return place.job if place and not text.is_number(place.job) else ""
 
 
 def stepd() -> tuple[Process, Place] | None:
-    """The slurmstepd above us, which names its step in its title and lives as long as the step."""
+    """Return the slurmstepd above us, and its step. It names that in its title, and lives as long as the step."""
     for process in ancestors():
         if served := _served_by(process.pid):
             return process, served
@@ -60,7 +67,7 @@ def _served_by(pid: int) -> Place | None:
 
 
 def proven(probe: Probe) -> Place | None:
-    """The job's number and the step, from the kernel."""
+    """Return the job's number and the step, if the kernel shows them."""
     place = None if sluid(probe) else from_cgroup(probe)
     if place and place.step:
         return place
@@ -69,6 +76,7 @@ def proven(probe: Probe) -> Place | None:
 
 
 def claimed(probe: Probe) -> Place:
+    """Return the job and step that the variables name, which may be another job's."""
     job, step = probe.var("SLURM_JOB_ID") or "", probe.var("SLURM_STEP_ID") or ""
     if place := from_cgroup(probe):
         step = place.step or step  # a cgroup that does not give the job's number still gives the step
@@ -80,7 +88,7 @@ def _place(job: str, step: str) -> Place:
 
 
 def launch_gpus(probe: Probe, here: Place) -> LaunchGpus | None:
-    """None for a login, and where that process has dropped its variables."""
+    """Return the GPUs that slurmstepd named, or None for a login, and if the first process has dropped its variables."""
     variables = probe.ask("variables from slurmstepd", lambda: _launch_variables(here))
     if variables.get("SLURM_JOB_ID") != here.job:
         return None
@@ -94,7 +102,7 @@ def launch_gpus(probe: Probe, here: Place) -> LaunchGpus | None:
 
 
 def is_untouched(probe: Probe, here: Place, step_name: Callable[[], str]) -> bool:
-    """Whether no `exec` or `env` can have changed those variables. By default a step is named after its program."""
+    """Return whether no `exec` or `env` can have changed those variables. A step is named after its program."""
 
     def look() -> bool:
         first = _first_process(here)
@@ -117,6 +125,7 @@ def _launch_variables(here: Place) -> dict[str, str]:
 
 
 def _first_process(here: Place) -> Process | None:
+    """Return the process that slurmstepd started for this step, which is this one or an ancestor."""
     found = stepd()
     if found is None or found[1] != here:
         return None

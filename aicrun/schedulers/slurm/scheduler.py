@@ -1,4 +1,4 @@
-"""Slurm, asked and controlled through its client commands."""
+"""Slurm's job control, through its client commands or through pyslurm."""
 
 import contextlib
 import functools
@@ -37,11 +37,14 @@ _IMPORTED = "\0imported"
 
 
 class _Crashed(Unreachable):
-    """The controller may well answer a plainer question."""
+    """The error for a crash of scontrol. The controller may well answer a plainer question.
+
+    Up to Slurm 24.05, `scontrol -d show job` crashes where PrivateData=nodes denies it the node table.
+    """
 
 
 class Slurm(Clients):
-    """The parts of job control in which Slurm differs from SPUR. Resolver works out the GPUs."""
+    """Slurm, where it differs from SPUR. A Resolver works out the GPUs."""
 
     name = "slurm"
     final_states = FINAL | {"PREEMPTED", "REVOKED"}
@@ -80,7 +83,10 @@ class Slurm(Clients):
         return found
 
     def details(self, job_id: str) -> list[JobStatus]:
-        """With the layout. For that scontrol also fetches the whole node table, so only resolution asks for it."""
+        """Look a job up with its layout.
+
+        For that scontrol fetches the whole node table, so use `lookup` if it will do.
+        """
         try:
             with _no_core_file():
                 return self._show_job(job_id, "-d", is_local=True)
@@ -88,7 +94,10 @@ class Slurm(Clients):
             return self.lookup(job_id)
 
     def _show_job(self, job_id: str, *options: str, cluster: str = "", is_local: bool = False) -> list[JobStatus]:
-        """Unless it is told to stay local, scontrol first asks the controller whether there is a federation."""
+        """Return what `scontrol show job` says.
+
+        Unless `is_local`, scontrol first asks whether there is a federation.
+        """
         variables = {"SCONTROL_LOCAL": "1"} if is_local else {}
         reply = self.call("scontrol", *options, "show", "job", job_id, cluster=cluster, **variables)
         if "Invalid job id" in reply.err + reply.out and "JobId=" not in reply.out:
@@ -100,7 +109,7 @@ class Slurm(Clients):
         raise Unreachable(f"scontrol gave no answer about job {job_id}: {reply.complaint}")
 
     def node(self, name: str) -> dict[str, str]:
-        """NodeHostName and Gres, among others. Empty for a name that Slurm does not know."""
+        """Return a node's fields, such as NodeHostName and Gres, or none for a name that Slurm does not know."""
         reply = self.call("scontrol", "show", "node", name)
         if reply.code and "not found" not in reply.out + reply.err:
             raise Unreachable(f"scontrol failed: {reply.complaint}")
@@ -132,7 +141,7 @@ class Slurm(Clients):
         return found
 
     def memory(self) -> float:
-        """MinJobAge, where 0 means for ever."""
+        """Return MinJobAge. The default stands in for 0, which means for ever."""
         with trace.ignoring(Unreachable):  # Slurm's default is then assumed
             found = re.search(r"(?m)^MinJobAge\s*= ([1-9][0-9]{0,9})", self.answer("scontrol", "show", "config"))
             if found:
@@ -158,11 +167,14 @@ class Slurm(Clients):
         return path.replace("\\", "\\\\")
 
     def submit_defaults(self, given: Sequence["Option"]) -> list[str]:
-        """Slurm would run a script again by itself after a node failure or preemption."""
+        """Turn requeueing off, or Slurm would run a script again by itself after a node failure or preemption."""
         return [] if any(option.name == "requeue" for option in given) else ["--no-requeue"]
 
     def miscounts_on_one_node(self) -> bool:
-        """26.05 does so if other nodes have the rest free, and 24.11 does not. Those between are not trusted."""
+        """Go by the release: 26.05 miscounts if other nodes have the rest free, and 24.11 does not.
+
+        Those between are not trusted.
+        """
         release = re.search(r"([0-9]+)\.[0-9]+\.[0-9]+", self.probe.call(["scontrol", "--version"]).out)
         return bool(release and int(release[1]) >= 25)
 
@@ -206,7 +218,7 @@ class Slurm(Clients):
 
 @contextlib.contextmanager
 def _no_core_file() -> Iterator[None]:
-    """It would land in the user's working directory."""
+    """Keep children from dumping core, which would land in the user's working directory."""
     soft, hard = resource.getrlimit(resource.RLIMIT_CORE)
     resource.setrlimit(resource.RLIMIT_CORE, (0, hard))
     try:
@@ -220,6 +232,7 @@ def _short(host: str) -> str:
 
 
 def parse_sacct(listing: str, final_states: set[str]) -> list[JobStatus]:
+    """Parse sacct's rows of _SACCT_FIELDS."""
     rows = filter(None, map(_SACCT_ROW.fullmatch, listing.splitlines()))
     return [
         JobStatus(
@@ -239,7 +252,10 @@ def parse_sacct(listing: str, final_states: set[str]) -> list[JobStatus]:
 
 
 class PySlurm(Slurm):
-    """Slurm, asked through pyslurm wherever that has a call for it."""
+    """Slurm, asked through pyslurm wherever that has a call for it.
+
+    The library is built for one Slurm release and can end the process on import, so each call runs in a child.
+    """
 
     def lookup(self, job_id: str, cluster: str = "") -> list[JobStatus]:
         if cluster and cluster != self.cluster:
@@ -281,6 +297,7 @@ class PySlurm(Slurm):
 
 
 def serve_pyslurm(verb: str, *arguments: str) -> int:
+    """Make one call, and print its answer as JSON. This is the child's side of PySlurm."""
     import pyslurm
 
     print(_IMPORTED, flush=True)
@@ -345,7 +362,7 @@ def _pyslurm_status(job: Any) -> JobStatus:
 
 
 def _pyslurm_gres(items: dict[str, Any]) -> str:
-    """Back into scontrol's words. pyslurm misreads a type such as 4090, so the count must add up."""
+    """Return a node's GRES in scontrol's words. pyslurm misreads a type such as 4090, so the count must add up."""
 
     def item(name: str, value: Any) -> str:
         with trace.ignoring(TypeError, AicrunError):

@@ -1,4 +1,4 @@
-"""Slurm's configuration files, as an unprivileged user finds and reads them."""
+"""Finding and reading Slurm's configuration files, as an unprivileged user."""
 
 import fnmatch
 import os
@@ -14,6 +14,8 @@ _FOLDERS = ("/etc/slurm", "/etc/slurm-llnl", "/usr/local/etc", "/run/slurm/conf"
 
 
 def slurm_conf(probe: Probe) -> str | None:
+    """Return the path of slurm.conf, if there is one."""
+
     def candidates() -> Iterator[str]:
         yield probe.var("SLURM_CONF") or ""
         yield from (f"{folder}/slurm.conf" for folder in _FOLDERS)
@@ -36,7 +38,7 @@ def client_files(probe: Probe) -> Iterator[str]:
 
 
 def lines(probe: Probe, path: str, cluster: str = "") -> Iterator[dict[str, str]]:
-    """Each line's Key=value pairs, with lower-case keys in their order, and Include followed."""
+    """Yield each line's Key=value pairs, in order and with lower-case keys. Include is followed."""
     opened = 0
 
     def read(file: str) -> Iterator[dict[str, str]]:
@@ -57,7 +59,7 @@ def lines(probe: Probe, path: str, cluster: str = "") -> Iterator[dict[str, str]
 
 
 def node(probe: Probe, name: str, cluster: str) -> dict[str, str]:
-    """NodeHostName and Gres as slurm.conf has them, in scontrol's words. Empty if it does not tell."""
+    """Return NodeHostName and Gres as slurm.conf has them, in scontrol's words, or nothing if it does not tell."""
     try:
         # One question, so that a snapshot holds the answer and not the site's files.
         return probe.ask(f"slurm.conf on node {name}", lambda: _node(Probe(), name, cluster))
@@ -66,7 +68,7 @@ def node(probe: Probe, name: str, cluster: str) -> dict[str, str]:
 
 
 def constrains_devices(probe: Probe, cluster: str) -> bool:
-    """False where the files do not tell."""
+    """Return whether the files say that Slurm confines a job to its devices."""
     try:
         return probe.ask("ConstrainDevices", lambda: _constrains(Probe(), "devices", cluster))
     except (AicrunError, OSError):
@@ -74,7 +76,7 @@ def constrains_devices(probe: Probe, cluster: str) -> bool:
 
 
 def constrained_resources(probe: Probe) -> list[str]:
-    """Of cores and memory. Empty where the files do not tell."""
+    """Return those of "cores" and "memory" to which the files say that Slurm confines a job."""
     try:
         return [word for word, key in (("cores", "cores"), ("memory", "ramspace")) if _constrains(probe, key)]
     except (AicrunError, OSError):

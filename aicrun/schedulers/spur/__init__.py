@@ -1,1 +1,1 @@
-"""SPUR, which looks like Slurm from afar."""
+"""SPUR, a scheduler with Slurm's commands and other ways."""

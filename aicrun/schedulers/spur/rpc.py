@@ -1,4 +1,4 @@
-"""The controller's GetJob call, over gRPC. No SPUR command prints the GPUs that a job was given."""
+"""Asking SPUR's controller about a job, over gRPC. No SPUR command prints the GPUs that a job was given."""
 
 import functools
 import os
@@ -113,7 +113,10 @@ def _is_retyped(part: Any) -> bool:
 
 
 def _call(address: str, method: str, request: bytes, token: str) -> tuple[str, str, bytes]:
-    """One unary call. A failure comes as HTTP 200 too, with grpc-status in the headers or trailers."""
+    """Make one unary call, and return its status, message and body.
+
+    A failure comes as HTTP 200 too, with grpc-status in the headers or trailers.
+    """
     trace.event(f"calling {method} at", address)
     host, _, port = address.rpartition(":")
     headers = [
@@ -153,7 +156,7 @@ def _call(address: str, method: str, request: bytes, token: str) -> tuple[str, s
 
 
 def _token() -> str:
-    """Where SPUR's own commands look. Like them, ignore a file that others can read."""
+    """Return the user's token, from where SPUR's own commands look. Like them, ignore a file that others can read."""
     if token := os.environ.get("SPUR_AUTH_TOKEN", "").strip():
         return token
     try:

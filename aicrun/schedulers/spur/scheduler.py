@@ -1,4 +1,8 @@
-"""SPUR's job control and allocation. Its variables hold PCI ranks, though it exports them as ROCr ordinals."""
+"""SPUR's job control, and the mapping of its GPU ids to devices.
+
+An id is a position in spurd's table, or in later releases a PCI address. SPUR's variables hold PCI ranks, though it
+exports them as ROCr ordinals.
+"""
 
 import json
 import os
@@ -27,7 +31,7 @@ _LOWEST_ADDRESS = 1 << 8
 
 
 class Spur(Clients):
-    """The parts of job control in which SPUR differs from Slurm, and its GPUs."""
+    """SPUR, where it differs from Slurm."""
 
     name = "spur"
     places_by_text = ignores_piped_options = tags_by_name = releases_by_cancel = True
@@ -39,7 +43,7 @@ class Spur(Clients):
         return {"SPUR_CONTROLLER_ADDR": self.settings.controller} if self.settings.controller else {}
 
     def command(self, program: str, cluster: str = "") -> list[str]:
-        """`spur sbatch` reaches SPUR even where Slurm's commands come first on PATH."""
+        """Use `spur sbatch` and so on, which reach SPUR even where Slurm's commands come first on PATH."""
         return ["spur", program] if self.probe.find("spur") else [program]
 
     def lookup(self, job_id: str, cluster: str = "") -> list[JobStatus]:
@@ -51,7 +55,7 @@ class Spur(Clients):
         return []
 
     def status(self, job: Job) -> list[JobStatus]:
-        """An array's own id is only a view, which cannot be cancelled. Its tasks carry the token."""
+        """Find an array's tasks by their token. Its own id is only a view, which cannot be cancelled."""
         if job.array:
             return super().status(job._replace(id=""))
         found = super().status(job)
@@ -63,7 +67,7 @@ class Spur(Clients):
         return script
 
     def members(self, statuses: Sequence[JobStatus]) -> list[Job]:
-        """Only GetJob says which jobs are the tasks of an array. squeue lists them, and never their parent."""
+        """Replace an array by its tasks. squeue lists those and never their parent, which only GetJob tells."""
         rows = self.answer("squeue", "-h", "-u", self.probe.user, "-o", "%A %j").splitlines()
         live = dict(row.strip().partition(" ")[::2] for row in rows)
         found = []
@@ -84,16 +88,19 @@ class Spur(Clients):
         return max(len(hostlist.expand(status.nodes)), 1)
 
     def submit_defaults(self, given: Sequence[options.Option]) -> list[str]:
-        """Unlike Slurm, it does not send stderr after stdout."""
+        """Send stderr after stdout, as Slurm does by itself."""
         output = options.last(given, "output")
         return [f"--error={output}"] if output and not options.last(given, "error") else []
 
     def knows_node(self, node: str) -> bool:
-        """SPUR reports no cluster name, so this is how a job of another cluster is told from a forgotten one."""
+        """Ask sinfo.
+
+        SPUR reports no cluster name, so this is how another cluster's job is told from a forgotten one.
+        """
         return node in self.answer("sinfo", "-h", "-N", "-o", "%N").split()
 
     def can_exclude(self, nodes: Sequence[str], script: str, argv: Sequence[str], env: Mapping[str, str]) -> bool:
-        """There is no --test-only. For each node that is lost, enough with its partition and GPUs must be left."""
+        """Count the nodes that are left with the partition and GPUs of each excluded one. SPUR has no --test-only."""
         from aicrun.schedulers import batch
 
         asked = batch.header(self.probe.read(script))[1] + batch.SBATCH.scan(argv)[0]
@@ -189,6 +196,8 @@ class Spur(Clients):
         return bool(re.search(rf"(?m)/spur/job_{job_id}(_[0-9]+)?(/|$)", self.probe.read_or("/proc/self/cgroup")))
 
     def _has_own_dev_dri(self) -> bool:
+        """Return whether spurd has confined this process by a tmpfs on /dev/dri."""
+
         def look() -> bool:
             with open("/proc/self/mountinfo", errors="replace") as mounts:
                 return any(re.search(r" /dev/dri .* - tmpfs tmpfs ", line) for line in mounts)
@@ -196,7 +205,7 @@ class Spur(Clients):
         return self.probe.ask("tmpfs on /dev/dri", look)
 
     def _submit_time(self, job_id: str) -> str:
-        """A job is not told its controller's address, so this may stay unknown."""
+        """Return the job's submit time, or "" if it cannot be had. A job is not told its controller's address."""
         try:
             known = _controller_addresses(self.probe, self.settings.controller) and self.lookup(job_id)
             return next((status.submitted for status in known or () if status.id == job_id), "")
@@ -262,7 +271,7 @@ class Spur(Clients):
 
 
 def _controller_addresses(probe: Probe, setting: str) -> list[str]:
-    """As host:port. There is no default: whatever listens on this node need not be the job's controller."""
+    """Return each controller as host:port. There is no default: what listens on this node need not be the job's."""
     if setting:
         found = [entry.strip().rpartition("://")[2].rstrip("/") for entry in setting.split(",") if entry.strip()]
         return [entry if entry.rpartition(":")[2].isdigit() else f"{entry}:{_PORT}" for entry in found]
@@ -284,7 +293,7 @@ def _section(probe: Probe, name: str) -> dict[str, Any]:
 
 
 def _device_table(probe: Probe, machine: Machine) -> list[Gpu]:
-    """By id: devices from CDI files, or else detected ones, in PCI order; then the configured ones."""
+    """Return the GPUs by id: those in CDI files, or else detected ones, in PCI order; then the configured ones."""
     section = _section(probe, "devices")
     described = _cdi_devices(probe, ["/etc/cdi", "/var/run/cdi", *section.get("cdi_spec_dirs", [])])
     if described is not None:
@@ -311,7 +320,7 @@ def _device_table(probe: Probe, machine: Machine) -> list[Gpu]:
 
 
 def _cdi_devices(probe: Probe, folders: list[str]) -> list[tuple[tuple[bool, str], list[str]]] | None:
-    """GPUs with SPUR's sort key. Any device in any file, of any kind, turns detection off."""
+    """Return the GPUs in CDI files with SPUR's sort key, or None if there is no device of any kind, so SPUR detects."""
     found, described = [], False
     for path in (os.path.join(folder, name) for folder in folders for name in probe.names(folder)):
         if path.endswith((".yaml", ".yml")):
