@@ -56,7 +56,7 @@ def before(context: Context, vendor: str, pause: Pause) -> tuple[list[Reading], 
             from aicrun.containers import removal
             from aicrun.containers.engine import Engine
 
-            with waiting.briefly(_ENGINE_TIMEOUT):
+            with waiting.Deadline(each=_ENGINE_TIMEOUT):
                 for engine in Engine.installed():
                     removal.reap(engine, context.settings)
             deadline = time.monotonic() + context.settings.gpu_wait

@@ -127,8 +127,7 @@ def oom_kill_count() -> int:
 def container_ooms(record: Record, count_before: int) -> list[Finding]:
     """Return a finding if one of this exec's containers ran out of memory. Its exit code is 137, as after any SIGKILL.
 
-    Docker can miss such a kill. Then it shows as a SIGKILL that Docker has not sent, while the kernel's count has
-    grown.
+    Docker can miss such a kill. Then it shows as a SIGKILL that Docker has not sent, while the count has grown.
     """
     events = _container_events(record)
     sent = {actor["ID"] for action, actor in events if action == "kill"}

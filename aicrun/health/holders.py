@@ -210,7 +210,7 @@ def _listening_sockets() -> Iterator[tuple[int, tuple[int, str]]]:
 def _running_containers() -> list[Container]:
     found: list[Container] = []
     for engine in Engine.installed():
-        with trace.ignoring(AicrunError), waiting.briefly(_ENGINE_TIMEOUT):  # the report then names a process
+        with trace.ignoring(AicrunError), waiting.Deadline(each=_ENGINE_TIMEOUT):  # the report then names a process
             found += [c for c in engine.containers() if c.state == "running" and labels.GUARD not in c.labels]
     return found
 

@@ -190,7 +190,7 @@ class JobStatus(NamedTuple):
 
     @property
     def was_rejected(self) -> bool:
-        """Whether this is only Slurm's record of a request that it turned down, which reads as if SIGHUP had ended it."""
+        """Whether this is Slurm's record of a request that it turned down. That reads as if SIGHUP had ended it."""
         return self.state == "FAILED" and not self.nodes
 
     def is_of(self, job: Job) -> bool:

@@ -5,11 +5,9 @@ any process of the run. The file names its holder until that has cleaned up. So 
 killed knows to look for its containers.
 """
 
-import errno
 import fcntl
 import os
 import re
-import socket
 import stat
 import time
 from collections.abc import Callable, Sequence
@@ -18,6 +16,7 @@ from pathlib import Path
 from aicrun import fs, messages, text, trace
 from aicrun.errors import AicrunError, describe
 from aicrun.gpus.model import Gpu
+from aicrun.locks import HostLock
 from aicrun.probe import user_name
 from aicrun.schedulers.base import Pause
 
@@ -137,21 +136,17 @@ class _Lock:
     """The lock on one GPU."""
 
     def __init__(self, path: Path) -> None:
-        self._name = f"\0aicrun-gpu-{text.long_digest(os.path.realpath(path))}"
-        self.file, self.socket = _open(path), socket.socket(socket.AF_UNIX)
+        self.file = _open(path)
+        self.socket = HostLock(f"gpu-{text.long_digest(os.path.realpath(path))}")
 
     def take(self) -> bool:
         """Try to take it, without waiting."""
         try:
             fcntl.flock(self.file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            self.socket.bind(self._name)
         except BlockingIOError:
             return False
-        except OSError as error:
-            if error.errno != errno.EADDRINUSE:
-                raise
-            return self.holder()[0] == _RELEASED  # then the socket is only a shared daemon's
-        return True
+        # After a release, only a shared daemon that has inherited the socket can still hold it.
+        return self.socket.try_acquire() or self.holder()[0] == _RELEASED
 
     def write_holder(self, who: str, token: str) -> None:
         os.pwrite(self.file, b"".join(part.encode()[:_NAME_BYTES].ljust(_NAME_BYTES) for part in (who, token)), 0)
@@ -163,7 +158,7 @@ class _Lock:
 
     def close(self) -> None:
         os.close(self.file)
-        self.socket.close()
+        self.socket.release()
 
 
 class _Ticket:

@@ -12,7 +12,8 @@ from aicrun import text
 from aicrun.errors import Refusal, Unreachable
 from aicrun.gpus.masks import CUDA, HIP, NONE, ROCR
 from aicrun.gpus.model import Gpu, Machine, listing
-from aicrun.records import files, heartbeat, nfs
+from aicrun.records import files, nfs
+from aicrun.records.heartbeat import Heartbeat
 from aicrun.records.identity import Job, Process, environment_of
 from aicrun.schedulers.base import Allocation, JobStatus, Scheduler, tag, unknown_gpus
 from aicrun.settings import Settings
@@ -48,7 +49,7 @@ class Local(Scheduler):
         job = job._replace(id=job_id_for(job.token))
         folder = _folder(self.settings, job.id)
         folder.mkdir(parents=True)
-        heartbeat.beat(beat_file(self.settings, job.id))
+        Heartbeat(beat_file(self.settings, job.id)).beat()
         output = next(word for word in argv if word.startswith("--output=")).removeprefix("--output=")
         reading, writing = os.pipe()
         with open(output, "ab") as log, open(writing, "wb") as go:
@@ -72,7 +73,7 @@ class Local(Scheduler):
         if started is None:
             return []
         alive = started.process.alive()
-        if alive is None and (stopped := heartbeat.has_stopped(beat_file(self.settings, job_id))) is not None:
+        if alive is None and (stopped := Heartbeat(beat_file(self.settings, job_id)).has_stopped()) is not None:
             alive = not stopped
         cancelled, code = nfs.exists(folder / "cancelled"), nfs.text(folder / "exit").strip()
         if cancelled and (text.is_number(code) or alive is False):
@@ -162,7 +163,7 @@ def restore_environment() -> None:
 
 
 def beat_file(settings: Settings, job_id: str) -> Path:
-    """Return the job's heartbeat. Its exec touches that, for a session that has adopted the run on another host."""
+    """Return the file that the job's exec touches, for a session that has adopted the run on another host."""
     return _folder(settings, job_id) / "beat"
 
 

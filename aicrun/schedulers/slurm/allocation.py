@@ -1,8 +1,7 @@
 """Gathering what the kernel, the controller and gres.conf say of this process's GPUs, for `ownership` to weigh."""
 
-import contextlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple, Protocol, TypeVar, cast
 
@@ -152,7 +151,7 @@ class Resolver:
         return given.indices, False
 
     def _node(self, name: str) -> dict[str, str]:
-        """Return a node's fields from the controller, or from slurm.conf if that is silent or keeps its nodes private."""
+        """Return a node's fields from the controller, or from slurm.conf if that is silent or hides its nodes."""
         if self._no_nodes is None:
             try:
                 return self.controller.node(name)
@@ -245,7 +244,7 @@ class _Answer(NamedTuple):
 
 
 def step_probe(state: Path) -> Probe:
-    """Return a probe that shares the controller's answers among the tasks of our step, or a plain one outside a step."""
+    """Return a probe that shares the controller's answers among our step's tasks, or a plain one outside a step."""
     found = place.stepd()
     return _SharingProbe(state, found[0]) if found and text.is_number(found[1].step) else Probe()
 
@@ -264,7 +263,8 @@ class _SharingProbe(Probe):
             return answer()
         path = self._folder / f"{text.long_digest(f'{self._stepd} {question}')}.json"
         asked = identity.uptime()
-        with self._turn():
+        wait = Wait("another task's answer from the controller", _LOCK_TIMEOUT, party="scontrol")
+        with locks.acquire(f"answers for {self._stepd}", wait):
             known = _read_answer(path)
             # A failure counts only for those who have waited for it.
             if known and known.received >= asked - (0 if known.reply.code else _ANSWER_LIFETIME):
@@ -282,17 +282,6 @@ class _SharingProbe(Probe):
             if (old := _read_answer(earlier)) and not old.stepd.alive():
                 earlier.unlink(missing_ok=True)
         files.write(path, answer)
-
-    @contextlib.contextmanager
-    def _turn(self) -> Iterator[None]:
-        """They lock the slurmstepd's folder in /proc."""
-        wait = Wait("another task's answer from the controller", _LOCK_TIMEOUT, party="scontrol")
-        with contextlib.ExitStack() as opened:
-            with trace.ignoring(OSError):  # then each asks for itself
-                folder = os.open(f"/proc/{self._stepd.pid}", os.O_RDONLY | os.O_DIRECTORY)
-                opened.callback(os.close, folder)
-                locks.take(folder, wait)
-            yield
 
 
 def _read_answer(path: Path) -> _Answer | None:

@@ -35,7 +35,7 @@ class Clues(NamedTuple):
 
 
 def owned(clues: Clues) -> list[Gpu]:
-    """Return the GPUs that the process owns. The kernel decides, and the controller and the variable cross-check it."""
+    """Return the GPUs that the process owns, by the kernel, then the controller, then the variable. All must agree."""
     held, listed = clues.held, clues.listed
     if held == [] or (clues.in_step and clues.variable == "" and not clues.unbound):
         return []

@@ -88,7 +88,7 @@ def _place(job: str, step: str) -> Place:
 
 
 def launch_gpus(probe: Probe, here: Place) -> LaunchGpus | None:
-    """Return the GPUs that slurmstepd named, or None for a login, and if the first process has dropped its variables."""
+    """Return the GPUs that slurmstepd named, or None for a login, or if their variable has been dropped."""
     variables = probe.ask("variables from slurmstepd", lambda: _launch_variables(here))
     if variables.get("SLURM_JOB_ID") != here.job:
         return None
