@@ -19,7 +19,7 @@ def sections(output):
 @pytest.mark.parametrize(
     "traits",
     [
-        (pytest.param if (name, constrain) in [("shuffled", "yes"), ("no-ids", "no")] else thorough)(
+        (pytest.param if (name, constrain) == ("no-ids", "no") else thorough)(
             None, marks=pytest.mark.cluster(topology=name, constrain=constrain), id=f"{name}-{constrain}"
         )
         for name in [*topologies.GENERATED, *topologies.captured()]
@@ -47,7 +47,7 @@ def test_host_and_container_see_exactly_the_jobs_gpus(cluster, traits):
             (pytest.param, "autodetect", "no"),
             (thorough, "autodetect", "yes"),
             (thorough, "133 128 135 130 129", "yes"),
-            (pytest.param, "kfd", "no"),
+            (thorough, "kfd", "no"),
         ]
     ],
 )
@@ -143,17 +143,9 @@ def test_gpus_narrows_and_a_nested_exec_cannot_widen(cluster):
     assert "asks for more than the 1 GPU" in output and "exit 125" in output
 
 
-@pytest.mark.parametrize(
-    ("command", "complaint"),
-    [
-        ("aicrun exec -- touch ran", "this process is in no job"),
-        thorough("salloc -Q --gres=gpu:1 aicrun exec -- touch ran", "runs on node1, and this is head"),
-        ("SLURM_JOB_ID=999999 aicrun exec -- touch ran", "job 999999 is unknown to Slurm"),
-    ],
-)
-def test_outside_a_job_on_this_host_it_refuses(cluster, command, complaint):
-    done = cluster.run(command)
-    assert (done.returncode, complaint in done.stderr) == (125, True), done.stderr
+def test_outside_a_job_on_this_host_it_refuses(cluster):
+    done = cluster.run("SLURM_JOB_ID=999999 aicrun exec -- touch ran")
+    assert (done.returncode, "job 999999 is unknown to Slurm" in done.stderr) == (125, True), done.stderr
     assert not cluster.path("ran").exists()
 
 

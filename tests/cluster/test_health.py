@@ -6,7 +6,6 @@ import re
 import pytest
 
 from tests.rig.cluster import STUBBORN
-from tests.variants import thorough
 from tests.waiting import until
 
 GIB = 1 << 30
@@ -203,48 +202,18 @@ def test_in_a_pid_namespace_the_jobs_own_server_is_no_alarm(cluster):
     assert job.check().endswith("ready\nexit 0\n")
 
 
-def test_in_a_pid_namespace_a_driver_that_lists_no_process_is_no_alarm_beside_ones_own_server(cluster):
-    job = Namespaced(cluster, SERVING)
-    Card(cluster, 0).set("mem_info_vram_used", 50 * GIB)
-    assert job.check().endswith("ready\nexit 0\n")
-
-
 def test_in_a_pid_namespace_the_jobs_own_container_is_no_alarm(cluster):
     job = Namespaced(cluster, "docker run -d --name s1 $(aicrun docker-flags) rig/busybox sleep 300")
     Card(cluster, 0).held_by(cluster.sh("docker inspect -f {{.State.Pid}} s1").strip(), 50)
     assert job.check().endswith("ready\nexit 0\n")
 
 
-@pytest.mark.parametrize(
-    ("start", "holders"),
-    [
-        thorough("", [70001]),
-        thorough(SERVING, [70001, 70002]),
-        thorough("", [1]),
-        (
-            "aicrun exec --grace 0 -- sh -c 'docker run -d rig/busybox sleep 300; touch up; sleep 300' &\n"
-            "until [ -e up ]; do sleep 0.05; done",
-            [70001],
-        ),
-    ],
-    ids=["alone", "beside-our-server", "with-the-pid-of-our-shell", "beside-our-container-without-gpus"],
-)
-def test_in_a_pid_namespace_a_neighbour_is_still_found(cluster, start, holders):
-    job = Namespaced(cluster, start)
-    for pid in holders:
-        Card(cluster, 0).held_by(pid, 50)
-    Card(cluster, 0).set("mem_info_vram_used", len(holders) * 50 * GIB)
+def test_in_a_pid_namespace_a_neighbour_is_still_found_beside_our_container_without_gpus(cluster):
+    start = "aicrun exec --grace 0 -- sh -c 'docker run -d rig/busybox sleep 300; touch up; sleep 300' &"
+    job = Namespaced(cluster, f"{start}\nuntil [ -e up ]; do sleep 0.05; done")
+    Card(cluster, 0).held_by(70001, 50)
     output = job.check()
-    assert "exit 75" in output and all(f"pid {pid}, which is not visible from here" in output for pid in holders)
-
-
-@pytest.mark.cluster(topology="partitioned")
-def test_a_busy_sibling_partition_is_no_alarm_but_ones_own_is(cluster):
-    cluster.neighbour(1)
-    Card(cluster, 0).held_by(1, 20)
-    cluster.sh("aicrun submit --gpus 1 -w node1 --gpu-wait 0 -- true")
-    Card(cluster, 1).held_by(1, 20)
-    assert cluster.run("aicrun submit --gpus 1 -w node1 --gpu-wait 0 -- true").returncode == 75
+    assert "exit 75" in output and "pid 70001, which is not visible from here" in output
 
 
 def test_a_team_shares_one_history(cluster):

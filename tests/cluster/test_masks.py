@@ -57,7 +57,7 @@ def test_a_mask_in_front_of_exec_picks_from_the_jobs_gpus(cluster, site, outer):
     assert seen(output) == [second, first, second, first, first, second] and "warning" not in output
 
 
-@anywhere
+@pytest.mark.parametrize("site", [thorough("confined"), pytest.param("unconfined", marks=unconfined)])
 def test_a_mask_that_means_none_of_ours_is_overridden_with_a_warning(cluster, site):
     output = cluster.in_job("HIP_VISIBLE_DEVICES=7 aicrun exec -- hip-devices; true")
     assert seen(output) == cluster.gpus(3, 2) and "HIP_VISIBLE_DEVICES=7 is overridden" in output

@@ -1,40 +1,18 @@
 """The mirror is a cache: whatever has happened to it, a run gets its commit. And what is old goes."""
 
-import pytest
-
-from tests.variants import thorough
 from tests.waiting import until
 
 EXEC = "aicrun exec --scheduler local --gpus 0"
 COMMIT = "git -c user.name=t -c user.email=t@example.invalid commit -qam more"
 
 
-def test_eight_runs_at_once_on_a_cold_mirror_of_a_shallow_clone(cluster):
-    repo, _ = cluster.repository({"file": "one"})
-    cluster.sh(f"cd repo; head -c 3M /dev/urandom >file; {COMMIT}; git clone -q --depth 1 file://{repo} ../shallow")
-    done = cluster.run(f"for n in $(seq 8); do ({EXEC} --repo shallow -- git fsck --no-progress; echo $?) & done; wait")
-    assert done.stdout.split() == ["0"] * 8, done.stderr
-
-
-@pytest.mark.parametrize(
-    "mishap",
-    [
-        thorough("find . -type f -delete"),
-        thorough("find . -type f ! -name .aicrun -delete"),
-        thorough("rm */.aicrun */git/HEAD"),
-        thorough("rm -f */git/objects/pack/*"),
-        thorough("rm -f */git/objects/pack/*.pack"),
-        thorough("rm -f $(ls -t */git/objects/pack/* | tail -2)"),
-        "chmod u+w */git/objects/pack/*; truncate -s 20 */git/objects/pack/*.pack",
-    ],
-)
-def test_a_damaged_mirror_is_rebuilt(cluster, mishap):
+def test_a_damaged_mirror_is_rebuilt(cluster):
     cluster.repository({"old": "one", "new": "one"})
     cluster.sh(
         f"git init -q; {EXEC} --repo repo -- true; cd repo; echo two >new; {COMMIT}; cd ..; {EXEC} --repo repo -- true"
     )
     commit = cluster.sh("git -C repo rev-parse HEAD").strip()
-    cluster.sh(f"cd state/mirrors; {mishap}")
+    cluster.sh("cd state/mirrors; chmod u+w */git/objects/pack/*; truncate -s 20 */git/objects/pack/*.pack")
     for ref in (commit, "main"):
         assert cluster.sh(f"{EXEC} --repo repo --ref {ref} -- cat old new") == "onetwo\n"
     assert cluster.sh(f"rm -rf repo/.git; {EXEC} --repo repo --ref {commit} -- cat old") == "one"

@@ -4,7 +4,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from aicrun.health import history
-from aicrun.health import history as health_history
 from aicrun.health.history import History, Outcome
 from aicrun.records.verdict import Finding
 from aicrun.settings import Settings
@@ -20,13 +19,13 @@ def settings(tmp_path):
 
 def play(settings, story):
     """Each word is a node's letter, then + for a pass, - for a failing test, or ! for a failure of the node's kind."""
-    history, jobs = History(settings), itertools.count(len(list(settings.path("state_dir").rglob("*"))) * 100)
+    stored, jobs = History(settings), itertools.count(len(list(settings.path("state_dir").rglob("*"))) * 100)
     for node, result in story.split():
         outcome = Outcome(node, "passed" if result == "+" else "failed", job=str(next(jobs)), stage="test")
-        health_history.record(outcome._replace(finding=SOFT if result == "!" else None), settings)
-        before = history.now()
-        until(lambda before=before: history.now() > before)  # the file system's clock ticks coarsely
-    return sorted(history.incidents())
+        history.record(outcome._replace(finding=SOFT if result == "!" else None), settings)
+        before = stored.now()
+        until(lambda before=before: stored.now() > before)  # the file system's clock ticks coarsely
+    return sorted(stored.incidents())
 
 
 @pytest.mark.parametrize(
@@ -54,7 +53,7 @@ def test_clearing_starts_the_streak_afresh(settings):
 def test_an_incident_runs_out_and_the_next_is_told_again(settings, tmp_path):
     brief = settings._replace(avoid_for=0.05)
     for _ in range(2):
-        health_history.record(Outcome("a", "failed", finding=HARD), brief)
+        history.record(Outcome("a", "failed", finding=HARD), brief)
         until(lambda: not History(brief).incidents())
     assert len((tmp_path / "told").read_text().splitlines()) == 2
 
@@ -63,7 +62,7 @@ def test_many_writers_lose_nothing_and_tell_once(settings, tmp_path):
     with ThreadPoolExecutor(16) as pool:
         list(
             pool.map(
-                lambda job: health_history.record(Outcome("a", "failed", job=str(job), finding=HARD), settings),
+                lambda job: history.record(Outcome("a", "failed", job=str(job), finding=HARD), settings),
                 range(64),
             )
         )
@@ -73,5 +72,5 @@ def test_many_writers_lose_nothing_and_tell_once(settings, tmp_path):
 
 def test_the_tasks_of_one_job_count_once(settings):
     for _ in range(8):
-        health_history.record(Outcome("a", "failed", job="1", finding=SOFT), settings)
+        history.record(Outcome("a", "failed", job="1", finding=SOFT), settings)
     assert [(node.runs, node.streak, node.incident) for node in history.summarise(History(settings))] == [(1, 1, None)]

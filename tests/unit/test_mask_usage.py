@@ -8,11 +8,12 @@ import pytest
 
 from aicrun import installation, programs
 from aicrun.containers.context import Context
+from aicrun.gpus import masks
 from aicrun.gpus.inventory import inventory
 from aicrun.gpus.masks import CUDA, HIP, OPENCL, ROCR
 from aicrun.node import mask_choice
 from aicrun.records import files
-from tests.unit.machines import Host, owner
+from tests.unit.machines import Host, names, owner
 
 DEFAULT, BY_CUDA, BOTH = {ROCR, HIP}, {ROCR, CUDA}, {ROCR, HIP, CUDA}
 OWNED = ("renderD130", "renderD131")
@@ -169,6 +170,42 @@ def test_python_goes_without_rocrs_mask_where_the_kernel_confines_it(masks_of):
 
 def test_the_setting_overrules_the_script(masks_of):
     assert [masks_of("launch", confined=True, masks=word) for word in ("rocr,hip", "none")] == [DEFAULT, set()]
+
+
+def seen_by(root, line, is_nested=False):
+    """Run a line with its masks, in a job that no kernel confines. Return the GPUs that its `hip-devices` would list."""
+    host, line = Host(root, "shuffled"), line.replace("hip-devices", "env")
+    machine, context = inventory(host), owner(host, OWNED).context
+    parent = context._replace(masking=masks.Masking(values={})) if is_nested else None
+    put("script", line)
+    values = mask_choice.for_command(["bash", "script"], context, machine, parent, is_nested=is_nested).values
+    listed = subprocess.check_output(["bash", "script"], env={"PATH": os.defpath, **values}, text=True)
+    return names(masks.shown(dict(row.partition("=")[::2] for row in listed.splitlines()), machine))
+
+
+@pytest.mark.usefixtures("masks_of")
+@pytest.mark.parametrize(
+    "line",
+    [
+        f"{ROCR}=${CUDA} env -u {CUDA} hip-devices",
+        f"env -i PATH=$PATH {CUDA}=${CUDA} hip-devices",
+        f"export {HIP}=${CUDA}; for v in {ROCR}; do unset $v; done; hip-devices",
+        f"set -e; echo $((29500 + ${{{ROCR}%%,*}})); hip-devices",
+        f"unset {ROCR}; hip-devices",
+    ],
+)
+def test_a_script_may_move_a_mask_or_reckon_with_it(root, line):
+    assert seen_by(root, line) == list(OWNED)
+
+
+@pytest.mark.usefixtures("masks_of")
+@pytest.mark.parametrize("is_nested", [False, True])
+@pytest.mark.parametrize("name", [HIP, CUDA])
+@pytest.mark.parametrize(("value", "expected"), [("0", OWNED[:1]), ("1", OWNED[1:]), ("", ()), ("7", OWNED)])
+def test_a_mask_in_front_of_exec_picks_from_the_jobs_gpus(root, monkeypatch, capsys, is_nested, name, value, expected):
+    monkeypatch.setenv(name, value)
+    assert seen_by(root, "hip-devices", is_nested) == list(expected)
+    assert (f"{name}={value} is overridden" in capsys.readouterr().err) == (value == "7")
 
 
 def test_a_stored_context_with_other_facts_opens(root):

@@ -1,4 +1,4 @@
-"""What the test cluster cannot show: the real driver also hides the files of the GPUs that a cgroup denies."""
+"""Which GPUs a process has under Slurm. Unlike the test cluster, the driver here hides those that a cgroup denies."""
 
 import pytest
 
@@ -7,20 +7,23 @@ from aicrun.probe import Probe
 from aicrun.schedulers import detect
 from aicrun.schedulers.slurm import place, site
 from aicrun.settings import Settings
+from tests.rig import topologies
 from tests.unit import test_nvidia
 from tests.unit.machines import Host, names, shared_cases
 
 LISTED = "Name=gpu File=/dev/dri/renderD[128-135]"
 
 
-def allocate(tmp_path, conf=LISTED, gres="gpu:2(IDX:3-4)", step="batch", allowed=None, nodes="node1", **env):
+def allocate(
+    tmp_path, conf=LISTED, gres="gpu:2(IDX:3-4)", step="batch", allowed=None, nodes="node1", topology="shuffled", **env
+):
     job = f"JobId=9 JobName=x\n   UserId=ci(4242)\n   JobState=RUNNING Reason=None\n   NodeList={nodes}\n     Nodes={nodes} CPU_IDs=0 Mem=0 GRES={gres}\n"
     commands = {
         "scontrol -d show job 9": job,
         "scontrol show node": "NodeName=gpu-a NodeHostName=node1 Gres=gpu:8",
         "scontrol show step": "",
     }
-    host = Host(tmp_path, "shuffled", allowed=allowed, env={"SLURM_JOB_ID": "9", **env}, commands=commands)
+    host = Host(tmp_path, topology, allowed=allowed, env={"SLURM_JOB_ID": "9", **env}, commands=commands)
     host.put("/etc/slurm/slurm.conf", "ClusterName=c").put("/etc/slurm/gres.conf", conf)
     host.put(
         "/proc/self/cgroup", f"0::/system.slice/slurmstepd.scope/job_9/step_{step}/user/task_0\n" if step else "0::/\n"
@@ -30,6 +33,49 @@ def allocate(tmp_path, conf=LISTED, gres="gpu:2(IDX:3-4)", step="batch", allowed
 
 def nodes(*minors):
     return [f"renderD{minor}" for minor in minors]
+
+
+@pytest.mark.parametrize("confined", [True, False])
+@pytest.mark.parametrize("topology", [*topologies.GENERATED, *topologies.captured()])
+def test_a_job_gets_the_gpus_of_its_idx_in_rocrs_order(tmp_path, topology, confined):
+    by_idx = topologies.render_nodes(topology, "pci")
+    conf = "\n".join(f"Name=gpu File=/dev/dri/{name}" for name in by_idx)
+    found = allocate(tmp_path, conf, "gpu:3(IDX:1-3)", allowed=by_idx[1:4] if confined else None, topology=topology)
+    assert nodes(*found) == [name for name in topologies.render_nodes(topology) if name in by_idx[1:4]]
+
+
+@pytest.mark.parametrize("confined", [True, False])
+@pytest.mark.parametrize(
+    ("conf", "expected"),
+    [
+        ("AutoDetect=rsmi", [128, 134]),
+        ("Name=gpu File=/dev/dri/renderD[133,128,135,130,129]", [129, 130]),
+        (LISTED, [131, 132]),
+    ],
+)
+def test_gres_conf_sets_the_order(tmp_path, conf, expected, confined):
+    assert allocate(tmp_path, conf, allowed=nodes(*expected) if confined else None) == expected
+
+
+@pytest.mark.parametrize(
+    ("job", "shown", "complaint"),
+    [
+        ("", "", "this process is in no job"),
+        ("9", "Invalid job id specified", "job 9 is unknown to Slurm"),
+        ("9", "JobId=9 JobName=x\n   UserId=ci(1)\n   JobState=COMPLETED\n", "job 9 is COMPLETED"),
+        ("9", "JobId=9 JobName=x\n   UserId=other(2)\n   JobState=RUNNING\n", "belongs to other"),
+        (
+            "9",
+            "JobId=9 JobName=x\n   UserId=ci(1)\n   JobState=RUNNING\n   NodeList=node2\n",
+            "runs on node2, and this is node1",
+        ),
+    ],
+)
+def test_outside_a_job_on_this_host_it_refuses(tmp_path, job, shown, complaint):
+    commands = {"scontrol -d show job 9": shown, "scontrol show node": "NodeHostName=node2"}
+    host = Host(tmp_path, "shuffled", env={"SLURM_JOB_ID": job}, commands=commands).put("/etc/slurm/slurm.conf", "")
+    with pytest.raises(Refusal, match=complaint):
+        detect.allocation_of(*detect.survey(Settings(), host))
 
 
 def test_with_listed_files_the_hidden_gpus_do_not_matter(tmp_path):
