@@ -120,6 +120,10 @@ class Clients(Scheduler):
     def set_comment(self, job: Job, comment: str) -> None:
         self.call("scontrol", "update", f"JobId={job.id}", f"Comment={comment}", cluster=job.cluster)
 
+    def parse(self, listing: str) -> list[JobStatus]:
+        """Parse the output of its `scontrol show job`."""
+        return parse_jobs(listing, self.final_states)
+
 
 def submitted_job(job: Job, output: str) -> Job | None:
     """Return the job with the id that sbatch has printed, with or without --parsable, or None if it printed none."""

@@ -18,7 +18,7 @@ from aicrun.records import files
 from aicrun.records.identity import Job
 from aicrun.schedulers import hostlist
 from aicrun.schedulers.base import FINAL, RUN_CANCELLED, Allocation, JobStatus, Memory, Origin, Place, carries
-from aicrun.schedulers.clients import Clients, parse_fields, parse_jobs
+from aicrun.schedulers.clients import Clients, parse_fields
 from aicrun.schedulers.slurm import place, site
 from aicrun.schedulers.slurm.allocation import Resolver
 
@@ -102,7 +102,7 @@ class Slurm(Clients):
         reply = self.call("scontrol", *options, "show", "job", job_id, cluster=cluster, **variables)
         if "Invalid job id" in reply.err + reply.out and "JobId=" not in reply.out:
             return []
-        if jobs := parse_jobs(reply.out, self.final_states):
+        if jobs := self.parse(reply.out):
             return jobs
         if reply.code in (-signal.SIGSEGV, 128 + signal.SIGSEGV):  # the second comes through a site's wrapper
             raise _Crashed("scontrol crashed.")

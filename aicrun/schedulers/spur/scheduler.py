@@ -19,7 +19,7 @@ from aicrun.probe import Probe
 from aicrun.records.identity import Job
 from aicrun.schedulers import hostlist
 from aicrun.schedulers.base import Allocation, JobStatus, Memory, Origin, Place, Unmappable, outside_job, unknown_gpus
-from aicrun.schedulers.clients import Clients, parse_jobs
+from aicrun.schedulers.clients import Clients
 from aicrun.schedulers.slurm import ownership
 from aicrun.schedulers.slurm.ownership import Clues
 from aicrun.settings import parse_toml
@@ -50,7 +50,7 @@ class Spur(Clients):
         # An unknown id prints nothing, and so may a follower that is behind its leader.
         for delay in (0, 0.2, 0.4):
             time.sleep(delay)
-            if jobs := parse_jobs(self.answer("scontrol", "show", "job", job_id), self.final_states):
+            if jobs := self.parse(self.answer("scontrol", "show", "job", job_id)):
                 return jobs
         return []
 
