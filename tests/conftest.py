@@ -79,6 +79,8 @@ def cluster(request, clusters):
         pytest.skip(NEEDS_NEW_DOCKER)
     if getattr(request, "param", "disk") == "nfs":
         cluster.keep_state_on_nfs()
+    if not request.node.get_closest_marker("cold"):
+        cluster.warm_up()
     yield cluster
     try:
         cluster.reset()

@@ -39,6 +39,7 @@ def test_a_state_directory_that_is_mounted_noexec(cluster):
 
 
 @pytest.mark.parametrize("name", [thorough("a:b"), thorough("a\\b"), thorough("a$b`c`"), "a b%j'"])
+@pytest.mark.cold
 def test_a_state_directory_with_an_awkward_name(cluster, name):
     cluster.path("state").mkdir()
     cluster.path("state").chmod(0o777)

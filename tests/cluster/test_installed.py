@@ -44,6 +44,7 @@ def test_the_shapes_of_json_and_the_exported_variables(cluster):
 
 @pytest.mark.timeout(400)
 @pytest.mark.parametrize("source", [thorough("wheel"), thorough("git"), "installer"])
+@pytest.mark.cold
 def test_an_installation_outside_the_checkout_does_it_all(cluster, source):
     checkout, target = cluster.base / "checkout", cluster.base / "installed"
     shutil.copytree(ROOT, checkout, ignore=shutil.ignore_patterns(".*", "tests", "build", "*.egg-info", "__pycache__"))

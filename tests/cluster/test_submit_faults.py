@@ -147,6 +147,7 @@ def test_a_cancel_that_cannot_be_written_down_still_ends_the_job(cluster):
 @pytest.mark.parametrize(
     ("mount", "complaint"), [("ro", "Read-only file system"), ("size=4k,mode=777", "No space left")]
 )
+@pytest.mark.cold
 def test_a_state_directory_that_takes_nothing_is_an_error_before_any_job(cluster, mount, complaint):
     cluster.sh(f"mkdir state; mount -t tmpfs -o {mount} none state; head -c 4096 /dev/zero >state/fill || true", "root")
     cluster.afterwards("umount state")

@@ -2,17 +2,22 @@
 
 import compileall
 import contextlib
+import http.client
 import itertools
 import json
 import os
 import re
 import shlex
+import socket
 import subprocess
 import sysconfig
 import tempfile
 import textwrap
+import time
+import urllib.parse
 from pathlib import Path
 
+from aicrun import installation
 from tests.rig import topologies
 from tests.waiting import until
 
@@ -75,6 +80,13 @@ class Cluster:
 
     def keep_state_on_nfs(self):
         self.state = f"/home/nfs/{os.path.basename(self.cwd)}"
+
+    def warm_up(self):
+        """Put aicrun's copy of itself in the state directory, as an earlier run would have. Packing it takes a while."""
+        if not self.path("/home/ci/warm").exists():
+            pack = f"import pathlib, {installation.__name__} as it; it.ensure_copy(pathlib.Path('/home/ci/warm'))"
+            self.sh(f'/run/rig/venv/bin/python -c "{pack}"')
+        subprocess.run(["cp", "-aT", self.path("/home/ci/warm"), self.path(self.state)], check=True)
 
     def path(self, inside):
         """A file of the rig, as seen from here."""
@@ -218,6 +230,27 @@ class Cluster:
         self.sh(f"mkdir -p {name}; mount -t tmpfs -o {options},uid=4242,gid=4242,mode=755 none {name}", "root")
         self.afterwards(f"umount -l {self.cwd}/{name} || true")
 
+    def _docker(self, path, *labels):
+        """Return a listing from the engine's API, which costs a tenth of what starting the client does."""
+        query = urllib.parse.urlencode({"all": 1, "filters": json.dumps({"label": labels} if labels else {})})
+        with contextlib.closing(http.client.HTTPConnection("docker")) as link:
+            link.sock = socket.socket(socket.AF_UNIX)
+            link.sock.settimeout(150)
+            link.sock.connect(str(self.dir / "run/docker.sock"))
+            link.request("GET", f"{path}?{query}")
+            answer = link.getresponse()
+            body = answer.read()
+        assert answer.status == 200, body
+        return json.loads(body)
+
+    def _networks_and_volumes(self, *labels):
+        listed = [*self._docker("/networks", *labels), *(self._docker("/volumes", *labels)["Volumes"] or ())]
+        return [thing["Name"] for thing in listed if thing["Name"] not in ("host", "none")]
+
+    def _has_other_images(self):
+        names = [name for image in self._docker("/images/json") for name in image["RepoTags"] or ["<none>"]]
+        return any(not re.search("^rig/|/aicrun-guard:", name) for name in names)
+
     def guards(self):
         """The ids of those that run for `ci`."""
         return self.sh("docker ps -q --filter label=aicrun.guard --filter label=aicrun.user=ci", "root").split()
@@ -234,8 +267,8 @@ class Cluster:
 
     def containers(self):
         """All but the neighbour's and its guard."""
-        listed = self.sh("docker ps -a --format '{{.Label \"aicrun.user\"}} {{.Names}}'", "root")
-        return [line.split()[-1] for line in listed.splitlines() if not line.startswith("other ")]
+        listed = [found for found in self._docker("/containers/json") if found["Labels"].get("aicrun.user") != "other"]
+        return [(found["Names"] or [found["Id"]])[0].lstrip("/") for found in listed]
 
     def processes(self, pattern="", user="ci"):
         """By pid. This lists only the rig's own PID namespace."""
@@ -261,13 +294,12 @@ class Cluster:
 
     def leftovers(self):
         trees = [path.name for path in self.path(f"{self.state}/worktrees").glob("*")]
-        ours = "--filter label=aicrun.user=ci"
         found = {
             "jobs": self.jobs(),
             "containers": self.containers(),
             "processes": self.processes(),
             "worktrees": trees,
-            "networks and volumes": self.sh(f"docker network ls -q {ours}; docker volume ls -q {ours}", "root").split(),
+            "networks and volumes": self._networks_and_volumes("aicrun.user=ci"),
             "records": self.unfinished_records(),
         }
         return {kind: things for kind, things in found.items() if things}
@@ -312,19 +344,25 @@ class Cluster:
             """
             ids=$(squeue -h -o %A); [ -z "$ids" ] || scancel $ids
             ids=$(ps -u ci,other -o pid=,comm= | awk '$2 != "catatonit" && $2 !~ /^podman.pause/ {print $1}'); [ -z "$ids" ] || kill -KILL $ids
-            ids=$(docker ps -aq); [ -z "$ids" ] || docker rm -f $ids
-            docker network prune -f; docker volume ls -q | xargs -r docker volume rm
-            names=$(docker images --format '{{.Repository}}:{{.Tag}}' | grep -Ev '^rig/|/aicrun-guard:|<none>')
-            [ -z "$names" ] || docker rmi $names; docker image prune -f
             rm -rf /home/{other,ci}/{.local/state,.cache/aicrun}
             [ ! -d /home/ci/.config ] || chown ci: /home/ci/.config
             """,
             "root",
         )
+        self._empty_engine()
         while self._spawned:
             self._spawned.pop().process.wait(30)
-        until(lambda: not self.sh("squeue -h -o %A; docker ps -aq", "root").strip())
+        until(lambda: not self.sh("squeue -h -o %A", "root").strip() and not self._docker("/containers/json"))
         self.fresh()
+
+    def _empty_engine(self):
+        if containers := [found["Id"] for found in self._docker("/containers/json")]:
+            self.run(f"docker rm -f {' '.join(containers)}", "root")
+        if self._networks_and_volumes():
+            self.run("docker network prune -f; docker volume ls -q | xargs -r docker volume rm", "root")
+        if self._has_other_images():
+            names = "docker images --format '{{.Repository}}:{{.Tag}}' | grep -Ev '^rig/|/aicrun-guard:|<none>'"
+            self.run(f"{names} | xargs -r docker rmi; docker image prune -f", "root")
 
     def repository(self, files, name="repo"):
         """A git repository with one commit of these files. Returns its path and the commit."""
@@ -353,8 +391,17 @@ class Job:
         return self
 
     def wait(self):
-        until(lambda: self.state not in ("PENDING", "RUNNING", "COMPLETING"), timeout=120, explain=lambda: self.output)
-        return self.state
+        """Return the state that it ends in. While a node holds its script, the controller is asked only now and then."""
+        asked = time.monotonic()
+
+        def final_state():
+            nonlocal asked
+            if any(self.cluster.dir.glob(f"slurm/node*/job{self.id:0>5}")) and time.monotonic() < asked + 2:
+                return None
+            asked, state = time.monotonic(), self.state
+            return state not in ("PENDING", "RUNNING", "COMPLETING") and state
+
+        return until(final_state, timeout=120, explain=lambda: self.output)
 
 
 class Spawned:

@@ -1,30 +1,33 @@
 # shellcheck shell=bash
 # The verbs that run outside the namespaces: up, down and enter.
 
-CG_NAME=aicrun-rig-$(printf %s "$D" | cksum | cut -d' ' -f1)
+cgroup_name() { echo "aicrun-rig-$(printf %s "$D" | cksum | cut -d' ' -f1)"; }
 
-start_time() { # with no other program, since every `enter` asks
+# The suite enters the rig some ten thousand times, so these two set a variable, which needs no subshell.
+read_start_time() { # read_start_time PID: sets START_TIME, to nothing if the process has ended
     local stat fields
+    START_TIME=
     { read -r stat <"/proc/$1/stat"; } 2>/dev/null || return 0
     read -ra fields <<<"${stat##*) }"
-    [[ ${fields[0]} == Z ]] || echo "${fields[19]}"
+    [[ ${fields[0]} == Z ]] || START_TIME=${fields[19]}
 }
 
-init_pid() { # the rig's PID 1 as seen from outside; the start time guards against pid reuse
-    local pid started
-    [[ -s $D/pid ]] && read -r pid started <"$D/pid" &&
-        [[ $(start_time "$pid") == "$started" ]] && echo "$pid"
+is_up() { # sets INIT_PID to the rig's PID 1 as seen from outside; the start time guards against pid reuse
+    local started
+    [[ -s $D/pid ]] && read -r INIT_PID started <"$D/pid" &&
+        read_start_time "$INIT_PID" && [[ $START_TIME == "$started" ]]
 }
 
-gone() { ! init_pid; }
+gone() { ! is_up; }
 
 make_cgroups() { # one child of our current cgroup per hierarchy, so outer limits still hold
-    local controllers path mount dir
+    local controllers path mount dir name
+    name=$(cgroup_name)
     while IFS=: read -r _ controllers path; do
         mount=/sys/fs/cgroup/${controllers#name=}
         [[ -z $controllers && -d /sys/fs/cgroup/unified ]] && mount=/sys/fs/cgroup/unified
         [[ -e $mount/cgroup.procs ]] || continue
-        dir=${mount%/}${path%/}/$CG_NAME
+        dir=${mount%/}${path%/}/$name
         mkdir -p "$dir"; echo "$dir" >>"$D/cgroups"
         if [[ $controllers == cpuset ]]; then
             cat "$dir/../cpuset.cpus" >"$dir/cpuset.cpus"
@@ -61,7 +64,7 @@ cmd_up() {
     [[ $D == /?* && $D != *[\ ,:]* ]] || die "RIG_DIR must be absolute, without space, comma or colon"
     [[ $D =~ ^/(etc|var|run|home|dev|sys)(/|$) ]] && die "RIG_DIR lies in a directory the rig replaces"
     grep -q :devices: /proc/self/cgroup || die "needs cgroup v1 (no devices hierarchy here)"
-    init_pid >/dev/null && die "already up in $D"
+    is_up && die "already up in $D"
     grep -qE '^ *(226|511) ' /proc/devices && die "a real driver owns major 226 or 511 here"
     local rocm; rocm=$(rocm_root)
     [[ -d $rocm && -x $(nfs_client) ]] || die "it is not installed; run: make test"
@@ -93,9 +96,10 @@ cmd_up() {
 cmd_down() {
     [[ -e $D ]] || return 0
     [[ -e $D/.rig ]] || rmdir "$D" 2>/dev/null || die "$D is not a rig directory; leaving it alone"
-    local pid dir
-    if pid=$(init_pid); then
-        kill -KILL "$pid" # the kernel now ends every process in the pid namespace
+    local dir name
+    name=$(cgroup_name)
+    if is_up; then
+        kill -KILL "$INIT_PID" # the kernel now ends every process in the pid namespace
         while read -r dir; do # ...except frozen ones (docker pause), so thaw ours
             find "$dir" -name freezer.state -exec sh -c 'echo THAWED >"$1"' _ {} \; 2>/dev/null || true
         done < <(grep /freezer/ "$D/cgroups")
@@ -103,23 +107,23 @@ cmd_down() {
     fi
     if [[ -e $D/cgroups ]]; then
         while read -r dir; do
-            [[ $dir == /sys/fs/cgroup/*"$CG_NAME" ]] && await "removal of $dir" remove_cgroup "$dir"
+            [[ $dir == /sys/fs/cgroup/*"$name" ]] && await "removal of $dir" remove_cgroup "$dir"
         done <"$D/cgroups"
     fi
     rm -rf --one-file-system "$D"
 }
 
 cmd_enter() {
-    local user=root pid home onward=()
+    local user=root home onward=()
     [[ ${1:-} == -u ]] && { user=$2; shift 2; }
     [[ ${1:-} == -2 ]] && { onward=(nsenter --target "$(cat "$D/login2.pid")" --mount --uts); shift; }
     [[ ${1:-} == -- ]] && shift
     (($#)) || set -- bash
-    pid=$(init_pid) || die "not up in $D"
+    is_up || die "not up in $D"
     home=/home/$user
     join_cgroups
     # shellcheck disable=SC2016 # the inner shell expands these
-    exec nsenter --target "$pid" --mount --pid --net --uts --ipc --cgroup "${onward[@]}" \
+    exec nsenter --target "$INIT_PID" --mount --pid --net --uts --ipc --cgroup "${onward[@]}" \
         setpriv --reuid "$user" --regid "$user" --init-groups \
         env -i PATH="$INNER_PATH" HOME="$home" USER="$user" LOGNAME="$user" TERM="${TERM:-dumb}" \
         LANG=C.UTF-8 XDG_RUNTIME_DIR="/run/user/$user" \

@@ -114,7 +114,7 @@ setup_gpus() { # the nodes that sysfs.py listed; their sysfs side is already in 
 cmd__init() {
     [[ $$ == 1 ]] || die "_init is internal"
     local pid; read -r pid _ </proc/self/stat # /proc is still the outer one
-    echo "$pid $(start_time "$pid")" >"$D/pid"
+    read_start_time "$pid"; echo "$pid $START_TIME" >"$D/pid"
     export HOME=/home/root; cd / || exit; umask 022
     setup_mounts; setup_host
     setup_gpus; link_sysfs; start_containers; start_nfs
