@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from aicrun import trace
 from aicrun.admin import expiry
+from aicrun.clock import Timer
 from aicrun.containers import labels, removal
-from aicrun.containers.engine import Container, Engine
+from aicrun.containers.engine import Engine
 from aicrun.errors import AicrunError, BadRecord, Refusal, Unreachable, collected
 from aicrun.head import spawn
 from aicrun.records import lifecycle
@@ -20,7 +21,7 @@ from aicrun.schedulers import hostlist
 from aicrun.schedulers.base import Scheduler
 from aicrun.worktrees import worktree
 
-_KEEPER_PATIENCE = 10  # beyond the grace
+_KEEPER_TIMEOUT = 10  # beyond the grace
 _BY_CLEANUP = Verdict.cancelled("by `aicrun cleanup`")
 _KEEPER_DIED = Verdict.infrastructure("cancel", "cancelled: its keeper had died, and `aicrun cleanup` ended it")
 
@@ -57,8 +58,9 @@ class Cleanup:
         jobs = scheduler.members(statuses)
         ids = {job_id, *(job.id for job in jobs)}
         for record in self.store.unfinished(quiet=True):  # a session may close it as soon as the job has ended
-            with trace.ignoring(AicrunError, OSError):
-                self._ended += [record] if _has_job(record, ids, scheduler.cluster) else []
+            with trace.ignoring(AicrunError, OSError):  # the second pass, below, reports it
+                if _has_job(record, ids, scheduler.cluster):
+                    self._ended.append(record)
         self._cancel(scheduler, [job for job in jobs if not all(status.final for status in scheduler.status(job))])
         if self.left:
             return
@@ -87,7 +89,7 @@ class Cleanup:
         if not self.dry_run:
             retention.drop_secrets(record)
 
-    def claimed(self, key: str, token: str) -> None:
+    def run_by_token(self, key: str, token: str) -> None:
         """The run that a runner asked for. If it has not arrived yet, it will find itself cancelled."""
         if not self.dry_run:
             record = self.store.create(key, Header("submit", token, (), os.getuid(), Process.current()))
@@ -157,13 +159,13 @@ class Cleanup:
         if not self.dry_run:
             spawn.ensure(record, None)
             if self._jobs_ended(record):
-                self._await_closing(record, self.settings.grace + _KEEPER_PATIENCE)
+                self._await_closing(record, self.settings.grace + _KEEPER_TIMEOUT)
         self._act(f"adopt the run {record.key}", f"adopted the run {record.key}")
 
     def _ask_to_end(self, record: Record) -> bool:
         """Whether its keeper has done so, or is gone. One that is stopped or hung gets its chance, and then SIGKILL."""
         record.cancel(_BY_CLEANUP)
-        self._await_closing(record, self.settings.grace + _KEEPER_PATIENCE)
+        self._await_closing(record, self.settings.grace + _KEEPER_TIMEOUT)
         if record.closing():
             return True
         for process in record.keepers():
@@ -193,7 +195,7 @@ class Cleanup:
         """Only a session can give the true verdict, and fetch the results. Returns whether it is still at it."""
         with trace.ignoring(AicrunError):  # where no session can start, the teardown is ours
             spawn.ensure(record, None)
-        self._await_closing(record, self.settings.grace + _KEEPER_PATIENCE)
+        self._await_closing(record, self.settings.grace + _KEEPER_TIMEOUT)
         if record.closing():
             self.done.append(f"finished the run {record.key}")
         elif lifecycle.may_have_keeper(record):
@@ -214,23 +216,24 @@ class Cleanup:
             self._act(f"tear down {what}", f"tore down {what}")
 
     def _jobs_ended(self, record: Record) -> bool:
-        with trace.ignoring(BadRecord):
+        with trace.ignoring(BadRecord):  # a damaged file proves nothing
             return all(self.world.has_ended(submission.job) for submission in record.jobs_on_file())
         return False
 
     def _await_closing(self, record: Record, timeout: float) -> None:
         """Or the loss of its keeper."""
         clock = self.world.clock
-        deadline = clock.now() + timeout
-        while clock.now() < deadline and not record.closing() and lifecycle.may_have_keeper(record):
+        timer = Timer(timeout, clock)
+        while not (timer.is_due() or record.closing()) and lifecycle.may_have_keeper(record):
             clock.sleep(0.05)
 
     def _containers(self, jobs: set[str] | None = None) -> None:
         for engine in Engine.installed():
             try:
-                found = (
-                    removal.abandoned(engine, self.settings) if jobs is None or not self.dry_run else self._mine(engine)
-                )
+                if jobs and self.dry_run:  # the jobs still run, so their containers are not abandoned yet
+                    found = engine.containers(f"{labels.UID}={os.getuid()}", labels.EXEC)
+                else:
+                    found = removal.abandoned(engine, self.settings)
             except Unreachable as error:
                 self.unchecked.append(f"{engine.kind} on {this_host()} cannot be checked: {str(error).splitlines()[0]}")
                 continue
@@ -239,10 +242,6 @@ class Cleanup:
             self.left += [f"container {container.name} could not be removed" for container in left]
             for name in (container.name for container in found if container not in left):
                 self._act(f"remove container {name}", f"removed container {name}")
-
-    @staticmethod
-    def _mine(engine: Engine) -> list[Container]:
-        return engine.containers(f"{labels.UID}={os.getuid()}", labels.EXEC)
 
     def _act(self, would: str, did: str) -> None:
         self.done.append(f"would {would}" if self.dry_run else did)

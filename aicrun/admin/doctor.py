@@ -40,8 +40,17 @@ from aicrun.schedulers.clients import Clients
 from aicrun.schedulers.slurm import site as slurm_site
 from aicrun.settings import Settings
 
-# MOVED:
-# What doctor finds.
+_BINDS = ("/", "/dev", "/proc", "/home", "/usr", "/sys")
+_OPTIONS: dict[str, dict[str, object]] = {
+    "--privileged": {"Privileged": True},
+    "--cap-add": {"CapAdd": ["SYS_PTRACE"]},
+    "--security-opt seccomp=unconfined": {"SecurityOpt": ["seccomp=unconfined"]},
+    **{f"--{name.lower()}=host": {f"{name}Mode": "host"} for name in ("Pid", "Ipc", "Network", "Userns")},
+}
+_EXIT_CODE = 3  # of the trial's command
+_CALL, _HEARD = "aicrun doctor calling", "doctor-heard"  # a line in the log, and the mark that answers it
+_GOOD_DELAY, _DELAY_TIMEOUT = 5, 40
+_QUEUE_TIMEOUT = 60
 
 
 class Check(NamedTuple):
@@ -56,23 +65,57 @@ class Report(NamedTuple):
     snapshot: Snapshot | None = None
 
 
-def attempt(name: str, look: Callable[[], str], fix: str) -> Check:
+def check_all(settings: Settings, options: Sequence[str] = (), job: bool = True) -> Report:
+    """A head node also sends a small job, since only a compute node can answer for itself."""
+    checks = [
+        Check("aicrun", "ok", f"{__version__} on {this_host()}, Python {sys.version.split()[0]}"),
+        _attempt(
+            "state directory", lambda: _state(settings), "Set AICRUN_STATE_DIR to a directory that you can write."
+        ),
+        *check_mounts(settings),
+        _attempt(
+            "scheduler",
+            lambda: _scheduler(settings),
+            "Check that `sinfo` works here, or set --scheduler and --controller.",
+        ),
+    ]
+    if any(check.result == "failed" for check in checks):
+        return Report(tuple(checks))
+    scheduler = detect.detect(settings)
+    if not scheduler.place().job:
+        checks += check_logouts()
+    if scheduler.queues and not scheduler.place().job:
+        found = _trial_in_job(settings, options) if job else Report(())
+    else:
+        found = _check_node(settings)
+        if job and not any(check.result == "failed" for check in found.checks):
+            found = found._replace(checks=(*found.checks, *_trial_here(settings)))
+    return found._replace(checks=(*checks, *found.checks))
+
+
+def _attempt(name: str, look: Callable[[], str], fix: str) -> Check:
     try:
         return Check(name, "ok", look())
     except (AicrunError, OSError) as error:
         return Check(name, "failed", describe(error), fix)
 
 
-_BINDS = ("/", "/dev", "/proc", "/home", "/usr", "/sys")
-_OPTIONS: dict[str, dict[str, object]] = {
-    "--privileged": {"Privileged": True},
-    "--cap-add": {"CapAdd": ["SYS_PTRACE"]},
-    "--security-opt seccomp=unconfined": {"SecurityOpt": ["seccomp=unconfined"]},
-    **{f"--{name.lower()}=host": {f"{name}Mode": "host"} for name in ("Pid", "Ipc", "Network", "Userns")},
-}
+def _state(settings: Settings) -> str:
+    folder = settings.path("state_dir")
+    folder.mkdir(parents=True, exist_ok=True)
+    nfs.server_time(folder)
+    return str(folder)
 
 
-def mount_options(settings: Settings) -> Iterator[Check]:
+def _scheduler(settings: Settings) -> str:
+    scheduler = detect.detect(settings)
+    if not isinstance(scheduler, Clients):
+        return f"none ({scheduler.name})"
+    scheduler.find(files.new_token())
+    return scheduler.version()
+
+
+def check_mounts(settings: Settings) -> Iterator[Check]:
     state, trees = fs.mount_of(settings.path("state_dir")), fs.mount_of(settings.path("worktree_dir", "worktrees"))
     if "noexec" in state.options:
         detail = f"{this_host()} mounts {state.point} noexec, so shims work only on the node of their exec"
@@ -85,7 +128,7 @@ def mount_options(settings: Settings) -> Iterator[Check]:
         yield Check("nocto", "warning", detail, "Set AICRUN_STATE_DIR to a mount without that option.")
 
 
-def logouts() -> Iterator[Check]:
+def check_logouts() -> Iterator[Check]:
     if not spawn.kills_at_logout():
         return
     said = f"logind on {this_host()} has KillUserProcesses=yes"
@@ -100,7 +143,39 @@ def logouts() -> Iterator[Check]:
         )
 
 
-def authorization(engine: Engine, settings: Settings) -> Iterator[Check]:
+def _check_node(settings: Settings) -> Report:
+    fix = "To report this, attach the file from `aicrun doctor --snapshot FILE`."
+    checks = [_attempt("GPU mapping", lambda: _mapping(settings), fix)]
+    engines = Engine.installed()
+    checks += [check for engine in engines for check in _check_engine(engine, settings)]
+    if not engines:
+        checks.append(
+            Check("engine", "warning", f"{this_host()} has neither docker nor podman", "Install one to use containers.")
+        )
+    return Report(tuple(checks), snapshot.take(settings))
+
+
+def _mapping(settings: Settings) -> str:
+    allocation = Preview.here(settings).owner.context.allocation
+    return "\n".join([f"{listing(allocation.gpus)} on {allocation.node}", *allocation.evidence])
+
+
+def _check_engine(engine: Engine, settings: Settings) -> Iterator[Check]:
+    try:
+        engine.ids(labels.EXEC)
+    except AicrunError as error:
+        fix = "Start the daemon, and join the docker group." if engine.kind == "docker" else "See `podman info`."
+        yield Check(engine.kind, "failed" if engine.kind == "docker" else "warning", str(error), fix)
+        return
+    yield Check(engine.kind, "ok", f"answers on {this_host()}")
+    if engine.kind == "docker":
+        yield from _check_authorization(engine, settings)
+        yield _check_guard(engine, settings)
+        yield from _check_root_squash(engine, settings)
+        yield from _check_limits(engine, settings)
+
+
+def _check_authorization(engine: Engine, settings: Settings) -> Iterator[Check]:
     """Name the engine's authorization plugins, and what they deny. Only trying tells that."""
     try:
         if plugins := " and ".join(daemon.authorization_plugins(engine)):
@@ -120,7 +195,23 @@ def _denials(engine: Engine, settings: Settings) -> str:
     return "denies " + ("; ".join(filter(None, (binds and f"binds of {binds}", options))) or "nothing that was tried")
 
 
-def root_squash(engine: Engine, settings: Settings) -> Iterator[Check]:
+def _check_guard(engine: Engine, settings: Settings) -> Check:
+    fix = "Use submit, run or alloc. After SIGKILL, the containers of a bare exec stay until the next exec."
+    token, (lifeline, held) = files.new_token(), os.pipe()
+    try:
+        if not settings.guard:
+            raise AicrunError("turned off by the `guard` setting")
+        guard.start(engine, {**labels.of_job(None), labels.EXEC: token}, lifeline)
+        engine.remove([guard.name(token)])
+        return Check("guard", "ok", "starts, so containers go even after SIGKILL")
+    except AicrunError as error:
+        return Check("guard", "warning", str(error), fix)
+    finally:
+        os.close(lifeline)
+        os.close(held)
+
+
+def _check_root_squash(engine: Engine, settings: Settings) -> Iterator[Check]:
     """Found by trying: only the file server knows how it treats root."""
     trees = settings.path("worktree_dir", "worktrees")
     if not (fs.mount_of(trees).may_be_remote and squash.applies_to(engine)):
@@ -146,43 +237,7 @@ def _try_writing(engine: Engine, folder: Path) -> Iterator[Check]:
         yield Check("root_squash", "warning", detail, "Start containers that write there with --user $(id -u).")
 
 
-# MOVED:
-# Doctor's checks of a host that has the GPUs.
-
-
-def check_node(settings: Settings) -> Report:
-    fix = "To report this, attach the file from `aicrun doctor --snapshot FILE`."
-    checks = [attempt("GPU mapping", lambda: _mapping(settings), fix)]
-    engines = Engine.installed()
-    checks += [check for engine in engines for check in _engine(engine, settings)]
-    if not engines:
-        checks.append(
-            Check("engine", "warning", f"{this_host()} has neither docker nor podman", "Install one to use containers.")
-        )
-    return Report(tuple(checks), snapshot.take(settings))
-
-
-def _mapping(settings: Settings) -> str:
-    allocation = Preview.here(settings).owner.context.allocation
-    return "\n".join([f"{listing(allocation.gpus)} on {allocation.node}", *allocation.evidence])
-
-
-def _engine(engine: Engine, settings: Settings) -> Iterator[Check]:
-    try:
-        engine.ids(labels.EXEC)
-    except AicrunError as error:
-        fix = "Start the daemon, and join the docker group." if engine.kind == "docker" else "See `podman info`."
-        yield Check(engine.kind, "failed" if engine.kind == "docker" else "warning", str(error), fix)
-        return
-    yield Check(engine.kind, "ok", f"answers on {this_host()}")
-    if engine.kind == "docker":
-        yield from authorization(engine, settings)
-        yield _guard(engine, settings)
-        yield from root_squash(engine, settings)
-        yield from _limits(engine, settings)
-
-
-def _limits(engine: Engine, settings: Settings) -> Iterator[Check]:
+def _check_limits(engine: Engine, settings: Settings) -> Iterator[Check]:
     constrained = slurm_site.constrained_resources(Probe())
     if not (constrained and daemon.confines_devices(engine)):
         return
@@ -193,32 +248,74 @@ def _limits(engine: Engine, settings: Settings) -> Iterator[Check]:
         yield Check("limits", "warning", f"{held}, but not their containers", 'Set limits = "job".')
 
 
-def _guard(engine: Engine, settings: Settings) -> Check:
-    fix = "Use submit, run or alloc. After SIGKILL, the containers of a bare exec stay until the next exec."
-    token, (lifeline, held) = files.new_token(), os.pipe()
-    try:
-        if not settings.guard:
-            raise AicrunError("turned off by the `guard` setting")
-        guard.start(engine, {**labels.of_job(None), labels.EXEC: token}, lifeline)
-        engine.remove([guard.name(token)])
-        return Check("guard", "ok", "starts, so containers go even after SIGKILL")
-    except AicrunError as error:
-        return Check("guard", "warning", str(error), fix)
-    finally:
-        os.close(lifeline)
-        os.close(held)
+def _trial_in_job(settings: Settings, options: Sequence[str]) -> Report:
+    limits = settings._replace(queue_timeout=settings.queue_timeout or _QUEUE_TIMEOUT, retries=0)
+    verdict, log = _submit(_lenient(limits), tuple(options) or ("--gpus=1",))
+    if not (verdict.job or options):  # it was rejected, as on a cluster without GPUs
+        verdict, log = _submit(_lenient(limits), ())
+    if found := _report_in(log):
+        shared = Check("shared state", "ok", f"job {verdict.job} on {verdict.node} read and wrote it")
+        return found._replace(checks=(shared, *found.checks, _check_verdict(verdict.code, verdict.reason)))
+    detail = "\n".join(verdict.explain())
+    if verdict.source == "timeout":
+        return Report((Check("test job", "warning", detail, "Try again when a GPU is free."),))
+    if verdict.job and not verdict.gpus and verdict.command_code is None and not log:
+        fix = "Set AICRUN_STATE_DIR to a directory that all nodes mount, and install aicrun on such a one too."
+        return Report((Check("shared state", "failed", detail, fix),))
+    fix = "Give sbatch options that work here: aicrun doctor -- -p PARTITION"
+    return Report((Check("test job", "failed", detail, fix),))
 
 
-# MOVED:
-# The command of doctor's trial run. It behaves as a user's script would, reports what it met, and fails on purpose.
+def _submit(settings: Settings, options: tuple[str, ...]) -> tuple[Verdict, bytes]:
+    token = files.new_token()
+    names = Names(f"doctor-{token[:8]}", "", TRIAL_STAGE)
+    plan = Plan("submit", token, names, tuple(programs.myself("_doctor", "job")), options)
+    attachment = RunAttachment(Subscription(names.key, plan), World(settings), local=True)
+    said, answered = {"log": b"", "end": b""}, False
+    for kind, data in attachment.frames():
+        said[kind] = said.get(kind, b"") + data
+        if not answered and _CALL.encode() in said["log"]:
+            attachment.record.mark(_HEARD)
+            answered = True
+    return files.decode(Verdict, json.loads(said["end"])["verdict"]), said["log"]
 
 
-EXIT_CODE = 3
-CALL, HEARD = "aicrun doctor calling", "doctor-heard"
-_PROMPT, _PATIENCE = 5, 40
+def _trial_here(settings: Settings) -> list[Check]:
+    """In a job or pod, or on a plain host. An exec needs a process of its own."""
+    told = json.dumps(files.encode(_lenient(settings).anchored())).encode()
+    reply = programs.call(programs.myself("_trial"), stdin=told, timeout=300)
+    found = _report_in(reply.out.encode(errors="replace")) or Report(())
+    return [*found.checks, _check_verdict(reply.code, reply.err.strip())]
 
 
-def serve(where: str) -> int:
+def serve_exec() -> int:
+    settings = files.decode(Settings, json.load(sys.stdin))
+    gpus = 0 if detect.survey(settings)[0].uses_locks else None  # on a plain host they may all be taken
+    work = Work(tuple(programs.myself("_doctor", "here")), gpus, keep_job=True, stage=TRIAL_STAGE)
+    verdict = Execution(work, settings).run()
+    print(*verdict.explain(), sep="\n", file=sys.stderr)
+    return verdict.code
+
+
+def _lenient(settings: Settings) -> Settings:
+    return settings._replace(check="warn", gpu_wait=0)
+
+
+def _report_in(log: bytes) -> Report | None:
+    for line in log.splitlines():
+        with trace.ignoring(ValueError):
+            return files.decode(Report, json.loads(line))
+    return None
+
+
+def _check_verdict(code: int, reason: str) -> Check:
+    if code == _EXIT_CODE:
+        return Check("verdict", "ok", f"a command that exits {code} is reported as {code}")
+    detail = f"a command that exits {_EXIT_CODE} is reported as {code}: {reason}"
+    return Check("verdict", "failed", detail, "Please report this, with the output of this command.")
+
+
+def serve_command(where: str) -> int:
     """`where` is `job` if nothing has examined this host yet, and somebody follows the log."""
     above = contexts.inherited()
     if above is None:
@@ -226,28 +323,28 @@ def serve(where: str) -> int:
     record, context = above
     found = Report(())
     if where == "job":
-        first = (_log_delay(record.root), *mount_options(context.settings))
-        found = check_node(context.settings)
+        first = (_check_log_delay(record.root), *check_mounts(context.settings))
+        found = _check_node(context.settings)
         found = found._replace(checks=(*first, *found.checks))
-    found = found._replace(checks=(*found.checks, *_container(record, context)))
+    found = found._replace(checks=(*found.checks, *_check_container(record, context)))
     print(json.dumps(files.encode(found)))
-    return EXIT_CODE
+    return _EXIT_CODE
 
 
-def _log_delay(root: Record) -> Check:
+def _check_log_delay(root: Record) -> Check:
     """There and back, so that one clock is enough."""
     began = time.monotonic()
-    print(CALL, flush=True)
-    while not (heard := root.marked(HEARD)) and time.monotonic() - began < _PATIENCE:
+    print(_CALL, flush=True)
+    while not (heard := root.marked(_HEARD)) and time.monotonic() - began < _DELAY_TIMEOUT:
         time.sleep(0.05)
     delay = time.monotonic() - began
     detail = f"a line took {'at most' if heard else 'more than'} {text.duration(delay)} to reach its reader"
-    if delay < _PROMPT:
+    if delay < _GOOD_DELAY:
         return Check("log delay", "ok", detail)
     return Check("log delay", "warning", detail, "Set AICRUN_STATE_DIR to a file system that shows changes sooner.")
 
 
-def _container(record: Record, context: Context) -> Iterator[Check]:
+def _check_container(record: Record, context: Context) -> Iterator[Check]:
     """Started by name, so that PATH decides whether a shim sees it."""
     engine = next(iter(Engine.installed()), None)
     if engine is None:
@@ -261,7 +358,7 @@ def _container(record: Record, context: Context) -> Iterator[Check]:
     # NVIDIA's toolkit would have to write its libraries into the container, which is read-only.
     owned = {gpu.device for gpu in context.allocation.gpus if gpu.device.startswith("/dev/dri/")}
     options = ["--device=/dev/dri", *options] if owned else options
-    script = f"echo /dev/dri/renderD*; exit {EXIT_CODE}"
+    script = f"echo /dev/dri/renderD*; exit {_EXIT_CODE}"
     line = [os.path.basename(engine.argv[0]), "run", *options, "/bin/sh", "-c", script]
     done = subprocess.run(line, capture_output=True)
     reply = programs.Reply(done.returncode, os.fsdecode(done.stdout), os.fsdecode(done.stderr))
@@ -270,128 +367,9 @@ def _container(record: Record, context: Context) -> Iterator[Check]:
     if not record.read_all("engines", EngineUse):
         detail = f"a script's `{engine.kind} run` was not fenced by the shims: {reply.complaint}"
         yield Check("container", "failed", detail, "The state directory must keep its files, and let them run.")
-    elif reply.code != EXIT_CODE:
+    elif reply.code != _EXIT_CODE:
         yield Check("container", "warning", f"the test container could not run: {reply.complaint}")
     elif seen != owned:
         yield Check("container", "failed", f"it saw {names}, which is not what was allocated", "Please report this.")
     else:
         yield Check("container", "ok", f"a script's `{engine.kind} run` went through the shims, and saw {names}")
-
-
-# MOVED:
-# Doctor's trial run: a command goes the whole way that a user's would.
-
-
-QUEUE_PATIENCE = 60
-
-
-def through_job(settings: Settings, options: Sequence[str]) -> Report:
-    limits = settings._replace(queue_timeout=settings.queue_timeout or QUEUE_PATIENCE, retries=0)
-    verdict, log = _submit(_lenient(limits), tuple(options) or ("--gpus=1",))
-    if not (verdict.job or options):  # it was rejected, as on a cluster without GPUs
-        verdict, log = _submit(_lenient(limits), ())
-    if found := _findings(log):
-        shared = Check("shared state", "ok", f"job {verdict.job} on {verdict.node} read and wrote it")
-        return found._replace(checks=(shared, *found.checks, _verdict(verdict.code, verdict.reason)))
-    detail = "\n".join(verdict.explain())
-    if verdict.source == "timeout":
-        return Report((Check("test job", "warning", detail, "Try again when a GPU is free."),))
-    if verdict.job and not verdict.gpus and verdict.command_code is None and not log:
-        fix = "Set AICRUN_STATE_DIR to a directory that all nodes mount, and install aicrun on such a one too."
-        return Report((Check("shared state", "failed", detail, fix),))
-    fix = "Give sbatch options that work here: aicrun doctor -- -p PARTITION"
-    return Report((Check("test job", "failed", detail, fix),))
-
-
-def through_exec(settings: Settings) -> list[Check]:
-    """In a job or pod, or on a plain host. An exec needs a process of its own."""
-    told = json.dumps(files.encode(_lenient(settings).anchored())).encode()
-    reply = programs.call(programs.myself("_trial"), stdin=told, timeout=300)
-    found = _findings(reply.out.encode(errors="replace")) or Report(())
-    return [*found.checks, _verdict(reply.code, reply.err.strip())]
-
-
-def serve_exec() -> Verdict:
-    settings = files.decode(Settings, json.load(sys.stdin))
-    gpus = 0 if detect.survey(settings)[0].name == "local" else None  # on a plain host they may all be taken
-    work = Work(tuple(programs.myself("_doctor", "here")), gpus, keep_job=True, stage=TRIAL_STAGE)
-    verdict = Execution(work, settings).run()
-    print(*verdict.explain(), sep="\n", file=sys.stderr)
-    return verdict
-
-
-def _lenient(settings: Settings) -> Settings:
-    return settings._replace(check="warn", gpu_wait=0)
-
-
-def _submit(settings: Settings, options: tuple[str, ...]) -> tuple[Verdict, bytes]:
-    token = files.new_token()
-    names = Names(f"doctor-{token[:8]}", "", TRIAL_STAGE)
-    plan = Plan("submit", token, names, tuple(programs.myself("_doctor", "job")), options)
-    attachment = RunAttachment(Subscription(names.key, plan), World(settings), local=True)
-    said, answered = {"log": b"", "end": b""}, False
-    for kind, data in attachment.frames():
-        said[kind] = said.get(kind, b"") + data
-        if not answered and CALL.encode() in said["log"]:
-            attachment.record.mark(HEARD)
-            answered = True
-    return files.decode(Verdict, json.loads(said["end"])["verdict"]), said["log"]
-
-
-def _findings(log: bytes) -> Report | None:
-    for line in log.splitlines():
-        with trace.ignoring(ValueError):
-            return files.decode(Report, json.loads(line))
-    return None
-
-
-def _verdict(code: int, reason: str) -> Check:
-    if code == EXIT_CODE:
-        return Check("verdict", "ok", f"a command that exits {code} is reported as {code}")
-    detail = f"a command that exits {EXIT_CODE} is reported as {code}: {reason}"
-    return Check("verdict", "failed", detail, "Please report this, with the output of this command.")
-
-
-# MOVED:
-# The order of doctor's checks, on the host where it was called.
-
-
-def check_all(settings: Settings, options: Sequence[str] = (), job: bool = True) -> Report:
-    """A head node also sends a small job, since only a compute node can answer for itself."""
-    checks = [
-        Check("aicrun", "ok", f"{__version__} on {this_host()}, Python {sys.version.split()[0]}"),
-        attempt("state directory", lambda: _state(settings), "Set AICRUN_STATE_DIR to a directory that you can write."),
-        *mount_options(settings),
-        attempt(
-            "scheduler",
-            lambda: _scheduler(settings),
-            "Check that `sinfo` works here, or set --scheduler and --controller.",
-        ),
-    ]
-    if any(check.result == "failed" for check in checks):
-        return Report(tuple(checks))
-    scheduler = detect.detect(settings)
-    if not scheduler.place().job:
-        checks += logouts()
-    if scheduler.queues and not scheduler.place().job:
-        found = through_job(settings, options) if job else Report(())
-    else:
-        found = check_node(settings)
-        if job and not any(check.result == "failed" for check in found.checks):
-            found = found._replace(checks=(*found.checks, *through_exec(settings)))
-    return found._replace(checks=(*checks, *found.checks))
-
-
-def _state(settings: Settings) -> str:
-    folder = settings.path("state_dir")
-    folder.mkdir(parents=True, exist_ok=True)
-    nfs.server_time(folder)
-    return str(folder)
-
-
-def _scheduler(settings: Settings) -> str:
-    scheduler = detect.detect(settings)
-    if not isinstance(scheduler, Clients):
-        return f"none ({scheduler.name})"
-    scheduler.find(files.new_token())
-    return scheduler.version()

@@ -20,6 +20,8 @@ from aicrun.records.record import Record
 from aicrun.records.store import Store
 from aicrun.runs import environment, retention
 from aicrun.runs.world import World
+from aicrun.schedulers import local
+from aicrun.settings import Settings
 from aicrun.worktrees import folders, git, kept, reclaiming
 
 Remover = Callable[[], str | None]  # returns the trouble, if any
@@ -38,7 +40,7 @@ def expired(world: World, older_than: float | None) -> Iterator[tuple[str, Remov
     for changed, record in store.newest_first():
         try:
             if changed < cutoff and _is_over(record, world):
-                yield f"the record and log of {record.key}", functools.partial(_remove_record, store, record)
+                yield f"the record and log of {record.key}", functools.partial(_remove_record, world.settings, record)
                 continue
             if retention.has_unwanted_secrets(record) and record.closing():
                 yield f"the unread secrets of {record.key}", functools.partial(retention.drop_secrets, record)
@@ -128,19 +130,13 @@ def _is_over(record: Record, world: World) -> bool:
     return record.header.kind != "exec" or all(world.has_ended(submission.job) for submission in record.jobs_on_file())
 
 
-def _remove_record(store: Store, record: Record) -> str | None:
-    for job in (s.job for s in record.submissions() if s.job.scheduler == "local" and text.is_number(s.job.id)):
-        folder = store.path / "local" / job.id
-        with trace.ignoring(OSError):
-            _unlink([folder / name for name in ("job.json", "exit", "cancelled", "beat")])
-            folder.rmdir()
-    return _insist(record.path, functools.partial(folders.empty_and_remove, record.path, last="run.json"))
-
-
-def _insist(path: Path, remove: Remover) -> str | None:
-    """Containers write artifacts as root."""
-    if (trouble := remove()) and reclaiming.reclaim(path, Engine.installed()):
-        return remove()
+def _remove_record(settings: Settings, record: Record) -> str | None:
+    for submission in record.submissions():
+        with trace.ignoring(OSError):  # the few bytes of a plain host's job are no reason to keep the record
+            local.remove_job(settings, submission.job)
+    trouble = folders.empty_and_remove(record.path, last="run.json")
+    if trouble and reclaiming.reclaim(record.path, Engine.installed()):  # containers write there as root
+        return folders.empty_and_remove(record.path, last="run.json")
     return trouble
 
 

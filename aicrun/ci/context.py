@@ -14,7 +14,6 @@ FILES = ("GITHUB_OUTPUT", "GITHUB_ENV", "GITHUB_PATH", "GITHUB_STEP_SUMMARY")
 EVENT, SCRATCH = "GITHUB_EVENT_PATH", "RUNNER_TEMP"
 # What an earlier step has set for later ones waits on the runner under these names, where it does nothing.
 HELD_PREFIX, HELD_FOLDERS = "AICRUN_HELD_", "AICRUN_ADDED_PATH"
-
 OVERRIDDEN_PREFIX = "AICRUN_OVERRIDDEN_"  # a digest of the value that a held one has replaced
 
 _OF_CI = r"CI|(GITHUB|RUNNER|CI|GITLAB|BUILDKITE)_.*|BUILDKITE"
@@ -22,6 +21,14 @@ _SECRET_ON_GITHUB = r"ACTIONS_.*"
 _SECRET_ELSEWHERE = r"(CI|GITLAB|BUILDKITE)_(.*_)?(TOKEN|PASSWORD|SECRET|JWT|JWT_V\d|KEY_FILE)"
 _OF_RUNNER = r"PATH|HOME|USER|LOGNAME|SHELL|PWD|OLDPWD|SHLVL|_|HOSTNAME|BASH_ENV|SSH_AUTH_SOCK|DOCKER_HOST"
 _OF_RUNNER += r"|AICRUN_.*|GITHUB_STATE|GITLAB_ENV|RUNNER_(TRACKING_ID|TOOL_CACHE|WORKSPACE)"
+# These are meant for the node. On the runner they would change which programs run, or break aicrun and ssh.
+_STEERING = (
+    r"PATH|HOME|SHELL|ENV|IFS|PS4|TMPDIR|BASH_ENV|BASH_FUNC_.*|BASHOPTS|SHELLOPTS|GCONV_PATH|GLIBC_TUNABLES"
+    r"|(LD|XDG|SSH|SSL|OPENSSL|AICRUN|AIC|SLURM|SPUR|ACTIONS|RUNNER)_.*|GITHUB_(?!TOKEN).*|(?i:\w+_proxy)"
+    r"|PYTHON[A-Z]+|PERL5\w+|RUBY(OPT|LIB)|NODE_(OPTIONS|PATH|EXTRA_CA_CERTS)|_?JAVA_(TOOL_)?OPTIONS"
+    r"|STATE_aicrun|GIT_(PAGER|EDITOR|SS[HL]\w*|CONFIG\w*|\w*DIR|\w+_(PATH|COMMAND)|ASKPASS|EXTERNAL_DIFF|WORK_TREE)"
+    r"|DOCKER_(HOST|CONTEXT|CONFIG)"
+)
 
 
 class StepContext(NamedTuple):
@@ -44,7 +51,7 @@ class Written(NamedTuple):
 def describe() -> StepContext:
     workspace = runner.workspace()
     event = None
-    with trace.ignoring(OSError, KeyError):
+    with trace.ignoring(OSError, KeyError):  # only GitHub has one, and most commands never read it
         event = os.fsdecode(fs.read(os.environ[EVENT]))
     written = tuple(name for name in FILES if os.environ.get(name))
     return StepContext(workspace, os.environ.get(SCRATCH, ""), _directory(workspace), written, event, folders())
@@ -91,20 +98,6 @@ def _directory(workspace: str) -> str:
             f"Start the step within {workspace}, and let its script change the directory.",
         )
     return inside
-
-
-# MOVED:
-# Handing to GitHub's runner what a command has written to its step's files, as data that steers nothing here.
-
-
-# They are meant for the node. On the runner they would change which programs run, or break aicrun and ssh.
-_STEERING = (
-    r"PATH|HOME|SHELL|ENV|IFS|PS4|TMPDIR|BASH_ENV|BASH_FUNC_.*|BASHOPTS|SHELLOPTS|GCONV_PATH|GLIBC_TUNABLES"
-    r"|(LD|XDG|SSH|SSL|OPENSSL|AICRUN|AIC|SLURM|SPUR|ACTIONS|RUNNER)_.*|GITHUB_(?!TOKEN).*|(?i:\w+_proxy)"
-    r"|PYTHON[A-Z]+|PERL5\w+|RUBY(OPT|LIB)|NODE_(OPTIONS|PATH|EXTRA_CA_CERTS)|_?JAVA_(TOOL_)?OPTIONS"
-    r"|STATE_aicrun|GIT_(PAGER|EDITOR|SS[HL]\w*|CONFIG\w*|\w*DIR|\w+_(PATH|COMMAND)|ASKPASS|EXTERNAL_DIFF|WORK_TREE)"
-    r"|DOCKER_(HOST|CONTEXT|CONFIG)"
-)
 
 
 class Handback:

@@ -10,6 +10,7 @@ from aicrun import programs, trace
 from aicrun.ci import runner
 from aicrun.records.identity import Process, environment_of, stat_of
 
+TRACKING_VARIABLE = "RUNNER_TRACKING_ID"
 _AFTER_SCRIPT_LIMIT = 300  # GitLab's default
 _SECONDS = {"h": 3600, "m": 60, "s": 1, "ms": 0.001}
 
@@ -70,7 +71,7 @@ class JobEnd:
 
     def _note_file(self) -> None:
         if self._file:
-            with trace.ignoring(OSError):
+            with trace.ignoring(OSError):  # without the file, the process decides
                 self._inode = os.stat(self._file).st_ino
 
 
@@ -78,13 +79,6 @@ def _after_script_limit() -> float:
     """The variable holds one of Go's durations, such as 1h30m."""
     parts = re.findall(r"([0-9]*\.?[0-9]+)(h|ms|m|s)", os.environ.get("RUNNER_AFTER_SCRIPT_TIMEOUT", ""))
     return sum(float(number) * _SECONDS[unit] for number, unit in parts) or _AFTER_SCRIPT_LIMIT
-
-
-# MOVED:
-# As a job ends, GitHub's runner kills every process that has the job's tracking id in /proc/PID/environ.
-
-
-TRACKING_VARIABLE = "RUNNER_TRACKING_ID"
 
 
 def drop_tracking_id() -> str:
@@ -116,7 +110,7 @@ class Decoy:
     def __init__(self, tracking_id: str) -> None:
         self._child: subprocess.Popen[bytes] | None = None
         if tracking_id and (cat := programs.find("cat")):
-            with trace.ignoring(OSError):
+            with trace.ignoring(OSError):  # JobEnd tells of the job's end too
                 self._child = subprocess.Popen([cat], stdin=subprocess.PIPE, env={TRACKING_VARIABLE: tracking_id})
 
     def killed(self) -> bool:

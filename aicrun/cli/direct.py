@@ -2,16 +2,15 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from aicrun import messages, text
 from aicrun.ci import runner as ci
-from aicrun.client import addresses
-from aicrun.containers.context import settings_here
 from aicrun.errors import UsageError
-from aicrun.node.exec import Execution
-from aicrun.node.roles import Work
 from aicrun.settings import CHOICES, Settings
+
+if TYPE_CHECKING:
+    from aicrun.node.exec import Execution
 
 _SWITCHES = {"--keep-job": "keep_job", "--keep-containers": "keeps"}
 _DURATIONS = ("--grace", "--timeout", "--stall-timeout", "--queue-timeout", "--gpu-wait")
@@ -47,10 +46,14 @@ def plain_call(arguments: Sequence[str]) -> PlainCall | None:
 
 
 def execute(command: tuple[str, ...], flags: Mapping[str, Any], **work: Any) -> int:
+    from aicrun.containers.context import settings_here
+    from aicrun.node.exec import Execution
+    from aicrun.node.roles import Work
+
     return conclude(Execution(Work(command, **work), settings_here(flags)))
 
 
-def conclude(execution: Execution) -> int:
+def conclude(execution: "Execution") -> int:
     verdict = execution.run()
     has_spoken = verdict.source == "command" or execution.died_of_passed_signal
     if verdict.source == "aicrun":
@@ -65,11 +68,9 @@ def conclude(execution: Execution) -> int:
     return execution.exit_status(verdict)
 
 
-# MOVED:
-# The start of `step`. It begins to connect before the rest of its code is loaded, since both take time.
-
-
 def step(key: str | None, cmd: tuple[str, ...] = (), file: str = "", **flags: Any) -> int:
+    from aicrun.client import addresses
+
     if not (key := key or os.environ.get(addresses.KEY_VARIABLE)):
         raise UsageError(f"which allocation? Give --in KEY, or export {addresses.KEY_VARIABLE}=$(aicrun alloc ...).")
     extras = {name: flags.pop(name) for name in ("env", "collect", "collect_to") if name in flags}

@@ -38,7 +38,7 @@ def gpus_command(snapshot: str | None, as_json: bool, **rest: Any) -> None:
         if saved is None:
             raise UsageError(f"{snapshot} is gone.")
         machine, allocation = snapshots.replay(saved)
-        reserved = allocation.scheduler != "local"
+        reserved = not allocation.uses_locks
     else:
         preview = Preview.of_flags(rest)
         machine, allocation, reserved = preview.owner.machine, preview.owner.context.allocation, preview.reserved

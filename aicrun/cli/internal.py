@@ -19,7 +19,8 @@ _SERVERS = {
     "_agent": "remote.agent:serve",
     "_library": "gpus.libraries:serve",
     "_pyslurm": "schedulers.slurm.scheduler:serve_pyslurm",
-    "_doctor": "admin.doctor:serve",
+    "_doctor": "admin.doctor:serve_command",
+    "_trial": "admin.doctor:serve_exec",
 }
 
 
@@ -30,10 +31,6 @@ def dispatch(verb: str, *arguments: str) -> int:
         return code
     if verb in ("_task", "_exec"):
         return _task(*arguments) if verb == "_task" else _exec(*arguments)
-    if verb == "_trial":
-        from aicrun.admin import doctor
-
-        return doctor.serve_exec().code
     raise UsageError(f"no such command: {verb}")
 
 

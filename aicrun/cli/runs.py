@@ -2,8 +2,6 @@
 
 import os
 import shlex
-import threading
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,7 +13,9 @@ from aicrun.admin.status import RunStatus
 from aicrun.cli import flags, printing
 from aicrun.client import addresses
 from aicrun.errors import AicrunError, UsageError, describe
+from aicrun.records import files
 from aicrun.records.store import check_key
+from aicrun.remote import operations
 
 
 @click.command("status")
@@ -26,10 +26,6 @@ from aicrun.records.store import check_key
 @flags.debug
 def status_command(key: str, everything: bool, as_json: bool, **rest: Any) -> None:
     """List your runs: what is running, and what ended lately."""
-    from aicrun.client import addresses
-    from aicrun.records import files
-    from aicrun.remote import operations
-
     answer = operations.call(
         "status", addresses.chosen_for(key, rest) if key else settings.chosen(rest), key=key, everything=everything
     )
@@ -66,19 +62,14 @@ def _row(run: RunStatus) -> tuple[object, ...]:
 @flags.debug
 def logs_command(key: str, follow: bool, exit_status: bool, collect_to: str | None, **rest: Any) -> int:
     """Show a run's log, and its verdict."""
-    from aicrun.client import addresses, viewer
+    from aicrun.client import following, viewer
     from aicrun.head.frames import Subscription
 
     request = Subscription(key, follow=follow, wants_files=bool(collect_to))
     chosen = addresses.chosen_for(key, rest)
     attachment, view = viewer.attach(request, chosen), viewer.Viewer(Path(collect_to or "."))
 
-    def stay_in_touch() -> None:
-        while True:
-            time.sleep(1)
-            attachment.renew()
-
-    threading.Thread(target=stay_in_touch, daemon=True).start()
+    following.keep_renewing(attachment.renew)  # or the agent would take this client for gone
     verdict = view.show(attachment, lambda: os._exit(141))
     if verdict is None:
         messages.note(f"run {key} has no verdict yet")
@@ -152,8 +143,6 @@ def cleanup_command(
 
 def _clean(what: str, chosen: dict[str, Any], dry_run: bool, **target: Any) -> _Report:
     """Clean up one job or run. An error goes into the report, so that it does not spare the others."""
-    from aicrun.remote import operations
-
     try:
         report: _Report = operations.call("cleanup", chosen, dry_run=dry_run, **target)
     except (AicrunError, OSError) as error:
@@ -163,8 +152,6 @@ def _clean(what: str, chosen: dict[str, Any], dry_run: bool, **target: Any) -> _
 
 
 def _of_ci_job(dry_run: bool) -> Iterator[_Report]:
-    from aicrun.client import addresses
-
     for entry in addresses.started_runs():
         report = _clean(f"run {entry.key}", entry.settings, dry_run, run=entry.key, token=entry.token)
         if not (dry_run or report["left"]):

@@ -12,6 +12,7 @@ from aicrun.cli import flags, printing
 from aicrun.errors import AicrunError, UsageError, collected
 from aicrun.health.history import NodeSummary
 from aicrun.records import files
+from aicrun.remote import operations
 
 
 @click.command("doctor", epilog="\b\nExample:\n  aicrun doctor --host head -- -p mi300 --gpus 1")
@@ -27,8 +28,6 @@ def doctor_command(no_job: bool, snapshot: str | None, as_json: bool, options: t
     On a head node this sends a small test job with one GPU, or with the sbatch options given.
     """
     from aicrun.admin.doctor import Check, Report
-    from aicrun.records import files
-    from aicrun.remote import operations
 
     chosen = settings.chosen(rest)
     checks = [Check("ssh", "ok", f"reached {chosen['host']}")] if chosen.get("host") else []
@@ -73,7 +72,6 @@ def nodes_command(
     clear: tuple[str, ...], report: str | None, every_gpu: bool, prometheus: bool, as_json: bool, **rest: Any
 ) -> None:
     """Show what each node has done, and which are being avoided."""
-    from aicrun.remote import operations
 
     if [bool(clear), report is not None, prometheus, as_json].count(True) > 1:
         raise UsageError("give only one of --clear, --report, --prometheus and --json.")
@@ -98,7 +96,6 @@ def nodes_command(
 
 
 def _clear(nodes: tuple[str, ...], chosen: dict[str, Any]) -> None:
-    from aicrun.remote import operations
 
     troubles: list[str] = []
     for node in nodes:

@@ -15,6 +15,12 @@ _NOTED = ("host", "state_dir", "transport", "ssh_config", "remote_python", "remo
 _KEPT_FOR = 30 * 86400
 
 
+class StartedRun(NamedTuple):
+    key: str
+    token: str
+    settings: dict[str, Any]  # enough to reach the run again
+
+
 def note_allocation(key: str, chosen: dict[str, Any]) -> None:
     mine = settings.Settings(**chosen)
     way = {"host": mine.host, **({} if mine.host else {"state_dir": str(mine.path("state_dir"))})}
@@ -26,7 +32,7 @@ def note_allocation(key: str, chosen: dict[str, Any]) -> None:
     except OSError as error:
         messages.warn(f"cannot note where the allocation is, so steps need --host again: {describe(error)}")
     for path in (_allocations_folder() / name for name in files.names(_allocations_folder()) if name.endswith(".json")):
-        with trace.ignoring(OSError):
+        with trace.ignoring(OSError):  # an old note that stays does no harm
             if time.time() - path.stat().st_mtime > _KEPT_FOR:
                 path.unlink()
 
@@ -34,7 +40,7 @@ def note_allocation(key: str, chosen: dict[str, Any]) -> None:
 def chosen_for(key: str, flags: dict[str, Any]) -> dict[str, Any]:
     """As `settings.chosen`. The note gives way only to flags, and counts only for the host that it names."""
     noted: dict[str, Any] = {}
-    with trace.ignoring(AicrunError, OSError):
+    with trace.ignoring(AicrunError, OSError):  # flags can stand in for a damaged note
         noted = files.read(_file(key), dict[str, Any]) or {}
     if flags.get("host") not in (None, noted.get("host")):
         noted = {}
@@ -51,16 +57,6 @@ def _allocations_folder() -> Path:
     if scratch := os.environ.get("RUNNER_TEMP"):
         return Path(scratch, "aicrun-allocations")
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "aicrun", "allocations")
-
-
-# MOVED:
-# The runs that this CI job started, noted on the runner for its post step or job-completed hook.
-
-
-class StartedRun(NamedTuple):
-    key: str
-    token: str
-    settings: dict[str, Any]  # enough to reach the run again
 
 
 def note_started(entry: StartedRun) -> None:

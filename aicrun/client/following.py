@@ -2,7 +2,6 @@
 
 import os
 import signal
-import threading
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
@@ -16,15 +15,18 @@ from aicrun.errors import AicrunError
 from aicrun.head.frames import Subscription
 from aicrun.records.identity import Process
 from aicrun.records.verdict import Verdict
-from aicrun.remote import operations
 from aicrun.runs import watch
 from aicrun.runs.watch import HUNG, Failsafe, Signals, in_thread
 from aicrun.settings import Settings
 
-CI_LEASE = 120
+_CI_LEASE = 120
+_DISMISS = b"-"
+_POLL_EVERY = 0.25
 
 
 class Outcome(NamedTuple):
+    """How following a run or a step has ended. There is no verdict if it goes on without its client."""
+
     verdict: Verdict | None
     was_cancelled: bool = False  # from here
     saw_end: bool = False  # else the run or step may still be going on
@@ -33,147 +35,147 @@ class Outcome(NamedTuple):
         return watch.as_shells_expect(verdict.code) if self.was_cancelled else verdict.code
 
 
-def lease_of(mine: Settings) -> float:
-    """A runner on the head node itself is watched directly, but it may go down together with the session."""
+def lease_of(settings: Settings) -> float:
+    """Return the lease for work that starts here, or 0 for none.
+
+    A runner on the head node itself is watched directly, but it needs one too: it may go down with the session.
+    """
     if ci.on_runner():
-        return CI_LEASE if mine.lease < 0 else mine.lease
-    return max(mine.lease, 0) if mine.host else 0
+        return _CI_LEASE if settings.lease < 0 else settings.lease
+    return max(settings.lease, 0) if settings.host else 0
+
+
+def keep_renewing(renew: Callable[[], None], lease: float = 0) -> None:
+    """Renew a lease for the rest of this process's life. That takes a thread, since writing the log may block."""
+    Clock().every(min(1, lease / 4) or 1, renew)
 
 
 def follow(request: Subscription, chosen: dict[str, Any], view: viewer.Viewer, lease: float) -> Outcome:
-    mine, attendant = Settings(**chosen), None
+    """Show a run or a step to its end, renew its lease, and cancel it on a signal or when the CI step ends."""
+    settings, canceller = Settings(**chosen), None
     ending = watch.Watch(Clock(), Signals(), watch.death_of(ci.step_processes(), "the CI step has ended"))
-    failsafe = None if mine.host else _failsafe(ending, mine)  # the agent on a head node has its own
+    failsafe = None if settings.host else _failsafe(ending, settings)  # the agent on a head node has its own
     try:
-        attendant = _Monitor(viewer.attach(request, chosen, failsafe), ending, lease)
-        verdict = view.show(attendant.attachment, attendant.output_closed)
-        return Outcome(verdict, bool(attendant.cancelled), saw_end=True)
+        attachment = viewer.attach(request, chosen, failsafe)
+        canceller = _Canceller(attachment, ending)
+        keep_renewing(attachment.renew, lease)
+        verdict = view.show(attachment, canceller.output_closed)
+        return Outcome(verdict, bool(canceller.verdict), saw_end=True)
     except (AicrunError, OSError) as error:
         trace.failure(error)
-        if attendant and attendant.cancelled:
+        if canceller and canceller.verdict:
             messages.warn(str(error))
-            return Outcome(attendant.cancelled, was_cancelled=True)
+            return Outcome(canceller.verdict, was_cancelled=True)
         return Outcome(Verdict.of_error(error))
     finally:
         if failsafe:
             failsafe.stop()
 
 
-def _failsafe(ending: watch.Watch, mine: Settings) -> Failsafe:
+def _failsafe(ending: watch.Watch, settings: Settings) -> Failsafe:
     def give_up(verdict: Verdict) -> NoReturn:
         in_thread(lambda: messages.error(verdict.reason, HUNG), 0.5)
         os._exit(verdict.code)
 
-    failsafe = Failsafe(ending, mine.grace, mine.path("state_dir"), give_up=give_up, timeout=mine.timeout)
+    failsafe = Failsafe(ending, settings.grace, settings.path("state_dir"), give_up=give_up, timeout=settings.timeout)
     failsafe.start()
-    failsafe.stop_looking()  # that watch is the attendant's to check
+    failsafe.stop_looking()  # the canceller checks that watch
     return failsafe
 
 
-class _Monitor:
-    """Watches from a thread of its own, since the main one may be stuck writing the log to a full pipe.
+class _Canceller:
+    """A thread that passes the first cancel on, and ends the client at the second.
 
-    What it writes is written aside, so that no file system can make it deaf.
+    The main thread cannot do that: it may be stuck writing the log to a full pipe.
     """
 
-    def __init__(self, attachment: viewer.Attached, ending: watch.Watch, lease: float) -> None:
-        self.attachment, self.ending = attachment, ending
-        self.interval = min(1, lease / 4) or 1
-        self.cancelled: Verdict | None = None
+    def __init__(self, attachment: viewer.Attached, ending: watch.Watch) -> None:
+        self.verdict: Verdict | None = None
+        self._attachment, self._ending = attachment, ending
         self._cancelled_at = 0.0
-        threading.Thread(target=self._watch, daemon=True).start()
+        in_thread(self._watch)
 
     def output_closed(self) -> None:
         self._cancel(Verdict.cancelled("nobody reads the output any more", signal.SIGPIPE))
 
-    def _watch(self) -> None:
-        renewed, renewal = time.monotonic(), None
+    def _watch(self) -> NoReturn:
         while True:
             try:
-                self.ending.pause(0.1)
+                self._ending.pause(0.1)
             except watch.Ended as ended:
-                self.ending.start_over()
+                self._ending.start_over()
                 # The same cancel often comes twice at once: to the process, and to its group.
-                if self.cancelled and time.monotonic() - self._cancelled_at > 1:
+                if self.verdict and time.monotonic() - self._cancelled_at > 1:
                     messages.note("not waiting for the teardown, which goes on")
-                    programs.leave(watch.as_shells_expect(self.cancelled.code))
+                    programs.leave(watch.as_shells_expect(self.verdict.code))
                 self._cancel(ended.verdict)
-            if time.monotonic() - renewed >= self.interval:
-                renewed = time.monotonic()
-                if not (renewal and renewal.is_alive()):
-                    renewal = in_thread(self.attachment.renew)
 
     def _cancel(self, verdict: Verdict) -> None:
-        if not self.cancelled:
-            self.cancelled, self._cancelled_at = verdict, time.monotonic()
-            in_thread(lambda: self.attachment.cancel(verdict))
-
-
-# MOVED:
-# A fork of the client, for what must be done when the client is no longer there.
-#
-# Nothing on the cluster can see the client of a step or of an allocation. So the minder cancels if that is killed, and
-# once `alloc` has returned it keeps the lease, until the CI job ends.
-
-
-_DISMISS = b"-"
-_LOOK_EVERY = 0.25
+        if not self.verdict:
+            self.verdict, self._cancelled_at = verdict, time.monotonic()
+            in_thread(lambda: self._attachment.cancel(verdict))  # a file system that hangs must not block this thread
 
 
 class ClientWatchdog:
-    """Make it before any thread. `operation` is the one that cancels."""
+    """A fork of the client of a step or an allocation, which calls `cancel` if the client ends without a word.
 
-    def __init__(self, chosen: dict[str, Any], operation: str, arguments: dict[str, Any], lease: float = 0) -> None:
-        self.chosen, self.lease = chosen, lease
-        self._cancel: Callable[[], object] = lambda: operations.call(operation, chosen, **arguments)
+    Nothing on the cluster can see such a client. Since this forks, make it before any thread.
+    """
+
+    def __init__(self, cancel: Callable[[], object], chosen: dict[str, Any], lease: float = 0) -> None:
+        self._cancel, self._chosen, self._lease = cancel, chosen, lease
         self._attachment: viewer.Attached | None = None
         job = lifetime.job_process()  # the fork will have other ancestors
-        words, self._words = os.pipe()
+        orders, self._orders = os.pipe()
         if os.fork() == 0:
-            self._stand_by(words, job)
-        os.close(words)
+            self._serve(orders, job)
+        os.close(orders)
 
     def dismiss(self) -> None:
-        self._say(_DISMISS)
+        """Have it exit without cancelling."""
+        self._order(_DISMISS)
 
     def hold(self, key: str) -> None:
-        self._say(key.encode())
+        """Have it renew this allocation's lease until the CI job ends, and cancel then."""
+        self._order(key.encode())
 
-    def _say(self, word: bytes) -> None:
-        with trace.ignoring(OSError):
-            os.write(self._words, word)
+    def _order(self, order: bytes) -> None:
+        with trace.ignoring(BrokenPipeError):  # it was killed, and the lease remains
+            os.write(self._orders, order)
 
-    def _stand_by(self, words: int, job: Process | None) -> NoReturn:
+    def _serve(self, orders: int, job: Process | None) -> NoReturn:
         try:
-            trace.party = "minder"
+            trace.set_party("client-watchdog")
             os.setsid()
-            os.close(self._words)
+            os.close(self._orders)
             programs.detach_streams()
             messages.redirect(lambda level, text: None)
             tracking_id = lifetime.drop_tracking_id()
-            word = os.read(words, 4096)
-            if word and word != _DISMISS:
-                self._hold(word.decode(), lifetime.JobEnd(job), lifetime.Decoy(tracking_id))
-            if word != _DISMISS:
+            order = os.read(orders, 4096)
+            if order and order != _DISMISS:
+                self._hold(order.decode(), lifetime.JobEnd(job), lifetime.Decoy(tracking_id))
+            if order != _DISMISS:
                 self._cancel()
         finally:
             os._exit(0)
 
     def _hold(self, key: str, end: lifetime.JobEnd, decoy: lifetime.Decoy) -> None:
-        """Returns when the CI job is over. If the run is over first, this process exits."""
-        threading.Thread(target=self._follow, args=(key,), daemon=True).start()
-        renewal, due = None, 0.0
+        """Renew the lease, and return when the CI job is over. If the run is over first, this process exits."""
+        in_thread(lambda: self._follow(key))
+        keep_renewing(self._renew, self._lease)
         while not (end.reached() or decoy.killed()):
-            if self._attachment and time.monotonic() > due and not (renewal and renewal.is_alive()):
-                renewal, due = in_thread(self._attachment.renew), time.monotonic() + (min(1, self.lease / 4) or 1)
-            time.sleep(_LOOK_EVERY)
+            time.sleep(_POLL_EVERY)
+
+    def _renew(self) -> None:
+        if self._attachment:
+            self._attachment.renew()
 
     def _follow(self, key: str) -> NoReturn:
-        """As any client does, it also sees to it that the run has a session."""
+        """Stay attached until the run ends or is out of reach. As for any client, that keeps a session going."""
         heard = time.monotonic()
-        while time.monotonic() - heard < max(self.lease, CI_LEASE):
-            with trace.ignoring(AicrunError, OSError):
-                self._attachment = viewer.attach(Subscription(key, renews=True), self.chosen)
+        while time.monotonic() - heard < max(self._lease, _CI_LEASE):
+            with trace.ignoring(AicrunError, OSError):  # it tries again, and has nobody to tell
+                self._attachment = viewer.attach(Subscription(key, renews=True), self._chosen)
                 for _ in self._attachment.frames():
                     heard = time.monotonic()
                 break

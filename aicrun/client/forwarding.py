@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from aicrun import secrets
 from aicrun.ci import context
-from aicrun.client.viewer import Viewer, counting_losses
+from aicrun.client.viewer import Feed, Handler, counting_losses
 from aicrun.errors import UsageError
 from aicrun.records.verdict import Verdict
 
@@ -32,42 +32,41 @@ def values(names: Sequence[str]) -> dict[str, str]:
     return found
 
 
-def mirror_folders(view: Viewer) -> bool:
-    """Returns whether the runner has any use for the worktree's folders."""
+def folder_handlers() -> dict[str, Handler]:
+    """Return the handler that makes the worktree's folders in GitHub's workspace. Without a workspace there is none."""
     workspace = os.environ.get("GITHUB_WORKSPACE", "")
-    if is_wanted := os.path.isdir(workspace):
-        view.handlers["folders"] = lambda data: context.mirror(json.loads(data), workspace)
-    return is_wanted
+    if not os.path.isdir(workspace):
+        return {}
+    return {"folders": lambda data, feed: context.mirror(json.loads(data), workspace)}
 
 
 class StepFiles:
-    """Takes the CI step's context along, and brings back what the command has written to the step's files."""
+    """What commands have written to the CI step's files, on its way back to the runner."""
 
-    def __init__(self, view: Viewer) -> None:
-        self.context, self.variables = context.describe(), context.variables()
-        self._view = view
+    def __init__(self) -> None:
         self._written: dict[str, dict[str, str] | None] = {}  # by their writer; None if they were gone
-        self._returns: list[context.Handback] = []
-        view.handlers["written"] = self._receive
+        self._handbacks: list[context.Handback] = []
 
-    def _receive(self, data: bytes) -> None:
+    def receive(self, data: bytes, feed: Feed) -> None:
         """Keep a command's files, and tell the head node to remove them. After a reconnect they may be gone there."""
         writer, written = json.loads(data)
         self._written[writer] = written or self._written.get(writer)
-        self._view.feed("received", writer.encode())
+        feed("received", writer.encode())
 
     def checked(self, verdict: Verdict) -> Verdict:
-        """Fail a step whose files are lost, or that has garbled GITHUB_ENV, as the runner would."""
+        """Return the verdict, failed if the files are lost, or if GITHUB_ENV is garbled as the runner would find it."""
         if not all(self._written.values()):
             verdict = counting_losses(verdict, [_LOST])
         for written in filter(None, self._written.values()):
             try:
-                self._returns.append(context.Handback(written))
+                self._handbacks.append(context.Handback(written))
             except UsageError as error:
-                verdict = verdict if verdict.code else Verdict.of_error(error)
+                from aicrun.runs import judge
+
+                verdict = judge.with_error(verdict, error)
         return verdict
 
     def deliver(self) -> None:
-        """After `checked`."""
-        for returned in self._returns:
-            returned.deliver()
+        """Append what `checked` has accepted to the runner's own files."""
+        for handback in self._handbacks:
+            handback.deliver()

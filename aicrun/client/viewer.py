@@ -8,7 +8,7 @@ import os
 import shlex
 import stat
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -25,8 +25,12 @@ if TYPE_CHECKING:
     from aicrun.head import collect
 
 
+Feed = Callable[[str, bytes], bool]  # sends a frame to the head node, and returns whether it was taken
+Handler = Callable[[bytes, Feed], object]  # takes a frame's data, and the way to answer it
+
+
 class Attached(Protocol):
-    """A hold on a run, here or over SSH."""
+    """An attachment to a run or a step, on this host or over SSH."""
 
     def frames(self) -> Iterator[Frame]: ...
     def cancel(self, verdict: Verdict) -> None: ...
@@ -62,30 +66,50 @@ def command_line(verb: str, host: str, *words: str) -> str:
 
 
 class Viewer:
-    """Turns frames into output, messages and collected files. `starts` is for the client that has started the run."""
+    """The reader of an attachment's frames, which turns them into output, messages and collected files.
 
-    def __init__(self, results: Path, *, starts: bool = False, log_to: int = 1) -> None:
-        self.results, self.starts, self.log_to = results, starts, log_to
+    `handlers` take any further kinds of frame. `starts` is for the client that has started the run.
+    """
+
+    def __init__(
+        self, results: Path, handlers: Mapping[str, Handler] | None = None, *, starts: bool = False, log_to: int = 1
+    ) -> None:
         self.key, self.is_kept = "", False
         self.path = ""  # the folder of the run or step, on the head node
-        self.handlers: dict[str, Callable[[bytes], object]] = {}  # for further kinds of frame
-        self.feed: Callable[[str, bytes], bool] = lambda kind, data: False  # the way back
+        self._handlers, self._starts, self._log_to = handlers or {}, starts, log_to
+        self._downloads, self._queue_status = _Downloads(results), _QueueStatus()
         self._unfinished_event = b""
-        self._waiting = _Waiting()
-        self._file: collect.File | None = None
-        self._copy: collect.Copy | None = None
-        self._collected: set[Path] = set()
-        self._missing: list[str] = []  # why files were not collected
-        self._is_refused = False  # some have come, and could not be saved here
         self._written: set[int] = set()  # the descriptors that have got output
         self._unwritten: dict[int, str] = {}  # why some have not got all of it
+
+    def show(self, attachment: Attached, on_closed: Callable[[], None]) -> Verdict | None:
+        """Show the frames to their end, and return the verdict if there is one yet.
+
+        `on_closed` is called when nobody reads the output any more.
+        """
+        try:
+            for kind, data in attachment.frames():
+                if kind == "end":
+                    verdict, self.is_kept = (json.loads(data).get(name) for name in ("verdict", "kept"))
+                    return files.decode(Verdict, verdict) if verdict else None
+                with _writing():
+                    self._take(kind, data, attachment.feed, on_closed)
+                    self._queue_status.refresh()
+            return None
+        finally:
+            with _writing():
+                self._queue_status.end()
+                for descriptor in self._written:
+                    with self._noting_failure(descriptor, on_closed):
+                        os.close(os.dup(descriptor))  # a file server may report a full disk only at a close
+                self._downloads.close()
 
     def losses(self, host: str) -> list[str]:
         """Return the lines that say what of a run was not delivered, and how to fetch it from the record."""
         output, results = self.lost_output(), self.lost_files()
         if output:
             output.append(f"To read it: {command_line('logs', host, self.key)}")
-        if self._is_refused:
+        if self._downloads.has_failed_here:
             results.append(f"To fetch them: {command_line('logs', host, '--collect-to', 'DIR', self.key)}")
         return output + results
 
@@ -95,38 +119,12 @@ class Viewer:
 
     def lost_files(self) -> list[str]:
         """Return the lines that say which files were not delivered, if any."""
-        if not self._missing:
-            return []
-        from aicrun.head import collect
+        return self._downloads.losses()
 
-        return [f"not all files were collected in {self.results}:", *collect.summary(self._missing)]
-
-    def show(self, attachment: Attached, on_closed: Callable[[], None]) -> Verdict | None:
-        """Returns the verdict, if the run has one yet."""
-        self.feed = attachment.feed
-        try:
-            for kind, data in attachment.frames():
-                if kind == "end":
-                    verdict, self.is_kept = (json.loads(data).get(name) for name in ("verdict", "kept"))
-                    return files.decode(Verdict, verdict) if verdict else None
-                with _writing():
-                    self._take(kind, data, on_closed)
-                    self._waiting.refresh()
-            return None
-        finally:
-            with _writing():
-                self._waiting.end()
-                self._discard_copy()
-                for descriptor in self._written:
-                    with self._noting_failure(descriptor, on_closed):
-                        os.close(os.dup(descriptor))  # a file server may report a full disk only at a close
-                if self._collected:
-                    messages.note(f"collected {text.count(len(self._collected), 'file')} in {self.results}")
-
-    def _take(self, kind: str, data: bytes, on_closed: Callable[[], None]) -> None:
+    def _take(self, kind: str, data: bytes, feed: Feed, on_closed: Callable[[], None]) -> None:
         if kind in ("log", "err"):
-            self._waiting.end()
-            descriptor = self.log_to if kind == "log" else 2
+            self._queue_status.end()
+            descriptor = self._log_to if kind == "log" else 2
             if descriptor not in self._unwritten:  # output with a gap would pass for the whole
                 with self._noting_failure(descriptor, on_closed):
                     _write(descriptor, data)
@@ -139,10 +137,10 @@ class Viewer:
             self._begin(**json.loads(data))
         elif kind == "note":
             messages.note(json.loads(data))
-        elif kind in ("file", "data", "whole", "missing"):
-            self._save(kind, data)
-        elif kind in self.handlers:
-            self.handlers[kind](data)
+        elif kind in _Downloads.KINDS:
+            self._downloads.take(kind, data)
+        elif kind in self._handlers:
+            self._handlers[kind](data, feed)
 
     @contextlib.contextmanager
     def _noting_failure(self, descriptor: int, on_closed: Callable[[], None]) -> Iterator[None]:
@@ -158,7 +156,7 @@ class Viewer:
                 self._unwritten[descriptor] = f"the output could not be written to {target}: {error.strerror}."
 
     def _begin(self, key: str, path: str) -> None:
-        if self.starts and not self.key:
+        if self._starts and not self.key:
             messages.note(f"run {key}")
             github.set_outputs(run=key)
         self.key, self.path = key, path
@@ -167,14 +165,28 @@ class Viewer:
         with trace.ignoring(ValueError, TypeError, AttributeError):  # a torn line must not cost the log
             event = json.loads(line)
             if "pending" in event:
-                self._waiting.set(event["pending"], event["waited"])
+                self._queue_status.set(event["pending"], event["waited"])
             if "text" in event:
-                self._waiting.end()
+                self._queue_status.end()
                 messages.say(event["level"], event["text"])
-            if self.starts and event.get("facts"):
+            if self._starts and event.get("facts"):
                 github.set_outputs(**event["facts"])
 
-    def _save(self, kind: str, data: bytes) -> None:
+
+class _Downloads:
+    """The files of --collect, saved in a folder as their frames arrive."""
+
+    KINDS = ("file", "data", "whole", "missing")
+
+    def __init__(self, folder: Path) -> None:
+        self.has_failed_here = False  # some have arrived, and could not be saved
+        self._folder = folder
+        self._file: collect.File | None = None
+        self._copy: collect.Copy | None = None
+        self._saved: set[Path] = set()
+        self._missing: list[str] = []  # why each of the others was not
+
+    def take(self, kind: str, data: bytes) -> None:
         from aicrun.head import collect
 
         if kind in ("file", "missing"):
@@ -184,18 +196,31 @@ class Viewer:
                 self._missing.append(json.loads(data))
             elif kind == "file":
                 self._file = files.decode(collect.File, json.loads(data))
-                self._copy = collect.Copy(self.results, self._file)
+                self._copy = collect.Copy(self._folder, self._file)
             elif self._copy and kind == "data":
                 self._copy.write(data)
             elif self._copy:
                 self._copy.finish()
-                self._collected.add(self._copy.path)
+                self._saved.add(self._copy.path)
                 self._copy = None
         except (AicrunError, OSError) as error:
             assert self._file
-            self._is_refused = True
+            self.has_failed_here = True
             self._discard_copy()
             self._missing.append(collect.trouble_with(self._file, error))
+
+    def close(self) -> None:
+        """Drop a file that is only half there, and say how many were saved."""
+        self._discard_copy()
+        if self._saved:
+            messages.note(f"collected {text.count(len(self._saved), 'file')} in {self._folder}")
+
+    def losses(self) -> list[str]:
+        if not self._missing:
+            return []
+        from aicrun.head import collect
+
+        return [f"not all files were collected in {self._folder}:", *collect.summary(self._missing)]
 
     def _discard_copy(self) -> None:
         if self._copy:
@@ -203,7 +228,7 @@ class Viewer:
         self._copy = None
 
 
-class _Waiting:
+class _QueueStatus:
     """A live status line on a terminal; in a log, a line whenever the session has news."""
 
     def __init__(self) -> None:

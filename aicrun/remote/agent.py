@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any, NoReturn
 
 from aicrun import installation, messages, secrets, settings, trace, waiting
-from aicrun.errors import REFUSED, AicrunError, UsageError, describe
+from aicrun.errors import UsageError, describe
 from aicrun.head import choice
 from aicrun.head.frames import FED, Subscription
 from aicrun.records import files
@@ -64,7 +64,7 @@ class _Agent:
                 self._attach(choice.attach(request, World(mine), failsafe=self._failsafe(mine, request)))
         except Exception as error:
             trace.failure(error)
-            code = error.exit_code if isinstance(error, AicrunError) else REFUSED
+            code = Verdict.of_error(error).code
             self.send("error", {"code": code, "usage": isinstance(error, UsageError), "text": describe(error)})
 
     def _failsafe(self, mine: settings.Settings, request: Subscription) -> Failsafe:

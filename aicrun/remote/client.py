@@ -15,26 +15,26 @@ from aicrun.remote import connecting, protocol, ssh
 from aicrun.remote.protocol import Lost
 from aicrun.settings import Settings
 
-_OURS = ("host", "transport", "ssh_config", "remote_python", "remote_command", "lease")
-FIRST_TRIES = 3
-CANCEL_PATIENCE = 30
-_HURRIED = 3  # the agent sends something every second
+_CLIENT_SETTINGS = ("host", "transport", "ssh_config", "remote_python", "remote_command", "lease")
+_FIRST_TRIES = 3
+_CANCEL_TIMEOUT = 30
+_SILENCE_AFTER_CANCEL = 3  # the agent sends something every second
 
 
-class Link:
+class _Connection:
     """One connection to an agent, which it ships and starts if need be."""
 
-    def __init__(self, chosen: dict[str, Any], hurried: Callable[[], bool] = lambda: False) -> None:
-        self.settings, self.chosen, self.hurried = Settings(**chosen), chosen, hurried
+    def __init__(self, chosen: dict[str, Any], is_cancelled: Callable[[], bool] = lambda: False) -> None:
+        self.settings, self.chosen, self.is_cancelled = Settings(**chosen), chosen, is_cancelled
         self._lock = threading.Lock()
         self._ready = self._closed = self.is_torn = False
-        self._last_words: tuple[int | None, str] = None, ""
+        self._exit: tuple[int | None, str] = None, ""
         self._channel = connecting.connect(self.settings)
         self.frames = self._frames()
 
     def open(self) -> None:
         if not self.settings.remote_command:
-            self._write(_opening(self.chosen.get("state_dir", "")))
+            self._write(_bootstrap(self.chosen.get("state_dir", "")))
         for kind, data in self.frames:
             if kind == "ship":
                 sources = packing.for_sending()
@@ -48,7 +48,7 @@ class Link:
                 return
 
     def ask(self, kind: str, **parts: Any) -> None:
-        theirs = {name: value for name, value in self.chosen.items() if name not in _OURS}
+        theirs = {name: value for name, value in self.chosen.items() if name not in _CLIENT_SETTINGS}
         self.send(kind, {"settings": theirs, "debug": trace.enabled, **parts})
 
     def send(self, kind: str, value: Any = None) -> None:
@@ -60,7 +60,7 @@ class Link:
 
     def close(self) -> None:
         if not self._closed:
-            self._closed, self._last_words = True, self._channel.close()
+            self._closed, self._exit = True, self._channel.close()
 
     def _write(self, data: bytes) -> bool:
         """After half a frame, whatever followed would be taken for its rest."""
@@ -77,7 +77,7 @@ class Link:
         while (data := self._channel.receive(0.25)) != b"":
             # Counted and not clocked, so that a suspended client does not blame the network.
             silent = 0 if data else silent + 0.25
-            limit = _HURRIED if self.hurried() and self._ready else self.settings.ssh_timeout
+            limit = _SILENCE_AFTER_CANCEL if self.is_cancelled() and self._ready else self.settings.ssh_timeout
             if limit and silent >= limit and (self._ready or not ssh.may_prompt()):
                 raise Lost(f"{self.settings.host} has been silent for {text.duration(silent)}.")
             for kind, payload in decoder.feed(data or b""):
@@ -89,11 +89,11 @@ class Link:
                     yield kind, payload
         self.close()
         if self._ready:
-            raise Lost(f"the connection to {self.settings.host} was lost.", self._last_words[1])
-        raise ssh.failure(self.settings, *self._last_words)
+            raise Lost(f"the connection to {self.settings.host} was lost.", self._exit[1])
+        raise ssh.failure(self.settings, *self._exit)
 
 
-def _opening(state_dir: str) -> bytes:
+def _bootstrap(state_dir: str) -> bytes:
     """Return what the remote Python reads first: its program, then what to look for."""
     program = packing.sources()["aicrun/remote/bootstrap.py"].content.decode()
     wanted = {"state": state_dir, "name": installation.PREFIX + packing.digest(), "marker": protocol.MARKER.decode()}
@@ -107,10 +107,10 @@ def _error(told: dict[str, Any]) -> AicrunError:
 
 
 def call(name: str, chosen: dict[str, Any], arguments: dict[str, Any]) -> Any:
-    with contextlib.closing(Link(chosen)) as link:
-        link.open()
-        link.ask("call", name=name, arguments=arguments)
-        return next(json.loads(data) for kind, data in link.frames if kind == "result")
+    with contextlib.closing(_Connection(chosen)) as connection:
+        connection.open()
+        connection.ask("call", name=name, arguments=arguments)
+        return next(json.loads(data) for kind, data in connection.frames if kind == "result")
 
 
 class RemoteAttachment:
@@ -119,7 +119,7 @@ class RemoteAttachment:
     def __init__(self, request: Subscription, chosen: dict[str, Any]) -> None:
         self.request, self.chosen, self.settings = request, chosen, Settings(**chosen)
         self._key = request.key  # the head node adds a number to one that is taken
-        self._link: Link | None = None
+        self._connection: _Connection | None = None
         self._asked = False  # the head node may have heard of the run
         self._cancel: Verdict | None = None
         self._cancelled_at = 0.0
@@ -130,20 +130,20 @@ class RemoteAttachment:
 
     def renew(self) -> None:
         """Called from another thread, so that a slow reader of the log cannot cost us the lease."""
-        if link := self._link:
-            link.send("cancel" if self._cancel else "renew", self._cancel)
+        if connection := self._connection:
+            connection.send("cancel" if self._cancel else "renew", self._cancel)
 
     def feed(self, kind: str, data: bytes) -> bool:
         """False while there is no connection."""
-        link = self._link
-        return link is not None and link.feed(kind, data)
+        connection = self._connection
+        return connection is not None and connection.feed(kind, data)
 
     def frames(self) -> Iterator[Frame]:
         offsets = dict.fromkeys(STREAMS, 0)
         failures, since = 0, 0.0
         while True:
             try:
-                for kind, data in self._connection(offsets):
+                for kind, data in self._attach(offsets):
                     if kind == "run":
                         self._key = json.loads(data)["key"]
                     if failures and kind == "run":
@@ -162,31 +162,31 @@ class RemoteAttachment:
                     messages.note(str(error), "Trying again.")
                 time.sleep(min(0.1 * 2 ** min(failures, 10), 1 if self._cancel else 5))
 
-    def _connection(self, offsets: dict[str, int]) -> Iterator[Frame]:
-        with contextlib.closing(Link(self.chosen, lambda: self._cancel is not None)) as link:
-            link.open()
+    def _attach(self, offsets: dict[str, int]) -> Iterator[Frame]:
+        with contextlib.closing(_Connection(self.chosen, lambda: self._cancel is not None)) as connection:
+            connection.open()
             if self._cancel and not self._asked:
                 yield "end", protocol.pack({"verdict": self._cancel})
                 return
             self._asked = True
-            link.ask("attach", request=self.request._replace(offsets=offsets, cancel=self._cancel))
-            self._link = link
+            connection.ask("attach", request=self.request._replace(offsets=offsets, cancel=self._cancel))
+            self._connection = connection
             try:
-                for frame in link.frames:
+                for frame in connection.frames:
                     yield frame
                     if frame[0] == "end":
                         return
-                    if link.is_torn and frame[0] == "idle":  # it could no longer be cancelled, or renewed
+                    if connection.is_torn and frame[0] == "idle":  # it could no longer be cancelled, or renewed
                         raise Lost(f"{self.settings.host} has stopped listening.")
             finally:
-                self._link = None
+                self._connection = None
 
     def _give_up_if_due(self, error: AicrunError, failures: int, since: float) -> None:
         now = time.monotonic()
-        if not self._asked and (failures >= FIRST_TRIES or self._cancel):
+        if not self._asked and (failures >= _FIRST_TRIES or self._cancel):
             raise error
         if now - since > self.settings.reconnect_timeout or (
-            self._cancel and now - self._cancelled_at > CANCEL_PATIENCE
+            self._cancel and now - self._cancelled_at > _CANCEL_TIMEOUT
         ):
             asked = self.request.step or self.request.plan
             lease, what = asked.lease if asked else 0, "The step" if self.request.step else "It"

@@ -15,7 +15,12 @@ def _status(settings: Settings, key: str, everything: bool) -> Any:
 
 
 def _cleanup(
-    settings: Settings, dry_run: bool, job: str = "", run: str = "", token: str = "", older_than: float | None = None
+    settings: Settings,
+    dry_run: bool = False,
+    job: str = "",
+    run: str = "",
+    token: str = "",
+    older_than: float | None = None,
 ) -> Any:
     from aicrun.admin.cleanup import Cleanup
     from aicrun.runs.world import World
@@ -24,7 +29,7 @@ def _cleanup(
     if job:
         cleanup.job(job)
     elif token:
-        cleanup.claimed(run, token)
+        cleanup.run_by_token(run, token)
     elif run:
         cleanup.run(cleanup.world.store.open(run))
     else:

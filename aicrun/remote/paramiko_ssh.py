@@ -17,7 +17,6 @@ from aicrun import messages, programs, secrets, trace, waiting
 from aicrun.errors import AicrunError, UsageError
 from aicrun.remote import ssh
 from aicrun.remote.protocol import Lost
-from aicrun.remote.ssh import KEEPALIVE, KNOWN_HOSTS_VARIABLE, check_hops, split_destination
 from aicrun.settings import Settings
 
 logging.getLogger("paramiko").addHandler(logging.NullHandler())  # else its thread prints tracebacks
@@ -27,20 +26,19 @@ class Paramiko:
     """A Channel within this process."""
 
     def __init__(self, settings: Settings, command: str) -> None:
-        self._settings, self._patience = settings, settings.ssh_timeout or None
+        self._settings, self._timeout = settings, settings.ssh_timeout or None
         self._opened = contextlib.ExitStack()
         self._errors = b""
         try:
-            self._channel = self._reach(settings.host).open_session(timeout=self._patience)
-            self._channel.settimeout(self._patience)
+            self._channel = self._reach(settings.host).open_session(timeout=self._timeout)
+            self._channel.settimeout(self._timeout)
             self._channel.exec_command(command)
         except BaseException as error:
             self._opened.close()
             if isinstance(error, paramiko.AuthenticationException | paramiko.BadHostKeyException):
                 raise AicrunError(f"ssh to {settings.host} failed.", str(error)) from None
             if isinstance(error, OSError | EOFError | paramiko.SSHException):
-                kind = AicrunError if "No authentication methods" in str(error) else Lost
-                raise kind(f"ssh to {settings.host} failed.", str(error)) from None
+                raise Lost(f"ssh to {settings.host} failed.", str(error)) from None
             raise
 
     def send(self, data: bytes) -> None:
@@ -52,7 +50,7 @@ class Paramiko:
     def receive(self, timeout: float) -> bytes | None:
         waiting.ready(self._channel.fileno(), timeout)
         while self._channel.recv_stderr_ready():
-            self._errors = (self._errors + self._channel.recv_stderr(1 << 16))[-2000:]
+            self._errors = (self._errors + self._channel.recv_stderr(1 << 16))[-ssh.MAX_STDERR :]
         over = self._channel.eof_received or self._channel.closed
         if self._channel.recv_ready():
             return self._channel.recv(1 << 20)
@@ -66,7 +64,7 @@ class Paramiko:
         return None if code < 0 else code, self._errors.decode(errors="replace").strip()
 
     def _reach(self, destination: str, through: paramiko.Transport | None = None, hops: int = 0) -> paramiko.Transport:
-        check_hops(hops)
+        ssh.check_hops(hops)
         config = _configuration(destination, self._settings)
         address = config["hostname"], int(config.get("port", 22))
         if through is None and config.get("proxyjump", "none") != "none":
@@ -74,33 +72,45 @@ class Paramiko:
                 through = self._reach(jump, through, hops + 1)
         link: Any = None
         if through:
-            link = through.open_channel("direct-tcpip", address, ("127.0.0.1", 0), timeout=self._patience)
+            link = through.open_channel("direct-tcpip", address, ("127.0.0.1", 0), timeout=self._timeout)
         elif config.get("proxycommand") not in (None, "none"):
             link = self._proxy(config["proxycommand"])
         else:
-            link = socket.create_connection(address, self._patience)
+            link = socket.create_connection(address, self._timeout)
             link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._opened.callback(link.close)
 
+        return self._log_in(link, address, config)
+
+    def _log_in(self, link: Any, address: tuple[str, int], config: dict[str, Any]) -> paramiko.Transport:
+        """Verify the host at the other end of `link`, and authenticate to it."""
         client = self._opened.enter_context(paramiko.SSHClient())
         client.set_missing_host_key_policy(_RejectUnknown())
         _load_known_hosts(client, config)
         identities = [path for path in map(os.path.expanduser, config.get("identityfile", [])) if os.path.isfile(path)]
         alias = config.get("hostkeyalias")
-        client.connect(
-            *((alias, 22) if alias else address),
-            username=config.get("user"),
-            pkey=_key_from_variable(),
-            key_filename=identities,
-            allow_agent=config.get("identitiesonly") != "yes" or not identities,
-            sock=link,
-            timeout=self._patience,
-            banner_timeout=self._patience,
-            auth_timeout=self._patience,
-        )
+        try:
+            client.connect(
+                *((alias, 22) if alias else address),
+                username=config.get("user"),
+                pkey=_key_from_variable(),
+                key_filename=identities,
+                allow_agent=config.get("identitiesonly") != "yes" or not identities,
+                sock=link,
+                timeout=self._timeout,
+                banner_timeout=self._timeout,
+                auth_timeout=self._timeout,
+            )
+        except (paramiko.AuthenticationException, paramiko.BadHostKeyException):
+            raise
+        except paramiko.SSHException as error:
+            # paramiko reads each key file as every kind of key, and reports its last mismatch in place of the refusal.
+            if (transport := client.get_transport()) and transport.is_active() and transport.initial_kex_done:
+                raise paramiko.AuthenticationException("Authentication failed: no key was accepted.") from error
+            raise
         transport = client.get_transport()
         assert transport
-        transport.set_keepalive(KEEPALIVE)
+        transport.set_keepalive(ssh.KEEPALIVE)
         return transport
 
     def _proxy(self, command: str) -> socket.socket:
@@ -118,19 +128,16 @@ class _RejectUnknown(paramiko.MissingHostKeyPolicy):
     def missing_host_key(self, client: paramiko.SSHClient, hostname: str, key: paramiko.PKey) -> None:
         raise AicrunError(
             f"Host key verification failed: {hostname} offers an unknown key, {key.get_name()} {key.fingerprint}.",
-            f"Once you have checked that, put it in ~/.ssh/known_hosts or {KNOWN_HOSTS_VARIABLE}.",
+            f"Once you have checked that, put it in ~/.ssh/known_hosts or {ssh.KNOWN_HOSTS_VARIABLE}.",
         )
 
 
 def _configuration(destination: str, settings: Settings) -> dict[str, Any]:
     """Where there is an ssh, it resolves the configuration: paramiko skips Include, and much of Match."""
-    user, host, port = split_destination(destination)
+    user, host, port = ssh.split_destination(destination)
     if programs.find("ssh"):
-        reply = programs.call([*ssh.command_line(settings), "-G", "--", host])
-        if reply.code:
-            raise UsageError("ssh cannot read its configuration.", reply.complaint)
         wanted = re.compile("(hostname|port|user|proxy|identit|hostkeyalias|(user|global)knownhostsfile)")
-        source = "\n".join(line for line in reply.out.splitlines() if wanted.match(line))
+        source = "\n".join(line for line in ssh.resolve_configuration(settings, host) if wanted.match(line))
     else:
         path = Path(settings.ssh_config or "~/.ssh/config").expanduser()
         source = path.read_text() if settings.ssh_config or path.exists() else ""
@@ -144,7 +151,7 @@ def _load_known_hosts(client: paramiko.SSHClient, config: dict[str, Any]) -> Non
     """Line by line: paramiko gives up on a whole file at its first @cert-authority or @revoked."""
     paths = config.get("userknownhostsfile", "~/.ssh/known_hosts").split()
     paths += config.get("globalknownhostsfile", "/etc/ssh/ssh_known_hosts").split()
-    lines = os.environ.get(KNOWN_HOSTS_VARIABLE, "").splitlines()
+    lines = os.environ.get(ssh.KNOWN_HOSTS_VARIABLE, "").splitlines()
     for path in paths:
         with trace.ignoring(OSError):
             lines += Path(path).expanduser().read_text(errors="replace").splitlines()

@@ -7,6 +7,7 @@ import shlex
 import signal
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from typing import Protocol
 
 from aicrun import programs, trace, waiting
@@ -15,14 +16,11 @@ from aicrun.errors import AicrunError, UsageError
 from aicrun.remote.protocol import Lost
 from aicrun.settings import Settings
 
-# MOVED:
-# The one interface behind which OpenSSH and paramiko run a command on another host.
-
-
 KNOWN_HOSTS_VARIABLE = "AICRUN_SSH_KNOWN_HOSTS"
 KEEPALIVE = 10
-MAX_HOPS = 8
-_FOR_GOOD = re.compile(
+MAX_STDERR = 2000  # how much of its end is shown
+_MAX_HOPS = 8
+_PERMANENT = re.compile(
     r"Permission denied|Host key verification failed|Too many authentication|Bad (config|owner)|Can't open user"
 )
 
@@ -49,8 +47,8 @@ def split_destination(destination: str) -> tuple[str | None, str, str | None]:
 
 
 def check_hops(hops: int) -> None:
-    if hops > MAX_HOPS:
-        raise UsageError(f"ProxyJump leads through more than {MAX_HOPS} hosts. Does it loop?")
+    if hops > _MAX_HOPS:
+        raise UsageError(f"ProxyJump leads through more than {_MAX_HOPS} hosts. Does it loop?")
 
 
 def failure(settings: Settings, code: int | None, said: str) -> AicrunError:
@@ -59,29 +57,37 @@ def failure(settings: Settings, code: int | None, said: str) -> AicrunError:
         wanted = settings.remote_command or settings.remote_python
         advice = "aicrun needs Python 3.10 or later there. The setting remote_python names another interpreter."
         return AicrunError(f"{settings.host} cannot run `{wanted}`.", said, advice)
-    lasting = (code is not None and 0 <= code < 128) or _FOR_GOOD.search(said)
-    return (AicrunError if lasting else Lost)(f"ssh to {settings.host} failed.", said)
+    is_permanent = (code is not None and 0 <= code < 128) or _PERMANENT.search(said)
+    return (AicrunError if is_permanent else Lost)(f"ssh to {settings.host} failed.", said)
 
 
-def command_line(settings: Settings) -> list[str]:
+def _command_line(settings: Settings) -> list[str]:
     ssh = programs.find("ssh")
     if ssh is None:
         raise AicrunError("ssh is not on PATH.", 'Install OpenSSH, or set transport = "paramiko".')
     return [ssh, *(["-F", os.path.expanduser(settings.ssh_config)] if settings.ssh_config else [])]
 
 
+def resolve_configuration(settings: Settings, host: str, flags: Sequence[str] = ()) -> list[str]:
+    """Return the options that ssh would use for this host, as lines of a keyword and its value."""
+    reply = programs.call([*_command_line(settings), *flags, "-G", "--", host])
+    if reply.code:
+        raise failure(settings, reply.code, reply.complaint)
+    return reply.out.splitlines()
+
+
 def may_prompt() -> bool:
     return os.isatty(0) and not ci.on_runner()
 
 
-def _verifying(settings: Settings, known_file: str, host: str, flags: list[str], hops: int = 0) -> list[str]:
+def _verifying_command(settings: Settings, known_file: str, host: str, flags: list[str], hops: int = 0) -> list[str]:
     """ssh with the options that make it verify the key of `host`, and of every jump host on the way.
 
     ssh hands no -o to the ssh that it starts for a ProxyJump, so we spell that one out as a ProxyCommand.
     """
     check_hops(hops)
     config = _configuration(settings, host, flags)
-    argv = [*command_line(settings), "-oStrictHostKeyChecking=yes", "-oNoHostAuthenticationForLocalhost=no"]
+    argv = [*_command_line(settings), "-oStrictHostKeyChecking=yes", "-oNoHostAuthenticationForLocalhost=no"]
     if known_file:
         others = [path for path in config.get("globalknownhostsfile", "").split() if path != "none"]
         argv.append(" ".join([f'-oGlobalKnownHostsFile="{known_file}"', *others]))
@@ -100,7 +106,7 @@ def _verifying(settings: Settings, known_file: str, host: str, flags: list[str],
     user, jump, port = split_destination(last)
     login = [f"{flag}{value}" for flag, value in (("-l", user), ("-p", port)) if value]
     route = [f"-oProxyJump={earlier}"] if earlier else []
-    hop = _verifying(settings, known_file, jump, [*login, *route], hops + 1)
+    hop = _verifying_command(settings, known_file, jump, [*login, *route], hops + 1)
     proxy = shlex.join([*hop, *login, f"-W[{config['hostname']}]:{config['port']}", "--", jump])
     argv += ["-oProxyCommand=" + proxy.replace("%", "%%"), "-oProxyUseFdpass=no"]
     # With `yes`, our ProxyCommand would also switch off the step that gave the host its full name, and its settings.
@@ -115,17 +121,15 @@ def _verifying(settings: Settings, known_file: str, host: str, flags: list[str],
 
 
 def _configuration(settings: Settings, host: str, flags: list[str]) -> dict[str, str]:
-    reply = programs.call([*command_line(settings), *flags, "-G", "--", host])
-    if reply.code:
-        raise failure(settings, reply.code, reply.complaint)
-    return {name: value for name, _, value in (line.partition(" ") for line in reply.out.splitlines())}
+    lines = resolve_configuration(settings, host, flags)
+    return {name: value for name, _, value in (line.partition(" ") for line in lines)}
 
 
 class OpenSsh:
     """A Channel through a child process."""
 
     def __init__(self, settings: Settings, command: str) -> None:
-        self._patience = settings.ssh_timeout or None
+        self._timeout = settings.ssh_timeout or None
         options = {
             "ServerAliveInterval": KEEPALIVE,
             "ConnectTimeout": max(round(settings.ssh_timeout), 1) if settings.ssh_timeout else "none",
@@ -140,7 +144,7 @@ class OpenSsh:
             print(known, file=hosts, flush=True)
             known_file = hosts.name
         try:
-            ssh = _verifying(settings, known_file, settings.host, [])
+            ssh = _verifying_command(settings, known_file, settings.host, [])
         except AicrunError:
             self._scratch.close()
             raise
@@ -160,7 +164,7 @@ class OpenSsh:
     def send(self, data: bytes) -> None:
         rest = memoryview(data)
         while rest:
-            if not waiting.ready(self._input.fileno(), self._patience, writing=True):
+            if not waiting.ready(self._input.fileno(), self._timeout, writing=True):
                 raise TimeoutError
             rest = rest[os.write(self._input.fileno(), rest) :]
 
@@ -180,5 +184,5 @@ class OpenSsh:
         self._ssh.kill()
         self._ssh.wait()
         with self._scratch:
-            self._errors.seek(max(self._errors.seek(0, 2) - 2000, 0))
+            self._errors.seek(max(self._errors.seek(0, 2) - MAX_STDERR, 0))
             return code, self._errors.read().decode(errors="replace").strip().replace("\r", "")

@@ -6,7 +6,6 @@ import pytest
 
 from aicrun.ci import context
 from aicrun.client.forwarding import StepFiles
-from aicrun.client.viewer import Viewer
 from aicrun.errors import Unreachable, UsageError
 from aicrun.records.verdict import Verdict
 
@@ -104,11 +103,10 @@ def test_files_that_come_back_count_once_and_lost_ones_fail_the_step(monkeypatch
     for name, value in {"GITHUB_ACTIONS": "true", "GITHUB_RUN_ID": "1", "GITHUB_OUTPUT": "output"}.items():
         monkeypatch.setenv(name, value)
     (tmp_path / "output").touch()
-    view, receipts = Viewer(tmp_path), []
-    view.feed = lambda *frame: receipts.append(frame)
-    courier = StepFiles(view)
+    step_files, receipts = StepFiles(), []
     for frame in frames:
-        view.handlers["written"](json.dumps(["step", {"GITHUB_OUTPUT": "a=1"} if frame == "files" else None]))
-    assert courier.checked(Verdict.of_command(0)).code == code
-    courier.deliver()
+        written = {"GITHUB_OUTPUT": "a=1"} if frame == "files" else None
+        step_files.receive(json.dumps(["step", written]), lambda *receipt: receipts.append(receipt))
+    assert step_files.checked(Verdict.of_command(0)).code == code
+    step_files.deliver()
     assert (tmp_path / "output").read_text() == output and receipts == [("received", b"step")] * len(frames)
