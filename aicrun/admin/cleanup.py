@@ -27,6 +27,8 @@ _KEEPER_DIED = Verdict.infrastructure("cancel", "cancelled: its keeper had died,
 
 
 class Report(NamedTuple):
+    """What a cleanup has done, and what it could not do, as lines for the user."""
+
     done: tuple[str, ...]
     left: tuple[str, ...]  # known to be still there
     unchecked: tuple[str, ...]
@@ -47,6 +49,7 @@ class Cleanup:
         return Report(*(tuple(dict.fromkeys(lines)) for lines in (self.done + kept, self.left, self.unchecked)))
 
     def job(self, job_id: str) -> None:
+        """Cancel one of the user's jobs, and remove what it has left."""
         scheduler = self.world.scheduler()
         statuses = scheduler.lookup(job_id)
         if others := {status.user for status in statuses} - {scheduler.probe.user}:
@@ -68,7 +71,7 @@ class Cleanup:
             with collected(self.left):
                 if _has_job(record, ids, scheduler.cluster):
                     self._after_job(record)
-        self._containers(ids)
+        self._remove_containers(ids)
         if elsewhere := {node for status in statuses for node in hostlist.expand(status.nodes)} - {this_host()}:
             self.unchecked.append(
                 f"containers on {', '.join(sorted(elsewhere))} cannot be checked from here. Their guard removes them; "
@@ -76,13 +79,14 @@ class Cleanup:
             )
 
     def run(self, record: Record) -> None:
+        """End one of the user's runs, with all its jobs."""
         if not record.is_own():
             raise Refusal(f"run {record.key} is another user's. Nothing was touched.")
         facts = teardown.observe_closely(record, self.world)
         if not facts.closing:
             self._ended.append(record)
         if not (facts.closing or facts.is_orphaned):
-            self._act(f"cancel run {record.key}", f"cancelled run {record.key}")
+            self._note(f"cancel run {record.key}", f"cancelled run {record.key}")
             if self.dry_run or not self._ask_to_end(record):
                 return
         self._end(record, spare_no_job=True)
@@ -90,7 +94,7 @@ class Cleanup:
             retention.drop_secrets(record)
 
     def run_by_token(self, key: str, token: str) -> None:
-        """The run that a runner asked for. If it has not arrived yet, it will find itself cancelled."""
+        """End the run that a runner has asked for. If it has not arrived yet, it will find itself cancelled."""
         if not self.dry_run:
             record = self.store.create(key, Header("submit", token, (), os.getuid(), Process.current()))
             if record.header.creator != Process.current():
@@ -103,16 +107,17 @@ class Cleanup:
                 self.run(record)
 
     def orphans(self, older_than: float | None) -> None:
+        """Adopt or end the runs whose keeper is gone, and remove abandoned containers and expired files."""
         for record in sorted(self.store.unfinished(), key=lambda record: record.nested):
             with collected(self.left):
                 self._orphan(record)
-        self._containers()
+        self._remove_containers()
         for what, remove in expiry.expired(self.world, older_than):
             with collected(self.left):
                 if trouble := None if self.dry_run else remove():
                     self.left.append(f"{what} could not be removed ({trouble})")
                 else:
-                    self._act(f"remove {what}", f"removed {what}")
+                    self._note(f"remove {what}", f"removed {what}")
 
     def _orphan(self, record: Record) -> None:
         facts = teardown.observe_closely(record, self.world)
@@ -142,7 +147,10 @@ class Cleanup:
                 self.done.append(f"cancelled job {job.id}")
 
     def _after_job(self, record: Record) -> None:
-        """A keeper that lives sees the job's end by itself. The other jobs of its run are not ours to end."""
+        """End a record whose job was cancelled, unless it has a keeper.
+
+        A keeper sees the job's end by itself, and the other jobs of its run are not ours to end.
+        """
         if self.dry_run:
             if record.header.kind != "run" or teardown.observe_closely(record, self.world).is_orphaned:
                 self._end(record)
@@ -155,15 +163,18 @@ class Cleanup:
             self._end(record)
 
     def _adopt(self, record: Record) -> None:
-        """Its jobs go on. If they have ended, the new session has only to finish the run."""
+        """Start a new session for a run. Its jobs go on; if they have ended, wait for the session to finish the run."""
         if not self.dry_run:
             spawn.ensure(record, None)
             if self._jobs_ended(record):
                 self._await_closing(record, self.settings.grace + _KEEPER_TIMEOUT)
-        self._act(f"adopt the run {record.key}", f"adopted the run {record.key}")
+        self._note(f"adopt the run {record.key}", f"adopted the run {record.key}")
 
     def _ask_to_end(self, record: Record) -> bool:
-        """Whether its keeper has done so, or is gone. One that is stopped or hung gets its chance, and then SIGKILL."""
+        """Ask the run's keeper to end it, and return whether it has done so or is gone.
+
+        One that is stopped or hung gets its chance, and then SIGKILL.
+        """
         record.cancel(_BY_CLEANUP)
         self._await_closing(record, self.settings.grace + _KEEPER_TIMEOUT)
         if record.closing():
@@ -181,7 +192,7 @@ class Cleanup:
         return False
 
     def _end(self, record: Record, *, spare_no_job: bool = False) -> None:
-        """For a record with no keeper. One that was closed in good order may still have jobs, of a bare exec."""
+        """End a record that has no keeper. One that was closed in good order may still have jobs, of a bare exec."""
         facts, jobs_ended = lifecycle.observe(record), self._jobs_ended(record)
         has_outcome = facts.verdict or (facts.written_ahead and jobs_ended)
         if has_outcome and lifecycle.lacks_session(facts) and not self.dry_run:
@@ -192,7 +203,10 @@ class Cleanup:
             self._tear_down(record, spare_no_job=spare_no_job)
 
     def _finish_by_session(self, record: Record) -> bool:
-        """Only a session can give the true verdict, and fetch the results. Returns whether it is still at it."""
+        """Have a new session finish the run, and return whether that is still at work.
+
+        Only a session can give the true verdict, and fetch the results.
+        """
         with trace.ignoring(AicrunError):  # where no session can start, the teardown is ours
             spawn.ensure(record, None)
         self._await_closing(record, self.settings.grace + _KEEPER_TIMEOUT)
@@ -213,7 +227,7 @@ class Cleanup:
             what = (
                 f"the task {record.key} on {record.header.creator.host}" if record.nested else f"the run {record.key}"
             )
-            self._act(f"tear down {what}", f"tore down {what}")
+            self._note(f"tear down {what}", f"tore down {what}")
 
     def _jobs_ended(self, record: Record) -> bool:
         with trace.ignoring(BadRecord):  # a damaged file proves nothing
@@ -221,13 +235,14 @@ class Cleanup:
         return False
 
     def _await_closing(self, record: Record, timeout: float) -> None:
-        """Or the loss of its keeper."""
+        """Wait until the record is closed, or has lost its keeper."""
         clock = self.world.clock
         timer = Timer(timeout, clock)
         while not (timer.is_due() or record.closing()) and lifecycle.may_have_keeper(record):
             clock.sleep(0.05)
 
-    def _containers(self, jobs: set[str] | None = None) -> None:
+    def _remove_containers(self, jobs: set[str] | None = None) -> None:
+        """Remove this host's abandoned containers: those of `jobs`, or all."""
         for engine in Engine.installed():
             try:
                 if jobs and self.dry_run:  # the jobs still run, so their containers are not abandoned yet
@@ -241,9 +256,10 @@ class Cleanup:
             left = [] if self.dry_run else removal.remove(engine, found)
             self.left += [f"container {container.name} could not be removed" for container in left]
             for name in (container.name for container in found if container not in left):
-                self._act(f"remove container {name}", f"removed container {name}")
+                self._note(f"remove container {name}", f"removed container {name}")
 
-    def _act(self, would: str, did: str) -> None:
+    def _note(self, would: str, did: str) -> None:
+        """Note a deed in the report, in the words that fit a dry run or a real one."""
         self.done.append(f"would {would}" if self.dry_run else did)
 
 

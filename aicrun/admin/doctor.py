@@ -1,4 +1,8 @@
-"""The site's choices that bear on a run: how its folders are mounted, what a logout ends, and what is denied."""
+"""`aicrun doctor`: checks of whether this set-up can keep the promises, each with what mends it.
+
+It checks the host where it was called, then a node with GPUs. Last comes a trial run, whose command goes the whole way
+that a user's would. From a head node that is a job, and the node's checks run within it.
+"""
 
 import json
 import os
@@ -54,6 +58,8 @@ _QUEUE_TIMEOUT = 60
 
 
 class Check(NamedTuple):
+    """The result of one check. `fix` says what to do about a warning or failure."""
+
     name: str
     result: Literal["ok", "warning", "failed"]
     detail: str
@@ -61,12 +67,14 @@ class Check(NamedTuple):
 
 
 class Report(NamedTuple):
+    """The checks, and the snapshot of a node if one was examined."""
+
     checks: tuple[Check, ...]
     snapshot: Snapshot | None = None
 
 
 def check_all(settings: Settings, options: Sequence[str] = (), job: bool = True) -> Report:
-    """A head node also sends a small job, since only a compute node can answer for itself."""
+    """Run the checks that apply to this host. `options` are sbatch's, and `job` allows the trial run."""
     checks = [
         Check("aicrun", "ok", f"{__version__} on {this_host()}, Python {sys.version.split()[0]}"),
         _attempt(
@@ -94,6 +102,7 @@ def check_all(settings: Settings, options: Sequence[str] = (), job: bool = True)
 
 
 def _attempt(name: str, look: Callable[[], str], fix: str) -> Check:
+    """Return a check that has passed with the detail that `look` returns, or failed with its error."""
     try:
         return Check(name, "ok", look())
     except (AicrunError, OSError) as error:
@@ -116,6 +125,7 @@ def _scheduler(settings: Settings) -> str:
 
 
 def check_mounts(settings: Settings) -> Iterator[Check]:
+    """Warn of mount options that get in a run's way."""
     state, trees = fs.mount_of(settings.path("state_dir")), fs.mount_of(settings.path("worktree_dir", "worktrees"))
     if "noexec" in state.options:
         detail = f"{this_host()} mounts {state.point} noexec, so shims work only on the node of their exec"
@@ -129,6 +139,7 @@ def check_mounts(settings: Settings) -> Iterator[Check]:
 
 
 def check_logouts() -> Iterator[Check]:
+    """Say what a logout does to a run, where logind kills a user's processes then."""
     if not spawn.kills_at_logout():
         return
     said = f"logind on {this_host()} has KillUserProcesses=yes"
@@ -144,6 +155,7 @@ def check_logouts() -> Iterator[Check]:
 
 
 def _check_node(settings: Settings) -> Report:
+    """Check this host's GPUs and engines, and take its snapshot."""
     fix = "To report this, attach the file from `aicrun doctor --snapshot FILE`."
     checks = [_attempt("GPU mapping", lambda: _mapping(settings), fix)]
     engines = Engine.installed()
@@ -212,7 +224,7 @@ def _check_guard(engine: Engine, settings: Settings) -> Check:
 
 
 def _check_root_squash(engine: Engine, settings: Settings) -> Iterator[Check]:
-    """Found by trying: only the file server knows how it treats root."""
+    """Warn if containers cannot bind or write a worktree. Only trying tells how the file server treats root."""
     trees = settings.path("worktree_dir", "worktrees")
     if not (fs.mount_of(trees).may_be_remote and squash.applies_to(engine)):
         return
@@ -238,6 +250,7 @@ def _try_writing(engine: Engine, folder: Path) -> Iterator[Check]:
 
 
 def _check_limits(engine: Engine, settings: Settings) -> Iterator[Check]:
+    """Say whether containers get their job's limits, where Slurm enforces any."""
     constrained = slurm_site.constrained_resources(Probe())
     if not (constrained and daemon.confines_devices(engine)):
         return
@@ -249,6 +262,7 @@ def _check_limits(engine: Engine, settings: Settings) -> Iterator[Check]:
 
 
 def _trial_in_job(settings: Settings, options: Sequence[str]) -> Report:
+    """Submit the trial as a job, since only a compute node can answer for itself."""
     limits = settings._replace(queue_timeout=settings.queue_timeout or _QUEUE_TIMEOUT, retries=0)
     verdict, log = _submit(_lenient(limits), tuple(options) or ("--gpus=1",))
     if not (verdict.job or options):  # it was rejected, as on a cluster without GPUs
@@ -267,6 +281,7 @@ def _trial_in_job(settings: Settings, options: Sequence[str]) -> Report:
 
 
 def _submit(settings: Settings, options: tuple[str, ...]) -> tuple[Verdict, bytes]:
+    """Submit the trial's command, answer its call, and return its verdict and log."""
     token = files.new_token()
     names = Names(f"doctor-{token[:8]}", "", TRIAL_STAGE)
     plan = Plan("submit", token, names, tuple(programs.myself("_doctor", "job")), options)
@@ -281,7 +296,7 @@ def _submit(settings: Settings, options: tuple[str, ...]) -> tuple[Verdict, byte
 
 
 def _trial_here(settings: Settings) -> list[Check]:
-    """In a job or pod, or on a plain host. An exec needs a process of its own."""
+    """Run the trial in this job or pod, or on this plain host. Its exec needs a process of its own."""
     told = json.dumps(files.encode(_lenient(settings).anchored())).encode()
     reply = programs.call(programs.myself("_trial"), stdin=told, timeout=300)
     found = _report_in(reply.out.encode(errors="replace")) or Report(())
@@ -289,6 +304,7 @@ def _trial_here(settings: Settings) -> list[Check]:
 
 
 def serve_exec() -> int:
+    """Be the exec of `_trial_here`, with the settings on stdin."""
     settings = files.decode(Settings, json.load(sys.stdin))
     gpus = 0 if detect.survey(settings)[0].uses_locks else None  # on a plain host they may all be taken
     work = Work(tuple(programs.myself("_doctor", "here")), gpus, keep_job=True, stage=TRIAL_STAGE)
@@ -298,12 +314,14 @@ def serve_exec() -> int:
 
 
 def _lenient(settings: Settings) -> Settings:
+    """Return settings under which a busy GPU does not stop the trial."""
     return settings._replace(check="warn", gpu_wait=0)
 
 
 def _report_in(log: bytes) -> Report | None:
+    """Return the report that the trial's command has printed, if there is one."""
     for line in log.splitlines():
-        with trace.ignoring(ValueError):
+        with trace.ignoring(ValueError):  # the log has other lines too
             return files.decode(Report, json.loads(line))
     return None
 
@@ -316,7 +334,10 @@ def _check_verdict(code: int, reason: str) -> Check:
 
 
 def serve_command(where: str) -> int:
-    """`where` is `job` if nothing has examined this host yet, and somebody follows the log."""
+    """Be the trial's command: act as a user's script would, print a report, and fail on purpose.
+
+    `where` is `job` if nothing has examined this host yet, and somebody follows the log.
+    """
     above = contexts.inherited()
     if above is None:
         raise AicrunError("doctor's command cannot find the exec that started it.")
@@ -332,7 +353,7 @@ def serve_command(where: str) -> int:
 
 
 def _check_log_delay(root: Record) -> Check:
-    """There and back, so that one clock is enough."""
+    """Time a line's way to the log's reader. It is timed there and back, so that one clock is enough."""
     began = time.monotonic()
     print(_CALL, flush=True)
     while not (heard := root.marked(_HEARD)) and time.monotonic() - began < _DELAY_TIMEOUT:
@@ -345,7 +366,7 @@ def _check_log_delay(root: Record) -> Check:
 
 
 def _check_container(record: Record, context: Context) -> Iterator[Check]:
-    """Started by name, so that PATH decides whether a shim sees it."""
+    """Start a container as a script would, so that PATH decides whether a shim sees it, and check its GPUs."""
     engine = next(iter(Engine.installed()), None)
     if engine is None:
         return

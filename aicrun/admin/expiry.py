@@ -1,4 +1,4 @@
-"""What has been kept long enough: records and logs, worktrees, images, artifacts, mirrors, shims, and node history."""
+"""Finding what has been kept long enough: records, worktrees, images, artifacts, mirrors, shims and node history."""
 
 import functools
 import os
@@ -29,7 +29,10 @@ _DEFAULT_AGE, _DEBRIS_AGE = 30 * 86400, 86400
 
 
 def expired(world: World, older_than: float | None) -> Iterator[tuple[str, Remover]]:
-    """Yield what may go. A kept worktree has a time of its own, which only an explicit age cuts short."""
+    """Yield a description of each thing that may go, and the function that removes it.
+
+    A kept worktree has a time of its own, which only an explicit age cuts short.
+    """
     for path in kept.expired(world.settings, older_than):
         yield f"the kept worktree {path}", functools.partial(kept.remove, path)
     store, seconds = world.store, _DEFAULT_AGE if older_than is None else older_than
@@ -74,12 +77,12 @@ def _expired_folders(store: Store, cutoff: float, now: float) -> Iterator[tuple[
 
 
 def _own_programs(store: Store) -> Iterator[Path]:
-    """Shims, and copies of aicrun. Each is known by what it holds."""
+    """Yield the user's folders of shims, and copies of aicrun. Each is known by what it holds."""
     kinds = {shims.FOLDER: _is_shims, installation.FOLDER: _is_copy}
     for folder, is_ours in kinds.items():
         with trace.ignoring(FileNotFoundError):
             for path in sorted((store.path / folder).iterdir()):
-                with trace.ignoring(OSError):
+                with trace.ignoring(OSError):  # what cannot be read is not proven to be ours
                     if path.lstat().st_uid == os.getuid() and is_ours(path):
                         yield path
 
@@ -119,7 +122,10 @@ def _marked(folder: Path, mark: str) -> list[Path]:
 
 
 def _is_over(record: Record, world: World) -> bool:
-    """A bare exec may have left jobs to run, and they write to its record."""
+    """Return whether a record is the user's, and nothing will write to it any more.
+
+    A bare exec may have left jobs to run, and they write to its record.
+    """
     if not record.is_own():
         return False
     facts = lifecycle.observe(record)

@@ -23,12 +23,15 @@ _POD_FACTS = re.compile(
 
 
 class Snapshot(NamedTuple):
+    """The content of the file that `doctor --snapshot` writes."""
+
     version: str
     settings: dict[str, str]
     answers: dict[str, dict[str, Any]]
 
 
 def take(settings: Settings) -> Snapshot:
+    """Resolve this host's GPUs, and return the answers that this took, without secrets."""
     recorder = Recorder()
     with trace.ignoring(AicrunError):  # a refusal is what people report
         detect.allocation_of(*detect.survey(settings, recorder))
@@ -39,6 +42,7 @@ def take(settings: Settings) -> Snapshot:
 
 
 def replay(snapshot: Snapshot) -> tuple[Machine, Allocation]:
+    """Resolve the GPUs again, from a snapshot's answers alone."""
     chosen: dict[str, Any] = {name: snapshot.settings[name] for name in _RELEVANT if name in snapshot.settings}
     try:
         scheduler, machine = detect.survey(Settings(**chosen), Replay(snapshot.answers))
@@ -48,6 +52,7 @@ def replay(snapshot: Snapshot) -> tuple[Machine, Allocation]:
 
 
 def _without_secrets(question: str, value: Any) -> Any:
+    """Return an answer without the parts that could hold a secret, and that resolution does not read."""
     if question.startswith("call ") and "show config" in question:
         return [value[0], "".join(re.findall(r"(?m)^ClusterName.*\n", value[1])), ""]
     if question.startswith("call "):

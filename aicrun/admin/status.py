@@ -1,4 +1,4 @@
-"""What runs there are, from the records alone: it is quick, and works while the scheduler is down."""
+"""`aicrun status`. It reads only the records, so it is quick, and works while the scheduler is down."""
 
 import itertools
 from typing import NamedTuple
@@ -17,6 +17,8 @@ _SOME_TASKS = 50
 
 
 class RunStatus(NamedTuple):
+    """One run, as `status --json` shows it."""
+
     key: str
     kind: Kind
     state: str  # waiting, running, holding, orphaned, passed, failed, cancelled or timed-out
@@ -32,7 +34,7 @@ class RunStatus(NamedTuple):
 
 
 def report(settings: Settings, key: str = "", everything: bool = False) -> list[RunStatus]:
-    """The unfinished runs and the last few others, newest first."""
+    """Return one run, or the unfinished runs and the last few others, newest first."""
     store = Store(settings.path("state_dir"))
     if key:
         records = [store.open(key)]

@@ -41,6 +41,7 @@ def _of_ci_run() -> tuple[str, list[str]]:
 
 
 def _is_among(given: str, urls: list[str]) -> bool:
+    """Return whether `given` names the same repository as one of the URLs."""
     host, path = _parts(given)
     is_alias = bool(host) and "." not in host  # as from ~/.ssh/config, where it may stand for any host
     return any(known[1] == path and (known[0] == host or is_alias) for known in map(_parts, filter(None, urls)))
@@ -50,7 +51,7 @@ def _parts(url: str) -> tuple[str, str]:
     """Return the host and the path, without what differs between the spellings of one repository."""
     if "://" not in url:
         url = re.sub(r"^([^/:]+):", r"ssh://\1/", url)
-    with trace.ignoring(ValueError):
+    with trace.ignoring(ValueError):  # what is no URL matches only itself
         parts = urlsplit(url.lower())
         host = re.sub(r"^(www|ssh|altssh)\.", "", parts.hostname or "")
         return host, parts.path.rstrip("/").removesuffix(".git").strip("/")
@@ -58,7 +59,7 @@ def _parts(url: str) -> tuple[str, str]:
 
 
 def _ask_git(repository: str, *arguments: str) -> str:
-    """Return "" if git cannot say. The repository is named outright, so that git looks at no other."""
+    """Return git's output, or "" if it cannot say. The repository is named outright, so git looks at no other."""
     inner = os.path.join(repository, ".git")
     with trace.ignoring(AicrunError):
         reply = programs.call(["git", f"--git-dir={inner if os.path.exists(inner) else repository}", *arguments])

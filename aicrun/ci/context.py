@@ -1,4 +1,7 @@
-"""What a CI step knows, gathered on the runner for a command that runs elsewhere. docs/steps.md has the rules."""
+"""A CI step's context: what a command that runs elsewhere takes along, and what it hands back to the runner.
+
+What comes back is data, and steers nothing on the runner. docs/steps.md has the rules.
+"""
 
 import os
 import re
@@ -32,7 +35,7 @@ _STEERING = (
 
 
 class StepContext(NamedTuple):
-    """None of it is secret. The values of variables travel apart."""
+    """The CI step's folders and files. None of it is secret: the values of variables travel apart."""
 
     workspace: str = ""  # on the runner, as are the next two
     scratch: str = ""
@@ -49,6 +52,7 @@ class Written(NamedTuple):
 
 
 def describe() -> StepContext:
+    """Return the context of the CI step that this process runs in."""
     workspace = runner.workspace()
     event = None
     with trace.ignoring(OSError, KeyError):  # only GitHub has one, and most commands never read it
@@ -58,11 +62,12 @@ def describe() -> StepContext:
 
 
 def folders() -> tuple[str, ...]:
+    """Return the folders that earlier steps have added to GITHUB_PATH."""
     return tuple(filter(None, os.environ.get(HELD_FOLDERS, "").split(":")))
 
 
 def variables() -> dict[str, str]:
-    """The CI system's own, and those that the runner itself was not started with."""
+    """Return the variables that travel: the CI system's own, and those that the runner was not started with."""
     step = runner.step_processes()
     runners_own = environment_of(step[-1].pid) if step else {}
     if not runners_own:
@@ -79,18 +84,22 @@ def variables() -> dict[str, str]:
 
 
 def _with_held(found: dict[str, str]) -> dict[str, str]:
-    """As on GitHub, GITHUB_ENV wins over the job's `env:`, but not over a value that this very step brings."""
+    """Add the variables that earlier steps have put in GITHUB_ENV under another name.
+
+    As on GitHub, they win over the job's `env:`, but not over a value that this very step brings.
+    """
     held = {name.removeprefix(HELD_PREFIX): v for name, v in os.environ.items() if name.startswith(HELD_PREFIX)}
     own = {name: v for name, v in found.items() if os.environ.get(OVERRIDDEN_PREFIX + name) != text.digest(v)}
     return found | held | own
 
 
 def is_of_ci(name: str) -> bool:
-    """GITHUB_TOKEN is there only if the workflow has put it there."""
+    """Return whether the CI system itself sets this variable. GITHUB_TOKEN is there only if the workflow sets it."""
     return name != "GITHUB_TOKEN" and re.fullmatch(_OF_CI, name) is not None
 
 
 def _directory(workspace: str) -> str:
+    """Return the working directory, relative to the workspace."""
     inside = os.path.relpath(os.getcwd(), os.path.realpath(workspace)) if workspace else "."
     if inside.split("/")[0] == "..":
         raise UsageError(
@@ -101,7 +110,10 @@ def _directory(workspace: str) -> str:
 
 
 class Handback:
-    """`written` is by the name of each file's variable. Raises UsageError where the runner would fail the step."""
+    """What one command has written to the step's files, made safe for the runner.
+
+    `written` is by the name of each file's variable. It raises UsageError where the runner would fail the step.
+    """
 
     def __init__(self, written: Mapping[str, str]) -> None:
         self.written = written
@@ -112,6 +124,7 @@ class Handback:
             self.later[HELD_FOLDERS] = ":".join(dict.fromkeys([*reversed(added), *folders()]))
 
     def deliver(self) -> None:
+        """Append it to the runner's own files."""
         for name in ("GITHUB_OUTPUT", "GITHUB_STEP_SUMMARY"):
             if content := self.written.get(name):
                 github.append(name, content if content.endswith("\n") else f"{content}\n")
@@ -119,7 +132,7 @@ class Handback:
 
 
 def mirror(folders: list[str], workspace: str) -> None:
-    """The runner will not start a step whose working-directory it lacks, so it gets the worktree's folders, empty."""
+    """Make the worktree's folders in the workspace, empty. The runner starts no step whose directory it lacks."""
     top = os.path.realpath(workspace)
     for folder in folders:
         path = os.path.join(top, folder)
@@ -129,6 +142,7 @@ def mirror(folders: list[str], workspace: str) -> None:
 
 
 def _harmless(name: str, value: str) -> dict[str, str]:
+    """Return the variables to set for this one. One that would steer the runner is held under another name."""
     if not re.fullmatch(_STEERING, name):
         return {name: value}
     overridden = {OVERRIDDEN_PREFIX + name: text.digest(os.environ[name])} if name in os.environ else {}
@@ -136,7 +150,7 @@ def _harmless(name: str, value: str) -> dict[str, str]:
 
 
 def _assignments(content: str) -> Iterator[tuple[str, str]]:
-    """NAME=value, or NAME<<END with the value in the lines up to END."""
+    """Yield the names and values in GITHUB_ENV: NAME=value, or NAME<<END with the value in the lines up to END."""
     lines = iter(content.split("\n"))
     for line in filter(None, lines):
         parts = re.fullmatch(r"(.+?)(=|<<)(.*)", line)

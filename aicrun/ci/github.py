@@ -12,6 +12,7 @@ from aicrun.records.verdict import Verdict
 
 
 def active() -> bool:
+    """Return whether this process runs in a step on GitHub's runner."""
     return os.environ.get("GITHUB_ACTIONS") == "true" and runner.on_runner() is not None
 
 
@@ -25,11 +26,12 @@ def annotate(level: str, text: str) -> None:
 
 
 def set_outputs(**outputs: str) -> None:
+    """Set outputs of the CI step. A failure is only a warning."""
     _append_or_warn("GITHUB_OUTPUT", _assignments(outputs))
 
 
 def set_variables(variables: Mapping[str, str]) -> None:
-    """For the job's later steps."""
+    """Set variables for the job's later steps."""
     if variables:
         append("GITHUB_ENV", _assignments(variables))
 
@@ -40,6 +42,7 @@ def _assignments(values: Mapping[str, str]) -> str:
 
 
 def conclude(key: str, verdict: Verdict) -> None:
+    """Put a run's verdict in the step's outputs and summary."""
     place = {"job": verdict.job, "node": verdict.node, "gpus": ",".join(verdict.gpus)}
     retry = str(verdict.retry).lower()
     set_outputs(**place, verdict=verdict.word, exit_code=str(verdict.code), reason=verdict.reason, retry=retry)
@@ -52,6 +55,7 @@ def conclude(key: str, verdict: Verdict) -> None:
 
 
 def append(variable: str, text: str) -> None:
+    """Append to the file that this variable names, if GitHub has given one."""
     if active() and (path := os.environ.get(variable)):
         try:
             with open(path, "a", encoding="utf-8", errors="replace") as file:

@@ -1,4 +1,7 @@
-"""Telling when the CI job is over, for what is meant to outlive its step. Each runner shows it in its own way."""
+"""Telling when the CI job is over, for what is meant to outlive its step. Each runner shows it in its own way.
+
+As a job ends, GitHub's runner also kills every process that has the job's tracking id in /proc/PID/environ.
+"""
 
 import os
 import re
@@ -16,7 +19,7 @@ _SECONDS = {"h": 3600, "m": 60, "s": 1, "ms": 0.001}
 
 
 def job_process() -> Process | None:
-    """The process that lasts longest without outlasting the CI job."""
+    """Return the process that lasts longest without outlasting the CI job, or None if there is none."""
     job, step = runner.on_runner(), runner.step_processes()
     if job is None or not step:
         return None
@@ -26,9 +29,9 @@ def job_process() -> Process | None:
 
 
 def _bootstrap() -> Process | None:
-    """The first process of a Buildkite job. The agent above it goes on to other jobs.
+    """Return the first process of a Buildkite job. The agent above it goes on to other jobs.
 
-    It is no ancestor of a helper that a hook has left in the background.
+    It is found by its variables, since it is no ancestor of a helper that a hook has left in the background.
     """
     names = (runner.BUILDKITE_MARKER, "BUILDKITE_JOB_ID")
     ours = [os.environ.get(name) for name in names]
@@ -41,10 +44,10 @@ def _bootstrap() -> Process | None:
 
 
 class JobEnd:
-    """The death of `process`, except where GitLab goes on to the job's later stages.
+    """The end of the CI job: the death of `process`, except where GitLab goes on to the job's later stages.
 
-    No process there lasts for a whole job, but the file that GITLAB_ENV names does: the last stage deletes it.
-    A job that times out skips that stage, so we wait no longer than after_script may take.
+    No process there lasts for a whole job, but the file that GITLAB_ENV names does: the last stage deletes it. A job
+    that times out skips that stage, so we wait no longer than after_script may take.
     """
 
     def __init__(self, process: Process | None) -> None:
@@ -76,13 +79,13 @@ class JobEnd:
 
 
 def _after_script_limit() -> float:
-    """The variable holds one of Go's durations, such as 1h30m."""
+    """Return the seconds that after_script may take. The variable holds one of Go's durations, such as 1h30m."""
     parts = re.findall(r"([0-9]*\.?[0-9]+)(h|ms|m|s)", os.environ.get("RUNNER_AFTER_SCRIPT_TIMEOUT", ""))
     return sum(float(number) * _SECONDS[unit] for number, unit in parts) or _AFTER_SCRIPT_LIMIT
 
 
 def drop_tracking_id() -> str:
-    """Have the runner spare this process and its future children. Returns the id, if there was one."""
+    """Have GitHub's runner spare this process and its future children. Return the id, if there was one."""
     tracking_id = os.environ.pop(TRACKING_VARIABLE, "")
     if tracking_id:
         with trace.ignoring(OSError):  # without the right to do so, the guard and the next exec remain
@@ -91,7 +94,7 @@ def drop_tracking_id() -> str:
 
 
 def _blank_in_first_environment(name: str) -> None:
-    """/proc shows the memory in which the process got its variables, and unsetenv leaves that as it was."""
+    """Erase a variable from /proc/self/environ, which shows memory that unsetenv leaves as it was."""
     stat = stat_of(os.getpid())
     assert stat, "/proc is not mounted"
     address = stat.env_start

@@ -15,6 +15,8 @@ _FORKED_WITHOUT_EXEC = 0x40  # the kernel's PF_FORKNOEXEC
 
 
 class CiJob(NamedTuple):
+    """The CI job that this process belongs to, in the same terms for every CI system."""
+
     marker: str  # the variable that every process of a step carries
     repository: str
     run: str
@@ -25,6 +27,8 @@ class CiJob(NamedTuple):
 
 
 class Names(NamedTuple):
+    """What a run is called, and what it shares with other runs."""
+
     key: str
     artifacts: str  # shared by the stages and attempts of one CI run; empty outside CI
     stage: str
@@ -32,6 +36,8 @@ class Names(NamedTuple):
 
 
 def detect(leg: str = "") -> CiJob | None:
+    """Return the CI job that the variables describe, if any. `leg` overrides the name of its matrix leg."""
+
     def var(name: str) -> str:
         return os.environ.get(name, "").strip()
 
@@ -55,7 +61,10 @@ def detect(leg: str = "") -> CiJob | None:
 
 
 def on_runner() -> CiJob | None:
-    """CI variables leak into jobs and nested commands, where there is no step to watch or report to."""
+    """Return the CI job if this process is one of its steps.
+
+    CI variables leak into jobs and nested commands, where there is no step to watch or report to.
+    """
     inside = any(os.environ.get(name) for name in ("SLURM_JOB_ID", "SPUR_JOB_ID", RECORD_VARIABLE))
     return None if inside else detect()
 
@@ -66,6 +75,7 @@ def workspace() -> str:
 
 
 def name_run(stage: str | None, command: tuple[str, ...], leg: str = "") -> Names:
+    """Name a run after its CI job, or outside CI after the date and a random token."""
     job = detect(leg)
     work = stage or text.checksum(" ".join(command))
     if job is None:
@@ -77,9 +87,9 @@ def name_run(stage: str | None, command: tuple[str, ...], leg: str = "") -> Name
 
 
 def step_processes() -> list[Process]:
-    """Our ancestors within the CI step, then the process that gave it the job's variables. If one dies, it is over.
+    """Return our ancestors within the CI step, and then the process that gave it the job's variables.
 
-    A runner signals only the step's first process, so that death is often the only notice we get.
+    If one dies, the step is over. A runner signals only the step's first process, so that is often our only notice.
     """
     job = on_runner()
     if job is None:
@@ -94,6 +104,6 @@ def step_processes() -> list[Process]:
 
 
 def _is_fork(process: Process) -> bool:
-    """Whether it still runs its parent's program, as a subshell does."""
+    """Return whether a process still runs its parent's program, as a subshell does."""
     stat = stat_of(process.pid)
     return bool(stat and stat.flags & _FORKED_WITHOUT_EXEC)

@@ -1,4 +1,7 @@
-"""`exec` without click, whose import the commonest calls can do without."""
+"""The commonest calls of `exec` and `step`, which start sooner without click.
+
+Each command loads only its own code, so most imports are within the functions.
+"""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -17,13 +20,15 @@ _DURATIONS = ("--grace", "--timeout", "--stall-timeout", "--queue-timeout", "--g
 
 
 class PlainCall(NamedTuple):
+    """A call of `exec`, split into its command, its settings, and the fields of its `Work`."""
+
     command: tuple[str, ...]
     settings: dict[str, Any]
     work: dict[str, Any]
 
 
 def plain_call(arguments: Sequence[str]) -> PlainCall | None:
-    """None for any other flag, and for any mistake: those are click's to read, and to explain."""
+    """Parse the arguments of `exec`. Return None for a rarer flag or a mistake: click reads and explains those."""
     at = arguments.index("--")
     call, words = PlainCall(tuple(arguments[at + 1 :]), {}, {}), iter(arguments[:at])
     for word in words:
@@ -46,6 +51,7 @@ def plain_call(arguments: Sequence[str]) -> PlainCall | None:
 
 
 def execute(command: tuple[str, ...], flags: Mapping[str, Any], **work: Any) -> int:
+    """Run a command under exec, and return the status to exit with."""
     from aicrun.containers.context import settings_here
     from aicrun.node.exec import Execution
     from aicrun.node.roles import Work
@@ -54,6 +60,7 @@ def execute(command: tuple[str, ...], flags: Mapping[str, Any], **work: Any) -> 
 
 
 def conclude(execution: "Execution") -> int:
+    """Run the execution, tell the user and the CI system its verdict, and return the status to exit with."""
     verdict = execution.run()
     has_spoken = verdict.source == "command" or execution.died_of_passed_signal
     if verdict.source == "aicrun":
@@ -69,6 +76,7 @@ def conclude(execution: "Execution") -> int:
 
 
 def step(key: str | None, cmd: tuple[str, ...] = (), file: str = "", **flags: Any) -> int:
+    """Run a step, and return its exit code. It begins to connect before it loads the rest, since both take time."""
     from aicrun.client import addresses
 
     if not (key := key or os.environ.get(addresses.KEY_VARIABLE)):

@@ -102,7 +102,7 @@ head_node = _together(
 
 
 class SplitAtDashes(click.Command):
-    """What follows `--` is the command, whatever it looks like."""
+    """A command that takes all after `--` as its parameter `cmd`, whatever that looks like."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         at = args.index("--") if "--" in args else len(args)
@@ -112,20 +112,21 @@ class SplitAtDashes(click.Command):
 
 
 def start_run(kind: str, repo: str, ref: str, **given: Any) -> int:
+    """Start a `submit`, `run` or `alloc` with these flags, and return its exit code."""
     from aicrun.client import starting
 
-    wish = image(given)
-    return starting.start(kind=kind, repo=repository(repo, ref), ref=ref, image=wish, **given)
+    in_image = image(given)
+    return starting.start(kind=kind, repo=repository(repo, ref), ref=ref, image=in_image, **given)
 
 
 def image(given: dict[str, Any]) -> InImage | None:
-    """Takes the flags of `imaging` out."""
+    """Remove the flags of `imaging` from `given`, and return the image that they ask for."""
     name, as_root = given.pop("in_image", None), given.pop("as_root", False)
     return InImage.of_flags(name, as_root, given.pop("mount", ()), given.pop("engine_option", ()))
 
 
 def repository(repo: str, ref: str) -> str:
-    """With the token of AICRUN_REPO_TOKEN in it."""
+    """Check --repo and --ref, and return the repository's URL with the token of AICRUN_REPO_TOKEN in it."""
     if ref and not repo:
         raise UsageError("--ref needs --repo.")
     token = (secrets.variable(secrets.REPO_TOKEN) or "").strip()

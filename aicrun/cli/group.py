@@ -30,6 +30,8 @@ COMMANDS = {
 
 
 class _Lazy(click.Group):
+    """A group that imports a command when it is asked for."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 
@@ -57,6 +59,7 @@ def aicrun() -> None:
 
 
 def dispatch(arguments: Sequence[str], wrappers: Sequence[str]) -> int:
+    """Run a command line through click, and return its exit code. A mistake is 125 for `wrappers`, and else 2."""
     if "_AICRUN_COMPLETE" in os.environ:
         arguments = []
     try:

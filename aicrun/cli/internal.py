@@ -7,7 +7,7 @@ from pathlib import Path
 from aicrun import programs
 from aicrun.errors import UsageError
 
-# The module that serves each. Only the one that is called gets loaded.
+# The function that serves each. Only its module gets loaded.
 _SERVERS = {
     "_shim": "node.shim:serve",
     "_job": "node.job_script:serve",
@@ -25,6 +25,7 @@ _SERVERS = {
 
 
 def dispatch(verb: str, *arguments: str) -> int:
+    """Serve one of the verbs, and return its exit code."""
     if verb in _SERVERS:
         module, function = _SERVERS[verb].split(":")
         code: int = getattr(importlib.import_module(f"aicrun.{module}"), function)(*arguments)
@@ -35,14 +36,14 @@ def dispatch(verb: str, *arguments: str) -> int:
 
 
 def _exec(*command: str) -> int:
-    """A container command that a shim has met outside its exec's node or step."""
+    """Run a container command that a shim has met outside its exec's node or step."""
     from aicrun.cli import direct
 
     return direct.execute(command, {}, keep_job=True)
 
 
 def _task(parent: str, token: str, job_name: str, *command: str) -> int:
-    """A task of an srun that a shim has seen. The shim's name for the step has taken the place of `job_name`.
+    """Run a task of an srun that a shim has seen. The shim's name for the step has taken the place of `job_name`.
 
     With a `token`, a failure is put on file under it, for a scheduler that may lose the task's exit code.
     """

@@ -14,7 +14,7 @@ def show_json(value: Any) -> None:
 
 
 def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]], *, wrap: str = "") -> None:
-    """Cells are text, never markup. Only the column `wrap` may be broken, so that keys can be copied."""
+    """Print a table whose cells are text, never markup. Only the column `wrap` may be broken, so keys can be copied."""
     from rich import box
     from rich.console import Console
     from rich.table import Table

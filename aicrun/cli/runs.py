@@ -36,14 +36,14 @@ def status_command(key: str, everything: bool, as_json: bool, **rest: Any) -> No
         messages.note("no runs on record")
     else:
         headings = ("Run", "State", "Exit", "Job", "Node", "GPUs", "Age", "Command")
-        printing.show_table(headings, map(_row, runs), wrap="Command")
+        printing.show_table(headings, map(_status_row, runs), wrap="Command")
         if key:
             explanation = runs[0].verdict.explain() if runs[0].verdict else []
             kept = [f"worktree kept in {path}" for path in runs[0].kept]
             click.echo(messages.printable("\n".join(filter(None, [*explanation, *kept, *runs[0].left, runs[0].url]))))
 
 
-def _row(run: RunStatus) -> tuple[object, ...]:
+def _status_row(run: RunStatus) -> tuple[object, ...]:
     state = f"{run.state}, leftovers" if run.left else run.state
     jobs = run.jobs if len(run.jobs) <= 3 else (*run.jobs[:3], "...")
     line = shlex.join(run.command).replace("\n", " ")
@@ -137,7 +137,7 @@ def cleanup_command(
     if as_json:
         printing.show_json(report)
     else:
-        _show(report)
+        _show_report(report)
     return 1 if report["left"] else 0
 
 
@@ -152,6 +152,7 @@ def _clean(what: str, chosen: dict[str, Any], dry_run: bool, **target: Any) -> _
 
 
 def _of_ci_job(dry_run: bool) -> Iterator[_Report]:
+    """Clean up each run that this CI job has started, and yield the reports."""
     for entry in addresses.started_runs():
         report = _clean(f"run {entry.key}", entry.settings, dry_run, run=entry.key, token=entry.token)
         if not (dry_run or report["left"]):
@@ -159,7 +160,7 @@ def _of_ci_job(dry_run: bool) -> Iterator[_Report]:
         yield report
 
 
-def _show(report: _Report) -> None:
+def _show_report(report: _Report) -> None:
     if not (report["done"] or report["left"]):
         click.echo("nothing to do")
     for line in report["done"]:

@@ -48,14 +48,14 @@ def doctor_command(no_job: bool, snapshot: str | None, as_json: bool, options: t
         printing.show_json({"checks": checks})
     else:
         for check in checks:
-            _show(check.result, check.name, check.detail, check.fix)
+            _show_check(*check)
     return 1 if any(check.result == "failed" for check in checks) else 0
 
 
-def _show(result: str, name: str, detail: str, fix: str) -> None:
+def _show_check(name: str, result: str, detail: str, fix: str) -> None:
     details = f"{detail}\nfix: {fix}" if fix else detail
-    mark = click.style(f"{result:8}", fg={"ok": "green", "warning": "yellow"}.get(result, "red"))
-    click.echo(f"{mark}{name}: " + messages.printable(details).replace("\n", "\n" + " " * 10))
+    label = click.style(f"{result:8}", fg={"ok": "green", "warning": "yellow"}.get(result, "red"))
+    click.echo(f"{label}{name}: " + messages.printable(details).replace("\n", "\n" + " " * 10))
 
 
 @click.command("nodes")
@@ -90,7 +90,7 @@ def nodes_command(
         click.echo(messages.printable("\n".join(_ticket(node))))
     elif nodes:
         headings = ("Node", "Runs", "Failed", "Node's fault", "Streak", "Avoided", "Causes")
-        printing.show_table(headings, _rows(nodes, every_gpu), wrap="Causes")
+        printing.show_table(headings, _node_rows(nodes, every_gpu), wrap="Causes")
     else:
         messages.note("no node has a history yet")
 
@@ -106,7 +106,7 @@ def _clear(nodes: tuple[str, ...], chosen: dict[str, Any]) -> None:
         raise AicrunError(*troubles)
 
 
-def _rows(nodes: list[NodeSummary], every_gpu: bool) -> Iterator[tuple[object, ...]]:
+def _node_rows(nodes: list[NodeSummary], every_gpu: bool) -> Iterator[tuple[object, ...]]:
     def causes(counts: dict[str, int]) -> str:
         return ", ".join(f"{cause} x{count}" for cause, count in counts.items())
 
@@ -118,28 +118,29 @@ def _rows(nodes: list[NodeSummary], every_gpu: bool) -> Iterator[tuple[object, .
 
 
 def _metrics(nodes: list[NodeSummary]) -> Iterator[str]:
-    """All gauges: they cover each node's latest outcomes, and so can fall."""
+    """Yield the lines of Prometheus text. All are gauges: they cover each node's latest outcomes, and so can fall."""
     gpus = [({"node": node.node, "device": gpu.device}, gpu) for node in nodes for gpu in node.gpus]
     own = [({"node": node.node}, node) for node in nodes]
     series: dict[str, list[tuple[dict[str, str], int]]] = {
-        "node_runs": [(marks, node.runs) for marks, node in own],
-        "node_failures": [(marks, node.failures) for marks, node in own],
-        "node_streak": [(marks, node.streak) for marks, node in own],
-        "node_avoided": [(marks, int(bool(node.incident))) for marks, node in own],
-        "node_causes": [({**marks, "cause": c}, n) for marks, node in own for c, n in node.causes.items()],
-        "gpu_runs": [(marks, gpu.runs) for marks, gpu in gpus],
-        "gpu_failures": [(marks, gpu.failures) for marks, gpu in gpus],
-        "gpu_streak": [(marks, gpu.streak) for marks, gpu in gpus],
+        "node_runs": [(labels, node.runs) for labels, node in own],
+        "node_failures": [(labels, node.failures) for labels, node in own],
+        "node_streak": [(labels, node.streak) for labels, node in own],
+        "node_avoided": [(labels, int(bool(node.incident))) for labels, node in own],
+        "node_causes": [({**labels, "cause": c}, n) for labels, node in own for c, n in node.causes.items()],
+        "gpu_runs": [(labels, gpu.runs) for labels, gpu in gpus],
+        "gpu_failures": [(labels, gpu.failures) for labels, gpu in gpus],
+        "gpu_streak": [(labels, gpu.streak) for labels, gpu in gpus],
     }
     escapes = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
     for name, samples in series.items():
         yield f"# TYPE aicrun_{name} gauge"
-        for marks, value in samples:
-            pairs = ",".join(f'{key}="{mark.translate(escapes)}"' for key, mark in marks.items())
+        for labels, value in samples:
+            pairs = ",".join(f'{key}="{label.translate(escapes)}"' for key, label in labels.items())
             yield f"aicrun_{name}{{{pairs}}} {value}"
 
 
 def _ticket(node: NodeSummary) -> Iterator[str]:
+    """Yield the lines of a ticket for the node's administrators."""
     outcomes = node.recent or (node.incident.outcomes if node.incident else ())
     latest = outcomes[0].finding.summary if outcomes and outcomes[0].finding else "no fault is on record."
     yield f"Subject: GPU node {node.node}: {node.incident.reason if node.incident else latest}\n"

@@ -35,7 +35,7 @@ def exec_command(cmd: tuple[str, ...], gpus: int | None, dry_run: bool, repo: st
     The containers that it starts see only those, and go when it ends.
     """
     repo, work = flags.repository(repo, ref), {name: rest.pop(name) for name in ("keep_job", "keeps", "stage")}
-    work["image"] = image = _image(rest)
+    work["image"] = image = _image_with_env(rest)
     if dry_run:
         from aicrun.node.preview import Preview
 
@@ -53,7 +53,8 @@ def exec_command(cmd: tuple[str, ...], gpus: int | None, dry_run: bool, repo: st
     return direct.execute(cmd, rest, gpus=gpus, repo=repo, ref=ref, **work)
 
 
-def _image(given: dict[str, Any]) -> InImage | None:
+def _image_with_env(given: dict[str, Any]) -> InImage | None:
+    """Remove exec's flags for an image from `given`, and return the image that they ask for."""
     image, names = flags.image(given), given.pop("env")
     if image and names:
         from aicrun.client import forwarding

@@ -1,1 +1,1 @@
-"""Where the user has typed the command: starting a run or a step, showing it, and passing a cancel on."""
+"""The client, where the command was typed. It starts a run or a step, shows it, and passes a cancel on."""

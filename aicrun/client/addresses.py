@@ -1,4 +1,7 @@
-"""Where each allocation is, noted on the machine that has asked for it, so that later commands need only its key."""
+"""Notes on how to reach the runs that were started from this machine.
+
+An allocation's note lets later commands do with its key alone. A CI job's notes tell its post step what to end.
+"""
 
 import os
 import time
@@ -12,33 +15,39 @@ from aicrun.records import files
 
 KEY_VARIABLE = "AICRUN_IN"
 _NOTED = ("host", "state_dir", "transport", "ssh_config", "remote_python", "remote_command", "scheduler", "controller")
-_KEPT_FOR = 30 * 86400
+_MAX_AGE = 30 * 86400
 
 
 class StartedRun(NamedTuple):
+    """A run that this CI job has started, and may not see to its end."""
+
     key: str
     token: str
     settings: dict[str, Any]  # enough to reach the run again
 
 
 def note_allocation(key: str, chosen: dict[str, Any]) -> None:
-    mine = settings.Settings(**chosen)
-    way = {"host": mine.host, **({} if mine.host else {"state_dir": str(mine.path("state_dir"))})}
-    if mine.ssh_config:
-        way["ssh_config"] = os.path.abspath(os.path.expanduser(mine.ssh_config))
+    """Note the settings that lead to an allocation, and remove notes that are a month old."""
+    resolved = settings.Settings(**chosen)
+    address = {"host": resolved.host, **({} if resolved.host else {"state_dir": str(resolved.path("state_dir"))})}
+    if resolved.ssh_config:
+        address["ssh_config"] = os.path.abspath(os.path.expanduser(resolved.ssh_config))
     try:
         _allocations_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-        files.write(_file(key), {name: chosen[name] for name in _NOTED if name in chosen} | way)
+        files.write(_file(key), {name: chosen[name] for name in _NOTED if name in chosen} | address)
     except OSError as error:
         messages.warn(f"cannot note where the allocation is, so steps need --host again: {describe(error)}")
     for path in (_allocations_folder() / name for name in files.names(_allocations_folder()) if name.endswith(".json")):
         with trace.ignoring(OSError):  # an old note that stays does no harm
-            if time.time() - path.stat().st_mtime > _KEPT_FOR:
+            if time.time() - path.stat().st_mtime > _MAX_AGE:
                 path.unlink()
 
 
 def chosen_for(key: str, flags: dict[str, Any]) -> dict[str, Any]:
-    """As `settings.chosen`. The note gives way only to flags, and counts only for the host that it names."""
+    """Return what `settings.chosen` would, with the allocation's note applied.
+
+    The note gives way only to flags, and counts only for the host that it names.
+    """
     noted: dict[str, Any] = {}
     with trace.ignoring(AicrunError, OSError):  # flags can stand in for a damaged note
         noted = files.read(_file(key), dict[str, Any]) or {}
@@ -53,13 +62,14 @@ def _file(key: str) -> Path:
 
 
 def _allocations_folder() -> Path:
-    """A CI job's own temporary folder goes with the job."""
+    """Return the folder of the notes. In CI it is within the job's temporary folder, so it goes with the job."""
     if scratch := os.environ.get("RUNNER_TEMP"):
         return Path(scratch, "aicrun-allocations")
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "aicrun", "allocations")
 
 
 def note_started(entry: StartedRun) -> None:
+    """Note a run for the CI job's post step or job-completed hook. Outside CI, do nothing."""
     if runner.on_runner() and (folder := _started_folder()):
         try:
             folder.mkdir(mode=0o700, exist_ok=True)

@@ -1,4 +1,4 @@
-"""Seeing a run or a step through from the client's side: show it, keep its lease, and pass a cancel on."""
+"""Following a run or a step from the client: showing it, renewing its lease, and passing a cancel on."""
 
 import os
 import signal
@@ -145,7 +145,7 @@ class ClientWatchdog:
 
     def _serve(self, orders: int, job: Process | None) -> NoReturn:
         try:
-            trace.set_party("client-watchdog")
+            trace.set_party("client_watchdog")
             os.setsid()
             os.close(self._orders)
             programs.detach_streams()

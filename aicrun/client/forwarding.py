@@ -15,7 +15,10 @@ _LOST = "what the command has written to the CI step's files was removed before 
 
 
 def values(names: Sequence[str]) -> dict[str, str]:
-    """Each may be a pattern such as 'PREFIX_*', which need not match anything."""
+    """Return the variables that --env names, and hide their values from messages.
+
+    A name may be a pattern such as 'PREFIX_*', which need not match anything.
+    """
     found: dict[str, str] = {}
     for name in names:
         if "=" in name:

@@ -1,4 +1,4 @@
-"""What `submit`, `run` and `alloc` share: make the plan, see it through, and report."""
+"""The client of `submit`, `run` and `alloc`. It makes the plan, follows the run, and reports its verdict."""
 
 import functools
 import json
@@ -27,7 +27,7 @@ _UNWRITTEN = Verdict.infrastructure("aicrun", "the run has ended, but its verdic
 
 
 class RunFlags(NamedTuple):
-    """The flags that are no settings."""
+    """The flags of a run that are not settings."""
 
     kind: Literal["submit", "run", "alloc"]
     cmd: tuple[str, ...] = ()

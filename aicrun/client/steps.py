@@ -1,4 +1,4 @@
-"""What `step` and `shell` share: send an order into a run, and see it through."""
+"""The client of `step` and `shell`. It sends an order into a live run, and follows that to its end."""
 
 import functools
 import os
@@ -106,7 +106,10 @@ def _follow(
 
 
 def _losses(view: Viewer, chosen: dict[str, Any], patterns: tuple[str, ...]) -> list[str]:
-    """Return the lines that say what of a step was not delivered, and where it is. Its files are kept from going."""
+    """Return the lines that say what of a step was not delivered, and where it is.
+
+    If files are missing, this also has the allocation's worktree kept.
+    """
     host, output, results = chosen.get("host", ""), view.lost_output(), view.lost_files()
     there = f"{host}:" if host else ""
     if output:

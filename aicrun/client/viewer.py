@@ -39,6 +39,7 @@ class Attached(Protocol):
 
 
 def attach(request: Subscription, chosen: dict[str, Any], failsafe: Failsafe | None = None) -> Attached:
+    """Attach to a run or a step, over SSH if the settings name a host. Only that kind's code is loaded."""
     if chosen.get("host"):
         from aicrun.remote.client import RemoteAttachment
 
@@ -144,7 +145,10 @@ class Viewer:
 
     @contextlib.contextmanager
     def _noting_failure(self, descriptor: int, on_closed: Callable[[], None]) -> Iterator[None]:
-        """A reader that has left is a cancel. After any other failure the work goes on, and its log stays on file."""
+        """Handle a failure to write to this descriptor.
+
+        A reader that has left is a cancel. After any other failure the work goes on, and its log stays on file.
+        """
         try:
             yield
         except OSError as error:
@@ -229,7 +233,7 @@ class _Downloads:
 
 
 class _QueueStatus:
-    """A live status line on a terminal; in a log, a line whenever the session has news."""
+    """What the run is waiting for: a live line on a terminal, and in a log a line whenever the session has news."""
 
     def __init__(self) -> None:
         self._status: Any = None
@@ -262,7 +266,7 @@ class _QueueStatus:
 
 
 def _writing() -> contextlib.AbstractContextManager[None]:
-    """A pager or a paused terminal may keep us waiting for any time. Only a file that does so hangs."""
+    """Return a context in which a slow write is no hang, unless it is to a file. A pager may wait for any time."""
     return contextlib.nullcontext() if _writes_only_to_files() else waiting.idle()
 
 

@@ -1,4 +1,4 @@
-"""aicrun's end of the connection on the head node. It keeps nothing: the run is in the record and its session."""
+"""The agent: aicrun's end of the connection on the head node. It keeps no state, so a new one can take over."""
 
 import functools
 import json
@@ -19,12 +19,12 @@ from aicrun.remote import operations, protocol
 from aicrun.runs.watch import HUNG, Failsafe, in_thread
 from aicrun.runs.world import World
 
-HEARTBEAT = 1
-_FORGOTTEN = 300  # a client that is still there reconnects
+_IDLE_EVERY = 1
+_CLIENT_TIMEOUT = 300  # a client that is still there reconnects
 
 
 class _Agent:
-    """Serves one request, and ends with the connection."""
+    """The server of one request. It ends with the connection."""
 
     def __init__(self, is_shipped: bool) -> None:
         self._is_shipped = is_shipped
@@ -35,7 +35,7 @@ class _Agent:
         self._heard: float | None = None
 
     def write(self, data: bytes) -> None:
-        # A cleanup goes on without its audience. The lock is let go first, since the trace writes here too.
+        # A cleanup goes on without its client. The lock is released first, since the trace writes here too.
         with trace.ignoring(OSError), self._lock:
             self._output.write(data)
             self._output.flush()
@@ -54,31 +54,32 @@ class _Agent:
             asked = json.loads(data)
             if asked.get("debug"):
                 trace.enable()
-            mine = settings.load(asked["settings"])._replace(host="")
+            resolved = settings.load(asked["settings"])._replace(host="")
             if self._is_shipped:  # the head node's settings may name another state directory, which the nodes share
-                installation.ensure_copy(mine.path("state_dir"))
+                installation.ensure_copy(resolved.path("state_dir"))
             if kind == "call":
-                self.send("result", operations.perform(asked["name"], mine, asked["arguments"]))
+                self.send("result", operations.perform(asked["name"], resolved, asked["arguments"]))
             else:
                 request = files.decode(Subscription, asked["request"])
-                self._attach(choice.attach(request, World(mine), failsafe=self._failsafe(mine, request)))
+                self._attach(choice.attach(request, World(resolved), failsafe=self._failsafe(resolved, request)))
         except Exception as error:
             trace.failure(error)
             code = Verdict.of_error(error).code
             self.send("error", {"code": code, "usage": isinstance(error, UsageError), "text": describe(error)})
 
-    def _failsafe(self, mine: settings.Settings, request: Subscription) -> Failsafe:
+    def _failsafe(self, resolved: settings.Settings, request: Subscription) -> Failsafe:
         def give_up(verdict: Verdict) -> NoReturn:
             messages.warn(HUNG)
             self.send("end", {"verdict": verdict})
             os._exit(0)
 
-        timeout = mine.timeout if request.plan else 0
-        failsafe = Failsafe(None, mine.grace, mine.path("state_dir"), give_up=give_up, timeout=timeout)
+        timeout = resolved.timeout if request.plan else 0
+        failsafe = Failsafe(None, resolved.grace, resolved.path("state_dir"), give_up=give_up, timeout=timeout)
         failsafe.start()
         return failsafe
 
     def _attach(self, attachment: "choice.Hold") -> None:
+        """Send the attachment's frames to the client."""
         for kind, data in attachment.frames():
             if kind == "end":
                 attachment.failsafe.stop()
@@ -89,10 +90,11 @@ class _Agent:
                     self.write(protocol.frame(kind, data))
 
     def _listen(self, attachment: "choice.Hold") -> NoReturn:
+        """Take the client's frames, each of which renews the lease. Exit when the connection ends."""
         try:
             self._heard = time.monotonic()
             renewal = cancel = None
-            for kind, data in self._incoming:  # what follows from them is done aside, since a file system may hang
+            for kind, data in self._incoming:  # threads act on them, since a file system may hang
                 self._heard = time.monotonic()
                 if not (renewal and renewal.is_alive()):
                     renewal = in_thread(attachment.renew)
@@ -104,8 +106,9 @@ class _Agent:
             os._exit(0)  # a dropped connection is no cancel: the lease decides
 
     def _beat(self) -> NoReturn:
-        while self._heard is None or time.monotonic() - self._heard < _FORGOTTEN:
-            time.sleep(HEARTBEAT)
+        """Send a frame every second, so that the client can tell a quiet run from a dead connection."""
+        while self._heard is None or time.monotonic() - self._heard < _CLIENT_TIMEOUT:
+            time.sleep(_IDLE_EVERY)
             if not self._lock.locked():
                 self.write(protocol.frame("idle"))
         os._exit(0)

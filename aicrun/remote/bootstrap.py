@@ -15,7 +15,7 @@ def send(data: bytes) -> None:
 
 
 class SignsOfLife:
-    """Signs of life. They follow work that was done and not a clock, so a file server that hangs is still noticed."""
+    """A sender of `idle` frames. They follow progress and not a clock, so a file server that hangs is still noticed."""
 
     def __init__(self) -> None:
         self.shown = time.monotonic()
@@ -26,7 +26,7 @@ class SignsOfLife:
             send(b"idle 0\n")
 
     def find_spec(self, *_: object) -> None:
-        """Python calls this before each import, and then asks its own finders."""
+        """Show a sign of life. Python calls this before each import, and then asks its own finders."""
         self.show()
 
 
@@ -60,6 +60,7 @@ def install(path: str, progress: SignsOfLife) -> None:
 
 
 def main() -> None:
+    """Find the copy of aicrun that the client names, have it sent if it is missing, and start its agent."""
     wanted = json.loads(sys.stdin.buffer.readline().decode())
     if list(sys.version_info) < [3, 10]:
         found = sys.executable + " is " + sys.version.split()[0]

@@ -1,4 +1,4 @@
-"""The runner's end: one request over one connection, and a hold on a run that survives many."""
+"""The runner's end of the connection: a single call, or an attachment to a run that reconnects."""
 
 import contextlib
 import json
@@ -33,6 +33,7 @@ class _Connection:
         self.frames = self._frames()
 
     def open(self) -> None:
+        """Wait until the agent is ready, and send it aicrun's sources if it asks for them."""
         if not self.settings.remote_command:
             self._write(_bootstrap(self.chosen.get("state_dir", "")))
         for kind, data in self.frames:
@@ -48,6 +49,7 @@ class _Connection:
                 return
 
     def ask(self, kind: str, **parts: Any) -> None:
+        """Send the one request, with the settings that apply on the head node."""
         theirs = {name: value for name, value in self.chosen.items() if name not in _CLIENT_SETTINGS}
         self.send(kind, {"settings": theirs, "debug": trace.enabled, **parts})
 
@@ -55,7 +57,7 @@ class _Connection:
         self._write(protocol.frame(kind, protocol.pack(value)))
 
     def feed(self, kind: str, data: bytes) -> bool:
-        """False if it was not taken."""
+        """Send a frame of raw bytes, and return whether it was taken."""
         return self._write(protocol.frame(kind, data))
 
     def close(self) -> None:
@@ -63,7 +65,10 @@ class _Connection:
             self._closed, self._exit = True, self._channel.close()
 
     def _write(self, data: bytes) -> bool:
-        """After half a frame, whatever followed would be taken for its rest."""
+        """Send the data, and return whether that worked.
+
+        After a failure nothing more is sent: it would be taken for the rest of a half-written frame.
+        """
         with self._lock:
             try:
                 if not self.is_torn:
@@ -73,6 +78,10 @@ class _Connection:
         return not self.is_torn
 
     def _frames(self) -> Iterator[Frame]:
+        """Yield the agent's frames, and raise once the connection is silent or over.
+
+        Messages and errors are handled here.
+        """
         decoder, silent = protocol.Decoder(after_noise=True), 0.0
         while (data := self._channel.receive(0.25)) != b"":
             # Counted and not clocked, so that a suspended client does not blame the network.
@@ -107,6 +116,7 @@ def _error(told: dict[str, Any]) -> AicrunError:
 
 
 def call(name: str, chosen: dict[str, Any], arguments: dict[str, Any]) -> Any:
+    """Perform one of `operations` on the head node, and return its result."""
     with contextlib.closing(_Connection(chosen)) as connection:
         connection.open()
         connection.ask("call", name=name, arguments=arguments)
@@ -114,7 +124,7 @@ def call(name: str, chosen: dict[str, Any], arguments: dict[str, Any]) -> Any:
 
 
 class RemoteAttachment:
-    """Like an Attachment. It counts the bytes that it has handed on, and asks for the rest after a reconnect."""
+    """An attachment over SSH. It counts the bytes that it has handed on, and asks for the rest after a reconnect."""
 
     def __init__(self, request: Subscription, chosen: dict[str, Any]) -> None:
         self.request, self.chosen, self.settings = request, chosen, Settings(**chosen)
@@ -129,12 +139,12 @@ class RemoteAttachment:
         self.renew()
 
     def renew(self) -> None:
-        """Called from another thread, so that a slow reader of the log cannot cost us the lease."""
+        """Renew the lease, or repeat the cancel. Any thread may call this."""
         if connection := self._connection:
             connection.send("cancel" if self._cancel else "renew", self._cancel)
 
     def feed(self, kind: str, data: bytes) -> bool:
-        """False while there is no connection."""
+        """Send a frame, and return whether it was taken. None is while there is no connection."""
         connection = self._connection
         return connection is not None and connection.feed(kind, data)
 
@@ -163,6 +173,7 @@ class RemoteAttachment:
                 time.sleep(min(0.1 * 2 ** min(failures, 10), 1 if self._cancel else 5))
 
     def _attach(self, offsets: dict[str, int]) -> Iterator[Frame]:
+        """Connect once, and yield the frames from these offsets on."""
         with contextlib.closing(_Connection(self.chosen, lambda: self._cancel is not None)) as connection:
             connection.open()
             if self._cancel and not self._asked:

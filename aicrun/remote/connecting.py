@@ -15,8 +15,9 @@ _ahead: dict[tuple[int, Settings], Channel] = {}  # by process, since a fork mus
 
 
 def connect(settings: Settings) -> Channel:
-    if waiting := _ahead.pop((os.getpid(), settings), None):
-        return waiting
+    """Start the agent on the head node, or the Python that will load it, and return the channel to that."""
+    if begun := _ahead.pop((os.getpid(), settings), None):
+        return begun
     installed = settings.remote_command
     command = f"{installed} _agent" if installed else f"{settings.remote_python} {_BOOT}"
     trace.event("connecting to", settings.host)
@@ -28,12 +29,12 @@ def connect(settings: Settings) -> Channel:
 
 
 def connect_ahead(settings: Settings) -> None:
-    """For the next `dial`, which also reports any trouble. Only ssh can connect while this process does other work."""
+    """Begin to connect, for the next `connect`. Only ssh can do so while this process does other work."""
     if _is_openssh(settings):
-        with trace.ignoring(AicrunError):
+        with trace.ignoring(AicrunError):  # the next `connect` meets it again, and reports it
             _ahead[os.getpid(), settings] = connect(settings)
 
 
 def _is_openssh(settings: Settings) -> bool:
-    plain = programs.find("ssh") and not secrets.variable(secrets.SSH_KEY)
-    return settings.transport == "openssh" or (settings.transport == "auto" and bool(plain))
+    prefers_ssh = programs.find("ssh") and not secrets.variable(secrets.SSH_KEY)
+    return settings.transport == "openssh" or (settings.transport == "auto" and bool(prefers_ssh))

@@ -1,4 +1,4 @@
-"""What the reporting commands ask for. Each runs here or, under --host, on the head node, and gives plain JSON."""
+"""The requests that need one answer and no stream. Each runs here or, under --host, on the head node."""
 
 from collections.abc import Callable
 from typing import Any
@@ -38,6 +38,7 @@ def _cleanup(
 
 
 def _cancel_step(settings: Settings, key: str, token: str) -> Any:
+    """Cancel a step whose client was killed."""
     from aicrun.records.store import Store
     from aicrun.records.verdict import Verdict
     from aicrun.runs.steps import StepFolder
@@ -91,10 +92,12 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
 
 
 def perform(name: str, settings: Settings, arguments: dict[str, Any]) -> Any:
+    """Perform an operation on this host, and return its result as plain JSON."""
     return files.encode(_OPERATIONS[name](settings, **arguments))
 
 
 def call(name: str, chosen: dict[str, Any], **arguments: Any) -> Any:
+    """Perform an operation on the host that the settings name, and return its result as plain JSON."""
     settings = Settings(**chosen)
     if not settings.host:
         return perform(name, settings, arguments)

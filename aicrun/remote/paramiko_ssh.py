@@ -64,6 +64,7 @@ class Paramiko:
         return None if code < 0 else code, self._errors.decode(errors="replace").strip()
 
     def _reach(self, destination: str, through: paramiko.Transport | None = None, hops: int = 0) -> paramiko.Transport:
+        """Connect to a destination by way of its jump hosts or proxy, and log in."""
         ssh.check_hops(hops)
         config = _configuration(destination, self._settings)
         address = config["hostname"], int(config.get("port", 22))
@@ -88,10 +89,11 @@ class Paramiko:
         client.set_missing_host_key_policy(_RejectUnknown())
         _load_known_hosts(client, config)
         identities = [path for path in map(os.path.expanduser, config.get("identityfile", [])) if os.path.isfile(path)]
-        alias = config.get("hostkeyalias")
+        name, port = (config["hostkeyalias"], 22) if config.get("hostkeyalias") else address
         try:
             client.connect(
-                *((alias, 22) if alias else address),
+                name,
+                port,
                 username=config.get("user"),
                 pkey=_key_from_variable(),
                 key_filename=identities,
@@ -114,7 +116,10 @@ class Paramiko:
         return transport
 
     def _proxy(self, command: str) -> socket.socket:
-        """paramiko's own ProxyCommand runs no shell, and spins once its process has died."""
+        """Start a ProxyCommand, and return a socket to it.
+
+        paramiko's own runs no shell, and spins once that has died.
+        """
         ours, theirs = socket.socketpair()
         with theirs:
             fd = theirs.fileno()
@@ -133,7 +138,7 @@ class _RejectUnknown(paramiko.MissingHostKeyPolicy):
 
 
 def _configuration(destination: str, settings: Settings) -> dict[str, Any]:
-    """Where there is an ssh, it resolves the configuration: paramiko skips Include, and much of Match."""
+    """Return ssh's options for a destination. Where there is an ssh it is asked: paramiko skips Include and Match."""
     user, host, port = ssh.split_destination(destination)
     if programs.find("ssh"):
         wanted = re.compile("(hostname|port|user|proxy|identit|hostkeyalias|(user|global)knownhostsfile)")
@@ -148,16 +153,16 @@ def _configuration(destination: str, settings: Settings) -> dict[str, Any]:
 
 
 def _load_known_hosts(client: paramiko.SSHClient, config: dict[str, Any]) -> None:
-    """Line by line: paramiko gives up on a whole file at its first @cert-authority or @revoked."""
+    """Load the known host keys line by line: paramiko gives up on a file at its first @cert-authority or @revoked."""
     paths = config.get("userknownhostsfile", "~/.ssh/known_hosts").split()
     paths += config.get("globalknownhostsfile", "/etc/ssh/ssh_known_hosts").split()
     lines = os.environ.get(ssh.KNOWN_HOSTS_VARIABLE, "").splitlines()
     for path in paths:
-        with trace.ignoring(OSError):
+        with trace.ignoring(OSError):  # as ssh does; its hosts are then unknown
             lines += Path(path).expanduser().read_text(errors="replace").splitlines()
     revoked = {word for line in lines if line.lstrip().startswith("@revoked") for word in line.split()[3:4]}
     for line in (" ".join(line.split()) for line in lines if line.strip()[:1] not in ("", "#", "@")):
-        with trace.ignoring(InvalidHostKey, paramiko.SSHException, ValueError):
+        with trace.ignoring(InvalidHostKey, paramiko.SSHException, ValueError):  # ssh skips such a line too
             entry = HostKeyEntry.from_line(line)
             if entry and entry.key.get_base64() not in revoked:
                 for name in entry.hostnames:
@@ -169,6 +174,6 @@ def _key_from_variable() -> paramiko.PKey | None:
     if not source:
         return None
     for kind in (paramiko.Ed25519Key, paramiko.ECDSAKey, paramiko.RSAKey):
-        with trace.ignoring(paramiko.SSHException, ValueError, IndexError):
+        with trace.ignoring(paramiko.SSHException, ValueError, IndexError):  # it may be of the next kind
             return kind.from_private_key(io.StringIO(source + "\n"))
     raise UsageError(f"{secrets.SSH_KEY} is not an Ed25519, ECDSA or RSA private key without a passphrase.")

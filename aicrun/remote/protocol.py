@@ -16,7 +16,7 @@ _HEADER = re.compile(rb"([a-z]{1,10}) ([0-9]{1,9})")
 
 
 class Lost(Unreachable):
-    """The connection is gone or garbled. Another may work."""
+    """The error for a connection that is gone or garbled. Another may work."""
 
 
 def frame(kind: str, data: bytes = b"") -> bytes:
@@ -24,19 +24,19 @@ def frame(kind: str, data: bytes = b"") -> bytes:
 
 
 def pack(value: Any) -> bytes:
-    """JSON escapes carry any argument unchanged, even bytes that are not UTF-8."""
+    """Encode a value as JSON. Its escapes carry any argument unchanged, even bytes that are not UTF-8."""
     return json.dumps(files.encode(value)).encode()
 
 
 class Decoder:
-    """Cuts a stream of bytes into frames."""
+    """A parser that cuts a stream of bytes into frames. `after_noise` has it skip all up to the marker."""
 
     def __init__(self, *, after_noise: bool = False) -> None:
         self.in_noise = after_noise
         self.buffer = bytearray()
 
     def feed(self, data: bytes) -> Iterator[tuple[str, bytes]]:
-        """Only whole frames come out, so a connection that dies halfway through one repeats nothing."""
+        """Yield the frames that this data completes. A connection that dies halfway through one so repeats nothing."""
         buffer = self.buffer
         buffer += data
         if self.in_noise:

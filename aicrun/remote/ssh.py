@@ -1,4 +1,4 @@
-"""The system's ssh, with all that its configuration can do."""
+"""Running a command on another host through the system's ssh, and what paramiko's transport shares with that."""
 
 import contextlib
 import os
@@ -29,17 +29,17 @@ class Channel(Protocol):
     """The input and output of a command on another host."""
 
     def send(self, data: bytes) -> None:
-        """Raises OSError if the other side is gone or takes nothing for `ssh_timeout`."""
+        """Send the data. Raise OSError if the other side is gone, or takes nothing for `ssh_timeout`."""
 
     def receive(self, timeout: float) -> bytes | None:
-        """Empty at the end; None if nothing came in time."""
+        """Return the next bytes, which are empty at the end. Return None if nothing came in time."""
 
     def close(self) -> tuple[int | None, str]:
-        """The command's exit code if it has one, and what it and SSH wrote to stderr."""
+        """Close it. Return the command's exit code if it has one, and what it and SSH wrote to stderr."""
 
 
 def split_destination(destination: str) -> tuple[str | None, str, str | None]:
-    """User, host and port, written as in ProxyJump."""
+    """Return the user, host and port of a destination that is written as in ProxyJump."""
     parts = re.fullmatch(r"(?:ssh://)?(?:(.*)@)?(\[.*\]|[^-:][^:]*)(?::([0-9]+))?", destination)
     if not parts:
         raise UsageError(f"{destination!r} is not [USER@]HOST.")
@@ -52,7 +52,7 @@ def check_hops(hops: int) -> None:
 
 
 def failure(settings: Settings, code: int | None, said: str) -> AicrunError:
-    """Why a connection ended before aicrun had started there. Only Lost is worth another try."""
+    """Return the error for a connection that ended before aicrun had started. Only Lost is worth another try."""
     if code in (126, 127) or (code not in (None, 255) and "ommand not found" in said):
         wanted = settings.remote_command or settings.remote_python
         advice = "aicrun needs Python 3.10 or later there. The setting remote_python names another interpreter."
@@ -77,11 +77,12 @@ def resolve_configuration(settings: Settings, host: str, flags: Sequence[str] = 
 
 
 def may_prompt() -> bool:
+    """Return whether somebody is there to answer ssh's questions."""
     return os.isatty(0) and not ci.on_runner()
 
 
 def _verifying_command(settings: Settings, known_file: str, host: str, flags: list[str], hops: int = 0) -> list[str]:
-    """ssh with the options that make it verify the key of `host`, and of every jump host on the way.
+    """Return an ssh command line that verifies the key of `host`, and of every jump host on the way.
 
     ssh hands no -o to the ssh that it starts for a ProxyJump, so we spell that one out as a ProxyCommand.
     """
@@ -174,7 +175,7 @@ class OpenSsh:
         data = os.read(self._output.fileno(), 1 << 20)
         if not data:
             with trace.ignoring(subprocess.TimeoutExpired):
-                self._ssh.wait(2)  # for its last words
+                self._ssh.wait(2)  # for its exit code and error message
         return data
 
     def close(self) -> tuple[int | None, str]:
