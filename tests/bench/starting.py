@@ -25,7 +25,7 @@ def startup(cluster):
     for name, rounds, baseline, ours in [
         ("`exec -- true` against `python -c 'import click'`", 40, click, "aicrun exec -- true"),
         ("the same, with `--gpus 1 --timeout 1h`", 40, click, "aicrun exec --gpus 1 --timeout 1h -- true"),
-        ("only the import of exec's modules", 40, click, f"{PYTHON} -c 'import aicrun.cli.direct'"),
+        ("only the import of exec's modules", 40, click, f"{PYTHON} -c 'import aicrun.cli.direct, aicrun.node.exec'"),
         ("`exec -- docker run --rm IMAGE true` against the bare command", 20, bare, f"aicrun exec -- {bare}"),
         ("the same, with `guard = false`", 20, bare, f"env AICRUN_GUARD=0 aicrun exec -- {bare}"),
         ("the same, with `gate = false` too", 20, bare, f"env AICRUN_GUARD=0 AICRUN_GATE=0 aicrun exec -- {bare}"),

@@ -1,4 +1,4 @@
-"""A step on a CI runner: every shape of cancel, the conventions, the action and the example workflows."""
+"""A step on a CI runner: a cancel, the conventions, the action and the example workflows."""
 
 import re
 import shlex
@@ -9,18 +9,9 @@ import yaml
 
 from tests.rig.cluster import ROOT, STUBBORN, seen
 from tests.rig.runner import GITHUB, Runner
-from tests.variants import thorough, thorough_except
+from tests.variants import thorough
 from tests.waiting import until
 
-SHAPES = {
-    "plain": "{}",
-    "exec": "exec {}",
-    "tee": "{} | tee log",
-    "wrapper": "bash wrapper.sh",
-    "trap": "trap 'echo never' INT TERM; {}",
-    "exit-trap": "trap 'echo bye' EXIT; {}",
-    "background": "{} &\ntrap 'kill $!' INT TERM; wait",
-}
 both_transports = pytest.mark.parametrize("transport", ["openssh", "paramiko"])
 
 
@@ -38,11 +29,9 @@ def cancel_as_github_does(cluster, step):
 
 
 @pytest.mark.parametrize("transport", ["openssh", thorough("paramiko")])
-@pytest.mark.parametrize("shape", thorough_except(SHAPES, "plain", "background"))
-def test_githubs_cancel_leaves_nothing_whatever_the_step_looks_like(cluster, transport, shape):
-    line = long_run(cluster)
-    cluster.write("wrapper.sh", f"trap 'echo never' INT TERM\n{line}")
-    step = Runner(cluster, transport).step(SHAPES[shape].format(line))
+def test_githubs_cancel_leaves_nothing(cluster, transport):
+    """tests/local/test_ci_cancel.py has the other shapes of a step."""
+    step = Runner(cluster, transport).step(f"{long_run(cluster)} | tee log")
     step.await_output("started\n")
     cancel_as_github_does(cluster, step)
     cluster.assert_nothing_left()

@@ -137,12 +137,10 @@ def test_an_orphan_that_had_passed_keeps_its_verdict_and_results(cluster):
     cluster.assert_nothing_left()
 
 
-@pytest.mark.parametrize("flag", ["--job", "--run"])
-def test_every_job_or_run_that_is_named_is_ended_whatever_becomes_of_the_others(cluster, flag):
+def test_every_job_that_is_named_is_ended_whatever_becomes_of_the_others(cluster):
     runs = [cluster.spawn("exec aicrun submit --hold -- true") for _ in range(2)]
-    first, second = ({"--job": run.job, "--run": run.key}[flag] for run in runs)
     wrong = cluster.neighbour().id
-    done = cluster.run(f"aicrun cleanup {flag} {first} {flag} {wrong} {flag} {second}")
-    assert done.returncode == 1 and f"{flag[2:]} {wrong}: " in done.stderr, done.stderr
+    done = cluster.run(f"aicrun cleanup --job {runs[0].job} --job {wrong} --job {runs[1].job}")
+    assert done.returncode == 1 and f"job {wrong}: " in done.stderr, done.stderr
     assert [run.wait() for run in runs] == [143, 143]
     cluster.assert_nothing_left()

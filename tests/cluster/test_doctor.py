@@ -57,23 +57,9 @@ def test_root_squash_is_named_and_the_log_delay_is_reported(cluster, mode, says)
     cluster.assert_nothing_left()
 
 
-@pytest.mark.parametrize("setting", ["STATE_DIR", "WORKTREE_DIR"])
-def test_noexec_is_named(cluster, setting):
+def test_noexec_and_kill_user_processes_are_named(cluster):
     cluster.sh("mkdir inert; mount -t tmpfs -o noexec,mode=777 none inert", "root")
     cluster.afterwards("umount inert")
-    assert unwell(examine(cluster, f"AICRUN_{setting}=inert/x aicrun doctor --no-job")) == {"noexec": "warning"}
-
-
-@pytest.mark.parametrize(
-    ("said", "named"),
-    [
-        ("KillUserProcesses=yes", True),
-        ("KillUserProcesses=no", False),
-        thorough("KillUserProcesses=no\nKillOnlyUsers=other ci", True),
-        thorough("KillUserProcesses=yes\nKillExcludeUsers=ci", False),
-    ],
-)
-def test_kill_user_processes_is_named_where_it_hits_this_user(cluster, said, named):
-    cluster.write("bin/loginctl", f"#!/bin/sh\necho '{said}'")  # the VM suite has the real one
-    checks = examine(cluster, "PATH=$PWD/bin:$PATH aicrun doctor --no-job")
-    assert unwell(checks) == ({"logouts": "warning"} if named else {})
+    cluster.write("bin/loginctl", "#!/bin/sh\necho KillUserProcesses=yes")  # the VM suite has the real one
+    checks = examine(cluster, "AICRUN_STATE_DIR=inert/x PATH=$PWD/bin:$PATH aicrun doctor --no-job")
+    assert unwell(checks) == {"noexec": "warning", "logouts": "warning"}

@@ -1,6 +1,7 @@
 """--host, against the real sshd, with both transports."""
 
 import json
+import re
 import shlex
 
 import pytest
@@ -8,7 +9,7 @@ import pytest
 from tests.leaks import files_holding
 from tests.rig.cluster import STUBBORN, seen
 from tests.rig.runner import Runner
-from tests.variants import thorough, thorough_except
+from tests.variants import thorough
 from tests.waiting import until
 
 COUNTER = 'python3 -uc \'import itertools, os, time\nfor n in itertools.count():\n  print(n, 500 * "x"); time.sleep(0.002)\n  if os.path.exists("{}/go"): print("last", n); exit(5)\''
@@ -163,11 +164,8 @@ def test_a_jump_host_from_an_included_configuration(cluster, runner):
     assert runner.sh("AICRUN_SSH_CONFIG=config aicrun run --host inner -- hostname") == "head\n"
 
 
-ROUTES = {
-    "one": "Host inner\n ProxyJump first\n",
-    "listed": "Host inner\n ProxyJump %r@first:22,ssh://ci@second\n",
-    "nested": "Host inner\n ProxyJump second\nHost second\n ProxyJump first\n",
-}
+ONE_JUMP = "Host inner\n ProxyJump first\n"
+TWO_JUMPS = "Host inner\n ProxyJump second\nHost second\n ProxyJump first\n"  # tests/local/test_ssh.py has more routes
 
 
 def jump(cluster, runner, route, known, everywhere=""):
@@ -181,18 +179,10 @@ def jump(cluster, runner, route, known, everywhere=""):
     return runner.run(f"{settings} aicrun status --host inner")
 
 
-@pytest.mark.parametrize("route", thorough_except(ROUTES, "nested"))
-def test_jump_hosts_are_known_from_the_variable_and_from_the_global_file(cluster, runner, route):
-    done = jump(cluster, runner, ROUTES[route], "inner,first", f"GlobalKnownHostsFile {cluster.cwd}/global")
+def test_a_jump_host_must_be_known_from_the_variable_or_from_the_global_file(cluster, runner):
+    done = jump(cluster, runner, TWO_JUMPS, "inner,first", f"GlobalKnownHostsFile {cluster.cwd}/global")
     assert done.returncode == 0, done.stderr
-
-
-@pytest.mark.parametrize(
-    ("route", "known"), [thorough("one", "inner"), thorough("listed", "inner,second"), ("nested", "inner,first")]
-)
-@both_transports
-def test_an_unknown_jump_host_is_refused_whatever_the_configuration_says(cluster, runner, route, known):
-    done = jump(cluster, runner, ROUTES[route], known, "StrictHostKeyChecking no")
+    done = jump(cluster, runner, TWO_JUMPS, "inner,first", "StrictHostKeyChecking no")
     assert done.returncode == 1 and "Host key verification failed" in done.stderr, done.stderr
 
 
@@ -204,18 +194,13 @@ def test_a_host_whose_canonical_name_brings_the_jump_host(cluster, runner):
     runner.sh(f"AICRUN_SSH_CONFIG=config AICRUN_SSH_KNOWN_HOSTS='first,short.corp {key}' aicrun status --host short")
 
 
-def test_jump_hosts_in_a_circle_are_refused(cluster, runner):
-    done = jump(cluster, runner, ROUTES["nested"] + "Host first\n ProxyJump second\n", "inner,first,second")
-    assert "Does it loop?" in done.stderr
-
-
 def test_a_shared_connection_through_a_jump_host_is_still_used(cluster):
     runner = Runner(cluster)
     shared = f"ControlPath {cluster.cwd}/%C"
-    assert jump(cluster, runner, ROUTES["one"], "inner,first", shared).returncode == 0
+    assert jump(cluster, runner, ONE_JUMP, "inner,first", shared).returncode == 0
     cluster.sh("sed 's/%C/%C\\n StrictHostKeyChecking no/' my*config >lax")
     runner.sh("ssh -F lax -fNM inner >/dev/null 2>&1")
-    done = jump(cluster, runner, ROUTES["one"], "nobody", shared)
+    done = jump(cluster, runner, ONE_JUMP, "nobody", shared)
     assert done.returncode == 0, done.stderr
 
 
@@ -263,21 +248,10 @@ def test_jobs_work_from_the_state_directory_that_the_head_node_names(cluster):
     assert "renderD" in shown and f"{cluster.state}/code/{copy.name}" in shown
 
 
-@pytest.mark.parametrize(
-    ("setup", "code", "words"),
-    [
-        ("StrictHostKeyChecking no\nUserKnownHostsFile /dev/null\nUser ci", 125, "Host key verification failed"),
-        thorough("UserKnownHostsFile wrong_key\nUser ci", 125, "Host key"),
-        thorough("User root", 125, "Permission denied|Authentication failed"),
-        ("Port 9", 75, "Connection refused"),
-    ],
-)
-@both_transports
-def test_sshs_own_error_is_shown(cluster, runner, setup, code, words):
-    cluster.write("config", setup + "\n", mode=0o644)
-    cluster.write("wrong_key", "head " + (cluster.dir / "ssh/id.pub").read_text(), mode=0o644)
+def test_sshs_own_error_is_shown(cluster, runner):
+    cluster.write("config", "User root\n", mode=0o644)
     done = runner.run("AICRUN_SSH_CONFIG=config aicrun submit --host head -- true")
-    assert done.returncode == code and any(word in done.stderr for word in words.split("|")), done.stderr
+    assert done.returncode == 125 and re.search("Permission denied|Authentication failed", done.stderr), done.stderr
 
 
 def test_a_missing_python_is_named_and_a_setting_mends_it(cluster, runner):

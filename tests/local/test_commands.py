@@ -48,6 +48,23 @@ def test_a_mistake_gets_a_sentence_and_the_right_code(sh, line, code, complaint)
     assert complaint in done.stderr and "Traceback" not in done.stderr
 
 
+def loaded_by(done):
+    return re.findall(r"(?m)^import time:.*\| +(\S+)$", done.stderr)
+
+
+def test_a_plain_exec_loads_no_click_and_no_client(sh):
+    loaded = loaded_by(sh("PYTHONPROFILEIMPORTTIME=1 aicrun exec --timeout 1m -- true"))
+    assert "aicrun.node.exec" in loaded and not {"click", "aicrun.client"} & set(loaded)
+
+
+def test_a_step_begins_to_connect_before_it_loads_the_rest(sh, tmp_path):
+    (tmp_path / "bin/ssh").write_text("#!/bin/sh\nexit 1")
+    (tmp_path / "bin/ssh").chmod(0o755)
+    done = sh("PYTHONPROFILEIMPORTTIME=1 AICRUN_DEBUG=1 AICRUN_HOST=head AICRUN_IN=key aicrun step -- true")
+    before = done.stderr.partition("connecting to head")[0]
+    assert "aicrun.client.viewer" in loaded_by(done) and not re.search(r"click|aicrun\.(head|node|runs)\b", before)
+
+
 def test_a_traceback_needs_debug(sh):
     assert "Traceback" in sh("aicrun logs --debug missing").stderr
 
@@ -116,6 +133,14 @@ def test_a_damaged_file_does_not_keep_cleanup_from_ending_a_run(sh, spawn):
     run = spawn("aicrun exec -- sh -c ': >$AICRUN_RECORD/progress.json; echo $AICRUN_RUN; sleep 300'")
     assert sh(f"aicrun cleanup --run {run.stdout.readline()}").returncode == 0
     assert run.wait(30) == 143
+
+
+def test_every_run_that_is_named_is_ended_whatever_becomes_of_the_others(sh, spawn):
+    runs = [spawn("aicrun submit -- sh -c 'echo $AICRUN_RUN; sleep 300'") for _ in range(2)]
+    first, second = (run.stdout.readline().strip() for run in runs)
+    done = sh(f"aicrun cleanup --run {first} --run missing --run {second}")
+    assert done.returncode == 1 and "run missing: " in done.stderr, done.stderr
+    assert [run.wait(30) for run in runs] == [143, 143]
 
 
 def test_a_python_without_memfd_create_as_condas_is(sh, tmp_path):
