@@ -48,6 +48,7 @@ def test_a_wrong_verdict_is_noticed(cluster):
 
 
 @pytest.mark.parametrize(("mode", "says"), [("755", "root is nobody"), ("700", "is closed to others")])
+@pytest.mark.cold
 def test_root_squash_is_named_and_the_log_delay_is_reported(cluster, mode, says):
     cluster.keep_state_on_nfs()
     cluster.sh(f"mkdir -m {mode} {cluster.state}")

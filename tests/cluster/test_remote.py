@@ -33,6 +33,7 @@ def assert_every_line_once(output):
     assert lines == [f"{n} {500 * 'x'}" for n in range(int(last.split()[1]) + 1)]
 
 
+@pytest.mark.cold
 def test_it_ships_itself_once_and_the_shims_and_guard_work_from_there(cluster, runner):
     cluster.neighbour()
     script = "docker run --rm --device /dev/dri rig/rocm hsa-agents; docker ps; aicrun gpus"
@@ -220,18 +221,21 @@ def python_with_a_fault(cluster, fault):
     return f"AICRUN_REMOTE_PYTHON={cluster.write('faulty-python', script)}"
 
 
+@pytest.mark.cold
 def test_a_slow_file_server_is_not_taken_for_silence(cluster, runner):
     python = python_with_a_fault(cluster, "time.sleep(0.03)")
     runner.sh(f"{python} AICRUN_SSH_TIMEOUT=4 aicrun status --host head")
     assert len(copies(cluster)) == 1
 
 
+@pytest.mark.cold
 def test_a_file_server_that_hangs_is_still_noticed(cluster):
     python = python_with_a_fault(cluster, "time.sleep(300)")
     done = Runner(cluster).run(f"{python} AICRUN_SSH_TIMEOUT=4 aicrun status --host head")
     assert "has been silent" in done.stderr
 
 
+@pytest.mark.cold
 def test_a_copy_that_is_damaged_is_sent_again(cluster):
     runner = Runner(cluster)
     runner.sh("aicrun status --host head")
@@ -240,6 +244,7 @@ def test_a_copy_that_is_damaged_is_sent_again(cluster):
     assert len(copies(cluster)) == 1
 
 
+@pytest.mark.cold
 def test_jobs_work_from_the_state_directory_that_the_head_node_names(cluster):
     cluster.change("/home/ci/.config/aicrun/aicrun.toml", f'state_dir = "{cluster.state}"')
     script = "rm -r ~/.local/state/aicrun/code; aicrun gpus --json; cat /proc/$PPID/cmdline"
@@ -254,6 +259,7 @@ def test_sshs_own_error_is_shown(cluster, runner):
     assert done.returncode == 125 and re.search("Permission denied|Authentication failed", done.stderr), done.stderr
 
 
+@pytest.mark.cold
 def test_a_missing_python_is_named_and_a_setting_mends_it(cluster, runner):
     done = runner.run("AICRUN_REMOTE_PYTHON=python9 aicrun submit --host head -- true")
     assert done.returncode == 125 and "Python 3.10" in done.stderr
