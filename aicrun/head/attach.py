@@ -1,18 +1,21 @@
 """A client's hold on a run, on the head node: start or find it, stream it, cancel it."""
 
+import functools
 import os
 import subprocess
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from aicrun import fs, secrets, text, trace
-from aicrun.clock import Clock
+from aicrun.clock import Clock, Timer
 from aicrun.errors import REFUSED, AicrunError, Refusal, UsageError, describe
 from aicrun.head import frames, holding, spawn
 from aicrun.head.frames import STREAMS, Frame, Subscription
 from aicrun.head.tail import Tail
 from aicrun.records import lifecycle, nfs
 from aicrun.records.changes import ChangeDetector
+from aicrun.records.heartbeat import Monitor
 from aicrun.records.identity import Process, this_host
 from aicrun.records.record import RECORD_VARIABLE, Header, Record
 from aicrun.records.store import Store
@@ -24,11 +27,18 @@ from aicrun.runs.steps import StepFolder, StepResult
 from aicrun.runs.watch import Failsafe
 from aicrun.runs.world import World
 from aicrun.waiting import Wait
-from aicrun.worktrees import send
+
+if TYPE_CHECKING:
+    from aicrun.worktrees.send import Upload
 
 _SLOWEST_GLANCE = 1.5
 _WRITE_TIMEOUT = 1
 _CHECK_HERE, _CHECK_ELSEWHERE = 0.25, 2  # a keeper on another host is judged by files, which costs more
+_CHECK_EVERY = 1  # that a step's run has a session
+_QUICK, _SLOW, _QUICK_FOR = 0.005, 0.06, 2
+_CLAIM_TIMEOUT = 90  # beyond the time for which a file system may hide a new name
+_PULSES, _WITHOUT_PULSES = 2, 3  # an exec is not ending after that many pulses, or if it has none, seconds
+_GONE = Verdict.cancelled("its exec is gone")
 
 
 class RunAttachment:
@@ -48,15 +58,12 @@ class RunAttachment:
         self._stdin: int | None = subprocess.DEVNULL
         if plan := request.plan:
             attended = local and not plan.detach and plan.kind != "alloc"
-            self.plan = plan._replace(
-                settings=settings.anchored(), cwd=_cwd(), client=Process.current() if attended else None
-            )
-            self.plan = self.plan._replace(within=os.environ.get(RECORD_VARIABLE, ""))
+            client, within = Process.current() if attended else None, os.environ.get(RECORD_VARIABLE, "")
+            self.plan = plan._replace(settings=settings.anchored(), cwd=_cwd(), client=client, within=within)
             self._stdin = None if attended and plan.kind == "run" else subprocess.DEVNULL
             self.record = create_record(store, plan)
         else:
             self.record = store.open(request.key)
-        self._arrival = send.Upload(self.record)
         self._renewal = Renewal(self.record, plan.lease if plan else 0, self.clock)
         if request.renews:
             self._renewal = Renewal.of_run(self.record, self.clock)
@@ -89,7 +96,7 @@ class RunAttachment:
             self._received.add(data.decode())
             return True
         try:
-            self._arrival.add(data)
+            self._upload.add(data)
         except OSError as error:
             self.cancel(Verdict.infrastructure("aicrun", f"the tree of --send cannot be stored: {describe(error)}"))
         return True
@@ -97,12 +104,21 @@ class RunAttachment:
     def frames(self) -> Iterator[Frame]:
         return frames.reporting_trouble(self._frames())
 
+    @functools.cached_property
+    def _upload(self) -> "Upload":
+        from aicrun.worktrees.send import Upload  # it loads tarfile, and a step's start is timed
+
+        return Upload(self.record)
+
     def _frames(self) -> Iterator[Frame]:
         record = self.record
         self._keep_alive()
         yield frames.of_json("run", {"key": record.key, "path": str(record.path)})
-        if self.plan and self.plan.sends and not (nfs.exists(send.archive_of(record)) or record.sentinel()):
-            yield "want", b""
+        if self.plan and self.plan.sends:
+            from aicrun.worktrees.send import archive_of
+
+            if not (nfs.exists(archive_of(record)) or record.sentinel()):
+                yield "want", b""
         detector = ChangeDetector(record, self.clock, _SLOWEST_GLANCE)
         # On a file server a look at every write is not worth its calls, and a log that grows is announced anyway.
         with detector.listening(contents=not fs.mount_of(record.path).may_be_remote):
@@ -112,14 +128,14 @@ class RunAttachment:
     def _streams(self, detector: ChangeDetector) -> Iterator[Frame]:
         record, request = self.record, self.request
         tails = {name: Tail(record.path / name, (request.offsets or {}).get(name, 0)) for name in STREAMS}
-        due = self.clock.now() + _CHECK_HERE
+        check = Timer(_CHECK_HERE, self.clock)
         while True:
             with nfs.tick():
                 over = record.closing() is not None or self._is_detached() or not request.follow
                 over = over or self._is_left_to_itself()
-            if not over and self.clock.now() > due:
+            if not over and check.is_due():
                 over = not self._keep_alive()
-                due = self.clock.now() + (_CHECK_HERE if self._keeper.host == this_host() else _CHECK_ELSEWHERE)
+                check.restart(_CHECK_HERE if self._keeper.host == this_host() else _CHECK_ELSEWHERE)
             for name, tail in tails.items():
                 yield from ((name, chunk) for chunk in tail.read(finished=over))
             if over:
@@ -224,18 +240,13 @@ def _cwd() -> str:
 # The exec in which a step runs, as the head node sees it: which it is, and whether it is still there.
 
 
-_PULSES = 2
-_WITHOUT_PULSES = 3
-_GONE = Verdict.cancelled("its exec is gone")
-
-
 class StepHost:
     """It is unknown for as long as the run waits for its job."""
 
     def __init__(self, root: Record, clock: Clock) -> None:
         self.root, self.clock = root, clock
         self.record: Record | None = None
-        self._pulses: set[str] = set()
+        self._monitor: Monitor | None = None
         self._doubted_since: float | None = None
 
     def find(self, token: str | None) -> Record | None:
@@ -274,8 +285,9 @@ class StepHost:
         if not self.record.header.is_script:
             self._doubted_since = self._doubted_since or self.clock.now()
             return self.clock.now() - self._doubted_since > _WITHOUT_PULSES
-        self._pulses.add(self.record.last_pulse())
-        return len(self._pulses - {""}) > _PULSES
+        self._monitor = self._monitor or Monitor(self.record.heartbeat, self.clock)
+        self._monitor.poll()
+        return self._monitor.pulses > _PULSES
 
     def _likeliest(self) -> Record | None:
         """One whose failure is being kept, or else the first that has GPUs."""
@@ -288,11 +300,6 @@ class StepHost:
 
 # MOVED:
 # A client's hold on one step, on the head node: order it, stream it, cancel it.
-
-
-_QUICK, _SLOW, _QUICK_FOR = 0.005, 0.06, 2
-_CHECK_EVERY = 1
-_CLAIM_TIMEOUT = 90  # beyond the time for which a file system may hide a new name
 
 
 class StepAttachment:
@@ -349,7 +356,7 @@ class StepAttachment:
         offsets = self.request.offsets or {}
         tails = {name: Tail(self.step.path / name, offsets.get(name, 0)) for name in STREAMS}
         yield frames.of_json("run", {"key": self.root.key, "path": str(self.step.path)})
-        due, queued = self.clock.now() + _CHECK_EVERY, Wait(f"the job of run {self.root.key} to start")
+        check, queued = Timer(_CHECK_EVERY, self.clock), Wait(f"the job of run {self.root.key} to start")
         while True:
             was_given = self._is_given
             with nfs.tick():
@@ -362,9 +369,8 @@ class StepAttachment:
                     yield name, chunk
             if result:
                 break
-            if self.clock.now() > due:
+            if check.is_due():
                 self._keep_session()
-                due = self.clock.now() + _CHECK_EVERY
             yield from self._rest(detector, is_held_back=any(tail.holds_back for tail in tails.values()))
         self._is_over = True
         yield from self._belongings()
@@ -418,8 +424,6 @@ class StepAttachment:
     def _keep_session(self) -> None:
         """Only a session can tell that the job is lost."""
         if self.root.header.kind != "exec":
-            from aicrun.head import spawn
-
             try:
                 spawn.ensure(self.root, None)
             except AicrunError:
@@ -436,3 +440,13 @@ class StepAttachment:
             yield from frames.collected_now(self.root, self.order.collect)
         if self.request.wants_folders:
             yield from frames.folders(self.root, depth=2)
+
+
+Attachment = RunAttachment | StepAttachment
+
+
+def attach(request: Subscription, world: World, *, local: bool = False, failsafe: Failsafe | None = None) -> Attachment:
+    """Attach to the run or step that is asked for. `local` means that the client is this very process."""
+    if request.step:
+        return StepAttachment(request, world, failsafe=failsafe)
+    return RunAttachment(request, world, local=local, failsafe=failsafe)

@@ -4,7 +4,6 @@ The job's exec says in the shared record that it lives and when it ends. The sch
 quickly only around those moments.
 """
 
-import functools
 import math
 import signal
 from typing import Literal
@@ -12,7 +11,9 @@ from typing import Literal
 from aicrun import messages, text, trace
 from aicrun.clock import Clock
 from aicrun.errors import REFUSED, Unreachable
+from aicrun.head.outcomes import Outcome
 from aicrun.records import nfs
+from aicrun.records.heartbeat import Monitor
 from aicrun.records.record import Progress, Record, Submission
 from aicrun.records.verdict import Verdict
 from aicrun.runs import batch_script, judge, submissions
@@ -20,16 +21,21 @@ from aicrun.runs.rendezvous import Rendezvous
 from aicrun.runs.submissions import Exit
 from aicrun.runs.teardown import EXEC_KILLED
 from aicrun.runs.world import World
-from aicrun.schedulers import base, hostlist
-from aicrun.schedulers.base import NEVER_SATISFIED, JobStatus
+from aicrun.schedulers import hostlist
+from aicrun.schedulers.base import NEVER_SATISFIED, JobStatus, Overview
 from aicrun.waiting import TELL_AFTER
 
-# MOVED:
-# The execs that run one submission's script, as the shared record shows them. They say when to ask the scheduler.
-
-
 Activity = Literal["starting", "running", "silent", "closed"]
-PULSES_MISSED = 3
+News = Literal["running", "ending"]
+Doubt = Literal["not found", "id unproven", "forgotten", "no answer"]  # what the scheduler's last answer has left open
+
+LATE_FILES = 65  # a file system that cannot be made to look again may take a minute to show another host's writes
+LOST_REPLY = 5  # a request that was in flight may still be queued at the controller
+_NEVER_BEGAN = 3  # most jobs that fail without a trace will never leave one
+_ACCOUNTING_LAG = 60
+_UNSEEN_SUBMITTER = 600  # a shim on another host
+_RANK_SILENT, _RANK_ABSENT = 30, 120  # a file server may hold up one node and not the others
+_KILLED = Exit(128 + signal.SIGKILL)
 
 
 class Scripts:
@@ -39,7 +45,7 @@ class Scripts:
         self.token, self.clock = token, clock
         self._latest: dict[tuple[str, str], Record] = {}  # by job id and rank
         self._activities: dict[Record, Activity] = {}
-        self._pulses: dict[Record, tuple[str, float]] = {}  # the last that was seen, and since when
+        self._monitors: dict[Record, Monitor] = {}
 
     @property
     def records(self) -> list[Record]:
@@ -54,10 +60,15 @@ class Scripts:
         return list(dict.fromkeys(job_id for job_id, _ in self._latest))
 
     @property
-    def due(self) -> float:
+    def are_pulsing(self) -> bool:
+        """Whether a command runs, and no exec has fallen silent."""
+        return "running" in self.activities and "silent" not in self.activities
+
+    @property
+    def silent_at(self) -> float:
         """When the first of them counts as silent, unless it has pulsed again."""
         pulsing = (record for record, activity in self._activities.items() if activity in ("starting", "running"))
-        return min((_end_of(*self._pulses[record]) for record in pulsing), default=math.inf)
+        return min((self._monitors[record].overdue_at for record in pulsing), default=math.inf)
 
     def activity_of(self, record: Record) -> Activity:
         return self._activities[record]
@@ -81,32 +92,11 @@ class Scripts:
     def _activity(self, record: Record) -> Activity:
         if self._activities.get(record) == "closed" or record.closing():
             return "closed"
-        now, pulse = self.clock.now(), record.last_pulse()
-        seen, since = self._pulses.get(record, ("", now))
-        if pulse != seen:
-            since = now
-        self._pulses[record] = pulse, since
-        if now >= _end_of(pulse, since) or record.header.creator.alive() is False:
+        monitor = self._monitors.setdefault(record, Monitor(record.heartbeat, self.clock))
+        monitor.poll()
+        if self.clock.now() >= monitor.overdue_at or record.header.creator.alive() is False:
             return "silent"
         return "running" if record.progress().node else "starting"
-
-
-def _end_of(pulse: str, seen: float) -> float:
-    """Return when a pulse is overdue. One that is missing or torn counts as a pulse of one second."""
-    interval = pulse.partition(" ")[2]
-    return seen + PULSES_MISSED * max(int(interval) if text.is_number(interval) else 1, 1)
-
-
-SLOWEST_POLL = 20  # well inside the 300 s for which Slurm remembers an ended job
-FIRST_POLL, HURRIED_POLL = 0.25, 0.02
-UNHEARD_POLL = 3  # for a job that has no exec to tell of its end
-LATE_FILES = 65  # a file system that cannot be made to look again may take a minute to show another host's writes
-LOOK_AGAIN = 1  # for such files; each look writes to the file server
-NEVER_BEGAN = 3  # most jobs that fail without a trace will never leave one
-ACCOUNTING_LAG = 60
-UNSEEN_SUBMITTER = 600  # a shim on another host
-LOST_REPLY = 5  # a request that was in flight may still be queued at the controller
-_KILLED = Exit(128 + signal.SIGKILL)
 
 
 class Follower:
@@ -116,33 +106,27 @@ class Follower:
         self.record, self.submission, self.settings, self.clock = record, submission, world.settings, world.clock
         self.scheduler = world.scheduler(submission.job.scheduler)
         # The command of `run` is a local job on a cluster too, but there it takes no GPU.
-        self._takes_locks = self.scheduler.name == "local" and not world.scheduler().queues
+        self._takes_locks = self.scheduler.uses_locks and not world.scheduler().queues
         self.scripts = Scripts(submission.job.token, world.clock)
         self.statuses: dict[str, JobStatus] = {}
         self.verdict: Verdict | None = None
-        self.task_verdicts: list[Verdict] = []
         self.finished = False  # nothing of it is left to cancel
         self.began = began
-        self.due, self._delay = began + 0.5, FIRST_POLL
+        self.doubt: Doubt | None = None
+        self._task_verdicts: list[Verdict] = []
         self._asked_at: float | None = None  # while a question is under way
         self._silent_since: float | None = None
         self._has_warned = False  # of that silence
+        self._has_told_of_files = False
         self._ended_at: float | None = None
         self._missing_since: float | None = None
         self._forgotten_at: float | None = None
         self._running_since: dict[str, float] = {}  # by id, where no exec keeps the time
         self.exit: Exit | None = None  # of the script's sbatch, srun or salloc
         if submission.rejected:
-            self.look_for_exit()
+            self._read_exit()
             code = self.exit.code if self.exit else REFUSED
             self.verdict, self.finished = judge.of_jobless_call(submission.via, code, submission.job.id), True
-
-    @functools.cached_property
-    def _slowest(self) -> float:
-        """A task of an array ends with no question of its own, and must be seen before the controller forgets it."""
-        if self.submission.in_container:
-            return UNHEARD_POLL
-        return min(SLOWEST_POLL, self.scheduler.memory() / 3) if self.submission.job.array else SLOWEST_POLL
 
     @property
     def job_id(self) -> str:
@@ -155,6 +139,19 @@ class Follower:
         if self.submission.via == "stray":
             return any(not status.batch for status in live)
         return bool(live and self._is_foreground and self.exit)
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether the scheduler has no more to say of it. Its files may still be on their way."""
+        return self._ended_at is not None
+
+    @property
+    def never_ending_ids(self) -> set[str]:
+        """Its ids if it can never run and yet stays in the queue, where it holds up those that depend on it."""
+        stays = self.verdict and not self.finished and self.statuses
+        return (
+            {self.job_id, *self.statuses} if stays and all(s.can_never_run for s in self.statuses.values()) else set()
+        )
 
     @property
     def _is_foreground(self) -> bool:
@@ -178,76 +175,105 @@ class Follower:
         runs_once = placement == "batch-host" if placement else self.submission.has_launcher
         return max(1 if runs_once else self.scheduler.script_copies(status), len(self.scripts.of_job(status.id)))
 
-    @property
-    def is_due(self) -> bool:
-        return self.clock.now() >= self.due
+    def take_submission(self, submission: Submission) -> None:
+        """Take what its shim has learnt of the job since it wrote ahead."""
+        self.submission = submission
 
-    @property
-    def is_routine(self) -> bool:
-        """Whether its next question is only if the job still waits or runs, which an overview can answer."""
-        if self._ended_at is not None or self._delay < FIRST_POLL:
-            return False
-        submission = self.submission
-        return not (submission.is_main or submission.in_container) and base.in_overview(self.scheduler, submission.job)
+    def read(self, scripts: list[Record]) -> News | None:
+        """Read what the record says of the job, and return what is new."""
+        has_exited = (
+            self._is_foreground or not (self.submission.is_main or self.submission.job.id)
+        ) and self._read_exit()
+        changed = self.scripts.update(scripts)
+        # An array is ending when its last task does, not with each.
+        if has_exited or "silent" in changed or ("closed" in changed and not self._is_busy()):
+            return "ending"
+        return "running" if "running" in changed and len(self.scripts.records) == 1 and not self.has_ended else None
 
-    def hurry(self) -> None:
-        self.due, self._delay = self.clock.now(), HURRIED_POLL
+    def ask(self) -> None:
+        """Ask the scheduler about this job alone, and note whether it has ended."""
+        job, now = self.submission.job, self.clock.now()
+        if self.scripts.job_ids and not (job.id or job.array):  # sbatch's reply was lost, but the job knows its id
+            self.submission = self.submission._replace(job=job._replace(id=self.scripts.job_ids[0]))
+        self._asked_at = now
+        try:
+            found = self.scheduler.status(self.submission.job)
+        except Unreachable as error:
+            self.take_silence(error, now)
+            return
+        finally:
+            self._asked_at = None
+        self._answered()
+        self.statuses |= {status.id: status for status in found}
+        if self.submission.in_container:
+            self._running_since = {s.id: self._running_since.get(s.id, now) for s in found if s.state == "RUNNING"}
+        if found:
+            self._missing_since = None
+            self._identify(found[0])
+        job = self.submission.job
+        if not (job.id or self.statuses):
+            self._not_found(now)
+        elif not self.statuses and self._is_id_provisional():
+            self.doubt = "id unproven"
+        elif all(status.final or judge.is_stuck(status) for status in found) and self._accounted_for(found, now):
+            self.statuses = self.statuses or {job.id: self._forgotten(job.id)}
+            self._ended_at, self.finished = self.clock.now(), all(status.final for status in found)
 
-    def put_off(self, until: float) -> None:
-        self.due = max(self.due, until)
-
-    def take_note(self, rows: list[JobStatus]) -> None:
-        """Of an overview. If that shows any news but a start or another reason to wait, the job is looked up."""
+    def take_overview(self, overview: Overview) -> bool:
+        """Note that the job still waits or runs. Return False if the overview shows anything else, or nothing."""
         ended = {status.id for status in self.statuses.values() if status.final}
+        rows = overview.of(self.submission.job, self.statuses.values())
         open_rows = [row for row in rows if not (row.final and row.id in ended)]
         if not open_rows or any(row.state not in ("PENDING", "RUNNING") or judge.is_stuck(row) for row in open_rows):
-            self.due = self.clock.now()
-            return
+            return False
         self._answered()
         for row in open_rows:
             known = self.statuses.get(row.id, row)
             self.statuses[row.id] = known._replace(state=row.state, final=False, reason=row.reason, nodes=row.nodes)
-        self._plan_next_question()
+        return True
 
-    def take_silence(self, error: Unreachable, *, tells: bool) -> None:
-        self._unanswered(error, self.clock.now(), tells=tells)
-        self._plan_next_question()
+    def take_silence(self, error: Unreachable, now: float, *, warns: bool = True) -> None:
+        """Note that a question which was put at `now` got no answer, and give up after controller_timeout."""
+        self.doubt = None
+        if self._silent_since is None:
+            self._silent_since = now
+        if warns and not self._has_warned:
+            self._has_warned = True
+            messages.warn("the scheduler does not answer, so the job's state is unknown. Still trying.", str(error))
+        if self._is_busy():
+            return  # a command that runs is never given up for the controller's sake
+        self.doubt = "no answer"
+        limit = self.settings.controller_timeout
+        if limit and now - self._silent_since > limit:
+            self.verdict = judge.of_silence(self.scripts.verdicts(), limit, self.job_id)
 
-    def advance(self) -> None:
-        now = self.clock.now()
-        if self._ended_at is None and now >= self.due:
-            self._ask(now)
-            if self._ended_at is None:
-                self._plan_next_question()
-        if self._ended_at is not None and now >= self.due:
-            self.due = now + LOOK_AGAIN
-            self._judge_if_reported(now - self._ended_at)
+    def judge_if_reported(self) -> None:
+        """Come to a verdict on a job that has ended, if its files are there or have had their time.
 
-    def look_for_exit(self) -> None:
-        """Ask the scheduler at once when the script's call has ended, or its shim has been killed."""
-        if self.exit:
-            return
-        is_killed = self._is_foreground and self.submission.submitter.alive() is False
-        self.exit = submissions.exit_of(self.record, self.submission.job.token) or (_KILLED if is_killed else None)
-        if self.exit:
-            self.hurry()
+        A file counts as missing only if it was looked for after the job had ended.
+        """
+        assert self._ended_at is not None
+        waited = self.clock.now() - self._ended_at
+        with nfs.tick(by_writing=True):
+            self.read(self.record.scripts())
+            if waited >= max(map(self._time_for_files, self.statuses.values())):
+                self.verdict = self.judged()
+            elif waited >= TELL_AFTER and not self._has_told_of_files:
+                self._has_told_of_files = True
+                messages.note(f"job {self.job_id} has ended; waiting for its status to appear in the state directory")
 
-    def look_at(self, scripts: list[Record]) -> None:
-        if self._is_foreground or not (self.submission.is_main or self.submission.job.id):
-            self.look_for_exit()
-        was_busy, changed = self._is_busy(), self.scripts.update(scripts)
-        # An array is asked about when its last task ends, not after each.
-        if "silent" in changed or ("closed" in changed and not self._is_busy()):
-            self.hurry()
-            if was_busy:  # its exec has yet to exit, and its node to report that
-                self.put_off(self.clock.now() + HURRIED_POLL)
-        elif "running" in changed and len(self.scripts.records) == 1 and self._ended_at is None:
-            self.due, self._delay = self.clock.now() + self._slowest, self._slowest
+    def judge_if_call_failed(self) -> None:
+        """Come to a verdict out of turn, if the script's call has failed and the job has ended."""
+        self._read_exit()
+        if not self.verdict and self.exit and self.exit.code:
+            self.refresh()
+            if self.statuses and all(status.final for status in self.statuses.values()):
+                self.verdict = self.judged()
 
     def judged(self) -> Verdict:
         """By what is known now."""
-        self.task_verdicts = [self._of_task(status) for status in self._statuses_that_count()]
-        return judge.of_tasks(self.task_verdicts, self.submission.tasks, self.job_id)
+        self._task_verdicts = [self._of_task(status) for status in self._statuses_that_count()]
+        return judge.of_tasks(self._task_verdicts, self.submission.tasks, self.job_id)
 
     def give_up(self) -> None:
         """It waits behind a job that can never run."""
@@ -257,9 +283,62 @@ class Follower:
             self.statuses = {key: status._replace(reason=NEVER_SATISFIED) for key, status in self.statuses.items()}
             self.verdict = self.judged()
 
-    @property
-    def can_never_run(self) -> bool:
-        return bool(self.statuses) and all(status.can_never_run for status in self.statuses.values())
+    def outcome(self) -> Outcome:
+        """Return all that decides whether the job fails the run."""
+        submission = self.submission
+        verdict = self.verdict or (self.judged() if self.exit and self.only_holds_nodes else None)
+        cancels = submissions.cancels_of(self.record, submission.job.token) if verdict and verdict.code else []
+        return Outcome(
+            self.job_id,
+            verdict,
+            statuses=list(self.statuses.values()),
+            tasks=self._task_verdicts,
+            array_size=submission.tasks,
+            dependency=submission.dependency,
+            cancels=cancels,
+            is_killed_by_script=bool(self.exit and self.exit.killed_by_script),
+            sent=submission.sent,
+        )
+
+    def refresh(self) -> None:
+        """Out of turn, for a decision or a report that must not rest on an old answer."""
+        with trace.ignoring(Unreachable):  # then the last answer stands
+            self.statuses |= {status.id: status for status in self.scheduler.status(self.submission.job)}
+
+    def cancel(self, timeout: float) -> None:
+        """Cancel the job unless it is over, and wait that long for it to end."""
+        if not self.finished:
+            self.scheduler.cancel(self.submission.job, timeout)
+
+    def stop(self) -> None:
+        """Without a look at any file."""
+        if self.scheduler.queues:
+            self.scheduler.interrupt(self.submission.job)
+            self.scheduler.cancel(self.submission.job, timeout=0)
+            return
+        for script in self.scripts.records:
+            script.header.creator.signal(signal.SIGTERM)
+
+    def out_of_time(self) -> Verdict | None:
+        """What --timeout means for `submit` while the controller keeps us waiting. Otherwise the job sees to it."""
+        limit, now = self.settings.timeout, self.clock.now()
+        if limit and any(now - since > limit for since in self._running_since.values()):
+            return Verdict.timed_out(f"the command ran for {text.duration(limit)}, its --timeout")
+        is_kept_waiting = self._silent_since is not None or (self._asked_at is not None and now - self._asked_at > 1)
+        if not (limit and is_kept_waiting) or self.submission.job.array:
+            return None
+        if not (self.job_id or self.scripts.records):
+            unconfirmed = Verdict.timed_out(f"no job was confirmed in {text.duration(limit)}, the --timeout")
+            return unconfirmed if now - self.began > max(limit, LOST_REPLY) else None
+        return next((verdict for verdict in self.scripts.verdicts() if verdict.source == "timeout"), None)
+
+    def _read_exit(self) -> bool:
+        """Tell whether it has just turned out that the script's call has ended, or that its shim was killed."""
+        if self.exit:
+            return False
+        is_killed = self._is_foreground and self.submission.submitter.alive() is False
+        self.exit = submissions.exit_of(self.record, self.submission.job.token) or (_KILLED if is_killed else None)
+        return self.exit is not None
 
     def _statuses_that_count(self) -> list[JobStatus]:
         purged = {job_id: self._forgotten(job_id) for job_id in self.scripts.job_ids}
@@ -283,47 +362,11 @@ class Follower:
     def _of_allocation(self, status: JobStatus) -> Verdict:
         if self.exit is None:
             return judge.of_allocation(status)
-        released_by_cancel = self.scheduler.name == "spur" and self.submission.via == "salloc"
+        released_by_cancel = self.scheduler.releases_by_cancel and self.submission.via == "salloc"
         return judge.of_foreground(status, self.exit.code, released_by_cancel=released_by_cancel)
 
     def _told_codes(self, status: JobStatus) -> list[Verdict] | None:
         return batch_script.container_verdicts(self.record, self.submission.job.token, status.id)
-
-    def refresh(self) -> None:
-        """Out of turn, for a decision or a report that must not rest on an old answer."""
-        with trace.ignoring(Unreachable):
-            self.statuses |= {status.id: status for status in self.scheduler.status(self.submission.job)}
-
-    def stop(self) -> None:
-        """Without a look at any file."""
-        if self.scheduler.queues:
-            self.scheduler.interrupt(self.submission.job)
-            self.scheduler.cancel(self.submission.job, timeout=0)
-            return
-        for script in self.scripts.records:
-            script.header.creator.signal(signal.SIGTERM)
-
-    def out_of_time(self) -> Verdict | None:
-        """What --timeout means for `submit` while the controller keeps us waiting. Otherwise the job sees to it."""
-        limit, now = self.settings.timeout, self.clock.now()
-        if limit and any(now - since > limit for since in self._running_since.values()):
-            return Verdict.timed_out(f"the command ran for {text.duration(limit)}, its --timeout")
-        is_kept_waiting = self._silent_since is not None or (self._asked_at is not None and now - self._asked_at > 1)
-        if not (limit and is_kept_waiting) or self.submission.job.array:
-            return None
-        if not (self.job_id or self.scripts.records):
-            too_long = now - self.began > max(limit, LOST_REPLY)
-            return (
-                Verdict.timed_out(f"no job was confirmed in {text.duration(limit)}, the --timeout")
-                if too_long
-                else None
-            )
-        return next((verdict for verdict in self.scripts.verdicts() if verdict.source == "timeout"), None)
-
-    def _plan_next_question(self) -> None:
-        steady = self._is_busy() and "silent" not in self.scripts.activities
-        self._delay = self._slowest if steady else min(self._delay * 1.5, self._slowest)
-        self.due = self.clock.now() + self._delay
 
     def _is_busy(self) -> bool:
         return "running" in self.scripts.activities
@@ -343,34 +386,6 @@ class Follower:
         own = {script.header.rank: verdict for script in scripts if (verdict := script.verdict())}
         return judge.of_ranks(*first, own) if first else None
 
-    def _ask(self, now: float) -> None:
-        job = self.submission.job
-        if self.scripts.job_ids and not (job.id or job.array):  # sbatch's reply was lost, but the job knows its id
-            self.submission = self.submission._replace(job=job._replace(id=self.scripts.job_ids[0]))
-        self._asked_at = now
-        try:
-            found = self.scheduler.status(self.submission.job)
-        except Unreachable as error:
-            self._unanswered(error, now)
-            return
-        finally:
-            self._asked_at = None
-        self._answered()
-        self.statuses |= {status.id: status for status in found}
-        if self.submission.in_container:
-            self._running_since = {s.id: self._running_since.get(s.id, now) for s in found if s.state == "RUNNING"}
-        if found:
-            self._missing_since = None
-            self._identify(found[0])
-        job = self.submission.job
-        if not (job.id or self.statuses):
-            self._not_found(now)
-        elif not self.statuses and self._is_id_provisional():
-            self._delay = min(self._delay, 2)
-        elif all(status.final or judge.is_stuck(status) for status in found) and self._accounted_for(found, now):
-            self.statuses = self.statuses or {job.id: self._forgotten(job.id)}
-            self._ended_at, self.finished = now, all(status.final for status in found)
-
     def _is_id_provisional(self) -> bool:
         """A shim puts an id on file as soon as it reads one, and only then proves or corrects it."""
         ours = self.submission
@@ -383,7 +398,7 @@ class Follower:
         job = self.submission.job
         if not job.submitted and status.can_stand_for(job):
             self.submission = self.submission._replace(job=status.identifying(job))
-            with trace.ignoring(OSError):
+            with trace.ignoring(OSError):  # its token still leads to it
                 self.record.note_submission(self.submission)
 
     def _accounted_for(self, found: list[JobStatus], now: float) -> bool:
@@ -392,7 +407,7 @@ class Follower:
         expected = {*self.statuses, *self.scripts.job_ids}
         if not self.submission.job.id or (expected <= settled and len(settled) >= max(self.submission.tasks, 1)):
             return True
-        with trace.ignoring(Unreachable):
+        with trace.ignoring(Unreachable):  # accounting is asked again, until its time is up
             remembered = self.scheduler.history(self.submission.job)
             if remembered is None:
                 return True
@@ -404,8 +419,8 @@ class Follower:
         if self._forgotten_at is None:
             self._forgotten_at = now
             messages.note(f"the controller has forgotten job {self.job_id}; waiting for accounting to say how it ended")
-        self._delay = min(self._delay, 2)
-        return now - self._forgotten_at > ACCOUNTING_LAG
+        self.doubt = "forgotten"
+        return now - self._forgotten_at > _ACCOUNTING_LAG
 
     def _not_found(self, now: float) -> None:
         """The submitter never learned a job id, and no job carries its token."""
@@ -413,42 +428,20 @@ class Follower:
             self.verdict = judge.of_jobless_call(self.submission.via, self.exit.code, "")
             return
         is_alive = not self.submission.is_main and self.submission.submitter.alive()
-        if is_alive or (is_alive is None and now - self.began < UNSEEN_SUBMITTER):
+        if is_alive or (is_alive is None and now - self.began < _UNSEEN_SUBMITTER):
             return  # the shim may still be waiting for the scheduler
         if self._missing_since is None:
             self._missing_since = now
-        self._delay = min(self._delay, 0.5)
+        self.doubt = "not found"
         if now - self._missing_since > LOST_REPLY:
             self.verdict = Verdict.infrastructure("scheduler", "the job never reached the scheduler")
 
     def _answered(self) -> None:
         if self._has_warned:
             messages.note("the scheduler answers again")
-        self._silent_since, self._has_warned = None, False
+        self._silent_since, self._has_warned, self.doubt = None, False, None
 
-    def _unanswered(self, error: Unreachable, now: float, *, tells: bool = True) -> None:
-        if self._silent_since is None:
-            self._silent_since = now
-        if tells and not self._has_warned:
-            self._has_warned = True
-            messages.warn("the scheduler does not answer, so the job's state is unknown. Still trying.", str(error))
-        if self._is_busy():
-            return  # a command that runs is never given up for the controller's sake
-        self._delay = min(self._delay, 3)
-        limit = self.settings.controller_timeout
-        if limit and now - self._silent_since > limit:
-            self.verdict = judge.of_silence(self.scripts.verdicts(), limit, self.job_id)
-
-    def _judge_if_reported(self, waited: float) -> None:
-        """A file counts as missing only if it was looked for after the job had ended."""
-        with nfs.tick(by_writing=True):
-            self.look_at(self.record.scripts())
-            if waited >= max(map(self._patience, self.statuses.values())):
-                self.verdict = self.judged()
-            elif TELL_AFTER <= waited < TELL_AFTER + LOOK_AGAIN:
-                messages.note(f"job {self.job_id} has ended; waiting for its status to appear in the state directory")
-
-    def _patience(self, status: JobStatus) -> float:
+    def _time_for_files(self, status: JobStatus) -> float:
         """How long to wait for the files that are still missing, of a job that ended in an orderly way."""
         if self.submission.in_container and status.state == "COMPLETED":
             told = self._told_codes(status)
@@ -472,14 +465,7 @@ class Follower:
             return 0
         if not all(script.closing() for script in scripts):
             return LATE_FILES
-        return 0 if scripts else NEVER_BEGAN
-
-
-# MOVED:
-# --per-node: noticing a rank that is gone without a word, for which the others would wait until the time limit.
-
-
-_SILENCE, _ABSENCE = 30, 120  # a file server may hold up one node and not the others
+        return 0 if scripts else _NEVER_BEGAN
 
 
 class RankMonitor:
@@ -489,22 +475,22 @@ class RankMonitor:
         self.root, self.clock = root, clock
         self._missed: dict[tuple[str, str], float] = {}  # since when, by submission and rank
 
-    def take(self, main: Follower) -> None:
+    def check(self, main: Follower) -> None:
         present = {script.header.rank: script for script in main.scripts.records}
         if "running" not in main.scripts.activities:
             self._missed.clear()
             return
-        meeting = Rendezvous.of(max(present.values(), key=lambda script: script.header.serial))
-        with trace.ignoring(OSError):
-            if meeting.first_failure():
+        rendezvous = Rendezvous.of(max(present.values(), key=lambda script: script.header.serial))
+        with trace.ignoring(OSError):  # the first failure on file stands in any case
+            if rendezvous.first_failure():
                 return
         count = max(map(main.copies, main.statuses.values()), default=0)
         for rank in {*present, *map(str, range(count))}:
-            with trace.ignoring(OSError):
-                if verdict := self._fate(main, rank, present.get(rank)):
-                    meeting.declare(rank, verdict)
+            with trace.ignoring(OSError):  # the next check tries again
+                if verdict := self._failure_of(main, rank, present.get(rank)):
+                    rendezvous.declare(rank, verdict)
 
-    def _fate(self, main: Follower, rank: str, script: Record | None) -> Verdict | None:
+    def _failure_of(self, main: Follower, rank: str, script: Record | None) -> Verdict | None:
         key = main.submission.job.token, rank
         if script and main.scripts.activity_of(script) != "silent":
             self._missed.pop(key, None)
@@ -513,11 +499,11 @@ class RankMonitor:
         missed_for = self.clock.now() - self._missed.setdefault(key, self.clock.now())
         if script is None:
             never = Verdict.infrastructure("scheduler", "it never started. `aicrun doctor` checks a node's set-up")
-            return never if missed_for > _ABSENCE else None
+            return never if missed_for > _RANK_ABSENT else None
         node = script.progress().node
         # No rank leaves before all have passed or one has failed, so a job that is ending has lost one.
         is_ending = any(status.state in ("COMPLETING", "FAILED") for status in main.statuses.values())
         if is_ending or script.header.creator.alive() is False:
             return None if (own := script.verdict()) and not own.code else EXEC_KILLED._replace(node=node)
-        lost = Verdict.infrastructure("scheduler", f"it has given no sign of life for {_SILENCE} s")
-        return lost._replace(node=node) if missed_for > _SILENCE else None
+        lost = Verdict.infrastructure("scheduler", f"it has given no sign of life for {_RANK_SILENT} s")
+        return lost._replace(node=node) if missed_for > _RANK_SILENT else None

@@ -1,20 +1,103 @@
-"""The rule for submitted jobs: one that failed fails the run, unless the script cancelled it or it was never to run."""
+"""The rule for submitted jobs: one that failed fails the run, unless the script cancelled it or it was never to run.
 
+The shims put on file what the script has done, and the followers learn how the jobs have ended. Only here are the two
+compared, and nothing here does I/O.
+"""
+
+import math
 import re
-from collections.abc import Callable
+from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple
 
-from aicrun import messages
-from aicrun.head.follower import Follower
-from aicrun.records.record import Record
 from aicrun.records.verdict import Verdict
-from aicrun.runs import judge, submissions
+from aicrun.runs import judge
+from aicrun.runs.submissions import Cancel
+from aicrun.schedulers.base import JobStatus
 
+CANCELLED, NEVER_TO_RUN = "the script has cancelled it", "it was to run only after a failure"
 _NEEDS_SUCCESS = ("afterok", "aftercorr")
 
 
+class Outcome(NamedTuple):
+    """What is known of one job that the command has submitted, or of one run that it has started."""
+
+    id: str
+    verdict: Verdict | None  # None while it waits or runs
+    statuses: Sequence[JobStatus] = ()
+    tasks: Sequence[Verdict] = ()  # of each status that has a script
+    array_size: int = 0
+    dependency: str = ""
+    cancels: Sequence[Cancel] = ()  # by the script's scancel
+    is_killed_by_script: bool = False  # its srun, its salloc or the nested run
+    sent: float = math.inf
+
+    @property
+    def ids(self) -> set[str]:
+        return {self.id, *(status.id for status in self.statuses)}
+
+    @property
+    def can_never_run(self) -> bool:
+        return bool(self.statuses) and all(status.can_never_run for status in self.statuses)
+
+    @property
+    def has_passed(self) -> bool:
+        return bool(self.statuses) and all(status.state == "COMPLETED" for status in self.statuses)
+
+
+class Ruling(NamedTuple):
+    failures: list[Verdict]  # the causes come before what they have kept from running
+    excused: list[tuple[str, str]]  # a job's id, and why it does not count
+
+
+def weigh(jobs: Iterable[Outcome], everything: Sequence[Outcome]) -> Ruling:
+    """Apply the rule to these jobs. `everything` is all the run's, since one may depend on any other."""
+    never_to_run, ruling = _never_to_run(everything), Ruling([], [])
+    for job in sorted(jobs, key=lambda job: (job.can_never_run, job.sent)):
+        if not (job.verdict and job.verdict.code):
+            continue
+        if job.can_never_run and job.id in never_to_run:
+            ruling.excused.append((job.id, NEVER_TO_RUN))
+        elif failure := _unless_cancelled(job, job.verdict):
+            ruling.failures.append(failure)
+        elif job.id:
+            ruling.excused.append((job.id, CANCELLED))
+    return ruling
+
+
+def _unless_cancelled(job: Outcome, verdict: Verdict) -> Verdict | None:
+    """Return what is left of the failure without the tasks that the script itself has ended."""
+    if job.is_killed_by_script:
+        return None
+    if not (job.cancels and job.tasks):
+        return verdict
+    others = [task for task in job.tasks if not any(_explains(cancel, task) for cancel in job.cancels)]
+    excused = len(job.tasks) - len(others) + sum(cancel.unstarted for cancel in job.cancels)
+    expected = job.array_size - excused
+    if not others and expected <= 0:
+        return None
+    verdict = judge.of_tasks(others, expected, job.id)
+    return verdict if verdict.code else None
+
+
+def _explains(cancel: Cancel, task: Verdict) -> bool:
+    """Tell whether the task has ended in the very way that this scancel would end it."""
+    if task.state.startswith("CANCELLED"):
+        return task.job in cancel.jobs
+    return task.job in cancel.signalled and task.code == 128 + cancel.signal
+
+
+def _never_to_run(jobs: Sequence[Outcome]) -> set[str]:
+    """Return the ids of the jobs that can never run only because nothing has failed, and of those behind them."""
+    passed = {job_id for job in jobs if job.has_passed for job_id in job.ids}
+    stuck = {job_id: Dependency.parse(job.dependency) for job in jobs if job.can_never_run for job_id in job.ids}
+    found: set[str] = set()
+    while more := {job_id for job_id in stuck.keys() - found if stuck[job_id].is_untaken_branch(passed, found)}:
+        found |= more
+    return found
+
+
 class Dependency(NamedTuple):
-    """As in `afterok:12:13,afternotok:14`, where ? in place of the comma means that one condition is enough."""
+    """A job's --dependency, as in `afterok:12:13,afternotok:14`. With ? for the comma, one condition is enough."""
 
     conditions: tuple[tuple[str, str], ...]  # the kind, and a job's id
     any_will_do: bool
@@ -27,82 +110,14 @@ class Dependency(NamedTuple):
             conditions += [(kind, re.split("[+_]", job)[0]) for job in jobs]
         return Dependency(tuple(conditions), "?" in spec)
 
-    def is_blocked(self, never_ends: Callable[[str], bool]) -> bool:
-        """Slurm leaves a job waiting for ever behind one that itself can never run."""
-        blocked = [never_ends(job) for _, job in self.conditions]
+    def is_blocked(self, never_ending: Container[str]) -> bool:
+        """Tell whether it waits for ever, as Slurm lets a job do behind one that itself can never run."""
+        blocked = [job in never_ending for _, job in self.conditions]
         return bool(blocked) and (all(blocked) if self.any_will_do else any(blocked))
 
-    def is_untaken_branch(self, has_passed: Callable[[str], bool], is_untaken: Callable[[str], bool]) -> bool:
-        """For a job that can never run: whether that is only because nothing has failed."""
-        needed = [job for kind, job in self.conditions if kind in _NEEDS_SUCCESS]
-        awaits_failure = any(kind == "afternotok" for kind, _ in self.conditions) or any(map(is_untaken, needed))
-        follows_only_such = bool(self.conditions) and all(is_untaken(job) for _, job in self.conditions)
-        return (awaits_failure or follows_only_such) and all(has_passed(job) or is_untaken(job) for job in needed)
-
-
-class Tally:
-    """Applies the rule once the command has ended, when all that it has done is on file.
-
-    It is given all the run's submitted jobs, since one may depend on any other.
-    """
-
-    def __init__(self, record: Record, followers: list[Follower]) -> None:
-        self.record = record
-        self._by_id = {job_id: f for f in followers for job_id in (f.job_id, *f.statuses) if not f.submission.rejected}
-
-    def have_ended(self, followers: list[Follower]) -> bool:
-        """Tell whether none of these is left to wait for."""
-        for follower in followers:
-            if not follower.verdict and _dependency(follower).is_blocked(self._never_ends):
-                follower.give_up()
-        return all(follower.verdict or follower.only_holds_nodes for follower in followers)
-
-    def failures(self, followers: list[Follower]) -> list[Verdict]:
-        """Return the failures that count, with the causes before what they have kept from running. Name the others."""
-        found = []
-        for follower in sorted(followers, key=lambda follower: (follower.can_never_run, follower.submission.sent)):
-            verdict = follower.verdict or (follower.judged() if follower.exit else None)
-            if not (verdict and verdict.code):
-                continue
-            if self._is_untaken(follower.job_id):
-                messages.note(f"job {follower.job_id} does not count: it was to run only after a failure")
-            elif failure := self._unless_cancelled(follower, verdict):
-                found.append(judge.of_submitted(failure))
-            elif follower.job_id:
-                messages.note(f"job {follower.job_id} does not count: the script has cancelled it")
-        return found
-
-    def _unless_cancelled(self, follower: Follower, verdict: Verdict) -> Verdict | None:
-        """Return what is left of the failure without the tasks that the script itself has ended."""
-        if follower.exit and follower.exit.killed_by_script:
-            return None
-        cancels = submissions.cancels_of(self.record, follower.submission.job.token)
-        if not (cancels and follower.task_verdicts):
-            return verdict
-        others = [task for task in follower.task_verdicts if not any(cancel.explains(task) for cancel in cancels)]
-        excused = len(follower.task_verdicts) - len(others) + sum(cancel.unstarted for cancel in cancels)
-        expected = follower.submission.tasks - excused
-        if not others and expected <= 0:
-            return None
-        verdict = judge.of_tasks(others, expected, follower.job_id)
-        return verdict if verdict.code else None
-
-    def _never_ends(self, job_id: str) -> bool:
-        follower = self._by_id.get(job_id)
-        return bool(follower and follower.verdict and follower.can_never_run and not follower.finished)
-
-    def _has_passed(self, job_id: str) -> bool:
-        follower = self._by_id.get(job_id)
-        return bool(follower and follower.statuses and all(s.state == "COMPLETED" for s in follower.statuses.values()))
-
-    def _is_untaken(self, job_id: str, asking: tuple[str, ...] = ()) -> bool:
-        follower = self._by_id.get(job_id)
-        if follower is None or not follower.can_never_run or job_id in asking:
-            return False
-        return _dependency(follower).is_untaken_branch(
-            self._has_passed, lambda other: self._is_untaken(other, (*asking, job_id))
-        )
-
-
-def _dependency(follower: Follower) -> Dependency:
-    return Dependency.parse(follower.submission.dependency)
+    def is_untaken_branch(self, passed: set[str], untaken: set[str]) -> bool:
+        """Tell whether it needs a failure, or follows jobs that did, and would be met otherwise."""
+        needed = {job for kind, job in self.conditions if kind in _NEEDS_SUCCESS}
+        awaits_failure = any(kind == "afternotok" for kind, _ in self.conditions) or bool(needed & untaken)
+        follows_only_such = bool(self.conditions) and all(job in untaken for _, job in self.conditions)
+        return (awaits_failure or follows_only_such) and needed <= passed | untaken

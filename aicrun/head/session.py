@@ -36,11 +36,265 @@ from aicrun.runs.world import World
 from aicrun.schedulers import hostlist
 from aicrun.worktrees import kept, worktree
 
-# MOVED:
-# A run's attempts: the first, a move away from unfit GPUs, and each retry. The record keeps the count.
+MOVES = 2  # to other nodes, after GPUs have failed their check
+_SLOWEST_CHECK, _LONGEST_SLEEP = 2, 1
+_UNANNOUNCED_LOG = 0.5  # how often a log is read whose writer announces nothing
+_CLIENT_LAG = 1
 
 
-MOVES = 2
+class Session:
+    """Submits unless an earlier session has, follows the jobs to a verdict, and tears the run down."""
+
+    def __init__(self, record: Record, orders: spawn.Orders, world: World) -> None:
+        self.record, self.orders, self.plan, self.world = record, orders, orders.plan, world
+        self.term = record.term(orders.term)
+        self.jobs = Jobs(record, self.plan, world)
+        self.logs = Logs(record, world.clock)
+        self.watch, self.detector = self._watch(), ChangeDetector(record, world.clock, _SLOWEST_CHECK)
+        ending = (signal.SIGINT, spawn.CANCEL)
+        self.failsafe = Failsafe(
+            self.watch, world.settings.grace, world.store.path, ending, force_stop=self._force_stop
+        )
+        self.attempts = Attempts(record, self.plan, world, self.jobs, self.watch)
+        self._ranks = RankMonitor(record, world.clock)
+        self._server: Record | None = None  # of an allocation's steps
+
+    def run(self) -> None:
+        self.world.clock.every(heartbeat.EVERY, self._beat)
+        with self.world.store.marking_alive(self.record):
+            self._see_through()
+
+    def _see_through(self) -> None:
+        try:
+            with self.detector.listening(self.watch.signals.wake):
+                verdict = self.record.verdict() or self._conduct()
+                if self._is_kept(verdict):
+                    self._stand_by(verdict)
+        except watch.Ended as ended:
+            verdict = ended.verdict
+            # TERM and HUP are how a logout or a shutdown ends a process, and no cancel.
+            if ended.signal in spawn.DISMISSALS and not self.orders.nested:
+                if cancelled := self._cancel_meanwhile():
+                    verdict = cancelled
+                elif self._step_down():
+                    return
+            self.failsafe.end(verdict)
+        except Exception as error:  # whatever went wrong, the jobs must not stay
+            if not isinstance(error, AicrunError):
+                traceback.print_exc()  # to session.log
+            trace.failure(error)
+            verdict = judge.of_session_error(error, has_jobs=bool(self.jobs.owned))
+        self._tear_down(verdict)
+
+    def _watch(self) -> Watch:
+        found = Watch(self.world.clock, self.world.signals(), on_signal=self._cancel_by_signal)
+        found.signals.catch([spawn.CANCEL])
+        found.add(watch.on_file(self._yield_to_successor))
+        found.add(watch.on_file(self.record.sentinel))
+        found.add(self._out_of_time)
+        if self.plan.client:
+            found.add(watch.death_of([self.plan.client], "the aicrun that started this run was killed"))
+        if self.plan.lease:
+            found.add(lease.Lease(self.record, self.plan.lease, self.world.clock).check)
+        return found
+
+    def _conduct(self) -> Verdict:
+        if deadline := self.attempts.resume().deadline:
+            limit = text.duration(self.world.settings.timeout)
+            self.watch.add_deadline(deadline - nfs.now(self.record.path), f"the run took {limit}, its --timeout")
+        if not self.jobs.main:
+            self.watch.check()
+            if not self.orders.may_start:
+                return Verdict.infrastructure("aicrun", "the run's session died before it had submitted anything")
+            files.reserve_space(self.record.path)
+            self.attempts.begin()
+        while True:
+            verdict = self._follow()
+            self.attempts.remember(verdict)
+            if self._is_kept(verdict) or not (self.orders.may_start and self.attempts.allow_another(verdict)):
+                return verdict
+            self.logs.await_output(self.jobs.owned)
+            if not self.attempts.try_again(self._with_log(verdict)):
+                return verdict
+
+    def _follow(self) -> Verdict:
+        """The jobs come before the watch: what ended while the run had no session is judged as it ended."""
+        while True:
+            with nfs.tick():
+                verdict = self.jobs.advance()
+                self.logs.update(self.jobs.owned)
+                verdict = verdict or self._see_to_holding()
+                if self.plan.per_node and self.jobs.main:
+                    self._ranks.check(self.jobs.main)
+            if verdict:
+                return verdict
+            self._await_news(min(self.jobs.due, self.jobs.overdue_at))
+            if verdict := self.jobs.overdue():
+                raise watch.Ended(verdict)
+
+    def _await_news(self, due: float) -> None:
+        """Until the record has changed, or that time has come."""
+        main, clock = self.jobs.main, self.world.clock
+        has_no_exec = main and main.submission.in_container and not main.waiting_for()
+        if has_no_exec or self.logs.holds_back:  # nobody tells when there is more of such a log
+            due = min(due, clock.now() + _UNANNOUNCED_LOG)
+        while True:
+            seconds = max(min(self.detector.pause, due - clock.now(), _LONGEST_SLEEP), 0)
+            if self.watch.wait_for_change(seconds, self.detector):
+                return
+            if clock.now() >= due:
+                self.watch.check()
+                self.detector.note_look()
+                return
+
+    def _see_to_holding(self) -> Verdict | None:
+        main = self.jobs.main
+        if main and self.plan.kind == "alloc":
+            self._server = self._server or holding.server_of(self.record) or holding.hand_out(self.record, main)
+            return holding.requeued(self._server, main) if self._server else None
+        return holding.kept_failure(main) if main and self.world.settings.keep_on_failure else None
+
+    def _is_kept(self, verdict: Verdict) -> bool:
+        if not (self.world.settings.keep_on_failure and verdict.code) or self.record.sentinel():
+            return False
+        if not self.jobs.owned:
+            self.attempts.resume()
+            self.jobs.advance()
+        main = self.jobs.main
+        return bool(main and not main.verdict and holding.kept_failure(main))
+
+    def _stand_by(self, verdict: Verdict) -> None:
+        """The client gets its verdict and leaves. The job's exec keeps the time."""
+        self.watch.start_over(watch.on_file(self._yield_to_successor), watch.on_file(self.record.sentinel))
+        if not self.record.verdict():
+            ending = teardown.Teardown(self.record, self.world)
+            self.record.write("verdict", self._gather(verdict, ending), replace=False)
+        self.record.mark("holding")
+        while True:
+            with nfs.tick():
+                if self.jobs.advance():
+                    return
+            self._await_news(self.jobs.due)
+
+    def _out_of_time(self) -> Verdict | None:
+        if verdict := self.jobs.out_of_time():
+            self.failsafe.end(verdict, ago=self.world.settings.grace)  # the job's own teardown has used that up
+        return verdict
+
+    def _cancel_by_signal(self, number: int) -> None:
+        unwritten = Verdict.cancelled("by its client, which could not write to the state directory")
+        raise watch.Ended(watch.on_file(self.record.sentinel)() or unwritten)
+
+    def _force_stop(self) -> None:
+        """From the backstop's thread. The jobs are stopped by what is in memory, since the record hangs."""
+        if self.failsafe.await_stuck():
+            for follower in self.jobs.owned:
+                with trace.ignoring(AicrunError, OSError):
+                    follower.stop()
+
+    def _beat(self) -> None:
+        self._yield_to_successor()
+        self.term.heartbeat.beat()
+
+    def _yield_to_successor(self) -> None:
+        """This host was taken for lost. The run is another session's now, so nothing may be torn down."""
+        if self.term.is_superseded():
+            os._exit(0)
+
+    def _cancel_meanwhile(self) -> Verdict | None:
+        if self.plan.client:
+            self.world.clock.sleep(_CLIENT_LAG)  # if it has got the same signal, it cancels the run
+        try:
+            self.watch.check()
+        except watch.Ended as ended:
+            return ended.verdict
+        return None
+
+    def _step_down(self) -> bool:
+        try:
+            self.term.step_down()
+        except OSError:  # nobody could adopt the run either
+            return False
+        return True
+
+    def _tear_down(self, verdict: Verdict) -> None:
+        if not self.jobs.owned:  # a session that adopts a decided run has followed nothing yet
+            with trace.ignoring(AicrunError, OSError):  # the teardown reads the same files, and reports that
+                self.attempts.resume()
+        followers = self.jobs.owned
+        jobs = [follower.submission.job for follower in followers]
+        ended = [follower.submission.job.token for follower in followers if follower.finished]
+        ending = teardown.Teardown(self.record, self.world, teardown.Hints(jobs=jobs, ended=ended, warns=True))
+        self.failsafe.stop_looking()
+        verdict = ending.run(verdict, functools.partial(self._gather, ending=ending))
+        self.failsafe.stop()
+        ending.persist(verdict)
+
+    def _with_log(self, verdict: Verdict) -> Verdict:
+        main = self.jobs.main
+        own_logs = [script.progress().output for script in main.scripts.records] if main else []
+        if main and main.submission.in_container:
+            own_logs = [status.output for status in main.statuses.values()]
+        return logs.preserve_log(self.record, verdict, is_streamed=verdict.log in own_logs or not verdict.code)
+
+    def _drop_artifacts(self, verdict: Verdict) -> None:
+        """After a failure they stay, since a rerun of this stage alone needs what the others have made."""
+        if not self.plan.drops_artifacts:
+            return
+        has_passed = holding.has_passed(self.record, verdict) if self.plan.kind == "alloc" else not verdict.code
+        if has_passed and (why := retention.drop_artifacts(self.world.store, self.record)):
+            messages.warn(f"the CI run's artifacts stay: {why}.")
+
+    def _collect(self, verdict: Verdict) -> Verdict:
+        """Put the files of --collect aside. Unless all of them are, the worktree stays pinned and the run fails."""
+        troubles: list[str] = []
+        place = Path(self.plan.cwd)
+        with collected(troubles):
+            worktree.mend_record(self.record, self.world.settings)
+            tree = worktree.of(self.record)
+            source, place = (tree.checkout, tree.kept_checkout) if tree else (place, place)
+            if self.jobs.owned:
+                troubles += collect.put_aside(self.record, collect.find(self.record, source, self.plan.collect))
+            if tree and not troubles:
+                worktree.unpin(tree, "run")
+        if not troubles:
+            return verdict
+        lines = ["not all files were collected:", *collect.summary(troubles), f"Copy them from {this_host()}:{place}"]
+        if verdict.code:
+            messages.warn(*lines)
+        verdict = judge.with_lost_results(verdict, "\n".join(lines))
+        with trace.ignoring(OSError):  # before the tree moves, since a session that adopts the run would not find it
+            self.record.write("verdict", verdict)
+            self.record.mark("uncollected")
+        return verdict
+
+    def _gather(self, verdict: Verdict, ending: teardown.Teardown) -> Verdict:
+        """The rest of the log, where it all ran, and the results."""
+        teardown.sweep(self.world, besides=self.record)  # the command may itself have been `aicrun submit`
+        with ending.step():
+            self.jobs.read_record()
+            self.logs.await_output(self.jobs.owned)
+            verdict = self._with_log(self.jobs.placed(verdict))
+        if self.logs.loss:
+            verdict = judge.with_lost_results(verdict, self.logs.loss)
+            with ending.step():
+                if tree := worktree.of(self.record):
+                    worktree.pin(tree, "log")  # the job's own output file may lie there
+        with ending.step():
+            for failure in self.jobs.other_failures(verdict):
+                first, *details = self._with_log(failure).explain()
+                if verdict.code:
+                    messages.note(first, *details)
+                else:
+                    messages.warn(f"{first}. That does not count: --ignore-job-failures.", *details)
+        with trace.ignoring(AicrunError, OSError):  # a warning that cannot be given is no leftover
+            self.jobs.warn_of_jobs_left(verdict)
+        if self.plan.collect and not self.record.marked("holding"):
+            verdict = self._collect(verdict)
+        os.chdir("/")  # out of the tree that is about to go
+        with ending.step():
+            self._drop_artifacts(verdict)
+        return verdict
 
 
 class Attempts:
@@ -92,7 +346,7 @@ class Attempts:
     def remember(self, verdict: Verdict) -> None:
         """A job's exec keeps its node's history, unless the node fails under it. Of several, any may be the one."""
         finding = next((finding for finding in verdict.findings if finding.cause == "node-fail"), None)
-        queued = any(follower.scheduler.queues and follower.verdict == verdict for follower in self.jobs.followers)
+        queued = any(follower.scheduler.queues and follower.verdict == verdict for follower in self.jobs.owned)
         if finding and queued and len(hostlist.expand(verdict.node)) == 1:
             key, stage = self.record.key, self.record.header.stage
             outcome = Outcome(verdict.node, "failed", key, verdict.job, stage, user_name(), verdict.gpus, finding)
@@ -116,9 +370,8 @@ class Attempts:
         would_avoid: Collection[str] = (),
     ) -> None:
         self.watch.check()
-        for follower in self.jobs.followers:
-            if not follower.finished:
-                follower.scheduler.cancel(follower.submission.job, teardown.JOB_TIMEOUT)
+        for follower in self.jobs.owned:
+            follower.cancel(teardown.JOB_TIMEOUT)
         self._enter_worktree(new=new_worktree)
         submitter = Submitter(self.record, self.plan, self.world, self.watch, lambda: self._retire(following))
         submitter.submit(must_avoid, would_avoid)
@@ -133,7 +386,7 @@ class Attempts:
     def _leave_replaced(self) -> None:
         """A node that the scheduler has given up may still run its job, and only the record reaches that."""
         replaced = self.present.replaced
-        self.jobs.forget(replaced)
+        self.jobs.start_over(replaced)
         if not replaced:
             return
         for one in (*self.record.scripts(), *self.record.tasks()):
@@ -157,267 +410,6 @@ class Attempts:
                 else:
                     os.environ[name] = value
             worktree.enter(tree.checkout / (self.plan.ci.directory if self.plan.ci else ""))
-
-
-_SLOWEST_GLANCE, _LONGEST_DOZE = 2, 1
-_UNTOLD_LOG = 0.5
-_CLIENT_LAG = 1
-
-
-class Session:
-    """Submits unless an earlier session has, follows the jobs to a verdict, and tears the run down."""
-
-    def __init__(self, record: Record, orders: spawn.Orders, world: World) -> None:
-        self.record, self.orders, self.plan, self.world = record, orders, orders.plan, world
-        self.term = record.term(orders.term)
-        self.jobs = Jobs(record, self.plan, world)
-        self.logs = Logs(record, world.clock)
-        self.watch, self.detector = self._watch(), ChangeDetector(record, world.clock, _SLOWEST_GLANCE)
-        ending = (signal.SIGINT, spawn.CANCEL)
-        self.failsafe = Failsafe(
-            self.watch, world.settings.grace, world.store.path, ending, force_stop=self._force_stop
-        )
-        self.attempts = Attempts(record, self.plan, world, self.jobs, self.watch)
-        self._roll_call = RankMonitor(record, world.clock)
-        self._server: Record | None = None  # of an allocation's steps
-
-    def run(self) -> None:
-        self.world.clock.every(heartbeat.EVERY, self._beat)
-        with self.world.store.marking_alive(self.record):
-            self._see_through()
-
-    def _see_through(self) -> None:
-        try:
-            with self.detector.listening(self.watch.signals.wake):
-                verdict = self.record.verdict() or self._conduct()
-                if self._is_kept(verdict):
-                    self._stand_by(verdict)
-        except watch.Ended as ended:
-            verdict = ended.verdict
-            # TERM and HUP are how a logout or a shutdown ends a process, and no cancel.
-            if ended.signal in spawn.DISMISSALS and not self.orders.nested:
-                if cancelled := self._cancel_meanwhile():
-                    verdict = cancelled
-                elif self._step_down():
-                    return
-            self.failsafe.end(verdict)
-        except Exception as error:  # whatever went wrong, the jobs must not stay
-            if not isinstance(error, AicrunError):
-                traceback.print_exc()  # to session.log
-            trace.failure(error)
-            verdict = judge.of_session_error(error, has_jobs=bool(self.jobs.followers))
-        self._tear_down(verdict)
-
-    def _watch(self) -> watch.Watch:
-        found = watch.Watch(self.world.clock, self.world.signals())
-        found.signals.catch([spawn.CANCEL])
-        found.route_signals(found.ending, self._cancel_by_signal)
-        found.add(watch.on_file(self._yield_to_successor))
-        found.add(watch.on_file(self.record.sentinel))
-        found.add(self._out_of_time)
-        if self.plan.client:
-            found.add(watch.death_of([self.plan.client], "the aicrun that started this run was killed"))
-        if self.plan.lease:
-            found.add(lease.Lease(self.record, self.plan.lease, self.world.clock).check)
-        return found
-
-    def _conduct(self) -> Verdict:
-        if deadline := self.attempts.resume().deadline:
-            limit = text.duration(self.world.settings.timeout)
-            self.watch.add_deadline(deadline - nfs.now(self.record.path), f"the run took {limit}, its --timeout")
-        if not self.jobs.main:
-            self.watch.check()
-            if not self.orders.may_start:
-                return Verdict.infrastructure("aicrun", "the run's session died before it had submitted anything")
-            files.reserve_space(self.record.path)
-            self.attempts.begin()
-        while True:
-            verdict = self._follow()
-            self.attempts.remember(verdict)
-            if self._is_kept(verdict) or not (self.orders.may_start and self.attempts.allow_another(verdict)):
-                return verdict
-            self.logs.await_output(self.jobs.followers)
-            if not self.attempts.try_again(self._with_log(verdict)):
-                return verdict
-
-    def _follow(self) -> Verdict:
-        """The jobs come before the watch: what ended while the run had no session is judged as it ended."""
-        while True:
-            with nfs.tick():
-                verdict = self.jobs.advance()
-                self.logs.update(self.jobs.followers)
-                verdict = verdict or self._see_to_holding()
-                if self.plan.per_node and self.jobs.main:
-                    self._roll_call.take(self.jobs.main)
-            if verdict:
-                return verdict
-            self._await_news(min(self.jobs.due, self.jobs.overdue_at))
-            if verdict := self.jobs.overdue():
-                raise watch.Ended(verdict)
-
-    def _await_news(self, due: float) -> None:
-        """Until the record has changed, or that time has come."""
-        main, clock = self.jobs.main, self.world.clock
-        has_no_exec = main and main.submission.in_container and not main.waiting_for()
-        if has_no_exec or self.logs.holds_back:  # nobody tells when there is more of such a log
-            due = min(due, clock.now() + _UNTOLD_LOG)
-        while not self.watch.wait_for_change(
-            max(min(self.detector.pause, due - clock.now(), _LONGEST_DOZE), 0), self.detector
-        ):
-            if clock.now() >= due:
-                self.watch.check()
-                self.detector.note_look()
-                return
-
-    def _see_to_holding(self) -> Verdict | None:
-        main = self.jobs.main
-        if main and self.plan.kind == "alloc":
-            self._server = self._server or holding.server_of(self.record) or holding.hand_out(self.record, main)
-            return holding.requeued(self._server, main) if self._server else None
-        return holding.kept_failure(main) if main and self.world.settings.keep_on_failure else None
-
-    def _is_kept(self, verdict: Verdict) -> bool:
-        if not (self.world.settings.keep_on_failure and verdict.code) or self.record.sentinel():
-            return False
-        if not self.jobs.followers:
-            self.attempts.resume()
-            self.jobs.advance()
-        main = self.jobs.main
-        return bool(main and not main.verdict and holding.kept_failure(main))
-
-    def _stand_by(self, verdict: Verdict) -> None:
-        """The client gets its verdict and leaves. The job's exec keeps the time."""
-        self.watch.start_over(watch.on_file(self._yield_to_successor), watch.on_file(self.record.sentinel))
-        if not self.record.verdict():
-            ending = teardown.Teardown(self.record, self.world)
-            self.record.write("verdict", self._gather(verdict, ending), replace=False)
-        self.record.mark("holding")
-        while True:
-            with nfs.tick():
-                if self.jobs.advance():
-                    return
-            self._await_news(self.jobs.due)
-
-    def _out_of_time(self) -> Verdict | None:
-        if verdict := self.jobs.out_of_time():
-            self.failsafe.end(verdict, ago=self.world.settings.grace)  # the job's own teardown has used that up
-        return verdict
-
-    def _cancel_by_signal(self, number: int) -> None:
-        unwritten = Verdict.cancelled("by its client, which could not write to the state directory")
-        raise watch.Ended(watch.on_file(self.record.sentinel)() or unwritten)
-
-    def _force_stop(self) -> None:
-        """From the backstop's thread. The jobs are stopped by what is in memory, since the record hangs."""
-        if self.failsafe.await_stuck():
-            for follower in self.jobs.followers:
-                with trace.ignoring(AicrunError, OSError):
-                    follower.stop()
-
-    def _beat(self) -> None:
-        self._yield_to_successor()
-        self.term.beat()
-
-    def _yield_to_successor(self) -> None:
-        """This host was taken for lost. The run is another session's now, so nothing may be torn down."""
-        if self.term.is_superseded():
-            os._exit(0)
-
-    def _cancel_meanwhile(self) -> Verdict | None:
-        if self.plan.client:
-            self.world.clock.sleep(_CLIENT_LAG)  # if it has got the same signal, it cancels the run
-        try:
-            self.watch.check()
-        except watch.Ended as ended:
-            return ended.verdict
-        return None
-
-    def _step_down(self) -> bool:
-        try:
-            self.term.step_down()
-        except OSError:  # nobody could adopt the run either
-            return False
-        return True
-
-    def _tear_down(self, verdict: Verdict) -> None:
-        if not self.jobs.followers:  # a session that adopts a decided run has followed nothing yet
-            with trace.ignoring(AicrunError, OSError):  # the teardown reads the same files, and reports that
-                self.attempts.resume()
-        followers = self.jobs.followers
-        jobs = [follower.submission.job for follower in followers]
-        ended = [follower.submission.job.token for follower in followers if follower.finished]
-        ending = teardown.Teardown(self.record, self.world, teardown.Hints(jobs=jobs, ended=ended, warns=True))
-        self.failsafe.stop_looking()
-        verdict = ending.run(verdict, functools.partial(self._gather, ending=ending))
-        self.failsafe.stop()
-        ending.persist(verdict)
-
-    def _with_log(self, verdict: Verdict) -> Verdict:
-        main = self.jobs.main
-        own_logs = [script.progress().output for script in main.scripts.records] if main else []
-        if main and main.submission.in_container:
-            own_logs = [status.output for status in main.statuses.values()]
-        return logs.preserve_log(self.record, verdict, is_streamed=verdict.log in own_logs or not verdict.code)
-
-    def _drop_artifacts(self, verdict: Verdict) -> None:
-        """After a failure they stay, since a rerun of this stage alone needs what the others have made."""
-        if not self.plan.drops_artifacts:
-            return
-        has_passed = holding.has_passed(self.record, verdict) if self.plan.kind == "alloc" else not verdict.code
-        if has_passed and (why := retention.drop_artifacts(self.world.store, self.record)):
-            messages.warn(f"the CI run's artifacts stay: {why}.")
-
-    def _collect(self, verdict: Verdict) -> Verdict:
-        """Put the files of --collect aside. Unless all of them are, the worktree stays pinned and the run fails."""
-        troubles: list[str] = []
-        place = Path(self.plan.cwd)
-        with collected(troubles):
-            worktree.mend_record(self.record, self.world.settings)
-            tree = worktree.of(self.record)
-            source, place = (tree.checkout, tree.kept_checkout) if tree else (place, place)
-            if self.jobs.followers:
-                troubles += collect.put_aside(self.record, collect.find(self.record, source, self.plan.collect))
-            if tree and not troubles:
-                worktree.unpin(tree, "run")
-        if not troubles:
-            return verdict
-        lines = ["not all files were collected:", *collect.summary(troubles), f"Copy them from {this_host()}:{place}"]
-        if verdict.code:
-            messages.warn(*lines)
-        verdict = judge.with_lost_results(verdict, "\n".join(lines))
-        with trace.ignoring(OSError):  # before the tree moves, since a session that adopts the run would not find it
-            self.record.write("verdict", verdict)
-            self.record.mark("uncollected")
-        return verdict
-
-    def _gather(self, verdict: Verdict, ending: teardown.Teardown) -> Verdict:
-        """The rest of the log, where it all ran, and the results."""
-        teardown.sweep(self.world, besides=self.record)  # the command may itself have been `aicrun submit`
-        with ending.step():
-            self.jobs.update()
-            self.jobs.look_at_scripts(self.jobs.followers)
-            self.logs.await_output(self.jobs.followers)
-            verdict = self._with_log(self.jobs.placed(verdict))
-        if self.logs.loss:
-            verdict = judge.with_lost_results(verdict, self.logs.loss)
-            with ending.step():
-                if tree := worktree.of(self.record):
-                    worktree.pin(tree, "log")  # the job's own output file may lie there
-        with ending.step():
-            for failure in self.jobs.other_failures(verdict):
-                first, *details = self._with_log(failure).explain()
-                if verdict.code:
-                    messages.note(first, *details)
-                else:
-                    messages.warn(f"{first}. That does not count: --ignore-job-failures.", *details)
-        with trace.ignoring(AicrunError, OSError):
-            self.jobs.tell_of_strays(verdict)
-        if self.plan.collect and not self.record.marked("holding"):
-            verdict = self._collect(verdict)
-        os.chdir("/")  # out of the tree that is about to go
-        with ending.step():
-            self._drop_artifacts(verdict)
-        return verdict
 
 
 def serve(path: str, channel: str) -> int:

@@ -94,9 +94,9 @@ _OPTION_OF_VARIABLE = {
     "SBATCH_OUTPUT": "output",
 }
 # With any other command they are meant for some other sbatch call. Defaults such as SBATCH_PARTITION still count.
-_STRAY = r"SBATCH_(WAIT|ARRAY_INX|CLUSTERS|INPUT|OPEN_MODE|REQUEUE|JOB_NAME)|(SBATCH|SPUR)_(OUTPUT|ERROR|EXPORT)"
-_STRAY += "|SLURM_CLUSTERS"
-_STRAY_IF_GPUS_GIVEN = r"SBATCH_(GRES|GPUS\w*)|SPUR_GRES"
+_FOREIGN = r"SBATCH_(WAIT|ARRAY_INX|CLUSTERS|INPUT|OPEN_MODE|REQUEUE|JOB_NAME)|(SBATCH|SPUR)_(OUTPUT|ERROR|EXPORT)"
+_FOREIGN += "|SLURM_CLUSTERS"
+_FOREIGN_IF_GPUS_GIVEN = r"SBATCH_(GRES|GPUS\w*)|SPUR_GRES"
 _SHAPING = ("gres", "gpus-per-task", "gpus-per-socket", "ntasks-per-gpu", "tres-per-task")  # clash with --gpus-per-node
 _SPREADING = ("nodes", "nodefile", "gpus-per-node", "ntasks-per-node")
 # These say how a job queues and what is set aside for it. With no queue, the work is the same without them.
@@ -123,16 +123,19 @@ class JobOptions:
     def given(self) -> list[Option]:
         return self.directives + self.own
 
-    def without_strays(self, env: Mapping[str, str]) -> dict[str, str]:
+    def environment(self, env: Mapping[str, str]) -> dict[str, str]:
+        """Return the environment for sbatch, without the variables that may be meant for another call of it."""
         asks_for_gpus = any(option.name in batch.GPU_OPTIONS for option in self.own)
-        pattern = f"{_STRAY}|{_STRAY_IF_GPUS_GIVEN}" if asks_for_gpus else _STRAY
-        strays = sorted(name for name in env if re.fullmatch(pattern, name))
-        if ignored := [name for name in strays if not (self.directives and name in _OPTION_OF_VARIABLE)]:
+        pattern = f"{_FOREIGN}|{_FOREIGN_IF_GPUS_GIVEN}" if asks_for_gpus else _FOREIGN
+        foreign = sorted(name for name in env if re.fullmatch(pattern, name))
+        if ignored := [name for name in foreign if not (self.directives and name in _OPTION_OF_VARIABLE)]:
             messages.warn(
                 f"ignoring {', '.join(ignored)}, which may be meant for another sbatch call.",
                 "If it is meant for this job, give submit the option itself.",
             )
-        return {name: value for name, value in env.items() if name not in strays}
+        ours = self.scheduler.per_node_variables if self.plan.per_node else {}
+        self.unset += tuple(ours)
+        return {name: value for name, value in env.items() if name not in foreign} | dict(ours)
 
     def complete(self, token: str, env: Mapping[str, str]) -> list[str]:
         """Adds ours, and returns the command line."""
@@ -142,7 +145,7 @@ class JobOptions:
         if not self.has_own_log:
             # Appends from several nodes to one NFS file lose data, so an array's tasks get a file each.
             log, is_array = str(self.record.path / "log"), bool(batch.array_size(self.given))
-            self._add("output", submissions.log_pattern(log, numbered=is_array, scheduler=self.scheduler.name))
+            self._add("output", self.scheduler.log_pattern(log, numbered=is_array))
             if options.last(self.given, "open-mode") != "append":
                 self._add("open-mode", "append")
                 self.unset += ("SLURM_OPEN_MODE",)  # every `srun --output` in the job would append too
@@ -320,10 +323,7 @@ class Submitter:
         self._must_fit(asked.given, env)
         submissions.make_log_folders(asked.given)
         submissions.warn_of_missing_log_folders(asked.given)
-        env = asked.without_strays(env)
-        if self.plan.per_node and self.scheduler.name == "spur":  # a site with a later SPUR may have another default
-            env["SPUR_SCRIPT_PLACEMENT"] = "all-nodes"
-            asked.unset += ("SPUR_SCRIPT_PLACEMENT",)
+        env = asked.environment(env)
         argv = asked.complete(token, env)
         if in_container := batch_script.asks_for_container(asked.given, env):
             job = self._for_container(token, script, argv)
@@ -335,7 +335,7 @@ class Submitter:
         )
         if not set(must_avoid) <= set(excluded):
             raise NowhereElse
-        source = self._for_spur(script) or ""
+        source = self._placing_text(script) or ""
         exporting, variables = batch_script.freeing_other_nodes(source, asked.given)
         job = job._replace(options=job.options + excluding + exporting, in_container=in_container)
         job = job._replace(has_launcher=batch_script.has_launcher(source))
@@ -377,15 +377,15 @@ class Submitter:
             owns_log = asked.has_own_log and not self.plan.per_node and not script.mentions("/dev/std(out|err)")
             work = work._replace(submitted_as=batch.command_of(script.typed), owns_log=owns_log)
         header = script.header if script else ()
-        return batch_script.write(self.record, token, self._with_extras(work), header, self._for_spur(script))
+        return batch_script.write(self.record, token, self._with_extras(work), header, self._placing_text(script))
 
     def _source(self, script: BatchScript | None) -> str:
         """Return the user's script, or the one that `sbatch --wrap` would make of the command."""
         return os.fsdecode(script.source) if script else f"exec {shlex.join(self.plan.command)}\n"
 
-    def _for_spur(self, script: BatchScript | None) -> str | None:
+    def _placing_text(self, script: BatchScript | None) -> str | None:
         """Return the text by which SPUR is to pick the nodes that run the script. With none, it picks all."""
-        if self.scheduler.name != "spur":
+        if not self.scheduler.places_by_text:
             return None
         return "" if self.plan.per_node or self.plan.kind == "alloc" else self._source(script)
 
@@ -426,7 +426,7 @@ class Submitter:
         )
         try:
             self.watch.check()
-            with waiting.briefly(max(self.settings.timeout, LOST_REPLY) if self.settings.timeout else math.inf):
+            with waiting.Deadline(each=max(self.settings.timeout, LOST_REPLY) if self.settings.timeout else math.inf):
                 job = scheduler.submit(submission.job, script.path, script.options, env, *script.arguments)
                 submission = submission._replace(job=job)
         except Exception as error:

@@ -32,18 +32,272 @@ from aicrun.schedulers.base import JobStatus, tag
 from aicrun.settings import Settings
 from aicrun.waiting import Wait
 
-# MOVED:
-# An srun or salloc that its shim waits for, because the scheduler alone cannot say how its job has fared.
-
-
 _CONFIRM_TIMEOUT = 600  # an epilog may keep a job COMPLETING for minutes
 _FIRST_POLL, _SLOWEST_POLL = 0.25, 10
 _UNDISTURBED = ("RUNNING", "COMPLETED")
 _PASSED_ON = {*watch.ENDING, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM}
 _PR_SET_PDEATHSIG = 1
+_ONLY_ASKS = ("help", "usage", "version", "test-only")
+_ANNOUNCEMENT = re.compile(rb"salloc: (?:Pending|Granted) job allocation (\d+)")
 
 
-def run_in_foreground(
+class SchedulerCall:
+    """One call that a shim has caught. Its methods stand for the programs of their names."""
+
+    def __init__(self, real: list[str], arguments: list[str], record: Record, context: Context) -> None:
+        self.real, self.arguments, self.record, self.root = real, arguments, record, record.root
+        self.settings = context.settings.handed_down()
+        self.context = context
+        self.scheduler = detect.named(context.allocation.scheduler, self.settings)
+        self.token, self.env = files.new_token(), environment.for_scheduler()
+        self._killed_by_script = False
+        self._in_job = ""  # the id of the job that srun only adds a step to
+
+    def submit(self, via: Via) -> int:
+        """Make the call, and put on file how it ended, so that the script cannot lose a failure."""
+        code = REFUSED
+        try:
+            code = {"sbatch": self.sbatch, "srun": self.srun, "salloc": self.salloc}[via]()
+        finally:
+            if via != "srun" or not _is_in_job():  # a job answers for its own steps
+                with trace.ignoring(AicrunError, OSError):  # the script must still get the program's own code
+                    self._note_exit(via, code)
+        return code
+
+    def _note_exit(self, via: Via, code: int) -> None:
+        submissions.note_exit(self.root, self.token, Exit(code, self._killed_by_script))
+        if not code or self.root.submission(self.token):
+            return
+        is_in_ours = self._in_job and self._in_job in (submission.job.id for submission in self.root.jobs_on_file())
+        if is_in_ours and any(status.state != "RUNNING" for status in self._statuses(self._in_job)):
+            return  # the step went with its job, whose own end counts
+        job = Job(self.scheduler.name, "", self._in_job, self.scheduler.probe.user, self.token)
+        sent, step = self.scheduler.clock.wall(), submissions.step_behind(self.record)
+        self.root.note_submission(Submission(job, via, Process.current(), rejected=True, sent=sent, step=step))
+
+    def sbatch(self) -> int:
+        groups, rest = self._components(batch.SBATCH)
+        given = [option for group in groups for option in group]
+        wrapped = options.last(given, "wrap")
+        if options.has(given, *_ONLY_ASKS):
+            self._unchanged()
+        if options.has(groups[0], "external"):
+            return self._external(groups, rest)
+        if rest and wrapped is not None:
+            return self._rejection("--wrap takes no script and no arguments")
+        try:
+            path = self._located(rest[0], groups[0]) if rest else ""
+            source = _script_of(wrapped, path)
+        except OSError as error:
+            if error.errno == errno.EFBIG:
+                raise
+            return self._rejection(f"cannot read {describe(error)}")
+        text = os.fsdecode(source)
+        malformed = not text.startswith("#!") or "\r\n" in text or "\0" in text
+        if malformed and wrapped is None and self.scheduler.checks_scripts:
+            return self._rejection("a script must begin with #!, and hold no DOS line breaks or NULs", source)
+        header, directives = batch.header(text if wrapped is None else "")
+        # SPUR reads no #SBATCH line from stdin, so it gets our script in the way that it would have got the user's.
+        is_piped = self.scheduler.ignores_piped_options and not rest and wrapped is None
+        given = ([] if is_piped else directives) + batch.inherited(self.env) + given
+        if self.root.header.kind == "exec" and "AICRUN_WORKTREE" in os.environ and not options.has(given, "wait"):
+            raise Refusal(
+                "this job would outlive the worktree of its exec.", "Use `aicrun run --repo`, or sbatch --wait."
+            )
+
+        submissions.warn_of_missing_log_folders(given)
+        first, *later = (options.words(o for o in group if o.name not in ("wrap", "")) for group in groups)
+        if in_container := batch_script.asks_for_container(given, self.env):
+            script, needed = batch_script.write_for_container(self.root, self.token, self.scheduler, text, header)
+            first += needed
+        else:
+            script = self._write_payload(source, header, path)
+        first += batch.comment_if_free(given, tag(self.token), self.root.header.url)
+        name = options.last(groups[0], "job-name") or options.last(given, "job-name")
+        if not name:
+            name = self.scheduler.name_for(path) or ("sbatch" if wrapped is None else "wrap")
+            first.append(f"--job-name={name}")
+        first += submissions.node_exclusion(self.scheduler, given, script, first, self.env)[0]
+        facts = {"dependency": options.last(given, "dependency") or "", "in_container": in_container}
+        placing_text = text if self.scheduler.places_by_text else ""
+        facts["has_launcher"] = batch_script.has_launcher(placing_text)
+        exporting, variables = batch_script.freeing_other_nodes(placing_text, given)
+        self.env |= variables
+        submission = self._write_ahead("sbatch", batch.array_size(given), name, **facts)
+        argv = [*self.real, *_joined(first + exporting, *later)]
+        if not is_piped:
+            return self._send([*argv, script, *rest[1:]], submission)
+        with open(script, "rb") as stdin:
+            return self._send(argv, submission, stdin)
+
+    def _write_payload(self, source: bytes, header: list[str], path: str) -> str:
+        text, places_by_text = os.fsdecode(source), self.scheduler.places_by_text
+        shell = ["/bin/bash"] if places_by_text else batch_script.interpreter(text)
+        command = (*shell, batch_script.save_original(self.root, self.token, source))
+        work = batch_script.Payload(command, self.settings, submitted_as=batch.command_of(path) if path else "(null)")
+        return batch_script.write(self.root, self.token, work, header, text if places_by_text else None)
+
+    def _external(self, groups: list[list[Option]], rest: list[str]) -> int:
+        """It has no script, and only holds nodes until the run ends, as `salloc --no-shell` does."""
+        first, *later = map(options.words, groups)
+        first += [batch.comment_with(groups[0], tag(self.token), self.root.header.url)]
+        argv = [*self.real, *_joined(first, *later), *rest]
+        return self._send(argv, self._write_ahead("salloc", comment=options.last(groups[0], "comment") or ""))
+
+    def _located(self, script: str, given: list[Option]) -> str:
+        """Slurm looks for a plain name in the job's directory, then on PATH, and last of all here."""
+        if not self.scheduler.checks_scripts or script.startswith(("/", ".")):
+            return script
+        start = os.path.abspath(options.last(given, "chdir") or ".")
+        folders = [start, *(os.path.join(start, f) if f[0] == "." else f for f in self.env["PATH"].split(":") if f)]
+        return next((path for folder in folders if os.path.isfile(path := os.path.join(folder, script))), script)
+
+    def _rejection(self, why: str, source: bytes = b"") -> int:
+        """In sbatch's own words. A site's wrapper may be more lenient, so it is not allowed to make a job."""
+        test = [*self.real, "--test-only", *self.arguments]
+        code = self.scheduler.checks_scripts and subprocess.run(test, input=source, env=self.env).returncode
+        if not code:
+            raise Refusal(f"nothing was submitted: {why}.")
+        return programs.exit_code(code)
+
+    def _send(self, argv: list[str], submission: Submission, stdin: IO[bytes] | None = None) -> int:
+        trace.event("calling sbatch for the script")
+        with subprocess.Popen(argv, stdin=stdin, stdout=subprocess.PIPE, env=self.env) as process:
+            watch.forward_signals(process, watch.ENDING)
+            for line in process.stdout or ():
+                job = clients.submitted_job(submission.job, line.decode(errors="replace"))
+                if job and not submission.job.submitted:
+                    submission = submissions.note_id(self.root, submission._replace(job=job), self.scheduler)
+                os.write(1, line)
+        return programs.exit_code(process.returncode)
+
+    def srun(self) -> int:
+        parts = _split(self.arguments, ":")
+        scanned = [batch.SRUN.scan(part) for part in parts]
+        given = [option for found, _ in scanned for option in found]
+        if options.has(given, *_ONLY_ASKS) or not scanned[-1][1]:
+            self._unchanged()
+        ours = []
+        self._in_job = options.last(given, "jobid") or os.environ.get("SLURM_JOB_ID", "")
+        makes_job = not self._in_job
+        if makes_job:
+            ours = self._new_job("srun", given)
+        (found, command), *later = scanned
+        kept = [option for option in found if not self._is_replaced(option, ours)]
+        first = [*ours, *self._part(kept, command, makes_job=makes_job)]
+        others = (self._part(found, command, makes_job=False) for found, command in later)
+        env = self.env | self._own_masks() if self._can_wrap(given) else self._with_shims()
+        mask_checks.note_launch(["srun", *self.arguments], command_line_of(os.getppid()), self.record, self.context)
+        argv = [*self.real, *_joined(first, *others)]
+        has_exec = self._can_wrap(given) or self.context.allocation.job
+        if has_exec and _is_in_job() and not self.scheduler.loses_task_codes:
+            programs.become(argv, env)
+        code, self._killed_by_script = _run_in_foreground(argv, env)
+        if self.scheduler.loses_task_codes and not code and (code := submissions.code_of_tasks(self.root, self.token)):
+            messages.error(f"a task exited {code}, though SPUR's srun exited 0.")
+        return code if code or has_exec else confirmed(lambda: self._statuses(self._in_job))
+
+    def _statuses(self, job_id: str) -> list[JobStatus]:
+        """Of the job that a step has run in, or with no id, of the one that this call has made."""
+        if job_id:
+            return self.scheduler.lookup(job_id)
+        submission = self.root.submission(self.token)
+        return self.scheduler.status(submission.job) if submission else []
+
+    def _can_wrap(self, given: list[Option]) -> bool:
+        """Not if the task is no program on the node's own file system. The scheduler then confines it."""
+        is_sent = any(option.name in ("multi-prog", "bcast") for option in given)
+        return not (is_sent or batch_script.asks_for_container(given, self.env, "SLURM_CONTAINER"))
+
+    def _with_shims(self) -> dict[str, str]:
+        """For what no exec of its own will run. A shim that it meets starts one."""
+        return self.env | {name: os.environ[name] for name in ("PATH", "BASH_ENV") if name in os.environ}
+
+    def _part(self, given: list[Option], command: list[str], *, makes_job: bool) -> list[str]:
+        """These options, and the command under an exec of its own wherever srun starts it."""
+        if not command or not self._can_wrap(given):
+            return [*options.words(given), *command]
+        program, *arguments = command
+        naming = self._naming(given, program, makes_job=makes_job)
+        job_name = self.env.get("SLURM_JOB_NAME", "") if naming else ""
+        token = self.token if self.scheduler.loses_task_codes else ""
+        wrapped = programs.myself("_task", str(self.record.path), token, job_name, program, *arguments)
+        return [*naming, *options.words(given), *(self._reporting(wrapped) if makes_job else wrapped)]
+
+    def _naming(self, given: list[Option], program: str, *, makes_job: bool) -> list[str]:
+        """Slurm would name the step or job after our Python. But the option also renames a job, and changes %x."""
+        is_named = options.last(given, "job-name") or (makes_job and "SLURM_JOB_NAME" in self.env)
+        names_files = not makes_job and any("%x" in (option.value or "") for option in given)
+        if is_named or names_files or not self.scheduler.names_steps:
+            return []
+        return [f"--job-name={os.path.basename(program)}"]
+
+    def salloc(self) -> int:
+        given, rest = batch.SALLOC.scan(self.arguments)
+        if options.has(given, *_ONLY_ASKS):
+            self._unchanged()
+        ours = self._new_job("salloc", given)
+        kept = [option for option in given if not self._is_replaced(option, ours)]
+        if not (self.scheduler.reports_grants and options.has(given, "no-shell")):
+            if rest and (found := programs.find(rest[0])) and os.access(found, os.X_OK):
+                ours += self._naming(given, rest[0], makes_job=True)
+                rest = self._reporting(rest)
+            counts = environment.of_gpus(self.context.allocation, Masking())  # its command runs here
+            argv = [*self.real, *ours, *options.words(kept), *rest]
+            code, self._killed_by_script = _run_in_foreground(argv, environment.changed(counts, self._with_shims()))
+            return code
+        argv = [*self.real, *ours, *options.words(option for option in kept if option.name != "quiet"), *rest]
+        quiet = options.has(given, "quiet")
+        code, self._killed_by_script = _run_salloc_without_shell(self.root, self.token, argv, self.env, quiet=quiet)
+        return code
+
+    def _reporting(self, command: list[str]) -> list[str]:
+        """On SPUR the token is in the job's name, which a site leaves alone."""
+        reporter = programs.myself("_granted", str(self.root.path), self.token) if self.scheduler.reports_grants else []
+        return [*reporter, *command]
+
+    def _own_masks(self) -> dict[str, str]:
+        """`HIP_VISIBLE_DEVICES=1 srun ...` counts within the task's GPUs, so it can never reach others."""
+        ours = self.context.masking.values or {}
+        held = {name: os.environ[name] for name in (masks.HIP, masks.CUDA) if name in os.environ}
+        return {name: value for name, value in held.items() if self.context.allocation.gpus and value != ours.get(name)}
+
+    def _components(self, grammar: options.Grammar) -> tuple[list[list[Option]], list[str]]:
+        """A colon separates the parts of a heterogeneous job."""
+        groups, rest = [], [":", *self.arguments]
+        while rest[:1] == [":"]:
+            given, rest = grammar.scan(rest[1:])
+            groups.append(given)
+        return groups, rest
+
+    def _new_job(self, via: Via, given: list[Option]) -> list[str]:
+        if self.scheduler.tags_by_name:
+            ours = [f"--job-name={options.last(given, 'job-name') or via}.{tag(self.token)}"]
+        else:
+            ours = [batch.comment_with(given, tag(self.token), self.root.header.url)]
+        probe = batch_script.save_script(self.root, self.token, b"#!/bin/sh\n")
+        # The test is made with sbatch, which takes only the options that it shares with salloc.
+        placing = [option for option in given if batch.SALLOC.takes_value(option.name) and option.name != "mpi"]
+        ours += submissions.node_exclusion(self.scheduler, given, probe, batch.spelled(placing), self.env)[0]
+        self._write_ahead(via, comment=options.last(given, "comment") or "")
+        return ours
+
+    @staticmethod
+    def _is_replaced(option: Option, ours: list[str]) -> bool:
+        return bool(option.name) and any(word.startswith(f"--{option.name}=") for word in ours)
+
+    def _write_ahead(self, via: Via, tasks: int = 0, name: str = "", **facts: object) -> Submission:
+        facts["step"] = submissions.step_behind(self.record)
+        try:
+            return submissions.write_ahead(self.root, self.scheduler, via, self.token, tasks, name, **facts)
+        except Ended as over:
+            raise Refusal(f"nothing was submitted, since this run is over ({over.verdict.reason}).") from None
+
+    def _unchanged(self) -> NoReturn:
+        programs.become([*self.real, *self.arguments], self.env)
+
+
+def _run_in_foreground(
     argv: Sequence[str], env: Mapping[str, str], read_stderr: Callable[[IO[bytes]], None] | None = None
 ) -> Exit:
     """Run the program, and pass on to it the signals that its caller sends to the shim.
@@ -92,25 +346,13 @@ def _ended_by_scheduler(statuses: Callable[[], list[JobStatus]]) -> JobStatus | 
     """Raises Unreachable if the scheduler does not say in time, since a pass needs its word too."""
     wait, delay = Wait("the scheduler's word on a job whose tasks have exited 0", _CONFIRM_TIMEOUT), _FIRST_POLL
     while True:
-        with trace.ignoring(Unreachable):
+        with trace.ignoring(Unreachable):  # it is asked again, until the wait gives up
             found = statuses()
             if not any(status.state == "COMPLETING" for status in found):
                 return next((s for s in found if s.final and not s.batch and s.state not in _UNDISTURBED), None)
         time.sleep(delay)
         delay = min(delay * 1.5, _SLOWEST_POLL)
         wait.tick()
-
-
-# MOVED:
-# Learning the id of a job that srun or salloc was granted. Unlike sbatch, they do not print it for their caller.
-
-
-_ANNOUNCEMENT = re.compile(rb"salloc: (?:Pending|Granted) job allocation (\d+)")
-
-
-def reporting(root: Record, token: str, command: Sequence[str]) -> list[str]:
-    """The command, made to put its job on file first."""
-    return programs.myself("_granted", str(root.path), token, *command)
 
 
 def serve(root_path: str, token: str, *command: str) -> NoReturn:
@@ -120,9 +362,9 @@ def serve(root_path: str, token: str, *command: str) -> NoReturn:
     programs.become(command, os.environ)
 
 
-def run_salloc_without_shell(
+def _run_salloc_without_shell(
     root: Record, token: str, salloc: Sequence[str], env: Mapping[str, str], *, quiet: bool
-) -> submissions.Exit:
+) -> Exit:
     """`salloc --no-shell` starts nothing that could report. It names its job on stderr, unless it is told --quiet."""
 
     def relay(stderr: IO[bytes]) -> None:
@@ -133,7 +375,7 @@ def run_salloc_without_shell(
                 sys.stderr.buffer.write(line)
                 sys.stderr.flush()
 
-    return run_in_foreground(salloc, env, relay)
+    return _run_in_foreground(salloc, env, relay)
 
 
 def _note_job_id(root: Record, token: str, job_id: str) -> None:
@@ -142,274 +384,6 @@ def _note_job_id(root: Record, token: str, job_id: str) -> None:
         if submission and not submission.job.id:
             job = submission.job._replace(id=job_id)
             submissions.note_id(root, submission._replace(job=job), detect.of_job(job, Settings()))
-
-
-_ONLY_ASKS = ("help", "usage", "version", "test-only")
-
-
-class SchedulerCall:
-    """One call that a shim has caught. Its methods stand for the programs of their names."""
-
-    def __init__(self, real: list[str], arguments: list[str], record: Record, context: Context) -> None:
-        self.real, self.arguments, self.record, self.root = real, arguments, record, record.root
-        self.settings = context.settings.handed_down()
-        self.context = context
-        self.scheduler = detect.named(context.allocation.scheduler, self.settings)
-        self.token, self.env = files.new_token(), environment.for_scheduler()
-        self._killed_by_script = False
-        self._in_job = ""  # the id of the job that srun only adds a step to
-
-    def submit(self, via: Via) -> int:
-        """Make the call, and put on file how it ended, so that the script cannot lose a failure."""
-        code = REFUSED
-        try:
-            code = {"sbatch": self.sbatch, "srun": self.srun, "salloc": self.salloc}[via]()
-        finally:
-            if via != "srun" or not _is_in_job():  # a job answers for its own steps
-                with trace.ignoring(AicrunError, OSError):
-                    self._note_exit(via, code)
-        return code
-
-    def _note_exit(self, via: Via, code: int) -> None:
-        submissions.note_exit(self.root, self.token, Exit(code, self._killed_by_script))
-        if not code or self.root.submission(self.token):
-            return
-        is_in_ours = self._in_job and self._in_job in (submission.job.id for submission in self.root.jobs_on_file())
-        if is_in_ours and any(status.state != "RUNNING" for status in self._statuses(self._in_job)):
-            return  # the step went with its job, whose own end counts
-        job = Job(self.scheduler.name, "", self._in_job, self.scheduler.probe.user, self.token)
-        sent, step = self.scheduler.clock.wall(), submissions.step_behind(self.record)
-        self.root.note_submission(Submission(job, via, Process.current(), rejected=True, sent=sent, step=step))
-
-    def sbatch(self) -> int:
-        groups, rest = self._components(batch.SBATCH)
-        given = [option for group in groups for option in group]
-        wrapped = options.last(given, "wrap")
-        if options.has(given, *_ONLY_ASKS):
-            self._unchanged()
-        if options.has(groups[0], "external"):
-            return self._external(groups, rest)
-        if rest and wrapped is not None:
-            return self._rejection("--wrap takes no script and no arguments")
-        try:
-            path = self._located(rest[0], groups[0]) if rest else ""
-            source = _script_of(wrapped, path)
-        except OSError as error:
-            if error.errno == errno.EFBIG:
-                raise
-            return self._rejection(f"cannot read {describe(error)}")
-        text = os.fsdecode(source)
-        malformed = not text.startswith("#!") or "\r\n" in text or "\0" in text
-        if malformed and wrapped is None and self.scheduler.name == "slurm":
-            return self._rejection("a script must begin with #!, and hold no DOS line breaks or NULs", source)
-        header, directives = batch.header(text if wrapped is None else "")
-        # SPUR reads no #SBATCH line from stdin, so it gets our script in the way that it would have got the user's.
-        is_piped = self.scheduler.name == "spur" and not rest and wrapped is None
-        given = ([] if is_piped else directives) + batch.inherited(self.env) + given
-        if self.root.header.kind == "exec" and "AICRUN_WORKTREE" in os.environ and not options.has(given, "wait"):
-            raise Refusal(
-                "this job would outlive the worktree of its exec.", "Use `aicrun run --repo`, or sbatch --wait."
-            )
-
-        submissions.warn_of_missing_log_folders(given)
-        first, *later = (options.words(o for o in group if o.name not in ("wrap", "")) for group in groups)
-        if in_container := batch_script.asks_for_container(given, self.env):
-            script, needed = batch_script.write_for_container(self.root, self.token, self.scheduler, text, header)
-            first += needed
-        else:
-            script = self._write_payload(source, header, path)
-        first += batch.comment_if_free(given, tag(self.token), self.root.header.url)
-        name = options.last(groups[0], "job-name") or options.last(given, "job-name")
-        if not name:
-            name = self.scheduler.name_for(path) or ("sbatch" if wrapped is None else "wrap")
-            first.append(f"--job-name={name}")
-        first += submissions.node_exclusion(self.scheduler, given, script, first, self.env)[0]
-        facts = {"dependency": options.last(given, "dependency") or "", "in_container": in_container}
-        for_spur = text if self.scheduler.name == "spur" else ""
-        facts["has_launcher"] = batch_script.has_launcher(for_spur)
-        exporting, variables = batch_script.freeing_other_nodes(for_spur, given)
-        self.env |= variables
-        submission = self._write_ahead("sbatch", batch.array_size(given), name, **facts)
-        argv = [*self.real, *_joined(first + exporting, *later)]
-        if not is_piped:
-            return self._send([*argv, script, *rest[1:]], submission)
-        with open(script, "rb") as stdin:
-            return self._send(argv, submission, stdin)
-
-    def _write_payload(self, source: bytes, header: list[str], path: str) -> str:
-        text, is_spur = os.fsdecode(source), self.scheduler.name == "spur"
-        shell = ["/bin/bash"] if is_spur else batch_script.interpreter(text)
-        command = (*shell, batch_script.save_original(self.root, self.token, source))
-        work = batch_script.Payload(command, self.settings, submitted_as=batch.command_of(path) if path else "(null)")
-        return batch_script.write(self.root, self.token, work, header, text if is_spur else None)
-
-    def _external(self, groups: list[list[Option]], rest: list[str]) -> int:
-        """It has no script, and only holds nodes until the run ends, as `salloc --no-shell` does."""
-        first, *later = map(options.words, groups)
-        first += [batch.comment_with(groups[0], tag(self.token), self.root.header.url)]
-        argv = [*self.real, *_joined(first, *later), *rest]
-        return self._send(argv, self._write_ahead("salloc", comment=options.last(groups[0], "comment") or ""))
-
-    def _located(self, script: str, given: list[Option]) -> str:
-        """Slurm looks for a plain name in the job's directory, then on PATH, and last of all here."""
-        if self.scheduler.name != "slurm" or script.startswith(("/", ".")):
-            return script
-        start = os.path.abspath(options.last(given, "chdir") or ".")
-        folders = [start, *(os.path.join(start, f) if f[0] == "." else f for f in self.env["PATH"].split(":") if f)]
-        return next((path for folder in folders if os.path.isfile(path := os.path.join(folder, script))), script)
-
-    def _rejection(self, why: str, source: bytes = b"") -> int:
-        """In sbatch's own words. A site's wrapper may be more lenient, so it is not allowed to make a job."""
-        test = [*self.real, "--test-only", *self.arguments]
-        code = self.scheduler.name == "slurm" and subprocess.run(test, input=source, env=self.env).returncode
-        if not code:
-            raise Refusal(f"nothing was submitted: {why}.")
-        return programs.exit_code(code)
-
-    def _send(self, argv: list[str], submission: Submission, stdin: IO[bytes] | None = None) -> int:
-        trace.event("calling sbatch for the script")
-        with subprocess.Popen(argv, stdin=stdin, stdout=subprocess.PIPE, env=self.env) as process:
-            watch.forward_signals(process, watch.ENDING)
-            for line in process.stdout or ():
-                job = clients.submitted_job(submission.job, line.decode(errors="replace"))
-                if job and not submission.job.submitted:
-                    submission = submissions.note_id(self.root, submission._replace(job=job), self.scheduler)
-                os.write(1, line)
-        return programs.exit_code(process.returncode)
-
-    def srun(self) -> int:
-        parts = _split(self.arguments, ":")
-        scanned = [batch.SRUN.scan(part) for part in parts]
-        given = [option for found, _ in scanned for option in found]
-        if options.has(given, *_ONLY_ASKS) or not scanned[-1][1]:
-            self._unchanged()
-        ours = []
-        self._in_job = options.last(given, "jobid") or os.environ.get("SLURM_JOB_ID", "")
-        makes_job = not self._in_job
-        if makes_job:
-            ours = self._new_job("srun", given)
-        (found, command), *later = scanned
-        kept = [option for option in found if not self._is_replaced(option, ours)]
-        first = [*ours, *self._part(kept, command, makes_job=makes_job)]
-        others = (self._part(found, command, makes_job=False) for found, command in later)
-        env = self.env | self._own_masks() if self._can_wrap(given) else self._with_shims()
-        mask_checks.note_launch(["srun", *self.arguments], command_line_of(os.getppid()), self.record, self.context)
-        argv = [*self.real, *_joined(first, *others)]
-        has_exec = self._can_wrap(given) or self.context.allocation.job
-        if has_exec and _is_in_job() and not self._loses_codes:
-            programs.become(argv, env)
-        code, self._killed_by_script = run_in_foreground(argv, env)
-        if self._loses_codes and not code and (code := submissions.code_of_tasks(self.root, self.token)):
-            messages.error(f"a task exited {code}, though SPUR's srun exited 0.")
-        return code if code or has_exec else confirmed(lambda: self._statuses(self._in_job))
-
-    @property
-    def _loses_codes(self) -> bool:
-        """SPUR 0.8 drops the exit codes of tasks that share a node."""
-        return self.scheduler.name == "spur"
-
-    def _statuses(self, job_id: str) -> list[JobStatus]:
-        """Of the job that a step has run in, or with no id, of the one that this call has made."""
-        if job_id:
-            return self.scheduler.lookup(job_id)
-        submission = self.root.submission(self.token)
-        return self.scheduler.status(submission.job) if submission else []
-
-    def _can_wrap(self, given: list[Option]) -> bool:
-        """Not if the task is no program on the node's own file system. The scheduler then confines it."""
-        is_sent = any(option.name in ("multi-prog", "bcast") for option in given)
-        return not (is_sent or batch_script.asks_for_container(given, self.env, "SLURM_CONTAINER"))
-
-    def _with_shims(self) -> dict[str, str]:
-        """For what no exec of its own will run. A shim that it meets starts one."""
-        return self.env | {name: os.environ[name] for name in ("PATH", "BASH_ENV") if name in os.environ}
-
-    def _part(self, given: list[Option], command: list[str], *, makes_job: bool) -> list[str]:
-        """These options, and the command under an exec of its own wherever srun starts it."""
-        if not command or not self._can_wrap(given):
-            return [*options.words(given), *command]
-        program, *arguments = command
-        naming = self._naming(given, program, makes_job=makes_job)
-        job_name = self.env.get("SLURM_JOB_NAME", "") if naming else ""
-        token = self.token if self._loses_codes else ""
-        wrapped = programs.myself("_task", str(self.record.path), token, job_name, program, *arguments)
-        return [*naming, *options.words(given), *(self._reporting(wrapped) if makes_job else wrapped)]
-
-    def _naming(self, given: list[Option], program: str, *, makes_job: bool) -> list[str]:
-        """Slurm would name the step or job after our Python. But the option also renames a job, and changes %x."""
-        is_named = options.last(given, "job-name") or (makes_job and "SLURM_JOB_NAME" in self.env)
-        names_files = not makes_job and any("%x" in (option.value or "") for option in given)
-        if is_named or names_files or self.scheduler.name != "slurm":
-            return []
-        return [f"--job-name={os.path.basename(program)}"]
-
-    def salloc(self) -> int:
-        given, rest = batch.SALLOC.scan(self.arguments)
-        if options.has(given, *_ONLY_ASKS):
-            self._unchanged()
-        ours = self._new_job("salloc", given)
-        kept = [option for option in given if not self._is_replaced(option, ours)]
-        if self.scheduler.name != "slurm" or not options.has(given, "no-shell"):
-            if rest and (found := programs.find(rest[0])) and os.access(found, os.X_OK):
-                ours += self._naming(given, rest[0], makes_job=True)
-                rest = self._reporting(rest)
-            counts = environment.of_gpus(self.context.allocation, Masking())  # its command runs here
-            argv = [*self.real, *ours, *options.words(kept), *rest]
-            code, self._killed_by_script = run_in_foreground(argv, environment.changed(counts, self._with_shims()))
-            return code
-        argv = [*self.real, *ours, *options.words(option for option in kept if option.name != "quiet"), *rest]
-        quiet = options.has(given, "quiet")
-        code, self._killed_by_script = run_salloc_without_shell(self.root, self.token, argv, self.env, quiet=quiet)
-        return code
-
-    def scancel(self) -> int:
-        from aicrun.node import scancel
-
-        return scancel.scancel(self.real, self.arguments, self.env, self.root, self.scheduler)
-
-    def _reporting(self, command: list[str]) -> list[str]:
-        """On SPUR the token is in the job's name, which a site leaves alone."""
-        return reporting(self.root, self.token, command) if self.scheduler.name == "slurm" else command
-
-    def _own_masks(self) -> dict[str, str]:
-        """`HIP_VISIBLE_DEVICES=1 srun ...` counts within the task's GPUs, so it can never reach others."""
-        ours = self.context.masking.values or {}
-        held = {name: os.environ[name] for name in (masks.HIP, masks.CUDA) if name in os.environ}
-        return {name: value for name, value in held.items() if self.context.allocation.gpus and value != ours.get(name)}
-
-    def _components(self, grammar: options.Grammar) -> tuple[list[list[Option]], list[str]]:
-        """A colon separates the parts of a heterogeneous job."""
-        groups, rest = [], [":", *self.arguments]
-        while rest[:1] == [":"]:
-            given, rest = grammar.scan(rest[1:])
-            groups.append(given)
-        return groups, rest
-
-    def _new_job(self, via: Via, given: list[Option]) -> list[str]:
-        if self.scheduler.name == "spur":  # its srun and salloc take no comment
-            ours = [f"--job-name={options.last(given, 'job-name') or via}.{tag(self.token)}"]
-        else:
-            ours = [batch.comment_with(given, tag(self.token), self.root.header.url)]
-        probe = batch_script.save_script(self.root, self.token, b"#!/bin/sh\n")
-        # The test is made with sbatch, which takes only the options that it shares with salloc.
-        placing = [option for option in given if batch.SALLOC.takes_value(option.name) and option.name != "mpi"]
-        ours += submissions.node_exclusion(self.scheduler, given, probe, batch.spelled(placing), self.env)[0]
-        self._write_ahead(via, comment=options.last(given, "comment") or "")
-        return ours
-
-    @staticmethod
-    def _is_replaced(option: Option, ours: list[str]) -> bool:
-        return bool(option.name) and any(word.startswith(f"--{option.name}=") for word in ours)
-
-    def _write_ahead(self, via: Via, tasks: int = 0, name: str = "", **facts: object) -> Submission:
-        facts["step"] = submissions.step_behind(self.record)
-        try:
-            return submissions.write_ahead(self.root, self.scheduler, via, self.token, tasks, name, **facts)
-        except Ended as over:
-            raise Refusal(f"nothing was submitted, since this run is over ({over.verdict.reason}).") from None
-
-    def _unchanged(self) -> NoReturn:
-        programs.become([*self.real, *self.arguments], self.env)
 
 
 def _is_in_job() -> bool:

@@ -15,14 +15,14 @@ from aicrun.containers.context import Context
 from aicrun.containers.gate import address
 from aicrun.errors import Refusal
 from aicrun.gpus.inventory import inventory
-from aicrun.node.scheduler_shims import SchedulerCall
 from aicrun.probe import Probe
 from aicrun.records.identity import ancestors, environment_of
 from aicrun.records.record import RECORD_VARIABLE, TOKEN_VARIABLE, Record, Via
 from aicrun.runs import environment
 from aicrun.runs.batch_script import Payload
+from aicrun.schedulers import detect
 
-_WHEREABOUTS = (RECORD_VARIABLE, TOKEN_VARIABLE, "SLURM_JOB_ID", "SLURM_STEP_ID", "SPUR_JOB_ID", "SPUR_STEP_ID")
+_LOCATING_VARIABLES = (RECORD_VARIABLE, TOKEN_VARIABLE, "SLURM_JOB_ID", "SLURM_STEP_ID", "SPUR_JOB_ID", "SPUR_STEP_ID")
 
 
 def serve(real: str, *arguments: str) -> int:
@@ -31,10 +31,10 @@ def serve(real: str, *arguments: str) -> int:
         above = (environment_of(process.pid) for process in ancestors())
         found = next((env for env in above if RECORD_VARIABLE in env), {})
         os.environ.update(
-            {key: value for key, value in found.items() if key.startswith(_WHEREABOUTS)} | dict(os.environ)
+            {key: value for key, value in found.items() if key.startswith(_LOCATING_VARIABLES)} | dict(os.environ)
         )
     if name in (*shims.CONTAINER_PROGRAMS, shims.SUDO):
-        _container([real, *arguments])
+        _run_container_command([real, *arguments])
     if name in shims.QUERYING_PROGRAMS:
         record = Record.inherited()
         return _run_query([real, *arguments], record and record.root)
@@ -47,8 +47,14 @@ def serve(real: str, *arguments: str) -> int:
     context = record.read("context", Context) if record else None
     if not (record and context):
         _without_record(name, [*program, *arguments])
-    call = SchedulerCall(program, list(arguments), record, context)
-    return call.scancel() if name == "scancel" else call.submit(cast(Via, name))
+    if name == "scancel":
+        from aicrun.node.scancel import scancel
+
+        scheduler = detect.named(context.allocation.scheduler, context.settings.handed_down())
+        return scancel(program, arguments, environment.for_scheduler(), record.root, scheduler)
+    from aicrun.node.scheduler_shims import SchedulerCall
+
+    return SchedulerCall(program, list(arguments), record, context).submit(cast(Via, name))
 
 
 def _without_record(name: str, argv: Sequence[str]) -> NoReturn:
@@ -59,7 +65,7 @@ def _without_record(name: str, argv: Sequence[str]) -> NoReturn:
     programs.become(argv, environment.for_scheduler())
 
 
-def _container(argv: list[str]) -> NoReturn:
+def _run_container_command(argv: list[str]) -> NoReturn:
     from aicrun.containers.cli import launch
     from aicrun.containers.owner import Owner
 
@@ -75,10 +81,6 @@ def _container(argv: list[str]) -> NoReturn:
     programs.become(
         prepared.argv if prepared else argv, environment.changed(dict(prepared.changes if prepared else {}), env)
     )
-
-
-# MOVED:
-# A job's own scontrol and squeue. Scripts find their folder by the job's command, and Slurm knows only ours.
 
 
 def _run_query(argv: Sequence[str], root: Record | None) -> int:

@@ -1,4 +1,7 @@
-"""A job that failed fails the run, unless the script cancelled it or it was never to run."""
+"""A job that failed fails the run, unless the script cancelled it or it was never to run.
+
+The rule's tables are in tests/unit/test_outcomes.py. Here it meets a real scheduler.
+"""
 
 import re
 
@@ -16,35 +19,29 @@ def run(cluster, script, flags="", before=""):
     return cluster.run(f"{before} aicrun run {flags} -- ./ci.sh")
 
 
-@pytest.mark.parametrize(
-    ("fate", "code"), [("touch go", 3), ("$real $(cat job)", 143)], ids=["fails", "is cancelled by another"]
-)
-def test_a_job_that_ends_during_the_scancel_of_another_counts(cluster, fate, code):
+def test_a_job_that_ends_during_the_scancel_of_another_counts(cluster):
     slow = cluster.wrap(
         "scancel",
-        f"if [ $1 = --name=spare ]; then {fate}; while squeue -h -j $(cat job) | grep -q .; do sleep 0.05; done; fi",
+        "if [ $1 = --name=spare ]; then $real $(cat job); while squeue -h -j $(cat job) | grep -q .; do sleep 0.05; done; fi",
     )
     script = f"{SUBMIT} --wrap 'touch up; {GATE}; exit 3' >job; sbatch -J spare --wrap 'sleep 300'; up up; scancel --name=spare"
-    assert run(cluster, script, before=slow).returncode == code
+    assert run(cluster, script, before=slow).returncode == 143
 
 
-@pytest.mark.parametrize(("exits", "code"), [(0, 0), (3, 3)])
-def test_a_cancelled_task_excuses_itself_alone(cluster, exits, code):
-    script = f"""j=$({SUBMIT} -a 1-4%2 --wrap 'touch up$SLURM_ARRAY_TASK_ID; {GATE}; exit {exits}')
+def test_the_script_may_cancel_single_tasks(cluster):
+    script = f"""j=$({SUBMIT} -a 1-4%2 --wrap 'touch up$SLURM_ARRAY_TASK_ID; {GATE}')
         up up1; up up2; scancel ${{j}}_3; scancel ${{j}}_1; touch go"""
     done = run(cluster, script)
-    assert done.returncode == code, done.stderr
+    assert done.returncode == 0, done.stderr
 
 
-@pytest.mark.parametrize("how", ["$j", thorough("-b -s TERM $j"), thorough("-u ci")])
-def test_a_server_that_the_script_ends_has_not_failed_and_the_reason_is_given(cluster, how):
-    done = run(cluster, f"j=$({SUBMIT} --wrap 'touch up; sleep 300'); up up; scancel {how}")
+def test_a_server_that_the_script_ends_has_not_failed_and_the_reason_is_given(cluster):
+    done = run(cluster, f"j=$({SUBMIT} --wrap 'touch up; sleep 300'); up up; scancel $j")
     assert done.returncode == 0 and "does not count: the script has cancelled it" in done.stderr, done.stderr
 
 
 @pytest.mark.parametrize(
-    ("narrowing", "code"),
-    [("-w node2", 143), thorough("-A nobody", 143), thorough("--wckey none", 143), ("-w node1 -u ci", 0)],
+    ("narrowing", "code"), [("-w node2", 143), thorough("--wckey none", 143), ("-w node1 -u ci", 0)]
 )
 def test_a_signal_excuses_only_the_jobs_that_its_filters_select(cluster, narrowing, code):
     job = f"{SUBMIT} -J server -w node1 --wrap 'touch up; {GATE}; exit 143'"
@@ -52,44 +49,18 @@ def test_a_signal_excuses_only_the_jobs_that_its_filters_select(cluster, narrowi
     assert done.returncode == code, done.stderr
 
 
-@pytest.mark.parametrize(
-    ("call", "code"),
-    [
-        ("SCANCEL_ACCOUNT=nobody scancel -n server", 143),
-        thorough("SCANCEL_STATE=PENDING scancel -n server", 143),
-        thorough("SCANCEL_NAME=spare scancel -n server", 0),
-        thorough("SCANCEL_INTERACTIVE=false scancel -n server", 0),
-        thorough("echo n | scancel -i -n server", 143),
-        thorough("echo n | SCANCEL_INTERACTIVE=true scancel -n server", 143),
-    ],
-)
-def test_a_signal_that_a_variable_or_an_answer_withholds_excuses_nothing(cluster, call, code):
-    job = f"{SUBMIT} -J server --wrap 'touch up; {GATE}; exit 143'"
-    done = run(cluster, f"{job}; up up; {call} -b -s TERM; touch go")
-    assert done.returncode == code, done.stderr
-
-
-@pytest.mark.parametrize(
-    "first",
-    [
-        "j=$(cat foreign)",
-        thorough(f"j=$({SUBMIT} --hold --wrap true); trap 'scancel $j' EXIT"),
-    ],
-    ids=["of another run", "cancelled"],
-)
 @pytest.mark.parametrize("flag", ["", thorough("--kill-on-invalid-dep=yes")])
-def test_a_job_that_never_ran_because_another_failed_is_no_pass(cluster, first, flag):
-    cluster.write("foreign", (foreign := cluster.sbatch("exit 1")).id), foreign.wait()
-    done = run(cluster, f"{first}; sbatch {flag} -d afterok:$j --wrap true")
+def test_a_job_that_never_ran_because_another_failed_is_no_pass(cluster, flag):
+    (foreign := cluster.sbatch("exit 1")).wait()
+    done = run(cluster, f"sbatch {flag} -d afterok:{foreign.id} --wrap true")
     assert done.returncode == 125 and "depends on one that did not end as required" in done.stderr, done.stderr
 
 
-@pytest.mark.parametrize(("exits", "code"), [(0, 0), (3, 3)])
-def test_chains_behind_the_branch_that_is_not_taken(cluster, exits, code):
-    script = f"""first=$({SUBMIT} --wrap 'exit {exits}')
+def test_chains_behind_the_branch_that_is_not_taken(cluster):
+    script = f"""first=$({SUBMIT} --wrap true)
         for kind in afterok afternotok; do j=$({SUBMIT} -d $kind:$first --wrap true); sbatch -d afterok:$j --wrap true; done"""
     done = run(cluster, script)
-    assert done.returncode == code, done.stderr
+    assert done.returncode == 0, done.stderr
     cluster.assert_nothing_left()
 
 
@@ -210,39 +181,9 @@ def test_a_driver_can_have_the_last_word(cluster):
     assert cluster.path("ran").exists() and run(cluster, "exit 4", "--ignore-job-failures").returncode == 4
 
 
-@pytest.mark.parametrize(
-    ("script", "code"),
-    [
-        (
-            f"j=$({SUBMIT} -a 1-2 --wrap 'touch up$SLURM_ARRAY_TASK_ID; {GATE}; kill -9 $$'); up up1; up up2; scancel -s KILL ${{j}}_1; touch go",
-            137,
-        ),
-        thorough(f"j=$({SUBMIT} --wrap 'touch up; sleep 300'); up up; scancel -s HUP $j; ADMIN $j", 143),
-        thorough(
-            f"j=$({SUBMIT} -a 1-4%1 --wrap 'touch up; {GATE}'); up up; ADMIN ${{j}}_[2-3]; scancel ${{j}}_4; touch go",
-            143,
-        ),
-        thorough("sbatch --wrap 'trap \"\" TERM; scancel $SLURM_JOB_ID; exit 3'", 143),
-        thorough("sbatch -a 1-3%1 --wrap 'trap \"\" TERM; scancel $SLURM_ARRAY_JOB_ID; exit 3'", 143),
-        thorough(
-            f"a=$({SUBMIT} --wrap true); sbatch -d afterany:$({SUBMIT} -d afterok:$a --wrap true):$({SUBMIT} -d afternotok:$a --wrap true) --wrap true",
-            125,
-        ),
-        thorough(f"j=$({SUBMIT} -a 1-9%1 --wrap 'touch up; sleep 300'); up up; scancel $j", 0),
-    ],
-    ids=[
-        "a signal to another task",
-        "a signal that it survived",
-        "tasks that another has cancelled",
-        "it gives up",
-        "its array gives up",
-        "behind both branches",
-        "a whole array",
-    ],
-)
-def test_an_exception_reaches_no_further_than_its_reason(cluster, script, code):
-    done = run(cluster, script.replace("ADMIN", cluster.sh("command -v scancel").strip()))
-    assert done.returncode == code, done.stderr
+def test_a_job_that_cancels_its_own_array_has_given_up(cluster):
+    done = run(cluster, "sbatch -a 1-3%1 --wrap 'trap \"\" TERM; scancel $SLURM_ARRAY_JOB_ID; exit 3'")
+    assert done.returncode == 143, done.stderr
 
 
 def test_a_cancel_that_the_script_has_swallowed_and_further_failures_are_named(cluster):

@@ -60,7 +60,7 @@ class System:
             (identity.Process, "current", staticmethod(lambda: kernel.current.identity)),
             (identity.Process, "signal", lambda process, number, group=False: self.signal(process, number)),
             (changes, "_dnotify", lambda *arguments, **options: contextlib.nullcontext()),
-            (spawn, "session", self.start_session),
+            (spawn, "start_detached", self.start_session),
             (processes, "end", self.end_processes),
             (Git, "check_out", System.check_out),
             (fs, "mount_table", list),

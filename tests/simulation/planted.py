@@ -40,7 +40,7 @@ def the_commands_word_is_enough(patch):
 
 
 def an_earlier_attempt_is_not_told(patch):
-    patch(Attempts, "_leave_replaced", lambda attempts: attempts.jobs.forget(attempts.present.replaced))
+    patch(Attempts, "_leave_replaced", lambda attempts: attempts.jobs.start_over(attempts.present.replaced))
 
 
 def cleanup_does_not_look_at_how_the_job_ended(patch):
