@@ -50,7 +50,7 @@ def _task(parent: str, token: str, job_name: str, *command: str) -> int:
     from aicrun.cli import direct
     from aicrun.containers.context import Context
     from aicrun.node.exec import Execution
-    from aicrun.node.roles import Work
+    from aicrun.node.roles import Task, Work
     from aicrun.records.record import Record
     from aicrun.settings import load
 
@@ -61,9 +61,7 @@ def _task(parent: str, token: str, job_name: str, *command: str) -> int:
     record = Record(Path(parent))
     context = record.read("context", Context)  # None on a node that does not share the state directory
     settings = context.settings.handed_down() if context else load()
-    code = direct.conclude(
-        Execution(Work(command, keep_job=True, role="task", stands_in=True), settings, record if context else None)
-    )
+    code = direct.conclude(Execution(Work(command, keep_job=True), settings, Task(record if context else None)))
     if code and token and context:
         from aicrun.runs import submissions
 

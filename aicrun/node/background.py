@@ -7,11 +7,10 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 
 from aicrun import messages, programs, trace
-from aicrun.containers import labels, removal, shims
+from aicrun.containers import labels, shims
 from aicrun.containers.context import Context, EngineUse
-from aicrun.containers.guard import Guards
 from aicrun.errors import AicrunError
-from aicrun.node.roles import Work
+from aicrun.node.roles import Role, Work
 from aicrun.probe import Probe
 from aicrun.records import files
 from aicrun.records.identity import Process, all_pids, command_line_of, stat_of
@@ -29,8 +28,8 @@ from aicrun.waiting import Wait
 class Background:
     """`above` is the exec that this one was started under."""
 
-    def __init__(self, work: Work, record: Record, above: Record | None) -> None:
-        self.work, self.record, self.above = work, record, above
+    def __init__(self, work: Work, role: Role, record: Record, above: Record | None) -> None:
+        self.work, self.role, self.record, self.above = work, role, record, above
         self.detaches = False
 
     def note_detaching(self) -> None:
@@ -41,7 +40,7 @@ class Background:
         """With `keeps` it stays even after a failure, since a later step may want the logs."""
         if self.work.keeps:
             return self.record.progress().started and verdict.source not in ("cancel", "timeout")
-        return self.detaches and not (verdict.code or self.work.script or self.work.stands_in)
+        return self.detaches and not (verdict.code or self.role.is_script or self.role.stands_in)
 
     def has_anything(self, spared: Collection[Process]) -> bool:
         return self.detaches or self._has_engines() or bool(processes.members(self.record, spared))
@@ -50,11 +49,11 @@ class Background:
         """For its later steps. Returns the engines. A user's exec keeps only what is meant to last."""
         job = context.allocation.job
         # A script of --per-node is a step only in name.
-        if not (job and context.allocation.has_later_steps and self._has_engines()) or self.work.script:
+        if not (job and context.allocation.has_later_steps and self._has_engines()) or self.role.is_script:
             return []
         is_free = self.above is None or self.above.header.role == "task"
         has_run_its_course = verdict.source == "command" and not (verdict.code and was_warned)
-        if has_run_its_course and (self.work.stands_in or (is_free and self.is_meant(verdict))):
+        if has_run_its_course and (self.role.stands_in or (is_free and self.is_meant(verdict))):
             from aicrun.containers import guard
 
             with trace.ignoring(AicrunError, OSError):
@@ -76,6 +75,8 @@ def hand_over_to_allocation(
 
     Nothing moves if the step has left processes, since its watchdog relays their output and serves their gate.
     """
+    from aicrun.containers.guard import Guards
+
     with trace.ignoring(AicrunError, OSError):  # the step's own watchdog then keeps the containers
         uses = EngineUse.all_of(step)
         if processes.members(step, [*spared, *(use.guard for use in uses if use.guard)]):
@@ -92,6 +93,8 @@ def hand_over_to_allocation(
 
 def remove_guards(step: Record, taken: Collection[EngineUse]) -> None:
     """Remove the step's own guards, which would take its exit for a kill."""
+    from aicrun.containers import removal
+
     for use in taken:
         with trace.ignoring(AicrunError, OSError):  # the step's result must get out, even if the engine hangs
             removal.remove_guards(use.engine, step.header.token)

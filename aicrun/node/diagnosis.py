@@ -11,7 +11,7 @@ from aicrun.health import check, diagnosis, history
 from aicrun.health.check import Reading
 from aicrun.health.history import TRIAL_STAGE, Outcome
 from aicrun.node.output import LogFile
-from aicrun.node.roles import Work
+from aicrun.node.roles import Role
 from aicrun.probe import user_name
 from aicrun.records import files
 from aicrun.records.record import Record
@@ -127,8 +127,8 @@ class _Readings(NamedTuple):
 class Diagnosis:
     """It is made before the command starts, since it compares what it finds with how things were."""
 
-    def __init__(self, work: Work, record: Record, above: Record | None) -> None:
-        self.work, self.record, self.above, self.vendor = work, record, above, ""
+    def __init__(self, role: Role, record: Record, above: Record | None) -> None:
+        self.role, self.record, self.above, self.vendor = role, record, above, ""
         self.readings: list[Reading] = []
         self.findings: list[Finding] = []
         self._kills_before = diagnosis.oom_kill_count()
@@ -158,12 +158,12 @@ class Diagnosis:
         with _best_effort():
             verdict = place_by_task(verdict, self.record)
         with _best_effort():
-            if context and self.work.serves_steps and verdict.source != "health":
+            if context and self.role.serves_steps and verdict.source != "health":
                 self._remember_steps(context)
-            elif context and self.above and self.work.role == "step" and verdict.code:
+            elif context and self.above and self.role.name == "step" and verdict.code:
                 shared = self.above.try_read("readings", _Readings) or _Readings(())
                 verdict = diagnose(verdict, (), shared.of, self.vendor, logs, context.settings)
-            elif context and not (self.above or self.work.on_head):
+            elif context and not (self.above or self.role.on_head):
                 verdict = diagnose(verdict, self.findings, self.readings, self.vendor, logs, context.settings)
                 if is_telling:
                     remember(verdict, self.record, context)

@@ -1,7 +1,6 @@
 """`aicrun exec`: one command, on the GPUs that its job owns, with nothing left behind."""
 
 import functools
-import math
 import os
 import signal
 import time
@@ -11,8 +10,8 @@ from typing import TYPE_CHECKING, NoReturn
 from aicrun import messages, text, trace
 from aicrun.ci import runner as ci
 from aicrun.containers import context as contexts
-from aicrun.containers import shims
 from aicrun.containers.context import Context
+from aicrun.errors import Refusal
 from aicrun.gpus.model import Machine
 from aicrun.node import allocations, background, fencing, roles, supervisor
 from aicrun.node.background import Background
@@ -20,7 +19,7 @@ from aicrun.node.diagnosis import Diagnosis
 from aicrun.node.monitor import Monitor, Shells
 from aicrun.node.output import Output
 from aicrun.node.resources import Resources
-from aicrun.node.roles import Work
+from aicrun.node.roles import Role, Work
 from aicrun.node.supervisor import Supervisor
 from aicrun.records.changes import ChangeDetector
 from aicrun.records.identity import Process
@@ -35,47 +34,24 @@ from aicrun.settings import Settings
 
 if TYPE_CHECKING:
     from aicrun.node.stalls import Stall
-    from aicrun.node.workspace import Workspace
 
 
 _PUBLISH_EVERY = 0.25
-_SLOWEST_GLANCE = 3  # a cancel also comes as a signal, but not to a step or a rank
-
-
-class Role:
-    """What a kind of exec adds to the common course. This one adds nothing, and serves a typed exec or a task."""
-
-    def begin(self, execution: "Execution") -> None:
-        """Add any conditions that end the run to the execution's watch."""
-
-    def before_command(self, execution: "Execution", context: Context) -> environment.Changes:
-        """Return variables for the command, once all else is ready for it."""
-        return {}
-
-    def after_command(self, execution: "Execution", verdict: Verdict) -> Verdict:
-        """Return the verdict with which the teardown begins."""
-        return verdict
-
-    def is_to_blame(self) -> bool:
-        """Return whether a failure began on this node."""
-        return True
-
-    def silence_elsewhere(self, execution: "Execution") -> float:
-        """Return for how many seconds the run's other nodes have printed nothing."""
-        return math.inf
+_SLOWEST_LOOK = 3  # at the record, where a cancel also comes as a signal
 
 
 class Execution:
     """Finds the GPUs, puts them on file, checks them, runs the command, and tears down."""
 
-    def __init__(self, work: Work, settings: Settings, parent: Record | None = None, role: Role | None = None) -> None:
-        self.work, self.settings, self._role = work, settings.anchored(), role or Role()
-        self._command = Supervisor(stands_in=work.stands_in, checks_senders=not work.keep_job)
+    def __init__(self, work: Work, settings: Settings, role: Role | None = None) -> None:
+        role = self.role = role or Role()
+        self.work, self.settings = work, settings.anchored()
+        self._command = Supervisor(stands_in=role.stands_in, checks_senders=not work.keep_job)
         self.watch = self._command.watch
-        self.watch.add(watch.death_of([] if work.script else ci.step_processes(), "the CI step has ended"))
+        self.watch.add(watch.death_of([] if role.is_script else ci.step_processes(), "the CI step has ended"))
         self._ending: teardown.Teardown | None = None
         self._verdict: Verdict | None = None
-        self._upkeep: Monitor | None = None
+        self._monitor: Monitor | None = None
         self._stall: Stall | None = None
         self._is_set_up = self._is_explained = False
         self._received: int | None = None  # the signal that has ended the run
@@ -87,39 +63,40 @@ class Execution:
             force_stop=self._force_stop,
             give_up=self._give_up,
             timeout=settings.timeout,
-            may_speak=lambda: self._is_set_up or not work.script,  # or its words would land in the job's log
+            may_speak=lambda: self._is_set_up or not role.is_script,  # or its words would land in the job's log
         )
         self._failsafe.start()
-        self._above = None if work.script else contexts.inherited()
-        self._parent = parent or Record.inherited()
-        self.record = self._create_record(self._parent)
+        self._above = None if role.is_script else contexts.inherited()
+        self._parent = role.parent or Record.inherited()
+        self.record = role.create_record(work, self.settings, self._parent)
         self._world = World(self.settings, Store.of(self.record))
-        self._resources = Resources(work, self.record, self._world, self._above)
-        if work.script:
+        self._resources = Resources(work, role, self.record, self._world, self._above)
+        if role.is_script:
             messages.redirect(self.record.log_message)
-        is_signalled = not (work.is_rank or work.role == "step")
-        self._detector = ChangeDetector(self.record, self.watch.clock, _SLOWEST_GLANCE if is_signalled else 1)
+        self._detector = ChangeDetector(self.record, self.watch.clock, _SLOWEST_LOOK if role.is_signalled else 1)
         roles.listen(self.record, self.watch, self._detector, holds_lease=self.record.nested and not self._above)
         self._output = Output()
-        if work.streamed:
+        if role.is_streamed:
             self.watch.add_every(_PUBLISH_EVERY, self._publish)
         above = self._above[0] if self._above else None
-        self._diagnosis, self._lasting = Diagnosis(work, self.record, above), Background(work, self.record, above)
+        self._diagnosis, self._background = (
+            Diagnosis(role, self.record, above),
+            Background(work, role, self.record, above),
+        )
         self._is_set_up = True
 
     def run(self) -> Verdict:
-        self._role.begin(self)
+        self.role.begin(self)
         try:
             self._verdict = self._attempt()
             self._verdict = self._unless_output_is_lost(self._verdict)
         except watch.Ended as ended:
             self._verdict, self._received = ended.verdict, ended.signal
             self._failsafe.end(self._verdict)
-        self._verdict = self._role.after_command(self, self._verdict)
+        self._verdict = self.role.after_command(self, self._verdict)
         self._failsafe.stop_looking()
         first = signal.SIGTERM if self._received == RUN_CANCELLED else self._received
         self._verdict = self._conclude(self._verdict, first)
-        shims.remove_spares()
         if first:
             self._cancel_own_job()
         self._failsafe.stop()
@@ -154,7 +131,7 @@ class Execution:
             return log.read().decode(errors="replace")
         return ""
 
-    def await_news(self, interval: float, meanwhile: Callable[[], None] = lambda: None) -> None:
+    def await_change(self, interval: float, meanwhile: Callable[[], None] = lambda: None) -> None:
         """Wait until the record may have changed. Raise `Ended` if the run ends first."""
         while not self.watch.wait_for_change(interval, self._detector):
             self._command.reap()
@@ -171,21 +148,21 @@ class Execution:
 
     def stay_after_failure(self, verdict: Verdict, seconds: float) -> Verdict:
         """Tell of the command's failure, stay that long for shells, and return the verdict with its explanation."""
-        upkeep, clock = self._upkeep, self.watch.clock
-        if not (upkeep and verdict.code and verdict.source == "command") or self._command.has_warned:
+        monitor, clock = self._monitor, self.watch.clock
+        if not (monitor and verdict.code and verdict.source == "command") or self._command.has_warned:
             return verdict
         verdict = self._explained(self.placed(verdict))
         if verdict.retry:  # the node is at fault, and another attempt may be waiting
             return verdict
         # The command's time limit and the runner's lease apply no more.
         pulse = roles.Pulse(self.record, self._detector)
-        self.watch.start_over(watch.on_file(self.record.sentinel), watch.on_file(upkeep.look_at_record), pulse.beat)
+        self.watch.start_over(watch.on_file(self.record.sentinel), watch.on_file(monitor.look_at_record), pulse.beat)
         end = clock.now() + seconds
         with trace.ignoring(watch.Ended, OSError):  # the verdict stands, whatever ends the stay
             self._note_end_of_output()
             self.record.write("kept", verdict)
             while clock.now() < end:
-                upkeep.see_to()
+                monitor.poll()
                 self._command.reap()
                 self.watch.wait_for_change(0.25, self._detector)
         return verdict
@@ -218,31 +195,19 @@ class Execution:
             self.watch.check()
             return Verdict.of_error(error)
 
-    def _create_record(self, parent: Record | None) -> Record:
-        work = self.work
-        if parent:
-            roles.learn_secrets(parent.root)
-        names = ci.name_run(work.stage, work.command, self.settings.leg)
-        header = roles.new_header(work.command, names, work.role)
-        if parent and work.script:
-            return roles.join_as_script(parent, header, *work.script)
-        if parent and parent.root.closing() is None:
-            return roles.join_below(parent, header._replace(role="nested") if work.role == "bare" else header)
-        return Store(self.settings.path("state_dir")).create(names.key, header)
-
     def _conduct(self) -> Verdict:
-        work, settings, record = self.work, self.settings, self.record
+        work, role, settings, record = self.work, self.role, self.settings, self.record
         self.watch.check()
         if not self._above:
             teardown.sweep(self._world, besides=record)
         allocation, machine = self._resources.allocate(self.watch)
-        if settings.stall_timeout or (work.streamed and not work.owns_log):
+        if settings.stall_timeout or (role.is_streamed and not role.owns_log):
             self._output.divert(every_stream=settings.stall_timeout > 0)
         ports = self._reserve_ports()
         context, gates = self._resources.take_charge(allocation, self._output)
         if unfit := self._diagnosis.check_gpus(context, machine.vendor, self.watch.pause):
             return unfit
-        if work.serves_steps:
+        if role.serves_steps:
             self._diagnosis.share_readings()
 
         changes = environment.of_run(record, settings, in_image=work.image is not None) | ports
@@ -259,14 +224,14 @@ class Execution:
         fence = self._get_ready(context, machine, changes)
         if not self._above:  # only now, or it could remove the very image that is wanted
             retention.before_command(record, settings)
-        changes |= self._role.before_command(self, context)
+        changes |= self.role.before_command(self, context)
         supervisor.adopt_orphans()
         if limit := settings.timeout:  # it covers the start of the guard, for which an engine may keep us waiting
             self.watch.add_deadline(limit, f"the command ran for {text.duration(limit)}, its --timeout")
         watchdog = self._resources.ready_watchdog()  # it serves the gate, and a checkout or a pull may have taken long
         fenced = fence(environment.changed(changes))
         if fenced.detaches:
-            self._lasting.note_detaching()
+            self._background.note_detaching()
         self._output.start_relays()
         self.watch.pause(0)
         self.watch.check()
@@ -274,53 +239,55 @@ class Execution:
         env, start = environment.changed(changes | fenced.changes), os.readlink("/proc/self/cwd")
         self._command.start(record, fenced.argv, env, self._prepare_command, watchdog)
         os.chdir("/")
-        shells = Shells(record, env, start) if work.lets_shells_in and not self._above else None
-        self._upkeep = Monitor(record, context, machine, gates, watchdog, fenced.behind, shells)
-        return self._await_command(self._upkeep)
+        shells = Shells(record, env, start) if role.lets_shells_in and not self._above else None
+        self._monitor = Monitor(record, context, machine, gates, watchdog, fenced.behind, shells)
+        return self._await_command(self._monitor)
 
     def _get_ready(self, context: Context, machine: Machine, changes: environment.Changes) -> fencing.Fencer:
         """Fetch the image, if any, and return the function that fences the command. Only that counts as --timeout."""
         work, record, above = self.work, self.record, self._above
-        if not (work.image or work.enters_box):
+        if not (work.image or work.enters_container):
             return lambda env: fencing.fence(work, context, machine, record)
         from aicrun.node import in_image
 
-        if work.enters_box and above:
+        if work.enters_container and above:
             return lambda env: in_image.enter(work, above[0], context, machine, record, env)
-        house = in_image.fetch(work, context, record, changes["AICRUN_ARTIFACTS"] or "", self.watch.pause)
-        return lambda env: in_image.fence(work, house, context, machine, env)
+        launcher = in_image.fetch(work, context, record, changes["AICRUN_ARTIFACTS"] or "", self.watch.pause)
+        return lambda env: in_image.fence(work, launcher, context, machine, env, shared=self.role.serves_steps)
 
-    def _await_command(self, upkeep: Monitor) -> Verdict:
-        context = upkeep.context
-        if self.settings.stall_timeout and not self.work.serves_steps:
+    def _await_command(self, monitor: Monitor) -> Verdict:
+        context = monitor.context
+        if self.settings.stall_timeout and not self.role.serves_steps:
             from aicrun.node.stalls import Stall
 
-            elsewhere = functools.partial(self._role.silence_elsewhere, self)
+            elsewhere = functools.partial(self.role.silence_elsewhere, self)
             limit = self.settings.stall_timeout
             self._stall = Stall(self.record, self._output, limit, self._spared, elsewhere)
             self.watch.add(self._stall.check)
-        self.watch.add(watch.on_file(upkeep.look_at_record))
-        if context.allocation.scheduler == "spur" and not (context.allocation.batch or self._above):
-            # When a job ends, SPUR gives its GPUs to the next one, and signals only its batch script.
+        self.watch.add(watch.on_file(monitor.look_at_record))
+        if context.allocation.outlives_job and not self._above:
             has_ended = functools.partial(allocations.verdict_if_ended, context.allocation, self.settings)
             interval = allocations.poll_interval()
             self.watch.add_every(interval, has_ended, after=interval)
-        status = self._command.wait(upkeep.see_to, self._detector)
-        upkeep.finish()
+        status = self._command.wait(monitor.poll, self._detector)
+        monitor.finish()
         if number := self._command.fatal_signal:
             return Verdict.signalled(number)
         survived_term = not status and signal.SIGTERM in self._command.passed_on
         if survived_term and allocations.is_ending_unseen(context.allocation, self.settings):
             return Verdict.signalled(signal.SIGTERM)
-        if clashes := list(upkeep.gates.clashes.values()):
+        if clashes := list(monitor.gates.clashes.values()):
             from aicrun.runs import judge
 
             return judge.with_clash(Verdict.of_command(status), clashes[0])
+        # A wrapped client, such as compose, has an exit code of its own for what the gate has refused.
+        if status and monitor.gates.refusal and not (monitor.shims or monitor.gates.has_siblings):
+            return Verdict.of_error(Refusal(monitor.gates.refusal))
         return (None if status else self._what_it_has_left(context)) or Verdict.of_command(status)
 
     def _what_it_has_left(self, context: Context) -> Verdict | None:
         """Wait for what a command that has passed leaves in the background, and return any failure of that."""
-        if self.work.role == "task":
+        if self.role.name == "task":
             background.await_other_tasks(self._processes, self._pause_and_reap)
         return background.await_processes(self.record, context, self._spared(), self._pause_and_reap)
 
@@ -334,10 +301,10 @@ class Execution:
     def _conclude(self, verdict: Verdict, first: int | None) -> Verdict:
         verdict = self._resources.placed(verdict)
         context, watchdog = self._resources.context, self._resources.watchdog
-        lasting, was_warned = self._lasting, self._command.has_warned
-        handed_over = lasting.leave_to_job(verdict, context, was_warned=was_warned) if context else []
-        is_meant_to_last = not handed_over and lasting.is_meant(verdict)
-        if watchdog and is_meant_to_last and lasting.has_anything(self._spared()):
+        background, was_warned = self._background, self._command.has_warned
+        handed_over = background.leave_to_job(verdict, context, was_warned=was_warned) if context else []
+        is_meant_to_last = not handed_over and background.is_meant(verdict)
+        if watchdog and is_meant_to_last and background.has_anything(self._spared()):
             verdict = self._explained(verdict) if self.work.keeps else verdict
             if not self._resources.leave_to_allocation():
                 with trace.ignoring(OSError):
@@ -347,16 +314,16 @@ class Execution:
 
         # A script does not warn, since the run's session tries again and then does.
         hints = teardown.Hints(
-            first or signal.SIGTERM, self._spared(), warns=not self.work.script, handed_over=handed_over
+            first or signal.SIGTERM, self._spared(), warns=not self.role.is_script, handed_over=handed_over
         )
-        if verdict.source == "command" and self.work.role == "bare" and not self._lasting.detaches:
+        if verdict.source == "command" and self.role.name == "bare" and not self._background.detaches:
             hints = hints._replace(names_running=True)
         ending = self._ending = teardown.Teardown(self.record, self._world, hints)
         verdict = ending.run(verdict, functools.partial(self._complete, ending=ending, signalled=bool(first)))
         self._resources.stand_down(verdict, ending)
         return verdict
 
-    def await_stragglers(self, seconds: float) -> None:
+    def await_background(self, seconds: float) -> None:
         """Wait at most that long for what the command has left running."""
         end = time.monotonic() + seconds
         while time.monotonic() < end and (left := self._processes()):
@@ -407,7 +374,7 @@ class Execution:
         if self._is_explained:
             return verdict
         self._is_explained = True
-        is_telling = not self._command.has_warned and (not verdict.code or self._role.is_to_blame())
+        is_telling = not self._command.has_warned and (not verdict.code or self.role.is_to_blame())
         return self._diagnosis.explain(verdict, self._resources.context, self._output.files, is_telling=is_telling)
 
     def _note_end_of_output(self) -> None:
@@ -428,26 +395,5 @@ class Execution:
         return verdict
 
     def _publish(self) -> None:
-        if self._output.publish() and self.work.streamed:
+        if self._output.publish() and self.role.is_streamed:
             self.record.announce()
-
-
-# MOVED:
-# The role of an exec that is a job's script. Those of a rank and a step are in `ranks` and `steps`.
-
-
-class JobScript(Role):
-    """Saves the CI step's files after the command, and keeps the job for `keeps_failure` seconds if that fails."""
-
-    def __init__(self, workspace: "Workspace | None", keeps_failure: float) -> None:
-        self._workspace, self._keeps_failure = workspace, keeps_failure
-
-    def after_command(self, execution: Execution, verdict: Verdict) -> Verdict:
-        if self._workspace:
-            verdict = self._workspace.conclude(verdict, execution.record)
-        verdict = self._agree_with_other_nodes(execution, verdict)
-        return execution.stay_after_failure(verdict, self._keeps_failure) if self._keeps_failure else verdict
-
-    def _agree_with_other_nodes(self, execution: Execution, verdict: Verdict) -> Verdict:
-        """Return the verdict once the job's other nodes know it. Only a rank has any to tell."""
-        return verdict

@@ -5,13 +5,12 @@ import grp
 import os
 import re
 import resource
-import socket
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from aicrun import fs, installation, messages, programs, text, trace
-from aicrun.containers import daemon, scratch, share, squash
+from aicrun.containers import daemon, helpers, scratch, share, squash
 from aicrun.containers.cli import launch
 from aicrun.containers.context import Context
 from aicrun.containers.engine import Engine, connection_variables, kind_of
@@ -142,7 +141,8 @@ def _limits(engine: Engine) -> dict[str, int]:
     """As much locked memory as the engine may grant. To ask for more would fail the start."""
     if engine.rootless:
         return {"memlock": resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]}
-    probe, pid = Probe(), _daemon_of(engine)
+    # If the daemon is out of sight, our own bounding set still shows what no process of the machine may have.
+    probe, pid = Probe(), daemon.pid_of(engine) or "self"
     rights = re.search(r"CapBnd:\s*(\w+)", probe.read_or(f"/proc/{pid}/status"))
     if not daemon.is_rootless(engine) and (not rights or int(rights[1], 16) & _CAP_SYS_RESOURCE):
         return {"memlock": -1, "stack": _STACK}
@@ -150,24 +150,8 @@ def _limits(engine: Engine) -> dict[str, int]:
     return {"memlock": int(hard[1]) if text.is_number(hard[1]) else -1} if hard else {}
 
 
-def _daemon_of(engine: Engine) -> int | str:
-    """Where that is out of sight, this process's bounding set still shows what no process of the machine may have."""
-    with trace.ignoring(OSError), socket.socket(socket.AF_UNIX) as link:
-        link.connect(address.path_of(engine.endpoint()))
-        return daemon.peer_of(link) or "self"
-    return "self"
-
-
 def _bind(mount: Mount) -> str:
-    """The value is a line of CSV."""
-    fields = [
-        "type=bind",
-        f"source={mount.source}",
-        f"target={mount.target}",
-        *(["readonly"] if mount.read_only else []),
-    ]
-    quoted = ('"{}"'.format(field.replace('"', '""')) if re.search('[",\n]', field) else field for field in fields)
-    return f"--mount={','.join(quoted)}"
+    return helpers.bind(mount.source, mount.target, *(["readonly"] if mount.read_only else []))
 
 
 # MOVED:
@@ -311,19 +295,19 @@ class SharedContainer(NamedTuple):
     id: str = ""
 
     @staticmethod
-    def start(house: ImageLauncher, context: Context, machine: Machine, env: Mapping[str, str]) -> None:
-        assert house.record
-        worktree.scratch_of(house.record.root).mkdir(exist_ok=True)
-        box = SharedContainer(*house.runtime, house.setup(context, env))
+    def start(launcher: ImageLauncher, context: Context, machine: Machine, env: Mapping[str, str]) -> None:
+        assert launcher.record
+        worktree.scratch_of(launcher.record.root).mkdir(exist_ok=True)
+        box = SharedContainer(*launcher.runtime, launcher.setup(context, env))
         if box.engine:
-            fenced = house.fenced(box.setup, house.owner(context, machine), ["--detach"], _IDLING, env)
+            fenced = launcher.fenced(box.setup, launcher.owner(context, machine), ["--detach"], _IDLING, env)
             reply = programs.call(
                 fenced.argv, env=environment.changed(dict(fenced.changes), env), timeout=_START_TIMEOUT
             )
             if reply.code:
-                raise Refusal(f"the container from {house.wish.image} did not start.", reply.complaint)
+                raise Refusal(f"the container from {launcher.wish.image} did not start.", reply.complaint)
             box = box._replace(id=reply.out.split()[-1])
-        house.record.write("box", box)
+        launcher.record.write("box", box)
 
     @staticmethod
     def of(host: Record) -> "SharedContainer | None":
@@ -350,25 +334,27 @@ class SharedContainer(NamedTuple):
 
 def fetch(work: Work, context: Context, record: Record, artifacts: str, pause: Pause) -> ImageLauncher:
     assert work.image
-    house = ImageLauncher(work.image, record)
+    launcher = ImageLauncher(work.image, record)
     try:
-        house.fetch(Owner(context, inventory(Probe(), context.settings.vendor), record, direct=True), artifacts, pause)
+        launcher.fetch(
+            Owner(context, inventory(Probe(), context.settings.vendor), record, direct=True), artifacts, pause
+        )
     except fetching.DiskFull as error:
         advice = "Free some space there: `aicrun cleanup --orphans` removes the images that aicrun has brought."
         full = Finding("disk-full", "node", "the disk that holds this node's images is full.", error.args[1], advice)
         raise Ended(Verdict.infrastructure("health", error.args[0])._replace(findings=(full,))) from None
-    return house
+    return launcher
 
 
 def fence(
-    work: Work, house: ImageLauncher, context: Context, machine: Machine, env: Mapping[str, str]
+    work: Work, launcher: ImageLauncher, context: Context, machine: Machine, env: Mapping[str, str], *, shared: bool
 ) -> fencing.Fenced:
-    assert house.record
-    if work.serves_steps:
-        SharedContainer.start(house, context, machine, env)
-        return fencing.fence(work, context, machine, house.record)
-    setup, owner = house.setup(context, env), house.owner(context, machine)
-    fenced = house.fenced(setup, owner, interactive(), work.command, env)
+    assert launcher.record
+    if shared:
+        SharedContainer.start(launcher, context, machine, env)
+        return fencing.fence(work, context, machine, launcher.record)
+    setup, owner = launcher.setup(context, env), launcher.owner(context, machine)
+    fenced = launcher.fenced(setup, owner, interactive(), work.command, env)
     return fencing.Fenced(fenced.argv, {**environment.without_shims(), **fenced.changes})
 
 

@@ -3,22 +3,18 @@
 import json
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from aicrun import programs, secrets, trace
 from aicrun.clock import Clock
 from aicrun.errors import BadRecord
-from aicrun.node.exec import Execution, JobScript
-from aicrun.node.roles import Script, Work
+from aicrun.node.exec import Execution
+from aicrun.node.roles import JobScript, Script, Work
 from aicrun.records import heartbeat, nfs
 from aicrun.records.record import Record
 from aicrun.runs import rendezvous
 from aicrun.runs.batch_script import Payload
 from aicrun.runs.plan import CI_VALUES
 from aicrun.schedulers import detect, local
-
-if TYPE_CHECKING:
-    from aicrun.node.workspace import Workspace
 
 
 def serve(root_path: str, token: str, *arguments: str) -> int:
@@ -38,42 +34,31 @@ def serve(root_path: str, token: str, *arguments: str) -> int:
     rank = os.environ.get("SPUR_NODE_RANK", "0") if os.environ.get("SPUR_JOB_ID") == job_id else "0"
     if os.environ.get("SPUR_MPI_TYPE") == "pmix" and (task := os.environ.get("SPUR_LOCALID", "0")) != "0":
         rank += f"_{task}"  # SPUR then starts the script once for each task, and ignores how they end
+    kind = JobScript
     if payload.per_node:
         from aicrun.node import ranks
 
-        if payload.settings.scheduler not in ("spur", "local") and not os.environ.pop(ranks.LAUNCHED, ""):
-            return ranks.launch(root, token, payload.settings, arguments)
-        rank = ranks.rank_number(payload.settings.scheduler)
+        scheduler = detect.named(payload.settings.scheduler, payload.settings)
+        if scheduler.runs_script_once and not os.environ.pop(ranks.LAUNCHED, ""):
+            return ranks.launch(root, token, scheduler, arguments)
+        kind, rank = ranks.Rank, scheduler.node_rank()
         _write_to(rendezvous.log_of(root, token, rank))
-    work = Work(
-        _command(payload, arguments),
-        payload.gpus,
-        keep_job=True,  # the job ends when this process does, so there is none to cancel
-        role=payload.role,
-        script=Script(token, job_id, rank),
-        streamed=payload.streamed,
-        owns_log=payload.owns_log,
-        stands_in=not payload.local,
-        on_head=payload.on_head,
-        within=Record(Path(payload.within)) if payload.within else None,
-        image=payload.image,
-        is_rank=payload.per_node,
-        serves_steps=payload.serves_steps,
-    )
+    script = Script(token, job_id, rank)
+    # The job ends when this process does, so there is none to cancel.
+    work = Work(_command(payload, arguments), payload.gpus, keep_job=True, image=payload.image)
     if payload.local:
-        beat_file = local.beat_file(payload.settings, job_id)
-        Clock().every(heartbeat.EVERY, lambda: heartbeat.beat(beat_file))
+        Clock().every(heartbeat.EVERY, heartbeat.Heartbeat(local.beat_file(payload.settings, job_id)).beat)
     for word in payload.command:
         if word.endswith(".original"):  # our copy of the user's batch script
             secrets.learn_from(nfs.text(Path(word)))
     if payload.ci is None:
-        return _execute(work, payload, root)
+        return _execute(work, payload, kind(root, script, payload, None))
     from aicrun.node.workspace import Workspace
 
     with Workspace(root, payload.ci, json.loads(os.environ.pop(CI_VALUES, "{}"))) as workspace:
         image = work.image and work.image._replace(forwarded=(*work.image.forwarded, *workspace.names))
         work = work._replace(command=tuple(map(workspace.relocated, work.command)), image=image)
-        return _execute(work, payload, root, workspace)
+        return _execute(work, payload, kind(root, script, payload, workspace))
 
 
 def _restore_environment(payload: Payload) -> None:
@@ -98,13 +83,8 @@ def _command(payload: Payload, arguments: tuple[str, ...]) -> tuple[str, ...]:
     return (*payload.command, *arguments)
 
 
-def _execute(work: Work, payload: Payload, root: Record, workspace: "Workspace | None" = None) -> int:
-    role = JobScript(workspace, payload.keeps_failure)
-    if payload.per_node:
-        from aicrun.node.ranks import Rank, node_count
-
-        role = Rank(workspace, payload.keeps_failure, node_count(payload.settings.scheduler))
-    execution = Execution(work, payload.settings, root, role)
+def _execute(work: Work, payload: Payload, role: JobScript) -> int:
+    execution = Execution(work, payload.settings, role)
     if payload.debug:
         secrets.hide_variables(payload.forwarded)
         trace.enable()

@@ -4,6 +4,7 @@ import os
 import time
 
 from aicrun import messages, text, trace
+from aicrun.clock import Timer
 from aicrun.containers import labels
 from aicrun.containers.context import Context
 from aicrun.containers.engine import Engine
@@ -32,7 +33,7 @@ class Reservation:
         self.record, self.world, self.watch, self.settings = record, world, watch, world.settings
         self.folder = self.settings.path("lock_dir") if self.settings.lock_dir else gpu_locks.default_folder()
         self._locks: gpu_locks.Locks | None = None
-        self._began = self._swept = time.monotonic()
+        self._began, self._sweeps = time.monotonic(), Timer(_LOOK_EVERY)
         self._unknown_since: float | None = None
         self._remains: dict[str, tuple[float, bool]] = {}
 
@@ -82,13 +83,13 @@ class Reservation:
         limit = self.settings.queue_timeout
         if limit and time.monotonic() - self._began > limit:
             raise Ended(Verdict.timed_out(f"it waited {text.duration(limit)} for free GPUs, its --queue-timeout"))
-        if time.monotonic() - self._swept > _LOOK_EVERY:
+        if self._sweeps.is_due():
             self._sweep()
 
     def _sweep(self) -> None:
         """The holder may be a run of ours that was killed together with its watchdog."""
         teardown.sweep(self.world, besides=self.record)
-        self._swept = time.monotonic()
+        self._sweeps.restart()
 
     def _has_remains(self, token: str) -> bool:
         looked, found = self._remains.get(token, (0, True))

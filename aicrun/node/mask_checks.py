@@ -5,11 +5,11 @@ That ends the run once it is certain to matter. Until then it gets one warning.
 
 import os
 import re
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NoReturn
 
 from aicrun import messages, options, programs, trace
+from aicrun.clock import Timer
 from aicrun.containers import labels, shims
 from aicrun.containers.context import Context
 from aicrun.errors import Refusal
@@ -160,10 +160,10 @@ class ForeignUse:
         self._owned = (*allocation.gpus, *(allocation.rest_of_job or ()))
         self._foreign = [gpu for gpu in machine.gpus if gpu.device not in {own.device for own in self._owned}]
         # The command of `aicrun run` on a cluster's head node is in no job, and has no neighbours.
-        has_share = bool(allocation.job) or allocation.scheduler in ("local", "pod")
+        has_share = bool(allocation.job) or not allocation.on_cluster
         self._knows_job = has_share and allocation.rest_of_job is not None
         self._is_ours: dict[int, bool] = {}  # for as long as the driver lists that pid
-        self._due = 0.0
+        self._timer = Timer(_LOOK_EVERY, first=0)
 
     def look(self) -> None:
         """Raise `Ended` if a process of the run has memory or a queue on another job's GPU."""
@@ -194,7 +194,7 @@ class ForeignUse:
 
     def _on_nvidia(self) -> Iterator[tuple[int, Gpu | None]]:
         """Yield the same, but ask the driver only about GPUs that a process has open and its mask shows."""
-        if time.monotonic() < self._due:
+        if not self._timer.is_due():
             return
         pids = processes.descendants()
         suspects = {
@@ -203,7 +203,7 @@ class ForeignUse:
             for gpu in self._shown_to(pid)
             if gpu in self._foreign and holders.descriptors_of(pid, gpu.device)
         }
-        self._due = time.monotonic() + (_ASK_NVIDIA_EVERY if suspects else _LOOK_EVERY)
+        self._timer.restart(_ASK_NVIDIA_EVERY if suspects else _LOOK_EVERY)
         for reading in check.read(list(suspects), "nvidia"):
             yield from ((pid, reading.gpu) for pid in reading.processes or () if pid in pids and self._owns(pid))
 

@@ -161,7 +161,7 @@ def caller_masks(
     names = (ROCR, HIP, CUDA) if vendor == "amd" else (CUDA,)
     present = {name: os.environ[name] for name in names if name in os.environ}
     present = {name: value for name, value in present.items() if value != (parent or {}).get(name)}
-    if not present or (allocation.scheduler == "pod" and not is_nested):
+    if not present or (allocation.in_pod and not is_nested):
         return {}
     given, is_certain = (parent or {}) if is_nested else _at_start(allocation), True
     if given is None:
@@ -174,8 +174,8 @@ def caller_masks(
 
 def _at_start(allocation: Allocation) -> dict[str, str] | None:
     """The variables with which the script or task began. None if this process has taken its place."""
-    if allocation.scheduler == "spur" and allocation.rest_of_job and os.environ.get("SPUR_NTASKS", "1") != "1":
-        return None  # the first process is SPUR's wrapper, which gives each task other masks than it has itself
+    if allocation.has_task_wrapper:
+        return None
     here, first = [os.environ.get(name) for name in _PLACE], None
     for process in ancestors() if allocation.job else ():
         variables = environment_of(process.pid)

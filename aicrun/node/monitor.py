@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from aicrun import installation, messages, programs, trace
-from aicrun.containers import helpers
+from aicrun.clock import Timer
 from aicrun.containers.context import Context, Unguarded
 from aicrun.containers.gate import address
 from aicrun.containers.shims import Shims
@@ -37,7 +37,7 @@ class Shells:
         self._settled: set[str] = set()
         self._server: Process | None = None
 
-    def see_to(self) -> None:
+    def poll(self) -> None:
         new = set(files.names(self.record.root.path / STEPS)) - self._settled
         if not new or (self._server and self._server.alive()):
             return
@@ -79,6 +79,8 @@ def _goes_to_gate(pid: int) -> bool:
 def _warn_of(argv: Sequence[str]) -> bool:
     if not argv or os.path.basename(argv[0]) not in _CLIENTS:
         return False
+    from aicrun.containers import helpers
+
     verb = next((word for word in argv[1:] if word in ("run", "create", "exec", "compose", "build", "buildx")), "")
     if verb != "run" or any(word.startswith("--label=aicrun.") or word == helpers.IMAGE for word in argv):
         return False
@@ -90,7 +92,6 @@ def _warn_of(argv: Sequence[str]) -> bool:
     return True
 
 
-_OFTEN, _SELDOM = 1, 60
 _SOON, _AT_FIRST = 0.05, 5  # meanwhile masks are looked at every turn, since a worker with a wrong one may not last
 _MASK_ONLY = "said/advisory.json"  # the exec has started a container that is confined by mask only
 
@@ -115,31 +116,28 @@ class Monitor:
         allocation = context.allocation
         # Where the kernel confines the job, only a container can reach other jobs' GPUs.
         self._is_exposed = len(machine.reachable) > len(allocation.gpus) + len(allocation.rest_of_job or ())
-        self._began = self._often = self._seldom = time.monotonic()
+        self._began, self._often, self._seldom = time.monotonic(), Timer(1), Timer(60)
 
-    def see_to(self) -> None:
+    def poll(self) -> None:
         if self.watchdog:
             with trace.ignoring(AicrunError, OSError):  # the next turn tries again
                 self.watchdog.keep_running()
-        self.gates.see_to()
-        now = time.monotonic()
-        if now - self._began > _SOON:
-            self._see_to_foreign_use()
-        if _SOON < now - self._began < _AT_FIRST or now - self._often >= _OFTEN:
-            with trace.ignoring(AicrunError, OSError):
-                self._see_to_masks()
-        if now - self._often >= _OFTEN:
-            self._often = now
-            with trace.ignoring(AicrunError, OSError):
-                self._see_to_shims()
-        if now - self._seldom >= _SELDOM:
-            self._seldom = now
-            with trace.ignoring(AicrunError, OSError):
-                self._see_to_shared_things()
+        self.gates.poll()
+        age, is_often_due = time.monotonic() - self._began, self._often.is_due()
+        if age > _SOON:
+            self._check_gpu_use()
+        if _SOON < age < _AT_FIRST or is_often_due:
+            self._check_masks()
+        with trace.ignoring(AicrunError, OSError):  # the state directory may be back by the next turn
+            if is_often_due and self.shims:
+                self._is_bypassed = self._is_bypassed or _warn_of_unfenced_client()
+                self.shims.mend()
+            if self._seldom.is_due():
+                installation.keep(self.context.settings.path("state_dir"))
 
     def look_at_record(self) -> None:
         if self.shells:
-            self.shells.see_to()
+            self.shells.poll()
         if not self._is_exposed and self.machine.total > len(self.machine.reachable):
             self._is_exposed = nfs.exists(self.record.path / _MASK_ONLY)
         if not self._is_unguarded and (told := self.record.try_read("unguarded", Unguarded)):
@@ -151,18 +149,17 @@ class Monitor:
 
     def finish(self) -> None:
         """For what the command has done since the last turn."""
-        self.gates.see_to()
+        self.gates.poll()
         if self._foreign_use:
-            self._see_to_foreign_use()
+            self._check_gpu_use()
         if self.context.allocation.node_count > 1:
-            with trace.ignoring(AicrunError, OSError):
-                self._see_to_masks()
+            self._check_masks()
         # A shim or an exec below may have just ended the run, and the command has passed over their failure.
         stop = on_file(self.record.root.cancellation)() if time.monotonic() - self._began > _SOON else None
         if stop and stop.source == "aicrun":
             raise Ended(stop)
 
-    def _see_to_foreign_use(self) -> None:
+    def _check_gpu_use(self) -> None:
         if self._is_exposed:
             from aicrun.node.mask_checks import ForeignUse
 
@@ -170,19 +167,9 @@ class Monitor:
             with trace.ignoring(AicrunError, OSError):
                 self._foreign_use.look()
 
-    def _see_to_masks(self) -> None:
+    def _check_masks(self) -> None:
         if self.shims and self.context.masking.values is not None:
             from aicrun.node import mask_checks
 
-            mask_checks.check_masks(self.record, self.context, self.machine)
-
-    def _see_to_shims(self) -> None:
-        if self.shims:
-            self.shims.mend_spare()
-        if self.shims and not self._is_bypassed:
-            self._is_bypassed = _warn_of_unfenced_client()
-
-    def _see_to_shared_things(self) -> None:
-        installation.ensure_copy(self.context.settings.path("state_dir"))
-        if self.shims:
-            self.shims.look_after_shared()
+            with trace.ignoring(AicrunError, OSError):  # a process may end while it is read
+                mask_checks.check_masks(self.record, self.context, self.machine)

@@ -6,6 +6,7 @@ import socket
 
 from aicrun import trace
 from aicrun.errors import Clash
+from aicrun.locks import HostLock
 from aicrun.probe import Probe
 from aicrun.runs.environment import Changes
 
@@ -37,11 +38,12 @@ def _free(count: int) -> list[int]:
 
 def _take(port: int) -> bool:
     """The port itself must stay free for the command. What is held is a name, which goes with its last holder."""
-    with trace.ignoring(OSError), socket.socket(socket.AF_UNIX) as claim:
-        claim.bind(f"\0aicrun-port-{port}")
+    with trace.ignoring(OSError), HostLock(f"port-{port}") as lock:  # a bind fails if the port is in use
+        if not lock.try_acquire():
+            return False
         for kind in (socket.SOCK_STREAM, socket.SOCK_DGRAM):
             with socket.socket(socket.AF_INET, kind) as trial:
                 trial.bind(("", port))
-        claim.detach()
+        lock.detach()
         return True
     return False

@@ -43,7 +43,7 @@ class Preview(NamedTuple):
             )
         else:
             context = context._replace(masking=mask_choice.decide(context, machine, Usage(), {}))
-        reserved = not (scheduler and scheduler.name == "local" and allocation.gpus)
+        reserved = not (scheduler and scheduler.uses_locks and allocation.gpus)
         return Preview(Owner(context, machine, None, direct=True), reserved)
 
     def owned(self) -> "Preview":
@@ -75,12 +75,12 @@ class Preview(NamedTuple):
         if image:
             from aicrun.node import in_image
 
-            house, context, env = (
+            launcher, context, env = (
                 in_image.ImageLauncher(image, None),
                 self.owner.context,
                 environment.changed(self.variables()),
             )
-            owner = house.owner(context, self.owner.machine)
-            return house.fenced(house.setup(context, env), owner, in_image.interactive(), argv, env).argv
+            owner = launcher.owner(context, self.owner.machine)
+            return launcher.fenced(launcher.setup(context, env), owner, in_image.interactive(), argv, env).argv
         prepared = launch.prepare(argv, self.owner)
         return prepared.argv if prepared else list(argv)

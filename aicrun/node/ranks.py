@@ -13,20 +13,20 @@ from aicrun import messages, programs, trace
 from aicrun.containers.context import Context
 from aicrun.errors import AicrunError, Refusal
 from aicrun.node import ports, stalls
-from aicrun.node.exec import Execution, JobScript
+from aicrun.node.roles import Exec, JobScript, Script
 from aicrun.records import nfs
 from aicrun.records.record import Record
 from aicrun.records.verdict import Verdict
 from aicrun.runs import judge, rendezvous, watch
+from aicrun.runs.batch_script import Payload
 from aicrun.runs.environment import Changes
 from aicrun.runs.rendezvous import ReadyRank, Rendezvous, log_of
 from aicrun.runs.teardown import EXEC_KILLED
 from aicrun.runs.watch import ENDING
 from aicrun.schedulers import detect, hostlist
-from aicrun.schedulers.base import RUN_CANCELLED
+from aicrun.schedulers.base import RUN_CANCELLED, Scheduler
 from aicrun.schedulers.slurm import gres
 from aicrun.schedulers.slurm.scheduler import Slurm
-from aicrun.settings import Settings
 from aicrun.waiting import Wait
 
 if TYPE_CHECKING:
@@ -51,23 +51,19 @@ _OPTIONS = (
 _TASK_ENDED = r"srun: error: (\S+): tasks? \S+: (.*)"
 
 
-def nodes() -> list[str]:
-    """In the order of their ranks."""
-    return hostlist.expand(os.environ["SLURM_JOB_NODELIST"])
-
-
-def launch(root: Record, token: str, settings: Settings, arguments: Sequence[str]) -> int:
+def launch(root: Record, token: str, scheduler: Scheduler, arguments: Sequence[str]) -> int:
+    assert isinstance(scheduler, Slurm)
     earlier = sum(one.header.parent == token and one.header.rank == "0" for one in root.scripts())
     meeting, script = Rendezvous(root, token, earlier + 1), programs.myself("_job", str(root.path), token, *arguments)
     for number in (*ENDING, RUN_CANCELLED, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, lambda *_: None)  # a job ends with this process, and the ranks need their grace
     try:
-        steps = _steps(_gpu_counts(settings))
+        steps = _steps(_gpu_counts(scheduler))
     except AicrunError as error:
         _declare(meeting, "", Verdict.of_error(error))
         return error.exit_code
     with ThreadPoolExecutor(len(steps)) as pool:
-        return max(pool.map(lambda options: _srun(options, script, meeting), steps))
+        return max(pool.map(lambda options: _srun(options, script, meeting, scheduler.job_nodes()), steps))
 
 
 def _steps(counts: dict[str, int]) -> list[list[str]]:
@@ -81,27 +77,25 @@ def _steps(counts: dict[str, int]) -> list[list[str]]:
     ]
 
 
-def _gpu_counts(settings: Settings) -> dict[str, int]:
+def _gpu_counts(scheduler: Slurm) -> dict[str, int]:
     counts: dict[str, int] = {}
-    scheduler = detect.named(settings.scheduler, settings)
-    assert isinstance(scheduler, Slurm)
     for status in scheduler.details(os.environ["SLURM_JOB_ID"]):
         for hosts, items in status.layout:
             counts |= dict.fromkeys(hostlist.expand(hosts), len(gres.held(items)))
     if not any(counts.values()) and any(os.environ.get(name, "0") != "0" for name in _UNEVEN):
         raise Refusal("the controller does not say how many GPUs each node has. Ask for them with --gpus-per-node.")
     here = int(os.environ.get("SLURM_GPUS_ON_NODE") or 0) if not counts else 0  # a site may hide the layout
-    return {node: counts.get(node, here) for node in nodes()}
+    return {node: counts.get(node, here) for node in scheduler.job_nodes()}
 
 
-def _srun(place: Sequence[str], script: Sequence[str], meeting: Rendezvous) -> int:
+def _srun(place: Sequence[str], script: Sequence[str], meeting: Rendezvous, nodes: list[str]) -> int:
     env = {name: value for name, value in os.environ.items() if not re.fullmatch(_SHAPING, name)} | {LAUNCHED: "1"}
     said, argv = [], [programs.find("srun") or "srun", *place, *_OPTIONS, *script]
     with subprocess.Popen(argv, env=env, stderr=subprocess.PIPE, text=True, errors="replace") as srun:
         for line in srun.stderr or ():
             said.append(line.strip())
-            if (ended := re.match(_TASK_ENDED, line)) and ended[1] in nodes():
-                _declare(meeting, str(nodes().index(ended[1])), _fate(ended[2].strip())._replace(node=ended[1]))
+            if (ended := re.match(_TASK_ENDED, line)) and ended[1] in nodes:
+                _declare(meeting, str(nodes.index(ended[1])), _fate(ended[2].strip())._replace(node=ended[1]))
     if srun.returncode:
         _declare(meeting, "", Verdict.infrastructure("scheduler", "\n".join(["srun has failed.", *said[-5:]])))
     return programs.exit_code(srun.returncode)
@@ -124,32 +118,22 @@ _END_OF_LOG = 64 << 10
 _OF_SPUR = ("RANK", "WORLD_SIZE", "LOCAL_RANK")  # they count nodes, where programs expect processes
 
 
-def rank_number(scheduler: str) -> str:
-    if scheduler == "spur":
-        return os.environ["SPUR_NODE_RANK"]
-    return "0" if scheduler == "local" else str(nodes().index(os.environ["SLURMD_NODENAME"]))
-
-
-def node_count(scheduler: str) -> int:
-    if scheduler == "spur":
-        return len(hostlist.expand(os.environ["SPUR_JOB_NODELIST"]))
-    return 1 if scheduler == "local" else len(nodes())
-
-
 class Rank(JobScript):
     """The role of each of the `count` execs of --per-node."""
 
-    def __init__(self, workspace: "Workspace | None", keeps_failure: float, count: int) -> None:
-        super().__init__(workspace, keeps_failure)
-        self._count = count
+    is_signalled, has_ports = False, True
+
+    def __init__(self, root: Record, script: Script, payload: Payload, workspace: "Workspace | None") -> None:
+        super().__init__(root, script, payload, workspace)
+        self._count = detect.named(payload.settings.scheduler, payload.settings).node_count()
         self._is_ended_by_other = False
         self._is_to_blame = True
 
-    def begin(self, execution: Execution) -> None:
+    def begin(self, execution: Exec) -> None:
         meeting = Rendezvous.of(execution.record)
         execution.watch.add(watch.on_file(lambda: self._others_downfall(execution, meeting)))
 
-    def before_command(self, execution: Execution, context: Context) -> Changes:
+    def before_command(self, execution: Exec, context: Context) -> Changes:
         """Wait until all ranks are ready, and return the variables by which they find each other."""
         meeting, number = Rendezvous.of(execution.record), execution.record.header.rank
         port = ports.reserve_one() if number == "0" else 0
@@ -172,7 +156,7 @@ class Rank(JobScript):
     def is_to_blame(self) -> bool:
         return self._is_to_blame
 
-    def silence_elsewhere(self, execution: Execution) -> float:
+    def silence_elsewhere(self, execution: Exec) -> float:
         """Return the time since another rank has printed, by the file server's clock. Often only one prints."""
         root, header = execution.record.root, execution.record.header
         others = (str(rank) for rank in range(self._count) if str(rank) != header.rank)
@@ -180,13 +164,13 @@ class Rank(JobScript):
         written = [status.st_mtime for status in map(nfs.status, logs) if status and status.st_size]
         return nfs.now(root.path) - max(written, default=0)
 
-    def _agree_with_other_nodes(self, execution: Execution, verdict: Verdict) -> Verdict:
+    def _agree_with_other_nodes(self, execution: Exec, verdict: Verdict) -> Verdict:
         meeting, number = Rendezvous.of(execution.record), execution.record.header.rank
         if not verdict.code:
             with trace.ignoring(watch.Ended, OSError):  # this rank has passed, whatever ends the wait
                 meeting.finish(number)
                 while meeting.passed() < self._count:  # soon after one node's script has ended, SPUR ends the others'
-                    execution.await_news(0.1)
+                    execution.await_change(0.1)
             return verdict
         verdict = execution.placed(verdict)
         if self._is_ended_by_other:
@@ -208,7 +192,7 @@ class Rank(JobScript):
                 messages.note(finding.summary, finding.evidence)
         return verdict
 
-    def _others_downfall(self, execution: Execution, meeting: Rendezvous) -> Verdict | None:
+    def _others_downfall(self, execution: Exec, meeting: Rendezvous) -> Verdict | None:
         first = meeting.first_failure()
         if first is None:
             return None

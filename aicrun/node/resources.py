@@ -10,7 +10,7 @@ from aicrun.containers.context import Context, EngineUse
 from aicrun.gpus.model import Machine
 from aicrun.node import allocations, fencing, mask_choice, watchdog
 from aicrun.node.output import Output
-from aicrun.node.roles import Work
+from aicrun.node.roles import Role, Work
 from aicrun.node.watchdog import Gates
 from aicrun.records.identity import Process
 from aicrun.records.record import Progress, Record
@@ -28,8 +28,10 @@ if TYPE_CHECKING:
 class Resources:
     """Takes and releases them. An exec can be ended at any step, so each part is None until it has been taken."""
 
-    def __init__(self, work: Work, record: Record, world: World, above: tuple[Record, Context] | None) -> None:
-        self.work, self.record, self.world, self.above = work, record, world, above
+    def __init__(
+        self, work: Work, role: Role, record: Record, world: World, above: tuple[Record, Context] | None
+    ) -> None:
+        self.work, self.role, self.record, self.world, self.above = work, role, record, world, above
         self.settings = world.settings
         self.progress = Progress()
         self.context: Context | None = None
@@ -42,35 +44,36 @@ class Resources:
 
     def allocate(self, watch: Watch) -> tuple[Allocation, Machine]:
         """Return the GPUs that the command may use, once they are reserved on a plain host."""
-        work, above = self.work, self.above and self.above[1]
+        work, role, above = self.work, self.role, self.above and self.above[1]
+        timeout = self.settings.timeout
         # --timeout has not begun, but no silent controller is waited for beyond what that would have allowed.
-        with waiting.briefly(self.settings.timeout + self.settings.grace + 5 if self.settings.timeout else math.inf):
-            scheduler, machine, offer = allocations.resolve(self.settings, above, on_head=work.on_head)
+        with waiting.Deadline(each=timeout + self.settings.grace + 5 if timeout else math.inf):
+            scheduler, machine, offer = allocations.resolve(self.settings, above, on_head=role.on_head)
         self.progress = self.progress._replace(job=offer.job)  # it goes on file with the GPUs
         enters = fencing.only_enters(work)
         # Not sooner, since what is imported from the copy loads more slowly. Not later, since waits and a fork follow.
         installation.ensure_copy(self.world.store.path)
-        if not (scheduler and scheduler.name == "local" and (offer.gpus or work.gpus)):
+        if not (scheduler and scheduler.uses_locks and (offer.gpus or work.gpus)):
             return offer.narrowed(work.gpus), machine
         from aicrun.node.local_gpus import Reservation
 
         self._reservation = Reservation(self.record, self.world, watch)
-        return self._reservation.take(offer, work.gpus, enters=enters, within=work.within), machine
+        return self._reservation.take(offer, work.gpus, enters=enters, within=role.within), machine
 
     def take_charge(self, allocation: Allocation, output: Output) -> tuple[Context, Gates]:
         """Put on file what we own, with a watchdog to answer for it, before anything is started."""
         gates = self._gates = Gates(self.record, enabled=self.settings.gate)
         self.note(node=allocation.node, gpus=tuple(gpu.device for gpu in allocation.gpus), **output.places())
         until = self.above[0].header.creator if self.above else watchdog.anchor(allocation.job)
-        charge = watchdog.Holdings(output, gates, self._release_locks, allocation.job, until, self.work.keeps)
-        self.watchdog = watchdog.Watchdog(self.record, self.world, charge)
+        holdings = watchdog.Holdings(output, gates, self._release_locks, allocation.job, until, self.work.keeps)
+        self.watchdog = watchdog.Watchdog(self.record, self.world, holdings)
         context = allocations.context_for(allocation, self.settings, self.record, self.above and self.above[1], until)
         context.labels[labels.PROCESSES] = " ".join(map(str, self.record.keepers()))
-        if self.work.serves_steps:
+        if self.role.serves_steps:
             context.labels[labels.ALLOCATION] = str(self.record.header.creator)
-        elif self.work.role == "step" and self.above and labels.ALLOCATION in self.above[1].labels:
+        elif self.role.name == "step" and self.above and labels.ALLOCATION in self.above[1].labels:
             context.labels[labels.ALLOCATION] = self.above[1].labels[labels.ALLOCATION]
-        context = context._replace(has_ports=context.has_ports or self.work.is_rank)
+        context = context._replace(has_ports=context.has_ports or self.role.has_ports)
         self.context = context._replace(lifeline=self.watchdog.lifeline, gates=gates.opened, keeps=self.work.keeps)
         self.record.write("context", self.context)
         return self.context, gates
@@ -84,11 +87,11 @@ class Resources:
 
     def choose_masks(self, context: Context, machine: Machine, parent: Record | None) -> Context:
         """Return the context with its masks. Call this in the worktree, since they follow the command's scripts."""
-        if not (machine.total or self.work.on_head):  # on a head node they are for the tasks
+        if not (machine.total or self.role.on_head):  # on a head node they are for the tasks
             return context
-        inherited = None if self.work.script else contexts.nearest(parent)
+        inherited = None if self.role.is_script else contexts.nearest(parent)
         masking = mask_choice.for_command(
-            self.work.command, context, machine, inherited, is_nested=bool(self.above), obeys=not self.work.script
+            self.work.command, context, machine, inherited, is_nested=bool(self.above), obeys=not self.role.is_script
         )
         self.context = context._replace(masking=masking)
         self.record.write("context", self.context)
@@ -131,9 +134,9 @@ class Resources:
         """Release everything after the teardown. What that could not finish stays with the watchdog and the guard."""
         may_still_create = False
         if self._gates:
-            self._gates.see_to()
+            self._gates.poll()
             self._gates.close(containers_stay=bool(ending.hints.handed_over or self._handed_over))
-            if self.work.serves_steps:
+            if self.role.serves_steps:
                 self._gates.close_those_of_steps()
             may_still_create = self._gates.has_siblings  # a container's last request may be under way
         if self.watchdog and ending.unanswered:

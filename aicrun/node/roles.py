@@ -1,23 +1,138 @@
-"""An exec's place in its run: its record, and what the rest of the run can end it by."""
+"""What an exec is asked to do (`Work`), and the part that it plays in its run (`Role`).
+
+`Role` itself is that of a typed exec. `Task` and `JobScript` are here, `Rank` is in ranks.py and `Step` in steps.py.
+"""
 
 import math
 import os
-from typing import NamedTuple
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from aicrun import secrets, text, trace
-from aicrun.ci.runner import Names
+from aicrun.ci import runner as ci
 from aicrun.containers import shims
-from aicrun.containers.images.flags import InImage
+from aicrun.containers.context import Context
 from aicrun.errors import AicrunError
 from aicrun.records import files
 from aicrun.records.changes import ChangeDetector
 from aicrun.records.identity import Process
-from aicrun.records.record import REPLACED, Header, Record, Role
+from aicrun.records.record import REPLACED, Header, Record
+from aicrun.records.record import Role as RoleName
 from aicrun.records.store import Store
-from aicrun.runs import watch
+from aicrun.records.verdict import Finding, Verdict
+from aicrun.runs.environment import Changes
+from aicrun.runs.watch import Watch, on_file
+from aicrun.settings import Settings
 
-# MOVED:
-# What an exec is asked to do.
+if TYPE_CHECKING:
+    from aicrun.containers.images.flags import InImage
+    from aicrun.node.workspace import Workspace
+    from aicrun.runs.batch_script import Payload
+
+_QUICKEST_PULSE, _SLOWEST_PULSE = 1, 15
+
+
+class Work(NamedTuple):
+    """A command, and the flags that go with it."""
+
+    command: tuple[str, ...]
+    gpus: int | None = None
+    keep_job: bool = False
+    repo: str = ""
+    ref: str = ""
+    stage: str = ""
+    keeps: bool = False  # --keep-containers: they last until the job, CI job, login session or exec above ends
+    image: "InImage | None" = None  # to run it in
+    enters_container: bool = False  # it is a step, and runs in its allocation's container
+    forwarded: tuple[str, ...] = ()  # the names of the variables that the step takes in there
+
+    @property
+    def may_be_container(self) -> bool:
+        """Whether the command names a container program. The adapters are imported only then."""
+        if self.image or self.enters_container:  # whatever it names is inside that
+            return False
+        words = (word for argument in self.command for word in argument.split())
+        return any(os.path.basename(word) in shims.CONTAINER_PROGRAMS for word in words)
+
+
+class Exec(Protocol):
+    """What a role may ask of its exec. `Execution` says what each method does."""
+
+    record: Record
+    settings: Settings
+    watch: Watch
+
+    def placed(self, verdict: Verdict) -> Verdict: ...
+    def broken_gpus(self) -> list[Finding]: ...
+    def report_stall(self) -> None: ...
+    def end_of_output(self, size: int) -> str: ...
+    def is_job_ending(self) -> bool: ...
+    def await_change(self, interval: float, meanwhile: Callable[[], None] = ...) -> None: ...
+    def await_background(self, seconds: float) -> None: ...
+    def stay_after_failure(self, verdict: Verdict, seconds: float) -> Verdict: ...
+
+
+class Role:
+    """How one kind of exec differs from the others. `parent` is the record that its own belongs in."""
+
+    name: RoleName = "bare"  # which becomes `nested` if there turns out to be an exec above
+    is_script = False  # it is the whole of a job that aicrun has submitted
+    stands_in = False  # aicrun has put it between a scheduler and that one's script or task
+    is_signalled = True  # a cancel of its run also comes as a signal
+    is_streamed = False  # somebody follows its output
+    owns_log = False  # and yet the command writes to the file itself
+    on_head = False  # it is on a cluster's head node, where it owns no GPU
+    within: Record | None = None  # on a plain host: the exec under which its run was started
+    serves_steps = False  # its command is the step server, and no work of the user's
+    lets_shells_in = True  # it starts a step server when a shell asks
+    has_ports = False  # it chooses a port for its command, even without --ports
+
+    def __init__(self, parent: Record | None = None) -> None:
+        self.parent = parent
+
+    def create_record(self, work: Work, settings: Settings, parent: Record | None) -> Record:
+        """Create the exec's record: within its parent's, unless there is none or that run is over."""
+        if parent:
+            _learn_secrets(parent.root)
+        names = ci.name_run(work.stage, work.command, settings.leg)
+        header = new_header(work.command, names, self.name)
+        return (parent and self._join(parent, header)) or Store(settings.path("state_dir")).create(names.key, header)
+
+    def begin(self, execution: Exec) -> None:
+        """Add any conditions that end the run to the exec's watch."""
+
+    def before_command(self, execution: Exec, context: Context) -> Changes:
+        """Return variables for the command, once all else is ready for it."""
+        return {}
+
+    def after_command(self, execution: Exec, verdict: Verdict) -> Verdict:
+        """Return the verdict with which the teardown begins."""
+        return verdict
+
+    def is_to_blame(self) -> bool:
+        """Return whether a failure began on this node."""
+        return True
+
+    def silence_elsewhere(self, execution: Exec) -> float:
+        """Return for how many seconds the run's other nodes have printed nothing."""
+        return math.inf
+
+    def _join(self, parent: Record, header: Header) -> Record | None:
+        if parent.root.closing() is not None:
+            return None
+        header = header._replace(parent=parent.header.token, role="nested" if self.name == "bare" else self.name)
+        # The name begins with the parent's token, so that one finds its own without reading every header.
+        return Store.of(parent).create(f"{header.parent}_{header.token}", header, inside=parent)
+
+
+class Task(Role):
+    """The role of one process of an srun that a shim has seen."""
+
+    name, stands_in, lets_shells_in = "task", True, False
+
+    def _join(self, parent: Record, header: Header) -> Record | None:
+        return super()._join(parent, header._replace(job=os.environ.get("SLURM_JOB_ID", "")))
 
 
 class Script(NamedTuple):
@@ -28,98 +143,85 @@ class Script(NamedTuple):
     rank: str
 
 
-class Work(NamedTuple):
-    command: tuple[str, ...]
-    gpus: int | None = None
-    keep_job: bool = False
-    repo: str = ""
-    ref: str = ""
-    stage: str = ""
-    role: Role = "bare"  # which becomes `nested` if there turns out to be an exec above
-    script: Script | None = None
-    streamed: bool = False  # somebody follows its output
-    owns_log: bool = False  # and yet the command writes to the file itself
-    on_head: bool = False  # of a cluster, where it owns no GPU
-    within: Record | None = None  # on a plain host: the exec under which its run was started
-    stands_in: bool = False  # aicrun has put it between a scheduler and that one's script or task
-    keeps: bool = False  # what its command starts lasts until the job, CI job, login session or exec above ends
-    image: InImage | None = None  # to run it in
-    enters_box: bool = False  # or it is a step, and its allocation has a container for it
-    forwarded: tuple[str, ...] = ()  # the names of the variables that the step takes in there
-    is_rank: bool = False  # of --per-node
-    serves_steps: bool = False  # its command is the step server, and no work of the user's
+class JobScript(Role):
+    """The role of a job's script. It saves the CI step's files, and stays for --keep-on-failure."""
 
-    @property
-    def lets_shells_in(self) -> bool:
-        """An allocation's own server does that for it."""
-        return self.role not in ("task", "step") and not self.serves_steps
+    is_script = True
 
-    @property
-    def may_be_container(self) -> bool:
-        """The adapters are imported only for a command that can need them."""
-        if self.image or self.enters_box:  # whatever it names is inside that
-            return False
-        words = (word for argument in self.command for word in argument.split())
-        return any(os.path.basename(word) in shims.CONTAINER_PROGRAMS for word in words)
+    def __init__(self, root: Record, script: Script, payload: "Payload", workspace: "Workspace | None") -> None:
+        super().__init__(root)
+        self._script, self._workspace, self._stay_for = script, workspace, payload.keeps_failure
+        self.name, self.stands_in, self.on_head = payload.role, not payload.local, payload.on_head
+        self.is_streamed, self.owns_log = payload.streamed, payload.owns_log
+        self.within = Record(Path(payload.within)) if payload.within else None
+        self.serves_steps, self.lets_shells_in = payload.serves_steps, not payload.serves_steps
 
+    def after_command(self, execution: Exec, verdict: Verdict) -> Verdict:
+        if self._workspace:
+            verdict = self._workspace.conclude(verdict, execution.record)
+        verdict = self._agree_with_other_nodes(execution, verdict)
+        return execution.stay_after_failure(verdict, self._stay_for) if self._stay_for else verdict
 
-_QUICKEST_PULSE, _SLOWEST_PULSE = 1, 15
+    def _agree_with_other_nodes(self, execution: Exec, verdict: Verdict) -> Verdict:
+        """Return the verdict once the job's other nodes know it. Only a rank has any to tell."""
+        return verdict
+
+    def _join(self, parent: Record, header: Header) -> Record:
+        return join_as_script(parent, header, *self._script)
 
 
 class Pulse:
     """A job's sign of life for the session. It slows down while nothing happens in the run."""
 
     def __init__(self, record: Record, detector: ChangeDetector) -> None:
-        self.record, self.detector = record, detector
+        self._heartbeat, self._detector = record.heartbeat, detector
         self._last, self._promised = -math.inf, _QUICKEST_PULSE
 
     def beat(self) -> None:
-        interval = min(max(int(self.detector.quiet_for / 2), _QUICKEST_PULSE), _SLOWEST_PULSE)
-        now = self.detector.clock.now()
+        """Write a pulse if one is due."""
+        interval = min(max(int(self._detector.quiet_for / 2), _QUICKEST_PULSE), _SLOWEST_PULSE)
+        now = self._detector.clock.now()
         if now - self._last >= min(interval, self._promised):
             self._last, self._promised = now, interval
-            self.record.pulse(next_within=interval)
+            self._heartbeat.pulse(next_within=interval)
 
 
-def new_header(command: tuple[str, ...], names: Names, role: Role) -> Header:
+def new_header(command: tuple[str, ...], names: ci.Names, role: RoleName) -> Header:
+    """Return the header for this process's record, with a new token."""
     token, creator = files.new_token(), Process.current()
     command = secrets.command_without(command)
     return Header("exec", token, command, os.getuid(), creator, names.stage, names.url, names.artifacts, role)
 
 
-def learn_secrets(root: Record) -> None:
-    """What --env has forwarded must not go from the log into a verdict or the node's history."""
-    from aicrun.runs.plan import Plan
-
-    with trace.ignoring(AicrunError, OSError):
-        if plan := root.read("plan", Plan):
-            secrets.hide_variables(plan.forwarded)
-
-
 def join_as_script(root: Record, header: Header, submission: str, job: str, rank: str) -> Record:
+    """Create the record of a job's script within its run's, with room for its verdict."""
     header = header._replace(parent=submission, job=job, rank=rank)
     record = Store.of(root).create(f"{submission}-{job}-{text.slug(rank)}", header, inside=root)
     files.reserve_space(record.path)
     return record
 
 
-def join_below(parent: Record, header: Header) -> Record:
-    """The name begins with the parent's token, so that one finds its own without reading every header."""
-    header = header._replace(parent=parent.header.token)
-    if header.role == "task":
-        header = header._replace(job=os.environ.get("SLURM_JOB_ID", ""))
-    return Store.of(parent).create(f"{header.parent}_{header.token}", header, inside=parent)
+def listen(record: Record, watch: Watch, detector: ChangeDetector, *, holds_lease: bool) -> None:
+    """Add to the watch the ways in which the rest of the run can end this exec.
 
-
-def listen(record: Record, ending: watch.Watch, detector: ChangeDetector, *, holds_lease: bool) -> None:
-    """The record is on file by now. So whoever ends the attempt later finds it, and we find who did so earlier."""
-    ending.add(watch.on_file(record.sentinel))
+    The record is on file by now. So whoever ends the attempt later finds it, and we find who did so earlier.
+    """
+    watch.add(on_file(record.sentinel))
     if record.header.is_script:
         if record.header.parent in record.root.attempt().replaced:
             record.cancel(REPLACED)
-        ending.add(Pulse(record, detector).beat)
+        watch.add(Pulse(record, detector).beat)
     if holds_lease:
         from aicrun.runs.lease import JobLease
 
-        if lease := JobLease.of(record.root, ending.clock):
-            ending.add(lease.check)
+        if lease := JobLease.of(record.root, watch.clock):
+            watch.add(lease.check)
+
+
+def _learn_secrets(root: Record) -> None:
+    """Hide what --env has forwarded, so that it does not go from the log into a verdict or the node's history."""
+    from aicrun.runs.plan import Plan
+
+    with trace.ignoring(AicrunError, OSError):  # a damaged plan must not keep the command from running
+        if plan := root.read("plan", Plan):
+            secrets.hide_variables(plan.forwarded)

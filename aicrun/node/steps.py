@@ -14,8 +14,8 @@ from aicrun import messages, programs, secrets, text, trace, waiting
 from aicrun.clock import Clock
 from aicrun.containers import context as contexts
 from aicrun.errors import AicrunError, Unreachable
-from aicrun.node.exec import Execution, Role
-from aicrun.node.roles import Work
+from aicrun.node.exec import Execution
+from aicrun.node.roles import Exec, Role, Work
 from aicrun.node.workspace import Workspace
 from aicrun.records import nfs
 from aicrun.records.changes import ChangeDetector
@@ -203,8 +203,8 @@ def _carry_out(order: Order, step: StepFolder, host: Record) -> StepResult:
     secrets.learn_from(order.script or "")
     with Console(step, order) as console, Workspace(host.root, order.ci, order.env or {}) as workspace:
         work = _work_in_box(order, workspace) if box else Work(_command(order, workspace))
-        work = work._replace(keep_job=True, role="step", streamed=not order.screen, keeps=True)
-        verdict = Execution(work, settings, host, Step(step, order, host, console, workspace, box)).run()
+        work = work._replace(keep_job=True, keeps=True)
+        verdict = Execution(work, settings, Step(step, order, host, console, workspace, box)).run()
     if not order.is_shell:
         verdict = verdict._replace(log=str(step.path / "log"))
         host.log_message("note", f"step {verdict.word}: {verdict.reason}\nlog: {verdict.log}")
@@ -213,6 +213,8 @@ def _carry_out(order: Order, step: StepFolder, host: Record) -> StepResult:
 
 class Step(Role):
     """The role of a step's or a shell's exec. Its client can end it, and gets the files that it has written."""
+
+    name, is_signalled, lets_shells_in = "step", False, False
 
     def __init__(
         self,
@@ -223,18 +225,20 @@ class Step(Role):
         workspace: Workspace,
         box: "SharedContainer | None",
     ) -> None:
+        super().__init__(host)
+        self.is_streamed = not order.screen
         self._folder, self._order, self._host = folder, order, host
         self._console, self._workspace, self._box = console, workspace, box
 
-    def begin(self, execution: Execution) -> None:
+    def begin(self, execution: Exec) -> None:
         execution.watch.add(watch.on_file(self._folder.cancellation))
         execution.watch.add(self._console.trouble)
         if self._order.lease:
             execution.watch.add_every(0.5, Lease(self._folder, self._order.lease, execution.watch.clock).check)
 
-    def after_command(self, execution: Execution, verdict: Verdict) -> Verdict:
+    def after_command(self, execution: Exec, verdict: Verdict) -> Verdict:
         if verdict.source == "command" and not self._order.is_shell:
-            execution.await_stragglers(_LAST_WORDS)
+            execution.await_background(_LAST_WORDS)
             verdict = verdict if verdict.code else _with_its_jobs(verdict, execution)
         if self._box and verdict.source != "command":
             self._box.end_processes(execution.record.header.token, execution.settings.grace)
@@ -246,7 +250,7 @@ class Step(Role):
         return self._workspace.conclude(verdict, self._folder)
 
 
-def _with_its_jobs(verdict: Verdict, execution: Execution) -> Verdict:
+def _with_its_jobs(verdict: Verdict, execution: Exec) -> Verdict:
     """Wait for the jobs that a step has submitted, which the session follows. Return a failure if one has failed."""
     root, token = execution.record.root, execution.record.header.token
     if all(submission.step != token for submission in root.submissions()):
@@ -255,7 +259,7 @@ def _with_its_jobs(verdict: Verdict, execution: Execution) -> Verdict:
     wait = Wait("the jobs that the step has submitted")
     try:
         while (answer := root.read(f"step-jobs/{token}", StepJobs)) is None:
-            execution.await_news(0.25, wait.tick)
+            execution.await_change(0.25, wait.tick)
     except watch.Ended as ended:
         return ended.verdict
     return judge.of_step_with_failed_job(answer.failure) if answer.failure else verdict
@@ -277,7 +281,7 @@ def _work_in_box(order: Order, workspace: Workspace) -> Work:
     if order.script is not None:
         ours["AICRUN_SCRIPT"], command = workspace.relocated(order.script), ("sh", "-c", _SCRIPT_IN_BOX)
     os.environ.update(ours)
-    return Work(("sh", "-c", _PATH_IN_BOX, "sh", *command), enters_box=True, forwarded=(*workspace.names, *ours))
+    return Work(("sh", "-c", _PATH_IN_BOX, "sh", *command), enters_container=True, forwarded=(*workspace.names, *ours))
 
 
 def _command(order: Order, workspace: Workspace) -> tuple[str, ...]:
@@ -295,7 +299,6 @@ def _command(order: Order, workspace: Workspace) -> tuple[str, ...]:
 # The step server. It is an allocation's command, and forks for each step, so that a step loads no code.
 
 
-_LOADED_LATE = ("node.mask_choice", "containers.cli.launch")  # by an exec
 _KILLED = Verdict.cancelled("the step's exec was killed", signal.SIGKILL)
 
 
@@ -340,9 +343,8 @@ class Server:
 
 def serve(idle_timeout: str = "") -> int:
     """Without a limit it serves only the shells that are waiting now. An allocation's goes on until it is stopped."""
-
-    for name in _LOADED_LATE if idle_timeout else ():
-        importlib.import_module(f"aicrun.{name}")
+    if idle_timeout:
+        importlib.import_module("aicrun.containers.cli.launch")  # or each step with a container would load it anew
     host = Record.inherited()
     assert host, "only an exec starts this"
     directory = os.readlink("/proc/self/cwd")

@@ -14,18 +14,18 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
-from aicrun import fs, messages, programs, trace, waiting
+from aicrun import fs, locks, messages, programs, trace, waiting
 from aicrun.ci import lifetime
 from aicrun.ci import runner as ci
-from aicrun.containers import engine as containers_engine
-from aicrun.containers import labels, shims
+from aicrun.clock import Timer
+from aicrun.containers import labels
 from aicrun.containers.context import Context, EngineUse, Gate
-from aicrun.containers.engine import Engine
+from aicrun.containers.engine import Engine, connect
 from aicrun.containers.gate import address, builders, sockets
 from aicrun.errors import AicrunError, describe
 from aicrun.node.output import Output
 from aicrun.node.supervisor import pending_signals
-from aicrun.records import files, heartbeat
+from aicrun.records import files
 from aicrun.records.changes import ChangeDetector
 from aicrun.records.identity import Job, Process, stat_of
 from aicrun.records.record import Closing, Record
@@ -54,7 +54,8 @@ class Gates:
         self.record = record
         self.opened: tuple[Gate, ...] = ()
         self.clashes: dict[str, str] = {}  # why a container could not start, by what it was to be
-        self.has_siblings = False
+        self.refusal = ""  # why the gate has last refused a request
+        self.has_siblings = False  # a container has been given the socket
         self._folder: sockets.SocketFolder | None = None
         self._dead_ends: dict[str, str] = {}  # addresses in place of gates that could not be opened
         self._server: Server | None = None
@@ -88,7 +89,7 @@ class Gates:
             changes |= address.diversion(variable, at, os.environ)
         return changes
 
-    def see_to(self) -> None:
+    def poll(self) -> None:
         """Restore sockets that were deleted, and take in the watchdog's notices."""
         if self._folder is None:
             return
@@ -98,6 +99,8 @@ class Gates:
                 self.clashes[notice.about] = notice.text
             elif notice.kind == sockets.NO_CLASH:
                 self.clashes.pop(notice.about, None)
+            elif notice.kind == sockets.REFUSAL:
+                self.refusal = notice.text
             elif notice.kind == sockets.SIBLINGS:
                 self.has_siblings = True
             else:
@@ -159,7 +162,7 @@ def _relay_ping(client: socket.socket, gate: Gate) -> None:
 
     Nothing here reads HTTP, so the engine gets a request of ours, and no byte of the client's.
     """
-    with containers_engine.connect(gate.upstream) as engine:
+    with connect(gate.upstream) as engine:
         client.recv(1 << 16)
         engine.sendall(_PING + b"HTTP/1.1\r\nHost: docker\r\nConnection: close\r\n\r\n")
         while answer := engine.recv(1 << 16):
@@ -195,13 +198,13 @@ class Holdings(NamedTuple):
 class Watchdog:
     """exec's handle on it. It waits for one order, and takes the end of the pipe without one for exec's death."""
 
-    def __init__(self, record: Record, world: World, charge: Holdings) -> None:
-        self.record, self.world, self.charge = record, world, charge
-        self._end = lifetime.JobEnd(charge.until)
+    def __init__(self, record: Record, world: World, holdings: Holdings) -> None:
+        self.record, self.world, self.holdings = record, world, holdings
+        self._end = lifetime.JobEnd(holdings.until)
         unused, self._lifeline = os.pipe()
         os.close(unused)
-        self._presence = socket.socket(socket.AF_UNIX)  # a guard sees by it that this exec or its watchdog lives
-        self._presence.bind(f"\0aicrun-exec-{record.header.token}")
+        self._presence = locks.HostLock(f"exec-{record.header.token}")  # a guard sees by it that one of us two lives
+        self._presence.try_acquire()
         self._is_guarding = True
         self._guards: threading.Thread | None = None
         self._fork()
@@ -279,7 +282,7 @@ class Watchdog:
 
     def _stand_by(self, orders: int, requests: socket.socket) -> NoReturn:
         try:
-            trace.party = "watchdog"
+            trace.set_party("watchdog")
             signal.set_wakeup_fd(-1)
             os.setsid()
             # It must survive a scheduler's signal to the whole job, whose script may then use the gate to clean up.
@@ -292,15 +295,15 @@ class Watchdog:
             programs.detach_streams()
             tracking_id = lifetime.drop_tracking_id()
             messages.redirect(self.record.log_message)
-            self.charge.gates.serve(self.lifeline)
-            self.charge.output.watch_readers()
+            self.holdings.gates.serve(self.lifeline)
+            self.holdings.output.watch_readers()
             if not waiting.ready(orders, _WATCH_EVERY):  # most execs are over by then
                 self._start_watching()
             order = os.read(orders, 1 << 16)
             messages.redirect(self.record.log_message)  # exec reads no more notices
             if order == _HOLD:
                 self._start_watching()
-                self.charge.output.start_relays()  # for what the command has left in the background
+                self.holdings.output.start_relays()  # for what the command has left in the background
                 self._hold(lifetime.Decoy(tracking_id))
             if order != _DISMISS:
                 self._take_over(order)
@@ -311,7 +314,7 @@ class Watchdog:
         if not self._guards:
             self._guards = threading.Thread(target=self._keep_guards, daemon=True)
             self._guards.start()
-            self.world.clock.every(_BEAT_EVERY, lambda: heartbeat.beat(self.record.beat_file))
+            self.world.clock.every(_BEAT_EVERY, self.record.watchdog_heartbeat.beat)
 
     def _keep_guards(self) -> None:
         guards = None
@@ -330,48 +333,43 @@ class Watchdog:
         """Tear the run down in exec's place. The guard is told first, since everything else may hang."""
         self._is_guarding = False
         self._tell_guard(_GUARD_SWEEP)
-        self.charge.output.start_relays()
+        self.holdings.output.start_relays()
         verdict = Verdict.cancelled("aicrun was killed", signal.SIGKILL)
         ending = Teardown(self.record, self.world)
         if order.startswith(_FINISH):
             verdict = ending.run(files.decode(Verdict, json.loads(order[1:])))
         else:
             ending.take_over(verdict)
-        self.charge.output.flush()
+        self.holdings.output.flush()
         ending.persist(verdict)
-        shims.remove_spares()
-        self.charge.gates.close()
+        self.holdings.gates.close()
         if self.record.closing() == Closing():
-            self.charge.release()
+            self.holdings.release()
 
     def _hold(self, decoy: lifetime.Decoy) -> None:
+        ending = watch.Watch(self.world.clock, self.world.signals(), watch.on_file(self.record.sentinel))
         while signal.sigtimedwait(watch.ENDING, 0):  # only those that come from now on end the hold
             pass
         signal.pthread_sigmask(signal.SIG_UNBLOCK, watch.ENDING)
-        waiting = watch.Watch(self.world.clock, self.world.signals(), watch.on_file(self.record.sentinel))
-        detector = ChangeDetector(self.record, self.world.clock)
-        engine_due = scheduler_due = time.monotonic() + _ASK_ENGINE_EVERY
+        detector, job = ChangeDetector(self.record, self.world.clock), self.holdings.job
+        ask_engine, ask_scheduler = Timer(_ASK_ENGINE_EVERY), Timer(_ASK_SCHEDULER_EVERY, first=_ASK_ENGINE_EVERY)
         with trace.ignoring(watch.Ended):
             while not self._end.reached() and not decoy.killed():
-                waiting.wait_for_change(0.25, detector)
-                if time.monotonic() > engine_due:
-                    engine_due = time.monotonic() + _ASK_ENGINE_EVERY
-                    if not self._holds_anything():
-                        return
-                if self.charge.job and not self.charge.until and time.monotonic() > scheduler_due:
-                    scheduler_due = time.monotonic() + _ASK_SCHEDULER_EVERY
-                    if self.world.has_ended(self.charge.job):
-                        return
+                ending.wait_for_change(0.25, detector)
+                if ask_engine.is_due() and not self._holds_anything():
+                    return
+                if job and not self.holdings.until and ask_scheduler.is_due() and self.world.has_ended(job):
+                    return
 
     def _holds_anything(self) -> bool:
         try:
             if any(borrower.alive() for borrower in self.record.read_all("borrowers", Process)):
                 return True
             label, uses = f"{labels.EXEC}={self.record.header.token}", EngineUse.all_of(self.record)
-            if any(use.has_anything(label) if self.charge.keeps else use.engine.ids(label) for use in uses):
+            if any(use.has_anything(label) if self.holdings.keeps else use.engine.ids(label) for use in uses):
                 return True
             guards = [use.guard for use in uses if use.guard]
-            return (self.charge.keeps or not uses) and bool(processes.members(self.record, guards))
+            return (self.holdings.keeps or not uses) and bool(processes.members(self.record, guards))
         except (AicrunError, OSError):
             return True
 
