@@ -1,4 +1,7 @@
-"""What this process may use: the GPUs of the exec above it, or else those that the scheduler gives it."""
+"""The GPUs that an exec may use, and the job that it runs in.
+
+They are those of the exec above it, or else those that the scheduler gives it.
+"""
 
 import os
 
@@ -21,7 +24,7 @@ from aicrun.settings import Settings
 def resolve(
     settings: Settings, above: Context | None, *, on_head: bool = False
 ) -> tuple[Scheduler | None, Machine, Allocation]:
-    """The scheduler is None where there is nothing to reserve from it."""
+    """Return the scheduler, the machine and the allocation. The scheduler is None if there is nothing to reserve."""
     probe = _probe(settings)
     if above:
         machine, outer = inventory(probe, above.settings.vendor), above.allocation
@@ -34,23 +37,15 @@ def resolve(
     return scheduler, machine, detect.allocation_of(scheduler, machine)
 
 
-def _probe(settings: Settings) -> Probe:
-    if os.environ.get("SLURM_STEP_NUM_TASKS", "1") == "1":
-        return Probe()
-    from aicrun.schedulers.slurm import allocation
-
-    return allocation.step_probe(settings.path("state_dir"))
-
-
 def context_for(
     allocation: Allocation, settings: Settings, record: Record | None, above: Context | None, until: Process | None
 ) -> Context:
-    """With no record, for a dry run."""
+    """Return the context that an exec's shims and gate work with. A dry run has no record."""
     marks = labels.of_job(allocation.job)
     token = record.header.token if record else "0" * 16
     marks |= {labels.EXEC: token, labels.RUN: record.key if record else "dry-run"}
     if record:
-        with trace.ignoring(AicrunError, OSError):
+        with trace.ignoring(AicrunError, OSError):  # the run's header may be damaged, and no teardown needs this
             marks[labels.STAGE] = text.digest((record.root if record.nested else record).header.stage)
     if above:
         marks[labels.SCOPE], shared = above.labels[labels.SCOPE], above.shared_scope
@@ -70,26 +65,23 @@ def context_for(
 
 
 def shared_scope(until: Process | None) -> str:
-    """Outside a job, detached containers belong to the CI job or the login."""
+    """Return the scope of detached containers outside a job. They belong to the CI job or the login."""
     return text.digest(str(ci.on_runner() or until))
 
 
-# MOVED:
-# The job that an exec runs in.
-
-
 def is_ending_unseen(allocation: Allocation, settings: Settings) -> bool:
-    """Whether the scheduler may be ending a job of srun's or salloc's. Their caller learns only the tasks' codes."""
+    """Return whether the scheduler may be ending a job of srun's or salloc's, whose caller sees only exit codes."""
     statuses = _statuses(allocation, settings) if allocation.has_later_steps else None
     return statuses is not None and not any(status.batch or status.state == "RUNNING" for status in statuses)
 
 
 def may_be_ending(allocation: Allocation, settings: Settings) -> bool:
+    """Return whether this is a job that the scheduler does not confirm to be running."""
     statuses = _statuses(allocation, settings)
     return statuses is not None and not any(status.state == "RUNNING" for status in statuses)
 
 
-def poll_interval() -> float:
+def job_poll_interval() -> float:
     """Return the seconds between a SPUR task's questions about its job. A whole step asks at most twice a second."""
     tasks = os.environ.get("SPUR_NTASKS", "")
     return max(5, int(tasks) / 2 if text.is_number(tasks) else 0)
@@ -103,17 +95,8 @@ def verdict_if_ended(allocation: Allocation, settings: Settings) -> Verdict | No
     return None
 
 
-def _statuses(allocation: Allocation, settings: Settings) -> list[JobStatus] | None:
-    """None outside a job, and empty if the scheduler does not answer."""
-    if allocation.job is None:
-        return None
-    with trace.ignoring(AicrunError):
-        return detect.of_job(allocation.job, settings).status(allocation.job)
-    return []
-
-
 def cancel_job(allocation: Allocation, settings: Settings) -> None:
-    """Last of all, since it ends this process too."""
+    """Cancel the batch job that this exec runs in. Call this last, since it ends this process too."""
     if not (allocation.job and allocation.batch):
         return
     job = allocation.job
@@ -128,3 +111,21 @@ def cancel_job(allocation: Allocation, settings: Settings) -> None:
             messages.warn(f"job {job.id} was not cancelled: its controller could not be asked.")
     except AicrunError as error:
         messages.warn(f"job {job.id} could not be cancelled: {error}")
+
+
+def _probe(settings: Settings) -> Probe:
+    """Return a probe through which the tasks of one step share the controller's answers."""
+    if os.environ.get("SLURM_STEP_NUM_TASKS", "1") == "1":
+        return Probe()
+    from aicrun.schedulers.slurm import allocation
+
+    return allocation.step_probe(settings.path("state_dir"))
+
+
+def _statuses(allocation: Allocation, settings: Settings) -> list[JobStatus] | None:
+    """Return the job's statuses: None outside a job, and none if the scheduler does not answer."""
+    if allocation.job is None:
+        return None
+    with trace.ignoring(AicrunError):
+        return detect.of_job(allocation.job, settings).status(allocation.job)
+    return []

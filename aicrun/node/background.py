@@ -1,4 +1,7 @@
-"""The jobs that exec's command has submitted, or was about to, once that command has ended."""
+"""What a command leaves running when it ends: which of it exec waits for, and who keeps what is meant to last.
+
+Containers that last go to the job's guard, to the allocation, or else to the exec's own watchdog.
+"""
 
 import math
 import os
@@ -10,6 +13,7 @@ from aicrun import messages, programs, trace
 from aicrun.containers import labels, shims
 from aicrun.containers.context import Context, EngineUse
 from aicrun.errors import AicrunError
+from aicrun.node.fencing import Fenced
 from aicrun.node.roles import Role, Work
 from aicrun.probe import Probe
 from aicrun.records import files
@@ -21,51 +25,53 @@ from aicrun.schedulers.base import Pause
 from aicrun.schedulers.slurm import place
 from aicrun.waiting import Wait
 
-# MOVED:
-# Which of a command's containers and processes outlast its exec, and who keeps them then.
+_IN_A_JOB = 1  # there the scheduler itself would have ended them at once
+# These submit nothing. The first only wait or serve, and the filters have work to do only while they are awake.
+_IDLE = ("sleep", "tail", "ssh-agent", "gpg-agent", "git-credential-", "docker", "podman", "conmon", "catatonit")
+_FILTERS = ("cat", "tee", "grep")
+_DONE = "aicrun-done"  # as the name of a process, so that two which are done do not wait for each other
 
 
 class Background:
-    """`above` is the exec that this one was started under."""
+    """The containers and processes that may outlast one exec. `above` is the exec that it was started under."""
 
     def __init__(self, work: Work, role: Role, record: Record, above: Record | None) -> None:
         self.work, self.role, self.record, self.above = work, role, record, above
-        self.detaches = False
+        self.detaches = False  # the command itself asks for containers that outlive it
 
-    def note_detaching(self) -> None:
-        """Note that the command itself asks for containers that outlive it."""
-        self.detaches = True
+    def note(self, fenced: Fenced) -> None:
+        self.detaches = fenced.detaches
 
-    def is_meant(self, verdict: Verdict) -> bool:
-        """With `keeps` it stays even after a failure, since a later step may want the logs."""
+    def is_meant_to_last(self, verdict: Verdict) -> bool:
+        """Return whether they are to stay. With `keeps` they do even after a failure, for the sake of their logs."""
         if self.work.keeps:
             return self.record.progress().started and verdict.source not in ("cancel", "timeout")
         return self.detaches and not (verdict.code or self.role.is_script or self.role.stands_in)
 
     def has_anything(self, spared: Collection[Process]) -> bool:
+        """Return whether the command may have left a container or a process."""
         return self.detaches or self._has_engines() or bool(processes.members(self.record, spared))
 
     def leave_to_job(self, verdict: Verdict, context: Context, *, was_warned: bool) -> list[str]:
-        """For its later steps. Returns the engines. A user's exec keeps only what is meant to last."""
+        """Hand a step's containers to the job for its later steps, and return the names of their engines.
+
+        An exec that the user has typed hands over only what is meant to last.
+        """
         job = context.allocation.job
         # A script of --per-node is a step only in name.
         if not (job and context.allocation.has_later_steps and self._has_engines()) or self.role.is_script:
             return []
         is_free = self.above is None or self.above.header.role == "task"
         has_run_its_course = verdict.source == "command" and not (verdict.code and was_warned)
-        if has_run_its_course and (self.role.stands_in or (is_free and self.is_meant(verdict))):
+        if has_run_its_course and (self.role.stands_in or (is_free and self.is_meant_to_last(verdict))):
             from aicrun.containers import guard
 
-            with trace.ignoring(AicrunError, OSError):
+            with trace.ignoring(AicrunError, OSError):  # the teardown then removes them
                 return guard.hand_over_to_job(self.record, context, job)
         return []
 
     def _has_engines(self) -> bool:
         return bool(files.names(self.record.path / "engines"))
-
-
-# MOVED:
-# Leaving a step's containers to its allocation, whose one watchdog and guard then answer for them.
 
 
 def hand_over_to_allocation(
@@ -100,12 +106,6 @@ def remove_guards(step: Record, taken: Collection[EngineUse]) -> None:
             removal.remove_guards(use.engine, step.header.token)
 
 
-_IN_A_JOB = 1  # there the scheduler itself would have ended them at once
-# These submit nothing. The first only wait or serve, and the filters have work to do only while they are awake.
-_IDLE = ("sleep", "tail", "ssh-agent", "gpg-agent", "git-credential-", "docker", "podman", "conmon", "catatonit")
-_FILTERS = ("cat", "tee", "grep")
-
-
 def await_processes(record: Record, context: Context, spared: Collection[Process], pause: Pause) -> Verdict | None:
     """Wait for the processes that a command under `run` has left. Return a failure if one is still at work.
 
@@ -132,6 +132,26 @@ def await_processes(record: Record, context: Context, spared: Collection[Process
     return None
 
 
+def await_other_tasks(has_background: Callable[[], object], pause: Pause) -> None:
+    """Wait while this task has left processes and the step's other tasks on this node are still at work.
+
+    The first rank may have started a server for the rest, and Slurm ends that only once all of them are done.
+    """
+    if not has_background() or not (stepd := place.stepd()) or stepd[0].pid != os.getppid():
+        return
+    with trace.ignoring(OSError):  # without the new name, two tasks could wait for each other
+        with open("/proc/self/comm", "w") as name:
+            name.write(_DONE)
+        while has_background() and any(map(_is_at_work, all_pids())):
+            pause(0.1)
+
+
+def tell_of_jobs_left(record: Record) -> None:
+    """Name the jobs that a bare exec has submitted. After its success they are its result, and stay."""
+    if jobs := [one.job.id for one in record.jobs_on_file() if one.via == "sbatch" and one.job.id]:
+        messages.note(f"left to run: job {', '.join(jobs)}. `aicrun cleanup --run {record.key}` ends that.")
+
+
 def _may_be_at_work(process: Process) -> bool:
     words = command_line_of(process.pid)
     if programs.command_of_myself(words) == "_session":  # one that has adopted another run starts nothing
@@ -142,7 +162,7 @@ def _may_be_at_work(process: Process) -> bool:
 
 
 def _label(process: Process) -> str:
-    """Return its name and id. Its arguments may hold secrets."""
+    """Return a process's name and id, but not its arguments, which may hold secrets."""
     return f"{_name(process)} (process {process.pid})"
 
 
@@ -154,30 +174,6 @@ def _is_scheduler_shim(process: Process) -> bool:
     words = command_line_of(process.pid)
     is_shim = "_shim" in words or any(programs.SHIM_FOLDER_PREFIX in word for word in words[1:3])
     return is_shim and any(os.path.basename(word) in shims.SCHEDULER_PROGRAMS for word in words[:7])
-
-
-def tell_of_jobs_left(record: Record) -> None:
-    """After a bare exec's success they are its result, and stay."""
-    if jobs := [one.job.id for one in record.jobs_on_file() if one.via == "sbatch" and one.job.id]:
-        messages.note(f"left to run: job {', '.join(jobs)}. `aicrun cleanup --run {record.key}` ends that.")
-
-
-# MOVED:
-# The other tasks of a step on this node. Slurm ends what a task leaves running only once all of them are done.
-
-
-_DONE = "aicrun-done"  # as the name of a process, so that two which are done do not wait for each other
-
-
-def await_other_tasks(has_leftovers: Callable[[], object], pause: Pause) -> None:
-    """The first rank may have started a server for the rest."""
-    if not has_leftovers() or not (stepd := place.stepd()) or stepd[0].pid != os.getppid():
-        return
-    with trace.ignoring(OSError):
-        with open("/proc/self/comm", "w") as name:
-            name.write(_DONE)
-        while has_leftovers() and any(map(_is_at_work, all_pids())):
-            pause(0.1)
 
 
 def _is_at_work(pid: int) -> bool:

@@ -1,4 +1,4 @@
-"""Why the command may have failed, and what that says about its node."""
+"""Check the GPUs before the command, and afterwards find out why it may have failed and what that says of its node."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -20,112 +20,11 @@ from aicrun.schedulers.base import Pause, Place
 from aicrun.settings import Settings
 
 
-@contextlib.contextmanager
-def _best_effort() -> Iterator[None]:
-    """A verdict stands without its explanation."""
-    try:
-        yield
-    except Exception as error:
-        trace.failure(error)
-        messages.warn(f"the outcome could not be looked into: {describe(error).splitlines()[0]}")
-
-
-def diagnose(
-    verdict: Verdict,
-    before: Sequence[Finding],
-    readings: Sequence[Reading],
-    vendor: str,
-    logs: Sequence[LogFile],
-    settings: Settings,
-) -> Verdict:
-    if verdict.source not in ("command", "timeout"):
-        return verdict._replace(findings=(*verdict.findings, *before))
-    broke = check.after(readings, vendor)
-    if verdict.code == 0:
-        for finding in broke:
-            messages.warn(finding.summary, finding.evidence, "The command passed all the same.")
-        return verdict._replace(findings=tuple(broke))
-    found = [*broke, *verdict.findings, *before]
-    if logs:
-        from aicrun.health import diagnosis
-
-        with trace.ignoring(OSError):
-            for log in logs:
-                diagnosis.learn_masks(log.alias, log.start)
-            blocks = (block for log in logs for block in diagnosis.excerpts(log.alias, log.start))
-            hinted = diagnosis.scan(blocks, diagnosis.signatures(settings))
-            if any(finding.cause == "gpu-unavailable" for finding in hinted):
-                found += check.hints(readings)
-            found += map(_with_holder, hinted)
-    if broke:
-        from aicrun.runs import judge
-
-        verdict = judge.with_broken_gpu(verdict)
-    return verdict._replace(findings=tuple(found))
-
-
-def _with_holder(finding: Finding) -> Finding:
-    if finding.cause != "port-taken":
-        return finding
-    from aicrun.health import holders
-
-    return holders.explain_port(finding)
-
-
-def explain_containers(verdict: Verdict, record: Record, kills_before: int) -> Verdict:
-    if verdict.source != "command" or not verdict.code or not files.names(record.path / "engines"):
-        return verdict
-    from aicrun.containers import squash
-
-    binds = squash.explain_binds(record) if files.names(record.path / "binds") else []
-    return verdict._replace(findings=(*diagnosis.container_ooms(record, kills_before), *binds, *verdict.findings))
-
-
-def place_by_task(verdict: Verdict, record: Record) -> Verdict:
-    """A script that passes on the exit code of srun has failed where that task did, which may be another node."""
-    if verdict.source != "command" or not verdict.code:
-        return verdict
-    failed = [(task, own) for task in record.children() if (own := task.verdict()) and own.code and own.node]
-    if not any(own.code == verdict.code for _, own in failed):
-        return verdict
-    # The latest step is the one that the script gave up on. In that, the others were ended for the first one's sake.
-    latest = max((task for task, own in failed if own.code == verdict.code), key=Record.created)
-    if any(task.created() > latest.created() and _step_of(task) != _step_of(latest) for task in record.children()):
-        return verdict
-    step = [own for task, own in failed if _step_of(task) == _step_of(latest)]
-    first = min(step, key=lambda own: (own.source == "cancel" or own.code > 128, own.code != verdict.code))
-    reason = f"{verdict.reason}, after a task had failed" if first.node != verdict.node else verdict.reason
-    return verdict._replace(reason=reason, job=first.job or verdict.job, node=first.node, gpus=first.gpus)
-
-
-def _step_of(task: Record) -> Place | None:
-    context = task.try_read("context", Context)
-    return context.place if context else None
-
-
-def remember(verdict: Verdict, record: Record, context: Context) -> None:
-    """A cancel or a refusal says nothing about the node. Nor does a log that several nodes wrote to."""
-    is_here = verdict.node == context.allocation.node  # a task on another node has kept that one's history itself
-    is_trial = any(run.stage.endswith(TRIAL_STAGE) for run in (record.header, record.root.header))
-    if verdict.source in ("command", "health", "timeout") and not is_trial and is_here:
-        own = [f for f in verdict.findings if f.device or context.allocation.node_count == 1]
-        stage = record.root.header.stage
-        outcome = Outcome(verdict.node, "passed", record.key, verdict.job, stage, user_name(), verdict.gpus)
-        if verdict.code:
-            outcome = outcome._replace(result="failed")
-        history.record(outcome._replace(finding=own[0] if own else None), context.settings)
-
-
-# MOVED:
-# What an exec finds out about its GPUs before the command, and about the command's end afterwards.
-
-
-class _Readings(NamedTuple):
-    of: tuple[Reading, ...]
-
-
 class Diagnosis:
-    """It is made before the command starts, since it compares what it finds with how things were."""
+    """One exec's findings.
+
+    It is made before the command starts, since it compares how things are with how they were.
+    """
 
     def __init__(self, role: Role, record: Record, above: Record | None) -> None:
         self.role, self.record, self.above, self.vendor = role, record, above, ""
@@ -150,29 +49,132 @@ class Diagnosis:
         return check.after(self.readings, self.vendor)
 
     def share_readings(self) -> None:
-        """For an allocation's steps. To take its own would cost each of them time."""
+        """Put the GPUs' readings on file for an allocation's steps, each of which would need time to take its own."""
         self.record.write("readings", _Readings(tuple(reading._replace(processes=None) for reading in self.readings)))
 
-    def explain(self, verdict: Verdict, context: Context | None, logs: list[LogFile], *, is_telling: bool) -> Verdict:
-        """Return the verdict with its likely causes. An outcome that `is_telling` goes into the node's history."""
+    def explain(self, verdict: Verdict, context: Context | None, logs: list[LogFile], *, for_history: bool) -> Verdict:
+        """Return the verdict with its likely causes. With `for_history`, the outcome goes into the node's history."""
         with _best_effort():
-            verdict = place_by_task(verdict, self.record)
+            verdict = _place_by_task(verdict, self.record)
         with _best_effort():
             if context and self.role.serves_steps and verdict.source != "health":
-                self._remember_steps(context)
+                self._add_steps_to_history(context)
             elif context and self.above and self.role.name == "step" and verdict.code:
                 shared = self.above.try_read("readings", _Readings) or _Readings(())
-                verdict = diagnose(verdict, (), shared.of, self.vendor, logs, context.settings)
+                verdict = _diagnose(verdict, (), shared.of, self.vendor, logs, context.settings)
             elif context and not (self.above or self.role.on_head):
-                verdict = diagnose(verdict, self.findings, self.readings, self.vendor, logs, context.settings)
-                if is_telling:
-                    remember(verdict, self.record, context)
+                verdict = _diagnose(verdict, self.findings, self.readings, self.vendor, logs, context.settings)
+                if for_history:
+                    _add_to_history(verdict, self.record, context)
         with _best_effort():
-            return explain_containers(verdict, self.record, self._kills_before)
+            return _explain_containers(verdict, self.record, self._kills_before)
         return verdict
 
-    def _remember_steps(self, context: Context) -> None:
-        """They count as one outcome, or a passing `echo` would end a broken node's streak of failures."""
+    def _add_steps_to_history(self, context: Context) -> None:
+        """Record an allocation's steps as one outcome, or a passing `echo` would end a broken node's streak."""
         steps = [step.verdict() for step in self.record.children() if step.header.role == "step"]
         if ran := [one for one in steps if one and one.source in ("command", "health", "timeout")]:
-            remember(max(ran, key=lambda one: (bool(one.findings), bool(one.code))), self.record, context)
+            _add_to_history(max(ran, key=lambda one: (bool(one.findings), bool(one.code))), self.record, context)
+
+
+class _Readings(NamedTuple):
+    of: tuple[Reading, ...]
+
+
+@contextlib.contextmanager
+def _best_effort() -> Iterator[None]:
+    """Turn any error into a warning, since a verdict stands without its explanation."""
+    try:
+        yield
+    except Exception as error:
+        trace.failure(error)
+        messages.warn(f"the outcome could not be looked into: {describe(error).splitlines()[0]}")
+
+
+def _diagnose(
+    verdict: Verdict,
+    before: Sequence[Finding],
+    readings: Sequence[Reading],
+    vendor: str,
+    logs: Sequence[LogFile],
+    settings: Settings,
+) -> Verdict:
+    """Return the verdict with what the GPUs and the logs show. `before` is what the check before the command found."""
+    if verdict.source not in ("command", "timeout"):
+        return verdict._replace(findings=(*verdict.findings, *before))
+    broke = check.after(readings, vendor)
+    if verdict.code == 0:
+        for finding in broke:
+            messages.warn(finding.summary, finding.evidence, "The command passed all the same.")
+        return verdict._replace(findings=tuple(broke))
+    found = [*broke, *verdict.findings, *before]
+    if logs:
+        with trace.ignoring(OSError):  # a log that cannot be read gives no hints
+            for log in logs:
+                diagnosis.learn_masks(log.alias, log.start)
+            blocks = (block for log in logs for block in diagnosis.excerpts(log.alias, log.start))
+            hinted = diagnosis.scan(blocks, diagnosis.signatures(settings))
+            if any(finding.cause == "gpu-unavailable" for finding in hinted):
+                found += check.hints(readings)
+            found += map(_with_holder, hinted)
+    if broke:
+        from aicrun.runs import judge
+
+        verdict = judge.with_broken_gpu(verdict)
+    return verdict._replace(findings=tuple(found))
+
+
+def _with_holder(finding: Finding) -> Finding:
+    if finding.cause != "port-taken":
+        return finding
+    from aicrun.health import holders
+
+    return holders.explain_port(finding)
+
+
+def _explain_containers(verdict: Verdict, record: Record, kills_before: int) -> Verdict:
+    """Return a failure with what may have stopped its containers: want of memory, or a bind under root_squash."""
+    if verdict.source != "command" or not verdict.code or not files.names(record.path / "engines"):
+        return verdict
+    from aicrun.containers import squash
+
+    binds = squash.explain_binds(record) if files.names(record.path / "binds") else []
+    return verdict._replace(findings=(*diagnosis.container_ooms(record, kills_before), *binds, *verdict.findings))
+
+
+def _place_by_task(verdict: Verdict, record: Record) -> Verdict:
+    """Return the verdict with the node of the failed task whose exit code the script has passed on, if there is one."""
+    if verdict.source != "command" or not verdict.code:
+        return verdict
+    failed = [(task, own) for task in record.children() if (own := task.verdict()) and own.code and own.node]
+    if not any(own.code == verdict.code for _, own in failed):
+        return verdict
+    # The latest step is the one that the script gave up on. In that, the others were ended for the first one's sake.
+    latest = max((task for task, own in failed if own.code == verdict.code), key=Record.created)
+    if any(task.created() > latest.created() and _step_of(task) != _step_of(latest) for task in record.children()):
+        return verdict
+    step = [own for task, own in failed if _step_of(task) == _step_of(latest)]
+    first = min(step, key=lambda own: (own.source == "cancel" or own.code > 128, own.code != verdict.code))
+    reason = f"{verdict.reason}, after a task had failed" if first.node != verdict.node else verdict.reason
+    return verdict._replace(reason=reason, job=first.job or verdict.job, node=first.node, gpus=first.gpus)
+
+
+def _step_of(task: Record) -> Place | None:
+    context = task.try_read("context", Context)
+    return context.place if context else None
+
+
+def _add_to_history(verdict: Verdict, record: Record, context: Context) -> None:
+    """Record the outcome in the node's history.
+
+    A cancel or a refusal says nothing about the node. Nor does a log that several nodes wrote to.
+    """
+    is_here = verdict.node == context.allocation.node  # a task on another node has kept that one's history itself
+    is_trial = any(run.stage.endswith(TRIAL_STAGE) for run in (record.header, record.root.header))
+    if verdict.source in ("command", "health", "timeout") and not is_trial and is_here:
+        own = [f for f in verdict.findings if f.device or context.allocation.node_count == 1]
+        stage = record.root.header.stage
+        outcome = Outcome(verdict.node, "passed", record.key, verdict.job, stage, user_name(), verdict.gpus)
+        if verdict.code:
+            outcome = outcome._replace(result="failed")
+        history.record(outcome._replace(finding=own[0] if own else None), context.settings)

@@ -1,4 +1,7 @@
-"""`aicrun exec`: one command, on the GPUs that its job owns, with nothing left behind."""
+"""`aicrun exec`: run one command on the GPUs that its job owns, and leave nothing behind.
+
+`Execution` is the common course. roles.py says how the kinds of exec differ, and supervisor.py where a signal goes.
+"""
 
 import functools
 import os
@@ -41,7 +44,7 @@ _SLOWEST_LOOK = 3  # at the record, where a cancel also comes as a signal
 
 
 class Execution:
-    """Finds the GPUs, puts them on file, checks them, runs the command, and tears down."""
+    """One exec. It finds the GPUs, puts them on file, checks them, runs the command, and tears down."""
 
     def __init__(self, work: Work, settings: Settings, role: Role | None = None) -> None:
         role = self.role = role or Role()
@@ -49,7 +52,7 @@ class Execution:
         self._command = Supervisor(stands_in=role.stands_in, checks_senders=not work.keep_job)
         self.watch = self._command.watch
         self.watch.add(watch.death_of([] if role.is_script else ci.step_processes(), "the CI step has ended"))
-        self._ending: teardown.Teardown | None = None
+        self._teardown: teardown.Teardown | None = None
         self._verdict: Verdict | None = None
         self._monitor: Monitor | None = None
         self._stall: Stall | None = None
@@ -79,13 +82,12 @@ class Execution:
         if role.is_streamed:
             self.watch.add_every(_PUBLISH_EVERY, self._publish)
         above = self._above[0] if self._above else None
-        self._diagnosis, self._background = (
-            Diagnosis(role, self.record, above),
-            Background(work, role, self.record, above),
-        )
+        self._diagnosis = Diagnosis(role, self.record, above)
+        self._background = Background(work, role, self.record, above)
         self._is_set_up = True
 
     def run(self) -> Verdict:
+        """Run the command and the teardown, and return the verdict."""
         self.role.begin(self)
         try:
             self._verdict = self._attempt()
@@ -103,6 +105,7 @@ class Execution:
         return self._verdict
 
     def exit_status(self, verdict: Verdict) -> int:
+        """Return the status to exit with. It is negative if this process is to die of a signal, as the command has."""
         return self._command.exit_status(verdict, self._received)
 
     @property
@@ -126,7 +129,7 @@ class Execution:
     def end_of_output(self, size: int) -> str:
         """Return the last bytes of the command's log."""
         self._output.flush()
-        with trace.ignoring(OSError), open(self._output.files[0].alias, "rb") as log:
+        with trace.ignoring(OSError), open(self._output.files[0].alias, "rb") as log:  # it is only a hint
             log.seek(max(log.seek(0, os.SEEK_END) - size, 0))
             return log.read().decode(errors="replace")
         return ""
@@ -136,6 +139,17 @@ class Execution:
         while not self.watch.wait_for_change(interval, self._detector):
             self._command.reap()
             meanwhile()
+
+    def await_background(self, seconds: float) -> None:
+        """Wait at most that long for what the command has left running."""
+        end = time.monotonic() + seconds
+        while time.monotonic() < end and (left := self._processes()):
+            from aicrun.containers import guard
+
+            if all(map(guard.is_client, left)):
+                return
+            self.watch.clock.sleep(0.02)
+            self._command.reap()
 
     def is_job_ending(self) -> bool:
         """Return whether the signals so far show that the job is being ended. Slurm sends CONT to all before TERM."""
@@ -147,7 +161,7 @@ class Execution:
         )
 
     def stay_after_failure(self, verdict: Verdict, seconds: float) -> Verdict:
-        """Tell of the command's failure, stay that long for shells, and return the verdict with its explanation."""
+        """Report the command's failure, stay that long for shells, and return the verdict with its explanation."""
         monitor, clock = self._monitor, self.watch.clock
         if not (monitor and verdict.code and verdict.source == "command") or self._command.has_warned:
             return verdict
@@ -167,6 +181,185 @@ class Execution:
                 self.watch.wait_for_change(0.25, self._detector)
         return verdict
 
+    def _attempt(self) -> Verdict:
+        """Return the command's verdict, or that of an error on the way. Raise `Ended` if the run ends first."""
+        try:
+            return self._run_command()
+        except watch.Ended:
+            raise
+        except Exception as error:
+            trace.failure(error)
+            self.watch.pause(0)  # a call that was cut short for a signal's sake is not the reason
+            self.watch.check()
+            return Verdict.of_error(error)
+
+    def _run_command(self) -> Verdict:
+        work, role, settings, record = self.work, self.role, self.settings, self.record
+        self.watch.check()
+        if not self._above:
+            teardown.sweep(self._world, besides=record)
+        allocation, machine = self._resources.allocate(self.watch)
+        if settings.stall_timeout or (role.is_streamed and not role.owns_log):
+            self._output.divert(every_stream=settings.stall_timeout > 0)
+        ports = self._reserve_ports()
+        context, gates = self._resources.set_up(allocation, self._output)
+        if unfit := self._diagnosis.check_gpus(context, machine.vendor, self.watch.pause):
+            return unfit
+        if role.serves_steps:
+            self._diagnosis.share_readings()
+
+        changes = environment.of_run(record, settings, in_image=work.image is not None) | ports
+        if work.repo:
+            from aicrun.ci import commit
+            from aicrun.worktrees import worktree
+
+            ref = work.ref or commit.for_repository(work.repo)
+            tree = worktree.make(record, work.repo, ref, settings, self.watch.pause)
+            changes |= tree.variables() | {"PWD": str(tree.checkout)}
+            os.chdir(tree.checkout)  # a container command's files are found from here
+        context = self._resources.choose_masks(context, machine, self._parent)
+        changes |= environment.of_gpus(allocation, context.masking) | gates.configure(context)
+        fence = self._fetch_image(context, machine, changes)
+        if not self._above:  # only now, or it could remove the very image that is wanted
+            retention.before_command(record, settings)
+        changes |= self.role.before_command(self, context)
+        supervisor.adopt_orphans()
+        if limit := settings.timeout:  # it covers the start of the guard, for which an engine may keep us waiting
+            self.watch.add_deadline(limit, f"the command ran for {text.duration(limit)}, its --timeout")
+        watchdog = self._resources.ready_watchdog()  # it serves the gate, and a checkout or a pull may have taken long
+        fenced = fence(environment.changed(changes))
+        self._background.note(fenced)
+        self._output.start_relays()
+        self.watch.pause(0)
+        self.watch.check()
+        self._resources.note(started=True, session=os.getsid(0))
+        env, start = environment.changed(changes | fenced.changes), os.readlink("/proc/self/cwd")
+        self._command.start(record, fenced.argv, env, self._prepare_command, watchdog)
+        os.chdir("/")
+        shells = Shells(record, env, start) if role.lets_shells_in and not self._above else None
+        self._monitor = Monitor(record, context, machine, gates, watchdog, fenced.shims, shells)
+        return self._await_command(self._monitor)
+
+    def _fetch_image(self, context: Context, machine: Machine, changes: environment.Changes) -> fencing.Fencer:
+        """Fetch the image, if any, and return the function that fences the command. Only that counts as --timeout."""
+        work, record, above = self.work, self.record, self._above
+        if not (work.image or work.enters_container):
+            return lambda env: fencing.fence(work, context, machine, record)
+        from aicrun.node import in_image
+
+        if work.enters_container and above:
+            return lambda env: in_image.enter(work, above[0], context, machine, record, env)
+        launcher = in_image.fetch(work, context, record, changes["AICRUN_ARTIFACTS"] or "", self.watch.pause)
+        return lambda env: in_image.fence(work, launcher, context, machine, env, shared=self.role.serves_steps)
+
+    def _await_command(self, monitor: Monitor) -> Verdict:
+        """Wait for the running command, and return its verdict."""
+        context = monitor.context
+        if self.settings.stall_timeout and not self.role.serves_steps:
+            from aicrun.node.stalls import Stall
+
+            elsewhere = functools.partial(self.role.silence_elsewhere, self)
+            limit = self.settings.stall_timeout
+            self._stall = Stall(self.record, self._output, limit, self._spared, elsewhere)
+            self.watch.add(self._stall.check)
+        self.watch.add(watch.on_file(monitor.look_at_record))
+        if context.allocation.outlives_job and not self._above:
+            has_ended = functools.partial(allocations.verdict_if_ended, context.allocation, self.settings)
+            interval = allocations.job_poll_interval()
+            self.watch.add_every(interval, has_ended, after=interval)
+        status = self._command.wait(monitor.poll, self._detector)
+        monitor.finish()
+        if number := self._command.fatal_signal:
+            return Verdict.signalled(number)
+        survived_term = not status and signal.SIGTERM in self._command.passed_on
+        if survived_term and allocations.is_ending_unseen(context.allocation, self.settings):
+            return Verdict.signalled(signal.SIGTERM)
+        if clashes := list(monitor.gates.clashes.values()):
+            from aicrun.runs import judge
+
+            return judge.with_clash(Verdict.of_command(status), clashes[0])
+        # A wrapped client, such as compose, has an exit code of its own for what the gate has refused.
+        if status and monitor.gates.refusal and not (monitor.shims or monitor.gates.has_siblings):
+            return Verdict.of_error(Refusal(monitor.gates.refusal))
+        return (None if status else self._await_what_is_left(context)) or Verdict.of_command(status)
+
+    def _await_what_is_left(self, context: Context) -> Verdict | None:
+        """Wait for what a command that has passed leaves in the background, and return any failure of that."""
+        if self.role.name == "task":
+            background.await_other_tasks(self._processes, self._pause_and_reap)
+        return background.await_processes(self.record, context, self._spared(), self._pause_and_reap)
+
+    def _reserve_ports(self) -> environment.Changes:
+        if not self.settings.ports:
+            return {}
+        from aicrun.node import ports
+
+        return ports.reserve(self.settings.ports)
+
+    def _conclude(self, verdict: Verdict, first: int | None) -> Verdict:
+        """Hand over what is meant to last, tear down the rest, and return the final verdict.
+
+        `first` is for the command.
+        """
+        verdict = self._resources.placed(verdict)
+        context, watchdog = self._resources.context, self._resources.watchdog
+        left, was_warned = self._background, self._command.has_warned
+        handed_over = left.leave_to_job(verdict, context, was_warned=was_warned) if context else []
+        if watchdog and not handed_over and left.is_meant_to_last(verdict) and left.has_anything(self._spared()):
+            verdict = self._explained(verdict) if self.work.keeps else verdict
+            if not self._resources.leave_to_allocation():
+                with trace.ignoring(OSError):  # a full disk must not cost the command its containers
+                    self.record.write("verdict", verdict)
+                if watchdog.hold():
+                    return verdict
+
+        # A script does not warn, since the run's session tries again and then does.
+        hints = teardown.Hints(
+            first or signal.SIGTERM, self._spared(), warns=not self.role.is_script, handed_over=handed_over
+        )
+        if verdict.source == "command" and self.role.name == "bare" and not left.detaches:
+            hints = hints._replace(names_running=True)
+        ending = self._teardown = teardown.Teardown(self.record, self._world, hints)
+        verdict = ending.run(verdict, functools.partial(self._complete, ending=ending, signalled=bool(first)))
+        self._resources.release(verdict, ending)
+        return verdict
+
+    def _prepare_command(self) -> None:
+        """Give the command its streams and its GPU locks. This runs in its process."""
+        self._output.connect()
+        self._resources.hand_down_locks()
+
+    def _spared(self) -> list[Process]:
+        """Return our children that are not the command's."""
+        return [*self._resources.spared(), *self._command.helpers()]
+
+    def _processes(self) -> set[Process]:
+        """Return the command's processes."""
+        return processes.members(self.record, self._spared())
+
+    def _pause_and_reap(self, seconds: float) -> None:
+        self._command.reap()
+        self.watch.pause(seconds)
+
+    def _force_stop(self) -> None:
+        """End the command's processes from the failsafe's thread. The teardown or the guard ends its containers."""
+        if self._is_set_up and self._command.pid and not (self._teardown and self._teardown.is_stopping):
+            from aicrun.containers import guard
+
+            spared = self._spared()
+            spared += filter(guard.is_client, processes.members(self.record, spared))
+            processes.end(self.record, self.settings.grace, spared, signal.SIGTERM)
+
+    def _give_up(self, why: Verdict) -> NoReturn:
+        """Leave the teardown to the watchdog and exit, since a file system hangs."""
+        verdict = self._verdict or why
+        if self._is_set_up and self._resources.watchdog:
+            self._resources.watchdog.finish(verdict)
+        in_thread(lambda: messages.error(verdict.reason, HUNG), 0.5)
+        if self._is_set_up and verdict.source == "cancel" and not self.record.nested:
+            in_thread(self._cancel_own_job, 0.5)
+        os._exit(verdict.code)
+
     def _cancel_own_job(self) -> None:
         """Cancel the job if the signal came from outside. One from the job's own script is meant for this exec only."""
         if self._command.is_signalled_from_outside:
@@ -184,198 +377,14 @@ class Execution:
             messages.warn(f"{loss}.")
         return judge.with_lost_results(verdict, loss)
 
-    def _attempt(self) -> Verdict:
-        try:
-            return self._conduct()
-        except watch.Ended:
-            raise
-        except Exception as error:
-            trace.failure(error)
-            self.watch.pause(0)  # a call that was cut short for a signal's sake is not the reason
-            self.watch.check()
-            return Verdict.of_error(error)
-
-    def _conduct(self) -> Verdict:
-        work, role, settings, record = self.work, self.role, self.settings, self.record
-        self.watch.check()
-        if not self._above:
-            teardown.sweep(self._world, besides=record)
-        allocation, machine = self._resources.allocate(self.watch)
-        if settings.stall_timeout or (role.is_streamed and not role.owns_log):
-            self._output.divert(every_stream=settings.stall_timeout > 0)
-        ports = self._reserve_ports()
-        context, gates = self._resources.take_charge(allocation, self._output)
-        if unfit := self._diagnosis.check_gpus(context, machine.vendor, self.watch.pause):
-            return unfit
-        if role.serves_steps:
-            self._diagnosis.share_readings()
-
-        changes = environment.of_run(record, settings, in_image=work.image is not None) | ports
-        if work.repo:
-            from aicrun.ci import commit
-            from aicrun.worktrees import worktree
-
-            ref = work.ref or commit.for_repository(work.repo)
-            tree = worktree.make(record, work.repo, ref, settings, self.watch.pause)
-            changes |= tree.variables() | {"PWD": str(tree.checkout)}
-            os.chdir(tree.checkout)  # a container command's files are found from here
-        context = self._resources.choose_masks(context, machine, self._parent)
-        changes |= environment.of_gpus(allocation, context.masking) | gates.configure(context)
-        fence = self._get_ready(context, machine, changes)
-        if not self._above:  # only now, or it could remove the very image that is wanted
-            retention.before_command(record, settings)
-        changes |= self.role.before_command(self, context)
-        supervisor.adopt_orphans()
-        if limit := settings.timeout:  # it covers the start of the guard, for which an engine may keep us waiting
-            self.watch.add_deadline(limit, f"the command ran for {text.duration(limit)}, its --timeout")
-        watchdog = self._resources.ready_watchdog()  # it serves the gate, and a checkout or a pull may have taken long
-        fenced = fence(environment.changed(changes))
-        if fenced.detaches:
-            self._background.note_detaching()
-        self._output.start_relays()
-        self.watch.pause(0)
-        self.watch.check()
-        self._resources.note(started=True, session=os.getsid(0))
-        env, start = environment.changed(changes | fenced.changes), os.readlink("/proc/self/cwd")
-        self._command.start(record, fenced.argv, env, self._prepare_command, watchdog)
-        os.chdir("/")
-        shells = Shells(record, env, start) if role.lets_shells_in and not self._above else None
-        self._monitor = Monitor(record, context, machine, gates, watchdog, fenced.behind, shells)
-        return self._await_command(self._monitor)
-
-    def _get_ready(self, context: Context, machine: Machine, changes: environment.Changes) -> fencing.Fencer:
-        """Fetch the image, if any, and return the function that fences the command. Only that counts as --timeout."""
-        work, record, above = self.work, self.record, self._above
-        if not (work.image or work.enters_container):
-            return lambda env: fencing.fence(work, context, machine, record)
-        from aicrun.node import in_image
-
-        if work.enters_container and above:
-            return lambda env: in_image.enter(work, above[0], context, machine, record, env)
-        launcher = in_image.fetch(work, context, record, changes["AICRUN_ARTIFACTS"] or "", self.watch.pause)
-        return lambda env: in_image.fence(work, launcher, context, machine, env, shared=self.role.serves_steps)
-
-    def _await_command(self, monitor: Monitor) -> Verdict:
-        context = monitor.context
-        if self.settings.stall_timeout and not self.role.serves_steps:
-            from aicrun.node.stalls import Stall
-
-            elsewhere = functools.partial(self.role.silence_elsewhere, self)
-            limit = self.settings.stall_timeout
-            self._stall = Stall(self.record, self._output, limit, self._spared, elsewhere)
-            self.watch.add(self._stall.check)
-        self.watch.add(watch.on_file(monitor.look_at_record))
-        if context.allocation.outlives_job and not self._above:
-            has_ended = functools.partial(allocations.verdict_if_ended, context.allocation, self.settings)
-            interval = allocations.poll_interval()
-            self.watch.add_every(interval, has_ended, after=interval)
-        status = self._command.wait(monitor.poll, self._detector)
-        monitor.finish()
-        if number := self._command.fatal_signal:
-            return Verdict.signalled(number)
-        survived_term = not status and signal.SIGTERM in self._command.passed_on
-        if survived_term and allocations.is_ending_unseen(context.allocation, self.settings):
-            return Verdict.signalled(signal.SIGTERM)
-        if clashes := list(monitor.gates.clashes.values()):
-            from aicrun.runs import judge
-
-            return judge.with_clash(Verdict.of_command(status), clashes[0])
-        # A wrapped client, such as compose, has an exit code of its own for what the gate has refused.
-        if status and monitor.gates.refusal and not (monitor.shims or monitor.gates.has_siblings):
-            return Verdict.of_error(Refusal(monitor.gates.refusal))
-        return (None if status else self._what_it_has_left(context)) or Verdict.of_command(status)
-
-    def _what_it_has_left(self, context: Context) -> Verdict | None:
-        """Wait for what a command that has passed leaves in the background, and return any failure of that."""
-        if self.role.name == "task":
-            background.await_other_tasks(self._processes, self._pause_and_reap)
-        return background.await_processes(self.record, context, self._spared(), self._pause_and_reap)
-
-    def _reserve_ports(self) -> environment.Changes:
-        if not self.settings.ports:
-            return {}
-        from aicrun.node import ports
-
-        return ports.reserve(self.settings.ports)
-
-    def _conclude(self, verdict: Verdict, first: int | None) -> Verdict:
-        verdict = self._resources.placed(verdict)
-        context, watchdog = self._resources.context, self._resources.watchdog
-        background, was_warned = self._background, self._command.has_warned
-        handed_over = background.leave_to_job(verdict, context, was_warned=was_warned) if context else []
-        is_meant_to_last = not handed_over and background.is_meant(verdict)
-        if watchdog and is_meant_to_last and background.has_anything(self._spared()):
-            verdict = self._explained(verdict) if self.work.keeps else verdict
-            if not self._resources.leave_to_allocation():
-                with trace.ignoring(OSError):
-                    self.record.write("verdict", verdict)
-                if watchdog.hold():
-                    return verdict
-
-        # A script does not warn, since the run's session tries again and then does.
-        hints = teardown.Hints(
-            first or signal.SIGTERM, self._spared(), warns=not self.role.is_script, handed_over=handed_over
-        )
-        if verdict.source == "command" and self.role.name == "bare" and not self._background.detaches:
-            hints = hints._replace(names_running=True)
-        ending = self._ending = teardown.Teardown(self.record, self._world, hints)
-        verdict = ending.run(verdict, functools.partial(self._complete, ending=ending, signalled=bool(first)))
-        self._resources.stand_down(verdict, ending)
-        return verdict
-
-    def await_background(self, seconds: float) -> None:
-        """Wait at most that long for what the command has left running."""
-        end = time.monotonic() + seconds
-        while time.monotonic() < end and (left := self._processes()):
-            from aicrun.containers import guard
-
-            if all(map(guard.is_client, left)):
-                return
-            self.watch.clock.sleep(0.02)
-            self._command.reap()
-
-    def _prepare_command(self) -> None:
-        self._output.connect()
-        self._resources.hand_down_locks()
-
-    def _spared(self) -> list[Process]:
-        """Return our children that are not the command's."""
-        return [*self._resources.spared(), *self._command.helpers()]
-
-    def _processes(self) -> set[Process]:
-        """Return the command's processes."""
-        return processes.members(self.record, self._spared())
-
-    def _pause_and_reap(self, seconds: float) -> None:
-        self._command.reap()
-        self.watch.pause(seconds)
-
-    def _force_stop(self) -> None:
-        """End the command's processes from the backstop's thread. The teardown or the guard ends its containers."""
-        if self._is_set_up and self._command.pid and not (self._ending and self._ending.is_stopping):
-            from aicrun.containers import guard
-
-            spared = self._spared()
-            spared += filter(guard.is_client, processes.members(self.record, spared))
-            processes.end(self.record, self.settings.grace, spared, signal.SIGTERM)
-
-    def _give_up(self, why: Verdict) -> NoReturn:
-        verdict = self._verdict or why
-        if self._is_set_up and self._resources.watchdog:
-            self._resources.watchdog.finish(verdict)
-        in_thread(lambda: messages.error(verdict.reason, HUNG), 0.5)
-        if self._is_set_up and verdict.source == "cancel" and not self.record.nested:
-            in_thread(self._cancel_own_job, 0.5)
-        os._exit(verdict.code)
-
     def _explained(self, verdict: Verdict) -> Verdict:
         """Write out the command's last output, and return the verdict with its likely causes, looked into once."""
         verdict = self._unless_output_is_lost(verdict)
         if self._is_explained:
             return verdict
         self._is_explained = True
-        is_telling = not self._command.has_warned and (not verdict.code or self.role.is_to_blame())
-        return self._diagnosis.explain(verdict, self._resources.context, self._output.files, is_telling=is_telling)
+        for_history = not self._command.has_warned and (not verdict.code or self.role.is_to_blame())
+        return self._diagnosis.explain(verdict, self._resources.context, self._output.files, for_history=for_history)
 
     def _note_end_of_output(self) -> None:
         if self._resources.progress.output:
@@ -395,5 +404,6 @@ class Execution:
         return verdict
 
     def _publish(self) -> None:
+        """Make new output visible to a follower on another host."""
         if self._output.publish() and self.role.is_streamed:
             self.record.announce()

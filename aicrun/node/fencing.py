@@ -1,4 +1,4 @@
-"""How exec starts its command: a container command with the fence written in, and any other behind the shims."""
+"""Fence exec's command: a container command gets the fence written in, and any other runs behind the shims."""
 
 import os
 import re
@@ -6,9 +6,10 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from aicrun import programs
-from aicrun.containers import shims
 from aicrun.containers.context import Context
+from aicrun.containers.shims import Shims, names_for
 from aicrun.gpus.model import Machine
+from aicrun.node import mask_choice
 from aicrun.node.roles import Work
 from aicrun.records.identity import command_line_of
 from aicrun.records.record import Record
@@ -16,9 +17,11 @@ from aicrun.runs import environment
 
 
 class Fenced(NamedTuple):
+    """A command as exec starts it, with the changes to its environment."""
+
     argv: list[str]
     changes: environment.Changes
-    behind: shims.Shims | None = None
+    shims: Shims | None = None  # None for a container command that has the fence written in
     detaches: bool = False  # its containers are meant to outlive it
 
 
@@ -26,7 +29,7 @@ Fencer = Callable[[Mapping[str, str]], Fenced]  # takes the command's environmen
 
 
 def only_enters(work: Work) -> bool:
-    """Whether it is a container command that creates none, such as `docker exec`."""
+    """Return whether this is a container command that creates none, such as `docker exec`."""
     if not work.may_be_container:
         return False
     from aicrun.containers.cli import launch
@@ -35,6 +38,7 @@ def only_enters(work: Work) -> bool:
 
 
 def fence(work: Work, context: Context, machine: Machine, record: Record) -> Fenced:
+    """Return the command as it is to be started. Raise `Refusal` if it cannot be fenced."""
     if work.may_be_container:
         from aicrun.containers.cli import launch
         from aicrun.containers.owner import Owner
@@ -48,17 +52,15 @@ def fence(work: Work, context: Context, machine: Machine, record: Record) -> Fen
                 prepared.argv, {**environment.without_shims(), **prepared.changes}, detaches=prepared.detaches
             )
     argv = list(work.command)
-    names = shims.names_for(context.allocation.scheduler, in_our_job=record.nested)
+    names = names_for(context.allocation.scheduler, in_our_job=record.nested)
     if "/" in argv[0] and os.path.basename(argv[0]) in names:
         argv = programs.myself("_shim", *argv)  # a path would pass the shims by
-    behind = shims.Shims(context.settings.path("state_dir"), names)
-    return Fenced(argv, environment.with_shims([behind.entry]), behind)
+    shims = Shims(context.settings.path("state_dir"), names)
+    return Fenced(argv, environment.with_shims([shims.entry]), shims)
 
 
 def _caller_wraps_every_call() -> bool:
-    """Whether exec stands in a batch script which has aicrun on every line that calls Docker."""
-    from aicrun.node import mask_choice
-
+    """Return whether exec's caller is a batch script that has aicrun on every line that calls Docker."""
     caller = command_line_of(os.getppid())
     if not (caller[1:] and os.path.basename(caller[1]) == "slurm_script"):
         return False

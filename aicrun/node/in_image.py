@@ -1,4 +1,7 @@
-"""The command lines that run a command in an image. They then pass the fence as any user's would."""
+"""--in-image: run exec's command in a container, or an allocation's steps in one that they share.
+
+The command line that is built here passes the fence as any user's would.
+"""
 
 import glob
 import grp
@@ -38,239 +41,11 @@ _PLACES = ("/var/tmp", "/tmp")  # as for the gate's socket, the engine must see 
 _HELPERS = ("/usr/libexec", "/usr/lib", "/usr/local/libexec", "/usr/local/lib")
 _STACK = 64 << 20
 _CAP_SYS_RESOURCE = 1 << 24
-
-
-class Setup(NamedTuple):
-    """What a container gets, whichever engine makes it."""
-
-    wish: InImage
-    image: str
-    directory: str
-    mounts: tuple[Mount, ...]
-    names: tuple[str, ...]  # of the variables that it takes from its client, so that no value is an argument
-    memory: int = 0  # the job's limit, if it has one
-    host_network: bool = False
-
-
-def for_engine(engine: Engine, setup: Setup, mode: Sequence[str], command: Sequence[str]) -> list[str]:
-    """The user's own options come last, and so win."""
-    options = ["--rm", *_init(engine), *mode, "--pull=never", "--entrypoint=", f"--workdir={setup.directory}"]
-    options += _identity(engine) if not setup.wish.as_root else ["--user=0:0"]
-    # RCCL's ranks talk through /dev/shm. A tmpfs takes only what is used, and goes with the container.
-    options.append(f"--shm-size={setup.memory or os.sysconf('SC_PHYS_PAGES') * os.sysconf('SC_PAGE_SIZE') // 2}")
-    options += [f"--ulimit={name}={value}:{value}" for name, value in _limits(engine).items()]
-    options += [f"--device={device}" for device in rdma_devices()]
-    if setup.host_network and not any(re.match("--net(work)?(=|$)", word) for word in setup.wish.options):
-        options.append("--network=host")
-    options += [*map(_bind, setup.mounts), *(f"--env={name}" for name in setup.names)]
-    return [*engine.argv, "run", *options, *setup.wish.options, setup.image, *command]
-
-
-def for_apptainer(program: str, setup: Setup, scratch_folder: Path, command: Sequence[str]) -> list[str]:
-    """Its variables come from `for_apptainers_client`. It is in the job's cgroup and network already."""
-    options = [
-        "--contain",
-        "--ipc",
-        "--cleanenv",
-        "--no-eval",
-        f"--workdir={scratch_folder}",
-        f"--pwd={setup.directory}",
-    ]
-    options += ["--fakeroot"] if setup.wish.as_root else []
-    mounts = [*setup.mounts, *(Mount(device, device) for device in rdma_devices())]
-    options += [f"--bind={m.source}:{m.target}{':ro' if m.read_only else ''}" for m in mounts]
-    return [program, "--quiet", "exec", *options, *setup.wish.options, setup.image, *command]
-
-
-def for_apptainers_client(setup: Setup, env: Mapping[str, str]) -> dict[str, str | None]:
-    return {f"{prefix}ENV_{name}": env[name] for name in setup.names for prefix in ("APPTAINER", "SINGULARITY")}
-
-
-def rdma_devices() -> list[str]:
-    return sorted(path for path in glob.glob("/dev/infiniband/*") if os.access(path, os.R_OK | os.W_OK))
-
-
-def _init(engine: Engine) -> list[str]:
-    """Podman's own is a package that is often left out."""
-    if engine.kind == "docker" or any(os.path.exists(f"{folder}/podman/catatonit") for folder in _HELPERS):
-        return ["--init"]
-    if found := next(filter(None, map(programs.find, ("catatonit", "tini-static", "docker-init"))), None):
-        return ["--init", f"--init-path={found}"]
-    messages.warn("the container has no init to pass signals on, since podman's catatonit is not installed.")
-    return []
-
-
-def _identity(engine: Engine) -> list[str]:
-    uid, gid, name = os.getuid(), os.getgid(), user_name()
-    variables = [f"--env=HOME={HOME}", f"--env=USER={name}", f"--env=LOGNAME={name}"]
-    home = f"--tmpfs={HOME}:exec,mode=1777"
-    if engine.rootless:  # it maps the user to themselves, and names them
-        return ["--userns=keep-id", f"--user={uid}:{gid}", home, *variables]
-    if daemon.is_rootless(engine):  # its root is the user, and any other id would be a stranger to the user's files
-        return ["--user=0:0", home, *variables]
-    groups = [f"--group-add={group}" for group in sorted(set(os.getgroups()) - {gid})]
-    return [f"--user={uid}:{gid}", *groups, *map(_bind, _user_files(uid, gid, name)), home, *variables]
-
-
-def _user_files(uid: int, gid: int, name: str) -> list[Mount]:
-    """The host's own /etc/passwd lacks the users of a directory service. These are the same for each of their runs."""
-    groups = {0: "root", 65534: "nogroup"}
-    for group in {gid, *os.getgroups()}:
-        with trace.ignoring(KeyError):
-            groups[group] = grp.getgrgid(group).gr_name
-    users = {0: "root:x:0:0::/root:/bin/sh", 65534: "nobody:x:65534:65534::/:/bin/false"}
-    users[uid] = f"{name}:x:{uid}:{gid}::{HOME}:/bin/sh"
-    contents = {"passwd": list(users.values()), "group": [f"{groups[group]}:x:{group}:" for group in sorted(groups)]}
-    return [Mount(_on_disk(file, "\n".join([*lines, ""])), f"/etc/{file}", True) for file, lines in contents.items()]
-
-
-def _on_disk(name: str, content: str) -> str:
-    troubles: list[str] = []
-    for home in scratch.homes(_PLACES):
-        path = home / f"{name}-{text.digest(content)}"
-        with collected(troubles):
-            scratch.claim(home)
-            if not path.exists():
-                fs.publish_with_folder(path, content.encode(), 0o644)
-            installation.touch_if_old(path, path.stat())
-            return str(path)
-    raise Refusal("there is no place for the file that gives you a name in the image.", *troubles, "Try --as-root.")
-
-
-def _limits(engine: Engine) -> dict[str, int]:
-    """As much locked memory as the engine may grant. To ask for more would fail the start."""
-    if engine.rootless:
-        return {"memlock": resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]}
-    # If the daemon is out of sight, our own bounding set still shows what no process of the machine may have.
-    probe, pid = Probe(), daemon.pid_of(engine) or "self"
-    rights = re.search(r"CapBnd:\s*(\w+)", probe.read_or(f"/proc/{pid}/status"))
-    if not daemon.is_rootless(engine) and (not rights or int(rights[1], 16) & _CAP_SYS_RESOURCE):
-        return {"memlock": -1, "stack": _STACK}
-    hard = re.search(r"Max locked memory +\w+ +(\w+)", probe.read_or(f"/proc/{pid}/limits"))
-    return {"memlock": int(hard[1]) if text.is_number(hard[1]) else -1} if hard else {}
-
-
-def _bind(mount: Mount) -> str:
-    return helpers.bind(mount.source, mount.target, *(["readonly"] if mount.read_only else []))
-
-
-# MOVED:
-# An exec's command in an image: which engine, which folders and variables, and the fenced line.
-
-
 _PASSED = (
     r"(SLURM|SLURMD|SPUR|SPURD|PET|NCCL|RCCL|GLOO)_.*|AICRUN_(RUN|EXEC|GPU_\w+|ARTIFACTS|WORKTREE|PORT_\d+)"
     r"|MASTER_(ADDR|PORT)|NNODES|NODE_RANK|GPUS_PER_NODE|TERM|GIT_CEILING_DIRECTORIES"
 )
 _CREDENTIALS = ("SLURM_JWT", "SPUR_AUTH_TOKEN")
-
-
-class Runtime(NamedTuple):
-    program: str
-    engine: Engine | None  # None for apptainer
-
-    @staticmethod
-    def here() -> "Runtime":
-        """Return the first runtime that the user has chosen or may use, or else the first that is installed."""
-        env = connection_variables(os.environ)
-        paths = filter(None, map(programs.find, ("docker", "podman")))
-        engines = [
-            Engine(kind_of(path), (path,), env, kind_of(path) == "podman" and os.getuid() != 0) for path in paths
-        ]
-        found = [Runtime(engine.argv[0], engine) for engine in engines]
-        found += [Runtime(path, None) for path in filter(None, map(programs.find, ("apptainer", "singularity")))]
-        if not found:
-            raise Refusal(f"--in-image needs docker, podman or apptainer, and {os.uname().nodename} has none on PATH.")
-        return next((runtime for runtime in found if runtime.counts), found[0])
-
-    @property
-    def counts(self) -> bool:
-        """An engine that the user has named counts even if it is down: in another, a tag may be another image."""
-        endpoint = self.engine.endpoint() if self.engine else ""
-        return endpoint != address.DEFAULT_SOCKET or os.access(address.path_of(endpoint), os.W_OK)
-
-
-class ImageLauncher:
-    """With no record it is a dry run, which fetches nothing."""
-
-    def __init__(self, wish: InImage, record: Record | None) -> None:
-        self.wish, self.record = wish._replace(mounts=tuple(mount.here() for mount in wish.mounts)), record
-        self.runtime, self.image = Runtime.here(), wish.image
-
-    def fetch(self, owner: Owner, artifacts: str, pause: Pause) -> None:
-        state = owner.context.settings.path("state_dir")
-        name, archive = self.wish.image, self.wish.path(artifacts) if self.wish.is_path else ""
-        if engine := self.runtime.engine:
-            self.image = fetching.for_engine(engine, name, archive, JobImages(Store(engine), owner), state, pause)
-        else:
-            self.image = fetching.for_apptainer(self.runtime.program, name, archive, state, pause)
-
-    def setup(self, context: Context, env: Mapping[str, str]) -> Setup:
-        directory = os.getcwd()
-        folders = [env.get("AICRUN_WORKTREE", ""), env.get("GITHUB_WORKSPACE", ""), directory]
-        folders += [env.get("AICRUN_ARTIFACTS", ""), self._scratch()]
-        memory = share.of_job(context.allocation, Probe()).memory
-        names = (*variables_in(env), *(name for name in self.wish.forwarded if name in env))
-        is_spread = context.allocation.node_count > 1 or env.get("NNODES", "1") != "1"
-        mounts = (*_covering(folders, self.wish.mounts), *self.wish.mounts)
-        return Setup(self.wish, self.image, directory, mounts, names, memory, is_spread)
-
-    def fenced(
-        self, setup: Setup, owner: Owner, mode: Sequence[str], command: Sequence[str], env: Mapping[str, str]
-    ) -> Launch:
-        if engine := self.runtime.engine:
-            return through_fence(for_engine(engine, setup, mode, command), owner)
-        return in_apptainer(self.runtime.program, setup, owner, command, env)
-
-    def owner(self, context: Context, machine: Machine) -> Owner:
-        """Our own line needs nothing of the gate, whose start takes time. A user's option or mount may."""
-        gates = context.gates if self.wish.options or self.wish.mounts else ()
-        context = context._replace(gates=gates, share=share.of_job(context.allocation, Probe()))
-        return Owner(context, machine, self.record, direct=True)
-
-    def _scratch(self) -> str:
-        """A CI job's temporary files, unless root_squash would keep the engine from them, and so fail the start."""
-        folder = worktree.scratch_of(self.record.root) if self.record else None
-        return str(folder) if folder and folder.is_dir() and not squash.obstacle_to(folder) else ""
-
-
-def variables_in(env: Mapping[str, str]) -> list[str]:
-    return sorted(name for name in env if re.fullmatch(_PASSED, name) and name not in _CREDENTIALS)
-
-
-def interactive() -> list[str]:
-    return ["--interactive", *(["--tty"] if os.isatty(0) and os.isatty(1) else [])]
-
-
-def in_apptainer(program: str, setup: Setup, owner: Owner, command: Sequence[str], env: Mapping[str, str]) -> Launch:
-    """Its /tmp and home are in a folder of the run's, which an allocation's steps share."""
-    folder = Path("SCRATCH")
-    if owner.record:
-        folder = worktree.scratch_of(owner.record.root) / f"apptainer-{owner.context.allocation.node}"
-        folder.mkdir(parents=True, exist_ok=True)
-    fenced = through_fence(for_apptainer(program, setup, folder, command), owner)
-    return fenced._replace(changes={**fenced.changes, **for_apptainers_client(setup, env)})
-
-
-def through_fence(argv: Sequence[str], owner: Owner) -> Launch:
-    fenced = launch.prepare(argv, owner)
-    assert fenced, "every runtime has an adapter"
-    return fenced
-
-
-def _covering(folders: Sequence[str], given: Sequence[Mount]) -> list[Mount]:
-    """Each at its own path, unless a folder above it is mounted so, or the user has put something else there."""
-    chosen: list[str] = []
-    for folder in sorted(set(folders) - {"", "/", *(mount.target for mount in given)}, key=len):
-        if os.path.isdir(folder) and not any(Path(folder).is_relative_to(above) for above in chosen):
-            chosen.append(folder)
-    return [Mount(folder, folder) for folder in chosen]
-
-
-# MOVED:
-# The one container that an allocation's steps share, and how a step enters it.
-
-
 _IDLING = ("sh", "-c", "while :; do sleep 3600; done")
 _START_TIMEOUT = 300
 # An engine leaves the processes of an `exec` running when its client ends. They are known by their exec's token.
@@ -286,8 +61,100 @@ for round in 1 2 3; do pids=$(members); [ "$pids" ] || break; kill -KILL $pids; 
 """
 
 
+class Setup(NamedTuple):
+    """What a container gets, whichever engine makes it."""
+
+    flags: InImage
+    image: str
+    directory: str
+    mounts: tuple[Mount, ...]
+    names: tuple[str, ...]  # of the variables that it takes from its client, so that no value is an argument
+    memory: int = 0  # the job's limit, if it has one
+    host_network: bool = False
+
+
+class Runtime(NamedTuple):
+    """The program that runs the image."""
+
+    program: str
+    engine: Engine | None  # None for apptainer
+
+    @staticmethod
+    def here() -> "Runtime":
+        """Return the first runtime that the user has chosen or may use, or else the first that is installed."""
+        env = connection_variables(os.environ)
+        paths = filter(None, map(programs.find, ("docker", "podman")))
+        engines = [
+            Engine(kind_of(path), (path,), env, kind_of(path) == "podman" and os.getuid() != 0) for path in paths
+        ]
+        found = [Runtime(engine.argv[0], engine) for engine in engines]
+        found += [Runtime(path, None) for path in filter(None, map(programs.find, ("apptainer", "singularity")))]
+        if not found:
+            raise Refusal(f"--in-image needs docker, podman or apptainer, and {os.uname().nodename} has none on PATH.")
+        return next((runtime for runtime in found if runtime.is_usable), found[0])
+
+    @property
+    def is_usable(self) -> bool:
+        """Whether to choose it.
+
+        An engine that the user has named is, even if down: elsewhere a tag may mean another image.
+        """
+        endpoint = self.engine.endpoint() if self.engine else ""
+        return endpoint != address.DEFAULT_SOCKET or os.access(address.path_of(endpoint), os.W_OK)
+
+
+class ImageLauncher:
+    """An image with its runtime, ready to run commands. With no record it is a dry run, which fetches nothing."""
+
+    def __init__(self, flags: InImage, record: Record | None) -> None:
+        self.flags, self.record = flags._replace(mounts=tuple(mount.here() for mount in flags.mounts)), record
+        self.runtime, self.image = Runtime.here(), flags.image
+
+    def fetch(self, owner: Owner, artifacts: str, pause: Pause) -> None:
+        """Bring the image to this node, and note the name that it has here."""
+        state = owner.context.settings.path("state_dir")
+        name, archive = self.flags.image, self.flags.path(artifacts) if self.flags.is_path else ""
+        if engine := self.runtime.engine:
+            self.image = fetching.for_engine(engine, name, archive, JobImages(Store(engine), owner), state, pause)
+        else:
+            self.image = fetching.for_apptainer(self.runtime.program, name, archive, state, pause)
+
+    def setup(self, context: Context, env: Mapping[str, str]) -> Setup:
+        """Return the folders, variables and limits that the container gets."""
+        directory = os.getcwd()
+        folders = [env.get("AICRUN_WORKTREE", ""), env.get("GITHUB_WORKSPACE", ""), directory]
+        folders += [env.get("AICRUN_ARTIFACTS", ""), self._scratch()]
+        memory = share.of_job(context.allocation, Probe()).memory
+        names = (*_variables_in(env), *(name for name in self.flags.forwarded if name in env))
+        is_spread = context.allocation.node_count > 1 or env.get("NNODES", "1") != "1"
+        mounts = (*_covering(folders, self.flags.mounts), *self.flags.mounts)
+        return Setup(self.flags, self.image, directory, mounts, names, memory, is_spread)
+
+    def fenced(
+        self, setup: Setup, owner: Owner, mode: Sequence[str], command: Sequence[str], env: Mapping[str, str]
+    ) -> Launch:
+        """Return the fenced command line that runs `command`. `mode` holds options such as --detach."""
+        if engine := self.runtime.engine:
+            return _through_fence(_engine_line(engine, setup, mode, command), owner)
+        return _in_apptainer(self.runtime.program, setup, owner, command, env)
+
+    def owner(self, context: Context, machine: Machine) -> Owner:
+        """Return the container's owner. It has the gate, whose start takes time, only for a user's option or mount."""
+        gates = context.gates if self.flags.options or self.flags.mounts else ()
+        context = context._replace(gates=gates, share=share.of_job(context.allocation, Probe()))
+        return Owner(context, machine, self.record, direct=True)
+
+    def _scratch(self) -> str:
+        """Return the folder of a CI job's temporary files, unless root_squash would keep the engine from it."""
+        folder = worktree.scratch_of(self.record.root) if self.record else None
+        return str(folder) if folder and folder.is_dir() and not squash.obstacle_to(folder) else ""
+
+
 class SharedContainer(NamedTuple):
-    """Apptainer has no container to enter. Its image cannot be changed, so its steps share only folders."""
+    """The one container that an allocation's steps enter.
+
+    Apptainer has none to enter. Its image cannot be changed, so its steps share only folders.
+    """
 
     program: str
     engine: Engine | None
@@ -296,43 +163,43 @@ class SharedContainer(NamedTuple):
 
     @staticmethod
     def start(launcher: ImageLauncher, context: Context, machine: Machine, env: Mapping[str, str]) -> None:
+        """Start the container, and put it on file for the steps."""
         assert launcher.record
         worktree.scratch_of(launcher.record.root).mkdir(exist_ok=True)
-        box = SharedContainer(*launcher.runtime, launcher.setup(context, env))
-        if box.engine:
-            fenced = launcher.fenced(box.setup, launcher.owner(context, machine), ["--detach"], _IDLING, env)
+        container = SharedContainer(*launcher.runtime, launcher.setup(context, env))
+        if container.engine:
+            fenced = launcher.fenced(container.setup, launcher.owner(context, machine), ["--detach"], _IDLING, env)
             reply = programs.call(
                 fenced.argv, env=environment.changed(dict(fenced.changes), env), timeout=_START_TIMEOUT
             )
             if reply.code:
-                raise Refusal(f"the container from {launcher.wish.image} did not start.", reply.complaint)
-            box = box._replace(id=reply.out.split()[-1])
-        launcher.record.write("box", box)
+                raise Refusal(f"the container from {launcher.flags.image} did not start.", reply.complaint)
+            container = container._replace(id=reply.out.split()[-1])
+        launcher.record.write("box", container)
 
     @staticmethod
     def of(host: Record) -> "SharedContainer | None":
         return host.read("box", SharedContainer)
 
     def entering(self, owner: Owner, command: Sequence[str], names: Sequence[str], env: Mapping[str, str]) -> Launch:
-        passed = tuple(dict.fromkeys([*variables_in(env), *names, *self.setup.wish.forwarded]))
+        """Return the fenced command line that runs `command` inside, with the variables `names`."""
+        passed = tuple(dict.fromkeys([*_variables_in(env), *names, *self.setup.flags.forwarded]))
         setup = self.setup._replace(directory=os.getcwd(), names=tuple(name for name in passed if name in env))
         if self.engine is None:
-            return in_apptainer(self.program, setup, owner, command, env)
+            return _in_apptainer(self.program, setup, owner, command, env)
         options = [*interactive(), f"--workdir={setup.directory}", *(f"--env={name}" for name in setup.names)]
-        return through_fence([self.program, "exec", *options, self.id, *command], owner)
+        return _through_fence([self.program, "exec", *options, self.id, *command], owner)
 
     def end_processes(self, token: str, grace: float) -> None:
+        """End the processes that the step with this token has inside."""
         if self.engine:
-            with trace.ignoring(AicrunError):
+            with trace.ignoring(AicrunError):  # they still go with the container
                 command = ("sh", "-c", _ENDING, token, str(round(grace * 10)))
                 self.engine.call("exec", self.id, *command, timeout=2 * grace + 30, lengthy=True)
 
 
-# MOVED:
-# What --in-image adds to an exec's way to its command.
-
-
 def fetch(work: Work, context: Context, record: Record, artifacts: str, pause: Pause) -> ImageLauncher:
+    """Bring the work's image to this node. Raise `Ended` if the node's disk is full."""
     assert work.image
     launcher = ImageLauncher(work.image, record)
     try:
@@ -349,6 +216,7 @@ def fetch(work: Work, context: Context, record: Record, artifacts: str, pause: P
 def fence(
     work: Work, launcher: ImageLauncher, context: Context, machine: Machine, env: Mapping[str, str], *, shared: bool
 ) -> fencing.Fenced:
+    """Return the command that runs the work in its image. If that is `shared`, start it for the steps to enter."""
     assert launcher.record
     if shared:
         SharedContainer.start(launcher, context, machine, env)
@@ -361,7 +229,147 @@ def fence(
 def enter(
     work: Work, host: Record, context: Context, machine: Machine, record: Record, env: Mapping[str, str]
 ) -> fencing.Fenced:
-    box = SharedContainer.of(host)
-    assert box
-    fenced = box.entering(Owner(context, machine, record, direct=True), work.command, work.forwarded, env)
+    """Return the command that runs a step in the container of its allocation, whose record is `host`."""
+    container = SharedContainer.of(host)
+    assert container
+    fenced = container.entering(Owner(context, machine, record, direct=True), work.command, work.forwarded, env)
     return fencing.Fenced(fenced.argv, {**environment.without_shims(), **fenced.changes})
+
+
+def interactive() -> list[str]:
+    """Return the options that connect the container to our input and terminal."""
+    return ["--interactive", *(["--tty"] if os.isatty(0) and os.isatty(1) else [])]
+
+
+def _through_fence(argv: Sequence[str], owner: Owner) -> Launch:
+    fenced = launch.prepare(argv, owner)
+    assert fenced, "every runtime has an adapter"
+    return fenced
+
+
+def _in_apptainer(program: str, setup: Setup, owner: Owner, command: Sequence[str], env: Mapping[str, str]) -> Launch:
+    """Return the fenced apptainer command. Its /tmp and home are in a folder that an allocation's steps share."""
+    folder = Path("SCRATCH")
+    if owner.record:
+        folder = worktree.scratch_of(owner.record.root) / f"apptainer-{owner.context.allocation.node}"
+        folder.mkdir(parents=True, exist_ok=True)
+    fenced = _through_fence(_apptainer_line(program, setup, folder, command), owner)
+    return fenced._replace(changes={**fenced.changes, **_apptainer_variables(setup, env)})
+
+
+def _variables_in(env: Mapping[str, str]) -> list[str]:
+    return sorted(name for name in env if re.fullmatch(_PASSED, name) and name not in _CREDENTIALS)
+
+
+def _covering(folders: Sequence[str], given: Sequence[Mount]) -> list[Mount]:
+    """Return a mount for each folder at its own path, unless one above it or one of the user's covers that."""
+    chosen: list[str] = []
+    for folder in sorted(set(folders) - {"", "/", *(mount.target for mount in given)}, key=len):
+        if os.path.isdir(folder) and not any(Path(folder).is_relative_to(above) for above in chosen):
+            chosen.append(folder)
+    return [Mount(folder, folder) for folder in chosen]
+
+
+def _engine_line(engine: Engine, setup: Setup, mode: Sequence[str], command: Sequence[str]) -> list[str]:
+    """Return the command line for docker or podman. The user's own options come last, and so win."""
+    options = ["--rm", *_init(engine), *mode, "--pull=never", "--entrypoint=", f"--workdir={setup.directory}"]
+    options += _identity(engine) if not setup.flags.as_root else ["--user=0:0"]
+    # RCCL's ranks talk through /dev/shm. A tmpfs takes only what is used, and goes with the container.
+    options.append(f"--shm-size={setup.memory or os.sysconf('SC_PHYS_PAGES') * os.sysconf('SC_PAGE_SIZE') // 2}")
+    options += [f"--ulimit={name}={value}:{value}" for name, value in _limits(engine).items()]
+    options += [f"--device={device}" for device in _rdma_devices()]
+    if setup.host_network and not any(re.match("--net(work)?(=|$)", word) for word in setup.flags.options):
+        options.append("--network=host")
+    options += [*map(_bind, setup.mounts), *(f"--env={name}" for name in setup.names)]
+    return [*engine.argv, "run", *options, *setup.flags.options, setup.image, *command]
+
+
+def _apptainer_line(program: str, setup: Setup, scratch_folder: Path, command: Sequence[str]) -> list[str]:
+    """Return the command line for apptainer, which is in the job's cgroup and network already."""
+    options = [
+        "--contain",
+        "--ipc",
+        "--cleanenv",
+        "--no-eval",
+        f"--workdir={scratch_folder}",
+        f"--pwd={setup.directory}",
+    ]
+    options += ["--fakeroot"] if setup.flags.as_root else []
+    mounts = [*setup.mounts, *(Mount(device, device) for device in _rdma_devices())]
+    options += [f"--bind={m.source}:{m.target}{':ro' if m.read_only else ''}" for m in mounts]
+    return [program, "--quiet", "exec", *options, *setup.flags.options, setup.image, *command]
+
+
+def _apptainer_variables(setup: Setup, env: Mapping[str, str]) -> dict[str, str | None]:
+    """Return the variables by which apptainer's client sets those of the container."""
+    return {f"{prefix}ENV_{name}": env[name] for name in setup.names for prefix in ("APPTAINER", "SINGULARITY")}
+
+
+def _rdma_devices() -> list[str]:
+    return sorted(path for path in glob.glob("/dev/infiniband/*") if os.access(path, os.R_OK | os.W_OK))
+
+
+def _init(engine: Engine) -> list[str]:
+    """Return the options for an init process. Podman's own is a package that is often left out."""
+    if engine.kind == "docker" or any(os.path.exists(f"{folder}/podman/catatonit") for folder in _HELPERS):
+        return ["--init"]
+    if found := next(filter(None, map(programs.find, ("catatonit", "tini-static", "docker-init"))), None):
+        return ["--init", f"--init-path={found}"]
+    messages.warn("the container has no init to pass signals on, since podman's catatonit is not installed.")
+    return []
+
+
+def _identity(engine: Engine) -> list[str]:
+    """Return the options that make the container's user the caller, with a name and a home."""
+    uid, gid, name = os.getuid(), os.getgid(), user_name()
+    variables = [f"--env=HOME={HOME}", f"--env=USER={name}", f"--env=LOGNAME={name}"]
+    home = f"--tmpfs={HOME}:exec,mode=1777"
+    if engine.rootless:  # it maps the user to themselves, and names them
+        return ["--userns=keep-id", f"--user={uid}:{gid}", home, *variables]
+    if daemon.is_rootless(engine):  # its root is the user, and any other id would be a stranger to the user's files
+        return ["--user=0:0", home, *variables]
+    groups = [f"--group-add={group}" for group in sorted(set(os.getgroups()) - {gid})]
+    return [f"--user={uid}:{gid}", *groups, *map(_bind, _user_files(uid, gid, name)), home, *variables]
+
+
+def _user_files(uid: int, gid: int, name: str) -> list[Mount]:
+    """Return mounts for /etc/passwd and /etc/group. The host's own lack the users of a directory service."""
+    groups = {0: "root", 65534: "nogroup"}
+    for group in {gid, *os.getgroups()}:
+        with trace.ignoring(KeyError):  # the group has no name
+            groups[group] = grp.getgrgid(group).gr_name
+    users = {0: "root:x:0:0::/root:/bin/sh", 65534: "nobody:x:65534:65534::/:/bin/false"}
+    users[uid] = f"{name}:x:{uid}:{gid}::{HOME}:/bin/sh"
+    contents = {"passwd": list(users.values()), "group": [f"{groups[group]}:x:{group}:" for group in sorted(groups)]}
+    return [Mount(_on_disk(file, "\n".join([*lines, ""])), f"/etc/{file}", True) for file, lines in contents.items()]
+
+
+def _on_disk(name: str, content: str) -> str:
+    """Return the path of a file with this content that the engine can see. The user's runs share it."""
+    troubles: list[str] = []
+    for home in scratch.homes(_PLACES):
+        path = home / f"{name}-{text.digest(content)}"
+        with collected(troubles):
+            scratch.claim(home)
+            if not path.exists():
+                fs.publish_with_folder(path, content.encode(), 0o644)
+            installation.touch_if_old(path, path.stat())
+            return str(path)
+    raise Refusal("there is no place for the file that gives you a name in the image.", *troubles, "Try --as-root.")
+
+
+def _limits(engine: Engine) -> dict[str, int]:
+    """Return the ulimits, with as much locked memory as the engine may grant. To ask for more would fail the start."""
+    if engine.rootless:
+        return {"memlock": resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]}
+    # If the daemon is out of sight, our own bounding set still shows what no process of the machine may have.
+    probe, pid = Probe(), daemon.pid_of(engine) or "self"
+    rights = re.search(r"CapBnd:\s*(\w+)", probe.read_or(f"/proc/{pid}/status"))
+    if not daemon.is_rootless(engine) and (not rights or int(rights[1], 16) & _CAP_SYS_RESOURCE):
+        return {"memlock": -1, "stack": _STACK}
+    hard = re.search(r"Max locked memory +\w+ +(\w+)", probe.read_or(f"/proc/{pid}/limits"))
+    return {"memlock": int(hard[1]) if text.is_number(hard[1]) else -1} if hard else {}
+
+
+def _bind(mount: Mount) -> str:
+    return helpers.bind(mount.source, mount.target, *(["readonly"] if mount.read_only else []))

@@ -1,4 +1,4 @@
-"""The first thing to run in a job that aicrun has submitted: its payload, under exec."""
+"""The script of a job that aicrun has submitted. It reads the job's payload, and runs that under an exec."""
 
 import json
 import os
@@ -18,6 +18,7 @@ from aicrun.schedulers import detect, local
 
 
 def serve(root_path: str, token: str, *arguments: str) -> int:
+    """Run the payload with this token, and return the status to exit with."""
     trace.enabled = False  # until the exec has its record, a line would land in the command's log
     root = Record(Path(root_path))
     payload = root.read(f"payloads/{token}", Payload)
@@ -62,6 +63,7 @@ def serve(root_path: str, token: str, *arguments: str) -> int:
 
 
 def _restore_environment(payload: Payload) -> None:
+    """Undo what the scheduler and our own options have done to the environment."""
     if payload.local:
         local.restore_environment()
     if payload.clients and not _leads_to(payload.clients):
@@ -92,6 +94,6 @@ def _execute(work: Work, payload: Payload, role: JobScript) -> int:
 
 
 def _leads_to(clients: str) -> bool:
-    """Whether PATH has the scheduler's commands of that folder, if by other links."""
+    """Return whether PATH has the scheduler's commands of that folder, if by other links."""
     found = programs.find("scontrol")
     return found is not None and os.path.realpath(found) == os.path.realpath(f"{clients}/scontrol")

@@ -1,4 +1,4 @@
-"""Getting GPUs where no scheduler hands them out: under locks, or from a run of ours that holds them already."""
+"""Get GPUs where no scheduler hands them out: under locks, or from a run of ours that holds them already."""
 
 import os
 import time
@@ -27,7 +27,7 @@ _ENGINE_RESTART = 20
 
 
 class Reservation:
-    """One exec's share of the host."""
+    """One exec's share of a plain host's GPUs."""
 
     def __init__(self, record: Record, world: World, watch: Watch) -> None:
         self.record, self.world, self.watch, self.settings = record, world, watch, world.settings
@@ -38,7 +38,10 @@ class Reservation:
         self._remains: dict[str, tuple[float, bool]] = {}
 
     def take(self, offer: Allocation, count: int | None, *, enters: bool, within: Record | None) -> Allocation:
-        """A command that `enters` only works on containers that exist. `within` is an exec that waits for this one."""
+        """Wait for `count` of the offered GPUs, or for all of them, and return those.
+
+        A command that `enters` only works on containers that exist. `within` is an exec that waits for this one.
+        """
         total = len(offer.gpus)
         if count is not None and count > total:
             raise Refusal(f"--gpus {count} can never be met: {offer.evidence[0]}.")
@@ -61,6 +64,7 @@ class Reservation:
         return self._lock(offer, count, may_pass=bool(theirs) or any(lenders.values()))
 
     def hand_down(self) -> None:
+        """Let the command inherit the locks. Call this in its process."""
         if self._locks:
             self._locks.hand_down()
 
@@ -68,7 +72,7 @@ class Reservation:
         if self._locks:
             self._locks.release()
             inner = self.folder / _inner_name(self.record)
-            with trace.ignoring(OSError):
+            with trace.ignoring(OSError):  # there is one only if a run was started within this exec
                 for path in inner.iterdir() if not inner.is_symlink() else ():
                     path.unlink()
                 inner.rmdir()
@@ -87,11 +91,12 @@ class Reservation:
             self._sweep()
 
     def _sweep(self) -> None:
-        """The holder may be a run of ours that was killed together with its watchdog."""
+        """Tear down dead runs. The holder may be one of ours that was killed together with its watchdog."""
         teardown.sweep(self.world, besides=self.record)
         self._sweeps.restart()
 
     def _has_remains(self, token: str) -> bool:
+        """Return whether the killed exec with this token may still have a container on its GPUs."""
         looked, found = self._remains.get(token, (0, True))
         if found and time.monotonic() - looked > _LOOK_EVERY:
             self._sweep()
@@ -117,7 +122,7 @@ class Reservation:
         return False
 
     def _lenders(self, offer: Allocation) -> dict[Record, tuple[Gpu, ...]]:
-        """A detached container of this very session holds its GPUs until the session ends."""
+        """Return the execs whose detached containers hold GPUs until this very session ends, with those GPUs."""
         scope, lenders = allocations.shared_scope(watchdog.anchor(None)), {}
         for other in self.world.store.unfinished(this_host(), quiet=True):
             is_holding = other.marked("holding") and lifecycle.keeper_of(other) == "alive"
@@ -129,7 +134,7 @@ class Reservation:
     def _borrow(
         self, offer: Allocation, count: int | None, lenders: dict[Record, tuple[Gpu, ...]], *, enters: bool
     ) -> Allocation | None:
-        """To wait for those would be to wait for ever, so a command that cannot do without them shares them."""
+        """Share the lenders' GPUs if the command cannot do without them, since a wait for those would never end."""
         held = tuple(gpu for gpu in offer.gpus if any(gpu in gpus for gpus in lenders.values()))
         if not held or (not enters and count is not None and count <= len(offer.gpus) - len(held)):
             return None
@@ -145,5 +150,5 @@ def _among(offer: Allocation, context: Context | None) -> tuple[Gpu, ...]:
 
 
 def _inner_name(outer: Record) -> str:
-    """The runs inside an exec share out its GPUs among themselves."""
+    """Return the name of the lock folder in which the runs inside an exec share out its GPUs."""
     return f"within-{outer.header.token}"

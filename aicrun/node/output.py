@@ -1,4 +1,7 @@
-"""The files behind exec's stdout and stderr."""
+"""The command's stdout and stderr, and the logs behind them.
+
+Output that is relayed goes through a pipe. A full disk then never reaches the command, but a closed reader does.
+"""
 
 import fcntl
 import os
@@ -11,24 +14,108 @@ from typing import NamedTuple
 from aicrun import messages, text, trace, waiting
 from aicrun.records import files
 
-# MOVED:
-# Copying the command's output to its log. A full disk never reaches the command, but a closed pipe does.
-
-
-CHUNK = 1 << 20
-MAX_BACKLOG = 64 << 20
+_CHUNK = 1 << 20
+_MAX_BACKLOG = 64 << 20
 _RETRY_EVERY = 0.25
 
 
-class Relay:
-    """What the disk does not take is held back, and written when there is room again."""
+class LogFile(NamedTuple):
+    """One of exec's streams that is a regular file."""
+
+    descriptor: int
+    start: int  # its size before the command ran
+
+    @property
+    def alias(self) -> str:
+        return f"/proc/self/fd/{self.descriptor}"
+
+    @property
+    def size(self) -> int:
+        return os.fstat(self.descriptor).st_size
+
+
+class Output:
+    """exec's two streams. A follower reads those that are `files`, and so does the diagnosis."""
+
+    def __init__(self) -> None:
+        self.files: list[LogFile] = []
+        self._relays: dict[int, _Relay] = {}
+        for descriptor in (1, 2):
+            with trace.ignoring(OSError):
+                status = os.fstat(descriptor)
+                if stat.S_ISREG(status.st_mode) and not (self.files and os.path.sameopenfile(1, 2)):
+                    self.files.append(LogFile(descriptor, status.st_size))
+        self._published = [file.start for file in self.files]
+        self._refused = ""  # why a file server has not taken what was written
+
+    def places(self) -> dict[str, object]:
+        """Return the files' paths, and where the command's part of each starts, as fields of `Progress`."""
+        found: dict[str, object] = {}
+        for file in self.files:
+            name = "output" if file.descriptor == 1 else "errors"
+            found |= {name: os.readlink(file.alias), f"{name}_start": file.start}
+        return found
+
+    def divert(self, *, every_stream: bool = False) -> None:
+        """Make pipes for the command to write to. Given the file itself, `echo >/dev/stderr` would truncate the log."""
+        descriptors = [file.descriptor for file in self.files]
+        if every_stream:
+            descriptors = [1] if os.path.sameopenfile(1, 2) else [1, 2]
+        self._relays = {descriptor: _Relay(descriptor) for descriptor in descriptors}
+
+    def connect(self) -> None:
+        """Put the pipes in the place of stdout and stderr. Call this in the command's process."""
+        if 1 in self._relays and os.path.sameopenfile(1, 2):
+            os.dup2(self._relays[1].inlet, 2)
+        for descriptor, relay in self._relays.items():
+            os.dup2(relay.inlet, descriptor)
+
+    def amount(self) -> int | None:
+        """Return how many bytes have been relayed, or None while the reader keeps them waiting."""
+        relays = self._relays.values()
+        return None if any(relay.is_held_up for relay in relays) else sum(relay.taken for relay in relays)
+
+    def start_relays(self) -> None:
+        for relay in self._relays.values():
+            relay.start()
+
+    def watch_readers(self) -> None:
+        """Close this fork's copy of a pipe once its reader has left, or the copy would keep the pipe from breaking."""
+        for descriptor in self._relays.keys() - {file.descriptor for file in self.files}:
+            self._relays[descriptor].watch_reader()
+
+    def publish(self) -> bool:
+        """Make the files' content visible on other hosts, and return whether there is anything new."""
+        before = self._published
+        with trace.ignoring(OSError):  # the close below tells of the error
+            self._published = [file.size for file in self.files]
+        for file in self.files:
+            try:
+                os.close(os.dup(file.descriptor))  # NFS sends what was written at any close, and tells of errors then
+            except OSError as error:
+                self._refused = f"{os.readlink(file.alias)}: {error.strerror}"
+        return self._published != before
+
+    def take_loss(self) -> str:
+        """Return what has been lost of the output since the last call, and why. Empty if nothing has."""
+        refused, self._refused = self._refused, ""
+        losses = [relay.take_loss() for relay in self._relays.values()]
+        return next(filter(None, losses), refused and f"some of the command's output is lost: {refused}")
+
+    def flush(self) -> None:
+        for relay in self._relays.values():
+            relay.flush()
+
+
+class _Relay:
+    """A thread that copies a pipe to a log. What the disk does not take is held back until there is room."""
 
     def __init__(self, descriptor: int) -> None:
         self._log = os.dup(descriptor)  # the watchdog lets go of the stream itself, and may have to relay in our place
         self._outlet, self.inlet = os.pipe()
         os.set_blocking(self._outlet, False)
-        with trace.ignoring(OSError):
-            fcntl.fcntl(self.inlet, fcntl.F_SETPIPE_SZ, CHUNK)
+        with trace.ignoring(OSError):  # the default size is only slower
+            fcntl.fcntl(self.inlet, fcntl.F_SETPIPE_SZ, _CHUNK)
         self._backlog, self._lost = bytearray(), 0
         self._trouble: tuple[str, float] | None = None
         self._loss = ""
@@ -62,11 +149,14 @@ class Relay:
 
     @property
     def is_held_up(self) -> bool:
-        """By whoever reads the output, and so through no fault of the command's."""
+        """Whether output is waiting for its reader, and so through no fault of the command's."""
         return bool(self._backlog) and self._trouble is None
 
     def flush(self) -> None:
-        """For when the command is gone. Something outside the run may still write, so this takes one pipeful."""
+        """Write out the rest once the command is gone.
+
+        Something outside the run may still write, so take one pipeful.
+        """
         with self._lock:
             self._take()
             with trace.ignoring(OSError):
@@ -79,16 +169,16 @@ class Relay:
     def _run(self) -> None:
         while self._is_read:
             waiting.ready(self._outlet, _RETRY_EVERY if self._backlog else None)
-            with self._lock, trace.ignoring(OSError):
+            with self._lock, trace.ignoring(OSError):  # it is noted, and the backlog is tried again
                 self._take()
                 self._write()
                 self._report()
 
     def _take(self) -> None:
         with trace.ignoring(BlockingIOError):
-            data = os.read(self._outlet, CHUNK)
+            data = os.read(self._outlet, _CHUNK)
             self.taken += len(data)
-            if len(self._backlog) < MAX_BACKLOG:
+            if len(self._backlog) < _MAX_BACKLOG:
                 self._backlog += data
             else:
                 self._lost += len(data)
@@ -124,89 +214,3 @@ class Relay:
             waited = text.duration(time.monotonic() - since)
             messages.warn(f"the log could not be written for {waited}: {why}.", "Nothing of it is lost.")
         self._trouble, self._lost = None, 0
-
-
-class LogFile(NamedTuple):
-    descriptor: int
-    start: int  # its size before the command ran
-
-    @property
-    def alias(self) -> str:
-        return f"/proc/self/fd/{self.descriptor}"
-
-    @property
-    def size(self) -> int:
-        return os.fstat(self.descriptor).st_size
-
-
-class Output:
-    """Those of the two streams that are regular files. A follower reads them, and so does the diagnosis."""
-
-    def __init__(self) -> None:
-        self.files: list[LogFile] = []
-        self._relays: dict[int, Relay] = {}
-        for descriptor in (1, 2):
-            with trace.ignoring(OSError):
-                status = os.fstat(descriptor)
-                if stat.S_ISREG(status.st_mode) and not (self.files and os.path.sameopenfile(1, 2)):
-                    self.files.append(LogFile(descriptor, status.st_size))
-        self._published = [file.start for file in self.files]
-        self._refused = ""  # why a file server has not taken what was written
-
-    def places(self) -> dict[str, object]:
-        """Where the files are, and where the command's part of them starts."""
-        found: dict[str, object] = {}
-        for file in self.files:
-            name = "output" if file.descriptor == 1 else "errors"
-            found |= {name: os.readlink(file.alias), f"{name}_start": file.start}
-        return found
-
-    def divert(self, *, every_stream: bool = False) -> None:
-        """Make pipes for the command to write to. Given the file itself, `echo >/dev/stderr` would truncate the log."""
-        descriptors = [file.descriptor for file in self.files]
-        if every_stream:
-            descriptors = [1] if os.path.sameopenfile(1, 2) else [1, 2]
-        self._relays = {descriptor: Relay(descriptor) for descriptor in descriptors}
-
-    def connect(self) -> None:
-        """Put the pipes in the place of stdout and stderr. Call this in the command's process."""
-        if 1 in self._relays and os.path.sameopenfile(1, 2):
-            os.dup2(self._relays[1].inlet, 2)
-        for descriptor, relay in self._relays.items():
-            os.dup2(relay.inlet, descriptor)
-
-    def amount(self) -> int | None:
-        """Of what has been diverted. None while the reader keeps it waiting."""
-        relays = self._relays.values()
-        return None if any(relay.is_held_up for relay in relays) else sum(relay.taken for relay in relays)
-
-    def start_relays(self) -> None:
-        for relay in self._relays.values():
-            relay.start()
-
-    def watch_readers(self) -> None:
-        """For a fork that does not relay yet. Its copy of a pipe would keep that from breaking."""
-        for descriptor in self._relays.keys() - {file.descriptor for file in self.files}:
-            self._relays[descriptor].watch_reader()
-
-    def publish(self) -> bool:
-        """For a reader on another host. Returns whether there is anything new."""
-        before = self._published
-        with trace.ignoring(OSError):
-            self._published = [file.size for file in self.files]
-        for file in self.files:
-            try:
-                os.close(os.dup(file.descriptor))  # NFS sends what was written at any close, and tells of errors then
-            except OSError as error:
-                self._refused = f"{os.readlink(file.alias)}: {error.strerror}"
-        return self._published != before
-
-    def take_loss(self) -> str:
-        """Return what has been lost of the output since the last call, and why. Empty if nothing has."""
-        refused, self._refused = self._refused, ""
-        losses = [relay.take_loss() for relay in self._relays.values()]
-        return next(filter(None, losses), refused and f"some of the command's output is lost: {refused}")
-
-    def flush(self) -> None:
-        for relay in self._relays.values():
-            relay.flush()

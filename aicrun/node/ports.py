@@ -1,4 +1,4 @@
-"""--ports: free ports that no other job of aicrun's is given while this exec or its watchdog lives."""
+"""--ports: find free ports, which no other job of aicrun's is given while this exec or its watchdog lives."""
 
 import os
 import re
@@ -15,6 +15,7 @@ _FIRST, _COUNT = 20000, 9000  # below torchrun's 29500, and the kernel's usual r
 
 
 def reserve(count: int) -> Changes:
+    """Reserve that many ports, and return the variables that name them."""
     ports = _free(count)
     stale = [name for name in os.environ if re.fullmatch(f"{PREFIX}[0-9]+", name)]
     return {**dict.fromkeys(stale), **{f"{PREFIX}{at}": str(port) for at, port in enumerate(ports)}}
@@ -37,7 +38,10 @@ def _free(count: int) -> list[int]:
 
 
 def _take(port: int) -> bool:
-    """The port itself must stay free for the command. What is held is a name, which goes with its last holder."""
+    """Lock a port's number if the port is free, and return whether it was.
+
+    The port itself stays free for the command.
+    """
     with trace.ignoring(OSError), HostLock(f"port-{port}") as lock:  # a bind fails if the port is in use
         if not lock.try_acquire():
             return False

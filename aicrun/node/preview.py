@@ -1,4 +1,4 @@
-"""What exec would do, without doing it."""
+"""Show what exec would do, without doing it."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -29,6 +29,7 @@ class Preview(NamedTuple):
 
     @staticmethod
     def here(settings: Settings, count: int | None = None, command: Sequence[str] = ()) -> "Preview":
+        """Return the preview of an exec in this process's place."""
         above = found[1] if (found := contexts.inherited()) else None
         scheduler, machine, allocation = allocations.resolve(settings, above)
         allocation = allocation.narrowed(count)
@@ -47,6 +48,7 @@ class Preview(NamedTuple):
         return Preview(Owner(context, machine, None, direct=True), reserved)
 
     def owned(self) -> "Preview":
+        """Return this preview, or refuse if its GPUs are not reserved."""
         if not self.reserved:
             raise Refusal(
                 "on a host without a scheduler, only a running exec owns GPUs.", "Use this inside `aicrun exec`."
@@ -54,7 +56,7 @@ class Preview(NamedTuple):
         return self
 
     def docker_flags(self) -> list[str]:
-        """No flag holds a space, so a shell may split them."""
+        """Return the fence as flags for `docker run`. None holds a space, so a shell may split them."""
         request = Request()
         request.offered = True
         marks = labels.of_job(self.owner.context.allocation.job)
@@ -64,6 +66,7 @@ class Preview(NamedTuple):
         ]
 
     def variables(self) -> environment.Changes:
+        """Return the GPU variables that the command would get."""
         return environment.of_gpus(self.owner.context.allocation, self.owner.context.masking)
 
     def exports(self) -> environment.Changes:
@@ -72,6 +75,7 @@ class Preview(NamedTuple):
         return environment.of_gpus(context.allocation, mask_choice.for_calling_script(context, self.owner.machine))
 
     def command(self, argv: Sequence[str], image: InImage | None = None) -> list[str]:
+        """Return the command line that exec would start."""
         if image:
             from aicrun.node import in_image
 

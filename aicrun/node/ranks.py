@@ -1,4 +1,4 @@
-"""One node's part in --per-node: it starts when all are ready, and ends when any has failed."""
+"""--per-node on the nodes: start a rank on each, let all begin together, and end all when one has failed."""
 
 import os
 import re
@@ -32,11 +32,6 @@ from aicrun.waiting import Wait
 if TYPE_CHECKING:
     from aicrun.node.workspace import Workspace
 
-
-# MOVED:
-# On Slurm, a job's script runs on its first node only. This starts it on all, as SPUR does by itself.
-
-
 LAUNCHED = "AICRUN_LAUNCHED"  # tells the script that it is a rank now
 # They describe the job's tasks, or steer srun. A rank is to have all that the job has on its node.
 _SHAPING = (
@@ -49,77 +44,13 @@ _OPTIONS = (
     *("--kill-on-bad-exit=0", "--wait=0", "--job-name=aicrun"),  # the ranks end each other, with the grace
 )
 _TASK_ENDED = r"srun: error: (\S+): tasks? \S+: (.*)"
-
-
-def launch(root: Record, token: str, scheduler: Scheduler, arguments: Sequence[str]) -> int:
-    assert isinstance(scheduler, Slurm)
-    earlier = sum(one.header.parent == token and one.header.rank == "0" for one in root.scripts())
-    meeting, script = Rendezvous(root, token, earlier + 1), programs.myself("_job", str(root.path), token, *arguments)
-    for number in (*ENDING, RUN_CANCELLED, signal.SIGUSR1, signal.SIGUSR2):
-        signal.signal(number, lambda *_: None)  # a job ends with this process, and the ranks need their grace
-    try:
-        steps = _steps(_gpu_counts(scheduler))
-    except AicrunError as error:
-        _declare(meeting, "", Verdict.of_error(error))
-        return error.exit_code
-    with ThreadPoolExecutor(len(steps)) as pool:
-        return max(pool.map(lambda options: _srun(options, script, meeting, scheduler.job_nodes()), steps))
-
-
-def _steps(counts: dict[str, int]) -> list[list[str]]:
-    """The options of each srun. Left to itself, one would share the job's total out anew, and leave GPUs idle."""
-    first, *others = counts.values()
-    if all(count == first for count in others):
-        return [[f"--nodes={len(counts)}", f"--ntasks={len(counts)}", *([f"--gpus-per-node={first}"] if first else [])]]
-    return [
-        ["--nodes=1", "--ntasks=1", f"--nodelist={node}", f"--gpus={count}" if count else "--gres=none"]
-        for node, count in counts.items()
-    ]
-
-
-def _gpu_counts(scheduler: Slurm) -> dict[str, int]:
-    counts: dict[str, int] = {}
-    for status in scheduler.details(os.environ["SLURM_JOB_ID"]):
-        for hosts, items in status.layout:
-            counts |= dict.fromkeys(hostlist.expand(hosts), len(gres.held(items)))
-    if not any(counts.values()) and any(os.environ.get(name, "0") != "0" for name in _UNEVEN):
-        raise Refusal("the controller does not say how many GPUs each node has. Ask for them with --gpus-per-node.")
-    here = int(os.environ.get("SLURM_GPUS_ON_NODE") or 0) if not counts else 0  # a site may hide the layout
-    return {node: counts.get(node, here) for node in scheduler.job_nodes()}
-
-
-def _srun(place: Sequence[str], script: Sequence[str], meeting: Rendezvous, nodes: list[str]) -> int:
-    env = {name: value for name, value in os.environ.items() if not re.fullmatch(_SHAPING, name)} | {LAUNCHED: "1"}
-    said, argv = [], [programs.find("srun") or "srun", *place, *_OPTIONS, *script]
-    with subprocess.Popen(argv, env=env, stderr=subprocess.PIPE, text=True, errors="replace") as srun:
-        for line in srun.stderr or ():
-            said.append(line.strip())
-            if (ended := re.match(_TASK_ENDED, line)) and ended[1] in nodes:
-                _declare(meeting, str(nodes.index(ended[1])), _fate(ended[2].strip())._replace(node=ended[1]))
-    if srun.returncode:
-        _declare(meeting, "", Verdict.infrastructure("scheduler", "\n".join(["srun has failed.", *said[-5:]])))
-    return programs.exit_code(srun.returncode)
-
-
-def _fate(words: str) -> Verdict:
-    if words == "Killed":
-        return EXEC_KILLED
-    return Verdict.infrastructure("scheduler", f"its exec has ended without a word ({words})")
-
-
-def _declare(meeting: Rendezvous, rank: str, verdict: Verdict) -> None:
-    """In vain if the rank has spoken for itself."""
-    with trace.ignoring(OSError):
-        meeting.declare(rank, verdict)
-
-
-_ECHO_WAITS = 2  # for the rank that it has lost to speak first
+_SECONDARY_WAIT = 2  # a rank that has only lost another lets that one declare its failure first
 _END_OF_LOG = 64 << 10
 _OF_SPUR = ("RANK", "WORLD_SIZE", "LOCAL_RANK")  # they count nodes, where programs expect processes
 
 
 class Rank(JobScript):
-    """The role of each of the `count` execs of --per-node."""
+    """The role of each exec of --per-node."""
 
     is_signalled, has_ports = False, True
 
@@ -131,7 +62,7 @@ class Rank(JobScript):
 
     def begin(self, execution: Exec) -> None:
         meeting = Rendezvous.of(execution.record)
-        execution.watch.add(watch.on_file(lambda: self._others_downfall(execution, meeting)))
+        execution.watch.add(watch.on_file(lambda: self._failure_elsewhere(execution, meeting)))
 
     def before_command(self, execution: Exec, context: Context) -> Changes:
         """Wait until all ranks are ready, and return the variables by which they find each other."""
@@ -178,21 +109,23 @@ class Rank(JobScript):
             broke = execution.broken_gpus()
             self._is_to_blame = bool(broke)
             return judge.with_broken_gpu(verdict)._replace(findings=tuple(broke)) if broke else verdict
-        is_echo = verdict.source == "command" and rendezvous.is_secondary_failure(execution.end_of_output(_END_OF_LOG))
+        is_secondary = verdict.source == "command" and rendezvous.is_secondary_failure(
+            execution.end_of_output(_END_OF_LOG)
+        )
         clock = execution.watch.clock
-        until = clock.now() + _ECHO_WAITS
+        until = clock.now() + _SECONDARY_WAIT
         with trace.ignoring(OSError):
-            while is_echo and clock.now() < until and not meeting.first_failure():
+            while is_secondary and clock.now() < until and not meeting.first_failure():
                 clock.sleep(0.05)
             meeting.declare(number, verdict)
             first = meeting.first_failure()
             is_first = not first or first.rank == number
-            self._is_to_blame = verdict.source == "health" or (is_first and not is_echo)
-            for finding in verdict.findings if not is_first else ():  # ranks stall together, and each has its tale
+            self._is_to_blame = verdict.source == "health" or (is_first and not is_secondary)
+            for finding in verdict.findings if not is_first else ():  # each has its own report of a stall
                 messages.note(finding.summary, finding.evidence)
         return verdict
 
-    def _others_downfall(self, execution: Exec, meeting: Rendezvous) -> Verdict | None:
+    def _failure_elsewhere(self, execution: Exec, meeting: Rendezvous) -> Verdict | None:
         first = meeting.first_failure()
         if first is None:
             return None
@@ -202,10 +135,83 @@ class Rank(JobScript):
         return Verdict.cancelled(f"rank {first.rank} has failed")
 
 
+def launch(root: Record, token: str, scheduler: Scheduler, arguments: Sequence[str]) -> int:
+    """Start the job's script on every node with srun, and return the highest exit code.
+
+    On Slurm, a job's script runs on its first node only. SPUR starts it on all by itself.
+    """
+    assert isinstance(scheduler, Slurm)
+    earlier = sum(one.header.parent == token and one.header.rank == "0" for one in root.scripts())
+    meeting, script = Rendezvous(root, token, earlier + 1), programs.myself("_job", str(root.path), token, *arguments)
+    for number in (*ENDING, RUN_CANCELLED, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, lambda *_: None)  # a job ends with this process, and the ranks need their grace
+    try:
+        steps = _steps(_gpu_counts(scheduler))
+    except AicrunError as error:
+        _declare(meeting, "", Verdict.of_error(error))
+        return error.exit_code
+    with ThreadPoolExecutor(len(steps)) as pool:
+        return max(pool.map(lambda options: _srun(options, script, meeting, scheduler.job_nodes()), steps))
+
+
+def _steps(counts: dict[str, int]) -> list[list[str]]:
+    """Return the options of each srun.
+
+    Left to itself, one would share the job's total out anew, and leave GPUs idle.
+    """
+    first, *others = counts.values()
+    if all(count == first for count in others):
+        return [[f"--nodes={len(counts)}", f"--ntasks={len(counts)}", *([f"--gpus-per-node={first}"] if first else [])]]
+    return [
+        ["--nodes=1", "--ntasks=1", f"--nodelist={node}", f"--gpus={count}" if count else "--gres=none"]
+        for node, count in counts.items()
+    ]
+
+
+def _gpu_counts(scheduler: Slurm) -> dict[str, int]:
+    """Return the number of the job's GPUs on each of its nodes."""
+    counts: dict[str, int] = {}
+    for status in scheduler.details(os.environ["SLURM_JOB_ID"]):
+        for hosts, items in status.layout:
+            counts |= dict.fromkeys(hostlist.expand(hosts), len(gres.held(items)))
+    if not any(counts.values()) and any(os.environ.get(name, "0") != "0" for name in _UNEVEN):
+        raise Refusal("the controller does not say how many GPUs each node has. Ask for them with --gpus-per-node.")
+    here = int(os.environ.get("SLURM_GPUS_ON_NODE") or 0) if not counts else 0  # a site may hide the layout
+    return {node: counts.get(node, here) for node in scheduler.job_nodes()}
+
+
+def _srun(place: Sequence[str], script: Sequence[str], meeting: Rendezvous, nodes: list[str]) -> int:
+    """Run one srun, declare the failure of each task that it reports, and return its exit code."""
+    env = {name: value for name, value in os.environ.items() if not re.fullmatch(_SHAPING, name)} | {LAUNCHED: "1"}
+    said, argv = [], [programs.find("srun") or "srun", *place, *_OPTIONS, *script]
+    with subprocess.Popen(argv, env=env, stderr=subprocess.PIPE, text=True, errors="replace") as srun:
+        for line in srun.stderr or ():
+            said.append(line.strip())
+            if (ended := re.match(_TASK_ENDED, line)) and ended[1] in nodes:
+                _declare(
+                    meeting, str(nodes.index(ended[1])), _verdict_of_task(ended[2].strip())._replace(node=ended[1])
+                )
+    if srun.returncode:
+        _declare(meeting, "", Verdict.infrastructure("scheduler", "\n".join(["srun has failed.", *said[-5:]])))
+    return programs.exit_code(srun.returncode)
+
+
+def _verdict_of_task(words: str) -> Verdict:
+    if words == "Killed":
+        return EXEC_KILLED
+    return Verdict.infrastructure("scheduler", f"its exec has ended without a word ({words})")
+
+
+def _declare(meeting: Rendezvous, rank: str, verdict: Verdict) -> None:
+    """Put a failure on file. This changes nothing if the rank has declared its own."""
+    with trace.ignoring(OSError):  # the session still sees the job end
+        meeting.declare(rank, verdict)
+
+
 def _address(master: ReadyRank) -> str:
-    """A scheduler's name for a node need not be one that the network knows."""
+    """Return a name for the first node that resolves. The scheduler's need not be one that the network knows."""
     for name in (master.host, master.node):
-        with trace.ignoring(OSError):
+        with trace.ignoring(OSError):  # the name does not resolve
             socket.getaddrinfo(name, None)
             return name
     return master.host

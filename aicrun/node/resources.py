@@ -8,7 +8,7 @@ from aicrun.containers import context as contexts
 from aicrun.containers import labels
 from aicrun.containers.context import Context, EngineUse
 from aicrun.gpus.model import Machine
-from aicrun.node import allocations, fencing, mask_choice, watchdog
+from aicrun.node import allocations, background, fencing, mask_choice, watchdog
 from aicrun.node.output import Output
 from aicrun.node.roles import Role, Work
 from aicrun.node.watchdog import Gates
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 
 class Resources:
-    """Takes and releases them. An exec can be ended at any step, so each part is None until it has been taken."""
+    """What one exec holds. It can be ended at any step, so each part is None until it has been taken."""
 
     def __init__(
         self, work: Work, role: Role, record: Record, world: World, above: tuple[Record, Context] | None
@@ -60,8 +60,11 @@ class Resources:
         self._reservation = Reservation(self.record, self.world, watch)
         return self._reservation.take(offer, work.gpus, enters=enters, within=role.within), machine
 
-    def take_charge(self, allocation: Allocation, output: Output) -> tuple[Context, Gates]:
-        """Put on file what we own, with a watchdog to answer for it, before anything is started."""
+    def set_up(self, allocation: Allocation, output: Output) -> tuple[Context, Gates]:
+        """Put the allocation on file, open the gates and start the watchdog.
+
+        Call this before anything else is started.
+        """
         gates = self._gates = Gates(self.record, enabled=self.settings.gate)
         self.note(node=allocation.node, gpus=tuple(gpu.device for gpu in allocation.gpus), **output.places())
         until = self.above[0].header.creator if self.above else watchdog.anchor(allocation.job)
@@ -98,6 +101,7 @@ class Resources:
         return self.context
 
     def note(self, **facts: object) -> None:
+        """Put these fields of the exec's progress on file."""
         self.progress = self.progress._replace(**facts)  # type: ignore[arg-type]
         self.record.write("progress", self.progress)
 
@@ -123,14 +127,12 @@ class Resources:
             return False
         if self._gates.has_siblings or not (self.record.path / "engines").exists():
             return False  # a container that has the step's socket needs the step's watchdog
-        from aicrun.node import background
-
         uses = EngineUse.all_of(self.record)
         self._handed_over = background.hand_over_to_allocation(self.record, *self.above, self.spared())
         self._spared.update(use.guard for use in (*uses, *self._handed_over) if use.guard)
         return bool(self._handed_over)
 
-    def stand_down(self, verdict: Verdict, ending: Teardown) -> None:
+    def release(self, verdict: Verdict, ending: Teardown) -> None:
         """Release everything after the teardown. What that could not finish stays with the watchdog and the guard."""
         may_still_create = False
         if self._gates:
@@ -144,16 +146,13 @@ class Resources:
         elif self.watchdog:
             self.watchdog.dismiss(guard_too=ending.has_cleared_engines and not may_still_create)
         if self._handed_over:  # only now, or the watchdog would replace them
-            from aicrun.node import background
-
             background.remove_guards(self.record, self._handed_over)
         if not ending.left:
             self._release_locks()
 
     def cancel_own_job(self) -> None:
+        """Cancel the job that this exec runs in, unless it has --keep-job or is nested."""
         if self.context and not (self.work.keep_job or self.above):
-            from aicrun.node import allocations
-
             allocations.cancel_job(self.context.allocation, self.settings)
 
     def _release_locks(self) -> None:

@@ -1,4 +1,4 @@
-"""--stall-timeout: noticing that a run has gone silent, and saying what its processes were waiting for."""
+"""--stall-timeout: notice that a run has gone silent, and say what its processes were waiting for."""
 
 import os
 import time
@@ -24,7 +24,7 @@ _STATES |= {"R": "running", "S": "asleep", "D": "blocked", "T": "stopped", "t": 
 
 
 class Stall:
-    """`elsewhere` says for how long the run's other nodes have been silent."""
+    """A limit on the command's silence. `elsewhere` says for how long the run's other nodes have been silent."""
 
     def __init__(
         self,
@@ -38,6 +38,7 @@ class Stall:
         self._amount, self._since = output.amount(), time.monotonic()
 
     def check(self) -> Verdict | None:
+        """Return a verdict once the silence has passed the limit."""
         now, amount = time.monotonic(), self.output.amount()
         if amount is None or amount != self._amount:
             self._amount, self._since = amount, now
@@ -50,7 +51,7 @@ class Stall:
         return Verdict.timed_out(why)._replace(findings=(Finding(CAUSE, "unknown", *self.report(), advice),))
 
     def report(self) -> tuple[str, str]:
-        """A heading, and a line for each process."""
+        """Return a heading, and a line for each process."""
         lines = [line[:_WIDTH] for line in (*self._in_containers(), *self._on_host())]
         more = [f"and {len(lines) - _MOST} more"] if len(lines) > _MOST else []
         return f"these processes were waiting on {os.uname().nodename}:", "\n".join(lines[:_MOST] + more)
@@ -63,8 +64,8 @@ class Stall:
                 yield _line(str(process.pid), details.status, place, " ".join(secrets.masked_words(details.command)))
 
     def _in_containers(self) -> Iterator[str]:
-        """Only the engine may look at those."""
-        with trace.ignoring(AicrunError, OSError):
+        """Yield a line for each process in the exec's containers. Only the engine may look at those."""
+        with trace.ignoring(AicrunError, OSError):  # the report does without an engine that hangs too
             for engine in (use.engine for use in EngineUse.all_of(self.record)):
                 for container in engine.ids(f"{labels.EXEC}={self.record.header.token}"):
                     listing = engine.call("top", container, "-eo", "pid,stat,wchan:32,args", timeout=5).out

@@ -1,4 +1,8 @@
-"""One step, in a process of its own: claim it, read its order, and run that under an exec below the run's."""
+"""Run the steps and shells that clients send into a live run.
+
+The step server is an allocation's command. It forks for each step, so that a step loads no code. The fork claims the
+step, reads its order, and runs that under an exec below the run's.
+"""
 
 import fcntl
 import importlib
@@ -30,17 +34,248 @@ from aicrun.waiting import Wait
 if TYPE_CHECKING:
     from aicrun.node.in_image import SharedContainer
 
-
-# MOVED:
-# A step's standard streams: files in its folder, and a terminal or pipe that its client feeds.
-
-
 _POLL = 0.015
 _BLOCK, _BACKLOG, _MOST_AT_LAST = 1 << 16, 1 << 20, 64
+_ORDER_TIMEOUT = 120
+_BACKGROUND_WAIT = 2  # a `tee` in the background may not have written everything yet
+_PATH_IN_CONTAINER = 'PATH=$AICRUN_PATH_FRONT${AICRUN_PATH:-$PATH}; exec "$@"'
+_SCRIPT_IN_CONTAINER = """exec "$(command -v bash || echo sh)" -eo pipefail -c 'eval "$AICRUN_SCRIPT"'"""
+_BASH = ("bash", "--noprofile", "--norc", "-eo", "pipefail")
+_ANY_SHELL = ("sh", "-c", "if command -v bash >/dev/null; then exec bash; else exec sh; fi")
+_KILLED = Verdict.cancelled("the step's exec was killed", signal.SIGKILL)
+
+
+def serve(idle_timeout: str = "") -> int:
+    """Serve an allocation's steps until it is stopped. Without an idle timeout, serve only the shells that wait now."""
+    if idle_timeout:
+        importlib.import_module("aicrun.containers.cli.launch")  # or each step with a container would load it anew
+    host = Record.inherited()
+    assert host, "only an exec starts this"
+    directory = os.readlink("/proc/self/cwd")
+    server = Server(host, Clock(), lambda step: _fork(lambda: _run_step(step, host, directory)))
+    with server.detector.listening():
+        while idle_timeout or server.idle_for < 1:
+            server.turn()
+            if idle_timeout and host.header.rank == "0":  # on SPUR each node has one, and only the first gets steps
+                server.end_if_idle(float(idle_timeout))
+            server.detector.rest()
+    return 0
+
+
+class Server:
+    """The step server's loop. `start` begins a step in a new process, and returns a test of whether that lives."""
+
+    def __init__(self, host: Record, clock: Clock, start: Callable[[StepFolder], Callable[[], bool]]) -> None:
+        self.host, self.clock, self.start = host, clock, start
+        self.detector = ChangeDetector(host, clock)
+        self._settled: set[str] = set()
+        self._running: dict[StepFolder, Callable[[], bool]] = {}
+        self._busy_at = clock.now()
+
+    @property
+    def idle_for(self) -> float:
+        return self.clock.now() - self._busy_at
+
+    def turn(self) -> None:
+        """Start the steps that are waiting, and write a result for any whose process has died without one."""
+        with trace.ignoring(AicrunError, OSError):  # the state directory may be back by the next turn
+            if self.detector.is_due():
+                self._start_waiting()
+        for step, lives in list(self._running.items()):
+            self._busy_at = self.clock.now()
+            with trace.ignoring(OSError):  # the same
+                if not lives():
+                    step.finish(StepResult(_KILLED))  # unless it has left its own
+                    del self._running[step]
+
+    def end_if_idle(self, limit: float) -> None:
+        """Cancel the run if no step has run for that long.
+
+        It goes through the record, so all of it ends for this reason.
+        """
+        if limit and self.idle_for > limit:
+            with trace.ignoring(OSError):  # the next turn tries again
+                why = f"no step has run for {text.duration(limit)}, its --idle-timeout"
+                self.host.root.cancel(Verdict.timed_out(why))
+
+    def _start_waiting(self) -> None:
+        for step in steps.waiting_for(self.host, self._settled):
+            self._running[step] = self.start(step)
+            self._settled.add(step.path.name)
+
+
+def _fork(work: Callable[[], None]) -> Callable[[], bool]:
+    """Do the work in a fork, and return a test of whether that still lives."""
+    if (pid := os.fork()) == 0:
+        _end_after(work)
+
+    def lives() -> bool:
+        try:
+            return os.waitpid(pid, os.WNOHANG)[0] == 0
+        except ChildProcessError:
+            return False
+
+    return lives
+
+
+def _end_after(work: Callable[[], None]) -> NoReturn:
+    try:
+        work()
+    finally:
+        programs.leave(0)
+
+
+def _run_step(step: StepFolder, host: Record, directory: str) -> None:
+    os.setsid()
+    with trace.ignoring(OSError):
+        os.chdir(directory)  # an earlier step may have made it anew
+    messages.redirect(step.log_message)
+    claim_and_run(step, Clock(), lambda order: _execute(order, step, host))
+
+
+def claim_and_run(step: StepFolder, clock: Clock, work: Callable[[Order], StepResult]) -> None:
+    """Claim a step, do its work and write its result. Do nothing if another process has claimed it."""
+    if not step.claim():
+        return
+    try:
+        result = work(_await_order(step, clock))
+    except watch.Ended as ended:
+        result = StepResult(ended.verdict)
+    except Exception as error:
+        trace.failure(error)
+        result = StepResult(Verdict.of_error(error))
+    step.finish(result)
+
+
+def _await_order(step: StepFolder, clock: Clock) -> Order:
+    """Wait for the step's order, and return it.
+
+    The claim is on file by now. So a client that cancels later waits for our result, and we find an earlier cancel.
+    """
+    began = clock.now()
+    while (waited := clock.now() - began) < _ORDER_TIMEOUT:
+        if cancelled := step.cancellation():
+            raise watch.Ended(cancelled)
+        if order := step.take_order():
+            return order
+        clock.sleep(0.005 if waited < 1 else 0.1)
+    raise Unreachable("the step's client was lost before it had said what to run.")
+
+
+def _execute(order: Order, step: StepFolder, host: Record) -> StepResult:
+    context = contexts.nearest(host)
+    if context is None:
+        raise AicrunError(f"{host.path} cannot be read, so the run's GPUs are not known.")
+    grace = context.settings.grace if order.grace is None else order.grace
+    settings = context.settings.handed_down()._replace(timeout=order.timeout, grace=grace)
+    settings = settings._replace(stall_timeout=0 if order.is_shell else order.stall or context.settings.stall_timeout)
+    container = None if order.container else _shared_container(host)
+    secrets.learn_from(order.script or "")
+    with Console(step, order) as console, Workspace(host.root, order.ci, order.env or {}) as workspace:
+        work = _work_in_container(order, workspace) if container else Work(_command(order, workspace))
+        work = work._replace(keep_job=True, keeps=True)
+        verdict = Execution(work, settings, Step(step, order, host, console, workspace, container)).run()
+    if not order.is_shell:
+        verdict = verdict._replace(log=str(step.path / "log"))
+        host.log_message("note", f"step {verdict.word}: {verdict.reason}\nlog: {verdict.log}")
+    return StepResult(verdict)
+
+
+class Step(Role):
+    """The role of a step's or a shell's exec. Its client can end it, and gets the files that it has written."""
+
+    name, is_signalled, lets_shells_in = "step", False, False
+
+    def __init__(
+        self,
+        folder: StepFolder,
+        order: Order,
+        host: Record,
+        console: "Console",
+        workspace: Workspace,
+        container: "SharedContainer | None",
+    ) -> None:
+        super().__init__(host)
+        self.is_streamed = not order.screen
+        self._folder, self._order, self._host = folder, order, host
+        self._console, self._workspace, self._container = console, workspace, container
+
+    def begin(self, execution: Exec) -> None:
+        execution.watch.add(watch.on_file(self._folder.cancellation))
+        execution.watch.add(self._console.failure)
+        if self._order.lease:
+            execution.watch.add_every(0.5, Lease(self._folder, self._order.lease, execution.watch.clock).check)
+
+    def after_command(self, execution: Exec, verdict: Verdict) -> Verdict:
+        if verdict.source == "command" and not self._order.is_shell:
+            execution.await_background(_BACKGROUND_WAIT)
+            verdict = verdict if verdict.code else _with_its_jobs(verdict, execution)
+        if self._container and verdict.source != "command":
+            self._container.end_processes(execution.record.header.token, execution.settings.grace)
+        verdict = self._console.failure() or verdict
+        # A job's processes are signalled one by one, so the command may have answered before we were told.
+        # The exec above writes its verdict before it signals anybody.
+        if verdict.source == "command" and (self._host.verdict() or self._host.sentinel() or execution.is_job_ending()):
+            verdict = Verdict.cancelled("its job is ending")
+        return self._workspace.conclude(verdict, self._folder)
+
+
+def _with_its_jobs(verdict: Verdict, execution: Exec) -> Verdict:
+    """Wait for the jobs that a step has submitted, which the session follows. Return a failure if one has failed."""
+    root, token = execution.record.root, execution.record.header.token
+    if all(submission.step != token for submission in root.submissions()):
+        return verdict
+    root.mark(f"passed-{token}")
+    wait = Wait("the jobs that the step has submitted")
+    try:
+        while (answer := root.read(f"step-jobs/{token}", StepJobs)) is None:
+            execution.await_change(0.25, wait.tick)
+    except watch.Ended as ended:
+        return ended.verdict
+    return judge.of_step_with_failed_job(answer.failure) if answer.failure else verdict
+
+
+def _shared_container(host: Record) -> "SharedContainer | None":
+    if not nfs.exists(host.path / "box.json"):
+        return None
+    from aicrun.node.in_image import SharedContainer
+
+    return SharedContainer.of(host)
+
+
+def _work_in_container(order: Order, workspace: Workspace) -> Work:
+    """Return the work for a step that enters the allocation's container.
+
+    That sees neither our memory nor our PATH, so the script and any changes to PATH come in variables.
+    """
+    front = "".join(f"{folder}:" for folder in (order.ci.path if order.ci else ()))
+    ours = {"AICRUN_PATH_FRONT": front, "AICRUN_PATH": (order.env or {}).get("PATH", "")}
+    command = order.command or _ANY_SHELL
+    if order.script is not None:
+        ours["AICRUN_SCRIPT"] = workspace.relocated(order.script)
+        command = ("sh", "-c", _SCRIPT_IN_CONTAINER)
+    os.environ.update(ours)
+    return Work(
+        ("sh", "-c", _PATH_IN_CONTAINER, "sh", *command), enters_container=True, forwarded=(*workspace.names, *ours)
+    )
+
+
+def _command(order: Order, workspace: Workspace) -> tuple[str, ...]:
+    if order.script is not None:  # GitHub writes secrets into a script, so it stays in memory
+        return (*_BASH, programs.in_memory("step", os.fsencode(workspace.relocated(order.script))))
+    if order.container:
+        engine = "podman" if programs.find("podman") and not programs.find("docker") else "docker"
+        terminal = ("--tty", f"--env=TERM={order.screen.kind}") if order.screen else ()
+        return (engine, "exec", "--interactive", *terminal, order.container, *(order.command or _ANY_SHELL))
+    shell = os.environ.get("SHELL", "")
+    return order.command or ((shell,) if os.access(shell, os.X_OK) else _ANY_SHELL)
 
 
 class Console:
-    """On entry they become this process's own."""
+    """A step's standard streams: files in its folder, and a terminal or pipe that its client feeds.
+
+    On entry they become this process's own.
+    """
 
     def __init__(self, step: StepFolder, order: Order) -> None:
         self.step, self.order = step, order
@@ -76,7 +311,8 @@ class Console:
         for descriptor in (1, 2):
             nfs.flush(descriptor)
 
-    def trouble(self) -> Verdict | None:
+    def failure(self) -> Verdict | None:
+        """Return a verdict if part of the input was lost."""
         if self._has_gap:
             return Verdict.infrastructure("cancel", "cancelled: part of its input was lost with the connection")
         return None
@@ -90,7 +326,7 @@ class Console:
 
     def _open_pipe(self) -> int:
         theirs, self._input = os.pipe()
-        with trace.ignoring(OSError):
+        with trace.ignoring(OSError):  # the default size is only slower
             fcntl.fcntl(theirs, fcntl.F_SETPIPE_SZ, _BACKLOG)
         os.register_at_fork(after_in_child=self._close_input)  # or the watchdog would keep the end from arriving
         return theirs
@@ -102,7 +338,7 @@ class Console:
 
     def _run(self) -> None:
         while not self._is_over.is_set():
-            with trace.ignoring(AicrunError, OSError):
+            with trace.ignoring(AicrunError, OSError):  # the pipe may be full; the next turn goes on
                 self._take_input()
             if self._terminal is None:
                 self._is_over.wait(_POLL)
@@ -125,7 +361,10 @@ class Console:
             self._close_input()
 
     def _add(self, position: bytes, data: bytes) -> None:
-        """A person sees that keys were lost. A program must not go on as if it had read everything."""
+        """Queue input, or note a gap in it.
+
+        A person sees that keys were lost, but a program must not go on as if not.
+        """
         if self._terminal is None and int(position) != self._taken:
             self._has_gap = True
         elif not self._has_gap:
@@ -134,8 +373,8 @@ class Console:
             self._is_at_end = not data
 
     def _show(self) -> bool:
-        """Whether the terminal had anything."""
-        with trace.ignoring(OSError):
+        """Copy the terminal's output to the log, and return whether there was any."""
+        with trace.ignoring(OSError):  # it is empty, or closed
             if self._terminal is not None and (shown := os.read(self._terminal, _BLOCK)):
                 os.write(self._log, shown)
                 nfs.flush(self._log)
@@ -149,230 +388,3 @@ class Console:
 
 def _appending(step: StepFolder, name: str) -> int:
     return os.open(step.path / name, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
-
-
-_ORDER_TIMEOUT = 120
-_LAST_WORDS = 2  # a `tee` in the background may not have written everything yet
-_PATH_IN_BOX = 'PATH=$AICRUN_PATH_FRONT${AICRUN_PATH:-$PATH}; exec "$@"'
-_SCRIPT_IN_BOX = """exec "$(command -v bash || echo sh)" -eo pipefail -c 'eval "$AICRUN_SCRIPT"'"""
-_BASH = ("bash", "--noprofile", "--norc", "-eo", "pipefail")
-_ANY_SHELL = ("sh", "-c", "if command -v bash >/dev/null; then exec bash; else exec sh; fi")
-
-
-def run_step(step: StepFolder, host: Record, directory: str) -> None:
-    os.setsid()
-    with trace.ignoring(OSError):
-        os.chdir(directory)  # an earlier step may have made it anew
-    messages.redirect(step.log_message)
-    claim_and_run(step, Clock(), lambda order: _carry_out(order, step, host))
-
-
-def claim_and_run(step: StepFolder, clock: Clock, work: Callable[[Order], StepResult]) -> None:
-    if not step.claim():
-        return
-    try:
-        result = work(_await_order(step, clock))
-    except watch.Ended as ended:
-        result = StepResult(ended.verdict)
-    except Exception as error:
-        trace.failure(error)
-        result = StepResult(Verdict.of_error(error))
-    step.finish(result)
-
-
-def _await_order(step: StepFolder, clock: Clock) -> Order:
-    """The claim is on file by now. So a client that cancels later waits for our result, and we find an earlier one."""
-    began = clock.now()
-    while (waited := clock.now() - began) < _ORDER_TIMEOUT:
-        if cancelled := step.cancellation():
-            raise watch.Ended(cancelled)
-        if order := step.take_order():
-            return order
-        clock.sleep(0.005 if waited < 1 else 0.1)
-    raise Unreachable("the step's client was lost before it had said what to run.")
-
-
-def _carry_out(order: Order, step: StepFolder, host: Record) -> StepResult:
-    context = contexts.nearest(host)
-    if context is None:
-        raise AicrunError(f"{host.path} cannot be read, so the run's GPUs are not known.")
-    grace = context.settings.grace if order.grace is None else order.grace
-    settings = context.settings.handed_down()._replace(timeout=order.timeout, grace=grace)
-    settings = settings._replace(stall_timeout=0 if order.is_shell else order.stall or context.settings.stall_timeout)
-    box = None if order.container else _box_of(host)
-    secrets.learn_from(order.script or "")
-    with Console(step, order) as console, Workspace(host.root, order.ci, order.env or {}) as workspace:
-        work = _work_in_box(order, workspace) if box else Work(_command(order, workspace))
-        work = work._replace(keep_job=True, keeps=True)
-        verdict = Execution(work, settings, Step(step, order, host, console, workspace, box)).run()
-    if not order.is_shell:
-        verdict = verdict._replace(log=str(step.path / "log"))
-        host.log_message("note", f"step {verdict.word}: {verdict.reason}\nlog: {verdict.log}")
-    return StepResult(verdict)
-
-
-class Step(Role):
-    """The role of a step's or a shell's exec. Its client can end it, and gets the files that it has written."""
-
-    name, is_signalled, lets_shells_in = "step", False, False
-
-    def __init__(
-        self,
-        folder: StepFolder,
-        order: Order,
-        host: Record,
-        console: Console,
-        workspace: Workspace,
-        box: "SharedContainer | None",
-    ) -> None:
-        super().__init__(host)
-        self.is_streamed = not order.screen
-        self._folder, self._order, self._host = folder, order, host
-        self._console, self._workspace, self._box = console, workspace, box
-
-    def begin(self, execution: Exec) -> None:
-        execution.watch.add(watch.on_file(self._folder.cancellation))
-        execution.watch.add(self._console.trouble)
-        if self._order.lease:
-            execution.watch.add_every(0.5, Lease(self._folder, self._order.lease, execution.watch.clock).check)
-
-    def after_command(self, execution: Exec, verdict: Verdict) -> Verdict:
-        if verdict.source == "command" and not self._order.is_shell:
-            execution.await_background(_LAST_WORDS)
-            verdict = verdict if verdict.code else _with_its_jobs(verdict, execution)
-        if self._box and verdict.source != "command":
-            self._box.end_processes(execution.record.header.token, execution.settings.grace)
-        verdict = self._console.trouble() or verdict
-        # A job's processes are signalled one by one, so the command may have answered before we were told.
-        # The exec above writes its verdict before it signals anybody.
-        if verdict.source == "command" and (self._host.verdict() or self._host.sentinel() or execution.is_job_ending()):
-            verdict = Verdict.cancelled("its job is ending")
-        return self._workspace.conclude(verdict, self._folder)
-
-
-def _with_its_jobs(verdict: Verdict, execution: Exec) -> Verdict:
-    """Wait for the jobs that a step has submitted, which the session follows. Return a failure if one has failed."""
-    root, token = execution.record.root, execution.record.header.token
-    if all(submission.step != token for submission in root.submissions()):
-        return verdict
-    root.mark(f"passed-{token}")
-    wait = Wait("the jobs that the step has submitted")
-    try:
-        while (answer := root.read(f"step-jobs/{token}", StepJobs)) is None:
-            execution.await_change(0.25, wait.tick)
-    except watch.Ended as ended:
-        return ended.verdict
-    return judge.of_step_with_failed_job(answer.failure) if answer.failure else verdict
-
-
-def _box_of(host: Record) -> "SharedContainer | None":
-    if not nfs.exists(host.path / "box.json"):
-        return None
-    from aicrun.node.in_image import SharedContainer
-
-    return SharedContainer.of(host)
-
-
-def _work_in_box(order: Order, workspace: Workspace) -> Work:
-    """The container sees neither our memory nor our PATH, so the script and any changes to that come in variables."""
-    front = "".join(f"{folder}:" for folder in (order.ci.path if order.ci else ()))
-    ours = {"AICRUN_PATH_FRONT": front, "AICRUN_PATH": (order.env or {}).get("PATH", "")}
-    command = order.command or _ANY_SHELL
-    if order.script is not None:
-        ours["AICRUN_SCRIPT"], command = workspace.relocated(order.script), ("sh", "-c", _SCRIPT_IN_BOX)
-    os.environ.update(ours)
-    return Work(("sh", "-c", _PATH_IN_BOX, "sh", *command), enters_container=True, forwarded=(*workspace.names, *ours))
-
-
-def _command(order: Order, workspace: Workspace) -> tuple[str, ...]:
-    if order.script is not None:  # GitHub writes secrets into a script, so it stays in memory
-        return (*_BASH, programs.in_memory("step", os.fsencode(workspace.relocated(order.script))))
-    if order.container:
-        engine = "podman" if programs.find("podman") and not programs.find("docker") else "docker"
-        terminal = ("--tty", f"--env=TERM={order.screen.kind}") if order.screen else ()
-        return (engine, "exec", "--interactive", *terminal, order.container, *(order.command or _ANY_SHELL))
-    shell = os.environ.get("SHELL", "")
-    return order.command or ((shell,) if os.access(shell, os.X_OK) else _ANY_SHELL)
-
-
-# MOVED:
-# The step server. It is an allocation's command, and forks for each step, so that a step loads no code.
-
-
-_KILLED = Verdict.cancelled("the step's exec was killed", signal.SIGKILL)
-
-
-class Server:
-    """`start` begins a step in a process of its own, and returns a function that says whether that still lives."""
-
-    def __init__(self, host: Record, clock: Clock, start: Callable[[StepFolder], Callable[[], bool]]) -> None:
-        self.host, self.clock, self.start = host, clock, start
-        self.detector = ChangeDetector(host, clock)
-        self._settled: set[str] = set()
-        self._running: dict[StepFolder, Callable[[], bool]] = {}
-        self._busy_at = clock.now()
-
-    @property
-    def idle_for(self) -> float:
-        return self.clock.now() - self._busy_at
-
-    def turn(self) -> None:
-        """Trouble with the state directory may pass, and the next turn tries again."""
-        with trace.ignoring(AicrunError, OSError):
-            if self.detector.is_due():
-                self._start_waiting()
-        for step, lives in list(self._running.items()):
-            self._busy_at = self.clock.now()
-            with trace.ignoring(OSError):
-                if not lives():
-                    step.finish(StepResult(_KILLED))  # unless it has left its own
-                    del self._running[step]
-
-    def end_if_idle(self, limit: float) -> None:
-        """Through the record, so that the whole run ends for this reason."""
-        if limit and self.idle_for > limit:
-            with trace.ignoring(OSError):
-                why = f"no step has run for {text.duration(limit)}, its --idle-timeout"
-                self.host.root.cancel(Verdict.timed_out(why))
-
-    def _start_waiting(self) -> None:
-        for step in steps.waiting_for(self.host, self._settled):
-            self._running[step] = self.start(step)
-            self._settled.add(step.path.name)
-
-
-def serve(idle_timeout: str = "") -> int:
-    """Without a limit it serves only the shells that are waiting now. An allocation's goes on until it is stopped."""
-    if idle_timeout:
-        importlib.import_module("aicrun.containers.cli.launch")  # or each step with a container would load it anew
-    host = Record.inherited()
-    assert host, "only an exec starts this"
-    directory = os.readlink("/proc/self/cwd")
-    server = Server(host, Clock(), lambda step: _fork(lambda: run_step(step, host, directory)))
-    with server.detector.listening():
-        while idle_timeout or server.idle_for < 1:
-            server.turn()
-            if idle_timeout and host.header.rank == "0":  # on SPUR each node has one, and only the first gets steps
-                server.end_if_idle(float(idle_timeout))
-            server.detector.rest()
-    return 0
-
-
-def _fork(work: Callable[[], None]) -> Callable[[], bool]:
-    if (pid := os.fork()) == 0:
-        _end_after(work)
-
-    def lives() -> bool:
-        try:
-            return os.waitpid(pid, os.WNOHANG)[0] == 0
-        except ChildProcessError:
-            return False
-
-    return lives
-
-
-def _end_after(work: Callable[[], None]) -> NoReturn:
-    try:
-        work()
-    finally:
-        programs.leave(0)

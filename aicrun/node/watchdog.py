@@ -1,8 +1,8 @@
-"""The watchdog: a fork of exec that serves the gate, tears the run down if exec is killed, and holds containers
-that are meant to outlive exec.
+"""The watchdog: a fork of exec that serves the gate, and tears the run down if exec is killed.
 
-It shares exec's GPU locks, so those are free only once the GPUs are. Where the whole job is
-killed it dies too, and the guard takes over. It replaces a guard that is lost, as exec replaces it.
+It also holds containers that are meant to outlive exec, and shares exec's GPU locks, so those are free only once the
+GPUs are. Where the whole job is killed it dies too, and the guard takes over. It replaces a guard that is lost, as exec
+replaces it.
 """
 
 import json
@@ -39,16 +39,213 @@ from aicrun.schedulers.slurm import place
 if TYPE_CHECKING:
     from aicrun.containers.gate.server import Server
 
-
-# MOVED:
-# An exec's gates: exec opens their sockets and shows their notices, and its watchdog serves their clients.
-
-
 _PING = b"HEAD /_ping "
+_DISMISS, _HOLD, _FINISH = b"d", b"h", b"f"
+_GUARD_DISMISS, _GUARD_SWEEP = b"d", b"s"
+_WATCH_EVERY, _BEAT_EVERY = 0.5, 10
+_ASK_ENGINE_EVERY, _ASK_SCHEDULER_EVERY = 2, 20
+
+
+class Holdings(NamedTuple):
+    """What an exec holds besides its record, and its watchdog takes over."""
+
+    output: Output
+    gates: "Gates"
+    release: Callable[[], None]  # of the GPUs, once nothing is left on them
+    job: Job | None
+    until: Process | None  # its death ends the hold on a detached container
+    keeps: bool = False  # the hold is also for networks, volumes and processes
+
+
+class Watchdog:
+    """exec's handle on its watchdog, and the code that the fork runs.
+
+    The fork waits for one order. It takes the end of the pipe without one for exec's death.
+    """
+
+    def __init__(self, record: Record, world: World, holdings: Holdings) -> None:
+        self.record, self.world, self.holdings = record, world, holdings
+        self._end = lifetime.JobEnd(holdings.until)
+        unused, self._lifeline = os.pipe()
+        os.close(unused)
+        self._presence = locks.HostLock(f"exec-{record.header.token}")  # a guard sees by it that one of us two lives
+        self._presence.try_acquire()
+        self._is_guarding = True
+        self._guards: threading.Thread | None = None
+        self._fork()
+
+    @property
+    def lifeline(self) -> str:
+        """Return the path of a guard's input. Opening it gives a read end."""
+        return f"/proc/{os.getpid()}/fd/{self._lifeline}"
+
+    def keep_running(self) -> None:
+        """Replace the watchdog if it has died, and continue it if it was stopped. The gate's clients wait for it."""
+        if not (self.process and self.process.alive()):
+            trace.event("replacing the watchdog")
+            os.close(self._orders)
+            self._requests.close()
+            self._fork()
+        elif (stat := stat_of(self.process.pid)) and stat.state == "T":
+            self.process.signal(signal.SIGCONT)
+
+    def pending_signals(self) -> set[int]:
+        """Return the signals that were sent to the watchdog, which blocks them all and so serves as a probe."""
+        return pending_signals(self.process)
+
+    def drop_signal(self, number: int) -> None:
+        """Have the watchdog drop a pending signal, and wait until it has. For 0, only wait until it is ready."""
+        with trace.ignoring(ConnectionError):  # it has died, and its signals are gone with it
+            self._requests.send(bytes([number]))
+            while self.process and not waiting.ready(self._requests.fileno(), 0.1):
+                self.process.signal(signal.SIGCONT)
+            self._requests.recv(1)
+
+    def dismiss(self, *, guard_too: bool) -> None:
+        """End the watchdog. A guard that is not dismissed too sweeps once more when exec exits."""
+        self._order(_DISMISS)
+        with trace.ignoring(ChildProcessError):
+            if self.process and self.process.alive():
+                os.waitpid(self.process.pid, 0)
+        if guard_too:
+            self._tell_guard(_GUARD_DISMISS)
+
+    def hold(self) -> bool:
+        """Have the watchdog keep what outlives exec, and return whether it has taken the order."""
+        self.keep_running()
+        with trace.ignoring(OSError):  # the hold matters more than its mark
+            self.record.mark("holding")
+        return self._order(_HOLD)
+
+    def finish(self, verdict: Verdict) -> None:
+        """Have the watchdog finish the teardown, since exec is about to exit."""
+        self._order(_FINISH + json.dumps(files.encode(verdict._replace(findings=()))).encode())
+
+    def _fork(self) -> None:
+        orders, self._orders = os.pipe()
+        self._requests, requests = socket.socketpair()
+        try:
+            if (pid := os.fork()) == 0:
+                self._run(orders, requests)
+        finally:
+            os.close(orders)
+            requests.close()
+        self.process = Process.of(pid)
+        self.record.write("warden", self.process or {})
+
+    def _order(self, order: bytes) -> bool:
+        with trace.ignoring(BrokenPipeError):
+            os.write(self._orders, order)
+            if self.process:
+                self.process.signal(signal.SIGCONT)
+            return True
+        return False
+
+    def _tell_guard(self, word: bytes) -> None:
+        with trace.ignoring(BrokenPipeError):
+            os.write(self._lifeline, word)
+
+    def _run(self, orders: int, requests: socket.socket) -> NoReturn:
+        """Serve the gate until exec gives an order or dies, and then act on that. This is the fork's whole life."""
+        try:
+            trace.set_party("watchdog")
+            signal.set_wakeup_fd(-1)
+            os.setsid()
+            # It must survive a scheduler's signal to the whole job, whose script may then use the gate to clean up.
+            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+            os.close(self._orders)
+            self._requests.close()
+            threading.Thread(target=_drop_signals, args=(requests,), daemon=True).start()
+            waiting.leave_deadlines()
+            os.chdir("/")
+            programs.detach_streams()
+            tracking_id = lifetime.drop_tracking_id()
+            messages.redirect(self.record.log_message)
+            self.holdings.gates.serve(self.lifeline)
+            self.holdings.output.watch_readers()
+            if not waiting.ready(orders, _WATCH_EVERY):  # most execs are over by then
+                self._start_watching()
+            order = os.read(orders, 1 << 16)
+            messages.redirect(self.record.log_message)  # exec reads no more notices
+            if order == _HOLD:
+                self._start_watching()
+                self.holdings.output.start_relays()  # for what the command has left in the background
+                self._hold(lifetime.Decoy(tracking_id))
+            if order != _DISMISS:
+                self._take_over(order)
+        finally:
+            os._exit(0)
+
+    def _start_watching(self) -> None:
+        if not self._guards:
+            self._guards = threading.Thread(target=self._replace_lost_guards, daemon=True)
+            self._guards.start()
+            self.world.clock.every(_BEAT_EVERY, self.record.watchdog_heartbeat.beat)
+
+    def _replace_lost_guards(self) -> None:
+        guards = None
+        while self._is_guarding:
+            with trace.ignoring(AicrunError, OSError):  # the next turn tries again
+                if guards is None and (self.record.path / "engines").exists():  # only this host writes there
+                    from aicrun.containers.guard import Guards
+
+                    context = self.record.read("context", Context)
+                    guards = context and Guards(self.record, context._replace(lifeline=self.lifeline))
+                if guards:
+                    guards.replace_lost()
+            time.sleep(_WATCH_EVERY)
+
+    def _take_over(self, order: bytes) -> None:
+        """Tear the run down in exec's place. The guard is told first, since everything else may hang."""
+        self._is_guarding = False
+        self._tell_guard(_GUARD_SWEEP)
+        self.holdings.output.start_relays()
+        verdict = Verdict.cancelled("aicrun was killed", signal.SIGKILL)
+        ending = Teardown(self.record, self.world)
+        if order.startswith(_FINISH):
+            verdict = ending.run(files.decode(Verdict, json.loads(order[1:])))
+        else:
+            ending.take_over(verdict)
+        self.holdings.output.flush()
+        ending.persist(verdict)
+        self.holdings.gates.close()
+        if self.record.closing() == Closing():
+            self.holdings.release()
+
+    def _hold(self, decoy: lifetime.Decoy) -> None:
+        """Wait until nothing is left to hold, or the job, CI job or login that it belongs to has ended."""
+        ending = watch.Watch(self.world.clock, self.world.signals(), watch.on_file(self.record.sentinel))
+        while signal.sigtimedwait(watch.ENDING, 0):  # only those that come from now on end the hold
+            pass
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, watch.ENDING)
+        detector, job = ChangeDetector(self.record, self.world.clock), self.holdings.job
+        ask_engine, ask_scheduler = Timer(_ASK_ENGINE_EVERY), Timer(_ASK_SCHEDULER_EVERY, first=_ASK_ENGINE_EVERY)
+        with trace.ignoring(watch.Ended):
+            while not self._end.reached() and not decoy.killed():
+                ending.wait_for_change(0.25, detector)
+                if ask_engine.is_due() and not self._holds_anything():
+                    return
+                if job and not self.holdings.until and ask_scheduler.is_due() and self.world.has_ended(job):
+                    return
+
+    def _holds_anything(self) -> bool:
+        try:
+            if any(borrower.alive() for borrower in self.record.read_all("borrowers", Process)):
+                return True
+            label, uses = f"{labels.EXEC}={self.record.header.token}", EngineUse.all_of(self.record)
+            if any(use.has_anything(label) if self.holdings.keeps else use.engine.ids(label) for use in uses):
+                return True
+            guards = [use.guard for use in uses if use.guard]
+            return (self.holdings.keeps or not uses) and bool(processes.members(self.record, guards))
+        except (AicrunError, OSError):  # no answer is no proof that they are gone
+            return True
 
 
 class Gates:
-    """The gates to an exec's engines. Their code is imported only once a client comes."""
+    """The gates to an exec's engines. exec opens their sockets and shows their notices, and its watchdog serves them.
+
+    Their code is imported only once a client comes.
+    """
 
     def __init__(self, record: Record, *, enabled: bool) -> None:
         self.record = record
@@ -143,6 +340,7 @@ class Gates:
                 server.serve(client, gate)
 
     def _load(self, lifeline: str) -> "Server | None":
+        """Return the gate's server, which is loaded for the first client. Return None if it cannot start."""
         with self._loading:
             try:
                 if not self._server:
@@ -157,6 +355,15 @@ class Gates:
             return self._server
 
 
+def anchor(job: Job | None) -> Process | None:
+    """Return the process whose death ends the step, CI job or login session that this exec is part of."""
+    if job:
+        return found[0] if (found := place.stepd()) else None
+    if ci.on_runner():
+        return lifetime.job_process()
+    return Process.of(os.getsid(0) if os.getsid(0) != os.getpid() else os.getppid())
+
+
 def _relay_ping(client: socket.socket, gate: Gate) -> None:
     """Answer a ping with no import: Docker's client waits only 2 s for that, and then fails on --device.
 
@@ -167,211 +374,6 @@ def _relay_ping(client: socket.socket, gate: Gate) -> None:
         engine.sendall(_PING + b"HTTP/1.1\r\nHost: docker\r\nConnection: close\r\n\r\n")
         while answer := engine.recv(1 << 16):
             client.sendall(answer)
-
-
-_DISMISS, _HOLD, _FINISH = b"d", b"h", b"f"
-_GUARD_DISMISS, _GUARD_SWEEP = b"d", b"s"
-_WATCH_EVERY, _BEAT_EVERY = 0.5, 10
-_ASK_ENGINE_EVERY, _ASK_SCHEDULER_EVERY = 2, 20
-
-
-def anchor(job: Job | None) -> Process | None:
-    """The process whose death ends the step, CI job or login session that this exec is part of."""
-    if job:
-        return found[0] if (found := place.stepd()) else None
-    if ci.on_runner():
-        return lifetime.job_process()
-    return Process.of(os.getsid(0) if os.getsid(0) != os.getpid() else os.getppid())
-
-
-class Holdings(NamedTuple):
-    """What an exec has in its care besides its record, and so its watchdog after it."""
-
-    output: Output
-    gates: Gates
-    release: Callable[[], None]  # of the GPUs, once nothing is left on them
-    job: Job | None
-    until: Process | None  # its death ends the hold on a detached container
-    keeps: bool = False  # the hold is also for networks, volumes and processes
-
-
-class Watchdog:
-    """exec's handle on it. It waits for one order, and takes the end of the pipe without one for exec's death."""
-
-    def __init__(self, record: Record, world: World, holdings: Holdings) -> None:
-        self.record, self.world, self.holdings = record, world, holdings
-        self._end = lifetime.JobEnd(holdings.until)
-        unused, self._lifeline = os.pipe()
-        os.close(unused)
-        self._presence = locks.HostLock(f"exec-{record.header.token}")  # a guard sees by it that one of us two lives
-        self._presence.try_acquire()
-        self._is_guarding = True
-        self._guards: threading.Thread | None = None
-        self._fork()
-
-    @property
-    def lifeline(self) -> str:
-        """Return the path of a guard's input. Opening it gives a read end."""
-        return f"/proc/{os.getpid()}/fd/{self._lifeline}"
-
-    def keep_running(self) -> None:
-        """Replace the watchdog if it has died, and continue it if it was stopped. The gate's clients wait for it."""
-        if not (self.process and self.process.alive()):
-            trace.event("replacing the watchdog")
-            os.close(self._orders)
-            self._requests.close()
-            self._fork()
-        elif (stat := stat_of(self.process.pid)) and stat.state == "T":
-            self.process.signal(signal.SIGCONT)
-
-    def pending_signals(self) -> set[int]:
-        """Return the signals that were sent to the watchdog, which blocks them all and so serves as a probe."""
-        return pending_signals(self.process)
-
-    def drop_signal(self, number: int) -> None:
-        """Have the watchdog drop a pending signal, and wait until it has. For 0, only wait until it is ready."""
-        with trace.ignoring(ConnectionError):  # it has died, and its signals are gone with it
-            self._requests.send(bytes([number]))
-            while self.process and not waiting.ready(self._requests.fileno(), 0.1):
-                self.process.signal(signal.SIGCONT)
-            self._requests.recv(1)
-
-    def dismiss(self, *, guard_too: bool) -> None:
-        """End the watchdog. A guard that is not dismissed too sweeps once more when exec exits."""
-        self._order(_DISMISS)
-        with trace.ignoring(ChildProcessError):
-            if self.process and self.process.alive():
-                os.waitpid(self.process.pid, 0)
-        if guard_too:
-            self._tell_guard(_GUARD_DISMISS)
-
-    def hold(self) -> bool:
-        """Have the watchdog keep what outlives exec, and return whether it has taken the order."""
-        self.keep_running()
-        with trace.ignoring(OSError):
-            self.record.mark("holding")
-        return self._order(_HOLD)
-
-    def finish(self, verdict: Verdict) -> None:
-        """Have the watchdog finish the teardown, since exec is about to exit."""
-        self._order(_FINISH + json.dumps(files.encode(verdict._replace(findings=()))).encode())
-
-    def _fork(self) -> None:
-        orders, self._orders = os.pipe()
-        self._requests, requests = socket.socketpair()
-        try:
-            if (pid := os.fork()) == 0:
-                self._stand_by(orders, requests)
-        finally:
-            os.close(orders)
-            requests.close()
-        self.process = Process.of(pid)
-        self.record.write("warden", self.process or {})
-
-    def _order(self, order: bytes) -> bool:
-        with trace.ignoring(BrokenPipeError):
-            os.write(self._orders, order)
-            if self.process:
-                self.process.signal(signal.SIGCONT)
-            return True
-        return False
-
-    def _tell_guard(self, word: bytes) -> None:
-        with trace.ignoring(BrokenPipeError):
-            os.write(self._lifeline, word)
-
-    def _stand_by(self, orders: int, requests: socket.socket) -> NoReturn:
-        try:
-            trace.set_party("watchdog")
-            signal.set_wakeup_fd(-1)
-            os.setsid()
-            # It must survive a scheduler's signal to the whole job, whose script may then use the gate to clean up.
-            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-            os.close(self._orders)
-            self._requests.close()
-            threading.Thread(target=_drop_signals, args=(requests,), daemon=True).start()
-            waiting.leave_deadlines()
-            os.chdir("/")
-            programs.detach_streams()
-            tracking_id = lifetime.drop_tracking_id()
-            messages.redirect(self.record.log_message)
-            self.holdings.gates.serve(self.lifeline)
-            self.holdings.output.watch_readers()
-            if not waiting.ready(orders, _WATCH_EVERY):  # most execs are over by then
-                self._start_watching()
-            order = os.read(orders, 1 << 16)
-            messages.redirect(self.record.log_message)  # exec reads no more notices
-            if order == _HOLD:
-                self._start_watching()
-                self.holdings.output.start_relays()  # for what the command has left in the background
-                self._hold(lifetime.Decoy(tracking_id))
-            if order != _DISMISS:
-                self._take_over(order)
-        finally:
-            os._exit(0)
-
-    def _start_watching(self) -> None:
-        if not self._guards:
-            self._guards = threading.Thread(target=self._keep_guards, daemon=True)
-            self._guards.start()
-            self.world.clock.every(_BEAT_EVERY, self.record.watchdog_heartbeat.beat)
-
-    def _keep_guards(self) -> None:
-        guards = None
-        while self._is_guarding:
-            with trace.ignoring(AicrunError, OSError):
-                if guards is None and (self.record.path / "engines").exists():  # only this host writes there
-                    from aicrun.containers.guard import Guards
-
-                    context = self.record.read("context", Context)
-                    guards = context and Guards(self.record, context._replace(lifeline=self.lifeline))
-                if guards:
-                    guards.replace_lost()
-            time.sleep(_WATCH_EVERY)
-
-    def _take_over(self, order: bytes) -> None:
-        """Tear the run down in exec's place. The guard is told first, since everything else may hang."""
-        self._is_guarding = False
-        self._tell_guard(_GUARD_SWEEP)
-        self.holdings.output.start_relays()
-        verdict = Verdict.cancelled("aicrun was killed", signal.SIGKILL)
-        ending = Teardown(self.record, self.world)
-        if order.startswith(_FINISH):
-            verdict = ending.run(files.decode(Verdict, json.loads(order[1:])))
-        else:
-            ending.take_over(verdict)
-        self.holdings.output.flush()
-        ending.persist(verdict)
-        self.holdings.gates.close()
-        if self.record.closing() == Closing():
-            self.holdings.release()
-
-    def _hold(self, decoy: lifetime.Decoy) -> None:
-        ending = watch.Watch(self.world.clock, self.world.signals(), watch.on_file(self.record.sentinel))
-        while signal.sigtimedwait(watch.ENDING, 0):  # only those that come from now on end the hold
-            pass
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, watch.ENDING)
-        detector, job = ChangeDetector(self.record, self.world.clock), self.holdings.job
-        ask_engine, ask_scheduler = Timer(_ASK_ENGINE_EVERY), Timer(_ASK_SCHEDULER_EVERY, first=_ASK_ENGINE_EVERY)
-        with trace.ignoring(watch.Ended):
-            while not self._end.reached() and not decoy.killed():
-                ending.wait_for_change(0.25, detector)
-                if ask_engine.is_due() and not self._holds_anything():
-                    return
-                if job and not self.holdings.until and ask_scheduler.is_due() and self.world.has_ended(job):
-                    return
-
-    def _holds_anything(self) -> bool:
-        try:
-            if any(borrower.alive() for borrower in self.record.read_all("borrowers", Process)):
-                return True
-            label, uses = f"{labels.EXEC}={self.record.header.token}", EngineUse.all_of(self.record)
-            if any(use.has_anything(label) if self.holdings.keeps else use.engine.ids(label) for use in uses):
-                return True
-            guards = [use.guard for use in uses if use.guard]
-            return (self.holdings.keeps or not uses) and bool(processes.members(self.record, guards))
-        except (AicrunError, OSError):
-            return True
 
 
 def _drop_signals(requests: socket.socket) -> None:

@@ -1,4 +1,4 @@
-"""The CI step's surroundings, rebuilt on the node: its variables, its folders, and the files that it writes to."""
+"""Rebuild a CI step's surroundings on the node: its variables, its folders, and the files that it writes to."""
 
 import os
 import re
@@ -18,7 +18,7 @@ _LARGEST = 1 << 20  # as for GitHub
 
 
 class Workspace:
-    """On entry this process has the step's variables and directory. Without a context, only the variables."""
+    """A step's surroundings. On entry this process has its variables and, with a CI context, its directory."""
 
     def __init__(self, root: Record, ci: StepContext | None, variables: Mapping[str, str]) -> None:
         self.root, self.ci, self.variables = root, ci, variables
@@ -50,11 +50,11 @@ class Workspace:
 
     @property
     def names(self) -> tuple[str, ...]:
-        """Of the variables that it has set, for a container to take along. Its PATH is its own."""
+        """The names of the variables that it has set, for a container to take along. A container's PATH is its own."""
         return tuple(name for name in (*self.variables, *self._files) if name != "PATH")
 
     def relocated(self, text: str) -> str:
-        """GitHub has filled in ${{ github.workspace }} and ${{ runner.temp }} with its own paths."""
+        """Return the text with the node's paths where GitHub has filled in its own workspace and temporary folder."""
         # Where the node's folder lies within the runner's, a path could mean either.
         known = [theirs for theirs, ours in self._places.items() if theirs and not Path(ours).is_relative_to(theirs)]
         if not known:
@@ -89,7 +89,10 @@ class Workspace:
         return verdict
 
     def _top(self, ci: StepContext, scratch: Path) -> str:
-        """Never just the job's directory. That may be the home directory, and workflows empty their workspace."""
+        """Return the folder that stands for the runner's workspace.
+
+        It is never just the job's directory. That may be the home directory, and workflows empty their workspace.
+        """
         if tree := worktree.of(self.root):
             top = tree.checkout
         elif not ci.workspace:
