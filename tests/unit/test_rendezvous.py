@@ -6,7 +6,7 @@ LOST = "[rank2]: RuntimeError: [gloo/transport/tcp/pair.cc:534] Connection close
 
 
 @pytest.mark.parametrize(
-    ("log", "is_echo"),
+    ("log", "is_secondary"),
     [
         (f"step 7\n{LOST}ChildFailedError: train.py FAILED\n", True),
         ("Watchdog caught collective operation timeout\nSignal 6 (SIGABRT) received by PID 7\n", True),
@@ -15,5 +15,5 @@ LOST = "[rank2]: RuntimeError: [gloo/transport/tcp/pair.cc:534] Connection close
         ("AssertionError\n", False),
     ],
 )
-def test_only_a_rank_whose_first_trouble_is_a_lost_peer_is_an_echo(log, is_echo):
-    assert rendezvous.is_secondary_failure(log) == is_echo
+def test_only_a_rank_whose_first_trouble_is_a_lost_peer_is_a_secondary_failure(log, is_secondary):
+    assert rendezvous.is_secondary_failure(log) == is_secondary

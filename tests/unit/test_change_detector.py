@@ -58,7 +58,7 @@ def test_looks_grow_rare_but_never_stop(root):
         lambda root: Rendezvous(root, "job", 1).finish("0"),
     ],
 )
-def test_any_write_is_seen_at_the_next_glance(root, write):
+def test_any_write_is_seen_at_the_next_poll(root, write):
     detector = ChangeDetector(root, Still())
     looks_until(detector, 100)
     before = nfs.stamp(root.path)
@@ -68,7 +68,7 @@ def test_any_write_is_seen_at_the_next_glance(root, write):
     assert detector.is_due() and detector.clock.time < 102
 
 
-def test_a_write_that_came_second_stirs_nobody(root):
+def test_a_write_that_came_second_wakes_nobody(root):
     assert root.write("marks/once", {}, replace=False)
     before = nfs.stamp(root.path)
     until(lambda: nfs.server_time(root.path / "marks") * 1e9 > before + 1e6)
