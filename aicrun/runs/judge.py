@@ -196,10 +196,7 @@ def of_session_error(error: BaseException, *, has_jobs: bool) -> Verdict:
 
 
 def passed_on(verdict: Verdict, failures: Sequence[Verdict]) -> Verdict | None:
-    """Blame the infrastructure for a failed command, if one of its jobs had failed for that reason.
-
-    Else return None.
-    """
+    """Return a verdict that blames the infrastructure for a failed command, if one of its jobs has failed by that."""
     cause = next((failure for failure in failures if failure.retry), None)
     if cause is None:
         return None
@@ -208,7 +205,10 @@ def passed_on(verdict: Verdict, failures: Sequence[Verdict]) -> Verdict | None:
 
 
 def with_status(verdict: Verdict, status: int | None, *, signalled: bool) -> Verdict:
-    """Add the status of a command that was ended. If it answers a signal with a failure, that code stands; 0 never."""
+    """Add the status of a command that was ended early.
+
+    One that answers a signal with a failure code of its own keeps that code. A cancel is never 0.
+    """
     if status is None:
         return verdict
     code = status if signalled and status > 0 else verdict.code
