@@ -56,7 +56,7 @@ def follow(request: Subscription, chosen: dict[str, Any], view: viewer.Viewer, l
     ending = watch.Watch(Clock(), Signals(), watch.death_of(ci.step_processes(), "the CI step has ended"))
     failsafe = None if settings.host else _failsafe(ending, settings)  # the agent on a head node has its own
     try:
-        attachment = viewer.attach(request, chosen, failsafe)
+        attachment = viewer.attach(request, chosen, failsafe.cutoff if failsafe else None)
         canceller = _Canceller(attachment, ending)
         keep_renewing(attachment.renew, lease)
         verdict = view.show(attachment, canceller.output_closed)

@@ -18,7 +18,7 @@ from aicrun.errors import AicrunError
 from aicrun.head.frames import Frame, Subscription
 from aicrun.records import files
 from aicrun.records.verdict import Verdict
-from aicrun.runs.watch import Failsafe
+from aicrun.runs.watch import Cutoff
 from aicrun.settings import Settings
 
 if TYPE_CHECKING:
@@ -38,16 +38,16 @@ class Attached(Protocol):
     def feed(self, kind: str, data: bytes) -> bool: ...
 
 
-def attach(request: Subscription, chosen: dict[str, Any], failsafe: Failsafe | None = None) -> Attached:
+def attach(request: Subscription, chosen: dict[str, Any], cutoff: Cutoff | None = None) -> Attached:
     """Attach to a run or a step, over SSH if the settings name a host. Only that kind's code is loaded."""
     if chosen.get("host"):
         from aicrun.remote.client import RemoteAttachment
 
         return RemoteAttachment(request, chosen)
-    from aicrun.head import choice
+    from aicrun.head import attach as attachments
     from aicrun.runs.world import World
 
-    return choice.attach(request, World(Settings(**chosen)), local=True, failsafe=failsafe)
+    return attachments.attach(request, World(Settings(**chosen)), local=True, cutoff=cutoff)
 
 
 def counting_losses(verdict: Verdict, losses: list[str]) -> Verdict:

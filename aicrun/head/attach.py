@@ -24,7 +24,7 @@ from aicrun.runs import judge
 from aicrun.runs.lease import Renewal
 from aicrun.runs.plan import Plan
 from aicrun.runs.steps import StepFolder, StepResult
-from aicrun.runs.watch import Failsafe
+from aicrun.runs.watch import Cutoff
 from aicrun.runs.world import World
 from aicrun.waiting import Wait
 
@@ -45,12 +45,11 @@ class RunAttachment:
     """It keeps nothing of its own, so any number may follow one run, and each may come and go."""
 
     def __init__(
-        self, request: Subscription, world: World, *, local: bool = False, failsafe: Failsafe | None = None
+        self, request: Subscription, world: World, *, local: bool = False, cutoff: Cutoff | None = None
     ) -> None:
         self.request, self.plan, self.clock = request, request.plan, world.clock
         store, settings = world.store, world.settings
-        self.failsafe = failsafe or Failsafe(None, settings.grace, store.path)
-        self.failsafe.add_last_aid(self._signal_session)  # the run must not go on once its client is told of its end
+        self._cutoff = cutoff or Cutoff()
         self._session: Process | None = None
         self._owes_signal = False
         self._running: set[Path] = set()
@@ -72,7 +71,7 @@ class RunAttachment:
 
     def cancel(self, verdict: Verdict) -> None:
         """A disk that is full or hangs must not keep a job alive, so the session then gets a signal."""
-        self.failsafe.end(verdict)
+        self._cutoff.end(verdict)
         call_off = self.clock.alarm(_WRITE_TIMEOUT, self._signal_session)
         try:
             if not self.record.cancel(verdict):
@@ -198,6 +197,8 @@ class RunAttachment:
             if not (self._session and self._session.alive()):
                 spawn.ensure(self.record, self.plan, stdin=self._stdin)
                 self._session = terms[-1].process() if (terms := self.record.terms()) else None
+                if self._session:
+                    self._cutoff.set_last_signal(self._session, spawn.CANCEL)
             if self._owes_signal:
                 self._signal_session()
             self._note_deadline()
@@ -213,9 +214,9 @@ class RunAttachment:
         else:
             running = {one.path for one in self.record.latest_scripts() if one.progress().started and not one.closing()}
         if running - self._running:
-            self.failsafe.set_limit(self.clock.now() + limit, verdict)
+            self._cutoff.set_limit(self.clock.now() + limit, verdict)
         elif not running:
-            self.failsafe.clear_limit()
+            self._cutoff.clear_limit()
         self._running = running
 
 
@@ -305,10 +306,10 @@ class StepHost:
 class StepAttachment:
     """Like an Attachment, it keeps nothing of its own."""
 
-    def __init__(self, request: Subscription, world: World, *, failsafe: Failsafe | None = None) -> None:
+    def __init__(self, request: Subscription, world: World, *, cutoff: Cutoff | None = None) -> None:
         assert request.step
         self.request, self.order, self.clock = request, request.step, world.clock
-        self.failsafe = failsafe or Failsafe(None, world.settings.grace, world.store.path)
+        self._cutoff = cutoff or Cutoff()
         self.root = world.store.open(request.key)
         if not self.root.is_own():
             raise Refusal(f"run {self.root.key} is another user's.")
@@ -330,7 +331,7 @@ class StepAttachment:
 
     def cancel(self, verdict: Verdict) -> None:
         """If that cannot be written, the step's lease ends it."""
-        self.failsafe.end(verdict)
+        self._cutoff.end(verdict)
         with trace.ignoring(OSError):
             self.step.cancel(verdict)
 
@@ -445,8 +446,8 @@ class StepAttachment:
 Attachment = RunAttachment | StepAttachment
 
 
-def attach(request: Subscription, world: World, *, local: bool = False, failsafe: Failsafe | None = None) -> Attachment:
+def attach(request: Subscription, world: World, *, local: bool = False, cutoff: Cutoff | None = None) -> Attachment:
     """Attach to the run or step that is asked for. `local` means that the client is this very process."""
     if request.step:
-        return StepAttachment(request, world, failsafe=failsafe)
-    return RunAttachment(request, world, local=local, failsafe=failsafe)
+        return StepAttachment(request, world, cutoff=cutoff)
+    return RunAttachment(request, world, local=local, cutoff=cutoff)

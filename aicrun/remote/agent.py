@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from aicrun import installation, messages, secrets, settings, trace, waiting
 from aicrun.errors import UsageError, describe
-from aicrun.head import choice
+from aicrun.head import attach
 from aicrun.head.frames import FED, Subscription
 from aicrun.records import files
 from aicrun.records.verdict import Verdict
@@ -61,7 +61,8 @@ class _Agent:
                 self.send("result", operations.perform(asked["name"], resolved, asked["arguments"]))
             else:
                 request = files.decode(Subscription, asked["request"])
-                self._attach(choice.attach(request, World(resolved), failsafe=self._failsafe(resolved, request)))
+                failsafe = self._failsafe(resolved, request)
+                self._attach(attach.attach(request, World(resolved), cutoff=failsafe.cutoff), failsafe)
         except Exception as error:
             trace.failure(error)
             code = Verdict.of_error(error).code
@@ -78,18 +79,18 @@ class _Agent:
         failsafe.start()
         return failsafe
 
-    def _attach(self, attachment: "choice.Hold") -> None:
+    def _attach(self, attachment: attach.Attachment, failsafe: Failsafe) -> None:
         """Send the attachment's frames to the client."""
         for kind, data in attachment.frames():
             if kind == "end":
-                attachment.failsafe.stop()
+                failsafe.stop()
             if kind == "run":
                 threading.Thread(target=self._listen, args=(attachment,), daemon=True).start()
             if kind != "idle":
                 with waiting.idle():
                     self.write(protocol.frame(kind, data))
 
-    def _listen(self, attachment: "choice.Hold") -> NoReturn:
+    def _listen(self, attachment: attach.Attachment) -> NoReturn:
         """Take the client's frames, each of which renews the lease. Exit when the connection ends."""
         try:
             self._heard = time.monotonic()

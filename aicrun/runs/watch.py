@@ -24,6 +24,7 @@ from aicrun.schedulers.base import RUN_CANCELLED
 ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 INTERRUPTED = 128 + signal.SIGINT
 Condition = Callable[[], Verdict | None]  # gives the verdict once the run has to end
+_Reason = tuple[float, Verdict]  # when the run is to end, by time.monotonic, and why
 _CHECK_EVERY = 0.09  # a little under the usual pause, so that each of those ends with a check
 _FORCE_STOP, _GIVE_UP_CALLS, _GIVE_UP = 2, 6, 7
 HUNG = "A file system hangs. The clean-up goes on when it is back."
@@ -119,7 +120,7 @@ class Watch:
     ) -> None:
         self.clock, self.signals, self.conditions = clock, signals, list(conditions)
         self.ending, self._on_signal = ending, on_signal
-        self.deadline: tuple[float, Verdict] | None = None
+        self.deadline: _Reason | None = None
         self._checked, self._is_checking = 0.0, False
 
     def pause(self, seconds: float) -> None:
@@ -205,10 +206,34 @@ def death_of(processes: Sequence[Process], why: str) -> Condition:
     return lambda: Verdict.cancelled(why) if any(process.alive() is False for process in processes) else None
 
 
+class Cutoff:
+    """When a run is to end, and why. Whoever learns that notes it here, for a `Failsafe` to enforce."""
+
+    def __init__(self) -> None:
+        self.ended: _Reason | None = None
+        self.limit: _Reason | None = None
+        self.last_signal: tuple[Process, int] | None = None
+
+    def end(self, verdict: Verdict, *, ago: float = 0) -> None:
+        """Note that the run is to end. The first reason stands."""
+        self.ended = self.ended or (time.monotonic() - ago, verdict)
+
+    def set_limit(self, when: float, verdict: Verdict) -> None:
+        """Take the run to be over at that time. This is for a client, whose watch does not keep the time limit."""
+        self.limit = when, verdict
+
+    def clear_limit(self) -> None:
+        self.limit = None
+
+    def set_last_signal(self, process: Process, number: int) -> None:
+        """Name a signal to send before giving up. A run must not go on once its client has reported its end."""
+        self.last_signal = process, number
+
+
 class Failsafe:
     """A thread that enforces the end of a run, though an engine, a controller or a file system hangs.
 
-    It touches no file. It learns that the run is to end from the watch, from `end` and from `set_limit`, and then calls
+    It touches no file. It learns that the run is to end from the watch and from its `cutoff`, and then calls
     `force_stop` and `give_up` at the times that waiting.py gives. `ending` defaults to the watch's signals.
     """
 
@@ -227,9 +252,7 @@ class Failsafe:
         self._watch, self._grace, self._place, self._ending = watch, grace, place, ending
         self._force_stop, self._give_up, self._may_speak = force_stop, give_up, may_speak
         self._timeout = timeout  # before there is a time limit: for how long the process may be stuck
-        self._last_aids: list[Callable[[], object]] = []
-        self._limit: tuple[float, Verdict] | None = None
-        self._ended: tuple[float, Verdict] | None = None
+        self.cutoff = Cutoff()
         self._stuck_for, self._has_forced_stop, self._is_on, self._is_looking = 0.0, False, False, True
         self._entered = contextlib.ExitStack()
         self._deadline = waiting.Deadline(poll=self._peek)
@@ -243,27 +266,16 @@ class Failsafe:
         self._is_on = False
         self._entered.close()
 
-    def add_last_aid(self, action: Callable[[], object]) -> None:
-        """Have this called just before the process gives up. It must not hang."""
-        self._last_aids.append(action)
-
-    def set_limit(self, when: float, verdict: Verdict) -> None:
-        """Take the run to be over at that time. This is for an owner without a watch of its own."""
-        self._limit = when, verdict
-
-    def clear_limit(self) -> None:
-        self._limit = None
-
     def end(self, verdict: Verdict, *, ago: float = 0) -> None:
-        """Note that the run is to end, and start counting."""
-        self._ended = self._ended or (time.monotonic() - ago, verdict)
+        """Start counting, unless that has begun."""
+        self.cutoff.end(verdict, ago=ago)
 
     def stop_looking(self) -> None:
         """Stop checking the watch during waits. The teardown leaves a sentinel, which is no reason to hurry."""
         self._is_looking = False
 
     def _peek(self) -> None:
-        if self._watch and self._is_looking and not self._ended and (verdict := self._watch.peek()):
+        if self._watch and self._is_looking and not self.cutoff.ended and (verdict := self._watch.peek()):
             self.end(verdict)
 
     def _count_down(self) -> None:
@@ -286,8 +298,8 @@ class Failsafe:
                 limit = text.duration(self._timeout)
                 self._abandon(Verdict.timed_out(f"a file system has hung for more than {limit}, the --timeout"))
 
-    def _due(self) -> tuple[float, Verdict] | None:
-        reasons = (self._ended, self._limit, self._watch and self._watch.deadline)
+    def _due(self) -> _Reason | None:
+        reasons = (self.cutoff.ended, self.cutoff.limit, self._watch and self._watch.deadline)
         come = [reason for reason in reasons if reason and reason[0] <= time.monotonic()]
         return min(come, key=lambda reason: reason[0], default=None)
 
@@ -301,8 +313,9 @@ class Failsafe:
             self._abandon(verdict)
 
     def _abandon(self, verdict: Verdict) -> None:
-        for action in self._last_aids:
-            action()
+        if self.cutoff.last_signal:
+            process, number = self.cutoff.last_signal
+            process.signal(number)
         self._give_up(verdict)
 
     def await_stuck(self) -> bool:
