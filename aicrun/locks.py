@@ -86,4 +86,4 @@ def flock(descriptor: int, wait: Wait) -> None:
             wait.tick()
 
 
-named, take = acquire_or_go_on, flock  # OLD
+named = acquire_or_go_on  # OLD

@@ -31,8 +31,7 @@ def become(*start):
 """
 
 
-called: set[int] = set()  # our own children, which are no part of any command
-blocked: set[int] = set()  # the signals that this process blocks for its own sake, and no child may inherit
+_helpers: set[int] = set()  # the pids of the programs that are being waited for
 
 
 class Reply(NamedTuple):
@@ -84,12 +83,7 @@ def _unblock_all() -> None:
 
 def helper_pids() -> set[int]:
     """Return the ids of the programs that this process is waiting for. They are no part of any command."""
-    return set(called)
-
-
-def unblock() -> set[int]:
-    """Let this thread receive the `blocked` signals, and return its earlier mask."""
-    return set(signal.pthread_sigmask(signal.SIG_UNBLOCK, blocked))
+    return set(_helpers)
 
 
 def call(
@@ -124,7 +118,7 @@ def call(
 
 def finish(child: "subprocess.Popen[bytes]", wait: Wait, pause: Callable[[], None] | None = None) -> Reply:
     """Wait for a child that leads its own group. Whatever cuts the wait short also ends the group."""
-    called.add(child.pid)
+    _helpers.add(child.pid)
     try:
         while True:
             try:
@@ -140,7 +134,7 @@ def finish(child: "subprocess.Popen[bytes]", wait: Wait, pause: Callable[[], Non
         end_group(child)
         raise
     finally:
-        called.discard(child.pid)
+        _helpers.discard(child.pid)
     waiting.note_progress()
     if child.returncode:
         wait.failed()

@@ -14,7 +14,7 @@ _VARIABLE = "AICRUN_DEBUG"
 _LONGEST = 600
 
 enabled = bool(os.environ.get(_VARIABLE))
-party = "client"  # which of a run's processes this is
+_party = "client"  # which of a run's processes this is
 _saying = threading.local()
 _ignored: set[str] = set()
 
@@ -28,8 +28,8 @@ def enable() -> None:
 
 def set_party(name: str) -> None:
     """Name this process in the trace, as `exec` or `watchdog`."""
-    global party
-    party = name
+    global _party
+    _party = name
 
 
 def event(*words: object) -> None:
@@ -74,6 +74,6 @@ def _say(text: str) -> None:
     try:
         now = time.time()
         stamp = f"{time.strftime('%H:%M:%S', time.gmtime(now))}.{int(now % 1 * 1000):03}"
-        messages.say("debug", f"{stamp} {party}@{os.uname().nodename}[{os.getpid()}] {text}")
+        messages.say("debug", f"{stamp} {_party}@{os.uname().nodename}[{os.getpid()}] {text}")
     finally:
         _saying.now = False

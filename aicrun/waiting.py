@@ -100,10 +100,6 @@ class Wait:
         return min([self.timeout, *(min(one.each, max(one.end - self.began, at_least)) for one in _entered())])
 
 
-def briefly(seconds: float) -> Deadline:  # OLD
-    return Deadline(each=seconds)
-
-
 def has_hung() -> bool:
     """Return whether a program has hung within the present deadlines."""
     return any(deadline.hung for deadline in _entered())

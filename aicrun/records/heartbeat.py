@@ -72,11 +72,3 @@ class Monitor:
         """The time by which three pulses will have been missed. One that is absent or torn promises one second."""
         promised = self._last.partition(" ")[2]
         return self._changed_at + _PULSES_MISSED * max(int(promised) if text.is_number(promised) else 1, 1)
-
-
-def beat(path: Path) -> None:  # OLD
-    Heartbeat(path).beat()
-
-
-def has_stopped(path: Path) -> bool | None:  # OLD
-    return Heartbeat(path).has_stopped()

@@ -90,9 +90,6 @@ class Term(NamedTuple):
     def heartbeat(self) -> Heartbeat:
         return Heartbeat(self._file("beat"), self._file("json"))
 
-    def beat(self) -> None:  # OLD
-        self.heartbeat.beat()
-
     def step_down(self) -> None:
         self._file("left").touch()
 
@@ -238,10 +235,6 @@ class Record:
         return Heartbeat(self.path / "beat", self.path / "run.json")
 
     @property
-    def beat_file(self) -> Path:  # OLD
-        return self.path / "beat"
-
-    @property
     def header(self) -> Header:
         if self._header is None:
             found = self.read("run", Header)
@@ -342,12 +335,6 @@ class Record:
 
     def marked(self, name: str) -> bool:
         return nfs.exists(self.path / "marks" / f"{name}.json")
-
-    def pulse(self, next_within: int = 1) -> None:  # OLD
-        self.heartbeat.pulse(next_within)
-
-    def last_pulse(self) -> str:  # OLD
-        return nfs.text(self.path / "pulse")
 
     def submissions(self) -> list[Submission]:
         return list(filter(None, map(self.submission, self.submission_tokens())))

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from aicrun import messages, options, text, trace
-from aicrun.errors import Unreachable, UsageError
+from aicrun.errors import Unreachable
 from aicrun.health.history import History
 from aicrun.options import Option
 from aicrun.records import files, nfs
@@ -38,11 +38,6 @@ class Cancel(NamedTuple):
     unstarted: int = 0  # further tasks of an array, which leave no record
     signal: int = 0  # that it sent in place of a cancel
     signalled: tuple[str, ...] = ()
-
-    def explains(self, verdict: Verdict) -> bool:
-        if verdict.state.startswith("CANCELLED"):
-            return verdict.job in self.jobs
-        return verdict.job in self.signalled and verdict.code == 128 + self.signal
 
 
 class StepJobs(NamedTuple):
@@ -169,15 +164,6 @@ def warn_of_missing_log_folders(given: Sequence[Option]) -> None:
                 f"{folder}, the folder of the job's log, does not exist on {os.uname().nodename}.",
                 "Unless the job's node has it or makes it, the job fails before it starts.",
             )
-
-
-def log_pattern(path: str, *, numbered: bool, scheduler: str) -> str:
-    """As a file name pattern, which ends in the job's id if it is `numbered`."""
-    if "\\" not in path or scheduler != "slurm":
-        return path.replace("%", "%%") + ("-%j" if numbered else "")
-    if numbered:  # a backslash turns every % off
-        raise UsageError(f"Slurm cannot give an array's tasks a log each in {path}: the path holds a backslash.")
-    return path.replace("\\", "\\\\")
 
 
 def _log_folders(given: Sequence[Option]) -> Iterator[str]:

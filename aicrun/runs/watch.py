@@ -166,11 +166,6 @@ class Watch:
             return ended.verdict
         return None
 
-    def route_signals(  # OLD
-        self, ending: Collection[int] | Callable[[], Collection[int]], others: Callable[[int], None] = lambda n: None
-    ) -> None:
-        self.ending, self._on_signal = ending if callable(ending) else lambda: ending, others
-
     def start_over(self, *conditions: Condition) -> None:
         """Drop the deadline, and watch for these conditions only."""
         self.conditions, self.deadline = list(conditions), None
