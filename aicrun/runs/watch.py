@@ -121,19 +121,19 @@ class Watch:
         self.clock, self.signals, self.conditions = clock, signals, list(conditions)
         self.ending, self._on_signal = ending, on_signal
         self.deadline: _Reason | None = None
-        self._checked, self._is_checking = 0.0, False
+        self._checks, self._is_checking = Timer(_CHECK_EVERY, clock, first=0), False
 
     def pause(self, seconds: float) -> None:
         """Sleep for that long or until any signal, and raise Ended if the run is over."""
         self._await_signals(seconds)
-        if self.clock.now() - self._checked >= _CHECK_EVERY:
+        if self._checks.is_due():
             self.check()
 
     def wait_for_change(self, seconds: float, detector: ChangeDetector) -> bool:
         """Pause, but read the record only when the detector says so. Return whether it did."""
         self._await_signals(seconds)
         is_due = detector.is_due()
-        if is_due or self.clock.now() - self._checked >= _CHECK_EVERY:
+        if is_due or self._checks.is_due():
             self.check(reads_files=is_due)
         return is_due
 
@@ -148,7 +148,8 @@ class Watch:
 
     def check(self, *, reads_files: bool = True) -> None:
         """Raise Ended if any condition holds."""
-        self._checked, self._is_checking = self.clock.now(), True
+        self._checks.restart()
+        self._is_checking = True
         try:
             for condition in self.conditions:
                 if (reads_files or not isinstance(condition, on_file)) and (verdict := condition()):
