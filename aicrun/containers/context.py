@@ -54,9 +54,9 @@ class Context(NamedTuple):
         return self.settings.guard and (engine.kind == "docker" or engine in [gate.engine for gate in self.gates])
 
 
-def exec_socket(token: str) -> str:
-    """Return the abstract socket's name that an exec and its watchdog hold, by which a guard sees that they live."""
-    return f"aicrun-exec-{token}"
+def exec_lock(token: str) -> str:
+    """Return the name of the host lock that an exec and its watchdog hold, by which a guard sees that they live."""
+    return f"exec-{token}"
 
 
 def inherited() -> tuple[Record, Context] | None:

@@ -19,7 +19,7 @@ from pathlib import Path
 from aicrun import installation, locks, messages, programs, trace, waiting
 from aicrun.clock import Timer
 from aicrun.containers import daemon, helpers, labels, removal
-from aicrun.containers.context import Context, EngineUse, Unguarded, exec_socket
+from aicrun.containers.context import Context, EngineUse, Unguarded, exec_lock
 from aicrun.containers.engine import Engine
 from aicrun.containers.gate import address
 from aicrun.errors import AicrunError, Refusal, Unreachable, describe
@@ -199,7 +199,7 @@ def start_for_job(
     options: list[str] = []
     orders: dict[str, object]
     if last or not job:
-        orders = {"sockets": f"@{exec_socket((last or record).header.token)}"}
+        orders = {"sockets": socket_of_exec((last or record).header.token)}
     elif _has_socket(lasting := place.stepd_sockets(job.id, lasting=True)):
         orders = {"sockets": lasting}
     else:
@@ -242,7 +242,7 @@ def start(engine: Engine, owner: dict[str, str], lifeline: int, suffix: str = ""
     """Start an exec's guard, and return the attached client once it is ready. Raise if the site allows none."""
     token = owner[labels.EXEC]
     senders = [f"{process.pid}/{process.started}" for process in labels.processes_of(owner)]
-    words = [labels.selector(owner), f"@{exec_socket(token)}", *senders]
+    words = [labels.selector(owner), socket_of_exec(token), *senders]
     return _run(engine, owner | {labels.GUARD: token}, [f"--name={name(token)}{suffix}"], words, lifeline)
 
 
@@ -284,6 +284,11 @@ def _run(engine: Engine, owner: Mapping[str, str], options: list[str], words: li
     except AicrunError:
         helpers.make_image(engine)  # Another job may have made it just now, so it is tried again either way.
         return _attach(engine, arguments, stdin)
+
+
+def socket_of_exec(token: str) -> str:
+    """Return an exec's lock as the kernel lists it among the host's sockets."""
+    return f"@aicrun-{exec_lock(token)}"
 
 
 def name(token: str) -> str:

@@ -104,7 +104,7 @@ class Shims:
             return
         if not (self._is_lost or all(os.access(self._folder / name, os.X_OK) for name in self._scripts)):
             self._is_lost = True
-            messages.warn("the shims were deleted while the command ran. What it started meanwhile has passed them by.")
+            messages.warn("the shims were deleted or out of reach. What the command started meanwhile passed them by.")
         self._install()
 
     def _install(self) -> str:
@@ -134,11 +134,6 @@ class Shims:
             os.close(opened)
         return f"/proc/{os.getpid()}/fd/{self._handle}/{self._folder.name}"
 
-    def install(self) -> list[str]:
-        return [self.entry]
-
-    mend_spare = look_after_shared = mend
-
 
 def names_for(scheduler: str, *, in_our_job: bool) -> tuple[str, ...]:
     """Return the names of the programs that get a shim under this scheduler."""
@@ -147,10 +142,6 @@ def names_for(scheduler: str, *, in_our_job: bool) -> tuple[str, ...]:
         acting = tuple(name for name in SCHEDULER_PROGRAMS if name != "spur")
         return anywhere + acting + (QUERYING_PROGRAMS if in_our_job else ())
     return anywhere + (SCHEDULER_PROGRAMS if scheduler == "spur" else ())
-
-
-def remove_spares() -> None:
-    pass
 
 
 def users_bash_env() -> str | None:

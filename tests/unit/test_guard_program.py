@@ -5,8 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from aicrun.containers import guard_program, helpers
-from aicrun.containers.context import exec_socket
+from aicrun.containers import guard, guard_program, helpers
 from aicrun.schedulers.slurm import place
 
 NAMES = [
@@ -32,7 +31,7 @@ def test_its_image_has_every_module_that_it_imports():
         (place.stepd_sockets("812", lasting=True), [0]),
         (place.stepd_sockets("812"), [0, 1, 2]),
         (place.stepd_sockets("81"), []),
-        ("@" + exec_socket("0123"), [5]),
+        (guard.socket_of_exec("0123"), [5]),
     ],
 )
 def test_it_finds_the_sockets_of_its_own_job_or_exec(pattern, inodes, tmp_path, monkeypatch):
