@@ -172,6 +172,7 @@ def test_without_a_controller_or_gres_conf_only_the_kernels_word_is_enough(clust
     assert output.count("exit 125") == (0 if constrained == "yes" else 2)
 
 
+@pytest.mark.cold
 def test_gpus_env_docker_flags_and_dry_run_agree_with_exec(cluster):
     cluster.neighbour()
     output = cluster.in_job(

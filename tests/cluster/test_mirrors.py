@@ -1,5 +1,7 @@
 """The mirror is a cache: whatever has happened to it, a run gets its commit. And what is old goes."""
 
+import pytest
+
 from tests.waiting import until
 
 EXEC = "aicrun exec --scheduler local --gpus 0"
@@ -19,6 +21,7 @@ def test_a_damaged_mirror_is_rebuilt(cluster):
     assert cluster.sh("git for-each-ref; git count-objects -v | grep in-pack") == "in-pack: 0\n"
 
 
+@pytest.mark.cold
 def test_what_a_cancelled_fetch_leaves_and_old_programs_age_out(cluster):
     cluster.repository({"file": ""})
     cluster.sh(f"{EXEC} --repo repo -- true; cd repo; head -c 20M /dev/urandom >file; {COMMIT}")
