@@ -38,10 +38,7 @@ class NvidiaStatus(NamedTuple):
 
 
 def inventory(probe: Probe, vendor: str = "auto") -> Machine:
-    """Return the GPUs of one vendor.
-
-    With two vendors, the one with fewer GPUs is taken for a display or an integrated GPU. A tie goes to NVIDIA.
-    """
+    """Return the GPUs of the vendor with the most, or NVIDIA's in a tie. The others are for display, or integrated."""
     found = _amd_inventory(probe) if vendor != "nvidia" else Machine("nvidia")
     if vendor != "amd" and probe.exists(f"{_NVIDIA_DRIVER}/gpus"):
         return max(_nvidia_inventory(probe), found, key=lambda machine: machine.total)

@@ -80,10 +80,7 @@ def uuids(gpus: Sequence[Gpu]) -> list[str]:
 
 
 def _uuids_select(gpus: Sequence[Gpu], view: Sequence[Gpu], *, unseen: bool) -> bool:
-    """Return whether ROCr can select these GPUs by UUID.
-
-    It cannot if two share one, as partitions do on older drivers.
-    """
+    """Return whether ROCr can select these by UUID. It cannot if two share one, as partitions do on old drivers."""
     seen = [gpu.uuid for gpu in view]
     return bool(gpus) and all(g.uuid and seen.count(g.uuid) == 1 and not (unseen and g.partitioned) for g in gpus)
 

@@ -94,15 +94,10 @@ def hints(earlier: Sequence[Reading]) -> list[Finding]:
 
 def faults_in(reading: Reading) -> list[Finding]:
     """Return the faults that make a GPU unfit, and count against its node."""
-    device = reading.gpu.device
+    device, errors = reading.gpu.device, reading.uncorrectable
     faults = [
         (reading.open_error, "gpu-lost", "cannot be opened", f"open(): {reading.open_error}"),
-        (
-            reading.uncorrectable,
-            "ecc",
-            "has uncorrectable ECC errors",
-            f"uncorrectable errors: {reading.uncorrectable}",
-        ),
+        (errors, "ecc", "has uncorrectable ECC errors", f"uncorrectable errors: {errors}"),
         (reading.bad_pages, "bad-pages", "has bad memory that is not retired", f"bad pages: {reading.bad_pages}"),
         (reading.remap_failed, "bad-pages", "has bad memory that could not be remapped", "row remapping: failed"),
         (reading.compute_mode == "prohibited", "compute-mode", "accepts no work", "compute mode: prohibited"),
@@ -117,13 +112,9 @@ def faults_in(reading: Reading) -> list[Finding]:
 def _warnings_in(reading: Reading) -> list[tuple[str, str]]:
     """Return what the administrators should hear of, though it neither stops a command nor counts against the node."""
     device, found = reading.gpu.device, []
-    if reading.doubtful_pages:
-        found.append(
-            (
-                f"{device} may have bad memory that is not retired.",
-                f"bad pages marked F: {reading.doubtful_pages}. amdgpu before April 2024 marks retired pages so too.",
-            )
-        )
+    if pages := reading.doubtful_pages:
+        evidence = f"bad pages marked F: {pages}. amdgpu before April 2024 marks retired pages so too."
+        found.append((f"{device} may have bad memory that is not retired.", evidence))
     if reading.remap_pending:  # the driver keeps work off that memory until the reset
         found.append((f"{device} needs a reset to replace bad memory.", "row remapping: pending"))
     return found
@@ -212,6 +203,7 @@ def _read_amd(gpus: Sequence[Gpu]) -> list[Reading]:
         # A process has a file for every GPU that it can reach, used or not.
         usage = {pid: used for pid in pids if (used := _mib(f"{_KFD_PROCESSES}/{pid}/vram_{gpu.kfd_id}"))}
         ras = probe.names(f"{card}/ras")
+        counters = {name: probe.read_or(f"{card}/ras/{name}") for name in ras if _block(name)}
         pages = probe.read_or(f"{card}/ras/gpu_vram_bad_pages") if "gpu_vram_bad_pages" in ras else None
         found.append(
             Reading(
@@ -219,9 +211,7 @@ def _read_amd(gpus: Sequence[Gpu]) -> list[Reading]:
                 used_mib=_mib(f"{card}/mem_info_vram_used"),
                 total_mib=_mib(f"{card}/mem_info_vram_total"),
                 processes=usage,
-                uncorrectable=_uncorrectable(
-                    {name: probe.read_or(f"{card}/ras/{name}") for name in ras if _block(name)}
-                ),
+                uncorrectable=_uncorrectable(counters),
                 bad_pages=_pages_marked("P", pages),
                 doubtful_pages=_pages_marked("F", pages),
             )

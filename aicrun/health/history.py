@@ -109,10 +109,7 @@ class History:
         return iter(merged.values())
 
     def incidents(self) -> dict[str, Incident]:
-        """Return the incidents that stand, by node.
-
-        This is all that a submission reads, however long the history is.
-        """
+        """Return the incidents that stand, by node. A submission reads only these, however long the history is."""
         folder = self.path / "incidents"
         found = [incident for name in files.names(folder) if (incident := _read(folder / name, Incident))]
         now = self.now() if found else 0
@@ -192,10 +189,7 @@ def _reason_to_avoid(outcome: Outcome, history: History) -> tuple[str, list[Outc
 
 
 def _pass_elsewhere(failed: list[Outcome], history: History) -> bool:
-    """Return whether these stages have only passed on other nodes meanwhile.
-
-    If not, the commit or a test is at fault.
-    """
+    """Return whether these stages have only passed elsewhere meanwhile. If not, a commit or a test is at fault."""
     stages = {outcome.stage for outcome in failed}
     elsewhere = [
         outcome

@@ -58,10 +58,7 @@ def identify(usage: Mapping[int, int], gpu: Gpu, context: Context) -> dict[int, 
 
 
 def unlisted_may_be_ours(gpu: Gpu, context: Context) -> bool:
-    """Return whether memory that no holder accounts for may be the job's own.
-
-    In a PID namespace, NVIDIA may list no process, or no sizes.
-    """
+    """Return whether unlisted memory may be the job's. In a PID namespace, NVIDIA may list no process, or no sizes."""
     return _in_namespace() and (bool(_own_users(gpu, context)) or _has_container_on(gpu, context))
 
 
@@ -110,11 +107,8 @@ def container_of(pid: int) -> Container | None:
 
 
 def explain_port(finding: Finding) -> Finding:
-    """Return a "port taken" finding with the port's holder.
-
-    The command has ended, so any listener is somebody else's.
-    """
-    from aicrun.containers.gate import names  # every exec loads this module, and few need the gate
+    """Add the port's holder to a finding. The command has ended, so any listener is somebody else's."""
+    from aicrun.containers.gate import names  # exec loads this module, and may never need the gate
 
     sockets = dict(_listening_sockets())
     named = [int(number) for number in re.findall(r"(?<![\w.])[0-9]{2,5}(?![\w]|\.[0-9])", finding.evidence)]
@@ -127,12 +121,9 @@ def explain_port(finding: Finding) -> Finding:
     pids = process_details.listening()
 
     def holder_of(port: int) -> str:
-        container = published.get(f"{port}/tcp")
-        return (
-            _describe_container(container)
-            if container
-            else _describe_listener(pids.get(port), sockets[port][0], containers)
-        )
+        if container := published.get(f"{port}/tcp"):
+            return _describe_container(container)
+        return _describe_listener(pids.get(port), sockets[port][0], containers)
 
     holders = {port: holder_of(port) for port in taken[:1] or suspects}
     if taken:
@@ -178,16 +169,14 @@ def _container_id(pid: int) -> str:
         return in_cgroup[0]
     # Rootless Docker makes no cgroups without systemd, but the shim above a container is given its id.
     for process in ancestors(pid):
-        if shim := re.match(r"\S*containerd-shim.* -id ([0-9a-f]{64})\b", " ".join(command_line_of(process.pid))):
+        words = "\0".join(command_line_of(process.pid))
+        if shim := re.match(r"[^\0]*containerd-shim.*\0-id\0([0-9a-f]{64})\b", words):
             return shim[1]
     return ""
 
 
 def _has_container_on(gpu: Gpu, context: Context) -> bool:
-    """Return whether the job has a live container on the GPU.
-
-    Its processes are the daemon's, and may be out of sight.
-    """
+    """Return whether the job has a live container on the GPU. Its processes may be out of sight."""
     for engine in Engine.installed():
         with trace.ignoring(AicrunError):  # an engine that does not answer excuses no holder
             for container in engine.containers(f"{labels.SCOPE}={context.shared_scope}", f"{labels.UID}={os.getuid()}"):
@@ -220,12 +209,10 @@ def _describe_listener(pid: int | None, uid: int, containers: list[Container]) -
         process = process_details.describe(pid)
         return f"{process} in job {job.job}" if (job := place.from_cgroup(Probe(), pid)) else process
     # Only its owner may see which process has a socket.
-    on_host = [
-        _describe_container(c) for c in containers if c.host_config.get("NetworkMode") == "host" and _uid_of(c) == uid
-    ]
+    on_host = [c for c in containers if c.host_config.get("NetworkMode") == "host" and _uid_of(c) == uid]
     theirs = (pid for pid in all_pids() if process_details.of(pid).uid == uid)
     jobs = {job.job for pid in theirs if (job := place.from_cgroup(Probe(), pid))}
-    guesses = [*on_host, *(f"job {job}" for job in sorted(jobs) if uid)][:_MAX_NAMED]
+    guesses = [*map(_describe_container, on_host), *(f"job {job}" for job in sorted(jobs) if uid)][:_MAX_NAMED]
     return f"an unknown process of {user_name(uid)}" + (f", perhaps in {' or '.join(guesses)}" if guesses else "")
 
 

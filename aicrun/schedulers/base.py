@@ -17,7 +17,7 @@ from aicrun.records.identity import Job
 from aicrun.settings import Settings
 from aicrun.waiting import Wait
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # exec parses no options, and its start is timed
     from aicrun.options import Option
 
 
@@ -310,10 +310,7 @@ class Scheduler:
         raise NotImplementedError
 
     def overview(self) -> list[JobStatus]:
-        """List the user's jobs by one query.
-
-        It gives only ids, state, reason, nodes and submit time, and may omit jobs.
-        """
+        """List the user's jobs by one query, with only ids, state, reason, nodes and submit time. It may omit some."""
         return []
 
     def selected_by(self, filters: Sequence[str]) -> set[str]:
@@ -373,17 +370,14 @@ class Scheduler:
             return None
 
     def cancel(self, job: Job, timeout: float) -> list[JobStatus]:
-        """Verify, cancel, and read back until the job has ended or `patience` runs out."""
+        """Verify, cancel, and read back until the job has ended or `timeout` runs out."""
         what = f"job {job.id}" if job.id else "a job"
         return self.cancel_listed(lambda: self.status(job), what, job.cluster, timeout)
 
     def cancel_listed(
         self, find: Callable[[], list[JobStatus]], what: str, cluster: str, timeout: float
     ) -> list[JobStatus]:
-        """Cancel the jobs that `find` lists, as `cancel` does.
-
-        At each call, `find` must prove anew that they are ours.
-        """
+        """Cancel the jobs that `find` lists, as `cancel` does. Each call of it must prove anew that they are ours."""
         began, delay = self.clock.now(), 0.02
         sent: float | None = None
         wait = Wait(f"{what} to end")
@@ -419,10 +413,7 @@ class Overview:
                 self._by_id[job_id].append(row)
 
     def of(self, job: Job, known: Iterable[JobStatus] = ()) -> list[JobStatus]:
-        """Return the job's rows, or none unless all are surely its own.
-
-        `known` is what an earlier lookup has proved.
-        """
+        """Return the job's rows, or none unless all are surely its own. An earlier lookup has proved `known`."""
         proven = {status.id: status.submitted for status in known}
         rows = {row.id: row for job_id in (job.id, *proven) for row in self._by_id.get(job_id, ())}.values()
         is_sure = all(row.submitted in (job.submitted, proven.get(row.id)) for row in rows)

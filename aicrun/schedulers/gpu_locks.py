@@ -29,10 +29,7 @@ _FIRST_INHERITED_FD = 200  # scripts choose low descriptors for themselves
 
 
 def default_folder() -> Path:
-    """Return the folder of the locks.
-
-    All users must get the same one, so this goes by its mode and not by our rights.
-    """
+    """Return the locks' folder. All users must get the same one, so this goes by its mode and not by our rights."""
     with trace.ignoring(OSError):
         if os.stat("/run/lock").st_mode & stat.S_IWOTH:
             return Path("/run/lock/aicrun")

@@ -197,10 +197,7 @@ def _named_nodes(source: str, machine: Machine) -> list[Gpu]:
 
 
 def _masks(source: str) -> dict[str, str]:
-    """Return the masks in a file, as `NAME=value`, `NAME value` or `-e NAME=value`.
-
-    To overlook one would give the pod more GPUs.
-    """
+    """Return the masks in a file, also as `NAME value` or `-e NAME=value`. To miss one would give the pod more GPUs."""
     pairs = re.findall(
         r"""\b(\w+_VISIBLE_DEVICES)["']?[ \t]*[=: \t][ \t]*["']?((?:[\w-]*[ \t]*,[ \t]*)*[\w-]*)""", source
     )

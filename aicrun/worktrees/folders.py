@@ -45,10 +45,7 @@ def make(path: Path, owner: str) -> None:
 
 
 def _is_purged(path: Path) -> bool:
-    """Return whether this is our own folder, with no file in it.
-
-    A purge takes the marker too, and leaves the folders.
-    """
+    """Return whether this is our own folder, with no file in it. A purge takes the marker, and leaves the folders."""
     is_own = path.is_dir() and not path.is_symlink() and path.stat().st_uid == os.getuid()
     return is_own and all(entry.is_dir(follow_symlinks=False) for entry in walk(path))
 

@@ -45,10 +45,7 @@ _SETTINGS = {
 
 
 def is_fragmented(mirror: Path) -> bool:
-    """Return whether a mirror has so many packs that it should be dropped and fetched anew.
-
-    Each fetch adds one, and to repack would race with other runs.
-    """
+    """Return whether a mirror should be fetched anew. Each fetch adds a pack, and to repack would race with others."""
     return len(list(mirror.glob("git*/objects/pack/*.idx"))) > _MAX_PACKS
 
 
@@ -117,10 +114,7 @@ class Git:
         return commit
 
     def _folder_for(self, url: str) -> Path:
-        """Return the folder of a URL's mirror.
-
-        One with files but no marker is not provably ours, and is passed over.
-        """
+        """Return the folder of a URL's mirror. One with files but no marker may not be ours, and is passed over."""
         name = hashlib.sha256(os.fsencode(url)).hexdigest()[:24]
         for number in itertools.count(1):
             folder = self.mirrors / (name if number == 1 else f"{name}.{number}")
@@ -153,10 +147,7 @@ class Git:
         return source if self._try(source, "config", "--local", "--get-regexp", promises) else None
 
     def _copy_partial_clone(self, source: Path, url: str, ref: str, target: Path) -> str:
-        """Give `target` what a partial clone has, and all files of the commit.
-
-        It lacks old files, so it serves no fetch.
-        """
+        """Give `target` what a partial clone has, and all files of the commit. Such a clone cannot serve a fetch."""
         commit = self._commit(source, ref)
         if commit is None:
             raise UsageError(f"{url} has no commit {ref}.")

@@ -21,10 +21,7 @@ def remove(path: Path, owner: str, engines: Iterable[Engine] | None = None) -> s
 
 
 def reclaim(tree: Path, engines: Iterable[Engine]) -> bool:
-    """Have the engines hand back what other users own in a tree, and return whether there was any.
-
-    The caller must have proven the tree to be ours.
-    """
+    """Take back other users' files in a tree that is proven to be ours, and return whether there were any."""
     if fs.mounts_under(tree) or not any(_foreign(tree)):
         return False
     for engine in engines:

@@ -57,10 +57,7 @@ def await_archive(record: Record, pause: Pause, timeout: float) -> Path:
 
 
 def pack(folder: str) -> BinaryIO:
-    """Pack what git would not ignore in a folder.
-
-    The archive is a file without a name, so that a reconnect sends the same bytes and nothing is left.
-    """
+    """Pack what git does not ignore into a nameless file, so that a reconnect sends the same and nothing is left."""
     if not os.path.isdir(folder):
         raise UsageError(f"--send {folder}: there is no such directory.")
     packed = tempfile.TemporaryFile()  # noqa: SIM115

@@ -203,10 +203,7 @@ def _holds_results(path: Path) -> bool:
 
 
 def _keep(tree: Worktree, path: Path, engines: list[Engine]) -> str | None:
-    """Move a tree to the kept ones, and return the trouble, if any.
-
-    Its scratch folder goes, since it may hold secrets.
-    """
+    """Move a tree to the kept ones, less its scratch folder, which may hold secrets. Return the trouble, if any."""
     reclaiming.reclaim(path, engines)
     folders.empty_and_remove(path / _SCRATCH, last=folders.MARKER)
     try:

@@ -83,18 +83,13 @@ class Resolver:
         gpus = ownership.owned(clues)
         if held and not gpus and text.is_number(step):
             evidence.append(f"step {step} was given none of the job's {text.count(len(held), 'GPU')}")
+        job = Job(self.controller.name, self.controller.cluster, job_id, self.probe.user)
         return Allocation(
             self.controller.name,
             node,
             tuple(gpu for gpu in machine.gpus if gpu in gpus),
             tuple(evidence),
-            Job(
-                self.controller.name,
-                self.controller.cluster,
-                job_id,
-                self.probe.user,
-                submitted=status.submitted if status else "",
-            ),
+            job._replace(submitted=status.submitted) if status else job,
             step,
             {gpu.device: str(index) for index, gpu in enumerate(table or ()) if gpu},
             batch=bool(status and status.batch) and self._is_script(step),
@@ -170,10 +165,7 @@ class Resolver:
         return found[0] if len(found) == 1 else None
 
     def _is_script(self, step: str) -> bool:
-        """Return whether this is the batch script.
-
-        If the step is unknown, a login differs in having only the job's id.
-        """
+        """Return whether this is the batch script. Without a step, a login differs in having only the job's id."""
         return step == "batch" or (not step and bool(self.probe.var("SLURMD_NODENAME")))
 
     def _running(self, job_id: str, found: list[JobStatus]) -> JobStatus:

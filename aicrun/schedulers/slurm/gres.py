@@ -78,10 +78,7 @@ def node_config(lines: Iterable[dict[str, str]], node: str) -> NodeConfig:
 
 
 def in_order(config: NodeConfig, machine: Machine, node_gres: Callable[[], str]) -> list[Device]:
-    """Return the node's GPUs by IDX.
-
-    `node_gres` costs a call to the controller, so it is used only where it matters.
-    """
+    """Return the node's GPUs by IDX. `node_gres` asks the controller, so it is called only where it matters."""
     if config.autodetect in _DETECTORS[machine.vendor]:
         return _detected(config, machine, sum(count for _, count in configured(node_gres())))
     if not config.devices:

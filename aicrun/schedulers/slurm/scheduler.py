@@ -83,10 +83,7 @@ class Slurm(Clients):
         return found
 
     def details(self, job_id: str) -> list[JobStatus]:
-        """Look a job up with its layout.
-
-        For that scontrol fetches the whole node table, so use `lookup` if it will do.
-        """
+        """Look a job up with its layout. That also fetches the whole node table, so prefer `lookup`."""
         try:
             with _no_core_file():
                 return self._show_job(job_id, "-d", is_local=True)
@@ -94,10 +91,7 @@ class Slurm(Clients):
             return self.lookup(job_id)
 
     def _show_job(self, job_id: str, *options: str, cluster: str = "", is_local: bool = False) -> list[JobStatus]:
-        """Return what `scontrol show job` says.
-
-        Unless `is_local`, scontrol first asks whether there is a federation.
-        """
+        """Return what `scontrol show job` says. Unless `is_local`, it first asks whether there is a federation."""
         variables = {"SCONTROL_LOCAL": "1"} if is_local else {}
         reply = self.call("scontrol", *options, "show", "job", job_id, cluster=cluster, **variables)
         if "Invalid job id" in reply.err + reply.out and "JobId=" not in reply.out:
@@ -171,10 +165,7 @@ class Slurm(Clients):
         return [] if any(option.name == "requeue" for option in given) else ["--no-requeue"]
 
     def miscounts_on_one_node(self) -> bool:
-        """Go by the release: 26.05 miscounts if other nodes have the rest free, and 24.11 does not.
-
-        Those between are not trusted.
-        """
+        """Trust releases up to 24.11 only. 26.05 miscounts if other nodes have the rest free."""
         release = re.search(r"([0-9]+)\.[0-9]+\.[0-9]+", self.probe.call(["scontrol", "--version"]).out)
         return bool(release and int(release[1]) >= 25)
 

@@ -113,10 +113,7 @@ def _is_retyped(part: Any) -> bool:
 
 
 def _call(address: str, method: str, request: bytes, token: str) -> tuple[str, str, bytes]:
-    """Make one unary call, and return its status, message and body.
-
-    A failure comes as HTTP 200 too, with grpc-status in the headers or trailers.
-    """
+    """Make one unary call, and return its grpc-status, message and body. A failure comes as HTTP 200 too."""
     trace.event(f"calling {method} at", address)
     host, _, port = address.rpartition(":")
     headers = [

@@ -93,10 +93,7 @@ class Spur(Clients):
         return [f"--error={output}"] if output and not options.last(given, "error") else []
 
     def knows_node(self, node: str) -> bool:
-        """Ask sinfo.
-
-        SPUR reports no cluster name, so this is how another cluster's job is told from a forgotten one.
-        """
+        """Ask sinfo. SPUR has no cluster name, so only this tells another cluster's job from a forgotten one."""
         return node in self.answer("sinfo", "-h", "-N", "-o", "%N").split()
 
     def can_exclude(self, nodes: Sequence[str], script: str, argv: Sequence[str], env: Mapping[str, str]) -> bool:
