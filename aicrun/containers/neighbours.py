@@ -1,6 +1,5 @@
 """Keeping a script's `docker rm -f NAME` away from the containers of others. Each container is judged alone."""
 
-import copy
 import json
 import os
 import re
@@ -10,17 +9,13 @@ from typing import Any, Literal, NamedTuple, cast
 from aicrun import messages, text
 from aicrun.containers import daemon, labels, removal
 from aicrun.containers.engine import Container, Engine
-from aicrun.containers.gate import builders, names
-from aicrun.containers.gate.specs import DockerSpec
+from aicrun.containers.gate import builders, names, specs
 from aicrun.containers.owner import Owner
-from aicrun.containers.request import BUILT_IN_NETWORKS, Request, Volume
+from aicrun.containers.request import BUILT_IN_NETWORKS, Volume
 from aicrun.errors import Refusal
 
 # MOVED:
 # Containers that were created without aicrun. What they can reach was fixed then, so they can only be refused.
-
-
-_PLAIN_RUNTIMES = ("", "runc", "crun", "oci", "io.containerd.runc.v2")
 
 
 def must_not_start(engine: Engine, container: Container, owner: Owner) -> None:
@@ -35,7 +30,7 @@ def must_not_start(engine: Engine, container: Container, owner: Owner) -> None:
 def warn_of_entering(engine: Engine, container: Container, owner: Owner) -> None:
     """It runs already, and may be a service that has nothing to do with GPUs."""
     if not builders.is_builder(container.name) and (how := _reach_beyond(engine, container, owner)):
-        owner.once(
+        owner.warn_once(
             f"unfenced-{container.id[:12]}",
             f"container {container.name} was created without aicrun, and reaches others' GPUs: it has {how}.",
             "Create it under exec to have it fenced.",
@@ -50,7 +45,7 @@ def check_call(what: str, owner: Owner) -> None:
     advice = "They can reach other jobs' GPUs, and stay when the run ends. Use `run` or compose."
     if not re.search(r"\bpods?\W(create|.*start)", what):
         raise Refusal(problem, advice)
-    owner.once(text.slug(what), problem, advice)
+    owner.warn_once(text.slug(what), problem, advice)
 
 
 def _reach_beyond(engine: Engine, container: Container, owner: Owner) -> str:
@@ -60,7 +55,7 @@ def _reach_beyond(engine: Engine, container: Container, owner: Owner) -> str:
         return ""
     request = daemon.request_on(engine)
     try:
-        _read(container.inspection or {}, request)
+        specs.read_inspection(container.inspection or {}, request)
     except Refusal:
         return "a device or annotation that stands for GPUs"
     if request.privileged:
@@ -76,17 +71,6 @@ def _reach_beyond(engine: Engine, container: Container, owner: Owner) -> str:
     if request.everything or request.count or picked - {gpu.uuid.lower() for gpu in owned if gpu.uuid}:
         return request.asked
     return ""
-
-
-def _read(inspection: dict[str, Any], request: Request) -> None:
-    """Read it as the request that would create it, less what opens no device by itself."""
-    host, config = copy.deepcopy(inspection.get("HostConfig") or {}), inspection.get("Config") or {}
-    host |= {"Binds": [], "Mounts": [], "Annotations": host.get("Annotations") or config.get("Annotations")}
-    obeys_variables = (host.get("Runtime") or "") not in _PLAIN_RUNTIMES
-    DockerSpec({"HostConfig": host, "Env": list(config.get("Env") or ()) if obeys_variables else []}).read(request)
-    for mount in inspection.get("Mounts") or ():
-        if mount.get("Source") == "/dev" or request.rootless or request.opens_any_device:
-            request.mount(mount.get("Type") or "", mount.get("Source") or "")
 
 
 STARTING = ("start", "restart")
@@ -126,7 +110,7 @@ def passes_over(engine: Engine, container: Container, action: str, owner: Owner,
     if not is_spared(engine, container, action, owner):
         if labels.SCOPE not in container.labels and owner.context.settings.unlabelled == "warn":
             said = f"container {container.name} was made without aicrun, and may be a colleague's."
-            owner.once("unlabelled", said, 'It is not spared, since the setting `unlabelled` is "warn".')
+            owner.warn_once("unlabelled", said, 'It is not spared, since the setting `unlabelled` is "warn".')
         return False
     tell_of_sparing(f"container {container.name}", f"it belongs to {labels.owner(container.labels)}", owner)
     if action not in REMOVING:
@@ -204,6 +188,7 @@ def free_name(engine: Engine, name: str, owner: Owner) -> None:
 
 
 ResourceKind = Literal["network", "volume"]
+_ANONYMOUS = "anonymous-volumes"  # They carry no label, so a fact says which job has made each.
 
 
 class Resource(NamedTuple):
@@ -256,7 +241,7 @@ def passes_over_resource(engine: Engine, resource: Resource, owner: Owner) -> bo
         return False
     maker = resource.labels
     if resource.kind == "volume" and labels.SCOPE not in maker:
-        maker = owner.facts.maker_of_volume(resource.name)
+        maker = owner.facts.author(f"{_ANONYMOUS}/{resource.name}")
     attached = attached_to(engine, resource)
     users = [c.labels for c in attached if is_spared(engine, c, "rm", owner)]
     if resource.kind == "volume" and (user := owner.facts.other_author(use_of(resource.name))):
@@ -311,7 +296,7 @@ def remember_anonymous(containers: Iterable[Container], owner: Owner) -> None:
     """Call this before containers are removed, since only they prove whose their anonymous volumes are."""
     for container in containers:
         for name in anonymous_volumes(container) if owner.is_own(container.labels) else ():
-            owner.facts.add_volume(name)
+            owner.facts.add("made", about=f"{_ANONYMOUS}/{name}")
 
 
 def prune_filters(engine: Engine, kind: str, given: Collection[str], owner: Owner) -> list[tuple[str, str]]:
@@ -336,8 +321,8 @@ def prune_unlabelled_volumes(engine: Engine, given: Collection[str], owner: Owne
     """Remove those of the job's volumes that no filter can select, and return their names."""
     if "label" in given:
         return []
-    remembered = owner.facts.keep_volumes(engine.ids(kind="volume"))
-    names = {name for name in remembered if owner.is_own(owner.facts.maker_of_volume(name))}
+    remembered = owner.facts.retain(_ANONYMOUS, engine.ids(kind="volume"))
+    names = {name for name in remembered if owner.is_own(owner.facts.author(f"{_ANONYMOUS}/{name}"))}
     if engine.kind == "podman" and not (given or owner.spares_unlabelled(engine)):  # It has no `label!` for volumes.
         names |= set(engine.ids(kind="volume")) - set(engine.ids(labels.SCOPE, kind="volume"))
     unused = names.intersection(engine.answer("volume", "ls", "--quiet", "--filter=dangling=true").split())

@@ -1,5 +1,6 @@
 """The body of Docker's create request, as an adapter round the fence."""
 
+import copy
 import json
 import os
 from collections.abc import Callable, Iterable
@@ -86,35 +87,13 @@ def _merged(pairs: Iterable[tuple[str, Any]]) -> Document:
 
 
 Lookup = Callable[[str], str]  # from a name as the client has it to the engine's
-_NOT_THE_HOSTS = [
-    "hostname",
-    "domainname",
-    "user",
-    "attachstdin",
-    "attachstdout",
-    "attachstderr",
-    "exposedports",
-    "tty",
-    "openstdin",
-    "stdinonce",
-    "env",
-    "cmd",
-    "healthcheck",
-    "argsescaped",
-    "image",
-    "volumes",
-    "workingdir",
-    "entrypoint",
-    "networkdisabled",
-    "macaddress",
-    "onbuild",
-    "labels",
-    "stopsignal",
-    "stoptimeout",
-    "shell",
-    "networkingconfig",
-    "name",
-]
+_PLAIN_RUNTIMES = ("", "runc", "crun", "oci", "io.containerd.runc.v2")
+_NOT_THE_HOSTS = (
+    *("hostname", "domainname", "user", "attachstdin", "attachstdout", "attachstderr", "exposedports", "tty"),
+    *("openstdin", "stdinonce", "env", "cmd", "healthcheck", "argsescaped", "image", "volumes", "workingdir"),
+    *("entrypoint", "networkdisabled", "macaddress", "onbuild", "labels", "stopsignal", "stoptimeout", "shell"),
+    *("networkingconfig", "name"),
+)
 
 
 class DockerSpec:
@@ -213,8 +192,7 @@ class DockerSpec:
             elif kind and key == "NetworkMode":
                 self.host[key] = network(kind)
         if sources := items(self.host, "VolumesFrom", str):
-            parts = (source.partition(":") for source in sources)
-            self.host["VolumesFrom"] = [container(name) + colon + mode for name, colon, mode in parts]
+            self.host["VolumesFrom"] = _volumes_from(sources, container)
         endpoints = self._endpoints()
         for name in list(endpoints):
             endpoints[network(name)] = endpoints.pop(name) or {}
@@ -239,6 +217,16 @@ class DockerSpec:
         present = {field(device, "PathInContainer", str) for device in items(self.host, "Devices", dict)}
         new = (path for path in paths if path not in present)
         add(self.host, "Devices", ({"PathOnHost": p, "PathInContainer": p, "CgroupPermissions": "rwm"} for p in new))
+
+
+def read_inspection(inspection: Document, request: Request) -> None:
+    """Read an existing container as the request that would create it, less what opens no device by itself."""
+    host, config = copy.deepcopy(inspection.get("HostConfig") or {}), inspection.get("Config") or {}
+    mounts = inspection.get("Mounts") or ()
+    opening = [m for m in mounts if m.get("Source") == "/dev" or request.rootless or request.opens_any_device]
+    host |= {"Binds": [], "Mounts": opening, "Annotations": host.get("Annotations") or config.get("Annotations")}
+    obeys_variables = (host.get("Runtime") or "") not in _PLAIN_RUNTIMES
+    DockerSpec({"HostConfig": host, "Env": list(config.get("Env") or ()) if obeys_variables else []}).read(request)
 
 
 def variables_of(document: Document) -> dict[str, str]:
@@ -272,6 +260,10 @@ def _read_device_request(wanted: Document, request: Request) -> bool:
     return request.reservation(driver, capabilities, ids, str(count) if "Count" in wanted else "all")
 
 
+def _volumes_from(sources: list[str], container: Lookup) -> list[str]:
+    return [container(name) + colon + mode for name, colon, mode in (source.partition(":") for source in sources)]
+
+
 def _link(link: str, container: Lookup) -> str:
     name, _, alias = link.partition(":")
     found = container(name)
@@ -301,9 +293,8 @@ class LibpodSpec:
         for key in ("devices", "host_device_list"):
             take(document, key, dict, lambda device: request.device(field(device, "path", str)))
         take(document, "device_cgroup_rule", dict, lambda rule: request.cgroup_rule(_written(rule)))
-        take(
-            document, "mounts", dict, lambda m: request.mount(field(m, "type", str) or "bind", field(m, "source", str))
-        )
+        take(document, "mounts", dict, lambda mount: request.mount(_kind_of(mount), field(mount, "source", str)))
+        take(document, "overlay_volumes", dict, lambda volume: request.mount("bind", field(volume, "source", str)))
         take(document, "groups", str, request.group)
         request.annotations(field(document, "annotations", dict))
         if request.runtime(field(document, "oci_runtime", str)):
@@ -368,6 +359,8 @@ class LibpodSpec:
         for namespace in (field(self.document, key, dict) for key in ("netns", "pidns", "ipcns")):
             if field(namespace, "nsmode", str) == "container":
                 namespace["value"] = container(field(namespace, "value", str))
+        if sources := items(self.document, "volumes_from", str):
+            self.document["volumes_from"] = _volumes_from(sources, container)
         networks = field(self.document, "Networks", dict)
         for name in list(networks):
             networks[network(name)] = networks.pop(name) or {}
@@ -385,9 +378,16 @@ def _target_of(mount: Document) -> str:
     return os.path.normpath(field(mount, "destination", str))
 
 
+def _kind_of(mount: Document) -> str:
+    """Return the type of one of podman's mounts. To the runtime, an option alone makes it a bind."""
+    return "bind" if {"bind", "rbind"} & set(items(mount, "options", str)) else field(mount, "type", str) or "bind"
+
+
 def _written(rule: Document) -> str:
-    major, minor = (field(rule, key, int) if key in map(str.lower, rule) else -1 for key in ("major", "minor"))
-    return f"{field(rule, 'type', str) or 'a'} {major}:{minor} rwm".replace("-1", "*")
+    """Return one of podman's device rules in Docker's words. A number that is missing, null or -1 means any."""
+    numbers = ((field(rule, key, int), key in rule) for key in ("major", "minor"))
+    major, minor = (number if is_given and number >= 0 else "*" for number, is_given in numbers)
+    return f"{field(rule, 'type', str) or 'a'} {major}:{minor} rwm"
 
 
 def _structured(rule: str) -> Document:
