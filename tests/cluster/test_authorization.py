@@ -88,6 +88,7 @@ def test_privileged_reaches_the_plugin_as_written(cluster):
     for line, code in lines.items():
         done = cluster.run(f"AICRUN_SCHEDULER=local AICRUN_PRIVILEGED=confine {line}")
         assert (done.returncode, DENIAL in done.stderr) == (code, True), f"{line}\n{done.stderr}"
+        assert "advisory" not in done.stderr, line
 
     cluster.change(str(authz.RULES), "/")
     cluster.write("show", f"docker inspect -f '{{{{.HostConfig.Privileged}}}} {{{{.Config.Env}}}}' $({create})")

@@ -81,6 +81,18 @@ def test_several_files_and_the_other_ways_to_ask(cluster):
     assert seen(output) == BOTH * 2 and "no gpu" in output
 
 
+def test_compose_that_would_pass_the_gate_by_is_refused(cluster):
+    lines = [
+        "AICRUN_GATE=false aicrun exec -- docker compose up -d",
+        "AICRUN_GATE=false aicrun exec -- sh -c 'docker-compose down'",
+        "aicrun exec -- docker-compose --host=unix:///run/docker.sock up -d",
+    ]
+    passing = "AICRUN_GATE=false aicrun exec -- docker compose config --services"
+    output = cluster.in_job("\n".join([*(f"{line} || echo exit $?" for line in lines), passing]))
+    assert output.count("fences compose at the gate") == output.count("exit 125") == 3 and output.endswith("server\n")
+    cluster.assert_nothing_left()
+
+
 def test_a_detached_stack_serves_later_commands_without_being_recreated(cluster):
     output = cluster.in_job(
         """
@@ -198,10 +210,9 @@ def test_a_worktree_does_not_rebuild_what_its_job_has_built(cluster):
     assert "I am given\n" in cluster.sh(f"aicrun submit -w node1 --send app -- sh -c '{lines}'")
 
 
-@pytest.mark.parametrize("gate", ["true", "false"])
-def test_volumes_stay_with_a_folder_and_go_with_a_worktree(cluster, gate):
+def test_volumes_stay_with_a_folder_and_go_with_a_worktree(cluster):
     app(cluster, f"aicrun exec -- {APPEND}; {APPEND}; [ -z $1 ] || docker compose down -v")
-    submit = f"AICRUN_GATE={gate} aicrun submit -w node1"
+    submit = "aicrun submit -w node1"
     assert "log a a\n" in cluster.sh(f"WHO=a {submit} --send app -- ./test.sh")
     assert cluster.sh("docker volume ls -q") == ""
     assert "log b\n" in cluster.sh(f"cd app; WHO=b {submit} -- {APPEND}")
@@ -211,11 +222,10 @@ def test_volumes_stay_with_a_folder_and_go_with_a_worktree(cluster, gate):
     cluster.assert_nothing_left()
 
 
-@pytest.mark.parametrize("gate", ["true", "false"])
-def test_a_project_keeps_its_name(cluster, gate):
+def test_a_project_keeps_its_name(cluster):
     app(cluster, "docker compose up -d; docker exec app-db-1 true; docker compose down")
     lines = "aicrun exec -- ./test.sh; aicrun exec -- docker compose up -d; docker exec app-db-1 true"
-    assert "aicrun: " not in cluster.in_job(f"cd app; export AICRUN_GATE={gate}; {lines}")
+    assert "aicrun: " not in cluster.in_job(f"cd app; {lines}")
     cluster.assert_nothing_left()
 
 
@@ -238,18 +248,17 @@ def test_jobs_that_start_a_project_at_once_each_keep_their_own(cluster):
     cluster.assert_nothing_left()
 
 
-@pytest.mark.parametrize("gate", ["true", "false"])
-def test_a_strangers_project_of_the_same_name_is_spared(cluster, gate):
+def test_a_strangers_project_of_the_same_name_is_spared(cluster):
     enter = "docker exec app-db-1 sh -c 'echo entered $WHO' || echo exit $?"
     down = "docker compose down -v --remove-orphans"
     app(cluster, f"{down}; docker compose up -d --remove-orphans; {APPEND}; {enter}; {down}")
     app(cluster, "", folder="theirs/app")
     state = "docker ps -a --format '{{.ID}} {{.State}}'; docker network ls -q; docker volume ls -q"
     cluster.sh(f"cd theirs/app; export WHO=colleague; docker compose up -d; {APPEND}", "other")
-    for entered in ("entered job" if gate == "true" else "exit 125", "entered job"):
+    for _ in ("their stack is up", "only their volume is left"):
         before = cluster.sh(state)
-        output = cluster.in_job(f"cd app; WHO=job AICRUN_GATE={gate} aicrun exec -- ./test.sh")
-        assert "log job\n" in output and f"{entered}\n" in output, output
+        output = cluster.in_job("cd app; WHO=job aicrun exec -- ./test.sh")
+        assert "log job\n" in output and "entered job\n" in output, output
         assert cluster.sh(state) == before
         cluster.sh("cd theirs/app; docker compose down", "other")  # this leaves only their volume
     assert "log colleague end\n" in cluster.sh(f"cd theirs/app; WHO=end {APPEND}", "other")

@@ -139,7 +139,6 @@ def test_two_stacks_with_a_named_network_do_not_share_it(cluster, client):
         thorough("docker compose up -d", "the host's network", marks=needs_compose),
         thorough("docker compose -f unnamed.yaml up -d", "a container stack-cache-1", marks=needs_compose),
         thorough("docker compose -f shared.yaml up -d", "the name cache on the network aic", marks=needs_compose),
-        thorough("AICRUN_GATE=0 aicrun exec -- docker compose up -d", "a container cache", marks=needs_compose),
     ],
 )
 def test_what_cannot_be_kept_apart_ends_the_second_job_with_75(cluster, start, named):

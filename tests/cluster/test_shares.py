@@ -26,12 +26,11 @@ def test_a_container_gets_the_jobs_share_and_never_more_than_it_asked_for(cluste
 
 
 @pytest.mark.skipif(not (TOOLS / "bin/docker-compose").exists(), reason="compose is not installed")
-@pytest.mark.parametrize("gate", ["true", "false"])
-def test_so_does_a_service(cluster, gate):
+def test_so_does_a_service(cluster):
     service = f'image: rig/busybox, network_mode: none, command: "{SHOW.replace("$", "$$")}"'
     limits = "deploy: {resources: {limits: {memory: 1g}}}"
     cluster.write("compose.yaml", f"services: {{a: {{{service}, {limits}}}, b: {{{service}, mem_limit: 20m}}}}")
-    lines = (f"AICRUN_GATE={gate} {ON_ONE_CPU} docker compose run --rm -T {name}" for name in "ab")
+    lines = (f"{ON_ONE_CPU} docker compose run --rm -T {name}" for name in "ab")
     assert got(cluster.in_job("\n".join(lines), JOB)) == [["0", "0", str(size * MIB)] for size in (100, 20)]
 
 

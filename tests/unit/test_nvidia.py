@@ -6,8 +6,9 @@ import sys
 
 import pytest
 
-from aicrun.containers.cli import compose, launch
+from aicrun.containers.cli import launch
 from aicrun.containers.engine import Engine
+from aicrun.containers.gate.specs import DockerSpec
 from aicrun.containers.request import Request
 from aicrun.errors import Refusal
 from aicrun.gpus import libraries, masks
@@ -114,24 +115,15 @@ def test_driver_capabilities_are_kept(tmp_path, options, kept):
     assert launch.prepare(argv, here).argv == argv
 
 
-def reserving(*devices):
-    return {"deploy": {"resources": {"reservations": {"devices": list(devices)}}}}
-
-
 @pytest.mark.parametrize(
-    "service",
-    [
-        lambda: reserving({"capabilities": ["gpu", "video"], "count": -1}),
-        lambda: reserving({"capabilities": ["video"], "count": -1}),  # the daemon finds NVIDIA's driver by this alone
-        lambda: {"gpus": [{"capabilities": ["video"], "count": -1}]},
-    ],
+    "capabilities",
+    [["gpu", "video"], ["video", "gpu"], ["video"]],  # The daemon finds NVIDIA's driver by the last alone.
 )
-def test_compose_keeps_driver_capabilities(tmp_path, service):
-    service, request = service(), Request()
-    compose.read(service, request, {})
-    compose.apply(service, owner(machine(tmp_path), ["nvidia1"]).decide(request), Engine("docker", (), {}))
-    wanted = {"driver": "nvidia", "device_ids": [uuid(1)], "capabilities": ["gpu", "video"]}
-    assert service["deploy"] == reserving(wanted)["deploy"] and not service.get("gpus")
+def test_the_api_keeps_driver_capabilities(tmp_path, capabilities):
+    spec = DockerSpec({"HostConfig": {"DeviceRequests": [{"Capabilities": [capabilities], "Count": -1}]}})
+    spec.read(request := Request())
+    spec.apply(owner(machine(tmp_path), ["nvidia1"]).decide(request))
+    assert spec.host["DeviceRequests"] == [{"DeviceIDs": [uuid(1)], "Capabilities": [["gpu", "video"]]}]
 
 
 def test_mig_is_refused(tmp_path):

@@ -51,7 +51,7 @@ def _read(command: Command, given: list[Option], request: Request) -> list[str]:
     if inherited:
         prefixes.insert(0, "")
     variables = {name: command.env[p + name] for p in prefixes for name in MASKS if p + name in command.env}
-    variables |= command.variables(docker.values(given, "env-file"), [])
+    variables |= command.variables(parsing.values(given, "env-file"), [])
     kept: list[str] = []
     for option in given:
         value = option.value or ""

@@ -46,11 +46,7 @@ def prepare(command: Command, head: list[str], engine: Engine, owner: Owner) -> 
     if name in CREATING:
         arguments, detaches = _create(command, name, arguments, engine, owner)
     elif name == "exec":
-        given, rest = parsing.EXEC.scan(arguments)
-        target = neighbours.find(engine, rest[:1], owner)
-        for container in target:
-            neighbours.judge(engine, container, "enter", owner)
-        arguments = [*entering(command, given, target, owner), *rest]
+        arguments = _enter(command, arguments, engine, owner)
     elif name in _LIFECYCLE_VERBS:
         return _change_containers(engine, name, arguments, owner, lambda words: command.with_arguments([*head, *words]))
     elif name in _RESOURCE_VERBS:
@@ -67,7 +63,7 @@ def _create(command: Command, verb: str, arguments: list[str], engine: Engine, o
     if not image_on:
         raise Refusal(f"`{command.name} {verb}` names no image.")
     detaches = owner.direct and (verb == "create" or options.has(given, "detach"))
-    marks = dict(value.partition("=")[::2] for value in values(given, "label"))
+    marks = dict(value.partition("=")[::2] for value in parsing.values(given, "label"))
     given = [o for o in given if not (o.name == "label" and labels.is_reserved((o.value or "").partition("=")[0]))]
 
     decided, added = None, []
@@ -111,9 +107,9 @@ def _read(command: Command, given: list[Option], request: Request) -> list[Optio
     request.privileged = options.has(given, "privileged")
     restart, parent, namespace = (options.last(given, name) or "" for name in ("restart", "cgroup-parent", "cgroupns"))
     request.placement(restart=restart, cgroup_parent=parent, cgroup_namespace=namespace)
-    request.annotations(dict(value.partition("=")[::2] for value in values(given, "annotation")))
+    request.annotations(dict(value.partition("=")[::2] for value in parsing.values(given, "annotation")))
     inherited = ["*"] if options.has(given, "env-host") else []
-    request.variables(command.variables(values(given, "env-file"), inherited + values(given, "env")))
+    request.variables(command.variables(parsing.values(given, "env-file"), inherited + parsing.values(given, "env")))
     readers: dict[str, Callable[[str], bool]] = {
         "device": request.device,
         "volume": lambda spec: ":" in spec and request.bind(spec),
@@ -134,14 +130,18 @@ def _limit_options(ours: share.Share, given: list[Option]) -> list[str]:
     return [f"--{name}={value}" for name, value in zip(_LIMITS, written, strict=True) if value]
 
 
-def entering(command: Command, given: list[Option], found: list[Container], owner: Owner) -> list[str]:
-    """The options of an `exec` into a container, with its masks in that container's numbers."""
-    variables = command.variables(values(given, "env-file"), values(given, "env"))
+def _enter(command: Command, arguments: list[str], engine: Engine, owner: Owner) -> list[str]:
+    """Return the arguments of an `exec`, with its masks in the container's own numbers."""
+    given, rest = parsing.EXEC.scan(arguments)
+    found = neighbours.find(engine, rest[:1], owner)
+    for container in found:
+        neighbours.judge(engine, container, "enter", owner)
+    variables = command.variables(parsing.values(given, "env-file"), parsing.values(given, "env"))
     env = owner.masks_within(found[0], variables) if found else {}
-    if owner.gate:  # it translates them, and a second time would be wrong. Only a refusal's exit code is ours to give
-        return options.words(given)
+    if owner.gate:  # It translates them, and a second time would be wrong. Only a refusal's exit code is ours to give.
+        return arguments
     kept = [o for o in given if not (o.name == "env" and (o.value or "").partition("=")[0] in env)]
-    return [*(f"--env={name}={value}" for name, value in env.items()), *options.words(kept)]
+    return [*(f"--env={name}={value}" for name, value in env.items()), *options.words(kept), *rest]
 
 
 def fence_options(decided: Fence, engine: Engine) -> list[str]:
@@ -154,10 +154,6 @@ def fence_options(decided: Fence, engine: Engine) -> list[str]:
     # In a user namespace the host's GIDs mean nothing, but the user's own groups can be kept.
     groups = ["keep-groups"] if engine.rootless and decided.gids else decided.gids
     return [*found, *(f"--group-add={g}" for g in groups), *(f"--env={k}={v}" for k, v in decided.env.items())]
-
-
-def values(given: Sequence[Option], name: str) -> list[str]:
-    return [option.value or "" for option in given if option.name == name]
 
 
 def mount_of(spec: str) -> tuple[str, str]:

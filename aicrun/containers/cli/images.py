@@ -69,7 +69,7 @@ def _take_turn(job: JobImages, action: str, arguments: list[str], argv: Sequence
     read = {job.store.tag_of(name) for name in names}
     if action in _MAKING:
         job.prepare_to_pin()
-    with job.turn(
+    with job.use_tags(
         writes=[job_images.ANY_TAG] if action == "load" else written,
         reads=lambda tag: action == "build" or (tag in read and action in (*_READING, "tag")),
         alone=True,
@@ -120,7 +120,7 @@ def _prune(job: JobImages, arguments: list[str]) -> int:
     if not (options.has(given, "force") or _is_confirmed()):
         return 0
     filters: dict[str, list[str]] = {}
-    for key, _, value in (written.partition("=") for written in docker.values(given, "filter")):
+    for key, _, value in (written.partition("=") for written in parsing.values(given, "filter")):
         if not value.startswith("aicrun."):  # that one is for containers, networks and volumes
             filters.setdefault(key, []).append(value)
     return _print(pruning.prune(job, filters, tagged_too=options.has(given, "all")))
@@ -131,7 +131,7 @@ def _prune_all(job: JobImages, client: list[str], arguments: list[str]) -> int:
     given, _ = parsing.IMAGE_PRUNE.scan_mixed(arguments)
     if not (options.has(given, "force") or _is_confirmed()):
         return 0
-    filters = [f"--filter={value}" for value in docker.values(given, "filter")]
+    filters = [f"--filter={value}" for value in parsing.values(given, "filter")]
     kinds = ["container", "network", *(["volume"] if options.has(given, "volumes") else [])]
     code = max(_run([*client, kind, "prune", "--force", *filters])[0] for kind in kinds)
     if job.store.engine.kind == "docker" and not pruning.spares(job, pruning.BUILD_CACHE):

@@ -89,7 +89,10 @@ def prepare(argv: Sequence[str], owner: Owner) -> Launch | None:
 
         return apptainer.prepare(command, owner)
     leading, verb, arguments = _words_of(command)
-    engine = docker.engine_of(command, leading, program="docker" if command.name == "docker-compose" else "")
+    if command.name == "docker-compose":  # It speaks Docker's API, also where podman stands in for docker.
+        engine = docker.engine_of(command, program="docker")._replace(kind="docker")
+    else:
+        engine = docker.engine_of(command, leading)
     gates = owner.context.gates if owner.record else ()
     if builders.saves_address([*verb, *arguments]):
         route = to_engine(leading)

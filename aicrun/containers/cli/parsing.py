@@ -202,3 +202,8 @@ def find_command(argv: Sequence[str], programs: Sequence[str]) -> Command | None
     if not rest or os.path.basename(rest[0]) not in programs:
         return None
     return Command(list(argv[: len(argv) - len(rest)]), rest[0], rest[1:], env, sudo, as_root, cwd)
+
+
+def values(given: Sequence[Option], name: str) -> list[str]:
+    """Return the value of each use of an option."""
+    return [option.value or "" for option in given if option.name == name]

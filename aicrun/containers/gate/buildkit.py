@@ -16,6 +16,7 @@ from google.protobuf import empty_pb2, unknown_fields
 from hyperframe.frame import ContinuationFrame, DataFrame, Frame, HeadersFrame, RstStreamFrame
 
 from aicrun import fs, messages, trace
+from aicrun.containers import daemon
 from aicrun.containers.gate.wire import Call, Reader
 from aicrun.containers.images import pruning
 from aicrun.containers.images.job_images import JobImages, TagUse
@@ -150,7 +151,7 @@ class _Connection:
                         self._hold_back(stream, build, exports=True)
                 elif method in (_READ_DOCKERFILE, _EXPORT) and (found := self._build_of(calls.refs.pop(stream, None))):
                     self._hold_back(stream, found, exports=method == _EXPORT)
-                    if method == _READ_DOCKERFILE and found.tags and self.job.has_containerd_store:
+                    if method == _READ_DOCKERFILE and found.tags and daemon.has_containerd_store(self.job.store.engine):
                         raw = with_evaluation(frame)  # so that only the export takes turns, and not the whole build
                 self._send(frame, raw)
         with trace.ignoring(OSError):
@@ -206,7 +207,7 @@ class _Connection:
     def _take_turn(self, tags: list[str] | None, held: contextlib.ExitStack) -> TagUse:
         if tags is not None:
             self.job.prepare_to_pin()
-        return held.enter_context(self.job.turn(writes=tags or (), reads=lambda tag: True))
+        return held.enter_context(self.job.use_tags(writes=tags or (), reads=lambda tag: True))
 
     def _release(self, stream: int, build: _Build, exports: bool) -> None:
         with self._ending_on_trouble():

@@ -114,7 +114,7 @@ def _must_be_ours(call: Call) -> None:
 
 def _fence(spec: Spec, view: JobView) -> None:
     owner, engine, decided = view.owner, view.gate.engine, None
-    for name in [name for name in spec.labels if labels.is_reserved(name)]:
+    for name in [name for name in spec.labels if labels.is_reserved(name) and name != labels.STACK]:
         del spec.labels[name]
     if not owner.exempts(spec.labels, f"the container from {spec.image}"):
         request = daemon.request_on(engine)
@@ -124,8 +124,7 @@ def _fence(spec: Spec, view: JobView) -> None:
         if confinement := owner.confinement(decided):
             spec.confine(confinement)
     owner.before_create(engine, gpus=False)
-    spec.labels |= owner.labels_for(decided, detaches=False)
-    del spec.labels[labels.FENCED]
+    spec.labels |= view.labels_for(spec.labels, decided)
 
 
 def _complete(spec: Spec, view: JobView) -> None:
@@ -137,7 +136,7 @@ def _complete(spec: Spec, view: JobView) -> None:
         make_writable(spec, Path(view.gate.path).parent)
     if ours := owner.share_on(view.gate.engine):
         spec.limit(ours)
-    if owner.record:  # compose adds binds of its own, for secrets and configs
+    if owner.record:  # A client may add binds of its own, which its command line does not show.
         squash.prepare_binds(owner.record, (source for source in spec.binds().values() if source.startswith("/")))
     for name in Store(view.gate.engine, view.api).toolkit_variables(spec.image) if owner.machine.total else ():
         if name not in spec.variables():
@@ -167,7 +166,7 @@ def _lend_gate(spec: Spec, view: JobView) -> None:
         sockets.notify(sockets.SIBLINGS)
     if lent and labels.LASTS in spec.labels:
         advice = "Start it from the batch script if later steps need that, or set gate = false."
-        view.owner.once("lent", "this container reaches the engine only until its step ends.", advice)
+        view.owner.warn_once("lent", "this container reaches the engine only until its step ends.", advice)
 
 
 # MOVED:

@@ -9,8 +9,8 @@ from fnmatch import fnmatchcase
 from http import HTTPStatus
 from typing import Any
 
-from aicrun import trace
-from aicrun.containers import facts, image_lock
+from aicrun import locks, trace
+from aicrun.containers import daemon, facts
 from aicrun.containers.engine import Answer
 from aicrun.containers.gate import containers, resources, specs
 from aicrun.containers.gate.specs import Document
@@ -120,7 +120,7 @@ def _names(call: Call, tags: list[str], digests: list[str]) -> Document:
 
 def _digests(job: JobImages, image: Image, tags: list[str]) -> list[str]:
     """Return the digests that the job sees on an image. In containerd's store each of its tags has one."""
-    of_tags = [f"{pins.repository_of(tag)}@{image.id}" for tag in tags if job.has_containerd_store]
+    of_tags = [f"{pins.repository_of(tag)}@{image.id}" for tag in tags if daemon.has_containerd_store(job.store.engine)]
     return list(dict.fromkeys([*of_tags, *image.digests]))
 
 
@@ -178,7 +178,7 @@ def _commit(call: Call, job: JobImages) -> Answer:
 def _naming(call: Call, job: JobImages, id_from: Callable[[Answer], str]) -> Answer:
     names = _named_by(call, "repo")
     job.prepare_to_pin()
-    with job.turn(writes=names) as turn:
+    with job.use_tags(writes=names) as turn:
         if (answer := call.send()).is_ok:
             turn.made(id_from(answer), names)
     return answer
@@ -205,7 +205,7 @@ def _build(call: Call, job: JobImages) -> None:
     job.prepare_to_pin()
     is_classic = call.parameter("version") != "2"
     with (
-        job.turn(writes=tags, reads=lambda tag: True, lasting=is_classic) as turn,
+        job.use_tags(writes=tags, reads=lambda tag: True, lasting=is_classic) as turn,
         job.exporting(() if is_classic else tags),
     ):
         _follow(call, turn, pin)
@@ -233,7 +233,7 @@ def _pull_or_import(call: Call, job: JobImages) -> None:
             turn.pulled(name, digest)
 
     job.prepare_to_pin()
-    with job.turn(writes=() if is_pull else names) as turn:
+    with job.use_tags(writes=() if is_pull else names) as turn:
         _follow(call, turn, pin)
 
 
@@ -245,8 +245,9 @@ def _load(call: Call, job: JobImages) -> None:
 
     job.prepare_to_pin()
     # containerd's store gives an archive in the older format an id that it does not state, so only its tag tells.
-    alone = image_lock.take("docker load", Wait("another job's load")) if job.has_containerd_store else None
-    with alone or contextlib.nullcontext(), job.turn() as turn:
+    is_alone = daemon.has_containerd_store(job.store.engine)
+    lock = locks.acquire("docker load", Wait("another job's load")) if is_alone else contextlib.nullcontext()
+    with lock, job.use_tags() as turn:
         _follow(call, turn, pin, peek=lambda body: saved.extend(archive.contents(body, seekable=False)))
 
 
@@ -303,7 +304,7 @@ def _send_by_name(call: Call, job: JobImages, words: list[str]) -> None:
     tagged = [word for word in words if word != pins.repository_of(word)]
     tags = {job.store.tag_of(word) for word in tagged if job.pinned(word)}
     repositories = {pins.repository_of(job.store.tag_of(word) or "") for word in words if word not in tagged}
-    with job.turn(reads=lambda tag: tag in tags or pins.repository_of(tag) in repositories) as turn:
+    with job.use_tags(reads=lambda tag: tag in tags or pins.repository_of(tag) in repositories) as turn:
         if not turn.reads:
             call.pass_on()
             return

@@ -28,6 +28,11 @@ def in_project(name: str, marks: Mapping[str, str]) -> str:
     return stack + name.removeprefix(project) if project and stack and name.startswith(project) else name
 
 
+def detaching(project: str, marks: Mapping[str, str]) -> str:
+    """Return the fact that the exec with these labels detaches a compose project, which the API does not show."""
+    return f"exec {marks[labels.EXEC]} detaches the project {project}"
+
+
 def as_given(container: Container) -> str:
     return container.name.removesuffix(suffix(container.labels.get(labels.SCOPE, "")))
 

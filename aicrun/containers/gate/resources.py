@@ -104,11 +104,10 @@ def summed(reports: Iterable[object]) -> object:
 def create_network(call: Call, view: JobView) -> Answer:
     document = specs.parse(call.body())
     name, marks = specs.field(document, "Name", str), specs.section(document, "Labels")
-    if labels.FENCED not in marks:
+    if not marks.pop(labels.FENCED, None):
         view.owner.before_create(view.gate.engine, gpus=False, networks=True)
-        marks |= view.owner.labels_for(None, detaches=False)
-    del marks[labels.FENCED]
-    with locks.named(f"network {name}"):  # Older engines let two that are created at once have one name.
+        marks |= view.labels_for(marks)
+    with locks.acquire_or_go_on(f"network {name}"):  # Older engines let two that are created at once have one name.
         try:
             document["Name"] = view.network_name(name)
         except Hidden:

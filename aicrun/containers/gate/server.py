@@ -12,7 +12,7 @@ from aicrun import trace
 from aicrun.containers import labels, neighbours
 from aicrun.containers.context import Context, Gate
 from aicrun.containers.engine import Answer, Denied
-from aicrun.containers.gate import containers, images, resources
+from aicrun.containers.gate import containers, images, resources, sockets
 from aicrun.containers.gate.view import Hidden, JobView, failure, not_found
 from aicrun.containers.gate.wire import Call
 from aicrun.containers.images import pins
@@ -111,6 +111,8 @@ def _refusal(error: Exception) -> Answer:
     trace.failure(error)
     status = _STATUSES.get(type(error), HTTPStatus.INTERNAL_SERVER_ERROR)
     said = " ".join(describe(error).splitlines())
+    if type(error) is Refusal:
+        sockets.notify(sockets.REFUSAL, describe(error))
     return failure(status, said if isinstance(error, Hidden | NoSuchImage) else f"aicrun: {said}")
 
 

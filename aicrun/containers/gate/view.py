@@ -7,6 +7,7 @@ from aicrun import trace
 from aicrun.containers import labels, neighbours
 from aicrun.containers.context import Gate
 from aicrun.containers.engine import Answer, Api, Container, Denied
+from aicrun.containers.fence import Fence
 from aicrun.containers.gate import names
 from aicrun.containers.gate.specs import Document
 from aicrun.containers.gate.wire import Call
@@ -99,6 +100,14 @@ class JobView:
     def network_name(self, word: str) -> str:
         found = None if word in BUILT_IN_NETWORKS or ":" in word else self.network(word)
         return str(found["Name"]) if found and found["Name"] in names.mapped(word, self.scopes) else word
+
+    def labels_for(self, given: Mapping[str, str], decided: Fence | None = None) -> dict[str, str]:
+        """Return our labels for a new container or network that no adapter has labelled."""
+        owner, project = self.owner, given.get(names.COMPOSE_PROJECT)
+        detaches = bool(project and owner.facts.has(names.detaching(project, owner.context.labels)))
+        marks = owner.labels_for(decided, detaches=detaches)
+        del marks[labels.FENCED]
+        return marks
 
     def unmapped(self, answer: Answer) -> Answer:
         return answer._replace(body=names.unmapped(answer.body, self.scopes))
