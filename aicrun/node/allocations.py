@@ -126,6 +126,6 @@ def _statuses(allocation: Allocation, settings: Settings) -> list[JobStatus] | N
     """Return the job's statuses: None outside a job, and none if the scheduler does not answer."""
     if allocation.job is None:
         return None
-    with trace.ignoring(AicrunError):
+    with trace.ignoring(AicrunError):  # no answer means unknown
         return detect.of_job(allocation.job, settings).status(allocation.job)
     return []

@@ -141,7 +141,7 @@ def note_launch(command: Sequence[str], launcher: Sequence[str], record: Record,
 def end_run(record: Record, *lines: str) -> NoReturn:
     """End this exec and the rest of its run, so that no script can pass over the failure."""
     verdict = Verdict.of_error(Refusal(*lines))
-    with trace.ignoring(OSError):
+    with trace.ignoring(OSError):  # this exec ends all the same
         record.root.cancel(verdict)
     raise Ended(verdict)
 
@@ -220,6 +220,6 @@ def _is_overridden(held: Mapping[str, str], context: Context, machine: Machine) 
 
 
 def _warn_once(record: Record, topic: str, *lines: str) -> None:
-    with trace.ignoring(OSError):
+    with trace.ignoring(OSError):  # the next check tries again
         if not record.root.marked(f"mask-{topic}") and record.root.write(f"marks/mask-{topic}", {}, replace=False):
             messages.warn(*lines)

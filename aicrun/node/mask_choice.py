@@ -264,7 +264,7 @@ def _names_on(path: str) -> set[str]:
 
 def _read_text(path: str) -> str:
     """Return the text of a plain text file, or else nothing. Reading a pipe would take its data from the command."""
-    with trace.ignoring(OSError, ValueError):
+    with trace.ignoring(OSError, ValueError):  # most words name no file
         if os.path.isfile(path) and os.path.getsize(path):
             with open(path, "rb") as file:
                 start = file.read(512)

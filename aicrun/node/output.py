@@ -41,7 +41,7 @@ class Output:
         self.files: list[LogFile] = []
         self._relays: dict[int, _Relay] = {}
         for descriptor in (1, 2):
-            with trace.ignoring(OSError):
+            with trace.ignoring(OSError):  # the stream is closed
                 status = os.fstat(descriptor)
                 if stat.S_ISREG(status.st_mode) and not (self.files and os.path.sameopenfile(1, 2)):
                     self.files.append(LogFile(descriptor, status.st_size))
@@ -159,7 +159,7 @@ class _Relay:
         """
         with self._lock:
             self._take()
-            with trace.ignoring(OSError):
+            with trace.ignoring(OSError):  # what is left counts as lost
                 files.retry_if_full(self._write, "the log")
             if self._backlog:
                 self._lost += len(self._backlog)

@@ -114,7 +114,7 @@ class Rank(JobScript):
         )
         clock = execution.watch.clock
         until = clock.now() + _SECONDARY_WAIT
-        with trace.ignoring(OSError):
+        with trace.ignoring(OSError):  # the session still sees the job end
             while is_secondary and clock.now() < until and not meeting.first_failure():
                 clock.sleep(0.05)
             meeting.declare(number, verdict)

@@ -127,7 +127,7 @@ def _end_after(work: Callable[[], None]) -> NoReturn:
 
 def _run_step(step: StepFolder, host: Record, directory: str) -> None:
     os.setsid()
-    with trace.ignoring(OSError):
+    with trace.ignoring(OSError):  # it may be gone
         os.chdir(directory)  # an earlier step may have made it anew
     messages.redirect(step.log_message)
     claim_and_run(step, Clock(), lambda order: _execute(order, step, host))

@@ -19,7 +19,7 @@ from aicrun.ci import lifetime
 from aicrun.ci import runner as ci
 from aicrun.clock import Timer
 from aicrun.containers import labels
-from aicrun.containers.context import Context, EngineUse, Gate
+from aicrun.containers.context import Context, EngineUse, Gate, exec_lock
 from aicrun.containers.engine import Engine, connect
 from aicrun.containers.gate import address, builders, sockets
 from aicrun.errors import AicrunError, describe
@@ -68,7 +68,7 @@ class Watchdog:
         self._end = lifetime.JobEnd(holdings.until)
         unused, self._lifeline = os.pipe()
         os.close(unused)
-        self._presence = locks.HostLock(f"exec-{record.header.token}")  # a guard sees by it that one of us two lives
+        self._presence = locks.HostLock(exec_lock(record.header.token))  # a guard sees by it that one of us lives
         self._presence.try_acquire()
         self._is_guarding = True
         self._guards: threading.Thread | None = None
@@ -104,7 +104,7 @@ class Watchdog:
     def dismiss(self, *, guard_too: bool) -> None:
         """End the watchdog. A guard that is not dismissed too sweeps once more when exec exits."""
         self._order(_DISMISS)
-        with trace.ignoring(ChildProcessError):
+        with trace.ignoring(ChildProcessError):  # the supervisor has reaped it
             if self.process and self.process.alive():
                 os.waitpid(self.process.pid, 0)
         if guard_too:
@@ -142,7 +142,7 @@ class Watchdog:
         return False
 
     def _tell_guard(self, word: bytes) -> None:
-        with trace.ignoring(BrokenPipeError):
+        with trace.ignoring(BrokenPipeError):  # there is no guard
             os.write(self._lifeline, word)
 
     def _run(self, orders: int, requests: socket.socket) -> NoReturn:

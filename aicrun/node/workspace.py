@@ -45,7 +45,7 @@ class Workspace:
 
     def __exit__(self, *_: object) -> None:
         for path in self._files.values():
-            with trace.ignoring(OSError):
+            with trace.ignoring(OSError):  # the teardown removes their folder
                 path.unlink()
 
     @property
