@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from aicrun.records.store import Store
 from tests.waiting import until
 
 CI = "GITHUB_RUN_ID=7 GITHUB_REPOSITORY=a/b"
@@ -68,7 +69,7 @@ def test_logs_says_where_a_detached_runs_tree_is_and_a_worktree_dir_holds_its_ow
     assert tree.is_relative_to(tmp_path / "fast") and (tree / "model.ckpt").exists()
 
 
-def test_kept_trees_go_when_their_own_time_is_up_or_when_asked(sh):
+def test_kept_trees_go_when_their_own_time_is_up_or_when_asked(sh, tmp_path):
     def keep(setting):
         return kept(sh(f"AICRUN_KEEP_WORKTREES={setting} aicrun exec --repo app -- {WRITE}").stderr)[0].parent
 
@@ -80,7 +81,9 @@ def test_kept_trees_go_when_their_own_time_is_up_or_when_asked(sh):
     renamed = renamed.rename(renamed.with_name("precious"))
     age(young, 6), age(due, 8), age(renamed, 8)
     assert sh("AICRUN_KEEP_WORKTREES=1s aicrun submit -- true").returncode == 0
-    until(lambda: not due.exists())
+    sessions = [keeper for _, run in Store(tmp_path / "state").newest_first() for keeper in run.keepers()]
+    until(lambda: not any(session.alive() for session in sessions))  # or the session would remove `later` too
+    assert not due.exists()
     age(later, 8)
     assert f"removed the kept worktree {later}" in sh("aicrun cleanup --orphans").stdout and young.exists()
     assert sh("aicrun cleanup --orphans --older-than 5d").returncode == 0
