@@ -17,6 +17,8 @@ from aicrun.records import files
 from aicrun.records.store import check_key
 from aicrun.remote import operations
 
+_Report = dict[str, list[str]]  # cleanup's, as JSON
+
 
 @click.command("status")
 @click.argument("key", default="", metavar="[KEY]")
@@ -68,7 +70,6 @@ def logs_command(key: str, follow: bool, exit_status: bool, collect_to: str | No
     request = Subscription(key, follow=follow, wants_files=bool(collect_to))
     chosen = addresses.chosen_for(key, rest)
     attachment, view = viewer.attach(request, chosen), viewer.Viewer(Path(collect_to or "."))
-
     following.keep_renewing(attachment.renew)  # or the agent would take this client for gone
     verdict = view.show(attachment, lambda: os._exit(141))
     if verdict is None:
@@ -80,9 +81,6 @@ def logs_command(key: str, follow: bool, exit_status: bool, collect_to: str | No
         messages.error(*losses)
     code = verdict.code if verdict else 1
     return code if exit_status and code else int(bool(losses))
-
-
-_Report = dict[str, list[str]]
 
 
 @click.command(

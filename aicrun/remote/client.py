@@ -54,7 +54,7 @@ class _Connection:
         self.send(kind, {"settings": theirs, "debug": trace.enabled, **parts})
 
     def send(self, kind: str, value: Any = None) -> None:
-        self._write(protocol.frame(kind, protocol.pack(value)))
+        self.feed(kind, protocol.pack(value))
 
     def feed(self, kind: str, data: bytes) -> bool:
         """Send a frame of raw bytes, and return whether it was taken."""
@@ -144,7 +144,7 @@ class RemoteAttachment:
             connection.send("cancel" if self._cancel else "renew", self._cancel)
 
     def feed(self, kind: str, data: bytes) -> bool:
-        """Send a frame, and return whether it was taken. None is while there is no connection."""
+        """Send a frame, and return whether it was taken. Without a connection it is not."""
         connection = self._connection
         return connection is not None and connection.feed(kind, data)
 
@@ -156,8 +156,8 @@ class RemoteAttachment:
                 for kind, data in self._attach(offsets):
                     if kind == "run":
                         self._key = json.loads(data)["key"]
-                    if failures and kind == "run":
-                        messages.note(f"connected to {self.settings.host} again")
+                        if failures:
+                            messages.note(f"connected to {self.settings.host} again")
                         failures = 0
                     if kind in offsets:
                         offsets[kind] += len(data)
@@ -193,6 +193,7 @@ class RemoteAttachment:
                 self._connection = None
 
     def _give_up_if_due(self, error: AicrunError, failures: int, since: float) -> None:
+        """Raise once it is no use to try again. After a cancel, or before the run was asked for, that is soon."""
         now = time.monotonic()
         if not self._asked and (failures >= _FIRST_TRIES or self._cancel):
             raise error
