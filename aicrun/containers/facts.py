@@ -76,18 +76,3 @@ class Facts:
     def _forget(self, subjects: Iterable[str]) -> None:
         for subject in subjects:
             shutil.rmtree(self._home / subject, ignore_errors=True)  # Another job may be removing it too.
-
-    def add_lasting(self, about: str, topic: str = "") -> None:
-        self.add(topic, about=about)
-
-    def has_lasting(self, about: str, topic: str = "") -> bool:
-        return self.has(topic, about=about)
-
-    def add_volume(self, name: str) -> None:
-        self.add("made", about=f"anonymous-volumes/{name}")
-
-    def maker_of_volume(self, name: str) -> dict[str, str]:
-        return self.author(f"anonymous-volumes/{name}")
-
-    def keep_volumes(self, existing: Collection[str]) -> list[str]:
-        return self.retain("anonymous-volumes", existing)

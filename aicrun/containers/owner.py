@@ -198,8 +198,6 @@ class Owner:
         if self._is_first(topic):
             messages.warn(*lines)
 
-    once = warn_once
-
     def note_once(self, topic: str, *lines: str) -> None:
         """Print a note, unless a process of this exec has already spoken on that topic."""
         if self._is_first(topic):

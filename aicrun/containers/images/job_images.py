@@ -124,17 +124,11 @@ class JobImages:
         """
         use = TagUse(self, {self.store.tag_of(name) or name for name in writes}, reads)
         try:
-            claim_tags(use.held, self.scope, use.wanted(self.scope if alone else "new"), lasting=lasting or alone)
+            _claim_tags(use.held, self.scope, use.wanted(self.scope if alone else "new"), lasting=lasting or alone)
             use.borrow()
             yield use
         finally:
             use.end()
-
-    turn = use_tags
-
-    @property
-    def has_containerd_store(self) -> bool:
-        return daemon.has_containerd_store(self.store.engine)
 
     @contextlib.contextmanager
     def exporting(self, names: Collection[str]) -> Iterator[None]:
@@ -303,7 +297,7 @@ class Claim(NamedTuple):
         return is_rival and (later.since - self.since < HEAD_START or (self.lasting and later.lasting))
 
 
-def claim_tags(held: contextlib.ExitStack, scope: str, wanted: Mapping[str, str], *, lasting: bool) -> None:
+def _claim_tags(held: contextlib.ExitStack, scope: str, wanted: Mapping[str, str], *, lasting: bool) -> None:
     """Wait until no other job wants something else of these tags. The claims last until `held` is closed."""
     wait = Wait(f"another job's use of the tag {', '.join(sorted(wanted))}")
     while wanted:

@@ -7,8 +7,6 @@ it, and no prune of dangling images takes the image away.
 import re
 from typing import Literal, NamedTuple, get_args
 
-from aicrun.containers.engine import Engine
-
 PREFIX = "localhost/aicrun-pins/"
 LABEL = "aicrun.pins"  # the scope, on the empty image that says whose its pins are
 
@@ -79,11 +77,3 @@ def unpinned(reply: bytes) -> bytes:
         return pin.tag.removesuffix(":latest").encode() if pin else match[0]
 
     return re.sub(_PIN.pattern.encode(), plain, reply)
-
-
-def is_pinned(engine: Engine, scope: str, word: str) -> bool:
-    """Return whether that job has built, tagged, loaded or pulled this tag, and has not removed it since."""
-    if not (tag := tag_of(word, podman=engine.kind == "podman")):
-        return False
-    reply = engine.call("image", "inspect", "--format={{json .Config.Labels}}", Pin(scope, "tag", tag).name)
-    return reply.code == 0 and f'"{LABEL}"' not in reply.out
