@@ -38,8 +38,8 @@ simulate: tools
 
 chaos: tools
 	$(BIN)/python -m tests.simulation 10000
-	$(BIN)/python -m tests.chaos writes
-	$(BIN)/python -m tests.chaos $(or $(ARGS),0 300)
+	WORKERS=$(WORKERS) $(BIN)/python -m tests.chaos writes
+	WORKERS=$(WORKERS) $(BIN)/python -m tests.chaos $(or $(ARGS),0 300)
 
 fuzz: tools
 	$(BIN)/pip install --quiet atheris

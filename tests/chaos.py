@@ -3,16 +3,19 @@
     python -m tests.chaos FIRST_SEED COUNT     random trials
     python -m tests.chaos writes               a kill at every write-ahead point in turn
 
+The variable WORKERS says how many clusters share the trials.
+
 A seed fixes the faults and their delay; the machine's timing still varies. A fault that comes too late to hit
 anybody proves nothing, so that trial is made again.
 """
 
+import os
 import random
 import re
 import subprocess
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 from tests import faults
 from tests.rig.cluster import RIG, Cluster
@@ -92,6 +95,8 @@ class RandomTrial(Trial):
             cluster.mount("state")
         elif ("state", "hangs") in (first, second):
             cluster.state = f"/home/shared/{cluster.cwd.rpartition('/')[2]}"
+        elif seed % 4:  # in the others, faults also strike while aicrun ships itself
+            cluster.warm_up()
         transport = "openssh" if "ssh" in (first[0], second[0]) else chance.choice(["openssh", "paramiko"])
         settings = "AICRUN_SSH_TIMEOUT=6 AICRUN_LEASE=8"
         self.run = Runner(cluster, transport).spawn(f"{settings} exec aicrun submit --host head {self.arguments}")
@@ -162,25 +167,33 @@ def write_ahead_trial(cluster, number):
     return f"killed after {writes[number - 1].partition('/state/')[2]}, exit {code}" if number <= len(writes) else None
 
 
-def main(first, count=1000):
+def run_trials(trial, numbers):
+    """Run trials on a cluster of its own until the numbers or the writes run out, and return how many have failed."""
     cluster, violations = Cluster(), 0
-    run, numbers = (
+    try:
+        for number in numbers:
+            try:
+                if (outcome := trial(cluster, number)) is None:
+                    break
+            except AssertionError as error:
+                violations += 1
+                outcome = f"VIOLATION {error}"
+                cluster.reset()
+            print(f"{number} {outcome}\n", end="", flush=True)
+    finally:
+        cluster.down()
+    return violations
+
+
+def main(first, count=1000):
+    workers = int(os.environ.get("WORKERS", 1))
+    trial, numbers = (
         (write_ahead_trial, range(1, 1000))
         if first == "writes"
         else (random_trial, range(int(first), int(first) + int(count)))
     )
-    try:
-        for number in numbers:
-            try:
-                if (outcome := run(cluster, number)) is None:
-                    break
-                print(number, outcome, flush=True)
-            except AssertionError as error:
-                violations += 1
-                print(number, "VIOLATION", error, flush=True)
-                cluster.reset()
-    finally:
-        cluster.down()
+    with ProcessPoolExecutor(workers) as pool:  # processes, so that Ctrl-C reaches each and its cluster goes
+        violations = sum(pool.map(run_trials, [trial] * workers, [numbers[n::workers] for n in range(workers)]))
     print(f"{violations} violations")
     return bool(violations)
 
