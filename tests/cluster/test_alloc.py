@@ -72,6 +72,7 @@ def test_steps_that_leave_containers_share_one_watchdog_and_guard(cluster, end):
     assert "KILL" in end or not cluster.sh("find /var/tmp/aicrun-4242 -name 'gate-*'")
 
 
+@pytest.mark.thorough
 def test_a_container_that_has_the_engines_socket_keeps_its_steps_gate(cluster):
     within = alloc(cluster)
     mounts = " ".join(f"-v {path}:{path}:ro" for path in ("/usr", "/lib", "/lib64", "/var/run/docker.sock"))
@@ -173,6 +174,7 @@ def test_a_step_waits_for_an_allocation_that_was_detached(cluster):
     release(cluster, within)
 
 
+@pytest.mark.thorough
 def test_a_step_does_not_wait_for_an_allocation_that_can_never_start(cluster):
     key = cluster.sh("aicrun alloc --detach --hold").strip()
     cluster.path(f"state/runs/{key}/plan.json").unlink()  # without it, no session can take over

@@ -82,6 +82,7 @@ def test_each_node_of_a_job_resolves_for_itself_through_the_srun_shim(cluster, c
     assert seen(cluster.read("node2")) == cluster.gpus(0, 2) * 2
 
 
+@pytest.mark.thorough
 def test_shims_that_travel_with_path_do_not_carry_the_first_nodes_gpus(cluster):
     cluster.neighbour()
     run = f"docker run --rm {GPU_FLAGS} rig/rocm hsa-agents"
@@ -121,6 +122,7 @@ def test_a_job_without_gpus_sees_none_and_its_container_is_told_what_to_add(clus
     assert "sbatch --gpus=1" in job.output and "exit 125" in job.output
 
 
+@pytest.mark.thorough
 @constraints
 def test_a_step_without_gpus_is_told_apart_from_its_job(cluster, constrained):
     container = f"aicrun exec -- docker run --rm {GPU_FLAGS} rig/rocm hsa-agents"

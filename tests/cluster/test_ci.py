@@ -111,6 +111,7 @@ def test_outputs_annotations_summary_and_the_url_on_the_job(cluster):
     assert cluster.read("summary").startswith("### aicrun: failed (exit 3)")
 
 
+@pytest.mark.thorough
 def test_a_container_that_one_step_detaches_goes_when_the_ci_job_ends(cluster):
     env = " ".join(f"{key}={value}" for key, value in GITHUB.items()) + " AICRUN_SCHEDULER=local"
     steps = [
@@ -136,6 +137,7 @@ def action(cluster, inputs, **variables):
     return Runner(cluster).step(body, **variables)
 
 
+@pytest.mark.thorough
 def test_the_example_stages_run_end_to_end_and_a_second_attempt_finds_the_build(cluster):
     build = """
         #!/bin/sh -e
@@ -182,6 +184,7 @@ def without_aicrun(cluster, installer):
     return f"{cluster.cwd}/tools"
 
 
+@pytest.mark.thorough
 def test_the_action_installs_once_a_job_and_its_post_step_uses_that_copy(cluster):
     real = cluster.sh("command -v aicrun").strip()
     path = without_aicrun(cluster, f"mkdir $1 $1/bin; ln -s {real} $1/bin")

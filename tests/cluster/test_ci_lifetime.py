@@ -26,6 +26,7 @@ def test_on_buildkite_it_outlasts_its_hook_and_ends_with_the_job_though_the_agen
     assert_only_the_runner_is_left(cluster, agent)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "last", [f"{DETACH} >started; true", thorough(f"exec {DETACH} >started")], ids=["child", "orphan"]
 )
@@ -38,6 +39,7 @@ def test_on_buildkite_the_same_holds_for_a_helper_that_a_hook_left_in_the_backgr
     assert_only_the_runner_is_left(cluster, agent)
 
 
+@pytest.mark.thorough
 def test_on_gitlab_the_script_may_replace_its_env_file(cluster):
     body = f"echo A=1 >env; {DETACH}; sed -i s/1/2/ env; {STILL_THERE}"
     script = gitlab_stage(cluster, "script", body, GITLAB_ENV=f"{cluster.cwd}/env")
@@ -47,6 +49,7 @@ def test_on_gitlab_the_script_may_replace_its_env_file(cluster):
     assert_only_the_runner_is_left(cluster, runner)
 
 
+@pytest.mark.thorough
 def test_on_gitlab_it_outlasts_the_subshell_that_started_it(cluster):
     script = gitlab_stage(cluster, "script", f"cid=$({DETACH} | tail -1); {STILL_THERE}; echo over")
     runner = cluster.spawn(f"{LOCAL}; {script}; exec sleep 300")
@@ -70,6 +73,7 @@ def test_on_gitlab_it_lasts_through_after_script_and_no_longer(cluster, last_sta
     assert_only_the_runner_is_left(cluster, runner)
 
 
+@pytest.mark.thorough
 def test_on_gitlab_a_run_ends_when_only_the_stages_shell_is_killed(cluster):
     """That is all that a cancel does where the runner starts the shell through su."""
     line = f"aicrun submit --host head --grace 1 -- docker run rig/busybox {STUBBORN} | cat"

@@ -26,6 +26,7 @@ def aicrun(request, cluster):
     return lambda verb: f"{chosen}aicrun {verb}" + " -w node1" * (verb == "submit" and request.param != "local")
 
 
+@pytest.mark.thorough
 def test_two_runs_never_share_a_gpu(cluster, aicrun):
     show = "sh -c 'hsa-agents; docker run --rm --gpus all rig/rocm hsa-agents; echo started; sleep $0'"
     first = cluster.spawn(f"exec {aicrun('submit')} --gpus 3 -- {show} 300")

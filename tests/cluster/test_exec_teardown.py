@@ -114,6 +114,7 @@ def test_the_guard_has_no_capabilities_and_binds_only_the_socket(cluster):
     assert [mount["Destination"] for mount in guard["Mounts"]] == ["/engine.sock"]
 
 
+@pytest.mark.thorough
 def test_a_scripts_background_containers_and_networks_end_with_its_exec(cluster):
     cluster.write(
         "test.sh",
@@ -146,6 +147,7 @@ def test_a_detached_container_serves_later_commands_and_goes_with_the_job(cluste
     cluster.assert_nothing_left()
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("tracking", TRACKING)
 def test_a_container_that_a_step_has_detached_goes_with_the_job(cluster, tracking):
     job = start(cluster, "srun aicrun exec -- docker run -d --name kept rig/busybox sleep 300; echo started; sleep 300")

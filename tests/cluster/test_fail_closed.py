@@ -38,6 +38,7 @@ def test_a_state_directory_that_is_mounted_noexec(cluster):
     assert_promises_hold(cluster)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", [thorough("a:b"), thorough("a\\b"), thorough("a$b`c`"), "a b%j'"])
 @pytest.mark.cold
 def test_a_state_directory_with_an_awkward_name(cluster, name):
@@ -51,6 +52,7 @@ def test_a_state_directory_with_an_awkward_name(cluster, name):
     assert cluster.sh("aicrun submit -- echo the log") == "the log\n"
 
 
+@pytest.mark.thorough
 def test_a_purge_while_the_command_runs(cluster):
     script = f"find state/shims -type f -delete; {LIST}; until [ -x state/shims/*/docker ]; do sleep 0.05; done; {LIST}"
     output = cluster.in_job(f"aicrun exec -- sh -c '{script}'", ONE)
@@ -121,6 +123,7 @@ def test_a_job_of_another_session_does_not_count(cluster):
     assert run.wait() == 0 and "neither waited for nor counted" in run.stderr
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("exits", "code"), [(0, 0), (3, 3)])
 def test_stray_jobs_that_depend_on_each_other(cluster, exits, code):
     cluster.write(
@@ -165,6 +168,7 @@ def test_a_client_that_passes_the_fence_by_is_named(cluster, client):
     job.await_output("has not come through aicrun's fence")
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "flags",
     [

@@ -92,6 +92,7 @@ def test_an_env_file_from_a_pipe_still_reaches_the_container(cluster):
     )
 
 
+@pytest.mark.thorough
 def test_the_whole_grammar_and_what_may_stand_in_front(cluster):
     cluster.neighbour()
     tail = f"{GPU_FLAGS} rig/rocm sh -c 'hsa-agents; echo $0' --privileged"
@@ -195,6 +196,7 @@ def test_rootless_podman(cluster):
     check(cluster, "podman run --rm {} rig/rocm hsa-agents", expected)
 
 
+@pytest.mark.thorough
 def test_rootless_podman_shows_no_stale_container(cluster):
     import_into_podman(cluster)
     script = f"aicrun exec --grace 1 -- podman run {GPU_FLAGS} rig/rocm {STUBBORN}"

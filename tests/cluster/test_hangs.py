@@ -23,6 +23,7 @@ def end(run, flags):
     return run.process.returncode
 
 
+@pytest.mark.thorough
 @endings
 def test_an_engine_that_hangs_from_the_start(cluster, flags, code):
     cluster.freeze("dockerd")
@@ -44,6 +45,7 @@ def test_an_engine_that_hangs_under_a_container(cluster, verb, flags, code):
     cluster.assert_nothing_left(orphaned=True)
 
 
+@pytest.mark.thorough
 def test_a_hung_engine_does_not_hold_up_a_command_that_needs_none(cluster):
     run = cluster.spawn(f"AICRUN_GUARD=false exec aicrun {EXEC} --gpus 1 -- docker run rig/busybox {WORK}")
     run.await_output("started\n")
@@ -68,6 +70,7 @@ def test_a_controller_that_hangs(cluster, line, flags, code):
     cluster.assert_nothing_left()
 
 
+@pytest.mark.thorough
 @endings
 def test_a_real_controller_that_is_stopped_before_the_submission(cluster, flags, code):
     cluster.freeze("slurmctld")
@@ -108,6 +111,7 @@ def test_a_file_system_that_comes_back_has_harmed_nothing(cluster):
     assert run.wait() == 3
 
 
+@pytest.mark.thorough
 def test_a_file_system_that_hangs_before_exec_has_a_record(cluster):
     cluster.state = f"/home/shared/{cluster.cwd.rpartition('/')[2]}"
     cluster.freeze("bindfs")
@@ -118,6 +122,7 @@ def test_a_file_system_that_hangs_before_exec_has_a_record(cluster):
     assert (end(signalled, ""), end(limited, "--timeout")) == (143, 124)
 
 
+@pytest.mark.thorough
 def test_a_stall_as_the_job_starts_puts_no_note_in_its_log(cluster):
     cluster.write("stall", leases.HOLDER)
     run = cluster.spawn("exec aicrun submit --hold -- echo ran")

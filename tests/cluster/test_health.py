@@ -127,6 +127,7 @@ def test_exclusions_never_make_a_job_unschedulable(cluster):
     assert cluster.sh("aicrun submit -- hostname") == "node1\n"
 
 
+@pytest.mark.thorough
 def test_when_every_node_is_broken_the_run_ends(cluster):
     Card(cluster, 0).set("ras/gpu_vram_bad_pages", "0x00000001 : 0x00001000 : P")
     done = cluster.run("aicrun submit --gpus 1 -- true")
@@ -202,12 +203,14 @@ def test_in_a_pid_namespace_the_jobs_own_server_is_no_alarm(cluster):
     assert job.check().endswith("ready\nexit 0\n")
 
 
+@pytest.mark.thorough
 def test_in_a_pid_namespace_the_jobs_own_container_is_no_alarm(cluster):
     job = Namespaced(cluster, "docker run -d --name s1 $(aicrun docker-flags) rig/busybox sleep 300")
     Card(cluster, 0).held_by(cluster.sh("docker inspect -f {{.State.Pid}} s1").strip(), 50)
     assert job.check().endswith("ready\nexit 0\n")
 
 
+@pytest.mark.thorough
 def test_in_a_pid_namespace_a_neighbour_is_still_found_beside_our_container_without_gpus(cluster):
     start = "aicrun exec --grace 0 -- sh -c 'docker run -d rig/busybox sleep 300; touch up; sleep 300' &"
     job = Namespaced(cluster, f"{start}\nuntil [ -e up ]; do sleep 0.05; done")

@@ -132,6 +132,7 @@ def test_an_allocations_steps_share_one_container(cluster):
     cluster.assert_nothing_left()
 
 
+@pytest.mark.thorough
 def test_a_step_that_is_ended_in_an_image_goes_no_further_and_its_worker_may_save(cluster):
     # In /proc/*, a child whose pid has more digits comes before its parent. GNU's timeout makes a process group.
     saving = 'trap "" TERM; sleep 0.3; echo saved >>notes; exit'
@@ -150,6 +151,7 @@ def test_a_step_that_is_ended_in_an_image_goes_no_further_and_its_worker_may_sav
     cluster.assert_nothing_left()
 
 
+@pytest.mark.thorough
 def test_eight_jobs_that_start_together_pull_once(cluster, registry):
     line = f"aicrun submit -w node1 --oversubscribe --in-image {REGISTRY}/app -- sh -c 'echo started; {GATE}'"
     pushed = len(registry.stdout)
@@ -187,6 +189,7 @@ def test_an_archive_is_loaded_once_and_removed_by_cleanup(cluster, packer):
     assert "saved" not in images(cluster)
 
 
+@pytest.mark.thorough
 def test_a_load_neither_takes_nor_adopts_somebodys_tag(cluster):
     made = f"docker import -c 'ENV PATH=/bin A={{}}' {cluster.dir}/image.tar app"
     cluster.sh(f"{made.format(3)}; docker save -o app.tar app; docker rmi app; {made.format(4)}")
@@ -203,6 +206,7 @@ def test_a_batch_script_runs_in_the_image_from_wherever_it_is(cluster):
     assert len(seen(cluster.sh(f"{line} job.sh; mkdir below; cd below; {line} ../job.sh"))) == 2
 
 
+@pytest.mark.thorough
 def test_of_an_images_troubles_only_a_full_disk_counts_against_the_node(cluster, registry):
     cluster.write("junk.tar", "junk")
     for image, (code, words) in {
@@ -245,6 +249,7 @@ def test_a_pull_that_is_refused_says_where_to_log_in_and_a_busy_registry_is_75(c
         assert done.returncode == code and words in done.stderr, done.stderr
 
 
+@pytest.mark.thorough
 @pytest.mark.cluster(plugin="host")
 def test_a_pull_or_load_that_the_sites_plugin_denies_is_125(cluster):
     cluster.write("app.tar", "junk")
@@ -254,6 +259,7 @@ def test_a_pull_or_load_that_the_sites_plugin_denies_is_125(cluster):
         assert done.returncode == 125 and "denied by plugin rig-authz" in done.stderr, done.stderr
 
 
+@pytest.mark.thorough
 @pytest.mark.new_docker
 def test_an_archive_that_fits_but_cannot_be_unpacked_is_tried_on_each_node_and_is_not_left(cluster):
     cluster.sh(
@@ -303,6 +309,7 @@ def test_artifacts_go_with_a_last_stage_that_passes_or_with_age(cluster):
     assert stage("1", "--drop-artifacts -- true") == []
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("ending", "kept"),
     [

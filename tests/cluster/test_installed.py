@@ -68,6 +68,7 @@ def test_an_installation_outside_the_checkout_does_it_all(cluster, source):
             shutil.rmtree(folder, ignore_errors=True)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "page", thorough_except(sorted({page for page, _, _ in EXAMPLES}), ROOT / "README.md"), ids=lambda page: page.name
 )

@@ -136,6 +136,7 @@ def test_an_adopted_run_whose_job_was_purged_is_judged_by_accounting(cluster, ar
     cluster.sh(f"{site} aicrun logs -f --exit-status {key}")
 
 
+@pytest.mark.thorough
 def test_an_array_that_is_purged_task_by_task_is_judged_by_accounting(cluster):
     cluster.wrap("sacct", f"{SACCT}; exit")
     site = cluster.wrap("scontrol", '[ $1 != show ] || { $real "$@" | awk -v RS= "!/ArrayTaskId=1 /"; exit; }')

@@ -73,6 +73,7 @@ def codes_of(cluster, scripts, start="aicrun run"):
     return {script: run.wait() for script, run in runs.items()}, {script: run.stderr for script, run in runs.items()}
 
 
+@pytest.mark.thorough
 def test_a_failure_that_the_script_has_swallowed_fails_the_run(cluster):
     expected = {
         "srun false | tee log": 1,

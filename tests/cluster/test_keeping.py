@@ -50,6 +50,7 @@ def test_keep_containers_lasts_until_the_job_ends_also_after_a_failure(cluster, 
     cluster.assert_nothing_left()
 
 
+@pytest.mark.thorough
 def test_keep_containers_lasts_until_the_login_session_ends(cluster):
     cluster.write("start", START)
     lines = "aicrun exec --grace 0 --keep-containers -- ./start; aicrun exec -- sh -c 'docker exec server echo started'"
@@ -92,6 +93,7 @@ def test_a_failure_is_reported_at_once_and_kept_for_a_shell_over_ssh(cluster):
     assert cluster.json("aicrun status --json")["runs"][0]["verdict"]["code"] == 7
 
 
+@pytest.mark.thorough
 def test_a_kept_failure_ends_by_itself_and_a_pass_is_not_kept(cluster):
     cluster.write("test.sh", f"{START}exit $1")
     assert cluster.run("aicrun submit --gpus 1 --grace 0 --keep-on-failure 2 -- ./test.sh 7").returncode == 7

@@ -67,6 +67,7 @@ def test_retries_are_counted_across_sessions(cluster):
     assert run.process.poll() == 75, run.stderr
 
 
+@pytest.mark.thorough
 def test_an_attempt_on_a_node_that_is_taken_for_lost_is_stopped_and_shares_no_worktree(cluster):
     script = "#!/bin/sh\necho attempt $$ on $(hostname) in $PWD\nuntil [ -e $1/go ]; do sleep 0.05; done"
     repo, _ = cluster.repository({"test.sh": script})
@@ -83,6 +84,7 @@ def test_an_attempt_on_a_node_that_is_taken_for_lost_is_stopped_and_shares_no_wo
     assert not list(cluster.path(f"{cluster.state}/worktrees").iterdir())
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("next_one", ["aicrun exec -- true", "aicrun cleanup --orphans"])
 def test_a_job_that_was_left_to_run_outlasts_the_removal_of_a_leftover(cluster, next_one):
     refusing = cluster.wrap("docker", f"[ $1 != ps ] || [ -e {cluster.cwd}/mended ] || exit 1")
@@ -140,6 +142,7 @@ def test_the_way_back_names_the_key_that_the_run_was_given(cluster):
     assert run.wait() == 75 and run.key.endswith(".2") and f"logs -f --host head {run.key}\n" in run.stderr
 
 
+@pytest.mark.thorough
 def test_the_trace_of_session_and_job_comes_over_ssh(cluster):
     line = "aicrun submit --host head --debug --export NONE --env KEPT -- docker run --rm -e KEPT rig/busybox true"
     done = Runner(cluster).run(f"KEPT=hunter2 {line}")

@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 from tests.rig.cluster import GATE, STUBBORN, seen
 from tests.waiting import until
 
@@ -74,6 +76,7 @@ def test_the_tasks_of_a_step_ask_once_on_each_node_and_keep_their_own_gpus(clust
     assert len(list(cluster.path(f"{cluster.state}/answers").glob("*/*"))) == 2
 
 
+@pytest.mark.thorough
 def test_a_run_that_has_been_quiet_shows_its_next_line_and_its_end(cluster):
     cluster.keep_state_on_nfs()
     run = cluster.spawn(f"exec aicrun submit -- sh -c '{GATE}; echo late; exit 3'")
@@ -83,6 +86,7 @@ def test_a_run_that_has_been_quiet_shows_its_next_line_and_its_end(cluster):
     assert (run.wait(), run.stdout) == (3, "late\n")
 
 
+@pytest.mark.thorough
 def test_the_guard_removes_many_containers(cluster):
     start = f"for n in $(seq 12); do docker run -d rig/busybox {STUBBORN} & done; wait; echo ready; sleep 300"
     cluster.write("many", f"#!/bin/bash\n{start}")

@@ -113,6 +113,7 @@ def test_the_next_run_finishes_one_that_nobody_came_back_for(cluster):
     assert cluster.run(f"aicrun logs --exit-status {key}").returncode == 5
 
 
+@pytest.mark.thorough
 def test_a_run_does_not_end_with_the_exec_under_which_it_was_adopted(cluster):
     key = start(cluster)
     end_sessions(cluster, "TERM")
@@ -121,6 +122,7 @@ def test_a_run_does_not_end_with_the_exec_under_which_it_was_adopted(cluster):
     assert cluster.run(f"aicrun logs -f --exit-status {key}").returncode == 5
 
 
+@pytest.mark.thorough
 def test_a_logout_during_the_fetch_is_no_cancel(cluster):
     repo, _ = cluster.repository({"file": ""})
     stall = f'case "$*" in *fetch*) mkdir {cluster.cwd}/once && sleep 300;; esac'
@@ -133,6 +135,7 @@ def test_a_logout_during_the_fetch_is_no_cancel(cluster):
     cluster.assert_nothing_left()
 
 
+@pytest.mark.thorough
 def test_any_number_of_logouts_even_while_a_session_starts(cluster):
     key = start(cluster)
     end_sessions(cluster, "TERM")
@@ -176,6 +179,7 @@ def test_the_command_of_run_is_followed_from_another_login_node(cluster, command
     assert reader.wait() == code and "warning" not in reader.stderr
 
 
+@pytest.mark.thorough
 def test_the_command_of_run_shows_that_it_lives_during_its_teardown_too(cluster):
     cluster.write(
         "ci.sh",
@@ -209,6 +213,7 @@ def test_a_job_ends_by_itself_when_runner_and_session_are_both_gone(cluster, swe
     cluster.assert_nothing_left()
 
 
+@pytest.mark.thorough
 def test_that_holds_for_a_runner_on_the_login_node_itself(cluster):
     run = cluster.spawn(f"{assignments(GITHUB)} exec aicrun submit --lease 4 -- {gated(cluster)}")
     run.await_output("started\n")

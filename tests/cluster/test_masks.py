@@ -72,6 +72,7 @@ CONFTEST = """
 """
 
 
+@pytest.mark.thorough
 @anywhere
 def test_each_worker_of_pytest_has_one_gpu(cluster, site):
     cluster.write("bin/pytest", "#!/run/rig/venv/bin/python\nimport pytest\nraise SystemExit(pytest.main())")
@@ -166,6 +167,7 @@ def test_a_process_on_a_neighbours_gpu_ends_the_run(cluster):
     cluster.assert_nothing_left()
 
 
+@pytest.mark.thorough
 def test_so_does_a_privileged_container_of_a_confined_job(cluster):
     theirs = cluster.gpus(0, 1)[0]
     cluster.write("opens", OPENS_DRIVER.replace("kfd", f"dri/{theirs}"))
@@ -231,6 +233,7 @@ def test_ranks_on_another_node_have_their_gpus(cluster, name):
     assert found == [cluster.gpus(3, 2), cluster.gpus(0, 2)] and "warning" not in output
 
 
+@pytest.mark.thorough
 @unconfined
 @pytest.mark.parametrize("name", thorough_except(LAUNCHERS, "openmpi"))
 def test_unconfined_ranks_are_refused_with_advice_that_works(cluster, name):
@@ -240,6 +243,7 @@ def test_unconfined_ranks_are_refused_with_advice_that_works(cluster, name):
     assert found == [cluster.gpus(3, 2), cluster.gpus(0, 2)] and "warning" not in output
 
 
+@pytest.mark.thorough
 @anywhere
 def test_on_whole_nodes_one_mask_serves_all(cluster, site):
     cluster.sh(f"scancel {cluster.neighbours.pop()[0].id}", "other")

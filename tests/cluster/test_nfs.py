@@ -88,16 +88,19 @@ def test_a_bind_behind_a_closed_folder_is_explained(cluster, start):
     assert all(word in done.stderr for word in ("root_squash", f"{cluster.state} is closed", "worktree_dir"))
 
 
+@pytest.mark.thorough
 def test_a_folder_that_the_engine_may_not_make_is_explained(cluster):
     done = cluster.run(f"aicrun submit -- docker run --rm -v {cluster.state}/new:/w rig/busybox true")
     assert done.returncode and "a squashed root may not make it" in done.stderr
 
 
+@pytest.mark.thorough
 def test_a_failure_beside_a_bind_that_works_is_not_blamed_on_it(cluster):
     done = cluster.run(f"aicrun submit -- docker run --rm -v {cluster.state}/runs:/w rig/busybox false")
     assert done.returncode == 1 and "squash" not in done.stderr
 
 
+@pytest.mark.thorough
 def test_nor_on_one_that_the_script_has_removed_since(cluster):
     folder = f"{cluster.state}/private/work"
     script = (

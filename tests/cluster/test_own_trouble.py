@@ -84,6 +84,7 @@ def test_a_command_line_does_without_a_gate_that_cannot_start(cluster, venv):
     assert (done.returncode, seen(done.stdout)) == (0, cluster.gpus(0, 1)) and "cannot start" in done.stderr
 
 
+@pytest.mark.thorough
 def test_the_installation_goes_while_the_job_waits(cluster, venv):
     run = cluster.spawn(f"exec {venv}/bin/aicrun submit --hold --collect out -- srun touch out")
     job = run.job
@@ -101,6 +102,7 @@ def test_results_behind_links_that_loop_are_collected_once(cluster, links):
     assert cluster.sh("find aicrun-results -type f") == "aicrun-results/build/unit.xml\n"
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("depth", [1200, 2500])
 def test_a_very_deep_tree_goes(cluster, depth):
     deep = f"#!/usr/bin/python3\nimport os\nfor _ in range({depth}): os.mkdir('d'); os.chdir('d')\nopen('file', 'w')\nos.chmod('.', 0o500)"
@@ -112,6 +114,7 @@ def test_a_very_deep_tree_goes(cluster, depth):
     cluster.assert_nothing_left()
 
 
+@pytest.mark.thorough
 def test_a_tree_that_cannot_go_stops_costing_later_runs(cluster):
     repo, _ = cluster.repository({"file": ""})
     cluster.sh(

@@ -27,6 +27,7 @@ def test_the_remains_of_ones_own_run_are_ended_first(cluster):
     assert waiter.wait() == 0
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("remains", ["a process", "a container"])
 def test_the_remains_of_a_colleagues_run_are_waited_for(cluster, remains):
     work = f"echo started; {GATE}"
@@ -86,6 +87,7 @@ def test_runs_inside_a_run_share_out_its_gpus(cluster, outer):
     assert "within" not in cluster.sh("ls /run/lock/aicrun")
 
 
+@pytest.mark.thorough
 def test_entering_a_detached_container_shares_its_gpus(cluster):
     server = "aicrun exec --gpus 2 --grace 0 -- docker run -d --name srv rig/rocm sleep 300"
     login = cluster.spawn(
@@ -95,6 +97,7 @@ def test_entering_a_detached_container_shares_its_gpus(cluster):
     assert len(seen(cluster.sh(f"{LOCAL} aicrun exec --gpus 6 --queue-timeout 30 -- hsa-agents", "other"))) == 6
 
 
+@pytest.mark.thorough
 def test_a_session_that_holds_gpus_does_not_queue_behind_one_who_waits_for_them(cluster):
     server = "aicrun exec --gpus 1 --grace 0 -- docker run -d rig/busybox sleep 300"
     login = cluster.spawn(f"{LOCAL} {server}; echo started; {GATE}; aicrun exec --gpus 1 -- true; exit $?")

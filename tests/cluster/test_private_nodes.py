@@ -60,12 +60,14 @@ def test_a_step_without_gpus_does_not_keep_those_in_an_inherited_variable(cluste
     assert seen(cluster.sh("SLURM_STEP_GPUS=0 SLURM_JOB_GPUS=0 srun -w node1 aicrun exec -- hsa-agents")) == []
 
 
+@pytest.mark.thorough
 def test_a_snapshot_replays(cluster, traits):
     cluster.neighbour()
     cluster.in_job("aicrun doctor --snapshot node.json; aicrun gpus --json >live")
     assert cluster.json("aicrun gpus --json --snapshot node.json") == cluster.json("cat live")
 
 
+@pytest.mark.thorough
 def test_a_broken_node_is_avoided_unless_the_other_is_down(cluster, traits):
     fault = "sh -c 'echo CUDA error: uncorrectable ECC error encountered; exit 1'"
     for _ in range(3):

@@ -80,6 +80,7 @@ def test_the_rank_that_fails_ends_the_rest_and_is_named_though_its_victim_exits_
     cluster.assert_nothing_left()
 
 
+@pytest.mark.thorough
 @on_both
 @pytest.mark.parametrize("victim", ["command", "exec"])
 def test_a_rank_that_is_killed_is_named_and_leaves_nothing(cluster, site, victim):
@@ -105,6 +106,7 @@ def test_no_rank_starts_while_a_nodes_gpu_is_broken(cluster, site):
     cluster.assert_nothing_left()
 
 
+@pytest.mark.thorough
 def test_a_gpu_that_breaks_under_a_hanging_rank_outweighs_the_time_out_on_the_other(cluster):
     cluster.neighbour()
     timing_out = "until [ -e go ]; do sleep 0.05; done; echo Watchdog caught collective operation timeout; exit 1"
@@ -134,6 +136,7 @@ def test_a_kept_failure_names_its_rank(cluster):
     assert done.returncode == 3 and "rank 1 on node2: " in done.stderr and "is kept" in done.stderr, done.stderr
 
 
+@pytest.mark.thorough
 def test_a_bad_node_is_swapped(cluster):
     cluster.neighbour(node="node2")
     cluster.change(f"/sys/class/drm/{cluster.gpus(0, 1)[0]}/device/ras/umc_err_count", "ue: 2\nce: 0")
@@ -142,6 +145,7 @@ def test_a_bad_node_is_swapped(cluster):
     assert (done.returncode, done.stdout) == (0, "node2: ran\n") and "trying another node" in done.stderr, done.stderr
 
 
+@pytest.mark.thorough
 def test_a_run_stalls_only_when_every_rank_is_silent_and_each_says_where_it_waited(cluster):
     talking = "[ $NODE_RANK = 1 ] || for n in 1 2 3 4 5 6 7 8 9 10 11 12; do echo $n; sleep 1; done"
     done = cluster.run(

@@ -187,6 +187,7 @@ def test_a_jump_host_must_be_known_from_the_variable_or_from_the_global_file(clu
     assert done.returncode == 1 and "Host key verification failed" in done.stderr, done.stderr
 
 
+@pytest.mark.thorough
 def test_a_host_whose_canonical_name_brings_the_jump_host(cluster, runner):
     cluster.change("/etc/hosts", cluster.sh("cat /etc/hosts") + "127.0.0.1 short.corp short.corp.")
     route = "CanonicalizeHostname yes\nCanonicalDomains corp\nHost *.corp\n ProxyJump first\n User ci\n"
@@ -195,6 +196,7 @@ def test_a_host_whose_canonical_name_brings_the_jump_host(cluster, runner):
     runner.sh(f"AICRUN_SSH_CONFIG=config AICRUN_SSH_KNOWN_HOSTS='first,short.corp {key}' aicrun status --host short")
 
 
+@pytest.mark.thorough
 def test_a_shared_connection_through_a_jump_host_is_still_used(cluster):
     runner = Runner(cluster)
     shared = f"ControlPath {cluster.cwd}/%C"
@@ -221,6 +223,7 @@ def python_with_a_fault(cluster, fault):
     return f"AICRUN_REMOTE_PYTHON={cluster.write('faulty-python', script)}"
 
 
+@pytest.mark.thorough
 @pytest.mark.cold
 def test_a_slow_file_server_is_not_taken_for_silence(cluster, runner):
     python = python_with_a_fault(cluster, "time.sleep(0.03)")
@@ -228,6 +231,7 @@ def test_a_slow_file_server_is_not_taken_for_silence(cluster, runner):
     assert len(copies(cluster)) == 1
 
 
+@pytest.mark.thorough
 @pytest.mark.cold
 def test_a_file_server_that_hangs_is_still_noticed(cluster):
     python = python_with_a_fault(cluster, "time.sleep(300)")

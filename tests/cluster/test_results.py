@@ -72,6 +72,7 @@ def test_neither_a_repository_above_nor_a_colleague_gets_at_a_private_tree(clust
     cluster.assert_nothing_left()
 
 
+@pytest.mark.thorough
 def test_a_tree_from_behind_a_closed_folder_is_closed_until_a_squashed_engine_must_bind_it(cluster):
     cluster.write("own/app/file", "bound\n")
     script = "stat -c %a ..; docker run --rm -v $PWD:/w rig/busybox cat /w/file; stat -c %a .. ../.."

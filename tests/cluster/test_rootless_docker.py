@@ -67,6 +67,7 @@ def test_a_bind_of_dev_is_confined_by_mask_with_a_warning(cluster, rootless, tra
     assert seen(output) == ours[1:]
 
 
+@pytest.mark.thorough
 @pytest.mark.skipif(not (TOOLS / "bin/docker-compose").exists(), reason="compose is not installed")
 def test_compose_on_a_daemon_that_a_context_names(cluster, rootless):
     rootless.start()
@@ -96,6 +97,7 @@ def test_devices_get_only_hips_mask_and_the_hosts_groups_are_not_passed(cluster,
     assert seen(output) == cluster.gpus(3, 2) and output.endswith("\n0 7\n") and "warning" not in output
 
 
+@pytest.mark.thorough
 @partitioned
 def test_a_daemon_inside_a_job_counts_that_jobs_gpus(cluster, rootless):
     """These partitions share a UUID, so only a number can select one."""
@@ -115,6 +117,7 @@ def test_a_daemon_inside_a_job_counts_that_jobs_gpus(cluster, rootless):
     assert seen(output) == [] and "exit 125" in output and "another job or step" in output
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("network", ["slirp4netns", "host"])
 def test_the_guard_removes_the_containers_of_a_killed_job(cluster, rootless, network):
     rootless.start(network)
@@ -125,6 +128,7 @@ def test_the_guard_removes_the_containers_of_a_killed_job(cluster, rootless, net
     until(lambda: rootless.sh("docker ps -aq") == "")
 
 
+@pytest.mark.thorough
 def test_the_jobs_own_container_is_no_busy_neighbour(cluster, rootless):
     """On cgroup v1 it has no cgroup of its own that would name it."""
     job = cluster.sbatch(
@@ -154,6 +158,7 @@ def test_what_a_containers_users_wrote_goes_with_the_worktree_and_the_artifacts(
     assert not list(cluster.path("state").rglob("sub"))
 
 
+@pytest.mark.thorough
 def test_a_silent_daemon_behind_a_users_socket_is_not_told_to_give_a_tree_to_root(cluster):
     cluster.afterwards("chown root /run/docker.sock")
     cluster.sh("chown ci /run/docker.sock", "root")

@@ -58,6 +58,7 @@ def test_they_go_when_the_job_is_killed_between_steps(cluster, kind):
     cluster.assert_nothing_left()
 
 
+@pytest.mark.thorough
 def test_a_silent_controller_does_not_end_them(cluster):
     cluster.sh("mkfifo asked")  # the guard sees the folders of LD_LIBRARY_PATH, read-only
     path = cluster.wrap("squeue", f"[ ! -e {cluster.cwd}/silent ] || {{ echo >{cluster.cwd}/asked; exit 1; }}")
@@ -69,6 +70,7 @@ def test_a_silent_controller_does_not_end_them(cluster):
     cluster.assert_nothing_left()
 
 
+@pytest.mark.thorough
 def test_a_script_in_a_step_may_leave_a_stack_for_the_next(cluster):
     if cluster.run("docker compose version").returncode:
         pytest.skip("compose is not installed")
@@ -78,6 +80,7 @@ def test_a_script_in_a_step_may_leave_a_stack_for_the_next(cluster):
     cluster.assert_nothing_left()
 
 
+@pytest.mark.thorough
 def test_the_guard_goes_once_the_script_has_removed_them(cluster):
     job = cluster.sbatch(
         f"srun aicrun exec -- {START}; docker rm -f server-node1; echo removed; {GATE}", "--gres=gpu:1"
@@ -93,6 +96,7 @@ def test_a_step_that_is_killed_takes_its_container_along(cluster):
     assert job.state == "RUNNING"
 
 
+@pytest.mark.thorough
 def test_a_step_that_passes_after_an_early_term_leaves_its_container(cluster):
     script = f"""
         #!/bin/bash

@@ -60,6 +60,7 @@ def test_prunes_and_removals_take_the_jobs_own_and_pass(cluster, client, gate):
     assert everything(cluster) == before
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("client", ["docker", "/usr/bin/docker"])
 def test_a_strangers_name_means_the_jobs_own_once_the_job_has_cleared_it(cluster, client):
     cluster.sh(THEIRS, "other")
@@ -91,6 +92,7 @@ def test_without_a_gate_a_strangers_name_is_refused(cluster):
     assert output.count("exit 125") == len(lines), output
 
 
+@pytest.mark.thorough
 def test_a_server_that_was_spared_is_not_tested_in_place_of_the_jobs(cluster):
     start = "docker run -d --name server --network host rig/busybox httpd -f -p 8000"
     cluster.sh(start, "other")
@@ -98,6 +100,7 @@ def test_a_server_that_was_spared_is_not_tested_in_place_of_the_jobs(cluster):
     assert done.returncode == 75 and "the host's network" in done.stderr, done.stderr
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("gate", ["true", "false"])
 def test_a_later_job_removes_the_users_volumes_unless_a_live_job_uses_them(cluster, gate):
     make = "$d run --name box -v a-old:/a -v a-used:/b -v /anonymous rig/busybox true; $d rm box"
@@ -113,6 +116,7 @@ def test_a_later_job_removes_the_users_volumes_unless_a_live_job_uses_them(clust
     cluster.assert_nothing_left()
 
 
+@pytest.mark.thorough
 def test_podman_spares_on_roots_engine_and_not_on_the_users_own(cluster):
     cluster.afterwards("podman rm -af -t0; podman volume prune -f")
     for podman in ("sudo podman", "podman"):

@@ -33,6 +33,7 @@ def test_fifty_runs_at_once_share_no_gpu_and_no_worktree(cluster):
     cluster.assert_nothing_left()
 
 
+@pytest.mark.thorough
 def test_the_demo(cluster, capsys):
     demo.show(cluster)
     assert "nothing is left" in capsys.readouterr().out

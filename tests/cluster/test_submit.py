@@ -123,6 +123,7 @@ def test_a_closed_pipe_cancels(cluster):
     cluster.assert_nothing_left()
 
 
+@pytest.mark.thorough
 def test_slurms_time_limit(cluster):
     run = cluster.spawn(f"exec aicrun submit --time 10 -- {SLEEPER}")
     run.await_output("started\n")

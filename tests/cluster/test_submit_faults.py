@@ -44,6 +44,7 @@ def test_a_controller_that_never_comes_back_is_75(cluster):
     assert done.returncode == 75 and "gave no answer" in done.stderr
 
 
+@pytest.mark.thorough
 def test_a_real_controller_restart_loses_nothing(cluster):
     run = cluster.spawn(f"exec aicrun submit -- {GATED} 5")
     run.await_output("started\n")

@@ -78,6 +78,7 @@ def test_a_tag_keeps_its_image_however_it_was_made(cluster):
     cluster.assert_nothing_left()
 
 
+@pytest.mark.thorough
 @NEEDS_PLUGINS
 def test_every_use_of_a_tag_means_the_jobs_image(cluster):
     ours = start(
@@ -115,6 +116,7 @@ def test_every_use_of_a_tag_means_the_jobs_image(cluster):
     cluster.assert_nothing_left()
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("client", "gate", "build"),
     [
@@ -189,6 +191,7 @@ def test_builds_of_one_tag_run_side_by_side_and_each_job_keeps_its_own(cluster):
     cluster.assert_nothing_left()
 
 
+@pytest.mark.thorough
 @NEEDS_PLUGINS
 @pytest.mark.new_docker
 @pytest.mark.usefixtures("registry")
@@ -232,6 +235,7 @@ def test_pins_last_from_exec_to_exec_and_go_with_the_job(cluster, ending):
     cluster.assert_nothing_left()
 
 
+@pytest.mark.thorough
 @pytest.mark.usefixtures("registry")
 def test_the_steps_of_an_allocation_pull_and_push_their_own_image(cluster):
     name, show = f"{REGISTRY}/app", "sh -c 'echo ${A:-another}'"
@@ -246,6 +250,7 @@ def test_the_steps_of_an_allocation_pull_and_push_their_own_image(cluster):
     assert cluster.sh(pushed) == "another\n1\n"
 
 
+@pytest.mark.thorough
 def test_a_build_fails_if_a_stranger_takes_its_base_and_a_killed_exec_leaves_no_pin(cluster):
     cluster.write(
         "late/Dockerfile",
@@ -296,6 +301,7 @@ def test_rmi_and_prunes_free_only_what_is_the_jobs(cluster, gate):
     cluster.assert_nothing_left()
 
 
+@pytest.mark.thorough
 def test_a_later_job_can_remove_what_the_user_has_built_and_its_prune_frees_what_has_lost_its_tag(cluster):
     build = f"aicrun submit -w node1 -- env {CLASSIC} -t app {{}} | grep sha256"
     first, second = (cluster.sh(build.format(folder)).strip() for folder in ("theirs", "ours"))
@@ -307,6 +313,7 @@ def test_a_later_job_can_remove_what_the_user_has_built_and_its_prune_frees_what
     cluster.assert_nothing_left()
 
 
+@pytest.mark.thorough
 def test_archives_of_one_tag_each_run_their_own_image(cluster):
     for name in "ABCD":
         made = f"docker import -c 'ENV PATH=/bin NAME={name}' {cluster.dir}/image.tar app:ci"

@@ -56,6 +56,7 @@ def test_a_lost_guard_is_replaced(cluster, shape, loss):
     cluster.assert_nothing_left()
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "prefix",
     [
@@ -145,6 +146,7 @@ def test_after_a_real_reboot_the_run_is_torn_down(cluster):
     assert not cluster.leftovers()
 
 
+@pytest.mark.thorough
 def test_a_container_that_a_new_watchdog_holds_is_not_taken_for_abandoned(cluster):
     slow = cluster.wrap("docker", f"[[ $* == *payload* && $1 == run ]] && {{ touch starting; {GATE}; }}")
     later = "aicrun exec -- docker run --rm rig/busybox true; docker exec payload echo still there"
@@ -155,6 +157,7 @@ def test_a_container_that_a_new_watchdog_holds_is_not_taken_for_abandoned(cluste
     assert job.wait() == "COMPLETED" and "still there" in job.output
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("guard", ["true", thorough("false")])
 def test_a_helper_container_that_a_kill_leaves_unstarted_goes_too(cluster, guard):
     stuck = f'$real create "${{@:2}}"; touch {cluster.cwd}/created; exec sleep 300'
@@ -169,6 +172,7 @@ def test_a_helper_container_that_a_kill_leaves_unstarted_goes_too(cluster, guard
     cluster.assert_nothing_left()
 
 
+@pytest.mark.thorough
 def test_the_first_execs_on_an_engine_leave_one_image_for_their_guards(cluster):
     cluster.sh(f"docker rmi -f {GUARD_IMAGE}")
     path = cluster.wrap("docker", f'[ "$1" != import ] || (cd {cluster.cwd}; {GATE})')
@@ -181,6 +185,7 @@ def test_the_first_execs_on_an_engine_leave_one_image_for_their_guards(cluster):
     assert cluster.sh("docker images --format {{.Repository}}:{{.Tag}} | grep -v ^rig/").split() == [GUARD_IMAGE]
 
 
+@pytest.mark.thorough
 def test_a_job_that_hangs_while_it_makes_the_guards_image_holds_up_no_other_for_good(cluster):
     cluster.sh(f"docker rmi -f {GUARD_IMAGE}")
     path = cluster.wrap("docker", f'[ "$1" != import ] || {{ touch {cluster.cwd}/importing; exec sleep 300; }}')

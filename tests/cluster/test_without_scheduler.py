@@ -1,5 +1,7 @@
 """Kubernetes runner pods and plain hosts."""
 
+import pytest
+
 from tests.rig.cluster import GPU_FLAGS, seen
 from tests.waiting import until
 
@@ -91,6 +93,7 @@ def test_what_a_plain_host_cannot_give_is_refused_at_once(cluster):
         assert done.returncode == 125 and complaint in done.stderr
 
 
+@pytest.mark.thorough
 def test_a_later_exec_of_the_same_session_shares_the_detached_containers_gpus(cluster):
     script = (
         "aicrun exec --gpus 2 --grace 0 -- docker run -d rig/busybox sleep 300; aicrun exec -- sh -c hsa-agents; true"

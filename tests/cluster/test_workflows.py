@@ -49,6 +49,7 @@ def test_the_manuals_workflow_runs_its_steps_in_one_job(cluster):
     assert_nothing_left_on_either_side(cluster)
 
 
+@pytest.mark.thorough
 @needs_act
 @pytest.mark.parametrize("signal", ["INT", thorough("KILL")])
 def test_a_workflow_that_is_cancelled_or_killed_in_a_step_leaves_nothing(cluster, signal):
@@ -136,6 +137,7 @@ def test_a_steps_context_travels_there_and_back_and_its_values_do_not_stay_on_fi
     assert files_holding("swordfish", cluster.path(cluster.state)) == []
 
 
+@pytest.mark.thorough
 def test_a_workspace_is_never_the_home_directory_and_may_be_made_anew(cluster):
     cluster.sh("mkdir -m 777 workspace")
     cluster.write("anew", '[ -z "$(ls -A)" ]; rmdir $GITHUB_WORKSPACE; mkdir $GITHUB_WORKSPACE')
@@ -146,6 +148,7 @@ def test_a_workspace_is_never_the_home_directory_and_may_be_made_anew(cluster):
     assert "written to GITHUB_OUTPUT is lost" in worker.stderr
 
 
+@pytest.mark.thorough
 def test_submit_finds_its_script_in_the_steps_working_directory(cluster):
     cluster.write("workspace/test.sh", "#!/bin/sh\nexit 0")
     cluster.write("workspace/sub/test.sh", "#!/bin/sh\n#SBATCH --gpus 1\nexit $((2 + AICRUN_GPU_COUNT))")
