@@ -45,12 +45,12 @@ def test_words_that_must_not_be_printed_are_words_that_could_be():
     """Else a check for their absence goes on passing after the message is reworded."""
     said = "\n".join(string.value for path in SOURCES for string in strings_in(nodes_of(path)))
     stale = []
-    for path in (ROOT / "tests").rglob("test_*.py"):
+    for path in (ROOT / "tests").rglob("*.py"):
         nodes = nodes_of(path)
         checks = (node for node in nodes if isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.NotIn))
         absent = {check.left for check in checks if re.search("stderr|stdout|output", ast.unparse(check))}
         strings = strings_in(nodes)
-        known = "\n".join([said, *(string.value for string in strings if string not in absent)])
-        phrases = (string for string in strings if string in absent and re.fullmatch("[a-z ]+", string.value))
+        known = "\n".join(["Traceback", said, *(string.value for string in strings if string not in absent)])
+        phrases = (string for string in strings if string in absent and re.fullmatch("[A-Za-z ',-]+", string.value))
         stale += [f"{path.name}:{one.lineno}: {one.value}" for one in phrases if one.value not in known]
     assert stale == []
