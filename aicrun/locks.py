@@ -84,6 +84,3 @@ def flock(descriptor: int, wait: Wait) -> None:
         except BlockingIOError:
             time.sleep(0.005)
             wait.tick()
-
-
-named = acquire_or_go_on  # OLD
