@@ -22,12 +22,16 @@ _TROUBLES_SHOWN, _LONGEST_TROUBLE = 5, 300
 
 
 class File(NamedTuple):
+    """A file that is collected."""
+
     name: str  # relative to the working directory
     mode: int
     size: int
 
 
 class Found(NamedTuple):
+    """The files that were found in a folder."""
+
     folder: Path
     files: list[File]
     troubles: list[str]  # why other files that were asked for cannot be had
@@ -37,7 +41,7 @@ class Copy:
     """A file that is being written. It gets its name only once it is whole, since half of it would pass for all."""
 
     def __init__(self, target: Path, file: File) -> None:
-        """The name comes from another machine: neither it nor a link that is already here may lead out of `target`."""
+        """Open a draft. The name comes from another machine, so neither it nor a link here may lead out of `target`."""
         self.path = target / file.name
         if not _stays_inside(file.name) or not _is_within(self.path.parent, target):
             raise Refusal(f"{file.name!r} would lead out of {target}.")
@@ -56,6 +60,7 @@ class Copy:
         self._draft.replace(self.path)
 
     def discard(self) -> None:
+        """Remove the draft after a failure. Further errors would only hide that one."""
         with trace.ignoring(OSError):
             self._stream.close()
         with trace.ignoring(OSError):
@@ -63,6 +68,7 @@ class Copy:
 
 
 def validate(patterns: Sequence[str]) -> None:
+    """Refuse patterns that could lead out of the working directory."""
     for pattern in patterns:
         if not _stays_inside(pattern):
             raise UsageError(
@@ -139,6 +145,7 @@ def summary(troubles: Sequence[str]) -> list[str]:
 
 
 def _described(folder: Path, paths: list[Path], unreadable: list[OSError]) -> Found:
+    """Return the regular files among these paths, smallest first."""
     found = []
     for path in dict.fromkeys(paths):
         waiting.note_progress()
@@ -173,7 +180,10 @@ def _copy(folder: Path, file: File, target: Path, wait: waiting.Wait) -> None:
 
 
 def _make_room(record: Record, file: File, error: OSError) -> str:
-    """Return the trouble. If even a small file does not fit, what is collected has filled the disk for everybody."""
+    """Return the trouble of a full disk.
+
+    If even a small file does not fit, what was collected has filled the disk for everybody, and is removed.
+    """
     lost = f"{file.name} or any larger file"
     if file.size < _CHUNK:
         lost = "them"
@@ -183,7 +193,10 @@ def _make_room(record: Record, file: File, error: OSError) -> str:
 
 
 def _matching(source: Path, pattern: str, unreadable: list[OSError]) -> list[Path]:
-    """As glob, whose `**` follows links round any loop, and which passes over a closed folder in silence."""
+    """Return the paths that match.
+
+    glob itself follows links round any loop, and passes over a closed folder in silence.
+    """
     paths = [source]
     for part in PurePosixPath(pattern).parts:
         folders = [path for path in paths if os.path.isdir(path)]
@@ -201,7 +214,10 @@ def _matching(source: Path, pattern: str, unreadable: list[OSError]) -> list[Pat
 
 
 def _folders_from(starts: list[Path], source: Path) -> Iterator[Path]:
-    """These and all below them, each once. Links come last, so that a folder goes by its own name if it can."""
+    """Yield these folders and all below them, each once.
+
+    Links come last, so that each goes by its own name if it can.
+    """
     plain = list(reversed(starts))
     links: list[Path] = []
     seen: set[tuple[int, int]] = set()

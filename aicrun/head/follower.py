@@ -1,7 +1,6 @@
-"""Following one submission to its end, while asking the scheduler as little as possible.
+"""Following one submission to its verdict, by its execs' files and the scheduler's answers.
 
-The job's exec says in the shared record that it lives and when it ends. The scheduler is asked
-quickly only around those moments.
+A follower never asks of its own accord. `poller.py` says when.
 """
 
 import math
@@ -39,7 +38,10 @@ _KILLED = Exit(128 + signal.SIGKILL)
 
 
 class Scripts:
-    """One for each task of an array, and on SPUR for each node. Of a requeued job's, only the latest counts."""
+    """The execs that run one submission's script, as the record shows them.
+
+    There is one for each task of an array, and on SPUR for each node. Of a requeued job's, only the latest counts.
+    """
 
     def __init__(self, token: str, clock: Clock) -> None:
         self.token, self.clock = token, clock
@@ -81,7 +83,7 @@ class Scripts:
         return [verdict for record in records if (verdict := record.verdict())]
 
     def update(self, scripts: list[Record]) -> set[Activity]:
-        """Returns the activities that some exec has just changed to."""
+        """Read the execs' files, and return the activities that some exec has just changed to."""
         ours = [record for record in scripts if record.header.parent == self.token]
         for record in sorted(ours, key=lambda record: record.header.serial):
             self._latest[record.header.job, record.header.rank] = record
@@ -100,7 +102,7 @@ class Scripts:
 
 
 class Follower:
-    """It asks the scheduler until the job has ended, then waits for the job's own files, and then has a verdict."""
+    """What is known of one submission. It has a verdict once the job has ended and its own files have come."""
 
     def __init__(self, record: Record, submission: Submission, world: World, began: float) -> None:
         self.record, self.submission, self.settings, self.clock = record, submission, world.settings, world.clock
@@ -158,7 +160,7 @@ class Follower:
         return self.submission.via in ("srun", "salloc")
 
     def waiting_for(self) -> str | None:
-        """Why it has not begun, if it has not."""
+        """Return why the job has not begun, or None if it has."""
         if self.scripts.records:
             waits_for_locks = self._takes_locks and self.scripts.activities == {"starting"}
             return "free GPUs" if waits_for_locks else None
@@ -271,12 +273,12 @@ class Follower:
                 self.verdict = self.judged()
 
     def judged(self) -> Verdict:
-        """By what is known now."""
+        """Return the verdict by what is known now."""
         self._task_verdicts = [self._of_task(status) for status in self._statuses_that_count()]
         return judge.of_tasks(self._task_verdicts, self.submission.tasks, self.job_id)
 
     def give_up(self) -> None:
-        """It waits behind a job that can never run."""
+        """Judge a job that waits behind one which can never run, if it really still waits."""
         if self.waiting_for() == "Dependency":
             self.refresh()
         if self.waiting_for() == "Dependency":
@@ -301,7 +303,7 @@ class Follower:
         )
 
     def refresh(self) -> None:
-        """Out of turn, for a decision or a report that must not rest on an old answer."""
+        """Ask the scheduler out of turn, for a decision or a report that must not rest on an old answer."""
         with trace.ignoring(Unreachable):  # then the last answer stands
             self.statuses |= {status.id: status for status in self.scheduler.status(self.submission.job)}
 
@@ -311,7 +313,7 @@ class Follower:
             self.scheduler.cancel(self.submission.job, timeout)
 
     def stop(self) -> None:
-        """Without a look at any file."""
+        """Tell the job to end, without a look at any file."""
         if self.scheduler.queues:
             self.scheduler.interrupt(self.submission.job)
             self.scheduler.cancel(self.submission.job, timeout=0)
@@ -320,7 +322,11 @@ class Follower:
             script.header.creator.signal(signal.SIGTERM)
 
     def out_of_time(self) -> Verdict | None:
-        """What --timeout means for `submit` while the controller keeps us waiting. Otherwise the job sees to it."""
+        """Return a verdict if --timeout has passed for a job that has no exec, or while the controller keeps us
+        waiting.
+
+        Otherwise the job's exec sees to the limit.
+        """
         limit, now = self.settings.timeout, self.clock.now()
         if limit and any(now - since > limit for since in self._running_since.values()):
             return Verdict.timed_out(f"the command ran for {text.duration(limit)}, its --timeout")
@@ -375,6 +381,7 @@ class Follower:
         return JobStatus(job_id, self.submission.job.user, "UNKNOWN", final=False)
 
     def _own_verdict(self, status: JobStatus) -> Verdict | None:
+        """Return what the job's own execs say, if enough of them have."""
         if self.submission.per_node and (failure := self._failure_of_ranks(status)):
             return failure
         return judge.of_copies(self.scripts.verdicts(status.id), self.copies(status))
@@ -387,14 +394,14 @@ class Follower:
         return judge.of_ranks(*first, own) if first else None
 
     def _is_id_provisional(self) -> bool:
-        """A shim puts an id on file as soon as it reads one, and only then proves or corrects it."""
+        """Tell whether the id may yet change. A shim writes it as soon as it reads one, and only then proves it."""
         ours = self.submission
         if ours.is_main or ours.job.submitted or self.scripts.job_ids:
             return False
         return bool(ours.submitter.alive()) or self.record.submission(ours.job.token) not in (None, ours)
 
     def _identify(self, status: JobStatus) -> None:
-        """If its submitter could not."""
+        """Put on file what tells the job from a later holder of its id, if its submitter could not."""
         job = self.submission.job
         if not job.submitted and status.can_stand_for(job):
             self.submission = self.submission._replace(job=status.identifying(job))
@@ -402,7 +409,10 @@ class Follower:
                 self.record.note_submission(self.submission)
 
     def _accounted_for(self, found: list[JobStatus], now: float) -> bool:
-        """The controller soon forgets a job that has ended, and an array task by task. Accounting may lag behind it."""
+        """Tell whether the end of every task is known, or never will be.
+
+        The controller soon forgets a job that has ended, and an array task by task. Accounting may lag behind it.
+        """
         settled = {status.id for status in self.statuses.values() if status.final or status in found}
         expected = {*self.statuses, *self.scripts.job_ids}
         if not self.submission.job.id or (expected <= settled and len(settled) >= max(self.submission.tasks, 1)):
@@ -423,7 +433,7 @@ class Follower:
         return now - self._forgotten_at > _ACCOUNTING_LAG
 
     def _not_found(self, now: float) -> None:
-        """The submitter never learned a job id, and no job carries its token."""
+        """Wait for, or give up, a job whose submitter never learnt an id, and whose token no job carries."""
         if self.exit and (self.exit.code or self._is_foreground):
             self.verdict = judge.of_jobless_call(self.submission.via, self.exit.code, "")
             return
@@ -442,7 +452,7 @@ class Follower:
         self._silent_since, self._has_warned, self.doubt = None, False, None
 
     def _time_for_files(self, status: JobStatus) -> float:
-        """How long to wait for the files that are still missing, of a job that ended in an orderly way."""
+        """Return how long to wait for the files that are still missing. Only an orderly end leaves any."""
         if self.submission.in_container and status.state == "COMPLETED":
             told = self._told_codes(status)
             return LATE_FILES if told is not None and len(told) < self.copies(status) else 0
@@ -469,13 +479,18 @@ class Follower:
 
 
 class RankMonitor:
-    """It matters on SPUR. On Slurm, srun has told the launcher long before."""
+    """The check for a rank of --per-node that is gone without a word, which the others would await until the time
+    limit.
+
+    It matters on SPUR. On Slurm, srun has told the launcher long before.
+    """
 
     def __init__(self, root: Record, clock: Clock) -> None:
         self.root, self.clock = root, clock
         self._missed: dict[tuple[str, str], float] = {}  # since when, by submission and rank
 
     def check(self, main: Follower) -> None:
+        """Declare the failure of each rank that has failed, fallen silent or never started."""
         present = {script.header.rank: script for script in main.scripts.records}
         if "running" not in main.scripts.activities:
             self._missed.clear()

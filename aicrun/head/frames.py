@@ -1,4 +1,4 @@
-"""What a client gets besides the log and the verdict, as frames."""
+"""What a client asks of a run, and the frames that it gets back. The same frames go to this process or over SSH."""
 
 import json
 import math
@@ -21,10 +21,6 @@ if TYPE_CHECKING:
     from aicrun.head.collect import Found
 
 
-# MOVED:
-# What a client asks of a run, and what it gets back.
-
-
 STREAMS = ("events", "log", "err")
 # From the client: the tree of --send; input after its position, where no bytes are the end; a receipt for `written`.
 FED = ("part", "keys", "size", "received")
@@ -33,6 +29,8 @@ Frame = tuple[str, bytes]
 
 
 class Subscription(NamedTuple):
+    """What a client asks of a run."""
+
     key: str
     plan: Plan | None = None  # sent again on a reconnect: starting is idempotent
     offsets: dict[str, int] | None = None
@@ -45,6 +43,7 @@ class Subscription(NamedTuple):
 
 
 def reporting_trouble(frames: Iterator[Frame]) -> Iterator[Frame]:
+    """Yield the frames, and turn an OSError into Unreachable."""
     try:
         yield from frames
     except OSError as error:
@@ -59,6 +58,7 @@ _MOST_FOLDERS = 1000
 
 
 def collected(record: Record) -> Iterator[Frame]:
+    """Return the frames of the files that the session has put aside."""
     from aicrun.head import collect
 
     return _files(collect.held(record))
@@ -75,7 +75,7 @@ def collected_now(root: Record, patterns: Sequence[str]) -> Iterator[Frame]:
 
 
 def _files(found: "Found") -> Iterator[Frame]:
-    """Each is `file`, its `data`, and then `whole`, or `missing` with the reason."""
+    """Yield for each file `file`, its `data`, and then `whole`, or `missing` with the reason."""
     from aicrun.head import collect
 
     yield from (of_json("missing", trouble) for trouble in found.troubles)
@@ -89,6 +89,7 @@ def _files(found: "Found") -> Iterator[Frame]:
 
 
 def kept_worktrees(record: Record) -> Iterator[Frame]:
+    """Return the notes that say where the run's worktrees stay."""
     from aicrun.worktrees import worktree
 
     return (of_json("note", line) for line in worktree.kept_notes(record))
@@ -110,7 +111,10 @@ def written(writer: Record, received: Container[str], clock: Clock) -> Iterator[
 
 
 def folders(root: Record, depth: float = math.inf) -> Iterator[Frame]:
-    """The worktree's, level by level. Each costs a call to the file server."""
+    """Yield the names of the worktree's folders, level by level and up to a limit.
+
+    Each costs a call to the file server.
+    """
     from aicrun.worktrees import worktree
 
     if tree := worktree.of(root):
@@ -123,6 +127,7 @@ def folders(root: Record, depth: float = math.inf) -> Iterator[Frame]:
 
 
 def _folders_in(top: Path, prefix: str) -> list[str]:
+    """Return the folders in one folder, or none if it cannot be read."""
     with trace.ignoring(OSError), os.scandir(top / prefix) as entries:
         return sorted(prefix + e.name for e in entries if e.name != ".git" and e.is_dir(follow_symlinks=False))
     return []

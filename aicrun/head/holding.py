@@ -1,4 +1,4 @@
-"""What a session sees to for a job that outlasts its client: an allocation, or one that is kept after a failure."""
+"""Jobs that outlast their client: an allocation, and a job that stays for --keep-on-failure."""
 
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -16,13 +16,16 @@ class _Ready(NamedTuple):
 
 
 def server_of(root: Record) -> Record | None:
-    """Once an allocation has been handed out. No other exec will do, since that would lack the earlier steps' work."""
+    """Return the exec that serves the steps, once the allocation has been handed out.
+
+    No other exec will do, since that would lack the earlier steps' work.
+    """
     ready = root.read("ready", _Ready)
     return Record(root.path / "execs" / ready.exec) if ready else None
 
 
 def hand_out(root: Record, main: "Follower") -> Record | None:
-    """As soon as its GPUs have passed their check."""
+    """Name the exec that serves the steps, as soon as its GPUs have passed their check, and return it."""
     for script in main.scripts.records:
         if script.header.rank == "0" and script.progress().started:
             root.write("ready", _Ready(script.path.name), replace=False)
@@ -31,6 +34,7 @@ def hand_out(root: Record, main: "Follower") -> Record | None:
 
 
 def requeued(server: Record, main: "Follower") -> Verdict | None:
+    """Return a verdict if the allocation's job was requeued, which loses what its steps have left."""
     is_replaced = any(script.header.serial > server.header.serial for script in main.scripts.records)
     if not is_replaced and main.scripts.activities & {"closed", "silent"} and _is_pending(main):
         main.refresh()  # that may be an answer from before the job began
@@ -39,7 +43,7 @@ def requeued(server: Record, main: "Follower") -> Verdict | None:
 
 
 def has_passed(root: Record, end: Verdict) -> bool:
-    """An allocation has no command, and is released by a cancel in its record. After that, its steps decide."""
+    """Tell whether an allocation has passed. It has no command, so it must have been released, and its steps decide."""
     if end.source != "cancel" or end.retry or not root.cancellation():
         return False
     results = [step.result() for step in steps.all_of(root) if not step.marked("shell")]
@@ -51,7 +55,7 @@ def _is_pending(main: "Follower") -> bool:
 
 
 def kept_failure(main: "Follower") -> Verdict | None:
-    """That of a command whose exec stays for --keep-on-failure."""
+    """Return the failure of a command whose exec stays for --keep-on-failure."""
     for script in main.scripts.records:
         verdict = script.try_read("kept", Verdict)
         if verdict and not main.submission.per_node:

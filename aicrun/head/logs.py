@@ -1,4 +1,4 @@
-"""Keeping a run's log and events up to date with what its jobs do."""
+"""Copying the jobs' output and events to the run's log, and showing and saving the log of a job that has failed."""
 
 import contextlib
 import functools
@@ -20,6 +20,8 @@ from aicrun.records.verdict import Verdict
 from aicrun.worktrees import worktree
 
 _QUIET_WAIT, _REMIND_EVERY = 2, 60
+_LAST_LINES, _LINE_CHARACTERS = 20, 500  # that are shown of a failed job
+_SAVED_BYTES = 16 << 20
 # Reasons that no other job's end will mend.
 _BEYOND_WAITING = {
     "PartitionConfig": "it asks for more than its partition's nodes have, or may not use the partition",
@@ -42,7 +44,10 @@ class _Copied(NamedTuple):
 
 
 class Logs:
-    """Copies each job's output and events to where the run's client reads them, and tells of jobs that wait."""
+    """The copier of each job's output and events to where the run's client reads them.
+
+    It also tells of jobs that wait.
+    """
 
     def __init__(self, record: Record, clock: Clock) -> None:
         self.record, self.clock = record, clock
@@ -56,9 +61,11 @@ class Logs:
 
     @property
     def holds_back(self) -> bool:
+        """Whether a later update may copy more, though nothing is announced."""
         return any(tail.holds_back for tail in self._tails.values())
 
     def update(self, followers: list[Follower], *, final: bool = False) -> None:
+        """Copy what is new. With `final`, an unfinished last line is copied too."""
         before, self.loss = dict(self._offsets), ""
         for follower in followers:
             if follower.submission.via == "submit" and follower.job_id:
@@ -68,19 +75,19 @@ class Logs:
                 advice = "It waits until somebody changes that, or until --queue-timeout."
                 self._tell(f"{follower.job_id}-{reason}", f"{what}\n{advice}", level="warning")
             if follower.submission.in_container and follower.submission.via == "submit":
-                with self._tolerating():
+                with self._warning_of_errors():
                     self._copy_as_reported(follower, finished=final)
             for script in follower.scripts.records:
                 if script.path not in self._complete:
-                    with self._tolerating():
+                    with self._warning_of_errors():
                         self._update(follower, script, final=final)
         if self._offsets != before:
-            with self._tolerating():
+            with self._warning_of_errors():
                 self.record.write("copied", _Copied(self._offsets))
         self._tell_pending([follower for follower in followers if not follower.verdict and not final])
 
     def await_output(self, followers: list[Follower]) -> None:
-        """The end of a log can reach this host after the news that its job has ended."""
+        """Wait for the end of each log and copy it, since that can reach this host after the news of its job's end."""
         deadline, wait = self.clock.now() + LATE_FILES, waiting.Wait("the end of the log")
         for script in (p for f in followers if f.submission.via == "submit" for p in f.scripts.records):
             progress = script.progress()
@@ -108,7 +115,7 @@ class Logs:
             self._complete.add(script.path)
 
     def _copy_as_reported(self, follower: Follower, *, finished: bool) -> None:
-        """With no exec in the job, only the scheduler can say where it runs and writes."""
+        """Copy the output of a job that has no exec. Only the scheduler can say where that runs and writes."""
         for status in follower.statuses.values():
             if status.nodes:
                 self._tell(f"{status.id}-runs", f"job {status.id} runs on {status.nodes}, in the scheduler's container")
@@ -120,7 +127,7 @@ class Logs:
             self.record.announce()
 
     def _copy_output(self, follower: Follower, progress: Progress, serial: int, *, finished: bool) -> None:
-        """A later attempt may begin the same file anew, and the tasks of an array may share one."""
+        """Copy a job's stdout and stderr. A later attempt may begin a file anew, and an array's tasks may share one."""
         job = follower.submission.job
         attempt = job.token if serial == 1 else f"{job.token}.{serial}"
         if job.array:
@@ -164,16 +171,17 @@ class Logs:
                 self._offsets[key] = tail.offset
 
     def _tell(self, topic: str, text: str, *, level: str = "note", **facts: str) -> None:
+        """Log the text, once for each topic in all of the run's sessions."""
         if topic not in self._told:
             self._told.add(topic)
             if not self.record.marked(f"told-{topic}"):
                 self.record.log_event(level=level, text=text, facts=facts)
-                with self._tolerating():
+                with self._warning_of_errors():
                     self.record.mark(f"told-{topic}")
 
     @contextlib.contextmanager
-    def _tolerating(self) -> Iterator[None]:
-        """The jobs do not depend on their log being shown, and the next update tries again."""
+    def _warning_of_errors(self) -> Iterator[None]:
+        """Turn errors into one warning. The jobs do not depend on their log, and the next update tries again."""
         try:
             yield
         except OSError as error:
@@ -215,21 +223,15 @@ def _size(path: str) -> int:
 
 
 def _same_file(path: str, other: Path) -> bool:
-    """By its last parts: the node may reach the state directory through other links."""
+    """Tell by the paths' last parts, since the node may reach the state directory through other links."""
     return Path(path).parts[-3:] == other.parts[-3:]
 
 
-# MOVED:
-# The log of a job that has failed: its last lines, and a place for it that outlasts the worktree.
-
-
-LAST_LINES = 20
-KEPT_BYTES = 16 << 20
-_LINE_CHARACTERS = 500
-
-
 def preserve_log(record: Record, verdict: Verdict, *, is_streamed: bool) -> Verdict:
-    """The verdict with a log that stays, or with none. One that nobody has seen is shown in part."""
+    """Return the verdict with a log that outlasts the worktree, or with none.
+
+    Show the end of one that nobody has seen.
+    """
     whole = record.path / "log"
     if is_streamed or not verdict.log:
         is_lasting = verdict.log and nfs.exists(Path(verdict.log)) and not _is_in_worktree(record, verdict.log)
@@ -239,39 +241,40 @@ def preserve_log(record: Record, verdict: Verdict, *, is_streamed: bool) -> Verd
         secrets.learn_from(nfs.text(record.path / "scripts" / f"{script.header.parent}.original"))
     paths = [verdict.log, *filter(None, (script.progress().errors for script in scripts[:1]))]
     for path in paths:
-        with trace.ignoring(OSError):
+        with trace.ignoring(OSError):  # a log that cannot be read is not shown either
             nfs.attempt(Path(path), functools.partial(diagnosis.learn_masks, path))
-    kept = [_show_and_keep(record, verdict.job, path) for path in paths]
-    return verdict._replace(log=kept[0])
+    saved = [_show_and_save(record, verdict.job, path) for path in paths]
+    return verdict._replace(log=saved[0])
 
 
-def _show_and_keep(record: Record, job_id: str, path: str) -> str:
+def _show_and_save(record: Record, job_id: str, path: str) -> str:
+    """Show the log's last lines, and return a path at which it stays. That is empty if there is none."""
     try:
-        end = _end_of(path)
+        end = _read_end(path)
     except OSError:
         return ""
     with waiting.idle():  # a long log takes seconds, and that is no hang
         end = secrets.masked(end)
     if _is_in_worktree(record, path):
         copy, path = record.path / "logs" / f"{job_id}-{os.path.basename(path)}", ""
-        with trace.ignoring(OSError):
+        with trace.ignoring(OSError):  # its last lines are still shown
             copy.parent.mkdir(exist_ok=True)
             copy.write_bytes(os.fsencode(end))
             path = str(copy)
-    if lines := [line[-_LINE_CHARACTERS:] for line in end[-100_000:].splitlines()[-LAST_LINES:]]:
+    if lines := [line[-_LINE_CHARACTERS:] for line in end[-100_000:].splitlines()[-_LAST_LINES:]]:
         messages.note(
             f"the last lines of job {job_id}{f' ({path})' if path else ''}:", *(f"| {line}" for line in lines)
         )
     return path
 
 
-def _end_of(path: str) -> str:
+def _read_end(path: str) -> str:
     with nfs.attempt(Path(path), lambda: open(path, "rb")) as file:
-        file.seek(max(file.seek(0, 2) - KEPT_BYTES, 0))
-        return os.fsdecode(file.read(KEPT_BYTES))
+        file.seek(max(file.seek(0, 2) - _SAVED_BYTES, 0))
+        return os.fsdecode(file.read(_SAVED_BYTES))
 
 
 def _is_in_worktree(record: Record, path: str) -> bool:
-    """By its name, since the node may reach it through other links."""
+    """Tell by the tree's name, since the node may reach it through other links."""
     tree = record.try_read("worktree", worktree.Worktree)
     return bool(tree and {os.path.basename(folder) for folder in tree.paths} & set(Path(path).parts))

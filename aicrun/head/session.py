@@ -43,7 +43,7 @@ _CLIENT_LAG = 1
 
 
 class Session:
-    """Submits unless an earlier session has, follows the jobs to a verdict, and tears the run down."""
+    """One session of a run. It submits unless an earlier one has, follows the jobs to a verdict, and tears down."""
 
     def __init__(self, record: Record, orders: spawn.Orders, world: World) -> None:
         self.record, self.orders, self.plan, self.world = record, orders, orders.plan, world
@@ -60,21 +60,22 @@ class Session:
         self._server: Record | None = None  # of an allocation's steps
 
     def run(self) -> None:
+        """See the run to its end, or step down for a successor."""
         self.world.clock.every(heartbeat.EVERY, self._beat)
         with self.world.store.marking_alive(self.record):
-            self._see_through()
+            self._run_to_end()
 
-    def _see_through(self) -> None:
+    def _run_to_end(self) -> None:
         try:
             with self.detector.listening(self.watch.signals.wake):
-                verdict = self.record.verdict() or self._conduct()
-                if self._is_kept(verdict):
-                    self._stand_by(verdict)
+                verdict = self.record.verdict() or self._run_attempts()
+                if self._holds_failed_job(verdict):
+                    self._hold_failed_job(verdict)
         except watch.Ended as ended:
             verdict = ended.verdict
             # TERM and HUP are how a logout or a shutdown ends a process, and no cancel.
             if ended.signal in spawn.DISMISSALS and not self.orders.nested:
-                if cancelled := self._cancel_meanwhile():
+                if cancelled := self._cancel_after_signal():
                     verdict = cancelled
                 elif self._step_down():
                     return
@@ -87,9 +88,10 @@ class Session:
         self._tear_down(verdict)
 
     def _watch(self) -> Watch:
+        """Return the watch for all that can end the run early."""
         found = Watch(self.world.clock, self.world.signals(), on_signal=self._cancel_by_signal)
         found.signals.catch([spawn.CANCEL])
-        found.add(watch.on_file(self._yield_to_successor))
+        found.add(watch.on_file(self._exit_if_superseded))
         found.add(watch.on_file(self.record.sentinel))
         found.add(self._out_of_time)
         if self.plan.client:
@@ -98,7 +100,8 @@ class Session:
             found.add(lease.Lease(self.record, self.plan.lease, self.world.clock).check)
         return found
 
-    def _conduct(self) -> Verdict:
+    def _run_attempts(self) -> Verdict:
+        """Follow the present attempt, start others as the settings allow, and return the verdict of the last."""
         if deadline := self.attempts.resume().deadline:
             limit = text.duration(self.world.settings.timeout)
             self.watch.add_deadline(deadline - nfs.now(self.record.path), f"the run took {limit}, its --timeout")
@@ -110,30 +113,33 @@ class Session:
             self.attempts.begin()
         while True:
             verdict = self._follow()
-            self.attempts.remember(verdict)
-            if self._is_kept(verdict) or not (self.orders.may_start and self.attempts.allow_another(verdict)):
+            self.attempts.note_node_failure(verdict)
+            if self._holds_failed_job(verdict) or not (self.orders.may_start and self.attempts.allow_another(verdict)):
                 return verdict
             self.logs.await_output(self.jobs.owned)
             if not self.attempts.try_again(self._with_log(verdict)):
                 return verdict
 
     def _follow(self) -> Verdict:
-        """The jobs come before the watch: what ended while the run had no session is judged as it ended."""
+        """Follow the present attempt to its verdict.
+
+        The jobs are looked at before the watch, so what ended while the run had no session is judged as it ended.
+        """
         while True:
             with nfs.tick():
                 verdict = self.jobs.advance()
                 self.logs.update(self.jobs.owned)
-                verdict = verdict or self._see_to_holding()
+                verdict = verdict or self._check_holding()
                 if self.plan.per_node and self.jobs.main:
                     self._ranks.check(self.jobs.main)
             if verdict:
                 return verdict
-            self._await_news(min(self.jobs.due, self.jobs.overdue_at))
+            self._await_change(min(self.jobs.due, self.jobs.overdue_at))
             if verdict := self.jobs.overdue():
                 raise watch.Ended(verdict)
 
-    def _await_news(self, due: float) -> None:
-        """Until the record has changed, or that time has come."""
+    def _await_change(self, due: float) -> None:
+        """Wait until the record has changed, or that time has come."""
         main, clock = self.jobs.main, self.world.clock
         has_no_exec = main and main.submission.in_container and not main.waiting_for()
         if has_no_exec or self.logs.holds_back:  # nobody tells when there is more of such a log
@@ -147,14 +153,16 @@ class Session:
                 self.detector.note_look()
                 return
 
-    def _see_to_holding(self) -> Verdict | None:
+    def _check_holding(self) -> Verdict | None:
+        """Hand out an allocation that is ready. Return a verdict if it was requeued, or if a failed job stays."""
         main = self.jobs.main
         if main and self.plan.kind == "alloc":
             self._server = self._server or holding.server_of(self.record) or holding.hand_out(self.record, main)
             return holding.requeued(self._server, main) if self._server else None
         return holding.kept_failure(main) if main and self.world.settings.keep_on_failure else None
 
-    def _is_kept(self, verdict: Verdict) -> bool:
+    def _holds_failed_job(self, verdict: Verdict) -> bool:
+        """Tell whether the main job stays after this verdict, for --keep-on-failure."""
         if not (self.world.settings.keep_on_failure and verdict.code) or self.record.sentinel():
             return False
         if not self.jobs.owned:
@@ -163,18 +171,18 @@ class Session:
         main = self.jobs.main
         return bool(main and not main.verdict and holding.kept_failure(main))
 
-    def _stand_by(self, verdict: Verdict) -> None:
-        """The client gets its verdict and leaves. The job's exec keeps the time."""
-        self.watch.start_over(watch.on_file(self._yield_to_successor), watch.on_file(self.record.sentinel))
+    def _hold_failed_job(self, verdict: Verdict) -> None:
+        """Write the verdict, so that the client can leave, and wait for the job to end. Its exec times the stay."""
+        self.watch.start_over(watch.on_file(self._exit_if_superseded), watch.on_file(self.record.sentinel))
         if not self.record.verdict():
             ending = teardown.Teardown(self.record, self.world)
-            self.record.write("verdict", self._gather(verdict, ending), replace=False)
+            self.record.write("verdict", self._complete_verdict(verdict, ending), replace=False)
         self.record.mark("holding")
         while True:
             with nfs.tick():
                 if self.jobs.advance():
                     return
-            self._await_news(self.jobs.due)
+            self._await_change(self.jobs.due)
 
     def _out_of_time(self) -> Verdict | None:
         if verdict := self.jobs.out_of_time():
@@ -186,22 +194,23 @@ class Session:
         raise watch.Ended(watch.on_file(self.record.sentinel)() or unwritten)
 
     def _force_stop(self) -> None:
-        """From the backstop's thread. The jobs are stopped by what is in memory, since the record hangs."""
+        """Stop the jobs by what is in memory, since the record hangs. This runs in the failsafe's thread."""
         if self.failsafe.await_stuck():
             for follower in self.jobs.owned:
-                with trace.ignoring(AicrunError, OSError):
+                with trace.ignoring(AicrunError, OSError):  # the others must still be stopped
                     follower.stop()
 
     def _beat(self) -> None:
-        self._yield_to_successor()
+        self._exit_if_superseded()
         self.term.heartbeat.beat()
 
-    def _yield_to_successor(self) -> None:
-        """This host was taken for lost. The run is another session's now, so nothing may be torn down."""
+    def _exit_if_superseded(self) -> None:
+        """Exit if this host was taken for lost. The run is then another session's, so nothing may be torn down."""
         if self.term.is_superseded():
             os._exit(0)
 
-    def _cancel_meanwhile(self) -> Verdict | None:
+    def _cancel_after_signal(self) -> Verdict | None:
+        """Return the verdict of a cancel that has come along with a TERM or HUP, if one has."""
         if self.plan.client:
             self.world.clock.sleep(_CLIENT_LAG)  # if it has got the same signal, it cancels the run
         try:
@@ -211,6 +220,7 @@ class Session:
         return None
 
     def _step_down(self) -> bool:
+        """Leave the run to a successor, and return whether that could be put on file."""
         try:
             self.term.step_down()
         except OSError:  # nobody could adopt the run either
@@ -226,11 +236,12 @@ class Session:
         ended = [follower.submission.job.token for follower in followers if follower.finished]
         ending = teardown.Teardown(self.record, self.world, teardown.Hints(jobs=jobs, ended=ended, warns=True))
         self.failsafe.stop_looking()
-        verdict = ending.run(verdict, functools.partial(self._gather, ending=ending))
+        verdict = ending.run(verdict, functools.partial(self._complete_verdict, ending=ending))
         self.failsafe.stop()
         ending.persist(verdict)
 
     def _with_log(self, verdict: Verdict) -> Verdict:
+        """Return the verdict with a log that outlasts the run."""
         main = self.jobs.main
         own_logs = [script.progress().output for script in main.scripts.records] if main else []
         if main and main.submission.in_container:
@@ -238,7 +249,10 @@ class Session:
         return logs.preserve_log(self.record, verdict, is_streamed=verdict.log in own_logs or not verdict.code)
 
     def _drop_artifacts(self, verdict: Verdict) -> None:
-        """After a failure they stay, since a rerun of this stage alone needs what the others have made."""
+        """Remove the CI run's artifacts, if that was asked for and the run has passed.
+
+        After a failure they stay, since a rerun of this stage alone needs what the others have made.
+        """
         if not self.plan.drops_artifacts:
             return
         has_passed = holding.has_passed(self.record, verdict) if self.plan.kind == "alloc" else not verdict.code
@@ -268,8 +282,8 @@ class Session:
             self.record.mark("uncollected")
         return verdict
 
-    def _gather(self, verdict: Verdict, ending: teardown.Teardown) -> Verdict:
-        """The rest of the log, where it all ran, and the results."""
+    def _complete_verdict(self, verdict: Verdict, ending: teardown.Teardown) -> Verdict:
+        """Copy the rest of the log, name the other failures and collect the results. Return the verdict to write."""
         teardown.sweep(self.world, besides=self.record)  # the command may itself have been `aicrun submit`
         with ending.step():
             self.jobs.read_record()
@@ -298,7 +312,7 @@ class Session:
 
 
 class Attempts:
-    """Starts each attempt, having stopped the one before."""
+    """A run's attempts: the first, a move away from unfit GPUs, and each retry. The record holds the count."""
 
     def __init__(self, record: Record, plan: Plan, world: World, jobs: Jobs, watch: Watch) -> None:
         self.record, self.plan, self.world, self.jobs, self.watch = record, plan, world, jobs, watch
@@ -316,22 +330,26 @@ class Attempts:
         return self.present
 
     def begin(self) -> None:
+        """Make the worktree, and submit the main job of the attempt that is on file."""
         submitter = Submitter(self.record, self.plan, self.world, self.watch)  # it refuses bad options before a clone
         self._enter_worktree(new=True)
         self.jobs.prepare()
         submitter.submit(would_avoid=self.present.failed_on)
 
     def allow_another(self, verdict: Verdict) -> bool:
-        """Not for an allocation that has been handed out, since its steps count on what earlier ones have left."""
+        """Tell whether another attempt may follow this verdict.
+
+        None follows in an allocation that has been handed out, since its steps count on what earlier ones have left.
+        """
         return (self._may_move(verdict) or self._may_retry(verdict)) and not holding.server_of(self.record)
 
     def try_again(self, verdict: Verdict) -> bool:
-        """False if there is no way to."""
+        """Stop the present attempt and submit the next. Return False if there is no way to."""
         following = self.present
         if verdict.node and verdict.findings:
             following = following._replace(failed_on=(*following.failed_on, verdict.node))
         if self._may_move(verdict):
-            with trace.ignoring(NowhereElse):
+            with trace.ignoring(NowhereElse):  # a retry may still go back to the same node
                 moved = following._replace(moves=following.moves + 1)
                 self._replace(moved, new_worktree=False, must_avoid=following.failed_on)
                 messages.warn(*verdict.explain(), "trying another node")
@@ -343,8 +361,11 @@ class Attempts:
             return True
         return False
 
-    def remember(self, verdict: Verdict) -> None:
-        """A job's exec keeps its node's history, unless the node fails under it. Of several, any may be the one."""
+    def note_node_failure(self, verdict: Verdict) -> None:
+        """Enter a node that has failed under its job in the history, since the job's exec cannot.
+
+        Of a job with several nodes none is entered, since any may be the one.
+        """
         finding = next((finding for finding in verdict.findings if finding.cause == "node-fail"), None)
         queued = any(follower.scheduler.queues and follower.verdict == verdict for follower in self.jobs.owned)
         if finding and queued and len(hostlist.expand(verdict.node)) == 1:
@@ -353,7 +374,7 @@ class Attempts:
             history.record(outcome, self.world.settings)
 
     def _may_move(self, verdict: Verdict) -> bool:
-        """Its GPUs failed their check, and no part of the command has run."""
+        """Tell whether the job's GPUs failed their check before any part of the command ran, and a move is left."""
         main = self.jobs.main
         is_one_job = main is not None and main.submission.via == "submit" and not main.submission.job.array
         return is_one_job and verdict.source == "health" and verdict.command_code is None and self.present.moves < MOVES
@@ -373,18 +394,24 @@ class Attempts:
         for follower in self.jobs.owned:
             follower.cancel(teardown.JOB_TIMEOUT)
         self._enter_worktree(new=new_worktree)
-        submitter = Submitter(self.record, self.plan, self.world, self.watch, lambda: self._retire(following))
+        submitter = Submitter(self.record, self.plan, self.world, self.watch, lambda: self._commit(following))
         submitter.submit(must_avoid, would_avoid)
 
-    def _retire(self, following: Attempt) -> None:
-        """One write ends the present attempt, so a session that adopts the run never finds two."""
+    def _commit(self, following: Attempt) -> None:
+        """Put the next attempt on file.
+
+        One write ends the present one, so a session that adopts the run never finds two.
+        """
         tokens = [*self.record.submission_tokens(), *(task.header.token for task in self.record.tasks())]
         self.present = following._replace(replaced=tuple(tokens))
         self.record.write("attempt", self.present)
         self._leave_replaced()
 
     def _leave_replaced(self) -> None:
-        """A node that the scheduler has given up may still run its job, and only the record reaches that."""
+        """Stop following earlier attempts, and tell their execs to end.
+
+        A node that the scheduler has given up may still run its job, and only the record reaches that.
+        """
         replaced = self.present.replaced
         self.jobs.start_over(replaced)
         if not replaced:
@@ -413,6 +440,7 @@ class Attempts:
 
 
 def serve(path: str, channel: str) -> int:
+    """Run as a session's process, with the orders that come through the descriptor `channel`."""
     with open(int(channel), "rb") as pipe:
         message = pipe.read()
     if not message:  # another client's session has won the race

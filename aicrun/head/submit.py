@@ -1,4 +1,4 @@
-"""Turning a plan into a job."""
+"""Turning a plan into the main job of an attempt: its script, its options, and the call of the scheduler."""
 
 import math
 import os
@@ -23,64 +23,7 @@ from aicrun.schedulers import batch, hostlist
 from aicrun.schedulers.base import Scheduler, tag
 from aicrun.schedulers.clients import NotSubmitted
 
-# MOVED:
-# What `submit` was given after `--`: a program, or a batch script.
-
-
-TALKING = ("wait", "quiet", "parsable")  # how sbatch talks to its caller, which here is aicrun
-
-
-class BatchScript(NamedTuple):
-    typed: str
-    path: str
-    source: bytes
-    header: list[str]
-    directives: list[Option]
-
-    @property
-    def interpreter(self) -> list[str]:
-        """Empty if the kernel can start the file itself."""
-        return [] if os.access(self.path, os.X_OK) else batch_script.interpreter(os.fsdecode(self.source))
-
-    def mentions(self, pattern: str) -> bool:
-        return bool(re.search(pattern, batch.body(os.fsdecode(self.source))))
-
-
-def script_named(name: str) -> BatchScript | None:
-    """None for a program. A file here that has a program's name stands for it only if it has #SBATCH lines."""
-    if not _looks_like_script(name):
-        return None
-    try:
-        source = fs.read(name, fs.MAX_SCRIPT)
-    except OSError as error:
-        raise UsageError(f"cannot read {describe(error)}.") from None
-    header, directives = batch.header(os.fsdecode(source), without=TALKING)
-    if "/" not in name and not batch.header(os.fsdecode(source))[1]:
-        is_script = source.startswith(b"#!") or name.endswith(".sh") or os.access(name, os.X_OK)
-        if found := programs.find(name):
-            if is_script and not os.access(name, os.X_OK):
-                messages.warn(f"{name} means the program {found}. For the file here, write ./{name}")
-            return None
-        if not is_script:
-            return None
-    if source.partition(b"\n")[0].endswith(b"\r"):
-        raise UsageError(f"{name} has DOS line breaks, which no shell accepts.", f"Convert it: dos2unix {name}")
-    return BatchScript(name, str(Path(name).absolute()), source, header, directives)
-
-
-def _looks_like_script(name: str) -> bool:
-    with trace.ignoring(OSError, ValueError):
-        if os.path.isfile(name):
-            with open(name, "rb") as file:
-                first = file.read(1)
-            return first == b"#" or (bool(first) and name.endswith(".sh"))
-    return False
-
-
-# MOVED:
-# The options that `submit` gives sbatch: the user's as they are, and ours only where those leave room.
-
-
+_CALLER_OPTIONS = ("wait", "quiet", "parsable")  # how sbatch talks to its caller, which here is aicrun
 # A batch script gets these as it would from sbatch. They become options, since our own have to make room for them.
 _OPTION_OF_VARIABLE = {
     "SBATCH_ARRAY_INX": "array",
@@ -108,19 +51,73 @@ _FOR_THE_QUEUE = (
 _TRUE_OF_PLAIN_HOST = ("--nodes=1", "--ntasks=1", "--ntasks-per-node=1", "--export=ALL")
 
 
+class BatchScript(NamedTuple):
+    """A script that `submit` was given after `--`, in place of a program."""
+
+    typed: str
+    path: str
+    source: bytes
+    header: list[str]
+    directives: list[Option]
+
+    @property
+    def interpreter(self) -> list[str]:
+        """The command that must run the script. It is empty if the kernel can start the file itself."""
+        return [] if os.access(self.path, os.X_OK) else batch_script.interpreter(os.fsdecode(self.source))
+
+    def mentions(self, pattern: str) -> bool:
+        """Tell whether the pattern occurs in the script's body."""
+        return bool(re.search(pattern, batch.body(os.fsdecode(self.source))))
+
+
+def script_named(name: str) -> BatchScript | None:
+    """Return the batch script of this name, or None if the name means a program.
+
+    A file here that has a program's name stands for it only if it has #SBATCH lines.
+    """
+    if not _looks_like_script(name):
+        return None
+    try:
+        source = fs.read(name, fs.MAX_SCRIPT)
+    except OSError as error:
+        raise UsageError(f"cannot read {describe(error)}.") from None
+    header, directives = batch.header(os.fsdecode(source), without=_CALLER_OPTIONS)
+    if "/" not in name and not batch.header(os.fsdecode(source))[1]:
+        is_script = source.startswith(b"#!") or name.endswith(".sh") or os.access(name, os.X_OK)
+        if found := programs.find(name):
+            if is_script and not os.access(name, os.X_OK):
+                messages.warn(f"{name} means the program {found}. For the file here, write ./{name}")
+            return None
+        if not is_script:
+            return None
+    if source.partition(b"\n")[0].endswith(b"\r"):
+        raise UsageError(f"{name} has DOS line breaks, which no shell accepts.", f"Convert it: dos2unix {name}")
+    return BatchScript(name, str(Path(name).absolute()), source, header, directives)
+
+
+def _looks_like_script(name: str) -> bool:
+    with trace.ignoring(OSError, ValueError):  # then it is taken for a program, and exec says what is wrong
+        if os.path.isfile(name):
+            with open(name, "rb") as file:
+                first = file.read(1)
+            return first == b"#" or (bool(first) and name.endswith(".sh"))
+    return False
+
+
 class JobOptions:
-    """`given` is all that counts, the script's lines included. `argv` is what goes on the command line."""
+    """The options that `submit` gives sbatch: the user's as they are, and ours only where those leave room."""
 
     def __init__(self, record: Record, plan: Plan, scheduler: Scheduler, script: BatchScript | None) -> None:
         self.record, self.plan, self.scheduler, self.script = record, plan, scheduler, script
         self.directives = script.directives if script else []
-        typed = [option for option in batch.SBATCH.scan(plan.options)[0] if option.name not in TALKING]
+        typed = [option for option in batch.SBATCH.scan(plan.options)[0] if option.name not in _CALLER_OPTIONS]
         self.own = [*(_from_variables() if self.directives else ()), *typed]
         self.unset: tuple[str, ...] = ()  # variables that only our options bring into the job
-        self.has_own_log = bool(options.last(self.given, "output")) or self._keeps_default_log()
+        self.has_own_log = bool(options.last(self.given, "output")) or self._uses_default_log()
 
     @property
     def given(self) -> list[Option]:
+        """All options that count, the script's lines included."""
         return self.directives + self.own
 
     def environment(self, env: Mapping[str, str]) -> dict[str, str]:
@@ -138,7 +135,7 @@ class JobOptions:
         return {name: value for name, value in env.items() if name not in foreign} | dict(ours)
 
     def complete(self, token: str, env: Mapping[str, str]) -> list[str]:
-        """Adds ours, and returns the command line."""
+        """Add our own options, and return all that go on sbatch's command line."""
         if not options.last(self.given, "job-name"):
             name = self.script and self.scheduler.name_for(self.script.typed)
             self._add("job-name", name or f"aicrun-{self.record.key}"[:200])
@@ -165,8 +162,11 @@ class JobOptions:
     def _add(self, name: str, value: str) -> None:
         self.own.append(Option(name, value, ()))
 
-    def _keeps_default_log(self) -> bool:
-        """sbatch's own, in the job's directory. Where a node may not see that, only a script that needs it gets it."""
+    def _uses_default_log(self) -> bool:
+        """Tell whether the job is to write to sbatch's default file, in its directory.
+
+        Where a node may not see that directory, only a script that needs the file gets it.
+        """
         folder = os.path.abspath(options.last(self.given, "chdir") or ".")
         if self.script is None or self.plan.per_node or not os.access(folder, os.W_OK):
             return False
@@ -177,7 +177,7 @@ class JobOptions:
         return bool(self.script.directives) and is_shared and not self.plan.has_worktree
 
     def _keep_gpus_together(self, env: Mapping[str, str]) -> None:
-        """Slurm may split --gpus over nodes, and one command would see only the first one's."""
+        """Ask for one node. Slurm may split --gpus over several, and the command would see only those of the first."""
         total = options.last(self.own, "gpus") or (None if self.directives else env.get("SBATCH_GPUS"))
         named = hostlist.expand(options.last(self.given, "nodelist") or "")
         if not total or len(named) > 1 or options.last(self.given, *_SPREADING):
@@ -191,6 +191,7 @@ class JobOptions:
             self.unset += ("SLURM_GPUS_PER_NODE",)  # every srun in the job would ask for as many
 
     def _export_ours(self) -> None:
+        """Add the variables that aicrun passes on to an --export that would drop them."""
         export = options.last(self.given, "export")
         ours = [
             *(self.plan.env or ()),
@@ -236,7 +237,7 @@ def _lines_that_matter(script: BatchScript | None) -> list[Option]:
 def _works_on_plain_host(option: Option) -> bool:
     if option.name in ("gres", "tres-per-task"):
         return bool(re.fullmatch(r"(gres[:/])?gpu(:[^,]*)?", option.value or ""))
-    is_known = option.name in (*batch.GPU_OPTIONS, "job-name", *TALKING)
+    is_known = option.name in (*batch.GPU_OPTIONS, "job-name", *_CALLER_OPTIONS)
     return is_known or f"--{option.name}={option.value}" in _TRUE_OF_PLAIN_HOST
 
 
@@ -255,6 +256,8 @@ class NowhereElse(AicrunError):
 
 
 class _JobScript(NamedTuple):
+    """A script that is ready for the scheduler, with what a follower must know of it."""
+
     path: str
     options: list[str]
     arguments: tuple[str, ...] = ()
@@ -263,7 +266,7 @@ class _JobScript(NamedTuple):
 
 
 class Submitter:
-    """One attempt's main job. `before_sending` is called once it is certain that there will be one."""
+    """The submitter of one attempt's main job. It calls `before_sending` once it is certain that there will be one."""
 
     def __init__(
         self, record: Record, plan: Plan, world: World, watch: Watch, before_sending: Callable[[], None] = lambda: None
@@ -283,6 +286,7 @@ class Submitter:
             raise UsageError(f"--{broken[0]} holds a line break, which would garble the scheduler's answers.")
 
     def submit(self, must_avoid: Collection[str] = (), would_avoid: Collection[str] = ()) -> None:
+        """Submit the job, away from these nodes. Raises NowhereElse if it cannot avoid those of `must_avoid`."""
         token = files.new_token()
         env = environment.for_scheduler()
         env[TOKEN_VARIABLE] = self.record.header.token  # so that a teardown finds an sbatch that is in flight
@@ -320,12 +324,12 @@ class Submitter:
     ) -> None:
         script = self._script()
         asked = JobOptions(self.record, self.plan, self.scheduler, script)
-        self._must_fit(asked.given, env)
+        self._refuse_clashes(asked.given, env)
         submissions.make_log_folders(asked.given)
         submissions.warn_of_missing_log_folders(asked.given)
         env = asked.environment(env)
         argv = asked.complete(token, env)
-        if in_container := batch_script.asks_for_container(asked.given, env):
+        if batch_script.asks_for_container(asked.given, env):
             job = self._for_container(token, script, argv)
         else:
             job = _JobScript(self._write_payload(token, script, asked), argv)
@@ -337,14 +341,13 @@ class Submitter:
             raise NowhereElse
         source = self._placing_text(script) or ""
         exporting, variables = batch_script.freeing_other_nodes(source, asked.given)
-        job = job._replace(options=job.options + excluding + exporting, in_container=in_container)
-        job = job._replace(has_launcher=batch_script.has_launcher(source))
+        job = job._replace(options=job.options + excluding + exporting, has_launcher=batch_script.has_launcher(source))
         self._send(self.scheduler, token, job, env | variables, asked.given)
 
     def _script(self) -> BatchScript | None:
         return script_named(self.plan.command[0]) if self.plan.kind == "submit" else None
 
-    def _must_fit(self, given: list[Option], env: dict[str, str]) -> None:
+    def _refuse_clashes(self, given: list[Option], env: dict[str, str]) -> None:
         plan = self.plan
         of_one_job = {"alloc": plan.kind == "alloc", "--keep-on-failure": self.settings.keep_on_failure}
         of_one_job["--per-node"] = plan.per_node
@@ -357,6 +360,7 @@ class Submitter:
             raise UsageError("--per-node starts one task on each node. Leave out --ntasks-per-node.")
 
     def _with_extras(self, work: batch_script.Payload) -> batch_script.Payload:
+        """Return the payload with what the plan asks of exec besides the command."""
         keeps = self.settings.keep_on_failure if self.plan.kind == "submit" else 0
         work = work._replace(serves_steps=self.plan.kind == "alloc", keeps_failure=keeps)
         image, script = self.plan.image, self._script() if self.plan.image else None
@@ -394,9 +398,10 @@ class Submitter:
         path, needed = batch_script.write_for_container(
             self.record, token, self.scheduler, self._source(script), header
         )
-        return _JobScript(path, argv + needed, self.plan.command[1:] if script else ())
+        return _JobScript(path, argv + needed, self.plan.command[1:] if script else (), in_container=True)
 
     def _command(self, token: str, script: BatchScript | None) -> tuple[str, ...]:
+        """Return the command line that the job's exec is to run."""
         if script is None:
             return self.plan.command
         start = [*script.interpreter, os.path.abspath(script.path) if self.plan.image else script.path]
@@ -410,6 +415,7 @@ class Submitter:
     def _send(
         self, scheduler: Scheduler, token: str, script: _JobScript, env: dict[str, str], given: Sequence[Option] = ()
     ) -> None:
+        """Write ahead, call the scheduler, and put the job's id on file."""
         self.before_sending()
         tasks, name = batch.array_size(given), options.last(given, "job-name") or ""
         via: Via = "run" if self.plan.kind == "run" else "submit"

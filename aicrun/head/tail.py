@@ -25,7 +25,7 @@ class Tail:
         return self.offset < self._doubted_until
 
     def read(self, *, whole_lines: bool = False, ends_at_lines: bool = False, finished: bool = True) -> Iterator[bytes]:
-        """What has been added. Each call opens the file anew, which is when NFS looks for changes."""
+        """Yield what has been added. Each call opens the file anew, which is when NFS looks for changes."""
         try:
             file = nfs.attempt(self.path, lambda: open(self.path, "rb", buffering=0))  # noqa: SIM115
         except FileNotFoundError:
@@ -49,7 +49,7 @@ class Tail:
                 yield chunk
 
     def _before_hole(self, chunk: bytes, end: int) -> bytes:
-        """Zeros that are still there after a while are the writer's own."""
+        """Return the chunk up to a hole of zeros. Those that are still there after a while are the writer's own."""
         start = chunk.find(_HOLE)
         if start < 0 and self.offset + len(chunk) < end and chunk.endswith(b"\0") and chunk.strip(b"\0"):
             return chunk.rstrip(b"\0")  # a hole may begin here, and the next chunk will show that

@@ -1,4 +1,7 @@
-"""A script's scancel. A job that the script itself ends, such as a server, has not failed."""
+"""A script's scancel, with what it has done to each of the run's jobs put on file.
+
+That is the proof by which `head/outcomes.py` excuses a job that the script itself has ended, such as a server.
+"""
 
 import re
 import signal
@@ -29,7 +32,7 @@ _UNTRACEABLE = ("clusters", "interactive", "sibling")  # with these, squeue cann
 _ENDING = {signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGKILL}
 
 
-class _Aim(NamedTuple):
+class _Selection(NamedTuple):
     """Which jobs a call is meant for, as far as its words and a job's status can tell."""
 
     named: list[str]  # such as 12, 12_3 or 12_[1-4]
@@ -39,7 +42,7 @@ class _Aim(NamedTuple):
     filters: tuple[str, ...] = ()  # the options that only the scheduler can apply
 
     def indices_in(self, array: str) -> set[int] | None:
-        """None for all of them."""
+        """Return the indices that are named of this array, or None for all of them."""
         if not self.named or array in self.named:
             return None
         specs = (word.partition("_")[2] for word in self.named if word.startswith(f"{array}_"))
@@ -58,28 +61,31 @@ class _Aim(NamedTuple):
 def scancel(
     real: list[str], arguments: Sequence[str], env: Mapping[str, str], root: Record, scheduler: Scheduler
 ) -> int:
-    aim = _aim_of(arguments, env)
+    """Run the real scancel, compare the run's jobs before and after it, and return its exit code."""
+    selection = _selection_of(arguments, env)
     ours = [submission for submission in root.jobs_on_file() if not submission.is_main]
-    before = {submission: live for submission in ours if (live := _targets(submission, aim, root, scheduler))}
-    selected = _selected(aim, scheduler) if aim.signal and aim.filters and before else None
+    before = {submission: live for submission in ours if (live := _targets(submission, selection, root, scheduler))}
+    selected = _selected(selection, scheduler) if selection.signal and selection.filters and before else None
     code = subprocess.run([*real, *arguments], env=env).returncode
     for submission, targets in before.items():
-        with trace.ignoring(Unreachable):
-            cancel = _outcome(submission.job, targets, aim, scheduler)
-            if aim.signal and (aim.named or aim.name) and code == 0:
+        with trace.ignoring(Unreachable):  # without proof, the job is not excused
+            cancel = _effect(submission.job, targets, selection, scheduler)
+            if selection.signal and (selection.named or selection.name) and code == 0:
                 signalled = tuple(status.id for status in targets if selected is None or status.id in selected)
-                cancel = cancel._replace(signal=aim.signal, signalled=signalled)
+                cancel = cancel._replace(signal=selection.signal, signalled=signalled)
             submissions.note_cancel(root, submission.job.token, cancel)
-    for job_id in {word for word in aim.named if text.is_number(word)} - {submission.job.id for submission in ours}:
+    for job_id in {word for word in selection.named if text.is_number(word)} - {
+        submission.job.id for submission in ours
+    }:
         submissions.note_cancel(root, submissions.stray_token(job_id), submissions.Cancel((job_id,)))
     return programs.exit_code(code)
 
 
-def _aim_of(arguments: Sequence[str], env: Mapping[str, str]) -> _Aim:
+def _selection_of(arguments: Sequence[str], env: Mapping[str, str]) -> _Selection:
     try:
         given, operands = SCANCEL.scan_mixed(arguments)
     except AicrunError:  # then what becomes of each job has to tell
-        return _Aim([])
+        return _Selection([])
     named = [word for operand in operands for word in re.findall(r"(?:[^,\[\s]|\[[^\]]*\])+", operand)]
     defaults = [Option(name, value, ()) for name in _ALSO_BY_VARIABLE if (value := env.get(f"SCANCEL_{name.upper()}"))]
     given = [*defaults, *given]
@@ -88,37 +94,43 @@ def _aim_of(arguments: Sequence[str], env: Mapping[str, str]) -> _Aim:
     if options.has(given, *_UNTRACEABLE):
         number = 0
     filters = tuple(f"--{name}={value}" for name in _FILTERS if (value := options.last(given, name)))
-    return _Aim(named, options.last(given, "name"), options.last(given, "state"), number, filters)
+    return _Selection(named, options.last(given, "name"), options.last(given, "state"), number, filters)
 
 
-def _selected(aim: _Aim, scheduler: Scheduler) -> set[str]:
-    """A signal leaves no trace in a job's state. So where the scheduler cannot say whom it reaches, none is excused."""
+def _selected(selection: _Selection, scheduler: Scheduler) -> set[str]:
+    """Return the ids that the filters select, or none if the scheduler cannot say. A signal leaves no other trace."""
     with trace.ignoring(Unreachable):
-        return scheduler.selected_by(aim.filters)
+        return scheduler.selected_by(selection.filters)
     return set()
 
 
-def _targets(submission: Submission, aim: _Aim, root: Record, scheduler: Scheduler) -> list[JobStatus]:
-    """Those that the call may be meant for, and whose command has not come to its own end."""
+def _targets(submission: Submission, selection: _Selection, root: Record, scheduler: Scheduler) -> list[JobStatus]:
+    """Return the job's tasks that the call may be meant for, and whose command has not come to its own end."""
     job = submission.job
-    if aim.named and job.id and not job.array and job.id not in (word.partition("+")[0] for word in aim.named):
+    if (
+        selection.named
+        and job.id
+        and not job.array
+        and job.id not in (word.partition("+")[0] for word in selection.named)
+    ):
         return []
     scripts = [script for script in root.scripts() if script.header.parent == job.token]
     if scheduler.place().job in {job.id, *(script.header.job for script in scripts)} - {""}:
         return []  # a job that cancels itself, or its own array, is giving up
     decided = {script.header.job for script in scripts if (own := script.verdict()) and own.source == "command"}
-    with trace.ignoring(Unreachable):
-        live = [status for status in scheduler.status(job) if _goes_on(status) and status.id not in decided]
-        return [status for status in live if aim.covers(status, job.id)]
+    with trace.ignoring(Unreachable):  # without proof, no job is excused
+        live = [status for status in scheduler.status(job) if _is_live(status) and status.id not in decided]
+        return [status for status in live if selection.covers(status, job.id)]
     return []
 
 
-def _outcome(job: Job, targets: list[JobStatus], aim: _Aim, scheduler: Scheduler) -> submissions.Cancel:
-    going_on = [status for status in scheduler.status(job) if _goes_on(status)]
-    ended = [status for status in targets if status.id not in {other.id for other in going_on}]
-    gone, aimed = _indices(targets) - _indices(going_on), aim.indices_in(job.id)
-    if aimed is not None:
-        gone &= aimed
+def _effect(job: Job, targets: list[JobStatus], selection: _Selection, scheduler: Scheduler) -> submissions.Cancel:
+    """Return which of the targets are on their way out since the call."""
+    live = [status for status in scheduler.status(job) if _is_live(status)]
+    ended = [status for status in targets if status.id not in {other.id for other in live}]
+    gone, named = _indices(targets) - _indices(live), selection.indices_in(job.id)
+    if named is not None:
+        gone &= named
     return submissions.Cancel(tuple(status.id for status in ended), unstarted=max(len(gone) - len(ended), 0))
 
 
@@ -126,5 +138,5 @@ def _indices(statuses: list[JobStatus]) -> set[int]:
     return {index for status in statuses for index in batch.array_indices(status.indices)}
 
 
-def _goes_on(status: JobStatus) -> bool:
+def _is_live(status: JobStatus) -> bool:
     return not (status.final or status.state == "COMPLETING")

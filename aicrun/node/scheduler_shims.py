@@ -1,4 +1,7 @@
-"""A script's sbatch, srun, salloc or scancel, put on record and made to run its work under exec."""
+"""A script's sbatch, srun or salloc, put on record and made to run its work under exec.
+
+The shim waits for an srun or salloc, because the scheduler alone cannot say how its job has fared.
+"""
 
 import ctypes
 import errno
@@ -42,7 +45,7 @@ _ANNOUNCEMENT = re.compile(rb"salloc: (?:Pending|Granted) job allocation (\d+)")
 
 
 class SchedulerCall:
-    """One call that a shim has caught. Its methods stand for the programs of their names."""
+    """One call that a shim has caught. The methods `sbatch`, `srun` and `salloc` return the exit code for it."""
 
     def __init__(self, real: list[str], arguments: list[str], record: Record, context: Context) -> None:
         self.real, self.arguments, self.record, self.root = real, arguments, record, record.root
@@ -65,6 +68,7 @@ class SchedulerCall:
         return code
 
     def _note_exit(self, via: Via, code: int) -> None:
+        """Put the exit on file. A call that has failed without making a job counts as a rejected submission."""
         submissions.note_exit(self.root, self.token, Exit(code, self._killed_by_script))
         if not code or self.root.submission(self.token):
             return
@@ -138,14 +142,17 @@ class SchedulerCall:
         return batch_script.write(self.root, self.token, work, header, text if places_by_text else None)
 
     def _external(self, groups: list[list[Option]], rest: list[str]) -> int:
-        """It has no script, and only holds nodes until the run ends, as `salloc --no-shell` does."""
+        """Submit a job of `sbatch --external`. It has no script, and only holds nodes until the run ends."""
         first, *later = map(options.words, groups)
         first += [batch.comment_with(groups[0], tag(self.token), self.root.header.url)]
         argv = [*self.real, *_joined(first, *later), *rest]
         return self._send(argv, self._write_ahead("salloc", comment=options.last(groups[0], "comment") or ""))
 
     def _located(self, script: str, given: list[Option]) -> str:
-        """Slurm looks for a plain name in the job's directory, then on PATH, and last of all here."""
+        """Return the script's path.
+
+        Slurm looks for a plain name in the job's directory, then on PATH, and last here.
+        """
         if not self.scheduler.checks_scripts or script.startswith(("/", ".")):
             return script
         start = os.path.abspath(options.last(given, "chdir") or ".")
@@ -153,7 +160,10 @@ class SchedulerCall:
         return next((path for folder in folders if os.path.isfile(path := os.path.join(folder, script))), script)
 
     def _rejection(self, why: str, source: bytes = b"") -> int:
-        """In sbatch's own words. A site's wrapper may be more lenient, so it is not allowed to make a job."""
+        """Let sbatch turn the call down in its own words.
+
+        A site's wrapper may be more lenient, so it may make no job.
+        """
         test = [*self.real, "--test-only", *self.arguments]
         code = self.scheduler.checks_scripts and subprocess.run(test, input=source, env=self.env).returncode
         if not code:
@@ -161,6 +171,7 @@ class SchedulerCall:
         return programs.exit_code(code)
 
     def _send(self, argv: list[str], submission: Submission, stdin: IO[bytes] | None = None) -> int:
+        """Run sbatch, and put the job's id on file before the script can read it."""
         trace.event("calling sbatch for the script")
         with subprocess.Popen(argv, stdin=stdin, stdout=subprocess.PIPE, env=self.env) as process:
             watch.forward_signals(process, watch.ENDING)
@@ -195,26 +206,26 @@ class SchedulerCall:
         code, self._killed_by_script = _run_in_foreground(argv, env)
         if self.scheduler.loses_task_codes and not code and (code := submissions.code_of_tasks(self.root, self.token)):
             messages.error(f"a task exited {code}, though SPUR's srun exited 0.")
-        return code if code or has_exec else confirmed(lambda: self._statuses(self._in_job))
+        return code if code or has_exec else confirm_success(lambda: self._statuses(self._in_job))
 
     def _statuses(self, job_id: str) -> list[JobStatus]:
-        """Of the job that a step has run in, or with no id, of the one that this call has made."""
+        """Return the state of the job that a step has run in, or with no id, of the one that this call has made."""
         if job_id:
             return self.scheduler.lookup(job_id)
         submission = self.root.submission(self.token)
         return self.scheduler.status(submission.job) if submission else []
 
     def _can_wrap(self, given: list[Option]) -> bool:
-        """Not if the task is no program on the node's own file system. The scheduler then confines it."""
+        """Tell whether the task is a program on the node's own file system. If not, the scheduler confines it."""
         is_sent = any(option.name in ("multi-prog", "bcast") for option in given)
         return not (is_sent or batch_script.asks_for_container(given, self.env, "SLURM_CONTAINER"))
 
     def _with_shims(self) -> dict[str, str]:
-        """For what no exec of its own will run. A shim that it meets starts one."""
+        """Return the environment for what no exec of its own will run. A shim that it meets starts one."""
         return self.env | {name: os.environ[name] for name in ("PATH", "BASH_ENV") if name in os.environ}
 
     def _part(self, given: list[Option], command: list[str], *, makes_job: bool) -> list[str]:
-        """These options, and the command under an exec of its own wherever srun starts it."""
+        """Return these options, and the command under an exec of its own wherever srun starts it."""
         if not command or not self._can_wrap(given):
             return [*options.words(given), *command]
         program, *arguments = command
@@ -225,7 +236,10 @@ class SchedulerCall:
         return [*naming, *options.words(given), *(self._reporting(wrapped) if makes_job else wrapped)]
 
     def _naming(self, given: list[Option], program: str, *, makes_job: bool) -> list[str]:
-        """Slurm would name the step or job after our Python. But the option also renames a job, and changes %x."""
+        """Return the option that names the step or job after the program, and not after our Python.
+
+        It is left out where it would also rename a job, or change %x.
+        """
         is_named = options.last(given, "job-name") or (makes_job and "SLURM_JOB_NAME" in self.env)
         names_files = not makes_job and any("%x" in (option.value or "") for option in given)
         if is_named or names_files or not self.scheduler.names_steps:
@@ -252,18 +266,24 @@ class SchedulerCall:
         return code
 
     def _reporting(self, command: list[str]) -> list[str]:
-        """On SPUR the token is in the job's name, which a site leaves alone."""
+        """Return the command, made to put its job's id on file first. Unlike sbatch, srun and salloc do not print it.
+
+        On SPUR there is no need, since the token is in the job's name, which a site leaves alone.
+        """
         reporter = programs.myself("_granted", str(self.root.path), self.token) if self.scheduler.reports_grants else []
         return [*reporter, *command]
 
     def _own_masks(self) -> dict[str, str]:
-        """`HIP_VISIBLE_DEVICES=1 srun ...` counts within the task's GPUs, so it can never reach others."""
+        """Return the masks that the script has set for srun.
+
+        They count within the task's GPUs, and so reach no others.
+        """
         ours = self.context.masking.values or {}
         held = {name: os.environ[name] for name in (masks.HIP, masks.CUDA) if name in os.environ}
         return {name: value for name, value in held.items() if self.context.allocation.gpus and value != ours.get(name)}
 
     def _components(self, grammar: options.Grammar) -> tuple[list[list[Option]], list[str]]:
-        """A colon separates the parts of a heterogeneous job."""
+        """Return the options of each part of a heterogeneous job, which colons separate, and the operands."""
         groups, rest = [], [":", *self.arguments]
         while rest[:1] == [":"]:
             given, rest = grammar.scan(rest[1:])
@@ -271,6 +291,7 @@ class SchedulerCall:
         return groups, rest
 
     def _new_job(self, via: Via, given: list[Option]) -> list[str]:
+        """Write ahead for a job of srun or salloc, and return the options that mark and place it."""
         if self.scheduler.tags_by_name:
             ours = [f"--job-name={options.last(given, 'job-name') or via}.{tag(self.token)}"]
         else:
@@ -294,6 +315,7 @@ class SchedulerCall:
             raise Refusal(f"nothing was submitted, since this run is over ({over.verdict.reason}).") from None
 
     def _unchanged(self) -> NoReturn:
+        """Become the real program, with the arguments as they are."""
         programs.become([*self.real, *self.arguments], self.env)
 
 
@@ -328,13 +350,13 @@ def _run_in_foreground(
 
 
 def _is_the_script(sender: int) -> bool:
-    """Tell whether a signal was the script's wish. One from `timeout` means that the job has hung."""
+    """Tell whether the script itself has sent a signal. One from `timeout` means that the job has hung."""
     with trace.ignoring(ProcessLookupError):
         return os.getsid(sender) == os.getsid(0) and Probe().read_or(f"/proc/{sender}/comm").strip() != "timeout"
     return True  # kill and pkill may be gone already
 
 
-def confirmed(statuses: Callable[[], list[JobStatus]]) -> int:
+def confirm_success(statuses: Callable[[], list[JobStatus]]) -> int:
     """Return the exit code for an srun that has passed, but whose tasks have no exec and may answer a cancel with 0."""
     if ended := _ended_by_scheduler(statuses):
         messages.error(f"the tasks exited 0, but job {ended.id} ended as {ended.state}.")
@@ -343,7 +365,10 @@ def confirmed(statuses: Callable[[], list[JobStatus]]) -> int:
 
 
 def _ended_by_scheduler(statuses: Callable[[], list[JobStatus]]) -> JobStatus | None:
-    """Raises Unreachable if the scheduler does not say in time, since a pass needs its word too."""
+    """Return the job if the scheduler has ended it.
+
+    Raises Unreachable without an answer in time, which a pass needs.
+    """
     wait, delay = Wait("the scheduler's word on a job whose tasks have exited 0", _CONFIRM_TIMEOUT), _FIRST_POLL
     while True:
         with trace.ignoring(Unreachable):  # it is asked again, until the wait gives up
@@ -356,7 +381,7 @@ def _ended_by_scheduler(statuses: Callable[[], list[JobStatus]]) -> JobStatus | 
 
 
 def serve(root_path: str, token: str, *command: str) -> NoReturn:
-    """Inside the new job. Of its tasks only the first reports."""
+    """Put the id of the job that this runs in on file, and become the command. Only the first task reports."""
     if os.environ.get("SLURM_PROCID", "0") == "0" and (job_id := os.environ.get("SLURM_JOB_ID")):
         _note_job_id(Record(Path(root_path)), token, job_id)
     programs.become(command, os.environ)
@@ -365,7 +390,10 @@ def serve(root_path: str, token: str, *command: str) -> NoReturn:
 def _run_salloc_without_shell(
     root: Record, token: str, salloc: Sequence[str], env: Mapping[str, str], *, quiet: bool
 ) -> Exit:
-    """`salloc --no-shell` starts nothing that could report. It names its job on stderr, unless it is told --quiet."""
+    """Run `salloc --no-shell`, and read its job's id from stderr, since it starts nothing that could report.
+
+    salloc must not be given --quiet, so `quiet` does that option's work.
+    """
 
     def relay(stderr: IO[bytes]) -> None:
         for line in stderr:
@@ -391,12 +419,12 @@ def _is_in_job() -> bool:
 
 
 def _script_of(wrapped: str | None, path: str) -> bytes:
-    """What sbatch would read."""
+    """Return the script that sbatch would read."""
     return fs.read(path or 0, fs.MAX_SCRIPT) if wrapped is None else os.fsencode(f"#!/bin/sh\n{wrapped}\n")
 
 
 def _joined(first: list[str], *later: list[str]) -> list[str]:
-    """The parts of a heterogeneous job."""
+    """Join the parts of a heterogeneous job with colons."""
     return [*first, *(word for part in later for word in (":", *part))]
 
 

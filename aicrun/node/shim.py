@@ -1,4 +1,4 @@
-"""The far end of the shims: a script's docker, sbatch, srun or salloc call, fenced and put on record."""
+"""What runs in place of the docker, sbatch, srun, salloc or scancel that a script calls."""
 
 import os
 import re
@@ -26,6 +26,7 @@ _LOCATING_VARIABLES = (RECORD_VARIABLE, TOKEN_VARIABLE, "SLURM_JOB_ID", "SLURM_S
 
 
 def serve(real: str, *arguments: str) -> int:
+    """Stand in for the program at the path `real`. Only the code for that program is loaded."""
     name = os.path.basename(real)
     if RECORD_VARIABLE not in os.environ:  # tox and its like keep PATH, and drop the rest
         above = (environment_of(process.pid) for process in ancestors())
@@ -58,6 +59,7 @@ def serve(real: str, *arguments: str) -> int:
 
 
 def _without_record(name: str, argv: Sequence[str]) -> NoReturn:
+    """Run a scheduler's program that is under no exec, or refuse if its exec's record is gone."""
     if name != "scancel":
         if path := os.environ.get(RECORD_VARIABLE):
             raise Refusal(f"{name} was not run: its job could not be put on record, since {path} is gone.")
@@ -66,6 +68,7 @@ def _without_record(name: str, argv: Sequence[str]) -> NoReturn:
 
 
 def _run_container_command(argv: list[str]) -> NoReturn:
+    """Become the engine's client, with the fence applied to its arguments."""
     from aicrun.containers.cli import launch
     from aicrun.containers.owner import Owner
 
@@ -84,6 +87,7 @@ def _run_container_command(argv: list[str]) -> NoReturn:
 
 
 def _run_query(argv: Sequence[str], root: Record | None) -> int:
+    """Run scontrol or squeue, and show the user's script in place of ours. Scripts find their folder that way."""
     if root is None:
         programs.become(argv, os.environ)
     ours = re.escape(os.fsencode(root.path / "scripts")) + rb"/([0-9a-f]{16})(?![\w.])"

@@ -19,5 +19,5 @@ def test_the_wait_for_the_end_of_an_sruns_job_backs_off(monkeypatch, is_down):
             raise Unreachable("no answer")
         return [JobStatus("7", "ci", "COMPLETING", final=False, batch=False)]
 
-    assert scheduler_shims.confirmed(statuses) == 143
+    assert scheduler_shims.confirm_success(statuses) == 143
     assert sleeps[0] <= 0.25 and max(sleeps) <= 10 and len(sleeps) < 50
