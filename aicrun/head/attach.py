@@ -1,4 +1,7 @@
-"""A client's hold on a run, on the head node: start or find it, stream it, cancel it."""
+"""A client's attachment to a run or a step, on the head node: start or find it, stream it, cancel it.
+
+An attachment has no state outside the record, so any number may follow one run, and each may come and go.
+"""
 
 import functools
 import os
@@ -31,7 +34,7 @@ from aicrun.waiting import Wait
 if TYPE_CHECKING:
     from aicrun.worktrees.send import Upload
 
-_SLOWEST_GLANCE = 1.5
+_SLOWEST_CHECK = 1.5
 _WRITE_TIMEOUT = 1
 _CHECK_HERE, _CHECK_ELSEWHERE = 0.25, 2  # a keeper on another host is judged by files, which costs more
 _CHECK_EVERY = 1  # that a step's run has a session
@@ -42,7 +45,7 @@ _GONE = Verdict.cancelled("its exec is gone")
 
 
 class RunAttachment:
-    """It keeps nothing of its own, so any number may follow one run, and each may come and go."""
+    """An attachment to a run. It creates the run if the request has a plan, and sees to it that there is a session."""
 
     def __init__(
         self, request: Subscription, world: World, *, local: bool = False, cutoff: Cutoff | None = None
@@ -60,7 +63,7 @@ class RunAttachment:
             client, within = Process.current() if attended else None, os.environ.get(RECORD_VARIABLE, "")
             self.plan = plan._replace(settings=settings.anchored(), cwd=_cwd(), client=client, within=within)
             self._stdin = None if attended and plan.kind == "run" else subprocess.DEVNULL
-            self.record = create_record(store, plan)
+            self.record = _create_record(store, plan)
         else:
             self.record = store.open(request.key)
         self._renewal = Renewal(self.record, plan.lease if plan else 0, self.clock)
@@ -70,16 +73,16 @@ class RunAttachment:
             self.cancel(request.cancel)
 
     def cancel(self, verdict: Verdict) -> None:
-        """A disk that is full or hangs must not keep a job alive, so the session then gets a signal."""
+        """Write the sentinel, or else signal the session. A disk that is full or hangs must not keep a job alive."""
         self._cutoff.end(verdict)
-        call_off = self.clock.alarm(_WRITE_TIMEOUT, self._signal_session)
+        cancel_alarm = self.clock.alarm(_WRITE_TIMEOUT, self._signal_session)
         try:
             if not self.record.cancel(verdict):
                 self._signal_session()  # it is tearing down already, and should hurry
         except OSError:
             self._signal_session()
         finally:
-            call_off()
+            cancel_alarm()
 
     def _signal_session(self) -> None:
         self._owes_signal = self._session is None
@@ -101,6 +104,7 @@ class RunAttachment:
         return True
 
     def frames(self) -> Iterator[Frame]:
+        """Return the run's output, and then its results and its verdict."""
         return frames.reporting_trouble(self._frames())
 
     @functools.cached_property
@@ -111,14 +115,14 @@ class RunAttachment:
 
     def _frames(self) -> Iterator[Frame]:
         record = self.record
-        self._keep_alive()
+        self._ensure_keeper()
         yield frames.of_json("run", {"key": record.key, "path": str(record.path)})
         if self.plan and self.plan.sends:
             from aicrun.worktrees.send import archive_of
 
             if not (nfs.exists(archive_of(record)) or record.sentinel()):
                 yield "want", b""
-        detector = ChangeDetector(record, self.clock, _SLOWEST_GLANCE)
+        detector = ChangeDetector(record, self.clock, _SLOWEST_CHECK)
         # On a file server a look at every write is not worth its calls, and a log that grows is announced anyway.
         with detector.listening(contents=not fs.mount_of(record.path).may_be_remote):
             yield from self._streams(detector)
@@ -131,9 +135,9 @@ class RunAttachment:
         while True:
             with nfs.tick():
                 over = record.closing() is not None or self._is_detached() or not request.follow
-                over = over or self._is_left_to_itself()
+                over = over or self._goes_on_alone()
             if not over and check.is_due():
-                over = not self._keep_alive()
+                over = not self._ensure_keeper()
                 check.restart(_CHECK_HERE if self._keeper.host == this_host() else _CHECK_ELSEWHERE)
             for name, tail in tails.items():
                 yield from ((name, chunk) for chunk in tail.read(finished=over))
@@ -175,21 +179,21 @@ class RunAttachment:
             else:
                 yield from frames.written(script, self._received, self.clock)
 
-    def _is_left_to_itself(self) -> bool:
-        """An allocation that is ready, or a job that is kept after its verdict, goes on without its client."""
+    def _goes_on_alone(self) -> bool:
+        """Tell whether the run needs its client no more: an allocation is ready, or a job stays after its verdict."""
         kind = self.record.header.kind
         if kind == "alloc" and self.plan:
             return holding.server_of(self.record) is not None and not self.record.sentinel()
         return kind == "submit" and self.record.marked("holding")
 
     def _is_detached(self) -> bool:
-        """--detach returns once the scheduler has the job, so that a rejection is still seen."""
+        """Tell whether --detach may return. It waits until the scheduler has the job, so that a rejection is seen."""
         if not (self.plan and self.plan.detach) or self.record.sentinel():
             return False
         return any(submission.job.id for submission in self.record.submissions())
 
-    def _keep_alive(self) -> bool:
-        """False if nobody will ever finish this record."""
+    def _ensure_keeper(self) -> bool:
+        """Start a session if one is needed. Return False if nobody will ever finish this record."""
         if self.record.header.kind == "exec":
             facts = lifecycle.observe(self.record)
             return not (facts.is_orphaned or facts.verdict)
@@ -205,7 +209,7 @@ class RunAttachment:
         return True
 
     def _note_deadline(self) -> None:
-        """The run keeps its own time limit. This is for when a file system hangs and hides that from us."""
+        """Work out the run's time limit here too, for when a file system hangs and hides the run's own verdict."""
         if not (self.plan and (limit := self.plan.settings.timeout)):
             return
         verdict = Verdict.timed_out(f"the run's --timeout of {text.duration(limit)} has passed")
@@ -220,7 +224,7 @@ class RunAttachment:
         self._running = running
 
 
-def create_record(store: Store, plan: Plan) -> Record:
+def _create_record(store: Store, plan: Plan) -> Record:
     names = plan.names
     secrets.hide((plan.env or {}).values())
     command = secrets.command_without(plan.command)
@@ -237,12 +241,8 @@ def _cwd() -> str:
         raise UsageError("the working directory has been deleted, so nothing can be started in it.") from None
 
 
-# MOVED:
-# The exec in which a step runs, as the head node sees it: which it is, and whether it is still there.
-
-
 class StepHost:
-    """It is unknown for as long as the run waits for its job."""
+    """The exec in which a step runs, as the head node sees it. It is unknown while the run waits for its job."""
 
     def __init__(self, root: Record, clock: Clock) -> None:
         self.root, self.clock = root, clock
@@ -251,7 +251,7 @@ class StepHost:
         self._doubted_since: float | None = None
 
     def find(self, token: str | None) -> Record | None:
-        """`token` is that of the one which an earlier connection has chosen."""
+        """Return the exec, if there is one yet. `token` is that of the one which an earlier connection has chosen."""
         kind = self.root.header.kind
         if kind == "alloc":
             self.record = holding.server_of(self.root)
@@ -264,7 +264,7 @@ class StepHost:
         return self.record
 
     def end(self) -> Verdict | None:
-        """Why no step can run any more, if that is known."""
+        """Return why no step can run any more, if that is known."""
         if ended := self.root.sentinel():
             return ended
         if self.root.closing():
@@ -274,13 +274,13 @@ class StepHost:
         return None
 
     def has_stopped_steps(self) -> bool:
-        """Once it has an `end`: whether their output is complete."""
+        """Tell whether the steps' output is complete, once there is an `end`."""
         return self.record is None or bool(
             self.record.closing() or self.root.closing() or self.root.header.kind == "exec"
         )
 
     def lives_on(self) -> bool:
-        """Whether it has shown, since this was first asked, that it is not ending."""
+        """Tell whether the exec has shown, since this was first asked, that it is not ending."""
         if self.record is None or self.record.verdict():
             return False
         if not self.record.header.is_script:
@@ -291,7 +291,7 @@ class StepHost:
         return self._monitor.pulses > _PULSES
 
     def _likeliest(self) -> Record | None:
-        """One whose failure is being kept, or else the first that has GPUs."""
+        """Return an exec that stays after a failure, or else the first that has GPUs."""
         if any(job.in_container and job.is_main for job in self.root.submissions()):
             raise Refusal(f"run {self.root.key} is in the scheduler's own container, where aicrun does not run.")
         live = [one for one in self.root.latest_scripts() if one.progress().started and not one.verdict()]
@@ -299,12 +299,8 @@ class StepHost:
         return live[0] if live else None
 
 
-# MOVED:
-# A client's hold on one step, on the head node: order it, stream it, cancel it.
-
-
 class StepAttachment:
-    """Like an Attachment, it keeps nothing of its own."""
+    """An attachment to one step, which it orders in a live run."""
 
     def __init__(self, request: Subscription, world: World, *, cutoff: Cutoff | None = None) -> None:
         assert request.step
@@ -318,7 +314,7 @@ class StepAttachment:
         self.host, self.step = StepHost(self.root, world.clock), StepFolder(self.root, self.order.token)
         self._unclaimed: Wait | None = None
         self._received: set[str] = set()
-        self._is_given, self._stirred = False, self.clock.now()
+        self._is_given, self._active_at = False, self.clock.now()
         self._has_ended = self._is_over = False
         self._renewals = [Renewal(self.step, self.order.lease, self.clock)]
         if self.root.header.kind == "alloc":
@@ -330,7 +326,7 @@ class StepAttachment:
             self.cancel(request.cancel)
 
     def cancel(self, verdict: Verdict) -> None:
-        """If that cannot be written, the step's lease ends it."""
+        """Write the step's cancel. If that fails, the step's lease ends it."""
         self._cutoff.end(verdict)
         with trace.ignoring(OSError):
             self.step.cancel(verdict)
@@ -340,7 +336,8 @@ class StepAttachment:
             renewal.renew()
 
     def feed(self, kind: str, data: bytes) -> bool:
-        self._stirred = self.clock.now()
+        """Take a receipt, or input for the step."""
+        self._active_at = self.clock.now()
         if kind == "received":
             self._received.add(data.decode())
         elif not self._is_over:
@@ -349,6 +346,7 @@ class StepAttachment:
         return True
 
     def frames(self) -> Iterator[Frame]:
+        """Yield the step's output, and then its results and its verdict."""
         detector = ChangeDetector(self.root, self.clock)
         with detector.listening():
             yield from frames.reporting_trouble(self._frames(detector))
@@ -366,21 +364,21 @@ class StepAttachment:
                 yield "started", b""
             for name, tail in tails.items():
                 for chunk in tail.read(finished=result is not None):
-                    self._stirred = self.clock.now()
+                    self._active_at = self.clock.now()
                     yield name, chunk
             if result:
                 break
             if check.is_due():
-                self._keep_session()
+                self._ensure_session()
             yield from self._rest(detector, is_held_back=any(tail.holds_back for tail in tails.values()))
         self._is_over = True
-        yield from self._belongings()
+        yield from self._outcome()
         yield frames.of_json("end", {"verdict": result.verdict})
 
     def _rest(self, detector: ChangeDetector, *, is_held_back: bool) -> Iterator[Frame]:
-        """Somebody waits for a step's first moments and its last, and for every key in a shell."""
+        """Pause between two looks, briefly while somebody waits: in a step's first and last moments, and in a shell."""
         yield "idle", b""
-        if self.clock.now() - self._stirred < _QUICK_FOR:
+        if self.clock.now() - self._active_at < _QUICK_FOR:
             self.clock.sleep(_QUICK)
         elif self.order.is_shell or self._has_ended or is_held_back:
             self.clock.sleep(_SLOW)
@@ -390,7 +388,7 @@ class StepAttachment:
                 yield "idle", b""
 
     def _advance(self, queued: Wait) -> StepResult | None:
-        """The result, once there is one."""
+        """Hand the order to the step's exec, and return the result once there is one."""
         if self.host.record is None and (host := self.host.find(self.step.host_token())):
             self.step.request(host)
             self._unclaimed = Wait(f"the job of run {self.root.key} to take the step", _CLAIM_TIMEOUT)
@@ -405,7 +403,10 @@ class StepAttachment:
         return self._judged(own)
 
     def _judged(self, own: StepResult | None) -> StepResult | None:
-        """A step that went with its job gets the job's reason, which the session may need a moment to learn."""
+        """Return the step's result, if it is settled.
+
+        A step that went with its job gets the job's reason, which the session may need a moment to learn.
+        """
         cancelled, end = self.step.cancellation(), self.host.end()
         if own and cancelled:
             return own
@@ -422,8 +423,8 @@ class StepAttachment:
             return StepResult(cancelled or judge.of_lost_step(end, what))
         return None
 
-    def _keep_session(self) -> None:
-        """Only a session can tell that the job is lost."""
+    def _ensure_session(self) -> None:
+        """Start a session if the run lacks one, since only a session can tell that the job is lost."""
         if self.root.header.kind != "exec":
             try:
                 spawn.ensure(self.root, None)
@@ -431,7 +432,7 @@ class StepAttachment:
                 if self.host.record is None:  # so no job will ever take the step
                     raise
 
-    def _belongings(self) -> Iterator[Frame]:
+    def _outcome(self) -> Iterator[Frame]:
         self.step.remove_secret("order")  # the node may never have read it
         if self.order.reads:
             self.step.drop_traffic()

@@ -187,7 +187,7 @@ def _make_room(record: Record, file: File, error: OSError) -> str:
     lost = f"{file.name} or any larger file"
     if file.size < _CHUNK:
         lost = "them"
-        with trace.ignoring(OSError):
+        with trace.ignoring(OSError):  # the loss is reported either way
             folders.empty(record.path / FOLDER, sparing="")
     return f"the state directory has no room for {lost} ({error.strerror})"
 

@@ -41,6 +41,9 @@ class _Selection(NamedTuple):
     signal: int = 0  # one that asks a job to end, if that is sent in place of a cancel
     filters: tuple[str, ...] = ()  # the options that only the scheduler can apply
 
+    def names(self, job_id: str) -> bool:
+        return any(word.partition("+")[0] == job_id for word in self.named)
+
     def indices_in(self, array: str) -> set[int] | None:
         """Return the indices that are named of this array, or None for all of them."""
         if not self.named or array in self.named:
@@ -54,8 +57,7 @@ class _Selection(NamedTuple):
         if self.state and status.state not in (_STATES.get(word, word) for word in self.state.upper().split(",")):
             return False
         indices = self.indices_in(array)
-        is_named = any(word.partition("+")[0] == status.id for word in self.named)
-        return is_named or indices is None or bool(indices & batch.array_indices(status.indices))
+        return self.names(status.id) or indices is None or bool(indices & batch.array_indices(status.indices))
 
 
 def scancel(
@@ -74,9 +76,8 @@ def scancel(
                 signalled = tuple(status.id for status in targets if selected is None or status.id in selected)
                 cancel = cancel._replace(signal=selection.signal, signalled=signalled)
             submissions.note_cancel(root, submission.job.token, cancel)
-    for job_id in {word for word in selection.named if text.is_number(word)} - {
-        submission.job.id for submission in ours
-    }:
+    unknown = set(filter(text.is_number, selection.named)) - {submission.job.id for submission in ours}
+    for job_id in unknown:  # it may have passed the shims by
         submissions.note_cancel(root, submissions.stray_token(job_id), submissions.Cancel((job_id,)))
     return programs.exit_code(code)
 
@@ -107,12 +108,7 @@ def _selected(selection: _Selection, scheduler: Scheduler) -> set[str]:
 def _targets(submission: Submission, selection: _Selection, root: Record, scheduler: Scheduler) -> list[JobStatus]:
     """Return the job's tasks that the call may be meant for, and whose command has not come to its own end."""
     job = submission.job
-    if (
-        selection.named
-        and job.id
-        and not job.array
-        and job.id not in (word.partition("+")[0] for word in selection.named)
-    ):
+    if selection.named and job.id and not job.array and not selection.names(job.id):
         return []
     scripts = [script for script in root.scripts() if script.header.parent == job.token]
     if scheduler.place().job in {job.id, *(script.header.job for script in scripts)} - {""}:
