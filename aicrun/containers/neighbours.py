@@ -18,7 +18,7 @@ from aicrun.errors import Refusal
 # Containers that were created without aicrun. What they can reach was fixed then, so they can only be refused.
 
 
-def must_not_start(engine: Engine, container: Container, owner: Owner) -> None:
+def _must_not_start(engine: Engine, container: Container, owner: Owner) -> None:
     if not builders.is_builder(container.name) and (how := _reach_beyond(engine, container, owner)):
         raise Refusal(
             f"will not start container {container.name}: it was created without aicrun, and reaches others' GPUs.",
@@ -27,7 +27,7 @@ def must_not_start(engine: Engine, container: Container, owner: Owner) -> None:
         )
 
 
-def warn_of_entering(engine: Engine, container: Container, owner: Owner) -> None:
+def _warn_of_entering(engine: Engine, container: Container, owner: Owner) -> None:
     """It runs already, and may be a service that has nothing to do with GPUs."""
     if not builders.is_builder(container.name) and (how := _reach_beyond(engine, container, owner)):
         owner.warn_once(
@@ -37,7 +37,7 @@ def warn_of_entering(engine: Engine, container: Container, owner: Owner) -> None
         )
 
 
-def check_call(what: str, owner: Owner) -> None:
+def check_unfenceable(what: str, owner: Owner) -> None:
     """Refuse a way to start containers that no adapter reads. A pod's can be made by `run`, which is fenced."""
     if not owner.machine.total:
         return
@@ -112,7 +112,7 @@ def passes_over(engine: Engine, container: Container, action: str, owner: Owner,
             said = f"container {container.name} was made without aicrun, and may be a colleague's."
             owner.warn_once("unlabelled", said, 'It is not spared, since the setting `unlabelled` is "warn".')
         return False
-    tell_of_sparing(f"container {container.name}", f"it belongs to {labels.owner(container.labels)}", owner)
+    _tell_of_sparing(f"container {container.name}", f"it belongs to {labels.owner(container.labels)}", owner)
     if action not in REMOVING:
         owner.facts.add(f"stopped {container.id}")
     elif force or container.state != "running" or owner.facts.has(f"stopped {container.id}"):
@@ -120,7 +120,7 @@ def passes_over(engine: Engine, container: Container, action: str, owner: Owner,
     return True
 
 
-def tell_of_sparing(what: str, why: str, owner: Owner) -> None:
+def _tell_of_sparing(what: str, why: str, owner: Owner) -> None:
     owner.note_once("spared", f"passed over {what}: {why}. A job stops and removes only what is its own.")
 
 
@@ -149,9 +149,9 @@ def judge(engine: Engine, container: Container, action: str, owner: Owner) -> No
     if is_refused or is_hidden(container, owner):
         raise _refusal(container, action)
     if action in STARTING:
-        must_not_start(engine, container, owner)
+        _must_not_start(engine, container, owner)
     if action == "enter":
-        warn_of_entering(engine, container, owner)
+        _warn_of_entering(engine, container, owner)
     elif action == "start" and container.state != "running":
         owner.facts.add(f"started {container.id}")
 
@@ -252,7 +252,7 @@ def passes_over_resource(engine: Engine, resource: Resource, owner: Owner) -> bo
         why = f"{labels.owner(users[0])} uses it"
     else:
         return False
-    tell_of_sparing(f"{resource.kind} {resource.name}", why, owner)
+    _tell_of_sparing(f"{resource.kind} {resource.name}", why, owner)
     if all(is_hidden(container, owner) for container in attached):  # Else the engine would have refused.
         owner.facts.add(resource.removal)
     return True
@@ -299,12 +299,14 @@ def remember_anonymous(containers: Iterable[Container], owner: Owner) -> None:
             owner.facts.add("made", about=f"{_ANONYMOUS}/{name}")
 
 
-def prune_filters(engine: Engine, kind: str, given: Collection[str], owner: Owner) -> list[tuple[str, str]]:
+def prepare_prune(engine: Engine, kind: str, given: Collection[str], owner: Owner) -> list[tuple[str, str]]:
     """Return a filter for each pass of a prune of containers, networks or volumes. The last is for the job's own.
 
     `given` has the keys of the user's filters.
     """
     scopes, unlabelled = list(reversed(owner.context.scopes)), []
+    for scope in scopes if kind == "container" else ():
+        remember_anonymous(engine.containers(f"{labels.SCOPE}={scope}"), owner)
     if owner.spares_unlabelled(engine):
         owner.note_once("spared", "prune takes only what this job has made, and passes over the rest.")
     else:

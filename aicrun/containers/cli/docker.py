@@ -39,21 +39,25 @@ def engine_of(command: Command, leading: Sequence[Option] = (), program: str = "
 
 
 def prepare(command: Command, head: list[str], engine: Engine, owner: Owner) -> Launch:
-    """`head` is the global options and the verb, as they are to be."""
+    """Return the command line to run. `head` is its global options and its verb, as they are to be."""
+
+    def line(words: list[str]) -> list[str]:
+        return command.with_arguments([*head, *words])
+
     _, verb, arguments = split(command)
     name = " ".join(verb).removeprefix("container ")
-    detaches = False
     if name in CREATING:
         arguments, detaches = _create(command, name, arguments, engine, owner)
-    elif name == "exec":
-        arguments = _enter(command, arguments, engine, owner)
-    elif name in _LIFECYCLE_VERBS:
-        return _change_containers(engine, name, arguments, owner, lambda words: command.with_arguments([*head, *words]))
-    elif name in _RESOURCE_VERBS:
-        return _change_resources(engine, name, arguments, owner, lambda words: command.with_arguments(head + words))
-    elif (spoken := " ".join([*verb, *arguments][:2])) in _BEYOND_THE_FENCE:
-        neighbours.check_call(f"{command.name} {spoken}", owner)
-    return Launch(command.with_arguments([*head, *arguments]), detaches)
+        return Launch(line(arguments), detaches)
+    if name == "exec":
+        return Launch(line(_enter(command, arguments, engine, owner)))
+    if name in _LIFECYCLE_VERBS:
+        return Launch(_change_containers(engine, name, arguments, owner, line))
+    if name in _RESOURCE_VERBS:
+        return Launch(_change_resources(engine, name, arguments, owner, line))
+    if (spoken := " ".join([*verb, *arguments][:2])) in _BEYOND_THE_FENCE:
+        neighbours.check_unfenceable(f"{command.name} {spoken}", owner)
+    return Launch(line(arguments))
 
 
 def _create(command: Command, verb: str, arguments: list[str], engine: Engine, owner: Owner) -> tuple[list[str], bool]:
@@ -84,7 +88,8 @@ def _create(command: Command, verb: str, arguments: list[str], engine: Engine, o
     if name := options.last(given, "name"):
         neighbours.free_name(engine, name, owner)
     owner.before_create(engine, gpus=bool(decided and decided.gpus))
-    use_volumes(engine, given, owner)
+    if owner.record and not owner.gate:
+        neighbours.use_volumes(engine, _named_volumes(given), labels.lasting(owner.context.labels), owner)
     marks = owner.labels_for(decided, detaches=detaches)
     if name and detaches and owner.gate and not owner.sees_later_calls():
         marks[labels.FENCED] = "fixed"
@@ -158,7 +163,7 @@ def fence_options(decided: Fence, engine: Engine) -> list[str]:
 
 def mount_of(spec: str) -> tuple[str, str]:
     """Return the type and the source in a value of --mount."""
-    fields = dict(mount_fields(spec))
+    fields = dict(_mount_fields(spec))
     return fields.get("type", "").lower(), fields.get("source", "")
 
 
@@ -170,12 +175,10 @@ _LIFECYCLE_VERBS = (*neighbours.ENDING, "restart", "pause", "rename", "start")
 _SELECTING = ("all", "latest", "filter")
 
 
-def _change_containers(
-    engine: Engine, verb: str, arguments: list[str], owner: Owner, command: Callable[[list[str]], list[str]]
-) -> Launch:
-    """Leave out the containers that are not this job's to touch. `command` gives the line for some arguments."""
+def _change_containers(engine: Engine, verb: str, arguments: list[str], owner: Owner, line: Line) -> list[str]:
+    """Return the line for a verb such as stop or start, without the containers that are not this job's to touch."""
     if owner.record is None or (owner.gate and verb in neighbours.ENDING):
-        return Launch(command(arguments))
+        return line(arguments)
     given, names = (parsing.REMOVE if verb in neighbours.REMOVING else parsing.LIFECYCLE).scan_mixed(arguments)
     targets = (names[:1] if verb == "rename" else names) or _selected(engine, verb, given)
     found = neighbours.find(engine, targets, owner)
@@ -190,14 +193,14 @@ def _change_containers(
             refusals.append(refusal)
             spared.append(container)
     if not spared:
-        return Launch(command(arguments))
+        return line(arguments)
     kept = [word for word in targets if not any(container.is_meant_by(word) for container in spared)]
     if refusals and not kept:
         raise Refusal(*dict.fromkeys(line for refusal in refusals for line in refusal.args))
     for reason in refusals:
         messages.error(reason.args[0])
-    argv = command([*options.words(o for o in given if o.name not in _SELECTING), *kept]) if kept else ["true"]
-    return Launch(["/bin/sh", "-c", f'"$@"; exit {REFUSED}', "sh", *argv] if refusals else argv)
+    argv = line([*options.words(o for o in given if o.name not in _SELECTING), *kept]) if kept else ["true"]
+    return ["/bin/sh", "-c", f'"$@"; exit {REFUSED}', "sh", *argv] if refusals else argv
 
 
 def _selected(engine: Engine, verb: str, given: list[Option]) -> list[str]:
@@ -225,23 +228,25 @@ def _is_allowed(engine: Engine, container: Container, verb: str, given: list[Opt
 
 _RESOURCE_VERBS = (
     *(f"{kind} {verb}" for kind in ("network", "volume") for verb in ("create", "rm", "remove", "prune")),
-    *("prune", "system prune"),
+    "prune",  # of containers
 )
 _REMOVE = Grammar("rm", valued="t|time", flags="a|all f|force h|help i|ignore")
-_PRUNE = Grammar("prune", valued="filter", flags="a|all build dry-run external f|force h|help volumes")
+_PRUNE = Grammar("prune", valued="filter", flags="a|all dry-run f|force h|help")
 Line = Callable[[list[str]], list[str]]  # from the verb's arguments to the whole command line
 
 
-def _change_resources(engine: Engine, verb: str, arguments: list[str], owner: Owner, line: Line) -> Launch:
+def _change_resources(engine: Engine, verb: str, arguments: list[str], owner: Owner, line: Line) -> list[str]:
+    """Return the line that creates, removes or prunes networks or volumes, or prunes containers."""
+    kind, _, action = verb.rpartition(" ")
     if verb == "network create":
-        return Launch(line([*labels.as_options(_labels_of_network(engine, owner)), *arguments]))
-    if owner.gate:
-        return Launch(line(arguments))
-    if verb == "volume create":
-        return Launch(line([*labels.as_options(labels.lasting(owner.context.labels)), *arguments]))
-    if verb.endswith("prune"):
-        return Launch(line(_prune(engine, verb, arguments, owner)))
-    return Launch(_remove(engine, "volume" if verb.startswith("volume") else "network", arguments, owner, line))
+        return line([*labels.as_options(_labels_of_network(engine, owner)), *arguments])
+    if owner.gate:  # It does all the rest by itself.
+        return line(arguments)
+    if action == "create":
+        return line([*labels.as_options(labels.lasting(owner.context.labels)), *arguments])
+    if action == "prune":
+        return line(prune_arguments(engine, kind or "container", arguments, owner))
+    return _remove(engine, "volume" if kind == "volume" else "network", arguments, owner, line)
 
 
 def _labels_of_network(engine: Engine, owner: Owner) -> dict[str, str]:
@@ -258,41 +263,25 @@ def _remove(engine: Engine, kind: neighbours.ResourceKind, arguments: list[str],
     given, names = _REMOVE.scan_mixed(arguments)
     if options.has(given, "all"):
         names = engine.ids(kind=kind)
-    spared = [
-        found
-        for found in neighbours.find_resources(engine, kind, names)
-        if neighbours.passes_over_resource(engine, found, owner)
-    ]
+    found = neighbours.find_resources(engine, kind, names)
+    spared = [resource for resource in found if neighbours.passes_over_resource(engine, resource, owner)]
     if not spared:
         return line(arguments)
     kept = [word for word in names if not any(resource.is_meant_by(word) for resource in spared)]
     return line([*options.words(o for o in given if o.name != "all"), *kept]) if kept else ["true"]
 
 
-def _prune(engine: Engine, verb: str, arguments: list[str], owner: Owner) -> list[str]:
-    """Return the arguments for the pass that takes the job's own. If no question is asked, make the others here."""
+def prune_arguments(engine: Engine, kind: str, arguments: list[str], owner: Owner) -> list[str]:
+    """Return a prune's arguments for the pass that takes the job's own. If it asks no question, make the others."""
     given, _ = _PRUNE.scan_mixed(arguments)
-    filters = [option for option in given if option.name == "filter"]
-    keys = {(option.value or "").partition("=")[0] for option in filters}
-    kinds = {"prune": ["container"], "system prune": ["container", "network"]}.get(verb, verb.split()[:1])
-    kinds += ["volume"] if options.has(given, "volumes") else []
-    if owner.record and "container" in kinds:
-        neighbours.remember_anonymous(engine.containers(f"{labels.SCOPE}={owner.context.scopes[0]}"), owner)
-    for kind in kinds if owner.record and options.has(given, "force") else ():
-        passes = neighbours.prune_filters(engine, kind, keys, owner)
-        # `system prune` would free the anonymous volumes of its containers too late.
-        for key, value in passes if verb == "system prune" else passes[:-1]:
-            own = options.words(filters) if verb == "system prune" else arguments
-            print(engine.answer(kind, "prune", "--force", f"--filter={key}={value}", *own), end="", flush=True)
+    keys = {value.partition("=")[0] for value in parsing.values(given, "filter")}
+    passes = neighbours.prepare_prune(engine, kind, keys, owner) if owner.record else []
+    if passes and options.has(given, "force"):
+        for key, value in passes[:-1]:
+            print(engine.answer(kind, "prune", f"--filter={key}={value}", *arguments), end="", flush=True)
         if kind == "volume":
             neighbours.prune_unlabelled_volumes(engine, keys, owner)
     return [f"--filter=label={labels.SCOPE}={owner.context.scopes[0]}", *arguments]
-
-
-def use_volumes(engine: Engine, given: list[Option], owner: Owner) -> None:
-    """Do for the volumes that the options of `run` name what the gate would do."""
-    if owner.record and not owner.gate:
-        neighbours.use_volumes(engine, _named_volumes(given), labels.lasting(owner.context.labels), owner)
 
 
 def _named_volumes(given: list[Option]) -> Iterator[Volume]:
@@ -300,7 +289,7 @@ def _named_volumes(given: list[Option]) -> Iterator[Volume]:
         if option.name == "volume":
             yield from Volume.in_bind(option.value or "", options.last(given, "volume-driver") or "")
         elif option.name == "mount":
-            pairs = mount_fields(option.value or "")
+            pairs = _mount_fields(option.value or "")
             fields = dict(pairs)
             settings, marks = (
                 dict(value.partition("=")[::2] for key, value in pairs if key == wanted)
@@ -310,7 +299,7 @@ def _named_volumes(given: list[Option]) -> Iterator[Volume]:
                 yield Volume(fields["source"], fields.get("volume-driver", ""), settings, marks)
 
 
-def mount_fields(spec: str) -> list[tuple[str, str]]:
+def _mount_fields(spec: str) -> list[tuple[str, str]]:
     """Return the keys and values of --mount, which is a line of CSV."""
     fields = (field.partition("=") for field in next(csv.reader([spec.replace("\n", " ").replace("\r", " ")]), []))
     return [("source" if key.lower() == "src" else key.lower(), value) for key, _, value in fields]

@@ -60,10 +60,10 @@ def serve(*argv: str) -> int:
         return _prune_all(job, command.with_arguments(options.words(leading)), arguments)
     if action == "prune cache":
         return 0 if pruning.spares(job, pruning.BUILD_CACHE) else _run(argv)[0]
-    return _take_turn(job, action, arguments, argv)
+    return _run_with_tags(job, action, arguments, argv)
 
 
-def _take_turn(job: JobImages, action: str, arguments: list[str], argv: Sequence[str]) -> int:
+def _run_with_tags(job: JobImages, action: str, arguments: list[str], argv: Sequence[str]) -> int:
     names = _tags_to_build(arguments) if action == "build" else [word for word in arguments if word[:1] != "-"]
     written = {"build": names, "pull": names, "load": []}.get(action, names[-1:] if action in _MAKING else [])
     read = {job.store.tag_of(name) for name in names}
@@ -73,11 +73,11 @@ def _take_turn(job: JobImages, action: str, arguments: list[str], argv: Sequence
         writes=[job_images.ANY_TAG] if action == "load" else written,
         reads=lambda tag: action == "build" or (tag in read and action in (*_READING, "tag")),
         alone=True,
-    ) as turn:
+    ) as use:
         code, said = _run(argv, listens=action == "load")
         for name in [*written, *archive.loaded_names(said)] if code == 0 else ():
             if image := job.store.inspect(name):
-                turn.made(image.id, [name])
+                use.made(image.id, [name])
     return code
 
 
@@ -121,8 +121,7 @@ def _prune(job: JobImages, arguments: list[str]) -> int:
         return 0
     filters: dict[str, list[str]] = {}
     for key, _, value in (written.partition("=") for written in parsing.values(given, "filter")):
-        if not value.startswith("aicrun."):  # that one is for containers, networks and volumes
-            filters.setdefault(key, []).append(value)
+        filters.setdefault(key, []).append(value)
     return _print(pruning.prune(job, filters, tagged_too=options.has(given, "all")))
 
 
@@ -132,8 +131,10 @@ def _prune_all(job: JobImages, client: list[str], arguments: list[str]) -> int:
     if not (options.has(given, "force") or _is_confirmed()):
         return 0
     filters = [f"--filter={value}" for value in parsing.values(given, "filter")]
-    kinds = ["container", "network", *(["volume"] if options.has(given, "volumes") else [])]
-    code = max(_run([*client, kind, "prune", "--force", *filters])[0] for kind in kinds)
+    code = 0
+    for kind in ["container", "network", *(["volume"] if options.has(given, "volumes") else [])]:
+        limited = docker.prune_arguments(job.store.engine, kind, ["--force", *filters], job.owner)
+        code = max(code, _run([*client, kind, "prune", *limited])[0])
     if job.store.engine.kind == "docker" and not pruning.spares(job, pruning.BUILD_CACHE):
         _run([*client, "builder", "prune", "--force"])
     return code or _prune(job, ["--force", *arguments])

@@ -18,27 +18,27 @@ from aicrun.errors import AicrunError
 from aicrun.options import Option
 
 
-class Route(NamedTuple):
+class _Route(NamedTuple):
     gate: Gate | None
     leading: list[str]  # the client's global options
     changes: dict[str, str | None]  # to its environment
 
 
-def to_engine(leading: Sequence[Option]) -> Route:
+def _to_engine(leading: Sequence[Option]) -> _Route:
     ungated = address.ungated(os.environ)
-    return Route(None, options.words(leading), {name: ungated.get(name) for name in (address.DOCKER, address.PODMAN)})
+    return _Route(None, options.words(leading), {name: ungated.get(name) for name in (address.DOCKER, address.PODMAN)})
 
 
-def _choose_route(command: Command, leading: Sequence[Option], engine: Engine, gates: Sequence[Gate]) -> Route:
+def _choose_route(command: Command, leading: Sequence[Option], engine: Engine, gates: Sequence[Gate]) -> _Route:
     """Podman's client does most of its work without a socket, so its adapter does without the gate."""
     fitting = (gate for gate in gates if gate.variable == address.DOCKER and engine.kind == "docker")
     gate = next((gate for gate in fitting if _is_same(engine.endpoint(), gate.upstream) and _wake(gate)), None)
     if gate is None or (command.sudo and not command.as_root):  # another user cannot enter its folder
-        return to_engine(leading)
+        return _to_engine(leading)
     kept = [option for option in leading if option.name not in ("host", "context")]
     is_said = command.before or len(kept) < len(leading)  # sudo and env may drop the variable
     words = [*([f"--host={gate.address}"] if is_said else []), *options.words(kept)]
-    return Route(gate, words, address.diversion(gate.variable, gate.address, os.environ))
+    return _Route(gate, words, address.diversion(gate.variable, gate.address, os.environ))
 
 
 def with_gate_for_root(argv: Sequence[str], gates: Sequence[Gate]) -> list[str]:
@@ -95,7 +95,7 @@ def prepare(argv: Sequence[str], owner: Owner) -> Launch | None:
         engine = docker.engine_of(command, leading)
     gates = owner.context.gates if owner.record else ()
     if builders.saves_address([*verb, *arguments]):
-        route = to_engine(leading)
+        route = _to_engine(leading)
     else:
         route = _choose_route(command, leading, engine, gates)
     owner.gate = route.gate
@@ -128,7 +128,7 @@ def needs_gpus(argv: Sequence[str]) -> bool:
         from aicrun.containers.cli import compose
 
         return any(word in compose.CREATING for word in parsing.COMPOSE.scan(arguments)[1][:1])
-    return verb in (["run"], ["create"], ["container", "run"], ["container", "create"])
+    return " ".join(verb).removeprefix("container ") in docker.CREATING
 
 
 def starts_existing(argv: Sequence[str]) -> bool:

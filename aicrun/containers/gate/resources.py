@@ -46,15 +46,12 @@ def list_networks(call: Call, view: JobView) -> Answer:
 def prune(call: Call, view: JobView) -> Answer:
     """Prune containers, networks or volumes, as far as they are the job's."""
     filters, reports, kind = filters_of(call), [], call.path.split("/")[1].removesuffix("s")
-    if kind == "container":
-        ours = (c for scope in view.scopes for c in view.listed(label=[f"{labels.SCOPE}={scope}"]))
-        neighbours.remember_anonymous(view.inspected(ours), view.owner)
-    for key, value in neighbours.prune_filters(view.gate.engine, kind, filters, view.owner):
+    for key, value in neighbours.prepare_prune(view.gate.engine, kind, filters, view.owner):
         call.set_parameter("filters", json.dumps(filters | {key: [*filters.get(key, ()), value]}))
         if not (answer := call.send()).is_ok:
             return answer
         reports.append(answer.json())
-    return view.unmapped(Answer.of(answer.status, summed(reports)))
+    return view.unmapped(Answer.of(answer.status, _summed(reports)))
 
 
 def _without(answer: Answer, is_hidden: Callable[[Document], bool], view: JobView, most: int | None = None) -> Answer:
@@ -92,7 +89,7 @@ def filters_of(call: Call) -> Filters:
     return {key: [str(value) for value in values or ()] for key, values in written.items()}
 
 
-def summed(reports: Iterable[object]) -> object:
+def _summed(reports: Iterable[object]) -> object:
     """Docker's are lists and a size under their keys, and podman's are plain lists."""
     total: Document = {}
     for report in reports:
@@ -203,6 +200,6 @@ def prune_volumes(call: Call, view: JobView) -> Answer:
     given = filters_of(call)
     if not (answer := prune(call, view)).is_ok:
         return answer
-    names = neighbours.prune_unlabelled_volumes(view.gate.engine, given, view.owner)
-    report = [{"Id": name} for name in names] if call.is_libpod else {"VolumesDeleted": names}
-    return Answer.of(answer.status, summed([answer.json(), report]))
+    removed = neighbours.prune_unlabelled_volumes(view.gate.engine, given, view.owner)
+    report = [{"Id": name} for name in removed] if call.is_libpod else {"VolumesDeleted": removed}
+    return Answer.of(answer.status, _summed([answer.json(), report]))

@@ -74,7 +74,7 @@ def _answer(call: Call, view: JobView, job: JobImages) -> Answer | None:
     if handler := _FIXED.get((call.method, call.path)):
         return handler(call, view)
     if call.method == "POST" and _BEYOND_THE_FENCE.fullmatch(call.path):
-        neighbours.check_call(f"POST {call.path}", view.owner)
+        neighbours.check_unfenceable(f"POST {call.path}", view.owner)
     if call.method == "DELETE" and call.path.startswith("/containers/"):
         return containers.serve(call, view, call.path.removeprefix("/containers/"), "")
     if call.method == "DELETE" and call.path.startswith("/volumes/"):

@@ -1,6 +1,6 @@
 """The engine as one job sees it: with its own names, and without what belongs to another copy of it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from http import HTTPStatus
 
 from aicrun import trace
@@ -43,22 +43,16 @@ class JobView:
         said = self.get(f"/containers/{word.lstrip('/')}/json") if word.strip("/") else None
         return Container.inspected(said) if said else None
 
-    def listed(self, **filters: list[str]) -> list[Container]:
-        """Return the containers that match, with no more than a list tells of them."""
-        return [as_listed(entry) for entry in self.api.listing("/containers/json", **filters)]
-
-    def inspected(self, containers: Iterable[Container]) -> list[Container]:
-        found = []
-        for container in containers:
-            with trace.ignoring(Denied):  # A site may keep a colleague's container from us.
-                found.append(self.inspect(container.id))
-        return list(filter(None, found))
-
     def rivals(self) -> list[Container]:
         """Return the containers of other jobs, and those that this job believes to have stopped or removed."""
-        owner = self.owner
-        others = (c for c in self.listed() if labels.GUARD not in c.labels and not owner.is_own(c.labels))
-        return self.inspected(c for c in others if owner.is_foreign(c.labels) or neighbours.is_thought_gone(c, owner))
+        owner, found = self.owner, []
+        for other in map(as_listed, self.api.listing("/containers/json")):
+            if labels.GUARD in other.labels or owner.is_own(other.labels):
+                continue
+            if owner.is_foreign(other.labels) or neighbours.is_thought_gone(other, owner):
+                with trace.ignoring(Denied):  # A site may keep a colleague's container from us.
+                    found.append(self.inspect(other.id))
+        return list(filter(None, found))
 
     def hides(self, container: Container) -> bool:
         return self.owner.is_twins(container.labels) or neighbours.is_hidden(container, self.owner)
