@@ -1,4 +1,8 @@
-"""Keeping a script's `docker rm -f NAME` away from the containers of others. Each container is judged alone."""
+"""Decide what a job may do to containers, networks and volumes on an engine that others use too.
+
+So a script's `docker rm -f NAME` or `docker volume prune` takes only its own. Each thing is judged alone, and by the
+same rules whether the gate asks or a command line's adapter.
+"""
 
 import json
 import os
@@ -14,74 +18,17 @@ from aicrun.containers.owner import Owner
 from aicrun.containers.request import BUILT_IN_NETWORKS, Volume
 from aicrun.errors import Refusal
 
-# MOVED:
-# Containers that were created without aicrun. What they can reach was fixed then, so they can only be refused.
-
-
-def _must_not_start(engine: Engine, container: Container, owner: Owner) -> None:
-    if not builders.is_builder(container.name) and (how := _reach_beyond(engine, container, owner)):
-        raise Refusal(
-            f"will not start container {container.name}: it was created without aicrun, and reaches others' GPUs.",
-            f"It has {how}.",
-            "Remove it, and create it again under exec.",
-        )
-
-
-def _warn_of_entering(engine: Engine, container: Container, owner: Owner) -> None:
-    """It runs already, and may be a service that has nothing to do with GPUs."""
-    if not builders.is_builder(container.name) and (how := _reach_beyond(engine, container, owner)):
-        owner.warn_once(
-            f"unfenced-{container.id[:12]}",
-            f"container {container.name} was created without aicrun, and reaches others' GPUs: it has {how}.",
-            "Create it under exec to have it fenced.",
-        )
-
-
-def check_unfenceable(what: str, owner: Owner) -> None:
-    """Refuse a way to start containers that no adapter reads. A pod's can be made by `run`, which is fenced."""
-    if not owner.machine.total:
-        return
-    problem = f"aicrun cannot fence the containers of `{what}`."
-    advice = "They can reach other jobs' GPUs, and stay when the run ends. Use `run` or compose."
-    if not re.search(r"\bpods?\W(create|.*start)", what):
-        raise Refusal(problem, advice)
-    owner.warn_once(text.slug(what), problem, advice)
-
-
-def _reach_beyond(engine: Engine, container: Container, owner: Owner) -> str:
-    """What lets it reach GPUs that are not ours. Empty if nothing does."""
-    owned = owner.context.allocation.gpus
-    if labels.SCOPE in container.labels or len(owned) >= owner.machine.total:
-        return ""
-    request = daemon.request_on(engine)
-    try:
-        specs.read_inspection(container.inspection or {}, request)
-    except Refusal:
-        return "a device or annotation that stands for GPUs"
-    if request.privileged:
-        return "--privileged"
-    if request.binds_dev and request.rootless:
-        return "a bind of /dev, with no device cgroup"
-    if request.opens_any_device and (request.binds_dev or request.host_groups):
-        return "a cgroup rule for any device"
-    if foreign := set(request.nodes) - {node for gpu in owned for node in (gpu.device, gpu.card)}:
-        return min(foreign)
-    # Its numbers count the whole machine in the toolkit's own order, so only a UUID proves anything.
-    picked = {word.strip().lower() for pick in request.picks for word in pick.split(",")}
-    if request.everything or request.count or picked - {gpu.uuid.lower() for gpu in owned if gpu.uuid}:
-        return request.asked
-    return ""
-
-
 STARTING = ("start", "restart")
 REMOVING = ("rm", "remove")
 ENDING = ("stop", "kill", *REMOVING)
 _USING = (*STARTING, "unpause", "enter")
 _DISTURBING = ("restart", "pause", "rename", "update", "disconnect")
+ResourceKind = Literal["network", "volume"]
+_ANONYMOUS = "anonymous-volumes"  # They carry no label, so a fact says which job has made each.
 
 
 def find(engine: Engine, words: Sequence[str], owner: Owner) -> list[Container]:
-    """Return what these names and ids mean to this job."""
+    """Return the containers that these names and ids mean to this job."""
     if owner.record is None:
         return []
     scopes = owner.context.scopes if owner.gate else ()
@@ -183,15 +130,71 @@ def free_name(engine: Engine, name: str, owner: Owner) -> None:
             raise _refusal(holder, "take the name of")
 
 
-# MOVED:
-# Networks and volumes: whose they are, which of them a job may remove, and how its prunes are limited.
+def check_unfenceable(what: str, owner: Owner) -> None:
+    """Refuse a way to start containers that no adapter reads.
+
+    A pod gets only a warning, since `run --pod` is fenced.
+    """
+    if not owner.machine.total:
+        return
+    problem = f"aicrun cannot fence the containers of `{what}`."
+    advice = "They can reach other jobs' GPUs, and stay when the run ends. Use `run` or compose."
+    if not re.search(r"\bpods?\W(create|.*start)", what):
+        raise Refusal(problem, advice)
+    owner.warn_once(text.slug(what), problem, advice)
 
 
-ResourceKind = Literal["network", "volume"]
-_ANONYMOUS = "anonymous-volumes"  # They carry no label, so a fact says which job has made each.
+def _must_not_start(engine: Engine, container: Container, owner: Owner) -> None:
+    """Refuse to start a stranger's container that reaches others' GPUs. What it can reach was fixed at its creation."""
+    if not builders.is_builder(container.name) and (how := _reach_beyond(engine, container, owner)):
+        raise Refusal(
+            f"will not start container {container.name}: it was created without aicrun, and reaches others' GPUs.",
+            f"It has {how}.",
+            "Remove it, and create it again under exec.",
+        )
+
+
+def _warn_of_entering(engine: Engine, container: Container, owner: Owner) -> None:
+    """Warn of a stranger's container that reaches others' GPUs.
+
+    It runs already, and may be a service that uses none.
+    """
+    if not builders.is_builder(container.name) and (how := _reach_beyond(engine, container, owner)):
+        owner.warn_once(
+            f"unfenced-{container.id[:12]}",
+            f"container {container.name} was created without aicrun, and reaches others' GPUs: it has {how}.",
+            "Create it under exec to have it fenced.",
+        )
+
+
+def _reach_beyond(engine: Engine, container: Container, owner: Owner) -> str:
+    """Return what lets a stranger's container reach GPUs that are not ours, or an empty string."""
+    owned = owner.context.allocation.gpus
+    if labels.SCOPE in container.labels or len(owned) >= owner.machine.total:
+        return ""
+    request = daemon.request_on(engine)
+    try:
+        specs.read_inspection(container.inspection or {}, request)
+    except Refusal:
+        return "a device or annotation that stands for GPUs"
+    if request.privileged:
+        return "--privileged"
+    if request.binds_dev and request.rootless:
+        return "a bind of /dev, with no device cgroup"
+    if request.opens_any_device and (request.binds_dev or request.host_groups):
+        return "a cgroup rule for any device"
+    if foreign := set(request.nodes) - {node for gpu in owned for node in (gpu.device, gpu.card)}:
+        return min(foreign)
+    # Its numbers count the whole machine in the toolkit's own order, so only a UUID proves anything.
+    picked = {word.strip().lower() for pick in request.picks for word in pick.split(",")}
+    if request.everything or request.count or picked - {gpu.uuid.lower() for gpu in owned if gpu.uuid}:
+        return request.asked
+    return ""
 
 
 class Resource(NamedTuple):
+    """A network or a volume."""
+
     kind: ResourceKind
     name: str
     id: str  # of a network
@@ -200,7 +203,7 @@ class Resource(NamedTuple):
 
     @staticmethod
     def inspected(kind: ResourceKind, said: Mapping[str, Any]) -> "Resource":
-        """Podman spells a network's keys in lower case."""
+        """Read the engine's description of one. Podman spells a network's keys in lower case."""
         fields = {key.lower(): value for key, value in said.items()}
         return Resource(
             kind, fields["name"], fields.get("id", ""), fields.get("labels") or {}, fields.get("createdat", "")
@@ -208,7 +211,7 @@ class Resource(NamedTuple):
 
     @property
     def removal(self) -> str:
-        """The memo that the job has asked to remove this one, and not a later one of its name."""
+        """Return the fact that the job has asked to remove this one, and not a later one of its name."""
         return f"removed {self.kind} {self.name} {self.id} {self.labels.get(labels.SCOPE)}"
 
     def is_meant_by(self, word: str) -> bool:
@@ -221,6 +224,7 @@ def find_resources(engine: Engine, kind: ResourceKind, words: Sequence[str]) -> 
 
 
 def labelled_resources(engine: Engine, kind: ResourceKind, label: str) -> list[Resource]:
+    """Return the networks or volumes that carry this label."""
     return find_resources(engine, kind, engine.ids(label, kind=kind))
 
 
@@ -231,7 +235,7 @@ def attached_to(engine: Engine, resource: Resource) -> list[Container]:
 
 
 def use_of(volume: str) -> str:
-    """Return the memo that a job uses this volume."""
+    """Return the fact that a job uses this volume."""
     return f"uses volume {volume}"
 
 
@@ -266,7 +270,7 @@ def _may_remove(engine: Engine, maker: Mapping[str, str], owner: Owner) -> bool:
 
 
 def use_volumes(engine: Engine, volumes: Iterable[Volume], marks: Mapping[str, str], owner: Owner) -> None:
-    """Create the missing ones with these labels, before the engine makes them with none, and remember their use."""
+    """Create the missing volumes with these labels, before the engine makes them with none, and remember their use."""
     wanted = {volume.name: volume for volume in volumes}
     existing = {found.name: found for found in find_resources(engine, "volume", list(wanted))}
     for name, volume in wanted.items():
@@ -288,21 +292,21 @@ def anonymous_volumes(container: Container) -> list[str]:
         return []
     # Compose hands a container's anonymous volumes on to its successor by name.
     asked = "" if labels.STACK in container.labels else json.dumps(container.host_config)
-    names = (mount.get("Name") or "" for mount in (container.inspection or {}).get("Mounts") or ())
-    return [name for name in names if re.fullmatch("[0-9a-f]{64}", name) and name not in asked]
+    mounted = (mount.get("Name") or "" for mount in (container.inspection or {}).get("Mounts") or ())
+    return [name for name in mounted if re.fullmatch("[0-9a-f]{64}", name) and name not in asked]
 
 
 def remember_anonymous(containers: Iterable[Container], owner: Owner) -> None:
-    """Call this before containers are removed, since only they prove whose their anonymous volumes are."""
+    """Note which anonymous volumes are the job's. Only their containers prove that, so do it before those go."""
     for container in containers:
         for name in anonymous_volumes(container) if owner.is_own(container.labels) else ():
             owner.facts.add("made", about=f"{_ANONYMOUS}/{name}")
 
 
 def prepare_prune(engine: Engine, kind: str, given: Collection[str], owner: Owner) -> list[tuple[str, str]]:
-    """Return a filter for each pass of a prune of containers, networks or volumes. The last is for the job's own.
+    """Get ready for a prune of containers, networks or volumes, and return a filter for each of its passes.
 
-    `given` has the keys of the user's filters.
+    The last pass is for the job's own. `given` has the keys of the user's filters.
     """
     scopes, unlabelled = list(reversed(owner.context.scopes)), []
     for scope in scopes if kind == "container" else ():
@@ -324,8 +328,8 @@ def prune_unlabelled_volumes(engine: Engine, given: Collection[str], owner: Owne
     if "label" in given:
         return []
     remembered = owner.facts.retain(_ANONYMOUS, engine.ids(kind="volume"))
-    names = {name for name in remembered if owner.is_own(owner.facts.author(f"{_ANONYMOUS}/{name}"))}
+    ours = {name for name in remembered if owner.is_own(owner.facts.author(f"{_ANONYMOUS}/{name}"))}
     if engine.kind == "podman" and not (given or owner.spares_unlabelled(engine)):  # It has no `label!` for volumes.
-        names |= set(engine.ids(kind="volume")) - set(engine.ids(labels.SCOPE, kind="volume"))
-    unused = names.intersection(engine.answer("volume", "ls", "--quiet", "--filter=dangling=true").split())
+        ours |= set(engine.ids(kind="volume")) - set(engine.ids(labels.SCOPE, kind="volume"))
+    unused = ours.intersection(engine.answer("volume", "ls", "--quiet", "--filter=dangling=true").split())
     return engine.call("volume", "rm", *unused).out.split() if unused else []

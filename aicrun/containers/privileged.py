@@ -1,4 +1,7 @@
-"""All that --privileged gives, but other jobs' GPUs: every capability, no profile, and every other device."""
+"""A stand-in for --privileged: every capability, no profile, and every device but other jobs' GPUs.
+
+Only trying tells whether the gate can make such a container equal to a privileged one, so that is here too.
+"""
 
 import os
 import re
@@ -18,34 +21,44 @@ SECURITY_OPTIONS = ("seccomp=unconfined", "apparmor=unconfined", "label=disable"
 _DRM, _NVIDIA, _NVIDIA_FIRST_CONTROL = 226, 195, 254
 # A container has its own of these, also with --privileged.
 _OWN = ("pts", "shm", "fd", "mqueue", "console", "ptmx", "null", "zero", "full", "random", "urandom", "tty")
+# The trial: the container's own cgroup is the root of what it sees, and it may write there and in /sys.
+_TEST = """
+read place </proc/self/cgroup && [ "$place" = 0::/ ] &&
+read first </sys/fs/cgroup/cgroup.procs && [ "$first" = 1 ] &&
+[ -w /sys/fs/cgroup/cgroup.procs ] && [ -w /sys/kernel ]
+"""
 
 
 class Confinement(NamedTuple):
-    """The nodes go in one by one. A bind of /dev would also bring the host's /dev/shm and terminals."""
+    """The devices that a confined container gets.
+
+    They go in one by one, since a bind of /dev would also bring the host's /dev/shm and terminals.
+    """
 
     devices: tuple[str, ...]
     rules: tuple[str, ...]  # for nodes that the container makes itself, such as a loop device's partitions
 
     @staticmethod
     def here(gpu_nodes: Collection[str]) -> "Confinement":
-        """`gpu_nodes` are those that it may have."""
+        """Return this host's devices, with no GPU's but `gpu_nodes`."""
         known = Probe().read_or("/proc/devices").partition("Block devices")[0]
         majors = {int(major) for major in re.findall(r"(?m)^ *([0-9]+) ", known)} - {_DRM, _NVIDIA}
         rules = ("b *:* rwm", *(f"c {major}:* rwm" for major in sorted(majors)))
         return Confinement(tuple(sorted(_nodes_in("/dev", gpu_nodes))), rules)
 
     def options(self, kind: EngineKind) -> list[str]:
+        """Return the options of `run` that stand for --privileged."""
         unmasking = "unmask=ALL" if kind == "podman" else "systempaths=unconfined"
         return [
             "--cap-add=ALL",
             *(f"--security-opt={option}" for option in (*SECURITY_OPTIONS, unmasking)),
-            *(f"--device={path}" for path in self.devices if ":" not in path),  # a colon would end the path
+            *(f"--device={path}" for path in self.devices if ":" not in path),  # A colon would end the path.
             *(f"--device-cgroup-rule={rule}" for rule in self.rules),
         ]
 
 
 def _nodes_in(folder: str, gpu_nodes: Collection[str]) -> Iterator[str]:
-    with trace.ignoring(OSError), os.scandir(folder) as entries:
+    with trace.ignoring(OSError), os.scandir(folder) as entries:  # Some folders in /dev are only root's.
         for entry in entries:
             if entry.is_symlink() or (folder == "/dev" and entry.name in _OWN):
                 continue
@@ -61,32 +74,21 @@ def _is_other_device(status: os.stat_result) -> bool:
     return stat.S_ISBLK(status.st_mode) or (stat.S_ISCHR(status.st_mode) and not is_gpu)
 
 
-# MOVED:
-# Whether the gate can make a confined container equal to a privileged one on this engine. Only trying tells.
-
-
-# Its own cgroup is the root of what it sees, and it may write there and in /sys.
-_TEST = """
-read place </proc/self/cgroup && [ "$place" = 0::/ ] &&
-read first </sys/fs/cgroup/cgroup.procs && [ "$first" = 1 ] &&
-[ -w /sys/fs/cgroup/cgroup.procs ] && [ -w /sys/kernel ]
-"""
-
-
 class _Outcome(NamedTuple):
     passed: bool
 
 
 def trial_may_pass(gate: Gate) -> bool:
+    """Return whether this engine and kernel are worth a trial."""
     return gate.engine.kind == "docker" and os.path.exists("/sys/fs/cgroup/cgroup.controllers")
 
 
 def trial_has_passed(gate: Gate, record: Record, marks: Mapping[str, str]) -> bool:
-    """It is made once for an exec."""
+    """Return whether a confined container finds its cgroup and /sys writable. That is tried once in an exec."""
     outcome = record.try_read("confines", _Outcome)
     if outcome is None:
         outcome = _Outcome(_passes(gate, marks))
-        with trace.ignoring(OSError):
+        with trace.ignoring(OSError):  # The next process then tries again.
             record.write("confines", outcome)
     return outcome.passed
 
@@ -94,7 +96,7 @@ def trial_has_passed(gate: Gate, record: Record, marks: Mapping[str, str]) -> bo
 def _passes(gate: Gate, marks: Mapping[str, str]) -> bool:
     through_gate = gate.engine._replace(env={gate.variable: gate.address})
     marks = {**marks, labels.FENCED: "yes", labels.CONFINED: "yes"}
-    with trace.ignoring(AicrunError):
+    with trace.ignoring(AicrunError):  # An engine that cannot run the trial has failed it.
         helpers.make_image(gate.engine)
         container = [*labels.as_options(marks), *helpers.run_options(gate.engine)]
         return through_gate.call("run", *container, "/bin/sh", "-c", _TEST).code == 0

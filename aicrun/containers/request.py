@@ -1,4 +1,4 @@
-"""What a container asks for, in whichever words. Adapters feed it; the fence reads it."""
+"""What a container asks for, whether by a command line or an API. The adapters fill it in, and the fence reads it."""
 
 import csv
 import os
@@ -33,12 +33,16 @@ class Volume(NamedTuple):
 
     @staticmethod
     def in_bind(spec: str, driver: str) -> list["Volume"]:
-        """Return the one in `name:/target`, and none if the source is a path."""
+        """Return the volume in `name:/target`, and none if the source is a path."""
         return [Volume(match[1], driver)] if (match := re.match(r"([a-zA-Z0-9][\w.-]+):/", spec)) else []
 
 
 class Request:
-    """Each method that returns True has taken its argument over: the fence's answer replaces it."""
+    """The parts of one container's request that bear on GPUs.
+
+    Each method reads one part. If it returns True, it has taken that part over: the adapter removes it, and the fence's
+    answer stands in its place.
+    """
 
     def __init__(self, *, rootless: bool = False) -> None:
         self.rootless = rootless  # no device cgroup of its own: whatever is in /dev opens
@@ -65,7 +69,7 @@ class Request:
         self.capabilities: list[str] = []  # which of NVIDIA's driver libraries it wants, such as video
 
     def device(self, spec: str) -> bool:
-        """A host path, perhaps with `:target:permissions`, or a CDI name."""
+        """Read a device: a host path, perhaps with `:target:permissions`, or a CDI name."""
         if cdi := re.fullmatch(r"(?:[\w.-]+\.)?(?:amd|nvidia)\.com/\w*gpu=(.+)", spec):
             self._pick(spec, cdi[1])
             return True
@@ -76,29 +80,32 @@ class Request:
         return self._node(path)
 
     def annotations(self, values: Mapping[str, object]) -> None:
-        """A runtime also takes CDI names from here."""
+        """Refuse annotations that ask for GPUs. A runtime also takes CDI names from there."""
         for name, value in values.items():
             if name.startswith("cdi.k8s.io/") and "gpu=" in str(value):
                 raise Refusal(f"the annotation {name} asks for GPUs, which aicrun cannot fence there.", "Use --device.")
 
     def placement(self, *, restart: str, cgroup_parent: str, cgroup_namespace: str) -> None:
+        """Read the options that decide which cgroup the container is in, and what it sees of the others."""
         restarts = restart not in ("", "no", "none", "never")
         self.places_cgroup |= restarts or bool(cgroup_parent) or cgroup_namespace == "host"
 
     def mount(self, kind: str, source: str) -> bool:
-        """A mount in its long form. Here a colon is part of the path, as in /dev/char/226:128."""
+        """Read a mount in its long form. There a colon is part of the path, as in /dev/char/226:128."""
         return kind == "bind" and self.bind(resolved(source))
 
     def bind(self, source: str) -> bool:
+        """Read a bind, given as its source or as `source:target`."""
         path = _host_path(source)
         if path.startswith("/"):
             self.binds.append(path)
         self.places_cgroup |= path == "/sys" or path.startswith("/sys/fs/cgroup")
-        if path == "/dev":  # it stays, for the sake of the other devices
+        if path == "/dev":  # The bind stays, for the sake of the other devices.
             self.binds_dev = self.offered = True
         return self._node(path)
 
     def cgroup_rule(self, rule: str) -> bool:
+        """Read a rule for the device cgroup, such as `c 226:* rwm`."""
         self.rules.append(rule)
         match = re.fullmatch(r"\s*([ac]) +([0-9]+|\*):([0-9]+|\*) .*", rule)
         if not match:
@@ -114,7 +121,7 @@ class Request:
         return major in (_DRM_MAJOR, _NVIDIA_MAJOR) and self._node("/dev/dri")
 
     def gpus(self, value: str) -> bool:
-        """Docker's --gpus, which is a line of CSV: `all`, `2`, `"device=0,1"`, `count=2,capabilities=compute`."""
+        """Read Docker's --gpus, a line of CSV: `all`, `2`, `"device=0,1"`, `count=2,capabilities=compute`."""
         devices: list[str] = []
         counts: list[str] = []
         key = ""
@@ -139,7 +146,7 @@ class Request:
         return True
 
     def reservation(self, driver: str, capabilities: Sequence[str], ids: list[str], count: str) -> bool:
-        """What --gpus is in the API and in compose. The CDI names of GPUs are taken out of `ids`."""
+        """Read a device request, which is what --gpus is in the API. The CDI names of GPUs are taken out of `ids`."""
         if driver == "cdi":
             ids[:] = [name for name in ids if not self.device(name)]
             return not ids
@@ -151,6 +158,7 @@ class Request:
         return self.gpus(f'"device={",".join(ids)}"' if ids else count)
 
     def number(self, asker: str, count: str) -> None:
+        """Read a count of GPUs. `asker` names the option, for messages."""
         if count in ("all", "-1"):
             self._pick(asker, "all")
         elif text.is_number(count):
@@ -160,17 +168,18 @@ class Request:
             raise Refusal(f"cannot read {asker} {count!r}: expected all, a count, or device=LIST.")
 
     def runtime(self, name: str) -> bool:
+        """Read the name of a runtime. A vendor's gives the container GPUs without its asking."""
         self.offered |= name in ("amd", "nvidia")
         return name == "amd"
 
     def group(self, name: str) -> bool:
-        """Names are looked up in the image, which may lack them or number them otherwise."""
+        """Read a group to add. An engine looks names up in the image, which may lack them or number them otherwise."""
         if taken := name in GPU_GROUPS or text.is_number(name):
             self.groups.append(name)
         return taken
 
     def variables(self, values: dict[str, str]) -> None:
-        """The container's final variables, of which only `is_steering` ones matter."""
+        """Read the container's final variables, of which only those matter that `is_steering` accepts."""
         self.masks |= {name: values[name] for name in MASKS if name in values}
         for name in filter(is_toolkits, values):
             self.toolkit.add(name)
@@ -196,19 +205,22 @@ class Request:
 
 
 def is_steering(variable: str) -> bool:
+    """Return whether this variable chooses GPUs, as a mask or for a vendor's runtime."""
     return variable in MASKS or is_toolkits(variable)
 
 
 def is_toolkits(variable: str) -> bool:
+    """Return whether a vendor's runtime adds the GPUs that this variable names."""
     return _TOOLKIT_VARIABLE.fullmatch(variable) is not None
 
 
 def resolved(path: str) -> str:
+    """Return an absolute path with its links followed, and anything else as it is."""
     return os.path.realpath(path) if path.startswith("/") and "\0" not in path else path
 
 
 def _host_path(spec: str) -> str:
-    """Links are followed, and the colons in a by-path name are not separators."""
+    """Return the source in `source:target`, with links followed. The colons in a by-path name separate nothing."""
     by_path = re.match(r"/dev/dri/by-path/pci-[0-9a-f:.]+-[a-z]+", spec)
     source = by_path[0] if by_path else spec.partition(":")[0]
     return os.path.realpath(source) if source.startswith(("/", ".")) and "\0" not in source else source

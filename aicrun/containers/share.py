@@ -16,7 +16,7 @@ _UNLIMITED = 1 << 60  # cgroup v1 writes "no limit" as a number above this
 
 
 class Share(NamedTuple):
-    """Empty or 0 where there is no limit. Sizes are bytes."""
+    """Limits on CPUs and memory, each empty or 0 where there is none. Sizes are bytes."""
 
     cpus: tuple[int, ...] = ()
     nodes: tuple[int, ...] = ()  # of memory
@@ -25,16 +25,19 @@ class Share(NamedTuple):
     reserved: int = 0
 
     def narrowed(self, asked: "Share") -> "Share":
-        """What a container gets of this share: never more than it has asked for."""
+        """Return what a container gets of this share, which is never more than it has asked for."""
         memory = _least(self.memory, asked.memory)
-        by_default = 2 * asked.memory if not asked.with_swap else 0  # engines allow as much swap again
+        by_default = 2 * asked.memory if not asked.with_swap else 0  # Engines allow as much swap again.
         with_swap = _least(self.with_swap, asked.with_swap, by_default) if self.memory else asked.with_swap
         reserved = _least(asked.reserved, memory) if asked.reserved else 0
         return Share(_among(self.cpus, asked.cpus), _among(self.nodes, asked.nodes), memory, with_swap, reserved)
 
 
 def of_job(allocation: Allocation, probe: Probe) -> Share:
-    """As the kernel holds this process to it. Where Slurm does not constrain memory, as the job has asked for it."""
+    """Return the limits that the kernel holds this process to.
+
+    Where Slurm does not constrain memory, the limit is what the job has asked for.
+    """
     status = probe.read_or("/proc/self/status")
     cpus, nodes = (re.search(rf"{kind}_allowed_list:\s*(\S+)", status) for kind in ("Cpus", "Mems"))
     memory = _limit(probe, "memory.max", "memory.limit_in_bytes")
@@ -46,6 +49,7 @@ def of_job(allocation: Allocation, probe: Probe) -> Share:
 
 
 def numbers(ranges: str) -> tuple[int, ...]:
+    """Return the numbers in a list such as `0-3,8`."""
     return tuple(hostlist.indices(ranges.replace(" ", "")))
 
 
@@ -54,7 +58,7 @@ def listed(items: Iterable[int]) -> str:
 
 
 def size(written: str | int) -> int:
-    """As engines read `512m` or `1.5GiB`."""
+    """Return the bytes in a size such as `512m` or `1.5GiB`, as engines read it."""
     match = re.fullmatch(r"(-?[0-9]{1,20}(?:\.[0-9]*)?) ?(?:([kmgtp])i?)?b?", str(written or 0).lower())
     if not match:
         raise UsageError(f"{written!r} is not a size such as 512m or 4g.")
@@ -66,7 +70,10 @@ def _least(*sizes: int) -> int:
 
 
 def _among(ours: Sequence[int], asked: Sequence[int]) -> tuple[int, ...]:
-    """A script cannot know which the job will get. If it names none of ours, it gets as many of them."""
+    """Return those of our CPUs or memory nodes that are asked for.
+
+    A script cannot know which the job will get. If it names none of ours, it gets as many of them.
+    """
     if not (ours and asked):
         return tuple(ours or asked)
     return tuple(number for number in ours if number in asked) or tuple(ours[: len(asked)])
@@ -77,7 +84,7 @@ def _limit(probe: Probe, *names: str) -> int:
 
 
 def _values(probe: Probe, name: str) -> Iterator[int]:
-    """In our cgroup, and in each above it."""
+    """Yield the limits of this name in our cgroup and in each above it."""
     for controllers, path in re.findall(r"(?m)^[0-9]+:(memory|):(/.*)", probe.read_or("/proc/self/cgroup")):
         for folder in (PurePath(path), *PurePath(path).parents):
             value = probe.read_or(os.path.normpath(f"/sys/fs/cgroup/{controllers}/{folder}/{name}")).strip()

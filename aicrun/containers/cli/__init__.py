@@ -1,1 +1,1 @@
-"""Adapters that put the fence into the command lines of Docker, podman, compose and apptainer."""
+"""Adapters for the command lines of Docker, podman, compose and apptainer. Start with `launch.py`."""

@@ -1,4 +1,4 @@
-"""Apptainer and Singularity, as an adapter round the fence.
+"""Put the fence into Apptainer's and Singularity's command lines.
 
 Their containers are our descendants, so they need no guard. They see the host's /dev unless contained.
 """
@@ -14,13 +14,14 @@ from aicrun.errors import Refusal
 from aicrun.gpus.masks import MASKS
 from aicrun.options import Option
 
-VERBS = ("exec", "run", "shell", "test", "instance")
+_VERBS = ("exec", "run", "shell", "test", "instance")
 
 
 def prepare(command: Command, owner: Owner) -> Launch:
+    """Return the command line to run."""
     leading, rest = parsing.APPTAINER.scan(command.arguments)
     verb = rest[:2] if rest[:2] in (["instance", "start"], ["instance", "run"]) else rest[:1]
-    if not verb or verb[0] not in VERBS or verb == ["instance"]:
+    if not verb or verb[0] not in _VERBS or verb == ["instance"]:
         return Launch(command.with_arguments(command.arguments))
     given, image_on = parsing.APPTAINER_EXEC.scan(rest[len(verb) :])
     if options.has(given, "help"):

@@ -1,4 +1,8 @@
-"""Docker's and podman's command lines, as an adapter round the fence."""
+"""Put the fence into Docker's and podman's command lines.
+
+Where no gate sees the calls, this also keeps them from what is not the job's. Where one does, it still refuses first,
+so that the command exits 125.
+"""
 
 import csv
 from collections.abc import Callable, Iterator, Sequence
@@ -22,16 +26,26 @@ _BEYOND_THE_FENCE = (
     *("kube play", "play kube", "pod create", "pod start", "pod restart", "pod clone"),
     *("container clone", "container restore", "container runlabel", "service create", "stack deploy"),
 )
+_LIFECYCLE_VERBS = (*neighbours.ENDING, "restart", "pause", "rename", "start")
+_SELECTING = ("all", "latest", "filter")
+_RESOURCE_VERBS = (
+    *(f"{kind} {verb}" for kind in ("network", "volume") for verb in ("create", "rm", "remove", "prune")),
+    "prune",  # of containers
+)
+_REMOVE = Grammar("rm", valued="t|time", flags="a|all f|force h|help i|ignore")
+_PRUNE = Grammar("prune", valued="filter", flags="a|all dry-run f|force h|help")
+Line = Callable[[list[str]], list[str]]  # from the verb's arguments to the whole command line
 
 
 def split(command: Command) -> tuple[list[Option], list[str], list[str]]:
-    """Global options, the words of the verb, and the verb's arguments."""
+    """Return the global options, the words of the verb, and the verb's arguments."""
     leading, rest = (parsing.PODMAN if command.name == "podman" else parsing.DOCKER).scan(command.arguments)
     length = 2 if rest[:1] in (["container"], ["network"], ["volume"], ["system"]) else 1
     return leading, rest[:length], rest[length:]
 
 
 def engine_of(command: Command, leading: Sequence[Option] = (), program: str = "") -> Engine:
+    """Return the engine that this command reaches, with these global options."""
     program = program or command.program
     path = programs.find(program, command.env.get("PATH")) or program
     argv, kind = (*command.sudo, path, *options.words(leading)), kind_of(path)
@@ -61,6 +75,7 @@ def prepare(command: Command, head: list[str], engine: Engine, owner: Owner) -> 
 
 
 def _create(command: Command, verb: str, arguments: list[str], engine: Engine, owner: Owner) -> tuple[list[str], bool]:
+    """Return the fenced arguments of `run` or `create`, and whether its container is meant to outlive the command."""
     given, image_on = parsing.RUN.scan(arguments)
     if options.has(given, "help"):
         return arguments, False
@@ -70,21 +85,10 @@ def _create(command: Command, verb: str, arguments: list[str], engine: Engine, o
     marks = dict(value.partition("=")[::2] for value in parsing.values(given, "label"))
     given = [o for o in given if not (o.name == "label" and labels.is_reserved((o.value or "").partition("=")[0]))]
 
-    decided, added = None, []
+    decided: Fence | None = None
+    added: list[str] = []
     if not owner.exempts(marks, f"the container from {image_on[0]}"):
-        request = _request_for(image_on[0], engine, owner)
-        given = _read(command, given, request)
-        decided = owner.decide(request, engine)
-        if engine.rootless and decided.gids:
-            given = [o for o in given if (o.name, o.value) != ("group-add", "keep-groups")]
-        if request.privileged and not decided.privileged:
-            given = [o for o in given if o.name != "privileged"]
-        added = fence_options(decided, engine)
-        if confinement := owner.confinement(decided):
-            added = list(dict.fromkeys(added + confinement.options(engine.kind)))
-        if ours := owner.share_on(engine):
-            added += _limit_options(ours, given)
-            given = [o for o in given if o.name not in _LIMITS]
+        decided, added, given = _fence(command, image_on[0], given, engine, owner)
     if name := options.last(given, "name"):
         neighbours.free_name(engine, name, owner)
     owner.before_create(engine, gpus=bool(decided and decided.gpus))
@@ -97,6 +101,26 @@ def _create(command: Command, verb: str, arguments: list[str], engine: Engine, o
     if owner.record and not owner.gate and options.last(given, "pull") not in ("always", "newer"):
         image_on[0] = JobImages(Store(engine), owner).name_to_run(image_on[0])
     return [*added, *options.words(given), *image_on], detaches
+
+
+def _fence(
+    command: Command, image: str, given: list[Option], engine: Engine, owner: Owner
+) -> tuple[Fence, list[str], list[Option]]:
+    """Return what a container gets, the options that give it that, and those of its own that stay."""
+    request = _request_for(image, engine, owner)
+    given = _read(command, given, request)
+    decided = owner.decide(request, engine)
+    if engine.rootless and decided.gids:
+        given = [o for o in given if (o.name, o.value) != ("group-add", "keep-groups")]
+    if request.privileged and not decided.privileged:
+        given = [o for o in given if o.name != "privileged"]
+    added = fence_options(decided, engine)
+    if confinement := owner.confinement(decided):
+        added = list(dict.fromkeys(added + confinement.options(engine.kind)))
+    if ours := owner.share_on(engine):
+        added += _limit_options(ours, given)
+        given = [o for o in given if o.name not in _LIMITS]
+    return decided, added, given
 
 
 def _request_for(image: str, engine: Engine, owner: Owner) -> Request:
@@ -128,11 +152,51 @@ def _read(command: Command, given: list[Option], request: Request) -> list[Optio
     return [o for o in given if not (o.name in readers and readers[o.name](o.value or ""))]
 
 
+def fence_options(decided: Fence, engine: Engine) -> list[str]:
+    """Return the options of `run` that give a container what the fence has decided."""
+    found = [f"--device={device}" for device in decided.devices]
+    if engine.kind == "podman":
+        found += [f"--device=nvidia.com/gpu={uuid}" for uuid in decided.uuids]
+    elif decided.uuids:  # Docker reads the value as CSV, so the quotes belong to it.
+        fields = {"device": decided.uuids, "capabilities": decided.capabilities}
+        found.append("--gpus=" + ",".join(f'"{key}={",".join(items)}"' for key, items in fields.items() if items))
+    # In a user namespace the host's GIDs mean nothing, but the user's own groups can be kept.
+    groups = ["keep-groups"] if engine.rootless and decided.gids else decided.gids
+    return [*found, *(f"--group-add={g}" for g in groups), *(f"--env={k}={v}" for k, v in decided.env.items())]
+
+
 def _limit_options(ours: share.Share, given: list[Option]) -> list[str]:
     cpus, nodes, *sizes = (options.last(given, name) or "" for name in _LIMITS)
     granted = ours.narrowed(share.Share(share.numbers(cpus), share.numbers(nodes), *map(share.size, sizes)))
     written = (share.listed(granted.cpus), share.listed(granted.nodes), *granted[2:])
     return [f"--{name}={value}" for name, value in zip(_LIMITS, written, strict=True) if value]
+
+
+def _named_volumes(given: list[Option]) -> Iterator[Volume]:
+    for option in given:
+        if option.name == "volume":
+            yield from Volume.in_bind(option.value or "", options.last(given, "volume-driver") or "")
+        elif option.name == "mount":
+            pairs = _mount_fields(option.value or "")
+            fields = dict(pairs)
+            settings, marks = (
+                dict(value.partition("=")[::2] for key, value in pairs if key == wanted)
+                for wanted in ("volume-opt", "volume-label")
+            )
+            if fields.get("type", "volume") == "volume" and fields.get("source"):
+                yield Volume(fields["source"], fields.get("volume-driver", ""), settings, marks)
+
+
+def mount_of(spec: str) -> tuple[str, str]:
+    """Return the type and the source in a value of --mount."""
+    fields = dict(_mount_fields(spec))
+    return fields.get("type", "").lower(), fields.get("source", "")
+
+
+def _mount_fields(spec: str) -> list[tuple[str, str]]:
+    """Return the keys and values of --mount, which is a line of CSV."""
+    fields = (field.partition("=") for field in next(csv.reader([spec.replace("\n", " ").replace("\r", " ")]), []))
+    return [("source" if key.lower() == "src" else key.lower(), value) for key, _, value in fields]
 
 
 def _enter(command: Command, arguments: list[str], engine: Engine, owner: Owner) -> list[str]:
@@ -147,32 +211,6 @@ def _enter(command: Command, arguments: list[str], engine: Engine, owner: Owner)
         return arguments
     kept = [o for o in given if not (o.name == "env" and (o.value or "").partition("=")[0] in env)]
     return [*(f"--env={name}={value}" for name, value in env.items()), *options.words(kept), *rest]
-
-
-def fence_options(decided: Fence, engine: Engine) -> list[str]:
-    found = [f"--device={device}" for device in decided.devices]
-    if engine.kind == "podman":
-        found += [f"--device=nvidia.com/gpu={uuid}" for uuid in decided.uuids]
-    elif decided.uuids:  # Docker reads the value as CSV, so the quotes belong to it
-        fields = {"device": decided.uuids, "capabilities": decided.capabilities}
-        found.append("--gpus=" + ",".join(f'"{key}={",".join(items)}"' for key, items in fields.items() if items))
-    # In a user namespace the host's GIDs mean nothing, but the user's own groups can be kept.
-    groups = ["keep-groups"] if engine.rootless and decided.gids else decided.gids
-    return [*found, *(f"--group-add={g}" for g in groups), *(f"--env={k}={v}" for k, v in decided.env.items())]
-
-
-def mount_of(spec: str) -> tuple[str, str]:
-    """Return the type and the source in a value of --mount."""
-    fields = dict(_mount_fields(spec))
-    return fields.get("type", "").lower(), fields.get("source", "")
-
-
-# MOVED:
-# The verbs that act on containers which exist, such as stop and rm.
-
-
-_LIFECYCLE_VERBS = (*neighbours.ENDING, "restart", "pause", "rename", "start")
-_SELECTING = ("all", "latest", "filter")
 
 
 def _change_containers(engine: Engine, verb: str, arguments: list[str], owner: Owner, line: Line) -> list[str]:
@@ -222,19 +260,6 @@ def _is_allowed(engine: Engine, container: Container, verb: str, given: list[Opt
     return not neighbours.passes_over(engine, container, verb, owner, force=options.has(given, "force"))
 
 
-# MOVED:
-# The verbs that create and remove networks and volumes, and the prunes. A gate does most of this by itself.
-
-
-_RESOURCE_VERBS = (
-    *(f"{kind} {verb}" for kind in ("network", "volume") for verb in ("create", "rm", "remove", "prune")),
-    "prune",  # of containers
-)
-_REMOVE = Grammar("rm", valued="t|time", flags="a|all f|force h|help i|ignore")
-_PRUNE = Grammar("prune", valued="filter", flags="a|all dry-run f|force h|help")
-Line = Callable[[list[str]], list[str]]  # from the verb's arguments to the whole command line
-
-
 def _change_resources(engine: Engine, verb: str, arguments: list[str], owner: Owner, line: Line) -> list[str]:
     """Return the line that creates, removes or prunes networks or volumes, or prunes containers."""
     kind, _, action = verb.rpartition(" ")
@@ -250,7 +275,7 @@ def _change_resources(engine: Engine, verb: str, arguments: list[str], owner: Ow
 
 
 def _labels_of_network(engine: Engine, owner: Owner) -> dict[str, str]:
-    """One that exec's own command creates is meant to stay."""
+    """Return the labels of a new network. One that exec's own command creates is meant to stay."""
     if owner.direct:
         return labels.lasting(owner.context.labels) | ({labels.FENCED: "yes"} if owner.gate else {})
     owner.before_create(engine, gpus=False, networks=True)
@@ -258,6 +283,7 @@ def _labels_of_network(engine: Engine, owner: Owner) -> dict[str, str]:
 
 
 def _remove(engine: Engine, kind: neighbours.ResourceKind, arguments: list[str], owner: Owner, line: Line) -> list[str]:
+    """Return the line that removes those of the networks or volumes that the job may remove."""
     if owner.record is None:
         return line(arguments)
     given, names = _REMOVE.scan_mixed(arguments)
@@ -282,24 +308,3 @@ def prune_arguments(engine: Engine, kind: str, arguments: list[str], owner: Owne
         if kind == "volume":
             neighbours.prune_unlabelled_volumes(engine, keys, owner)
     return [f"--filter=label={labels.SCOPE}={owner.context.scopes[0]}", *arguments]
-
-
-def _named_volumes(given: list[Option]) -> Iterator[Volume]:
-    for option in given:
-        if option.name == "volume":
-            yield from Volume.in_bind(option.value or "", options.last(given, "volume-driver") or "")
-        elif option.name == "mount":
-            pairs = _mount_fields(option.value or "")
-            fields = dict(pairs)
-            settings, marks = (
-                dict(value.partition("=")[::2] for key, value in pairs if key == wanted)
-                for wanted in ("volume-opt", "volume-label")
-            )
-            if fields.get("type", "volume") == "volume" and fields.get("source"):
-                yield Volume(fields["source"], fields.get("volume-driver", ""), settings, marks)
-
-
-def _mount_fields(spec: str) -> list[tuple[str, str]]:
-    """Return the keys and values of --mount, which is a line of CSV."""
-    fields = (field.partition("=") for field in next(csv.reader([spec.replace("\n", " ").replace("\r", " ")]), []))
-    return [("source" if key.lower() == "src" else key.lower(), value) for key, _, value in fields]

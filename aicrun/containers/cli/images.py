@@ -1,4 +1,4 @@
-"""A job's tags where no gate sees the calls: for podman's command line, and for Docker's with `gate = false`.
+"""Keep a job's tags where no gate sees the calls: for podman's command line, and for Docker's with `gate = false`.
 
 The client runs as a child of `aicrun _images`. It cannot be asked what it has made, so commands that name the same tag
 take turns, and the tag is read afterwards.
@@ -41,6 +41,7 @@ def action_of(words: Sequence[str]) -> tuple[str, list[str]]:
 
 
 def serve(*argv: str) -> int:
+    """Run a client's command about images for the job, and return its exit code."""
     command, above = parsing.find_command(argv, ("docker", "podman")), contexts.inherited()
     if not (command and above):
         raise Refusal("the exec that this command belongs to has ended.")
@@ -64,6 +65,7 @@ def serve(*argv: str) -> int:
 
 
 def _run_with_tags(job: JobImages, action: str, arguments: list[str], argv: Sequence[str]) -> int:
+    """Run the client while the tags that it reads name the job's images, and pin those that it writes."""
     names = _tags_to_build(arguments) if action == "build" else [word for word in arguments if word[:1] != "-"]
     written = {"build": names, "pull": names, "load": []}.get(action, names[-1:] if action in _MAKING else [])
     read = {job.store.tag_of(name) for name in names}

@@ -1,4 +1,7 @@
-"""The options of the container clients. A test holds them against each client's --help."""
+"""Read a container command: what stands before it, such as sudo or timeout, and the options of each client.
+
+A test holds the tables of options against each client's --help.
+"""
 
 import os
 import re
@@ -93,12 +96,6 @@ APPTAINER_EXEC = Grammar(
         i|ipc keep-privs n|net no-eval no-home no-https no-init no-pid no-privs no-umask nv nvccli oci oom-kill-disable
         passphrase p|pid rocm sharens unsquash u|userns uts w|writable writable-tmpfs""",
 )
-
-
-# MOVED:
-# What may stand before a container command: sudo, env, timeout and their like.
-
-
 SUDO = Grammar(
     "sudo",
     valued="C|close-from D|chdir g|group h|host p|prompt R|chroot r|role t|type T|command-timeout U|other-user u|user",
@@ -117,7 +114,7 @@ _WRAPPERS = {
 
 
 class Command(NamedTuple):
-    """A command line, split at the program that matters."""
+    """A command line, split at the container client."""
 
     before: list[str]
     program: str
@@ -132,10 +129,11 @@ class Command(NamedTuple):
         return os.path.basename(self.program)
 
     def with_arguments(self, arguments: Sequence[str]) -> list[str]:
+        """Return the whole line, with these arguments for the client."""
         return [*self.before, self.program, *arguments]
 
     def variables(self, files: Sequence[str], given: Sequence[str]) -> dict[str, str]:
-        """A container's variables. A bare name takes its value from here; `given` beats the files."""
+        """Return a container's variables. `given` beats the env files, and a bare name takes its value from here."""
         found: dict[str, str | None] = {}
         for file in files:
             path = os.path.join(self.cwd, file)
@@ -154,26 +152,8 @@ class Command(NamedTuple):
         return {name: value for name, value in values.items() if value is not None}
 
 
-def _rewindable(path: str) -> None:
-    """`--env-file <(...)` is a pipe, and the engine must still find it full after we have looked."""
-    match = re.fullmatch(r"/(?:dev|proc/self)/fd/([0-9]+)", path.replace("/dev/stdin", "/dev/fd/0"))
-    if match:
-        with open(fs.memory_file("env-file"), "wb") as copy:
-            copy.write(fs.read(path))
-            copy.flush()
-            os.dup2(copy.fileno(), int(match[1]))
-            os.lseek(copy.fileno(), 0, os.SEEK_SET)
-    elif path != os.devnull:
-        raise Refusal(f"the env file {path} can be read only once, and aicrun must check it for GPU masks.")
-
-
-def runs_as_root(given: Sequence[Option]) -> bool:
-    """Whether sudo does, with these options."""
-    return options.last(given, "user") in (None, "root", "#0") and not options.has(given, "list", "edit")
-
-
 def find_command(argv: Sequence[str], programs: Sequence[str]) -> Command | None:
-    """None if the command is not one of `programs`."""
+    """Return the command behind any wrappers, or None if it is not one of `programs`."""
     rest, env, cwd = list(argv), dict(os.environ), ""
     sudo: list[str] = []
     as_root = os.getuid() == 0
@@ -204,6 +184,24 @@ def find_command(argv: Sequence[str], programs: Sequence[str]) -> Command | None
     return Command(list(argv[: len(argv) - len(rest)]), rest[0], rest[1:], env, sudo, as_root, cwd)
 
 
+def runs_as_root(given: Sequence[Option]) -> bool:
+    """Return whether sudo runs a command as root, with these options."""
+    return options.last(given, "user") in (None, "root", "#0") and not options.has(given, "list", "edit")
+
+
 def values(given: Sequence[Option], name: str) -> list[str]:
     """Return the value of each use of an option."""
     return [option.value or "" for option in given if option.name == name]
+
+
+def _rewindable(path: str) -> None:
+    """Put a file in place of the pipe of `--env-file <(...)`, since the client must read it after us."""
+    match = re.fullmatch(r"/(?:dev|proc/self)/fd/([0-9]+)", path.replace("/dev/stdin", "/dev/fd/0"))
+    if match:
+        with open(fs.memory_file("env-file"), "wb") as copy:
+            copy.write(fs.read(path))
+            copy.flush()
+            os.dup2(copy.fileno(), int(match[1]))
+            os.lseek(copy.fileno(), 0, os.SEEK_SET)
+    elif path != os.devnull:
+        raise Refusal(f"the env file {path} can be read only once, and aicrun must check it for GPU masks.")

@@ -1,1 +1,1 @@
-"""The gate: a socket in front of the engine's, so that every client meets the fence, and not only command lines."""
+"""The gate: a socket in front of the engine's, at which every client meets the fence. Start with `server.py`."""

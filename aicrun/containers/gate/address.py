@@ -14,36 +14,40 @@ def is_gate(address: str) -> bool:
 
 
 def dead_end(uid: int) -> str:
-    """Nothing can listen there. The shims take it for a gate that is out of reach, and go to the engine."""
+    """Return an address at which nothing can listen.
+
+    The shims take it for a gate out of reach, and go to the engine.
+    """
     return f"unix:///proc/aicrun-{uid}/{FOLDER_PREFIX}without-a-place/docker.sock"
 
 
 def path_of(address: str) -> str:
-    """Empty unless it is a Unix socket's."""
+    """Return the path of a Unix socket's address, and an empty string for any other."""
     scheme, _, path = address.partition("://")
     return path if scheme == "unix" else ""
 
 
 def diversion(variable: str, gate: str, env: Mapping[str, str]) -> dict[str, str | None]:
-    """The changes that send a client with this environment to the gate."""
-    return {variable: gate, _keeper_of(variable): ungated(env).get(variable)}
+    """Return the changes that send a client with this environment to the gate."""
+    return {variable: gate, _backup_of(variable): ungated(env).get(variable)}
 
 
 def reversal(env: Mapping[str, str]) -> dict[str, str | None]:
-    """The changes that undo any diversion. A gate serves one exec, so its address must not travel."""
+    """Return the changes that undo any diversion. A gate serves one exec, so its address must not travel."""
     changes: dict[str, str | None] = {}
     for variable in (DOCKER, PODMAN):
         if is_gate(env.get(variable, "")):
-            changes[variable] = env.get(_keeper_of(variable))
-        if _keeper_of(variable) in env:
-            changes[_keeper_of(variable)] = None
+            changes[variable] = env.get(_backup_of(variable))
+        if _backup_of(variable) in env:
+            changes[_backup_of(variable)] = None
     return changes
 
 
 def ungated(env: Mapping[str, str]) -> dict[str, str]:
+    """Return the environment as it was before any diversion."""
     return {name: value for name, value in {**env, **reversal(env)}.items() if value is not None}
 
 
-def _keeper_of(variable: str) -> str:
-    """The variable that holds the user's own value meanwhile."""
+def _backup_of(variable: str) -> str:
+    """Return the variable that holds the user's own value meanwhile."""
     return f"AICRUN_{variable}"

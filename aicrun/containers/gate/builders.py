@@ -1,4 +1,4 @@
-"""buildx's builders. They are meant to outlive a job, and buildx saves the address at which it has made one."""
+"""Keep buildx's builders apart from the gate. They outlive a job, and buildx saves the address at which it made one."""
 
 import itertools
 import json
@@ -21,20 +21,23 @@ def saves_address(words: Sequence[str]) -> bool:
 
 
 def is_builder(name: str) -> bool:
-    """BuildKit runs with --privileged, and gives no device to what it builds."""
+    """Return whether this names a container of BuildKit. That is privileged, but gives no device to what it builds."""
     return name.lstrip("/").startswith("buildx_buildkit_")
 
 
 def chosen(env: Mapping[str, str], endpoint: str) -> str:
-    """The one of `buildx use`. That choice is saved for one address, and forgotten if buildx meets another."""
-    with trace.ignoring(OSError, ValueError, AttributeError):
+    """Return the builder of `buildx use`.
+
+    That choice is saved for one address, and forgotten if buildx meets another.
+    """
+    with trace.ignoring(OSError, ValueError, AttributeError):  # None has been chosen.
         current = json.loads(fs.read(f"{_folder(env)}/current"))
         return str(current.get("Name") or "") if current.get("Key") == endpoint else ""
     return ""
 
 
 def mend(env: Mapping[str, str], endpoint: str, chosen_before: str = "") -> None:
-    """Puts the engine's address wherever a buildx that has passed the shims by has saved a gate's."""
+    """Put the engine's address wherever a buildx that has passed the shims by has saved a gate's."""
     folder = _folder(env)
     with trace.ignoring(OSError):
         for name in ["current", *(f"instances/{name}" for name in os.listdir(f"{folder}/instances"))]:

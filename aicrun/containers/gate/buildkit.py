@@ -1,4 +1,4 @@
-"""Following a connection to the engine's BuildKit, which buildx and compose use in place of `POST /build`.
+"""Follow a connection to the engine's BuildKit, which buildx and compose use in place of `POST /build`.
 
 It is gRPC over HTTP/2. The gate holds a build back until its tags are in place, its export until no other job exports
 the same tag, and its result until that is pinned.
@@ -36,6 +36,7 @@ Fields = dict[int, list[bytes]]
 
 
 def follow(call: Call, job: JobImages) -> None:
+    """Relay the connection until either side ends it."""
     with call.connected() as (engine, from_client), ThreadPoolExecutor(_MOST_THREADS) as threads:
         connection = _Connection(call.client, engine, job, threads)
         threads.submit(connection.send_requests, from_client)
@@ -118,12 +119,14 @@ class _Calls:
 class _Build(NamedTuple):
     ref: bytes
     tags: list[str] | None
-    turn: Future[TagUse]
+    use: Future[TagUse]
     held: contextlib.ExitStack
     ended: threading.Event
 
 
 class _Connection:
+    """One client's connection to BuildKit, with the builds that are open on it."""
+
     def __init__(self, client: socket.socket, engine: socket.socket, job: JobImages, threads: ThreadPoolExecutor):
         self.client, self.engine, self.job, self.threads = client, engine, job, threads
         self._builds: dict[int, _Build] = {}  # by their streams
@@ -172,7 +175,7 @@ class _Connection:
                 self.client.sendall(raw)
         self._hang_up()
         for stream in list(self._builds):
-            with trace.ignoring(Exception):
+            with trace.ignoring(Exception):  # The client has gone, and every build must still let its tags go.
                 self._finish(stream, {})
 
     def _begin(self, stream: int, request: Fields) -> _Build:
@@ -182,8 +185,8 @@ class _Connection:
                 "Run that step with `docker run`, or allow only other devices by name: --allow device=NAME.",
             )
         tags, held = tags_to_export(request), contextlib.ExitStack()
-        turn = self.threads.submit(self._take_turn, tags, held)
-        self._builds[stream] = build = _Build(request.get(_REF, [b""])[0], tags, turn, held, threading.Event())
+        use = self.threads.submit(self._use_tags, tags, held)
+        self._builds[stream] = build = _Build(request.get(_REF, [b""])[0], tags, use, held, threading.Event())
         self._tags |= set(tags or ())
         held.callback(build.ended.set)
         return build
@@ -192,7 +195,7 @@ class _Connection:
         return next((build for build in list(self._builds.values()) if build.ref == ref), None)
 
     def _hold_back(self, stream: int, build: _Build, *, exports: bool) -> None:
-        """Make a call wait for its turn. No other calls may wait, since BuildKit gives them 3 s to arrive."""
+        """Make a call wait for its build's tags. No other calls may wait, since BuildKit gives them 3 s to arrive."""
         with self._sending:
             self._held_back[stream] = []
         self.threads.submit(self._release, stream, build, exports)
@@ -204,14 +207,14 @@ class _Connection:
             else:
                 self.engine.sendall(raw)
 
-    def _take_turn(self, tags: list[str] | None, held: contextlib.ExitStack) -> TagUse:
+    def _use_tags(self, tags: list[str] | None, held: contextlib.ExitStack) -> TagUse:
         if tags is not None:
             self.job.prepare_to_pin()
         return held.enter_context(self.job.use_tags(writes=tags or (), reads=lambda tag: True))
 
     def _release(self, stream: int, build: _Build, exports: bool) -> None:
         with self._ending_on_trouble():
-            build.turn.result()
+            build.use.result()
             with self.job.exporting(build.tags if exports and build.tags else ()):
                 with self._sending:
                     self.engine.sendall(b"".join(self._held_back.pop(stream)))
@@ -221,12 +224,12 @@ class _Connection:
     def _finish(self, stream: int, result: Fields) -> None:
         build, said = self._builds.pop(stream), _as_map(result.get(1))
         with build.held:
-            turn = build.turn.result()
+            use = build.use.result()
             # The first is the id in containerd's image store, and the second in the others.
             ids = [said[key] for key in ("containerimage.digest", "containerimage.config.digest") if key in said]
             if build.tags is not None and ids:
                 image_id = next(filter(self.job.store.inspect, ids), ids[0])
-                turn.built(image_id, build.tags, beside=self._tags - set(build.tags))
+                use.built(image_id, build.tags, beside=self._tags - set(build.tags))
 
     @contextlib.contextmanager
     def _ending_on_trouble(self) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""Requests about a container that exists."""
+"""Answer requests to create a container, and those about one that exists."""
 
 import contextlib
 import os
@@ -21,15 +21,23 @@ from aicrun.probe import Probe
 from aicrun.records import files
 from aicrun.schedulers.slurm import place
 
-# MOVED:
-# A request to create a container: fenced, labelled, held to the job's share, and named apart from other jobs'.
-
-
 Spec = DockerSpec | LibpodSpec
 _CREATION_TAKES = 30  # at most. Meanwhile its name is taken, though it cannot be inspected
+_CGROUPS = "/sys/fs/cgroup"
+_NETWORK = "/sys/devices/virtual/net"
+_OF_LINKS = ("/sys/block", "/sys/class", "/sys/dev")
+_LINK_PREFIX, _EMPTY = "cgroup-", "empty"
+_ACTIONS = {  # as refusals name them
+    **{verb: verb for verb in ("start", "restart", "stop", "kill", "pause", "unpause", "rename", "update")},
+    "exec": "enter",
+    "init": "start",
+    "": "rm",
+    "archive": "write to",
+}
 
 
 def create(call: Call, view: JobView) -> Answer:
+    """Create a container: fenced, labelled, held to the job's share, and named apart from other jobs'."""
     document = specs.parse(call.body())
     name = specs.field(document, "name", str) if call.is_libpod else call.parameter("name")
     if builders.is_builder(name):
@@ -55,7 +63,7 @@ def create(call: Call, view: JobView) -> Answer:
 
     scope = None if by_adapter == "fixed" else spec.labels.get(labels.SCOPE, view.scopes[0])
     try:
-        answer = named(name, spec.labels, scope, send_as, view)
+        answer = _send_with_name(name, spec.labels, scope, send_as, view)
     except Clash as clash:
         sockets.notify(sockets.CLASH, str(clash), name)
         raise
@@ -64,14 +72,86 @@ def create(call: Call, view: JobView) -> Answer:
     return view.unmapped(answer)
 
 
-def named(
+def _must_be_ours(call: Call) -> None:
+    """Refuse a client in another job. An sbatch that has passed the shims by takes our address to other GPUs."""
+    pid = daemon.peer_of(call.client)
+    theirs, ours = pid and place.from_cgroup(Probe(), pid), place.from_cgroup(Probe())
+    if theirs and not (ours and ours.job == theirs.job):
+        raise Refusal(
+            f"this client is in job {theirs.job}, but DOCKER_HOST leads to the exec of another.",
+            "Put `aicrun exec --` in front of it.",
+        )
+
+
+def _fence(spec: Spec, view: JobView) -> None:
+    """Apply the fence and the labels to a request that no adapter has seen."""
+    owner, engine, decided = view.owner, view.gate.engine, None
+    for name in [name for name in spec.labels if labels.is_reserved(name) and name != labels.STACK]:
+        del spec.labels[name]
+    if not owner.exempts(spec.labels, f"the container from {spec.image}"):
+        request = daemon.request_on(engine)
+        spec.read(request)
+        decided = owner.decide(request)
+        spec.apply(decided)
+        if confinement := owner.confinement(decided):
+            spec.confine(confinement)
+    owner.before_create(engine, gpus=False)
+    spec.labels |= view.labels_for(spec.labels, decided)
+
+
+def _complete(spec: Spec, view: JobView) -> None:
+    """Do what the adapters for command lines leave to the gate."""
+    owner = view.owner
+    if labels.CONFINED in spec.labels:
+        gpus = filter(None, map(owner.machine.by_node, spec.labels.get(labels.DEVICES, "").split()))
+        spec.confine(Confinement.here([node for gpu in gpus for node in (gpu.device, gpu.card)]))
+        _make_sys_writable(spec, Path(view.gate.path).parent)
+    if ours := owner.share_on(view.gate.engine):
+        spec.limit(ours)
+    if owner.record:  # A client may add binds of its own, which its command line does not show.
+        squash.prepare_binds(owner.record, (source for source in spec.binds().values() if source.startswith("/")))
+    for name in Store(view.gate.engine, view.api).toolkit_variables(spec.image) if owner.machine.total else ():
+        if name not in spec.variables():
+            spec.set_variable(name, "none")
+    _lend_gate(spec, view)
+
+
+def _lend_gate(spec: Spec, view: JobView) -> None:
+    """Bind the gate in place of the engine's socket, so that the containers which this one starts are fenced too."""
+    gate, lent, replaced = view.gate, [], ""
+    engines = os.path.realpath(address.path_of(gate.upstream) or gate.path)
+    for target, source in spec.binds().items():
+        real = os.path.realpath(source) if source.startswith("/") else ""
+        if real in (engines, os.path.realpath(gate.path)):
+            lent.append(target)
+            replaced = source if real == engines else address.path_of(gate.upstream)
+        elif real == os.path.dirname(engines):
+            lent.append(os.path.join(target, os.path.basename(engines)))
+    for target in lent:
+        spec.bind(gate.path, target)
+    if replaced and daemon.authorization_plugins(gate.engine):  # The plugin must see a bind that it may deny.
+        spec.bind(replaced, "/.engine.sock")
+    for name, value in list(spec.variables().items()):
+        if value == gate.address and gate.path not in lent:  # as `-e DOCKER_HOST` passes it
+            spec.set_variable(name, f"unix://{lent[0]}" if lent else gate.upstream)
+    if lent:
+        sockets.notify(sockets.SIBLINGS)
+    if lent and labels.LASTS in spec.labels:
+        advice = "Start it from the batch script if later steps need that, or set gate = false."
+        view.owner.warn_once("lent", "this container reaches the engine only until its step ends.", advice)
+
+
+def _send_with_name(
     name: str, marks: Mapping[str, str], scope: str | None, send_as: Callable[[str], Answer], view: JobView
 ) -> Answer:
-    """The engine decides who gets a name first. The second gets the suffix of `scope`, or with none, a Clash."""
+    """Send a request that gives a container a name, and return the answer.
+
+    The engine decides who gets a name first. The second gets the suffix of `scope`, or with none, a Clash.
+    """
     if scope and (meant := names.in_project(name, marks)) != name:
         return send_as(meant + names.suffix(scope))
     if name and (ours := view.mapped_container(name)):
-        return send_as(ours.name)  # the engine says that this is taken, though the other job may have gone
+        return send_as(ours.name)  # The engine says that this is taken, though the other job may have gone.
     engine, deadline = view.gate.engine, time.monotonic() + _CREATION_TAKES
     while _is_taken(answer := send_as(name), name, view) and time.monotonic() < deadline:
         holder = view.inspect(name)
@@ -99,157 +179,6 @@ def _is_taken(answer: Answer, name: str, view: JobView) -> bool:
         holder = view.inspect(name)
         return holder is not None and holder.name == name.lstrip("/")
     return bool(name) and answer.status == HTTPStatus.CONFLICT
-
-
-def _must_be_ours(call: Call) -> None:
-    """An sbatch that has passed the shims by takes our address into a job with other GPUs."""
-    pid = daemon.peer_of(call.client)
-    theirs, ours = pid and place.from_cgroup(Probe(), pid), place.from_cgroup(Probe())
-    if theirs and not (ours and ours.job == theirs.job):
-        raise Refusal(
-            f"this client is in job {theirs.job}, but DOCKER_HOST leads to the exec of another.",
-            "Put `aicrun exec --` in front of it.",
-        )
-
-
-def _fence(spec: Spec, view: JobView) -> None:
-    owner, engine, decided = view.owner, view.gate.engine, None
-    for name in [name for name in spec.labels if labels.is_reserved(name) and name != labels.STACK]:
-        del spec.labels[name]
-    if not owner.exempts(spec.labels, f"the container from {spec.image}"):
-        request = daemon.request_on(engine)
-        spec.read(request)
-        decided = owner.decide(request)
-        spec.apply(decided)
-        if confinement := owner.confinement(decided):
-            spec.confine(confinement)
-    owner.before_create(engine, gpus=False)
-    spec.labels |= view.labels_for(spec.labels, decided)
-
-
-def _complete(spec: Spec, view: JobView) -> None:
-    """What the adapters for command lines leave to the gate."""
-    owner = view.owner
-    if labels.CONFINED in spec.labels:
-        gpus = filter(None, map(owner.machine.by_node, spec.labels.get(labels.DEVICES, "").split()))
-        spec.confine(Confinement.here([node for gpu in gpus for node in (gpu.device, gpu.card)]))
-        make_writable(spec, Path(view.gate.path).parent)
-    if ours := owner.share_on(view.gate.engine):
-        spec.limit(ours)
-    if owner.record:  # A client may add binds of its own, which its command line does not show.
-        squash.prepare_binds(owner.record, (source for source in spec.binds().values() if source.startswith("/")))
-    for name in Store(view.gate.engine, view.api).toolkit_variables(spec.image) if owner.machine.total else ():
-        if name not in spec.variables():
-            spec.set_variable(name, "none")
-    _lend_gate(spec, view)
-
-
-def _lend_gate(spec: Spec, view: JobView) -> None:
-    """In place of the engine's socket, so that the containers which this one starts are fenced too."""
-    gate, lent, replaced = view.gate, [], ""
-    engines = os.path.realpath(address.path_of(gate.upstream) or gate.path)
-    for target, source in spec.binds().items():
-        real = os.path.realpath(source) if source.startswith("/") else ""
-        if real in (engines, os.path.realpath(gate.path)):
-            lent.append(target)
-            replaced = source if real == engines else address.path_of(gate.upstream)
-        elif real == os.path.dirname(engines):
-            lent.append(os.path.join(target, os.path.basename(engines)))
-    for target in lent:
-        spec.bind(gate.path, target)
-    if replaced and daemon.authorization_plugins(gate.engine):  # The plugin must see a bind that it may deny.
-        spec.bind(replaced, "/.engine.sock")
-    for name, value in list(spec.variables().items()):
-        if value == gate.address and gate.path not in lent:  # as `-e DOCKER_HOST` passes it
-            spec.set_variable(name, f"unix://{lent[0]}" if lent else gate.upstream)
-    if lent:
-        sockets.notify(sockets.SIBLINGS)
-    if lent and labels.LASTS in spec.labels:
-        advice = "Start it from the batch script if later steps need that, or set gate = false."
-        view.owner.warn_once("lent", "this container reaches the engine only until its step ends.", advice)
-
-
-# MOVED:
-# A writable /sys and cgroup for a confined container, as --privileged gives them and no other option does.
-#
-# A bind of the host's /sys would show the host's network devices, and let a Docker in the container move its own
-# containers out of the cgroup that keeps them from foreign GPUs. So /sys is bound in parts, and the cgroup by itself.
-
-
-_CGROUPS = "/sys/fs/cgroup"
-_NETWORK = "/sys/devices/virtual/net"
-_OF_LINKS = ("/sys/block", "/sys/class", "/sys/dev")
-_LINK_PREFIX, _EMPTY = "cgroup-", "empty"
-
-
-def make_writable(spec: DockerSpec | LibpodSpec, folder: Path) -> None:
-    """A cgroup is named after the container, which has no id yet. So the source is a link, aimed at each start."""
-    taken = [Path(target) for target in spec.binds()]
-    spared = [_CGROUPS, *_OF_LINKS, *([] if spec.has_host_network else [_NETWORK])]
-    for part in _parts("/sys", spared):
-        if not any(Path(part).is_relative_to(target) for target in taken):
-            spec.bind(part, part, recursive=False)
-    if not any(Path(_CGROUPS).is_relative_to(target) for target in taken):
-        link = folder / f"{_LINK_PREFIX}{files.new_token()}"
-        _rest(link)
-        spec.bind(str(link), _CGROUPS)
-
-
-@contextlib.contextmanager
-def starting(container: Container, view: JobView) -> Iterator[None]:
-    """The cgroup exists only while the container runs, and `docker cp` needs the source at other times too."""
-    mounts = container.host_config.get("Mounts") or () if labels.CONFINED in container.labels else ()
-    link = next((Path(mount["Source"]) for mount in mounts if mount["Target"] == _CGROUPS), None)
-    if link is None or not link.name.startswith(_LINK_PREFIX):
-        yield
-        return
-    is_systemds = view.get("/info")["CgroupDriver"] == "systemd"
-    own = f"system.slice/docker-{container.id}.scope" if is_systemds else f"docker/{container.id}"
-    # The engine wants to see the source before it makes the cgroup, and then takes over the one that it finds.
-    _as_root(view, "mkdir", "-p", f"{helpers.TREE}/{own}")
-    _aim(link, f"{_CGROUPS}/{own}")
-    try:
-        yield
-    finally:
-        _rest(link)
-        if "populated 0" in Probe().read_or(f"{_CGROUPS}/{own}/cgroup.events"):  # the start has failed before that
-            _as_root(view, "rmdir", f"{helpers.TREE}/{own}")
-
-
-def _as_root(view: JobView, *command: str) -> None:
-    helpers.run(view.gate.engine, _CGROUPS, command, *labels.as_options(view.owner.context.labels))
-
-
-def _parts(folder: str, spared: list[str]) -> Iterator[str]:
-    """Other file systems that are mounted in /sys are not in a privileged container's."""
-    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
-        if entry.path in spared or not entry.is_dir(follow_symlinks=False):
-            continue
-        if any(path.startswith(f"{entry.path}/") for path in spared):
-            yield from _parts(entry.path, spared)
-        elif entry.stat().st_dev == os.stat("/sys").st_dev:
-            yield entry.path
-
-
-def _rest(link: Path) -> None:
-    (link.parent / _EMPTY).mkdir(parents=True, exist_ok=True)
-    _aim(link, _EMPTY)
-
-
-def _aim(link: Path, target: str) -> None:
-    draft = link.with_name(f".{files.new_token()}")
-    draft.parent.mkdir(mode=0o700, exist_ok=True)
-    draft.symlink_to(target)
-    draft.replace(link)
-
-
-_ACTIONS = {  # as refusals name them
-    **{verb: verb for verb in ("start", "restart", "stop", "kill", "pause", "unpause", "rename", "update")},
-    "exec": "enter",
-    "init": "start",
-    "": "rm",
-    "archive": "write to",
-}
 
 
 def serve(call: Call, view: JobView, word: str, verb: str) -> Answer | None:
@@ -297,9 +226,9 @@ def _start(call: Call, view: JobView, container: Container, action: str) -> Answ
     except AicrunError:
         is_ours = container.labels.get(labels.SCOPE) in view.scopes
         if is_ours and container.state == "created" and container.host_config.get("AutoRemove"):
-            view.remove(container)  # as the engine does after a failed start. Its client waits for that
+            view.remove(container)  # The engine does so after a failed start, and its client waits for that.
         raise
-    with starting(container, view):
+    with _with_cgroup(container, view):
         answer = call.send()
     if answer.status == HTTPStatus.INTERNAL_SERVER_ERROR:
         _must_not_clash(view, container)  # Another job may have taken its port just now.
@@ -307,13 +236,14 @@ def _start(call: Call, view: JobView, container: Container, action: str) -> Answ
 
 
 def _must_not_clash(view: JobView, container: Container) -> None:
+    """Raise Clash if another job's container has what this one needs, and tell exec, which then fails the run."""
     if wanted := names.claims_of(container, has_own_ports=view.owner.context.has_ports):
         name = "" if container.id in view.unnamed else container.name
         what = text.digest(repr((name, container.config.get("Image"), container.config.get("Cmd"))))
         if clash := names.find_clash(container, wanted, view.rivals()):
             sockets.notify(sockets.CLASH, str(clash), what)
             raise clash
-        if names.published_ports(container):  # the script may have fallen back on another port
+        if names.published_ports(container):  # The script may have fallen back on another port.
             sockets.notify(sockets.NO_CLASH, about=what)
 
 
@@ -324,7 +254,7 @@ def _enter(call: Call, view: JobView, container: Container) -> Answer:
 
 
 def _update(call: Call, view: JobView, container: Container) -> Answer | None:
-    """What it does not name stays as it is."""
+    """Hold the limits that an update names to the job's share. The others stay as they are."""
     ours = view.owner.share_on(view.gate.engine)
     if ours is None or call.is_libpod:
         return None
@@ -339,4 +269,73 @@ def _rename(call: Call, view: JobView, container: Container) -> Answer:
         return call.send()
 
     scope = container.labels.get(labels.SCOPE, view.scopes[0])
-    return view.unmapped(named(call.parameter("name"), container.labels, scope, send_as, view))
+    return view.unmapped(_send_with_name(call.parameter("name"), container.labels, scope, send_as, view))
+
+
+def _make_sys_writable(spec: DockerSpec | LibpodSpec, folder: Path) -> None:
+    """Give a confined container a writable /sys and cgroup, as --privileged does and no other option can.
+
+    A bind of the host's /sys would show the host's network devices, and let a Docker in the container move its own
+    containers out of the cgroup that keeps them from foreign GPUs. So /sys is bound in parts, and the cgroup by itself.
+    That is named after the container, which has no id yet, so its source is a link that is aimed at each start.
+    """
+    taken = [Path(target) for target in spec.binds()]
+    spared = [_CGROUPS, *_OF_LINKS, *([] if spec.has_host_network else [_NETWORK])]
+    for part in _parts("/sys", spared):
+        if not any(Path(part).is_relative_to(target) for target in taken):
+            spec.bind(part, part, recursive=False)
+    if not any(Path(_CGROUPS).is_relative_to(target) for target in taken):
+        link = folder / f"{_LINK_PREFIX}{files.new_token()}"
+        _aim_at_nothing(link)
+        spec.bind(str(link), _CGROUPS)
+
+
+@contextlib.contextmanager
+def _with_cgroup(container: Container, view: JobView) -> Iterator[None]:
+    """Aim a confined container's link at its cgroup while it is started.
+
+    The cgroup exists only while the container runs, and `docker cp` needs the source at other times too.
+    """
+    mounts = container.host_config.get("Mounts") or () if labels.CONFINED in container.labels else ()
+    link = next((Path(mount["Source"]) for mount in mounts if mount["Target"] == _CGROUPS), None)
+    if link is None or not link.name.startswith(_LINK_PREFIX):
+        yield
+        return
+    is_systemds = view.get("/info")["CgroupDriver"] == "systemd"
+    own = f"system.slice/docker-{container.id}.scope" if is_systemds else f"docker/{container.id}"
+    # The engine wants to see the source before it makes the cgroup, and then takes over the one that it finds.
+    _as_root(view, "mkdir", "-p", f"{helpers.TREE}/{own}")
+    _aim(link, f"{_CGROUPS}/{own}")
+    try:
+        yield
+    finally:
+        _aim_at_nothing(link)
+        if "populated 0" in Probe().read_or(f"{_CGROUPS}/{own}/cgroup.events"):  # The start has failed before that.
+            _as_root(view, "rmdir", f"{helpers.TREE}/{own}")
+
+
+def _as_root(view: JobView, *command: str) -> None:
+    helpers.run(view.gate.engine, _CGROUPS, command, *labels.as_options(view.owner.context.labels))
+
+
+def _parts(folder: str, spared: list[str]) -> Iterator[str]:
+    """Yield the folders to bind. Other file systems that are mounted in /sys are not in a privileged container's."""
+    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+        if entry.path in spared or not entry.is_dir(follow_symlinks=False):
+            continue
+        if any(path.startswith(f"{entry.path}/") for path in spared):
+            yield from _parts(entry.path, spared)
+        elif entry.stat().st_dev == os.stat("/sys").st_dev:
+            yield entry.path
+
+
+def _aim_at_nothing(link: Path) -> None:
+    (link.parent / _EMPTY).mkdir(parents=True, exist_ok=True)
+    _aim(link, _EMPTY)
+
+
+def _aim(link: Path, target: str) -> None:
+    draft = link.with_name(f".{files.new_token()}")
+    draft.parent.mkdir(mode=0o700, exist_ok=True)
+    draft.symlink_to(target)
+    draft.replace(link)

@@ -1,4 +1,4 @@
-"""Requests about images. A tag that the job has made means its own image in each, and no reply shows a pin."""
+"""Answer requests about images. A tag that the job has made means its own image in each, and no reply shows a pin."""
 
 import contextlib
 import itertools
@@ -30,7 +30,7 @@ _FIRST_WITH_EMPTY_LISTS = (1, 43)  # older APIs write <none> for an image with n
 def serve(call: Call, job: JobImages) -> Answer | None:
     """Answer a request about images. Return None if it has been answered, or is to be passed on."""
     if call.is_libpod and call.method != "DELETE" and call.path != "/images/prune":
-        return None  # podman's own API has streams and names of its own
+        return None  # Podman's own API has streams and names of its own.
     if handler := _FIXED.get((call.method, call.path)):
         return handler(call, job)
     if call.method == "DELETE" and call.path.startswith("/images/"):
@@ -48,7 +48,7 @@ def serve(call: Call, job: JobImages) -> Answer | None:
 
 
 def create_container(call: Call, view: JobView, job: JobImages) -> Answer:
-    """Create it from the plain tag where that names the job's image, so that it looks the same to everybody."""
+    """Create a container from the job's image: by the plain tag where that names it, so that all see the same."""
     document = specs.parse(call.body())
     for mount in specs.items(specs.field(document, "HostConfig", dict), "Mounts", dict):
         if specs.field(mount, "Type", str) == "image":
@@ -61,7 +61,7 @@ def create_container(call: Call, view: JobView, job: JobImages) -> Answer:
     if plain and plain.id == ours.id:
         answer = containers.create(call, view)
         made = view.inspect(answer.json()["Id"]) if answer.is_ok else None
-        if made and (made.inspection or {}).get("Image") != ours.id:  # the tag has moved just now
+        if made and (made.inspection or {}).get("Image") != ours.id:  # The tag has moved just now.
             view.remove(made)
         elif answer.status != HTTPStatus.NOT_FOUND:
             return answer
@@ -87,7 +87,7 @@ def _meant(job: JobImages, word: str) -> str:
 
 
 def _list(call: Call, job: JobImages) -> Answer:
-    """The engine would apply the filters on names to the plain tags, so they are applied here."""
+    """List the images as the job sees them. The engine would apply filters on names to the plain tags, so we do."""
     filters = resolve_filters(call, job, "before", "since")
     patterns = [*filters.pop("reference", ()), *filter(None, [call.parameter("filter")])]
     dangling = {is_on(value) for value in filters.pop("dangling", ())}
@@ -131,7 +131,7 @@ def _matches(name: str, patterns: list[str]) -> bool:
         parts, wanted = text.split("/"), pattern.replace("[^", "[!").split("/")
         return len(parts) == len(wanted) and all(map(fnmatchcase, parts, wanted))
 
-    spellings = {name, re.sub(r"^docker\.io/(library/)?", "", name)}  # podman lists the long one
+    spellings = {name, re.sub(r"^docker\.io/(library/)?", "", name)}  # Podman lists the long one.
     return any(fits(text, p) for one in spellings for text in (one, pins.repository_of(one)) for p in patterns)
 
 
@@ -155,7 +155,10 @@ def _describe(call: Call, job: JobImages, word: str) -> Answer:
 
 
 def _is_stale_for_compose(call: Call, job: JobImages, image: Image) -> bool:
-    """Return whether a compose that has passed the shims by must build this image anew, for the run's worktree."""
+    """Return whether a compose that has passed the shims by must build this image anew, for the run's worktree.
+
+    The API does not show which services have `build:`, so this goes by the labels that compose has put on the image.
+    """
     is_composes, record = any(name.startswith("com.docker.compose.") for name in image.labels), job.owner.record
     if not (is_composes and record and "compose" in call.header("user-agent")):
         return False
@@ -178,9 +181,9 @@ def _commit(call: Call, job: JobImages) -> Answer:
 def _naming(call: Call, job: JobImages, id_from: Callable[[Answer], str]) -> Answer:
     names = _named_by(call, "repo")
     job.prepare_to_pin()
-    with job.use_tags(writes=names) as turn:
+    with job.use_tags(writes=names) as use:
         if (answer := call.send()).is_ok:
-            turn.made(id_from(answer), names)
+            use.made(id_from(answer), names)
     return answer
 
 
@@ -194,21 +197,21 @@ def _named_by(call: Call, parameter: str) -> list[str]:
 def _build(call: Call, job: JobImages) -> None:
     tags = [value for key, value in call.query if key == "t"]
 
-    def pin(turn: TagUse, said: list[Document]) -> None:
+    def pin(use: TagUse, said: list[Document]) -> None:
         ids = [line["aux"]["ID"] for line in said if isinstance(line.get("aux"), dict) and "ID" in line["aux"]]
         ids = ids or [line["stream"].strip() for line in said if "stream" in line]  # all that a quiet build says
         for stage in set(ids[:-1]) - job.snapshot().parents:
-            turn.made(stage)
+            use.made(stage)
         if (ids or tags) and not _is_exported_elsewhere(call):
-            turn.built(ids[-1] if ids else tags[0], tags)
+            use.built(ids[-1] if ids else tags[0], tags)
 
     job.prepare_to_pin()
     is_classic = call.parameter("version") != "2"
     with (
-        job.use_tags(writes=tags, reads=lambda tag: True, lasting=is_classic) as turn,
+        job.use_tags(writes=tags, reads=lambda tag: True, lasting=is_classic) as use,
         job.exporting(() if is_classic else tags),
     ):
-        _follow(call, turn, pin)
+        _follow(call, use, pin)
 
 
 def _is_exported_elsewhere(call: Call) -> bool:
@@ -219,10 +222,10 @@ def _pull_or_import(call: Call, job: JobImages) -> None:
     is_pull = bool(call.parameter("fromImage"))
     names = _named_by(call, "fromImage" if is_pull else "repo")
 
-    def pin(turn: TagUse, said: list[Document]) -> None:
+    def pin(use: TagUse, said: list[Document]) -> None:
         statuses = [str(line.get("status", "")) for line in said]
         if not is_pull:
-            turn.made(statuses[-1].strip(), names)
+            use.made(statuses[-1].strip(), names)
             return
         digests = [status.removeprefix("Digest: ") for status in statuses if status.startswith("Digest: ")]
         pulled = names
@@ -230,28 +233,28 @@ def _pull_or_import(call: Call, job: JobImages) -> None:
             begun = (line for line in said if str(line.get("status")).startswith("Pulling from"))
             pulled = [f"{names[0]}:{line['id']}" for line in begun] or names
         for name, digest in zip(pulled, itertools.chain(digests, itertools.repeat("")), strict=False):
-            turn.pulled(name, digest)
+            use.pulled(name, digest)
 
     job.prepare_to_pin()
-    with job.use_tags(writes=() if is_pull else names) as turn:
-        _follow(call, turn, pin)
+    with job.use_tags(writes=() if is_pull else names) as use:
+        _follow(call, use, pin)
 
 
 def _load(call: Call, job: JobImages) -> None:
     saved: list[archive.Saved] = []
 
-    def pin(turn: TagUse, said: list[Document]) -> None:
-        turn.loaded(archive.loaded_names("\n".join(str(line.get("stream", "")) for line in said)), saved)
+    def pin(use: TagUse, said: list[Document]) -> None:
+        use.loaded(archive.loaded_names("\n".join(str(line.get("stream", "")) for line in said)), saved)
 
     job.prepare_to_pin()
     # containerd's store gives an archive in the older format an id that it does not state, so only its tag tells.
     is_alone = daemon.has_containerd_store(job.store.engine)
     lock = locks.acquire("docker load", Wait("another job's load")) if is_alone else contextlib.nullcontext()
-    with lock, job.use_tags() as turn:
-        _follow(call, turn, pin, peek=lambda body: saved.extend(archive.contents(body, seekable=False)))
+    with lock, job.use_tags() as use:
+        _follow(call, use, pin, peek=lambda body: saved.extend(archive.contents(body, seekable=False)))
 
 
-def _follow(call: Call, turn: TagUse, pin: Callable[[TagUse, list[Document]], None], peek: Peek | None = None) -> None:
+def _follow(call: Call, use: TagUse, pin: Callable[[TagUse, list[Document]], None], peek: Peek | None = None) -> None:
     """Pass a stream of progress on. If it reports no error, `pin` is called before the client sees its end."""
 
     def passing(blocks: Iterator[bytes]) -> Iterator[bytes]:
@@ -264,18 +267,18 @@ def _follow(call: Call, turn: TagUse, pin: Callable[[TagUse, list[Document]], No
         said += filter(_matters, [_parsed(rest)])
         try:
             if not any("error" in line or "errorDetail" in line for line in said):
-                pin(turn, said)
+                pin(use, said)
         except AicrunError as error:
             message = f"aicrun: {describe(error)}"
             yield json.dumps({"errorDetail": {"message": message}, "error": message}).encode() + b"\r\n"
-        turn.end()
+        use.end()
 
     with call.streamed(peek) as (head, blocks):
         call.stream(head, passing(blocks) if head.is_ok else blocks)
 
 
 def _parsed(line: bytes) -> Document:
-    with trace.ignoring(ValueError):
+    with trace.ignoring(ValueError):  # A line that is no JSON reports nothing.
         return found if isinstance(found := json.loads(line), dict) else {}
     return {}
 
@@ -300,23 +303,26 @@ def _save(call: Call, job: JobImages) -> None:
 
 
 def _send_by_name(call: Call, job: JobImages, words: list[str]) -> None:
-    """The name goes into the archive or registry, so no pin can stand in for it. One with no tag means all of them."""
+    """Pass on a save or push while its tags name the job's images. A name with no tag means all of them.
+
+    The name goes into the archive or registry, so no pin can stand in for it.
+    """
     tagged = [word for word in words if word != pins.repository_of(word)]
     tags = {job.store.tag_of(word) for word in tagged if job.pinned(word)}
     repositories = {pins.repository_of(job.store.tag_of(word) or "") for word in words if word not in tagged}
-    with job.use_tags(reads=lambda tag: tag in tags or pins.repository_of(tag) in repositories) as turn:
-        if not turn.reads:
+    with job.use_tags(reads=lambda tag: tag in tags or pins.repository_of(tag) in repositories) as use:
+        if not use.reads:
             call.pass_on()
             return
 
         def passing(first: bytes, rest: Iterator[bytes]) -> Iterator[bytes]:
             yield first
             yield from rest
-            turn.end()
+            use.end()
 
         with call.streamed() as (head, blocks):
             first = next(blocks, b"")
-            turn.must_be_in_place()
+            use.must_be_in_place()
             call.stream(head, passing(first, blocks))
 
 
@@ -343,7 +349,7 @@ def _prune_cache(call: Call, job: JobImages) -> Answer | None:
 
 
 def _follow_buildkit(call: Call, job: JobImages) -> None:
-    from aicrun.containers.gate import buildkit  # its libraries would slow the gate's start
+    from aicrun.containers.gate import buildkit  # Its libraries would slow the gate's start.
 
     buildkit.follow(call, job)
 

@@ -1,4 +1,8 @@
-"""A name that somebody else holds gets this job's suffix. Its own clients never see that. Nothing here does I/O."""
+"""What two jobs' containers cannot both have on one node. Nothing here does I/O.
+
+A name that somebody else holds gets this job's suffix, which its own clients never see. Anything else, such as a port,
+is a clash: if the job went on, it would test the other's server.
+"""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -11,6 +15,10 @@ from aicrun.containers.request import BUILT_IN_NETWORKS
 from aicrun.errors import Clash
 
 COMPOSE_PROJECT = "com.docker.compose.project"
+_ANY_ADDRESS = ("", "0.0.0.0", "::")
+_ABOUT_TO_START = 60  # for so long after its creation
+_COMPOSE = "com.docker.compose"
+_TAKE_PORTS = "Let aicrun choose free ports with --ports N, and use $AICRUN_PORT_0 and so on."
 
 
 def suffix(scope: str) -> str:
@@ -18,7 +26,7 @@ def suffix(scope: str) -> str:
 
 
 def mapped(name: str, scopes: Iterable[str]) -> list[str]:
-    """What a job's container or network of this name is called if the name was taken. An id is never mapped."""
+    """Return what a job's container or network is called if its name was taken. An id is never mapped."""
     return [] if is_id(name) else [name.lstrip("/") + suffix(scope) for scope in scopes]
 
 
@@ -34,6 +42,7 @@ def detaching(project: str, marks: Mapping[str, str]) -> str:
 
 
 def as_given(container: Container) -> str:
+    """Return a container's name as its job knows it."""
     return container.name.removesuffix(suffix(container.labels.get(labels.SCOPE, "")))
 
 
@@ -42,22 +51,15 @@ def is_id(word: str) -> bool:
 
 
 def unmapped(reply: bytes, scopes: Iterable[str]) -> bytes:
+    """Return an engine's reply without the job's suffixes."""
     for scope in scopes:
         reply = reply.replace(suffix(scope).encode(), b"")
     return reply
 
 
-# MOVED:
-# What two jobs' containers cannot both have on one node. If they went on, one job would test the other's server.
-
-
-_ANY_ADDRESS = ("", "0.0.0.0", "::")
-_ABOUT_TO_START = 60  # for so long after its creation
-_COMPOSE = "com.docker.compose"
-_TAKE_PORTS = "Let aicrun choose free ports with --ports N, and use $AICRUN_PORT_0 and so on."
-
-
 class Claim(NamedTuple):
+    """Something on the node that only one container can have."""
+
     what: str
     advice: str
     address: str = ""  # of the host, for a port
@@ -68,6 +70,7 @@ class Claim(NamedTuple):
 
 
 def claims_of(container: Container, *, has_own_ports: bool = False) -> list[Claim]:
+    """Return what a container needs for itself alone while it runs."""
     found = [Claim(f"port {port}", _TAKE_PORTS, address) for address, port in published_ports(container)]
     if container.host_config.get("NetworkMode") == "host" and not has_own_ports:
         found += [Claim(f"the host's network for {role}", _TAKE_PORTS) for role in _roles(container)]
@@ -83,6 +86,7 @@ def claims_of(container: Container, *, has_own_ports: bool = False) -> list[Clai
 
 
 def claims_on_network(container: Container, network: str, aliases: Iterable[str]) -> list[Claim]:
+    """Return the names to which a container answers on a network."""
     if network in BUILT_IN_NETWORKS:
         return []
     advice = f"That network is no job's own. Remove it, and let the script create it: docker network rm {network}"
@@ -90,7 +94,7 @@ def claims_on_network(container: Container, network: str, aliases: Iterable[str]
 
 
 def _roles(container: Container) -> Iterator[str]:
-    """What makes two containers copies of one server. Many a test has the host's network, and listens nowhere."""
+    """Yield what makes two containers copies of one server. Many a test has the host's network, and listens nowhere."""
     marks, config = container.labels, container.config
     yield f"a container {as_given(container)}"
     if marks.get(f"{_COMPOSE}.oneoff") == "False":
@@ -102,7 +106,7 @@ def _roles(container: Container) -> Iterator[str]:
 
 
 def published_ports(container: Container) -> list[tuple[str, str]]:
-    """The addresses and ports of the host that it has asked for by number."""
+    """Return the addresses and ports of the host that a container has asked for by number."""
     if container.host_config.get("NetworkMode") == "host":
         return []
     return [
@@ -114,7 +118,7 @@ def published_ports(container: Container) -> list[tuple[str, str]]:
 
 
 def find_clash(ours: Container, wanted: list[Claim], others: Iterable[Container]) -> Clash | None:
-    """Of two that are about to start, the one that was created first wins."""
+    """Return the error for a claim that another container has. Of two that are about to start, the older wins."""
     for other in others:
         is_ahead = other.state == "created" and 0 < ours.created - other.created < _ABOUT_TO_START
         if is_ahead or other.state in ("running", "paused", "restarting"):

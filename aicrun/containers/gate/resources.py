@@ -1,4 +1,8 @@
-"""Requests about networks. Two jobs' containers on one network would answer to the same names."""
+"""Answer requests about networks and volumes, and those that list or prune.
+
+A network's name is mapped, since two jobs' containers on one network would answer to the same names. A volume's is not,
+since volumes are how jobs share data.
+"""
 
 import json
 from collections.abc import Callable, Iterable
@@ -15,15 +19,11 @@ from aicrun.containers.gate.wire import Call
 from aicrun.containers.neighbours import Resource
 from aicrun.errors import Clash, Refusal
 
-# MOVED:
-# Requests about many containers, networks or volumes at once: listing and pruning.
-
-
 Filters = dict[str, list[str]]
 
 
 def list_containers(call: Call, view: JobView) -> Answer:
-    """Whoever asks by name means their own. Other lists lack only what is hidden from the job."""
+    """List the containers, without those that are hidden from the job. Whoever asks by name means their own."""
     filters = in_engines_names(call, view)
     limit = call.parameter("limit")
     latest = int(limit) if text.is_number(limit) and int(limit) else None
@@ -43,15 +43,14 @@ def list_networks(call: Call, view: JobView) -> Answer:
     return _without(call.send(), view.hides_network, view)
 
 
-def prune(call: Call, view: JobView) -> Answer:
-    """Prune containers, networks or volumes, as far as they are the job's."""
-    filters, reports, kind = filters_of(call), [], call.path.split("/")[1].removesuffix("s")
-    for key, value in neighbours.prepare_prune(view.gate.engine, kind, filters, view.owner):
-        call.set_parameter("filters", json.dumps(filters | {key: [*filters.get(key, ()), value]}))
-        if not (answer := call.send()).is_ok:
-            return answer
-        reports.append(answer.json())
-    return view.unmapped(Answer.of(answer.status, _summed(reports)))
+def list_volumes(call: Call, view: JobView) -> Answer:
+    """List the volumes, without those by which jobs hold the names of compose projects."""
+    answer = call.send()
+    if not answer.is_ok or labels.STACK.encode() not in answer.body:
+        return answer
+    document = answer.json()
+    document["Volumes"] = [entry for entry in document["Volumes"] if labels.STACK not in (entry["Labels"] or ())]
+    return answer._replace(body=json.dumps(document).encode())
 
 
 def _without(answer: Answer, is_hidden: Callable[[Document], bool], view: JobView, most: int | None = None) -> Answer:
@@ -61,7 +60,14 @@ def _without(answer: Answer, is_hidden: Callable[[Document], bool], view: JobVie
     return view.unmapped(answer)
 
 
+def filters_of(call: Call) -> Filters:
+    """Return a request's filters. Each comes as a list of values, or as an object with those as its keys."""
+    written = specs.parse(call.parameter("filters").encode() or b"{}")
+    return {key: [str(value) for value in values or ()] for key, values in written.items()}
+
+
 def in_engines_names(call: Call, view: JobView) -> Filters:
+    """Put the engine's names into a request's filters, and return the filters as they came."""
     filters = filters_of(call)
     suffixes = "|".join(map(names.suffix, view.scopes))
     changed: Filters = {}
@@ -76,21 +82,38 @@ def in_engines_names(call: Call, view: JobView) -> Filters:
 
 
 def _ours(name: str, lookup: Callable[[str], str], view: JobView) -> str:
-    """If another job has that name, the one that ours has or would get."""
+    """Return the engine's name for ours. If another job has that name, it is the one that ours would get."""
     try:
         return lookup(name)
     except Hidden:
         return names.mapped(name, view.scopes)[0]
 
 
-def filters_of(call: Call) -> Filters:
-    """Each has a list of values, or an object with those as its keys."""
-    written = specs.parse(call.parameter("filters").encode() or b"{}")
-    return {key: [str(value) for value in values or ()] for key, values in written.items()}
+def prune(call: Call, view: JobView) -> Answer:
+    """Prune containers, networks or volumes, as far as they are the job's."""
+    filters, reports, kind = filters_of(call), [], call.path.split("/")[1].removesuffix("s")
+    for key, value in neighbours.prepare_prune(view.gate.engine, kind, filters, view.owner):
+        call.set_parameter("filters", json.dumps(filters | {key: [*filters.get(key, ()), value]}))
+        if not (answer := call.send()).is_ok:
+            return answer
+        reports.append(answer.json())
+    return view.unmapped(Answer.of(answer.status, _summed(reports)))
+
+
+def prune_volumes(call: Call, view: JobView) -> Answer:
+    given = filters_of(call)
+    if not (answer := prune(call, view)).is_ok:
+        return answer
+    removed = neighbours.prune_unlabelled_volumes(view.gate.engine, given, view.owner)
+    report = [{"Id": name} for name in removed] if call.is_libpod else {"VolumesDeleted": removed}
+    return Answer.of(answer.status, _summed([answer.json(), report]))
 
 
 def _summed(reports: Iterable[object]) -> object:
-    """Docker's are lists and a size under their keys, and podman's are plain lists."""
+    """Add up the reports of a prune's passes.
+
+    Docker's are lists and a size under keys, and podman's are plain lists.
+    """
     total: Document = {}
     for report in reports:
         for key, value in (report if isinstance(report, dict) else {"": report}).items():
@@ -99,6 +122,7 @@ def _summed(reports: Iterable[object]) -> object:
 
 
 def create_network(call: Call, view: JobView) -> Answer:
+    """Create a network that goes with the run, under a name of the job's own."""
     document = specs.parse(call.body())
     name, marks = specs.field(document, "Name", str), specs.section(document, "Labels")
     if not marks.pop(labels.FENCED, None):
@@ -121,7 +145,9 @@ def _must_not_overlap(document: specs.Document, view: JobView) -> None:
     for other in view.get("/networks") or ():
         if view.hides_network(other) and any(a.overlaps(b) for a in wanted for b in _subnets_of(other)):
             held = f"{labels.owner(labels_of(other))} has its subnet"
-            _tell(Clash(f"network {document['Name']} was not created: {held}.", "Let the engine choose the subnet."))
+            _raise_clash(
+                Clash(f"network {document['Name']} was not created: {held}.", "Let the engine choose the subnet.")
+            )
 
 
 def _subnets_of(network: specs.Document) -> list[Any]:
@@ -129,7 +155,7 @@ def _subnets_of(network: specs.Document) -> list[Any]:
     return [ip_network(subnet, strict=False) for pool in pools if (subnet := specs.field(pool, "Subnet", str))]
 
 
-def _tell(clash: Clash) -> NoReturn:
+def _raise_clash(clash: Clash) -> NoReturn:
     sockets.notify(sockets.CLASH, str(clash), "a network")
     raise clash
 
@@ -160,31 +186,19 @@ def serve_network(call: Call, view: JobView, word: str, verb: str) -> Answer:
 
 
 def _join(container: Container, network: str, endpoint: specs.Document, view: JobView) -> None:
+    """Check the names that a container will have on a network, and add the one that its job knows it by."""
     wanted = names.claims_on_network(container, network, specs.items(endpoint, "Aliases", str))
     if wanted and (clash := names.find_clash(container, wanted, view.rivals())):
-        _tell(clash)
+        _raise_clash(clash)
     if wanted and names.as_given(container) != container.name:
         specs.add(endpoint, "Aliases", [names.as_given(container)])
 
 
-# MOVED:
-# Requests about volumes. Their names are not mapped, since volumes are how jobs share data.
-
-
 def create_volume(call: Call, view: JobView) -> Answer:
+    """Create a volume, labelled as the job's."""
     document = specs.parse(call.body())
     specs.section(document, "Labels").update(labels.lasting(view.owner.context.labels))
     return call.send(document)
-
-
-def list_volumes(call: Call, view: JobView) -> Answer:
-    """Leave out the volumes by which jobs hold the names of compose projects."""
-    answer = call.send()
-    if not answer.is_ok or labels.STACK.encode() not in answer.body:
-        return answer
-    document = answer.json()
-    document["Volumes"] = [entry for entry in document["Volumes"] if labels.STACK not in (entry["Labels"] or ())]
-    return answer._replace(body=json.dumps(document).encode())
 
 
 def remove_volume(call: Call, view: JobView) -> Answer | None:
@@ -194,12 +208,3 @@ def remove_volume(call: Call, view: JobView) -> Answer | None:
         return skipped(call) if is_tolerated else not_found(call, "volume", call.path.removeprefix("/volumes/"))
     volume = Resource.inspected("volume", said)
     return skipped(call) if neighbours.passes_over_resource(view.gate.engine, volume, view.owner) else None
-
-
-def prune_volumes(call: Call, view: JobView) -> Answer:
-    given = filters_of(call)
-    if not (answer := prune(call, view)).is_ok:
-        return answer
-    removed = neighbours.prune_unlabelled_volumes(view.gate.engine, given, view.owner)
-    report = [{"Id": name} for name in removed] if call.is_libpod else {"VolumesDeleted": removed}
-    return Answer.of(answer.status, _summed([answer.json(), report]))

@@ -1,4 +1,7 @@
-"""Serving the gate's clients. The watchdog imports this for the first of them."""
+"""Serve the gate's clients, and route the requests that the gate looks at. All others pass untouched.
+
+The watchdog imports this for its first client.
+"""
 
 import functools
 import re
@@ -24,10 +27,6 @@ from aicrun.gpus.inventory import inventory
 from aicrun.probe import Probe
 from aicrun.records.record import Record
 
-# MOVED:
-# Which requests the gate looks at. All others pass untouched.
-
-
 _FIXED = {
     ("GET", "/containers/json"): resources.list_containers,
     ("POST", "/containers/prune"): resources.prune,
@@ -52,7 +51,34 @@ _STATUSES: dict[type, HTTPStatus] = {
 }
 
 
+class Server:
+    """The server for the gates of one exec. It holds nothing that must last, so a new watchdog simply makes another."""
+
+    def __init__(self, record: Record, context: Context) -> None:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+        machine = inventory(Probe(), context.settings.vendor)
+        self._views: dict[str, JobView] = {}
+        for gate in context.gates:
+            owner = Owner(context, machine, record, direct=False)
+            owner.gate = gate
+            self._views[gate.path] = JobView(gate, owner)
+
+    def serve(self, client: socket.socket, gate: Gate) -> None:
+        """Answer the one request of a connection."""
+        view = self._views[gate.path]
+        with trace.ignoring(OSError, ValueError, h11.ProtocolError):  # The client has left, or speaks no HTTP.
+            call = Call(client, gate.upstream)
+            trace.event("serving", call.method, call.path)
+            serve_call(call, view, _images_of(view))
+
+
+@functools.cache
+def _images_of(view: JobView) -> JobImages:
+    return JobImages(Store(view.gate.engine, view.api), view.owner)
+
+
 def serve_call(call: Call, view: JobView, job: JobImages) -> None:
+    """Answer a request, or pass it on to the engine."""
     try:
         answer = _answer(call, view, job)
         if answer is None:
@@ -67,6 +93,7 @@ def serve_call(call: Call, view: JobView, job: JobImages) -> None:
 
 
 def _answer(call: Call, view: JobView, job: JobImages) -> Answer | None:
+    """Return the answer to a request, or None if it has been answered or is to be passed on."""
     if (call.method, call.path) == ("POST", "/containers/create"):
         return images.create_container(call, view, job)
     if call.path == "/containers/json":
@@ -107,36 +134,10 @@ def _use_engines_names(call: Call, view: JobView) -> None:
 
 
 def _refusal(error: Exception) -> Answer:
-    """As an error of the API, which every client shows."""
+    """Return an exception as an error of the API. exec hears of a refusal too, for the sake of its exit code."""
     trace.failure(error)
     status = _STATUSES.get(type(error), HTTPStatus.INTERNAL_SERVER_ERROR)
     said = " ".join(describe(error).splitlines())
     if type(error) is Refusal:
         sockets.notify(sockets.REFUSAL, describe(error))
     return failure(status, said if isinstance(error, Hidden | NoSuchImage) else f"aicrun: {said}")
-
-
-class Server:
-    """Serves the gates of one exec. It holds nothing that must last, so a new watchdog simply makes another."""
-
-    def __init__(self, record: Record, context: Context) -> None:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-        machine = inventory(Probe(), context.settings.vendor)
-        self._views: dict[str, JobView] = {}
-        for gate in context.gates:
-            owner = Owner(context, machine, record, direct=False)
-            owner.gate = gate
-            self._views[gate.path] = JobView(gate, owner)
-
-    def serve(self, client: socket.socket, gate: Gate) -> None:
-        """Answer the one request of a connection."""
-        view = self._views[gate.path]
-        with trace.ignoring(OSError, ValueError, h11.ProtocolError):  # the client has left, or speaks no HTTP
-            call = Call(client, gate.upstream)
-            trace.event("serving", call.method, call.path)
-            serve_call(call, view, _images_of(view))
-
-
-@functools.cache
-def _images_of(view: JobView) -> JobImages:
-    return JobImages(Store(view.gate.engine, view.api), view.owner)

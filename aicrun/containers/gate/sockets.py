@@ -1,4 +1,7 @@
-"""Which engines get a gate, and the folder that holds one exec's sockets."""
+"""What an exec sets up for its gates: their sockets, and the pipe for their notices.
+
+The watchdog, which serves the gates, has no stderr of its own, since it may outlast whoever reads that.
+"""
 
 import fcntl
 import json
@@ -23,10 +26,15 @@ from aicrun.records.identity import this_host
 _PLACES = ("/var/tmp", "/tmp", "/dev/shm")
 _BACKLOG = 1024
 _LONGEST_JOB = 30 * 86400
+CLASH, NO_CLASH = "clash", "no clash"  # about a container that could not start, or now has
+REFUSAL = "refusal"  # the gate has refused a request
+SIBLINGS = "siblings"  # a container has been given the gate, and may create others at any time
+_CAPACITY = 1 << 16  # of a pipe, so that a read ends with a whole line
+_pipe: int | None = None
 
 
 def engines() -> Iterator[tuple[str, Engine]]:
-    """Those that the user can reach on this host, each with the variable by which clients find it."""
+    """Yield the engines that can have a gate on this host, each with the variable by which clients find it."""
     env = connection_variables(os.environ)
     docker, podman = programs.find("docker") or programs.find("docker", "/usr/bin"), programs.find("podman")
     if docker and kind_of(docker) == "docker":
@@ -50,7 +58,10 @@ def _can_front(engine: Engine) -> bool:
 
 
 class SocketFolder:
-    """It is locked for as long as exec or its watchdog lives, which is how later execs tell that it is in use."""
+    """The private folder that holds one exec's sockets.
+
+    It is locked for as long as exec or its watchdog lives, which is how later execs tell that it is in use.
+    """
 
     def __init__(self, token: str) -> None:
         troubles: list[str] = []
@@ -66,27 +77,30 @@ class SocketFolder:
         self._handles: dict[str, int] = {}
 
     def listen(self, variable: str, engine: Engine) -> tuple[Gate, int]:
-        """Returns the descriptor too."""
+        """Open a socket for this engine, and return its gate and its descriptor."""
         path = str(self.path / ("docker.sock" if variable == address.DOCKER else "podman.sock"))
         listener = socket.socket(socket.AF_UNIX)
         listener.bind(path)
-        os.chmod(path, 0o666)  # for any user of a container that mounts it. Outside, the folder keeps others away
+        os.chmod(path, 0o666)  # A container's user may be any. Outside, the folder keeps others away.
         listener.listen(_BACKLOG)
-        listener.setblocking(False)  # a client may leave before it is accepted
+        listener.setblocking(False)  # A client may leave before it is accepted.
         self._handles[path] = os.open(path, os.O_PATH)
         return Gate(variable, path, engine.endpoint(), engine), listener.detach()
 
     def mend(self) -> None:
-        """After a purge, a link to the deleted socket still leads to whoever listens on it."""
+        """Restore sockets that were deleted, as links to the old ones, which still lead to whoever listens there."""
         for path, handle in self._handles.items():
             if not os.path.lexists(path):
-                with trace.ignoring(OSError, AicrunError):
+                with trace.ignoring(OSError, AicrunError):  # The next call tries again.
                     scratch.claim(self.path.parent)
                     self.path.mkdir(mode=0o700, exist_ok=True)
                     os.symlink(f"/proc/{os.getpid()}/fd/{handle}", path)
 
     def remove(self, *, containers_stay: bool) -> None:
-        """A container may have other things in it bound, and the engine looks for those at each `docker cp`."""
+        """Remove the folder, or only its sockets if containers stay that have other things in it bound.
+
+        The engine looks for those at each `docker cp`.
+        """
         _remove(self.path, only_sockets=containers_stay)
 
     def remove_those_of(self, tokens: Iterable[str]) -> None:
@@ -96,16 +110,16 @@ class SocketFolder:
 
 
 def sweep() -> None:
-    """The folders of execs that have died."""
+    """Remove the folders of execs that have died."""
     for home in scratch.homes(_PLACES):
         for name in scratch.names_in(home):
             if name.startswith(_prefix()):
-                with trace.ignoring(OSError):
+                with trace.ignoring(OSError):  # It is locked, or another exec has just removed it.
                     _remove_if_unused(home / name)
 
 
 def _prefix() -> str:
-    """A lock proves nothing to another host that shares the folder."""
+    """Return how this host's folders begin. A lock proves nothing to another host that shares the place."""
     return f"{address.FOLDER_PREFIX}{text.checksum(this_host())}-"
 
 
@@ -132,31 +146,22 @@ def _remove(folder: Path, *, only_sockets: bool = False) -> None:
             folder.rmdir()
 
 
-# MOVED:
-# What the gate tells its exec. The watchdog has no stderr of its own, since it may outlast whoever reads that.
-
-
-CLASH, NO_CLASH = "clash", "no clash"  # about a container that could not start, or now has
-REFUSAL = "refusal"  # the gate has refused a request
-SIBLINGS = "siblings"  # a container has been given the gate, and may create others at any time
-
-_CAPACITY = 1 << 16  # of a pipe, so that a read ends with a whole line
-_pipe: int | None = None
-
-
 class Notice(NamedTuple):
+    """What the gate tells its exec."""
+
     kind: str  # one of the above, or the level of a message
     text: str = ""
     about: str = ""
 
 
 def notify_through(pipe: int) -> None:
+    """Send this process's notices into that pipe."""
     global _pipe
     _pipe = pipe
 
 
 def notify(kind: str, text: str = "", about: str = "") -> None:
-    """In one write, so that threads do not mix. If exec has gone or stands still, it is dropped."""
+    """Send a notice in one write, so that threads do not mix. If exec has gone or stands still, it is dropped."""
     while len(line := json.dumps(Notice(kind, text, about)).encode() + b"\n") > select.PIPE_BUF:
         text = text[: len(text) // 2]
     if _pipe is not None:
@@ -165,5 +170,6 @@ def notify(kind: str, text: str = "", about: str = "") -> None:
 
 
 def read_notices(pipe: int) -> Iterator[Notice]:
+    """Yield the notices that wait in the pipe."""
     with trace.ignoring(BlockingIOError):
         yield from (Notice(*json.loads(line)) for line in os.read(pipe, _CAPACITY).splitlines())

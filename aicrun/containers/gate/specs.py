@@ -1,4 +1,8 @@
-"""The body of Docker's create request, as an adapter round the fence."""
+"""Read and rewrite the body of a request to create a container, in Docker's API and in podman's own.
+
+JSON is read as the engine reads it: a key in any letter case, the last of several, and objects merged. The engine is
+sent what we have read, with one spelling of each key, so the two cannot differ on what it says.
+"""
 
 import copy
 import json
@@ -13,79 +17,8 @@ from aicrun.containers.request import BUILT_IN_NETWORKS, Request, Volume, is_ste
 from aicrun.containers.share import Share
 from aicrun.errors import UsageError
 
-# MOVED:
-# JSON as the engine reads it: a key in any letter case, the last of several, and objects merged.
-#
-# The engine is sent what we have read, with one spelling of each key, so the two cannot differ on what it says.
-
-
 T = TypeVar("T")
 Document = dict[str, Any]
-
-
-def parse(body: bytes) -> Document:
-    """What follows the first value is ignored."""
-    try:
-        found, _ = json.JSONDecoder(object_pairs_hook=_merged).raw_decode(body.decode(errors="replace").lstrip())
-    except (ValueError, RecursionError) as error:
-        raise UsageError(f"cannot read the request as JSON: {error}.") from None
-    if not isinstance(found, dict):
-        raise UsageError("cannot read the request: expected a JSON object.")
-    return found
-
-
-def field(holder: Document, key: str, kind: type[T]) -> T:
-    """Its value, or an empty one. From now on it has this spelling, and a list or object can be changed in place."""
-    spellings = [name for name in holder if name.casefold() == key.casefold()]
-    value = _merged((key, holder.pop(name)) for name in spellings).get(key)
-    if value is not None and type(value) is not kind:
-        raise UsageError(f"cannot read the request: {key} has the wrong type.")
-    if value is not None:
-        holder[key] = value
-    return kind() if value is None else value
-
-
-def section(holder: Document, key: str) -> Document:
-    """An object, which is made if it is missing."""
-    holder[key] = found = field(holder, key, dict)
-    return found
-
-
-def items(holder: Document, key: str, kind: type[T]) -> list[T]:
-    found = field(holder, key, list)
-    if any(type(item) is not kind for item in found):
-        raise UsageError(f"cannot read the request: an item of {key} has the wrong type.")
-    return found
-
-
-def take(holder: Document, key: str, kind: type[T], is_taken: Callable[[T], bool]) -> None:
-    """Removes those items from a list."""
-    if found := items(holder, key, kind):
-        holder[key] = [item for item in found if not is_taken(item)]
-
-
-def add(holder: Document, key: str, more: Iterable[Any]) -> None:
-    """Appends those that the list lacks."""
-    present = field(holder, key, list)
-    if new := [item for item in more if item not in present]:
-        holder[key] = present + new
-
-
-def put(holder: Document, key: str, value: Any) -> None:
-    field(holder, key, type(value))
-    holder[key] = value
-
-
-def _merged(pairs: Iterable[tuple[str, Any]]) -> Document:
-    found: Document = {}
-    for key, value in pairs:
-        earlier = found.pop(key, None)
-        if isinstance(earlier, dict) and isinstance(value, dict):
-            value = _merged([*earlier.items(), *value.items()])
-        found[key] = value
-    return found
-
-
 Lookup = Callable[[str], str]  # from a name as the client has it to the engine's
 _PLAIN_RUNTIMES = ("", "runc", "crun", "oci", "io.containerd.runc.v2")
 _NOT_THE_HOSTS = (
@@ -97,6 +30,8 @@ _NOT_THE_HOSTS = (
 
 
 class DockerSpec:
+    """The body of Docker's create request. Its methods change the document in place."""
+
     def __init__(self, document: Document) -> None:
         self.document = document
         is_flat = not field(document, "HostConfig", dict) and "HostConfig" not in document
@@ -129,6 +64,7 @@ class DockerSpec:
         take(self.document, "Env", str, lambda entry: is_steering(entry.partition("=")[0]))
 
     def apply(self, decided: Fence) -> None:
+        """Give the container what the fence has decided."""
         self._add_devices(decided.devices)
         if decided.uuids:
             capabilities = [["gpu", *decided.capabilities]]
@@ -138,6 +74,7 @@ class DockerSpec:
         put(self.host, "Privileged", decided.privileged)
 
     def confine(self, confinement: Confinement) -> None:
+        """Give the container what stands for --privileged."""
         for key, value in {"CapAdd": ["ALL"], "CapDrop": [], "MaskedPaths": [], "ReadonlyPaths": []}.items():
             put(self.host, key, value)
         is_chosen = any(option.startswith("apparmor") for option in items(self.host, "SecurityOpt", str))
@@ -146,17 +83,19 @@ class DockerSpec:
         add(self.host, "DeviceCgroupRules", confinement.rules)
 
     def limit(self, ours: Share) -> None:
+        """Hold the container to the job's CPUs and memory."""
         for key, value in limits_within(ours, self.host).items():
             put(self.host, key, value)
 
     def binds(self) -> dict[str, str]:
-        """Their sources, by target."""
+        """Return the sources of its binds, by their targets."""
         parts = (bind.split(":") for bind in items(self.host, "Binds", str) if ":" in bind)
         mounts = filter(_is_bind, items(self.host, "Mounts", dict))
         pairs = [*((part[1], part[0]) for part in parts), *((field(m, "Target", str), _source_of(m)) for m in mounts)]
         return {os.path.normpath(target): source for target, source in pairs}
 
     def volumes(self) -> list[Volume]:
+        """Return the named volumes that it mounts."""
         driver = field(self.host, "VolumeDriver", str)
         found = [volume for bind in items(self.host, "Binds", str) for volume in Volume.in_bind(bind, driver)]
         for mount in items(self.host, "Mounts", dict):
@@ -167,7 +106,7 @@ class DockerSpec:
         return found
 
     def bind(self, source: str, target: str, *, recursive: bool = True) -> None:
-        """In place of any that it has there. Unlike an entry of Binds, this never makes a missing source."""
+        """Add a bind, in place of any at that target. Unlike an entry of Binds, this never makes a missing source."""
         take(self.host, "Binds", str, lambda bind: ":" in bind and os.path.normpath(bind.split(":")[1]) == target)
         take(self.host, "Mounts", dict, lambda mount: os.path.normpath(field(mount, "Target", str)) == target)
         options = {} if recursive else {"BindOptions": {"NonRecursive": True}}
@@ -201,7 +140,7 @@ class DockerSpec:
                 holder["Links"] = [_link(link, container) for link in links]
 
     def answer_to(self, alias: str) -> None:
-        """On each of its networks that has names at all."""
+        """Give it an alias on each of its networks that has names at all."""
         endpoints, first = self._endpoints(), field(self.host, "NetworkMode", str)
         if first not in BUILT_IN_NETWORKS and ":" not in first and not endpoints:
             endpoints = section(section(self.document, "NetworkingConfig"), "EndpointsConfig")
@@ -219,70 +158,9 @@ class DockerSpec:
         add(self.host, "Devices", ({"PathOnHost": p, "PathInContainer": p, "CgroupPermissions": "rwm"} for p in new))
 
 
-def read_inspection(inspection: Document, request: Request) -> None:
-    """Read an existing container as the request that would create it, less what opens no device by itself."""
-    host, config = copy.deepcopy(inspection.get("HostConfig") or {}), inspection.get("Config") or {}
-    mounts = inspection.get("Mounts") or ()
-    opening = [m for m in mounts if m.get("Source") == "/dev" or request.rootless or request.opens_any_device]
-    host |= {"Binds": [], "Mounts": opening, "Annotations": host.get("Annotations") or config.get("Annotations")}
-    obeys_variables = (host.get("Runtime") or "") not in _PLAIN_RUNTIMES
-    DockerSpec({"HostConfig": host, "Env": list(config.get("Env") or ()) if obeys_variables else []}).read(request)
-
-
-def variables_of(document: Document) -> dict[str, str]:
-    return dict(entry.split("=", 1) for entry in items(document, "Env", str) if "=" in entry)
-
-
-def set_variables(document: Document, values: dict[str, str]) -> None:
-    take(document, "Env", str, lambda entry: entry.partition("=")[0] in values)
-    add(document, "Env", (f"{name}={value}" for name, value in values.items()))
-
-
-def limits_within(ours: Share, resources: Document) -> Document:
-    """The fields that hold a container with these resources to our share."""
-    cpus, nodes = (share.numbers(field(resources, key, str)) for key in ("CpusetCpus", "CpusetMems"))
-    sizes = (field(resources, key, int) for key in ("Memory", "MemorySwap", "MemoryReservation"))
-    granted = ours.narrowed(Share(cpus, nodes, *sizes))
-    found = {
-        "CpusetCpus": share.listed(granted.cpus),
-        "CpusetMems": share.listed(granted.nodes),
-        "Memory": granted.memory,
-        "MemorySwap": granted.with_swap,
-        "MemoryReservation": granted.reserved,
-    }
-    return {key: value for key, value in found.items() if value}
-
-
-def _read_device_request(wanted: Document, request: Request) -> bool:
-    driver, ids = field(wanted, "Driver", str), items(wanted, "DeviceIDs", str)
-    capabilities = [str(name) for choice in items(wanted, "Capabilities", list) for name in choice]
-    count = field(wanted, "Count", int)
-    return request.reservation(driver, capabilities, ids, str(count) if "Count" in wanted else "all")
-
-
-def _volumes_from(sources: list[str], container: Lookup) -> list[str]:
-    return [container(name) + colon + mode for name, colon, mode in (source.partition(":") for source in sources)]
-
-
-def _link(link: str, container: Lookup) -> str:
-    name, _, alias = link.partition(":")
-    found = container(name)
-    return link if found == name else f"{found}:{alias or name}"
-
-
-def _is_bind(mount: Document) -> bool:
-    return field(mount, "Type", str) == "bind"
-
-
-def _source_of(mount: Document) -> str:
-    return field(mount, "Source", str)
-
-
-# MOVED:
-# The body of podman's own create request, as an adapter round the fence. It serves as DockerSpec does.
-
-
 class LibpodSpec:
+    """The body of podman's own create request, with the methods of DockerSpec."""
+
     def __init__(self, document: Document) -> None:
         self.document = document
         self.labels: dict[str, str] = section(document, "labels")
@@ -311,7 +189,7 @@ class LibpodSpec:
     def apply(self, decided: Fence) -> None:
         self._add_devices([*decided.devices, *(f"nvidia.com/gpu={uuid}" for uuid in decided.uuids)])
         add(self.document, "groups", map(str, decided.gids))
-        if decided.devices and not decided.gids:  # in a user namespace only the user's own groups open the GPUs
+        if decided.devices and not decided.gids:  # In a user namespace only the user's own groups open the GPUs.
             section(self.document, "annotations")["run.oci.keep_original_groups"] = "1"
         section(self.document, "env").update(decided.env)
         put(self.document, "privileged", decided.privileged)
@@ -336,7 +214,7 @@ class LibpodSpec:
         return {_target_of(mount): field(mount, "source", str) for mount in items(self.document, "mounts", dict)}
 
     def volumes(self) -> list[Volume]:
-        """One with options for its driver is left for podman to create."""
+        """Return the named volumes that it mounts. One with options for its driver is left for podman to create."""
         plain = (v for v in items(self.document, "volumes", dict) if "volume-opt" not in str(field(v, "Options", list)))
         return [Volume(name) for volume in plain if (name := field(volume, "Name", str))]
 
@@ -372,6 +250,134 @@ class LibpodSpec:
 
     def _add_devices(self, paths: Iterable[str]) -> None:
         add(self.document, "devices", ({"path": path} for path in paths))
+
+
+def read_inspection(inspection: Document, request: Request) -> None:
+    """Read an existing container as the request that would create it, less what opens no device by itself."""
+    host, config = copy.deepcopy(inspection.get("HostConfig") or {}), inspection.get("Config") or {}
+    mounts = inspection.get("Mounts") or ()
+    opening = [m for m in mounts if m.get("Source") == "/dev" or request.rootless or request.opens_any_device]
+    host |= {"Binds": [], "Mounts": opening, "Annotations": host.get("Annotations") or config.get("Annotations")}
+    obeys_variables = (host.get("Runtime") or "") not in _PLAIN_RUNTIMES
+    DockerSpec({"HostConfig": host, "Env": list(config.get("Env") or ()) if obeys_variables else []}).read(request)
+
+
+def variables_of(document: Document) -> dict[str, str]:
+    """Return the variables in a create or exec request of Docker's API."""
+    return dict(entry.split("=", 1) for entry in items(document, "Env", str) if "=" in entry)
+
+
+def set_variables(document: Document, values: dict[str, str]) -> None:
+    take(document, "Env", str, lambda entry: entry.partition("=")[0] in values)
+    add(document, "Env", (f"{name}={value}" for name, value in values.items()))
+
+
+def limits_within(ours: Share, resources: Document) -> Document:
+    """Return the fields that hold a container with these resources to our share."""
+    cpus, nodes = (share.numbers(field(resources, key, str)) for key in ("CpusetCpus", "CpusetMems"))
+    sizes = (field(resources, key, int) for key in ("Memory", "MemorySwap", "MemoryReservation"))
+    granted = ours.narrowed(Share(cpus, nodes, *sizes))
+    found = {
+        "CpusetCpus": share.listed(granted.cpus),
+        "CpusetMems": share.listed(granted.nodes),
+        "Memory": granted.memory,
+        "MemorySwap": granted.with_swap,
+        "MemoryReservation": granted.reserved,
+    }
+    return {key: value for key, value in found.items() if value}
+
+
+def parse(body: bytes) -> Document:
+    """Return the object in a request's body. What follows the first value is ignored."""
+    try:
+        found, _ = json.JSONDecoder(object_pairs_hook=_merged).raw_decode(body.decode(errors="replace").lstrip())
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"cannot read the request as JSON: {error}.") from None
+    if not isinstance(found, dict):
+        raise UsageError("cannot read the request: expected a JSON object.")
+    return found
+
+
+def field(holder: Document, key: str, kind: type[T]) -> T:
+    """Return a key's value, or an empty one.
+
+    The key gets this spelling, so a list or object can be changed in place.
+    """
+    spellings = [name for name in holder if name.casefold() == key.casefold()]
+    value = _merged((key, holder.pop(name)) for name in spellings).get(key)
+    if value is not None and type(value) is not kind:
+        raise UsageError(f"cannot read the request: {key} has the wrong type.")
+    if value is not None:
+        holder[key] = value
+    return kind() if value is None else value
+
+
+def section(holder: Document, key: str) -> Document:
+    """Return the object under a key, which is made if it is missing."""
+    holder[key] = found = field(holder, key, dict)
+    return found
+
+
+def items(holder: Document, key: str, kind: type[T]) -> list[T]:
+    """Return the list under a key, whose items must be of this kind."""
+    found = field(holder, key, list)
+    if any(type(item) is not kind for item in found):
+        raise UsageError(f"cannot read the request: an item of {key} has the wrong type.")
+    return found
+
+
+def take(holder: Document, key: str, kind: type[T], is_taken: Callable[[T], bool]) -> None:
+    """Remove from the list under a key the items that `is_taken` accepts."""
+    if found := items(holder, key, kind):
+        holder[key] = [item for item in found if not is_taken(item)]
+
+
+def add(holder: Document, key: str, more: Iterable[Any]) -> None:
+    """Append to the list under a key the items that it lacks."""
+    present = field(holder, key, list)
+    if new := [item for item in more if item not in present]:
+        holder[key] = present + new
+
+
+def put(holder: Document, key: str, value: Any) -> None:
+    """Set a key, in place of all its spellings."""
+    field(holder, key, type(value))
+    holder[key] = value
+
+
+def _merged(pairs: Iterable[tuple[str, Any]]) -> Document:
+    found: Document = {}
+    for key, value in pairs:
+        earlier = found.pop(key, None)
+        if isinstance(earlier, dict) and isinstance(value, dict):
+            value = _merged([*earlier.items(), *value.items()])
+        found[key] = value
+    return found
+
+
+def _read_device_request(wanted: Document, request: Request) -> bool:
+    driver, ids = field(wanted, "Driver", str), items(wanted, "DeviceIDs", str)
+    capabilities = [str(name) for choice in items(wanted, "Capabilities", list) for name in choice]
+    count = field(wanted, "Count", int)
+    return request.reservation(driver, capabilities, ids, str(count) if "Count" in wanted else "all")
+
+
+def _volumes_from(sources: list[str], container: Lookup) -> list[str]:
+    return [container(name) + colon + mode for name, colon, mode in (source.partition(":") for source in sources)]
+
+
+def _link(link: str, container: Lookup) -> str:
+    name, _, alias = link.partition(":")
+    found = container(name)
+    return link if found == name else f"{found}:{alias or name}"
+
+
+def _is_bind(mount: Document) -> bool:
+    return field(mount, "Type", str) == "bind"
+
+
+def _source_of(mount: Document) -> str:
+    return field(mount, "Source", str)
 
 
 def _target_of(mount: Document) -> str:

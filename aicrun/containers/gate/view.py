@@ -25,10 +25,12 @@ _NOT_FOUND = {
 
 
 class Hidden(AicrunError):
-    """To this job there is no such thing. Clients know that by the words that the engine uses."""
+    """To this job there is no such thing, since it is another's. Clients know that by the engine's words."""
 
 
 class JobView:
+    """One gate's engine, with the names that its job uses."""
+
     def __init__(self, gate: Gate, owner: Owner) -> None:
         self.gate, self.owner, self.scopes = gate, owner, owner.context.scopes
         self.unnamed: set[str] = set()  # the ids of containers whose names the engine has made up
@@ -39,7 +41,7 @@ class JobView:
         self.api.ask("DELETE", f"/containers/{container.id}", force="1", v="1")
 
     def inspect(self, word: str) -> Container | None:
-        """As the engine has it."""
+        """Return the container that the engine knows by this name or id, whoever's it is."""
         said = self.get(f"/containers/{word.lstrip('/')}/json") if word.strip("/") else None
         return Container.inspected(said) if said else None
 
@@ -55,16 +57,17 @@ class JobView:
         return list(filter(None, found))
 
     def hides(self, container: Container) -> bool:
+        """Return whether this container is not there for the job."""
         return self.owner.is_twins(container.labels) or neighbours.is_hidden(container, self.owner)
 
     def hides_network(self, said: Document) -> bool:
-        """Another job's goes when that job does, so by name it is never ours to use."""
+        """Return whether this network is not there for the job. Another job's goes when that job does."""
         network = Resource.inspected("network", said)
         goes_with_other_job = self.owner.is_foreign(network.labels) and labels.EXEC in network.labels
         return goes_with_other_job or self.owner.facts.has(network.removal)
 
     def container(self, word: str) -> Container | None:
-        """The one that this job means by a name or id."""
+        """Return the container that this job means by a name or id. Raise Hidden if the name is another's."""
         found = self.inspect(word)
         if found and found.labels.get(labels.SCOPE) in self.scopes:
             return found
@@ -75,14 +78,16 @@ class JobView:
         return found
 
     def mapped_container(self, name: str) -> Container | None:
+        """Return the job's container that has this name with a suffix."""
         return next(filter(None, map(self.inspect, names.mapped(name, self.scopes))), None)
 
     def container_name(self, word: str) -> str:
+        """Return the engine's name for what the job calls a container."""
         found = self.container(word)
         return found.name if found and not found.is_meant_by(word) else word
 
     def network(self, word: str) -> Document | None:
-        """The one that this job means by a name or id."""
+        """Return the network that this job means by a name or id. Raise Hidden if the name is another's."""
         for name in names.mapped(word, self.scopes):
             if ours := self.get(f"/networks/{name}"):
                 return dict(ours)
@@ -92,6 +97,7 @@ class JobView:
         return found
 
     def network_name(self, word: str) -> str:
+        """Return the engine's name for what the job calls a network."""
         found = None if word in BUILT_IN_NETWORKS or ":" in word else self.network(word)
         return str(found["Name"]) if found and found["Name"] in names.mapped(word, self.scopes) else word
 
@@ -104,6 +110,7 @@ class JobView:
         return marks
 
     def unmapped(self, answer: Answer) -> Answer:
+        """Return the answer without the job's suffixes."""
         return answer._replace(body=names.unmapped(answer.body, self.scopes))
 
 
@@ -128,11 +135,12 @@ def skipped(call: Call) -> Answer:
 
 
 def labels_of(entry: Document) -> dict[str, str]:
-    """Of an item of a list, in either API."""
+    """Return the labels of an entry of a list, in either API."""
     return entry.get("Labels") or entry.get("labels") or {}
 
 
 def as_listed(entry: Document) -> Container:
+    """Return a container with no more than a list tells of it."""
     return Container(entry["Id"], "", labels_of(entry))
 
 

@@ -32,7 +32,7 @@ _PREFIX = re.compile(r"^(/v[0-9][\w.-]*(?=/))?(/libpod(?=/))?")
 
 
 class Reader:
-    """Reads exact amounts from a socket, beginning with what has been received already."""
+    """A reader of exact amounts from a socket, beginning with what has been received already."""
 
     def __init__(self, link: socket.socket, received: bytes = b"") -> None:
         self._link, self._buffer = link, bytearray(received)
@@ -69,7 +69,7 @@ class _Upload:
 
 
 class Call:
-    """One request. `path` and `query` may be changed before it is sent on."""
+    """One client's request. `path` and `query` may be changed before it is sent on."""
 
     def __init__(self, client: socket.socket, upstream: str) -> None:
         self.client, self.upstream = client, upstream
@@ -119,11 +119,12 @@ class Call:
         self._body = json.dumps(document).encode()
 
     def send(self, document: Any = None) -> Answer:
-        """To the engine, with `document` in place of its own body."""
+        """Send the request to the engine, with any `document` in place of its own body, and return the whole answer."""
         body = self.body() if document is None else json.dumps(document).encode()
         return _exchange(self.upstream, self.method, self._target(), body, self._head.headers.raw_items())
 
     def answer(self, answer: Answer) -> None:
+        """Send the client a whole answer."""
         self.is_answered = True
         headers = [*_unframed(answer.headers), (b"Connection", b"close")]
         if answer.status not in (HTTPStatus.NO_CONTENT, HTTPStatus.NOT_MODIFIED):
@@ -131,10 +132,10 @@ class Call:
         head = h11.Response(status_code=answer.status, headers=headers, reason=HTTPStatus(answer.status).phrase)
         body = b"" if self.method == "HEAD" else answer.body
         self.client.sendall(self._http.send(head) + body)
-        self._hear_out()
+        self._drain()
 
-    def _hear_out(self) -> None:
-        """A client that is cut off while it still sends would report a broken pipe, and not our answer."""
+    def _drain(self) -> None:
+        """Read the rest of the request. A client that is cut off would report a broken pipe, and not our answer."""
         if self._http.their_state is h11.SEND_BODY:
             self.client.shutdown(socket.SHUT_WR)
             self.client.settimeout(_LINGER)
@@ -142,6 +143,7 @@ class Call:
                 pass
 
     def pass_on(self) -> None:
+        """Send the request on unread, and move both streams until they end."""
         with connect(self.upstream) as engine:
             self.is_answered = True
             sender = self._start_sending(engine)
@@ -181,7 +183,7 @@ class Call:
     def stream(self, head: Answer, blocks: Iterable[bytes]) -> None:
         """Answer with a body of unknown length. If `blocks` fails, the client sees that the body is cut short."""
         self.is_answered = True
-        http = h11.Connection(h11.SERVER)  # the other may still be reading the request, in another thread
+        http = h11.Connection(h11.SERVER)  # The other may still be reading the request, in another thread.
         http.receive_data(b"GET / HTTP/%s\r\nHost: docker\r\n\r\n" % self._head.http_version)
         http.next_event()
         headers = [*_unframed(head.headers), (b"Connection", b"close")]
@@ -194,7 +196,7 @@ class Call:
         self, engine: socket.socket, peek: Peek | None = None, peeked: threading.Event | None = None
     ) -> threading.Thread:
         def send() -> None:
-            with trace.ignoring(OSError, h11.ProtocolError):
+            with trace.ignoring(OSError, h11.ProtocolError):  # The engine's answer tells of a broken upload.
                 if peek:
                     peek(_Upload(self._http, self.client, engine))  # type: ignore[arg-type]
             if peeked:
@@ -207,12 +209,17 @@ class Call:
         return sender
 
     def _closing_head(self) -> bytes:
-        """Also where an upgrade is asked for: if the engine declines, it must not read a second request."""
+        """Return the request's head, which tells the engine to close the connection afterwards.
+
+        That holds also where an upgrade is asked for: if the engine declines, it must not read a second request.
+        """
         headers = self._head.headers.raw_items()
-        if self._head.http_version != b"2.0":  # that is the preface of gRPC, for builds
-            wishes = [value for name, value in headers if name.lower() == b"connection" and b"upgrade" in value.lower()]
+        if self._head.http_version != b"2.0":  # That is the preface of gRPC, for builds.
+            upgrades = [
+                value for name, value in headers if name.lower() == b"connection" and b"upgrade" in value.lower()
+            ]
             headers = [header for header in headers if header[0].lower() != b"connection"]
-            headers.append((b"Connection", b", ".join([*wishes, b"close"])))
+            headers.append((b"Connection", b", ".join([*upgrades, b"close"])))
         first = b"%s %s HTTP/%s" % (self._head.method, self._target().encode(), self._head.http_version)
         return b"\r\n".join([first, *(b"%s: %s" % header for header in headers), b"", b""])
 
@@ -261,7 +268,7 @@ def _unframed(headers: Iterable[tuple[bytes, bytes]]) -> Headers:
 
 
 def _move(source: socket.socket, sink: socket.socket) -> None:
-    """The end of one direction is passed on by itself: a command's stdin ends long before its output does."""
+    """Copy one direction of a connection, and pass its end on. A command's stdin ends long before its output does."""
     with trace.ignoring(OSError):
         while block := source.recv(_BLOCK):
             sink.sendall(block)
@@ -274,10 +281,10 @@ def _move(source: socket.socket, sink: socket.socket) -> None:
 
 
 def _splice(source: int, sink: int) -> None:
-    """To the end of the stream, within the kernel."""
+    """Copy to the end of the stream, within the kernel."""
     reader, writer = os.pipe()
     with open(reader, "rb", buffering=0), open(writer, "wb", buffering=0):
-        with trace.ignoring(PermissionError):  # the user has many large pipes already
+        with trace.ignoring(PermissionError):  # The user has many large pipes already.
             fcntl.fcntl(writer, fcntl.F_SETPIPE_SZ, _PIPE)
         while waiting := os.splice(source, writer, _PIPE):
             while waiting:
