@@ -50,6 +50,7 @@ def test_the_guards_need_nothing_but_the_socket(cluster, scheduler):
     assert "warning" not in run.stdout + run.stderr and "no guard" not in run.stderr
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("scheduler", SCHEDULERS)
 def test_a_steps_container_is_kept_for_a_job_that_has_no_process_on_the_node(cluster, scheduler):
     deny(cluster, "/dev/* /home/* --userns=host --cap-add=*" + " /usr" * (scheduler == "spur"))
@@ -114,6 +115,7 @@ def test_a_request_for_gpus_that_is_denied_without_aicrun_is_denied_with_it(clus
     cluster.assert_nothing_left()
 
 
+@pytest.mark.thorough
 def test_the_guards_image_holds_the_interpreter_behind_a_wrapper(cluster):
     cluster.write("python3", '#!/bin/bash\nexec /usr/bin/python3 "$@"')
     make = f"""
@@ -154,6 +156,7 @@ def test_without_the_socket_a_job_cleans_up_the_node(cluster, scheduler):
     cluster.assert_nothing_left()
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("line", ["aicrun run -- sbatch work", thorough("AICRUN_IN=$(aicrun alloc) aicrun step work")])
 def test_so_it_does_for_run_and_alloc(cluster, line):
     deny(cluster, level="socket")
@@ -164,6 +167,7 @@ def test_so_it_does_for_run_and_alloc(cluster, line):
     cluster.assert_nothing_left()
 
 
+@pytest.mark.thorough
 def test_a_node_that_takes_no_job_is_named_and_cleaned_up_later(cluster):
     deny(cluster, level="socket")
     run = cluster.spawn(f"exec aicrun submit -w node1 -- {PAYLOAD}")
@@ -194,6 +198,7 @@ def test_doctor_names_the_plugin_and_what_it_denies(cluster, level, unwell):
     cluster.assert_nothing_left()
 
 
+@pytest.mark.thorough
 def test_a_site_that_denies_new_images_still_gives_gpus_and_still_judges_the_request(cluster):
     cluster.run(f"docker rmi {helpers.IMAGE}")
     deny(cluster, "/images/create --gpus")
@@ -203,6 +208,7 @@ def test_a_site_that_denies_new_images_still_gives_gpus_and_still_judges_the_req
     assert "the plugin rig-authz denies binds of /," in cluster.run("aicrun doctor").stdout
 
 
+@pytest.mark.thorough
 def test_without_the_socket_the_pins_of_a_job_that_has_only_tasks_go_with_the_run(cluster):
     deny(cluster, level="socket")
     done = cluster.run("aicrun run -- srun docker tag rig/busybox mine")
@@ -210,6 +216,7 @@ def test_without_the_socket_the_pins_of_a_job_that_has_only_tasks_go_with_the_ru
     cluster.assert_nothing_left()
 
 
+@pytest.mark.thorough
 def test_each_node_of_a_killed_job_gets_a_cleanup_job_of_its_own(cluster):
     deny(cluster, level="socket")
     cluster.write("work", f"#!/bin/sh\ndocker run -d rig/busybox sleep 600\nsrun docker run rig/busybox {STUBBORN}")

@@ -61,6 +61,7 @@ def test_run_with_anchors_profiles_interpolation_and_shared_namespaces(cluster, 
     assert cluster.sh("docker network ls -qf type=custom; docker volume ls -q") == "stack_data\n"
 
 
+@pytest.mark.thorough
 def test_several_files_and_the_other_ways_to_ask(cluster):
     more = """
         services:
@@ -165,6 +166,7 @@ def test_a_worktree_runs_its_own_image(cluster):
     cluster.assert_nothing_left()
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("compose", [f"{TOOLS}/bin/docker-compose", "docker compose"], ids=["by path", "by name"])
 def test_a_built_image_with_a_registrys_name_is_not_taken_for_a_pulled_one(cluster, compose):
     """containerd's image store reports a digest for every image."""
@@ -175,6 +177,7 @@ def test_a_built_image_with_a_registrys_name_is_not_taken_for_a_pulled_one(clust
         assert f"I am {word}\n" in cluster.sh(f"aicrun submit -w node1 --send {word}/app -- {run}")
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "removal",
     [
@@ -192,6 +195,7 @@ def test_an_earlier_jobs_image_is_rebuilt_once_a_script_has_removed_it(cluster, 
     cluster.assert_nothing_left()
 
 
+@pytest.mark.thorough
 def test_a_projects_volume_is_not_a_colleagues_nor_one_that_an_earlier_job_has_removed(cluster):
     app(cluster, f"docker compose down -v; {APPEND}")
     submit = "aicrun submit -w node1 --"
@@ -203,6 +207,7 @@ def test_a_projects_volume_is_not_a_colleagues_nor_one_that_an_earlier_job_has_r
     cluster.assert_nothing_left()
 
 
+@pytest.mark.thorough
 def test_a_worktree_does_not_rebuild_what_its_job_has_built(cluster):
     cluster.write("app/Dockerfile", "FROM rig/busybox\nARG WORD=default\nENV WORD=$WORD\nCMD echo I am $WORD")
     cluster.write("app/compose.yaml", "services: {test: {build: .}}")
@@ -210,6 +215,7 @@ def test_a_worktree_does_not_rebuild_what_its_job_has_built(cluster):
     assert "I am given\n" in cluster.sh(f"aicrun submit -w node1 --send app -- sh -c '{lines}'")
 
 
+@pytest.mark.thorough
 def test_volumes_stay_with_a_folder_and_go_with_a_worktree(cluster):
     app(cluster, f"aicrun exec -- {APPEND}; {APPEND}; [ -z $1 ] || docker compose down -v")
     submit = "aicrun submit -w node1"
@@ -222,6 +228,7 @@ def test_volumes_stay_with_a_folder_and_go_with_a_worktree(cluster):
     cluster.assert_nothing_left()
 
 
+@pytest.mark.thorough
 def test_a_project_keeps_its_name(cluster):
     app(cluster, "docker compose up -d; docker exec app-db-1 true; docker compose down")
     lines = "aicrun exec -- ./test.sh; aicrun exec -- docker compose up -d; docker exec app-db-1 true"
@@ -229,6 +236,7 @@ def test_a_project_keeps_its_name(cluster):
     cluster.assert_nothing_left()
 
 
+@pytest.mark.thorough
 def test_jobs_that_start_a_project_at_once_each_keep_their_own(cluster):
     app(
         cluster,
@@ -248,6 +256,7 @@ def test_jobs_that_start_a_project_at_once_each_keep_their_own(cluster):
     cluster.assert_nothing_left()
 
 
+@pytest.mark.thorough
 def test_a_strangers_project_of_the_same_name_is_spared(cluster):
     enter = "docker exec app-db-1 sh -c 'echo entered $WHO' || echo exit $?"
     down = "docker compose down -v --remove-orphans"

@@ -112,6 +112,7 @@ def test_every_way_of_asking_through_the_api(cluster):
     assert "aicrun: the container asks for /dev/dri/renderD130" in output
 
 
+@pytest.mark.thorough
 @pytest.mark.new_docker
 def test_the_ways_that_only_newer_engines_have(cluster):
     ways = {
@@ -211,6 +212,7 @@ def test_the_socket_is_private(cluster):
     cluster.assert_nothing_left()
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("gate", ["true", thorough("false")])
 def test_a_colleagues_container_from_a_committed_image_is_not_taken_for_ours(cluster, gate):
     script(cluster, "docker run --name box rig/busybox true; docker commit box snapshot", f"AICRUN_GATE={gate}")
@@ -219,6 +221,7 @@ def test_a_colleagues_container_from_a_committed_image_is_not_taken_for_ours(clu
     cluster.sh("aicrun cleanup --orphans; docker inspect colleague")
 
 
+@pytest.mark.thorough
 def test_waiting_for_all_of_ones_containers_does_not_wait_for_the_guard(cluster):
     waiting = "docker wait $(docker ps -aqf label=aicrun.job=$SLURM_JOB_ID) | sort"
     assert script(cluster, f"docker run rig/busybox false; {waiting}") == "0\n1\n"
@@ -243,12 +246,14 @@ def test_its_address_does_not_travel_and_the_users_own_does(cluster):
     assert own == "unix:///run/docker.sock" and "gate-" in theirs and theirs not in cluster.read("script.out")
 
 
+@pytest.mark.thorough
 def test_a_job_that_has_got_its_address_by_a_plain_sbatch_cannot_use_it(cluster):
     cluster.write("stray.sh", f"#!/bin/sh\n/usr/bin/docker {RUN}0; docker {RUN}0")
     script(cluster, "/usr/bin/sbatch -W -w node1 --gpus 1 -o stray.out stray.sh")
     assert seen(cluster.read("stray.out")) == cluster.gpus(5, 1) and "the exec of another" in cluster.read("stray.out")
 
 
+@pytest.mark.thorough
 def test_a_context_that_the_script_chooses_is_obeyed(cluster):
     cluster.afterwards("rm -rf /home/ci/.docker/{contexts,config.json}")
     output = script(
@@ -283,6 +288,7 @@ def test_it_serves_again_after(cluster, fault):
     cluster.assert_nothing_left()
 
 
+@pytest.mark.thorough
 def test_a_gate_that_is_slow_to_start_keeps_no_ping_waiting_and_loses_no_client(cluster):
     """Newer Docker clients give their ping 2 s, and after that fail on --device."""
     cluster.write("stall", leases.HOLDER)
@@ -306,6 +312,7 @@ print("got", pings, silent.getresponse().status, early.wait())
     assert "got [200, 200, 200] 200 0" in output and seen(output) == BOTH, output
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("signal", "command"),
     [("KILL", f"-- docker {RUN}"), ("STOP", "--in-image rig/rocm --mount .:/extra -- hsa-agents")],
@@ -329,6 +336,7 @@ def test_a_detached_container_keeps_its_gate(cluster):
     cluster.assert_nothing_left()
 
 
+@pytest.mark.thorough
 @pytest.mark.skipif(not (TOOLS / "bin/docker-buildx").exists(), reason="buildx is not installed")
 @pytest.mark.parametrize("client", ["docker", thorough("/usr/bin/docker")])
 def test_a_builder_is_left_for_later_jobs(cluster, client):

@@ -76,6 +76,7 @@ def test_two_copies_of_a_script_use_the_same_names_and_never_meet(cluster, clien
     cluster.assert_nothing_left()
 
 
+@pytest.mark.thorough
 def test_jobs_that_start_at_once_each_get_their_own(cluster):
     cluster.write(
         "copy.sh",
@@ -91,6 +92,7 @@ def test_jobs_that_start_at_once_each_get_their_own(cluster):
     cluster.assert_nothing_left()
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("later", ["aicrun exec -- docker", "docker"])
 def test_a_detached_name_is_mapped_only_if_every_later_call_goes_through_exec(cluster, later):
     start = "aicrun exec -- docker run -d --name server -e SLURM_JOB_ID rig/busybox sleep 300"
@@ -103,6 +105,7 @@ def test_a_detached_name_is_mapped_only_if_every_later_call_goes_through_exec(cl
         assert f"in {second.id}\n" in second.output
 
 
+@pytest.mark.thorough
 @needs_compose
 @pytest.mark.parametrize("client", ["docker", "/usr/bin/docker"])
 def test_two_stacks_with_a_named_network_do_not_share_it(cluster, client):
@@ -156,10 +159,12 @@ def test_what_cannot_be_kept_apart_ends_the_second_job_with_75(cluster, start, n
     cluster.assert_nothing_left()
 
 
+@pytest.mark.thorough
 def test_copies_that_only_run_on_the_hosts_network_are_left_alone(cluster):
     finish(cluster, *copies(cluster, f"docker run --network host -v $PWD:/w -w /w rig/busybox sh -c '{MEET}'"))
 
 
+@pytest.mark.thorough
 def test_a_script_may_fall_back_on_another_port(cluster):
     start = "docker run --rm -d -p $port:8000 rig/busybox sleep 300"
     finish(cluster, *copies(cluster, f"for port in 8000 8001; do {start} && break; done; {MEET}"))

@@ -25,6 +25,7 @@ def test_a_container_gets_the_jobs_share_and_never_more_than_it_asked_for(cluste
     assert got(output) == [["0", "0", str(size * MIB)] for size in asks.values()]
 
 
+@pytest.mark.thorough
 @pytest.mark.skipif(not (TOOLS / "bin/docker-compose").exists(), reason="compose is not installed")
 def test_so_does_a_service(cluster):
     service = f'image: rig/busybox, network_mode: none, command: "{SHOW.replace("$", "$$")}"'
@@ -42,6 +43,7 @@ def test_an_update_cannot_go_beyond_it_and_by_default_there_is_no_limit(cluster)
     assert limited == ["0", "0", str(100 * MIB)] and int(free[2]) > 1 << 60
 
 
+@pytest.mark.thorough
 def test_the_memory_is_the_same_however_the_job_was_made(cluster):
     """srun's own job has no variable that names it."""
     jobs = {
