@@ -39,9 +39,9 @@ def chosen(env: Mapping[str, str], endpoint: str) -> str:
 def mend(env: Mapping[str, str], endpoint: str, chosen_before: str = "") -> None:
     """Put the engine's address wherever a buildx that has passed the shims by has saved a gate's."""
     folder = _folder(env)
-    with trace.ignoring(OSError):
+    with trace.ignoring(OSError):  # Most users have no builder.
         for name in ["current", *(f"instances/{name}" for name in os.listdir(f"{folder}/instances"))]:
-            with trace.ignoring(OSError):
+            with trace.ignoring(OSError):  # buildx may have removed it, and the next exec tries again.
                 saved = fs.read(f"{folder}/{name}").decode(errors="surrogateescape")
                 mended, count = re.subn(address.PATTERN, lambda _: endpoint, saved)
                 if name == "current":

@@ -157,7 +157,7 @@ class _Connection:
                     if method == _READ_DOCKERFILE and found.tags and daemon.has_containerd_store(self.job.store.engine):
                         raw = with_evaluation(frame)  # so that only the export takes turns, and not the whole build
                 self._send(frame, raw)
-        with trace.ignoring(OSError):
+        with trace.ignoring(OSError):  # The engine has hung up already.
             self.engine.shutdown(socket.SHUT_RDWR)
 
     def send_replies(self, *, is_upgrade: bool) -> None:
@@ -244,5 +244,5 @@ class _Connection:
 
     def _hang_up(self) -> None:
         for link in (self.client, self.engine):
-            with trace.ignoring(OSError):
+            with trace.ignoring(OSError):  # That side has hung up already.
                 link.shutdown(socket.SHUT_RDWR)

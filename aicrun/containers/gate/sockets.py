@@ -136,7 +136,7 @@ def _remove_if_unused(folder: Path) -> None:
 
 
 def _remove(folder: Path, *, only_sockets: bool = False) -> None:
-    with trace.ignoring(OSError):
+    with trace.ignoring(OSError):  # A later exec's sweep takes what is left.
         entries = list(folder.iterdir())
         is_needed = only_sockets and any(path.suffix != ".sock" for path in entries)
         for path in entries:
@@ -171,5 +171,5 @@ def notify(kind: str, text: str = "", about: str = "") -> None:
 
 def read_notices(pipe: int) -> Iterator[Notice]:
     """Yield the notices that wait in the pipe."""
-    with trace.ignoring(BlockingIOError):
+    with trace.ignoring(BlockingIOError):  # None waits.
         yield from (Notice(*json.loads(line)) for line in os.read(pipe, _CAPACITY).splitlines())

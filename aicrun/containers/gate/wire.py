@@ -177,7 +177,7 @@ class Call:
                     self.client.sendall(b"HTTP/1.1 100 Continue\r\n\r\n")
                 yield Answer(head.status_code, headers=tuple(head.headers.raw_items())), blocks()
             finally:
-                with trace.ignoring(OSError):
+                with trace.ignoring(OSError):  # The engine has hung up already.
                     engine.shutdown(socket.SHUT_RDWR)
 
     def stream(self, head: Answer, blocks: Iterable[bytes]) -> None:
@@ -269,14 +269,14 @@ def _unframed(headers: Iterable[tuple[bytes, bytes]]) -> Headers:
 
 def _move(source: socket.socket, sink: socket.socket) -> None:
     """Copy one direction of a connection, and pass its end on. A command's stdin ends long before its output does."""
-    with trace.ignoring(OSError):
+    with trace.ignoring(OSError):  # A side that hangs up has ended the stream.
         while block := source.recv(_BLOCK):
             sink.sendall(block)
             if len(block) >= _BULK and hasattr(os, "splice"):
                 _splice(source.fileno(), sink.fileno())
                 break
     for link, direction in ((sink, socket.SHUT_WR), (source, socket.SHUT_RD)):
-        with trace.ignoring(OSError):
+        with trace.ignoring(OSError):  # That side has hung up already.
             link.shutdown(direction)
 
 
