@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -9,9 +10,20 @@ from pathlib import Path
 import psutil
 import pytest
 
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(scope="session")
+def warm_state(tmp_path_factory):
+    """A state directory that holds aicrun's copy of itself, which takes a while to pack."""
+    state = tmp_path_factory.mktemp("warm") / "state"
+    pack = f"import pathlib; from aicrun import installation; installation.ensure_copy(pathlib.Path({str(state)!r}))"
+    subprocess.run([sys.executable, "-c", pack], cwd=ROOT, check=True)
+    return state
+
 
 @pytest.fixture(autouse=True)
-def plain_host(clean_environment, monkeypatch, tmp_path):
+def plain_host(request, warm_state, clean_environment, monkeypatch, tmp_path):
     """With a PATH of its own, so that no scheduler or engine of this machine is ever called."""
     folder = tmp_path / "bin"
     folder.mkdir()
@@ -35,15 +47,16 @@ def plain_host(clean_environment, monkeypatch, tmp_path):
         "uname",
     ):
         (folder / program).symlink_to(next(p for p in (Path("/usr/bin", program), Path("/bin", program)) if p.exists()))
-    root = Path(__file__).parents[2]
     (folder / "aicrun").write_text(
-        f"#!{sys.executable}\nimport sys; sys.path.insert(0, {str(root)!r})\nfrom aicrun.__main__ import main; main()\n"
+        f"#!{sys.executable}\nimport sys; sys.path.insert(0, {str(ROOT)!r})\nfrom aicrun.__main__ import main; main()\n"
     )
     (folder / "aicrun").chmod(0o755)
     monkeypatch.setenv("PATH", str(folder))
     monkeypatch.setenv("AICRUN_SCHEDULER", "local")
     monkeypatch.setenv("AICRUN_STATE_DIR", str(tmp_path / "state"))
     monkeypatch.setenv("AICRUN_LOCK_DIR", str(tmp_path / "locks"))
+    if not request.node.get_closest_marker("cold"):
+        shutil.copytree(warm_state, tmp_path / "state", symlinks=True)
 
 
 @pytest.fixture

@@ -13,6 +13,8 @@ import pytest
 
 from tests.rig.cluster import ROOT
 
+pytestmark = pytest.mark.cold
+
 # Its forks inherit the finder, which also hears of imports by importlib.
 NOTING_IMPORTS = f"""
 import sys
