@@ -3,7 +3,6 @@
 import binascii
 import math
 import re
-from _blake2 import blake2b  # this is hashlib's, which would also load OpenSSL into every exec and shim
 
 from aicrun.errors import UsageError
 
@@ -76,7 +75,9 @@ def digest(text: str) -> str:
 
 def long_digest(text: str) -> str:
     """Return 16 hex digits that stand for the text."""
-    return blake2b(text.encode(errors="surrogatepass"), digest_size=8, usedforsecurity=False).hexdigest()
+    import hashlib  # it loads OpenSSL, which most calls of a shim do without
+
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:16]
 
 
 def checksum(text: str) -> str:

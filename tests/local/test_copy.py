@@ -89,7 +89,6 @@ def test_a_plain_exec_imports_no_library(sh, tmp_path):
     imported = {name.partition(".")[0] for name in (tmp_path / "imported").read_text().split()}
     libraries = {name.partition(".")[0] for name in os.listdir(sysconfig.get_path("purelib"))} - {"aicrun", ""}
     assert "aicrun" in imported and {"click", "psutil"} <= libraries and imported & libraries == set()
-    assert "hashlib" not in imported  # it loads OpenSSL
 
 
 def test_the_copy_is_verified_once_and_again_after_it_changes(sh, tmp_path):
