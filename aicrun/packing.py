@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping
 from importlib.machinery import SourceFileLoader
 from typing import NamedTuple
 
-from aicrun import trace
+from aicrun import trace, waiting
 
 _PACKAGES = ("aicrun", "click", "google.protobuf", "h11", "h2", "hpack", "hyperframe", "psutil", "rich", "tomli")
 _SUFFIXES = (".py", ".toml", ".json")
@@ -50,7 +50,7 @@ def for_sending() -> bytes:
     return _zipped({name: file.content for name, file in sources().items()})
 
 
-def compiled(on_progress: Callable[[], None] = lambda: None) -> bytes:
+def compiled(on_progress: Callable[[], None] = waiting.note_progress) -> bytes:
     """Return a CRC-32, followed by a zip file of the sources and their byte code. A zip may begin with anything."""
     contents = {}
     for name, file in sources().items():
