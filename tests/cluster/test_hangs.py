@@ -13,7 +13,8 @@ from tests.waiting import until
 
 WORK = "sh -c 'echo started; exec sleep 301'"
 EXEC = "exec --scheduler local"
-endings = pytest.mark.parametrize(("flags", "code"), [("--timeout 5", 124), ("", 143)], ids=["timeout", "signal"])
+# The limit must leave a busy machine time to start the container and the hang.
+endings = pytest.mark.parametrize(("flags", "code"), [("--timeout 15", 124), ("", 143)], ids=["timeout", "signal"])
 
 
 def end(run, flags):
