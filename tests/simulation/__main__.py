@@ -13,8 +13,8 @@ BATCH = 250
 def main(count, first_seed=0):
     seeds = range(int(first_seed), int(first_seed) + math.ceil(int(count) / BATCH))
     with ProcessPoolExecutor() as pool:
-        tally = sum(pool.map(histories.explore, [BATCH] * len(seeds), seeds), collections.Counter())
-    print("no violation:", ", ".join(f"{name} {number}" for name, number in sorted(tally.items())))
+        counts = sum(pool.map(histories.explore, [BATCH] * len(seeds), seeds), collections.Counter())
+    print("no violation:", ", ".join(f"{name} {number}" for name, number in sorted(counts.items())))
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from aicrun.ci.runner import Names
 from aicrun.records.record import Record
 from aicrun.runs.plan import Plan
 from tests.simulation import programs
-from tests.simulation.invariants import PATIENCE, require
+from tests.simulation.invariants import TIMEOUT, require
 from tests.simulation.site import Case, Site
 
 
@@ -31,7 +31,7 @@ class Crowd(Site):
         for session in kernel.living("session")[::10]:
             kernel.end(session, 137)
         while kernel.living():
-            require(kernel.time < 1000 + PATIENCE, "a run never ended")
+            require(kernel.time < 1000 + TIMEOUT, "a run never ended")
             kernel.run(5)
         for number in range(self.count):
             record = Record(self.state / "runs" / f"run{number}")

@@ -43,7 +43,7 @@ lags = st.sampled_from([0, 0, 0.5, 1, 2, 4, 10, 35])
 moments = st.tuples(st.sampled_from(["now", "now", "now", "accepted", "running", "running", "ended", "sealed"]), lags)
 while_running = st.tuples(st.just("running"), lags)
 hosts = st.sampled_from(LOGIN_NODES)
-tally = collections.Counter()
+counts = collections.Counter()
 
 
 class History(RuleBasedStateMachine):
@@ -140,18 +140,18 @@ class History(RuleBasedStateMachine):
             if not self.failed:
                 invariants.in_the_end(self.site)
                 verdict = self.site.record.verdict()
-                tally["histories"] += 1
-                tally["undisturbed"] += not self.site.harms
-                tally["steps"] += sum(step.shown is not None for step in self.site.steps)
-                tally["adopted"] += (self.site.record.path / "sessions/2.json").exists()
-                tally[f"exit {verdict.code}" if verdict else "never began"] += 1
+                counts["histories"] += 1
+                counts["undisturbed"] += not self.site.harms
+                counts["steps"] += sum(step.shown is not None for step in self.site.steps)
+                counts["adopted"] += (self.site.record.path / "sessions/2.json").exists()
+                counts[f"exit {verdict.code}" if verdict else "never began"] += 1
         finally:
             self.site.close()
 
 
 def explore(count, first_seed=0, *, shrink=True, **fixed):
     """Raises at the first violation, and else counts the histories by sort. `fixed` narrows the cases."""
-    tally.clear()
+    counts.clear()
     options = settings(
         max_examples=count,
         stateful_step_count=6,
@@ -163,4 +163,4 @@ def explore(count, first_seed=0, *, shrink=True, **fixed):
         phases=[Phase.generate, Phase.shrink] if shrink else [Phase.generate],
     )
     run_state_machine_as_test(seed(first_seed)(lambda: History(fixed)), settings=options)
-    return collections.Counter(tally)
+    return collections.Counter(counts)

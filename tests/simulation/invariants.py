@@ -7,7 +7,7 @@ from aicrun.records import lifecycle
 from tests.simulation.kernel import EPOCH
 from tests.simulation.site import LOGIN_NODES
 
-PATIENCE = 600
+TIMEOUT = 600
 REACTION = 20  # by which a command has been told to stop, with the simulation's slow turns
 
 
@@ -62,17 +62,17 @@ def in_the_end(site):
     site.heal()
     kernel.run(max(site.slurm.down_until - kernel.time, 0))
     if site.case.cron_first:
-        kernel.run(PATIENCE, until=lambda: not kernel.living() and not any(job.is_live for job in site.jobs))
+        kernel.run(TIMEOUT, until=lambda: not kernel.living() and not any(job.is_live for job in site.jobs))
         site.clean_up("head", "--orphans")
-        kernel.run(PATIENCE, until=lambda: not kernel.living())
+        kernel.run(TIMEOUT, until=lambda: not kernel.living())
     reader = site.follow("head")
-    kernel.run(PATIENCE, until=lambda: not reader.alive and not kernel.living())
+    kernel.run(TIMEOUT, until=lambda: not reader.alive and not kernel.living())
     undisturbed = not site.harms
     for host in (*LOGIN_NODES, "node1", "node2"):
         if any(site.state.glob(f"live/{host}/[!.]*")):
             site.clean_up(host, "--orphans")
-            kernel.run(PATIENCE, until=lambda: not kernel.living())
-    kernel.run(PATIENCE, until=lambda: not kernel.living() and not any(job.is_live for job in site.jobs))
+            kernel.run(TIMEOUT, until=lambda: not kernel.living())
+    kernel.run(TIMEOUT, until=lambda: not kernel.living() and not any(job.is_live for job in site.jobs))
 
     at_any_time(site)
     require(not kernel.living(), f"still there: {[process.role for process in kernel.living()]}")

@@ -240,13 +240,13 @@ class Site:
         if client.code > 128 and self.case.client == "runner":
             self.kernel.after(1, reconnect)
         elif client.code == 0 and self.case.kind == "alloc" and self.case.client == "runner":
-            self._mind()
+            self._hold_lease()
 
-    def _mind(self):
+    def _hold_lease(self):
         """What keeps the lease between steps."""
         if not (self.runner_gone or self.closed_at):
-            minder = self.kernel.spawn("head", "client", lambda: programs.client(self, None, local=False, renews=True))
-            minder.on_exit.append(lambda: minder.code > 128 and self.kernel.after(1, self._mind))
+            holder = self.kernel.spawn("head", "client", lambda: programs.client(self, None, local=False, renews=True))
+            holder.on_exit.append(lambda: holder.code > 128 and self.kernel.after(1, self._hold_lease))
 
     def _started(self, process):
         process.steps_to_live = self.doomed.pop(process.role, None)

@@ -9,18 +9,18 @@ from tests.simulation.site import Case, Site
 
 @pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.thorough) for seed in (2, 3))])
 def test_no_history_breaks_an_invariant(seed):
-    tally = histories.explore(100, seed)
-    assert tally["histories"] >= 100 and tally["undisturbed"] and tally["adopted"], tally
+    counts = histories.explore(100, seed)
+    assert counts["histories"] >= 100 and counts["undisturbed"] and counts["adopted"], counts
 
 
 def test_no_history_of_an_allocation_breaks_an_invariant():
-    tally = histories.explore(60, kind="alloc")
-    assert tally["steps"] >= 30 and tally["undisturbed"] and tally["adopted"], tally
+    counts = histories.explore(60, kind="alloc")
+    assert counts["steps"] >= 30 and counts["undisturbed"] and counts["adopted"], counts
 
 
 def test_no_history_of_a_run_with_several_jobs_breaks_an_invariant():
-    tally = histories.explore(60, kind="run", jobs=3)
-    assert tally["undisturbed"] and tally["adopted"], tally
+    counts = histories.explore(60, kind="run", jobs=3)
+    assert counts["undisturbed"] and counts["adopted"], counts
 
 
 @pytest.mark.parametrize("count", [50, pytest.param(1000, marks=[pytest.mark.thorough, pytest.mark.timeout(1200)])])
