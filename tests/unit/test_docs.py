@@ -22,6 +22,13 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings], anchor
 
 
+@pytest.mark.parametrize("page", ["CONTRIBUTING.md", "docs/architecture.md", "docs/testing.md"])
+def test_the_source_files_that_a_page_names_exist(page):
+    files = [str(path) for folder in ("aicrun", "tests") for path in (ROOT / folder).rglob("*.py")]
+    named = re.findall(r"`([\w/-]+\.py)`", (ROOT / page).read_text())
+    assert named and [name for name in named if not any(file.endswith(f"/{name}") for file in files)] == []
+
+
 @pytest.mark.parametrize("command", group.COMMANDS)
 def test_every_command_has_a_page_with_all_its_flags(command):
     text = (ROOT / f"docs/commands/{command}.md").read_text() + (ROOT / "docs/commands/README.md").read_text()
