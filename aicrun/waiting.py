@@ -31,6 +31,7 @@ from aicrun.errors import Unreachable
 
 TELL_AFTER, _TELL_AGAIN = 4, 60
 SLICE = 0.25
+Pause = Callable[[float], None]  # sleeps, and raises if the run is cancelled meanwhile
 _LAST_CHANCE, _MOMENT = 5, 1
 
 _deadlines: list["Deadline"] = []  # those that have been entered

@@ -77,7 +77,7 @@ class _Schedule:
         submission = self.follower.submission
         if submission.in_container:
             return _WITHOUT_EXEC
-        return min(_SLOWEST, self.follower.scheduler.memory() / 3) if submission.job.array else _SLOWEST
+        return min(_SLOWEST, self.follower.scheduler.min_job_age() / 3) if submission.job.array else _SLOWEST
 
 
 class Poller:

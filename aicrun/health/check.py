@@ -13,7 +13,7 @@ from aicrun.gpus import libraries
 from aicrun.gpus.model import Gpu
 from aicrun.probe import Probe
 from aicrun.records.verdict import Finding
-from aicrun.schedulers.base import Pause
+from aicrun.waiting import Pause
 
 _KFD_PROCESSES = "/sys/class/kfd/kfd/proc"
 

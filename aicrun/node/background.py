@@ -21,9 +21,8 @@ from aicrun.records.identity import Process, all_pids, command_line_of, stat_of
 from aicrun.records.record import Record
 from aicrun.records.verdict import Verdict
 from aicrun.runs import processes
-from aicrun.schedulers.base import Pause
 from aicrun.schedulers.slurm import place
-from aicrun.waiting import Wait
+from aicrun.waiting import Pause, Wait
 
 _IN_A_JOB = 1  # there the scheduler itself would have ended them at once
 # These submit nothing. The first only wait or serve, and the filters have work to do only while they are awake.

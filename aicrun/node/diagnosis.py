@@ -16,8 +16,9 @@ from aicrun.probe import user_name
 from aicrun.records import files
 from aicrun.records.record import Record
 from aicrun.records.verdict import Finding, Verdict
-from aicrun.schedulers.base import Pause, Place
+from aicrun.schedulers.base import Place
 from aicrun.settings import Settings
+from aicrun.waiting import Pause
 
 
 class Diagnosis:

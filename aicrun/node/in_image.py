@@ -33,7 +33,7 @@ from aicrun.records.record import Record
 from aicrun.records.verdict import Finding, Verdict
 from aicrun.runs import environment
 from aicrun.runs.watch import Ended
-from aicrun.schedulers.base import Pause
+from aicrun.waiting import Pause
 from aicrun.worktrees import worktree
 
 HOME = "/aicrun/home"

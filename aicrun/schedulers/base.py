@@ -25,7 +25,6 @@ FINAL = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "NODE_FAIL", "BOOT_FAIL"
 NEVER_SATISFIED = "DependencyNeverSatisfied"
 RUN_CANCELLED = 16  # for a job's exec, which passes the usual signals on. It is SIGSTKFLT, which nobody else sends
 _CANCEL_AGAIN_AFTER, _POLL_QUICKLY_FOR = 1, 8
-Pause = Callable[[float], None]  # sleeps, and raises if the run is cancelled meanwhile
 
 
 class Unmappable(Refusal):
@@ -321,7 +320,7 @@ class Scheduler:
         """Return the ids of the user's jobs that may have come from there, each with whether it surely has."""
         return {}
 
-    def memory(self) -> float:
+    def min_job_age(self) -> float:
         """Return for how many seconds a job that has ended can still be looked up."""
         return 300
 

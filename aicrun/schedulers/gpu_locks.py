@@ -18,7 +18,7 @@ from aicrun.errors import AicrunError, describe
 from aicrun.gpus.model import Gpu
 from aicrun.locks import HostLock
 from aicrun.probe import user_name
-from aicrun.schedulers.base import Pause
+from aicrun.waiting import Pause
 
 _ABSENT_AFTER = 3
 _TICKET_NAME = re.compile(r"waiting-[0-9]{20}-[0-9a-f]{16}")

@@ -17,8 +17,7 @@ from pathlib import Path
 from aicrun import programs, secrets, trace
 from aicrun.errors import AicrunError, Refusal, Unreachable, UsageError
 from aicrun.records.record import TOKEN_VARIABLE
-from aicrun.schedulers.base import Pause
-from aicrun.waiting import Wait
+from aicrun.waiting import Pause, Wait
 from aicrun.worktrees import folders, isolation
 
 MIRROR = "mirror"

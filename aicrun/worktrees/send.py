@@ -12,7 +12,7 @@ from aicrun import programs, text
 from aicrun.errors import AicrunError, Unreachable, UsageError, describe
 from aicrun.records import files, nfs
 from aicrun.records.record import Record
-from aicrun.schedulers.base import Pause
+from aicrun.waiting import Pause
 from aicrun.worktrees import isolation
 
 _LISTING = ("ls-files", "-z", "--cached", "--others", "--exclude-standard")

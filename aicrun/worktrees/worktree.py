@@ -13,8 +13,8 @@ from aicrun.probe import user_name
 from aicrun.records import files, nfs
 from aicrun.records.identity import this_host
 from aicrun.records.record import SCRATCH, Record
-from aicrun.schedulers.base import Pause
 from aicrun.settings import Settings
+from aicrun.waiting import Pause
 from aicrun.worktrees import folders, isolation, kept, reclaiming, source
 from aicrun.worktrees.source import Source
 

@@ -21,8 +21,7 @@ from aicrun.containers.images.job_images import JobImages, NoSuchImage
 from aicrun.containers.images.store import Image, Store
 from aicrun.errors import AicrunError, Unreachable, UsageError
 from aicrun.records import files, nfs
-from aicrun.schedulers.base import Pause
-from aicrun.waiting import Wait
+from aicrun.waiting import Pause, Wait
 
 _TELL_EVERY = 10
 _STATUS = r"(?:HTTP|code|registry|:) "

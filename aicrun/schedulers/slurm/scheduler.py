@@ -134,13 +134,13 @@ class Slurm(Clients):
                 found[job_id] = is_sessions or origin.is_private
         return found
 
-    def memory(self) -> float:
+    def min_job_age(self) -> float:
         """Return MinJobAge. The default stands in for 0, which means for ever."""
         with trace.ignoring(Unreachable):  # Slurm's default is then assumed
             found = re.search(r"(?m)^MinJobAge\s*= ([1-9][0-9]{0,9})", self.answer("scontrol", "show", "config"))
             if found:
                 return int(found[1])
-        return super().memory()
+        return super().min_job_age()
 
     def history(self, job: Job) -> list[JobStatus] | None:
 
