@@ -107,6 +107,21 @@ def test_a_detached_stack_serves_later_commands_without_being_recreated(cluster)
     cluster.assert_nothing_left()
 
 
+def test_only_a_service_with_gpus_is_recreated_for_an_exec_that_has_others(cluster):
+    cluster.write("more.yaml", "services: {db: {image: rig/busybox, container_name: db, command: sleep 300}}")
+    up = "docker compose -f compose.yaml -f more.yaml up -d -t 0"
+    output = cluster.in_job(
+        f"""
+        aicrun exec --gpus 1 -- {up}; first=$(docker inspect -f {{{{.Id}}}} db)
+        aicrun exec -- {up}
+        aicrun exec -- docker exec server hsa-agents
+        [ $first = $(docker inspect -f {{{{.Id}}}} db) ]
+        """
+    )
+    assert seen(output) == BOTH
+    cluster.assert_nothing_left()
+
+
 def test_two_jobs_with_the_same_file_do_not_touch_each_other(cluster):
     cluster.write(
         "test.sh",

@@ -7,6 +7,7 @@ worktree's images are to be built.
 
 import json
 import os
+import re
 import shlex
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -34,6 +35,7 @@ _FOLDER, _VOLUME = f"{COMPOSE_PROJECT}.working_dir", "com.docker.compose.volume"
 _BUILT = "aicrun.built"  # on an image that we have had built: the user's id and the image's name
 # A job holds a project's name by a volume: creating one is a step that any user can take, and that only the first wins.
 _CLAIM = "aicrun-project-"
+_MAY_ASK_FOR_GPUS = {"deploy", "device_cgroup_rules", "devices", "gpus", "privileged", "runtime"}
 
 
 def prepare(command: Command, head: list[str], arguments: list[str], engine: Engine, owner: Owner) -> Launch:
@@ -113,6 +115,7 @@ class _Call:
         model = self.model(targets)
         project = self.project(model["name"], detaches=detaches)
         project.rename(model)
+        _note_gpus(model, owner)
         if not self._is_dry_run(given):
             project.create_volumes(model)
             if project.worktree and not options.has(given, "no-build"):
@@ -375,6 +378,18 @@ def _built_images(model: Node) -> dict[str, str]:
     """Return the image of each service that says how to build it."""
     services = model.get("services", {}).items()
     return {name: node.get("image", f"{model['name']}-{name}") for name, node in services if "build" in node}
+
+
+def _note_gpus(model: Node, owner: Owner) -> None:
+    """Label the services that may use GPUs with this exec's, so that compose recreates a container that has others.
+
+    Compose compares only its own model, in which the fence does not show. The gate drops this label.
+    """
+    gpus = " ".join(gpu.device for gpu in owner.context.allocation.gpus)
+    for service in model["services"].values():
+        mentions_gpus = re.search("VISIBLE_DEVICES|/dev\\b", repr([service.get("environment"), service.get("volumes")]))
+        if mentions_gpus or _MAY_ASK_FOR_GPUS & service.keys():
+            service.setdefault("labels", {})[labels.DEVICES] = gpus
 
 
 def _own_volumes(model: Node) -> dict[str, Node]:
