@@ -25,7 +25,7 @@ from aicrun.schedulers.base import NEVER_SATISFIED, JobStatus, Overview
 from aicrun.waiting import TELL_AFTER
 
 Activity = Literal["starting", "running", "silent", "closed"]
-News = Literal["running", "ending"]
+News = Literal["running", "ending", "ended"]
 Doubt = Literal["not found", "id unproven", "forgotten", "no answer"]  # what the scheduler's last answer has left open
 
 LATE_FILES = 65  # a file system that cannot be made to look again may take a minute to show another host's writes
@@ -183,13 +183,12 @@ class Follower:
 
     def read(self, scripts: list[Record]) -> News | None:
         """Read what the record says of the job, and return what is new."""
-        has_exited = (
-            self._is_foreground or not (self.submission.is_main or self.submission.job.id)
-        ) and self._read_exit()
-        changed = self.scripts.update(scripts)
+        awaits_exit = self._is_foreground or not (self.submission.is_main or self.submission.job.id)
+        has_exited = awaits_exit and self._read_exit()
+        was_busy, changed = self._is_busy(), self.scripts.update(scripts)
         # An array is ending when its last task does, not with each.
         if has_exited or "silent" in changed or ("closed" in changed and not self._is_busy()):
-            return "ending"
+            return "ending" if was_busy else "ended"
         return "running" if "running" in changed and len(self.scripts.records) == 1 and not self.has_ended else None
 
     def ask(self) -> None:

@@ -109,6 +109,8 @@ class Poller:
             news = follower.read(by_submission[follower.submission.job.token])
             if news == "ending":  # its exec has yet to exit, and its node to report that
                 self._schedule(follower).hurry(after=_HURRIED)
+            elif news == "ended":  # a session that adopts the run must learn that before it looks at its time limit
+                self._schedule(follower).hurry()
             elif news == "running":
                 self._schedule(follower).relax()
 
