@@ -119,10 +119,10 @@ def test_a_request_for_gpus_that_is_denied_without_aicrun_is_denied_with_it(clus
 def test_the_guards_image_holds_the_interpreter_behind_a_wrapper(cluster):
     cluster.write("python3", '#!/bin/bash\nexec /usr/bin/python3 "$@"')
     make = f"""
+        from aicrun.containers import helpers
         from aicrun.containers.engine import Engine
-        from aicrun.containers.guards import image
-        image.PYTHON, image.NAME = "{cluster.cwd}/python3", "wrapped"
-        image.make(Engine.installed()[0])
+        helpers.PYTHON, helpers.IMAGE = "{cluster.cwd}/python3", "wrapped"
+        helpers.make_image(Engine.installed()[0])
     """
     cluster.sh(f"/run/rig/venv/bin/python {cluster.write('make.py', make)}")
     cluster.sh(f"docker run --rm wrapped {cluster.cwd}/python3 -I -S -c 'import json, socket, subprocess'")
