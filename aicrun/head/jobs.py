@@ -14,7 +14,7 @@ from aicrun.head.follower import Follower
 from aicrun.head.outcomes import Dependency, Outcome
 from aicrun.head.poller import Poller
 from aicrun.records import nfs
-from aicrun.records.identity import Job, Process
+from aicrun.records.identity import Job
 from aicrun.records.record import Record, Submission
 from aicrun.records.verdict import Verdict
 from aicrun.runs import judge, submissions
@@ -298,13 +298,11 @@ class _Search:
         for job_id in sorted(sent.keys() - self._seen - {follower.job_id for follower in owned}):
             counts = sent[job_id] or self._goes_by_directory(scheduler)
             statuses = scheduler.lookup(job_id) if counts or self.plan.kind == "run" else []
-            if statuses and not self._is_on_record(status := statuses[0]):
-                token = submissions.stray_token(job_id)
-                self._warn_once(job_id, token, counts=counts)
+            if statuses and not self._is_on_record(statuses[0]):
+                submission = submissions.unshimmed(job_id, statuses[0], scheduler)
+                self._warn_once(submission.job, counts=counts)
                 if counts:
-                    job = status.identifying(Job(scheduler.name, scheduler.cluster, job_id, status.user, token))
-                    now = self.world.clock.wall()
-                    yield Submission(job, "stray", Process.current(), sent=now, dependency=status.dependency)
+                    yield submission
             self._seen.add(job_id)
 
     def _goes_by_directory(self, scheduler: Scheduler) -> bool:
@@ -328,11 +326,11 @@ class _Search:
         jobs = (one.job for one in self.record.submissions() if one.job.id in ("", status.id, status.array))
         return bool(is_marked) or any(map(status.is_of, jobs))
 
-    def _warn_once(self, job_id: str, token: str, *, counts: bool) -> None:
-        if not self.record.marked(token):
-            self.record.mark(token)
+    def _warn_once(self, job: Job, *, counts: bool) -> None:
+        if not self.record.marked(job.token):
+            self.record.mark(job.token)
             what = "It is waited for and counts." if counts else "It is neither waited for nor counted."
             messages.warn(
-                f"job {job_id} came from here, but was submitted past aicrun's shims and may not be fenced. {what}",
+                f"job {job.id} came from here, but was submitted past aicrun's shims and may not be fenced. {what}",
                 "If it is this run's, call sbatch, srun and salloc by name, and add to PATH at its end.",
             )

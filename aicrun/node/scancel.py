@@ -6,7 +6,7 @@ That is the proof by which `head/outcomes.py` excuses a job that the script itse
 import re
 import signal
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from aicrun import options, programs, text, trace
@@ -65,7 +65,7 @@ def scancel(
 ) -> int:
     """Run the real scancel, compare the run's jobs before and after it, and return its exit code."""
     selection = _selection_of(arguments, env)
-    ours = [submission for submission in root.jobs_on_file() if not submission.is_main]
+    ours = list(_submissions(selection, root, scheduler))
     before = {submission: live for submission in ours if (live := _targets(submission, selection, root, scheduler))}
     selected = _selected(selection, scheduler) if selection.signal and selection.filters and before else None
     code = subprocess.run([*real, *arguments], env=env).returncode
@@ -76,9 +76,6 @@ def scancel(
                 signalled = tuple(status.id for status in targets if selected is None or status.id in selected)
                 cancel = cancel._replace(signal=selection.signal, signalled=signalled)
             submissions.note_cancel(root, submission.job.token, cancel)
-    unknown = set(filter(text.is_number, selection.named)) - {submission.job.id for submission in ours}
-    for job_id in unknown:  # it may have passed the shims by
-        submissions.note_cancel(root, submissions.stray_token(job_id), submissions.Cancel((job_id,)))
     return programs.exit_code(code)
 
 
@@ -96,6 +93,16 @@ def _selection_of(arguments: Sequence[str], env: Mapping[str, str]) -> _Selectio
         number = 0
     filters = tuple(f"--{name}={value}" for name in _FILTERS if (value := options.last(given, name)))
     return _Selection(named, options.last(given, "name"), options.last(given, "state"), number, filters)
+
+
+def _submissions(selection: _Selection, root: Record, scheduler: Scheduler) -> Iterator[Submission]:
+    """Yield the command's jobs on file, and any other that the call names, which may have passed the shims by."""
+    on_file = root.jobs_on_file()
+    yield from (submission for submission in on_file if not submission.is_main)
+    for job_id in set(filter(text.is_number, selection.named)) - {submission.job.id for submission in on_file}:
+        with trace.ignoring(Unreachable):  # without proof, the job is not excused
+            if statuses := scheduler.lookup(job_id):
+                yield submissions.unshimmed(job_id, statuses[0], scheduler)
 
 
 def _selected(selection: _Selection, scheduler: Scheduler) -> set[str]:

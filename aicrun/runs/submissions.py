@@ -73,9 +73,10 @@ def cancels_of(root: Record, token: str) -> list[Cancel]:
     return root.read_all(f"cancels-{token}", Cancel)
 
 
-def stray_token(job_id: str) -> str:
-    """Return what stands for the token of a job that was submitted past the shims."""
-    return f"stray-{job_id}"
+def unshimmed(job_id: str, status: JobStatus, scheduler: Scheduler) -> Submission:
+    """Return what stands for the submission of a job that has passed the shims by. It must never be put on file."""
+    job = status.identifying(Job(scheduler.name, scheduler.cluster, job_id, status.user, f"stray-{job_id}"))
+    return Submission(job, "stray", Process.current(), sent=scheduler.clock.wall(), dependency=status.dependency)
 
 
 def step_behind(record: Record) -> str:

@@ -61,7 +61,12 @@ class Site(Scheduler):
     def place(self):
         return Place(self.call.inside)
 
+    def lookup(self, job_id, cluster=""):
+        return self.status(Job("slurm", "", job_id, "ci"))
+
     def status(self, job):
+        if job.id != "7":
+            return []
         rows = (row.split("=") for row in (self.call.after if self.called.exists() else self.call.before).split())
         return [status(name.partition("_")[0], state, indices=name.partition("_")[2]) for name, state in rows]
 
@@ -75,16 +80,17 @@ class Site(Scheduler):
 def code_after(tmp_path):
     """Make the calls through the shim, let the job's tasks end so, and return the run's exit code."""
 
-    def play(calls, ends, array_size=0):
+    def play(calls, ends, array_size=0, *, is_shimmed=True):
         root = Store(tmp_path / "state").create("key", Header("run", "b" * 16, (), 0, Process.current()))
-        job = Job("slurm", "", "7", "ci", TOKEN, array=bool(array_size))
-        root.note_submission(Submission(job, "sbatch", Process.current(), tasks=array_size))
+        if is_shimmed:
+            job = Job("slurm", "", "7", "ci", TOKEN, array=bool(array_size))
+            root.note_submission(Submission(job, "sbatch", Process.current(), tasks=array_size))
         for number, call in enumerate(calls):
             variables, _, arguments = call.line.partition("scancel ")
             env, called = dict(word.split("=") for word in variables.split()), tmp_path / f"called{number}"
             real = ["/bin/sh", "-c", ': >"$0"', str(called)]
             assert scancel(real, shlex.split(arguments), env, root, Site(call, called)) == 0 and called.exists()
-        cancels = submissions.cancels_of(root, TOKEN)
+        cancels = submissions.cancels_of(root, TOKEN if is_shimmed else "stray-7")
         return code_of(outcome("7", [ended(*end) for end in ends.items()], array_size=array_size, cancels=cancels))
 
     return play
@@ -113,6 +119,22 @@ def code_after(tmp_path):
 )
 def test_a_scancel_excuses_only_the_end_that_it_has_caused(code_after, call, end, code):
     assert code_after([call], {"7": end}) == code
+
+
+@pytest.mark.parametrize(
+    ("call", "end", "code"),
+    [
+        (Call("scancel 7", after="7=COMPLETING"), "CANCELLED", 0),
+        (Call("scancel 7", "7=CANCELLED", "7=CANCELLED"), "CANCELLED", 143),  # another was quicker
+        (Call("scancel --state=PENDING 7"), "CANCELLED", 143),  # it had no effect, and another's had
+        (Call("scancel 7", after="7=COMPLETING", inside="7"), "CANCELLED", 143),  # it gives up
+        (Call("scancel -s HUP 7"), "CANCELLED", 143),  # it survived the signal
+        (Call("scancel -b -s TERM 7"), 143, 0),
+    ],
+    ids=str,
+)
+def test_a_job_that_has_passed_the_shims_by_needs_the_same_proof(code_after, call, end, code):
+    assert code_after([call], {"7": end}, is_shimmed=False) == code
 
 
 @pytest.mark.parametrize(
