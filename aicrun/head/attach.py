@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from aicrun import fs, secrets, text, trace
 from aicrun.clock import Clock, Timer
-from aicrun.errors import REFUSED, AicrunError, Refusal, UsageError, describe
+from aicrun.errors import AicrunError, Refusal, UsageError, describe
 from aicrun.head import frames, holding, spawn
 from aicrun.head.frames import STREAMS, Frame, Subscription
 from aicrun.head.tail import Tail
@@ -26,7 +26,7 @@ from aicrun.records.verdict import Verdict
 from aicrun.runs import judge
 from aicrun.runs.lease import Renewal
 from aicrun.runs.plan import Plan
-from aicrun.runs.steps import StepFolder, StepResult
+from aicrun.runs.steps import StepFolder
 from aicrun.runs.watch import Cutoff
 from aicrun.runs.world import World
 from aicrun.waiting import Wait
@@ -359,21 +359,21 @@ class StepAttachment:
         while True:
             was_given = self._is_given
             with nfs.tick():
-                result = self._advance(queued)
+                verdict = self._advance(queued)
             if self._is_given and not was_given:
                 yield "started", b""
             for name, tail in tails.items():
-                for chunk in tail.read(finished=result is not None):
+                for chunk in tail.read(finished=verdict is not None):
                     self._active_at = self.clock.now()
                     yield name, chunk
-            if result:
+            if verdict:
                 break
             if check.is_due():
                 self._ensure_session()
             yield from self._rest(detector, is_held_back=any(tail.holds_back for tail in tails.values()))
         self._is_over = True
         yield from self._outcome()
-        yield frames.of_json("end", {"verdict": result.verdict})
+        yield frames.of_json("end", {"verdict": verdict})
 
     def _rest(self, detector: ChangeDetector, *, is_held_back: bool) -> Iterator[Frame]:
         """Pause between two looks, briefly while somebody waits: in a step's first and last moments, and in a shell."""
@@ -387,8 +387,8 @@ class StepAttachment:
                 detector.rest()
                 yield "idle", b""
 
-    def _advance(self, queued: Wait) -> StepResult | None:
-        """Hand the order to the step's exec, and return the result once there is one."""
+    def _advance(self, queued: Wait) -> Verdict | None:
+        """Hand the order to the step's exec, and return the verdict once there is one."""
         if self.host.record is None and (host := self.host.find(self.step.host_token())):
             self.step.request(host)
             self._unclaimed = Wait(f"the job of run {self.root.key} to take the step", _CLAIM_TIMEOUT)
@@ -398,29 +398,23 @@ class StepAttachment:
             self._is_given = self.step.give(self.order)
             if self._unclaimed and not self._is_given:
                 self._unclaimed.tick()
-        own = self.step.result()
-        self._has_ended = own is not None
-        return self._judged(own)
+        result = self.step.result()
+        self._has_ended = result is not None
+        return self._settled(result.verdict if result else None)
 
-    def _judged(self, own: StepResult | None) -> StepResult | None:
-        """Return the step's result, if it is settled.
+    def _settled(self, own: Verdict | None) -> Verdict | None:
+        """Return the step's verdict, once there is nothing more to wait for.
 
         A step that went with its job gets the job's reason, which the session may need a moment to learn.
         """
         cancelled, end = self.step.cancellation(), self.host.end()
-        if own and cancelled:
-            return own
-        if own and not judge.may_be_collateral(own.verdict) and (own.verdict.source == "command" or not end):
-            return own
-        if cancelled and not self.step.is_claimed():  # whoever claims it now finds the cancel
-            return StepResult(cancelled)
+        if cancelled and not (own or self.step.is_claimed()):  # whoever claims it now finds the cancel
+            return cancelled
         if end is None:
-            return own if own and self.host.lives_on() else None
+            return own if own and (cancelled or not judge.may_be_collateral(own) or self.host.lives_on()) else None
         if own or not self._is_given or self.host.has_stopped_steps():
-            if end.code == REFUSED and self.root.cancellation():  # as for using another job's GPU: no retry mends it
-                return StepResult(end)
             what = "the allocation" if self.root.header.kind == "alloc" else f"run {self.root.key}"
-            return StepResult(cancelled or judge.of_lost_step(end, what))
+            return judge.of_last_step(own, cancelled, end, what, is_run_cancelled=bool(self.root.cancellation()))
         return None
 
     def _ensure_session(self) -> None:

@@ -265,8 +265,16 @@ def may_be_collateral(step: Verdict) -> bool:
     return step.source == "cancel" or step.code in (128 + signal.SIGTERM, 128 + signal.SIGKILL)
 
 
-def of_lost_step(run: Verdict, what: str) -> Verdict:
-    """Judge a step whose run has ended under it. Whatever the reason, the step itself is not to blame."""
+def of_last_step(
+    own: Verdict | None, cancelled: Verdict | None, run: Verdict, what: str, *, is_run_cancelled: bool
+) -> Verdict:
+    """Judge a step whose run has ended. Unless its command had ended by itself, the step is not to blame."""
+    if own and (cancelled or (own.source == "command" and not may_be_collateral(own))):
+        return own
+    if run.code == REFUSED and is_run_cancelled:  # as for using another job's GPU: no retry mends it
+        return run
+    if cancelled:
+        return cancelled
     reason = f"{what} has ended: {run.reason}"
     return run._replace(code=INFRASTRUCTURE, source="scheduler", reason=reason, command_code=None, retry=True, log="")
 

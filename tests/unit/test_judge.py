@@ -42,3 +42,24 @@ def test_the_job_of_an_srun_or_salloc_needs_its_exit_0_and_no_failure_on_record(
 ):
     status = JobStatus("1", "ci", state, state in FINAL, nodes="node1", exit_code=recorded)
     assert judge.of_foreground(status, exited, released_by_cancel=released_by_cancel).code == code
+
+
+LOST, UNSAFE = Verdict.infrastructure("scheduler", "the node failed"), Verdict(125, "aicrun", "another job's GPU")
+INTERRUPTED = Verdict.signalled(2)
+
+
+@pytest.mark.parametrize(
+    ("own", "cancelled", "run", "is_run_cancelled", "code"),
+    [
+        (Verdict.of_command(0), None, LOST, False, 0),
+        (Verdict.of_command(3), None, UNSAFE, True, 3),
+        (Verdict.of_command(-9), None, LOST, False, 75),
+        (Verdict.of_command(-9), INTERRUPTED, LOST, False, 137),
+        (Verdict.timed_out("its limit"), None, LOST, False, 75),
+        (None, INTERRUPTED, LOST, False, 130),
+        (None, INTERRUPTED, UNSAFE, True, 125),
+        (None, None, UNSAFE, False, 75),
+    ],
+)
+def test_a_step_whose_run_has_ended(own, cancelled, run, is_run_cancelled, code):
+    assert judge.of_last_step(own, cancelled, run, "the allocation", is_run_cancelled=is_run_cancelled).code == code
