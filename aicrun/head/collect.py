@@ -199,12 +199,12 @@ def _matching(source: Path, pattern: str, unreadable: list[OSError]) -> list[Pat
     """
     paths = [source]
     for part in PurePosixPath(pattern).parts:
-        folders = [path for path in paths if os.path.isdir(path)]
+        parents = [path for path in paths if os.path.isdir(path)]
         if part == "**":
-            paths = list(_folders_from(folders, source))
+            paths = list(_folders_from(parents, source))
             continue
         paths = []
-        for folder in folders:
+        for folder in parents:
             nfs.refresh(folder)  # for a plain name, glob trusts what this host remembers
             if not os.access(folder, os.R_OK | os.X_OK):
                 unreadable.append(OSError(errno.EACCES, os.strerror(errno.EACCES), str(folder)))

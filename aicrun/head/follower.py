@@ -321,8 +321,7 @@ class Follower:
             script.header.creator.signal(signal.SIGTERM)
 
     def out_of_time(self) -> Verdict | None:
-        """Return a verdict if --timeout has passed for a job that has no exec, or while the controller keeps us
-        waiting.
+        """Return a verdict if --timeout has passed for a job without an exec, or while the controller is silent.
 
         Otherwise the job's exec sees to the limit.
         """

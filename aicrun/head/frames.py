@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from aicrun.head.collect import Found
 
 
+_MOST_FOLDERS = 1000
 STREAMS = ("events", "log", "err")
 # From the client: the tree of --send; input after its position, where no bytes are the end; a receipt for `written`.
 FED = ("part", "keys", "size", "received")
@@ -54,9 +55,6 @@ def of_json(kind: str, value: Any) -> Frame:
     return kind, json.dumps(files.encode(value)).encode()
 
 
-_MOST_FOLDERS = 1000
-
-
 def collected(record: Record) -> Iterator[Frame]:
     """Return the frames of the files that the session has put aside."""
     from aicrun.head import collect
@@ -65,9 +63,8 @@ def collected(record: Record) -> Iterator[Frame]:
 
 
 def collected_now(root: Record, patterns: Sequence[str]) -> Iterator[Frame]:
-    """Yield a step's files straight from the working directory, which outlasts the step."""
+    """Return the frames of a step's files, straight from the working directory, which outlasts the step."""
     from aicrun.head import collect
-    from aicrun.runs.plan import Plan
     from aicrun.worktrees import worktree
 
     tree, plan = worktree.of(root), root.read("plan", Plan)

@@ -119,8 +119,8 @@ class Logs:
         for status in follower.statuses.values():
             if status.nodes:
                 self._tell(f"{status.id}-runs", f"job {status.id} runs on {status.nodes}, in the scheduler's container")
-                files = Progress(output=status.output, errors="" if status.errors == status.output else status.errors)
-                self._copy_output(follower, files, 1, finished=finished)
+                paths = Progress(output=status.output, errors="" if status.errors == status.output else status.errors)
+                self._copy_output(follower, paths, 1, finished=finished)
         size, before = _size(str(self.record.path / "log")), self._size_of_log
         if size != before:
             self._size_of_log = size

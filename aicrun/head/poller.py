@@ -3,7 +3,7 @@
 A job's exec says in the record that it lives and when it ends, so questions are frequent only round those moments:
 
     the job is new                     after 0.5 s
-    it has ended or fallen silent      at once, by the word of its exec or of the script's call
+    its exec ends or falls silent      at once, and so when the script's call ends
     its exec pulses                    every 20 s
     otherwise                          after 1.5 times the last delay, up to 20 s
     an answer has left a doubt         at least as often as _IN_DOUBT says

@@ -103,9 +103,8 @@ class Clients(Scheduler):
         return sorted(filter(text.is_number, ids), key=int)
 
     def overview(self) -> list[JobStatus]:
-        listing = self.list_own_jobs(
-            "-o", "%A|%i|%T|%V|%N|%r", SQUEUE_LOCAL="1"
-        )  # or Slurm first asks for a federation
+        # Without SQUEUE_LOCAL, Slurm first asks whether there is a federation.
+        listing = self.list_own_jobs("-o", "%A|%i|%T|%V|%N|%r", SQUEUE_LOCAL="1")
         return parse_overview(listing, self.probe.user, self.final_states)
 
     def selected_by(self, filters: Sequence[str]) -> set[str]:

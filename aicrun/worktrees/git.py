@@ -117,7 +117,7 @@ class Git:
         name = hashlib.sha256(os.fsencode(url)).hexdigest()[:24]
         for number in itertools.count(1):
             folder = self.mirrors / (name if number == 1 else f"{name}.{number}")
-            with trace.ignoring(Refusal):
+            with trace.ignoring(Refusal):  # the name is taken by a folder that is not ours
                 _make_mirror_folder(folder)
                 os.utime(folder)  # in use, so cleanup leaves it
                 return folder

@@ -129,8 +129,6 @@ class Resolver:
 
     def _from_launch(self, here: Place, machine: Machine, evidence: list[str]) -> tuple[list[int] | None, bool]:
         """Return what `_from_layout` does, at a site with PrivateData=nodes whose scontrol cannot show the layout."""
-        from aicrun.schedulers.slurm import place
-
         evidence.append(f"controller: job {here.job} runs here, but its IDX is not shown")
         given = place.launch_gpus(self.probe, here)
         if given is None:
