@@ -45,7 +45,9 @@ def stack(cluster):
     assert cluster.read("compose.yaml") == before
 
 
-@pytest.mark.parametrize("compose", ["docker compose", thorough("docker-compose")])
+@pytest.mark.parametrize(
+    "compose", ["docker compose", thorough("docker-compose"), thorough("env -u DOCKER_HOST docker-compose")]
+)
 def test_run_with_anchors_profiles_interpolation_and_shared_namespaces(cluster, compose):
     output = cluster.in_job(
         f"""
