@@ -226,7 +226,7 @@ def _check_guard(engine: Engine, settings: Settings) -> Check:
 def _check_root_squash(engine: Engine, settings: Settings) -> Iterator[Check]:
     """Warn if containers cannot bind or write a worktree. Only trying tells how the file server treats root."""
     trees = settings.path("worktree_dir", "worktrees")
-    if not (fs.mount_of(trees).may_be_remote and squash.applies_to(engine)):
+    if not (fs.mount_of(trees).may_be_remote and daemon.acts_as_root(engine)):
         return
     try:
         trees.mkdir(parents=True, exist_ok=True)
@@ -252,7 +252,7 @@ def _try_writing(engine: Engine, folder: Path) -> Iterator[Check]:
 def _check_limits(engine: Engine, settings: Settings) -> Iterator[Check]:
     """Say whether containers get their job's limits, where Slurm enforces any."""
     constrained = slurm_site.constrained_resources(Probe())
-    if not (constrained and daemon.confines_devices(engine)):
+    if not (constrained and daemon.acts_as_root(engine)):
         return
     held = f"Slurm holds jobs to their {' and '.join(constrained)}"
     if settings.limits == "job":

@@ -70,8 +70,8 @@ def has_containerd_store(engine: Engine) -> bool:
     return ["driver-type", "io.containerd.snapshotter.v1"] in (status or ())
 
 
-def confines_devices(engine: Engine) -> bool:
-    """Return whether its containers get cgroups of the engine's making, with the devices and limits they ask for."""
+def acts_as_root(engine: Engine) -> bool:
+    """Return whether the engine is root's. Only then does it enforce limits, and may a file server squash it."""
     return not (engine.rootless or is_rootless(engine))
 
 

@@ -1,8 +1,8 @@
 """What a user's jobs remember on one node, from one command to the next.
 
-A fact is a sentence about a subject, and lasts as long as that subject. The subject is the job that states the fact,
-unless one is named as KIND/NAME, such as a volume or an image. Each subject has a folder, with an empty file for each
-fact, and the labels of the job that has stated the latest.
+A fact is a sentence about a subject. That is the job that states it, unless one is named as KIND/NAME, such as a volume
+or an image. A job's facts go once it has ended, and others stay until `retain` is told that their subject is gone. Each
+subject has a folder, with an empty file for each fact, and the labels of the job that has stated the latest.
 
 Facts lie in the state directory, since a batch script's execs have no record in common. Only this host uses its folder.
 """

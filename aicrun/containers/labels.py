@@ -37,7 +37,8 @@ def of_job(job: Job | None) -> dict[str, str]:
     found = {UID: str(os.getuid()), USER: user_name()}
     if job:
         found |= {SCHEDULER: job.scheduler, CLUSTER: job.cluster, JOB: job.id, SUBMITTED: job.submitted}
-        found[SCOPE] = scope_of(job)
+        # The scope must differ from that of any other job with the same id.
+        found[SCOPE] = f"job{job.id}-{text.digest(f'{job.cluster} {job.user} {job.submitted}')[:4]}"
     return found
 
 
@@ -65,11 +66,6 @@ def lasting(marks: Mapping[str, str]) -> dict[str, str]:
     return found | ({LASTS: "job"} if JOB in marks else {})
 
 
-def scope_of(job: Job) -> str:
-    """Return a job's scope, which differs from that of any other job with the same id."""
-    return f"job{job.id}-{text.digest(f'{job.cluster} {job.user} {job.submitted}')[:4]}"
-
-
 def as_options(marks: Mapping[str, str]) -> list[str]:
     return [f"--label={name}={value}" for name, value in marks.items()]
 
@@ -79,7 +75,7 @@ def is_reserved(name: str) -> bool:
     return name.startswith("aicrun.") and name != EXEMPT
 
 
-def job_of(labels: Mapping[str, str]) -> Job | None:
+def _job_of(labels: Mapping[str, str]) -> Job | None:
     """Return the job that these labels name, if any."""
     if not text.is_number(labels.get(JOB, "")):
         return None
@@ -110,7 +106,7 @@ def has_ended(labels: Mapping[str, str], settings: Settings, created: float = 0)
     if processes and processes[0].is_from_another_boot() and created < time.time() - uptime():
         return True
     try:
-        return bool((job := job_of(labels)) and detect.of_job(job, settings).ended(job))
+        return bool((job := _job_of(labels)) and detect.of_job(job, settings).ended(job))
     except AicrunError:
         return False
 

@@ -119,7 +119,7 @@ class Owner:
 
         A rootless engine may lack the controllers, and what it starts within the job is held by that already.
         """
-        return self.context.share if self.context.share and daemon.confines_devices(engine) else None
+        return self.context.share if self.context.share and daemon.acts_as_root(engine) else None
 
     def _is_denied(self, decided: fence.Fence, engine: Engine) -> bool:
         """Return whether the site's plugin is going to deny this container's --privileged."""

@@ -142,7 +142,7 @@ class Request:
         if devices:
             self._pick("--gpus", ",".join(devices + counts))
         else:
-            self.number("--gpus", counts[0] if counts else "1")
+            self._number(counts[0] if counts else "1")
         return True
 
     def reservation(self, driver: str, capabilities: Sequence[str], ids: list[str], count: str) -> bool:
@@ -156,16 +156,6 @@ class Request:
             return False
         self.capabilities += capabilities
         return self.gpus(f'"device={",".join(ids)}"' if ids else count)
-
-    def number(self, asker: str, count: str) -> None:
-        """Read a count of GPUs. `asker` names the option, for messages."""
-        if count in ("all", "-1"):
-            self._pick(asker, "all")
-        elif text.is_number(count):
-            self.count = int(count)
-            self.asked = self.asked or (f"{asker} {count}" if self.count else "")
-        else:
-            raise Refusal(f"cannot read {asker} {count!r}: expected all, a count, or device=LIST.")
 
     def runtime(self, name: str) -> bool:
         """Read the name of a runtime. A vendor's gives the container GPUs without its asking."""
@@ -185,6 +175,15 @@ class Request:
             self.toolkit.add(name)
             if values[name].strip().lower() not in ("", "none", "void"):
                 self._pick(name, values[name])
+
+    def _number(self, count: str) -> None:
+        if count in ("all", "-1"):
+            self._pick("--gpus", "all")
+        elif text.is_number(count):
+            self.count = int(count)
+            self.asked = self.asked or (f"--gpus {count}" if self.count else "")
+        else:
+            raise Refusal(f"cannot read --gpus {count!r}: expected all, a count, or device=LIST.")
 
     def _node(self, path: str) -> bool:
         if _GPU_NODE.fullmatch(path):

@@ -57,9 +57,9 @@ def listed(items: Iterable[int]) -> str:
     return ",".join(map(str, items))
 
 
-def size(written: str | int) -> int:
+def size(written: str) -> int:
     """Return the bytes in a size such as `512m` or `1.5GiB`, as engines read it."""
-    match = re.fullmatch(r"(-?[0-9]{1,20}(?:\.[0-9]*)?) ?(?:([kmgtp])i?)?b?", str(written or 0).lower())
+    match = re.fullmatch(r"(-?[0-9]{1,20}(?:\.[0-9]*)?) ?(?:([kmgtp])i?)?b?", written.lower() or "0")
     if not match:
         raise UsageError(f"{written!r} is not a size such as 512m or 4g.")
     return int(float(match[1]) * 1024 ** " kmgtp".index(match[2] or " "))

@@ -26,11 +26,6 @@ class Bind(NamedTuple):
     missing: bool  # the engine would have had to make it
 
 
-def applies_to(engine: Engine) -> bool:
-    """Return whether this engine acts as root. A rootless one is the user, whom the file server trusts."""
-    return not (engine.rootless or daemon.is_rootless(engine))
-
-
 def obstacle_to(source: Path) -> Path | None:
     """Return the folder that would stop the user `nobody` from reaching the source, or from making it."""
     for folder in reversed(source.parents):
@@ -61,7 +56,7 @@ def prepare_binds(record: Record, sources: Iterable[str]) -> None:
 def explain_binds(record: Record) -> list[Finding]:
     """Return a finding if root_squash has stopped one of the binds on file."""
     with trace.ignoring(AicrunError, OSError):  # The command's failure stands without an explanation.
-        engines = [use.engine for use in record.read_all("engines", EngineUse) if applies_to(use.engine)]
+        engines = [use.engine for use in record.read_all("engines", EngineUse) if daemon.acts_as_root(use.engine)]
         if not engines:
             return []
         for bind in record.read_all("binds", Bind):

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from aicrun import fs, trace
-from aicrun.containers import removal, squash
+from aicrun.containers import daemon, removal, squash
 from aicrun.containers.engine import Engine
 from aicrun.errors import AicrunError
 from aicrun.worktrees import folders
@@ -27,7 +27,7 @@ def reclaim(tree: Path, engines: Iterable[Engine]) -> bool:
     for engine in engines:
         with trace.ignoring(AicrunError, OSError):  # the caller reports what it then cannot remove
             removal.reclaim(engine, str(tree))
-            if squash.applies_to(engine):
+            if daemon.acts_as_root(engine):
                 _open_foreign_folders(tree, engine)
     return True
 

@@ -306,7 +306,7 @@ CLIENTS = [
     ("podman", parsing.PODMAN),
     (f"{TOOLS}/bin/docker-compose", parsing.COMPOSE),
     *((f"{TOOLS}/bin/docker-compose {verb}", parsing.COMPOSE_UP) for verb in ("up", "create")),
-    *((f"{TOOLS}/bin/docker-compose {verb}", parsing.COMPOSE_RUN) for verb in ("run", "exec")),
+    (f"{TOOLS}/bin/docker-compose run", parsing.COMPOSE_RUN),
     *((f"{TOOLS}/bin/apptainer {verb}", parsing.APPTAINER_EXEC) for verb in ("exec", "run", "shell", "instance start")),
 ]
 

@@ -121,7 +121,7 @@ def test_a_container_gets_no_more_than_the_job_has_or_than_it_asks_for(asked, gr
 
 
 def test_sizes_are_read_as_engines_read_them():
-    assert [share.size(word) for word in ("", "512", "2k", "1.5GiB", "3 mb", -1)] == [
+    assert [share.size(word) for word in ("", "512", "2k", "1.5GiB", "3 mb", "-1")] == [
         0,
         512,
         2048,

@@ -133,7 +133,7 @@ class _Call:
         return Launch(argv, detaches)
 
     def down(self, project: "_Project", arguments: list[str]) -> Launch:
-        """Return the line for `down`. It removes the volumes itself, since compose does not know their names."""
+        """Return the line for `down`. It removes the volumes itself, since compose would go by their plain names."""
         given, services = _DOWN.scan_mixed(arguments)
         if self._is_dry_run(given) or not options.has(given, "volumes"):
             return Launch(self.argv_in(project, ["down", *arguments]))
@@ -208,7 +208,10 @@ class _Project:
             node.setdefault("labels", {})[labels.STACK] = self.given
 
     def create_volumes(self, model: Node) -> None:
-        """Create the missing volumes under the job's names for them, and have compose use them as they are."""
+        """Create the missing volumes under the job's names for them, and have compose use them as they are.
+
+        Compose would offer to wipe a volume whose labels differ from its model's.
+        """
         with locks.acquire_or_go_on(f"compose project {self.given}"):
             for key, node in _own_volumes(model).items():
                 model["volumes"][key] = {"name": self._use_volume(key, _as_volume(node)), "external": True}
@@ -386,7 +389,7 @@ def _note_gpus(model: Node, owner: Owner) -> None:
     Compose compares only its own model, in which the fence does not show. The gate drops this label.
     """
     gpus = " ".join(gpu.device for gpu in owner.context.allocation.gpus)
-    for service in model["services"].values():
+    for service in model.get("services", {}).values():
         mentions_gpus = re.search("VISIBLE_DEVICES|/dev\\b", repr([service.get("environment"), service.get("volumes")]))
         if mentions_gpus or _MAY_ASK_FOR_GPUS & service.keys():
             service.setdefault("labels", {})[labels.DEVICES] = gpus

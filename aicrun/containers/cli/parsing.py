@@ -78,9 +78,9 @@ COMPOSE_UP = Grammar(
 )
 COMPOSE_RUN = Grammar(
     "compose run",
-    valued="""cap-add cap-drop entrypoint e|env env-from-file index l|label name p|publish pull u|user v|volume
+    valued="""cap-add cap-drop entrypoint e|env env-from-file l|label name p|publish pull u|user v|volume
         w|workdir""",
-    flags="""build d|detach dry-run h|help i|interactive no-deps no-TTY|T|no-tty privileged q|quiet quiet-build
+    flags="""build d|detach dry-run h|help i|interactive no-deps no-TTY|T|no-tty q|quiet quiet-build
         quiet-pull remove-orphans rm P|service-ports t|tty use-aliases""",
 )
 APPTAINER = Grammar(

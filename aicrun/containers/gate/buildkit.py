@@ -67,7 +67,7 @@ def allows_gpus(request: Fields) -> bool:
     return any(kind == b"device" and (b"gpu" in name or not name) for kind, _, name in granted)
 
 
-def with_evaluation(frame: DataFrame) -> bytes:
+def _with_evaluation(frame: DataFrame) -> bytes:
     """Return frames that begin the same request as this one does, and ask to run the build's steps at once."""
     length = int.from_bytes(frame.data[1:5], "big") + len(_EVALUATE)
     start = DataFrame(frame.stream_id, frame.data[:1] + length.to_bytes(4, "big") + _EVALUATE)
@@ -155,7 +155,7 @@ class _Connection:
                 elif method in (_READ_DOCKERFILE, _EXPORT) and (found := self._build_of(calls.refs.pop(stream, None))):
                     self._hold_back(stream, found, exports=method == _EXPORT)
                     if method == _READ_DOCKERFILE and found.tags and daemon.has_containerd_store(self.job.store.engine):
-                        raw = with_evaluation(frame)  # so that only the export takes turns, and not the whole build
+                        raw = _with_evaluation(frame)  # so that only the export takes turns, and not the whole build
                 self._send(frame, raw)
         with trace.ignoring(OSError):  # The engine has hung up already.
             self.engine.shutdown(socket.SHUT_RDWR)

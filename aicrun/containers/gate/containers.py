@@ -272,7 +272,7 @@ def _rename(call: Call, view: JobView, container: Container) -> Answer:
     return view.unmapped(_send_with_name(call.parameter("name"), container.labels, scope, send_as, view))
 
 
-def _make_sys_writable(spec: DockerSpec | LibpodSpec, folder: Path) -> None:
+def _make_sys_writable(spec: Spec, folder: Path) -> None:
     """Give a confined container a writable /sys and cgroup, as --privileged does and no other option can.
 
     A bind of the host's /sys would show the host's network devices, and let a Docker in the container move its own

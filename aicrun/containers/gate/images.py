@@ -327,7 +327,7 @@ def _send_by_name(call: Call, job: JobImages, words: list[str]) -> None:
 
 
 def _prune(call: Call, job: JobImages) -> Answer:
-    filters = resolve_filters(call, job)
+    filters = resources.filters_of(call)
     tagged_too = call.flag("all") or not all(map(is_on, filters.get("dangling", ())))
     freed = pruning.prune(job, filters, tagged_too=tagged_too)
     if call.is_libpod:

@@ -140,7 +140,7 @@ def create_network(call: Call, view: JobView) -> Answer:
     return view.unmapped(answer)
 
 
-def _must_not_overlap(document: specs.Document, view: JobView) -> None:
+def _must_not_overlap(document: Document, view: JobView) -> None:
     wanted = _subnets_of(document)
     for other in view.get("/networks") or ():
         if view.hides_network(other) and any(a.overlaps(b) for a in wanted for b in _subnets_of(other)):
@@ -150,7 +150,7 @@ def _must_not_overlap(document: specs.Document, view: JobView) -> None:
             )
 
 
-def _subnets_of(network: specs.Document) -> list[Any]:
+def _subnets_of(network: Document) -> list[Any]:
     pools = specs.items(specs.field(network, "IPAM", dict), "Config", dict)
     return [ip_network(subnet, strict=False) for pool in pools if (subnet := specs.field(pool, "Subnet", str))]
 
@@ -185,7 +185,7 @@ def serve_network(call: Call, view: JobView, word: str, verb: str) -> Answer:
     return view.unmapped(call.send(document))
 
 
-def _join(container: Container, network: str, endpoint: specs.Document, view: JobView) -> None:
+def _join(container: Container, network: str, endpoint: Document, view: JobView) -> None:
     """Check the names that a container will have on a network, and add the one that its job knows it by."""
     wanted = names.claims_on_network(container, network, specs.items(endpoint, "Aliases", str))
     if wanted and (clash := names.find_clash(container, wanted, view.rivals())):
