@@ -149,7 +149,7 @@ def end_group(child: "subprocess.Popen[bytes]") -> None:
                 os.killpg(child.pid, number)
                 child.wait(waiting.SLICE)
     for stream in filter(None, (child.stdout, child.stderr)):
-        with trace.ignoring(OSError):
+        with trace.ignoring(OSError):  # it must not hide why the child was ended
             stream.close()
 
 

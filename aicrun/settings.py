@@ -175,7 +175,7 @@ def _account() -> dict[str, str]:
     """Return USER and HOME from the user database, since cron and --export=NONE may leave them out."""
     import pwd
 
-    with trace.ignoring(KeyError):
+    with trace.ignoring(KeyError):  # the user has no entry, as in a container
         entry = pwd.getpwuid(os.getuid())
         return {"USER": entry.pw_name, "HOME": entry.pw_dir}
     return {}

@@ -15,9 +15,8 @@ from aicrun.containers.context import Context, EngineUse
 from aicrun.errors import AicrunError
 from aicrun.node.fencing import Fenced
 from aicrun.node.roles import Role, Work
-from aicrun.probe import Probe
 from aicrun.records import files
-from aicrun.records.identity import Process, all_pids, command_line_of, stat_of
+from aicrun.records.identity import Process, all_pids, command_line_of, name_of, stat_of
 from aicrun.records.record import Record
 from aicrun.records.verdict import Verdict
 from aicrun.runs import processes
@@ -39,6 +38,7 @@ class Background:
         self.detaches = False  # the command itself asks for containers that outlive it
 
     def note(self, fenced: Fenced) -> None:
+        """Note what the fenced command means to leave behind."""
         self.detaches = fenced.detaches
 
     def is_meant_to_last(self, verdict: Verdict) -> bool:
@@ -155,18 +155,14 @@ def _may_be_at_work(process: Process) -> bool:
     words = command_line_of(process.pid)
     if programs.command_of_myself(words) == "_session":  # one that has adopted another run starts nothing
         return len(Record(Path(words[words.index("_session") + 1])).terms()) < 2
-    if (name := _name(process)) in _FILTERS:
+    if (name := name_of(process.pid)) in _FILTERS:
         return (stat := stat_of(process.pid)) is not None and stat.state in "RD"
     return name not in _IDLE
 
 
 def _label(process: Process) -> str:
     """Return a process's name and id, but not its arguments, which may hold secrets."""
-    return f"{_name(process)} (process {process.pid})"
-
-
-def _name(process: Process) -> str:
-    return Probe().read_or(f"/proc/{process.pid}/comm").strip()
+    return f"{name_of(process.pid)} (process {process.pid})"
 
 
 def _is_scheduler_shim(process: Process) -> bool:
@@ -176,7 +172,6 @@ def _is_scheduler_shim(process: Process) -> bool:
 
 
 def _is_at_work(pid: int) -> bool:
+    """Return whether a process is another task of this step that has not finished its command."""
     stat = stat_of(pid)
-    if stat is None or stat.ppid != os.getppid() or stat.state in "ZX":
-        return False
-    return Probe().read_or(f"/proc/{pid}/comm").strip() != _DONE
+    return stat is not None and stat.ppid == os.getppid() and stat.state not in "ZX" and name_of(pid) != _DONE

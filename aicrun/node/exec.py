@@ -40,7 +40,7 @@ if TYPE_CHECKING:
 
 
 _PUBLISH_EVERY = 0.25
-_SLOWEST_LOOK = 3  # at the record, where a cancel also comes as a signal
+_SLOWEST_LOOK = 3  # seconds between looks at the record, for an exec to which a cancel also comes as a signal
 
 
 class Execution:
@@ -249,7 +249,7 @@ class Execution:
 
         if work.enters_container and above:
             return lambda env: in_image.enter(work, above[0], context, machine, record, env)
-        launcher = in_image.fetch(work, context, record, changes["AICRUN_ARTIFACTS"] or "", self.watch.pause)
+        launcher = in_image.fetch(work, context, machine, record, changes["AICRUN_ARTIFACTS"] or "", self.watch.pause)
         return lambda env: in_image.fence(work, launcher, context, machine, env, shared=self.role.serves_steps)
 
     def _await_command(self, monitor: Monitor) -> Verdict:
@@ -299,7 +299,7 @@ class Execution:
     def _conclude(self, verdict: Verdict, first: int | None) -> Verdict:
         """Hand over what is meant to last, tear down the rest, and return the final verdict.
 
-        `first` is for the command.
+        `first` is the signal that the command gets in place of TERM, if one has ended the run.
         """
         verdict = self._resources.placed(verdict)
         context, watchdog = self._resources.context, self._resources.watchdog

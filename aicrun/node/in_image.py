@@ -24,7 +24,6 @@ from aicrun.containers.images.job_images import JobImages
 from aicrun.containers.images.store import Store
 from aicrun.containers.owner import Launch, Owner
 from aicrun.errors import AicrunError, Refusal, collected
-from aicrun.gpus.inventory import inventory
 from aicrun.gpus.model import Machine
 from aicrun.node import fencing
 from aicrun.node.roles import Work
@@ -95,10 +94,7 @@ class Runtime(NamedTuple):
 
     @property
     def is_usable(self) -> bool:
-        """Whether to choose it.
-
-        An engine that the user has named is, even if down: elsewhere a tag may mean another image.
-        """
+        """Whether the user may use it or has named it. That counts even if it is down: a tag may differ elsewhere."""
         endpoint = self.engine.endpoint() if self.engine else ""
         return endpoint != address.DEFAULT_SOCKET or os.access(address.path_of(endpoint), os.W_OK)
 
@@ -198,14 +194,14 @@ class SharedContainer(NamedTuple):
                 self.engine.call("exec", self.id, *command, timeout=2 * grace + 30, lengthy=True)
 
 
-def fetch(work: Work, context: Context, record: Record, artifacts: str, pause: Pause) -> ImageLauncher:
+def fetch(
+    work: Work, context: Context, machine: Machine, record: Record, artifacts: str, pause: Pause
+) -> ImageLauncher:
     """Bring the work's image to this node. Raise `Ended` if the node's disk is full."""
     assert work.image
     launcher = ImageLauncher(work.image, record)
     try:
-        launcher.fetch(
-            Owner(context, inventory(Probe(), context.settings.vendor), record, direct=True), artifacts, pause
-        )
+        launcher.fetch(Owner(context, machine, record, direct=True), artifacts, pause)
     except fetching.DiskFull as error:
         advice = "Free some space there: `aicrun cleanup --orphans` removes the images that aicrun has brought."
         full = Finding("disk-full", "node", "the disk that holds this node's images is full.", error.args[1], advice)
@@ -286,14 +282,8 @@ def _engine_line(engine: Engine, setup: Setup, mode: Sequence[str], command: Seq
 
 def _apptainer_line(program: str, setup: Setup, scratch_folder: Path, command: Sequence[str]) -> list[str]:
     """Return the command line for apptainer, which is in the job's cgroup and network already."""
-    options = [
-        "--contain",
-        "--ipc",
-        "--cleanenv",
-        "--no-eval",
-        f"--workdir={scratch_folder}",
-        f"--pwd={setup.directory}",
-    ]
+    options = ["--contain", "--ipc", "--cleanenv", "--no-eval"]
+    options += [f"--workdir={scratch_folder}", f"--pwd={setup.directory}"]
     options += ["--fakeroot"] if setup.flags.as_root else []
     mounts = [*setup.mounts, *(Mount(device, device) for device in _rdma_devices())]
     options += [f"--bind={m.source}:{m.target}{':ro' if m.read_only else ''}" for m in mounts]

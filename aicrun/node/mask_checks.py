@@ -19,9 +19,8 @@ from aicrun.gpus.masks import CUDA, HIP, MASKS, ROCR
 from aicrun.gpus.model import KFD, Gpu, Machine, listing
 from aicrun.health import check, holders
 from aicrun.node import mask_choice
-from aicrun.probe import Probe
 from aicrun.records import files
-from aicrun.records.identity import ancestors, command_line_of, environment_of, stat_of
+from aicrun.records.identity import ancestors, command_line_of, environment_of, name_of, stat_of
 from aicrun.records.record import Record
 from aicrun.records.verdict import Verdict
 from aicrun.runs import processes
@@ -34,7 +33,7 @@ _TO_OTHER_NODES = ("srun", "ssh", "rsh", "pdsh")
 _HYDRA = r"(pmi|bstrap)_proxy\b"  # MPICH's and Intel's daemons, which give every rank the first node's variables
 _FOR_RANKS = "Start the ranks with srun, or put `aicrun exec --` in front of their program."
 _FOR_CUDA = 'Set masks = "rocr,cuda" (AICRUN_MASKS=rocr,cuda), and aicrun leaves HIP\'s mask unset.'
-PICK_FROM_LIST = f"Keep {ROCR} as aicrun has set it, or pick from its entries. Count from 0 with {HIP}."
+_PICK_FROM_LIST = f"Keep {ROCR} as aicrun has set it, or pick from its entries. Count from 0 with {HIP}."
 _LOOK_EVERY, _ASK_NVIDIA_EVERY = 1, 5  # to ask takes a process of its own
 
 
@@ -58,14 +57,14 @@ class ForeignUse:
             return
         for pid, gpu in self._on_amd() if self.machine.vendor == "amd" else self._on_nvidia():
             if holders.is_same_process(pid, gpu, self._shown_to(pid)):
-                name = Probe().read_or(f"/proc/{pid}/comm").strip() or "a process"
+                name = name_of(pid) or "a process"
                 allocation = self.context.allocation
-                end_run(
+                _end_run(
                     self.record,
                     f"the run was stopped: {name} (pid {pid}) uses {gpu.name if gpu else 'a GPU'} on "
                     f"{allocation.node}, which {allocation.owner} does not own.",
                     f"It owns: {listing(allocation.gpus)}",
-                    PICK_FROM_LIST if self.machine.vendor == "amd" else f"Pick from {masks.CUDA}'s entries.",
+                    _PICK_FROM_LIST if self.machine.vendor == "amd" else f"Pick from {masks.CUDA}'s entries.",
                 )
 
     def _on_amd(self) -> Iterator[tuple[int, Gpu | None]]:
@@ -126,7 +125,7 @@ def check_masks(record: Record, context: Context, machine: Machine) -> None:
         is_passing_on = _hands_over(argv) or any(os.path.basename(word) in _PASSING_ON for word in argv)
         if program in _TO_OTHER_NODES and (stat := stat_of(pid)):
             if why := _copying(argv, command_line_of(stat.ppid), context):
-                end_run(record, why, _FOR_RANKS)
+                _end_run(record, why, _FOR_RANKS)
         elif held and held != context.masking.values and not is_passing_on:
             _check_process(pid, program, held, record, context, machine)
 
@@ -138,7 +137,7 @@ def note_launch(command: Sequence[str], launcher: Sequence[str], record: Record,
         raise refusal
 
 
-def end_run(record: Record, *lines: str) -> NoReturn:
+def _end_run(record: Record, *lines: str) -> NoReturn:
     """End this exec and the rest of its run, so that no script can pass over the failure."""
     verdict = Verdict.of_error(Refusal(*lines))
     with trace.ignoring(OSError):  # this exec ends all the same
@@ -162,10 +161,8 @@ def _copying(command: Sequence[str], launcher: Sequence[str], context: Context) 
     is_copied = re.search(f"{_HYDRA}|-x {name}|{name}=['\"]?{re.escape(value)}", words)
     if not is_copied or re.search(r"-g?env(none|list)\b", words) or _stays_on(context.allocation.node, command):
         return ""
-    if re.search(
-        r"\baicrun exec\b", mask_choice.read_sources([*launcher, *command]).text
-    ):  # each rank gets masks of its own
-        return ""
+    if re.search(r"\baicrun exec\b", mask_choice.read_sources([*launcher, *command]).text):
+        return ""  # each rank gets masks of its own
     return f"the launcher copies {name} to other nodes, where it does not name the job's GPUs."
 
 
@@ -192,21 +189,19 @@ def _check_process(
             record,
             "foreign",
             f"{program} has {shown or f'no {ROCR}'}, so it sees {listing(foreign)}. That is not {allocation.owner}'s.",
-            PICK_FROM_LIST,
+            _PICK_FROM_LIST,
         )
         return
     if allocation.gpus and not seen and allocation.node_count > 1 and "GPU-" in shown:
-        topic, lines = (
-            "travels",
-            (f"{program} sees no GPU on {allocation.node}: {shown} is another node's.", _FOR_RANKS),
-        )
+        why = f"{program} sees no GPU on {allocation.node}: {shown} is another node's."
+        topic, lines = "travels", (why, _FOR_RANKS)
     elif _is_overridden(held, context, machine):
         why = f"{program} runs with {CUDA}={held[CUDA]}, but aicrun's {HIP}={ours[HIP]} overrides that."
         topic, lines = "overridden", (why, _FOR_CUDA)
     else:
         return
     if holders.descriptors_of(pid, KFD if machine.vendor == "amd" else "/dev/nvidiactl"):
-        end_run(record, *lines)
+        _end_run(record, *lines)
     _warn_once(record, topic, *lines)
 
 

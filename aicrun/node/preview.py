@@ -39,13 +39,11 @@ class Preview(NamedTuple):
             else allocations.context_for(allocation, settings, None, None, None)
         )
         if command:
-            context = context._replace(
-                masking=mask_choice.for_command(command, context, machine, contexts.nearest(), is_nested=bool(above))
-            )
+            masking = mask_choice.for_command(command, context, machine, contexts.nearest(), is_nested=bool(above))
         else:
-            context = context._replace(masking=mask_choice.decide(context, machine, Usage(), {}))
+            masking = mask_choice.decide(context, machine, Usage(), {})
         reserved = not (scheduler and scheduler.uses_locks and allocation.gpus)
-        return Preview(Owner(context, machine, None, direct=True), reserved)
+        return Preview(Owner(context._replace(masking=masking), machine, None, direct=True), reserved)
 
     def owned(self) -> "Preview":
         """Return this preview, or refuse if its GPUs are not reserved."""
@@ -79,11 +77,8 @@ class Preview(NamedTuple):
         if image:
             from aicrun.node import in_image
 
-            launcher, context, env = (
-                in_image.ImageLauncher(image, None),
-                self.owner.context,
-                environment.changed(self.variables()),
-            )
+            launcher, context = in_image.ImageLauncher(image, None), self.owner.context
+            env = environment.changed(self.variables())
             owner = launcher.owner(context, self.owner.machine)
             return launcher.fenced(launcher.setup(context, env), owner, in_image.interactive(), argv, env).argv
         prepared = launch.prepare(argv, self.owner)

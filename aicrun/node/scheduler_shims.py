@@ -23,9 +23,8 @@ from aicrun.gpus import masks
 from aicrun.gpus.masks import Masking
 from aicrun.node import mask_checks
 from aicrun.options import Option
-from aicrun.probe import Probe
 from aicrun.records import files
-from aicrun.records.identity import Job, Process, command_line_of
+from aicrun.records.identity import Job, Process, command_line_of, name_of
 from aicrun.records.record import Record, Submission, Via
 from aicrun.runs import batch_script, environment, submissions, watch
 from aicrun.runs.submissions import Exit
@@ -45,7 +44,7 @@ _ANNOUNCEMENT = re.compile(rb"salloc: (?:Pending|Granted) job allocation (\d+)")
 
 
 class SchedulerCall:
-    """One call that a shim has caught. The methods `sbatch`, `srun` and `salloc` return the exit code for it."""
+    """One call of sbatch, srun or salloc that a shim has caught."""
 
     def __init__(self, real: list[str], arguments: list[str], record: Record, context: Context) -> None:
         self.real, self.arguments, self.record, self.root = real, arguments, record, record.root
@@ -57,10 +56,10 @@ class SchedulerCall:
         self._in_job = ""  # the id of the job that srun only adds a step to
 
     def submit(self, via: Via) -> int:
-        """Make the call, and put on file how it ended, so that the script cannot lose a failure."""
+        """Make the call, and return its exit code. That goes on file too, so that the script cannot lose a failure."""
         code = REFUSED
         try:
-            code = {"sbatch": self.sbatch, "srun": self.srun, "salloc": self.salloc}[via]()
+            code = {"sbatch": self._sbatch, "srun": self._srun, "salloc": self._salloc}[via]()
         finally:
             if via != "srun" or not _is_in_job():  # a job answers for its own steps
                 with trace.ignoring(AicrunError, OSError):  # the script must still get the program's own code
@@ -79,7 +78,7 @@ class SchedulerCall:
         sent, step = self.scheduler.clock.wall(), submissions.step_behind(self.record)
         self.root.note_submission(Submission(job, via, Process.current(), rejected=True, sent=sent, step=step))
 
-    def sbatch(self) -> int:
+    def _sbatch(self) -> int:
         groups, rest = self._components(batch.SBATCH)
         given = [option for group in groups for option in group]
         wrapped = options.last(given, "wrap")
@@ -149,10 +148,7 @@ class SchedulerCall:
         return self._send(argv, self._write_ahead("salloc", comment=options.last(groups[0], "comment") or ""))
 
     def _located(self, script: str, given: list[Option]) -> str:
-        """Return the script's path.
-
-        Slurm looks for a plain name in the job's directory, then on PATH, and last here.
-        """
+        """Return the script's path. Slurm looks for a plain name in the job's directory, on PATH, and last here."""
         if not self.scheduler.checks_scripts or script.startswith(("/", ".")):
             return script
         start = os.path.abspath(options.last(given, "chdir") or ".")
@@ -160,10 +156,7 @@ class SchedulerCall:
         return next((path for folder in folders if os.path.isfile(path := os.path.join(folder, script))), script)
 
     def _rejection(self, why: str, source: bytes = b"") -> int:
-        """Let sbatch turn the call down in its own words.
-
-        A site's wrapper may be more lenient, so it may make no job.
-        """
+        """Let sbatch turn the call down in its own words. It is only a test, since a site's wrapper may be lenient."""
         test = [*self.real, "--test-only", *self.arguments]
         code = self.scheduler.checks_scripts and subprocess.run(test, input=source, env=self.env).returncode
         if not code:
@@ -182,7 +175,7 @@ class SchedulerCall:
                 os.write(1, line)
         return programs.exit_code(process.returncode)
 
-    def srun(self) -> int:
+    def _srun(self) -> int:
         parts = _split(self.arguments, ":")
         scanned = [batch.SRUN.scan(part) for part in parts]
         given = [option for found, _ in scanned for option in found]
@@ -216,7 +209,7 @@ class SchedulerCall:
         return self.scheduler.status(submission.job) if submission else []
 
     def _can_wrap(self, given: list[Option]) -> bool:
-        """Tell whether the task is a program on the node's own file system. If not, the scheduler confines it."""
+        """Return whether the task is a program on the node's own file system. If not, the scheduler confines it."""
         is_sent = any(option.name in ("multi-prog", "bcast") for option in given)
         return not (is_sent or batch_script.asks_for_container(given, self.env, "SLURM_CONTAINER"))
 
@@ -246,7 +239,7 @@ class SchedulerCall:
             return []
         return [f"--job-name={os.path.basename(program)}"]
 
-    def salloc(self) -> int:
+    def _salloc(self) -> int:
         given, rest = batch.SALLOC.scan(self.arguments)
         if options.has(given, *_ONLY_ASKS):
             self._unchanged()
@@ -350,9 +343,9 @@ def _run_in_foreground(
 
 
 def _is_the_script(sender: int) -> bool:
-    """Tell whether the script itself has sent a signal. One from `timeout` means that the job has hung."""
+    """Return whether the script itself has sent a signal. One from `timeout` means that the job has hung."""
     with trace.ignoring(ProcessLookupError):
-        return os.getsid(sender) == os.getsid(0) and Probe().read_or(f"/proc/{sender}/comm").strip() != "timeout"
+        return os.getsid(sender) == os.getsid(0) and name_of(sender) != "timeout"
     return True  # kill and pkill may be gone already
 
 
@@ -365,10 +358,7 @@ def confirm_success(statuses: Callable[[], list[JobStatus]]) -> int:
 
 
 def _ended_by_scheduler(statuses: Callable[[], list[JobStatus]]) -> JobStatus | None:
-    """Return the job if the scheduler has ended it.
-
-    Raises Unreachable without an answer in time, which a pass needs.
-    """
+    """Return the job if the scheduler has ended it. A pass needs an answer, so raise Unreachable without one."""
     wait, delay = Wait("the scheduler's word on a job whose tasks have exited 0", _CONFIRM_TIMEOUT), _FIRST_POLL
     while True:
         with trace.ignoring(Unreachable):  # it is asked again, until the wait gives up

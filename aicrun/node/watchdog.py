@@ -134,6 +134,7 @@ class Watchdog:
         self.record.write("warden", self.process or {})
 
     def _order(self, order: bytes) -> bool:
+        """Give the watchdog its one order, and return whether it was there to take it."""
         with trace.ignoring(BrokenPipeError):
             os.write(self._orders, order)
             if self.process:
@@ -152,6 +153,7 @@ class Watchdog:
             signal.set_wakeup_fd(-1)
             os.setsid()
             # It must survive a scheduler's signal to the whole job, whose script may then use the gate to clean up.
+            # Blocked signals also stay pending, which makes it a probe. `programs.start` unblocks them for helpers.
             signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
             os.close(self._orders)
             self._requests.close()

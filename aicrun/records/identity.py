@@ -74,7 +74,7 @@ class Process(NamedTuple):
         """Send a signal to the process or its group, but only if it is proven to be the same process."""
         if self.alive():
             trace.event("sending signal", int(number), "to group" if group else "to process", self.pid)
-            with trace.ignoring(ProcessLookupError, PermissionError):
+            with trace.ignoring(ProcessLookupError, PermissionError):  # it has just ended, or become root's
                 (os.killpg if group else os.kill)(self.pid, number)
 
 
@@ -116,11 +116,12 @@ def all_pids() -> list[int]:
 
 def command_line_of(pid: int) -> list[str]:
     """Return a process's arguments, and none if it is gone."""
-    try:
-        with open(f"/proc/{pid}/cmdline", "rb") as file:
-            return os.fsdecode(file.read()).split("\0")[:-1]
-    except OSError:
-        return []
+    return os.fsdecode(_read_proc(pid, "cmdline")).split("\0")[:-1]
+
+
+def name_of(pid: int) -> str:
+    """Return the kernel's name for a process, which has at most 15 bytes. It is empty if the process is gone."""
+    return os.fsdecode(_read_proc(pid, "comm")).strip()
 
 
 def environment_of(pid: int) -> dict[str, str]:
@@ -150,11 +151,15 @@ def _here() -> tuple[str, str, str]:
 
 def stat_of(pid: int) -> Stat | None:
     """Return what the kernel says of a process, or None if it is gone or hidden."""
-    try:
-        with open(f"/proc/{pid}/stat", "rb") as file:
-            fields = file.read().rpartition(b")")[2].split()  # the name may itself hold spaces and brackets
-    except OSError:
-        return None
+    fields = _read_proc(pid, "stat").rpartition(b")")[2].split()  # the name may itself hold spaces and brackets
     if not fields:
         return None
     return Stat(fields[0].decode(), int(fields[1]), int(fields[6]), int(fields[19]), int(fields[47]))
+
+
+def _read_proc(pid: int, name: str) -> bytes:
+    try:
+        with open(f"/proc/{pid}/{name}", "rb") as file:
+            return file.read()
+    except OSError:  # the process is gone, or hidden
+        return b""

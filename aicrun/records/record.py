@@ -115,11 +115,6 @@ class Term(NamedTuple):
         return self.folder / f"{self.number}.{suffix}"
 
 
-def _terms(folder: Path) -> list[Term]:
-    stems = (name.removesuffix(".json") for name in files.names(folder))
-    return sorted(Term(folder, int(stem)) for stem in stems if stem.isdecimal())
-
-
 class Submission(NamedTuple):
     """A job on file. It is written before the scheduler is called, and again once the job's id is known."""
 
@@ -370,15 +365,14 @@ class Record:
         return [session] if session else [self.header.creator, *filter(None, [self.watchdog()])]
 
     def term(self, number: int) -> Term:
-
         return Term(self.path / "sessions", number)
 
     def terms(self) -> list[Term]:
         """Return the terms of the run's sessions so far, in order."""
         if self.header.kind == "exec":
             return []
-
-        return _terms(self.path / "sessions")
+        stems = (name.removesuffix(".json") for name in files.names(self.path / "sessions"))
+        return sorted(self.term(int(stem)) for stem in stems if stem.isdecimal())
 
     def watchdog(self) -> Process | None:
         return self.try_read("warden", Process)

@@ -15,6 +15,8 @@ CI_VALUES = "AICRUN_CI_VALUES"
 
 
 class Plan(NamedTuple):
+    """All that a session needs to start a run."""
+
     kind: Literal["submit", "run", "alloc"]
     token: str
     names: Names

@@ -80,7 +80,7 @@ def _wait(processes: Iterable[Process], deadline: float) -> bool:
 
 
 def _group(process: Process) -> int | None:
-    with trace.ignoring(OSError):
+    with trace.ignoring(OSError):  # it has just ended
         return os.getpgid(process.pid)
     return None
 
@@ -99,7 +99,7 @@ def descendants(is_leaf: Callable[[int], bool] = lambda pid: False) -> list[int]
     pids = [os.getpid()]
     for pid in pids:
         if len(pids) < _MOST_LOOKED_AT and (pid == pids[0] or not is_leaf(pid)):
-            with trace.ignoring(OSError):
+            with trace.ignoring(OSError):  # it has just ended
                 pids += map(int, fs.read(f"/proc/{pid}/task/{pid}/children").split())
     return pids[1:]
 

@@ -152,7 +152,7 @@ def _is_new(status: JobStatus, submission: Submission) -> bool:
 def make_log_folders(given: Sequence[Option]) -> None:
     """Make the folders of --output and --error if possible. Without them, Slurm fails the job without a word."""
     for folder in _log_folders(given):
-        with trace.ignoring(OSError):
+        with trace.ignoring(OSError):  # the node may have a folder that this host cannot make
             if "%" not in folder:
                 os.makedirs(folder, exist_ok=True)
 
@@ -170,7 +170,7 @@ def warn_of_missing_log_folders(given: Sequence[Option]) -> None:
 def _log_folders(given: Sequence[Option]) -> Iterator[str]:
     start = options.last(given, "chdir") or ""
     names = filter(None, (options.last(given, "output"), options.last(given, "error")))
-    folders = (os.path.dirname(name) for name in names if "\\" not in name)
+    folders = (os.path.dirname(name) for name in names if "\\" not in name)  # a backslash turns every % off
     yield from dict.fromkeys(os.path.join(start, folder) for folder in folders if folder)
 
 

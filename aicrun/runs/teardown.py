@@ -345,7 +345,7 @@ def serve(*paths: str) -> int:
 
 def sweep(world: World, besides: Record) -> None:
     """Finish what earlier runs on this host left, as far as that takes nothing from a client who may come back."""
-    with trace.ignoring(OSError), waiting.Deadline(each=_SWEEP_TIMEOUT):
+    with trace.ignoring(OSError), waiting.Deadline(each=_SWEEP_TIMEOUT):  # the next run sweeps again
         for record in world.store.maybe_orphaned(besides):
             with trace.ignoring(Exception):  # no other record's trouble is this run's
                 _sweep_one(record, world)

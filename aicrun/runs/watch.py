@@ -34,7 +34,7 @@ _STUCK = 2
 def as_shells_expect(code: int) -> int:
     """Return the status to leave with after a SIGINT. A shell's loop stops only if its child has died of Ctrl-C."""
     if code == INTERRUPTED and os.getsid(0) != os.getpid():
-        with trace.ignoring(OSError), open("/dev/tty") as terminal:
+        with trace.ignoring(OSError), open("/dev/tty") as terminal:  # there may be none
             if os.tcgetpgrp(terminal.fileno()) == os.getpgrp():
                 return -signal.SIGINT
     return code

@@ -18,13 +18,13 @@ class World:
         self.clock = Clock()
 
     def scheduler(self, name: str = "") -> Scheduler:
-        """Without a name, the one that this host would submit to."""
+        """Return the scheduler of that name, or without one, the one that this host would submit to."""
         return detect.named(name, self.settings) if name else detect.detect(self.settings)
 
     def signals(self) -> Signals:
-        """Catches them from now on."""
+        """Catch INT, TERM and HUP from now on, and return where they can be waited for."""
         return Signals()
 
     def has_ended(self, job: Job) -> bool:
-        """Only on proof."""
+        """Return whether the job is proven to have ended."""
         return bool(self.scheduler(job.scheduler).ended(job))
