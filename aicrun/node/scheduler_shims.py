@@ -399,7 +399,8 @@ def _run_salloc_without_shell(
 def _note_job_id(root: Record, token: str, job_id: str) -> None:
     with trace.ignoring(AicrunError, OSError):  # the job's comment may still lead to it
         submission = root.submission(token)
-        if submission and not submission.job.id:
+        # The session finds a job that has to wait, but leaves the token in its comment.
+        if submission and (not submission.job.id or (submission.comment and submission.job.id == job_id)):
             job = submission.job._replace(id=job_id)
             submissions.note_id(root, submission._replace(job=job), detect.of_job(job, Settings()))
 

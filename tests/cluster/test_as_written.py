@@ -1,5 +1,6 @@
 """What the differential suite cannot compare: faults, other command lines, and the differences of some set-ups."""
 
+import json
 import re
 
 import pytest
@@ -20,7 +21,11 @@ def test_a_job_with_its_own_comment_is_found_though_the_reply_is_lost(cluster):
 @pytest.mark.parametrize("program", ["srun", "salloc"])
 def test_a_job_without_a_script_gets_its_comment_back_and_stays_ours(cluster, program):
     cluster.write("app", "#!/bin/sh\nsqueue -h -o '%j|%k|'; exec sleep 300")
-    run = cluster.spawn(f"exec aicrun run -- {program} --comment 'a  b' ./app")
+    run = cluster.spawn(f"exec aicrun run -- {program} --hold --comment 'a  b' ./app")
+    job = until(lambda: cluster.sh("squeue -h -o %A").strip())
+    submissions = cluster.path(f"{cluster.state}/runs/{run.key}/jobs")
+    until(lambda: any(json.loads(path.read_text())["job"]["id"] == job for path in submissions.glob("[!.]*")))
+    cluster.sh(f"scontrol release {job}")
     assert run.await_output(r"(.*)\|\n")[1] == "app|a  b"
     cluster.kill_at_once(rf"^\S*/{program} ")
     run.wait()
