@@ -291,9 +291,9 @@ class Engine(NamedTuple):
         """Return the containers, running or not, that carry all of these labels."""
         return self.inspect(self.ids(*labels))
 
-    def remove(self, ids: Iterable[str]) -> list[str]:
+    def remove(self, ids: Iterable[str], timeout: float = _REMOVAL_TIMEOUT) -> list[str]:
         """Kill and remove these containers, and return those that are still there. A guard may be removing them too."""
-        deadline, left = time.monotonic() + _REMOVAL_TIMEOUT, list(ids)
+        deadline, left = time.monotonic() + timeout, list(ids)
         while left and not self._delete(left):
             left = [container.id for container in self.inspect(left)]
             if not left or time.monotonic() > deadline:
