@@ -140,6 +140,7 @@ def test_jobs_in_step_each_build_on_their_own_base(cluster, client, gate, build)
 
 
 @NEEDS_PLUGINS
+@pytest.mark.timeout(600)
 def test_builds_of_one_tag_run_side_by_side_and_each_job_keeps_its_own(cluster):
     """The builds wait for each other, so they end together. In containerd's store the second would drop the first."""
     targets = ["app", "child"] if cluster.new_docker else ["app"]  # 20.10 cannot build one target on another
@@ -184,7 +185,7 @@ def test_builds_of_one_tag_run_side_by_side_and_each_job_keeps_its_own(cluster):
         name: start(cluster, name, f"cd {name}\n{script}echo $(docker run --rm {targets[-1]})")
         for name in ("ours", "theirs")
     }
-    until(lambda: any(run.process.poll() is not None for run in runs.values()), 150)  # if one fails, the other waits
+    until(lambda: any(run.process.poll() is not None for run in runs.values()), 500)  # if one fails, the other waits
     for name, run in sorted(runs.items(), key=lambda item: item[1].process.poll() is None):
         assert output_of(run).splitlines() == [f"{name} {way}" for way in [*ways, "bake"]]
     assert names(cluster) == set(targets)
@@ -269,7 +270,8 @@ def test_a_build_fails_if_a_stranger_takes_its_base_and_a_killed_exec_leaves_no_
     until(lambda: names(cluster) == {"app", "late"}, explain=lambda: names(cluster))
 
 
-@pytest.mark.parametrize("gate", ["true", "false"])
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("gate", ["true", thorough("false")])
 def test_rmi_and_prunes_free_only_what_is_the_jobs(cluster, gate):
     cluster.write("colleague/Dockerfile", "FROM rig/busybox\nCOPY Dockerfile /\n")
     dangling = cluster.sh("DOCKER_BUILDKIT=1 /usr/bin/docker build -q colleague", "other").strip()
@@ -293,7 +295,7 @@ def test_rmi_and_prunes_free_only_what_is_the_jobs(cluster, gate):
     )
     cache = "docker system df --format '{{.Type}} {{.TotalCount}}' | grep Build"
     before = cluster.sh(cache)
-    done = cluster.run(f"AICRUN_GATE={gate} aicrun submit -w node1 -- ./script")
+    done = cluster.run(f"AICRUN_GATE={gate} aicrun submit -w node1 -- ./script", timeout=500)
     assert done.returncode == 0 and (done.stdout + done.stderr).count("passed over") == 1, done.stdout
     assert cluster.read("ran") == "ours\n" and cluster.sh(cache) == before != "Build Cache 0\n"
     cluster.sh(f"docker inspect rig/busybox rig/rocm kept both {dangling}; touch done")

@@ -34,6 +34,7 @@ def test_the_tutorial_in_a_job(cluster, follow):
     cluster.assert_nothing_left()
 
 
+@pytest.mark.cold  # The runner sends the whole folder, so that must hold no state directory of another user's.
 def test_the_tutorial_from_ci(cluster, follow):
     follow(TUTORIAL, "runner")
     [workflow] = re.findall(r"(?ms)^```yaml\n(.*?)^```", TUTORIAL.read_text())
