@@ -20,6 +20,7 @@ from aicrun.containers.gate import address
 from aicrun.errors import REFUSED, Unreachable, describe
 from aicrun.waiting import Wait
 
+_LISTING_TRIES = 10
 _REQUESTS_AT_ONCE = 50  # as Docker's client does
 _REMOVAL_TIMEOUT = 10
 CONNECTION_VARIABLES = (
@@ -99,7 +100,10 @@ class Api(NamedTuple):
     def listing(self, path: str, **filters: Sequence[str]) -> list[Any]:
         """Return all the entries of a list that pass the filters."""
         given = json.dumps({name: values for name, values in filters.items() if values})
-        answer = self.ask("GET", path, all="1", filters=given)
+        for _ in range(_LISTING_TRIES):
+            answer = self.ask("GET", path, all="1", filters=given)
+            if answer.status != 404:  # containerd's store answers so if somebody removes an image meanwhile
+                break
         if answer.status != 200:
             raise answer.failure(f"read {path}")
         return list((answer.json()["Volumes"] if path == "/volumes" else answer.json()) or ())

@@ -38,7 +38,9 @@ def output_of(run):
 
 
 def names(cluster, client="docker"):
-    listed = cluster.sh(f"{client} images --format {{{{.Repository}}}}").split()
+    """On containerd's store the listing fails while an image is being removed."""
+    line = f"{client} images --format {{{{.Repository}}}}"
+    listed = until(lambda: (done := cluster.run(line)).returncode == 0 and done).stdout.split()
     return {name for name in listed if not re.search("rig/|aicrun-guard|<none>", name)}
 
 

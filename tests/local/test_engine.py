@@ -38,12 +38,16 @@ def client(tmp_path):
 
 @pytest.fixture
 def served():
-    """An engine at a socket. `answers` has a status and a document by path, or under "" for any path."""
+    """An engine at a socket. `answers` has a status and a document by path, or under "" for any path.
+
+    A list of those is given in turn.
+    """
     answers = {}
 
     class Handler(BaseHTTPRequestHandler):
         def answer(self):
-            status, document = answers.get(self.path.partition("?")[0]) or answers[""]
+            given = answers.get(self.path.partition("?")[0]) or answers[""]
+            status, document = given.pop(0) if isinstance(given, list) else given
             if status:
                 self.send_response_only(status)
                 self.end_headers()
@@ -55,6 +59,12 @@ def served():
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield Engine("docker", ("/bin/false",), {"DOCKER_HOST": f"unix://{folder}/s"}), answers
         server.shutdown()
+
+
+def test_a_list_of_images_is_read_again_if_one_was_removed_meanwhile(served):
+    engine, answers = served
+    answers["/images/json"] = [(404, {"message": "content digest sha256:ab: not found"}), (200, [{"Id": "sha256:cd"}])]
+    assert engine.api.listing("/images/json") == [{"Id": "sha256:cd"}]
 
 
 @every_question

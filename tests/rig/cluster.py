@@ -233,15 +233,19 @@ class Cluster:
     def _docker(self, path, *labels):
         """Return a listing from the engine's API, which costs a tenth of what starting the client does."""
         query = urllib.parse.urlencode({"all": 1, "filters": json.dumps({"label": labels} if labels else {})})
-        with contextlib.closing(http.client.HTTPConnection("docker")) as link:
-            link.sock = socket.socket(socket.AF_UNIX)
-            link.sock.settimeout(150)
-            link.sock.connect(str(self.dir / "run/docker.sock"))
-            link.request("GET", f"{path}?{query}")
-            answer = link.getresponse()
-            body = answer.read()
-        assert answer.status == 200, body
-        return json.loads(body)
+
+        def ask():
+            with contextlib.closing(http.client.HTTPConnection("docker")) as link:
+                link.sock = socket.socket(socket.AF_UNIX)
+                link.sock.settimeout(150)
+                link.sock.connect(str(self.dir / "run/docker.sock"))
+                link.request("GET", f"{path}?{query}")
+                answer = link.getresponse()
+                body = answer.read()
+            assert answer.status in (200, 404), body  # 404 means that an image is just being removed
+            return answer.status == 200 and body
+
+        return json.loads(until(ask))
 
     def _networks_and_volumes(self, *labels):
         listed = [*self._docker("/networks", *labels), *(self._docker("/volumes", *labels)["Volumes"] or ())]
