@@ -22,8 +22,21 @@ write_gres_conf() { # write_gres_conf CPUS
     done >/etc/slurm/fake_gpus.conf
 }
 
+connect_node2() { # by two links, rig1 for Slurm and rig2; Docker's containers stay in the network of head and node1
+    local link name net
+    ip netns add node2; ip -n node2 link set lo up
+    for link in rig2:203.0.113 rig1:198.51.100; do
+        IFS=: read -r name net <<<"$link"
+        ip link add "$name" type veth peer name "$name" netns node2
+        ip addr add "$net.11/24" dev "$name"; ip link set "$name" up
+        ip -n node2 addr add "$net.12/24" dev "$name"; ip -n node2 link set "$name" up
+    done
+    printf '127.0.0.1 localhost\n%s.11 node1 head\n%s.12 node2\n' "$net" "$net" | tee "$D"/hosts-node{1,2} >/etc/hosts
+}
+
 start_slurm() {
-    local n gpus cpus
+    local n gpus cpus net=127.0.0 head=127.0.0.1
+    [[ -z $RIG_NETWORKED ]] || { connect_node2; net=198.51.100; head=$net.11; }
     gpus=$(wc -l <"$D/gres"); cpus=$((gpus > 16 ? gpus : 16)) # enough for a job on every GPU
     mkdir -p "$D"/slurm/{ctld,node1,node2} "$D/munge" /etc/slurm
     (umask 077; head -c 128 /dev/urandom >"$D/munge/key")
@@ -32,7 +45,7 @@ start_slurm() {
 
     cat >/etc/slurm/slurm.conf <<CONF
 ClusterName=rig
-SlurmctldHost=head(127.0.0.1)
+SlurmctldHost=head($head)
 SlurmUser=root
 AuthType=auth/munge
 AuthInfo=socket=/run/munge/munge.socket.2,cred_expire=5
@@ -58,8 +71,8 @@ MessageTimeout=5
 KillWait=$RIG_KILLWAIT
 GresTypes=gpu
 SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,sched_interval=1,bf_interval=1
-NodeName=node1 NodeAddr=127.0.0.11 Port=6821 CPUs=$cpus RealMemory=8000 Gres=gpu:$gpus
-NodeName=node2 NodeAddr=127.0.0.12 Port=6822 Weight=2 CPUs=$cpus RealMemory=8000 Gres=gpu:$gpus
+NodeName=node1 NodeAddr=$net.11 Port=6821 CPUs=$cpus RealMemory=8000 Gres=gpu:$gpus
+NodeName=node2 NodeAddr=$net.12 Port=6822 Weight=2 CPUs=$cpus RealMemory=8000 Gres=gpu:$gpus
 PartitionName=gpu Nodes=node[1-2] Default=YES MaxTime=INFINITE State=UP
 $(printf %b "$RIG_SLURM_EXTRA")
 CONF

@@ -97,5 +97,7 @@ as_host() { # as_host NAME CMD...
         hostname "$0"
         umount -l /home/nfs; "$RIG_DIR/nfs-client" "$RIG_DIR/nfs-backing" /home/nfs
         [ ! -d "$RIG_DIR/topology-$0" ] || mount --bind "$RIG_DIR/topology-$0" /sys/class/kfd/kfd/topology
+        [ ! -e "$RIG_DIR/hosts-$0" ] || mount --bind "$RIG_DIR/hosts-$0" /etc/hosts
+        [ ! -e "/run/netns/$0" ] || set -- nsenter --net="/run/netns/$0" "$@"
         exec "$@"' "$@"
 }
