@@ -78,3 +78,5 @@ INTENDED = {
         r"file whose\.txt", ALL_WAYS, "container-build-beside-neighbour.sh", lambda plain, ours: ours == "ours\n", False
     ),
 }
+
+IN_WORKFLOWS = {}

@@ -1,0 +1,3 @@
+#!/usr/bin/env bash
+mkdir -p build
+ci/gpus | tee "build/$TARGET.so"
