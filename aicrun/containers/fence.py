@@ -40,6 +40,11 @@ class Fence(NamedTuple):
     view: View
     capabilities: tuple[str, ...] = ()  # NVIDIA: besides gpu, which every request has
     confined: bool = False  # it gets all that --privileged gives, but foreign GPUs
+    shown: int = 0  # how many of its GPUs its masks leave
+
+    @property
+    def masks(self) -> dict[str, str]:
+        return {name: value for name, value in self.env.items() if name in masks.MASKS}
 
     @property
     def nodes(self) -> list[str]:
@@ -65,14 +70,9 @@ def decide(request: Request, holdings: Holdings) -> Fence:
             "Remove the flag, or add the capabilities you need with --cap-add.",
         )
     view = _view(request, privileged) if machine.total else "own"
-    # Only a device cgroup hides a GPU in sysfs. Without one, PyTorch counts all that it finds there, up to HIP's mask.
-    needs_hip = machine.vendor == "amd" and (request.rootless or request.opens_any_device or request.has_hip_mask)
-    gpus = _selected(request, holdings)
-    gpus, env = _translate_masks(request.masks, gpus, view, allocation, machine, needs_hip=needs_hip)
-
-    keeps_hip = request.has_hip_mask or {masks.HIP, masks.OPENCL} & set(request.masks)
-    if holdings.spares_hip and masks.HIP in env and not keeps_hip:
-        env[masks.CUDA] = env.pop(masks.HIP)
+    gpus, shown, env = _with_masks(request, _selected(request, holdings), view, holdings)
+    if holdings.spares_hip and HIP in env and not {HIP, OPENCL} & {*request.masks, *request.present}:
+        env[CUDA] = env.pop(HIP)
     if request.in_other_step and view != "own":
         _must_not_count(env, machine)
 
@@ -95,7 +95,8 @@ def decide(request: Request, holdings: Holdings) -> Fence:
     gids |= {int(group) for group in request.groups if text.is_number(group)}
     capabilities = tuple(name for name in dict.fromkeys(request.capabilities) if name not in ("", "gpu"))
     groups = tuple(sorted(gids))
-    return Fence(gpus, tuple(devices), tuple(uuids), groups, env, privileged, view, capabilities, request.confines)
+    confined = request.confines
+    return Fence(gpus, tuple(devices), tuple(uuids), groups, env, privileged, view, capabilities, confined, shown)
 
 
 def _view(request: Request, privileged: bool) -> View:
@@ -142,7 +143,7 @@ def _selected(request: Request, holdings: Holdings) -> tuple[Gpu, ...]:
     narrowed = request.nodes or request.picks or request.count is not None
     if narrowed and not request.everything:
         return tuple(gpu for gpu in owned if gpu in chosen)
-    return owned if request.asked or request.offered or request.privileged else ()
+    return owned if request.may_get_gpus else ()
 
 
 def resolve_list(name: str, value: str, gpus: Sequence[Gpu], allocation: Allocation, machine: Machine) -> list[Gpu]:
@@ -162,24 +163,51 @@ def resolve_list(name: str, value: str, gpus: Sequence[Gpu], allocation: Allocat
     )
 
 
+class _Masked(NamedTuple):
+    """A container's GPUs, how many of them its masks leave, and those masks in its own numbers."""
+
+    gpus: tuple[Gpu, ...]
+    shown: int
+    env: dict[str, str]
+
+
+def _with_masks(request: Request, gpus: tuple[Gpu, ...], view: View, holdings: Holdings) -> _Masked:
+    """Apply the masks of the request and of its image. A refusal that is the image's fault says so."""
+    needed = set(request.present)
+    # Only a device cgroup hides a GPU in sysfs. Without one, PyTorch counts all that it finds there, up to HIP's mask.
+    if holdings.machine.vendor == "amd" and (request.rootless or request.opens_any_device):
+        needed.add(HIP)
+    masked = _translate_masks(request.masks, needed, gpus, view, holdings)
+    if not (gpus and request.image_masks):
+        return masked
+    try:
+        return _translate_masks(request.image_masks | request.masks, needed, gpus, view, holdings)
+    except Refusal as refusal:
+        raise Refusal(refusal.args[0], *about_image(request, len(gpus))) from None
+
+
+def about_image(request: Request, count: int) -> tuple[str, str]:
+    """Return a line that names the masks of the request's image, and one on how to get all `count` GPUs."""
+    theirs = " ".join(f"{name}={value}" for name, value in request.image_masks.items())
+    ours = " ".join(f"--env {name}={masks.numbers(range(count))}" for name in request.image_masks)
+    return (
+        f"The image {request.image_name} sets {theirs}.",
+        f"Take that out of the image, or override it: {ours} (with --in-image, as an --engine-option).",
+    )
+
+
 def _translate_masks(
-    given: Mapping[str, str],
-    gpus: tuple[Gpu, ...],
-    view: View,
-    allocation: Allocation,
-    machine: Machine,
-    *,
-    needs_hip: bool,
-) -> tuple[tuple[Gpu, ...], dict[str, str]]:
-    """Return the container's GPUs, and its masks in its own numbers.
+    given: Mapping[str, str], needed: set[str], gpus: tuple[Gpu, ...], view: View, holdings: Holdings
+) -> _Masked:
+    """Translate the given masks. Those that are `needed` are written too, and choose nothing.
 
     HIP counts within what ROCr leaves, and the two must agree: PyTorch rejects a HIP list longer than ROCr's, Ray a
     ROCr list without a HIP list, and vLLM a CUDA list that differs from HIP's or holds UUIDs.
     """
+    allocation, machine, written = holdings.allocation, holdings.machine, {*given, *needed}
     if view == "own" and not gpus:  # An inherited mask is harmless where there is no GPU.
-        return gpus, {
-            name: NONE for name in masks.MASKS if name in given or (name == HIP and (ROCR in given or needs_hip))
-        }
+        written |= {HIP} if ROCR in written else set()
+        return _Masked(gpus, 0, {name: NONE for name in masks.MASKS if name in written})
     layered = machine.vendor == "amd"
     first = resolve_list(ROCR, given[ROCR], gpus, allocation, machine) if layered and ROCR in given else list(gpus)
     # exec unsets these two on AMD, so a script's `-e CUDA_VISIBLE_DEVICES=$CUDA_VISIBLE_DEVICES` passes nothing.
@@ -194,12 +222,12 @@ def _translate_masks(
         first = list(gpus := tuple(gpu for gpu in gpus if gpu in wanted))
         env = masks.select(gpus, machine, whole_machine=view == "machine")
         if not layered:
-            return gpus, env
-    elif layered and ROCR in given:
+            return _Masked(gpus, len(second), env)
+    elif layered and ROCR in written:
         env[ROCR] = masks.numbers(map(gpus.index, first))
-    followers = {*given, *([HIP] if env or needs_hip else [])} - {ROCR}
+    written |= {HIP} if env else set()
     positions = masks.numbers(map(first.index, second))
-    return gpus, env | {name: positions for name in (HIP, CUDA, OPENCL) if name in followers}
+    return _Masked(gpus, len(second), env | {name: positions for name in (HIP, CUDA, OPENCL) if name in written})
 
 
 def _within(

@@ -29,6 +29,7 @@ STACK = "aicrun.stack"  # a compose project's name as its files give it
 CONFINED = "aicrun.confined"  # it has asked for --privileged, and the gate gives it all of that but foreign GPUs
 # From a command line's adapter to the gate, which takes it off. It is "fixed" if the name must not be mapped.
 FENCED = "aicrun.fenced"
+MENTIONED = "aicrun.masks"  # It travels likewise, and lists the masks that are the user's, which beat the image's.
 EXEMPT = "aicrun.gpus"  # set to "all" by the user
 
 

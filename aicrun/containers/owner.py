@@ -1,5 +1,6 @@
 """The exec on whose behalf a container command runs: what it owns, and what must happen before a create."""
 
+import copy
 import functools
 import grp
 import os
@@ -7,7 +8,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from aicrun import messages, trace
+from aicrun import messages, text, trace
 from aicrun.containers import daemon, fence, helpers, labels, privileged, squash
 from aicrun.containers.context import Context, Gate
 from aicrun.containers.engine import Container, Engine
@@ -28,6 +29,7 @@ class Launch(NamedTuple):
     argv: list[str]
     detaches: bool = False  # its containers are meant to outlive it
     changes: Mapping[str, str | None] = {}  # to its environment
+    shown: int | None = None  # how many GPUs its new container sees, if it makes one
 
 
 class Owner:
@@ -87,6 +89,8 @@ class Owner:
             helpers.must_be_allowed(engine, request)
         request.confines = request.privileged and self._confines(request, engine)
         decided = fence.decide(request, self.holdings)
+        if request.image_masks:
+            self._note_narrowing(request, decided)
         if self.record:
             squash.prepare_binds(self.record, request.binds)
         if decided.view != "own" and not quiet and not (engine and self._is_denied(decided, engine)):
@@ -99,16 +103,13 @@ class Owner:
 
     def masks_within(self, container: Container, variables: dict[str, str]) -> dict[str, str]:
         """Return the masks for a process that enters the container, in the container's own numbers."""
-        request = Request()
-        request.variables(variables)
-        if not request.masks or labels.DEVICES not in container.labels:
+        if labels.DEVICES not in container.labels or not variables.keys() & set(masks.MASKS):
             return {}
-        view = container.labels.get(labels.VIEW)
-        request.nodes = container.labels[labels.DEVICES].split()
-        request.count, request.binds_dev = 0, view != "own"
-        request.rootless, request.opens_any_device = view == "host", view == "machine"
-        request.has_hip_mask = any(entry.startswith(f"{masks.HIP}=") for entry in container.config.get("Env") or ())
-        return {name: value for name, value in self.decide(request).env.items() if name in masks.MASKS}
+        request = request_of(container.labels)
+        request.variables(variables)
+        if any(entry.startswith(f"{masks.HIP}=") for entry in container.config.get("Env") or ()):
+            request.present.add(masks.HIP)  # It would beat a later mask of CUDA's.
+        return self.decide(request).masks
 
     def confinement(self, decided: fence.Fence) -> Confinement | None:
         """Return what an adapter must write in place of --privileged. It is None also where the gate does that."""
@@ -120,6 +121,14 @@ class Owner:
         A rootless engine may lack the controllers, and what it starts within the job is held by that already.
         """
         return self.context.share if self.context.share and daemon.acts_as_root(engine) else None
+
+    def _note_narrowing(self, request: Request, decided: fence.Fence) -> None:
+        """Say so if the image's own masks hide some of the container's GPUs."""
+        unmasked = copy.copy(request)
+        unmasked.image_masks = {}
+        if decided.shown < (count := fence.decide(unmasked, self.holdings).shown):
+            said = f"the container sees {decided.shown} of its {text.count(count, 'GPU')}."
+            self.note_once(f"masks-{text.digest(request.image_name)}", said, *fence.about_image(request, count))
 
     def _is_denied(self, decided: fence.Fence, engine: Engine) -> bool:
         """Return whether the site's plugin is going to deny this container's --privileged."""
@@ -239,6 +248,14 @@ class Owner:
         local = host in ("localhost", "[::1]", os.uname().nodename) or host.startswith("127.")
         if scheme in ("ssh", "tcp") and not local and not self.context.allocation.in_pod:
             raise Refusal(f"the engine is at {endpoint}, but the GPUs that we own are on this host.")
+
+
+def request_of(marks: Mapping[str, str]) -> Request:
+    """Return a request for the GPUs that the fence has given the container with these labels."""
+    request, view = Request(), marks.get(labels.VIEW)
+    request.nodes, request.count, request.binds_dev = marks[labels.DEVICES].split(), 0, view != "own"
+    request.rootless, request.opens_any_device = view == "host", view == "machine"
+    return request
 
 
 def _gids(machine: Machine) -> dict[str, int]:

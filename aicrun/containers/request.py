@@ -37,6 +37,13 @@ class Volume(NamedTuple):
         return [Volume(match[1], driver)] if (match := re.match(r"([a-zA-Z0-9][\w.-]+):/", spec)) else []
 
 
+class ImageVariables(NamedTuple):
+    """The variables that an image brings."""
+
+    values: Mapping[str, str] = {}
+    is_snapshot: bool = False  # it was committed from a fenced container, so its masks were meant for that one's job
+
+
 class Request:
     """The parts of one container's request that bear on GPUs.
 
@@ -63,7 +70,10 @@ class Request:
         self.binds_dev = False
         self.opens_any_device = False
         self.masks: dict[str, str] = {}
-        self.has_hip_mask = False  # it exists already, with a mask that would beat a later one of CUDA's
+        self.mentioned: set[str] = set()  # the masks that it sets or unsets, which beat its image's
+        self.image_name = ""
+        self.image_masks: dict[str, str] = {}
+        self.present: set[str] = set()  # the masks that it has unless they are overwritten
         self.toolkit: set[str] = set()
         self.groups: list[str] = []
         self.capabilities: list[str] = []  # which of NVIDIA's driver libraries it wants, such as video
@@ -171,10 +181,29 @@ class Request:
     def variables(self, values: dict[str, str]) -> None:
         """Read the container's final variables, of which only those matter that `is_steering` accepts."""
         self.masks |= {name: values[name] for name in MASKS if name in values}
+        self.mentioned.update(self.masks)
         for name in filter(is_toolkits, values):
             self.toolkit.add(name)
             if values[name].strip().lower() not in ("", "none", "void"):
                 self._pick(name, values[name])
+
+    def entry(self, entry: str) -> bool:
+        """Read one `NAME=value`, for its name alone. A bare `NAME` with no value to take unsets the image's."""
+        name = entry.partition("=")[0]
+        self.mentioned |= {name}.intersection(MASKS)
+        return is_steering(name)
+
+    def image(self, name: str, own: ImageVariables) -> None:
+        """Read the variables of its image. Call this last, since all others beat them."""
+        self.image_name = name
+        self.toolkit.update(filter(is_toolkits, own.values))
+        self.present.update(mask for mask in MASKS if mask in own.values)
+        if not own.is_snapshot:
+            self.image_masks = {m: own.values[m] for m in MASKS if m in own.values and m not in self.mentioned}
+
+    @property
+    def may_get_gpus(self) -> bool:
+        return bool(self.asked or self.offered or self.privileged)
 
     def _number(self, count: str) -> None:
         if count in ("all", "-1"):

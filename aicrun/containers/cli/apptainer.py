@@ -3,18 +3,25 @@
 Their containers are our descendants, so they need no guard. They see the host's /dev unless contained.
 """
 
+import os
 import re
 
-from aicrun import options
+from aicrun import options, programs
 from aicrun.containers.cli import docker, parsing
 from aicrun.containers.cli.parsing import Command
 from aicrun.containers.owner import Launch, Owner
-from aicrun.containers.request import Request, is_steering
+from aicrun.containers.request import ImageVariables, Request, is_steering
 from aicrun.errors import Refusal
 from aicrun.gpus.masks import MASKS
 from aicrun.options import Option
+from aicrun.waiting import Wait
 
 _VERBS = ("exec", "run", "shell", "test", "instance")
+_OF_IMAGE = (  # the options that bear on whether the image opens, and on its variables
+    *("app", "authfile", "disable-cache", "docker-host", "fakeroot", "no-eval", "no-https", "overlay", "pem-path"),
+    *("unsquash", "userns"),
+)
+_PRINT_MASKS = "".join(f'echo "${{{name}+{name}=${name}}}"; ' for name in MASKS)
 
 
 def prepare(command: Command, owner: Owner) -> Launch:
@@ -36,13 +43,30 @@ def prepare(command: Command, owner: Owner) -> Launch:
     request.binds_dev = bool(vendor_flag) or not contained or image_on[0].startswith("instance://")
     request.offered = owner.direct or request.binds_dev
     kept = _read(command, given, request)
+    if owner.record and owner.context.allocation.gpus and request.may_get_gpus:
+        request.image(image_on[0], _image_variables(command, leading, given, image_on[0]))
     decided = owner.decide(request, quiet=True)
 
     added = [f"--env={name}={value}" for name, value in decided.env.items()]
     if decided.view == "own":
         added += [f"--bind={device}" for device in decided.devices]
     head = [*options.words(leading), *verb]
-    return Launch(command.with_arguments([*head, *added, *kept, *image_on]), owner.direct and len(verb) == 2)
+    argv = command.with_arguments([*head, *added, *kept, *image_on])
+    return Launch(argv, owner.direct and len(verb) == 2, shown=decided.shown)
+
+
+def _image_variables(command: Command, leading: list[Option], given: list[Option], image: str) -> ImageVariables:
+    """Return the variables that the image sets. Apptainer keeps those in scripts, so only running it tells.
+
+    If that fails, so will the command itself, with apptainer's own words.
+    """
+    how = options.words(option for option in given if option.name in _OF_IMAGE)
+    argv = command.with_arguments([*options.words(leading), "exec", "--cleanenv", "--contain", *how, image])
+    env = {name: value for name, value in os.environ.items() if not name.endswith(MASKS)}
+    env["PATH"] = programs.without_shims(env.get("PATH", os.defpath))
+    wait = Wait(f"{command.name} to open {image}")
+    said = programs.call([*argv, "/bin/sh", "-c", _PRINT_MASKS], env=env, wait=wait).out
+    return ImageVariables(dict(re.findall(rf"(?m)^({'|'.join(MASKS)})=(.*)", said)))
 
 
 def _read(command: Command, given: list[Option], request: Request) -> list[str]:

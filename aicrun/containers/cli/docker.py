@@ -16,12 +16,15 @@ from aicrun.containers.fence import Fence
 from aicrun.containers.images.job_images import JobImages
 from aicrun.containers.images.store import Store
 from aicrun.containers.owner import Launch, Owner
-from aicrun.containers.request import Request, Volume, is_steering
+from aicrun.containers.request import ImageVariables, Request, Volume
 from aicrun.errors import REFUSED, Refusal
 from aicrun.options import Grammar, Option
+from aicrun.waiting import Wait
 
 CREATING = ("run", "create")
 _LIMITS = ("cpuset-cpus", "cpuset-mems", "memory", "memory-swap", "memory-reservation")
+_PULLING = ("always", "newer")  # the values of --pull with which an image is pulled though it is there
+_OF_PULL = ("arch", "authfile", "cert-dir", "creds", "decryption-key", "os", "platform", "tls-verify", "variant")
 _BEYOND_THE_FENCE = (
     *("kube play", "play kube", "pod create", "pod start", "pod restart", "pod clone"),
     *("container clone", "container restore", "container runlabel", "service create", "stack deploy"),
@@ -61,8 +64,8 @@ def prepare(command: Command, head: list[str], engine: Engine, owner: Owner) -> 
     _, verb, arguments = split(command)
     name = " ".join(verb).removeprefix("container ")
     if name in CREATING:
-        arguments, detaches = _create(command, name, arguments, engine, owner)
-        return Launch(line(arguments), detaches)
+        created = _create(command, name, arguments, engine, owner)
+        return created._replace(argv=line(created.argv))
     if name == "exec":
         return Launch(line(_enter(command, arguments, engine, owner)))
     if name in _LIFECYCLE_VERBS:
@@ -74,17 +77,19 @@ def prepare(command: Command, head: list[str], engine: Engine, owner: Owner) -> 
     return Launch(line(arguments))
 
 
-def _create(command: Command, verb: str, arguments: list[str], engine: Engine, owner: Owner) -> tuple[list[str], bool]:
-    """Return the fenced arguments of `run` or `create`, and whether its container is meant to outlive the command."""
+def _create(command: Command, verb: str, arguments: list[str], engine: Engine, owner: Owner) -> Launch:
+    """Return a fenced `run` or `create`, with only the verb's arguments."""
     given, image_on = parsing.RUN.scan(arguments)
     if options.has(given, "help"):
-        return arguments, False
+        return Launch(arguments)
     if not image_on:
         raise Refusal(f"`{command.name} {verb}` names no image.")
     detaches = owner.direct and (verb == "create" or options.has(given, "detach"))
     marks = dict(value.partition("=")[::2] for value in parsing.values(given, "label"))
     given = [o for o in given if not (o.name == "label" and labels.is_reserved((o.value or "").partition("=")[0]))]
 
+    if owner.record and not owner.gate and options.last(given, "pull") not in _PULLING:
+        image_on[0] = JobImages(Store(engine), owner).name_to_run(image_on[0])
     decided: Fence | None = None
     added: list[str] = []
     if not owner.exempts(marks, f"the container from {image_on[0]}"):
@@ -98,23 +103,28 @@ def _create(command: Command, verb: str, arguments: list[str], engine: Engine, o
     if name and detaches and owner.gate and not owner.sees_later_calls():
         marks[labels.FENCED] = "fixed"
     added += labels.as_options(marks)
-    if owner.record and not owner.gate and options.last(given, "pull") not in ("always", "newer"):
-        image_on[0] = JobImages(Store(engine), owner).name_to_run(image_on[0])
-    return [*added, *options.words(given), *image_on], detaches
+    return Launch([*added, *options.words(given), *image_on], detaches, shown=decided.shown if decided else None)
 
 
 def _fence(
     command: Command, image: str, given: list[Option], engine: Engine, owner: Owner
 ) -> tuple[Fence, list[str], list[Option]]:
     """Return what a container gets, the options that give it that, and those of its own that stay."""
-    request = _request_for(image, engine, owner)
+    request = daemon.request_on(engine)
+    request.offered = owner.direct
     given = _read(command, given, request)
+    # Only the gate knows what a tag means there, and it looks for itself, also after a pull.
+    if owner.record and owner.machine.total and (not owner.gate or image.startswith("sha256:")):
+        may_pull = request.may_get_gpus and not owner.gate
+        request.image(image, _image_variables(command, image, given, engine, may_pull=may_pull))
     decided = owner.decide(request, engine)
     if engine.rootless and decided.gids:
         given = [o for o in given if (o.name, o.value) != ("group-add", "keep-groups")]
     if request.privileged and not decided.privileged:
         given = [o for o in given if o.name != "privileged"]
     added = fence_options(decided, engine)
+    if owner.gate and request.mentioned:
+        added += labels.as_options({labels.MENTIONED: " ".join(sorted(request.mentioned))})
     if confinement := owner.confinement(decided):
         added = list(dict.fromkeys(added + confinement.options(engine.kind)))
     if ours := owner.share_on(engine):
@@ -123,12 +133,23 @@ def _fence(
     return decided, added, given
 
 
-def _request_for(image: str, engine: Engine, owner: Owner) -> Request:
-    request = daemon.request_on(engine)
-    request.offered = owner.direct
-    if owner.record and owner.machine.total and not owner.gate:  # The gate looks for itself, also after a pull.
-        request.toolkit.update(Store(engine).toolkit_variables(image))
-    return request
+def _image_variables(
+    command: Command, image: str, given: list[Option], engine: Engine, *, may_pull: bool
+) -> ImageVariables:
+    """Return the variables of the image that is going to run. If the client would pull that, pull it first."""
+    if options.has(given, "rootfs", "unsetenv-all"):
+        return ImageVariables()
+    store, policy = Store(engine), options.last(given, "pull")
+    found = store.variables(image)
+    if may_pull and policy != "never" and (found is None or policy in _PULLING):
+        messages.note(f"pulling {image}")
+        how = [f"--{o.name}={o.value or 'true'}" for o in given if o.name in _OF_PULL]
+        argv, wait = [*engine.argv, "pull", "--quiet", *how, image], Wait(f"the pull of {image}")
+        reply = programs.call(argv, env=engine.environment(), cwd=command.cwd or None, wait=wait)
+        if reply.code and not (found and policy == "newer"):
+            raise Refusal(f"{image} cannot be pulled.", reply.complaint)
+        found = found if reply.code else store.variables(reply.out.split()[-1])
+    return found or ImageVariables()
 
 
 def _read(command: Command, given: list[Option], request: Request) -> list[Option]:
@@ -147,7 +168,8 @@ def _read(command: Command, given: list[Option], request: Request) -> list[Optio
         "gpus": request.gpus,
         "runtime": request.runtime,
         "group-add": request.group,
-        "env": lambda entry: is_steering(entry.partition("=")[0]),
+        "env": request.entry,
+        "unsetenv": request.entry,
     }
     return [o for o in given if not (o.name in readers and readers[o.name](o.value or ""))]
 

@@ -15,8 +15,10 @@ from aicrun.containers.gate.specs import DockerSpec, LibpodSpec
 from aicrun.containers.gate.view import JobView, not_found, skipped
 from aicrun.containers.gate.wire import Call
 from aicrun.containers.images.store import Store
+from aicrun.containers.owner import request_of
 from aicrun.containers.privileged import Confinement
 from aicrun.errors import AicrunError, Clash, Refusal
+from aicrun.gpus.masks import MASKS
 from aicrun.probe import Probe
 from aicrun.records import files
 from aicrun.schedulers.slurm import place
@@ -45,9 +47,9 @@ def create(call: Call, view: JobView) -> Answer:
     _must_be_ours(call)
     spec: Spec = LibpodSpec(document) if call.is_libpod else DockerSpec(document)
     by_adapter = spec.labels.pop(labels.FENCED, None)
-    if not by_adapter:
-        _fence(spec, view)
+    mentioned = set(spec.labels.pop(labels.MENTIONED, "").split()) if by_adapter else _fence(spec, view)
     if spec.labels.get(labels.EXEMPT) != "all":
+        _fence_image(spec, mentioned, view)
         _complete(spec, view)
     spec.resolve(view.container_name, view.network_name)
     neighbours.use_volumes(view.gate.engine, spec.volumes(), labels.lasting(view.owner.context.labels), view.owner)
@@ -83,13 +85,13 @@ def _must_be_ours(call: Call) -> None:
         )
 
 
-def _fence(spec: Spec, view: JobView) -> None:
-    """Apply the fence and the labels to a request that no adapter has seen."""
+def _fence(spec: Spec, view: JobView) -> set[str]:
+    """Apply the fence and the labels to a request that no adapter has seen. Return the masks that it mentions."""
     owner, engine, decided = view.owner, view.gate.engine, None
+    request = daemon.request_on(engine)
     for name in [name for name in spec.labels if labels.is_reserved(name) and name != labels.STACK]:
         del spec.labels[name]
     if not owner.exempts(spec.labels, f"the container from {spec.image}"):
-        request = daemon.request_on(engine)
         spec.read(request)
         decided = owner.decide(request)
         spec.apply(decided)
@@ -97,6 +99,28 @@ def _fence(spec: Spec, view: JobView) -> None:
             spec.confine(confinement)
     owner.before_create(engine, gpus=False)
     spec.labels |= view.labels_for(spec.labels, decided)
+    return request.mentioned
+
+
+def _fence_image(spec: Spec, mentioned: set[str], view: JobView) -> None:
+    """Apply the fence to the variables of a fenced request's image.
+
+    If the engine lacks the image, the client pulls it and asks again, and then they are seen.
+    """
+    own = Store(view.gate.engine, view.api).variables(spec.image) if view.owner.machine.total else None
+    if own is None or labels.DEVICES not in spec.labels:
+        return
+    request, written = request_of(spec.labels), spec.variables()
+    request.masks = {name: written[name] for name in MASKS if name in mentioned and name in written}
+    request.mentioned, request.present = mentioned, written.keys() & set(MASKS)
+    request.image(spec.image, own)
+    changes = dict.fromkeys(request.toolkit - written.keys(), "none")
+    if own.values.keys() & set(MASKS):
+        decided = view.owner.decide(request, quiet=True)
+        spec.labels[labels.DEVICES] = " ".join(gpu.device for gpu in decided.gpus)
+        changes |= decided.masks
+    for name, value in changes.items():
+        spec.set_variable(name, value)
 
 
 def _complete(spec: Spec, view: JobView) -> None:
@@ -110,9 +134,6 @@ def _complete(spec: Spec, view: JobView) -> None:
         spec.limit(ours)
     if owner.record:  # A client may add binds of its own, which its command line does not show.
         squash.prepare_binds(owner.record, (source for source in spec.binds().values() if source.startswith("/")))
-    for name in Store(view.gate.engine, view.api).toolkit_variables(spec.image) if owner.machine.total else ():
-        if name not in spec.variables():
-            spec.set_variable(name, "none")
     _lend_gate(spec, view)
 
 

@@ -61,7 +61,7 @@ class DockerSpec:
             cgroup_namespace=field(host, "CgroupnsMode", str),
         )
         request.variables(variables_of(self.document))
-        take(self.document, "Env", str, lambda entry: is_steering(entry.partition("=")[0]))
+        take(self.document, "Env", str, request.entry)
 
     def apply(self, decided: Fence) -> None:
         """Give the container what the fence has decided."""
@@ -184,6 +184,7 @@ class LibpodSpec:
         )
         request.privileged = field(document, "privileged", bool)
         env = section(document, "env")
+        take(document, "unsetenv", str, request.entry)
         request.variables({name: str(env.pop(name)) for name in list(env) if is_steering(name)})
 
     def apply(self, decided: Fence) -> None:

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from aicrun.containers.engine import Api, Engine, moment
 from aicrun.containers.images import pins
 from aicrun.containers.images.pins import Pin
-from aicrun.containers.request import is_toolkits
+from aicrun.containers.labels import VIEW
+from aicrun.containers.request import ImageVariables
 
 Step = tuple[object, ...]  # one line of an image's history
 
@@ -87,10 +88,17 @@ class Store:
         image = self.inspect(Pin(scope, "tag", tag).name) if (tag := self.tag_of(word)) else None
         return image is not None and not image.is_placeholder
 
-    def toolkit_variables(self, name: str) -> list[str]:
-        """Return the names of an image's own variables by which a vendor's runtime would give it GPUs."""
-        entries = ((self.inspection(name) or {}).get("Config") or {}).get("Env") or ()
-        return list(filter(is_toolkits, (entry.partition("=")[0] for entry in entries)))
+    def configuration(self, name: str) -> dict[str, Any] | None:
+        """Return what an image gives its containers, such as `Env`, or None if the engine has no such image."""
+        said = self.inspection(name)
+        return said and (said.get("Config") or {})
+
+    def variables(self, name: str) -> ImageVariables | None:
+        """Return an image's own variables, or None if the engine has no such image."""
+        if (config := self.configuration(name)) is None:
+            return None
+        values = dict(entry.split("=", 1) for entry in config.get("Env") or () if "=" in entry)
+        return ImageVariables(values, is_snapshot=VIEW in (config.get("Labels") or {}))
 
     def is_unpacked(self, image_id: str) -> bool:
         """Return False if containerd's store holds the image's layers, but no files that a container could run on."""
