@@ -6,7 +6,7 @@ import os
 import sys
 from typing import NoReturn
 
-from aicrun import messages, programs, secrets, trace
+from aicrun import installation, messages, programs, secrets, trace
 from aicrun.errors import REFUSED, AicrunError, UsageError, describe
 
 _WRAPPERS = ("exec", "submit", "run", "alloc", "step", "shell")
@@ -36,6 +36,7 @@ def main() -> NoReturn:
 
 def _set_up(verb: str) -> None:
     _fill_closed_streams()
+    installation.hold_in_memory()
     _undo_locale_coercion()
     gc.set_threshold(50_000)  # what the imports make is never garbage, and looking through it takes milliseconds
     if verb.startswith("_") or verb == "exec":

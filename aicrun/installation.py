@@ -1,7 +1,8 @@
 """aicrun's own code. A run works from a copy, so that an upgrade or a deleted venv does not reach it.
 
-The copy is one archive in the state directory, named by its content, so a purge takes all of it or nothing. The
-processes that a run starts look there first, and then in the installation. Those that live long hold it in memory.
+The copy is one archive in the state directory, named by its content, so a purge takes all of it or nothing. Each
+process of a run opens it once, and holds it in memory. If it is gone, a new process takes it from another on that host,
+or else imports from the installation.
 
 A hidden link for each installation keeps the start quick. Its target is the archive's name, which spares the reading of
 every source file, and its time says when the archive was last found sound.
@@ -18,9 +19,25 @@ from aicrun import fs, text, trace
 
 FOLDER, PREFIX, LINK_PREFIX = "code", "code-", ".installation-"
 TOUCH_EVERY = 3600
-_SOURCE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))  # a folder, or the archive
+_SOURCE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))  # a folder, or the archive's descriptor
+# The first code of a run's other processes. A file that is in memory, or deleted, still shows its name in /proc.
+_OPENING = """\
+import fcntl, os, sys, zipimport
+def take(path):
+ try:
+  if path == sys.aicrun_archive or os.readlink(path).endswith({name!a}):
+   with open(path, 'rb') as file:
+    if os.fstat(file.fileno()).st_uid == os.getuid():
+     path = '/proc/self/fd/%d' % fcntl.fcntl(file, fcntl.F_DUPFD_CLOEXEC, 3)
+     sys.path_importer_cache[path] = zipimport.zipimporter(path)
+     sys.path.append(path)
+     return True
+ except (OSError, ImportError, EOFError): pass
+take(sys.aicrun_archive) or any(map(take, __import__('glob').iglob('/proc/[0-9]*/fd/*')))
+"""
 
-_archive = _SOURCE if os.path.basename(_SOURCE).startswith(PREFIX) and os.path.isfile(_SOURCE) else ""
+# Where the archive that this process was started from is stored. Whoever has opened it says so.
+_archive: str = getattr(sys, "aicrun_archive", "") if _SOURCE.startswith("/proc/self/fd/") else ""
 _file_name = os.path.basename(_archive)  # found once, since the installation may be upgraded meanwhile
 _in_memory = ""
 
@@ -44,6 +61,7 @@ def ensure_copy(state: Path) -> None:
     Where the copy cannot be written, the installation has to do.
     """
     global _archive, _file_name
+    hold_in_memory()
     with trace.ignoring(OSError):
         link = None
         if not _file_name:
@@ -59,18 +77,40 @@ def ensure_copy(state: Path) -> None:
             touch_if_old(target, status)
 
 
-def search_path() -> list[str]:
-    """Return the module search path for another process of this run. The node's Python has its own standard library."""
+def hold_in_memory() -> None:
+    """Copy the archive that this process was started from into memory, under the same descriptor.
+
+    On NFS an open file does not outlast its deletion by another host.
+    """
+    global _in_memory
+    if _archive and not _in_memory:
+        _in_memory, opened = _SOURCE, int(os.path.basename(_SOURCE))
+        with trace.ignoring(OSError), open(fs.memory_file(_file_name), "wb") as held:  # the open file has to do
+            size = os.fstat(opened).st_size
+            if os.sendfile(held.fileno(), opened, 0, size) == size:
+                os.dup2(held.fileno(), opened, inheritable=False)
+
+
+def import_code() -> str:
+    """Return a line of Python after which another process of this run can import aicrun.
+
+    That process may be on another host, so a purged archive is put back first. Its Python has its own standard library.
+    """
     standard = os.path.dirname(os.__file__)
     folders = dict.fromkeys(path for path in (_SOURCE, *sys.path) if path[:1] == "/")
     installed = [path for path in folders if path not in (standard, f"{standard}/lib-dynload") and os.path.isdir(path)]
-    return [_archive, *installed] if _archive else installed
+    if not _archive:
+        return f"import sys; sys.path += {installed!a}"
+    if not os.path.lexists(_archive):
+        ensure_copy(Path(_archive).parents[1])
+    opening = _OPENING.format(name=f"{_file_name} (deleted)")
+    return f"import sys; sys.aicrun_archive = {_archive!a}; exec({opening!a}); sys.path += {installed!a}"
 
 
 def resource(name: str) -> bytes:
     """Return the content of one of the package's files."""
-    if archive := _in_memory or _archive:
-        return zipimport.zipimporter(archive).get_data(f"aicrun/{name}")
+    if _in_memory:
+        return zipimport.zipimporter(_in_memory).get_data(f"aicrun/{name}")
     return Path(_SOURCE, "aicrun", name).read_bytes()
 
 
@@ -117,14 +157,13 @@ def _stamps(folder: str) -> list[tuple[str, int, int]]:
 
 
 def _load(stored: Path, link: Path | None) -> int:
-    """Return a file in memory: the stored archive or the one that we run from, if sound, and else a new one."""
-    held = fs.memory_file("aicrun-code")
-    for path in (stored, Path(_archive)) if _archive else (stored,):
-        with trace.ignoring(OSError):  # it is missing, or cannot be read
-            if path.lstat().st_uid == os.getuid():
-                if _copy(path, held, link):
-                    return held
-                path.unlink()  # a crash has damaged it
+    """Return a file in memory: the stored archive if it is sound, and else a new one."""
+    held = fs.memory_file(stored.name)
+    with trace.ignoring(OSError):  # it is missing, or cannot be read
+        if stored.lstat().st_uid == os.getuid():
+            if _copy(stored, held, link):
+                return held
+            stored.unlink()  # a crash has damaged it
     from aicrun import packing
 
     os.ftruncate(held, 0)

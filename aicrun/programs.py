@@ -200,8 +200,7 @@ def detach_streams() -> None:
 
 def myself(*arguments: str) -> list[str]:
     """Return a command line that runs this very aicrun, whatever the directory and environment are by then."""
-    code = f"import sys; sys.path += {installation.search_path()!a}; {_START}"
-    return [installation.INTERPRETER, "-I", "-S", "-c", code, *arguments]
+    return [installation.INTERPRETER, "-I", "-S", "-c", f"{installation.import_code()}; {_START}", *arguments]
 
 
 def in_memory(name: str, data: bytes, *, inherited: bool = False) -> str:

@@ -3,7 +3,6 @@
 import functools
 import os
 import re
-import sys
 import zipfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -72,7 +71,7 @@ def _expired_folders(store: Store, cutoff: float, now: float) -> Iterator[tuple[
             yield f"what cancelled fetches have left in mirrors/{path.name}", functools.partial(_remove_all, debris)
     for path in _own_programs(store):
         # Whoever uses one touches it, though not every time.
-        if path.lstat().st_mtime < cutoff - installation.TOUCH_EVERY and not _is_running_from(path):
+        if path.lstat().st_mtime < cutoff - installation.TOUCH_EVERY:
             yield f"{path.parent.name}/{path.name}", functools.partial(_remove_all, [path])
 
 
@@ -100,10 +99,6 @@ def _is_copy(path: Path) -> bool:
     with trace.ignoring(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
         return "aicrun/installation.py" in archive.namelist()
     return False
-
-
-def _is_running_from(path: Path) -> bool:
-    return any(os.path.realpath(entry) == os.path.realpath(path) for entry in sys.path)
 
 
 def _remove_all(paths: list[Path]) -> str | None:

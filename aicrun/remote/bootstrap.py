@@ -30,14 +30,20 @@ class SignsOfLife:
         self.show()
 
 
-def is_sound(path: str) -> bool:
-    """Return whether the archive is there, is the user's own, and has the checksum that it begins with."""
+def import_from(path: str) -> bool:
+    """Open the archive for imports, if it is there, is the user's own, and has the checksum that it begins with."""
     try:
         with open(path, "rb") as file:
-            is_own = os.fstat(file.fileno()).st_uid == os.getuid()
-            return is_own and int.from_bytes(file.read(4), "big") == binascii.crc32(file.read())
+            if os.fstat(file.fileno()).st_uid != os.getuid():
+                return False
+            if int.from_bytes(file.read(4), "big") != binascii.crc32(file.read()):
+                return False
+            os.utime(file.fileno())  # in use, so cleanup leaves it
+            sys.path.insert(0, "/proc/self/fd/" + str(os.dup(file.fileno())))
     except OSError:
         return False
+    vars(sys)["aicrun_archive"] = path
+    return True
 
 
 def install(path: str, progress: SignsOfLife) -> None:
@@ -54,6 +60,8 @@ def install(path: str, progress: SignsOfLife) -> None:
 
         fs.publish_with_folder(pathlib.Path(path), packing.compiled(progress.show), 0o600)
         del sys.path[0]
+        if not import_from(path):  # while this file is open, since Python remembers what was behind a descriptor
+            raise OSError(path + " was not stored")
     for name in set(sys.modules) - known:
         if name.partition(".")[0] in ("aicrun", "google"):  # they are imported again, from the stored archive
             del sys.modules[name]
@@ -71,14 +79,12 @@ def main() -> None:
     send(wanted["marker"].encode())
     progress = SignsOfLife()
     sys.meta_path.insert(0, progress)
-    if not is_sound(path):
+    if not import_from(path):
         send(b"ship 0\n")
         try:
             install(path, progress)
         except OSError as error:
             sys.exit("cannot write to the state directory: " + str(error))
-    os.utime(path)  # in use, so cleanup leaves it
-    sys.path.insert(0, path)
     from aicrun.remote import agent
 
     sys.meta_path.remove(progress)

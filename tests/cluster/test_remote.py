@@ -214,7 +214,8 @@ def python_with_a_fault(cluster, fault):
         import itertools, os, sys, threading, time
         opened, one_at_a_time = itertools.count(), threading.Lock()
         def hook(event, arguments):
-            if event == "open" and str(arguments[0]).startswith("{cluster.cwd}") and "/code/" in str(arguments[0]):
+            path = os.path.realpath(str(arguments[0])) if event == "open" else ""
+            if path.startswith("{cluster.cwd}") and "/code/" in path:
                 with one_at_a_time:
                     {fault}
         sys.addaudithook(hook)

@@ -1,9 +1,11 @@
 """The copy of aicrun that runs work from, and the libraries within it."""
 
+import json
 import os
 import re
 import shutil
 import socket
+import subprocess
 import sys
 import sysconfig
 import zipfile
@@ -105,3 +107,24 @@ def test_the_copy_is_verified_once_and_again_after_it_changes(sh, tmp_path):
         file.write(bytes(1 << 20))
     start()
     assert zipfile.ZipFile(copy).testzip() is None
+
+
+@pytest.mark.parametrize("mishap", ["/bin/rm", "/usr/bin/truncate -s0"])
+def test_a_process_starts_while_neither_the_copy_nor_the_installation_is_there(sh, install, mishap):
+    script = f'/bin/rm -r venv; aicrun --version >/dev/null; {mishap} state/code/code-*; aicrun exec -- sh -c "exit 3" <&- >&-'
+    done = sh(f"{install('venv')} exec -- sh -c '{script}'")
+    assert (done.returncode, done.stderr) == (3, "")
+
+
+def test_a_process_goes_on_if_the_copy_is_deleted_between_two_imports(sh, install, tmp_path):
+    asking = "import json; from aicrun import programs; print(json.dumps(programs.myself('exec', '--', 'true')))"
+    storing = "import pathlib; from aicrun import installation; installation.ensure_copy(pathlib.Path.cwd() / 'state')"
+    argv = json.loads(
+        sh(install("venv").replace("from aicrun.__main__ import main; main()", f"{storing}; {asking}")).stdout
+    )
+    shutil.rmtree(tmp_path / "venv")
+    [copy] = tmp_path.glob("state/code/code-*")
+    deleting = f"event == 'import' and given[0] == 'aicrun.errors' and os.unlink('{copy}')"
+    argv[4] = f"import os, sys; sys.addaudithook(lambda event, given: {deleting}); {argv[4]}"
+    done = subprocess.run(argv, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "") and zipfile.ZipFile(copy).testzip() is None
