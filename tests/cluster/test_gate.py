@@ -376,3 +376,24 @@ def test_with_no_place_for_the_socket_no_client_passes_unfenced(cluster):
     cluster.sh(f"rm -rf {homes}; touch {homes}", "root")
     output = script(cluster, f"docker {RUN} 0; docker ps >/dev/null; /usr/bin/docker {RUN} 0 || echo turned away")
     assert seen(output) == BOTH and "turned away" in output and "no place for the gate" in output
+
+
+@pytest.mark.thorough
+def test_an_ambiguous_id_and_a_forced_disconnect_get_the_engines_own_answers(cluster):
+    code = """
+import collections
+plain = lambda *request: call(*request, variable="PLAIN")
+os.environ["PLAIN"] = "unix:///run/docker.sock"
+ids = [json.loads(call("POST", "/containers/create", '{"Image": "rig/busybox", "Cmd": ["true"]}')[1])["Id"] for _ in range(17)]
+[(start, _)] = collections.Counter(id[0] for id in ids).most_common(1)
+call("POST", "/networks/create", '{"Name": "net"}')
+for request in [
+    ("POST", f"/containers/{start}/stop", None),
+    ("DELETE", f"/containers/{start}", None),
+    ("POST", "/networks/net/disconnect", '{"Container": "gone", "Force": true}'),
+]:
+    print("same" if call(*request) == plain(*request) else (call(*request), plain(*request)))
+"""
+    output = calls(cluster, code)
+    assert output.split().count("same") == 3, output
+    cluster.assert_nothing_left()

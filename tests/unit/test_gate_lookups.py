@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from aicrun.containers.engine import Answer
+from aicrun.containers.engine import Answer, Api
 from aicrun.containers.gate import server
 from aicrun.containers.gate.view import JobView
 from aicrun.containers.gate.wire import Call
@@ -22,20 +22,45 @@ NETWORK = {"Id": ID, "Name": "net", "Labels": OURS}
 def ask(tmp_path):
     """Return the gate's answer to a request, and the paths that it has sent on. Its own look finds `existing`."""
 
-    def ask(line, existing=None):
+    def ask(line, existing=None, **document):
         view = JobView(SimpleNamespace(upstream="", engine=None), owner(Host(tmp_path), [], state_dir=str(tmp_path)))
         view.get, sent, answers = (existing or {}).get, [], []
         client, ours = socket.socketpair()
         with client, ours:
-            body = json.dumps({"Container": "db"})
+            body = json.dumps({"Container": "db", **document})
             client.sendall(f"{line} HTTP/1.1\r\nHost: d\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
             call = Call(ours, "")
             call.send = call.pass_on = lambda document=None: sent.append(call.path) or Answer.of(200, {})
+            if document:
+                call.send = lambda document: sent.append(document["Container"]) or Answer.of(200, {})
             call.answer = answers.append
             server.serve_call(call, view, SimpleNamespace())
         return (answers or [None])[0], sent
 
     return ask
+
+
+@pytest.fixture(autouse=True)
+def ambiguous(monkeypatch):
+    """The engine's answer to the gate's second look at a word that could begin an id."""
+    monkeypatch.setattr(Api, "ask", lambda _, method, path: Answer.of(400 if "/a1" in path else 404, {"message": path}))
+
+
+@pytest.mark.parametrize(
+    ("line", "path"), [("DELETE /containers/a1", "/containers/a1/json"), ("DELETE /networks/a1", "/networks/a1")]
+)
+def test_the_start_of_several_ids_gets_the_engines_answer(ask, line, path):
+    answer, sent = ask(line)
+    assert (sent, answer.status, answer.message) == ([], 400, path)
+
+
+@pytest.mark.parametrize(
+    ("endpoints", "name"),
+    [([], "db-aicrun-job812"), (["db"], "db"), (["db", "db-aicrun-job812"], "db-aicrun-job812")],
+)
+def test_a_forced_disconnect_of_a_container_that_is_gone_is_for_the_engine(ask, endpoints, name):
+    network = NETWORK | {"Containers": {f"ep-{one}": {"Name": one} for one in endpoints}}
+    assert ask("POST /networks/net/disconnect", {"/networks/net": network}, Force=True)[1] == [name]
 
 
 @pytest.mark.parametrize(

@@ -175,7 +175,16 @@ def serve_network(call: Call, view: JobView, word: str, verb: str) -> Answer:
         return view.unmapped(call.send())
     document = specs.parse(call.body())
     name = specs.field(document, "Container", str)
-    if (container := view.container(name)) is None:
+    is_forced = verb == "disconnect" and not call.is_libpod and specs.field(document, "Force", bool)
+    try:
+        container = view.container(name)
+    except Hidden:
+        if not is_forced:
+            raise
+        return view.unmapped(call.send(document | {"Container": names.mapped(name, view.scopes)[0]}))
+    if container is None and is_forced:
+        return view.unmapped(call.send(document | {"Container": _endpoint_of(name, found, view)}))
+    if container is None:
         return not_found(call, "container", name)
     if labels.SCOPE in container.labels or not view.owner.is_own(network.labels):
         neighbours.judge(view.gate.engine, container, verb, view.owner)
@@ -183,6 +192,16 @@ def serve_network(call: Call, view: JobView, word: str, verb: str) -> Answer:
     if verb == "connect":
         _join(container, network.name, document if call.is_libpod else specs.section(document, "EndpointConfig"), view)
     return view.unmapped(call.send(document))
+
+
+def _endpoint_of(name: str, network: Document, view: JobView) -> str:
+    """Return the name under which Docker is to look for the endpoint of a container that is gone.
+
+    Unless the network lists one, it is a name that no other job can take meanwhile.
+    """
+    listed = [endpoint.get("Name") for endpoint in (network.get("Containers") or {}).values()]
+    candidates = [*names.mapped(name, view.scopes), name]
+    return next((candidate for candidate in candidates if candidate in listed), candidates[0])
 
 
 def _join(container: Container, network: str, endpoint: Document, view: JobView) -> None:

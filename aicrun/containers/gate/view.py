@@ -1,5 +1,6 @@
 """The engine as one job sees it: with its own names, and without what belongs to another copy of it."""
 
+import re
 from collections.abc import Mapping
 from http import HTTPStatus
 
@@ -119,6 +120,10 @@ def not_found(call: Call, kind: str, word: str) -> Answer:
 
     The request must not be passed on, since another job may have taken the name meanwhile.
     """
+    if kind != "volume" and re.fullmatch("[0-9a-f]{1,63}", word):  # It may be the start of several ids.
+        said = Api(call.upstream).ask("GET", f"/containers/{word}/json" if kind == "container" else f"/networks/{word}")
+        if said.status not in (HTTPStatus.OK, HTTPStatus.NOT_FOUND):
+            return said
     message = _NOT_FOUND[kind][call.is_libpod].format(word)
     return failure(HTTPStatus.NOT_FOUND, message, cause=message.rpartition(": ")[2])
 
