@@ -6,13 +6,16 @@ killing, and a cancel comes through the record or as RUN_CANCELLED. Any other si
 
 A signal is passed on to those who would have got it without exec:
 
-    sent to exec alone       the command
-    sent to exec's group     the command's group
-    sent to every process    nobody, since the command has got it already
+    sent to exec alone                       the command
+    sent to exec's group                     the command's group
+    sent to its session or to every process  nobody, since the command has got it already
 
-The kernel does not say which it was, so exec looks at two probes: an idle `wc` in its own group, and the watchdog,
-which is in a session of its own. A probe blocks all signals. So each is pending in /proc from the moment at which it is
-sent, however busy the machine is, until exec has it dropped. As in the kernel, two of one number may count as one.
+The kernel does not say which it was, so exec looks at two probes: an idle `wc` in its own group, and another in a group
+by itself. A probe blocks all signals. So each is pending in /proc from the moment at which it is sent, however busy the
+machine is, until exec has it dropped. As in the kernel, two of one number may count as one.
+
+An engine's client is a single process, and needs no `wc` unless it shares a terminal. It gets a session of its own, so
+only a signal to every process reaches it directly. The probe for that is the watchdog, which has its own session too.
 """
 
 import ctypes
@@ -38,7 +41,8 @@ from aicrun.runs.watch import ENDING, Ended, Signals, Watch, as_shells_expect
 from aicrun.schedulers.base import RUN_CANCELLED
 
 _PR_SET_CHILD_SUBREAPER = 36
-_OF_TERMINALS = (signal.SIGTSTP, signal.SIGCONT, signal.SIGWINCH, signal.SIGQUIT)  # these go to whole groups
+_OF_JOB_CONTROL = (signal.SIGTSTP, signal.SIGCONT)  # each takes the other off the pending ones, and twice is as once
+_OF_TERMINALS = (*_OF_JOB_CONTROL, signal.SIGWINCH, signal.SIGQUIT)  # these go to whole groups
 _OTHERS = (
     *(signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGXCPU, signal.SIGURG, signal.SIGPWR, signal.SIGABRT),
     *range(signal.SIGRTMIN, signal.SIGRTMAX + 1),
@@ -72,8 +76,10 @@ class Supervisor:
         self._stands_in, self._is_waiting, self._got_ctrl_c = stands_in, False, False
         self._terminal = _Terminal()
         self._in_our_group: _GroupProbe | None = None
+        self._in_our_session: _GroupProbe | None = None
         self._in_its_group: _GroupProbe | None = None  # it shows a Ctrl-C, which the terminal sends to that group only
-        self._probes: list[SignalProbe] = []  # a signal that all of these have got was sent to every process
+        self._probes: list[SignalProbe] = []  # a signal that all of these have got has reached the command too
+        self._gives_session = False
         self._noticed: dict[tuple[SignalProbe, int], float] = {}  # when each pending signal was first seen
         self.watch = Watch(Clock(), Signals(), ending=self._ending_signals, on_signal=self._on_signal)
         self.watch.signals.catch(self._ending_signals())
@@ -93,12 +99,14 @@ class Supervisor:
         watchdog: SignalProbe,
     ) -> None:
         """Put the command's process on file, call `prepare` in it, and have it run the command."""
-        self._record, self._probes = record, [watchdog]
+        self._record = record
         self.watch.signals.catch([signal.SIGCHLD, *_OF_TERMINALS, *_OTHERS])
-        # An engine's client is a single process, so a signal to its group is the same as one to itself.
-        if self._stands_in or os.path.basename(argv[0]) not in ("docker", "podman"):
-            self._in_our_group = _GroupProbe(os.getpgrp())
-            self._probes.append(self._in_our_group)
+        is_client = os.path.basename(argv[0]) in ("docker", "podman")
+        if is_client and not (self._stands_in or self._terminal.exists):
+            self._gives_session, self._probes = True, [watchdog]
+        else:
+            self._in_our_group, self._in_our_session = _GroupProbe(os.getpgrp()), _GroupProbe(0)
+            self._probes = [self._in_our_group, self._in_our_session]
         ours, theirs = socket.socketpair()
         if (pid := os.fork()) == 0:
             ours.close()
@@ -141,7 +149,7 @@ class Supervisor:
 
     def helpers(self) -> list[Process]:
         """Return the idle processes that serve as probes. They are not the command's."""
-        return [probe.process for probe in (self._in_our_group, self._in_its_group) if probe and probe.process]
+        return [probe.process for probe in self._group_probes() if probe.process]
 
     @property
     def has_warned(self) -> bool:
@@ -172,6 +180,8 @@ class Supervisor:
         """
         try:
             if parent.recv(1):
+                if self._gives_session:
+                    os.setsid()
                 prepare()
                 signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
                 programs.become(argv, env)
@@ -183,7 +193,8 @@ class Supervisor:
     def _release(self, pid: int, program: str, child: socket.socket) -> None:
         """Give the waiting fork its group, its entry in the record and the terminal, and let it go on."""
         try:
-            os.setpgid(pid, pid)
+            if not self._gives_session:  # which a group's leader could not take
+                os.setpgid(pid, pid)
             self._record.write("command", Process.of(pid) or {})
         except OSError:
             raise AicrunError(f"cannot write to {self._record.path}.") from None
@@ -200,9 +211,12 @@ class Supervisor:
         if self._terminal.holder() == pid:
             self._terminal.give(os.getpgrp())
             self._got_ctrl_c = bool(self._in_its_group and signal.SIGINT in self._in_its_group.pending_signals())
-        for probe in filter(None, (self._in_our_group, self._in_its_group)):
+        for probe in self._group_probes():
             probe.close()
-        self._in_our_group, self._in_its_group, self._probes = None, None, []
+        self._in_our_group, self._in_our_session, self._in_its_group, self._probes = None, None, None, []
+
+    def _group_probes(self) -> list["_GroupProbe"]:
+        return list(filter(None, (self._in_our_group, self._in_our_session, self._in_its_group)))
 
     def _ending_signals(self) -> Collection[int]:
         if not self._stands_in:
@@ -230,14 +244,14 @@ class Supervisor:
         if number == signal.SIGCONT:
             self._terminal.lend_to(self.pid)
         to_group = number in _OF_TERMINALS
-        if not to_group:
+        if number not in _OF_JOB_CONTROL:
             time.sleep(_TO_PROBE)
             reached = [probe for probe in self._probes if number in probe.pending_signals()]
             for probe in reached:
                 self._drop(probe, number)
             if reached and reached == self._probes:
                 return
-            to_group = self._in_our_group in reached
+            to_group |= self._in_our_group in reached
         trace.event("passing on signal", number)
         with trace.ignoring(ProcessLookupError, PermissionError):  # it has just ended, or become root's
             (os.killpg if to_group else os.kill)(self.pid, number)
@@ -271,7 +285,7 @@ class Supervisor:
 
 
 class _GroupProbe:
-    """A signal probe in a process group. It is a `wc`, which people are less likely to pkill than a `cat`."""
+    """A signal probe in a process group, or for 0 in a new one. People are less likely to pkill `wc` than `cat`."""
 
     def __init__(self, group: int) -> None:
         self._group = group
@@ -344,11 +358,12 @@ def adopt_orphans() -> None:
 
 
 def pending_signals(probe: Process | None) -> set[int]:
-    """Return the signals that are pending in a probe's process, but for those that always go to whole groups."""
+    """Return the signals that are pending in a probe's process, but for those of job control."""
     with trace.ignoring(OSError):  # it has died
         status = fs.read(f"/proc/{probe.pid}/status") if probe and probe.alive() else b""
         if found := re.search(rb"ShdPnd:\s*(\w+)", status):
-            return {number for number in (*ENDING, *_OTHERS) if int(found[1], 16) >> number - 1 & 1}
+            numbers = {*ENDING, *_OF_TERMINALS, *_OTHERS}.difference(_OF_JOB_CONTROL)
+            return {number for number in numbers if int(found[1], 16) >> number - 1 & 1}
     return set()
 
 

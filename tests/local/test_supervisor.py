@@ -200,18 +200,48 @@ def watchdog_of(tmp_path):
     return psutil.Process(json.loads(file.read_text())["pid"])
 
 
-@pytest.mark.parametrize(("target", "counts"), [("process", "1 0"), ("group", "1 1"), ("all", "1 1")])
-def test_a_signal_reaches_those_that_it_would_without_exec_and_only_once(spawn, tmp_path, target, counts):
-    (tmp_path / "count.py").write_text(COUNTING)
-    run = spawn(f"aicrun exec -- {sys.executable} count.py")
-    run.stdout.readline()
+def send(number, target, run):
+    """Signal exec as `kill`, `kill -- -GROUP`, `pkill -s` or `scancel --full` would."""
     below = [child.pid for child in psutil.Process(run.pid).children(recursive=True)]
-    for pid in {"process": [run.pid], "group": [-run.pid], "all": [*below, run.pid]}[target]:
-        os.kill(pid, signal.SIGRTMAX)
+    in_session = [pid for pid in below if os.getsid(pid) == run.pid]
+    pids = {"process": [run.pid], "group": [-run.pid], "session": [*in_session, run.pid], "all": [*below, run.pid]}
+    for pid in pids[target]:
+        os.kill(pid, number)
+
+
+@pytest.mark.parametrize(
+    ("program", "target", "counts"),
+    [
+        ("other", "process", "1 0"),
+        ("other", "group", "1 1"),
+        ("other", "session", "1 1"),
+        ("other", "all", "1 1"),
+        ("docker", "session", "1 0"),  # the real one has no child
+        ("docker", "all", "1 1"),
+    ],
+)
+def test_a_signal_reaches_those_that_it_would_without_exec_and_only_once(spawn, tmp_path, program, target, counts):
+    (tmp_path / "bin" / program).write_text(f"#!{sys.executable}{COUNTING}")
+    (tmp_path / "bin" / program).chmod(0o755)
+    run = spawn(f"aicrun exec -- {program} wait")
+    run.stdout.readline()
+    send(signal.SIGRTMAX, target, run)
     # Of two signals that are pending at once, nobody can tell which came first.
     until(lambda: has_no_signal_pending(run.pid))
     run.send_signal(signal.SIGRTMIN)
     assert run.communicate()[0].strip() == counts
+
+
+@pytest.mark.parametrize("target", ["process", "session"])
+def test_so_does_one_that_a_terminal_could_have_sent(spawn, tmp_path, target):
+    (tmp_path / "count.py").write_text(COUNTING.replace("signal.SIGRTMAX", "signal.SIGQUIT"))
+    run = spawn(f"aicrun exec --debug -- {sys.executable} count.py")
+    run.stdout.readline()
+    send(signal.SIGQUIT, target, run)
+    until(lambda: has_no_signal_pending(run.pid))
+    run.send_signal(signal.SIGRTMIN)
+    counts, trace = run.communicate()
+    assert counts.strip() == "1 1" and ("passing on signal 3\n" in trace) == (target == "process")
 
 
 @pytest.mark.parametrize("program", ["docker", "other"])
@@ -233,17 +263,17 @@ def test_a_signal_to_all_comes_once_though_the_watchdog_is_held_up(spawn, tmp_pa
     assert run.communicate()[0].strip() == "1 1"
 
 
-@pytest.mark.parametrize("victims", [{"watchdog"}, {"watchdog", "wc"}], ids=["one probe", "all probes"])
+@pytest.mark.parametrize("victims", [1, 2], ids=["one probe", "all probes"])
 def test_a_signal_to_the_probes_does_not_cost_a_later_one(spawn, tmp_path, victims):
     (tmp_path / "count.py").write_text(COUNTING)
     run = spawn(f"aicrun exec -- {sys.executable} count.py")
     run.stdout.readline()
-    watchdog = watchdog_of(tmp_path)
-    [wc] = [child for child in psutil.Process(run.pid).children() if child.name() == "wc"]
-    watchdog.send_signal(signal.SIGRTMAX)
-    if "wc" in victims:  # sent to all of them at once, it would be the start of a signal to every process
-        wc.send_signal(signal.SIGRTMAX)
-        until(lambda: not wc.is_running() and has_no_signal_pending(watchdog.pid), 10)
+    probes = [child for child in psutil.Process(run.pid).children() if child.name() == "wc"]
+    probes.sort(key=lambda probe: os.getpgid(probe.pid) == run.pid)  # that of exec's group comes last
+    for probe in probes[:victims]:
+        probe.send_signal(signal.SIGRTMAX)
+    if victims == len(probes):  # sent to all of them at once, it would be the start of a signal to the session
+        until(lambda: not any(probe.is_running() for probe in probes), 10)
     run.send_signal(signal.SIGRTMAX)
     until(lambda: has_no_signal_pending(run.pid))
     run.send_signal(signal.SIGRTMIN)
@@ -330,3 +360,9 @@ def test_a_script_that_is_ended_does_not_go_on_to_its_next_line(sh, tmp_path, st
     done = sh("aicrun exec --timeout 2 --grace 1 -- bash scripts")
     assert (done.returncode, done.stdout) == (124, "")
     assert done.stderr.startswith("aicrun: ")
+
+
+@pytest.mark.parametrize("then", ["true", "aicrun exec -- true", "sleep 300"])
+def test_a_run_whose_shims_are_deleted_fails(sh, then):
+    done = sh(f"aicrun exec -- sh -c '/bin/rm -r state/shims; {then}'")
+    assert done.returncode == 75 and "the shims were lost" in done.stderr, done.stderr
