@@ -106,6 +106,11 @@ class RandomTrial(Trial):
     def is_over(self):
         return self.run.process.poll() is not None
 
+    def has_lost_shims(self):
+        """A run must fail once its shims are purged, since a call may have passed them by."""
+        is_purged = any(fault.party == "shims" for fault in self.faults)
+        return is_purged and self.run.wait() == 75 and "the shims were lost" in self.run.stderr
+
     def strike(self):
         until(lambda: all(fault.victims() for fault in self.faults) or self.is_over())
         time.sleep(self.delay)  # the random instant
@@ -124,7 +129,8 @@ class RandomTrial(Trial):
         is_harmless = all(fault.is_harmless for fault in self.faults)
         if self.endless and not any(fault.is_fatal for fault in self.faults):
             until(lambda: "started" in run.stdout or self.is_over(), explain=lambda: run.stderr)
-            assert not (is_harmless and self.is_over()), f"a harmless fault has ended the run\n{run.stderr}"
+            has_ended = is_harmless and self.is_over() and not self.has_lost_shims()
+            assert not has_ended, f"a harmless fault has ended the run\n{run.stderr}"
             if not self.is_over() and ("runner", "TERM") not in hits:
                 run.signal("TERM")
         parties = {party for party, what in hits if what != "STOP"}
@@ -132,7 +138,8 @@ class RandomTrial(Trial):
         is_orphaned = "runner" in parties and bool(parties & {"ssh", "agent"})  # perhaps before there was a session
         code = self.judge(run, may_need_cleanup=self.has_own_disk or is_unwatched, orphaned=is_orphaned)
         expected = 143 if self.endless else self.code
-        assert code == expected or not is_harmless, f"exit {code} in place of {expected}\n{run.stderr}"
+        is_as_expected = code == expected or self.has_lost_shims()
+        assert is_as_expected or not is_harmless, f"exit {code} in place of {expected}\n{run.stderr}"
         if self.has_own_disk:  # which cannot be seen from outside
             until(lambda: not self.cluster.sh("aicrun cleanup --orphans >&2; ls state/worktrees || true"))
             self.cluster.sh("umount -l state", "root")

@@ -36,7 +36,7 @@ class Fault:
 
     @property
     def is_harmless(self):
-        """Then the run has to end as it would have without it."""
+        """Then the run has to end as it would have without it, unless it says that it has lost its shims."""
         own_trouble = self.party in ("guard", "guard client", "shims", "installation", "record", "twin", "engine")
         has_missed = not self.hit and self.party != "state"  # that one also bears on a run whose command is over
         return own_trouble or has_missed or (self.what == "STOP" and self.party in ("exec", "docker client"))

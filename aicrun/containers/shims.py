@@ -7,10 +7,11 @@ import stat
 from collections.abc import Sequence
 from pathlib import Path
 
-from aicrun import fs, installation, messages, programs, text, trace
+from aicrun import fs, installation, programs, text, trace
 from aicrun.containers import scratch
 from aicrun.containers.gate import address
-from aicrun.errors import Refusal, collected
+from aicrun.errors import Refusal, collected, describe
+from aicrun.records import nfs
 
 CONTAINER_PROGRAMS = ("docker", "podman", "docker-compose", "apptainer", "singularity")
 SCHEDULER_PROGRAMS = ("sbatch", "srun", "salloc", "scancel", "spur")
@@ -60,7 +61,6 @@ if not ({needed}):
     except OSError:
         pass
 """
-_MODE = stat.S_IFREG | 0o755
 BASH_ENV = "bash-env"
 # /etc/profile sets PATH anew for `bash -l`, which reads this file afterwards. `bash -x` must not show these lines.
 _LOGIN = """\
@@ -72,21 +72,18 @@ if shopt -q login_shell; then PATH=${{BASH_SOURCE%/*}}:$PATH; fi
 
 
 class Shims:
-    """The installed shims of one exec. `entry` is what goes on PATH.
+    """The installed shims of one exec. `entries` go on PATH, and all lead to the same folder.
 
-    They are in the state directory, where they also serve the other nodes that PATH travels to. Where that cannot hold
-    programs, they are on this node's own disk. Their folder is named by its content, so execs share it.
+    That is in the state directory, where it also serves the other nodes that PATH travels to. Where that cannot hold
+    programs, it is on this node's own disk. Execs share a folder, whose name is a digest of its content and a random
+    part. A damaged one is never mended, nor its name used again: so shims that are whole now have been so all along.
     """
 
     def __init__(self, state: Path, names: Sequence[str]) -> None:
-        self._scripts = _scripts(names)
-        self._handle: int | None = None  # On the node's own disk, PATH reaches the folder through this.
-        self._is_lost = False
-        name, troubles = programs.SHIM_FOLDER_PREFIX + text.long_digest(repr(self._scripts)), list[str]()
+        self._scripts, troubles = _scripts(names), list[str]()
         for home in (state / FOLDER, *scratch.homes(_LOCAL_PLACES)):
-            self._folder, self._is_local = home / name, home != state / FOLDER
             with collected(troubles):
-                self.entry = self._install()
+                self.entries = self._install(home, is_local=home != state / FOLDER)
                 return
         raise Refusal(
             "the command was not started: there is no place for the shims that fence its containers and jobs.",
@@ -94,45 +91,60 @@ class Shims:
             "Set AICRUN_STATE_DIR to a directory that allows programs.",
         )
 
-    def mend(self) -> None:
-        """Install the shims again if any is damaged, gone or old enough for a purge, and warn if any could not run.
+    def loss(self, *, afresh: bool = False) -> str:
+        """Return why a call may have passed the shims by, or an empty string. Keep them young against a purge.
 
-        This is called often, so it reads no sound file. An NFS client answers the rest from its cache.
+        An NFS client answers from the cache by which it also searches PATH. `afresh` learns what other nodes see.
         """
-        if all(_looks_sound(self._folder / name, script) for name, script in self._scripts.items()):
-            self._is_lost = False
-            return
-        if not (self._is_lost or all(os.access(self._folder / name, os.X_OK) for name in self._scripts)):
-            self._is_lost = True
-            messages.warn("the shims were deleted or out of reach. What the command started meanwhile passed them by.")
-        self._install()
+        if afresh:
+            nfs.refresh(self._folder)
+        try:
+            for name, script in self._scripts.items():
+                status = (self._folder / name).lstat()
+                if not status.st_mode & stat.S_IXUSR or status.st_size != len(script):
+                    return f"{self._folder / name} was changed"
+                with trace.ignoring(OSError):  # they still work on a disk that cannot be written
+                    installation.touch_if_old(self._folder / name, status)
+        except OSError as error:
+            return describe(error)
+        return ""
 
-    def _install(self) -> str:
-        """Write the shims that are not whole, prove that they can run, and return the entry for PATH."""
-        folder = self._folder
-        if self._is_local:
-            scratch.claim(folder.parent)
-        elif re.search(r"""[:$`"\\\n]""", str(folder)):
-            raise Refusal(f"{folder.parent}: PATH or BASH_ENV cannot hold such a name")
-        for name, script in self._scripts.items():
-            if not _is_whole(folder / name, script):
-                fs.publish_with_folder(folder / name, script, 0o755)
-        if (status := folder.stat()).st_uid != os.getuid():
-            raise Refusal(f"{folder} is another user's")
-        installation.touch_if_old(folder, status)
+    def _install(self, home: Path, *, is_local: bool) -> list[str]:
+        """Find or write a whole folder in `home`, prove that its shims can run, and return the entries for PATH."""
+        if is_local:
+            scratch.claim(home)
+        elif re.search(r"""[:$`"\\\n]""", str(home)):
+            raise Refusal(f"{home}: PATH or BASH_ENV cannot hold such a name")
+        prefix = f"{programs.SHIM_FOLDER_PREFIX}{text.long_digest(repr(self._scripts))}-"
+        whole = next(filter(self._is_whole, sorted(home.glob(f"{prefix}*"))), None)
+        folder = self._folder = whole or self._write(home / (prefix + os.urandom(4).hex()))
         if not os.access(folder / "aicrun", os.X_OK):
-            raise Refusal(f"{folder.parent} is mounted noexec")
-        return self._entry_by_handle() if self._is_local else str(folder)
+            raise Refusal(f"{home} is mounted noexec")
+        # This way stays open while a folder above is closed, even for too short a time to be noticed.
+        by_descriptor = f"/proc/{os.getpid()}/fd/{os.open(home, os.O_PATH)}/{folder.name}"
+        # On another node, anybody could take the name of a local folder.
+        return [by_descriptor] if is_local else [str(folder), by_descriptor]
 
-    def _entry_by_handle(self) -> str:
-        """Return a path through /proc, since anybody could take the folder's name on another node."""
-        opened = os.open(self._folder.parent, os.O_RDONLY | os.O_DIRECTORY)
-        if self._handle is None:
-            self._handle = opened
-        else:  # The folder may be a new one, and the command's PATH names the old number.
-            os.dup2(opened, self._handle, inheritable=False)
-            os.close(opened)
-        return f"/proc/{os.getpid()}/fd/{self._handle}/{self._folder.name}"
+    def _is_whole(self, folder: Path) -> bool:
+        """Return whether the folder is the user's and has all the scripts, and if so, touch it against a cleanup."""
+        with trace.ignoring(OSError):
+            status = folder.lstat()
+            if status.st_uid == os.getuid() and all(_is_script(folder / n, s) for n, s in self._scripts.items()):
+                installation.touch_if_old(folder, status)
+                return True
+        return False
+
+    def _write(self, folder: Path) -> Path:
+        folder.mkdir(parents=True)
+        try:
+            for name, script in self._scripts.items():
+                fs.publish(folder / name, script, 0o755)
+        except OSError:
+            import shutil
+
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
+        return folder
 
 
 def names_for(scheduler: str, *, in_our_job: bool) -> tuple[str, ...]:
@@ -163,11 +175,12 @@ def is_ours(folder: Path) -> bool:
 
 def _scripts(names: Sequence[str]) -> dict[str, bytes]:
     """Return each shim's text. Only programs that exist get one, so that `command -v podman` tells the truth."""
-    scripts = {"aicrun": programs.launcher_script(programs.myself()), BASH_ENV: _bash_env(users_bash_env() or "")}
+    myself = programs.myself()
+    scripts = {"aicrun": programs.launcher_script(myself), BASH_ENV: _bash_env(users_bash_env() or "")}
     for name in names:
         if real := programs.find(name):
             shortcut = _SHORTCUT.format(needed=_NEEDED[name], real=real) if name in _NEEDED else ""
-            scripts[name] = programs.launcher_script(programs.myself("_shim", real), shortcut=shortcut)
+            scripts[name] = programs.launcher_script([*myself, "_shim", real], shortcut=shortcut)
     return scripts
 
 
@@ -180,19 +193,10 @@ def _bash_env(earlier: str) -> bytes:
     return os.fsencode(_LOGIN.format(quoted=shlex.quote(earlier), earlier=expanding))
 
 
-def _is_whole(path: Path, script: bytes) -> bool:
+def _is_script(path: Path, script: bytes) -> bool:
     """Return whether the file is this script, and if so, touch it against a purge."""
-    with trace.ignoring(OSError):
-        status = path.lstat()
-        if status.st_mode == _MODE and fs.read(path) == script:
-            installation.touch_if_old(path, status)
-            return True
-    return False
-
-
-def _looks_sound(path: Path, script: bytes) -> bool:
-    """Return whether the file has the script's mode and size, and is too young for a purge."""
-    with trace.ignoring(OSError):
-        status = path.lstat()
-        return status.st_mode == _MODE and status.st_size == len(script) and installation.is_young(status)
-    return False
+    status = path.lstat()
+    if not (status.st_mode & stat.S_IXUSR and fs.read_unless_pipe(path) == script):
+        return False
+    installation.touch_if_old(path, status)
+    return True

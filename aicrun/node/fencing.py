@@ -56,7 +56,7 @@ def fence(work: Work, context: Context, machine: Machine, record: Record) -> Fen
     if "/" in argv[0] and os.path.basename(argv[0]) in names:
         argv = programs.myself("_shim", *argv)  # a path would pass the shims by
     shims = Shims(context.settings.path("state_dir"), names)
-    return Fenced(argv, environment.with_shims([shims.entry]), shims)
+    return Fenced(argv, environment.with_shims(shims.entries), shims)
 
 
 def _caller_wraps_every_call() -> bool:

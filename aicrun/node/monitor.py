@@ -1,6 +1,6 @@
 """What exec keeps checking while its command runs.
 
-It replaces a lost watchdog, mends the gate's socket and the shims, checks masks and the use of GPUs, warns of a
+It replaces a lost watchdog, mends the gate's socket, checks the shims, masks and the use of GPUs, warns of a
 container client that has passed the fence by, and lets shells in.
 """
 
@@ -22,6 +22,7 @@ from aicrun.node.watchdog import Gates, Watchdog
 from aicrun.records import files, nfs
 from aicrun.records.identity import Process, command_line_of, environment_of
 from aicrun.records.record import STEPS, Record
+from aicrun.records.verdict import Verdict
 from aicrun.runs import processes
 from aicrun.runs.watch import Ended, on_file
 
@@ -56,7 +57,7 @@ class Monitor:
         self._began, self._often, self._seldom = time.monotonic(), Timer(1), Timer(60)
 
     def poll(self) -> None:
-        """Make the checks that are due. Raise `Ended` if one of GPUs or masks ends the run."""
+        """Make the checks that are due. Raise `Ended` if one of shims, GPUs or masks ends the run."""
         with trace.ignoring(AicrunError, OSError):  # the next turn tries again
             self.watchdog.keep_running()
         self.gates.poll()
@@ -65,9 +66,10 @@ class Monitor:
             self._check_gpu_use()
         if _SOON < age < _AT_FIRST or is_often_due:
             self._check_masks()
+        if is_often_due:
+            self._check_shims()
         with trace.ignoring(AicrunError, OSError):  # the state directory may be back by the next turn
             if is_often_due and self.shims:
-                self.shims.mend()
                 self._is_bypassed = self._is_bypassed or _warn_of_unfenced_client()
             if self._seldom.is_due():
                 installation.ensure_copy(self.context.settings.path("state_dir"))
@@ -88,6 +90,7 @@ class Monitor:
     def finish(self) -> None:
         """Check what the command has done since the last poll."""
         self.gates.poll()
+        self._check_shims(afresh=True)
         if self._foreign_use:
             self._check_gpu_use()
         if self.context.allocation.node_count > 1:
@@ -96,6 +99,15 @@ class Monitor:
         stop = on_file(self.record.root.cancellation)() if time.monotonic() - self._began > _SOON else None
         if stop and stop.source == "aicrun":
             raise Ended(stop)
+
+    def _check_shims(self, *, afresh: bool = False) -> None:
+        if self.shims and (loss := self.shims.loss(afresh=afresh)):
+            lines = (
+                f"the shims were lost while the command ran: {loss}.",
+                "A container or job that it started meanwhile may be neither fenced nor followed, so the run has failed.",
+                "Run it again, and keep purges away from files that are under a day old",
+            )
+            raise Ended(Verdict.infrastructure("aicrun", "\n".join(lines)))
 
     def _check_gpu_use(self) -> None:
         if self._is_exposed:

@@ -53,10 +53,17 @@ def test_a_state_directory_with_an_awkward_name(cluster, name):
 
 
 @pytest.mark.thorough
-def test_a_purge_while_the_command_runs(cluster):
-    script = f"find state/shims -type f -delete; {LIST}; until [ -x state/shims/*/docker ]; do sleep 0.05; done; {LIST}"
-    output = cluster.in_job(f"aicrun exec -- sh -c '{script}'", ONE)
-    assert seen(output) == cluster.gpus(0, 1) * 2 and "the shims were deleted" in output
+def test_a_purge_while_the_command_runs_fails_the_run(cluster):
+    output = cluster.in_job(f"aicrun exec -- sh -c 'find state/shims -type f -delete; {LIST}' || echo exit $?", ONE)
+    assert set(seen(output)) <= set(cluster.gpus(0, 1)) and "the shims were lost" in output and "exit 75" in output
+    cluster.assert_nothing_left()
+
+
+@pytest.mark.thorough
+def test_no_job_passes_the_shims_by_while_the_state_directory_is_closed(cluster):
+    script = "chmod 0 state; sbatch --hold --wrap true; code=$?; chmod 755 state; exit $code"
+    output = cluster.in_job(f"aicrun exec -- sh -c '{script}' || echo exit $?", ONE)
+    assert ("exit 125" in output or "exit 75" in output) and "Submitted" not in output, output
     cluster.assert_nothing_left()
 
 

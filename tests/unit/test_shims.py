@@ -10,9 +10,9 @@ from aicrun.containers.shims import Shims
 
 MISHAPS = {
     "purged": lambda path: path.unlink(),
+    "purged with the folder": lambda path: shutil.rmtree(path.parents[1]),
     "emptied": lambda path: path.write_bytes(b""),
     "not executable": lambda path: path.chmod(0o644),
-    "old enough for a purge": lambda path: os.utime(path, (0, 0)),
 }
 
 
@@ -22,27 +22,37 @@ def shims(tmp_path):
 
 
 @pytest.mark.parametrize("mishap", MISHAPS)
-def test_a_shim_is_mended(tmp_path, shims, mishap, capfd):
+def test_a_loss_shows_even_after_another_exec_has_installed_new_shims(tmp_path, shims, mishap):
     [shim] = tmp_path.glob("shims/*/sh")
-    script = shim.read_bytes()
     MISHAPS[mishap](shim)
-    shims.mend()
-    assert shim.read_bytes() == script and shim.stat().st_mode & 0o111 and shim.stat().st_mtime > 0
-    assert ("the shims were deleted" in capfd.readouterr().err) == (mishap in ("purged", "not executable"))
+    later = Shims(tmp_path, ["sh"])
+    assert str(shim.parent) in shims.loss() and not later.loss()
+    assert Shims(tmp_path, ["sh"]).entries[0] == later.entries[0]
 
 
-def test_shims_on_the_nodes_own_disk_come_back_under_the_same_entry(tmp_path, monkeypatch):
+@pytest.mark.parametrize("change", [lambda path: os.utime(path, (0, 0)), lambda path: path.chmod(0o700)])
+def test_a_change_that_leaves_a_shim_working_is_no_loss(tmp_path, shims, change):
+    [shim] = tmp_path.glob("shims/*/sh")
+    change(shim)
+    assert not shims.loss() and shim.stat().st_mtime > 0
+
+
+def test_path_still_leads_to_the_shims_while_the_state_directory_is_away(tmp_path):
+    shims = Shims(tmp_path / "state", ["sh"])
+    (tmp_path / "state").rename(tmp_path / "away")
+    assert [os.access(f"{entry}/sh", os.X_OK) for entry in shims.entries] == [False, True]
+
+
+def test_shims_on_the_nodes_own_disk_are_not_on_path_by_name(tmp_path, monkeypatch):
     monkeypatch.setattr("aicrun.containers.shims._LOCAL_PLACES", [tmp_path])
     shims = Shims(tmp_path / "no:name:for:PATH", ["sh"])
-    [home] = tmp_path.iterdir()
-    assert shims.entry.startswith("/proc/") and os.access(f"{shims.entry}/sh", os.X_OK)
+    [entry], [home] = shims.entries, tmp_path.iterdir()
+    assert entry.startswith("/proc/") and os.access(f"{entry}/sh", os.X_OK) and not shims.loss()
     shutil.rmtree(home)
-    shims.mend()
-    assert os.access(f"{shims.entry}/sh", os.X_OK)
+    assert shims.loss()
 
 
 def test_sound_shims_are_not_read(shims, monkeypatch):
     read = []
     monkeypatch.setattr(fs, "read", read.append)
-    shims.mend()
-    assert not read
+    assert not shims.loss() and not read
