@@ -104,7 +104,7 @@ class Monitor:
         if self.shims and (loss := self.shims.loss(afresh=afresh)):
             lines = (
                 f"the shims were lost while the command ran: {loss}.",
-                "A container or job that it started meanwhile may be neither fenced nor followed, so the run has failed.",
+                "A container or job that it started meanwhile may be neither fenced nor followed.",
                 "Run it again, and keep purges away from files that are under a day old",
             )
             raise Ended(Verdict.infrastructure("aicrun", "\n".join(lines)))

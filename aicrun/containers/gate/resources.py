@@ -176,15 +176,9 @@ def serve_network(call: Call, view: JobView, word: str, verb: str) -> Answer:
     document = specs.parse(call.body())
     name = specs.field(document, "Container", str)
     is_forced = verb == "disconnect" and not call.is_libpod and specs.field(document, "Force", bool)
-    try:
-        container = view.container(name)
-    except Hidden:
-        if not is_forced:
-            raise
-        return view.unmapped(call.send(document | {"Container": names.mapped(name, view.scopes)[0]}))
-    if container is None and is_forced:
-        return view.unmapped(call.send(document | {"Container": _endpoint_of(name, found, view)}))
-    if container is None:
+    if is_forced and (endpoint := _stale_endpoint(name, found, view)):
+        return view.unmapped(call.send(document | {"Container": endpoint}))
+    if (container := view.container(name)) is None:
         return not_found(call, "container", name)
     if labels.SCOPE in container.labels or not view.owner.is_own(network.labels):
         neighbours.judge(view.gate.engine, container, verb, view.owner)
@@ -194,13 +188,18 @@ def serve_network(call: Call, view: JobView, word: str, verb: str) -> Answer:
     return view.unmapped(call.send(document))
 
 
-def _endpoint_of(name: str, network: Document, view: JobView) -> str:
-    """Return the name under which Docker is to look for the endpoint of a container that is gone.
+def _stale_endpoint(name: str, network: Document, view: JobView) -> str:
+    """Return the name under which Docker is to look for a container's endpoint, or nothing if the container exists.
 
     Unless the network lists one, it is a name that no other job can take meanwhile.
     """
-    listed = [endpoint.get("Name") for endpoint in (network.get("Containers") or {}).values()]
     candidates = [*names.mapped(name, view.scopes), name]
+    try:
+        if view.container(name):
+            return ""
+    except Hidden:
+        return candidates[0]
+    listed = [endpoint.get("Name") for endpoint in (network.get("Containers") or {}).values()]
     return next((candidate for candidate in candidates if candidate in listed), candidates[0])
 
 
