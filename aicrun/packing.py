@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from aicrun import trace, waiting
 
-_PACKAGES = ("aicrun", "click", "google.protobuf", "h11", "h2", "hpack", "hyperframe", "psutil", "rich", "tomli")
+_LIBRARIES = ("click", "google.protobuf", "h11", "h2", "hpack", "hyperframe", "pathspec", "psutil", "rich", "tomli")
 _SUFFIXES = (".py", ".toml", ".json")
 _UNCHECKED = importlib.util.MAGIC_NUMBER + (1).to_bytes(4, "little") + bytes(8)  # a .pyc that needs no source
 
@@ -31,7 +31,7 @@ class File(NamedTuple):
 def sources() -> dict[str, File]:
     """Return the files by their names in the archive. They are read once, so a reconnect needs no installation."""
     found = {"google/": File(b"")}  # a namespace package is found only by an entry of its own
-    for package in _PACKAGES:
+    for package in ("aicrun", *_LIBRARIES):
         with trace.ignoring(ModuleNotFoundError):  # whatever needs a missing library says so
             found |= _files_of(package)
     return dict(sorted(found.items()))

@@ -3,10 +3,12 @@
 import binascii
 import math
 import re
+from collections.abc import Iterable
 
 from aicrun.errors import UsageError
 
 _SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+_LINES_SHOWN, _LONGEST_LINE = 5, 300
 
 
 def decode(data: bytes, name: str) -> str:
@@ -60,6 +62,21 @@ def duration(seconds: float) -> str:
 def count(number: int, noun: str) -> str:
     """Return a phrase such as `no GPUs`, `1 GPU` or `2 GPUs`."""
     return f"{number or 'no'} {noun}{'' if number == 1 else 's'}"
+
+
+def size(number: float) -> str:
+    """Return a number of bytes for people to read, such as `300 B` or `1.5 GiB`."""
+    power = min(max(int(number).bit_length() - 1, 0) // 10, 4)
+    return f"{round(number / 1024**power, 1):g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
+
+
+def first_few(items: Iterable[str]) -> list[str]:
+    """Return the first few as indented lines. One that is very long is cut in the middle."""
+    half, distinct = _LONGEST_LINE // 2, list(dict.fromkeys(items))
+    lines = [one if len(one) <= _LONGEST_LINE else f"{one[:half]}...{one[-half:]}" for one in distinct]
+    if more := len(lines[_LINES_SHOWN:]):
+        lines[_LINES_SHOWN:] = [f"and {more} more"]
+    return [f"  {line}" for line in lines]
 
 
 def slug(text: str, limit: int = 40) -> str:

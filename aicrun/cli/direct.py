@@ -81,7 +81,7 @@ def step(key: str | None, cmd: tuple[str, ...] = (), file: str = "", **flags: An
 
     if not (key := key or os.environ.get(addresses.KEY_VARIABLE)):
         raise UsageError(f"which allocation? Give --in KEY, or export {addresses.KEY_VARIABLE}=$(aicrun alloc ...).")
-    extras = {name: flags.pop(name) for name in ("env", "collect", "collect_to") if name in flags}
+    extras = {name: flags.pop(name) for name in ("env", "collect", "collect_to", "sync_limit") if name in flags}
     chosen = addresses.chosen_for(key, flags)
     if chosen.get("host"):
         from aicrun.remote import connecting

@@ -8,6 +8,15 @@ import click
 from aicrun import messages
 from aicrun.cli import flags
 from aicrun.containers.images.flags import InImage
+from aicrun.errors import UsageError
+
+
+def _size(written: str) -> int:
+    from aicrun.containers import share
+
+    if not written or written.startswith("-"):
+        raise UsageError(f"{written!r} is not a size such as 512m or 4g.")
+    return share.size(written)
 
 
 @click.command(
@@ -125,6 +134,9 @@ Example:
   aicrun cleanup --run $AICRUN_IN""",
 )
 @click.option("--idle-timeout", metavar="S", help="End it after this long with no step. Default: 30m.")
+@flags.once("--sync", metavar="DIR", default="", help="Mirror this folder: changes go both ways with each step.")
+@click.option("--no-sync", multiple=True, metavar="PATTERN", help="Leave these out, as in a .gitignore. Repeatable.")
+@click.option("--sync-limit", metavar="SIZE", type=_size, help="Of the new files that a step brings back. Default: 1G.")
 @flags.job_failures
 @flags.imaging
 @flags.head_node
@@ -149,6 +161,7 @@ Examples:
   defaults: {run: {shell: "aicrun step {0}"}}        (in a GitHub workflow)""",
 )
 @flags.once("--in", "key", metavar="KEY", help="The allocation. Default: $AICRUN_IN.")
+@click.option("--sync-limit", metavar="SIZE", type=_size, help="Bring back this much, also of what has stayed. 0: all.")
 @flags.timing
 @flags.forwarding
 @flags.host

@@ -33,14 +33,30 @@ def note_allocation(key: str, chosen: dict[str, Any]) -> None:
     if resolved.ssh_config:
         address["ssh_config"] = os.path.abspath(os.path.expanduser(resolved.ssh_config))
     try:
-        _allocations_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+        notes_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
         files.write(_file(key), {name: chosen[name] for name in _NOTED if name in chosen} | address)
     except OSError as error:
         messages.warn(f"cannot note where the allocation is, so steps need --host again: {describe(error)}")
-    for path in (_allocations_folder() / name for name in files.names(_allocations_folder()) if name.endswith(".json")):
+    for path in (notes_folder() / name for name in files.names(notes_folder())):
         with trace.ignoring(OSError):  # an old note that stays does no harm
-            if time.time() - path.stat().st_mtime > _MAX_AGE:
-                path.unlink()
+            if path.suffix in (".json", ".sync") and time.time() - path.stat().st_mtime > _MAX_AGE:
+                _remove(path)
+
+
+def forget_sync(key: str) -> None:
+    """Remove what --sync has remembered for an allocation that is over."""
+    with trace.ignoring(OSError):
+        _remove(sync_folder(key))
+
+
+def sync_folder(key: str) -> Path:
+    return _file(key).with_suffix(".sync")
+
+
+def _remove(path: Path) -> None:
+    import shutil
+
+    (shutil.rmtree if path.is_dir() else os.unlink)(path)
 
 
 def chosen_for(key: str, flags: dict[str, Any]) -> dict[str, Any]:
@@ -58,10 +74,10 @@ def chosen_for(key: str, flags: dict[str, Any]) -> dict[str, Any]:
 
 
 def _file(key: str) -> Path:
-    return _allocations_folder() / f"{text.slug(key, 200)}.json"
+    return notes_folder() / f"{text.slug(key, 200)}.json"
 
 
-def _allocations_folder() -> Path:
+def notes_folder() -> Path:
     """Return the folder of the notes. In CI it is within the job's temporary folder, so it goes with the job."""
     if scratch := os.environ.get("RUNNER_TEMP"):
         return Path(scratch, "aicrun-allocations")

@@ -2,14 +2,15 @@
 
 import functools
 import json
+import os
 from pathlib import Path
-from typing import Any, BinaryIO, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from aicrun import messages, settings, text
 from aicrun.ci import commit, context, github
 from aicrun.ci import runner as ci
-from aicrun.client import addresses, following, forwarding
-from aicrun.client.viewer import Feed, Handler, Viewer, command_line, counting_losses
+from aicrun.client import addresses, following, forwarding, sync
+from aicrun.client.viewer import Handler, Viewer, command_line, counting_losses
 from aicrun.containers.images.flags import InImage
 from aicrun.errors import UsageError
 from aicrun.head import collect
@@ -19,9 +20,8 @@ from aicrun.records.verdict import Verdict
 from aicrun.remote import operations
 from aicrun.runs.plan import CI_VALUES, Plan
 from aicrun.settings import Settings
-from aicrun.worktrees import source
+from aicrun.worktrees import send, source, transfer
 
-_PART = 256 << 10
 _LONGEST_VARIABLE = 127 << 10  # the kernel's limit
 _UNWRITTEN = Verdict.infrastructure("aicrun", "the run has ended, but its verdict could not be written down")
 
@@ -35,6 +35,9 @@ class RunFlags(NamedTuple):
     repo: str = ""
     ref: str = ""
     send: str = ""
+    sync: str = ""
+    no_sync: tuple[str, ...] = ()
+    sync_limit: int | None = None
     stage: str = ""
     env: tuple[str, ...] = ()
     collect: tuple[str, ...] = ()
@@ -57,6 +60,10 @@ def _plan(flags: RunFlags, resolved: Settings) -> Plan:
     """Check the flags, and return what the head node is asked to do."""
     if flags.send and flags.repo:
         raise UsageError("--send takes the place of --repo. Give one of them.")
+    if flags.sync and (flags.send or flags.repo):
+        raise UsageError("--sync takes the place of --repo and --send. Give one of them.")
+    if (flags.no_sync or flags.sync_limit is not None) and not flags.sync:
+        raise UsageError("--no-sync and --sync-limit need --sync.")
     if flags.ci_context and flags.detach:
         raise UsageError("--ci-context does not go with --detach: the step's files would have no way back.")
     collect.validate(flags.collect)
@@ -77,24 +84,22 @@ def _plan(flags: RunFlags, resolved: Settings) -> Plan:
         image=image,
         per_node=flags.per_node,
         drops_artifacts=flags.drop_artifacts,
-        sends=bool(flags.send),
-        source=source.of_folder(flags.send) if flags.send else _empty_source(),
+        sends=bool(flags.send or flags.sync),
+        sync=sync.rules_for(flags.sync, flags.no_sync, flags.sync_limit, resolved) if flags.sync else None,
+        source=_source(flags),
         starts_empty=bool(resolved.host and (flags.ci_context or (flags.kind == "alloc" and ci.on_runner()))),
         ci=context.describe() if flags.ci_context else None,
     )
 
 
-def _empty_source() -> source.Source:
-    """Name a worktree that starts empty after the CI job's workspace, for which it stands."""
+def _source(flags: RunFlags) -> source.Source:
+    """Describe where the worktree comes from. One that starts empty stands for the CI job's workspace."""
+    if flags.send:
+        return source.of_folder(flags.send)
+    if flags.sync:  # ignored files and .git/config may hold secrets
+        return source.of_folder(flags.sync)._replace(is_shielded=True)
     workspace = ci.workspace()
     return source.Source(source.name_for(Path(workspace).name)) if workspace else source.Source()
-
-
-def _upload(packed: BinaryIO, data: bytes, feed: Feed) -> None:
-    """Send the tree of --send. If the connection is lost on the way, the next one asks again."""
-    packed.seek(0)
-    while feed("part", part := packed.read(_PART)) and part:
-        pass
 
 
 class _Client:
@@ -105,12 +110,14 @@ class _Client:
         self.plan = plan = _plan(flags, self.settings)
         self.step_files = forwarding.StepFiles()
         handlers: dict[str, Handler] = {"written": self.step_files.receive}
-        if plan.kind == "alloc":
+        if plan.sync:
+            handlers["want"] = lambda data, feed: sync.Mirror(self.view.key, plan.sync).send_all(feed)
+        elif plan.kind == "alloc":
             handlers |= forwarding.folder_handlers()
         if flags.send:
-            from aicrun.worktrees import send
-
-            handlers["want"] = functools.partial(_upload, send.pack(flags.send))
+            results = [collect.DEFAULT_TARGET, os.path.join(flags.send, collect.DEFAULT_TARGET)]
+            sent = send.entries(flags.send, [*results, flags.collect_to] if flags.collect else results)
+            handlers["want"] = lambda data, feed: transfer.send(feed, functools.partial(send.pack, sent), "--send")
         # The key is all that `alloc` prints, so that a script can take it.
         self.view = Viewer(Path(flags.collect_to), handlers, starts=True, log_to=2 if plan.kind == "alloc" else 1)
         self.request = Subscription(
@@ -142,6 +149,7 @@ class _Client:
         if outcome.verdict:
             if outcome.saw_end or not self.view.key:
                 watchdog.dismiss()
+            addresses.forget_sync(self.view.key)
             return self._report(outcome)
         addresses.note_allocation(self.view.key, self.chosen)
         if (plan.lease or ci.on_runner()) and not plan.detach:

@@ -1,6 +1,5 @@
 """The client of `step` and `shell`. It sends an order into a live run, and follows that to its end."""
 
-import functools
 import os
 import signal
 import stat
@@ -14,7 +13,7 @@ from typing import Any
 from aicrun import fs, messages, trace, waiting
 from aicrun.ci import context
 from aicrun.ci import runner as ci
-from aicrun.client import addresses, following, forwarding
+from aicrun.client import addresses, following, forwarding, sync
 from aicrun.client.viewer import Feed, Handler, Viewer, command_line, counting_losses
 from aicrun.errors import AicrunError, UsageError, describe
 from aicrun.head.frames import Subscription
@@ -36,12 +35,14 @@ def step(
     env: tuple[str, ...] = (),
     collect: tuple[str, ...] = (),
     collect_to: str = "",
+    sync_limit: int | None = None,
 ) -> int:
     """Run a command, or the script in `file`, in an allocation, and return its exit code."""
     if collect:
         from aicrun.head.collect import validate
 
         validate(collect)
+    mirror = sync.Mirror.of(key)
     order = Order(
         files.new_token(),
         cmd,
@@ -52,14 +53,18 @@ def step(
         stall=chosen.get("stall_timeout", 0),
         # A terminal is left alone, so that a step can run in the background.
         reads=not (file or stat.S_ISCHR(os.fstat(0).st_mode)),
+        syncs=mirror is not None,
+        sync_limit=sync_limit,
     )
     step_files = forwarding.StepFiles()
     handlers: dict[str, Handler] = {"started": _Input(takes_terminal=False).begin} if order.reads else {}
     if ci.on_runner():
         order = order._replace(ci=context.describe(), env=context.variables() | (order.env or {}))
-        handlers |= {"written": step_files.receive, **forwarding.folder_handlers()}
+        handlers |= {"written": step_files.receive, **({} if mirror else forwarding.folder_handlers())}
+    if mirror:
+        handlers |= mirror.handlers()
     view = Viewer(Path(collect_to), handlers)
-    outcome = _follow(key, order, chosen, view, wants_folders="folders" in handlers)
+    outcome = _follow(key, order, chosen, view, mirror, wants_folders="folders" in handlers)
     assert outcome.verdict
     verdict = counting_losses(step_files.checked(outcome.verdict), _losses(view, chosen, collect))
     step_files.deliver()
@@ -90,14 +95,25 @@ def _script(file: str) -> str:
 
 
 def _follow(
-    key: str, order: Order, chosen: dict[str, Any], view: Viewer, *, wants_folders: bool = False
+    key: str,
+    order: Order,
+    chosen: dict[str, Any],
+    view: Viewer,
+    mirror: sync.Mirror | None = None,
+    *,
+    wants_folders: bool = False,
 ) -> following.Outcome:
     """Send the order, and follow the step to its end. It is cancelled if this process ends before that."""
     settings = Settings(**chosen)
     # Nobody can come back for a step, so it ends at the latest when its client would have given up.
     lease = following.lease_of(settings) or (settings.reconnect_timeout if settings.host and settings.lease < 0 else 0)
     order = order._replace(lease=lease, grace=chosen.get("grace"), merged=os.path.sameopenfile(1, 2))
-    cancel = functools.partial(operations.call, "cancel step", chosen, key=key, token=order.token)
+
+    def cancel() -> None:
+        if mirror:
+            mirror.recover()
+        operations.call("cancel step", chosen, key=key, token=order.token)
+
     watchdog = following.ClientWatchdog(cancel, chosen)
     outcome = following.follow(Subscription(key, step=order, wants_folders=wants_folders), chosen, view, lease)
     if outcome.saw_end or not view.key:

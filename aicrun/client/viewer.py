@@ -222,9 +222,7 @@ class _Downloads:
     def losses(self) -> list[str]:
         if not self._missing:
             return []
-        from aicrun.head import collect
-
-        return [f"not all files were collected in {self._folder}:", *collect.summary(self._missing)]
+        return [f"not all files were collected in {self._folder}:", *text.first_few(self._missing)]
 
     def _discard_copy(self) -> None:
         if self._copy:

@@ -3,18 +3,17 @@
 An attachment has no state outside the record, so any number may follow one run, and each may come and go.
 """
 
-import functools
 import os
 import subprocess
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from aicrun import fs, secrets, text, trace
 from aicrun.clock import Clock, Timer
-from aicrun.errors import AicrunError, Refusal, UsageError, describe
+from aicrun.errors import AicrunError, Refusal, UsageError
 from aicrun.head import frames, holding, spawn
-from aicrun.head.frames import STREAMS, Frame, Subscription
+from aicrun.head.frames import STREAMS, UPLOADED, Frame, Subscription
+from aicrun.head.relay import Relay
 from aicrun.head.tail import Tail
 from aicrun.records import lifecycle, nfs
 from aicrun.records.changes import ChangeDetector
@@ -30,9 +29,6 @@ from aicrun.runs.steps import StepFolder
 from aicrun.runs.watch import Cutoff
 from aicrun.runs.world import World
 from aicrun.waiting import Wait
-
-if TYPE_CHECKING:
-    from aicrun.worktrees.send import Upload
 
 _SLOWEST_CHECK = 1.5
 _WRITE_TIMEOUT = 1
@@ -66,6 +62,7 @@ class RunAttachment:
             self.record = _create_record(store, plan)
         else:
             self.record = store.open(request.key)
+        self._relay = Relay(self.record, self.cancel)
         self._renewal = Renewal(self.record, plan.lease if plan else 0, self.clock)
         if request.renews:
             self._renewal = Renewal.of_run(self.record, self.clock)
@@ -93,35 +90,23 @@ class RunAttachment:
         self._renewal.renew()
 
     def feed(self, kind: str, data: bytes) -> bool:
-        """Take a receipt, or a part of the tree of --send."""
+        """Take a receipt, or a part of the runner's tree. After a cancel, refuse that."""
         if kind == "received":
             self._received.add(data.decode())
             return True
-        try:
-            self._upload.add(data)
-        except OSError as error:
-            self.cancel(Verdict.infrastructure("aicrun", f"the tree of --send cannot be stored: {describe(error)}"))
-        return True
+        self._relay.feed(kind, data)
+        return not self._cutoff.ended
 
     def frames(self) -> Iterator[Frame]:
         """Return the run's output, and then its results and its verdict."""
         return frames.reporting_trouble(self._frames())
 
-    @functools.cached_property
-    def _upload(self) -> "Upload":
-        from aicrun.worktrees.send import Upload  # it loads tarfile, and a step's start is timed
-
-        return Upload(self.record)
-
     def _frames(self) -> Iterator[Frame]:
         record = self.record
         self._ensure_keeper()
         yield frames.of_json("run", {"key": record.key, "path": str(record.path)})
-        if self.plan and self.plan.sends:
-            from aicrun.worktrees.send import archive_of
-
-            if not (nfs.exists(archive_of(record)) or record.sentinel()):
-                yield "want", b""
+        if self.plan and self.plan.sends and self._relay.lacks_tree():
+            yield "want", b""
         detector = ChangeDetector(record, self.clock, _SLOWEST_CHECK)
         # On a file server a look at every write is not worth its calls, and a log that grows is announced anyway.
         with detector.listening(contents=not fs.mount_of(record.path).may_be_remote):
@@ -312,6 +297,7 @@ class StepAttachment:
         if self.root.header.kind != "alloc" and not self.order.is_shell:
             raise UsageError(f"run {self.root.key} is no allocation. `aicrun alloc` makes one that takes steps.")
         self.host, self.step = StepHost(self.root, world.clock), StepFolder(self.root, self.order.token)
+        self._relay = Relay(self.root, self.cancel)
         self._unclaimed: Wait | None = None
         self._received: set[str] = set()
         self._is_given, self._active_at = False, self.clock.now()
@@ -336,8 +322,11 @@ class StepAttachment:
             renewal.renew()
 
     def feed(self, kind: str, data: bytes) -> bool:
-        """Take a receipt, or input for the step."""
+        """Take a receipt, input for the step, or a part of the runner's changes. After a cancel, refuse that."""
         self._active_at = self.clock.now()
+        if kind in UPLOADED:
+            self._relay.feed(kind, data)
+            return not self._cutoff.ended
         if kind == "received":
             self._received.add(data.decode())
         elif not self._is_over:
@@ -368,6 +357,8 @@ class StepAttachment:
                     yield name, chunk
             if verdict:
                 break
+            if self.order.syncs:
+                yield from self._relay.questions(self.order.token)
             if check.is_due():
                 self._ensure_session()
             yield from self._rest(detector, is_held_back=any(tail.holds_back for tail in tails.values()))

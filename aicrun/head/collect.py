@@ -17,8 +17,9 @@ from aicrun.records.record import Record
 from aicrun.worktrees import folders
 
 FOLDER = "collected"
+DEFAULT_TARGET = "aicrun-results"
 _CHUNK = 1 << 20
-_TROUBLES_SHOWN, _LONGEST_TROUBLE = 5, 300
+_LONGEST_TROUBLE = 300
 
 
 class File(NamedTuple):
@@ -135,15 +136,6 @@ def trouble_with(file: File, error: Exception) -> str:
     return f"{file.name}: {error.strerror if isinstance(error, OSError) else error}"
 
 
-def summary(troubles: Sequence[str]) -> list[str]:
-    """Return the first few as indented lines. A path that is very long is cut in the middle."""
-    half, distinct = _LONGEST_TROUBLE // 2, list(dict.fromkeys(troubles))
-    lines = [one if len(one) <= _LONGEST_TROUBLE else f"{one[:half]}...{one[-half:]}" for one in distinct]
-    if more := len(lines[_TROUBLES_SHOWN:]):
-        lines[_TROUBLES_SHOWN:] = [f"and {more} more"]
-    return [f"  {line}" for line in lines]
-
-
 def _described(folder: Path, paths: list[Path], unreadable: list[OSError]) -> Found:
     """Return the regular files among these paths, smallest first."""
     found = []
@@ -229,7 +221,7 @@ def _folders_from(starts: list[Path], source: Path) -> Iterator[Path]:
                 continue
             seen.add((status.st_dev, status.st_ino))
             with os.scandir(folder) as entries:
-                below = [entry for entry in entries if entry.name[0] != "." and entry.is_dir()]
+                below = [entry for entry in entries if entry.is_dir() and _is_searched(entry.name)]
         except OSError as error:  # such as the data of a database that runs in a container
             messages.warn(f"--collect could not search {describe(error)[-_LONGEST_TROUBLE:]}.")
             continue
@@ -237,6 +229,11 @@ def _folders_from(starts: list[Path], source: Path) -> Iterator[Path]:
         links += [Path(e.path) for e in below if e.is_symlink() and _is_within(Path(e.path), source)]
         waiting.note_progress()
         yield folder
+
+
+def _is_searched(name: str) -> bool:
+    """Return whether `**` enters a folder. Under --sync, an earlier step's results are in the worktree too."""
+    return not name.startswith(".") and name != DEFAULT_TARGET
 
 
 @functools.lru_cache(maxsize=1024)

@@ -23,9 +23,11 @@ if TYPE_CHECKING:
 
 _MOST_FOLDERS = 1000
 STREAMS = ("events", "log", "err")
-# From the client: the tree of --send; input after its position, where no bytes are the end; a receipt for `written`.
-FED = ("part", "keys", "size", "received")
-# A stream's bytes, or: run, idle, want, started, file, data, whole, missing, note, written, folders, end.
+UPLOADED = ("first", "part", "last")  # an archive from the client begins, goes on, and ends
+# From the client also: input after its position, where no bytes are the end; a receipt for `written`.
+FED = (*UPLOADED, "keys", "size", "received")
+# A stream's bytes, or one of these:
+# run, idle, want, started, archive, block, file, data, whole, missing, note, written, folders, end
 Frame = tuple[str, bytes]
 
 

@@ -273,7 +273,7 @@ class Session:
                 worktree.unpin(tree, "run")
         if not troubles:
             return verdict
-        lines = ["not all files were collected:", *collect.summary(troubles), f"Copy them from {this_host()}:{place}"]
+        lines = ["not all files were collected:", *text.first_few(troubles), f"Copy them from {this_host()}:{place}"]
         if verdict.code:
             messages.warn(*lines)
         verdict = judge.with_lost_results(verdict, "\n".join(lines))
@@ -423,7 +423,9 @@ class Attempts:
     def _enter_worktree(self, *, new: bool) -> None:
         os.chdir(self.plan.cwd)
         if self.plan.sends and new:
-            worktree.make_from_archive(self.record, self.plan.source, self.world.settings, self.watch.pause)
+            worktree.make_from_archive(
+                self.record, self.plan.source, self.plan.sync, self.world.settings, self.watch.pause
+            )
         elif self.plan.repo and new:
             worktree.make(self.record, self.plan.repo, self.plan.ref, self.world.settings, self.watch.pause)
         elif self.plan.starts_empty and new:

@@ -18,6 +18,7 @@ from aicrun import messages, programs, secrets, text, trace, waiting
 from aicrun.clock import Clock
 from aicrun.containers import context as contexts
 from aicrun.errors import AicrunError, Unreachable
+from aicrun.node import sync
 from aicrun.node.exec import Execution
 from aicrun.node.roles import Exec, Role, Work
 from aicrun.node.workspace import Workspace
@@ -171,10 +172,14 @@ def _execute(order: Order, step: StepFolder, host: Record) -> StepResult:
     settings = settings._replace(stall_timeout=0 if order.is_shell else order.stall or context.settings.stall_timeout)
     container = None if order.container else _shared_container(host)
     secrets.learn_from(order.script or "")
-    with Console(step, order) as console, Workspace(host.root, order.ci, order.env or {}) as workspace:
-        work = _work_in_container(order, workspace) if container else Work(_command(order, workspace))
-        work = work._replace(keep_job=True, keeps=True)
-        verdict = Execution(work, settings, Step(step, order, host, console, workspace, container)).run()
+
+    def run_command() -> Verdict:
+        with Console(step, order) as console, Workspace(host.root, order.ci, order.env or {}) as workspace:
+            work = _work_in_container(order, workspace) if container else Work(_command(order, workspace))
+            work = work._replace(keep_job=True, keeps=True)
+            return Execution(work, settings, Step(step, order, host, console, workspace, container)).run()
+
+    verdict = sync.around(run_command, order, step, host.root, context)
     if not order.is_shell:
         verdict = verdict._replace(log=str(step.path / "log"))
         host.log_message("note", f"step {verdict.word}: {verdict.reason}\nlog: {verdict.log}")

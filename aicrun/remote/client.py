@@ -144,8 +144,8 @@ class RemoteAttachment:
             connection.send("cancel" if self._cancel else "renew", self._cancel)
 
     def feed(self, kind: str, data: bytes) -> bool:
-        """Send a frame, and return whether it was taken. Without a connection it is not."""
-        connection = self._connection
+        """Send a frame, and return whether it was taken. None is without a connection, nor a part after a cancel."""
+        connection = None if self._cancel and kind == "part" else self._connection
         return connection is not None and connection.feed(kind, data)
 
     def frames(self) -> Iterator[Frame]:

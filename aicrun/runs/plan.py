@@ -9,6 +9,7 @@ from aicrun.containers.images.flags import InImage
 from aicrun.records.identity import Process
 from aicrun.settings import Settings
 from aicrun.worktrees.source import Source
+from aicrun.worktrees.sync.rules import Rules
 
 # The variables of --ci-context travel as one, in JSON, so that none of them steers the session or sbatch.
 CI_VALUES = "AICRUN_CI_VALUES"
@@ -41,6 +42,7 @@ class Plan(NamedTuple):
     per_node: bool = False
     drops_artifacts: bool = False
     source: Source = Source()  # of a worktree that is sent or starts empty
+    sync: Rules | None = None  # the tree that is sent stays a mirror
 
     @property
     def has_worktree(self) -> bool:

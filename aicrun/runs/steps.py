@@ -50,6 +50,8 @@ class Order(NamedTuple):
     is_shell: bool = False  # it may enter any live run, and its output is not kept
     screen: Screen | None = None
     container: str = ""
+    syncs: bool = False  # the client has the folder that the allocation mirrors
+    sync_limit: int | None = None  # else the allocation's
 
 
 class StepResult(NamedTuple):

@@ -17,8 +17,10 @@ from aicrun.settings import Settings
 from aicrun.waiting import Pause
 from aicrun.worktrees import folders, isolation, kept, reclaiming, source
 from aicrun.worktrees.source import Source
+from aicrun.worktrees.sync.rules import Rules
 
-_SCRATCH, _PIN = ".tmp", ".pin-"
+_SCRATCH, _PIN, _SYNC = ".tmp", ".pin-", ".sync"
+_WATCHED = "watched"  # in the folder of --sync: the tree is kept if it holds what the runner lacks
 _EDITS_NAMED = 10
 Pin = Literal["run", "step", "log"]  # whose files, or what else, could not be delivered
 
@@ -41,6 +43,10 @@ class Worktree(NamedTuple):
     @property
     def checkout(self) -> Path:
         return Path(self.path, self.name)
+
+    @property
+    def sync_folder(self) -> Path:
+        return Path(self.path, _SYNC)
 
     @property
     def kept_checkout(self) -> Path:
@@ -80,14 +86,21 @@ def make(record: Record, repo: str, ref: str, settings: Settings, pause: Pause) 
     return tree
 
 
-def make_from_archive(record: Record, origin: Source, settings: Settings, pause: Pause) -> None:
-    """Make a worktree from the archive of --send, once that has arrived."""
-    from aicrun.worktrees import send
+def make_from_archive(record: Record, origin: Source, sync: Rules | None, settings: Settings, pause: Pause) -> None:
+    """Make a worktree from the archive of --send or --sync, once that has arrived."""
+    from aicrun.worktrees import send, transfer
+    from aicrun.worktrees.sync.side import Side
 
-    sent = send.await_archive(record, pause, settings.reconnect_timeout or float("inf"))
+    sent = transfer.await_upload(record, transfer.TREE, pause, settings.reconnect_timeout or float("inf"))
     tree = _make_folder(record, origin, settings)
-    send.unpack(sent, tree.checkout, pause)
-    _record_baseline(record, tree, settings)
+    if sync:
+        with open(sent, "rb") as stream:
+            Side(str(tree.checkout), tree.sync_folder, sync, tick=transfer.ticking(pause)).receive_first(stream)
+        if _keeps_results(record, settings):
+            (tree.sync_folder / _WATCHED).touch()
+    else:
+        send.unpack(sent, tree.checkout, pause)
+        _record_baseline(record, tree, settings)
 
 
 def make_empty(record: Record, origin: Source, settings: Settings) -> None:
@@ -147,8 +160,12 @@ def _described(path: str, name: str, settings: Settings) -> Worktree:
 
 def _record_baseline(record: Record, tree: Worktree, settings: Settings) -> None:
     """Outside CI, note what the tree holds, so that it is kept if the job changes that."""
-    if settings.keep_worktrees and not record.root.header.artifacts:
+    if _keeps_results(record, settings):
         kept.record_baseline(Path(tree.path))
+
+
+def _keeps_results(record: Record, settings: Settings) -> bool:
+    return bool(settings.keep_worktrees) and not record.root.header.artifacts
 
 
 def pin(tree: Worktree, reason: Pin) -> None:
@@ -189,7 +206,7 @@ def dispose(record: Record, engines: Iterable[Engine]) -> list[str]:
     if host != this_host() and not nfs.exists(Path(tree.path).parent):
         return [f"the worktree {tree.path} is on {host}"]
     for path in map(Path, tree.paths):
-        if folders.is_marked(path, _owner(record)) and _holds_results(path):
+        if folders.is_marked(path, _owner(record)) and _holds_results(path, tree.name):
             verb, trouble = "moved", _keep(tree, path, engines)
         else:
             verb, trouble = "removed", reclaiming.remove(path, _owner(record), engines)
@@ -198,8 +215,14 @@ def dispose(record: Record, engines: Iterable[Engine]) -> list[str]:
     return left
 
 
-def _holds_results(path: Path) -> bool:
-    return any(name.startswith(_PIN) for name in nfs.names(path)) or kept.has_changed(path)
+def _holds_results(path: Path, checkout: str) -> bool:
+    if any(name.startswith(_PIN) for name in nfs.names(path)):
+        return True
+    if nfs.exists(path / _SYNC / _WATCHED):
+        from aicrun.worktrees.sync import side
+
+        return side.holds_more_than_runner(str(path / checkout), path / _SYNC)
+    return kept.has_changed(path)
 
 
 def _keep(tree: Worktree, path: Path, engines: list[Engine]) -> str | None:

@@ -1,14 +1,12 @@
 """--send: which files travel, and how they arrive."""
 
-import io
 import os
 import shutil
-import tarfile
 
 import pytest
 
 from aicrun.errors import AicrunError
-from aicrun.worktrees import send
+from aicrun.worktrees import archive, send
 
 COMMIT = "git -c user.name=t -c user.email=t@example.invalid commit -qm change"
 LISTING = "sh -c 'find . ! -type d | LC_ALL=C sort'"
@@ -42,16 +40,27 @@ def test_a_folder_outside_any_repository_keeps_its_gitignore(sh):
     assert sh(f"aicrun run --send tree -- {LISTING}").stdout == "./.gitignore\n./file\n"
 
 
-@pytest.mark.parametrize("names", [["../out"], ["link", "link/out"]])
-def test_nothing_is_unpacked_outside_the_worktree(tmp_path, names):
-    with tarfile.open("parcel", "w:gz") as archive:
-        for member in map(tarfile.TarInfo, names):
-            if member.name == "link":
-                member.type, member.linkname = tarfile.SYMTYPE, str(tmp_path)
-            archive.addfile(member, io.BytesIO())
-    with pytest.raises(AicrunError, match="leads out"):
+def write_archive(fill):
+    with open("parcel", "wb") as file:
+        writer = archive.Writer(lambda part, is_last: file.write(part))
+        fill(writer)
+        writer.close(b"{}")
+
+
+@pytest.mark.parametrize("name", ["../out", "link/out", "/out"])
+def test_nothing_is_unpacked_outside_the_worktree(tmp_path, name):
+    os.symlink(tmp_path, "link")
+    write_archive(lambda writer: (writer.add("link", "link"), writer.add_data(name, b"", 0o644)))
+    with pytest.raises((AicrunError, FileExistsError)):
         send.unpack(tmp_path / "parcel", tmp_path / "tree", lambda seconds: None)
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("target", ["", "--collect-to out/first"])
+def test_collected_files_are_not_sent_and_collected_again(sh, tmp_path, target):
+    line = f"aicrun run --send . --collect '**/*.xml' {target} -- touch report.xml"
+    done = sh(f"mkdir tree; cd tree; {line}; {line}; find . -type f")
+    assert done.stdout == f"./{target.partition(' ')[2] or 'aicrun-results'}/report.xml\n", done.stderr
 
 
 @pytest.mark.parametrize(("closed", "modes"), [("tree", "700 755 755"), ("tree/sub", "755 700 755")])
@@ -61,14 +70,12 @@ def test_folders_keep_their_modes(sh, closed, modes):
     assert done.stdout.split() == modes.split(), done.stderr
 
 
-def test_another_group_does_not_get_the_rights_of_the_sources(tmp_path):
-    with tarfile.open("parcel", "w:gz") as archive:
-        for name, group in (("ours", tmp_path.stat().st_gid), ("theirs", tmp_path.stat().st_gid + 1)):
-            member = tarfile.TarInfo(name)
-            member.mode, member.gid = 0o640, group
-            archive.addfile(member, io.BytesIO())
+@pytest.mark.parametrize(("offset", "mode"), [(0, 0o640), (1, 0o600)])
+def test_another_group_does_not_get_the_rights_of_the_sources(tmp_path, monkeypatch, offset, mode):
+    monkeypatch.setattr(os, "getgid", lambda: tmp_path.stat().st_gid + offset)
+    write_archive(lambda writer: writer.add_data("file", b"", 0o640))
     send.unpack(tmp_path / "parcel", tmp_path / "tree", lambda seconds: None)
-    assert [(tmp_path / "tree" / name).stat().st_mode & 0o777 for name in ("ours", "theirs")] == [0o640, 0o600]
+    assert (tmp_path / "tree/file").stat().st_mode & 0o777 == mode
 
 
 def test_without_git_only_a_folder_that_ignores_nothing_is_sent(sh):

@@ -1,0 +1,55 @@
+"""The head node's part in --send and --sync: it stores the client's archives, and passes a step's own on to it."""
+
+from collections.abc import Callable, Iterator
+
+from aicrun import trace, waiting
+from aicrun.errors import describe
+from aicrun.head.frames import Frame
+from aicrun.records import nfs
+from aicrun.records.record import Record
+from aicrun.records.verdict import Verdict
+from aicrun.worktrees import archive, transfer
+
+
+class Relay:
+    """One connection's transfers. `cancel` ends the run or step if an archive cannot be stored."""
+
+    def __init__(self, root: Record, cancel: Callable[[Verdict], None]) -> None:
+        self._root, self._cancel = root, cancel
+        self._wanted = transfer.TREE  # the name of the archive that the client sends next
+        self._upload: transfer.Upload | None = None
+        self._passed_on: set[str] = set()
+
+    def lacks_tree(self) -> bool:
+        return not (nfs.exists(self._root.path / transfer.FOLDER / transfer.TREE) or self._root.sentinel())
+
+    def feed(self, kind: str, data: bytes) -> None:
+        """Take a frame of the client's archive."""
+        try:
+            if kind == "first":
+                self._discard()
+                self._upload = transfer.Upload(self._root, self._wanted)
+            elif self._upload:
+                self._upload.add(data, kind == "last")
+        except OSError as error:
+            self._discard()
+            self._cancel(Verdict.infrastructure("aicrun", f"the runner's files cannot be stored: {describe(error)}"))
+
+    def questions(self, token: str) -> Iterator[Frame]:
+        """Yield a step's archive if it awaits an answer: `archive`, and its `block`s, of which the last is empty."""
+        for path in transfer.paths(self._root, token):
+            if path.suffix == transfer.QUESTION and path.name not in self._passed_on:
+                self._passed_on.add(path.name)
+                self._wanted = path.stem + transfer.ANSWER
+                with trace.ignoring(OSError), open(path, "rb") as file:  # the step removes it when it gives up
+                    yield "archive", b""
+                    while nfs.exists(path):
+                        waiting.note_progress()
+                        yield "block", (block := file.read(4 * archive.BLOCK))
+                        if not block:
+                            break
+
+    def _discard(self) -> None:
+        if self._upload:
+            self._upload.discard()
+        self._upload = None

@@ -1,0 +1,72 @@
+"""What of a folder is mirrored, and who wins when a file has changed. Nothing here touches a file."""
+
+import re
+import stat
+from collections.abc import Iterable, Mapping
+from typing import Literal, NamedTuple
+
+from aicrun.errors import UsageError
+
+DEFAULT_LIMIT = 1 << 30
+
+
+class Rules(NamedTuple):
+    """The flags of --sync, as both sides need them."""
+
+    folder: str  # on the runner
+    patterns: tuple[str, ...] = ()  # each a regular expression, after `-` if it leaves names out and else after `+`
+    limit: int = DEFAULT_LIMIT  # for the new files of one step, in bytes; 0 is none
+
+    def leaves_out(self, name: str, is_folder: bool) -> bool:
+        """Return whether a name does not travel. As in a .gitignore, the last pattern that matches decides."""
+        name += "/" * is_folder
+        return next((one[0] == "-" for one in reversed(self.patterns) if re.search(one[1:], name)), False)
+
+
+def patterns(lines: Iterable[str]) -> tuple[str, ...]:
+    """Translate the patterns of --no-sync, once, so that no step has to load the library."""
+    import pathspec
+
+    found = []
+    for line in lines:
+        try:
+            parsed = list(pathspec.GitIgnoreSpec.from_lines([re.sub(r"^(!?)\./", r"\1/", line)]).patterns)
+        except ValueError:
+            parsed = []
+        if not parsed or parsed[0].regex is None or ".." in line.split("/"):
+            raise UsageError(f"--no-sync {line!r}: write a pattern as in a .gitignore, such as 'build/' or '*.ckpt'.")
+        found.append(f"{'-' if parsed[0].include else '+'}(?s){parsed[0].regex.pattern!s}")
+    return tuple(found)
+
+
+def pattern_for(name: str) -> str:
+    """Return the pattern that leaves out just this name."""
+    return f"-^{re.escape(name)}/?$"
+
+
+class Version(NamedTuple):
+    """A state of a file, link or folder. Its times are no part of that."""
+
+    mode: int
+    digest: str
+
+
+def decide(agreed: Version | None, ours: Version | None, theirs: Version | None) -> Literal["take", "keep", "conflict"]:
+    """Decide on a name that the other side has sent. None is a name that does not exist."""
+    if ours in (agreed, theirs):
+        return "take"
+    if theirs == agreed:  # they have only touched it
+        return "keep"
+    if all(one is None or stat.S_ISDIR(one.mode) for one in (ours, theirs)):  # what a folder holds is decided apart
+        return "take"
+    return "conflict"
+
+
+def over_limit(sizes: Mapping[str, int], limit: int) -> dict[str, int]:
+    """Return the files that stay if the smallest go first, so that a checkpoint does not cost the reports."""
+    total, staying = 0, {}
+    for name in sorted(sizes, key=lambda name: (sizes[name], name)) if limit else ():
+        total += sizes[name]
+        if total > limit:
+            staying[name] = sizes[name]
+    return staying

@@ -1,0 +1,120 @@
+"""alloc --sync on a plain host: real steps, between a folder and its worktree."""
+
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+
+from tests.waiting import until
+
+STATE = r"find . -mindepth 1 \( -type f -printf '%p %m %s %T@\n' -o -printf '%p %y %m %l\n' \) | LC_ALL=C sort"
+
+
+@pytest.fixture
+def alloc(plain_host, sh, tmp_path, monkeypatch):
+    """Makes the folder `app` with a script, enters it, and mirrors it."""
+    for name in ("rm", "chmod", "ln", "find", "sort", "mkfifo", "truncate"):
+        (tmp_path / "bin" / name).symlink_to(shutil.which(name, path=os.defpath))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    (tmp_path / "app").mkdir()
+    monkeypatch.chdir(tmp_path / "app")
+
+    def start(script="", flags=""):
+        done = sh(f"set -e; {script or 'true'}; aicrun alloc --grace 0 --sync . {flags}")
+        assert done.returncode == 0, done.stderr
+        monkeypatch.setenv("AICRUN_IN", done.stdout.strip())
+        return next(tmp_path.glob("state/worktrees/*/app"))
+
+    yield start
+    sh("aicrun cleanup --run $AICRUN_IN")
+
+
+@pytest.fixture
+def step(sh):
+    def run(script, flags="", code=0):
+        done = sh(f'aicrun step {flags} -- bash -ec "$SCRIPT"', env=os.environ | {"SCRIPT": script})
+        assert done.returncode == code, done.stderr
+        return done
+
+    return run
+
+
+def test_changes_go_there_and_come_back_also_after_a_failure(alloc, sh, step, tmp_path):
+    tree = alloc(
+        "git init -q; echo '*.o' >.gitignore; mkdir -p old/deep; touch a.o old/deep/x $'odd\\xff\\n'; mkfifo pipe"
+    )
+    assert sh(f"cd {tree}; {STATE}").stdout == sh(f"rm pipe; {STATE}").stdout
+    assert tree.parent.stat().st_mode & 0o077 == 0
+    sh("echo there >a.o; rm -r old; echo file >old")
+    script = "cat a.o old; rm a.o; mkdir -p new/empty; echo back >new/tool; chmod 750 new/tool; chmod 555 new; exit 3"
+    assert step(script, code=3).stdout == "there\nfile\n"
+    assert Path("new/tool").read_text() == "back\n" and not Path("a.o").exists()
+    assert step(STATE).stdout == sh(STATE).stdout
+    step("ln -s $PWD/old link; touch late; sleep 60", "--timeout 1", code=124)
+    assert os.readlink("link") == f"{tmp_path}/app/old" and Path("late").exists()
+    sh("aicrun cleanup --run $AICRUN_IN")
+    assert not [
+        *tmp_path.glob("state/worktrees/*"),
+        *tmp_path.glob("state/kept/*"),
+        *tmp_path.glob("state/runs/*/sent/*"),
+    ]
+
+
+def test_what_is_left_out_or_too_large_stays_and_is_kept(alloc, sh, step, tmp_path):
+    alloc("touch mine.tmp", "--no-sync build/ --no-sync '*.tmp' --sync-limit 1m")
+    said = step("[ ! -e mine.tmp ]; mkdir build; touch build/a.o; truncate -s 2M model; echo ok >report").stderr
+    assert "model (2 MiB)" in said and "--sync-limit 0" in said and sorted(os.listdir()) == ["mine.tmp", "report"]
+    assert step("ls build/a.o model").stderr == "" and not Path("model").exists()
+    step("true", "--sync-limit 0")
+    assert Path("model").stat().st_size == 2 << 20
+    sh("aicrun cleanup --run $AICRUN_IN")
+    assert list(tmp_path.glob("state/kept/*/app/build/a.o"))
+
+
+def test_a_file_that_both_sides_have_changed_fails_the_step_and_both_versions_stay(alloc, step, tmp_path):
+    alloc("echo first >file")
+    said = step(f"echo job >file; echo runner >{tmp_path}/app/file", code=75).stderr
+    [other] = Path().glob("file.job-*")
+    assert "file has changed on both sides" in said and other.name in said
+    assert step(f"cat file {other}").stdout == "runner\njob\n"
+
+
+def test_a_folder_that_vanishes_never_empties_the_other(alloc, sh, step, tmp_path):
+    tree = alloc("echo precious >file")
+    assert "has vanished" in step('rm -r "$PWD"', code=75).stderr
+    assert step("cat file").stdout == "precious\n"
+    done = sh("cd ..; mv app moved; aicrun step -- true")
+    assert done.returncode == 125 and f"{tmp_path}/app" in done.stderr and (tree / "file").exists()
+
+
+def test_steps_may_overlap_and_a_cancelled_one_brings_its_files(alloc, spawn, step):
+    alloc()
+    first = spawn(
+        "aicrun step -- sh -c 'touch early; echo started; until [ -e go ]; do sleep 0.05; done; touch late; echo on; sleep 60'"
+    )
+    assert first.stdout.readline() == "started\n"
+    step("touch go")
+    assert first.stdout.readline() == "on\n"
+    first.send_signal(signal.SIGTERM)
+    assert first.wait(60) == 143 and sorted(os.listdir()) == ["early", "go", "late"]
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+def test_a_transfer_that_is_cut_leaves_the_folder_whole_and_loses_nothing(alloc, spawn, step, tmp_path, number):
+    alloc("echo old >file")
+    client = spawn("aicrun step -- sh -c 'truncate -s 100M big; echo new >file'")
+    until(lambda: list(tmp_path.glob("state/runs/*/sent/*-3.job*")))
+    client.send_signal(number)
+    client.wait(60)
+    until(lambda: not [*tmp_path.glob("state/runs/*/sent/*-3.*"), *tmp_path.glob("cache/**/.aicrun-sync")])
+    assert (sorted(os.listdir()), Path("file").read_text()) in [(["file"], "old\n"), (["big", "file"], "new\n")]
+    step("true")
+    assert Path("file").read_text() == "new\n" and Path("big").stat().st_size == 100 << 20
+
+
+def test_a_step_from_elsewhere_is_refused(alloc, sh, tmp_path):
+    alloc()
+    done = sh(f"XDG_CACHE_HOME={tmp_path}/other aicrun step -- true")
+    assert done.returncode == 125 and "must start where" in done.stderr
