@@ -110,8 +110,8 @@ class _Client:
         self.plan = plan = _plan(flags, self.settings)
         self.step_files = forwarding.StepFiles()
         handlers: dict[str, Handler] = {"written": self.step_files.receive}
-        if plan.sync:
-            handlers["want"] = lambda data, feed: sync.Mirror(self.view.key, plan.sync).send_all(feed)
+        if rules := plan.sync:
+            handlers["want"] = lambda data, feed: sync.Mirror(self.view.key, rules).send_all(feed)
         elif plan.kind == "alloc":
             handlers |= forwarding.folder_handlers()
         if flags.send:
