@@ -17,6 +17,11 @@ class Settings(NamedTuple):
 
     state_dir: str = "~/.local/state/aicrun"
     worktree_dir: str = ""
+    scratch_dir: str = ""
+    use_scratch: bool = False
+    mounts: tuple[str, ...] = ()
+    caches: tuple[str, ...] = ()
+    sbatch_options: tuple[str, ...] = ()
     scheduler: str = "auto"
     controller: str = ""
     controller_timeout: float = 600
@@ -40,6 +45,7 @@ class Settings(NamedTuple):
     unlabelled: str = "auto"
     ports: int = 0
     keep_images: float = 7 * 86400
+    keep_caches: float = 14 * 86400
     keep_artifacts: float = 30 * 86400
     keep_worktrees: float = 7 * 86400
     check: str = "auto"
@@ -87,7 +93,8 @@ CHOICES = {
 MASK_WORDS = ("rocr", "hip", "cuda", "opencl")
 _MOST_PORTS = 256
 _OWN = ("timeout", "stall_timeout", "queue_timeout", "keep_on_failure", "retries", "host", "lease", "ports")
-_PATHS = ("state_dir", "worktree_dir", "lock_dir", "podinfo_dir", "history_dir", "signatures")
+_PATHS = ("state_dir", "worktree_dir", "scratch_dir", "lock_dir", "podinfo_dir", "history_dir", "signatures")
+_LISTS = ("mounts", "caches", "sbatch_options")
 _CLIENT_PATHS = ("ssh_config",)  # read where aicrun is typed, also with --host
 _FALLBACKS = {
     "host": ("AIC_SPUR_HOST",),
@@ -121,19 +128,25 @@ def _merged(flags: Mapping[str, Any], above: Settings | None = None) -> dict[str
         if word := next(filter(None, (os.environ.get(variable, "").strip() for variable in variables)), None):
             values[name] = _from_word(name, word)
     for path in _files(is_nested=above is not None):
-        values |= {name: _checked(name, value, f"{path}: {name}") for name, value in read_toml(path).items()}
-    if above:
-        for name, value in above.handed_down()._asdict().items():
-            if value != Settings._field_defaults[name]:
-                values[name] = value.replace("$", "$$") if name in _PATHS else value
+        for name, value in read_toml(path).items():
+            _put(values, name, value, f"{path}: {name}")
+    for name, value in above.handed_down()._asdict().items() if above else ():
+        if value != Settings._field_defaults[name]:
+            values[name] = value.replace("$", "$$") if name in _PATHS else value
     for name in Settings._fields:
         variable = f"AICRUN_{name.upper()}"
         if word := os.environ.get(variable, "").strip():
-            values[name] = _checked(name, _from_word(name, word), variable)
+            _put(values, name, _from_word(name, word), variable)
     for name, value in flags.items():
         if value is not None:
-            values[name] = _checked(name, value, f"--{name.replace('_', '-')}")
+            _put(values, name, value, f"--{name.replace('_', '-')}")
     return values
+
+
+def _put(values: dict[str, Any], name: str, value: Any, where: str) -> None:
+    """Check a value, and let it overrule the earlier one. A list follows the earlier lists, unless it is empty."""
+    value = _checked(name, value, where)
+    values[name] = (*values.get(name, ()), *value) if name in _LISTS and value else value
 
 
 def _expanded(values: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
@@ -269,6 +282,8 @@ def _checked(name: str, value: Any, where: str) -> Any:
 
         close = get_close_matches(name.lower(), Settings._fields, 1)
         raise UsageError(f"{where}: no such setting.", *(f"Did you mean {match}?" for match in close))
+    if name in _LISTS:
+        return _listed(value, where)
     kind = Settings.__annotations__[name]
     if kind is float and type(value) in (int, float, str):
         try:
@@ -287,6 +302,22 @@ def _checked(name: str, value: Any, where: str) -> Any:
     if not value and name in ("state_dir", "remote_python"):
         raise UsageError(f"{where}: must not be empty.")
     return value.strip() if kind is str else value
+
+
+def _listed(value: Any, where: str) -> tuple[str, ...]:
+    """Return the words of a list. Text is split as by a shell, and so is an entry such as "--time 30"."""
+    import shlex
+
+    is_list = type(value) in (list, tuple)
+    if not all(type(entry) is str and "\0" not in entry for entry in (value if is_list else [value])):
+        raise UsageError(f'{where}: expected a list of texts, such as ["a", "b"], not {value!r}.')
+    try:
+        if not is_list:
+            return tuple(shlex.split(value))
+        parts = (shlex.split(entry) if re.match(r"\s*-[\w-]+\s", entry) else [entry.strip()] for entry in value)
+        return tuple(word for part in parts for word in part)
+    except ValueError as error:
+        raise UsageError(f"{where}: cannot read {value!r}: {error}.") from None
 
 
 def _masks(value: str, where: str) -> str:

@@ -1,6 +1,7 @@
 """Finding what has been kept long enough: records, worktrees, images, artifacts, mirrors, shims and node history."""
 
 import functools
+import math
 import os
 import re
 import zipfile
@@ -17,11 +18,11 @@ from aicrun.health.history import History
 from aicrun.records import files, lifecycle, nfs
 from aicrun.records.record import Record
 from aicrun.records.store import Store
-from aicrun.runs import environment, retention
+from aicrun.runs import caches, environment, node_disk, retention, run_folders
 from aicrun.runs.world import World
 from aicrun.schedulers import local
 from aicrun.settings import Settings
-from aicrun.worktrees import folders, git, kept, reclaiming
+from aicrun.worktrees import folders, git, homes, kept, reclaiming
 
 Remover = Callable[[], str | None]  # returns the trouble, if any
 _DEFAULT_AGE, _DEBRIS_AGE = 30 * 86400, 86400
@@ -35,6 +36,7 @@ def expired(world: World, older_than: float | None) -> Iterator[tuple[str, Remov
     for path in kept.expired(world.settings, older_than):
         yield f"the kept worktree {path}", functools.partial(kept.remove, path)
     store, seconds = world.store, _DEFAULT_AGE if older_than is None else older_than
+    yield from _on_node_disk(world, older_than)
     if not store.runs.is_dir():
         return
     now = nfs.server_time(store.runs)
@@ -57,6 +59,17 @@ def expired(world: World, older_than: float | None) -> Iterator[tuple[str, Remov
     yield from _expired_folders(store, cutoff, now)
     if old := list(History(world.settings).older_than(cutoff)):
         yield f"{text.count(len(old), 'outcome')} of node history", functools.partial(_unlink, old)
+
+
+def _on_node_disk(world: World, older_than: float | None) -> Iterator[tuple[str, Remover]]:
+    for path in run_folders.abandoned(world):
+        yield f"the folder {path}", functools.partial(run_folders.remove, path, world)
+    limits = (_DEFAULT_AGE if older_than is None else older_than, world.settings.keep_caches or math.inf)
+    for path in caches.unused(world.settings, min(limits)):
+        yield f"the cache {path.name}", functools.partial(caches.remove, path, min(limits))
+    for base in node_disk.bases(world.settings):
+        for path in kept.expired_in(base / homes.ON_NODE, older_than):
+            yield f"the kept home {path}", functools.partial(kept.remove, path)
 
 
 def _expired_folders(store: Store, cutoff: float, now: float) -> Iterator[tuple[str, Remover]]:

@@ -10,7 +10,7 @@ from aicrun.records.record import Kind, Progress, Record
 from aicrun.records.store import Store
 from aicrun.records.verdict import Verdict
 from aicrun.settings import Settings
-from aicrun.worktrees import worktree
+from aicrun.worktrees import homes, worktree
 
 RECENT = 10
 _SOME_TASKS = 50
@@ -78,7 +78,7 @@ def _status(record: Record, now: float) -> RunStatus:
         url=header.url,
         verdict=record.read("verdict", Verdict),  # unlike `observe`, this reports a damaged one
         left=facts.closing.left if facts.closing else (),
-        kept=tuple(worktree.kept_checkouts(record)) if facts.closing else (),
+        kept=(*worktree.kept_checkouts(record), *homes.kept_paths(record)) if facts.closing else (),
     )
 
 

@@ -62,6 +62,7 @@ imaging = _together(
     once("--in-image", metavar="IMAGE", help="Run in this image: a registry's name, or a saved archive."),
     click.option("--as-root", is_flag=True, help="Be root in the image, and not yourself."),
     click.option("--mount", multiple=True, metavar="SOURCE[:TARGET][:ro]", help="Add this to the image. Repeatable."),
+    click.option("--cache", multiple=True, metavar="NAME[:TARGET]", help="Add a folder that lasts. Repeatable."),
     click.option("--engine-option", multiple=True, metavar="OPTION", help="Give this to the engine. Repeatable."),
 )
 wrapper = _together(
@@ -73,6 +74,9 @@ wrapper = _together(
     click.option("--gpu-wait", metavar="S", help="How long a busy GPU may take to drain. Default: 15."),
     click.option(
         "--ports", metavar="N", type=click.IntRange(0), help="Reserve free ports, as AICRUN_PORT_0 and so on."
+    ),
+    click.option(
+        "--scratch", "use_scratch", is_flag=True, default=None, help="Put TMPDIR and JIT caches in AICRUN_SCRATCH."
     ),
     scheduling,
 )
@@ -122,7 +126,9 @@ def start_run(kind: str, repo: str, ref: str, **given: Any) -> int:
 def image(given: dict[str, Any]) -> InImage | None:
     """Remove the flags of `imaging` from `given`, and return the image that they ask for."""
     name, as_root = given.pop("in_image", None), given.pop("as_root", False)
-    return InImage.of_flags(name, as_root, given.pop("mount", ()), given.pop("engine_option", ()))
+    return InImage.of_flags(
+        name, as_root, given.pop("mount", ()), given.pop("engine_option", ()), given.pop("cache", ())
+    )
 
 
 def repository(repo: str, ref: str) -> str:

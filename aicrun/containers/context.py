@@ -43,6 +43,7 @@ class Context(NamedTuple):
     share: Share | None = None  # with `limits = "job"`
     has_ports: bool = False  # of its own, from --ports
     keeps: bool = False  # with --keep-containers, every container counts as detached
+    run_folder: str = ""  # on the node's disk. A dry run has none
 
     @property
     def scopes(self) -> tuple[str, ...]:
@@ -77,7 +78,8 @@ def nearest(record: Record | None = None) -> Context | None:
 def settings_here(flags: Mapping[str, Any]) -> Settings:
     """Return the settings for an exec, or a preview of one. Unlike GPUs, settings are inherited on any host."""
     context = nearest()
-    return load(flags, above=context.settings if context else None)
+    # Those options are for `submit`, and may hold an --export that must stay off the record.
+    return load(flags, above=context.settings if context else None)._replace(sbatch_options=())
 
 
 class EngineUse(NamedTuple):

@@ -19,7 +19,7 @@ from aicrun.runs import batch_script, environment, submissions
 from aicrun.runs.plan import Plan
 from aicrun.runs.watch import Watch
 from aicrun.runs.world import World
-from aicrun.schedulers import batch, hostlist
+from aicrun.schedulers import batch, defaults, hostlist
 from aicrun.schedulers.base import Scheduler, tag
 from aicrun.schedulers.clients import NotSubmitted
 
@@ -112,6 +112,8 @@ class JobOptions:
         self.directives = script.directives if script else []
         typed = [option for option in batch.SBATCH.scan(plan.options)[0] if option.name not in _CALLER_OPTIONS]
         self.own = [*(_from_variables() if self.directives else ()), *typed]
+        variables = (name for name, value in os.environ.items() if value and not re.fullmatch(_FOREIGN, name))
+        self.own[:0] = defaults.applying(plan.settings.sbatch_options, self.given, variables)
         self.unset: tuple[str, ...] = ()  # variables that only our options bring into the job
         self.has_own_log = bool(options.last(self.given, "output")) or self._uses_default_log()
 
@@ -148,14 +150,14 @@ class JobOptions:
                 self.unset += ("SLURM_OPEN_MODE",)  # every `srun --output` in the job would append too
         self._keep_gpus_together(env)
         self._export_ours()
-        defaults = self.scheduler.submit_defaults(self.given)
+        usual = self.scheduler.submit_defaults(self.given)
         if self.script and self.script.directives and self.has_own_log:
-            defaults = [word for word in defaults if not word.startswith("--error=")]
+            usual = [word for word in usual if not word.startswith("--error=")]
         if self.script and self.script.mentions(r"scontrol\s+requeue"):
-            defaults = [word for word in defaults if word != "--no-requeue"]
+            usual = [word for word in usual if word != "--no-requeue"]
         return [
             *batch.spelled(self.own),
-            *defaults,
+            *usual,
             *batch.comment_if_free(self.given, tag(token), self.plan.names.url),
         ]
 
@@ -276,7 +278,9 @@ class Submitter:
         self.scheduler = world.scheduler()
         chosen = plan.settings.scheduler if plan.settings.scheduler != "auto" else self.scheduler.name
         check = "fail" if plan.settings.check == "auto" else plan.settings.check
-        self.settings = plan.settings._replace(scheduler=chosen, check=check)
+        self.settings = plan.settings._replace(scheduler=chosen, check=check, sbatch_options=())
+        if plan.image:
+            plan.image.with_defaults(plan.settings)  # a mistake in those is told before the queue
         self.given, operands = batch.SBATCH.scan(plan.options)
         if operands:
             raise UsageError(f"{operands[0]!r} is not an sbatch option. The command goes after `--`.")
@@ -300,7 +304,9 @@ class Submitter:
     def _to_this_host(self, token: str, env: dict[str, str]) -> None:
         is_run = self.plan.kind == "run"
         script = self._script()
-        gpus = gpus_on_plain_host(self.given, script)
+        given = [*(script.directives if script else ()), *self.given]
+        usual = [] if is_run else defaults.applying(self.plan.settings.sbatch_options, given, ())
+        gpus = gpus_on_plain_host([*filter(_works_on_plain_host, usual), *self.given], script)
         timeout = 0 if is_run else timeout_on_plain_host(script, self.settings.timeout)  # the session times a `run`
         work = batch_script.Payload(
             self._command(token, script),

@@ -8,6 +8,7 @@ import os
 import signal
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from aicrun import messages, text, trace
@@ -29,7 +30,7 @@ from aicrun.records.identity import Process
 from aicrun.records.record import Record
 from aicrun.records.store import Store
 from aicrun.records.verdict import Finding, Verdict
-from aicrun.runs import environment, processes, retention, teardown, watch
+from aicrun.runs import environment, processes, retention, run_folders, teardown, watch
 from aicrun.runs.watch import ENDING, HUNG, Failsafe, in_thread
 from aicrun.runs.world import World
 from aicrun.schedulers.base import RUN_CANCELLED
@@ -209,6 +210,7 @@ class Execution:
             self._diagnosis.share_readings()
 
         changes = environment.of_run(record, settings, in_image=work.image is not None) | ports
+        changes |= environment.of_scratch(Path(context.run_folder, run_folders.SCRATCH), settings)
         if work.repo:
             from aicrun.ci import commit
             from aicrun.worktrees import worktree
@@ -220,8 +222,6 @@ class Execution:
         context = self._resources.choose_masks(context, machine, self._parent)
         changes |= environment.of_gpus(allocation, context.masking) | gates.configure(context)
         fence = self._fetch_image(context, machine, changes)
-        if not self._above:  # only now, or it could remove the very image that is wanted
-            retention.before_command(record, settings)
         changes |= self.role.before_command(self, context)
         supervisor.adopt_orphans()
         if limit := settings.timeout:  # it covers the start of the guard, for which an engine may keep us waiting
@@ -263,6 +263,8 @@ class Execution:
             self._stall = Stall(self.record, self._output, limit, self._spared, elsewhere)
             self.watch.add(self._stall.check)
         self.watch.add(watch.on_file(monitor.look_at_record))
+        if self.record.nested and self.role.name != "step":
+            self.watch.add(run_folders.Use(self.record, context.run_folder).check)
         if context.allocation.outlives_job and not self._above:
             has_ended = functools.partial(allocations.verdict_if_ended, context.allocation, self.settings)
             interval = allocations.job_poll_interval()
@@ -401,6 +403,9 @@ class Execution:
             if not (verdict.code or self.record.nested):
                 background.tell_of_jobs_left(self.record)
             self._note_end_of_output()
+        # Not sooner, since the command may need an old image. A cancel is not kept waiting, but allocations end so.
+        if self._command.pid and not self._above and (verdict.source == "command" or self.role.serves_steps):
+            retention.after_command(self.record, self.settings)
         return verdict
 
     def _publish(self) -> None:

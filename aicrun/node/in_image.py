@@ -25,7 +25,8 @@ from aicrun.containers.images.store import Store
 from aicrun.containers.owner import Launch, Owner
 from aicrun.errors import AicrunError, Refusal, collected
 from aicrun.gpus.model import Machine
-from aicrun.node import fencing
+from aicrun.node import fencing, image_folders
+from aicrun.node.image_folders import HOME
 from aicrun.node.roles import Work
 from aicrun.probe import Probe, user_name
 from aicrun.records.record import Record
@@ -35,13 +36,12 @@ from aicrun.runs.watch import Ended
 from aicrun.waiting import Pause
 from aicrun.worktrees import worktree
 
-HOME = "/aicrun/home"
 _PLACES = ("/var/tmp", "/tmp")  # as for the gate's socket, the engine must see them
 _HELPERS = ("/usr/libexec", "/usr/lib", "/usr/local/libexec", "/usr/local/lib")
 _STACK = 64 << 20
 _CAP_SYS_RESOURCE = 1 << 24
 _PASSED = (
-    r"(SLURM|SLURMD|SPUR|SPURD|PET|NCCL|RCCL|GLOO)_.*|AICRUN_(RUN|EXEC|GPU_\w+|ARTIFACTS|WORKTREE|PORT_\d+)"
+    r"(SLURM|SLURMD|SPUR|SPURD|PET|NCCL|RCCL|GLOO)_.*|AICRUN_(RUN|EXEC|GPU_\w+|ARTIFACTS|SCRATCH|WORKTREE|PORT_\d+)"
     r"|MASTER_(ADDR|PORT)|NNODES|NODE_RANK|GPUS_PER_NODE|TERM|GIT_CEILING_DIRECTORIES"
 )
 _CREDENTIALS = ("SLURM_JWT", "SPUR_AUTH_TOKEN")
@@ -103,7 +103,7 @@ class ImageLauncher:
     """An image with its runtime, ready to run commands. With no record it is a dry run, which fetches nothing."""
 
     def __init__(self, flags: InImage, record: Record | None) -> None:
-        self.flags, self.record = flags._replace(mounts=tuple(mount.here() for mount in flags.mounts)), record
+        self.flags, self.record = flags, record
         self.runtime, self.image = Runtime.here(), flags.image
 
     def fetch(self, owner: Owner, artifacts: str, pause: Pause) -> None:
@@ -123,7 +123,10 @@ class ImageLauncher:
         memory = share.of_job(context.allocation, Probe()).memory
         names = (*_variables_in(env), *(name for name in self.flags.forwarded if name in env))
         is_spread = context.allocation.node_count > 1 or env.get("NNODES", "1") != "1"
-        mounts = (*_covering(folders, self.flags.mounts), *self.flags.mounts)
+        added = image_folders.planned(self.flags, context, env)
+        mounts = (*_covering(folders, added), *added)
+        if self.record:
+            mounts = image_folders.make(mounts, self.flags, context, self.record, self.runtime.engine)
         return Setup(self.flags, self.image, directory, mounts, names, memory, is_spread)
 
     def fenced(
@@ -136,7 +139,8 @@ class ImageLauncher:
 
     def owner(self, context: Context, machine: Machine) -> Owner:
         """Return the container's owner. It has the gate, whose start takes time, only for a user's option or mount."""
-        gates = context.gates if self.flags.options or self.flags.mounts else ()
+        is_plain = all(mount.is_cache for mount in self.flags.with_defaults(context.settings).mounts)
+        gates = () if is_plain and not self.flags.options else context.gates
         context = context._replace(gates=gates, share=share.of_job(context.allocation, Probe()))
         return Owner(context, machine, self.record, direct=True)
 
@@ -244,17 +248,14 @@ def _through_fence(argv: Sequence[str], owner: Owner) -> Launch:
 
 
 def _in_apptainer(program: str, setup: Setup, owner: Owner, command: Sequence[str], env: Mapping[str, str]) -> Launch:
-    """Return the fenced apptainer command. Its /tmp and home are in a folder that an allocation's steps share."""
-    folder = Path("SCRATCH")
-    if owner.record:
-        folder = worktree.scratch_of(owner.record.root) / f"apptainer-{owner.context.allocation.node}"
-        folder.mkdir(parents=True, exist_ok=True)
-    fenced = _through_fence(_apptainer_line(program, setup, folder, command), owner)
+    """Return the fenced apptainer command. Its /tmp is in the run's folder, which an allocation's steps share."""
+    fenced = _through_fence(_apptainer_line(program, setup, Path(owner.context.run_folder), command), owner)
     return fenced._replace(changes={**fenced.changes, **_apptainer_variables(setup, env)})
 
 
 def _variables_in(env: Mapping[str, str]) -> list[str]:
-    return sorted(name for name in env if re.fullmatch(_PASSED, name) and name not in _CREDENTIALS)
+    passed = (name for name in env if re.fullmatch(_PASSED, name) and name not in _CREDENTIALS)
+    return sorted([*passed, *environment.into_scratch(env)])
 
 
 def _covering(folders: Sequence[str], given: Sequence[Mount]) -> list[Mount]:
@@ -286,7 +287,8 @@ def _apptainer_line(program: str, setup: Setup, scratch_folder: Path, command: S
     options += [f"--workdir={scratch_folder}", f"--pwd={setup.directory}"]
     options += ["--fakeroot"] if setup.flags.as_root else []
     mounts = [*setup.mounts, *(Mount(device, device) for device in _rdma_devices())]
-    options += [f"--bind={m.source}:{m.target}{':ro' if m.read_only else ''}" for m in mounts]
+    options += [f"--home={m.source}:{HOME}" for m in mounts if m.target == HOME]
+    options += [f"--bind={m.source}:{m.target}{':ro' if m.read_only else ''}" for m in mounts if m.target != HOME]
     return [program, "--quiet", "exec", *options, *setup.flags.options, setup.image, *command]
 
 
@@ -313,13 +315,12 @@ def _identity(engine: Engine) -> list[str]:
     """Return the options that make the container's user the caller, with a name and a home."""
     uid, gid, name = os.getuid(), os.getgid(), user_name()
     variables = [f"--env=HOME={HOME}", f"--env=USER={name}", f"--env=LOGNAME={name}"]
-    home = f"--tmpfs={HOME}:exec,mode=1777"
     if engine.rootless:  # it maps the user to themselves, and names them
-        return ["--userns=keep-id", f"--user={uid}:{gid}", home, *variables]
+        return ["--userns=keep-id", f"--user={uid}:{gid}", *variables]
     if daemon.is_rootless(engine):  # its root is the user, and any other id would be a stranger to the user's files
-        return ["--user=0:0", home, *variables]
+        return ["--user=0:0", *variables]
     groups = [f"--group-add={group}" for group in sorted(set(os.getgroups()) - {gid})]
-    return [f"--user={uid}:{gid}", *groups, *map(_bind, _user_files(uid, gid, name)), home, *variables]
+    return [f"--user={uid}:{gid}", *groups, *map(_bind, _user_files(uid, gid, name)), *variables]
 
 
 def _user_files(uid: int, gid: int, name: str) -> list[Mount]:

@@ -1,6 +1,7 @@
 """Show what exec would do, without doing it."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from aicrun.containers import context as contexts
@@ -13,7 +14,7 @@ from aicrun.containers.request import Request
 from aicrun.errors import Refusal
 from aicrun.gpus.masks import Usage
 from aicrun.node import allocations, mask_choice
-from aicrun.runs import environment
+from aicrun.runs import environment, run_folders
 from aicrun.settings import Settings
 
 
@@ -78,7 +79,9 @@ class Preview(NamedTuple):
             from aicrun.node import in_image
 
             launcher, context = in_image.ImageLauncher(image, None), self.owner.context
-            env = environment.changed(self.variables())
+            context = context._replace(run_folder="/RUN_FOLDER")
+            scratch = environment.of_scratch(Path(context.run_folder, run_folders.SCRATCH), context.settings)
+            env = environment.changed(self.variables() | scratch)
             owner = launcher.owner(context, self.owner.machine)
             return launcher.fenced(launcher.setup(context, env), owner, in_image.interactive(), argv, env).argv
         prepared = launch.prepare(argv, self.owner)

@@ -15,7 +15,7 @@ from aicrun.node.watchdog import Gates
 from aicrun.records.identity import Process
 from aicrun.records.record import Progress, Record
 from aicrun.records.verdict import Verdict
-from aicrun.runs import processes
+from aicrun.runs import processes, run_folders
 from aicrun.runs.teardown import Teardown
 from aicrun.runs.watch import Watch
 from aicrun.runs.world import World
@@ -65,6 +65,7 @@ class Resources:
 
         Call this before anything else is started.
         """
+        run_folder = self._take_run_folder()
         gates = self._gates = Gates(self.record, enabled=self.settings.gate)
         self.note(node=allocation.node, gpus=tuple(gpu.device for gpu in allocation.gpus), **output.places())
         until = self.above[0].header.creator if self.above else watchdog.anchor(allocation.job)
@@ -76,10 +77,18 @@ class Resources:
             context.labels[labels.ALLOCATION] = str(self.record.header.creator)
         elif self.role.name == "step" and self.above and labels.ALLOCATION in self.above[1].labels:
             context.labels[labels.ALLOCATION] = self.above[1].labels[labels.ALLOCATION]
-        context = context._replace(has_ports=context.has_ports or self.role.has_ports)
+        context = context._replace(has_ports=context.has_ports or self.role.has_ports, run_folder=run_folder)
         self.context = context._replace(lifeline=self.watchdog.lifeline, gates=gates.opened, keeps=self.work.keeps)
         self.record.write("context", self.context)
         return self.context, gates
+
+    def _take_run_folder(self) -> str:
+        """Return the exec's folder on the node's disk. A step or task shares that of the exec that it comes from."""
+        if self.role.name == "step" and self.above and self.above[1].run_folder:
+            return self.above[1].run_folder
+        origin = contexts.nearest(self.role.parent) if self.role.name == "task" else None
+        settings = self.settings._replace(scratch_dir="") if self.role.on_head else self.settings  # it names a node's
+        return str(run_folders.take(self.record, settings, origin.run_folder if origin else ""))
 
     def ready_watchdog(self) -> watchdog.Watchdog:
         """Return the watchdog once it runs and answers."""

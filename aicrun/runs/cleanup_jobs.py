@@ -58,7 +58,7 @@ def _submit(scheduler: Clients, job: Job, killed: Job, node: str, execs: list[Re
     # These would bring the run's own request along, and with it its GPUs.
     env = {name: value for name, value in environment.for_scheduler().items() if not name.startswith("SBATCH_")}
     job = scheduler.submit(job, script, argv, env)
-    messages.note(f"no guard ran on {node}, so job {job.id} removes what job {killed.id} has left there")
+    messages.note(f"job {job.id} removes what job {killed.id} has left on {node}")
     return job
 
 

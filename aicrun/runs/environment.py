@@ -16,6 +16,14 @@ from aicrun.settings import Settings
 
 ARTIFACTS = "artifacts"
 _OF_GPUS = ("AICRUN_GPU_COUNT", "AICRUN_GPU_DEVICES")
+SCRATCH_VARIABLE = "AICRUN_SCRATCH"
+IN_SCRATCH = {  # the folders that --scratch gives these variables
+    "TMPDIR": "tmp",
+    "TRITON_CACHE_DIR": "triton",
+    "TORCHINDUCTOR_CACHE_DIR": "inductor",
+    "MIOPEN_CUSTOM_CACHE_DIR": "miopen-cache",
+    "MIOPEN_USER_DB_PATH": "miopen-db",
+}
 Changes = dict[str, str | None]  # None unsets
 
 
@@ -41,6 +49,17 @@ def of_run(record: Record, settings: Settings, *, in_image: bool = False) -> Cha
     return changes | ({"SPUR_CONTROLLER_ADDR": settings.controller} if settings.controller else {})
 
 
+def of_scratch(scratch: Path, settings: Settings) -> Changes:
+    """Return the variable that names the scratch folder. With --scratch, add those that lead into it."""
+    inner = {name: str(scratch / folder) for name, folder in IN_SCRATCH.items() if settings.use_scratch}
+    return {SCRATCH_VARIABLE: str(scratch), **inner}
+
+
+def into_scratch(env: Mapping[str, str]) -> list[str]:
+    """Return the names of the variables that --scratch has set."""
+    return [name for name, folder in IN_SCRATCH.items() if env.get(name) == f"{env.get(SCRATCH_VARIABLE)}/{folder}"]
+
+
 def changed(changes: Changes, base: Mapping[str, str] = os.environ) -> dict[str, str]:
     """Return an environment, by default ours, with the changes made."""
     return {name: value for name, value in {**base, **changes}.items() if value is not None}
@@ -58,7 +77,8 @@ def without_shims() -> Changes:
 
 def for_scheduler() -> dict[str, str]:
     """Return the environment for a new job or task, without the masks, shims and gate of this host and job."""
-    return changed({**dict.fromkeys((*masks.MASKS, *_OF_GPUS)), **without_shims(), **address.reversal(os.environ)})
+    local = (*masks.MASKS, *_OF_GPUS, *into_scratch(os.environ))
+    return changed({**dict.fromkeys(local), **without_shims(), **address.reversal(os.environ)})
 
 
 def _artifacts(root: Record, settings: Settings, *, in_image: bool) -> Path:

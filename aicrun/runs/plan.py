@@ -56,4 +56,4 @@ class Plan(NamedTuple):
         forwarded = tuple(self.env or ())
         return self._replace(
             command=command, options=options, repo="", env=None, forwarded=forwarded, ci=None, image=None
-        )
+        )._replace(settings=self.settings._replace(sbatch_options=()))

@@ -1,7 +1,7 @@
 """What outlasts a run, and for how long.
 
-Runs remove old images and artifacts in passing, so that no site needs a cron job. None of that trouble is the run's.
-And once a run is over, its record must not hold users' scripts, command lines or secrets.
+Runs remove old images, caches and artifacts in passing, so that no site needs a cron job. None of that trouble is the
+run's. And once a run is over, its record must not hold users' scripts, command lines or secrets.
 """
 
 import os
@@ -14,6 +14,7 @@ from aicrun.errors import AicrunError
 from aicrun.records import files, nfs
 from aicrun.records.record import SCRATCH, SECRETS, STEPS, Record
 from aicrun.records.store import Store
+from aicrun.runs import caches, node_disk
 from aicrun.runs.environment import ARTIFACTS
 from aicrun.settings import Settings
 
@@ -21,8 +22,8 @@ _ENGINE_TIMEOUT = 10
 _SCRIPT_FOLDERS = ("scripts", "payloads", "sent")
 
 
-def before_command(record: Record, settings: Settings) -> None:
-    """Remove this node's unused images, which only a run here can do. A bare exec in CI also ages the artifacts."""
+def after_command(record: Record, settings: Settings) -> None:
+    """Remove this node's unused images and caches, as only a run here can. A bare exec in CI also ages artifacts."""
     store = Store.of(record)
     with trace.ignoring(AicrunError, OSError), waiting.Deadline(each=_ENGINE_TIMEOUT):
         if settings.keep_images and files.names(store.path / "images"):
@@ -31,6 +32,15 @@ def before_command(record: Record, settings: Settings) -> None:
             for what, remove in ImageCache(store.path).unused(settings.keep_images, any_host=False):
                 if not remove():
                     messages.note(f"removed {what}, unused for longer than the setting keep_images")
+    with trace.ignoring(AicrunError, OSError), waiting.Deadline(each=_ENGINE_TIMEOUT):
+        for cache in caches.unused(settings, settings.keep_caches) if settings.keep_caches else ():
+            if not caches.remove(cache, settings.keep_caches):
+                messages.note(f"removed the cache {cache.name}, unused for longer than the setting keep_caches")
+        for folder in filter(Path.exists, (base / "kept" for base in node_disk.bases(settings))):
+            from aicrun.worktrees import kept
+
+            for tree in kept.expired_in(folder):
+                kept.remove(tree)
     if record.header.artifacts and not record.nested:
         age_artifacts(store, settings)
 

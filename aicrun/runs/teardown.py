@@ -14,7 +14,7 @@ from aicrun.records.identity import Job, Process, this_host
 from aicrun.records.record import Closing, Record, Submission
 from aicrun.records.store import Store
 from aicrun.records.verdict import Verdict
-from aicrun.runs import processes, retention
+from aicrun.runs import caches, processes, retention, run_folders
 from aicrun.runs.world import World
 from aicrun.schedulers.base import JobStatus
 
@@ -103,7 +103,9 @@ class Teardown:
         if complete:
             with self.step():
                 verdict = complete(verdict)
+        self._leave_node_disk()
         self._dispose_of_worktree()
+        self._tell_what_is_kept()
         self._drop_secrets(jobs_are_over=ends_jobs)
         if verdict != on_file:
             with self.step():
@@ -224,7 +226,7 @@ class Teardown:
         return Stopping(use, self.record.header.token, self.grace, tells=self.hints.names_running).finish
 
     def _clean_up_other_nodes(self) -> None:
-        """Have a job tear down each of a session's execs that had no guard, and was killed or has left pins."""
+        """Have a job tear down each of a session's execs that has left on its node what no guard removes."""
         with self.step():
             if self.record.header.kind == "exec":
                 return
@@ -236,7 +238,7 @@ class Teardown:
                     is_open = child.closing() != Closing() and child.header.creator.host != this_host()
                     if not nfs.is_absent(child.path / "job-pins"):
                         unfinished.append(child)
-                    elif is_open and _lacks_guard(child):
+                    elif is_open and _needs_its_node(child):
                         facts = observe_closely(child, self.world)
                         unfinished += [child] if lifecycle.remedy(facts) == "tear down" else []
             self.unchecked += cleanup_jobs.run(unfinished, self.world, self._job_timeout)
@@ -245,7 +247,7 @@ class Teardown:
         with self.step():
             for child in self.record.children():
                 with self.step():
-                    if self.record.nested and child.header.creator.host != this_host() and _lacks_guard(child):
+                    if self.record.nested and child.header.creator.host != this_host() and _needs_its_node(child):
                         continue  # the run's own teardown sends a job to that node
                     facts = observe_closely(child, self.world)
                     if lifecycle.phase(facts) == "closed":
@@ -263,6 +265,12 @@ class Teardown:
 
                 self.left += job_images.remove_pins(self.record)
 
+    def _leave_node_disk(self) -> None:
+        with self.step():
+            if self.record.header.kind == "exec" and self.record.header.creator.host == this_host():
+                caches.release(self.record)
+                self.left += run_folders.leave(self.record, self.world, to_job=bool(self.hints.handed_over))
+
     def _dispose_of_worktree(self) -> None:
         with self.step():
             if all(nfs.is_absent(record.path / "worktree.json") for record in {self.record, self.record.root}):
@@ -275,7 +283,17 @@ class Teardown:
             if self.record.nested:  # the head node, which removes the run's tree, may have no engine
                 worktree.reclaim(self.record.root, engines)
             self.left += worktree.dispose(self.record, engines)
-            if self.hints.warns and self.record.header.kind == "exec":  # a session's client tells for itself
+
+    def _tell_what_is_kept(self) -> None:
+        with self.step():
+            is_bare = self.record.header.kind == "exec" and not self.record.nested  # a session's client tells itself
+            if (
+                self.hints.warns
+                and is_bare
+                and any(nfs.exists(self.record.path / n) for n in ("worktree.json", "homes"))
+            ):
+                from aicrun.worktrees import worktree
+
                 for line in worktree.kept_notes(self.record):
                     messages.note(line)
 
@@ -329,6 +347,11 @@ def _submission_of(record: Record) -> Submission | None:
 def _lacks_guard(record: Record) -> bool:
     """Return whether an exec may have containers or pins that nothing on its node removes."""
     return any(not use.guarded for use in EngineUse.all_of(record)) or record.marked("unguarded-pins")
+
+
+def _needs_its_node(record: Record) -> bool:
+    """Return whether a killed exec's teardown has work that only a process on its node can do."""
+    return _lacks_guard(record) or record.marked(run_folders.USED)
 
 
 def serve(*paths: str) -> int:

@@ -46,13 +46,18 @@ def keep(tree: Path, target: Path, seconds: float) -> None:
 def expired(settings: Settings, older_than: float | None = None) -> Iterator[Path]:
     """Yield the user's kept trees whose time is up, and those that were kept more than `older_than` seconds ago."""
     for home in sorted({folder(settings), settings.path("state_dir") / _FOLDER}):
-        ours = [home / name for name in files.names(home) if _owner(home / name)]
-        now = nfs.server_time(home) if ours else 0
-        for path in ours:
-            with trace.ignoring(FileNotFoundError):  # another run is removing it
-                is_old = older_than is not None and path.stat().st_mtime <= now - older_than
-                if is_old or (path / MARKER).stat().st_mtime <= now:
-                    yield path
+        yield from expired_in(home, older_than)
+
+
+def expired_in(home: Path, older_than: float | None = None) -> Iterator[Path]:
+    """Yield what `expired` would, from one folder of kept trees."""
+    ours = [home / name for name in files.names(home) if _owner(home / name)]
+    now = nfs.server_time(home) if ours else 0
+    for path in ours:
+        with trace.ignoring(FileNotFoundError):  # another run is removing it
+            is_old = older_than is not None and path.stat().st_mtime <= now - older_than
+            if is_old or (path / MARKER).stat().st_mtime <= now:
+                yield path
 
 
 def remove(path: Path) -> str | None:
@@ -71,7 +76,7 @@ def remove_expired(settings: Settings) -> None:
 def _owner(path: Path) -> str | None:
     """Return the marker's text if it names this very folder. A tree that the user has copied or renamed is theirs."""
     owner = nfs.text(path / MARKER)
-    run = re.fullmatch(r"worktree of (\S+) (\w+)", owner)
+    run = re.fullmatch(r"(?:worktree|home) of (\S+) (\w+)", owner)
     if run and re.fullmatch(rf"{re.escape(run[1][:200])}-{run[2]}(-\d+)?", path.name):
         with trace.ignoring(FileNotFoundError):
             if folders.is_marked(path, owner) and path.lstat().st_uid == os.getuid():

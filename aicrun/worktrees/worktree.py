@@ -15,7 +15,7 @@ from aicrun.records.identity import this_host
 from aicrun.records.record import SCRATCH, Record
 from aicrun.settings import Settings
 from aicrun.waiting import Pause
-from aicrun.worktrees import folders, isolation, kept, reclaiming, source
+from aicrun.worktrees import folders, homes, isolation, kept, reclaiming, source
 from aicrun.worktrees.source import Source
 from aicrun.worktrees.sync.rules import Rules
 
@@ -245,10 +245,11 @@ def kept_checkouts(record: Record) -> list[str]:
 
 
 def kept_notes(record: Record) -> list[str]:
-    """Return a line for each kept checkout that tells the user where it is."""
+    """Return a line for each kept checkout and home that tells the user where it is."""
     tree = record.try_read("worktree", Worktree)
     duration = text.duration(tree.keep_for) if tree else ""
-    return [f"what the job has written is kept for {duration} in {path}" for path in kept_checkouts(record)]
+    checkouts = [f"what the job has written is kept for {duration} in {path}" for path in kept_checkouts(record)]
+    return checkouts + homes.kept_notes(record)
 
 
 def reclaim(record: Record, engines: Iterable[Engine]) -> None:

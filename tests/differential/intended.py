@@ -53,7 +53,7 @@ SIGNALLED = "signal-term-batch.sh signal-int-and-hup.sh signal-cancels-itself.sh
 INTENDED = {
     "Masks": Intended(r"variable ((ROCR|HIP|CUDA)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL) .*", ALL_WAYS, ANY_JOB),
     "Variables": Intended(
-        r"variable AICRUN_(GPU_COUNT|GPU_DEVICES|RUN|STATE_DIR|ARTIFACTS|RECORD|EXEC) .*", ALL_WAYS, ANY_JOB
+        r"variable AICRUN_(GPU_COUNT|GPU_DEVICES|RUN|STATE_DIR|ARTIFACTS|SCRATCH|RECORD|EXEC) .*", ALL_WAYS, ANY_JOB
     ),
     "PATH": Intended(r"variable PATH .*", ALL_WAYS, ANY_JOB, _only_adds_shims),
     "DOCKER_HOST": Intended(r"variable DOCKER_HOST .*", ALL_WAYS, ANY_JOB, lambda plain, ours: "/gate-" in ours),

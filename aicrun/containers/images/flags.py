@@ -2,35 +2,57 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from aicrun.errors import UsageError
+from aicrun.settings import Settings
 
+_PATH_STARTS = ("/", "./", "../", "~/", "$")
 _ARCHIVES = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz", ".tar.zst", ".sif")
 
 
 class Mount(NamedTuple):
-    """One --mount."""
+    """One --mount or --cache."""
 
-    source: str
-    target: str
+    source: str  # of a cache, its name
+    target: str  # which may begin with ~, for the home in the container
     read_only: bool = False
+    is_cache: bool = False
 
     @staticmethod
-    def parse(spec: str) -> "Mount":
+    def parse(spec: str, origin: str = "--mount") -> "Mount":
         source, *rest = spec.split(":")
         mode = rest.pop() if rest[-1:] in (["ro"], ["rw"]) else "rw"
-        if not source or len(rest) > 1 or (rest and not rest[0].startswith("/")):
-            raise UsageError(f"--mount {spec}: write SOURCE, or SOURCE:/TARGET, and add :ro for read-only.")
+        if not source or len(rest) > 1 or (rest and not re.match("/|~(/|$)", rest[0])):
+            raise UsageError(f"{origin} {spec}: the target must begin with / or ~/, and only :ro or :rw may follow.")
         return Mount(source, rest[0] if rest else "", mode == "ro")
 
-    def here(self) -> "Mount":
-        """Return the mount with this node's paths. Refuse a missing source, which an engine would make as root's."""
-        source = os.path.abspath(os.path.expanduser(self.source))
-        if not os.path.exists(source):
-            raise UsageError(f"--mount: there is no {source} on {os.uname().nodename}.")
-        return Mount(source, self.target or source, self.read_only)
+    @staticmethod
+    def of_cache(spec: str, origin: str = "--cache") -> "Mount":
+        name = spec.partition(":")[0]
+        if not re.fullmatch(r"\w[\w.-]{0,99}", name):
+            raise UsageError(
+                f"{origin} {spec}: a cache has a name of letters, digits, `.`, `_` and `-`, such as pip.",
+                "For a folder of your own, use --mount.",
+            )
+        mount = Mount.parse(spec, origin)
+        return mount._replace(target=mount.target or f"~/.cache/{name}", is_cache=True)
+
+    def here(self, home: str, env: Mapping[str, str]) -> "Mount":
+        """Return the mount with this node's paths, and with `home` for a target's ~."""
+        source = self.source
+        if not self.is_cache:
+            known = r"\$(?:(\w+)|\{(\w+)\})"
+            source = re.sub(known, lambda found: env.get(found[1] or found[2]) or found[0], source)
+            source = os.path.abspath(os.path.expanduser(source))
+        target = home + self.target[1:] if self.target.startswith("~") else self.target
+        return self._replace(source=source, target=os.path.normpath(target or source))
+
+    def must_exist(self) -> None:
+        """Refuse a missing source, which an engine would make as root's."""
+        if not os.path.exists(self.source):
+            raise UsageError(f"there is no {self.source} on {os.uname().nodename} to mount in the image.")
 
 
 class InImage(NamedTuple):
@@ -43,22 +65,31 @@ class InImage(NamedTuple):
     forwarded: tuple[str, ...] = ()  # the names of variables
 
     @staticmethod
-    def of_flags(image: str | None, as_root: bool, mounts: Sequence[str], options: Sequence[str]) -> "InImage | None":
+    def of_flags(
+        image: str | None, as_root: bool, mounts: Sequence[str], options: Sequence[str], caches: Sequence[str] = ()
+    ) -> "InImage | None":
         """Check the flags, and return what they ask for, or None without --in-image."""
         if image is None:
-            if as_root or mounts or options:
-                raise UsageError("--as-root, --mount and --engine-option go with --in-image.")
+            if as_root or mounts or options or caches:
+                raise UsageError("--as-root, --mount, --cache and --engine-option go with --in-image.")
             return None
         if not image.strip() or image.startswith("-"):
             raise UsageError(f"--in-image takes an image's name or an archive's path, not {image!r}.")
         if any(re.fullmatch(r"-[it]*d[it]*|--detach(=.*)?", word) for word in _words(options)):
             raise UsageError("--engine-option may not detach the container: its exit code is the verdict.")
-        return InImage(image, as_root, tuple(map(Mount.parse, mounts)), tuple(_words(options)))
+        folders = (*map(Mount.of_cache, caches), *map(Mount.parse, mounts))
+        return InImage(_plain_name(image), as_root, folders, tuple(_words(options)))
+
+    def with_defaults(self, settings: Settings) -> "InImage":
+        """Return the flags with the settings' caches and mounts before their own."""
+        caches = (Mount.of_cache(spec, "the setting caches has") for spec in settings.caches)
+        mounts = (Mount.parse(spec, "the setting mounts has") for spec in settings.mounts)
+        return self._replace(mounts=(*caches, *mounts, *self.mounts))
 
     @property
     def is_path(self) -> bool:
         """Whether the image is a file. That goes by its look, so that no file takes the place of a registry's image."""
-        return self.image.startswith(("/", "./", "../", "~/", "$")) or self.image.endswith(_ARCHIVES)
+        return self.image.startswith(_PATH_STARTS) or self.image.endswith(_ARCHIVES)
 
     def path(self, artifacts: str) -> str:
         """Return the archive's path on this node, which alone knows AICRUN_ARTIFACTS."""
@@ -67,6 +98,21 @@ class InImage(NamedTuple):
         if not os.path.exists(path):
             raise UsageError(f"--in-image: there is no {path} on {os.uname().nodename}.")
         return path
+
+
+def _plain_name(image: str) -> str:
+    """Return Docker's name for an image that is written as for apptainer, enroot or pyxis."""
+    if image.startswith(_PATH_STARTS) or (image.endswith(_ARCHIVES) and "://" not in image):
+        return image
+    scheme, _, name = image.rpartition("://")
+    if scheme not in ("", "docker", "dockerd", "podman") or not name:
+        raise UsageError(f"--in-image takes a name such as REGISTRY/app:1 or an archive's path, not {image!r}.")
+    registry, is_named, repository = name.partition("#")
+    if not is_named:
+        return name
+    registry = registry.rpartition("@")[2]  # enroot's way to choose among logins
+    # Docker would take a host with no dot or port for a user of its own registry.
+    return f"{registry}{'' if re.search('[.:]|^localhost$', registry) else ':443'}/{repository}"
 
 
 def _words(options: Sequence[str]) -> list[str]:
