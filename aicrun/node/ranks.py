@@ -1,18 +1,18 @@
 """--per-node on the nodes: start a rank on each, let all begin together, and end all when one has failed."""
 
+import contextlib
 import os
 import re
 import signal
-import socket
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from aicrun import messages, programs, trace
 from aicrun.containers.context import Context
 from aicrun.errors import AicrunError, Refusal
-from aicrun.node import ports, stalls
+from aicrun.node import network, ports, stalls, torchrun
 from aicrun.node.roles import Exec, JobScript, Script
 from aicrun.records import nfs
 from aicrun.records.record import Record
@@ -20,7 +20,7 @@ from aicrun.records.verdict import Verdict
 from aicrun.runs import judge, rendezvous, watch
 from aicrun.runs.batch_script import Payload
 from aicrun.runs.environment import Changes
-from aicrun.runs.rendezvous import ReadyRank, Rendezvous, log_of
+from aicrun.runs.rendezvous import Master, Rendezvous, Route, log_of
 from aicrun.runs.teardown import EXEC_KILLED
 from aicrun.runs.watch import ENDING
 from aicrun.schedulers import detect, hostlist
@@ -47,6 +47,10 @@ _TASK_ENDED = r"srun: error: (\S+): tasks? \S+: (.*)"
 _SECONDARY_WAIT = 2  # a rank that has only lost another lets that one declare its failure first
 _END_OF_LOG = 64 << 10
 _OF_SPUR = ("RANK", "WORLD_SIZE", "LOCAL_RANK")  # they count nodes, where programs expect processes
+_USER_DECIDES = ("GLOO_SOCKET_IFNAME", "PET_LOCAL_ADDR", "PET_RDZV_CONF")
+_LOOPBACK = "127.0.0.1"
+
+T = TypeVar("T")
 
 
 class Rank(JobScript):
@@ -56,7 +60,8 @@ class Rank(JobScript):
 
     def __init__(self, root: Record, script: Script, payload: Payload, workspace: "Workspace | None") -> None:
         super().__init__(root, script, payload, workspace)
-        self._count = detect.named(payload.settings.scheduler, payload.settings).node_count()
+        self._scheduler = detect.named(payload.settings.scheduler, payload.settings)
+        self._count = self._scheduler.node_count()
         self._is_ended_by_other = False
         self._is_to_blame = True
 
@@ -65,24 +70,45 @@ class Rank(JobScript):
         execution.watch.add(watch.on_file(lambda: self._failure_elsewhere(execution, meeting)))
 
     def before_command(self, execution: Exec, context: Context) -> Changes:
-        """Wait until all ranks are ready, and return the variables by which they find each other."""
-        meeting, number = Rendezvous.of(execution.record), execution.record.header.rank
-        port = ports.reserve_one() if number == "0" else 0
-        meeting.arrive(number, ReadyRank(context.allocation.node, os.uname().nodename, port))
-        wait = Wait("the job's other nodes to be ready")
-        while meeting.ready() < self._count or not (master := meeting.master()):
-            execution.watch.pause(0.05)
-            wait.tick()
-        gpus = len(context.allocation.gpus)
+        """Wait until all ranks have reached rank 0, and return the variables by which they find each other."""
+        number, work = execution.record.header.rank, execution.work
+        Rendezvous.of(execution.record).open()
+        master, route = self._lead(execution, context.allocation.node) if number == "0" else _follow(execution)
         ours = {
-            "MASTER_ADDR": _address(master),
-            "MASTER_PORT": master.port,
-            "NNODES": self._count,
+            # An image may lack the name service by which the node knows its peers.
+            "MASTER_ADDR": master.host if route.names_work and not work.image else route.address,
+            "MASTER_PORT": str(master.port),
+            "NNODES": str(self._count),
             "NODE_RANK": number,
+            "GPUS_PER_NODE": str(len(context.allocation.gpus)),
         }
-        torchruns = {f"PET_{name}": value for name, value in (ours | {"NPROC_PER_NODE": gpus or 1}).items()}
-        variables = ours | torchruns | {"GPUS_PER_NODE": gpus}
-        return {**dict.fromkeys(_OF_SPUR), **{name: str(value) for name, value in variables.items()}}
+        ours |= torchrun.variables(work.command, ours, names_work=route.names_work)
+        if not route.names_work:  # gloo and torchrun would give their peers the node's own name
+            ours["PET_LOCAL_ADDR"] = route.local_address
+            if interface := network.interface_of(route.local_address):
+                ours["GLOO_SOCKET_IFNAME"] = interface
+        users = {name: os.environ[name] for name in _USER_DECIDES if name in os.environ}
+        # Lightning would leave its workers to srun, though the container is the node's only task.
+        unset = (*_OF_SPUR, "SLURM_NTASKS") if work.image else _OF_SPUR
+        return {**dict.fromkeys(unset), **ours, **users}
+
+    def _lead(self, execution: Exec, node: str) -> tuple[Master, Route]:
+        """As rank 0, listen on the port until every other rank has connected. Then let all begin."""
+        meeting, own = Rendezvous.of(execution.record), Master(node, os.uname().nodename, ports.reserve_one())
+        if self._count == 1:
+            return own, Route(_LOOPBACK, _LOOPBACK, network.is_named_here(_LOOPBACK))
+        with contextlib.closing(network.Listener(own.port)) as listener:
+            meeting.announce(own._replace(addresses=network.own_addresses(self._scheduler.node_address())))
+
+            def other_routes() -> list[Route] | None:
+                listener.drain()
+                return meeting.routes(self._count - 1)
+
+            routes = _await(execution, other_routes)
+        address = routes[0].address
+        route = Route(address, address, all(one.names_work for one in routes) and network.is_named_here(address))
+        meeting.note_route("0", route)
+        return own, route
 
     def is_to_blame(self) -> bool:
         return self._is_to_blame
@@ -208,10 +234,19 @@ def _declare(meeting: Rendezvous, rank: str, verdict: Verdict) -> None:
         meeting.declare(rank, verdict)
 
 
-def _address(master: ReadyRank) -> str:
-    """Return a name for the first node that resolves. The scheduler's need not be one that the network knows."""
-    for name in (master.host, master.node):
-        with trace.ignoring(OSError):  # the name does not resolve
-            socket.getaddrinfo(name, None)
-            return name
-    return master.host
+def _follow(execution: Exec) -> tuple[Master, Route]:
+    """As any rank but 0, connect to rank 0, and wait until that lets all begin."""
+    meeting, number = Rendezvous.of(execution.record), execution.record.header.rank
+    master = _await(execution, meeting.master)
+    route = network.find_route(master)
+    meeting.note_route(number, route)
+    return master, route._replace(names_work=_await(execution, lambda: meeting.route("0")).names_work)
+
+
+def _await(execution: Exec, look: Callable[[], T | None]) -> T:
+    """Return what `look` finds once it finds anything. Raise `Ended` if the run ends first."""
+    wait = Wait("the job's other nodes to be ready")
+    while not (found := look()):
+        execution.watch.pause(0.05)
+        wait.tick()
+    return found

@@ -59,6 +59,7 @@ class Work(NamedTuple):
 class Exec(Protocol):
     """What a role may ask of its exec. `Execution` says what each method does."""
 
+    work: Work
     record: Record
     settings: Settings
     watch: Watch

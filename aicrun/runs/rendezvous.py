@@ -17,12 +17,21 @@ _KILLED = r"Signal \d+ \(SIG(KILL|SEGV|BUS|ILL|FPE)\)|exitcode: -(9|11|7|4|8)\b"
 _OWN_ERROR = r"(?m)^(\[rank\d+\]: )?[\w.]*(Error|Exception)\b|Memory access fault"
 
 
-class ReadyRank(NamedTuple):
-    """Where a rank that is ready can be reached."""
+class Master(NamedTuple):
+    """Where rank 0 listens."""
 
     node: str  # the scheduler's name for it
     host: str
-    port: int = 0  # rank 0 has reserved one
+    port: int
+    addresses: tuple[str, ...] = ()
+
+
+class Route(NamedTuple):
+    """How a rank has connected to rank 0."""
+
+    address: str
+    local_address: str
+    names_work: bool  # rank 0's name means that address, and the rank's own name means one that others can use
 
 
 class FirstFailure(NamedTuple):
@@ -42,13 +51,30 @@ class Rendezvous:
     def of(script: Record) -> "Rendezvous":
         return Rendezvous(script.root, script.header.parent, script.header.serial)
 
-    def arrive(self, rank: str, arrived: ReadyRank) -> None:
+    def open(self) -> None:
+        """Make the folder. On NFS, that also ends this host's belief that it is missing."""
         self.place.path.mkdir(parents=True, exist_ok=True)
-        self.place.write(f"ready/{rank}", arrived)
 
-    def ready(self) -> int:
-        """Return how many ranks are ready."""
-        return len(files.names(self.place.path / "ready"))
+    def announce(self, master: Master) -> None:
+        """Note that rank 0 is ready, and listens."""
+        self.place.write("master", master)
+
+    def master(self) -> Master | None:
+        return self.place.read("master", Master)
+
+    def note_route(self, rank: str, route: Route) -> None:
+        """Note that a rank is ready, and has reached rank 0. Rank 0 comes last, once its port is free again."""
+        self.place.write(f"routes/{rank}", route)
+
+    def routes(self, others: int) -> list[Route] | None:
+        """Return the routes of that many ranks after rank 0, once all have one."""
+        if len(files.names(self.place.path / "routes")) < others:
+            return None
+        found = [route for rank in range(others) if (route := self.route(str(rank + 1)))]
+        return found if len(found) == others else None
+
+    def route(self, rank: str) -> Route | None:
+        return self.place.read(f"routes/{rank}", Route)
 
     def finish(self, rank: str) -> None:
         """Note that a rank has passed."""
@@ -58,12 +84,9 @@ class Rendezvous:
         """Return how many ranks have passed."""
         return len(files.names(self.place.path / "passed"))
 
-    def master(self) -> ReadyRank | None:
-        return self.place.read("ready/0", ReadyRank)
-
     def declare(self, rank: str, verdict: Verdict) -> None:
         """Note a rank's failure, unless another has been noted already."""
-        self.place.path.mkdir(parents=True, exist_ok=True)
+        self.open()
         self.place.write("downfall", FirstFailure(rank, verdict), replace=False)
 
     def first_failure(self) -> FirstFailure | None:

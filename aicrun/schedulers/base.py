@@ -292,6 +292,10 @@ class Scheduler:
         """Return the number of nodes of the job that this process is in."""
         return 1
 
+    def node_address(self) -> str:
+        """Return the address or name by which the scheduler reaches this node of a job, or "" if it does not say."""
+        return ""
+
     def client_files(self) -> Iterator[str]:
         """Yield the paths that its commands need, besides their libraries. Not all of them exist."""
         yield from ()

@@ -197,6 +197,11 @@ class Slurm(Clients):
     def node_count(self) -> int:
         return len(self.job_nodes())
 
+    def node_address(self) -> str:
+        with trace.ignoring(Unreachable):  # PrivateData may hide the nodes
+            return self.node(os.environ["SLURMD_NODENAME"]).get("NodeAddr", "")
+        return ""
+
     def place(self) -> Place:
         return place.proven(self.probe) or place.claimed(self.probe)
 

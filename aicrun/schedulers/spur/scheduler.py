@@ -123,6 +123,10 @@ class Spur(Clients):
     def node_count(self) -> int:
         return len(hostlist.expand(os.environ["SPUR_JOB_NODELIST"]))
 
+    def node_address(self) -> str:
+        peers = os.environ.get("SPUR_PEER_NODES", "").split(",")[int(self.node_rank()) :]
+        return peers[0].rpartition(":")[0].strip("[]") if peers else ""
+
     def place(self) -> Place:
         job = self.probe.var("SPUR_JOB_ID") or ""
         return Place(job, self.probe.var("SPUR_STEP_ID") or "") if text.is_number(job) else Place()

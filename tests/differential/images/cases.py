@@ -44,14 +44,14 @@ IN_IMAGE = {
         before="export PYTHONPATH=/of/the/host",
     ),
     "library-path": Case(
-        "ngc", "printenv LD_LIBRARY_PATH", "/opt/vendor/lib", before="export LD_LIBRARY_PATH=/of/the/host"
+        "ngc", "sh -c 'echo $LD_LIBRARY_PATH'", "/opt/vendor/lib", before="export LD_LIBRARY_PATH=/of/the/host"
     ),
     "a-given-variable": Case(
-        "base", "printenv GIVEN", "a b", before="export GIVEN='a b'", flags="--env GIVEN", options="-e 'GIVEN=a b'"
+        "base", "sh -c 'echo $GIVEN'", "a b", before="export GIVEN='a b'", flags="--env GIVEN", options="-e 'GIVEN=a b'"
     ),
     "exported-variable": Case(
         "base",
-        "printenv RUN_GPU_TESTS",
+        "sh -c 'echo $RUN_GPU_TESTS'",
         "exit 0\n1",
         flags="--export=ALL,RUN_GPU_TESTS=1",
         options="-e RUN_GPU_TESTS=1",
@@ -127,7 +127,12 @@ _ONE_EACH, _TWO_EACH, _ALL_FOUR = r"(.* one of 1\n){2}", r"(.* one of 2\n){4}", 
 _JOINING = "--nnodes 2 --nproc-per-node 2"
 
 PER_NODE = {
-    "each-node-once": _ranks("sh -c 'echo $SLURM_PROCID >$SLURMD_NODENAME'", "node2: .* 1", needs=""),
+    "each-node-once": _ranks(
+        "sh -c 'echo $SLURM_PROCID $SLURM_NODEID $SLURM_NTASKS $SLURM_JOB_NAME >$SLURMD_NODENAME'",
+        "node2: .* 1 1 2 mine",
+        needs="",
+        job="-N2 --gres=gpu:2 -J mine",
+    ),
     "torchrun": _ranks(
         f"{_TORCHRUN} train.py",
         _ALL_FOUR,

@@ -11,7 +11,7 @@ from tests.rig.cluster import TOOLS
 HERE = Path(__file__).parent
 ENGINES = ("docker", "podman", "apptainer")  # in the order in which aicrun prefers them
 KEPT = "/home/ci/differential"  # what lasts as long as the cluster does
-PREFIXES = {name: f"{TOOLS}-{name}" for name in ("torch", "mpich", "openmpi")}
+PREFIXES = {name: Path(f"{TOOLS}-{name}") for name in ("torch", "mpich", "openmpi")}
 _SYSTEM = ("/usr", "/lib", "/lib64")
 
 
