@@ -45,6 +45,7 @@ _PASSED = (
     r"|MASTER_(ADDR|PORT)|NNODES|NODE_RANK|GPUS_PER_NODE|TERM|GIT_CEILING_DIRECTORIES"
 )
 _CREDENTIALS = ("SLURM_JWT", "SPUR_AUTH_TOKEN")
+_CALLING_FOR_SRUN = ("SLURM_JOBID", "SLURM_TASKS_PER_NODE")  # to Open MPI and to MPICH, though an image has none
 _IDLING = ("sh", "-c", "while :; do sleep 3600; done")
 _START_TIMEOUT = 300
 # An engine leaves the processes of an `exec` running when its client ends. They are known by their exec's token.
@@ -254,7 +255,13 @@ def _in_apptainer(program: str, setup: Setup, owner: Owner, command: Sequence[st
 
 
 def _variables_in(env: Mapping[str, str]) -> list[str]:
-    passed = (name for name in env if re.fullmatch(_PASSED, name) and name not in _CREDENTIALS)
+    """Return the names of the variables that a container gets unasked. None may break what works without it."""
+    withheld = {*_CREDENTIALS, *_CALLING_FOR_SRUN}
+    if env.get("SLURM_STEP_NUM_TASKS", "1") == "1":  # Lightning would leave its workers to srun
+        withheld.add("SLURM_NTASKS")
+    if env.get("SLURM_JOB_NUM_NODES", "1") == env.get("NNODES", "1") == "1":  # the node's interfaces are not inside
+        withheld |= {"NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"}
+    passed = (name for name in env if re.fullmatch(_PASSED, name) and name not in withheld)
     return sorted([*passed, *environment.into_scratch(env)])
 
 

@@ -90,6 +90,9 @@ IN_IMAGE = {
     "mpich-without-a-launcher": Case("pytorch", "python singleton.py $MPICH", "rank 0 of 1", needs="mpich"),
     "open-mpi-without-a-launcher": Case("pytorch", "python singleton.py $OPENMPI", "rank 0 of 1", needs="openmpi"),
     "lightning": Case("pytorch", "sh lightning.sh", "starts its own workers", job="-w node1 --gres=gpu:2 --ntasks=1"),
+    "interface-of-the-node": Case(
+        "base", "sh -c 'echo ${NCCL_SOCKET_IFNAME-any}'", "any", before="export NCCL_SOCKET_IFNAME=rig1"
+    ),
     "server-as-entry-point": Case("vllm", "echo tested", "tested"),
     "skipped-entry-point": Case(
         "micromamba", "conda-tool", "in /opt/conda", through_entry_point=True, differs="The entry point"

@@ -17,7 +17,7 @@ CASES = {
     for name, case in (IN_IMAGE | PER_NODE).items()
     for engine in case.engines.split()
 }
-QUICK = ("git-docker", "files-podman", "files-apptainer")
+QUICK = ("git-docker", "mpich-docker", "files-podman", "files-apptainer")
 
 
 @pytest.mark.parametrize("name", thorough_except(CASES, *QUICK))
