@@ -7,7 +7,7 @@ inputs:
   mode:
     description: >-
       submit runs them in a job. run runs them on the head node, and owns the jobs that they submit.
-      alloc gets one job for the later steps whose shell is `aicrun step {0}`.
+      alloc gets one job for all later `run:` steps, and mirrors the workspace there.
     default: submit
   host:
     description: The head node, as ssh knows it. Leave it out if the runner is the head node.
@@ -19,13 +19,17 @@ inputs:
     description: Names this work. The default is the job's id in the workflow.
     default: ${{ github.job }}
   repo:
-    description: What to check out on the cluster. Empty for no worktree.
+    description: >-
+      What to check out on the cluster. Empty for no worktree.
+      alloc mirrors the workspace, unless you name another repo or ref, or a folder to send.
     default: ${{ github.server_url }}/${{ github.repository }}
   ref:
     description: The commit.
     default: ${{ github.sha }}
   send:
     description: A folder on the runner to work in a copy of, in place of repo and ref.
+  no-sync:
+    description: For alloc, what is not mirrored, such as build/. One pattern per line, as in a .gitignore.
   token:
     description: Lets the head node fetch a private repository from this server.
     default: ${{ github.token }}

@@ -5,6 +5,8 @@ const { appendFileSync } = require("node:fs");
 const phase = process.env.STATE_started ? "post" : "main";
 if (phase === "main") appendFileSync(process.env.GITHUB_STATE, "started=true\n");
 
-const step = spawn("bash", [`${__dirname}/step.sh`, phase], { stdio: "inherit" });
+// A shell cannot name a variable with a dash in it.
+const env = { ...process.env, INPUT_NO_SYNC: process.env["INPUT_NO-SYNC"] ?? "" };
+const step = spawn("bash", [`${__dirname}/step.sh`, phase], { env, stdio: "inherit" });
 for (const signal of ["SIGINT", "SIGTERM"]) process.on(signal, () => step.kill(signal));
 step.on("exit", (code) => process.exit(code ?? 1));

@@ -23,12 +23,28 @@ alloc) [[ -z ${INPUT_RUN:-}${INPUT_COLLECT:-} ]] || refuse "alloc takes no 'run'
 *) refuse "mode must be submit, run or alloc" ;;
 esac
 
+if [[ $INPUT_MODE == alloc && ${SLURM_JOB_ID:-}${SPUR_JOB_ID:-}${AICRUN_RECORD:-} ]]; then
+    refuse "this runner is in a job itself, so its steps cannot go to another"
+fi
+
+# Whether the inputs ask for what a checkout step brings: this run's commit of this repository.
+is_own_commit() {
+    [[ ${INPUT_REPO:-} == "${GITHUB_SERVER_URL:-}/${GITHUB_REPOSITORY:-}" && ${INPUT_REF:-} == "${GITHUB_SHA:-}" ]]
+}
+
+# each_line FLAG TEXT: add the flag once for each line.
+each_line() {
+    while read -r line; do [[ -z ${line%$'\r'} ]] || flags+=("$1=${line%$'\r'}"); done <<<"$2"
+}
+
 flags=()
 [[ -z ${INPUT_HOST:-} ]] || flags+=("--host=$INPUT_HOST")
 [[ -z ${INPUT_GPUS:-} ]] || flags+=("--gpus=$INPUT_GPUS")
 [[ -z ${INPUT_STAGE:-} ]] || flags+=("--stage=$INPUT_STAGE")
 if [[ ${INPUT_SEND:-} ]]; then
     flags+=("--send=$INPUT_SEND")
+elif [[ $INPUT_MODE == alloc && ${GITHUB_WORKSPACE:-} ]] && { [[ -z ${INPUT_REPO:-} ]] || is_own_commit; }; then
+    flags+=("--sync=$GITHUB_WORKSPACE")
 elif [[ ${INPUT_REPO:-} ]]; then
     flags+=("--repo=$INPUT_REPO" "--ref=${INPUT_REF:-}")
     if [[ ${INPUT_TOKEN:-} && $INPUT_REPO == "${GITHUB_SERVER_URL:-https://github.com}"/* ]]; then
@@ -38,7 +54,8 @@ fi
 unset INPUT_TOKEN
 read -rd '' -a names <<<"${INPUT_ENV:-}" || true
 flags+=("${names[@]/#/--env=}")
-while read -r pattern; do [[ -z $pattern ]] || flags+=("--collect=$pattern"); done <<<"${INPUT_COLLECT:-}"
+each_line --collect "${INPUT_COLLECT:-}"
+each_line --no-sync "${INPUT_NO_SYNC:-}"
 mapfile -d '' -t options < <(xargs -r printf '%s\0' <<<"${INPUT_OPTIONS:-}")
 wait $! # a quote that is never closed must not cut the options short
 
