@@ -77,6 +77,11 @@ def take_variables() -> None:
     hide(_taken.values())
 
 
+def restore_variables() -> None:
+    """Put them back, for a command that runs as if aicrun had not been called."""
+    os.environ.update(_taken)
+
+
 def variable(name: str) -> str | None:
     """Return any variable, as aicrun was started with it."""
     return _taken.get(name, os.environ.get(name))

@@ -3,13 +3,15 @@
 What comes back is data, and steers nothing on the runner. docs/steps.md has the rules.
 """
 
+import json
 import os
 import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from aicrun import fs, messages, secrets, text, trace
-from aicrun.ci import github, runner
+from aicrun.ci import credentials, github, runner, shells, tools
+from aicrun.ci.tools import Tools
 from aicrun.errors import UsageError
 from aicrun.records.identity import environment_of
 
@@ -21,9 +23,16 @@ OVERRIDDEN_PREFIX = "AICRUN_OVERRIDDEN_"  # a digest of the value that a held on
 
 _OF_CI = r"CI|(GITHUB|RUNNER|CI|GITLAB|BUILDKITE)_.*|BUILDKITE"
 _SECRET_ON_GITHUB = r"ACTIONS_.*"
-_SECRET_ELSEWHERE = r"(CI|GITLAB|BUILDKITE)_(.*_)?(TOKEN|PASSWORD|SECRET|JWT|JWT_V\d|KEY_FILE)"
-_OF_RUNNER = r"PATH|HOME|USER|LOGNAME|SHELL|PWD|OLDPWD|SHLVL|_|HOSTNAME|BASH_ENV|SSH_AUTH_SOCK|DOCKER_HOST"
+_SECRET_ELSEWHERE = (
+    r"(BUILDKITE|CI_(JOB|BUILD|DEPLOY|DEPENDENCY_PROXY|REGISTRY|RUNNER|SERVER))_(.*_)?"
+    r"(TOKEN|PASSWORD|SECRET|JWT|JWT_V\d|KEY_FILE)"
+)
+_REPOSITORY_URLS = ("CI_REPOSITORY_URL", "BUILDKITE_REPO", "BUILDKITE_PULL_REQUEST_REPO")  # they hold the job's token
+_OF_RUNNER = r"PATH|HOME|USER|LOGNAME|SHELL|PWD|OLDPWD|SHLVL|_|HOSTNAME|SSH_AUTH_SOCK|DOCKER_HOST"
 _OF_RUNNER += r"|AICRUN_.*|GITHUB_STATE|GITLAB_ENV|RUNNER_(TRACKING_ID|TOOL_CACHE|WORKSPACE)"
+# A machine or an image sets these more often than a workflow does. Workflows do set the first kind at times.
+_OF_EITHER = r"LD_\w+|(LIBRARY|PKG_CONFIG)_PATH|\w+_VISIBLE_DEVICES|(?i:\w+_proxy)"
+_OF_MACHINE = rf"{_OF_EITHER}|(XDG|SSH|DBUS|SUDO|LC|CONDA|NVIDIA)_\w+|PATH|BASH_ENV|LANG|TMPDIR|DISPLAY|VIRTUAL_ENV"
 # These are meant for the node. On the runner they would change which programs run, or break aicrun and ssh.
 _STEERING = (
     r"PATH|HOME|SHELL|ENV|IFS|PS4|TMPDIR|BASH_ENV|BASH_FUNC_.*|BASHOPTS|SHELLOPTS|GCONV_PATH|GLIBC_TUNABLES"
@@ -43,6 +52,7 @@ class StepContext(NamedTuple):
     files: tuple[str, ...] = ()  # those of FILES that the runner has
     event: str | None = None
     path: tuple[str, ...] = ()  # the folders that go in front of PATH
+    tools: Tools | None = None
 
 
 class Written(NamedTuple):
@@ -51,45 +61,71 @@ class Written(NamedTuple):
     files: dict[str, str]  # by the name of each one's variable
 
 
-def describe() -> StepContext:
-    """Return the context of the CI step that this process runs in."""
+def describe(*, with_tools: bool = False) -> StepContext:
+    """Return the context of the CI step that this process runs in.
+
+    Only a `step` stands in for one of the workflow's, and so counts on the tools that actions have installed.
+    """
     workspace = runner.workspace()
     event = None
     with trace.ignoring(OSError, KeyError):  # only GitHub has one, and most commands never read it
         event = os.fsdecode(fs.read(os.environ[EVENT]))
     written = tuple(name for name in FILES if os.environ.get(name))
-    return StepContext(workspace, os.environ.get(SCRATCH, ""), _directory(workspace), written, event, folders())
+    scratch, installed = os.environ.get(SCRATCH, ""), _installed() if with_tools else Tools({})
+    return StepContext(workspace, scratch, _directory(workspace), written, event, _folders(installed), installed)
 
 
-def folders() -> tuple[str, ...]:
-    """Return the folders that earlier steps have added to GITHUB_PATH."""
-    return tuple(filter(None, os.environ.get(HELD_FOLDERS, "").split(":")))
+def _installed() -> Tools:
+    """Return what GitHub's actions have installed. Elsewhere a job's own script has made its PATH."""
+    return tools.installed(shells.without_hooks(os.environ), _runners_own()) if github.active() else Tools({})
+
+
+def _folders(installed: Tools) -> tuple[str, ...]:
+    """Return the folders that earlier steps have added to PATH, on the runner or in the job, the latest first."""
+    held = list(filter(None, os.environ.get(HELD_FOLDERS, "").split(":")))
+    return (*(folder for folder in installed.folders if folder not in held), *held)
 
 
 def variables() -> dict[str, str]:
     """Return the variables that travel: the CI system's own, and those that the runner was not started with."""
-    step = runner.step_processes()
-    runners_own = environment_of(step[-1].pid) if step else {}
-    if not runners_own:
-        messages.note("the runner's own variables cannot be read, so those of `env:` travel only if --env names them")
-    found = {}
-    for name, value in os.environ.items():
-        if is_of_ci(name):
-            found[name] = secrets.without_credentials(value)
-        elif runners_own and runners_own.get(name) != value:
-            found[name] = value
-    withheld = f"{_OF_RUNNER}|{_SECRET_ON_GITHUB if 'GITHUB_RUN_ID' in os.environ else _SECRET_ELSEWHERE}"
-    found = {name: value for name, value in found.items() if not re.fullmatch(withheld, name)}
-    return {name: value for name, value in _with_held(found).items() if name and name not in (*FILES, EVENT)}
+    env, own = shells.without_hooks(os.environ), _runners_own()
+    withheld = f"{_OF_RUNNER}|{_SECRET_ON_GITHUB if 'GITHUB_RUN_ID' in env else _SECRET_ELSEWHERE}"
+    if not own:
+        withheld += f"|{_OF_MACHINE}"
+        if doubtful := sorted(name for name in env if re.fullmatch(_OF_EITHER, name)):
+            messages.warn(
+                f"the runner's process cannot be read, so these count as its own and stay: {', '.join(doubtful)}.",
+                "If the workflow has set one, name it with --env, or set it in the step's script.",
+            )
+    allowed = {name: value for name, value in env.items() if not re.fullmatch(withheld, name)}
+    found = tools.without_runners_paths({name: v for name, v in allowed.items() if own.get(name) != v}, own)
+    found |= {name: value for name, value in allowed.items() if is_of_ci(name)}
+    found |= {name: secrets.without_credentials(found[name]) for name in _REPOSITORY_URLS if name in found}
+    found = {name: value for name, value in _with_held(found, env).items() if name not in ("", *FILES, EVENT)}
+    if persisted := credentials.of_checkouts(runner.workspace(), env.get(SCRATCH, "")):
+        found[credentials.VARIABLE] = json.dumps(persisted)
+    return found
 
 
-def _with_held(found: dict[str, str]) -> dict[str, str]:
+def _runners_own() -> dict[str, str]:
+    """Return the variables that describe the runner, and that the workflow has not set. Return none if unknown.
+
+    The steps of a `container:` job have no runner above them. The container's first process has the image's variables,
+    but also the workflow's `container.env`.
+    """
+    process = runner.process()
+    if own := environment_of(process.pid) if process else {}:
+        return own
+    return {name: value for name, value in environment_of(1).items() if re.fullmatch(_OF_MACHINE, name)}
+
+
+def _with_held(found: dict[str, str], env: Mapping[str, str]) -> dict[str, str]:
     """Add the variables that earlier steps have put in GITHUB_ENV under another name.
 
     As on GitHub, they win over the job's `env:`, but not over a value that this very step brings.
     """
-    held = {name.removeprefix(HELD_PREFIX): v for name, v in os.environ.items() if name.startswith(HELD_PREFIX)}
-    own = {name: v for name, v in found.items() if os.environ.get(OVERRIDDEN_PREFIX + name) != text.digest(v)}
+    held = {name.removeprefix(HELD_PREFIX): v for name, v in env.items() if name.startswith(HELD_PREFIX)}
+    own = {name: v for name, v in found.items() if env.get(OVERRIDDEN_PREFIX + name) != text.digest(env[name])}
     return found | held | own
 
 
@@ -121,7 +157,7 @@ class Handback:
         for name, value in _assignments(written.get("GITHUB_ENV", "")):
             self.later |= _harmless(name, value)
         if added := [line for line in written.get("GITHUB_PATH", "").splitlines() if line]:
-            self.later[HELD_FOLDERS] = ":".join(dict.fromkeys([*reversed(added), *folders()]))
+            self.later[HELD_FOLDERS] = ":".join(dict.fromkeys([*reversed(added), *_folders(_installed())]))
 
     def deliver(self) -> None:
         """Append it to the runner's own files."""
@@ -145,7 +181,8 @@ def _harmless(name: str, value: str) -> dict[str, str]:
     """Return the variables to set for this one. One that would steer the runner is held under another name."""
     if not re.fullmatch(_STEERING, name):
         return {name: value}
-    overridden = {OVERRIDDEN_PREFIX + name: text.digest(os.environ[name])} if name in os.environ else {}
+    present = shells.without_hooks(os.environ)
+    overridden = {OVERRIDDEN_PREFIX + name: text.digest(present[name])} if name in present else {}
     return overridden | {HELD_PREFIX + name: value}
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from aicrun import text
 from aicrun.records import files
-from aicrun.records.identity import Process, ancestors, environment_of, stat_of
+from aicrun.records.identity import Process, ancestors, environment_of, stat_of, uptime
 from aicrun.records.record import RECORD_VARIABLE
 
 BUILDKITE_MARKER = "BUILDKITE_BUILD_NUMBER"
@@ -101,6 +101,18 @@ def step_processes() -> list[Process]:
         if job.marker not in environment_of(process.pid) and not _is_fork(process):
             break
     return found
+
+
+def process() -> Process | None:
+    """Return the process that has started this step, if it is in sight. From within a container it is not."""
+    job, step = on_runner(), step_processes()
+    return step[-1] if job and step and job.marker not in environment_of(step[-1].pid) else None
+
+
+def began() -> float | None:
+    """Return the time at which GitHub's worker was started for this CI job, if that is known."""
+    worker = process()
+    return worker and time.time() - uptime() + (worker.started + 1) / os.sysconf("SC_CLK_TCK")
 
 
 def _is_fork(process: Process) -> bool:

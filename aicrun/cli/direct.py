@@ -7,7 +7,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from aicrun import messages, text
+from aicrun import messages, secrets, text
 from aicrun.ci import runner as ci
 from aicrun.errors import UsageError
 from aicrun.settings import CHOICES, Settings
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from aicrun.node.exec import Execution
 
 _SWITCHES = {"--keep-job": "keep_job", "--keep-containers": "keeps"}
+_OF_STEP = ("env", "collect", "collect_to", "sync_limit", "is_of_workflow")  # the others are settings
 _DURATIONS = ("--grace", "--timeout", "--stall-timeout", "--queue-timeout", "--gpu-wait")
 
 
@@ -75,13 +76,44 @@ def conclude(execution: "Execution") -> int:
     return execution.exit_status(verdict)
 
 
+def caught_shell(program: str, *arguments: str) -> int:
+    """Serve a shell that was started on GitHub's runner after an `alloc`. If it is a step's, send that to the job."""
+    from aicrun.ci import shells
+
+    command = (program, *arguments)
+    is_on_its_way = "aicrun" in map(os.path.basename, arguments)  # through a wrapper script, as pyenv has them
+    if is_on_its_way or not (script := shells.step_script(command)) or shells.stays_on_runner(script, was_caught=True):
+        shells.run_here(command)
+    secrets.take_variables()
+    return _send(None, (shells.by_name(program), *arguments), script, {"is_of_workflow": True})
+
+
 def step(key: str | None, cmd: tuple[str, ...] = (), file: str = "", **flags: Any) -> int:
-    """Run a step, and return its exit code. It begins to connect before it loads the rest, since both take time."""
+    """Run a command or a bash script as a step, and return its exit code."""
+    from aicrun.ci import shells
+    from aicrun.client import addresses
+
+    cmd = cmd or (*shells.DEFAULT, file)
+    if (script := shells.step_script(cmd)) and shells.stays_on_runner(script, was_caught=False):
+        secrets.restore_variables()
+        shells.run_here(cmd)
+    if script and addresses.sync_folder(key or os.environ.get(addresses.KEY_VARIABLE, "")).is_dir():
+        shells.check_checkout()
+    return _send(key, cmd, script or file or "", flags | {"is_of_workflow": bool(script)})
+
+
+def _send(key: str | None, cmd: tuple[str, ...], file: str, flags: dict[str, Any]) -> int:
+    """Send a step to its allocation. This begins to connect before it loads the rest, since both take time."""
     from aicrun.client import addresses
 
     if not (key := key or os.environ.get(addresses.KEY_VARIABLE)):
+        if flags["is_of_workflow"]:
+            raise UsageError(
+                "this step has no allocation to run in: the alloc step has failed, or has not run yet.",
+                "To run it on the runner, put `AICRUN_ON: runner` in its `env:`.",
+            )
         raise UsageError(f"which allocation? Give --in KEY, or export {addresses.KEY_VARIABLE}=$(aicrun alloc ...).")
-    extras = {name: flags.pop(name) for name in ("env", "collect", "collect_to", "sync_limit") if name in flags}
+    extras = {name: flags.pop(name) for name in _OF_STEP if name in flags}
     chosen = addresses.chosen_for(key, flags)
     if chosen.get("host"):
         from aicrun.remote import connecting

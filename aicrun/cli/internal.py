@@ -10,6 +10,7 @@ from aicrun.errors import UsageError
 # The function that serves each. Only its module gets loaded.
 _SERVERS = {
     "_shim": "node.shim:serve",
+    "_shell": "cli.direct:caught_shell",
     "_job": "node.job_script:serve",
     "_steps": "node.steps:serve",
     "_granted": "node.scheduler_shims:serve",

@@ -10,6 +10,7 @@ import click
 
 from aicrun import messages, settings, text, trace
 from aicrun.admin.status import RunStatus
+from aicrun.ci import shells
 from aicrun.cli import flags, printing
 from aicrun.client import addresses
 from aicrun.errors import AicrunError, UsageError, describe
@@ -126,6 +127,8 @@ def cleanup_command(
         parts = [_clean(f"job {job}", settings.chosen(rest), dry_run, job=str(int(job))) for job in dict.fromkeys(jobs)]
     elif runs:
         parts = [_clean(f"run {run}", addresses.chosen_for(run, rest), dry_run, run=run) for run in dict.fromkeys(runs)]
+        for run in () if dry_run else runs:
+            shells.release(run)
     elif orphans:
         age = text.parse_duration(older_than) if older_than else None
         parts = [_clean("orphans", settings.chosen(rest), dry_run, older_than=age)]

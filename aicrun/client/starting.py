@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from aicrun import messages, settings, text
-from aicrun.ci import commit, context, github
+from aicrun.ci import commit, context, github, shells
 from aicrun.ci import runner as ci
-from aicrun.client import addresses, following, forwarding, sync
+from aicrun.client import addresses, following, forwarding, matchers, sync
 from aicrun.client.viewer import Handler, Viewer, command_line, counting_losses
 from aicrun.containers.images.flags import InImage
 from aicrun.errors import UsageError
@@ -58,6 +58,8 @@ def start(**given: Any) -> int:
 
 def _plan(flags: RunFlags, resolved: Settings) -> Plan:
     """Check the flags, and return what the head node is asked to do."""
+    if flags.kind == "alloc" and resolved.host and github.active() and not (flags.repo or flags.send or flags.sync):
+        flags = flags._replace(sync=ci.workspace())  # the workflow's later steps count on it
     if flags.send and flags.repo:
         raise UsageError("--send takes the place of --repo. Give one of them.")
     if flags.sync and (flags.send or flags.repo):
@@ -119,7 +121,8 @@ class _Client:
             sent = send.entries(flags.send, [*results, flags.collect_to] if flags.collect else results)
             handlers["want"] = lambda data, feed: transfer.send(feed, functools.partial(send.pack, sent), "--send")
         # The key is all that `alloc` prints, so that a script can take it.
-        self.view = Viewer(Path(flags.collect_to), handlers, starts=True, log_to=2 if plan.kind == "alloc" else 1)
+        log_to, rewrite = 2 if plan.kind == "alloc" else 1, functools.partial(matchers.with_local_files, chosen)
+        self.view = Viewer(Path(flags.collect_to), handlers, starts=True, log_to=log_to, rewrite=rewrite)
         self.request = Subscription(
             plan.names.key, plan, wants_files=bool(plan.collect), wants_folders="folders" in handlers
         )
@@ -141,6 +144,7 @@ class _Client:
     def _allocate(self) -> int:
         """Follow an allocation until it is ready, print its key, and leave its lease to a watchdog."""
         plan = self.plan
+        shells.intercept(plan.names.key)  # first, or after a failure the later steps would run on the runner
         cancel = functools.partial(operations.call, "cleanup", self.chosen, run=plan.names.key, token=plan.token)
         watchdog = following.ClientWatchdog(cancel, self.chosen, plan.lease)
         outcome = following.follow(self.request, self.chosen, self.view, plan.lease)

@@ -1,5 +1,6 @@
 """The client of `step` and `shell`. It sends an order into a live run, and follows that to its end."""
 
+import functools
 import os
 import signal
 import stat
@@ -11,15 +12,15 @@ from pathlib import Path
 from typing import Any
 
 from aicrun import fs, messages, trace, waiting
-from aicrun.ci import context
+from aicrun.ci import context, shells, tools
 from aicrun.ci import runner as ci
-from aicrun.client import addresses, following, forwarding, sync
+from aicrun.client import addresses, following, forwarding, matchers, sync
 from aicrun.client.viewer import Feed, Handler, Viewer, command_line, counting_losses
 from aicrun.errors import AicrunError, UsageError, describe
 from aicrun.head.frames import Subscription
 from aicrun.records import files
 from aicrun.remote import operations
-from aicrun.runs.steps import Order, Screen
+from aicrun.runs.steps import INPUT_WINDOW, Order, Screen
 from aicrun.settings import Settings
 
 _LONGEST_SCRIPT = 4 << 20
@@ -36,8 +37,9 @@ def step(
     collect: tuple[str, ...] = (),
     collect_to: str = "",
     sync_limit: int | None = None,
+    is_of_workflow: bool = False,
 ) -> int:
-    """Run a command, or the script in `file`, in an allocation, and return its exit code."""
+    """Run a command in an allocation, and return its exit code. `file` is a script that it names, to send along."""
     if collect:
         from aicrun.head.collect import validate
 
@@ -52,18 +54,23 @@ def step(
         timeout=chosen.get("timeout", 0),
         stall=chosen.get("stall_timeout", 0),
         # A terminal is left alone, so that a step can run in the background.
-        reads=not (file or stat.S_ISCHR(os.fstat(0).st_mode)),
+        reads=not (is_of_workflow or stat.S_ISCHR(os.fstat(0).st_mode)),
+        file=file,
+        is_of_workflow=is_of_workflow,
         syncs=mirror is not None,
         sync_limit=sync_limit,
     )
     step_files = forwarding.StepFiles()
-    handlers: dict[str, Handler] = {"started": _Input(takes_terminal=False).begin} if order.reads else {}
+    handlers: dict[str, Handler] = _Input(takes_terminal=False).handlers() if order.reads else {}
     if ci.on_runner():
-        order = order._replace(ci=context.describe(), env=context.variables() | (order.env or {}))
+        order = order._replace(ci=context.describe(with_tools=True), env=context.variables() | (order.env or {}))
         handlers |= {"written": step_files.receive, **({} if mirror else forwarding.folder_handlers())}
     if mirror:
         handlers |= mirror.handlers()
-    view = Viewer(Path(collect_to), handlers)
+    if is_of_workflow:
+        shells.put_first()
+        tools.check_profile(cmd)
+    view = Viewer(Path(collect_to), handlers, rewrite=functools.partial(matchers.with_local_files, chosen))
     outcome = _follow(key, order, chosen, view, mirror, wants_folders="folders" in handlers)
     assert outcome.verdict
     verdict = counting_losses(step_files.checked(outcome.verdict), _losses(view, chosen, collect))
@@ -77,7 +84,7 @@ def shell(key: str, cmd: tuple[str, ...], container: str, **flags: Any) -> int:
     """Open a terminal in a live run, and return the shell's exit code."""
     chosen = addresses.chosen_for(key, flags)
     with _Input(takes_terminal=True) as typed:
-        view = Viewer(Path(), {"started": typed.begin})
+        view = Viewer(Path(), typed.handlers())
         order = Order(files.new_token(), cmd, reads=True, is_shell=True, screen=typed.screen, container=container)
         outcome = _follow(key, order, chosen, view)
     assert outcome.verdict
@@ -152,6 +159,8 @@ class _Input:
         has_terminal = takes_terminal and os.isatty(0) and os.isatty(1)
         self.screen = Screen(os.environ.get("TERM", "dumb"), *_size()) if has_terminal else None
         self._position, self._is_at_end = 0, False
+        self._taken = 0  # the position up to which the step has taken nearly all
+        self._progress = threading.Event()
         self._modes: list[Any] | None = None
         self._has_begun = False
 
@@ -164,11 +173,19 @@ class _Input:
             with trace.ignoring(termios.error):  # the terminal may have gone
                 termios.tcsetattr(0, termios.TCSADRAIN, self._modes)
 
-    def begin(self, data: bytes, feed: Feed) -> None:
+    def handlers(self) -> dict[str, Handler]:
+        return {"started": self._begin, "taken": lambda data, feed: self._note_taken(int(data))}
+
+    def _note_taken(self, position: int) -> None:
+        self._taken = position
+        self._progress.set()
+
+    def _begin(self, data: bytes, feed: Feed) -> None:
         """Begin to forward the input. This handles the frame `started`, which comes again after each reconnect."""
         if self._is_at_end:  # the last connection may have lost that news
             feed("keys", b"%d " % self._position)
         if self._has_begun:
+            self._note_taken(self._position)  # the new connection knows nothing of what was sent before
             return
         self._has_begun = True
         if self.screen:
@@ -187,7 +204,10 @@ class _Input:
             if size and size != _size():
                 size = _size()
                 send("size", b"%d %d" % size)
-            if waiting.ready(0, _POLL_EVERY):
+            self._progress.clear()
+            if self._position - self._taken >= INPUT_WINDOW:
+                self._progress.wait(_POLL_EVERY)
+            elif waiting.ready(0, _POLL_EVERY):
                 typed = b""
                 with trace.ignoring(OSError):  # a terminal that has hung up ends with EIO
                     typed = os.read(0, _BLOCK)

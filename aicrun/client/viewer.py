@@ -70,11 +70,19 @@ class Viewer:
     """The reader of an attachment's frames, which turns them into output, messages and collected files.
 
     `handlers` take any further kinds of frame. `starts` is for the client that has started the run.
+    `rewrite` takes the run's key and a piece of its output, and returns what to show.
     """
 
     def __init__(
-        self, results: Path, handlers: Mapping[str, Handler] | None = None, *, starts: bool = False, log_to: int = 1
+        self,
+        results: Path,
+        handlers: Mapping[str, Handler] | None = None,
+        *,
+        starts: bool = False,
+        log_to: int = 1,
+        rewrite: Callable[[str, bytes], bytes] = lambda key, output: output,
     ) -> None:
+        self._rewrite = rewrite
         self.key, self.is_kept = "", False
         self.path = ""  # the folder of the run or step, on the head node
         self._handlers, self._starts, self._log_to = handlers or {}, starts, log_to
@@ -128,7 +136,7 @@ class Viewer:
             descriptor = self._log_to if kind == "log" else 2
             if descriptor not in self._unwritten:  # output with a gap would pass for the whole
                 with self._noting_failure(descriptor, on_closed):
-                    _write(descriptor, data)
+                    _write(descriptor, self._rewrite(self.key, data))
                     self._written.add(descriptor)
         elif kind == "events":
             *lines, self._unfinished_event = (self._unfinished_event + data).split(b"\n")

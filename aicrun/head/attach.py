@@ -25,7 +25,7 @@ from aicrun.records.verdict import Verdict
 from aicrun.runs import judge
 from aicrun.runs.lease import Renewal
 from aicrun.runs.plan import Plan
-from aicrun.runs.steps import StepFolder
+from aicrun.runs.steps import INPUT_WINDOW, StepFolder
 from aicrun.runs.watch import Cutoff
 from aicrun.runs.world import World
 from aicrun.waiting import Wait
@@ -37,6 +37,7 @@ _CHECK_EVERY = 1  # that a step's run has a session
 _QUICK, _SLOW, _QUICK_FOR = 0.005, 0.06, 2
 _CLAIM_TIMEOUT = 90  # beyond the time for which a file system may hide a new name
 _PULSES, _WITHOUT_PULSES = 2, 3  # an exec is not ending after that many pulses, or if it has none, seconds
+_FEW_PIECES = 32  # of input that may wait on file
 _GONE = Verdict.cancelled("its exec is gone")
 
 
@@ -125,7 +126,7 @@ class RunAttachment:
                 over = not self._ensure_keeper()
                 check.restart(_CHECK_HERE if self._keeper.host == this_host() else _CHECK_ELSEWHERE)
             for name, tail in tails.items():
-                yield from ((name, chunk) for chunk in tail.read(finished=over))
+                yield from ((name, chunk) for chunk in tail.read(ends_at_lines=True, finished=over))
             if over:
                 return
             is_held_back = any(tail.holds_back for tail in tails.values())
@@ -302,6 +303,7 @@ class StepAttachment:
         self._received: set[str] = set()
         self._is_given, self._active_at = False, self.clock.now()
         self._has_ended = self._is_over = False
+        self._fed = self._reported = 0  # positions in the step's input
         self._renewals = [Renewal(self.step, self.order.lease, self.clock)]
         if self.root.header.kind == "alloc":
             self._renewals.append(Renewal.of_run(self.root, self.clock))
@@ -332,6 +334,8 @@ class StepAttachment:
         elif not self._is_over:
             with trace.ignoring(OSError):  # the node notices the gap
                 self.step.put_input(kind, data)
+            if kind == "keys":
+                self._fed = int(data.partition(b" ")[0])
         return True
 
     def frames(self) -> Iterator[Frame]:
@@ -352,7 +356,7 @@ class StepAttachment:
             if self._is_given and not was_given:
                 yield "started", b""
             for name, tail in tails.items():
-                for chunk in tail.read(finished=verdict is not None):
+                for chunk in tail.read(ends_at_lines=True, finished=verdict is not None):
                     self._active_at = self.clock.now()
                     yield name, chunk
             if verdict:
@@ -361,10 +365,18 @@ class StepAttachment:
                 yield from self._relay.questions(self.order.token)
             if check.is_due():
                 self._ensure_session()
-            yield from self._rest(detector, is_held_back=any(tail.holds_back for tail in tails.values()))
+            if self._owes_report() and self.step.queued_input() < _FEW_PIECES:
+                self._reported = self._fed
+                yield "taken", b"%d" % self._reported
+            is_held_back = self._owes_report() or any(tail.holds_back for tail in tails.values())
+            yield from self._rest(detector, is_held_back=is_held_back)
         self._is_over = True
         yield from self._outcome()
         yield frames.of_json("end", {"verdict": verdict})
+
+    def _owes_report(self) -> bool:
+        """Tell whether the client may soon stop sending input, until it hears that the step has taken the last."""
+        return self._fed - self._reported > INPUT_WINDOW // 4
 
     def _rest(self, detector: ChangeDetector, *, is_held_back: bool) -> Iterator[Frame]:
         """Pause between two looks, briefly while somebody waits: in a step's first and last moments, and in a shell."""
@@ -374,7 +386,7 @@ class StepAttachment:
         elif self.order.is_shell or self._has_ended or is_held_back:
             self.clock.sleep(_SLOW)
         else:
-            while not detector.is_due():
+            while not (detector.is_due() or self._owes_report()):
                 detector.rest()
                 yield "idle", b""
 
@@ -426,7 +438,7 @@ class StepAttachment:
         if self.order.collect and self._is_given:
             yield from frames.collected_now(self.root, self.order.collect)
         if self.request.wants_folders:
-            yield from frames.folders(self.root, depth=2)
+            yield from frames.folders(self.root)
 
 
 Attachment = RunAttachment | StepAttachment

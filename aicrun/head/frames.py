@@ -1,7 +1,6 @@
 """What a client asks of a run, and the frames that it gets back. The same frames go to this process or over SSH."""
 
 import json
-import math
 import os
 from collections.abc import Container, Iterator, Sequence
 from pathlib import Path
@@ -27,7 +26,7 @@ UPLOADED = ("first", "part", "last")  # an archive from the client begins, goes 
 # From the client also: input after its position, where no bytes are the end; a receipt for `written`.
 FED = (*UPLOADED, "keys", "size", "received")
 # A stream's bytes, or one of these:
-# run, idle, want, started, archive, block, file, data, whole, missing, note, written, folders, end
+# run, idle, want, started, taken, archive, block, file, data, whole, missing, note, written, folders, end
 Frame = tuple[str, bytes]
 
 
@@ -109,7 +108,7 @@ def written(writer: Record, received: Container[str], clock: Clock) -> Iterator[
     writer.remove_secret("written")
 
 
-def folders(root: Record, depth: float = math.inf) -> Iterator[Frame]:
+def folders(root: Record) -> Iterator[Frame]:
     """Yield the names of the worktree's folders, level by level and up to a limit.
 
     Each costs a call to the file server.
@@ -119,7 +118,7 @@ def folders(root: Record, depth: float = math.inf) -> Iterator[Frame]:
     if tree := worktree.of(root):
         found = _folders_in(tree.checkout, "")
         for name in found:  # it grows as it is read
-            if len(found) >= _MOST_FOLDERS or name.count("/") + 1 >= depth:
+            if len(found) >= _MOST_FOLDERS:
                 break
             found += _folders_in(tree.checkout, f"{name}/")
         yield of_json("folders", found[:_MOST_FOLDERS])

@@ -56,7 +56,8 @@ def serve(root_path: str, token: str, *arguments: str) -> int:
         return _execute(work, payload, kind(root, script, payload, None))
     from aicrun.node.workspace import Workspace
 
-    with Workspace(root, payload.ci, json.loads(os.environ.pop(CI_VALUES, "{}"))) as workspace:
+    variables = json.loads(os.environ.pop(CI_VALUES, "{}"))
+    with Workspace(root, payload.ci, variables, in_image=work.image is not None) as workspace:
         image = work.image and work.image._replace(forwarded=(*work.image.forwarded, *workspace.names))
         work = work._replace(command=tuple(map(workspace.relocated, work.command)), image=image)
         return _execute(work, payload, kind(root, script, payload, workspace))

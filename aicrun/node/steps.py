@@ -18,9 +18,9 @@ from aicrun import messages, programs, secrets, text, trace, waiting
 from aicrun.clock import Clock
 from aicrun.containers import context as contexts
 from aicrun.errors import AicrunError, Unreachable
-from aicrun.node import sync
+from aicrun.node import step_command, sync
 from aicrun.node.exec import Execution
-from aicrun.node.roles import Exec, Role, Work
+from aicrun.node.roles import Exec, Role
 from aicrun.node.workspace import Workspace
 from aicrun.records import nfs
 from aicrun.records.changes import ChangeDetector
@@ -39,10 +39,6 @@ _POLL = 0.015
 _BLOCK, _BACKLOG, _MOST_AT_LAST = 1 << 16, 1 << 20, 64
 _ORDER_TIMEOUT = 120
 _BACKGROUND_WAIT = 2  # a `tee` in the background may not have written everything yet
-_PATH_IN_CONTAINER = 'PATH=$AICRUN_PATH_FRONT${AICRUN_PATH:-$PATH}; exec "$@"'
-_SCRIPT_IN_CONTAINER = """exec "$(command -v bash || echo sh)" -eo pipefail -c 'eval "$AICRUN_SCRIPT"'"""
-_BASH = ("bash", "--noprofile", "--norc", "-eo", "pipefail")
-_ANY_SHELL = ("sh", "-c", "if command -v bash >/dev/null; then exec bash; else exec sh; fi")
 _KILLED = Verdict.cancelled("the step's exec was killed", signal.SIGKILL)
 
 
@@ -174,8 +170,9 @@ def _execute(order: Order, step: StepFolder, host: Record) -> StepResult:
     secrets.learn_from(order.script or "")
 
     def run_command() -> Verdict:
-        with Console(step, order) as console, Workspace(host.root, order.ci, order.env or {}) as workspace:
-            work = _work_in_container(order, workspace) if container else Work(_command(order, workspace))
+        workspace = Workspace(host.root, order.ci, order.env or {}, in_image=container is not None)
+        with Console(step, order) as console, workspace:
+            work = (step_command.in_container if container else step_command.on_node)(order, workspace)
             work = work._replace(keep_job=True, keeps=True)
             return Execution(work, settings, Step(step, order, host, console, workspace, container)).run()
 
@@ -246,34 +243,6 @@ def _shared_container(host: Record) -> "SharedContainer | None":
     from aicrun.node.in_image import SharedContainer
 
     return SharedContainer.of(host)
-
-
-def _work_in_container(order: Order, workspace: Workspace) -> Work:
-    """Return the work for a step that enters the allocation's container.
-
-    That sees neither our memory nor our PATH, so the script and any changes to PATH come in variables.
-    """
-    front = "".join(f"{folder}:" for folder in (order.ci.path if order.ci else ()))
-    ours = {"AICRUN_PATH_FRONT": front, "AICRUN_PATH": (order.env or {}).get("PATH", "")}
-    command = order.command or _ANY_SHELL
-    if order.script is not None:
-        ours["AICRUN_SCRIPT"] = workspace.relocated(order.script)
-        command = ("sh", "-c", _SCRIPT_IN_CONTAINER)
-    os.environ.update(ours)
-    return Work(
-        ("sh", "-c", _PATH_IN_CONTAINER, "sh", *command), enters_container=True, forwarded=(*workspace.names, *ours)
-    )
-
-
-def _command(order: Order, workspace: Workspace) -> tuple[str, ...]:
-    if order.script is not None:  # GitHub writes secrets into a script, so it stays in memory
-        return (*_BASH, programs.in_memory("step", os.fsencode(workspace.relocated(order.script))))
-    if order.container:
-        engine = "podman" if programs.find("podman") and not programs.find("docker") else "docker"
-        terminal = ("--tty", f"--env=TERM={order.screen.kind}") if order.screen else ()
-        return (engine, "exec", "--interactive", *terminal, order.container, *(order.command or _ANY_SHELL))
-    shell = os.environ.get("SHELL", "")
-    return order.command or ((shell,) if os.access(shell, os.X_OK) else _ANY_SHELL)
 
 
 class Console:

@@ -1,8 +1,11 @@
 """The requests that need one answer and no stream. Each runs here or, under --host, on the head node."""
 
+import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
+from aicrun import fs
 from aicrun.errors import AicrunError
 from aicrun.records import files
 from aicrun.settings import Settings
@@ -59,6 +62,19 @@ def _pin_worktree(settings: Settings, key: str) -> Any:
     return str(tree.kept_checkout) if tree else ""
 
 
+def _read_file(settings: Settings, key: str, file: str) -> Any:
+    """Return the text of a small file that a run has named: by its path, or from the top of the worktree."""
+    from aicrun.records import nfs
+    from aicrun.records.store import Store
+    from aicrun.worktrees import worktree
+
+    tree = worktree.of(Store(settings.path("state_dir")).open(key))
+    if not (tree or os.path.isabs(file)):
+        raise AicrunError(f"run {key} has no worktree.")
+    path = Path(tree.checkout if tree else "/", file)
+    return os.fsdecode(nfs.attempt(path, lambda: fs.read_unless_pipe(path)))
+
+
 def _nodes(settings: Settings) -> Any:
     from aicrun.health import history
 
@@ -85,6 +101,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "cleanup": _cleanup,
     "cancel step": _cancel_step,
     "pin worktree": _pin_worktree,
+    "read file": _read_file,
     "nodes": _nodes,
     "clear": _clear,
     "doctor": _doctor,

@@ -23,6 +23,8 @@ from aicrun.records.identity import Process
 from aicrun.records.record import STEPS, Record
 from aicrun.records.verdict import Verdict
 
+INPUT_WINDOW = 4 << 20  # how far a client's input may be ahead of what the head node has reported as taken
+
 
 class Screen(NamedTuple):
     """The terminal that a shell is shown on."""
@@ -36,8 +38,8 @@ class Order(NamedTuple):
     """What a step is to do. It may hold secrets, so it is on file only until the node has read it."""
 
     token: str
-    command: tuple[str, ...] = ()  # with a script, only its name
-    script: str | None = None
+    command: tuple[str, ...] = ()
+    script: str | None = None  # the content of `file`
     env: dict[str, str] | None = None
     ci: StepContext | None = None
     collect: tuple[str, ...] = ()
@@ -50,6 +52,8 @@ class Order(NamedTuple):
     is_shell: bool = False  # it may enter any live run, and its output is not kept
     screen: Screen | None = None
     container: str = ""
+    file: str = ""  # a script on the client's machine, as the command names it
+    is_of_workflow: bool = False  # GitHub has written that for a `run:` step, and the command is its shell
     syncs: bool = False  # the client has the folder that the allocation mirrors
     sync_limit: int | None = None  # else the allocation's
 
@@ -114,6 +118,10 @@ class StepFolder(Record):
     def put_input(self, kind: str, data: bytes) -> None:
         """Queue a piece of input for the step."""
         fs.publish_with_folder(self.path / "input" / f"{time.time_ns():020}.{kind}", data, 0o600)
+
+    def queued_input(self) -> int:
+        """Return how many pieces of input the step has yet to take."""
+        return len(files.names(self.path / "input"))
 
     def take_input(self) -> Iterator[tuple[str, bytes]]:
         """Yield the queued input in order, with its kinds, and remove it."""

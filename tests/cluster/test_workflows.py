@@ -125,7 +125,7 @@ def test_a_steps_context_travels_there_and_back_and_its_values_do_not_stay_on_fi
     )
     assert "swordfish" not in cluster.sh("ps -eww -o args; scontrol show job", "root")
     [holder] = files_holding("swordfish", cluster.path(cluster.state))
-    assert holder.name.startswith("github_env-") and "worktrees" in holder.parts  # the command has written it there
+    assert "github_env-" in holder.name and "worktrees" in holder.parts  # the command has written it there
     cluster.write("go", "")
     step.await_output("ended 0")
     assert "job=mine\ntext<<E\na\n$(touch pwned)\nE\n" in cluster.read("outputs") and "# done" in cluster.read(

@@ -1,12 +1,14 @@
 """What travels with a CI step, and what comes back."""
 
 import json
+import os
 
 import pytest
 
-from aicrun.ci import context
+from aicrun.ci import context, tools
 from aicrun.client.forwarding import StepFiles
 from aicrun.errors import Unreachable, UsageError
+from aicrun.records.identity import Process
 from aicrun.records.verdict import Verdict
 
 
@@ -53,7 +55,8 @@ def test_a_garbled_file_is_an_error(deliver, garbled):
 
 def test_later_folders_go_first(deliver, monkeypatch):
     monkeypatch.setenv("AICRUN_ADDED_PATH", "/a:/b")
-    assert deliver(GITHUB_PATH="/b\n/c\n") == "AICRUN_ADDED_PATH=/c:/b:/a\n"
+    monkeypatch.setenv("PATH", "/of-an-action:/usr/bin")
+    assert deliver(GITHUB_PATH="/b\n/c\n") == "AICRUN_ADDED_PATH=/c:/b:/of-an-action:/a\n"
 
 
 def test_no_folder_is_made_outside_the_workspace(tmp_path):
@@ -79,15 +82,74 @@ def test_what_the_runner_cannot_take_back_is_an_error(deliver, monkeypatch, file
         deliver(**{file: "NAME=value\n"})
 
 
-def test_the_ci_systems_secrets_stay_and_nothing_else_travels_if_the_runner_cannot_be_read(monkeypatch):
-    monkeypatch.setattr(context, "environment_of", lambda pid: {})
-    given = {"CI_PIPELINE_ID": "5", "CI_REPOSITORY_URL": "https://user:token@git.example/a"}
-    for name, value in (
-        given | dict.fromkeys(["CI_JOB_TOKEN", "CI_REGISTRY_PASSWORD", "CI_JOB_JWT_V2", "OWN"], "x")
-    ).items():
-        monkeypatch.setenv(name, value)
-    found = {name: value for name, value in context.variables().items() if name != "CI"}
-    assert found == given | {"CI_REPOSITORY_URL": "https://git.example/a"}
+@pytest.fixture
+def travelling(monkeypatch):
+    """Returns the variables that travel, given those of the step, the runner and the machine's first process."""
+
+    def found(step, runner=None, first=None):
+        monkeypatch.setattr(os, "environ", step)
+        monkeypatch.setattr(context, "environment_of", lambda pid: (first if pid == 1 else runner) or {})
+        monkeypatch.setattr(context.runner, "process", Process.current)
+        return context.variables()
+
+    return found
+
+
+def test_the_ci_systems_secrets_stay_and_the_workflows_travel(travelling):
+    own = {"CI_PIPELINE_ID": "5", "CI_DB_URL": "postgres://u:pw@db/x", "CI_DB_PASSWORD": "pw", "GITLAB_TOKEN": "x"}
+    secret = dict.fromkeys(["CI_JOB_TOKEN", "CI_REGISTRY_PASSWORD", "CI_JOB_JWT_V2", "BUILDKITE_AGENT_TOKEN"], "x")
+    found = travelling(own | secret | {"CI_REPOSITORY_URL": "https://user:token@git.example/a"}, {"HOME": "/"})
+    assert found == own | {"CI_REPOSITORY_URL": "https://git.example/a"}
+
+
+def test_the_workflows_variables_travel_though_the_runner_cannot_be_read(travelling, capfd):
+    own = {"GITHUB_RUN_ID": "1", "SUITE": "all", "PYTHONPATH": "src"}
+    assert travelling(own | {"LD_LIBRARY_PATH": "/lib", "TMPDIR": "/t", "ACTIONS_RUNTIME_TOKEN": "x"}) == own
+    assert "stay: LD_LIBRARY_PATH." in capfd.readouterr().err
+
+
+def test_in_a_container_job_only_the_images_own_paths_stay(travelling):
+    first = {"SUITE": "all", "LD_LIBRARY_PATH": "/image", "LANG": "C"}  # SUITE is from `container.env`
+    step = first | {"GITHUB_RUN_ID": "1", "HIP_VISIBLE_DEVICES": "0"}
+    assert travelling(step, first=first).keys() == {"GITHUB_RUN_ID", "SUITE", "HIP_VISIBLE_DEVICES"}
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "there"),
+    [
+        ("LD_LIBRARY_PATH", "/cache/Python/lib:/runners", None),
+        ("LD_LIBRARY_PATH", "/cache/Python/lib:/opt/rocm/lib:/runners", "/opt/rocm/lib"),
+        ("LD_LIBRARY_PATH", "/cached/lib:", "/cached/lib:"),
+        ("Python3_ROOT_DIR", "/cache/Python", None),
+        ("pythonLocation", "/cache/Python", "/cache/Python"),  # unset, $pythonLocation/bin/python would be the node's
+        ("PYTHONPATH", "/temp/aicrun-shells", None),
+        ("PYTHONPATH", "/temp/aicrun-shells:src", "src"),
+        ("BASH_ENV", "/temp/aicrun-shells/.bash-env", None),
+        ("BASH_ENV", "ci/env.sh", "ci/env.sh"),
+    ],
+)
+def test_the_runners_paths_stay_behind(travelling, name, value, there):
+    step = {"GITHUB_RUN_ID": "1", "RUNNER_TOOL_CACHE": "/cache", name: value}
+    assert travelling(step, {"LD_LIBRARY_PATH": "/runners"}).get(name) == there
+
+
+@pytest.mark.parametrize(("began", "new"), [(1, ["uv"]), (4e9, []), (None, [])])
+def test_what_a_job_puts_in_a_folder_of_the_runners_own_path_is_a_tool_too(monkeypatch, tmp_path, began, new):
+    monkeypatch.setattr(tools.runner, "began", lambda: began)
+    (tmp_path / "uv").touch(0o755)
+    (tmp_path / "README").touch()
+    env = {"PATH": f"{tmp_path}:/usr/bin"}
+    assert [name for found in tools.installed(env, env).folders.values() for name in found] == new
+
+
+def test_a_login_shell_is_refused_once_an_action_has_edited_the_runners_profile(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setattr(tools.runner, "began", lambda: 1)
+    tools.check_profile(["bash", "-el", "script"])
+    (tmp_path / ".bash_profile").touch()
+    tools.check_profile(["bash", "--noprofile", "-eo", "pipefail", "script"])
+    with pytest.raises(UsageError, match="bash_profile"):
+        tools.check_profile(["bash", "-leo", "pipefail", "script"])
 
 
 @pytest.mark.parametrize(
