@@ -113,6 +113,7 @@ def write_pci(address, gpus, sysfs):
     properties = gpus[0]["properties"]
     files = {
         "vendor": "0x1002",
+        "class": "0x120000",  # gloo reads this of every PCI device
         "device": f"0x{properties.get('device_id', 0):04x}",
         "numa_node": -1,
         "uevent": f"DRIVER=amdgpu\nPCI_SLOT_NAME={address}",

@@ -28,6 +28,8 @@ class Case(NamedTuple):
 # The differences that are meant, with a pattern for the outcome under aicrun. docs/differences.md gives the reasons.
 INTENDED = {
     "The entry point": r"\Aexit 127\n",
+    "The image's users": "unknown user jenkins",
+    "torchrun's defaults": r"(.* one of 4\n){4}",
 }
 
 _COMMIT = "git -c user.name=A -c user.email=a@example.invalid commit -q --allow-empty -m"
@@ -108,6 +110,22 @@ IN_IMAGE = {
         "vllm", 'uv-python -c \'open("made", "w")\'', "exit 0", "system", flags="--as-root", as_root=True
     ),
     "mask-of-the-image": Case("first-gpu", "hsa-agents", r"\A[^D]*renderD\d+ [^D]*\Z"),
+    "overridden-mask": Case(
+        "upper-gpus",
+        "hsa-agents",
+        r"(renderD\d+ .*\n.*){2}",
+        flags="--engine-option=--env=ROCR_VISIBLE_DEVICES=0,1",
+        options="-e ROCR_VISIBLE_DEVICES=0,1",
+    ),
+    "user-of-the-image": Case("pytorch", "id -u jenkins", "1000", engines="docker", differs="The image's users"),
+    "cache": Case(
+        "base",
+        "sh -c 'mkdir /cache/pip && ls /cache | grep pip'",
+        "pip",
+        flags="--cache $(basename $(dirname $DATA)):/cache",
+        options="-v $PWD/.cache:/cache",
+        before="mkdir .cache",
+    ),
     "cache-in-the-home": Case(
         "base",
         "sh -c 'mkdir ~/.cache/torch && cp ~/.cache/huggingface/given ~/.cache/huggingface/made'",
@@ -142,6 +160,7 @@ PER_NODE = {
         longhand=f"sh by-hand.sh {_TORCHRUN} {_JOINING} --master-addr node1",
         engines=f"{HOST} podman apptainer",
     ),
+    "torchrun-without-flags": _ranks(f"{_TORCHRUN} train.py", _ONE_EACH, differs="torchrun's defaults"),
     "nproc-per-node": _ranks(
         f"{_TORCHRUN} --nproc-per-node 1 train.py",
         r"(.* one of 2\n){2}",
