@@ -129,6 +129,7 @@ def cleanup_command(
         parts = [_clean(f"run {run}", addresses.chosen_for(run, rest), dry_run, run=run) for run in dict.fromkeys(runs)]
         for run in () if dry_run else runs:
             shells.release(run)
+            addresses.forget_sync(run)
     elif orphans:
         age = text.parse_duration(older_than) if older_than else None
         parts = [_clean("orphans", settings.chosen(rest), dry_run, older_than=age)]

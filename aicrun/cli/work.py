@@ -135,6 +135,7 @@ Example:
 )
 @click.option("--idle-timeout", metavar="S", help="End it after this long with no step. Default: 30m.")
 @flags.once("--sync", metavar="DIR", default="", help="Mirror this folder: changes go both ways with each step.")
+@click.option("--sync-temp", is_flag=True, help="Mirror the CI job's RUNNER_TEMP too.")
 @click.option("--no-sync", multiple=True, metavar="PATTERN", help="Leave these out, as in a .gitignore. Repeatable.")
 @click.option("--sync-limit", metavar="SIZE", type=_size, help="Of the new files that a step brings back. Default: 1G.")
 @flags.job_failures

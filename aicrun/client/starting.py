@@ -38,6 +38,7 @@ class RunFlags(NamedTuple):
     sync: str = ""
     no_sync: tuple[str, ...] = ()
     sync_limit: int | None = None
+    sync_temp: bool = False
     stage: str = ""
     env: tuple[str, ...] = ()
     collect: tuple[str, ...] = ()
@@ -59,13 +60,13 @@ def start(**given: Any) -> int:
 def _plan(flags: RunFlags, resolved: Settings) -> Plan:
     """Check the flags, and return what the head node is asked to do."""
     if flags.kind == "alloc" and resolved.host and github.active() and not (flags.repo or flags.send or flags.sync):
-        flags = flags._replace(sync=ci.workspace())  # the workflow's later steps count on it
+        flags = flags._replace(sync=ci.workspace(), sync_temp=True)  # the workflow's later steps count on it
     if flags.send and flags.repo:
         raise UsageError("--send takes the place of --repo. Give one of them.")
     if flags.sync and (flags.send or flags.repo):
         raise UsageError("--sync takes the place of --repo and --send. Give one of them.")
-    if (flags.no_sync or flags.sync_limit is not None) and not flags.sync:
-        raise UsageError("--no-sync and --sync-limit need --sync.")
+    if (flags.no_sync or flags.sync_temp or flags.sync_limit is not None) and not flags.sync:
+        raise UsageError("--no-sync, --sync-limit and --sync-temp need --sync.")
     if flags.ci_context and flags.detach:
         raise UsageError("--ci-context does not go with --detach: the step's files would have no way back.")
     collect.validate(flags.collect)
@@ -79,6 +80,7 @@ def _plan(flags: RunFlags, resolved: Settings) -> Plan:
         if len(env[CI_VALUES]) > _LONGEST_VARIABLE:
             raise UsageError(f"--ci-context: the step's variables are larger than {_LONGEST_VARIABLE >> 10} KiB.")
     ref = flags.ref or commit.for_repository(flags.repo)
+    mirrored = sync.rules_for(flags.sync, flags.no_sync, flags.sync_limit, resolved) if flags.sync else None
     return Plan(flags.kind, token, names, flags.cmd, flags.options, flags.repo, ref, flags.collect, env)._replace(
         detach=flags.detach,
         lease=0 if flags.detach else following.lease_of(resolved),
@@ -87,7 +89,8 @@ def _plan(flags: RunFlags, resolved: Settings) -> Plan:
         per_node=flags.per_node,
         drops_artifacts=flags.drop_artifacts,
         sends=bool(flags.send or flags.sync),
-        sync=sync.rules_for(flags.sync, flags.no_sync, flags.sync_limit, resolved) if flags.sync else None,
+        sync=mirrored,
+        sync_temp=sync.rules_for_temp(mirrored, resolved) if mirrored and flags.sync_temp else None,
         source=_source(flags),
         starts_empty=bool(resolved.host and (flags.ci_context or (flags.kind == "alloc" and ci.on_runner()))),
         ci=context.describe() if flags.ci_context else None,
@@ -113,7 +116,7 @@ class _Client:
         self.step_files = forwarding.StepFiles()
         handlers: dict[str, Handler] = {"written": self.step_files.receive}
         if rules := plan.sync:
-            handlers["want"] = lambda data, feed: sync.Mirror(self.view.key, rules).send_all(feed)
+            handlers["want"] = lambda data, feed: sync.Mirror(self.view.key).start(rules, plan.sync_temp, feed)
         elif plan.kind == "alloc":
             handlers |= forwarding.folder_handlers()
         if flags.send:

@@ -14,45 +14,64 @@ from aicrun.records import files
 from aicrun.settings import Settings
 from aicrun.worktrees import archive, transfer
 from aicrun.worktrees.sync import rules as ruling
-from aicrun.worktrees.sync.rules import Rules
+from aicrun.worktrees.sync.rules import TEMP, TREE, Rules
 from aicrun.worktrees.sync.side import Side
 from aicrun.worktrees.transfer import Note
 
 
 def rules_for(folder: str, patterns: Sequence[str], limit: int | None, settings: Settings) -> Rules:
-    """Check the flags of `alloc`, and return what they ask for. aicrun's own folders never travel."""
+    """Check the flags of `alloc`, and return what they ask for."""
     if not os.path.isdir(folder):
         raise UsageError(f"--sync {folder}: there is no such directory.")
+    given = (*(ruling.patterns(patterns) if patterns else ()), *_own_patterns(folder, settings))
+    return Rules(os.path.abspath(folder), given, ruling.DEFAULT_LIMIT if limit is None else limit)
+
+
+def rules_for_temp(tree: Rules, settings: Settings) -> Rules | None:
+    """Return the rules for the CI job's temporary folder, if it has one that lies apart from the tree."""
+    temp = os.environ.get("RUNNER_TEMP", "")
+    if not os.path.isdir(temp) or _name_within(temp, tree.folder) or _name_within(tree.folder, temp):
+        return None
+    return Rules(os.path.abspath(temp), (*ruling.OF_RUNNER, *_own_patterns(temp, settings)), tree.limit)
+
+
+def _own_patterns(folder: str, settings: Settings) -> list[str]:
+    """Return the patterns for what never travels, such as aicrun's own folders."""
     own = (addresses.notes_folder(), settings.path("state_dir"), settings.path("worktree_dir", "worktrees"))
-    names = [os.path.relpath(os.path.realpath(path), os.path.realpath(folder)) for path in own]
+    names = [name for path in own if (name := _name_within(folder, str(path)))]
     if "." in names:
         raise UsageError(f"--sync {folder}: aicrun keeps its own files there. Name another folder.")
-    left_out = [ruling.pattern_for(name) for name in names if name.split("/")[0] != ".."]
-    given = ruling.patterns(patterns) if patterns else ()
-    return Rules(os.path.abspath(folder), (*given, *left_out), ruling.DEFAULT_LIMIT if limit is None else limit)
+    return [*ruling.TRANSIENT, *map(ruling.pattern_for, names)]
+
+
+def _name_within(folder: str, path: str) -> str:
+    name = os.path.relpath(os.path.realpath(path), os.path.realpath(folder))
+    return "" if name.split("/")[0] == ".." else name
 
 
 class Mirror:
-    """The folder on this machine that an allocation's worktree mirrors."""
+    """The folders on this machine that an allocation mirrors."""
 
-    def __init__(self, key: str, rules: Rules) -> None:
-        self._state, self._rules = addresses.sync_folder(key), rules
+    def __init__(self, key: str) -> None:
+        self._state, self._place = addresses.sync_folder(key), TREE
         self._arriving: BinaryIO | None = None
         self._failure: OSError | None = None  # to store it
 
     @staticmethod
     def of(key: str) -> "Mirror | None":
         """Return the mirror of an allocation, if that was made here with --sync."""
-        rules = files.read(addresses.sync_folder(key) / "rules", Rules)
-        return Mirror(key, rules) if rules else None
+        return Mirror(key) if addresses.sync_folder(key).exists() else None
 
-    def send_all(self, feed: Feed) -> None:
-        """Send the whole folder to a new allocation."""
+    def start(self, tree: Rules, temp: Rules | None, feed: Feed) -> None:
+        """Send the whole tree to a new allocation. The temporary folder goes with the first step."""
 
         def write(writer: archive.Writer) -> Note:
-            with self._side() as side:
-                side.start()
-                files.write(self._state / "rules", self._rules)
+            self._state.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            for place, rules in {TREE: tree, TEMP: temp}.items():
+                if rules:
+                    Side(rules.folder, self._state / place, rules).start()
+                    files.write(self._state / place / "rules", rules)
+            with self._side(TREE) as side:
                 writer.add(".", f"{side.top}/.")
                 return Note(self._pack(side, writer))
 
@@ -64,11 +83,12 @@ class Mirror:
 
     def recover(self) -> None:
         """Finish or undo what a client that was killed has begun."""
-        with trace.ignoring(AicrunError, OSError), self._side() as side:  # the next step tries again
-            side.recover()
+        for place in (TREE, TEMP):
+            with trace.ignoring(AicrunError, OSError), self._side(place) as side:  # the next step tries again
+                side.recover()
 
     def _begin(self, data: bytes, feed: Feed) -> None:
-        self._arriving = self._failure = None
+        self._place, self._arriving, self._failure = data.decode(), None, None
 
     def _add(self, block: bytes, feed: Feed) -> None:
         """Store a block, in a file that has no name and so is never left behind. Answer after the last."""
@@ -85,16 +105,18 @@ class Mirror:
         if self._failure:
             raise self._failure
         assert self._arriving
-        with self._arriving as stream, self._side() as side:
+        with self._arriving as stream, self._side(self._place) as side:
             stream.seek(0)
             asked = side.receive(stream)
             return Note(self._pack(side, writer) if asked.wants_changes else "", asked.receipt.id, side.receipt)
 
     @contextlib.contextmanager
-    def _side(self) -> Iterator[Side]:
-        top = self._rules.folder
-        with locks.acquire(f"sync {self._state}", waiting.Wait(f"another step's use of {top}")):
-            yield Side(top, self._state, self._rules, is_runner=True, tick=waiting.note_progress)
+    def _side(self, place: str) -> Iterator[Side]:
+        state = self._state / place
+        if (rules := files.read(state / "rules", Rules)) is None:
+            raise UsageError(f"{state} is gone, so nobody knows what has changed.")
+        with locks.acquire(f"sync {state}", waiting.Wait(f"another step's use of {rules.folder}")):
+            yield Side(rules.folder, state, rules, is_runner=True, tick=waiting.note_progress)
 
     @staticmethod
     def _pack(side: Side, writer: archive.Writer) -> str:

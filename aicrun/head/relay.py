@@ -36,13 +36,16 @@ class Relay:
             self._cancel(Verdict.infrastructure("aicrun", f"the runner's files cannot be stored: {describe(error)}"))
 
     def questions(self, token: str) -> Iterator[Frame]:
-        """Yield a step's archive if it awaits an answer: `archive`, and its `block`s, of which the last is empty."""
+        """Yield a step's archive if it awaits an answer: `archive` with what it is about, and then its `block`s.
+
+        The last of those is empty.
+        """
         for path in transfer.paths(self._root, token):
             if path.suffix == transfer.QUESTION and path.name not in self._passed_on:
                 self._passed_on.add(path.name)
                 self._wanted = path.stem + transfer.ANSWER
                 with trace.ignoring(OSError), open(path, "rb") as file:  # the step removes it when it gives up
-                    yield "archive", b""
+                    yield "archive", path.name.split("-")[1].encode()
                     while nfs.exists(path):
                         waiting.note_progress()
                         yield "block", (block := file.read(4 * archive.BLOCK))

@@ -23,7 +23,7 @@ from aicrun.worktrees import archive, reclaiming, transfer, worktree
 from aicrun.worktrees.sync import index as indexes
 from aicrun.worktrees.sync import rules as ruling
 from aicrun.worktrees.sync.index import Changes
-from aicrun.worktrees.sync.rules import Rules
+from aicrun.worktrees.sync.rules import TEMP, TREE, Rules
 from aicrun.worktrees.sync.side import Side
 from aicrun.worktrees.transfer import Note, Receipt
 
@@ -43,11 +43,20 @@ def around(work: Callable[[], Verdict], order: Order, step: StepFolder, root: Re
             f"this allocation mirrors {plan.sync.folder}, so its steps must start where `alloc` did.",
             "That is the same user and machine, and in CI the same job. `aicrun shell` gets in from anywhere.",
         )
-    sync = _Sync(plan.sync, order, step, root, context)
-    sync.fetch()
+    places = {TREE: plan.sync, TEMP: plan.sync_temp}
+    syncs = [_Sync(place, rules, order, step, root, context) for place, rules in places.items() if rules]
+    for sync in syncs:
+        sync.fetch()
     verdict = work()
+    obeys_cancel_at = time.monotonic() + _AFTER_CANCEL if step.cancellation() else 0
+    for sync in syncs:
+        verdict = _with_changes_sent(verdict, sync, obeys_cancel_at)
+    return verdict
+
+
+def _with_changes_sent(verdict: Verdict, sync: "_Sync", obeys_cancel_at: float) -> Verdict:
     try:
-        sync.send_back(is_cancelled=step.cancellation() is not None)
+        sync.send_back(obeys_cancel_at)
     except watch.Ended as ended:
         messages.warn("what the step has changed is not on the runner yet. It comes with the next step.")
         return verdict if verdict.code else ended.verdict
@@ -59,12 +68,16 @@ def around(work: Callable[[], Verdict], order: Order, step: StepFolder, root: Re
 
 
 class _Sync:
-    """The transfers of one step. side.py has what is said in them."""
+    """One step's transfers of one folder. side.py has what is said in them."""
 
-    def __init__(self, rules: Rules, order: Order, step: StepFolder, root: Record, context: Context) -> None:
+    def __init__(
+        self, place: str, rules: Rules, order: Order, step: StepFolder, root: Record, context: Context
+    ) -> None:
         tree = worktree.of(root)
         assert tree
-        self._rules, self._order, self._step, self._root, self._tree = rules, order, step, root, tree
+        self._rules, self._order, self._step, self._root = rules, order, step, root
+        self._place, self._folder = place, tree.sync_folder / place
+        self._top = tree.checkout if place == TREE else worktree.scratch_of(root)
         self._has_other_nodes = context.allocation.node_count > 1
         self._lease = Lease(step, order.lease, Clock()) if order.lease else None
         self._timeout = math.inf if order.lease else context.settings.reconnect_timeout or math.inf
@@ -74,18 +87,22 @@ class _Sync:
     def fetch(self) -> None:
         """Merge the runner's changes."""
         with self._side() as side:
+            if self._place == TEMP and not self._folder.exists():
+                self._top.mkdir(exist_ok=True)
+                side.start()
             if self._has_vanished(side):
-                messages.warn(f"the worktree had vanished, and is made anew from {self._rules.folder}.")
+                messages.warn(f"{self._top} had vanished, and is made anew from {self._rules.folder}.")
             if self._ask(side, Note(wants_changes=True)).id:
                 _raise_troubles(side.receipt, "the step has not run, since the job differs from the runner:")
-        os.chdir(self._tree.checkout)
+        if self._place == TREE:
+            os.chdir(self._top)  # it may be new
 
-    def send_back(self, *, is_cancelled: bool) -> None:
+    def send_back(self, obeys_cancel_at: float) -> None:
         """Have the runner merge the job's changes. After a cancel there is little time, but the logs may well fit."""
-        self._obeys_cancel_at = time.monotonic() + _AFTER_CANCEL if is_cancelled else 0
+        self._obeys_cancel_at = obeys_cancel_at
         with self._side() as side:
             if self._has_vanished(side):
-                raise Unreachable(f"the worktree has vanished. {self._rules.folder} on the runner is left as it was.")
+                raise Unreachable(f"{self._top} has vanished.", f"{self._rules.folder} is left as it was.")
             follows = self._ask(side, Note()).receipt.id
             changes = side.scan(opens=self._has_other_nodes or len(self._root.submission_tokens()) > 1)
             self._hold_back(side, changes)
@@ -118,7 +135,7 @@ class _Sync:
     def _ask(self, side: Side, note: Note, changes: Changes | None = None) -> Note:
         """Send an archive to the runner, receive its answer, and return the note of that."""
         self._asked += 1
-        name = f"{self._step.path.name}-{self._asked}"
+        name = f"{self._step.path.name}-{self._place}-{self._asked}"
         upload = transfer.Upload(self._root, name + transfer.QUESTION)
 
         def store(part: bytes, is_last: bool) -> None:
@@ -143,9 +160,8 @@ class _Sync:
 
     @contextlib.contextmanager
     def _side(self) -> Iterator[Side]:
-        folder = self._tree.sync_folder
-        with locks.acquire(f"sync {folder}", waiting.Wait("another step's files"), self._pause):
-            yield Side(str(self._tree.checkout), folder, self._rules, tick=self._tick, reclaim=_reclaim)
+        with locks.acquire(f"sync {self._folder}", waiting.Wait("another step's files"), self._pause):
+            yield Side(str(self._top), self._folder, self._rules, tick=self._tick, reclaim=_reclaim)
 
     @staticmethod
     def _has_vanished(side: Side) -> bool:

@@ -43,6 +43,7 @@ class Plan(NamedTuple):
     drops_artifacts: bool = False
     source: Source = Source()  # of a worktree that is sent or starts empty
     sync: Rules | None = None  # the tree that is sent stays a mirror
+    sync_temp: Rules | None = None  # and so does the CI job's temporary folder
 
     @property
     def has_worktree(self) -> bool:

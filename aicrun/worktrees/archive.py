@@ -6,7 +6,6 @@
 It is not tar, which cannot say that a name is gone, and does not tell what state of a file it has read.
 """
 
-import hashlib
 import os
 import stat
 import struct
@@ -15,6 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import BinaryIO, NamedTuple
 
 from aicrun.errors import AicrunError
+from aicrun.worktrees.digests import Digest
 
 BLOCK = 256 << 10
 MODE_BITS = 0o171777  # the type, and all rights but set-user-id and set-group-id
@@ -75,25 +75,25 @@ class Writer:
         self._send(bytes(self._buffer), True)
 
     def _add(self, name: str, mode: int, content: Iterator[bytes], group: int = 0, mtime: int = 0) -> str:
-        encoded, buffer, digest = os.fsencode(name), self._buffer, hashlib.sha256()
+        encoded, buffer, digest = os.fsencode(name), self._buffer, Digest(name)
         buffer += _HEAD.pack(mode, group, *divmod(mtime, 10**9), len(encoded)) + encoded
         for block in filter(None, content):
-            digest.update(block)
+            digest.add(block)
             buffer += _LENGTH.pack(len(block))
             buffer += block
             if len(buffer) >= BLOCK:
                 self._send(bytes(buffer), False)
                 buffer.clear()
         buffer += _END
-        return digest.hexdigest()[:32]
+        return digest.text()
 
 
 def digest_of(path: str, tops: Sequence[str] = ()) -> str:
     """Return the digest that this file, link or folder would have in an archive."""
-    digest = hashlib.sha256()
+    digest = Digest(path)
     for block in _open(path, tops)[1] or ():
-        digest.update(block)
-    return digest.hexdigest()[:32]
+        digest.add(block)
+    return digest.text()
 
 
 def _open(path: str, tops: Sequence[str]) -> tuple[os.stat_result, Iterator[bytes] | None]:
@@ -149,14 +149,14 @@ class Unpacker:
             self.members.append(Member(name, mode, self._make(name, mode, seconds * 10**9 + nanoseconds, content)))
 
     def _make(self, name: str, mode: int, mtime: int, content: Iterator[bytes]) -> str:
-        path, digest = f"{self._folder}/{name}", hashlib.sha256()
+        path, digest = f"{self._folder}/{name}", Digest(name)
         if mode:
             self._make_folders(name if stat.S_ISDIR(mode) else name.rpartition("/")[0])
         if stat.S_ISREG(mode):
             descriptor = os.open(path, _NEW_FILE, 0o600)
             try:
                 for block in content:
-                    digest.update(block)
+                    digest.add(block)
                     while block:
                         block = block[os.write(descriptor, block) :]
                 os.fchmod(descriptor, stat.S_IMODE(mode))
@@ -164,13 +164,13 @@ class Unpacker:
             finally:
                 os.close(descriptor)
         else:
-            digest.update(target := b"".join(content))
+            digest.add(target := b"".join(content))
             if stat.S_ISLNK(mode):
                 os.symlink(os.fsdecode(target).replace(_TOP, self._top), path)
                 os.utime(path, ns=(mtime, mtime), follow_symlinks=False)
             elif mode:
                 os.chmod(path, stat.S_IMODE(mode) | stat.S_IRWXU | self._inherited)
-        return digest.hexdigest()[:32]
+        return digest.text()
 
     def _make_folders(self, name: str) -> None:
         missing = []

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import BinaryIO
 
 from aicrun import messages, programs
 from aicrun.errors import UsageError, describe
@@ -43,7 +44,6 @@ def pack(sent: Sequence[Entry], writer: archive.Writer) -> Note:
     return Note()
 
 
-def unpack(sent: Path, target: Path, pause: Pause) -> None:
+def unpack(stream: BinaryIO, target: Path, pause: Pause) -> None:
     """Unpack an archive into a new folder."""
-    with open(sent, "rb") as stream:
-        transfer.note_of(archive.Unpacker(str(target), guards_group=True).unpack(stream, transfer.ticking(pause)))
+    transfer.note_of(archive.Unpacker(str(target), guards_group=True).unpack(stream, transfer.ticking(pause)))

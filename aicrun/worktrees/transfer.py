@@ -4,23 +4,26 @@ The head node only passes archives on. The session unpacks the first, and a step
 host can be sure of a fresh look at what the job has written.
 """
 
+import io
 import json
 import os
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from aicrun import text, trace, waiting
 from aicrun.clock import Timer
 from aicrun.errors import AicrunError, Unreachable, UsageError, describe
 from aicrun.records import files, nfs
+from aicrun.records.identity import this_host
 from aicrun.records.record import Record
 from aicrun.waiting import Pause
-from aicrun.worktrees import archive
+from aicrun.worktrees import archive, folders
 
 FOLDER, TREE = "sent", "tree"
 QUESTION, ANSWER = ".job", ".runner"  # how the names of a step's archives end
+_STALL = 2
 
 
 class Receipt(NamedTuple):
@@ -53,7 +56,7 @@ def note_of(data: bytes) -> Note:
 
 
 class _Cut(Exception):
-    """The head node takes no more. If the connection was lost, the next one asks again."""
+    """A transfer has stopped halfway. If the connection was lost, the next one starts it over."""
 
 
 def send(feed: Callable[[str, bytes], bool], write: Callable[[archive.Writer], Note], flag: str) -> None:
@@ -80,7 +83,7 @@ class Upload:
 
     def __init__(self, root: Record, name: str) -> None:
         self._root, self._path = root, root.path / FOLDER / name
-        self._draft = self._path.with_name(f"{name}.{files.new_token()}")
+        self._draft = self._path.with_name(f"{name}.{files.new_token()}{_suffix_of_host()}")
         self._path.parent.mkdir(mode=0o700, exist_ok=True)
         self._file = open(self._draft, "wb")  # noqa: SIM115
 
@@ -102,6 +105,50 @@ class Upload:
         self._draft.unlink(missing_ok=True)
 
 
+def read_tree(root: Record, read: Callable[[BinaryIO], None], target: Path, pause: Pause, timeout: float) -> None:
+    """Have `read` make `target` from the run's first archive, and if this host is storing that, while it arrives.
+
+    If it stalls, as when the connection is lost, this starts over once all is there.
+    """
+    with trace.ignoring(_Cut), io.BufferedReader(_Arriving(root, pause), archive.BLOCK) as arriving:
+        return read(arriving)
+    folders.empty(target, sparing="")
+    target.rmdir()
+    with open(await_upload(root, TREE, pause, timeout), "rb") as whole:
+        return read(whole)
+
+
+class _Arriving(io.RawIOBase):
+    """The first archive, as far as it has been stored. Another host's draft may have holes, and so is not read."""
+
+    def __init__(self, root: Record, pause: Pause) -> None:
+        self._root, self._pause = root, pause
+        self._file: io.FileIO | None = None
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        stalled = Timer(_STALL)
+        while not stalled.is_due():
+            self._file = self._file or self._open()
+            if self._file and (count := self._file.readinto(buffer)):
+                return count
+            self._pause(0.005)
+        raise _Cut
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+
+    def _open(self) -> io.FileIO | None:
+        for path in paths(self._root, TREE):
+            if path.name == TREE or path.suffix == _suffix_of_host():
+                with trace.ignoring(FileNotFoundError):  # it has just been renamed
+                    return io.FileIO(path)
+        return None
+
+
 def await_upload(root: Record, name: str, pause: Pause, timeout: float) -> Path:
     """Wait for an upload to end, and return the archive. Give up if it has not grown for `timeout` seconds."""
     path, seen = root.path / FOLDER / name, 0
@@ -115,6 +162,10 @@ def await_upload(root: Record, name: str, pause: Pause, timeout: float) -> Path:
                 raise Unreachable(f"no file has come from the runner for {text.duration(timeout)}.")
         pause(min(0.005 + (time.monotonic() - began) / 50, 0.25))
     return path
+
+
+def _suffix_of_host() -> str:
+    return f".{text.digest(this_host())}"
 
 
 def ticking(pause: Pause) -> Callable[[], None]:

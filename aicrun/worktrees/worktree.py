@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import BinaryIO, Literal, NamedTuple
 
 from aicrun import fs, messages, text, trace
 from aicrun.containers import squash
@@ -17,7 +17,7 @@ from aicrun.settings import Settings
 from aicrun.waiting import Pause
 from aicrun.worktrees import folders, homes, isolation, kept, reclaiming, source
 from aicrun.worktrees.source import Source
-from aicrun.worktrees.sync.rules import Rules
+from aicrun.worktrees.sync.rules import TREE, Rules
 
 _SCRATCH, _PIN, _SYNC = ".tmp", ".pin-", ".sync"
 _WATCHED = "watched"  # in the folder of --sync: the tree is kept if it holds what the runner lacks
@@ -87,20 +87,24 @@ def make(record: Record, repo: str, ref: str, settings: Settings, pause: Pause) 
 
 
 def make_from_archive(record: Record, origin: Source, sync: Rules | None, settings: Settings, pause: Pause) -> None:
-    """Make a worktree from the archive of --send or --sync, once that has arrived."""
+    """Make a worktree from the archive of --send or --sync."""
     from aicrun.worktrees import send, transfer
     from aicrun.worktrees.sync.side import Side
 
-    sent = transfer.await_upload(record, transfer.TREE, pause, settings.reconnect_timeout or float("inf"))
     tree = _make_folder(record, origin, settings)
-    if sync:
-        with open(sent, "rb") as stream:
-            Side(str(tree.checkout), tree.sync_folder, sync, tick=transfer.ticking(pause)).receive_first(stream)
-        if _keeps_results(record, settings):
-            (tree.sync_folder / _WATCHED).touch()
-    else:
-        send.unpack(sent, tree.checkout, pause)
+
+    def unpack(stream: BinaryIO) -> None:
+        if sync:
+            side = Side(str(tree.checkout), tree.sync_folder / TREE, sync, tick=transfer.ticking(pause))
+            side.receive_first(stream)
+        else:
+            send.unpack(stream, tree.checkout, pause)
+
+    transfer.read_tree(record, unpack, tree.checkout, pause, settings.reconnect_timeout or float("inf"))
+    if not sync:
         _record_baseline(record, tree, settings)
+    elif _keeps_results(record, settings):
+        (tree.sync_folder / _WATCHED).touch()
 
 
 def make_empty(record: Record, origin: Source, settings: Settings) -> None:
@@ -221,7 +225,7 @@ def _holds_results(path: Path, checkout: str) -> bool:
     if nfs.exists(path / _SYNC / _WATCHED):
         from aicrun.worktrees.sync import side
 
-        return side.holds_more_than_runner(str(path / checkout), path / _SYNC)
+        return side.holds_more_than_runner(str(path / checkout), path / _SYNC / TREE)
     return kept.has_changed(path)
 
 

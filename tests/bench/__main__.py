@@ -5,11 +5,12 @@ python -m tests.bench [SECTION...]
 
 import sys
 
-from tests.bench import cancelling, following, load, starting
+from tests.bench import cancelling, following, load, sending, starting
 from tests.rig.cluster import Cluster
 
 SECTIONS = [
     *(starting.startup, starting.gate, starting.remote, starting.steps, starting.history),
+    *(sending.sending, sending.large_files),
     *(following.following, following.returning, following.volume),
     *(cancelling.killing, cancelling.cancelling, cancelling.hanging),
     *(load.waiting_jobs, load.tasks, load.crowd),

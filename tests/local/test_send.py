@@ -1,5 +1,6 @@
 """--send: which files travel, and how they arrive."""
 
+import io
 import os
 import shutil
 
@@ -40,19 +41,21 @@ def test_a_folder_outside_any_repository_keeps_its_gitignore(sh):
     assert sh(f"aicrun run --send tree -- {LISTING}").stdout == "./.gitignore\n./file\n"
 
 
-def write_archive(fill):
-    with open("parcel", "wb") as file:
-        writer = archive.Writer(lambda part, is_last: file.write(part))
-        fill(writer)
-        writer.close(b"{}")
+def send_and_unpack(fill, target):
+    stream = io.BytesIO()
+    writer = archive.Writer(lambda part, is_last: stream.write(part))
+    fill(writer)
+    writer.close(b"{}")
+    send.unpack(io.BytesIO(stream.getvalue()), target, lambda seconds: None)
 
 
 @pytest.mark.parametrize("name", ["../out", "link/out", "/out"])
 def test_nothing_is_unpacked_outside_the_worktree(tmp_path, name):
     os.symlink(tmp_path, "link")
-    write_archive(lambda writer: (writer.add("link", "link"), writer.add_data(name, b"", 0o644)))
     with pytest.raises((AicrunError, FileExistsError)):
-        send.unpack(tmp_path / "parcel", tmp_path / "tree", lambda seconds: None)
+        send_and_unpack(
+            lambda writer: (writer.add("link", "link"), writer.add_data(name, b"", 0o644)), tmp_path / "tree"
+        )
     assert not (tmp_path / "out").exists()
 
 
@@ -73,8 +76,7 @@ def test_folders_keep_their_modes(sh, closed, modes):
 @pytest.mark.parametrize(("offset", "mode"), [(0, 0o640), (1, 0o600)])
 def test_another_group_does_not_get_the_rights_of_the_sources(tmp_path, monkeypatch, offset, mode):
     monkeypatch.setattr(os, "getgid", lambda: tmp_path.stat().st_gid + offset)
-    write_archive(lambda writer: writer.add_data("file", b"", 0o640))
-    send.unpack(tmp_path / "parcel", tmp_path / "tree", lambda seconds: None)
+    send_and_unpack(lambda writer: writer.add_data("file", b"", 0o640), tmp_path / "tree")
     assert (tmp_path / "tree/file").stat().st_mode & 0o777 == mode
 
 

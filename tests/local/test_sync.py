@@ -105,13 +105,23 @@ def test_steps_may_overlap_and_a_cancelled_one_brings_its_files(alloc, spawn, st
 def test_a_transfer_that_is_cut_leaves_the_folder_whole_and_loses_nothing(alloc, spawn, step, tmp_path, number):
     alloc("echo old >file")
     client = spawn("aicrun step -- sh -c 'truncate -s 100M big; echo new >file'")
-    until(lambda: list(tmp_path.glob("state/runs/*/sent/*-3.job*")))
+    until(lambda: list(tmp_path.glob("state/runs/*/sent/*-tree-3.job*")))
     client.send_signal(number)
     client.wait(60)
-    until(lambda: not [*tmp_path.glob("state/runs/*/sent/*-3.*"), *tmp_path.glob("cache/**/.aicrun-sync")])
+    until(lambda: not [*tmp_path.glob("state/runs/*/sent/*-tree-3.*"), *tmp_path.glob("cache/**/.aicrun-sync")])
     assert (sorted(os.listdir()), Path("file").read_text()) in [(["file"], "old\n"), (["big", "file"], "new\n")]
     step("true")
     assert Path("file").read_text() == "new\n" and Path("big").stat().st_size == 100 << 20
+
+
+def test_the_temporary_folder_is_mirrored_only_on_request(alloc, sh, step, tmp_path, monkeypatch):
+    monkeypatch.setenv("RUNNER_TEMP", str(tmp_path / "temp"))
+    tree = alloc("mkdir ../temp; touch ../temp/{download,git-credentials-1.config}", "--sync-temp")
+    assert step("ls -A ../.tmp; touch ../.tmp/report").stdout == "download\n" and (tmp_path / "temp/report").exists()
+    sh("aicrun cleanup --run $AICRUN_IN")
+    assert not tree.exists() and not list(tmp_path.glob("temp/*/*.sync"))
+    alloc()
+    step("[ ! -e ../.tmp/download ]")
 
 
 def test_a_step_from_elsewhere_is_refused(alloc, sh, tmp_path):

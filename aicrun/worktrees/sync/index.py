@@ -138,7 +138,7 @@ class Index:
                 continue
             for name, status in listing:
                 name, kind = folder + name, stat.S_IFMT(status.st_mode)
-                if kind in _TRAVELLING and not (rules.patterns and rules.leaves_out(name, kind == stat.S_IFDIR)):
+                if kind in _TRAVELLING and not rules.leaves_out(name, kind == stat.S_IFDIR):
                     yield name, status
                     if kind == stat.S_IFDIR:
                         folders.append(f"{name}/")

@@ -1,5 +1,6 @@
 """What of a folder is mirrored, and who wins when a file has changed. Nothing here touches a file."""
 
+import functools
 import re
 import stat
 from collections.abc import Iterable, Mapping
@@ -8,10 +9,18 @@ from typing import Literal, NamedTuple
 from aicrun.errors import UsageError
 
 DEFAULT_LIMIT = 1 << 30
+TREE, TEMP = "tree", "temp"  # what is mirrored: the worktree, and a CI job's temporary folder
+# A lock is for the processes of one side, and NFS keeps a removed file under such a name while it is open.
+TRANSIENT = (r"-(?:^|/)\.(?:git/.*\.lock|nfs[0-9a-f]{16,})$",)
+# In RUNNER_TEMP: aicrun's own files and the runner's, the token of actions/checkout, and the steps' scripts.
+OF_RUNNER = (
+    r"-^(?:\.?aicrun|apptainer-|_runner_file_commands|_github_|git-credentials-)",
+    r"-^[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}[^/]*$",
+)
 
 
 class Rules(NamedTuple):
-    """The flags of --sync, as both sides need them."""
+    """One mirrored folder, as both sides need to know it."""
 
     folder: str  # on the runner
     patterns: tuple[str, ...] = ()  # each a regular expression, after `-` if it leaves names out and else after `+`
@@ -20,7 +29,15 @@ class Rules(NamedTuple):
     def leaves_out(self, name: str, is_folder: bool) -> bool:
         """Return whether a name does not travel. As in a .gitignore, the last pattern that matches decides."""
         name += "/" * is_folder
-        return next((one[0] == "-" for one in reversed(self.patterns) if re.search(one[1:], name)), False)
+        if not _any_of(self.patterns).search(name):
+            return False
+        return next(one[0] == "-" for one in reversed(self.patterns) if re.search(one[1:], name, re.DOTALL))
+
+
+@functools.cache
+def _any_of(patterns: tuple[str, ...]) -> re.Pattern[str]:
+    """Return one expression for all, since most names match none."""
+    return re.compile("|".join(re.sub(r"\(\?P<\w+>", "(?:", one[1:]) for one in patterns) or "(?!)", re.DOTALL)
 
 
 def patterns(lines: Iterable[str]) -> tuple[str, ...]:
@@ -35,7 +52,7 @@ def patterns(lines: Iterable[str]) -> tuple[str, ...]:
             parsed = []
         if not parsed or parsed[0].regex is None or ".." in line.split("/"):
             raise UsageError(f"--no-sync {line!r}: write a pattern as in a .gitignore, such as 'build/' or '*.ckpt'.")
-        found.append(f"{'-' if parsed[0].include else '+'}(?s){parsed[0].regex.pattern!s}")
+        found.append(f"{'-' if parsed[0].include else '+'}{parsed[0].regex.pattern!s}")
     return tuple(found)
 
 

@@ -2,7 +2,7 @@
 # `rig install`: what the rig needs on the machine. Each step is skipped when its result is there.
 
 PACKAGES=(slurmd slurmctld slurm-client munge docker.io podman crun uidmap busybox-static bindfs fuse3
-    openssh-server openssh-client iproute2 procps tini python3 gcc libc6-dev binutils git make sudo tcsh
+    openssh-server openssh-client rsync iproute2 procps tini python3 gcc libc6-dev binutils git git-lfs make sudo tcsh
     python3-venv shellcheck rootlesskit slirp4netns fuse-overlayfs libfuse3-dev libslurm-dev docker-registry xz-utils)
 [[ -x /usr/bin/node || -x /usr/local/bin/node ]] || PACKAGES+=(nodejs)
 
