@@ -5,6 +5,7 @@ import pytest
 
 from aicrun.cli import group
 from aicrun.settings import Settings
+from tests.differential.images import cases
 from tests.differential.intended import INTENDED
 from tests.differential.samples import SAMPLES
 from tests.rig.cluster import ROOT, TOOLS
@@ -45,6 +46,12 @@ def test_the_page_of_differences_is_the_suites_list():
     assert rows == [(name, intended.ways.replace(" ", ", ")) for name, intended in INTENDED.items()]
     shown_by = {script for intended in INTENDED.values() for script in intended.shown_by.split()}
     assert shown_by <= {sample.name for sample in SAMPLES} and len(SAMPLES) >= 60
+
+
+def test_the_page_of_differences_has_those_of_images_and_ranks():
+    table = (ROOT / "docs/differences.md").read_text().partition("## In an image")[2].partition("\n## ")[0]
+    assert re.findall(r"(?m)^\| (.*?) \|", table)[1:] == list(cases.INTENDED)
+    assert {case.differs for case in (cases.IN_IMAGE | cases.PER_NODE).values()} == {"", *cases.INTENDED}
 
 
 @pytest.mark.skipif(not (TOOLS / "bin/actionlint").exists(), reason="actionlint is not installed")
