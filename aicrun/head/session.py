@@ -334,7 +334,7 @@ class Attempts:
         submitter = Submitter(self.record, self.plan, self.world, self.watch)  # it refuses bad options before a clone
         self._enter_worktree(new=True)
         self.jobs.prepare()
-        submitter.submit(would_avoid=self.present.failed_on)
+        submitter.submit(would_avoid=self.present.would_avoid)
 
     def allow_another(self, verdict: Verdict) -> bool:
         """Tell whether another attempt may follow this verdict.
@@ -345,9 +345,10 @@ class Attempts:
 
     def try_again(self, verdict: Verdict) -> bool:
         """Stop the present attempt and submit the next. Return False if there is no way to."""
-        following = self.present
-        if verdict.node and verdict.findings:
-            following = following._replace(failed_on=(*following.failed_on, verdict.node))
+        nodes = hostlist.expand(verdict.node)
+        following = self.present._replace(tried=(*self.present.tried, *nodes))
+        if verdict.findings:
+            following = following._replace(failed_on=(*following.failed_on, *nodes))
         if self._may_move(verdict):
             with trace.ignoring(NowhereElse):  # a retry may still go back to the same node
                 moved = following._replace(moves=following.moves + 1)
@@ -356,7 +357,7 @@ class Attempts:
                 return True
         if self._may_retry(verdict):
             retried = following._replace(retries=following.retries + 1)
-            self._replace(retried, new_worktree=True, would_avoid=following.failed_on)
+            self._replace(retried, new_worktree=True)
             messages.warn(*verdict.explain(), f"retry {retried.retries} of {self.world.settings.retries}")
             return True
         return False
@@ -388,14 +389,13 @@ class Attempts:
         *,
         new_worktree: bool,
         must_avoid: Collection[str] = (),
-        would_avoid: Collection[str] = (),
     ) -> None:
         self.watch.check()
         for follower in self.jobs.owned:
             follower.cancel(teardown.JOB_TIMEOUT)
         self._enter_worktree(new=new_worktree)
         submitter = Submitter(self.record, self.plan, self.world, self.watch, lambda: self._commit(following))
-        submitter.submit(must_avoid, would_avoid)
+        submitter.submit(must_avoid, following.would_avoid)
 
     def _commit(self, following: Attempt) -> None:
         """Put the next attempt on file.

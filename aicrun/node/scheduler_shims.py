@@ -25,7 +25,7 @@ from aicrun.node import mask_checks
 from aicrun.options import Option
 from aicrun.records import files
 from aicrun.records.identity import Job, Process, command_line_of, name_of
-from aicrun.records.record import Record, Submission, Via
+from aicrun.records.record import Attempt, Record, Submission, Via
 from aicrun.runs import batch_script, environment, submissions, watch
 from aicrun.runs.submissions import Exit
 from aicrun.runs.watch import Ended
@@ -120,7 +120,7 @@ class SchedulerCall:
         if not name:
             name = self.scheduler.name_for(path) or ("sbatch" if wrapped is None else "wrap")
             first.append(f"--job-name={name}")
-        first += submissions.node_exclusion(self.scheduler, given, script, first, self.env)[0]
+        first += self._exclusion(given, script, first)
         facts = {"dependency": options.last(given, "dependency") or "", "in_container": in_container}
         placing_text = text if self.scheduler.places_by_text else ""
         facts["has_launcher"] = batch_script.has_launcher(placing_text)
@@ -292,9 +292,14 @@ class SchedulerCall:
         probe = batch_script.save_script(self.root, self.token, b"#!/bin/sh\n")
         # The test is made with sbatch, which takes only the options that it shares with salloc.
         placing = [option for option in given if batch.SALLOC.takes_value(option.name) and option.name != "mpi"]
-        ours += submissions.node_exclusion(self.scheduler, given, probe, batch.spelled(placing), self.env)[0]
+        ours += self._exclusion(given, probe, batch.spelled(placing))
         self._write_ahead(via, comment=options.last(given, "comment") or "")
         return ours
+
+    def _exclusion(self, given: list[Option], script: str, argv: list[str]) -> list[str]:
+        """Return the option that keeps the job off avoided nodes, and off those of the run's earlier attempts."""
+        tried = (self.root.try_read("attempt", Attempt) or Attempt()).would_avoid
+        return submissions.node_exclusion(self.scheduler, given, script, argv, self.env, tried)[0]
 
     @staticmethod
     def _is_replaced(option: Option, ours: list[str]) -> bool:

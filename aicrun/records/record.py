@@ -151,6 +151,12 @@ class Attempt(NamedTuple):
     failed_on: tuple[str, ...] = ()  # nodes
     replaced: tuple[str, ...] = ()  # the tokens of earlier attempts' submissions and tasks
     deadline: float = 0  # of the whole run, by the file server's clock
+    tried: tuple[str, ...] = ()  # the nodes of all earlier attempts, also where those were not at fault
+
+    @property
+    def would_avoid(self) -> list[str]:
+        """The nodes that the attempt's jobs keep off as far as they can: those at fault first, then the latest."""
+        return list(dict.fromkeys([*reversed(self.failed_on), *reversed(self.tried)]))
 
 
 class Progress(NamedTuple):

@@ -159,6 +159,26 @@ def test_what_cannot_be_kept_apart_ends_the_second_job_with_75(cluster, start, n
     cluster.assert_nothing_left()
 
 
+@pytest.mark.parametrize(
+    ("line", "node"),
+    [
+        ("submit --retries 1 -- ./leg.sh", "node2"),
+        thorough("run --retries 1 -- sbatch --wait -o leg.out ./leg.sh", "node2"),
+        thorough("submit --retries 1 --exclude node2 -- ./leg.sh", "node1"),
+    ],
+)
+def test_a_retry_prefers_another_node(cluster, line, node):
+    """The test cluster's nodes share one engine, so only the first attempt starts the container."""
+    start = "docker run -d --network host --name server rig/busybox sleep 300"
+    first = cluster.sbatch(f"aicrun exec --grace 0 -- sh -c '{start}; {MEET}'", ON_NODE).await_output("up\n")
+    cluster.write("leg.sh", f"#!/bin/sh\nhostname >>nodes; if mkdir tried; then {start}; fi")
+    done = cluster.run(f"aicrun {line}")
+    assert done.returncode == 0 and "the host's network" in done.stderr, done.stderr
+    assert cluster.read("nodes").split() == ["node1", node]
+    finish(cluster, first)
+    cluster.assert_nothing_left()
+
+
 @pytest.mark.thorough
 def test_copies_that_only_run_on_the_hosts_network_are_left_alone(cluster):
     finish(cluster, *copies(cluster, f"docker run --network host -v $PWD:/w -w /w rig/busybox sh -c '{MEET}'"))
