@@ -175,6 +175,7 @@ class Watchdog:
                 self._hold(lifetime.Decoy(tracking_id))
             if order != _DISMISS:
                 self._take_over(order)
+            self.holdings.gates.await_creates()
         finally:
             os._exit(0)
 
@@ -326,6 +327,11 @@ class Gates:
         messages.redirect(sockets.notify)
         for gate, listener in zip(self.opened, self._listeners, strict=True):
             threading.Thread(target=self._accept, args=(gate, listener, lifeline), daemon=True).start()
+
+    def await_creates(self) -> None:
+        """Let the requests that create a container come to their end, before the watchdog exits."""
+        if self._server:
+            self._server.await_creates()
 
     def _accept(self, gate: Gate, descriptor: int, lifeline: str) -> None:
         listener = socket.socket(fileno=descriptor)

@@ -1,5 +1,6 @@
 """A name can pass to another job between the gate's look and the engine's. So no name is sent on after a look."""
 
+import contextlib
 import json
 import socket
 from types import SimpleNamespace
@@ -7,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from aicrun.containers.engine import Answer, Api
-from aicrun.containers.gate import server
+from aicrun.containers.gate import containers, server
 from aicrun.containers.gate.view import JobView
 from aicrun.containers.gate.wire import Call
 from tests.unit.machines import Host, owner
@@ -118,3 +119,27 @@ def test_a_request_that_tolerates_a_missing_name_passes(ask, line, status):
 )
 def test_what_it_has_found_is_asked_for_by_its_id(ask, line, path):
     assert ask(line, {"/containers/db/json": CONTAINER, "/networks/net": NETWORK})[1] == [path]
+
+
+@pytest.mark.parametrize(
+    ("leaves", "done"), [("before", []), ("meanwhile", ["created", "removed"]), ("half", ["created"])]
+)
+def test_no_container_is_left_for_a_client_that_has_gone(tmp_path, leaves, done):
+    view, log = JobView(SimpleNamespace(upstream="", engine=None), owner(Host(tmp_path), [])), []
+    view.remove = lambda container: log.append("removed")
+    client, ours = socket.socketpair()
+
+    def send(document):
+        client.close() if leaves == "meanwhile" else client.shutdown(socket.SHUT_WR)
+        log.append("created")
+        return Answer.of(201, {"Id": ID})
+
+    with client, ours:
+        client.sendall(b"POST /containers/create HTTP/1.1\r\nHost: d\r\n\r\n")
+        call = Call(ours, "")
+        call.send = send
+        if leaves == "before":
+            client.close()
+        with contextlib.nullcontext() if leaves == "half" else pytest.raises(ConnectionError):
+            containers._send_unless_left(call, {}, view)
+    assert log == done

@@ -61,7 +61,7 @@ def create(call: Call, view: JobView) -> Answer:
             document["name"] = engines_name
         elif engines_name != call.parameter("name"):
             call.set_parameter("name", engines_name)
-        return call.send(document)
+        return _send_unless_left(call, document, view)
 
     scope = None if by_adapter == "fixed" else spec.labels.get(labels.SCOPE, view.scopes[0])
     try:
@@ -72,6 +72,17 @@ def create(call: Call, view: JobView) -> Answer:
     if answer.is_ok and not name:
         view.unnamed.add(answer.json()["Id"])
     return view.unmapped(answer)
+
+
+def _send_unless_left(call: Call, document: specs.Document, view: JobView) -> Answer:
+    """Create a container only for a client that is still there. A teardown ends the client, and then looks once."""
+    with view.creating():
+        if not call.has_left:
+            answer = call.send(document)
+            if not (answer.is_ok and call.has_left):
+                return answer
+            view.remove(Container(answer.json()["Id"], "", {}))
+    raise ConnectionAbortedError("the client has left")
 
 
 def _must_be_ours(call: Call) -> None:

@@ -27,6 +27,7 @@ from aicrun.gpus.inventory import inventory
 from aicrun.probe import Probe
 from aicrun.records.record import Record
 
+_CREATE_TIMEOUT = 5
 _FIXED = {
     ("GET", "/containers/json"): resources.list_containers,
     ("POST", "/containers/prune"): resources.prune,
@@ -70,6 +71,11 @@ class Server:
             call = Call(client, gate.upstream)
             trace.event("serving", call.method, call.path)
             serve_call(call, view, _images_of(view))
+
+    def await_creates(self) -> None:
+        """Wait for the containers that the engine is creating, since those whose client has left must be removed."""
+        for view in self._views.values():
+            view.await_creates(_CREATE_TIMEOUT)
 
 
 @functools.cache

@@ -1,7 +1,9 @@
 """The engine as one job sees it: with its own names, and without what belongs to another copy of it."""
 
+import contextlib
 import re
-from collections.abc import Mapping
+import threading
+from collections.abc import Iterator, Mapping
 from http import HTTPStatus
 
 from aicrun import trace
@@ -37,6 +39,23 @@ class JobView:
         self.unnamed: set[str] = set()  # the ids of containers whose names the engine has made up
         self.api = Api(gate.upstream)
         self.get = self.api.get
+        self._creates, self._created = 0, threading.Condition()
+
+    @contextlib.contextmanager
+    def creating(self) -> Iterator[None]:
+        """Count the block as a create that is in flight."""
+        with self._created:
+            self._creates += 1
+        try:
+            yield
+        finally:
+            with self._created:
+                self._creates -= 1
+                self._created.notify_all()
+
+    def await_creates(self, timeout: float) -> None:
+        with self._created:
+            self._created.wait_for(lambda: not self._creates, timeout)
 
     def remove(self, container: Container) -> None:
         self.api.ask("DELETE", f"/containers/{container.id}", force="1", v="1")

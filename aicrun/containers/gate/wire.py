@@ -10,6 +10,7 @@ import json
 import os
 import posixpath
 import re
+import select
 import socket
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -92,6 +93,13 @@ class Call:
     @property
     def is_libpod(self) -> bool:
         return self.prefix.endswith("/libpod")
+
+    @property
+    def has_left(self) -> bool:
+        """Whether the client has closed its connection. One that has only finished sending is still there."""
+        poller = select.poll()
+        poller.register(self.client, select.POLLHUP)
+        return bool(poller.poll(0))
 
     def parameter(self, name: str) -> str:
         return next((value for key, value in self.query if key == name), "")
