@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from aicrun import messages, text, trace
-from aicrun.containers import daemon, fence, helpers, labels, privileged, squash
+from aicrun.containers import daemon, entering, fence, helpers, labels, privileged, squash
 from aicrun.containers.context import Context, Gate
 from aicrun.containers.engine import Container, Engine
 from aicrun.containers.facts import Facts
@@ -110,6 +110,10 @@ class Owner:
         if any(entry.startswith(f"{masks.HIP}=") for entry in container.config.get("Env") or ()):
             request.present.add(masks.HIP)  # It would beat a later mask of CUDA's.
         return self.decide(request).masks
+
+    def before_enter(self, engine: Engine, container: Container) -> dict[str, str]:
+        """Return the variables by which a process that enters the container is known as this exec's."""
+        return entering.mark(self.record, engine, container) if self.record else {}
 
     def confinement(self, decided: fence.Fence) -> Confinement | None:
         """Return what an adapter must write in place of --privileged. It is None also where the gate does that."""

@@ -94,7 +94,7 @@ class Teardown:
         ends_jobs = self._ends_jobs(verdict)
         if ends_jobs:
             self.cancel_jobs(verdict)
-        self._stop_processes_and_containers()
+        self._stop_processes_and_containers(is_early=verdict.source != "command")
         if ends_jobs:
             self._await_jobs(self._jobs())  # an sbatch that was in flight may have got through before it was stopped
         self._clean_up_other_nodes()
@@ -189,26 +189,28 @@ class Teardown:
                     found |= base.cancel_many(self.world.scheduler(name), jobs, timeout)
         return found
 
-    def _stop_processes_and_containers(self) -> None:
+    def _stop_processes_and_containers(self, *, is_early: bool) -> None:
         with self.step():
             host = self.record.header.creator.host
             if host == this_host():
-                self._stop_here()
+                self._stop_here(is_early=is_early)
             elif _lacks_guard(self.record):
                 self.unchecked.append(f"containers on {host} cannot be checked from here")
 
-    def _stop_here(self) -> None:
+    def _stop_here(self, *, is_early: bool) -> None:
         """Stop this host's processes and containers, which all get their grace at the same time."""
         uses: list[EngineUse] = []
         with self.step():
             uses = self._uses()
         spared = {*self.hints.spared, *(use.guard for use in uses if use.guard)}
         finishers = [self._begin_stopping(use) for use in uses]
-        self.is_stopping, self._knew_engines = True, bool(uses)
+        self.is_stopping, self._knew_engines, began = True, bool(uses), self.world.clock.now()
         with self.step():
             any_ran, left = processes.end(self.record, self.grace, spared, self.hints.first_signal)
             self.left += left
             self.settled = not any_ran
+        if is_early:
+            self._stop_entered(self.grace - (self.world.clock.now() - began))
         if not self.settled:  # a shim may have been about to use another engine
             engines = [use.engine for use in uses]
             with self.step():
@@ -216,6 +218,13 @@ class Teardown:
         for finish in finishers:
             with self.step():
                 self.left += finish(self.settled)
+
+    def _stop_entered(self, grace: float) -> None:
+        """End what the command has started in containers that stay. That goes with them at the latest."""
+        from aicrun.containers import entering
+
+        with collected(self.unchecked):
+            entering.end(self.record, max(grace, min(self.grace, 1)))
 
     def _begin_stopping(self, use: EngineUse) -> Callable[[bool], list[str]]:
         """Begin to stop one engine's containers. Return the function that finishes that, and names what is left."""

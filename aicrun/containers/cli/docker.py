@@ -231,6 +231,7 @@ def _enter(command: Command, arguments: list[str], engine: Engine, owner: Owner)
     env = owner.masks_within(found[0], variables) if found else {}
     if owner.gate:  # It translates them, and a second time would be wrong. Only a refusal's exit code is ours to give.
         return arguments
+    env |= owner.before_enter(engine, found[0]) if found else {}
     kept = [o for o in given if not (o.name == "env" and (o.value or "").partition("=")[0] in env)]
     return [*(f"--env={name}={value}" for name, value in env.items()), *options.words(kept), *rest]
 

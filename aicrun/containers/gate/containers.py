@@ -281,7 +281,8 @@ def _must_not_clash(view: JobView, container: Container) -> None:
 
 def _enter(call: Call, view: JobView, container: Container) -> Answer:
     document = specs.parse(call.body())
-    specs.set_variables(document, view.owner.masks_within(container, specs.variables_of(document)))
+    masks = view.owner.masks_within(container, specs.variables_of(document))
+    specs.set_variables(document, masks | view.owner.before_enter(view.gate.engine, container))
     return call.send(document)
 
 
