@@ -26,6 +26,7 @@ LASTS = "aicrun.lasts"  # "job" if it may outlive its exec and step
 DEVICES, VIEW = "aicrun.devices", "aicrun.view"
 STAGE = "aicrun.stage"  # a digest that copies of one command have in common
 STACK = "aicrun.stack"  # a compose project's name as its files give it
+OFFERED = "aicrun.offered"  # on a service of compose: the GPUs of the exec that has created it
 CONFINED = "aicrun.confined"  # it has asked for --privileged, and the gate gives it all of that but foreign GPUs
 # From a command line's adapter to the gate, which takes it off. It is "fixed" if the name must not be mapped.
 FENCED = "aicrun.fenced"

@@ -7,7 +7,6 @@ worktree's images are to be built.
 
 import json
 import os
-import re
 import shlex
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -31,11 +30,10 @@ Node = dict[str, Any]  # a resolved model, or a part of one
 CREATING = ("up", "run", "create", "scale", "watch")
 _PROJECT_FREE = ("config", "convert", "help", "ls", "publish", "pull", "push", "version")
 _DOWN = Grammar("compose down", valued="rmi t|timeout", flags="dry-run h|help remove-orphans v|volume|volumes")
-_FOLDER, _VOLUME = f"{COMPOSE_PROJECT}.working_dir", "com.docker.compose.volume"
+_FOLDER, _SERVICE, _VOLUME = (f"com.docker.compose.{name}" for name in ("project.working_dir", "service", "volume"))
 _BUILT = "aicrun.built"  # on an image that we have had built: the user's id and the image's name
 # A job holds a project's name by a volume: creating one is a step that any user can take, and that only the first wins.
 _CLAIM = "aicrun-project-"
-_MAY_ASK_FOR_GPUS = {"deploy", "device_cgroup_rules", "devices", "gpus", "privileged", "runtime"}
 
 
 def prepare(command: Command, head: list[str], arguments: list[str], engine: Engine, owner: Owner) -> Launch:
@@ -115,7 +113,7 @@ class _Call:
         model = self.model(targets)
         project = self.project(model["name"], detaches=detaches)
         project.rename(model)
-        _note_gpus(model, owner)
+        project.note_gpus(model)
         if not self._is_dry_run(given):
             project.create_volumes(model)
             if project.worktree and not options.has(given, "no-build"):
@@ -206,6 +204,18 @@ class _Project:
         model["name"] = self.name
         for node in model.get("services", {}).values():
             node.setdefault("labels", {})[labels.STACK] = self.given
+
+    def note_gpus(self, model: Node) -> None:
+        """Label the services with this exec's GPUs, so that compose recreates a container that was offered others.
+
+        Compose compares only its own model, in which the fence does not show. A container that has taken none of the
+        GPUs on offer keeps its label, and so stays.
+        """
+        gpus = " ".join(gpu.device for gpu in self.owner.context.allocation.gpus)
+        without = (container.labels for container in self.containers if not container.labels.get(labels.DEVICES))
+        kept = {marks.get(_SERVICE): marks.get(labels.OFFERED) for marks in without}
+        for name, node in model.get("services", {}).items():
+            node.setdefault("labels", {})[labels.OFFERED] = kept.get(name) or gpus
 
     def create_volumes(self, model: Node) -> None:
         """Create the missing volumes under the job's names for them, and have compose use them as they are.
@@ -381,18 +391,6 @@ def _built_images(model: Node) -> dict[str, str]:
     """Return the image of each service that says how to build it."""
     services = model.get("services", {}).items()
     return {name: node.get("image", f"{model['name']}-{name}") for name, node in services if "build" in node}
-
-
-def _note_gpus(model: Node, owner: Owner) -> None:
-    """Label the services that may use GPUs with this exec's, so that compose recreates a container that has others.
-
-    Compose compares only its own model, in which the fence does not show. The gate drops this label.
-    """
-    gpus = " ".join(gpu.device for gpu in owner.context.allocation.gpus)
-    for service in model.get("services", {}).values():
-        mentions_gpus = re.search("VISIBLE_DEVICES|/dev\\b", repr([service.get("environment"), service.get("volumes")]))
-        if mentions_gpus or _MAY_ASK_FOR_GPUS & service.keys():
-            service.setdefault("labels", {})[labels.DEVICES] = gpus
 
 
 def _own_volumes(model: Node) -> dict[str, Node]:

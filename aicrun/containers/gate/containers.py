@@ -29,6 +29,7 @@ _CGROUPS = "/sys/fs/cgroup"
 _NETWORK = "/sys/devices/virtual/net"
 _OF_LINKS = ("/sys/block", "/sys/class", "/sys/dev")
 _LINK_PREFIX, _EMPTY = "cgroup-", "empty"
+_OF_COMPOSE = (labels.STACK, labels.OFFERED)  # Its adapter writes these into the model.
 _ACTIONS = {  # as refusals name them
     **{verb: verb for verb in ("start", "restart", "stop", "kill", "pause", "unpause", "rename", "update")},
     "exec": "enter",
@@ -100,7 +101,7 @@ def _fence(spec: Spec, view: JobView) -> set[str]:
     """Apply the fence and the labels to a request that no adapter has seen. Return the masks that it mentions."""
     owner, engine, decided = view.owner, view.gate.engine, None
     request = daemon.request_on(engine)
-    for name in [name for name in spec.labels if labels.is_reserved(name) and name != labels.STACK]:
+    for name in [name for name in spec.labels if labels.is_reserved(name) and name not in _OF_COMPOSE]:
         del spec.labels[name]
     if not owner.exempts(spec.labels, f"the container from {spec.image}"):
         spec.read(request)
