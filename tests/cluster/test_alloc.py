@@ -47,7 +47,9 @@ def test_steps_share_gpus_worktree_containers_and_what_runs_in_the_background(cl
     release(cluster, within)
 
 
-@pytest.mark.parametrize("end", ["aicrun cleanup --run $AICRUN_IN", "scancel --full --signal=KILL $(squeue -ho %A)"])
+@pytest.mark.parametrize(
+    "end", [thorough("aicrun cleanup --run $AICRUN_IN"), "scancel --full --signal=KILL $(squeue -ho %A)"]
+)
 def test_steps_that_leave_containers_share_one_watchdog_and_guard(cluster, end):
     within = alloc(cluster)
     step, sleeper = f"{within} aicrun step", "rig/busybox sleep 300"
@@ -127,7 +129,7 @@ LOSSES = {
 }
 
 
-@pytest.mark.parametrize("loss", thorough_except(LOSSES, "scancel $JOB", "scontrol requeue $JOB"))
+@pytest.mark.parametrize("loss", thorough_except(LOSSES, "scancel $JOB"))
 def test_a_lost_allocation_is_75_with_the_reason_also_for_a_step_that_exits_0(cluster, loss):
     within = alloc(cluster, "--gpus 1 --requeue --retries 1")
     cluster.sh(f"{within} aicrun step -- {SERVER}")

@@ -8,8 +8,9 @@ from tests.rig import topologies
 from tests.rig.cluster import GPU_FLAGS, seen
 from tests.variants import thorough
 
-ON_OFF = [pytest.param(c, marks=pytest.mark.cluster(**({} if c == "yes" else {"constrain": c}))) for c in ("yes", "no")]
-constraints = pytest.mark.parametrize("constrained", ON_OFF)
+constraints = pytest.mark.parametrize(
+    "constrained", [thorough("yes"), pytest.param("no", marks=pytest.mark.cluster(constrain="no"))]
+)
 
 
 def sections(output):

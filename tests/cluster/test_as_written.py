@@ -18,7 +18,7 @@ def test_a_job_with_its_own_comment_is_found_though_the_reply_is_lost(cluster):
     assert (done.returncode, done.stdout) == (3, "a  b\n")
 
 
-@pytest.mark.parametrize("program", ["srun", "salloc"])
+@pytest.mark.parametrize("program", [thorough("srun"), "salloc"])
 def test_a_job_without_a_script_gets_its_comment_back_and_stays_ours(cluster, program):
     cluster.write("app", "#!/bin/sh\nsqueue -h -o '%j|%k|'; exec sleep 300")
     run = cluster.spawn(f"exec aicrun run -- {program} --hold --comment 'a  b' ./app")
@@ -89,6 +89,7 @@ def test_a_cancel_of_the_run_starts_the_grace_after_an_early_term(cluster):
     cluster.assert_nothing_left()
 
 
+@pytest.mark.thorough
 @pytest.mark.cluster(
     slurm_extra="PreemptType=preempt/partition_prio\nPreemptMode=CANCEL\nPartitionName=low Nodes=node1 PriorityTier=0 GraceTime=300"
 )

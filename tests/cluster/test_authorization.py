@@ -36,6 +36,7 @@ def tags(cluster):
     return cluster.sh("docker images --format {{.Repository}} | grep aicrun-pins || true").split()
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("scheduler", SCHEDULERS)
 def test_the_guards_need_nothing_but_the_socket(cluster, scheduler):
     deny(cluster, f"{MORE} /usr/* /lib* /home/* /var/tmp/* /tmp/*")
@@ -72,6 +73,7 @@ def test_roots_files_are_handed_back_and_an_image_runs(cluster):
     cluster.assert_nothing_left()
 
 
+@pytest.mark.thorough
 def test_privileged_reaches_the_plugin_as_written(cluster):
     cluster.write("compose.yaml", "services: {app: {image: rig/busybox, privileged: true, network_mode: none}}")
     create = "docker create --privileged rig/busybox true"
@@ -187,7 +189,7 @@ def test_a_node_that_takes_no_job_is_named_and_cleaned_up_later(cluster):
     assert not cluster.leftovers()
 
 
-@pytest.mark.parametrize(("level", "unwell"), [("host", []), ("socket", ["guard"])])
+@pytest.mark.parametrize(("level", "unwell"), [thorough("host", []), ("socket", ["guard"])])
 def test_doctor_names_the_plugin_and_what_it_denies(cluster, level, unwell):
     deny(cluster, level=level)
     checks = {check["name"]: check for check in json.loads(cluster.sh("aicrun doctor --json"))["checks"]}

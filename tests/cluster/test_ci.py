@@ -211,6 +211,7 @@ def test_the_cleanup_workflow_takes_only_a_number(cluster):
     assert job.state == "CANCELLED" and not cluster.path("pwned").exists()
 
 
+@pytest.mark.thorough
 @pytest.mark.cluster(slurm_extra="Epilog=/run/rig/epilog")
 def test_the_epilog_removes_what_a_job_without_a_guard_left(cluster):
     shutil.copy(ROOT / "scripts/runners/slurm-epilog.sh", cluster.path("/run/rig/epilog"))

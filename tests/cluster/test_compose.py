@@ -165,6 +165,7 @@ def app(cluster, text, folder="app"):
     cluster.write(f"{folder}/test.sh", f"#!/bin/bash -e\n{text}")
 
 
+@pytest.mark.thorough
 def test_a_worktree_runs_its_own_image(cluster):
     def folder(word):
         files = {

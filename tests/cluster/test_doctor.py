@@ -35,6 +35,7 @@ def test_a_failing_command_and_a_container_go_the_real_way(cluster, line, sees):
     cluster.assert_nothing_left()
 
 
+@pytest.mark.thorough
 def test_shims_that_would_be_passed_over_are_mended(cluster):
     examine(cluster)
     cluster.sh(f"chmod a-x {cluster.state}/shims/*/docker")
@@ -47,7 +48,7 @@ def test_a_wrong_verdict_is_noticed(cluster):
     assert unwell(examine(cluster, f"{lying} aicrun doctor")) == {"verdict": "failed"}
 
 
-@pytest.mark.parametrize(("mode", "says"), [("755", "root is nobody"), ("700", "is closed to others")])
+@pytest.mark.parametrize(("mode", "says"), [thorough("755", "root is nobody"), ("700", "is closed to others")])
 @pytest.mark.cold
 def test_root_squash_is_named_and_the_log_delay_is_reported(cluster, mode, says):
     cluster.keep_state_on_nfs()

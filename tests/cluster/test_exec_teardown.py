@@ -20,7 +20,7 @@ def exec_pid(cluster):
 
 
 @pytest.mark.parametrize("tracking", [thorough("cgroup"), LINUXPROC])
-@pytest.mark.parametrize("shape", ["exec {}", "{}; echo after"], ids=["is-the-script", "child-of-the-script"])
+@pytest.mark.parametrize("shape", [thorough("exec {}"), "{}; echo after"], ids=["is-the-script", "child-of-the-script"])
 @pytest.mark.parametrize("cancel", [thorough("scancel"), "scancel -f -s KILL"])
 def test_a_container_that_ignores_term_goes_with_its_job(cluster, tracking, shape, cancel):
     cluster.neighbour(container=True)
@@ -134,7 +134,7 @@ def test_a_failure_to_clean_up_is_a_warning_and_no_failure(cluster):
     cluster.assert_nothing_left()
 
 
-@pytest.mark.parametrize("tracking", TRACKING)
+@pytest.mark.parametrize("tracking", ["cgroup", thorough("linuxproc", marks=LINUXPROC.marks)])
 def test_a_detached_container_serves_later_commands_and_goes_with_the_job(cluster, tracking):
     output = cluster.in_job(
         """

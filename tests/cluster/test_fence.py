@@ -3,6 +3,7 @@
 import pytest
 
 from tests.rig.cluster import GPU_FLAGS, STUBBORN, TOOLS, seen
+from tests.variants import thorough
 from tests.waiting import until
 
 BOTH, FIRST, SECOND = ["renderD128", "renderD134"], ["renderD128"], ["renderD134"]
@@ -165,7 +166,7 @@ def import_into_podman(cluster, sudo=""):
 
 
 @pytest.mark.parametrize(
-    "traits", [None, pytest.param(None, marks=pytest.mark.cluster(topology="partitioned"))], ids=["uuids", "ordinals"]
+    "traits", [None, thorough(None, marks=pytest.mark.cluster(topology="partitioned"))], ids=["uuids", "ordinals"]
 )
 def test_privileged_is_confined_by_mask_dropped_or_refused(cluster, traits):
     """With rootful podman: Docker cannot start a privileged container without CAP_SYS_RESOURCE."""

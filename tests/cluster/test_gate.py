@@ -78,7 +78,7 @@ def calls(cluster, code, before=""):
     return script(cluster, f"{PYTHON} calls.py", before)
 
 
-@pytest.mark.parametrize("client", thorough_except(CLIENTS, "absolute path", "sudo", "sdk", "sibling"))
+@pytest.mark.parametrize("client", thorough_except(CLIENTS, "sdk", "sibling"))
 def test_every_client_sees_only_the_jobs_gpus_and_leaves_nothing(cluster, client):
     if client == "act" and not (TOOLS / "bin/act").exists():
         pytest.skip("act is not installed")
@@ -349,7 +349,7 @@ def test_a_builder_is_left_for_later_jobs(cluster, client):
         assert "kept0" in output and "unix:///var/run/docker.sock" in output and "stopped" in output
 
 
-@pytest.mark.parametrize("user", ["root", "ci"])
+@pytest.mark.parametrize("user", [thorough("root"), "ci"])
 def test_podmans_socket_gets_the_same(cluster, user):
     sudo = "sudo" * (user == "root")
     cluster.sh(f"{sudo} podman image exists rig/rocm || {sudo} podman import -q {cluster.dir}/rocm.tar rig/rocm")

@@ -14,7 +14,9 @@ from tests.waiting import until
 WORK = "sh -c 'echo started; exec sleep 301'"
 EXEC = "exec --scheduler local"
 # The limit must leave a busy machine time to start the container and the hang.
-endings = pytest.mark.parametrize(("flags", "code"), [("--timeout 15", 124), ("", 143)], ids=["timeout", "signal"])
+endings = pytest.mark.parametrize(
+    ("flags", "code"), [thorough("--timeout 15", 124), ("", 143)], ids=["timeout", "signal"]
+)
 
 
 def end(run, flags):
@@ -135,6 +137,7 @@ def test_a_stall_as_the_job_starts_puts_no_note_in_its_log(cluster):
     assert "file system" not in run.stderr
 
 
+@pytest.mark.thorough
 def test_a_pager_that_keeps_the_verdict_waiting_is_no_hang(cluster):
     line = "aicrun submit --timeout 5 --grace 0 -- sh -c 'yes | head -c 70000; exit 3'"
     # It has to sit there for longer than a file system would be given.

@@ -116,6 +116,7 @@ def test_errors_that_rise_during_a_failed_run_make_it_75_and_it_is_not_rerun(clu
     assert (done.returncode, done.stdout) == (75, "ran\n") and "rose from 0 to 2" in done.stderr
 
 
+@pytest.mark.thorough
 def test_exclusions_never_make_a_job_unschedulable(cluster):
     for _ in range(3):
         assert cluster.run(f"aicrun submit -w node1 -- {FAULT}").returncode == 1

@@ -94,7 +94,7 @@ def test_cleanup_adopts_a_run_that_has_only_lost_its_login(cluster, loss):
     assert cluster.run(f"aicrun logs --exit-status {key}").returncode == 5
 
 
-@pytest.mark.parametrize("how", ["--run", "--job"])
+@pytest.mark.parametrize("how", ["--run", thorough("--job")])
 def test_such_a_run_can_be_cancelled_from_another_login_node(cluster, how):
     repo, _ = cluster.repository({"file": ""})
     key = start(cluster, f"--repo {repo}")
@@ -198,7 +198,7 @@ def lose_runner_and_session(cluster, run):
     cluster.kill("STOP", *doomed), cluster.kill("KILL", *doomed)
 
 
-@pytest.mark.parametrize("swept", [False, True], ids=["adopted", "swept"])
+@pytest.mark.parametrize("swept", [False, thorough(True)], ids=["adopted", "swept"])
 def test_a_job_ends_by_itself_when_runner_and_session_are_both_gone(cluster, swept):
     run = Runner(cluster).spawn(
         f"exec aicrun submit --host head --lease 4 --grace 1 -- docker run rig/busybox {STUBBORN}"

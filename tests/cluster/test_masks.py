@@ -11,7 +11,7 @@ from tests.variants import thorough, thorough_except
 
 pytestmark = pytest.mark.cluster(distinct="yes")
 unconfined = pytest.mark.cluster(constrain="no")
-anywhere = pytest.mark.parametrize("site", ["confined", pytest.param("unconfined", marks=unconfined)])
+anywhere = pytest.mark.parametrize("site", [thorough("confined"), pytest.param("unconfined", marks=unconfined)])
 HIDDEN = "CUDA_VISIBLE_DEVICE${S-S}"  # as a library would set it, where no script shows it
 # No driver is behind the stand-in nodes, so only O_PATH opens them.
 OPENS_DRIVER = "#!/usr/bin/python3\nimport os, signal\nos.open('/dev/kfd', os.O_PATH)\nsignal.pause()"

@@ -77,7 +77,7 @@ def test_what_a_squashed_root_wrote_can_be_removed(cluster, script):
     cluster.assert_nothing_left()
 
 
-@pytest.mark.parametrize("start", ["submit --repo {repo}", "exec --scheduler local --repo {repo}"])
+@pytest.mark.parametrize("start", ["submit --repo {repo}", thorough("exec --scheduler local --repo {repo}")])
 @pytest.mark.cold
 def test_a_bind_behind_a_closed_folder_is_explained(cluster, start):
     repo, _ = cluster.repository({"test.sh": "#!/bin/sh\ndocker run --rm -v $PWD:/w rig/busybox true"})

@@ -8,7 +8,7 @@ from tests.variants import thorough
 
 pytestmark = [
     pytest.mark.cluster(slurm_extra="PrivateData=nodes", gres_order="autodetect"),
-    pytest.mark.parametrize("traits", [pytest.param(c, marks=pytest.mark.cluster(constrain=c)) for c in ("yes", "no")]),
+    pytest.mark.parametrize("traits", [thorough("yes"), pytest.param("no", marks=pytest.mark.cluster(constrain="no"))]),
 ]
 
 

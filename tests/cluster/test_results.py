@@ -84,6 +84,7 @@ def test_a_tree_from_behind_a_closed_folder_is_closed_until_a_squashed_engine_mu
     assert cluster.sh("aicrun submit --send own/app --in-image rig/busybox -- cat file") == "bound\n"
 
 
+@pytest.mark.thorough
 def test_a_log_that_does_not_fit_in_the_state_directory_fails_the_run_and_stays(cluster):
     cluster.mount("state", "size=12m")
     cluster.write("app/train", "#!/bin/sh\nseq 3000000")

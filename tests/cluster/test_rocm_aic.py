@@ -79,6 +79,7 @@ def pipeline(cluster):
     return Pipeline(cluster)
 
 
+@pytest.mark.thorough
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize("site", SITES)
 def test_the_four_stages_of_one_workflow_run(cluster, pipeline, site):

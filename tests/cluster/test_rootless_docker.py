@@ -4,6 +4,7 @@ import pytest
 
 from tests.cluster.test_health import Card
 from tests.rig.cluster import GPU_FLAGS, STUBBORN, TOOLS, seen
+from tests.variants import thorough
 from tests.waiting import until
 
 DAEMON = (
@@ -54,7 +55,7 @@ def rootless(cluster):
     return Rootless(cluster)
 
 
-@pytest.mark.parametrize("traits", [None, pytest.param(None, marks=partitioned)], ids=["uuids", "ordinals"])
+@pytest.mark.parametrize("traits", [None, thorough(None, marks=partitioned)], ids=["uuids", "ordinals"])
 def test_a_bind_of_dev_is_confined_by_mask_with_a_warning(cluster, rootless, traits):
     ours = cluster.gpus(3, 2)
     output = rootless.start().in_job(WHOLE_DEV)
@@ -84,6 +85,7 @@ def test_compose_on_a_daemon_that_a_context_names(cluster, rootless):
     assert seen(output) == cluster.gpus(3, 2) and "advisory" in output
 
 
+@pytest.mark.thorough
 def test_devices_get_only_hips_mask_and_the_hosts_groups_are_not_passed(cluster, rootless):
     """A directory service hands out group ids beyond those that the daemon can map."""
     cluster.sh("chgrp 70000 /dev/kfd /dev/dri/renderD*", "root")

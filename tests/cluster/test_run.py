@@ -21,7 +21,7 @@ TWO = "--gres=gpu:2 -w node1"
         thorough(f"sbatch -Q {TWO} -o out --wrap '{LIST}'", ""),
         thorough("sbatch --wait job.sh", r"Submitted batch job \d+\n"),
         (f"srun -Q {TWO} {LIST} >out", ""),
-        (f"salloc -Q {TWO} srun sh -c '{LIST}' >out", ""),
+        thorough(f"salloc -Q {TWO} srun sh -c '{LIST}' >out", ""),
     ],
 )
 def test_every_way_to_get_a_job_is_fenced_and_prints_what_it_always_did(cluster, line, prints):
@@ -60,6 +60,7 @@ def test_sbatch_wait_cannot_hide_a_cancel_while_pending(cluster):
     assert run.wait() == 143
 
 
+@pytest.mark.thorough
 def test_a_script_that_handles_failures_can_say_so(cluster):
     cluster.write(
         "ci.sh",
@@ -76,7 +77,7 @@ def test_a_failed_command_takes_its_jobs_along(cluster):
     assert cluster.jobs() == []
 
 
-@pytest.mark.parametrize("signal", ["TERM", "KILL"])
+@pytest.mark.parametrize("signal", [thorough("TERM"), "KILL"])
 def test_a_cancel_ends_the_poller_and_every_job(cluster, signal):
     cluster.neighbour(container=True)
     cluster.write("job.sh", f"#!/bin/sh\ndocker run rig/busybox {STUBBORN}")

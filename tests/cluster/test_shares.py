@@ -64,6 +64,7 @@ def test_a_kill_for_want_of_memory_is_named(cluster):
     assert killed.returncode == 137 and "memory" not in killed.stderr
 
 
+@pytest.mark.thorough
 def test_doctor_recommends_limits_where_the_site_has_them(cluster):
     def result(before=""):
         checks = cluster.json(f"{before} aicrun doctor --json")["checks"]

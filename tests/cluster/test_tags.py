@@ -141,6 +141,7 @@ def test_jobs_in_step_each_build_on_their_own_base(cluster, client, gate, build)
     cluster.assert_nothing_left()
 
 
+@pytest.mark.thorough
 @NEEDS_PLUGINS
 @pytest.mark.timeout(600)
 def test_builds_of_one_tag_run_side_by_side_and_each_job_keeps_its_own(cluster):

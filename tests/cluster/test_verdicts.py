@@ -105,7 +105,7 @@ def test_a_job_that_was_killed_outright_had_its_gpu(cluster):
     assert run.wait() and f"GPUs {cluster.gpus(0, 1)[0]}" in run.stderr
 
 
-@pytest.mark.parametrize("line", ["sbatch -w node2 --wrap", "srun -w node2 sh -c"])
+@pytest.mark.parametrize("line", ["sbatch -w node2 --wrap", thorough("srun -w node2 sh -c")])
 def test_the_status_of_a_run_names_its_job_and_node(cluster, line):
     run = cluster.spawn(f"exec aicrun run -- {line} 'touch up; {GATE}'")
     until(cluster.path("up").exists)
@@ -129,7 +129,7 @@ def test_an_array_passes_though_the_controller_forgets_its_first_task_before_the
 
 
 @pytest.mark.parametrize(
-    "name", ["x\\n   JobState=COMPLETED Reason=None", "x\\nJobId=1 JobName=y\\n   JobState=COMPLETED"]
+    "name", [thorough("x\\n   JobState=COMPLETED Reason=None"), "x\\nJobId=1 JobName=y\\n   JobState=COMPLETED"]
 )
 def test_a_line_break_in_a_jobs_name_forges_no_state(cluster, name):
     refused = cluster.run(f"aicrun submit -J $'{name}' -- true")

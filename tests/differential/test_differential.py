@@ -22,13 +22,11 @@ if spur := os.environ.get("AICRUN_TEST_SPUR"):
 ABOUT_MASKS = ("bind-", "mask-", "mpi-")
 QUICK = {
     "bind-gpus-per-task.sh",
-    "container-exec-later.sh",
     "container-pyxis-step.sh",
-    "env-export-list.sh",
+    "container-volume.sh",
     "env-process-state.sh",
     "exit-failing-step.sh",
     "job-array.sh",
-    "job-chdir-and-input.sh",
     "mask-split-cuda.sh",
     "signal-usr1-batch.sh",
 }

@@ -7,7 +7,7 @@ from tests.simulation.crowd import Crowd
 from tests.simulation.site import Case, Site
 
 
-@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.thorough) for seed in (2, 3))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.thorough) for seed in (1, 2, 3))])
 def test_no_history_breaks_an_invariant(seed):
     counts = histories.explore(100, seed)
     assert counts["histories"] >= 100 and counts["undisturbed"] and counts["adopted"], counts
