@@ -7,6 +7,7 @@ appears whole or not at all: it gets a hidden name first, and is then renamed or
 import errno
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -97,28 +98,31 @@ class Mount(NamedTuple):
     point: Path
     kind: str
     options: frozenset[str]
+    device: str = ""
+    root: Path = Path("/")  # the folder of that file system which it shows
 
     @property
     def may_be_remote(self) -> bool:
         return self.kind not in _LOCAL
 
 
-def mount_table() -> list[Mount]:
-    """Return the mounts that this process sees, in the order in which they were made."""
+def mount_table(pid: int | str = "self") -> list[Mount]:
+    """Return the mounts that a process sees, in the order in which they were made."""
     found = []
-    with open("/proc/self/mountinfo", errors="surrogateescape") as lines:
+    with open(f"/proc/{pid}/mountinfo", errors="surrogateescape") as lines:
         for line in lines:
             words = line.split()
-            point = re.sub(r"\\([0-7]{3})", lambda escape: chr(int(escape[1], 8)), words[4])
+            root, point = (re.sub(r"\\([0-7]{3})", lambda escape: chr(int(escape[1], 8)), word) for word in words[3:5])
             kind = words[words.index("-") + 1]
-            found.append(Mount(Path(point), kind, frozenset(f"{words[5]},{words[-1]}".split(","))))
+            options = frozenset(f"{words[5]},{words[-1]}".split(","))
+            found.append(Mount(Path(point), kind, options, words[2], Path(root)))
     return found
 
 
-def mount_of(path: Path) -> Mount:
+def mount_of(path: Path, table: Sequence[Mount] = ()) -> Mount:
     """Return the mount that holds a path, or would once it is made. Of several on one point, the last is on top."""
     real = Path(os.path.realpath(path))
-    above = [mount for mount in reversed(mount_table()) if real.is_relative_to(mount.point)]
+    above = [mount for mount in reversed(table or mount_table()) if real.is_relative_to(mount.point)]
     return max(above, key=lambda mount: len(mount.point.parts), default=Mount(Path("/"), "", frozenset()))
 
 

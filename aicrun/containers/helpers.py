@@ -14,6 +14,7 @@ from pathlib import Path
 from aicrun import locks, programs, trace
 from aicrun.containers import daemon, labels
 from aicrun.containers.engine import Engine
+from aicrun.containers.mounts import DaemonView
 from aicrun.containers.request import Request
 from aicrun.errors import AicrunError, Refusal, Unreachable
 from aicrun.waiting import Wait
@@ -37,7 +38,8 @@ def run(
     """Run one of the programs of aicrun's image, in a container that has the folder as TREE."""
     make_image(engine)
     program, *arguments = command
-    container = [*options, bind(folder, TREE), *run_options(engine, capabilities=capabilities)]
+    source = DaemonView.of(engine).path_of(folder) or folder
+    container = [*options, bind(source, TREE), *run_options(engine, capabilities=capabilities)]
     marks = labels.as_options(labels.of_helper())
     return engine.call("run", *marks, *container, f"/bin/{program}", *arguments, timeout=600, lengthy=True)
 

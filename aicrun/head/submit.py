@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from aicrun import fs, messages, options, programs, text, trace, waiting
+from aicrun.containers.images import exports
 from aicrun.containers.images.flags import Mount
 from aicrun.errors import AicrunError, Unreachable, UsageError, describe
 from aicrun.head.follower import LOST_REPLY
@@ -149,7 +150,7 @@ class JobOptions:
                 self._add("open-mode", "append")
                 self.unset += ("SLURM_OPEN_MODE",)  # every `srun --output` in the job would append too
         self._keep_gpus_together(env)
-        self._export_ours()
+        self._export_ours(env)
         usual = self.scheduler.submit_defaults(self.given)
         if self.script and self.script.directives and self.has_own_log:
             usual = [word for word in usual if not word.startswith("--error=")]
@@ -160,6 +161,12 @@ class JobOptions:
             *usual,
             *batch.comment_if_free(self.given, tag(token), self.plan.names.url),
         ]
+
+    def exported(self) -> list[str]:
+        """Return the names that --export and --export-file bring into an image."""
+        path = options.last(self.given, "export-file")
+        in_file = exports.of_file(exports.read_file(path)) if path else []
+        return [*in_file, *exports.of_option(options.last(self.given, "export") or "")]
 
     def _add(self, name: str, value: str) -> None:
         self.own.append(Option(name, value, ()))
@@ -192,13 +199,16 @@ class JobOptions:
             self._add("gpus-per-node", total)
             self.unset += ("SLURM_GPUS_PER_NODE",)  # every srun in the job would ask for as many
 
-    def _export_ours(self) -> None:
-        """Add the variables that aicrun passes on to an --export that would drop them."""
+    def _export_ours(self, env: Mapping[str, str]) -> None:
+        """Add the variables that aicrun passes on to an --export or --export-file that would drop them."""
         export = options.last(self.given, "export")
         ours = [
             *(self.plan.env or ()),
             *(["AICRUN_WORKTREE", "GIT_CEILING_DIRECTORIES"] if self.plan.has_worktree else []),
         ]
+        if ours and (path := options.last(self.given, "export-file")):  # it takes the whole environment's place
+            ours_too = [*exports.read_file(path), *(f"{name}={env[name]}" for name in ours if name in env)]
+            self._add("export-file", programs.in_memory("export", os.fsencode("\0".join([*ours_too, ""]))))
         if export and ours and not export.startswith("ALL"):
             self._add("export", ",".join(ours if export in ("NONE", "NIL") else [export, *ours]))
 
@@ -386,8 +396,10 @@ class Submitter:
             # Through a pipe, `echo >/dev/stderr` cannot truncate the log. But what goes that way arrives late.
             owns_log = asked.has_own_log and not self.plan.per_node and not script.mentions("/dev/std(out|err)")
             work = work._replace(submitted_as=batch.command_of(script.typed), owns_log=owns_log)
-        header = script.header if script else ()
-        return batch_script.write(self.record, token, self._with_extras(work), header, self._placing_text(script))
+        header, work = script.header if script else (), self._with_extras(work)
+        if image := work.image:
+            work = work._replace(image=image._replace(forwarded=(*image.forwarded, *asked.exported())))
+        return batch_script.write(self.record, token, work, header, self._placing_text(script))
 
     def _source(self, script: BatchScript | None) -> str:
         """Return the user's script, or the one that `sbatch --wrap` would make of the command."""

@@ -20,6 +20,8 @@ from aicrun.schedulers.base import Place
 from aicrun.settings import Settings
 from aicrun.waiting import Pause
 
+_END_OF_LOG = 1 << 16
+
 
 class Diagnosis:
     """One exec's findings.
@@ -68,8 +70,25 @@ class Diagnosis:
                 if for_history:
                     _add_to_history(verdict, self.record, context)
         with _best_effort():
+            verdict = self._explain_image(verdict, logs)
+        with _best_effort():
             return _explain_containers(verdict, self.record, self._kills_before)
         return verdict
+
+    def _explain_image(self, verdict: Verdict, logs: list[LogFile]) -> Verdict:
+        """Return a failure with those of --in-image's choices that may have caused it."""
+        host = self.above if self.above and self.role.name == "step" else self.record
+        has_failed = verdict.source == "command" and verdict.code and not self.role.serves_steps
+        if not (has_failed and (host.path / "box.json").exists()):
+            return verdict
+        from aicrun.node import image_hints
+        from aicrun.node.shared_container import SharedContainer
+
+        container = SharedContainer.of(host)
+        assert container
+        ends = [end for log in logs for end in diagnosis.excerpts(log.alias, max(log.start, log.size - _END_OF_LOG))]
+        choices = image_hints.choices_for(container, self.record.header.command[0])
+        return verdict._replace(findings=(*verdict.findings, *image_hints.find(choices, verdict.code, ends)))
 
     def _add_steps_to_history(self, context: Context) -> None:
         """Record an allocation's steps as one outcome, or a passing `echo` would end a broken node's streak."""

@@ -82,7 +82,6 @@ class Preview(NamedTuple):
             context = context._replace(run_folder="/RUN_FOLDER")
             scratch = environment.of_scratch(Path(context.run_folder, run_folders.SCRATCH), context.settings)
             env = environment.changed(self.variables() | scratch)
-            owner = launcher.owner(context, self.owner.machine)
-            return launcher.fenced(launcher.setup(context, env), owner, in_image.interactive(), argv, env).argv
+            return launcher.dry_run(context, self.owner.machine, argv, env)
         prepared = launch.prepare(argv, self.owner)
         return prepared.argv if prepared else list(argv)

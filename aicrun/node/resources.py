@@ -88,7 +88,11 @@ class Resources:
             return self.above[1].run_folder
         origin = contexts.nearest(self.role.parent) if self.role.name == "task" else None
         settings = self.settings._replace(scratch_dir="") if self.role.on_head else self.settings  # it names a node's
-        return str(run_folders.take(self.record, settings, origin.run_folder if origin else ""))
+        return str(
+            run_folders.take(
+                self.record, settings, origin.run_folder if origin else "", in_image=self.work.image is not None
+            )
+        )
 
     def ready_watchdog(self) -> watchdog.Watchdog:
         """Return the watchdog once it runs and answers."""

@@ -33,7 +33,7 @@ from aicrun.runs.submissions import StepJobs
 from aicrun.waiting import Wait
 
 if TYPE_CHECKING:
-    from aicrun.node.in_image import SharedContainer
+    from aicrun.node.shared_container import SharedContainer
 
 _POLL = 0.015
 _BLOCK, _BACKLOG, _MOST_AT_LAST = 1 << 16, 1 << 20, 64
@@ -213,7 +213,7 @@ class Step(Role):
             execution.await_background(_BACKGROUND_WAIT)
             verdict = verdict if verdict.code else _with_its_jobs(verdict, execution)
         if self._container and verdict.source != "command":
-            self._container.end_processes(execution.record.header.token, execution.settings.grace)
+            self._container.end_processes(self._host, execution.record.header.token, execution.settings.grace)
         verdict = self._console.failure() or verdict
         # A job's processes are signalled one by one, so the command may have answered before we were told.
         # The exec above writes its verdict before it signals anybody.
@@ -240,7 +240,7 @@ def _with_its_jobs(verdict: Verdict, execution: Exec) -> Verdict:
 def _shared_container(host: Record) -> "SharedContainer | None":
     if not nfs.exists(host.path / "box.json"):
         return None
-    from aicrun.node.in_image import SharedContainer
+    from aicrun.node.shared_container import SharedContainer
 
     return SharedContainer.of(host)
 

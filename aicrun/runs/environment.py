@@ -81,6 +81,22 @@ def for_scheduler() -> dict[str, str]:
     return changed({**dict.fromkeys(local), **without_shims(), **address.reversal(os.environ)})
 
 
+def bindable_artifacts(folder: str, root: Record, settings: Settings) -> str:
+    """Return a path by which an engine can reach the artifacts, which an exec above may have put in the closed record.
+
+    From there they are moved out, and a link takes their place.
+    """
+    own = root.path / ARTIFACTS
+    if folder != str(own) or not fs.mount_of(root.path).may_be_remote:
+        return folder
+    if not own.is_symlink():
+        outside = _artifacts(root, settings, in_image=True)
+        with trace.ignoring(OSError):  # another exec has been quicker
+            own.rename(outside)
+            own.symlink_to(outside)
+    return os.path.realpath(own)
+
+
 def _artifacts(root: Record, settings: Settings, *, in_image: bool) -> Path:
     """Make and return the folder of artifacts. In CI a run's stages and attempts share it; else it is in the record.
 

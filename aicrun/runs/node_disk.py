@@ -20,17 +20,19 @@ def bases(settings: Settings) -> list[Path]:
     return scratch.homes([*_PLACES, str(settings.path("state_dir"))])
 
 
-def best_first(settings: Settings, *, lasting: bool = False) -> Iterator[tuple[Path, fs.Mount]]:
+def best_first(settings: Settings, *, lasting: bool = False, bound: bool = False) -> Iterator[tuple[Path, fs.Mount]]:
     """Yield the bases with their file systems: a disk before memory, and the node's before a file server's.
 
-    What is `lasting` must outlive the job, so for that a place that goes with the job comes last of all.
+    What is `lasting` must outlive the job, so for that a place that goes with the job comes last of all. So
+    does a tmpfs of the job's own for what is to be `bound` into a container, since no daemon can reach that.
     """
     later = []
     for base in bases(settings):
         mount = fs.mount_of(base.parent)
         is_private = _is_job_private(base.parent, mount)
         is_shared = mount.may_be_remote or base.parent == settings.path("state_dir")
-        flaws = (lasting and is_private, is_shared, "noexec" in mount.options, mount.kind == "tmpfs", is_private)
+        is_unfit = is_private and (lasting or (bound and mount.kind == "tmpfs"))
+        flaws = (is_unfit, is_shared, "noexec" in mount.options, mount.kind == "tmpfs", is_private)
         if any(flaws):
             later.append((flaws, base, mount))
         else:

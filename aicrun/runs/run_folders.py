@@ -27,10 +27,10 @@ _OWNER, _JOB = "folder of a run", "job.json"
 _held: dict[str, tuple[Path, int]] = {}  # by the exec's token. Its watchdog inherits them.
 
 
-def take(record: Record, settings: Settings, shared: str = "") -> Path:
+def take(record: Record, settings: Settings, shared: str = "", *, in_image: bool = False) -> Path:
     """Make and hold the exec's folder, or this node's of the `shared` path, and return it."""
     name, troubles = os.path.basename(shared) or f"run-{record.header.token}", list[str]()
-    places = node_disk.best_first(settings)
+    places = node_disk.best_first(settings, bound=in_image)
     if shared:
         places = iter(sorted(places, key=lambda place: str(place[0] / name) != shared))
     for base, mount in places:

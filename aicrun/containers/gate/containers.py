@@ -15,6 +15,7 @@ from aicrun.containers.gate.specs import DockerSpec, LibpodSpec
 from aicrun.containers.gate.view import JobView, not_found, skipped
 from aicrun.containers.gate.wire import Call
 from aicrun.containers.images.store import Store
+from aicrun.containers.mounts import DaemonView
 from aicrun.containers.owner import request_of
 from aicrun.containers.privileged import Confinement
 from aicrun.errors import AicrunError, Clash, Refusal
@@ -161,7 +162,7 @@ def _lend_gate(spec: Spec, view: JobView) -> None:
         elif real == os.path.dirname(engines):
             lent.append(os.path.join(target, os.path.basename(engines)))
     for target in lent:
-        spec.bind(gate.path, target)
+        spec.bind(DaemonView.of(gate.engine).path_of(gate.path) or gate.path, target)
     if replaced and daemon.authorization_plugins(gate.engine):  # The plugin must see a bind that it may deny.
         spec.bind(replaced, "/.engine.sock")
     for name, value in list(spec.variables().items()):

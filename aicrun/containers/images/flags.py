@@ -63,22 +63,29 @@ class InImage(NamedTuple):
     mounts: tuple[Mount, ...] = ()
     options: tuple[str, ...] = ()  # for the engine
     forwarded: tuple[str, ...] = ()  # the names of variables
+    entrypoint: bool = False
 
     @staticmethod
     def of_flags(
-        image: str | None, as_root: bool, mounts: Sequence[str], options: Sequence[str], caches: Sequence[str] = ()
+        image: str | None,
+        as_root: bool,
+        mounts: Sequence[str],
+        options: Sequence[str],
+        caches: Sequence[str] = (),
+        *,
+        entrypoint: bool = False,
     ) -> "InImage | None":
         """Check the flags, and return what they ask for, or None without --in-image."""
         if image is None:
-            if as_root or mounts or options or caches:
-                raise UsageError("--as-root, --mount, --cache and --engine-option go with --in-image.")
+            if as_root or mounts or options or caches or entrypoint:
+                raise UsageError("--as-root, --entrypoint, --mount, --cache and --engine-option go with --in-image.")
             return None
         if not image.strip() or image.startswith("-"):
             raise UsageError(f"--in-image takes an image's name or an archive's path, not {image!r}.")
         if any(re.fullmatch(r"-[it]*d[it]*|--detach(=.*)?", word) for word in _words(options)):
             raise UsageError("--engine-option may not detach the container: its exit code is the verdict.")
         folders = (*map(Mount.of_cache, caches), *map(Mount.parse, mounts))
-        return InImage(_plain_name(image), as_root, folders, tuple(_words(options)))
+        return InImage(_plain_name(image), as_root, folders, tuple(_words(options)), entrypoint=entrypoint)
 
     def with_defaults(self, settings: Settings) -> "InImage":
         """Return the flags with the settings' caches and mounts before their own."""
