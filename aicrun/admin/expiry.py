@@ -22,7 +22,7 @@ from aicrun.runs import caches, environment, node_disk, retention, run_folders
 from aicrun.runs.world import World
 from aicrun.schedulers import local
 from aicrun.settings import Settings
-from aicrun.worktrees import folders, git, homes, kept, reclaiming
+from aicrun.worktrees import folders, homes, kept, mirror, reclaiming
 
 Remover = Callable[[], str | None]  # returns the trouble, if any
 _DEFAULT_AGE, _DEBRIS_AGE = 30 * 86400, 86400
@@ -77,10 +77,10 @@ def _expired_folders(store: Store, cutoff: float, now: float) -> Iterator[tuple[
         yield f"{environment.ARTIFACTS}/{path.name}", functools.partial(retention.remove_artifacts, path)
     if any(record.closing() is None for record in store.unfinished(quiet=True)):  # it may be using any mirror or shim
         return
-    for path in _marked(store.path / "mirrors", git.MIRROR):
-        if path.lstat().st_mtime < cutoff or git.is_fragmented(path):
-            yield f"mirrors/{path.name}", functools.partial(folders.remove, path, git.MIRROR)
-        elif debris := [one for one in git.debris(path) if one.lstat().st_mtime < max(cutoff, now - _DEBRIS_AGE)]:
+    for path in _marked(store.path / "mirrors", mirror.MIRROR):
+        if path.lstat().st_mtime < cutoff or mirror.is_fragmented(path):
+            yield f"mirrors/{path.name}", functools.partial(folders.remove, path, mirror.MIRROR)
+        elif debris := [one for one in mirror.debris(path) if one.lstat().st_mtime < max(cutoff, now - _DEBRIS_AGE)]:
             yield f"what cancelled fetches have left in mirrors/{path.name}", functools.partial(_remove_all, debris)
     for path in _own_programs(store):
         # Whoever uses one touches it, though not every time.

@@ -1,4 +1,4 @@
-"""The commit that a CI run is for, which `--repo` means where there is no `--ref`."""
+"""The commit and the branch or tag that a CI run is for, which `--repo` means where there is no `--ref`."""
 
 import os
 import re
@@ -8,6 +8,18 @@ from urllib.parse import urlsplit
 from aicrun import programs, trace
 from aicrun.ci import runner
 from aicrun.errors import AicrunError
+
+
+def ref_and_commit(repo: str, ref: str) -> tuple[str, str]:
+    """Return the ref to check out, and the commit that it stands for if the CI run has fixed that.
+
+    The run's own commit is checked out under the name that it has in the run, as by actions/checkout.
+    """
+    commit = for_repository(repo)
+    if not commit or ref not in ("", commit):
+        return ref, ""
+    name = _ref_of_ci_run() if re.fullmatch("[0-9a-f]{7,}", commit) else ""
+    return (name, commit) if name else (commit, "")
 
 
 def for_repository(repo: str) -> str:
@@ -38,6 +50,19 @@ def _of_ci_run() -> tuple[str, list[str]]:
     hosts = filter(None, map(env.get, ("CI_SERVER_HOST", "CI_SERVER_SHELL_SSH_HOST")))
     urls = [env.get("CI_PROJECT_URL", ""), env.get("CI_REPOSITORY_URL", "")]
     return env.get("CI_COMMIT_SHA", ""), [*urls, *(f"{host}:{job.repository}" for host in hosts)]
+
+
+def _ref_of_ci_run() -> str:
+    """Return the full name of the run's branch, tag or pull request, or "" if it has none."""
+    job, env = runner.detect(), os.environ
+    if job and job.marker == "GITHUB_RUN_ID":
+        ref = env.get("GITHUB_REF", "")  # after a pull request is merged, it is only the branch's short name
+        return ref if ref.startswith("refs/") or not ref else f"refs/heads/{ref}"
+    is_buildkite = job and job.marker == runner.BUILDKITE_MARKER
+    tag, branch = (env.get(("BUILDKITE_" if is_buildkite else "CI_COMMIT_") + name, "") for name in ("TAG", "BRANCH"))
+    if tag or not branch or env.get("BUILDKITE_PULL_REQUEST", "false") != "false":  # that branch may be a fork's
+        return tag and f"refs/tags/{tag}"
+    return f"refs/heads/{branch}"
 
 
 def _is_among(given: str, urls: list[str]) -> bool:

@@ -10,6 +10,7 @@ import click
 from aicrun import secrets, settings, trace
 from aicrun.containers.images.flags import InImage
 from aicrun.errors import UsageError
+from aicrun.worktrees.source import Options
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -68,6 +69,9 @@ imaging = _together(
 wrapper = _together(
     once("--repo", metavar="URL", default="", help="Work in a fresh worktree of this repository."),
     once("--ref", metavar="REF", default="", help="Its branch, tag, ref or commit. Default: HEAD."),
+    click.option("--no-submodules", is_flag=True, help="Leave the worktree's submodules out."),
+    click.option("--skip-submodule", multiple=True, metavar="PATH", help="Leave this one out. Repeatable."),
+    click.option("--no-lfs", is_flag=True, help="Make do with pointers in place of Git LFS files."),
     click.option("--stage", metavar="NAME", default="", help="Names this work, in the run's key and in node history."),
     timing,
     _choice("check", "What a busy or broken GPU means. Default: exec warns; submit and run fail with 75."),
@@ -96,6 +100,7 @@ job_failures = click.option(
 head_node = _together(
     host,
     once("--send", metavar="DIR", default="", help="Work in a copy of this tree, less what git ignores."),
+    click.option("--no-git", is_flag=True, help="With --send: leave .git, and so the history, behind."),
     forwarding,
     click.option("--drop-artifacts", is_flag=True, help="As a CI run's last stage: remove its artifacts on success."),
     click.option("--detach", is_flag=True, help="Print the run's key, and return once it is submitted."),
@@ -119,7 +124,7 @@ def start_run(kind: str, repo: str, ref: str, **given: Any) -> int:
     """Start a `submit`, `run` or `alloc` with these flags, and return its exit code."""
     from aicrun.client import starting
 
-    in_image = image(given)
+    in_image, given["parts"] = image(given), worktree_parts(repo, given)
     return starting.start(kind=kind, repo=repository(repo, ref), ref=ref, image=in_image, **given)
 
 
@@ -129,6 +134,17 @@ def image(given: dict[str, Any]) -> InImage | None:
     return InImage.of_flags(
         name, as_root, given.pop("mount", ()), given.pop("engine_option", ()), given.pop("cache", ())
     )
+
+
+def worktree_parts(repo: str, given: dict[str, Any]) -> Options:
+    """Remove the flags that leave parts of a worktree out from `given`, and return what they ask for."""
+    skipped = (*given.pop("skip_submodule"), *(["*"] if given.pop("no_submodules") else []))
+    parts = Options(skipped, lfs=not given.pop("no_lfs"), git=not given.pop("no_git", False))
+    if not (parts.git or given.get("send")):
+        raise UsageError("--no-git needs --send.")
+    if parts != Options() and not (repo or given.get("send")):
+        raise UsageError("--no-submodules, --skip-submodule and --no-lfs need --repo or --send.")
+    return parts
 
 
 def repository(repo: str, ref: str) -> str:

@@ -45,6 +45,7 @@ def exec_command(cmd: tuple[str, ...], gpus: int | None, dry_run: bool, repo: st
     """
     repo, work = flags.repository(repo, ref), {name: rest.pop(name) for name in ("keep_job", "keeps", "stage")}
     work["image"] = image = _image_with_env(rest)
+    work["parts"] = flags.worktree_parts(repo, rest)
     if dry_run:
         from aicrun.node.preview import Preview
 

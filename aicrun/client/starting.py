@@ -20,7 +20,7 @@ from aicrun.records.verdict import Verdict
 from aicrun.remote import operations
 from aicrun.runs.plan import CI_VALUES, Plan
 from aicrun.settings import Settings
-from aicrun.worktrees import send, source, transfer
+from aicrun.worktrees import listing, send, source, transfer
 
 _LONGEST_VARIABLE = 127 << 10  # the kernel's limit
 _UNWRITTEN = Verdict.infrastructure("aicrun", "the run has ended, but its verdict could not be written down")
@@ -34,6 +34,7 @@ class RunFlags(NamedTuple):
     options: tuple[str, ...] = ()
     repo: str = ""
     ref: str = ""
+    parts: source.Options = source.Options()
     send: str = ""
     sync: str = ""
     no_sync: tuple[str, ...] = ()
@@ -79,9 +80,11 @@ def _plan(flags: RunFlags, resolved: Settings) -> Plan:
         env[CI_VALUES] = json.dumps(context.variables() | env)
         if len(env[CI_VALUES]) > _LONGEST_VARIABLE:
             raise UsageError(f"--ci-context: the step's variables are larger than {_LONGEST_VARIABLE >> 10} KiB.")
-    ref = flags.ref or commit.for_repository(flags.repo)
+    ref, fixed = commit.ref_and_commit(flags.repo, flags.ref)
     mirrored = sync.rules_for(flags.sync, flags.no_sync, flags.sync_limit, resolved) if flags.sync else None
     return Plan(flags.kind, token, names, flags.cmd, flags.options, flags.repo, ref, flags.collect, env)._replace(
+        commit=fixed,
+        parts=flags.parts,
         detach=flags.detach,
         lease=0 if flags.detach else following.lease_of(resolved),
         command_decides=flags.ignore_job_failures,
@@ -100,7 +103,7 @@ def _plan(flags: RunFlags, resolved: Settings) -> Plan:
 def _source(flags: RunFlags) -> source.Source:
     """Describe where the worktree comes from. One that starts empty stands for the CI job's workspace."""
     if flags.send:
-        return source.of_folder(flags.send)
+        return listing.source_of(flags.send, flags.parts)
     if flags.sync:  # ignored files and .git/config may hold secrets
         return source.of_folder(flags.sync)._replace(is_shielded=True)
     workspace = ci.workspace()
@@ -121,7 +124,7 @@ class _Client:
             handlers |= forwarding.folder_handlers()
         if flags.send:
             results = [collect.DEFAULT_TARGET, os.path.join(flags.send, collect.DEFAULT_TARGET)]
-            sent = send.entries(flags.send, [*results, flags.collect_to] if flags.collect else results)
+            sent = send.entries(flags.send, flags.parts, [*results, flags.collect_to] if flags.collect else results)
             handlers["want"] = lambda data, feed: transfer.send(feed, functools.partial(send.pack, sent), "--send")
         # The key is all that `alloc` prints, so that a script can take it.
         log_to, rewrite = 2 if plan.kind == "alloc" else 1, functools.partial(matchers.with_local_files, chosen)

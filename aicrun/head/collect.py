@@ -14,7 +14,7 @@ from aicrun import messages, trace, waiting
 from aicrun.errors import AicrunError, Refusal, UsageError, describe
 from aicrun.records import files, nfs
 from aicrun.records.record import Record
-from aicrun.worktrees import folders
+from aicrun.worktrees import credentials, folders
 
 FOLDER = "collected"
 DEFAULT_TARGET = "aicrun-results"
@@ -137,13 +137,13 @@ def trouble_with(file: File, error: Exception) -> str:
 
 
 def _described(folder: Path, paths: list[Path], unreadable: list[OSError]) -> Found:
-    """Return the regular files among these paths, smallest first."""
+    """Return the regular files among these paths, smallest first. The run's token for git is never one."""
     found = []
     for path in dict.fromkeys(paths):
         waiting.note_progress()
         try:
             status = path.stat()
-            if stat.S_ISREG(status.st_mode):
+            if stat.S_ISREG(status.st_mode) and path.name != credentials.FILE:
                 name = path.relative_to(folder)
                 is_open = all(_is_open(folder / above) for above in name.parents)
                 found.append(File(str(name), status.st_mode & (0o777 if is_open else 0o700) | 0o600, status.st_size))

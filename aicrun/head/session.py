@@ -427,7 +427,10 @@ class Attempts:
                 self.record, self.plan.source, self.plan.sync, self.world.settings, self.watch.pause
             )
         elif self.plan.repo and new:
-            worktree.make(self.record, self.plan.repo, self.plan.ref, self.world.settings, self.watch.pause)
+            plan = self.plan
+            worktree.make(
+                self.record, plan.repo, plan.ref, plan.commit, plan.parts, self.world.settings, self.watch.pause
+            )
         elif self.plan.starts_empty and new:
             worktree.make_empty(self.record, self.plan.source, self.world.settings)
         if tree := worktree.of(self.record):

@@ -215,8 +215,8 @@ class Execution:
             from aicrun.ci import commit
             from aicrun.worktrees import worktree
 
-            ref = work.ref or commit.for_repository(work.repo)
-            tree = worktree.make(record, work.repo, ref, settings, self.watch.pause)
+            wanted = commit.ref_and_commit(work.repo, work.ref)
+            tree = worktree.make(record, work.repo, *wanted, work.parts, settings, self.watch.pause)
             changes |= tree.variables() | {"PWD": str(tree.checkout)}
             os.chdir(tree.checkout)  # a container command's files are found from here
         context = self._resources.choose_masks(context, machine, self._parent)

@@ -24,6 +24,7 @@ from aicrun.records.verdict import Finding, Verdict
 from aicrun.runs.environment import Changes
 from aicrun.runs.watch import Watch, on_file
 from aicrun.settings import Settings
+from aicrun.worktrees.source import Options
 
 if TYPE_CHECKING:
     from aicrun.containers.images.flags import InImage
@@ -41,6 +42,7 @@ class Work(NamedTuple):
     keep_job: bool = False
     repo: str = ""
     ref: str = ""
+    parts: Options = Options()  # of the worktree
     stage: str = ""
     keeps: bool = False  # --keep-containers: they last until the job, CI job, login session or exec above ends
     image: "InImage | None" = None  # to run it in

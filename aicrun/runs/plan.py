@@ -8,7 +8,7 @@ from aicrun.ci.runner import Names
 from aicrun.containers.images.flags import InImage
 from aicrun.records.identity import Process
 from aicrun.settings import Settings
-from aicrun.worktrees.source import Source
+from aicrun.worktrees.source import Options, Source
 from aicrun.worktrees.sync.rules import Rules
 
 # The variables of --ci-context travel as one, in JSON, so that none of them steers the session or sbatch.
@@ -42,6 +42,8 @@ class Plan(NamedTuple):
     per_node: bool = False
     drops_artifacts: bool = False
     source: Source = Source()  # of a worktree that is sent or starts empty
+    commit: str = ""  # for which `ref` stands, if the CI run has fixed that
+    parts: Options = Options()  # of the worktree
     sync: Rules | None = None  # the tree that is sent stays a mirror
     sync_temp: Rules | None = None  # and so does the CI job's temporary folder
 

@@ -19,8 +19,8 @@ from aicrun.worktrees import folders, reclaiming
 from aicrun.worktrees.folders import MARKER
 
 _BASELINE = ".baseline"
-# These are aicrun's own files, and what even `git status` rewrites. A commit shows in HEAD or in a ref.
-_NO_RESULT = re.compile(r"^\.(baseline$|pin-|tmp/)|/\.git/(index$|objects/)")
+# These are aicrun's own files, and what even a question to git writes. A commit shows in HEAD or in a ref.
+_NO_RESULT = re.compile(r"^\.(baseline$|pin-|tmp/)|/\.git/(modules/.*/)?(index$|FETCH_HEAD$|objects/|lfs/|hooks/)")
 
 _FOLDER = "kept"
 

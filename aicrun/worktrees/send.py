@@ -8,17 +8,17 @@ from typing import BinaryIO
 from aicrun import messages, programs
 from aicrun.errors import UsageError, describe
 from aicrun.waiting import Pause
-from aicrun.worktrees import archive, isolation, listing, transfer
+from aicrun.worktrees import archive, listing, transfer
 from aicrun.worktrees.archive import Entry
+from aicrun.worktrees.git import Git
+from aicrun.worktrees.source import Options
 from aicrun.worktrees.transfer import Note
 
 
-def entries(folder: str, results: Iterable[str]) -> list[Entry]:
+def entries(folder: str, options: Options, results: Iterable[str]) -> list[Entry]:
     """Return what to send. `results` are the folders of --collect-to, whose files would be collected again."""
-    if not os.path.isdir(folder):
-        raise UsageError(f"--send {folder}: there is no such directory.")
     try:
-        found = list(listing.entries(folder))
+        found = list(listing.entries(folder, options))
     except OSError as error:
         raise UsageError(f"--send {folder}: {describe(error)}.") from None
     for path in set(map(os.path.realpath, results)):
@@ -30,9 +30,7 @@ def entries(folder: str, results: Iterable[str]) -> list[Entry]:
 
 
 def _has_tracked_files(folder: str) -> bool:
-    return bool(
-        programs.find("git") and programs.call(["git", "ls-files"], env=isolation.environment(), cwd=folder).out
-    )
+    return bool(programs.find("git") and Git().ask(Path(folder), "ls-files"))
 
 
 def pack(sent: Sequence[Entry], writer: archive.Writer) -> Note:

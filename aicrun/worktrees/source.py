@@ -1,5 +1,6 @@
-"""What a worktree takes over from the folder or repository that it is made from: its name and its privacy."""
+"""What a worktree takes over from the folder or repository that it is made from: name, privacy and parts."""
 
+import fnmatch
 import os
 import re
 import stat
@@ -18,6 +19,19 @@ class Source(NamedTuple):
     name: str = "src"
     is_closed: bool = False  # others may not enter the folder itself
     is_shielded: bool = False  # they cannot get to it: a folder above it is closed, or the server wants credentials
+    prefix: str = ""  # of a folder that is sent as part of its repository, after which `name` is chosen
+
+
+class Options(NamedTuple):
+    """What a worktree holds besides the files of its ref or folder."""
+
+    skipped: tuple[str, ...] = ()  # patterns for the paths of the submodules that are left out
+    lfs: bool = True  # whether a pointer in place of an LFS file is an error
+    git: bool = True  # whether .git is sent
+
+    def skips(self, submodule: str) -> bool:
+        paths = map(os.path.normpath, self.skipped)
+        return any(submodule == path or fnmatch.fnmatchcase(submodule, path) for path in paths)
 
 
 def of_folder(folder: str) -> Source:

@@ -16,7 +16,7 @@ from aicrun.records.record import SCRATCH, Record
 from aicrun.settings import Settings
 from aicrun.waiting import Pause
 from aicrun.worktrees import folders, homes, isolation, kept, reclaiming, source
-from aicrun.worktrees.source import Source
+from aicrun.worktrees.source import Options, Source
 from aicrun.worktrees.sync.rules import TREE, Rules
 
 _SCRATCH, _PIN, _SYNC = ".tmp", ".pin-", ".sync"
@@ -35,14 +35,19 @@ class Worktree(NamedTuple):
     # Where and for how long it stays if it holds results. Whoever ends the run may have other settings.
     kept_in: str = ""
     keep_for: float = 0
+    prefix: str = ""  # of the checkout in its repository, if only a subfolder of that was sent
 
     @property
     def paths(self) -> tuple[str, ...]:
         return (*self.earlier, self.path)
 
     @property
-    def checkout(self) -> Path:
+    def top(self) -> Path:
         return Path(self.path, self.name)
+
+    @property
+    def checkout(self) -> Path:
+        return self.top / self.prefix
 
     @property
     def sync_folder(self) -> Path:
@@ -50,7 +55,7 @@ class Worktree(NamedTuple):
 
     @property
     def kept_checkout(self) -> Path:
-        return self.kept_path(self.path) / self.name
+        return self.kept_path(self.path) / self.name / self.prefix
 
     def kept_path(self, path: str) -> Path:
         return Path(self.kept_in, os.path.basename(path))
@@ -65,14 +70,16 @@ def of(record: Record) -> Worktree | None:
     return record.read("worktree", Worktree)
 
 
-def make(record: Record, repo: str, ref: str, settings: Settings, pause: Pause) -> Worktree:
+def make(
+    record: Record, repo: str, ref: str, commit: str, options: Options, settings: Settings, pause: Pause
+) -> Worktree:
     """Make a worktree from a repository. A later attempt gets the same commit as the first."""
-    from aicrun.worktrees import git
+    from aicrun.worktrees.checkout import Checkout
 
     earlier = of(record)
     tree, mirrors = _make_folder(record, source.of_repository(repo), settings), settings.path("state_dir") / "mirrors"
-    repository = git.Git(mirrors, Path(tree.path), repo, record.header.token, pause)
-    tree = tree._replace(commit=repository.check_out((earlier and earlier.commit) or ref, tree.checkout))
+    repository = Checkout(repo, options, mirrors, Path(tree.path), record.header.token, pause)
+    tree = tree._replace(commit=repository.make(ref, (earlier and earlier.commit) or commit, tree.checkout))
     record.write("worktree", tree)
     if not earlier:
         messages.note(f"checked out commit {tree.commit} of {repository.url}")
@@ -98,9 +105,9 @@ def make_from_archive(record: Record, origin: Source, sync: Rules | None, settin
             side = Side(str(tree.checkout), tree.sync_folder / TREE, sync, tick=transfer.ticking(pause))
             side.receive_first(stream)
         else:
-            send.unpack(stream, tree.checkout, pause)
+            send.unpack(stream, tree.top, pause)
 
-    transfer.read_tree(record, unpack, tree.checkout, pause, settings.reconnect_timeout or float("inf"))
+    transfer.read_tree(record, unpack, tree.top, pause, settings.reconnect_timeout or float("inf"))
     if not sync:
         _record_baseline(record, tree, settings)
     elif _keeps_results(record, settings):
@@ -127,7 +134,7 @@ def _make_folder(record: Record, origin: Source, settings: Settings) -> Worktree
         kept.remove_expired(settings)
     unlisted = _unlisted_parent(settings) if origin.is_shielded and not origin.is_closed else None
     path = str((unlisted or _parents(settings)[0]) / f"{record.key[:200]}-{record.header.token}")
-    tree = _described(path, origin.name, settings)
+    tree = _described(path, origin.name, settings)._replace(prefix=origin.prefix)
     if earlier := of(record):  # that attempt may still be writing, so its tree is left to the teardown
         tree = tree._replace(path=f"{path}-{len(earlier.paths) + 1}", earlier=earlier.paths)
     record.write("worktree", tree)
@@ -230,10 +237,13 @@ def _holds_results(path: Path, checkout: str) -> bool:
 
 
 def _keep(tree: Worktree, path: Path, engines: list[Engine]) -> str | None:
-    """Move a tree to the kept ones, less its scratch folder, which may hold secrets. Return the trouble, if any."""
+    """Move a tree to the kept ones, less the token and the scratch folder with its secrets. Return any trouble."""
+    from aicrun.worktrees import credentials
+
     reclaiming.reclaim(path, engines)
     folders.empty_and_remove(path / _SCRATCH, last=folders.MARKER)
     try:
+        credentials.remove_from(path)
         kept.keep(path, tree.kept_path(str(path)), tree.keep_for)
     except OSError as error:
         return None if nfs.is_absent(path) else describe(error)  # another teardown may have been quicker
@@ -245,7 +255,7 @@ def kept_checkouts(record: Record) -> list[str]:
     tree = record.try_read("worktree", Worktree)
     if not (tree and tree.kept_in):
         return []
-    return [str(path / tree.name) for path in map(tree.kept_path, tree.paths) if nfs.exists(path)]
+    return [str(path / tree.name / tree.prefix) for path in map(tree.kept_path, tree.paths) if nfs.exists(path)]
 
 
 def kept_notes(record: Record) -> list[str]:

@@ -10,7 +10,7 @@ from aicrun.errors import AicrunError
 from aicrun.worktrees import archive, send
 
 COMMIT = "git -c user.name=t -c user.email=t@example.invalid commit -qm change"
-LISTING = "sh -c 'find . ! -type d | LC_ALL=C sort'"
+LISTING = "sh -c 'find . -name .git -prune -o ! -type d -print | LC_ALL=C sort'"
 
 
 @pytest.fixture(autouse=True)

@@ -42,7 +42,9 @@ def test_a_second_run_needs_no_server_and_a_moved_branch_is_fetched(sh, git, tmp
     git("repo", "echo two >file")
     assert sh(f"aicrun exec --repo {url} --ref main -- cat file").stdout == "two\n"
     shutil.rmtree(tmp_path / "repo")
-    assert sh(f"aicrun exec --repo {url} --ref {first} -- cat file").stdout == "one\n"
+    done = sh(f"aicrun exec --repo {url} --ref {first} -- sh -c 'cat file; git show origin/main:file'")
+    assert done.stdout == "one\ntwo\n" and "those of the last fetch" in done.stderr, done.stderr
+    assert sh(f"aicrun exec --repo {url} --ref main -- true").returncode == 125
 
 
 def test_nested_submodules_at_their_pinned_commits(sh, git):
@@ -70,7 +72,7 @@ def test_a_bad_repository_or_ref_is_125_and_leaves_nothing(sh, git, tmp_path, fl
     assert not list(tmp_path.glob("state/worktrees/*"))
 
 
-def test_a_token_reaches_the_server_and_no_file_or_job(sh, git, tmp_path):
+def test_a_token_reaches_a_server_of_plain_files_and_stays_in_none(sh, git, tmp_path):
     git("repo", "echo private >file")
     subprocess.run(["git", "-C", "repo", "repack", "-qad"], check=True)
 
@@ -152,7 +154,7 @@ def test_the_users_defaults_for_new_repositories_do_not_matter(sh, git, setting)
     commit = git("repo", "echo one >file")
     done = sh(f"{setting} aicrun exec --repo repo -- git rev-parse HEAD")
     assert (done.returncode, done.stdout) == (0, f"{commit}\n"), done.stderr
-    assert sh("git --git-dir state/mirrors/*/git for-each-ref --format='%(refname)'").stdout == f"refs/kept/{commit}\n"
+    assert sh("git --git-dir state/mirrors/*/git rev-parse main").stdout == f"{commit}\n"
 
 
 def test_a_sha256_repository_by_any_kind_of_ref_and_then_without_its_server(sh, git, tmp_path, monkeypatch):
@@ -251,9 +253,9 @@ def test_edits_that_a_local_repository_leaves_out_are_named(sh, git):
 @pytest.mark.parametrize(
     "line",
     [
-        "aicrun submit --send p -- git reset --hard",
-        "aicrun run --send p -- env -i $(command -v git) reset --hard",
-        "GIT_DIR=$PWD/.git GIT_WORK_TREE=$PWD aicrun submit --send p -- git reset --hard",
+        "aicrun submit --send p --no-git -- git reset --hard",
+        "aicrun run --send p --no-git -- env -i $(command -v git) reset --hard",
+        "GIT_DIR=$PWD/.git GIT_WORK_TREE=$PWD aicrun submit --send p --no-git -- git reset --hard",
         "GIT_DIR=$PWD/.git GIT_WORK_TREE=$PWD aicrun exec --repo p -- sh -c 'mv .git gone; git reset --hard'",
     ],
 )
@@ -265,9 +267,18 @@ def test_git_never_looks_above_the_worktree(sh, git, tmp_path, line):
     assert done.returncode == 128 and "not a git repository" in done.stdout + done.stderr, done.stderr
 
 
+def test_a_hooks_variables_do_not_choose_the_repository_that_is_sent(sh, git):
+    git("other", "touch other")
+    commit = git("p", "touch file")
+    done = sh("GIT_DIR=$PWD/other/.git GIT_INDEX_FILE=$PWD/other/.git/index aicrun run --send p -- git show-ref -s")
+    assert done.stdout == f"{commit}\n", done.stderr
+
+
 def test_git_commands_that_need_no_repository_work_below_one(sh, git, tmp_path):
     commit = git(".", "mkdir p; touch p/file; printf 'state\\nbin\\n' >.gitignore")
-    done = sh(f"aicrun submit --send p -- sh -ec 'git ls-remote {tmp_path} HEAD; git init -q; git status --short'")
+    done = sh(
+        f"aicrun submit --send p --no-git -- sh -ec 'git ls-remote {tmp_path} HEAD; git init -q; git status --short'"
+    )
     assert done.stdout == f"{commit}\tHEAD\n?? file\n", done.stderr
 
 

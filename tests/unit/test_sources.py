@@ -19,7 +19,7 @@ from aicrun.worktrees import source
     ],
 )
 def test_a_remote_repository(repo, name, is_shielded):
-    assert source.of_repository(repo) == (name, False, is_shielded)
+    assert source.of_repository(repo) == source.Source(name, False, is_shielded)
 
 
 @pytest.mark.parametrize(("given", "name"), [("my app: $1", "myapp1"), (".aicrun", "aicrun"), ("-_x_", "x")])
@@ -60,3 +60,24 @@ def test_the_ci_runs_commit_is_meant_only_for_its_own_repository(monkeypatch, va
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     assert {repo: commit.for_repository(repo) for repo in SPELLINGS} == SPELLINGS
+
+
+@pytest.mark.parametrize(
+    ("system", "variables", "ref", "expected"),
+    [
+        (0, {"GITHUB_REF": "refs/heads/fix"}, "", ("refs/heads/fix", SHA)),
+        (0, {"GITHUB_REF": "refs/pull/5/merge"}, SHA, ("refs/pull/5/merge", SHA)),
+        (0, {"GITHUB_REF": "main"}, "", ("refs/heads/main", SHA)),
+        (0, {"GITHUB_REF": "refs/heads/fix"}, "main", ("main", "")),
+        (0, {}, "", (SHA, "")),
+        (1, {"CI_COMMIT_BRANCH": "fix"}, "", ("refs/heads/fix", SHA)),
+        (1, {"CI_COMMIT_TAG": "v1"}, "", ("refs/tags/v1", SHA)),
+        (2, {"BUILDKITE_BRANCH": "v1", "BUILDKITE_TAG": "v1"}, "", ("refs/tags/v1", SHA)),
+        (2, {"BUILDKITE_BRANCH": "main", "BUILDKITE_PULL_REQUEST": "5"}, "", (SHA, "")),
+        (2, {"BUILDKITE_BRANCH": "fix", "BUILDKITE_COMMIT": "HEAD"}, "", ("fix", "")),
+    ],
+)
+def test_the_ci_runs_commit_comes_under_its_name(monkeypatch, system, variables, ref, expected):
+    for name, value in (CI_RUNS[system] | variables).items():
+        monkeypatch.setenv(name, value)
+    assert commit.ref_and_commit("https://example.org/team/app", ref) == expected
