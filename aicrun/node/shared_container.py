@@ -11,7 +11,7 @@ from aicrun import fs, programs, trace
 from aicrun.containers.engine import Engine
 from aicrun.containers.images import entry_point
 from aicrun.containers.owner import Launch, Owner
-from aicrun.errors import AicrunError, Refusal, Unreachable, UsageError
+from aicrun.errors import Refusal, Unreachable, UsageError
 from aicrun.node import image_lines
 from aicrun.node.image_lines import Runtime, Setup
 from aicrun.records.record import Record
@@ -45,17 +45,6 @@ child = subprocess.Popen(sys.argv[1:], close_fds=False)
 os.close(writer), os.close(9)
 code = int(os.read(reader, 8) or child.wait())
 os._exit(code if code >= 0 else 128 - code)
-"""
-# An engine leaves the processes of an `exec` running when its client ends. They are known by their exec's token.
-# The oldest are signalled first, or a shell could see its child die and go on to its next line.
-_ENDING = """
-born() { pid=$1; read -r stat <"/proc/$pid/stat" && set -- ${stat##*) } && echo "${20} $pid"; }
-members() {
-    for p in /proc/[0-9]*; do grep -qs "$0" $p/environ && born ${p#/proc/}; done | sort -k1,1n -k2,2n | cut -d' ' -f2
-}
-kill -TERM $(members); left=$1
-while [ $left -gt 0 ] && [ "$(members)" ]; do sleep 0.1; left=$((left - 1)); done
-for round in 1 2 3; do pids=$(members); [ "$pids" ] || break; kill -KILL $pids; done
 """
 
 
@@ -136,13 +125,6 @@ class SharedContainer(NamedTuple):
             return image_lines.running(self.runtime, setup, owner, [], command, env)
         fenced = image_lines.running(self.runtime, setup, owner, [], ["sh", "-c", _LINGERING, "sh", *command], env)
         return fenced._replace(argv=[sys.executable, "-I", "-S", "-c", _UNTIL_REPORTED, *fenced.argv])
-
-    def end_processes(self, host: Record, token: str, grace: float) -> None:
-        """End the processes that the step with this token has inside."""
-        if self.engine and (known := self.id or _read_id(host)):
-            with trace.ignoring(AicrunError):  # they still go with the container
-                command = ("sh", "-c", _ENDING, token, str(round(grace * 10)))
-                self.engine.call("exec", known, *command, timeout=2 * grace + 30, lengthy=True)
 
     @property
     def _kept_mark(self) -> Path:

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, NoReturn
 from aicrun import messages, programs, secrets, text, trace, waiting
 from aicrun.clock import Clock
 from aicrun.containers import context as contexts
+from aicrun.containers import entering
 from aicrun.errors import AicrunError, Unreachable
 from aicrun.node import step_command, sync
 from aicrun.node.exec import Execution
@@ -213,7 +214,9 @@ class Step(Role):
             execution.await_background(_BACKGROUND_WAIT)
             verdict = verdict if verdict.code else _with_its_jobs(verdict, execution)
         if self._container and verdict.source != "command":
-            self._container.end_processes(self._host, execution.record.header.token, execution.settings.grace)
+            # They end before the client does, which relays their last output. The teardown reports any trouble.
+            with trace.ignoring(AicrunError, OSError):
+                entering.end(execution.record, execution.settings.grace)
         verdict = self._console.failure() or verdict
         # A job's processes are signalled one by one, so the command may have answered before we were told.
         # The exec above writes its verdict before it signals anybody.

@@ -23,6 +23,7 @@ START = "docker run -d --name server rig/busybox sleep 300"
 CLIENTS = {  # how the container is started, and how it is entered
     "docker": (START, "docker exec server"),
     "as another user": (START, "docker exec -u 1234:56 server"),
+    "changing its user": (START, "docker exec server busybox nsenter -F -S 1234 -G 56"),
     "sdk": (START, "/run/rig/venv/bin/python sdk.py"),
     "compose": ("docker compose up -d", "docker compose exec -T server"),
     "podman": ("podman run -d --name server rig/rocm sleep 300", "podman exec server"),
