@@ -116,6 +116,7 @@ class JobOptions:
         variables = (name for name, value in os.environ.items() if value and not re.fullmatch(_FOREIGN, name))
         self.own[:0] = defaults.applying(plan.settings.sbatch_options, self.given, variables)
         self.unset: tuple[str, ...] = ()  # variables that only our options bring into the job
+        self.exported = self._names_for_image() if plan.image else []
         self.has_own_log = bool(options.last(self.given, "output")) or self._uses_default_log()
 
     @property
@@ -135,7 +136,7 @@ class JobOptions:
             )
         ours = self.scheduler.per_node_variables if self.plan.per_node else {}
         self.unset += tuple(ours)
-        return {name: value for name, value in env.items() if name not in foreign} | dict(ours)
+        return {name: value for name, value in env.items() if name not in foreign} | dict(ours) | self._assignments()
 
     def complete(self, token: str, env: Mapping[str, str]) -> list[str]:
         """Add our own options, and return all that go on sbatch's command line."""
@@ -162,11 +163,20 @@ class JobOptions:
             *batch.comment_if_free(self.given, tag(token), self.plan.names.url),
         ]
 
-    def exported(self) -> list[str]:
+    def _names_for_image(self) -> list[str]:
         """Return the names that --export and --export-file bring into an image."""
         path = options.last(self.given, "export-file")
         in_file = exports.of_file(exports.read_file(path)) if path else []
         return [*in_file, *exports.of_option(options.last(self.given, "export") or "")]
+
+    def _assignments(self) -> dict[str, str]:
+        """Return what --export assigns for an image, where the scheduler would drop it. It then exports everything."""
+        if not (self.exported and self.scheduler.exports_only_names):
+            return {}
+        entries = exports.entries(options.last(self.given, "export") or "")
+        self._add("export", "ALL")
+        pairs = (entry.split("=", 1) for entry in entries if "=" in entry)
+        return {name: value for name, value in pairs if name in self.exported}
 
     def _add(self, name: str, value: str) -> None:
         self.own.append(Option(name, value, ()))
@@ -398,7 +408,7 @@ class Submitter:
             work = work._replace(submitted_as=batch.command_of(script.typed), owns_log=owns_log)
         header, work = script.header if script else (), self._with_extras(work)
         if image := work.image:
-            work = work._replace(image=image._replace(forwarded=(*image.forwarded, *asked.exported())))
+            work = work._replace(image=image._replace(forwarded=(*image.forwarded, *asked.exported)))
         return batch_script.write(self.record, token, work, header, self._placing_text(script))
 
     def _source(self, script: BatchScript | None) -> str:

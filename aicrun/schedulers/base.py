@@ -224,6 +224,7 @@ class Scheduler:
     uses_locks = False  # Its allocation is only an offer, and a GPU is ours once it is locked.
     runs_script_once = False  # A job's script always runs on its first node only.
     places_by_text = False  # It gives every script to bash, and picks the nodes that run it by its text.
+    exports_only_names = False  # With an entry such as X=1, its --export passes nothing on.
     checks_scripts = False  # sbatch searches PATH for a script, rejects a malformed one, and has --test-only.
     ignores_piped_options = False  # sbatch reads no #SBATCH line from stdin.
     names_steps = False  # srun and salloc name a job or step after its program.

@@ -35,7 +35,7 @@ class Spur(Clients):
 
     name = "spur"
     places_by_text = ignores_piped_options = tags_by_name = releases_by_cancel = True
-    loses_task_codes = lacks_sessions = True
+    loses_task_codes = lacks_sessions = exports_only_names = True
     per_node_variables: Mapping[str, str] = {"SPUR_SCRIPT_PLACEMENT": "all-nodes"}  # A later default may differ.
     leaks = ("SPUR_ARGV0_OVERRIDE",)
 
