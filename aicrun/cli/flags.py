@@ -62,6 +62,7 @@ timing = _together(
 imaging = _together(
     once("--in-image", metavar="IMAGE", help="Run in this image: a registry's name, or a saved archive."),
     click.option("--as-root", is_flag=True, help="Be root in the image, and not yourself."),
+    click.option("--entrypoint", is_flag=True, help="Run CMD through the image's entry point."),
     click.option("--mount", multiple=True, metavar="SOURCE[:TARGET][:ro]", help="Add this to the image. Repeatable."),
     click.option("--cache", multiple=True, metavar="NAME[:TARGET]", help="Add a folder that lasts. Repeatable."),
     click.option("--engine-option", multiple=True, metavar="OPTION", help="Give this to the engine. Repeatable."),
@@ -131,9 +132,8 @@ def start_run(kind: str, repo: str, ref: str, **given: Any) -> int:
 def image(given: dict[str, Any]) -> InImage | None:
     """Remove the flags of `imaging` from `given`, and return the image that they ask for."""
     name, as_root = given.pop("in_image", None), given.pop("as_root", False)
-    return InImage.of_flags(
-        name, as_root, given.pop("mount", ()), given.pop("engine_option", ()), given.pop("cache", ())
-    )
+    lists = (given.pop(flag, ()) for flag in ("mount", "engine_option", "cache"))
+    return InImage.of_flags(name, as_root, *lists, entrypoint=given.pop("entrypoint", False))
 
 
 def worktree_parts(repo: str, given: dict[str, Any]) -> Options:

@@ -195,3 +195,8 @@ def test_waiting_jobs_are_asked_about_and_cancelled_together(cluster):
     run.signal("TERM")
     assert run.wait() == 143 and "show job" not in cluster.read("calls"), cluster.read("calls")
     cluster.assert_nothing_left()
+
+
+def test_what_export_assigns_arrives_in_an_image(cluster):
+    line = "B=2 aicrun submit --export=ALL,A=1,B --in-image rig/busybox -- sh -c 'echo $A $B'"
+    assert cluster.sh(line) == "1 2\n"
