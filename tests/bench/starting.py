@@ -38,16 +38,22 @@ def startup(cluster):
     ]:
         base, took = timed(cluster, rounds, [baseline, ours], "srun --gres=gpu:2")
         row(name, f"{base:.3f}", f"{took:.3f}", took / base)
-    line = shlex.split(cluster.sh("srun --gres=gpu:2 aicrun exec --dry-run --in-image rig/busybox -- true"))
-    same = [
-        word for word in line[line.index("run") :] if not word.startswith(("--label", "--device", "--env=R", "--env=H"))
-    ]
-    written_out = f"aicrun exec --repo= -- docker {shlex.join(same)}"
-    base, took = timed(cluster, 20, [written_out, "aicrun exec --in-image rig/busybox -- true"], "srun --gres=gpu:2")
-    row("`exec --in-image` against the same `docker run` under exec", f"{base:.3f}", f"{took:.3f}", took / base)
+    in_image(cluster)
     shim = cluster.sh("srun aicrun exec -- which docker").strip()
     base, took = timed(cluster, 10, ["docker images", f"{shim} images"])
     row("`docker images` through the shim", f"{base:.3f}", f"{took:.3f}", took / base)
+
+
+def in_image(cluster):
+    """The line to compare with is the dry run's, less what the fence adds, and with a folder in place of the run's."""
+    cluster.sh("mkdir -p folder/home folder/scratch; cp /etc/passwd /etc/group folder")
+    shown = cluster.sh("srun --gres=gpu:2 aicrun exec --dry-run --in-image rig/busybox -- true")
+    line = shlex.split(shown.replace("/RUN_FOLDER", f"{cluster.cwd}/folder"))
+    of_fence = ("--label", "--device", "--env=ROCR_", "--env=HIP_", "--env=AMD_")
+    same = [word for word in line[line.index("run") :] if not word.startswith(of_fence)]
+    written_out = f"aicrun exec --repo= -- docker {shlex.join(same)}"
+    base, took = timed(cluster, 20, [written_out, "aicrun exec --in-image rig/busybox -- true"], "srun --gres=gpu:2")
+    row("`exec --in-image` against the same `docker run` under exec", f"{base:.3f}", f"{took:.3f}", took / base)
 
 
 def gate(cluster):
