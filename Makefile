@@ -27,7 +27,7 @@ lint: tools
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	shellcheck -ax .ci/run scripts/*/*.sh tests/rig/rig tests/rig/oracle/build tests/rig/oracle/open-nodes
-	shellcheck -ax tests/vm/vm tests/vm/guest/*
+	shellcheck -ax tests/vm/vm tests/vm/guest/* tests/rig/github/*.sh tests/rig/github/actions/*.sh
 
 demo bench: tools
 	$(BIN)/python -m tests.$@ $(ARGS)

@@ -1,4 +1,4 @@
-# One job on the cluster for a whole workflow job. Only `defaults` and the first step are aicrun's.
+# A GPU workflow on a runner that has only SSH. The step "Get GPUs" is all that aicrun adds to it.
 name: steps
 on: push
 
@@ -7,26 +7,29 @@ jobs:
     runs-on: self-hosted
     env:
       IMAGE: rocm/pytorch
-    defaults:
-      run:
-        shell: aicrun step {0}
     steps:
-      - uses: OWNER/aicrun@main
+      - uses: actions/checkout@v4
+
+      - name: Get GPUs
+        uses: OWNER/aicrun@main
         with:
           mode: alloc
           host: ${{ vars.HEAD_NODE }}
           gpus: 2
 
-      - id: server
+      - name: Start the container
         run: |
-          docker run -d --name server --device /dev/kfd --device /dev/dri -v ${{ github.workspace }}:/src "$IMAGE" sleep 3600
-          echo "name=server" >> "$GITHUB_OUTPUT"
-          echo "SUITE=unit" >> "$GITHUB_ENV"
+          docker run -d --name server --device /dev/kfd --device /dev/dri \
+            -v "${{ github.workspace }}:/src" -w /src "$IMAGE" sleep 3600
 
-      - run: docker exec ${{ steps.server.outputs.name }} rocminfo
+      - name: List the GPUs
+        run: docker exec server rocminfo
 
-      - working-directory: tests
-        run: docker exec server "/src/tests/$SUITE.sh" | tee report.txt
+      - name: Test
+        run: docker exec server tests/unit.sh >>"$GITHUB_STEP_SUMMARY"
 
-      - if: always()
-        run: cat tests/report.txt >> "$GITHUB_STEP_SUMMARY"
+      - if: always() && hashFiles('tests/reports/*.xml') != ''
+        uses: actions/upload-artifact@v4
+        with:
+          name: reports
+          path: tests/reports/*.xml

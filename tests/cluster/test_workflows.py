@@ -1,63 +1,20 @@
-"""Whole CI jobs: a workflow under act, a step's context, and what ends an allocation from the runner's side."""
+"""Whole CI jobs: what ends an allocation from the runner's side, a step's context, and a runner inside a job."""
 
 import json
-import shutil
 
 import pytest
 
 from tests.leaks import files_holding
-from tests.rig.cluster import GATE, GPU_FLAGS, ROOT, TOOLS, seen
+from tests.rig.act import needs_act
+from tests.rig.cluster import GATE, GPU_FLAGS, ROOT, seen
 from tests.rig.runner import GITHUB, Runner, assignments, kill_orphans
 from tests.variants import thorough
 from tests.waiting import until
-
-ACT = "act -W workflow.yml --pull=false --no-cache-server"
-needs_act = pytest.mark.skipif(not (TOOLS / "bin/act").exists(), reason="act is not installed")
-SUITE = "#!/bin/sh\necho suite passed; [ ! -e /src/hang ] || exec sleep 300"
-
-
-def workflow(cluster, files):
-    """The manual's example, under act on the runner. The action is this checkout's, by way of act's workspace."""
-    repo, commit = cluster.repository({"tests/unit.sh": SUITE, **files})
-    shutil.copytree(ROOT / "scripts", cluster.path("runner/action/scripts"))
-    shutil.copy(ROOT / "action.yml", cluster.path("runner/action"))
-    text = (ROOT / "docs/examples/steps.yml").read_text()
-    for theirs, ours in {
-        "- uses: OWNER/aicrun@main": "- uses: actions/checkout@v4\n      - uses: ./action",
-        "${{ vars.HEAD_NODE }}": f"head\n          repo: {repo}\n          ref: {commit}\n          options: -w node1 --grace 1",
-        "rocm/pytorch": "rig/rocm",
-        "rocminfo": "hsa-agents",
-    }.items():
-        text = text.replace(theirs, ours)
-    cluster.write("runner/workflow.yml", text)
-    cluster.sh("chown -R other runner", "root")
-    return Runner(cluster).spawn(f"cd runner; exec {ACT} -P self-hosted=-self-hosted")
 
 
 def assert_nothing_left_on_either_side(cluster):
     cluster.assert_nothing_left()
     until(lambda: not cluster.processes("aicrun (alloc|step)|^ssh|/ssh ", "other"))
-
-
-@needs_act
-def test_the_manuals_workflow_runs_its_steps_in_one_job(cluster):
-    cluster.neighbour(container=True)
-    act = workflow(cluster, {})
-    assert act.wait() == 0, act.stdout + act.stderr
-    assert seen(act.stdout.replace("| ", "\n")) == cluster.gpus(3, 2) and act.stdout.count("submitted job") == 1
-    assert "Summary - suite passed" in act.stdout and "::warning" not in act.stdout
-    assert_nothing_left_on_either_side(cluster)
-
-
-@pytest.mark.thorough
-@needs_act
-@pytest.mark.parametrize("signal", ["INT", thorough("KILL")])
-def test_a_workflow_that_is_cancelled_or_killed_in_a_step_leaves_nothing(cluster, signal):
-    act = workflow(cluster, {"hang": ""})
-    act.await_output("suite passed")
-    act.signal(signal)
-    assert act.wait() != 0
-    assert_nothing_left_on_either_side(cluster)
 
 
 def job(cluster, steps, **variables):
@@ -205,7 +162,7 @@ def test_an_ephemeral_runner_fences_a_workflow_that_knows_nothing_of_aicrun(clus
         #!/bin/sh -e
         [ "$ACTIONS_RUNNER_INPUT_JITCONFIG" = just-in-time ] && ! env | grep admin-token
         docker run -d {GPU_FLAGS} -v $PWD:/work rig/rocm sh -c 'mkdir /work/roots; touch /work/roots/file; sleep 300'
-        exec {ACT} -P gpu=rig/rocm
+        exec act -W workflow.yml --pull=false --no-cache-server -P gpu=rig/rocm
     """
     for name, content in {"run.sh": start, "workflow.yml": UNEDITED}.items():
         cluster.write(f"dist/{name}", content)

@@ -79,4 +79,22 @@ INTENDED = {
     ),
 }
 
-IN_WORKFLOWS = {}
+
+def _is_in_worktree(plain, ours):
+    return re.sub(r"/\S+/worktrees/[^/]+/[^/\s]+", "$GITHUB_WORKSPACE", ours or "") == plain
+
+
+def _fails_for_want_of_python(plain, ours):
+    return ours == "failure" or "/Python/3.99/x64/bin/python" in (ours or "")
+
+
+BOTH_WAYS = "alone first"
+IN_WORKFLOWS = {
+    "Messages": Intended(r"log of .*", BOTH_WAYS, "outside", lambda plain, ours: _only_adds_words(plain or "", ours)),
+    "The workspace's path": Intended(r"(log|file) .*", BOTH_WAYS, "outside", _is_in_worktree, elsewhere=False),
+    "Other folders": Intended(r"\w+ caches/downloads.*|commands of .*/cache@.*", BOTH_WAYS, "outside", elsewhere=False),
+    "Actions": Intended(r"output count of .*/probe@.*", BOTH_WAYS, "outside", elsewhere=False),
+    "Set-up actions": Intended(
+        r"\w+ of test/(By name|As the shell|By path)", BOTH_WAYS, "setup-python", _fails_for_want_of_python, False
+    ),
+}

@@ -7,12 +7,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tests.rig import topologies
+from tests.rig.cluster import ROOT
 
-ALLOC = """\
-      - name: alloc
-        uses: OWNER/aicrun@main
-        with: {mode: alloc, host: head, gpus: 2, options: --grace 1}
-"""
+EXAMPLE = (ROOT / "docs/examples/steps.yml").read_text()
+ALLOC_NAME = "Get GPUs"
+[ALLOC] = re.findall(rf"      - name: {ALLOC_NAME}\n(?:        .*\n)+", EXAMPLE)
 DEFAULTS = '    defaults: {run: {shell: "aicrun step {0}"}}\n'
 _MARKER = "      # alloc\n"
 
@@ -27,6 +26,7 @@ class Workflow(NamedTuple):
     text: str
     branch: str = "feature"
     ways: str = "alone first"
+    also: str = ""  # further set-ups to run it in, of nfs, paramiko and spur
     fails: str = ""  # the names of the steps that fail on a plain runner, separated by commas
 
     def edited(self, way):
@@ -45,11 +45,13 @@ def load(path):
 
 
 WORKFLOWS = [load(path) for path in sorted(Path(__file__).with_name("workflows").glob("*.yml"))]
+_in_the_rig = EXAMPLE.replace("rocm/pytorch", "rig/rocm").replace("rocminfo", "ci/gpus")
+WORKFLOWS.append(Workflow("manual", _in_the_rig.replace(ALLOC, _MARKER), ways="alone"))
 
 
 def facts_of(act):
     """Return what a finished run has done, by names such as "result of test/Build" and "file caches/KEY/a"."""
-    facts = _steps(act.events)
+    facts = _steps(act)
     for folder in ("workspaces", "artifacts", "caches"):
         facts |= _files(act.home, folder)
     names = _local_names(act)
@@ -57,16 +59,17 @@ def facts_of(act):
     return {name: re.sub(pattern, lambda found: names[found[0]], value) for name, value in facts.items()}
 
 
-def _steps(events):
+def _steps(act):
     facts = collections.defaultdict(str)
-    for event in events:
-        job = event.get("jobID", "") + "-".join(map(str, (event.get("matrix") or {}).values()))
+    for event in act.events:
+        job = event.get("jobID", "") + "".join(f"{key}{value}" for key, value in (event.get("matrix") or {}).items())
         within = event.get("stepID", [])[1:]  # a composite action
         step = "/".join([job, event.get("step", ""), *within]) + " (post)" * (event.get("stage") == "Post")
         command = event.get("command")
         if "jobResult" in event:
-            facts[f"result of {job}"] = event["jobResult"]
-        elif event.get("step") == "alloc" and command not in ("warning", "error"):
+            if not event.get("matrix"):  # act keeps one result for all legs
+                facts[f"result of {job}"] = event["jobResult"]
+        elif event.get("step") == ALLOC_NAME and command not in ("warning", "error"):
             continue
         elif "stepResult" in event:
             facts[f"result of {step}"] = event["stepResult"]
@@ -74,11 +77,23 @@ def _steps(events):
             facts[f"output {event['name']} of {step}"] = event["arg"]
         elif command == "summary":
             facts[f"summary of {step}"] += event["content"]
+        elif command == "add-matcher":
+            facts[f"matchers of {step}"] += _matcher(act, job, event["arg"])
         elif event.get("raw_output"):
-            facts[f"log of {step}"] += event["msg"]
+            facts[f"log of {step}"] += re.sub(r"^[0-9a-f]{64}$", "(an id)", event["msg"])
         elif command and "raw" in event:
             facts[f"commands of {step}"] += event["raw"]
     return dict(facts)
+
+
+def _matcher(act, job, name):
+    """Return the file that GitHub's runner would read. act only logs its name."""
+    workspace, temp = act.folders[job]
+    path = Path(workspace, name)
+    for folder, copies in ((workspace, "workspaces"), (temp, "temps")):
+        if path.is_relative_to(folder):
+            return (act.home / copies / job / path.relative_to(folder)).read_text()
+    return f"the runner has no {name}"
 
 
 def _files(home, folder):
@@ -96,10 +111,11 @@ def _files(home, folder):
 
 def _local_names(act):
     """Return general words for the runner's own folders, and for the list of all the GPUs that it may use."""
-    folders = (act.home / "folders").read_text().split()
-    names = {folder: "$RUNNER_TEMP" if number % 2 else "$GITHUB_WORKSPACE" for number, folder in enumerate(folders)}
-    names[str(Path(folders[0]).parents[2])] = "$HOME"
+    names = {}
+    for workspace, temp in act.folders.values():
+        names |= {workspace: "$GITHUB_WORKSPACE", temp: "$RUNNER_TEMP"}
+    names[str(Path(workspace).parents[2])] = "$HOME"
     gpus = topologies.render_nodes(act.cluster.topology)
-    given = [event["arg"] for event in act.events if event.get("step") == "alloc" and event.get("name") == "gpus"]
+    given = [event["arg"] for event in act.events if event.get("step") == ALLOC_NAME and event.get("name") == "gpus"]
     lists = [[gpu for gpu in gpus if gpu in job] for job in given] or [gpus]
     return names | {f"gpus=[{' '.join(listed)}]": "gpus=[its own]" for listed in lists}

@@ -72,12 +72,14 @@ class Act:
         )
 
     def _install(self, workflow):
-        for folder in ("artifacts", "caches", "workspaces", "project"):
+        for folder in ("artifacts", "caches", "workspaces", "temps", "project"):
             (self.home / folder).mkdir(parents=True)
         (self.home / "project/workflow.yml").write_text(workflow)
         ours = self.home / "actions/OWNER/aicrun@main"
         shutil.copytree(ROOT / "scripts", ours / "scripts")
         shutil.copy(ROOT / "action.yml", ours)
+        (self.home / "actions/team/probe@v1").mkdir(parents=True)
+        shutil.copy(GITHUB / "actions/probe.yml", self.home / "actions/team/probe@v1/action.yml")
         for name, post in STAND_INS.items():
             folder = self.home / "actions" / name
             folder.mkdir(parents=True)
@@ -90,14 +92,16 @@ class Act:
     def _command(self, branch, transport):
         commit = self.cluster.read(f"{REPOSITORIES}/team/app/.git/refs/heads/{branch}").strip()
         push = f"GITHUB_REPOSITORY=team/app GITHUB_REF=refs/heads/{branch} SHA_REF={commit}"
+        actions = [path.relative_to(self.home / "actions") for path in self.home.glob("actions/*/*")]
         words = [
             "exec setpriv --reuid other --regid other --init-groups env -u XDG_RUNTIME_DIR",
-            f"HOME=$PWD USER=other LOGNAME=other AICRUN_STATE_DIR={self.cluster.state} AICRUN_TRANSPORT={transport}",
+            "HOME=$PWD USER=other LOGNAME=other",
+            f"AICRUN_STATE_DIR={self.cluster.state} AICRUN_TRANSPORT={transport} AICRUN_GRACE=1",
             "ACT_DISABLE_VERSION_CHECK=1 act --json -C project -W workflow.yml -P self-hosted=-self-hosted",
             "--no-skip-checkout --no-cache-server --container-daemon-socket - --action-cache-path $PWD/work",
             f"--var HEAD_NODE=head --secret GITHUB_TOKEN={TOKEN} --secret HF_TOKEN=hf_swordfish",
             *(f"--env {setting}" for setting in [*push.split(), f"GITHUB_SERVER_URL=http://127.0.0.1:{PORT}"]),
-            *(f"--local-repository {name}=$PWD/actions/{name}" for name in [*STAND_INS, "OWNER/aicrun@main"]),
+            *(f"--local-repository {name}=$PWD/actions/{name}" for name in actions),
         ]
         return " ".join(words)
 
@@ -105,6 +109,11 @@ class Act:
     def events(self):
         """What act has logged so far."""
         return [json.loads(line) for line in self.process.stdout.split("\n")[:-1] if line.startswith("{")]
+
+    @property
+    def folders(self):
+        """The workspace and RUNNER_TEMP of each job, as the runner names them."""
+        return {job: folders for job, *folders in map(str.split, (self.home / "folders").read_text().splitlines())}
 
     @property
     def log(self):

@@ -1,6 +1,7 @@
 """proxy.py PORT: a TCP relay to the rig's sshd, for tests to break.
 
 SIGUSR1 cuts the open connections. SIGUSR2 leaves them open and silent. New ones work, unless a file `down` exists.
+If a file `slow` exists, a connection slows down once it has carried a few megabytes, and the relay says so.
 """
 
 import asyncio
@@ -13,10 +14,15 @@ connections = set()
 
 
 async def copy(reader, writer):
+    carried = 0
     with contextlib.suppress(OSError):
         while data := await reader.read(1 << 16):
             writer.write(data)
             await writer.drain()
+            carried += len(data)
+            if carried > 5 << 20 and os.path.exists("slow"):
+                print("slow", flush=True)
+                await asyncio.sleep(0.05)
     writer.close()
 
 

@@ -6,8 +6,9 @@ import pytest
 from aicrun.cli import group
 from aicrun.settings import Settings
 from tests.differential.images import cases
-from tests.differential.intended import INTENDED
+from tests.differential.intended import IN_WORKFLOWS, INTENDED
 from tests.differential.samples import SAMPLES
+from tests.differential.workflow_runs import WORKFLOWS
 from tests.rig.cluster import ROOT, TOOLS
 from tests.unit.test_public_surface import flags_of
 
@@ -46,6 +47,12 @@ def test_the_page_of_differences_is_the_suites_list():
     assert rows == [(name, intended.ways.replace(" ", ", ")) for name, intended in INTENDED.items()]
     shown_by = {script for intended in INTENDED.values() for script in intended.shown_by.split()}
     assert shown_by <= {sample.name for sample in SAMPLES} and len(SAMPLES) >= 60
+
+
+def test_the_differences_in_a_workflow_are_its_suites_list():
+    table = (ROOT / "docs/differences.md").read_text().partition("## In a workflow")[2].split("\n\n")[2]
+    assert re.findall(r"(?m)^\| (.*?) \|", table)[1:] == list(IN_WORKFLOWS)
+    assert {intended.shown_by for intended in IN_WORKFLOWS.values()} <= {workflow.name for workflow in WORKFLOWS}
 
 
 def test_the_page_of_differences_has_those_of_images_and_ranks():

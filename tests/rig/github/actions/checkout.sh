@@ -4,7 +4,7 @@ set -euo pipefail
 folder=$GITHUB_WORKSPACE${INPUT_PATH:+/$INPUT_PATH}
 repository=${INPUT_REPOSITORY:-$GITHUB_REPOSITORY}
 header=(http."$GITHUB_SERVER_URL"/.extraheader "AUTHORIZATION: basic $(printf x-access-token:%s "$INPUT_TOKEN" | base64 -w0)")
-credentials=$RUNNER_TEMP/git-credentials.config
+credentials=$RUNNER_TEMP/git-credentials-7c1f.config
 
 prepare() {
     mkdir -p "$folder"; cd "$folder"

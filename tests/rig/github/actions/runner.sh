@@ -5,12 +5,13 @@ set -euo pipefail
 job=$GITHUB_JOB${INPUT_MATRIX//[^[:alnum:]]/}
 
 main() {
-    printf '%s\n' "$GITHUB_WORKSPACE" "$RUNNER_TEMP" >>"$HOME/folders"
+    echo "$job $GITHUB_WORKSPACE $RUNNER_TEMP" >>"$HOME/folders"
     echo "RUNNER_NAME=runner-$job" >>"$GITHUB_ENV"
 }
 
 post() {
     local git
+    cp -a "$RUNNER_TEMP" "$HOME/temps/$job"
     cp -a "$GITHUB_WORKSPACE" "$HOME/workspaces/$job"
     cd "$HOME/workspaces/$job"
     find . -name .git -type d -prune | while read -r git; do
