@@ -27,9 +27,11 @@ _NO_PROGRAM = (
 )
 _NO_LIBRARY = r"No module named|cannot open shared object file"
 _DENIED = (
-    r"(?i)permission denied(?! \(| while trying to connect)|operation not permitted|are you root|^sudo: "
+    r"(?i)permission denied(?! \(| while trying to connect)|are you root|^sudo: "
+    r"|\b(chown|chgrp|chmod|PermissionError)\b.*operation not permitted"  # seccomp answers so too, to root as well
     r"|(must|needs? to|has to) be (run )?(as )?root|requires? (superuser|root) (privilege|access|permission)"
 )
+_PASSING_REMARK = r"\b(WARN(ING)?|INFO|DEBUG)\b|[Ww]arning:"  # as about an optional part that a program does without
 _NO_FILE = r"(?i)no such file|not ?found|does not exist|can(no|')t (find|open)"
 # It prints what the image keeps in root's home: the program $0, or else anything that Python or the loader may want.
 _SEARCH_OF_ROOTS_HOME = """
@@ -80,6 +82,7 @@ def _search_roots_home(container: SharedContainer, program: str) -> str:
 def find(choices: Choices, code: int, logs: Sequence[str]) -> list[Finding]:
     """Return the findings for a command that has failed with this code. `logs` are the ends of its known streams."""
     lines = [line for log in reversed(logs) for line in log.splitlines()[::-1][:_LAST_LINES]]
+    lines = ["" if re.search(_PASSING_REMARK, line) else line for line in lines]
     found = [*_of_missing(choices, code, lines), *_of_denial(choices, code, lines), *_of_home(choices, lines)]
     return list({finding.cause: finding for finding in found}.values())
 

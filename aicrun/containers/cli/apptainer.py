@@ -40,10 +40,11 @@ def prepare(command: Command, owner: Owner) -> Launch:
     contained = options.has(given, "contain", "containall", "compat")
     vendor_flag = next((f"--{name}" for name in ("rocm", "nv", "nvccli") if options.has(given, name)), "")
     request.asked = vendor_flag
-    request.binds_dev = bool(vendor_flag) or not contained or image_on[0].startswith("instance://")
+    joins = image_on[0].startswith("instance://")
+    request.binds_dev = bool(vendor_flag) or not contained or joins
     request.offered = owner.direct or request.binds_dev
     kept = _read(command, given, request)
-    if owner.record and owner.context.allocation.gpus and request.may_get_gpus:
+    if owner.record and owner.context.allocation.gpus and request.may_get_gpus and not joins:
         request.image(image_on[0], _image_variables(command, leading, given, image_on[0]))
     decided = owner.decide(request, quiet=True)
 
