@@ -1,8 +1,9 @@
 """The head node's part in --send and --sync: it stores the client's archives, and passes a step's own on to it."""
 
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
-from aicrun import trace, waiting
+from aicrun import waiting
 from aicrun.errors import describe
 from aicrun.head.frames import Frame
 from aicrun.records import nfs
@@ -12,7 +13,7 @@ from aicrun.worktrees import archive, transfer
 
 
 class Relay:
-    """One connection's transfers. `cancel` ends the run or step if an archive cannot be stored."""
+    """One connection's transfers. `cancel` ends the run or step if an archive cannot be stored or read."""
 
     def __init__(self, root: Record, cancel: Callable[[Verdict], None]) -> None:
         self._root, self._cancel = root, cancel
@@ -44,13 +45,20 @@ class Relay:
             if path.suffix == transfer.QUESTION and path.name not in self._passed_on:
                 self._passed_on.add(path.name)
                 self._wanted = path.stem + transfer.ANSWER
-                with trace.ignoring(OSError), open(path, "rb") as file:  # the step removes it when it gives up
-                    yield "archive", path.name.split("-")[1].encode()
-                    while nfs.exists(path):
-                        waiting.note_progress()
-                        yield "block", (block := file.read(4 * archive.BLOCK))
-                        if not block:
-                            break
+                yield from self._blocks(path)
+
+    def _blocks(self, path: Path) -> Iterator[Frame]:
+        try:
+            with open(path, "rb") as file:
+                yield "archive", path.name.split("-")[1].encode()
+                while nfs.exists(path):  # the step removes it when it gives up
+                    waiting.note_progress()
+                    yield "block", (block := file.read(4 * archive.BLOCK))
+                    if not block:
+                        return
+        except OSError as error:
+            if nfs.exists(path):
+                self._cancel(Verdict.infrastructure("aicrun", f"the job's files cannot be read: {describe(error)}"))
 
     def _discard(self) -> None:
         if self._upload:

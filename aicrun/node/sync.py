@@ -48,22 +48,19 @@ def around(work: Callable[[], Verdict], order: Order, step: StepFolder, root: Re
     for sync in syncs:
         sync.fetch()
     verdict = work()
-    obeys_cancel_at = time.monotonic() + _AFTER_CANCEL if step.cancellation() else 0
+    cancelled = verdict if verdict.source == "cancel" else step.cancellation()
+    hurry = (time.monotonic() + _AFTER_CANCEL, cancelled) if cancelled else None
     for sync in syncs:
-        verdict = _with_changes_sent(verdict, sync, obeys_cancel_at)
-    return verdict
-
-
-def _with_changes_sent(verdict: Verdict, sync: "_Sync", obeys_cancel_at: float) -> Verdict:
-    try:
-        sync.send_back(obeys_cancel_at)
-    except watch.Ended as ended:
-        messages.warn("what the step has changed is not on the runner yet. It comes with the next step.")
-        return verdict if verdict.code else ended.verdict
-    except (AicrunError, OSError) as error:
-        if verdict.code:
-            messages.warn(describe(error))
-        return judge.with_lost_results(verdict, describe(error))
+        try:
+            sync.send_back(hurry)
+        except watch.Ended as ended:
+            later = "" if root.sentinel() else " The next step brings it."
+            messages.warn(f"what the step has changed may not have reached the runner.{later}")
+            return verdict if verdict.code else ended.verdict
+        except (AicrunError, OSError) as error:
+            if verdict.code:
+                messages.warn(describe(error))
+            verdict = judge.with_lost_results(verdict, describe(error))
     return verdict
 
 
@@ -82,7 +79,8 @@ class _Sync:
         self._lease = Lease(step, order.lease, Clock()) if order.lease else None
         self._timeout = math.inf if order.lease else context.settings.reconnect_timeout or math.inf
         self._checks = Timer(_CHECK_EVERY, Clock(), first=0)
-        self._asked, self._obeys_cancel_at = 0, 0.0
+        self._hurry: tuple[float, Verdict] | None = None
+        self._asked = 0
 
     def fetch(self) -> None:
         """Merge the runner's changes."""
@@ -97,9 +95,9 @@ class _Sync:
         if self._place == TREE:
             os.chdir(self._top)  # it may be new
 
-    def send_back(self, obeys_cancel_at: float) -> None:
-        """Have the runner merge the job's changes. After a cancel there is little time, but the logs may well fit."""
-        self._obeys_cancel_at = obeys_cancel_at
+    def send_back(self, hurry: tuple[float, Verdict] | None) -> None:
+        """Have the runner merge the job's changes. After a cancel, `hurry` says when to give up, and why."""
+        self._hurry = hurry
         with self._side() as side:
             if self._has_vanished(side):
                 raise Unreachable(f"{self._top} has vanished.", f"{self._rules.folder} is left as it was.")
@@ -115,11 +113,14 @@ class _Sync:
     def _hold_back(self, side: Side, changes: Changes) -> None:
         """Take the new files beyond the limit out of the changes. They stay until a step names a limit of its own."""
         path, asked = side.folder / "held", self._order.sync_limit
-        new = {name: size for name, size in changes.changed.items() if name not in side.index.entries}
+        entries = side.index.entries
+        new = {name: size for name, size in changes.changed.items() if name not in entries and ruling.may_stay(name)}
+        freed = sum(entries[name].size for name in changes.removed)  # a file that was only moved must not get lost
         before = indexes.load(path) or {}
         held = {name: size for name, size in before.items() if new.get(name) == size and asked is None}
         limit = self._rules.limit if asked is None else asked
-        if over := ruling.over_limit({name: size for name, size in new.items() if name not in held}, limit):
+        sizes = {name: size for name, size in new.items() if name not in held}
+        if over := ruling.over_limit(sizes, limit + freed) if limit else {}:
             largest = [f"{name} ({text.size(size)})" for name, size in reversed(over.items())]
             messages.warn(
                 f"a step brings back {text.size(limit)} of new files. These stay on the cluster, for later steps:",
@@ -135,6 +136,7 @@ class _Sync:
     def _ask(self, side: Side, note: Note, changes: Changes | None = None) -> Note:
         """Send an archive to the runner, receive its answer, and return the note of that."""
         self._asked += 1
+        unconfirmed = side.unconfirmed()
         name = f"{self._step.path.name}-{self._place}-{self._asked}"
         upload = transfer.Upload(self._root, name + transfer.QUESTION)
 
@@ -154,6 +156,8 @@ class _Sync:
             upload.discard()
             for path in transfer.paths(self._root, f"{name}."):
                 path.unlink(missing_ok=True)
+        if answer.receipt.id == unconfirmed and answer.receipt.troubles:  # the step that sent them was cut short
+            messages.warn("of an earlier step's changes:", *text.first_few(answer.receipt.troubles))
         if token and answer.receipt.id != token:
             raise Unreachable("the runner has not taken the step's changes. They come with the next step.")
         return answer
@@ -178,10 +182,14 @@ class _Sync:
 
     def _tick(self) -> None:
         """Raise Ended if the step or the run is over."""
-        if self._checks.is_due():
-            cancelled = time.monotonic() >= self._obeys_cancel_at and watch.on_file(self._step.cancellation)()
-            if verdict := cancelled or watch.on_file(self._root.sentinel)() or (self._lease and self._lease.check()):
-                raise watch.Ended(verdict)
+        if not self._checks.is_due():
+            return
+        if self._hurry:
+            own = self._hurry[1] if time.monotonic() > self._hurry[0] else None
+        else:
+            own = watch.on_file(self._step.cancellation)() or (self._lease.check() if self._lease else None)
+        if verdict := own or watch.on_file(self._root.sentinel)():
+            raise watch.Ended(verdict)
 
 
 def _raise_troubles(receipt: Receipt, heading: str) -> None:

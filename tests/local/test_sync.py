@@ -68,7 +68,8 @@ def test_what_is_left_out_or_too_large_stays_and_is_kept(alloc, sh, step, tmp_pa
     assert "model (2 MiB)" in said and "--sync-limit 0" in said and sorted(os.listdir()) == ["mine.tmp", "report"]
     assert step("ls build/a.o model").stderr == "" and not Path("model").exists()
     step("true", "--sync-limit 0")
-    assert Path("model").stat().st_size == 2 << 20
+    step("mv model moved")
+    assert Path("moved").stat().st_size == 2 << 20
     sh("aicrun cleanup --run $AICRUN_IN")
     assert list(tmp_path.glob("state/kept/*/app/build/a.o"))
 

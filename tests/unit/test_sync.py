@@ -66,9 +66,14 @@ def test_a_pattern_that_can_match_nothing_is_refused(line):
         rules.patterns([line])
 
 
-@pytest.mark.parametrize(("limit", "staying"), [(0, ""), (111, ""), (110, "model"), (10, "log model")])
+@pytest.mark.parametrize(("limit", "staying"), [(111, ""), (110, "model"), (10, "log model")])
 def test_the_largest_files_stay(limit, staying):
     assert list(rules.over_limit({"model": 100, "report": 1, "log": 10}, limit)) == staying.split()
+
+
+def test_no_part_of_a_repository_stays_but_lfs_files():
+    names = [".git/objects/pack/a.pack", "sub/.git/index", ".git/lfs/objects/aa/bb", "model.git/weights"]
+    assert list(map(rules.may_stay, names)) == [False, False, True, True]
 
 
 class Killed(BaseException):

@@ -79,10 +79,15 @@ def decide(agreed: Version | None, ours: Version | None, theirs: Version | None)
     return "conflict"
 
 
+def may_stay(name: str) -> bool:
+    """Return whether the size limit may hold back a new file. A repository with its refs but no objects is broken."""
+    return not re.search(r"(^|/)\.git/(?!(.*/)?lfs/objects/)", name)
+
+
 def over_limit(sizes: Mapping[str, int], limit: int) -> dict[str, int]:
     """Return the files that stay if the smallest go first, so that a checkpoint does not cost the reports."""
     total, staying = 0, {}
-    for name in sorted(sizes, key=lambda name: (sizes[name], name)) if limit else ():
+    for name in sorted(sizes, key=lambda name: (sizes[name], name)):
         total += sizes[name]
         if total > limit:
             staying[name] = sizes[name]

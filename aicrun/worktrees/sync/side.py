@@ -97,6 +97,11 @@ class Side:
         indexes.store(self.folder / "sent", [token, sent])
         return token
 
+    def unconfirmed(self) -> str | None:
+        """Return the id of the changes that await their receipt, if any do."""
+        sent = indexes.load(self.folder / "sent")
+        return sent[0] if sent else None
+
     def newly_unreadable(self, changes: Changes) -> list[str]:
         """Return the lines that name what could not be read, unless an earlier step has."""
         found, path = set(map(describe, changes.unreadable)), self.folder / "unreadable"
