@@ -19,12 +19,12 @@ from aicrun.errors import UsageError
 from aicrun.records.identity import ancestors, command_line_of, environment_of
 
 PLACE_VARIABLE = "AICRUN_ON"
-DEFAULT = ("bash", "-e")  # GitHub's shell for a step that names none
 _FOLDER, _KEY, _BASH_ENV = "aicrun-shells", ".allocation", ".bash-env"
 _ALWAYS = ("bash", "sh", "python", "python3")  # the node may have one that the runner lacks
 _IF_INSTALLED = ("dash", "zsh", "ksh", "fish", "pwsh", "perl", "ruby")
 _NAMED_SHELL = r"""(?m)^[^#\n]*?\bshell: +["']?([\w./+-]+)(?=.*\{0\})"""
-_CALLS_AICRUN = r"(?m)^[^#\n]*?(^|[;&|({!`]|\b(if|then|else|do|exec|time))[ \t]*aicrun +(alloc|step|cleanup)\b"
+_BEFORE_COMMAND = r"(?m)^[^#\n]*?(^|[;&|({!`]|\b(if|then|else|do|exec|time))[ \t]*(\w+=\S* +)*"
+_CALLS_AICRUN = rf"{_BEFORE_COMMAND}aicrun +(alloc|step|cleanup)\b"
 _IN_BASH = """\
 case ${{0%/*}} in {folders}) mapfile -d '' -t words </proc/$$/cmdline; exec {serve} "${{words[@]}}" ;; esac
 """
@@ -87,6 +87,11 @@ def without_hooks(env: Mapping[str, str]) -> dict[str, str]:
         if rest := [entry for entry in found.pop(name).split(":") if _FOLDER not in entry.split("/")]:
             found[name] = ":".join(rest)
     return found
+
+
+def for_file(file: str) -> tuple[str, ...]:
+    """Return the command of `aicrun step FILE`. On GitHub it is that of a step which names no shell."""
+    return ("bash", "-e", file) if github.active() else ("bash", "-eo", "pipefail", file)
 
 
 def step_script(command: Sequence[str]) -> str:

@@ -93,7 +93,7 @@ def step(key: str | None, cmd: tuple[str, ...] = (), file: str = "", **flags: An
     from aicrun.ci import shells
     from aicrun.client import addresses
 
-    cmd = cmd or (*shells.DEFAULT, file)
+    cmd = cmd or shells.for_file(file)
     if (script := shells.step_script(cmd)) and shells.stays_on_runner(script, was_caught=False):
         secrets.restore_variables()
         shells.run_here(cmd)
@@ -112,6 +112,8 @@ def _send(key: str | None, cmd: tuple[str, ...], file: str, flags: dict[str, Any
                 "this step has no allocation to run in: the alloc step has failed, or has not run yet.",
                 "To run it on the runner, put `AICRUN_ON: runner` in its `env:`.",
             )
+        if ci.detect() and not ci.on_runner():
+            raise UsageError("this is in a job already.", "To call `aicrun step`, give the step `AICRUN_ON: runner`.")
         raise UsageError(f"which allocation? Give --in KEY, or export {addresses.KEY_VARIABLE}=$(aicrun alloc ...).")
     extras = {name: flags.pop(name) for name in _OF_STEP if name in flags}
     chosen = addresses.chosen_for(key, flags)

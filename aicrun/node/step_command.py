@@ -5,7 +5,6 @@ import re
 from pathlib import Path
 
 from aicrun import fs, programs, trace
-from aicrun.ci import shells
 from aicrun.errors import UsageError
 from aicrun.node.roles import Work
 from aicrun.node.workspace import Workspace
@@ -55,7 +54,7 @@ def in_container(order: Order, workspace: Workspace) -> Work:
         whole = "".join(f"${name}" for name in parts)
         lines += [f'(umask 77; printf %s "{whole}" >"$0") || exit', f"unset {' '.join(parts)}"]
         ours |= parts
-    if order.command == (*shells.DEFAULT, order.file):
+    if order.file and order.command[:2] in (("bash", "-e"), ("bash", "-eo")):  # no step has named bash
         lines.append(_FALL_BACK_TO_SH)
     os.environ.update(ours)
     command = _command(order, path, workspace) or _ANY_SHELL
@@ -76,7 +75,7 @@ def _own_copy(order: Order, workspace: Workspace) -> str:
         return ""
     path = workspace.relocated(order.file)
     with trace.ignoring(OSError):
-        if os.path.isfile(path) and os.fsdecode(fs.read(path)) == order.script:
+        if os.path.isfile(path) and os.fsdecode(fs.read(path)) == workspace.relocated(order.script):
             return path
     if re.search(_SEEKS_ITS_FOLDER, order.script):
         raise UsageError(

@@ -44,7 +44,7 @@ flags=()
 if [[ ${INPUT_SEND:-} ]]; then
     flags+=("--send=$INPUT_SEND")
 elif [[ $INPUT_MODE == alloc && ${GITHUB_WORKSPACE:-} ]] && { [[ -z ${INPUT_REPO:-} ]] || is_own_commit; }; then
-    flags+=("--sync=$GITHUB_WORKSPACE" --sync-temp)
+    [[ " ${INPUT_OPTIONS:-}" =~ [[:space:]]--(repo|send|sync)[=\ ] ]] || flags+=("--sync=$GITHUB_WORKSPACE" --sync-temp)
 elif [[ ${INPUT_REPO:-} ]]; then
     flags+=("--repo=$INPUT_REPO" "--ref=${INPUT_REF:-}")
     if [[ ${INPUT_TOKEN:-} && $INPUT_REPO == "${GITHUB_SERVER_URL:-https://github.com}"/* ]]; then

@@ -112,6 +112,7 @@ def test_what_stays_on_the_runner(worker):
     assert worker.start([PYTHON, str(action)], **{"INPUT_A-B": "1"}).stdout == ".\nINPUT_A-B=1\n" * 2
 
     assert worker.out(f"{WHERE}\naicrun step -- sh -c {shlex.quote(WHERE)}") == ".\njob.\n"
+    assert "in a job already" in worker.run("env aicrun step -- true").stderr
     assert worker.out(f"{WHERE} # aicrun step\n: echo aicrun step") == "job.\n"
     worker.out('aicrun cleanup --run "$AICRUN_IN"')
     assert worker.out(WHERE) == worker.out(WHERE_IN_PYTHON, "python") == ".\n"
@@ -171,10 +172,23 @@ def test_a_checkouts_credentials_serve_only_that_checkout_and_only_during_a_step
     assert not list(tmp_path.glob("state/worktrees/*/.tmp/*git-credentials*"))
 
 
+def test_the_defaults_line_does_not_test_what_an_earlier_job_has_checked_out(tmp_path, git):
+    worker = Worker(tmp_path)
+    commit = git("workspace", "touch old; git remote add origin https://github.example/team/app")
+    worker.env |= {"GITHUB_REPOSITORY": "team/app", "GITHUB_SHA": "1" * 40}
+    worker.out("aicrun alloc --detach --sync . --grace 0")
+    try:
+        step = worker.run("ls", "aicrun step {0}")
+        assert step.returncode == 125 and f"holds commit {commit}" in step.stderr
+        assert worker.out("ls", "aicrun step {0}", GITHUB_SHA=commit) == "old\n"
+    finally:
+        worker.out("aicrun cleanup --ci-job")
+
+
 @pytest.fixture
 def key(sh, tmp_path):
     (tmp_path / "app/tests").mkdir(parents=True)
-    (tmp_path / "app/tests/run.sh").write_text('cd "${0%/*}"; ls; echo "$0"; cat; yes | head -1; (exit 3); :')
+    (tmp_path / "app/tests/run.sh").write_text('cd "${0%/*}"; ls; echo "$0"; cat; (exit 3) | cat; :')
     key = sh("aicrun alloc --send app --grace 0").stdout.strip()
     yield key
     sh(f"aicrun cleanup --run {key}")
@@ -182,7 +196,7 @@ def key(sh, tmp_path):
 
 def test_a_file_runs_as_under_bash(sh, key, tmp_path):
     step = sh(f"cd app; aicrun step --in {key} tests/run.sh", input="piped\n")
-    assert (step.returncode, step.stdout) == (3, "run.sh\ntests/run.sh\npiped\ny\n")
+    assert (step.returncode, step.stdout) == (3, "run.sh\ntests/run.sh\npiped\n")
     elsewhere = sh(f"cd app/tests; aicrun step --in {key} run.sh")
     assert elsewhere.returncode == 125 and "looks for its own folder" in elsewhere.stderr
     (tmp_path / "e").write_text("cat")
