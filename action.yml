@@ -26,6 +26,12 @@ inputs:
   ref:
     description: The commit.
     default: ${{ github.sha }}
+  submodules:
+    description: false checks out repo without its submodules.
+    default: recursive
+  lfs:
+    description: false makes do with pointers in place of the Git LFS files of repo or send.
+    default: "true"
   send:
     description: A folder on the runner to work in a copy of, in place of repo and ref.
   no-sync:

@@ -160,7 +160,7 @@ def alloc_command(**given: Any) -> int:
     epilog="""\b
 Examples:
   aicrun step --in KEY -- docker exec server pytest
-  defaults: {run: {shell: "aicrun step {0}"}}        (in a GitHub workflow)""",
+  aicrun step test.sh""",
 )
 @flags.once("--in", "key", metavar="KEY", help="The allocation. Default: $AICRUN_IN.")
 @click.option("--sync-limit", metavar="SIZE", type=_size, help="Bring back this much, also of what has stayed. 0: all.")

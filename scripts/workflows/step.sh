@@ -37,16 +37,28 @@ each_line() {
     while read -r line; do [[ -z ${line%$'\r'} ]] || flags+=("$1=${line%$'\r'}"); done <<<"$2"
 }
 
+# unless_wanted INPUT VALUE: add --no-INPUT if the value is false.
+unless_wanted() {
+    case $1=${2,,} in
+    *=false) flags+=("--no-$1") ;;
+    *=true | submodules=recursive) ;;
+    *) refuse "the input '$1' must be true or false" ;;
+    esac
+}
+
 flags=()
 [[ -z ${INPUT_HOST:-} ]] || flags+=("--host=$INPUT_HOST")
 [[ -z ${INPUT_GPUS:-} ]] || flags+=("--gpus=$INPUT_GPUS")
 [[ -z ${INPUT_STAGE:-} ]] || flags+=("--stage=$INPUT_STAGE")
 if [[ ${INPUT_SEND:-} ]]; then
     flags+=("--send=$INPUT_SEND")
+    unless_wanted lfs "${INPUT_LFS:-true}"
 elif [[ $INPUT_MODE == alloc && ${GITHUB_WORKSPACE:-} ]] && { [[ -z ${INPUT_REPO:-} ]] || is_own_commit; }; then
     [[ " ${INPUT_OPTIONS:-}" =~ [[:space:]]--(repo|send|sync)[=\ ] ]] || flags+=("--sync=$GITHUB_WORKSPACE" --sync-temp)
 elif [[ ${INPUT_REPO:-} ]]; then
     flags+=("--repo=$INPUT_REPO" "--ref=${INPUT_REF:-}")
+    unless_wanted submodules "${INPUT_SUBMODULES:-true}"
+    unless_wanted lfs "${INPUT_LFS:-true}"
     if [[ ${INPUT_TOKEN:-} && $INPUT_REPO == "${GITHUB_SERVER_URL:-https://github.com}"/* ]]; then
         export AICRUN_REPO_TOKEN=$INPUT_TOKEN
     fi

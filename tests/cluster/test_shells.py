@@ -19,7 +19,7 @@ def job_variables(cluster):
 def test_in_an_image_a_step_keeps_its_flags_may_be_long_and_gets_no_tool_of_the_runners(cluster):
     variables = assignments(job_variables(cluster))
     cluster.write("cache/bin/uv", "#!/bin/sh\necho of the runner")
-    cluster.write("temp/long", f"# {'ü' * 200_000}\nyes | head -1; echo \"$LD_LIBRARY_PATH.\"; env | wc -c; (exit 3); :")
+    cluster.write("temp/long", f'# {"ü" * 200_000}\nyes | head -1; echo "$LD_LIBRARY_PATH."; env | wc -c; (exit 3); :')
     cluster.write("temp/tool", "echo $(uv)")
     shell, cache = f"env $(cat ../temp/env) {variables} {cluster.cwd}/temp/aicrun-shells", f"{cluster.cwd}/cache"
     done = Runner(cluster).run(f"""
