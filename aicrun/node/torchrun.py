@@ -21,7 +21,8 @@ _LAST_CALL = 5  # seconds for which a dynamic rendezvous that may begin waits fo
 
 def variables(command: Sequence[str], rank: Mapping[str, str], *, names_work: bool) -> dict[str, str]:
     """Return torchrun's variables for a command whose rank has these: MASTER_ADDR, NNODES and so on."""
-    is_call = re.search(rf"{_NAME}(\s|$)", " ".join(command[:3])) and "-c" not in command[:2]
+    # If the command is the call, its script is the workers', and may speak of torchrun in any way.
+    is_call = any(re.fullmatch(r"\S*torchrun|torch\.distributed\.(run|launch)", word) for word in command[:3])
     text = " ".join(command) if is_call else read_sources(command).text.replace("\\\n", " ")
     return for_text(text, rank, names_work=names_work)
 

@@ -42,6 +42,12 @@ def test_what_the_workers_script_says_about_torchrun_does_not_count(tmp_path):
     assert torchrun.variables(["torchrun", "--nnodes=1", "train.py"], RANK, names_work=True) == {}
 
 
+def test_a_line_for_a_shell_is_followed_into_its_scripts(tmp_path):
+    (tmp_path / "train.sh").write_text("torchrun train.py\n")
+    command = ["bash", "-lc", "torchrun --standalone test.py && sh train.sh"]
+    assert torchrun.variables(command, RANK, names_work=True)["PET_NNODES"] == "1:4"
+
+
 def test_on_one_node_no_flag_contradicts_a_process_for_each_gpu():
     found = torchrun.for_text("torchrun --standalone train.py", RANK | {"NNODES": "1"}, names_work=True)
     assert (found["PET_NNODES"], found["PET_NPROC_PER_NODE"]) == ("1", "8")
