@@ -41,7 +41,7 @@ _SHAPING = (
 _UNEVEN = ("SLURM_GPUS", "SLURM_GPUS_PER_TASK", "SLURM_GPUS_PER_SOCKET", "SLURM_NTASKS_PER_GPU")
 _OPTIONS = (
     *("--ntasks-per-node=1", "--whole", "--overlap", "--cpu-bind=none", "--mpi=none", "--export=ALL", "--input=none"),
-    *("--kill-on-bad-exit=0", "--wait=0", "--job-name=aicrun"),  # the ranks end each other, with the grace
+    *("--kill-on-bad-exit=0", "--wait=0"),  # the ranks end each other, with the grace
 )
 _TASK_ENDED = r"srun: error: (\S+): tasks? \S+: (.*)"
 _SECONDARY_WAIT = 2  # a rank that has only lost another lets that one declare its failure first

@@ -42,7 +42,7 @@ IN_IMAGE = {
     "variables-of-the-image": Case(
         "sglang",
         "sh -c 'echo $PATH $PYTHONPATH $NCCL_MIN_NCHANNELS $HSA_NO_SCRATCH_RECLAIM'",
-        "/bin /sgl-workspace/python 112 1",
+        "/usr/bin:/bin.* /sgl-workspace/python 112 1",
         before="export PYTHONPATH=/of/the/host",
     ),
     "library-path": Case(

@@ -13,6 +13,7 @@ ENGINES = ("docker", "podman", "apptainer")  # in the order in which aicrun pref
 KEPT = "/home/ci/differential"  # what lasts as long as the cluster does
 PREFIXES = {name: Path(f"{TOOLS}-{name}") for name in ("torch", "mpich", "openmpi")}
 _SYSTEM = ("/usr", "/lib", "/lib64")
+_NOISE = r"(?m)^(srun: |hwloc/linux: |.* UCX +ERROR scandir).*\n"  # apptainer shows only a part of the cluster's /sys
 
 
 class Outcome(NamedTuple):
@@ -32,7 +33,7 @@ def by_hand(cluster, case, engine):
     task = cluster.write("task", f'#!/bin/sh\nexec {container} "$@"')
     tasks = "--ntasks-per-node=1" if case.per_node else ""
     done = _run(cluster, case, f"srun --quiet {case.job} {tasks} {task} {case.longhand or case.command} 2>&1")
-    return Outcome(done.returncode, re.sub(r"(?m)^srun: .*\n", "", done.stdout), _files(cluster))
+    return Outcome(done.returncode, re.sub(_NOISE, "", done.stdout), _files(cluster))
 
 
 def under_aicrun(cluster, case, engine):
@@ -42,7 +43,7 @@ def under_aicrun(cluster, case, engine):
         flags += [f"--in-image {_image(cluster, case.image, engine)}", *(f"--mount {one}:ro" for one in _lent(case))]
     path = _path_without(cluster, ENGINES[: ENGINES.index(engine)]) if engine else "$PATH"
     done = _run(cluster, case, f"PATH={path} aicrun submit {case.job} {' '.join(flags)} {case.flags} -- {case.command}")
-    return Outcome(done.returncode, done.stdout, _files(cluster), done.stderr)
+    return Outcome(done.returncode, re.sub(_NOISE, "", done.stdout), _files(cluster), done.stderr)
 
 
 def _run(cluster, case, line):
@@ -81,7 +82,7 @@ def _container_line(cluster, case, engine):
         options += [f"-v {device}" for device in devices]
         words = re.sub(r"(?<!\S)-v ", "--bind ", re.sub(r"(?<!\S)-e ", "--env ", " ".join(options)))
         verb = "run" if case.through_entry_point else "exec"
-        user = "--fakeroot" if case.as_root else ""
+        user = "--fakeroot --no-home" if case.as_root else ""
         return f"apptainer --silent {verb} --contain --cleanenv --no-eval {user} --pwd $PWD {words} {image}"
     options += [f"--device {device}" for device in devices]
     options += [] if case.through_entry_point else ["--entrypoint="]
