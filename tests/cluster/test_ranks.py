@@ -169,3 +169,19 @@ def test_torchrun_needs_no_flags_and_a_killed_worker_names_its_node(cluster, sit
     assert done.returncode == 1 and f"rank 1 on {node}: the command exited 1" in done.stderr, done.stdout + done.stderr
     assert "killed by a signal" in done.stderr and failures(cluster) == {node: 1}
     cluster.assert_nothing_left()
+
+
+@pytest.mark.thorough
+@on_both
+def test_the_schedulers_address_serves_where_a_name_means_loopback(cluster, site):
+    cluster.change("/etc/hosts", "127.0.0.1 localhost head\n127.0.1.1 node1 node2")
+    output = cluster.sh(f"{SUBMIT} -- sh -c 'echo $NODE_RANK $MASTER_ADDR'")
+    [first] = re.findall(r"(?m)^node(\d): 0 ", output)
+    assert output.count(f" 127.0.0.1{first}\n") == 2, output
+
+
+@pytest.mark.thorough
+def test_in_an_image_only_the_tasks_of_the_users_own_srun_are_told_their_count(cluster):
+    show = "--in-image rig/busybox -- sh -c 'echo tasks=$SLURM_NTASKS.'"
+    assert cluster.sh(f"srun -n2 -w node1 aicrun exec {show}").count("tasks=2.") == 2
+    assert cluster.sh(f"{SUBMIT} {show}").count("tasks=.") == 2
