@@ -28,7 +28,7 @@ _STACK = 64 << 20
 _CAP_SYS_RESOURCE = 1 << 24
 _PASSED = (
     r"(SLURM|SLURMD|SPUR|SPURD|PET|NCCL|RCCL|GLOO)_.*|AICRUN_(RUN|EXEC|GPU_\w+|ARTIFACTS|SCRATCH|WORKTREE|PORT_\d+)"
-    r"|MASTER_(ADDR|PORT)|NNODES|NODE_RANK|GPUS_PER_NODE|TERM|GIT_CEILING_DIRECTORIES"
+    r"|MASTER_(ADDR|PORT)|NNODES|NODE_RANK|GPUS_PER_NODE|TERM|GIT_CEILING_DIRECTORIES|GIT_CONFIG_PARAMETERS"
 )
 _CREDENTIALS = ("SLURM_JWT", "SPUR_AUTH_TOKEN")
 _CALLING_FOR_SRUN = ("SLURM_JOBID", "SLURM_TASKS_PER_NODE")  # to Open MPI and to MPICH, though an image has none
@@ -130,6 +130,8 @@ def _engine_line(engine: Engine, setup: Setup, mode: Sequence[str], command: Seq
     options = [*_init(engine), *mode, "--pull=never", "--entrypoint=", f"--workdir={setup.directory}"]
     identity, files = (["--user=0:0"], []) if setup.flags.as_root else _identity(engine, setup.folder)
     options += [*identity, *_access(engine, setup)]
+    if setup.flags.as_root and "AICRUN_WORKTREE" in setup.names and daemon.acts_as_root(engine):
+        options.append(f"--env=SUDO_UID={os.getuid()}")  # Root's git trusts the repositories of that user only.
     # RCCL's ranks talk through /dev/shm. A tmpfs takes only what is used, and goes with the container.
     options.append(f"--shm-size={setup.memory or os.sysconf('SC_PHYS_PAGES') * os.sysconf('SC_PAGE_SIZE') // 2}")
     options += [f"--ulimit={name}={value}:{value}" for name, value in _limits(engine).items()]

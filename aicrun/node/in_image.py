@@ -52,6 +52,8 @@ class ImageLauncher:
         directory = os.getcwd()
         folders = [env.get("AICRUN_WORKTREE", ""), env.get("GITHUB_WORKSPACE", ""), directory]
         folders += [env.get("AICRUN_ARTIFACTS", ""), self._scratch()]
+        if tree := self.record and worktree.of(self.record.root):
+            folders.append(str(tree.top))  # If a subfolder was sent, `.git` lies above it.
         memory = share.of_job(context.allocation, Probe()).memory
         names = (*image_lines.variables_in(env), *(name for name in self.flags.forwarded if name in env))
         is_spread = context.allocation.node_count > 1 or env.get("NNODES", "1") != "1"
