@@ -24,7 +24,12 @@ def rules_for(folder: str, patterns: Sequence[str], limit: int | None, settings:
     if not os.path.isdir(folder):
         raise UsageError(f"--sync {folder}: there is no such directory.")
     given = (*(ruling.patterns(patterns) if patterns else ()), *_own_patterns(folder, settings))
-    return Rules(os.path.abspath(folder), given, ruling.DEFAULT_LIMIT if limit is None else limit)
+    rules = Rules(os.path.abspath(folder), given, ruling.DEFAULT_LIMIT if limit is None else limit)
+    if not rules.leaves_out(".git", is_folder=True):
+        from aicrun.worktrees import listing  # every step loads this module
+
+        listing.check_for_sync(folder, is_remote=bool(settings.host))
+    return rules
 
 
 def rules_for_temp(tree: Rules, settings: Settings) -> Rules | None:

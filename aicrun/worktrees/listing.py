@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from aicrun import programs, trace
+from aicrun import messages, programs, trace
 from aicrun.errors import UsageError
 from aicrun.worktrees import isolation, lfs, source
 from aicrun.worktrees.archive import Entry
@@ -37,6 +37,27 @@ def entries(folder: str, options: Options) -> Iterator[Entry]:
         yield from repository.entries(prefix)
 
 
+def check_for_sync(folder: str, *, is_remote: bool) -> None:
+    """Refuse a folder whose `.git` would be broken in a mirror on another machine. Warn if it has none of its own."""
+    top, prefix = _place(folder, Options())
+    without = "If the job needs no git, pass --no-sync /.git."
+    if prefix:
+        messages.warn(f"git will not work in the job: {folder} is only a part of the repository {top}.", without)
+    elif is_remote and programs.find("git") and _is_repository(top):
+        needed = (path.resolve() for path in (_git.path(top, "HEAD"), *_git.object_folders(top)))
+        # Git notes the paths of alternates and linked worktrees in full, so they break even within the folder.
+        if away := [path for path in needed if not path.is_relative_to(top / ".git")]:
+            raise UsageError(
+                f"--sync {folder}: git would not work in the job, since this repository needs {away[0]}.",
+                "Mirror a clone that stands alone, as from `git clone --dissociate`, or use --send.",
+                without,
+            )
+
+
+def _is_repository(folder: Path) -> bool:
+    return os.path.lexists(folder / ".git") and _git.ask(folder, "rev-parse", "--show-toplevel") == str(folder)
+
+
 def _place(folder: str, options: Options) -> tuple[Path, str]:
     """Return the top of what is sent, and the folder's path below that.
 
@@ -54,7 +75,7 @@ def _place(folder: str, options: Options) -> tuple[Path, str]:
 def _below(folder: Path, start: str, parent: Repository | None, options: Options) -> Iterator[Entry]:
     """Yield what a folder holds, under names that begin with `start`. Git lists a nested repository as one name."""
     names = _listed(folder)
-    is_repository = os.path.lexists(folder / ".git") and _git.ask(folder, "rev-parse", "--show-toplevel") == str(folder)
+    is_repository = _is_repository(folder)
     own = Repository(folder, start or ".", parent) if is_repository and options.git else None
     if is_repository:
         _refuse_pointers(folder, start, options)

@@ -62,7 +62,12 @@ class Worktree(NamedTuple):
 
     def variables(self) -> dict[str, str | None]:
         """Return the changes to the environment of a command that runs here. None unsets."""
-        return {"AICRUN_WORKTREE": str(self.checkout), **isolation.variables(Path(self.path))}
+        changes = {"AICRUN_WORKTREE": str(self.checkout), **isolation.variables(Path(self.path))}
+        if nfs.exists(self.sync_folder):  # its .git/config is the user's own, and travels back
+            from aicrun.worktrees.repository import PORTABLE_INDEX
+
+            changes["GIT_CONFIG_PARAMETERS"] = " ".join(f"'{key}={value}'" for key, value in PORTABLE_INDEX)
+        return changes
 
 
 def of(record: Record) -> Worktree | None:

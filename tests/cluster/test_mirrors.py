@@ -22,14 +22,16 @@ def test_a_damaged_mirror_is_rebuilt(cluster):
 
 
 @pytest.mark.cold
-def test_what_a_cancelled_fetch_leaves_and_old_programs_age_out(cluster):
+def test_a_cancelled_fetch_leaves_nothing_and_half_copies_and_old_programs_age_out(cluster):
     cluster.repository({"file": ""})
     cluster.sh(f"{EXEC} --repo repo -- true; cd repo; head -c 20M /dev/urandom >file; {COMMIT}")
     cluster.write("slow", '#!/bin/sh\n"$@" | { head -c 1M; sleep 300; }')
     cluster.write("gitconfig", f"[uploadpack]\npackObjectsHook = {cluster.cwd}/slow")
     run = cluster.spawn(f"GIT_CONFIG_GLOBAL=$PWD/gitconfig exec {EXEC} --repo repo -- true")
-    until(lambda: list(cluster.path("state/mirrors").rglob("tmp_pack*")))
+    until(lambda: list(cluster.path("state/worktrees").rglob("tmp_pack*")))
     run.signal("TERM"), run.wait()
+    assert not list(cluster.path("state").rglob("tmp_pack*"))
+    cluster.sh("cd state/mirrors/*/git/objects/pack; echo half a copy >tmp_0123")
     cluster.sh(f"AICRUN_STATE_DIR={cluster.state} aicrun status --host head", "other")
     cluster.write("state/code/code-mine.zip", "")
     cluster.write(f"state/code/.code-{24 * 'a'}.cpython-311.4242.zip.{16 * 'b'}", "a draft")

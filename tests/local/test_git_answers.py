@@ -7,6 +7,9 @@ import subprocess
 
 import pytest
 
+from aicrun.client import sync
+from aicrun.errors import UsageError
+from aicrun.settings import Settings
 from tests.leaks import files_holding
 from tests.rig.git_server import GitServer
 
@@ -75,10 +78,12 @@ def projects(tmp_path_factory):
 @pytest.fixture
 def server(projects, git, tmp_path, monkeypatch):
     """Serves a copy of the projects, as $URL. Nothing has set up LFS for git, as on a fresh head node."""
-    for name in ("git-lfs", "rm", "cp", "grep", "tr", "dirname", "wc"):
+    for name in ("git-lfs", "rm", "cp", "ln", "grep", "tr", "dirname", "wc"):
         (tmp_path / "bin" / name).symlink_to(shutil.which(name, path=os.defpath))
     for name, questions in {"local": LOCAL_QUESTIONS, "all": LOCAL_QUESTIONS + REMOTE_QUESTIONS}.items():
-        lines = (f"{line} 2>/dev/null; echo {number}: $?" for number, line in enumerate(questions.split("\n")) if line)
+        lines = (
+            f"{{ {line}; }} 2>/dev/null; echo {number}: $?" for number, line in enumerate(questions.split("\n")) if line
+        )
         (tmp_path / "bin" / f"ask-{name}").write_text("\n".join(["#!/bin/sh", *lines]))
         (tmp_path / "bin" / f"ask-{name}").chmod(0o755)
     shutil.copytree(projects, tmp_path / "served")
@@ -300,6 +305,38 @@ def test_credentials_of_a_sent_repository_serve_the_run_and_go_with_it(sh, serve
     assert "old weights\n" in passed(done) and list(tmp_path.glob("state/kept/*"))
     assert_no_token(tmp_path)
     assert sh(f"grep -rl -e {TOKEN} -e {BASIC} aicrun-results").stdout == ""
+
+
+def test_sync(sh, plain, server, tmp_path):
+    config = plain(EDITS)
+    passed(sh(f"cp -a app twin; cd twin; export {config}; git status"))
+    key = passed(sh(f"XDG_CACHE_HOME=$PWD/cache {config} aicrun alloc --sync app")).strip()
+    try:
+        ours = passed(sh(f"XDG_CACHE_HOME=$PWD/cache aicrun step --in {key} -- ask-all"))
+    finally:
+        sh(f"aicrun cleanup --run {key}")
+    assert ours == passed(sh(f"cd twin; {config} ask-all"))
+    afterwards = f"export {config}; git status >/dev/null; ask-local"
+    assert passed(sh(f"cd app; {afterwards}")) == passed(sh(f"cd twin; {afterwards}"))
+
+
+def test_sync_says_where_git_would_not_work(git, sh, capsys):
+    git("repo", "mkdir sub; touch sub/file")
+    sh("git clone -q --shared repo borrowed; git -C repo worktree add -q ../linked", check=True)
+    for folder in ("borrowed", "linked"):
+        with pytest.raises(UsageError, match=r"repo/\.git"):
+            sync.rules_for(folder, (), None, Settings(host="head"))
+        sync.rules_for(folder, ["/.git"], None, Settings(host="head"))
+    sync.rules_for("repo", (), None, Settings(host="head"))
+    assert capsys.readouterr().err == ""
+    sync.rules_for("repo/sub", (), None, Settings(host="head"))
+    assert "only a part of the repository" in capsys.readouterr().err
+
+
+def test_an_edit_that_keeps_size_and_time_is_still_one_after_send(sh, git, server):
+    git("repo", "echo one >file; touch -d @1000 file; ln -s file link")
+    sh("cd repo; echo two >new; touch -d @1000 new; mv new file; git status", check=True)
+    assert passed(sh("aicrun submit --send repo -- git diff-index --name-only HEAD")) == "file\n"
 
 
 def test_a_sent_folder_with_lfs_pointers_is_refused_unless_they_are_asked_for(sh, plain):
