@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 
-REPO_TOKEN, SSH_KEY = "AICRUN_REPO_TOKEN", "AICRUN_SSH_KEY"
+REPO_TOKEN, SSH_KEY, REGISTRY_LOGIN = "AICRUN_REPO_TOKEN", "AICRUN_SSH_KEY", "AICRUN_REGISTRY_LOGIN"
 _HIDDEN = "***"
 _SHORTEST = 4  # a value such as 1 is everywhere, and is no secret
 _SHORTEST_GUESSED, _MOST_GUESSED = 6, 100  # of those that only their name or place gives away
@@ -71,7 +71,7 @@ _values: set[str] = set()
 
 def take_variables() -> None:
     """Take aicrun's own secrets out of the environment, so that nothing that it starts inherits them."""
-    for name in (REPO_TOKEN, SSH_KEY):
+    for name in (REGISTRY_LOGIN, REPO_TOKEN, SSH_KEY):
         if name in os.environ:
             _taken[name] = os.environ.pop(name)
     hide(_taken.values())

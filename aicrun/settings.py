@@ -22,6 +22,8 @@ class Settings(NamedTuple):
     mounts: tuple[str, ...] = ()
     caches: tuple[str, ...] = ()
     sbatch_options: tuple[str, ...] = ()
+    registries: tuple[str, ...] = ()
+    pull_retries: int = 3
     scheduler: str = "auto"
     controller: str = ""
     controller_timeout: float = 600
@@ -94,7 +96,7 @@ MASK_WORDS = ("rocr", "hip", "cuda", "opencl")
 _MOST_PORTS = 256
 _OWN = ("timeout", "stall_timeout", "queue_timeout", "keep_on_failure", "retries", "host", "lease", "ports")
 _PATHS = ("state_dir", "worktree_dir", "scratch_dir", "lock_dir", "podinfo_dir", "history_dir", "signatures")
-_LISTS = ("mounts", "caches", "sbatch_options")
+_LISTS = ("mounts", "caches", "sbatch_options", "registries")
 _CLIENT_PATHS = ("ssh_config",)  # read where aicrun is typed, also with --host
 _FALLBACKS = {
     "host": ("AIC_SPUR_HOST",),

@@ -9,8 +9,9 @@ from typing import Any, Literal, NamedTuple
 from aicrun import messages, settings, text
 from aicrun.ci import commit, context, github, shells
 from aicrun.ci import runner as ci
-from aicrun.client import addresses, following, forwarding, matchers, sync
+from aicrun.client import addresses, following, forwarding, matchers, runner_logins, sync
 from aicrun.client.viewer import Handler, Viewer, command_line, counting_losses
+from aicrun.containers import registries
 from aicrun.containers.images.flags import InImage
 from aicrun.errors import UsageError
 from aicrun.head import collect
@@ -89,6 +90,7 @@ def _plan(flags: RunFlags, resolved: Settings) -> Plan:
         lease=0 if flags.detach else following.lease_of(resolved),
         command_decides=flags.ignore_job_failures,
         image=image,
+        logins=_logins(flags, resolved),
         per_node=flags.per_node,
         drops_artifacts=flags.drop_artifacts,
         sends=bool(flags.send or flags.sync),
@@ -98,6 +100,13 @@ def _plan(flags: RunFlags, resolved: Settings) -> Plan:
         starts_empty=bool(resolved.host and (flags.ci_context or (flags.kind == "alloc" and ci.on_runner()))),
         ci=context.describe() if flags.ci_context else None,
     )
+
+
+def _logins(flags: RunFlags, resolved: Settings) -> registries.Logins:
+    """Return the logins for the run's image, for the setting `registries`, and for what its command names."""
+    named = [registries.registry_of(flags.image.image)] if flags.image and not flags.image.is_path else []
+    words = (*flags.cmd, *flags.options, *forwarding.values(flags.env))
+    return runner_logins.needed([*named, *resolved.registries], words, os.environ, flags.send or ".")
 
 
 def _source(flags: RunFlags) -> source.Source:

@@ -14,7 +14,7 @@ from typing import Any
 from aicrun import fs, messages, trace, waiting
 from aicrun.ci import context, shells, tools
 from aicrun.ci import runner as ci
-from aicrun.client import addresses, following, forwarding, matchers, sync
+from aicrun.client import addresses, following, forwarding, matchers, runner_logins, sync
 from aicrun.client.viewer import Feed, Handler, Viewer, command_line, counting_losses
 from aicrun.errors import AicrunError, UsageError, describe
 from aicrun.head.frames import Subscription
@@ -70,6 +70,8 @@ def step(
     if is_of_workflow:
         shells.put_first()
         tools.check_profile(cmd)
+    words = (*order.command, order.script or "", *env)
+    order = order._replace(logins=runner_logins.needed(chosen.get("registries", ()), words, order.env or {}))
     view = Viewer(Path(collect_to), handlers, rewrite=functools.partial(matchers.with_local_files, chosen))
     outcome = _follow(key, order, chosen, view, mirror, wants_folders="folders" in handlers)
     assert outcome.verdict

@@ -44,6 +44,7 @@ class Context(NamedTuple):
     has_ports: bool = False  # of its own, from --ports
     keeps: bool = False  # with --keep-containers, every container counts as detached
     run_folder: str = ""  # on the node's disk. A dry run has none
+    logins: str = ""  # to registries, as the path of a file in the exec's memory
 
     @property
     def scopes(self) -> tuple[str, ...]:

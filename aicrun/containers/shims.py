@@ -29,11 +29,13 @@ FOLDER = "shims"
 _LOCAL_PLACES = ("/tmp", "/var/tmp", "/dev/shm")
 
 _ENGINE_VERBS = "run create exec compose stop kill rm remove restart pause rename start prune buildx builder context"
-_ENGINE_VERBS += " kube play pod clone restore runlabel service stack"
+_ENGINE_VERBS += " kube play pod clone restore runlabel service stack login logout"
 # For each program, which calls need aicrun. The others do not load it.
 _FOR_ENGINE = f"verb in {_ENGINE_VERBS.split()} or verb[:1] == '-'"
 _IMAGE_VERBS = "image build tag pull load import commit inspect history save push rmi"  # a gate sees to these itself
 _FOR_IMAGES = f"verb in {_IMAGE_VERBS.split()}"
+LOGINS_VARIABLE = "AICRUN_HAS_LOGINS"
+_FOR_LOGINS = f'verb in ("build", "pull", "image", "manifest") and b"{LOGINS_VARIABLE}" in env'
 _HAS_NO_GATE = f'b"/{address.FOLDER_PREFIX}" not in env.get(b"{address.DOCKER}", b"")'
 # The gate's address would overrule a context that the script has chosen, and means nothing on another node.
 _GATE_IS_IN_DOUBT = """env.get(b"{0}", b"")[:7] == b"unix://" and (
@@ -41,7 +43,8 @@ _GATE_IS_IN_DOUBT = """env.get(b"{0}", b"")[:7] == b"unix://" and (
     or posix.access(env.get(b"DOCKER_CONFIG", env.get(b"HOME", b"") + b"/.docker") + b"/contexts", 0)
 )"""
 _NEEDED = {
-    "docker": f"{_FOR_ENGINE} or {_FOR_IMAGES} and {_HAS_NO_GATE} or {_GATE_IS_IN_DOUBT.format(address.DOCKER)}",
+    "docker": f"{_FOR_ENGINE} or {_FOR_IMAGES} and {_HAS_NO_GATE} or {_FOR_LOGINS}"
+    f" or {_GATE_IS_IN_DOUBT.format(address.DOCKER)}",
     "podman": f"{_FOR_ENGINE} or {_FOR_IMAGES} or {_GATE_IS_IN_DOUBT.format(address.PODMAN)}",
     SUDO: f"""any(
     word.rpartition("/")[2] in {CONTAINER_PROGRAMS + RUNNERS} or "python" in word

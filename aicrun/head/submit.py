@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from aicrun import fs, messages, options, programs, text, trace, waiting
+from aicrun.containers import logins
 from aicrun.containers.images import exports
 from aicrun.containers.images.flags import Mount
 from aicrun.errors import AicrunError, Unreachable, UsageError, describe
@@ -459,6 +460,8 @@ class Submitter:
             has_launcher=script.has_launcher,
         )
         try:
+            runs_once = not tasks and ("--no-requeue" in script.options or not scheduler.queues)
+            logins.put_on_file(self.record, self.plan.logins or {}, token if runs_once else "")
             self.watch.check()
             with waiting.Deadline(each=max(self.settings.timeout, LOST_REPLY) if self.settings.timeout else math.inf):
                 job = scheduler.submit(submission.job, script.path, script.options, env, *script.arguments)

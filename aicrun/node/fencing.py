@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from aicrun import programs
 from aicrun.containers.context import Context
-from aicrun.containers.shims import Shims, names_for
+from aicrun.containers.shims import LOGINS_VARIABLE, Shims, names_for
 from aicrun.gpus.model import Machine
 from aicrun.node import mask_choice
 from aicrun.node.roles import Work
@@ -56,7 +56,9 @@ def fence(work: Work, context: Context, machine: Machine, record: Record) -> Fen
     if "/" in argv[0] and os.path.basename(argv[0]) in names:
         argv = programs.myself("_shim", *argv)  # a path would pass the shims by
     shims = Shims(context.settings.path("state_dir"), names)
-    return Fenced(argv, environment.with_shims(shims.entries), shims)
+    return Fenced(
+        argv, environment.with_shims(shims.entries) | {LOGINS_VARIABLE: "1" if context.logins else None}, shims
+    )
 
 
 def _caller_wraps_every_call() -> bool:

@@ -3,7 +3,7 @@
 import math
 from typing import TYPE_CHECKING
 
-from aicrun import installation, waiting
+from aicrun import installation, secrets, waiting
 from aicrun.containers import context as contexts
 from aicrun.containers import labels
 from aicrun.containers.context import Context, EngineUse
@@ -77,7 +77,11 @@ class Resources:
             context.labels[labels.ALLOCATION] = str(self.record.header.creator)
         elif self.role.name == "step" and self.above and labels.ALLOCATION in self.above[1].labels:
             context.labels[labels.ALLOCATION] = self.above[1].labels[labels.ALLOCATION]
-        context = context._replace(has_ports=context.has_ports or self.role.has_ports, run_folder=run_folder)
+        context = context._replace(
+            has_ports=context.has_ports or self.role.has_ports,
+            run_folder=run_folder,
+            logins=self._take_logins(allocation),
+        )
         self.context = context._replace(lifeline=self.watchdog.lifeline, gates=gates.opened, keeps=self.work.keeps)
         self.record.write("context", self.context)
         return self.context, gates
@@ -93,6 +97,20 @@ class Resources:
                 self.record, settings, origin.run_folder if origin else "", in_image=self.work.image is not None
             )
         )
+
+    def _take_logins(self, allocation: Allocation) -> str:
+        """Hold the run's logins to registries, and return their path. Most execs have none, and load no code."""
+        may_inherit = self.above[1].logins if self.above else self.record.nested
+        if not (may_inherit or self.work.logins or secrets.variable(secrets.REGISTRY_LOGIN)):
+            return ""
+        from aicrun.containers import logins, registries
+
+        inherited = {}
+        if self.above:
+            inherited = logins.of(self.above[1], self.record)
+        elif self.record.nested:
+            inherited = logins.from_file(self.record, is_on_one_node=allocation.node_count == 1)
+        return logins.hold(inherited | (self.work.logins or {}) | registries.of_variable())
 
     def ready_watchdog(self) -> watchdog.Watchdog:
         """Return the watchdog once it runs and answers."""

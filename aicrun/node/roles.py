@@ -28,6 +28,7 @@ from aicrun.worktrees.source import Options
 
 if TYPE_CHECKING:
     from aicrun.containers.images.flags import InImage
+    from aicrun.containers.registries import Logins
     from aicrun.node.workspace import Workspace
     from aicrun.runs.batch_script import Payload
 
@@ -48,6 +49,7 @@ class Work(NamedTuple):
     image: "InImage | None" = None  # to run it in
     enters_container: bool = False  # it is a step, and runs in its allocation's container
     forwarded: tuple[str, ...] = ()  # the names of the variables that the step takes in there
+    logins: "Logins | None" = None  # to registries, which a step has brought
 
     @property
     def may_be_container(self) -> bool:

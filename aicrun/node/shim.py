@@ -55,6 +55,10 @@ def serve(real: str, *arguments: str) -> int:
         return scancel(program, arguments, environment.for_scheduler(), record.root, scheduler)
     from aicrun.node.scheduler_shims import SchedulerCall
 
+    if context.logins:
+        from aicrun.containers import logins
+
+        logins.put_on_file(record.root, logins.of(context, record))
     return SchedulerCall(program, list(arguments), record, context).submit(cast(Via, name))
 
 

@@ -29,6 +29,7 @@ STEPS = "steps"  # the folder in which a run's steps and shells are asked for
 RANKS = "ranks"  # the folder in which the ranks of --per-node meet
 SCRATCH = "tmp"  # the folder for a run's temporary files
 SECRETS = "secrets"  # the folder for values on their way between a client and a node
+LOGINS = "logins"  # the secret that holds a run's logins to registries
 Via = Literal["submit", "run", "sbatch", "srun", "salloc", "stray"]  # the command that made a job
 REPLACED = Verdict.cancelled("another attempt has taken its place")
 _UNKNOWN_CANCEL = Verdict.cancelled("the file that says why is damaged")

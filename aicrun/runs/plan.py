@@ -6,6 +6,7 @@ from aicrun import secrets
 from aicrun.ci.context import StepContext
 from aicrun.ci.runner import Names
 from aicrun.containers.images.flags import InImage
+from aicrun.containers.registries import Logins
 from aicrun.records.identity import Process
 from aicrun.settings import Settings
 from aicrun.worktrees.source import Options, Source
@@ -46,6 +47,7 @@ class Plan(NamedTuple):
     parts: Options = Options()  # of the worktree
     sync: Rules | None = None  # the tree that is sent stays a mirror
     sync_temp: Rules | None = None  # and so does the CI job's temporary folder
+    logins: Logins | None = None  # to registries; never written down with the plan
 
     @property
     def has_worktree(self) -> bool:
@@ -59,4 +61,4 @@ class Plan(NamedTuple):
         forwarded = tuple(self.env or ())
         return self._replace(
             command=command, options=options, repo="", env=None, forwarded=forwarded, ci=None, image=None
-        )._replace(settings=self.settings._replace(sbatch_options=()))
+        )._replace(settings=self.settings._replace(sbatch_options=()), logins=None)

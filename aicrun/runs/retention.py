@@ -12,7 +12,7 @@ from typing import Any
 from aicrun import messages, trace, waiting
 from aicrun.errors import AicrunError
 from aicrun.records import files, nfs
-from aicrun.records.record import SCRATCH, SECRETS, STEPS, Record
+from aicrun.records.record import LOGINS, SCRATCH, SECRETS, STEPS, Record
 from aicrun.records.store import Store
 from aicrun.runs import caches, node_disk
 from aicrun.runs.environment import ARTIFACTS
@@ -127,6 +127,8 @@ def drop_what_steps_left(root: Record) -> None:
     """Remove unread secrets, the traffic of steps whose client was lost, and temporary files outside a worktree."""
     if has_unwanted_secrets(root):
         drop_secrets(root)
+    elif root.header.kind == "submit":  # Its client may still come for the others.
+        root.remove_secret(LOGINS)
     if tokens := files.names(root.path / STEPS):
         from aicrun.runs.steps import StepFolder
 

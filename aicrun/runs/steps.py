@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 from aicrun import fs
 from aicrun.ci.context import StepContext
+from aicrun.containers.registries import Logins
 from aicrun.records import files
 from aicrun.records.identity import Process
 from aicrun.records.record import STEPS, Record
@@ -56,6 +57,7 @@ class Order(NamedTuple):
     is_of_workflow: bool = False  # GitHub has written that for a `run:` step, and the command is its shell
     syncs: bool = False  # the client has the folder that the allocation mirrors
     sync_limit: int | None = None  # else the allocation's
+    logins: Logins | None = None  # to registries
 
 
 class StepResult(NamedTuple):

@@ -172,6 +172,10 @@ def test_only_what_aicrun_has_brought_leaves_and_only_when_unused(cluster, regis
     assert images(cluster) == {name, "rig/busybox", "rig/rocm"}
     cluster.sh(f"AICRUN_KEEP_IMAGES=0.001 {ours} -- true")
     assert images(cluster) == {"rig/busybox", "rig/rocm"}
+    aged = f"{ours} --in-image {name} -- true; touch -d '8 days ago' {cluster.state}/images/*"
+    for gate in ("true", "false"):
+        cluster.sh(f"{aged}; AICRUN_GATE={gate} {ours} -- docker run --rm --pull never {name} true")
+        assert name in images(cluster)
     for meanwhile in (f"docker rmi {name}; docker pull {name}", f"docker tag {name} mine"):
         cluster.sh(f"docker rmi -f {name}; {ours} --in-image {name} -- true; {meanwhile}")
         cluster.sh("aicrun cleanup --orphans --older-than 0")
@@ -216,7 +220,7 @@ def test_of_an_images_troubles_only_a_full_disk_counts_against_the_node(cluster,
         "junk.tar": (125, "no archive of an image"),
         "127.0.0.1:5001/app": (75, "the registry cannot be reached"),
     }.items():
-        done = cluster.run(f"aicrun submit -w node1 --in-image '{image}' -- true")
+        done = cluster.run(f"AICRUN_PULL_RETRIES=0 aicrun submit -w node1 --in-image '{image}' -- true")
         assert done.returncode == code and words in done.stderr, done.stderr
     assert cluster.json("aicrun nodes --json")["nodes"] == []
     full = cluster.wrap("docker", '[ "$1" != pull ] || { echo "write /layer: no space left on device" >&2; exit 1; }')
@@ -245,7 +249,8 @@ def test_a_pull_that_is_refused_says_where_to_log_in_and_a_busy_registry_is_75(c
         **{("", f"{failing}/{name}"): (75, "the registry cannot") for name in ("429/explained", "500", "503/denied")},
     }
     for (variables, image), (code, words) in expected.items():
-        done = cluster.run(f"{variables} aicrun exec --scheduler local --gpus 0 --in-image {image} -- true")
+        line = f"AICRUN_PULL_RETRIES=0 aicrun exec --scheduler local --gpus 0 --in-image {image} -- true"
+        done = cluster.run(f"{variables} {line}")
         assert done.returncode == code and words in done.stderr, done.stderr
 
 

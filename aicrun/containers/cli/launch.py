@@ -1,13 +1,14 @@
 """Hand a container command to the adapter for its program, and send its client through the gate if there is one."""
 
 import os
+import re
 import socket
 from collections.abc import Sequence
 from importlib.util import find_spec
 from typing import NamedTuple
 
 from aicrun import options, programs, trace
-from aicrun.containers import neighbours, shims
+from aicrun.containers import logins, neighbours, shims
 from aicrun.containers.cli import docker, images, parsing
 from aicrun.containers.cli.parsing import Command
 from aicrun.containers.context import Gate
@@ -16,6 +17,8 @@ from aicrun.containers.gate import address, builders
 from aicrun.containers.owner import Launch, Owner
 from aicrun.errors import AicrunError
 from aicrun.options import Option
+
+_PULLING = r"((container|image|buildx|builder) )?(run|create|pull|build|b|bake|compose|manifest inspect)\b"
 
 
 def prepare(argv: Sequence[str], owner: Owner) -> Launch | None:
@@ -26,7 +29,7 @@ def prepare(argv: Sequence[str], owner: Owner) -> Launch | None:
     if command.name in ("apptainer", "singularity"):
         from aicrun.containers.cli import apptainer
 
-        return apptainer.prepare(command, owner)
+        return _with_logins(apptainer.prepare(command, owner), command, "apptainer", owner)
     leading, verb, arguments = _words_of(command)
     if command.name == "docker-compose":  # It speaks Docker's API, also where podman stands in for docker.
         engine = docker.engine_of(command, program="docker")._replace(kind="docker")
@@ -50,7 +53,18 @@ def prepare(argv: Sequence[str], owner: Owner) -> Launch | None:
     gate = route.gate
     if gate and "BUILDX_BUILDER" not in command.env and (builder := builders.chosen(command.env, gate.upstream)):
         route.changes["BUILDX_BUILDER"] = builder
-    return launch._replace(changes={**route.changes, **launch.changes})
+    launch = launch._replace(changes={**route.changes, **launch.changes})
+    if owner.record and verb in (["login"], ["logout"]):
+        logins.note_own(owner.record, arguments)
+    may_pull = re.match(_PULLING, " ".join([*verb, *arguments[:1]])) and not options.last(leading, "config")
+    return _with_logins(launch, command, engine.kind, owner) if may_pull else launch
+
+
+def _with_logins(launch: Launch, command: Command, kind: str, owner: Owner) -> Launch:
+    """Return the launch with the run's logins. sudo would close their descriptor, so there the gate adds them."""
+    found = {} if command.sudo else logins.of(owner.context, owner.record)
+    lent = logins.lend(found, kind, command.arguments, command.env, owner.context)
+    return launch._replace(changes={**launch.changes, **lent.variables})
 
 
 def is_container_command(argv: Sequence[str]) -> bool:

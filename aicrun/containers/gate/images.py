@@ -12,10 +12,10 @@ from typing import Any
 from aicrun import locks, trace
 from aicrun.containers import daemon, facts
 from aicrun.containers.engine import Answer
-from aicrun.containers.gate import containers, resources, specs
+from aicrun.containers.gate import containers, pulls, resources, specs
 from aicrun.containers.gate.specs import Document
 from aicrun.containers.gate.view import JobView
-from aicrun.containers.gate.wire import Call, Peek, is_on
+from aicrun.containers.gate.wire import Call, Streamed, is_on
 from aicrun.containers.images import archive, pins, pruning
 from aicrun.containers.images.job_images import JobImages, NoSuchImage, TagUse
 from aicrun.containers.images.store import Image
@@ -55,6 +55,7 @@ def create_container(call: Call, view: JobView, job: JobImages) -> Answer:
             specs.put(mount, "Source", job.resolve(specs.field(mount, "Source", str)))
             call.replace_body(document)
     word = specs.field(document, "Image", str)
+    job.note_use(word)
     if call.is_libpod or not (ours := job.pinned(word)):
         return containers.create(call, view)
     query, plain = list(call.query), job.store.inspect(word)
@@ -206,12 +207,13 @@ def _build(call: Call, job: JobImages) -> None:
             use.built(ids[-1] if ids else tags[0], tags)
 
     job.prepare_to_pin()
+    pulls.add_logins(call, job.owner)
     is_classic = call.parameter("version") != "2"
     with (
         job.use_tags(writes=tags, reads=lambda tag: True, lasting=is_classic) as use,
         job.exporting(() if is_classic else tags),
     ):
-        _follow(call, use, pin)
+        _follow(call, call.streamed(), use, pin)
 
 
 def _is_exported_elsewhere(call: Call) -> bool:
@@ -237,7 +239,7 @@ def _pull_or_import(call: Call, job: JobImages) -> None:
 
     job.prepare_to_pin()
     with job.use_tags(writes=() if is_pull else names) as use:
-        _follow(call, use, pin)
+        _follow(call, pulls.streamed(call, job.owner, names[0]) if is_pull else call.streamed(), use, pin)
 
 
 def _load(call: Call, job: JobImages) -> None:
@@ -251,10 +253,10 @@ def _load(call: Call, job: JobImages) -> None:
     is_alone = daemon.has_containerd_store(job.store.engine)
     lock = locks.acquire("docker load", Wait("another job's load")) if is_alone else contextlib.nullcontext()
     with lock, job.use_tags() as use:
-        _follow(call, use, pin, peek=lambda body: saved.extend(archive.contents(body, seekable=False)))
+        _follow(call, call.streamed(lambda body: saved.extend(archive.contents(body, seekable=False))), use, pin)
 
 
-def _follow(call: Call, use: TagUse, pin: Callable[[TagUse, list[Document]], None], peek: Peek | None = None) -> None:
+def _follow(call: Call, sent: Streamed, use: TagUse, pin: Callable[[TagUse, list[Document]], None]) -> None:
     """Pass a stream of progress on. If it reports no error, `pin` is called before the client sees its end."""
 
     def passing(blocks: Iterator[bytes]) -> Iterator[bytes]:
@@ -273,7 +275,7 @@ def _follow(call: Call, use: TagUse, pin: Callable[[TagUse, list[Document]], Non
             yield json.dumps({"errorDetail": {"message": message}, "error": message}).encode() + b"\r\n"
         use.end()
 
-    with call.streamed(peek) as (head, blocks):
+    with sent as (head, blocks):
         call.stream(head, passing(blocks) if head.is_ok else blocks)
 
 

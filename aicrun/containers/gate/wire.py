@@ -26,6 +26,7 @@ from aicrun.errors import Unreachable, UsageError
 
 Headers = list[tuple[bytes, bytes]]
 Peek = Callable[[IO[bytes]], None]  # reads as much of a request's body as it likes, while that is sent on
+Streamed = contextlib.AbstractContextManager[tuple[Answer, Iterator[bytes]]]  # the head of an answer, and its body
 _BULK, _BLOCK, _PIPE, _LONGEST_HEAD = 1 << 14, 1 << 16, 1 << 20, 1 << 20
 _LINGER = 5
 _FRAMING = (b"connection", b"content-length", b"transfer-encoding", b"expect")
@@ -111,6 +112,17 @@ class Call:
     def header(self, name: str) -> str:
         """Return the value of a header whose name is given in lower case, or an empty string."""
         return next((value.decode("latin-1") for key, value in self._head.headers if key == name.encode()), "")
+
+    def set_header(self, name: str, value: bytes) -> None:
+        """Replace the header whose name is given in lower case."""
+        head = self._head
+        headers = [
+            *(pair for pair in head.headers.raw_items() if pair[0].lower() != name.encode()),
+            (name.encode(), value),
+        ]
+        self._head = h11.Request(
+            method=head.method, target=head.target, headers=headers, http_version=head.http_version
+        )
 
     def set_parameter(self, name: str, value: str | None) -> None:
         self.query = [pair for pair in self.query if pair[0] != name] + ([] if value is None else [(name, value)])

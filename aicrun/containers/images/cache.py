@@ -78,9 +78,9 @@ class ImageCache:
         path.unlink(missing_ok=True)
         _note_on(path).unlink(missing_ok=True)
 
-    def use(self, image: CachedImage) -> None:
+    def use(self, image_id: str) -> None:
         """Note that the image is used now."""
-        for path in self._paths(short_id(image.id)):
+        for path in self._paths(short_id(image_id)):
             with trace.ignoring(OSError):  # Another node may have just removed its own note.
                 os.utime(path)
 

@@ -12,13 +12,16 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
-from aicrun import fs, locks, messages, programs, text, trace
+from aicrun import fs, locks, messages, programs, secrets, text, trace
 from aicrun.clock import Timer
+from aicrun.containers import logins, registries
 from aicrun.containers.engine import Denied, Engine
 from aicrun.containers.images import archive, cache
 from aicrun.containers.images.cache import CachedImage, ImageCache
 from aicrun.containers.images.job_images import JobImages, NoSuchImage
+from aicrun.containers.images.retrying import Retries
 from aicrun.containers.images.store import Image, Store
+from aicrun.containers.owner import Owner
 from aicrun.errors import AicrunError, Unreachable, UsageError
 from aicrun.records import files, nfs
 from aicrun.waiting import Pause, Wait
@@ -52,7 +55,7 @@ def for_engine(engine: Engine, name: str, path: str, job: JobImages, state: Path
     if not image:
         with _lock(f"{engine.kind} {name}", name, pause):
             image = _named(engine, job, name) or _pull(engine, job, name, notes, pause)
-    notes.use(image)
+    notes.use(image.id)
     return image.id
 
 
@@ -81,7 +84,7 @@ def _pull(engine: Engine, job: JobImages, name: str, notes: ImageCache, pause: P
     ours = notes.ours(engine)
     with job.use_tags() as use:
         # The client pulls, since only it knows the user's logins and credential helpers.
-        done = _transfer([*engine.argv, "pull", "--", name], engine.environment(), f"pulling {name}", pause)
+        done = _download([*engine.argv, "pull", "--", name], engine, name, f"pulling {name}", job.owner, pause)
         if done.failed:
             raise done.error(engine, name)
         # Its pin also stamps this copy with the time, which a later pull of somebody's would lack.
@@ -213,12 +216,18 @@ class Outcome(NamedTuple):
     said: str
     failed: bool
 
+    @property
+    def complaint(self) -> str:
+        return "\n".join(self.said.strip().splitlines()[-2:])[-2000:]
+
+    @property
+    def cause(self) -> str | None:
+        texts = ((cause, words, self.said if cause == "disk" else self.complaint) for cause, words in _CAUSES.items())
+        return next((cause for cause, words, said in texts if re.search(words, said, re.IGNORECASE)), None)
+
     def error(self, engine: Engine | None, image: str = "") -> AicrunError:
         """Return the error that says whose fault it was. `engine` is None for apptainer, and `image` for an archive."""
-        last = "\n".join(self.said.strip().splitlines()[-2:])[-2000:]
-        texts = ((cause, words, self.said if cause == "disk" else last) for cause, words in _CAUSES.items())
-        cause = next((cause for cause, words, said in texts if re.search(words, said, re.IGNORECASE)), None)
-        failed = f"{self.doing} failed:"
+        last, cause, failed = self.complaint, self.cause, f"{self.doing} failed:"
         if cause == "disk":
             return DiskFull(f"{failed} the disk is full.", last)
         if cause == "site":
@@ -228,7 +237,7 @@ class Outcome(NamedTuple):
         if not image:
             return UsageError(f"{failed} it is no archive of an image, or a damaged one.", last)
         if cause == "login":
-            return UsageError(f"{failed} it needs a login, or there is no such image.", last, _login(engine, image))
+            return UsageError(f"{failed} it needs a login, or there is no such image.", last, _login(image))
         if cause == "name":
             return UsageError(f"{failed} there is no such image.", last)
         return Unreachable(f"{failed} the registry cannot be reached.", last)
@@ -241,12 +250,28 @@ def _answers(engine: Engine) -> bool:
         return isinstance(error, Denied)
 
 
-def _login(engine: Engine | None, image: str) -> str:
+def _login(image: str) -> str:
     """Return the advice on how to log in to the image's registry."""
-    host, slash, _ = image.partition("/")
-    registry = host if slash and (host == "localhost" or re.search("[.:]", host)) else "docker.io"
-    command = f"{engine.kind} login {registry}" if engine else f"apptainer registry login docker://{registry}"
-    return f"Log in on {os.uname().nodename}, or on a host that shares its home folder: {command}"
+    registry = registries.registry_of(image)
+    variable = f"{secrets.REGISTRY_LOGIN}=USER:PASSWORD@{registry}"
+    return f"Where you start aicrun, run `docker login {registry}`, or export {variable}"
+
+
+def _download(
+    argv: Sequence[str], engine: Engine | None, image: str, doing: str, owner: Owner, pause: Pause
+) -> Outcome:
+    """Run a client that pulls, with the run's login if there is one, and again if the network fails."""
+    env, context = engine.environment() if engine else dict(os.environ), owner.context
+    registry, retries = registries.registry_of(image), Retries(image, context.settings.pull_retries, pause)
+    ours = {host: login for host, login in logins.of(context, owner.record).items() if host == registry}
+    while True:
+        with logins.lend(ours, engine.kind if engine else "apptainer", argv, env, context) as lent:
+            done = _transfer(argv, env | lent.variables, doing, pause, passed=lent.descriptors)
+        if done.failed and ours and done.cause == "login":  # It may be stale, and the node's own good or needless.
+            messages.note(f"{registry} has refused this run's login, so it is tried without")
+            ours = {}
+        elif not (done.failed and done.cause in ("registry", None) and retries.wait_if_due(done.complaint)):
+            return done
 
 
 def _lock(name: str, what: str, pause: Pause) -> locks.HostLock:
@@ -254,7 +279,12 @@ def _lock(name: str, what: str, pause: Pause) -> locks.HostLock:
 
 
 def _transfer(
-    argv: Sequence[str], env: Mapping[str, str], doing: str, pause: Pause, stdin: int | None = None
+    argv: Sequence[str],
+    env: Mapping[str, str],
+    doing: str,
+    pause: Pause,
+    stdin: int | None = None,
+    passed: Sequence[int] = (),
 ) -> Outcome:
     """Run a transfer to its end. `stdin` is an archive, whose position shows the progress."""
     messages.note(doing)
@@ -271,7 +301,7 @@ def _transfer(
                 messages.note(f"still {doing}: {_progress(said(), stdin)} after {took}")
 
         given = subprocess.DEVNULL if stdin is None else stdin
-        child = programs.start(argv, env=env, stdin=given, stdout=output, stderr=output)
+        child = programs.start(argv, env=env, stdin=given, stdout=output, stderr=output, pass_fds=passed)
         _await(child, meanwhile)
         return Outcome(doing, said(), failed=child.returncode != 0 or _NOT_UNPACKED in said())
 

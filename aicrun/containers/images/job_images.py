@@ -22,10 +22,12 @@ from aicrun.containers import daemon, guard, labels, removal
 from aicrun.containers.engine import Engine
 from aicrun.containers.images import pins
 from aicrun.containers.images.archive import Saved
+from aicrun.containers.images.cache import ImageCache
 from aicrun.containers.images.pins import Kind, Pin
 from aicrun.containers.images.store import Image, Store
 from aicrun.containers.owner import Owner
 from aicrun.errors import AicrunError, Refusal
+from aicrun.records import files
 from aicrun.records.record import Record
 from aicrun.settings import Settings
 from aicrun.waiting import Wait
@@ -147,8 +149,17 @@ class JobImages:
                 if image and image.created >= ours.created and not image.pins:
                     self.put(self.pin(tag), image.id)
 
+    def note_use(self, word: str) -> None:
+        """Keep an image that --in-image has brought from ageing, since a container is about to be made from it."""
+        notes = ImageCache(self.owner.context.settings.path("state_dir"))
+        with trace.ignoring(AicrunError, OSError):  # The create itself reports any trouble that matters.
+            if word and files.names(notes.folder) and (image := self.store.inspect(word)):
+                notes.use(image.id)
+
     def name_to_run(self, word: str) -> str:
         """Return the name for a command line that creates a container where there is no gate."""
+        if self.store.tag_of(word) or "@" in word:  # --in-image gives an id, and has noted that itself.
+            self.note_use(word)
         with trace.ignoring(NoSuchImage):  # The job has removed the tag, so the engine pulls or takes the plain one.
             if self.pinned(word):
                 self.follow_unseen_changes()
