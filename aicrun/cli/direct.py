@@ -36,6 +36,9 @@ def plain_call(arguments: Sequence[str]) -> PlainCall | None:
         if word in _SWITCHES:
             call.work[_SWITCHES[word]] = True
             continue
+        if word == "--scratch":
+            call.settings["use_scratch"] = True
+            continue
         flag, equals, value = word.partition("=")
         name, value = flag.removeprefix("--").replace("-", "_"), value if equals else next(words, "")
         if flag == "--gpus" and text.is_number(value):
