@@ -24,6 +24,8 @@ _NO_PROGRAM = (
     r"sh: (?:(?:line )?\d+: )?(?:exec: )?(?:line \d+: )?(\S+): (?:command )?not found$|(\S+): command not found"
     r"|exec (\S+) failed: No such file|[\"`](\S+)[\"`]:? (?:executable file )?not found in \$PATH"
     r"|env: (?:can't execute )?['\u2018]?([^\s'\u2019]+)['\u2019]?: No such file"
+    # Where a folder on PATH is closed, a shell and an init say this of any program that they do not find.
+    r"|(?:sh: (?:(?:line )?\d+: )?|exec )([\w.+-]+)(?: failed)?: Permission denied$"
 )
 _NO_LIBRARY = r"No module named|cannot open shared object file"
 _DENIED = (
@@ -80,19 +82,18 @@ def _search_roots_home(container: SharedContainer, program: str) -> str:
 
 
 def find(choices: Choices, code: int, logs: Sequence[str]) -> list[Finding]:
-    """Return the findings for a command that has failed with this code. `logs` are the ends of its known streams."""
+    """Return at most one finding for a command that has failed with this code. `logs` are the ends of its streams."""
     lines = [line for log in reversed(logs) for line in log.splitlines()[::-1][:_LAST_LINES]]
     lines = ["" if re.search(_PASSING_REMARK, line) else line for line in lines]
-    found = [*_of_missing(choices, code, lines), *_of_denial(choices, code, lines), *_of_home(choices, lines)]
-    return list({finding.cause: finding for finding in found}.values())
+    return _of_missing(choices, code, lines) or _of_denial(choices, code, lines) or _of_home(choices, lines)
 
 
 def _of_missing(choices: Choices, code: int, lines: list[str]) -> list[Finding]:
     """Explain a missing program, module or library."""
     if complaint := next(filter(None, (re.search(f"{_NO_PROGRAM}|{_NO_LIBRARY}", line) for line in lines)), None):
         evidence, program = f"log: {complaint.string.strip()[:400]}", next(filter(None, complaint.groups()), "")
-    elif code == NOT_FOUND:
-        evidence, program = f"exit code {code}, which stands for a missing program", choices.program
+    elif code == NOT_FOUND or (code == NOT_EXECUTABLE and not lines and "/" not in choices.program):
+        evidence, program = f"exit code {code}, which stands for a program that cannot be started", choices.program
     else:
         return []
     if choices.home and (path := choices.in_roots_home(program)):
@@ -109,7 +110,7 @@ def _of_denial(choices: Choices, code: int, lines: list[str]) -> list[Finding]:
     """Explain a want of rights, unless it is about one of the user's own files."""
     complaints = [(line, f"log: {line.strip()[:400]}") for line in lines if re.search(_DENIED, line)]
     if code == NOT_EXECUTABLE and not lines:
-        complaints = [(choices.program, f"exit code {code}, which stands for a program that may not be run")]
+        complaints = [(choices.program, f"exit code {code}, which stands for a program that cannot be started")]
     hosts = "|".join([r"\./", *(rf"{re.escape(folder)}(?![\w.-])" for folder in choices.folders)])
     evidence = next((said for line, said in complaints if not re.search(rf"(?<![\w./-])({hosts})", line)), "")
     if not (choices.user and evidence):
