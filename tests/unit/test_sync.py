@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from aicrun.errors import AicrunError, UsageError
-from aicrun.worktrees import archive
+from aicrun.worktrees import archive, git_index
 from aicrun.worktrees.sync import rules
 from aicrun.worktrees.sync.rules import Rules, Version
 from aicrun.worktrees.sync.side import Side
@@ -129,9 +129,15 @@ class Pair:
 def state(top):
     paths = (Path(folder, name) for folder, below, names in os.walk(top) for name in below + names)
     return {
-        str(path.relative_to(top)): os.readlink(path) if path.is_symlink() else path.is_dir() or path.read_bytes()
+        str(path.relative_to(top)): os.readlink(path) if path.is_symlink() else path.is_dir() or content_of(path)
         for path in paths
     }
+
+
+def content_of(path):
+    """Git's index notes each side's own inodes."""
+    content = path.read_bytes()
+    return git_index.staged(content) if content.startswith(git_index.MAGIC) else content
 
 
 def put(top, name, kind, content):
@@ -235,3 +241,14 @@ def test_git_status_on_one_side_is_no_conflict_but_staging_on_both_is(tmp_path, 
     pair.sh(pair.job, "[ $(git ls-files | wc -l) = 2 ]; git add d/b")
     pair.sh(pair.runner, "git rm -q --cached a")
     assert ".git/index has changed on both sides" in pair.settle()[0]
+
+
+def test_gits_index_fits_the_copies_of_its_files_but_for_those_that_were_edited(tmp_path):
+    commit = "git -c user.name=a -c user.email=a@example.invalid commit -qm a"
+    files = "echo 1 | tee kept edited >sub/kept; touch -d yesterday kept edited sub/kept"
+    sub = f"git init -q sub; {files}; (cd sub; git add -A; {commit}); git submodule -q add ./sub; git submodule -q absorbgitdirs"
+    pair = Pair(tmp_path, f"git init -q; {sub}; git add -A; echo 2 >edited")
+    check = '[ "$(git diff-files --name-only)" = edited ]; git -C sub diff-files --quiet; git fsck 2>/dev/null'
+    pair.sh(pair.job, f"{check}; echo 3 >new; touch -d yesterday new; git add new")
+    assert pair.send(pair.job) + pair.settle() == []
+    pair.sh(pair.runner, check)

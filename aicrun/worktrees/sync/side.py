@@ -25,7 +25,7 @@ from typing import BinaryIO
 from aicrun import fs, text, trace, waiting
 from aicrun.errors import AicrunError, describe
 from aicrun.records import files, nfs
-from aicrun.worktrees import archive, folders, transfer
+from aicrun.worktrees import archive, folders, git_index, transfer
 from aicrun.worktrees.archive import Member
 from aicrun.worktrees.sync import index as indexes
 from aicrun.worktrees.sync.index import Changes, Index, Known
@@ -133,6 +133,7 @@ class Side:
                 os.chmod(path, mode)
         now = self._now()
         for name, _, digest in unpacker.members[1:]:  # the first is the tree itself
+            git_index.adopt(f"{self.top}/{name}")
             self.index.entries[name] = indexes.known(os.lstat(f"{self.top}/{name}"), digest, now)
         self.index.save()
         files.write(self.folder / "receipt", Receipt(note.id))
@@ -150,6 +151,9 @@ class Side:
     def _merge(self, token: str, members: Iterable[Member]) -> None:
         merge = Merge(self.index, str(self._staging), is_runner=self._is_runner, reclaim=self._reclaim)
         merge.run(members)
+        for name, (_, digest) in merge.statuses.items():
+            if git_index.adopt(path := f"{self.top}/{name}"):
+                merge.statuses[name] = os.lstat(path), digest
         now = self._now()
         self.index.entries |= {name: indexes.known(*taken, now) for name, taken in merge.statuses.items()}
         self.index.save()
