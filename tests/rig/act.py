@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.rig import git_server
 from tests.rig.cluster import ROOT, TOOLS
 from tests.waiting import until
 
@@ -47,14 +48,15 @@ def start_github(cluster):
     """Serve the repositories of team/ to the runners and the nodes, and give them all a `python`."""
     if not cluster.path(REPOSITORIES).exists():
         shutil.copytree(GITHUB / "app", cluster.path(f"{REPOSITORIES}/team/app"))
-        for name in ("repositories.sh", "server.py"):
-            shutil.copy(GITHUB / name, cluster.path(REPOSITORIES))
+        for script in (GITHUB / "repositories.sh", git_server.__file__):
+            shutil.copy(script, cluster.path(REPOSITORIES))
         cluster.sh(f"chown -R other: {REPOSITORIES}", "root")
         cluster.sh(f"cd {REPOSITORIES}; ./repositories.sh", "other")
     cluster.path("/run/rig/bin/python").symlink_to("/usr/bin/python3")
     cluster.afterwards(f"rm -rf /run/rig/bin/python {REMOTE_HOME}/work")
-    server = cluster.spawn(f"exec python3 -I {REPOSITORIES}/server.py {REPOSITORIES} {PORT} {TOKEN}", "other")
-    server.await_output("listening")
+    server = f"git_server.GitServer({REPOSITORIES!r}, {TOKEN!r}, {PORT})"
+    serve = f"import git_server; server = {server}; print('listening'); server.serve_forever()"
+    cluster.spawn(f'cd {REPOSITORIES}; exec python3 -uc "{serve}"', "other").await_output("listening")
 
 
 class Act:

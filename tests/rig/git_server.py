@@ -15,8 +15,8 @@ GIT = shutil.which("git")
 class GitServer(http.server.ThreadingHTTPServer):
     """Serves the repositories below `root`, which are not bare. With no token it is public."""
 
-    def __init__(self, root, token=""):
-        super().__init__(("127.0.0.1", 0), _Handler)
+    def __init__(self, root, token="", port=0):
+        super().__init__(("127.0.0.1", port), _Handler)
         self.root, self.token = Path(root), token
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.passwords = set()  # all that it was sent

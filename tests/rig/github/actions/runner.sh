@@ -15,7 +15,7 @@ post() {
     cp -a "$GITHUB_WORKSPACE" "$HOME/workspaces/$job"
     cd "$HOME/workspaces/$job"
     find . -name .git -type d -prune | while read -r git; do
-        (cd "$git/.."; git status -sb; git for-each-ref; git config --local -l; git fsck) >"$git/answers" 2>&1 || true
+        (cd "$git/.."; git status -sb; git for-each-ref; git config -l | sort; git fsck) >"$git/answers" 2>&1 || true
         mv "$git/answers" "$git.answers"; rm -rf "$git"
     done
 }
