@@ -23,8 +23,9 @@ _FOLDER, _KEY, _BASH_ENV = "aicrun-shells", ".allocation", ".bash-env"
 _ALWAYS = ("bash", "sh", "python", "python3")  # the node may have one that the runner lacks
 _IF_INSTALLED = ("dash", "zsh", "ksh", "fish", "pwsh", "perl", "ruby")
 _NAMED_SHELL = r"""(?m)^[^#\n]*?\bshell: +["']?([\w./+-]+)(?=.*\{0\})"""
-_BEFORE_COMMAND = r"(?m)^[^#\n]*?(^|[;&|({!`]|\b(if|then|else|do|exec|time))[ \t]*(\w+=\S* +)*"
-_CALLS_AICRUN = rf"{_BEFORE_COMMAND}aicrun +(alloc|step|cleanup)\b"
+_UNQUOTED = r"""(?:[^#\n'"]|"[^"\n]*"|'[^'\n]*')*?"""  # a line's start, up to a place outside quotes and comments
+_BEFORE_COMMAND = r"""(^|[;&|({!]|"\$\(|\b(if|then|else|do|exec|time))[ \t]*(\w+=\S* +)*"""
+_CALLS_AICRUN = rf"(?m)^{_UNQUOTED}{_BEFORE_COMMAND}aicrun +(alloc|step|cleanup)\b"
 _IN_BASH = """\
 case ${{0%/*}} in {folders}) mapfile -d '' -t words </proc/$$/cmdline; exec {serve} "${{words[@]}}" ;; esac
 """

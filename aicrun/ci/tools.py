@@ -59,9 +59,15 @@ def without_runners_paths(variables: Mapping[str, str], runners_own: Mapping[str
     return found
 
 
+def is_login(shell: Sequence[str]) -> bool:
+    """Return whether this command starts a shell that reads the profile."""
+    is_shell = re.fullmatch(r"(ba|da|k|z)?sh", os.path.basename(shell[0]))
+    return bool(is_shell) and any(re.fullmatch(r"--login|-[a-z]*l[a-z]*", word) for word in shell)
+
+
 def check_profile(shell: Sequence[str]) -> None:
     """Refuse a login shell if this CI job has edited the runner's profile, as the actions that set up conda do."""
-    if any(re.fullmatch(r"--login|-[a-z]*l[a-z]*", word) for word in shell) and (began := runner.began()):
+    if is_login(shell) and (began := runner.began()):
         for path in map(os.path.expanduser, _PROFILES):
             if _changed_at(path) > began:
                 raise UsageError(

@@ -5,7 +5,9 @@ import re
 from pathlib import Path
 
 from aicrun import fs, programs, trace
+from aicrun.ci.tools import is_login
 from aicrun.errors import UsageError
+from aicrun.node import tools
 from aicrun.node.roles import Work
 from aicrun.node.workspace import Workspace
 from aicrun.runs.steps import Order
@@ -31,7 +33,7 @@ def on_node(order: Order, workspace: Workspace) -> Work:
         return Work((shell,) if os.access(shell, os.X_OK) else _ANY_SHELL)
     path = _own_copy(order, workspace)
     if order.script is not None and not path:
-        script = os.fsencode(workspace.relocated(order.script))
+        script = os.fsencode(_script(order, workspace))
         if re.fullmatch(_READS_FROM_MEMORY, os.path.basename(order.command[0])):  # GitHub writes secrets into scripts
             path = programs.in_memory("step", script)
         else:
@@ -48,7 +50,7 @@ def in_container(order: Order, workspace: Workspace) -> Work:
     ours["AICRUN_PATH"] = (order.env or {}).get("PATH", "")
     lines, path = [_SET_PATH], _own_copy(order, workspace)
     if order.script is not None and not path:
-        script, path = workspace.relocated(order.script), f"/dev/shm/{order.token}{Path(order.file).suffix}"
+        script, path = _script(order, workspace), f"/dev/shm/{order.token}{Path(order.file).suffix}"
         starts = range(0, len(script) or 1, _PART)
         parts = {f"AICRUN_SCRIPT_{at}": script[at : at + _PART] for at in starts}
         whole = "".join(f"${name}" for name in parts)
@@ -60,6 +62,13 @@ def in_container(order: Order, workspace: Workspace) -> Work:
     command = _command(order, path, workspace) or _ANY_SHELL
     wrapper = ("sh", "-c", "\n".join([*lines, 'exec "$@"']), path or "sh")
     return Work((*wrapper, *command), enters_container=True, forwarded=(*workspace.names, *ours))
+
+
+def _script(order: Order, workspace: Workspace) -> str:
+    """Return the order's script as it is to run here. Its lines keep their numbers."""
+    return (tools.restoring(workspace.path) if is_login(order.command) else "") + workspace.relocated(
+        order.script or ""
+    )
 
 
 def _command(order: Order, script: str, workspace: Workspace) -> tuple[str, ...]:

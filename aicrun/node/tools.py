@@ -6,7 +6,7 @@ the exit code.
 
 import os
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from aicrun import fs, text
@@ -15,6 +15,7 @@ from aicrun.errors import REFUSED, Refusal, UsageError
 from aicrun.records import nfs
 
 CALLS_VARIABLE = "AICRUN_MISSING_CALLS"  # the file in which the stand-ins note that they were called
+_PREFIX = ".aicrun-tools-"
 _MISSING = """\
 #!/bin/sh
 echo {path} >>"${{{variable}:-/dev/null}}"
@@ -41,12 +42,18 @@ def stand_ins(tools: Tools, folder: str, there: str, home: Path, is_visible: Cal
             scripts[name] = _WITH_LIBRARIES.format(libraries=shlex.quote(tools.libraries), path=shlex.quote(path))
     if not scripts:
         return [there]
-    made = home / f".aicrun-tools-{text.long_digest(repr(scripts))}"
+    made = home / f"{_PREFIX}{text.long_digest(repr(scripts))}"
     for name in scripts.keys() - set(nfs.names(made) if made.is_dir() else ()):
         fs.publish_with_folder(made / name, os.fsencode(scripts[name]), 0o755)
     if not os.access(made / min(scripts), os.X_OK):
         raise Refusal(f"{home} cannot hold programs, so the node's would take the place of those in {folder}.")
     return [str(made), there]
+
+
+def restoring(path: Sequence[str]) -> str:
+    """Return shell code that puts the stand-ins among these folders back on PATH, if a profile has set that anew."""
+    folders = (shlex.quote(folder) for folder in reversed(path) if os.path.basename(folder).startswith(_PREFIX))
+    return "".join(f"case :$PATH: in *:{folder}:*) ;; *) PATH={folder}:$PATH ;; esac; " for folder in folders)
 
 
 def complaint(calls: Path) -> UsageError | None:

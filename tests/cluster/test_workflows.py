@@ -88,7 +88,7 @@ def test_a_steps_context_travels_there_and_back_and_its_values_do_not_stay_on_fi
     assert "job=mine\ntext<<E\na\n$(touch pwned)\nE\n" in cluster.read("outputs") and "# done" in cluster.read(
         "summary"
     )
-    assert runner.outputs()["job"] == "mine" and cluster.read("path") == ""
+    assert runner.outputs()["job"] == "mine" and "/added" not in cluster.read("path")
     assert cluster.read("env").endswith("PLAIN=swordfish\nAICRUN_HELD_BASH_ENV=/steers\nAICRUN_ADDED_PATH=/added\n")
     assert_nothing_left_on_either_side(cluster)
     assert files_holding("swordfish", cluster.path(cluster.state)) == []

@@ -132,8 +132,10 @@ def test_a_tool_of_the_runners_works_or_fails_the_step_that_calls_it(worker, tmp
     program(worker.cache / "bin/shared", 'echo "shared $LD_LIBRARY_PATH"')
     worker.path[:0] = [str(lacking), str(worker.cache / "bin")]
     worker.env |= dict.fromkeys(("LD_LIBRARY_PATH", "PKG_CONFIG_PATH", "Python3_ROOT_DIR"), f"{worker.cache}/lib")
-    for script, shell in ((WHERE_IN_PYTHON, "python"), ("echo $(python -V) || true", "")):
-        step = worker.run(script, shell)
+    (tmp_path / ".bash_profile").write_text(f"PATH={tmp_path}/bin")
+    calling = "echo $(python -V) || true"
+    for script, shell in ((WHERE_IN_PYTHON, "python"), (calling, ""), (calling, "bash -l {0}")):
+        step = worker.run(script, shell, HOME=tmp_path)
         assert step.returncode == 125 and f"has called {lacking}/python" in step.stderr and not step.stdout.strip()
     seen = worker.out('shared; echo "$LD_LIBRARY_PATH$PKG_CONFIG_PATH$Python3_ROOT_DIR."')
     assert seen == f"shared {worker.cache}/lib\n.\n"

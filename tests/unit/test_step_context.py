@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from aicrun.ci import context, tools
+from aicrun.ci import context, shells, tools
 from aicrun.client.forwarding import StepFiles
 from aicrun.errors import Unreachable, UsageError
 from aicrun.records.identity import Process
@@ -140,6 +140,24 @@ def test_what_a_job_puts_in_a_folder_of_the_runners_own_path_is_a_tool_too(monke
     (tmp_path / "README").touch()
     env = {"PATH": f"{tmp_path}:/usr/bin"}
     assert [name for found in tools.installed(env, env).folders.values() for name in found] == new
+
+
+@pytest.mark.parametrize(
+    ("script", "stays"),
+    [
+        ('cd app\n  aicrun cleanup --run "$AICRUN_IN"', True),
+        ('KEY="$(aicrun alloc --gpus 2)"', True),
+        ('[ -n "$ALL" ] && A=1 aicrun step -- make', True),
+        ("if aicrun step test.sh; then :; fi", True),
+        ("make # then aicrun step", False),
+        ('make; echo "now (aicrun step) and then aicrun cleanup"', False),
+        ("cat <<E\nBy `aicrun alloc`\nE", False),
+        ("aicrun exec --gpus 1 -- make", False),
+    ],
+)
+def test_only_a_script_that_drives_an_allocation_stays_on_the_runner(tmp_path, script, stays):
+    (tmp_path / "script").write_text(script)
+    assert shells.stays_on_runner("script", was_caught=True) == stays
 
 
 def test_a_login_shell_is_refused_once_an_action_has_edited_the_runners_profile(monkeypatch, tmp_path):
