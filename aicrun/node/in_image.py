@@ -42,7 +42,7 @@ class ImageLauncher:
         if engine := self.runtime.engine:
             self.image = fetching.for_engine(engine, name, archive, JobImages(Store(engine), owner), state, pause)
         else:
-            self.image = fetching.for_apptainer(self.runtime.program, name, archive, state, pause)
+            self.image = fetching.for_apptainer(self.runtime.program, name, archive, owner, pause)
         if self.flags.entrypoint:
             self.entry_point = self.runtime.entry_point_of(self.image)
             entry_point.check(self.entry_point, name)

@@ -59,15 +59,16 @@ def for_engine(engine: Engine, name: str, path: str, job: JobImages, state: Path
     return image.id
 
 
-def for_apptainer(program: str, name: str, path: str, state: Path, pause: Pause) -> str:
+def for_apptainer(program: str, name: str, path: str, owner: Owner, pause: Pause) -> str:
     """Return the path of a SIF file. One that has to be made goes into the state directory, for every node."""
     if path.endswith(cache.SIF) or os.path.isdir(path):
         return path
+    state = owner.context.settings.path("state_dir")
     source = _identity(path) if path else text.long_digest(name)
     target = state / cache.FOLDER / f"{text.slug(os.path.basename(name))}-{source}{cache.SIF}"
     with _lock(str(target), name, pause):
         if not nfs.exists(target):
-            _build(program, name, path, target, ImageCache(state), pause)
+            _build(program, name, path, target, owner, pause)
     os.utime(target)
     return str(target)
 
@@ -184,14 +185,17 @@ def _missing(engine: Engine) -> NoReturn:
     raise Unreachable(f"{engine.kind} has reported no trouble, but does not have the image.")
 
 
-def _build(program: str, name: str, path: str, target: Path, notes: ImageCache, pause: Pause) -> None:
+def _build(program: str, name: str, path: str, target: Path, owner: Owner, pause: Pause) -> None:
     """Convert an image or archive to a SIF file, which appears whole or not at all."""
     source = f"docker-archive:{path}" if path else f"docker://{name}"
     draft = target.with_name(f"draft-{files.new_token()}{cache.SIF}")  # If a kill leaves it, it ages as any image.
+    notes = ImageCache(owner.context.settings.path("state_dir"))
     notes.add_file(draft)
     try:
         argv = [program, "build", "--disable-cache", str(draft), source]
-        if (done := _transfer(argv, os.environ, f"converting {source}", pause)).failed:
+        doing = f"converting {source}"
+        done = _transfer(argv, os.environ, doing, pause) if path else _download(argv, None, name, doing, owner, pause)
+        if done.failed:
             raise done.error(None, "" if path else name)
         notes.add_file(target)
         os.replace(draft, target)
