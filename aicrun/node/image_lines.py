@@ -5,6 +5,7 @@ import grp
 import os
 import re
 import resource
+import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -148,7 +149,9 @@ def _apptainer_line(program: str, setup: Setup, command: Sequence[str]) -> list[
     """Return the command line for apptainer, which is in the job's cgroup and network already."""
     options = ["--contain", "--ipc", "--cleanenv", "--no-eval"]
     options += [f"--workdir={setup.folder}", f"--pwd={setup.directory}"]
-    options += ["--fakeroot"] if setup.flags.as_root else []
+    if setup.flags.as_root:  # Apptainer's own home would cover the image's /root, and an overlay makes that writable.
+        overlay = tempfile.mkdtemp(prefix="overlay-", dir=setup.folder) if os.path.isdir(setup.folder) else "OVERLAY"
+        options += ["--fakeroot", "--no-home", f"--overlay={overlay}"]
     mounts = [*setup.mounts, *(Mount(device, device) for device in _rdma_devices())]
     options += [f"--home={m.source}:{HOME}" for m in mounts if m.target == HOME]
     options += [f"--bind={m.source}:{m.target}{':ro' if m.read_only else ''}" for m in mounts if m.target != HOME]

@@ -109,6 +109,9 @@ IN_IMAGE = {
     "python-under-root": Case(
         "vllm", 'uv-python -c \'open("made", "w")\'', "exit 0", "system", flags="--as-root", as_root=True
     ),
+    "home-of-root": Case(
+        "vllm", "sh -c 'mkdir ~/.cache && ls -A ~'", ".cache\n.local", flags="--as-root", as_root=True
+    ),
     "mask-of-the-image": Case("first-gpu", "hsa-agents", r"\A[^D]*renderD\d+ [^D]*\Z"),
     "overridden-mask": Case(
         "upper-gpus",

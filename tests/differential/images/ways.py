@@ -82,7 +82,7 @@ def _container_line(cluster, case, engine):
         options += [f"-v {device}" for device in devices]
         words = re.sub(r"(?<!\S)-v ", "--bind ", re.sub(r"(?<!\S)-e ", "--env ", " ".join(options)))
         verb = "run" if case.through_entry_point else "exec"
-        user = "--fakeroot --no-home" if case.as_root else ""
+        user = "--fakeroot --no-home --writable-tmpfs" if case.as_root else ""
         return f"apptainer --silent {verb} --contain --cleanenv --no-eval {user} --pwd $PWD {words} {image}"
     options += [f"--device {device}" for device in devices]
     options += [] if case.through_entry_point else ["--entrypoint="]
