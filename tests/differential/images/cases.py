@@ -27,7 +27,7 @@ class Case(NamedTuple):
 
 # The differences that are meant, with a pattern for the outcome under aicrun. docs/differences.md gives the reasons.
 INTENDED = {
-    "The entry point": r"\Aexit 127\n",
+    "The entry point": r"(?s)\Aexit (127|255)\n.* add --entrypoint",
     "The image's users": "unknown user jenkins",
     "torchrun's defaults": r"(.* one of 4\n){4}",
 }

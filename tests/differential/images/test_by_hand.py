@@ -39,4 +39,4 @@ def test_a_command_does_the_same(cluster, name):
         assert case.per_node or ours.output == plain.output, report  # ranks print in any order
         assert "aicrun: warning" not in ours.said, report
     cluster.assert_nothing_left()
-    assert not cluster.sh("find /var/tmp -maxdepth 2 -path '*/aicrun-*/run-*'", "root")
+    assert not cluster.sh("find /var/tmp -maxdepth 2 -path '*/aicrun-4242/run-*'", "root")

@@ -12,7 +12,7 @@ HERE = Path(__file__).parent
 ENGINES = ("docker", "podman", "apptainer")  # in the order in which aicrun prefers them
 KEPT = "/home/ci/differential"  # what lasts as long as the cluster does
 PREFIXES = {name: Path(f"{TOOLS}-{name}") for name in ("torch", "mpich", "openmpi")}
-_SYSTEM = ("/usr", "/lib", "/lib64")
+_SYSTEM = ("/usr", "/lib", "/lib64", "/run/rig/sysfs")  # the cluster's /sys has links into the last
 _NOISE = r"(?m)^(srun: |hwloc/linux: |.* UCX +ERROR scandir).*\n"  # apptainer shows only a part of the cluster's /sys
 
 
