@@ -100,13 +100,14 @@ def has_changed(tree: Path) -> bool:
 
 
 def _fingerprints(tree: Path, unreadable: list[OSError]) -> Iterator[bytes]:
+    may_be_stale = fs.mount_of(tree).may_be_remote
     for entry in folders.walk(tree, unreadable):
         name = entry.path.removeprefix(f"{tree}/")
         if entry.is_dir(follow_symlinks=False) or _NO_RESULT.search(name):
             continue
         waiting.note_progress()
         try:
-            opened = nfs.status(Path(entry.path)) if entry.is_file(follow_symlinks=False) else None
+            opened = nfs.status(Path(entry.path)) if may_be_stale and entry.is_file(follow_symlinks=False) else None
             status = opened or entry.stat(follow_symlinks=False)
         except OSError as error:
             unreadable.append(error)
