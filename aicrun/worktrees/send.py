@@ -35,10 +35,10 @@ def _has_tracked_files(folder: str) -> bool:
 
 def pack(sent: Sequence[Entry], writer: archive.Writer) -> Note:
     for entry in sent:
-        if entry.path:
-            writer.add(entry.name, entry.path)
-        else:
+        if not entry.path:
             writer.add_data(entry.name, entry.data, entry.mode)
+        elif writer.add(entry.name, entry.path) is None and ".git" in entry.name.split("/"):
+            raise UsageError(f"--send: {entry.path} has gone, as in a `git gc`. Try again when that has ended.")
     return Note()
 
 

@@ -8,6 +8,7 @@ import pytest
 
 from aicrun.errors import AicrunError
 from aicrun.worktrees import archive, send
+from aicrun.worktrees.source import Options
 
 COMMIT = "git -c user.name=t -c user.email=t@example.invalid commit -qm change"
 LISTING = "sh -c 'find . -name .git -prune -o ! -type d -print | LC_ALL=C sort'"
@@ -92,3 +93,11 @@ def test_without_git_only_a_folder_that_ignores_nothing_is_sent(sh):
 def test_a_listing_that_git_could_not_complete_is_refused(sh):
     done = sh("mkdir tree; touch tree/secret; ln -s .gitignore tree/.gitignore; aicrun run --send tree -- true")
     assert done.returncode == 125 and ".gitignore" in done.stderr, done.stderr
+
+
+def test_a_history_that_git_repacks_meanwhile_is_not_sent_in_part(sh, git):
+    git("repo", "touch file")
+    listed = send.entries("repo", Options(), [])
+    sh("git -C repo gc -q", check=True)
+    with pytest.raises(AicrunError, match="git gc"):
+        send.pack(listed, archive.Writer(lambda part, is_last: None))
