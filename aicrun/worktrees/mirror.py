@@ -31,7 +31,7 @@ class Mirror:
 
     @property
     def is_filled(self) -> bool:
-        return self.repository.exists()
+        return (self.repository / "HEAD").exists()
 
     def add(self, runner: Git, clone: Path) -> None:
         """Take over the objects and refs of a fresh clone. If that fails, the next run only fetches more."""
@@ -44,8 +44,8 @@ class Mirror:
         head = next((target for _, _, target in rows if target), "refs/heads/main")
         files = {
             "config": git.config_file(config),
-            "HEAD": os.fsencode(f"ref: {head}\n"),
             "packed-refs": os.fsencode("".join(f"{value} {name}\n" for value, name, target in rows if not target)),
+            "HEAD": os.fsencode(f"ref: {head}\n"),  # Last, since it says that the mirror can be used.
         }
         with trace.ignoring(OSError):
             link_objects(clone / ".git/objects", self.repository / "objects")
