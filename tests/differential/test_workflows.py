@@ -10,7 +10,7 @@ from tests.differential.workflow_runs import WORKFLOWS, facts_of
 from tests.rig.act import Act, needs_act, start_github
 from tests.variants import thorough
 
-QUICK = {"manual-alone", "shells-alone", "cache-alone"}
+QUICK = {"manual-alone", "shells-alone", "version-first"}
 SPUR = os.environ.get("AICRUN_TEST_SPUR")
 
 
