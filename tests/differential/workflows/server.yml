@@ -9,12 +9,11 @@ jobs:
       # alloc
       - name: Start the server
         run: |
-          mkfifo "$RUNNER_TEMP/requests"
-          nohup sh -c 'ci/gpus; cat "$RUNNER_TEMP/requests"; echo stopped' >server.log 2>&1 &
+          nohup sh -c 'ci/gpus; until [ -s requests ]; do sleep 0.05; done; cat requests; echo stopped' >server.log 2>&1 &
           until [ -s server.log ]; do sleep 0.05; done
       - name: Test
         run: |
-          echo "GET /health" >"$RUNNER_TEMP/requests"
+          echo "GET /health" >requests
           until grep -q stopped server.log; do sleep 0.05; done
       - uses: actions/upload-artifact@v4
         with: {name: log, path: server.log}
