@@ -226,7 +226,7 @@ def test_each_node_of_a_killed_job_gets_a_cleanup_job_of_its_own(cluster):
     run = cluster.spawn(f"{path} exec aicrun submit -N2 -- ./work")
     until(lambda: run.stdout.count("started\n") == 2)
     cluster.kill_at_once(r"_job |_task |^docker |^/usr/bin/docker ")
-    first, second = (run.await_output(f"on {node}, so job ([0-9]+)")[1] for node in ("node1", "node2"))
+    first, second = (run.await_output(f"job ([0-9]+) removes what .* on {node}")[1] for node in ("node1", "node2"))
     until(lambda: first not in cluster.jobs())  # it finds the other node's task unfinished
     cluster.sh(f"scontrol release {second}")
     assert run.wait() != 0 and "warning" not in run.stderr, run.stderr

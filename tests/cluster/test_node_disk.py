@@ -18,11 +18,6 @@ def run_folders(cluster):
     return cluster.sh(f"ls {BASE} | grep ^run- || true").split()
 
 
-@pytest.fixture(autouse=True)
-def no_caches(cluster):
-    cluster.afterwards(f"rm -rf {BASE}/caches {BASE}/kept")
-
-
 @pytest.mark.parametrize("runtime", ["docker", thorough("podman"), thorough("apptainer")])
 def test_the_home_takes_any_mount_and_its_results_are_kept_while_a_cache_lasts(cluster, runtime):
     if runtime == "apptainer" and not (TOOLS / "bin/apptainer").exists():

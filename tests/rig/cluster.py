@@ -336,6 +336,12 @@ class Cluster:
                 assert orphaned or is_exec or '"left": ["' in self.read(f"{root}/closed.json"), self.leftovers()
             self.clean_up_on(host)
         until(lambda: not (unfinished and self.leftovers()), explain=self.leftovers)
+        # A killed job's folder that was never used is left to the next exec on its node.
+        folders = self.dir / "overlay/var/upper/tmp/aicrun-4242"
+        until(
+            lambda: not [*folders.glob("run-*/scratch/*"), *folders.glob("run-*/home/*")],
+            explain=lambda: str(list(folders.glob("run-*"))),
+        )
         for job, has_container in self.neighbours:
             assert job.state == "RUNNING"
             if has_container:
@@ -348,7 +354,7 @@ class Cluster:
             """
             ids=$(squeue -h -o %A); [ -z "$ids" ] || scancel $ids
             ids=$(ps -u ci,other -o pid=,comm= | awk '$2 != "catatonit" && $2 !~ /^podman.pause/ {print $1}'); [ -z "$ids" ] || kill -KILL $ids
-            rm -rf /home/{other,ci}/{.local/state,.cache/aicrun}
+            rm -rf /home/{other,ci}/{.local/state,.cache/aicrun} /var/tmp/aicrun-424[23]/{run-*,caches,kept}
             [ ! -d /home/ci/.config ] || chown ci: /home/ci/.config
             """,
             "root",
