@@ -25,7 +25,8 @@ from aicrun.waiting import Pause, Wait
 
 _IN_A_JOB = 1  # there the scheduler itself would have ended them at once
 # These submit nothing. The first only wait or serve, and the filters have work to do only while they are awake.
-_IDLE = ("sleep", "tail", "ssh-agent", "gpg-agent", "git-credential-", "docker", "podman", "conmon", "catatonit")
+_OF_ENGINES = ("docker", "podman", "podman pause", "conmon", "catatonit")
+_IDLE = ("sleep", "tail", "ssh-agent", "gpg-agent", "git-credential-", *_OF_ENGINES)
 _FILTERS = ("cat", "tee", "grep")
 _DONE = "aicrun-done"  # as the name of a process, so that two which are done do not wait for each other
 

@@ -191,3 +191,9 @@ def test_a_cancel_that_the_script_has_swallowed_and_further_failures_are_named(c
     waiting = f"sbatch --wait --wrap '{cluster.sh('command -v scancel').strip()} $SLURM_JOB_ID; sleep 300' | tee log"
     done = run(cluster, f"{waiting}; sbatch --wrap 'exit 3'; sbatch --wrap 'exit 4'")
     assert all(words in done.stderr for words in ("somebody cancelled", "exited 3", "exited 4")), done.stderr
+
+
+@pytest.mark.thorough
+def test_the_process_that_rootless_podman_keeps_is_no_work_in_the_background(cluster):
+    cluster.sh("podman system migrate")  # this ends the one of an earlier test
+    cluster.sh("AICRUN_BACKGROUND_WAIT=1 aicrun run -- podman unshare true")
