@@ -115,12 +115,12 @@ class _Sync:
         path, asked = side.folder / "held", self._order.sync_limit
         entries = side.index.entries
         new = {name: size for name, size in changes.changed.items() if name not in entries and ruling.may_stay(name)}
-        freed = sum(entries[name].size for name in changes.removed)  # a file that was only moved must not get lost
+        removed = [entries[name].size for name in changes.removed]
         before = indexes.load(path) or {}
         held = {name: size for name, size in before.items() if new.get(name) == size and asked is None}
         limit = self._rules.limit if asked is None else asked
         sizes = {name: size for name, size in new.items() if name not in held}
-        if over := ruling.over_limit(sizes, limit + freed) if limit else {}:
+        if over := ruling.over_limit(sizes, limit, removed) if limit else {}:
             largest = [f"{name} ({text.size(size)})" for name, size in reversed(over.items())]
             messages.warn(
                 f"a step brings back {text.size(limit)} of new files. These stay on the cluster, for later steps:",

@@ -3,6 +3,7 @@
 import functools
 import re
 import stat
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Literal, NamedTuple
 
@@ -84,10 +85,20 @@ def may_stay(name: str) -> bool:
     return not re.search(r"(^|/)\.git/(?!(.*/)?lfs/objects/)", name)
 
 
-def over_limit(sizes: Mapping[str, int], limit: int) -> dict[str, int]:
-    """Return the files that stay if the smallest go first, so that a checkpoint does not cost the reports."""
-    total, staying = 0, {}
+def over_limit(sizes: Mapping[str, int], limit: int, removed: Iterable[int] = ()) -> dict[str, int]:
+    """Return the files that stay if the smallest go first, so that a checkpoint does not cost the reports.
+
+    `removed` has the sizes of the files that are gone. Each may have been moved, so it lets a file of its size pass.
+    Failing that, it makes room for as much.
+    """
+    gone, others = Counter(removed), []
     for name in sorted(sizes, key=lambda name: (sizes[name], name)):
+        if gone[sizes[name]]:
+            gone[sizes[name]] -= 1
+        else:
+            others.append(name)
+    total, staying = -sum(gone.elements()), {}
+    for name in others:
         total += sizes[name]
         if total > limit:
             staying[name] = sizes[name]
