@@ -160,14 +160,14 @@ class Unpacker:
                     while block:
                         block = block[os.write(descriptor, block) :]
                 os.fchmod(descriptor, stat.S_IMODE(mode))
-                os.utime(descriptor, ns=(mtime, mtime))
+                os.utime(descriptor, ns=(time.time_ns(), mtime))  # a purge takes what nobody has read for long
             finally:
                 os.close(descriptor)
         else:
             digest.add(target := b"".join(content))
             if stat.S_ISLNK(mode):
                 os.symlink(os.fsdecode(target).replace(_TOP, self._top), path)
-                os.utime(path, ns=(mtime, mtime), follow_symlinks=False)
+                os.utime(path, ns=(time.time_ns(), mtime), follow_symlinks=False)
             elif mode:
                 os.chmod(path, stat.S_IMODE(mode) | stat.S_IRWXU | self._inherited)
         return digest.text()

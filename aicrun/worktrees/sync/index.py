@@ -3,6 +3,7 @@
 import json
 import os
 import stat
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -70,18 +71,24 @@ def store(path: Path, value: Any) -> None:
 
 
 class Index:
-    """The agreed state of the tree `top`, by name. `path` is its file."""
+    """The agreed state of the tree `top`, by name. `path` is its file.
 
-    def __init__(self, top: str, path: Path) -> None:
-        self.top, self.path = top, path
+    Files keep their age when they travel, so a purge of old files on the cluster may take some. That must not pass for
+    the job's own removals, which the runner would repeat. So with `may_be_purged` the index is as old as the oldest.
+    """
+
+    def __init__(self, top: str, path: Path, *, may_be_purged: bool) -> None:
+        self.top, self.path, self._may_be_purged = top, path, may_be_purged
         self.tops = (top, os.path.realpath(top))
         stored = load(path)
         if stored is None:
-            raise Damaged(f"{path} is gone, so nobody knows what has changed in {top}.")
+            raise Damaged(f"{path} is gone, as after a purge of old files, so nobody knows what has changed in {top}.")
         self.entries = {name: Known._make(fields) for name, fields in stored.items()}
 
     def save(self) -> None:
         store(self.path, self.entries)
+        if self._may_be_purged and (times := [entry.mtime for entry in self.entries.values() if entry.inode]):
+            os.utime(self.path, ns=(time.time_ns(), min(times)))
 
     def digest_of(self, name: str) -> str:
         return archive.digest_of(f"{self.top}/{name}", self.tops)

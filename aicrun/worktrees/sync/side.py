@@ -58,7 +58,7 @@ class Side:
 
     @functools.cached_property
     def index(self) -> Index:
-        return Index(self.top, self.folder / "index")
+        return Index(self.top, self.folder / "index", may_be_purged=not self._is_runner)
 
     @property
     def receipt(self) -> Receipt:
