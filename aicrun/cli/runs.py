@@ -126,10 +126,7 @@ def cleanup_command(
     if jobs:
         parts = [_clean(f"job {job}", settings.chosen(rest), dry_run, job=str(int(job))) for job in dict.fromkeys(jobs)]
     elif runs:
-        parts = [_clean(f"run {run}", addresses.chosen_for(run, rest), dry_run, run=run) for run in dict.fromkeys(runs)]
-        for run in () if dry_run else runs:
-            shells.release(run)
-            addresses.forget_sync(run)
+        parts = [_clean_run(run, rest, dry_run) for run in dict.fromkeys(runs)]
     elif orphans:
         age = text.parse_duration(older_than) if older_than else None
         parts = [_clean("orphans", settings.chosen(rest), dry_run, older_than=age)]
@@ -150,6 +147,18 @@ def _clean(what: str, chosen: dict[str, Any], dry_run: bool, **target: Any) -> _
     except (AicrunError, OSError) as error:
         trace.failure(error)
         return {"left": [f"{what}: {describe(error)}"]}
+    return report
+
+
+def _clean_run(key: str, given: dict[str, Any], dry_run: bool) -> _Report:
+    """Clean up one run, and what this machine keeps for it if it is an allocation."""
+    from aicrun.client.sync import Mirror
+
+    report = _clean(f"run {key}", addresses.chosen_for(key, given), dry_run, run=key)
+    if not dry_run:
+        shells.release(key)
+        if not report["left"]:  # else it may live on, and take further steps
+            Mirror(key).forget()
     return report
 
 

@@ -43,12 +43,6 @@ def note_allocation(key: str, chosen: dict[str, Any]) -> None:
                 _remove(path)
 
 
-def forget_sync(key: str) -> None:
-    """Remove what --sync has remembered for an allocation that is over."""
-    with trace.ignoring(OSError):
-        _remove(sync_folder(key))
-
-
 def sync_folder(key: str) -> Path:
     return _file(key).with_suffix(".sync")
 

@@ -168,7 +168,7 @@ class _Client:
         if outcome.verdict:
             if outcome.saw_end or not self.view.key:
                 watchdog.dismiss()
-            addresses.forget_sync(self.view.key)
+            sync.Mirror(self.view.key).forget()
             return self._report(outcome)
         addresses.note_allocation(self.view.key, self.chosen)
         if (plan.lease or ci.on_runner()) and not plan.detach:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from typing import BinaryIO
@@ -92,6 +93,12 @@ class Mirror:
             with trace.ignoring(AicrunError, OSError), self._side(place) as side:  # the next step tries again
                 side.recover()
 
+    def forget(self) -> None:
+        """Remove what is remembered for an allocation that is over, and leave no merge half done."""
+        self.recover()
+        with trace.ignoring(OSError):  # it goes with the other old notes
+            shutil.rmtree(self._state)
+
     def _begin(self, data: bytes, feed: Feed) -> None:
         self._place, self._arriving, self._failure = data.decode(), None, None
 
@@ -120,7 +127,8 @@ class Mirror:
         state = self._state / place
         if (rules := files.read(state / "rules", Rules)) is None:
             raise UsageError(f"{state} is gone, so nobody knows what has changed.")
-        with locks.acquire(f"sync {state}", waiting.Wait(f"another step's use of {rules.folder}")):
+        topic = f"sync {os.path.realpath(rules.folder)}"  # several allocations may mirror one folder
+        with locks.acquire(topic, waiting.Wait(f"another step's use of {rules.folder}")):
             yield Side(rules.folder, state, rules, is_runner=True, tick=waiting.note_progress)
 
     @staticmethod
