@@ -12,7 +12,7 @@ import shlex
 from pathlib import Path
 from urllib.parse import unquote
 
-from aicrun import secrets, trace
+from aicrun import fs, secrets, trace
 from aicrun.worktrees import folders, git
 from aicrun.worktrees.git import Config
 
@@ -20,6 +20,7 @@ FILE = ".aicrun-credentials"
 Credentials = dict[str, tuple[str, str]]  # a user and a password, by server
 
 _URL = re.compile(r"(https?://)(?:([^/@\s]*)@)?([^/@\s]+)")
+_HEADER = r'(?im)^[ \t]*extraheader *= *"?authorization:.*\n?'
 _TOKEN_USER = "x-access-token"
 
 
@@ -40,7 +41,7 @@ def in_config(config: Config) -> Credentials:
     found: Credentials = {}
     origin = dict(config).get("remote.origin.url", "")
     for key, value in config:
-        found |= in_urls(f"{key} {value}")
+        found |= {} if key.endswith(".proxy") else in_urls(f"{key} {value}")
         header = re.fullmatch(r"(?i)authorization: *(basic|bearer) +(\S+)", value.strip())
         if header and (scope := re.fullmatch(r"http\.(.*?)\.?extraheader", key)):
             with trace.ignoring(ValueError):  # git's server would not take it either
@@ -81,10 +82,23 @@ def helpers(credentials: Credentials, file: Path | None = None) -> Config:
 
 
 def remove_from(tree: Path) -> None:
-    """Remove the file from each repository in a tree, and from any copy that the job has made of one."""
+    """Remove the file from each repository in a tree, and from any copy that the job has made of one.
+
+    Under --sync a repository's config has travelled as it was, so that loses its credentials too.
+    """
     for entry in folders.walk(tree):
         if entry.name == FILE:
-            folder = Path(entry.path).parent
-            if not os.access(folder, os.W_OK):
-                folder.chmod(folder.stat().st_mode | 0o700)
-            Path(entry.path).unlink(missing_ok=True)
+            _opened(entry.path).unlink(missing_ok=True)
+        elif entry.name == "config" and "/.git/" in entry.path.removeprefix(str(tree)) and not entry.is_symlink():
+            with trace.ignoring(OSError):  # it is a folder, or another user's
+                config = os.fsdecode(fs.read_unless_pipe(Path(entry.path)))
+                if (without := secrets.without_credentials(re.sub(_HEADER, "", config))) != config:
+                    fs.publish(_opened(entry.path), os.fsencode(without))
+
+
+def _opened(file: str) -> Path:
+    """Make a file's folder writable, and return the file's path."""
+    folder = Path(file).parent
+    if not os.access(folder, os.W_OK):
+        folder.chmod(folder.stat().st_mode | 0o700)
+    return Path(file)
