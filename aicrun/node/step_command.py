@@ -19,6 +19,8 @@ _SEEKS_ITS_FOLDER = (
 )
 _SET_PATH = "PATH=$AICRUN_PATH_FRONT${AICRUN_PATH:-$PATH}"
 _FALL_BACK_TO_SH = 'command -v bash >/dev/null || { shift; set -- sh "$@"; }'
+# Under --ipc=host /dev/shm is the node's, where a script with its secrets would outlast the container.
+_REMOVE_AT_END = """trap 'command -p rm -f "$0" 2>/dev/null' EXIT; trap exit INT TERM HUP"""
 _PART = 30_000  # characters, so that no variable exceeds the kernel's 128 KiB
 
 
@@ -48,19 +50,19 @@ def in_container(order: Order, workspace: Workspace) -> Work:
     """
     ours = {"AICRUN_PATH_FRONT": "".join(f"{folder}:" for folder in workspace.path)}
     ours["AICRUN_PATH"] = (order.env or {}).get("PATH", "")
-    lines, path = [_SET_PATH], _own_copy(order, workspace)
+    lines, last, path = [_SET_PATH], 'exec "$@"', _own_copy(order, workspace)
     if order.script is not None and not path:
         script, path = _script(order, workspace), f"/dev/shm/{order.token}{Path(order.file).suffix}"
         starts = range(0, len(script) or 1, _PART)
         parts = {f"AICRUN_SCRIPT_{at}": script[at : at + _PART] for at in starts}
         whole = "".join(f"${name}" for name in parts)
-        lines += [f'(umask 77; printf %s "{whole}" >"$0") || exit', f"unset {' '.join(parts)}"]
-        ours |= parts
+        lines += [_REMOVE_AT_END, f'(umask 77; printf %s "{whole}" >"$0") || exit', f"unset {' '.join(parts)}"]
+        ours, last = ours | parts, '"$@"'
     if order.file and order.command[:2] in (("bash", "-e"), ("bash", "-eo")):  # no step has named bash
         lines.append(_FALL_BACK_TO_SH)
     os.environ.update(ours)
     command = _command(order, path, workspace) or _ANY_SHELL
-    wrapper = ("sh", "-c", "\n".join([*lines, 'exec "$@"']), path or "sh")
+    wrapper = ("sh", "-c", "\n".join([*lines, last]), path or "sh")
     return Work((*wrapper, *command), enters_container=True, forwarded=(*workspace.names, *ours))
 
 
