@@ -42,6 +42,7 @@ def around(work: Callable[[], Verdict], order: Order, step: StepFolder, root: Re
         raise UsageError(
             f"this allocation mirrors {plan.sync.folder}, so its steps must start where `alloc` did.",
             "That is the same user and machine, and in CI the same job. `aicrun shell` gets in from anywhere.",
+            "For steps from elsewhere, give `alloc` --repo or --send.",
         )
     places = {TREE: plan.sync, TEMP: plan.sync_temp}
     syncs = [_Sync(place, rules, order, step, root, context) for place, rules in places.items() if rules]

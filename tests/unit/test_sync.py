@@ -6,12 +6,16 @@ import shutil
 import subprocess
 import tempfile
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from aicrun.client import addresses
+from aicrun.client.sync import Mirror
 from aicrun.errors import AicrunError, UsageError
+from aicrun.records import files
 from aicrun.worktrees import archive, git_index
 from aicrun.worktrees.sync import rules
 from aicrun.worktrees.sync.rules import Rules, Version
@@ -69,6 +73,14 @@ def test_a_pattern_that_can_match_nothing_is_refused(line):
 @pytest.mark.parametrize(("limit", "staying"), [(111, ""), (110, "model"), (10, "log model")])
 def test_the_largest_files_stay(limit, staying):
     assert list(rules.over_limit({"model": 100, "report": 1, "log": 10}, limit)) == staying.split()
+
+
+@pytest.mark.parametrize(
+    ("removed", "staying"), [([], "data shard2"), ([50], "shard2"), ([10], "data"), ([49, 20], ""), ([50, 10], "")]
+)
+def test_a_moved_file_never_stays_and_any_other_removal_makes_room(removed, staying):
+    sizes = {"report": 1, "shard1": 10, "shard2": 10, "data": 50}
+    assert sorted(rules.over_limit(sizes, 15, removed)) == staying.split()
 
 
 def test_no_part_of_a_repository_stays_but_lfs_files():
@@ -208,6 +220,23 @@ def test_a_merge_that_is_killed_is_finished_by_the_next(tmp_path, monkeypatch):
     assert state(pair.runner) == state(pair.job) and pair.settle() == []
 
 
+def test_a_purge_of_old_files_on_the_cluster_removes_nothing_on_the_runner(tmp_path):
+    pair = Pair(tmp_path, "echo only copy >old; touch -d 2020-01-01 old; echo new >new")
+    pair.sh(tmp_path, "find runner.state -mtime +30 -delete")
+    assert pair.settle() == []
+    pair.sh(tmp_path, "find job job.state -type f -mtime +30 -delete")
+    with pytest.raises(AicrunError, match="purge"):
+        pair.send(pair.job)
+    assert sorted(state(pair.runner)) == ["new", "old"]
+
+
+def test_a_file_that_has_just_arrived_counts_as_just_read(tmp_path):
+    pair = Pair(tmp_path)
+    pair.sh(pair.runner, "touch -d 2020-01-01 old")
+    pair.send(pair.runner)
+    pair.sh(pair.job, "find . -type f -atime +30 -delete; [ -e old ]")
+
+
 def test_an_archive_that_comes_twice_or_late_changes_nothing(tmp_path):
     pair = Pair(tmp_path, "echo 1 >file")
     pair.sh(pair.job, "echo 2 >file")
@@ -217,6 +246,20 @@ def test_an_archive_that_comes_twice_or_late_changes_nothing(tmp_path):
     pair.deliver(twice, pair.runner)
     pair.deliver(late, pair.runner)
     assert pair.settle() == [] and state(pair.runner) == {"file": b"3\n"}
+
+
+def test_forgetting_an_allocation_first_finishes_its_merge(tmp_path, monkeypatch):
+    monkeypatch.setenv("RUNNER_TEMP", str(tmp_path / "temp"))
+    pair = Pair(tmp_path, "touch gone")
+    pair.sh(pair.job, "mv gone moved")
+    data = pair.changes(pair.job)
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(os, "rename", Mock(side_effect=Killed))
+        pair.deliver(data, pair.runner)
+    os.renames(tmp_path / "runner.state", noted := addresses.sync_folder("key") / rules.TREE)
+    files.write(noted / "rules", Rules(str(pair.runner)))
+    Mirror("key").forget()
+    assert os.listdir(pair.runner) == ["moved"] and not addresses.sync_folder("key").exists()
 
 
 def test_only_differences_travel_and_an_edit_that_keeps_size_and_time_is_one(tmp_path):
