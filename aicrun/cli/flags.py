@@ -13,6 +13,7 @@ from aicrun.errors import UsageError
 from aicrun.worktrees.source import Options
 
 F = TypeVar("F", bound=Callable[..., Any])
+_NO_VALUE = "\0"  # which no argument can hold
 
 
 def _together(*decorators: Callable[[F], F]) -> Callable[[F], F]:
@@ -39,6 +40,17 @@ def once(*names: str, default: str | None = None, **details: Any) -> Callable[[F
     return click.option(*names, multiple=True, callback=only_value, **details)
 
 
+def _without_value(ctx: click.Context, parameter: click.Parameter, value: str | None) -> bool:
+    """Return whether --entrypoint is given. Docker's takes a program, which would be taken for CMD here."""
+    if value not in (None, _NO_VALUE):
+        raise click.UsageError(
+            "--entrypoint takes no value: it runs the image's own, with the command that follows `--`. "
+            "To run another program, or to leave the image's out, drop the flag.",
+            ctx,
+        )
+    return value is not None
+
+
 def _enable_debug(ctx: click.Context, parameter: click.Parameter, value: bool) -> None:
     if value:
         trace.enable()
@@ -62,7 +74,14 @@ timing = _together(
 imaging = _together(
     once("--in-image", metavar="IMAGE", help="Run in this image: a registry's name, or a saved archive."),
     click.option("--as-root", is_flag=True, help="Be root in the image, and not yourself."),
-    click.option("--entrypoint", is_flag=True, help="Run CMD through the image's entry point."),
+    click.option(
+        "--entrypoint",
+        is_flag=False,
+        flag_value=_NO_VALUE,
+        metavar="",
+        callback=_without_value,
+        help="Run CMD through the image's entry point.",
+    ),
     click.option("--mount", multiple=True, metavar="SOURCE[:TARGET][:ro]", help="Add this to the image. Repeatable."),
     click.option("--cache", multiple=True, metavar="NAME[:TARGET]", help="Add a folder that lasts. Repeatable."),
     click.option("--engine-option", multiple=True, metavar="OPTION", help="Give this to the engine. Repeatable."),

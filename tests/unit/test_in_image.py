@@ -3,9 +3,11 @@
 import shlex
 from pathlib import Path
 
+import click
 import pytest
 
 from aicrun import fs
+from aicrun.cli import work
 from aicrun.containers.images import entry_point, exports
 from aicrun.containers.images.store import Store
 from aicrun.containers.mounts import DaemonView
@@ -162,3 +164,10 @@ def test_a_hint_needs_a_complaint_that_our_choice_can_cause(code, log, expected)
     said = ["\n".join(finding.lines()) for finding in image_hints.find(ours, code, [log])]
     assert len(said) == bool(expected) and all(expected in lines and " --" in lines for lines in said)
     assert image_hints.find(ours._replace(user="", home="", skipped_entry_point=tuple), code, [log]) == []
+
+
+@pytest.mark.parametrize("command", ["exec", "submit", "alloc"])
+@pytest.mark.parametrize("given", ["--entrypoint /bin/sh", "--entrypoint ''", "--entrypoint=bash"])
+def test_an_entry_point_that_is_given_as_to_docker_is_explained(command, given):
+    with pytest.raises(click.UsageError, match="to leave the image's out"):
+        getattr(work, f"{command}_command").make_context(command, shlex.split(f"--in-image app {given} -- true"))
