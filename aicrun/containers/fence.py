@@ -186,14 +186,15 @@ def _with_masks(request: Request, gpus: tuple[Gpu, ...], view: View, holdings: H
         raise Refusal(refusal.args[0], *about_image(request, len(gpus))) from None
 
 
-def about_image(request: Request, count: int) -> tuple[str, str]:
-    """Return a line that names the masks of the request's image, and one on how to get all `count` GPUs."""
+def about_image(request: Request, count: int) -> tuple[str, ...]:
+    """Return lines that name the masks of the request's image, and say how to get all `count` GPUs."""
     theirs = " ".join(f"{name}={value}" for name, value in request.image_masks.items())
-    ours = " ".join(f"--env {name}={masks.numbers(range(count))}" for name in request.image_masks)
+    ours = [f"--env={name}={masks.numbers(range(count))}" for name in request.image_masks]
     is_id = re.fullmatch("(sha256:)?[0-9a-f]{64}", request.image_name)
     return (
         f"The image sets {theirs}." if is_id else f"The image {request.image_name} sets {theirs}.",
-        f"Take that out of the image, or override it: {ours} (with --in-image, as an --engine-option).",
+        f"Take that out of the image, or give the container {' '.join(ours)}",
+        f"With --in-image, that is {' '.join(f'--engine-option={option}' for option in ours)}",
     )
 
 

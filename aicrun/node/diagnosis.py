@@ -88,7 +88,10 @@ class Diagnosis:
         assert container
         ends = [end for log in logs for end in diagnosis.excerpts(log.alias, max(log.start, log.size - _END_OF_LOG))]
         choices = image_hints.choices_for(container, self.record.header.command[0])
-        return verdict._replace(findings=(*verdict.findings, *image_hints.find(choices, verdict.code, ends)))
+        hints = image_hints.find(choices, verdict.code, ends)
+        if host is not self.record:
+            hints = [hint._replace(advice=f"{hint.advice} That goes with `alloc`, not `step`.") for hint in hints]
+        return verdict._replace(findings=(*verdict.findings, *hints))
 
     def _add_steps_to_history(self, context: Context) -> None:
         """Record an allocation's steps as one outcome, or a passing `echo` would end a broken node's streak."""

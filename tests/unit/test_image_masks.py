@@ -30,7 +30,7 @@ CASES = [
     ("CUDA=", "", BOTH),
     ("HIP=-1", "", []),
     ("ROCR=4,5,6,7", "", "The image img sets ROCR_VISIBLE_DEVICES=4,5,6,7"),
-    ("HIP=0,1,2,3,4,5,6,7", "", "--env HIP_VISIBLE_DEVICES=0,1 "),
+    ("HIP=0,1,2,3,4,5,6,7", "", "--env=HIP_VISIBLE_DEVICES=0,1"),
     ("HIP=", "", "is empty"),
     ("ROCR=4,5,6,7", "ROCR=1", [SECOND]),
     ("HIP=0", "HIP=0,1", BOTH),
