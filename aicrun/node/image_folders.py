@@ -16,11 +16,19 @@ from aicrun.runs import caches, environment, run_folders
 from aicrun.worktrees import homes, reclaiming
 
 HOME = "/aicrun/home"
+ROOTS_HOME = "/root"
+# An image may set these variables, or XDG_CACHE_HOME, and its programs would then pass their folder in ~/.cache by.
+_CACHE_VARIABLES = {
+    "ccache": "CCACHE_DIR",
+    "huggingface": "HF_HOME",
+    "pip": "PIP_CACHE_DIR",
+    "torch": "TORCH_HOME",
+    "uv": "UV_CACHE_DIR",
+}
 
 
-def planned(flags: InImage, context: Context, env: Mapping[str, str]) -> list[Mount]:
-    """Return the mounts. Of several for one target, the last counts."""
-    home = "/root" if flags.as_root else HOME
+def planned(flags: InImage, context: Context, env: Mapping[str, str], home: str) -> list[Mount]:
+    """Return the mounts, with `home` for a target's ~. Of several for one target, the last counts."""
     scratch = f"{context.run_folder}/{run_folders.SCRATCH}"
     ours = [Mount(scratch, scratch), *([] if flags.as_root else [Mount(str(_home(context)), HOME)])]
     given = (mount.here(home, env) for mount in flags.with_defaults(context.settings).mounts)
@@ -30,6 +38,13 @@ def planned(flags: InImage, context: Context, env: Mapping[str, str]) -> list[Mo
             mount.must_exist()
     # A dry run shows these paths, and `make` puts in the real ones.
     return [mount._replace(source=f"/CACHES/{mount.source}") if mount.is_cache else mount for mount in chosen]
+
+
+def cache_variables(mounts: Sequence[Mount], home: str) -> dict[str, str]:
+    """Return the variables that lead programs to those of these caches that lie in their usual places."""
+    targets = {mount.target for mount in mounts if mount.is_cache}
+    usual = {name: os.path.join(home, ".cache", folder) for folder, name in _CACHE_VARIABLES.items()}
+    return {name: path for name, path in usual.items() if path in targets}
 
 
 def make(

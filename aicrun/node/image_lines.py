@@ -48,6 +48,7 @@ class Setup(NamedTuple):
     host_network: bool = False
     folder: str = ""  # the run's, on the node's disk
     entry_point: tuple[str, ...] = ()  # the words that go before a command
+    values: tuple[tuple[str, str], ...] = ()  # variables of aicrun's choosing, which give way to those in `names`
 
 
 class Runtime(NamedTuple):
@@ -141,6 +142,7 @@ def _engine_line(engine: Engine, setup: Setup, mode: Sequence[str], command: Seq
         options.append("--network=host")
     view, targets = DaemonView.of(engine), {mount.target for mount in setup.mounts}
     options += [_bind(mount, view) for mount in (*(f for f in files if f.target not in targets), *setup.mounts)]
+    options += [f"--env={name}={value}" for name, value in setup.values if name not in setup.names]
     options += [f"--env={name}" for name in setup.names]
     return [*engine.argv, "run", *options, *setup.flags.options, setup.image, *command]
 
@@ -160,7 +162,8 @@ def _apptainer_line(program: str, setup: Setup, command: Sequence[str]) -> list[
 
 def _apptainer_variables(setup: Setup, env: Mapping[str, str]) -> dict[str, str]:
     """Return the variables by which apptainer's client sets those of the container."""
-    return {f"{prefix}ENV_{name}": env[name] for name in setup.names for prefix in ("APPTAINER", "SINGULARITY")}
+    inside = dict(setup.values) | {name: env[name] for name in setup.names}
+    return {f"{prefix}ENV_{name}": inside[name] for name in inside for prefix in ("APPTAINER", "SINGULARITY")}
 
 
 def _rdma_devices() -> list[str]:

@@ -57,16 +57,21 @@ class ImageLauncher:
         memory = share.of_job(context.allocation, Probe()).memory
         names = (*image_lines.variables_in(env), *(name for name in self.flags.forwarded if name in env))
         is_spread = context.allocation.node_count > 1 or env.get("NNODES", "1") != "1"
-        added = image_folders.planned(self.flags, context, env)
+        home = self._home(context)
+        added = image_folders.planned(self.flags, context, env, home)
+        values = image_folders.cache_variables(added, home)
+        if self.flags.as_root and self.runtime.engine and self._has_mounts_in_home(context):
+            values["HOME"] = home  # Where the image has no entry for root, the engine would make it /.
+        if context.settings.use_scratch:
+            values |= environment.BESIDE_SCRATCH
         mounts = (*_covering(folders, added), *added)
         if self.record:
             artifacts = env.get("AICRUN_ARTIFACTS", "")
             source = environment.bindable_artifacts(artifacts, self.record.root, context.settings)
             mounts = tuple(mount._replace(source=source) if mount.source == artifacts else mount for mount in mounts)
             mounts = image_folders.make(mounts, self.flags, context, self.record, self.runtime.engine)
-        return Setup(
-            self.flags, self.image, directory, mounts, names, memory, is_spread, context.run_folder, self.entry_point
-        )
+        setup = Setup(self.flags, self.image, directory, mounts, names, memory, is_spread, context.run_folder)
+        return setup._replace(entry_point=self.entry_point, values=tuple(values.items()))
 
     def dry_run(self, context: Context, machine: Machine, command: Sequence[str], env: Mapping[str, str]) -> list[str]:
         """Return the line that would run the command."""
@@ -80,6 +85,17 @@ class ImageLauncher:
         gates = () if is_plain and not self.flags.options else context.gates
         context = context._replace(gates=gates, share=share.of_job(context.allocation, Probe()))
         return Owner(context, machine, self.record, direct=True)
+
+    def _home(self, context: Context) -> str:
+        """Return what ~ means in the target of a mount. For root, an engine obeys the image's own HOME."""
+        if not self.flags.as_root:
+            return image_folders.HOME
+        engine = self.runtime.engine if self.record and self._has_mounts_in_home(context) else None
+        own = engine and Store(engine).variables(self.image)
+        return os.path.normpath((own.values.get("HOME") if own else "") or image_folders.ROOTS_HOME)
+
+    def _has_mounts_in_home(self, context: Context) -> bool:
+        return any(mount.target.startswith("~") for mount in self.flags.with_defaults(context.settings).mounts)
 
     def _scratch(self) -> str:
         """Return the folder of a CI job's temporary files, unless root_squash would keep the engine from it."""

@@ -24,6 +24,8 @@ IN_SCRATCH = {  # the folders that --scratch gives these variables
     "MIOPEN_CUSTOM_CACHE_DIR": "miopen-cache",
     "MIOPEN_USER_DB_PATH": "miopen-db",
 }
+# Ray's sockets lie 68 characters below TMPDIR, and in the scratch folder they would exceed a socket's limit of 107.
+BESIDE_SCRATCH = {"RAY_TMPDIR": "/tmp"}
 Changes = dict[str, str | None]  # None unsets
 
 
@@ -51,8 +53,11 @@ def of_run(record: Record, settings: Settings, *, in_image: bool = False) -> Cha
 
 def of_scratch(scratch: Path, settings: Settings) -> Changes:
     """Return the variable that names the scratch folder. With --scratch, add those that lead into it."""
-    inner = {name: str(scratch / folder) for name, folder in IN_SCRATCH.items() if settings.use_scratch}
-    return {SCRATCH_VARIABLE: str(scratch), **inner}
+    changes: Changes = {}
+    if settings.use_scratch:
+        changes |= {name: str(scratch / folder) for name, folder in IN_SCRATCH.items()}
+        changes |= {name: os.environ.get(name) or value for name, value in BESIDE_SCRATCH.items()}
+    return {SCRATCH_VARIABLE: str(scratch), **changes}
 
 
 def into_scratch(env: Mapping[str, str]) -> list[str]:

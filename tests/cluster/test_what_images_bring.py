@@ -172,3 +172,15 @@ def test_what_is_exported_to_the_job_arrives_in_the_image(cluster):
         "sbatch -QW -o out --export=ALL,A=1,B=2 --wrap 'aicrun exec --in-image rig/busybox -- ./plain.sh'; cat out",
     ):
         assert cluster.sh(f"export HIDDEN=1; {line}") == "1/2///bin\n", line
+
+
+@pytest.mark.thorough
+@ON_EVERY_RUNTIME
+def test_programs_find_their_cache_whatever_home_and_variables_the_image_has(cluster, runtime):
+    image = build(cluster, "homely", "ENV HOME=/tmp/jovyan HF_HOME=/data")
+    start = f"{only(cluster, runtime)}; aicrun exec --scheduler local --gpus 0 --in-image {image}"
+    start += f" --cache {runtime}-hf:~/.cache/huggingface --cache {runtime}"
+    write = f"echo model >$HF_HOME/file; echo wheel >~/.cache/{runtime}/file"
+    cluster.sh(f"{start} --as-root -- sh -ec '{write}'")
+    read = f"cat $HF_HOME/file ~/.cache/{runtime}/file; echo $RAY_TMPDIR"
+    assert cluster.sh(f"{start} --scratch -- sh -c '{read}'") == "model\nwheel\n/tmp\n"

@@ -39,6 +39,11 @@ def test_with_the_flag_temporary_files_and_kernels_go_there(sh, base, start):
     assert [str(Path(folder).parent) for folder in folders] == [top] * 5 and list(base.iterdir()) == []
 
 
+@pytest.mark.parametrize(("given", "expected"), [("", "/tmp"), ("RAY_TMPDIR=/ray", "/ray")])
+def test_rays_sockets_get_a_path_that_is_short_enough(sh, base, given, expected):
+    assert sh(f"{given} aicrun exec --scratch -- sh -c 'echo $RAY_TMPDIR'").stdout == f"{expected}\n"
+
+
 def test_after_a_kill_the_watchdog_removes_it(spawn):
     run = spawn(BUSY)
     folder = Path(run.stdout.readline().strip())

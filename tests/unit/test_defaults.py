@@ -65,7 +65,8 @@ def test_lists_add_up_and_an_empty_one_starts_anew(tmp_path, monkeypatch):
 
 
 def mounts_of(flags, chosen):
-    planned = image_folders.planned(flags, Context(None, chosen, {}, None, run_folder="/run"), {"SET": "/usr"})
+    context, home = Context(None, chosen, {}, None, run_folder="/run"), "/root" if flags.as_root else "/aicrun/home"
+    planned = image_folders.planned(flags, context, {"SET": "/usr"}, home)
     return {mount.target: mount.source for mount in planned if mount.target != "/run/scratch"}
 
 
@@ -82,6 +83,11 @@ def test_a_flag_beats_a_setting_for_the_same_target():
 
 def test_root_keeps_the_images_home():
     assert mounts_of(InImage.of_flags("app", True, (), (), ["pip"]), Settings()) == {"/root/.cache/pip": "/CACHES/pip"}
+
+
+def test_a_missing_mount_is_traced_to_the_setting():
+    with pytest.raises(UsageError, match="the setting mounts has /missing:/b"):
+        mounts_of(InImage("app"), Settings(mounts=("/missing:/b",)))
 
 
 @pytest.mark.parametrize("spec", ["", "../up", "/data", ".hidden", "a b", "pip:relative", "pip:/a:/b", "pip:~user"])

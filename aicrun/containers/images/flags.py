@@ -19,6 +19,7 @@ class Mount(NamedTuple):
     target: str  # which may begin with ~, for the home in the container
     read_only: bool = False
     is_cache: bool = False
+    origin: str = ""  # where and how the user has written it
 
     @staticmethod
     def parse(spec: str, origin: str = "--mount") -> "Mount":
@@ -26,7 +27,7 @@ class Mount(NamedTuple):
         mode = rest.pop() if rest[-1:] in (["ro"], ["rw"]) else "rw"
         if not source or len(rest) > 1 or (rest and not re.match("/|~(/|$)", rest[0])):
             raise UsageError(f"{origin} {spec}: the target must begin with / or ~/, and only :ro or :rw may follow.")
-        return Mount(source, rest[0] if rest else "", mode == "ro")
+        return Mount(source, rest[0] if rest else "", mode == "ro", origin=f"{origin} {spec}")
 
     @staticmethod
     def of_cache(spec: str, origin: str = "--cache") -> "Mount":
@@ -46,13 +47,13 @@ class Mount(NamedTuple):
             known = r"\$(?:(\w+)|\{(\w+)\})"
             source = re.sub(known, lambda found: env.get(found[1] or found[2]) or found[0], source)
             source = os.path.abspath(os.path.expanduser(source))
-        target = home + self.target[1:] if self.target.startswith("~") else self.target
+        target = home.rstrip("/") + (self.target[1:] or "/") if self.target.startswith("~") else self.target
         return self._replace(source=source, target=os.path.normpath(target or source))
 
     def must_exist(self) -> None:
         """Refuse a missing source, which an engine would make as root's."""
         if not os.path.exists(self.source):
-            raise UsageError(f"there is no {self.source} on {os.uname().nodename} to mount in the image.")
+            raise UsageError(f"{self.origin}: there is no {self.source} on {os.uname().nodename} to mount.")
 
 
 class InImage(NamedTuple):
