@@ -12,6 +12,7 @@ from aicrun.errors import UsageError
 from aicrun.settings import Settings
 from tests.leaks import files_holding
 from tests.rig.git_server import GitServer
+from tests.variants import thorough, thorough_except
 
 pytestmark = pytest.mark.skipif(not shutil.which("git-lfs"), reason="git-lfs is not installed")
 
@@ -132,14 +133,14 @@ OVERTAKEN = "git update-ref refs/remotes/origin/main main~; git reset -q --hard 
 @pytest.mark.parametrize(
     ("flags", "ci_ref", "by_hand"),
     [
-        ("", "", ""),
-        ("--ref feature/x", "", "git checkout -q feature/x; git branch -qD main"),
+        thorough("", "", ""),
+        thorough("--ref feature/x", "", "git checkout -q feature/x; git branch -qD main"),
         ("--ref v1.2.0", "", DETACHED.format("v1.2.0")),
-        ("--ref $COMMIT", "", DETACHED.format("main~")),
-        ("--ref refs/pull/5/merge", "", PULL),
+        thorough("--ref $COMMIT", "", DETACHED.format("main~")),
+        thorough("--ref refs/pull/5/merge", "", PULL),
         ("--ref $COMMIT", "refs/heads/main", OVERTAKEN),
-        ("", "refs/tags/light", DETACHED.format("light")),
-        ("", "refs/pull/5/merge", PULL),
+        thorough("", "refs/tags/light", DETACHED.format("light")),
+        thorough("", "refs/pull/5/merge", PULL),
     ],
     ids=["default", "branch", "tag", "commit", "pull", "ci-branch-that-has-moved-on", "ci-tag", "ci-pull"],
 )
@@ -153,6 +154,7 @@ def test_repo(sh, server, plain, tmp_path, flags, ci_ref, by_hand):
     assert_no_token(tmp_path)
 
 
+@pytest.mark.thorough
 def test_a_checkout_needs_nothing_outside_itself_and_no_variable(sh, plain, tmp_path):
     config = plain()
     alone = f"mv $PWD {tmp_path}/moved; rm -rf $AICRUN_STATE_DIR/mirrors; cd {tmp_path}/moved"
@@ -160,6 +162,7 @@ def test_a_checkout_needs_nothing_outside_itself_and_no_variable(sh, plain, tmp_
     assert passed(ours) == passed(sh(f"cd app; {config} ask-all"))
 
 
+@pytest.mark.thorough
 def test_a_second_run_downloads_nothing_sees_the_server_as_it_is_and_nothing_of_the_first(sh, server, plain):
     vandal = "git tag mine; git tag -d light; git config project.flavour x; git fetch -q origin pull/5/merge:pr"
     vandal += "; git reset -q --hard v1.2.0; git remote remove origin; git gc -q --prune=now; rm -r .git/lfs"
@@ -171,12 +174,14 @@ def test_a_second_run_downloads_nothing_sees_the_server_as_it_is_and_nothing_of_
     assert passed(ours) == passed(sh(f"{plain()}; cd app; export GIT_CONFIG_GLOBAL; ask-local"))
 
 
+@pytest.mark.thorough
 def test_a_tag_that_no_longer_names_the_ci_runs_commit_is_refused(sh, server):
     commit = passed(sh("git -C served/team/app rev-parse main")).strip()
     done = sh(f"{in_ci(server, 'refs/tags/light', commit)} {WITH_TOKEN} aicrun exec --repo $URL -- true")
     assert done.returncode == 125 and "refs/tags/light" in done.stderr, done.stderr
 
 
+@pytest.mark.thorough
 def test_a_known_commit_is_refused_with_a_wrong_token(sh, server):
     commit = passed(sh(f"{WITH_TOKEN} aicrun exec --repo $URL -- git rev-parse HEAD")).strip()
     done = sh(f"AICRUN_REPO_TOKEN=expired aicrun exec --repo $URL --ref {commit} -- true")
@@ -194,7 +199,7 @@ def test_the_token_is_not_kept_collected_logged_or_stored_by_the_users_helper(sh
     assert sh(f"grep -rl {TOKEN} aicrun-results stored").stdout == ""
 
 
-@pytest.mark.parametrize("line", ["exec --repo $URL", "submit --send app"])
+@pytest.mark.parametrize("line", ["exec --repo $URL", thorough("submit --send app")])
 def test_questions_and_a_fetch_of_nothing_are_no_results(sh, plain, tmp_path, line):
     plain()
     job = "touch .git/index; ask-local; git fetch -q"
@@ -216,6 +221,7 @@ def test_the_token_goes_to_no_other_server(sh, server, git, tmp_path):
 @pytest.mark.parametrize(
     ("url", "token"), [("git@127.0.0.1:team/lib.git", TOKEN), ("ssh://git@127.0.0.1/team/lib", "")]
 )
+@pytest.mark.thorough
 def test_a_submodule_with_an_ssh_address_on_the_same_server_comes_the_way_of_its_parent(sh, server, git, url, token):
     server.token = token
     git("served/team/app", f"git config -f .gitmodules submodule.vendor/lib.url {url}")
@@ -240,9 +246,9 @@ def test_a_submodule_that_cannot_be_read_is_named_and_can_be_left_out(sh, server
     ("mishap", "cause"),
     [
         ("rm bin/git-lfs", "git-lfs is not on PATH"),
-        ("rm -r served/team/app/.git/lfs/objects", "does not exist on the server"),
-        ("rm -r served/team/lib/.git/lfs/objects", "submodule vendor/lib"),
-        ("git config -f user.config lfs.fetchexclude '*'", "lfs.fetchexclude"),
+        thorough("rm -r served/team/app/.git/lfs/objects", "does not exist on the server"),
+        thorough("rm -r served/team/lib/.git/lfs/objects", "submodule vendor/lib"),
+        thorough("git config -f user.config lfs.fetchexclude '*'", "lfs.fetchexclude"),
     ],
 )
 def test_lfs_pointers_are_an_error_unless_they_are_asked_for(sh, server, mishap, cause):
@@ -252,6 +258,7 @@ def test_lfs_pointers_are_an_error_unless_they_are_asked_for(sh, server, mishap,
     assert passed(sh(line.format("--no-lfs"))) == "version"
 
 
+@pytest.mark.thorough
 def test_lfs_files_of_a_local_repository_and_on_a_node_without_git_lfs(sh, server):
     job = "rm $OLDPWD/bin/git-lfs; git status --short; git describe --dirty --abbrev=0; cat model.bin"
     done = sh(
@@ -273,7 +280,7 @@ SENT = {
 }  # fmt: skip
 
 
-@pytest.mark.parametrize("kind", SENT)
+@pytest.mark.parametrize("kind", thorough_except(SENT, "clone"))
 def test_send(sh, plain, tmp_path, kind):
     flags, script, folder = SENT[kind]
     config = plain(script, flags)
@@ -288,10 +295,10 @@ def test_send(sh, plain, tmp_path, kind):
     "script",
     [
         "git config http.$SERVER/.extraheader 'AUTHORIZATION: basic {BASIC}'",
-        "git config -f $HOME/temp.config http.$SERVER/.extraheader 'AUTHORIZATION: basic {BASIC}'; git config includeIf.gitdir:$(git rev-parse --absolute-git-dir).path $HOME/temp.config",
-        "git remote set-url origin $(git remote get-url origin | sed s,//,//ci:{TOKEN}@,); git pull -q --no-rebase $(git remote get-url origin) HEAD",
-        "git config url.$(echo $SERVER | sed s,//,//ci:{TOKEN}@,)/.insteadOf $SERVER/; git config github.token {TOKEN}",
-        "",
+        thorough("git config -f $HOME/temp.config http.$SERVER/.extraheader 'AUTHORIZATION: basic {BASIC}'; git config includeIf.gitdir:$(git rev-parse --absolute-git-dir).path $HOME/temp.config"),
+        thorough("git remote set-url origin $(git remote get-url origin | sed s,//,//ci:{TOKEN}@,); git pull -q --no-rebase $(git remote get-url origin) HEAD"),
+        thorough("git config url.$(echo $SERVER | sed s,//,//ci:{TOKEN}@,)/.insteadOf $SERVER/; git config github.token {TOKEN}"),
+        thorough(""),
     ],
     ids=["header", "included-header", "url", "instead-of", "variable"],
 )  # fmt: skip
@@ -307,6 +314,7 @@ def test_credentials_of_a_sent_repository_serve_the_run_and_go_with_it(sh, serve
     assert sh(f"grep -rl -e {TOKEN} -e {BASIC} aicrun-results").stdout == ""
 
 
+@pytest.mark.thorough
 def test_sync(sh, plain, server, tmp_path):
     config = plain(EDITS)
     passed(sh(f"cp -a app twin; cd twin; export {config}; git status"))
@@ -339,6 +347,7 @@ def test_an_edit_that_keeps_size_and_time_is_still_one_after_send(sh, git, serve
     assert passed(sh("aicrun submit --send repo -- git diff-index --name-only HEAD")) == "file\n"
 
 
+@pytest.mark.thorough
 def test_a_sent_folder_with_lfs_pointers_is_refused_unless_they_are_asked_for(sh, plain):
     plain("git show HEAD:model.bin >model.bin")
     done = sh("aicrun submit --send app -- true")
