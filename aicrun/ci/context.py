@@ -48,11 +48,12 @@ class StepContext(NamedTuple):
 
     workspace: str = ""  # on the runner, as are the next two
     scratch: str = ""
-    directory: str = "."  # the step's, within the workspace
+    directory: str = "."  # the step's, within the worktree
     files: tuple[str, ...] = ()  # those of FILES that the runner has
     event: str | None = None
     path: tuple[str, ...] = ()  # the folders that go in front of PATH
     tools: Tools | None = None
+    mirrored: str = ""  # the folder of --sync, which need not be the workspace
 
 
 class Written(NamedTuple):
@@ -61,7 +62,7 @@ class Written(NamedTuple):
     files: dict[str, str]  # by the name of each one's variable
 
 
-def describe(*, with_tools: bool = False) -> StepContext:
+def describe(*, with_tools: bool = False, mirrored: str = "") -> StepContext:
     """Return the context of the CI step that this process runs in.
 
     Only a `step` stands in for one of the workflow's, and so counts on the tools that actions have installed.
@@ -72,7 +73,14 @@ def describe(*, with_tools: bool = False) -> StepContext:
         event = os.fsdecode(fs.read(os.environ[EVENT]))
     written = tuple(name for name in FILES if os.environ.get(name))
     scratch, installed = os.environ.get(SCRATCH, ""), _installed() if with_tools else Tools({})
-    return StepContext(workspace, scratch, _directory(workspace), written, event, _folders(installed), installed)
+    directory = directory_within(mirrored) or _directory(workspace)
+    return StepContext(workspace, scratch, directory, written, event, _folders(installed), installed, mirrored)
+
+
+def directory_within(folder: str) -> str:
+    """Return the working directory relative to a folder, or "" if it lies elsewhere."""
+    inside = os.path.relpath(os.getcwd(), os.path.realpath(folder)) if folder else ""
+    return "" if inside.split("/")[0] == ".." else inside
 
 
 def _installed() -> Tools:
@@ -136,8 +144,8 @@ def is_of_ci(name: str) -> bool:
 
 def _directory(workspace: str) -> str:
     """Return the working directory, relative to the workspace."""
-    inside = os.path.relpath(os.getcwd(), os.path.realpath(workspace)) if workspace else "."
-    if inside.split("/")[0] == "..":
+    inside = directory_within(workspace) if workspace else "."
+    if not inside:
         raise UsageError(
             f"{os.getcwd()} is outside the workspace, so the job has no such directory to start in.",
             f"Start the step within {workspace}, and let its script change the directory.",

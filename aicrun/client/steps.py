@@ -1,5 +1,6 @@
 """The client of `step` and `shell`. It sends an order into a live run, and follows that to its end."""
 
+import codecs
 import functools
 import os
 import signal
@@ -48,7 +49,7 @@ def step(
     order = Order(
         files.new_token(),
         cmd,
-        _script(file) if file else None,
+        _script(file, is_of_workflow) if file else None,
         forwarding.values(env),
         collect=collect,
         timeout=chosen.get("timeout", 0),
@@ -62,9 +63,13 @@ def step(
     )
     step_files = forwarding.StepFiles()
     handlers: dict[str, Handler] = _Input(takes_terminal=False).handlers() if order.reads else {}
+    mirrored = mirror.folder if mirror else ""
     if ci.on_runner():
-        order = order._replace(ci=context.describe(with_tools=True), env=context.variables() | (order.env or {}))
+        described = context.describe(with_tools=True, mirrored=mirrored)
+        order = order._replace(ci=described, env=context.variables() | (order.env or {}))
         handlers |= {"written": step_files.receive, **({} if mirror else forwarding.folder_handlers())}
+    elif directory := context.directory_within(mirrored):
+        order = order._replace(ci=context.StepContext(directory=directory))
     if mirror:
         handlers |= mirror.handlers()
     if is_of_workflow:
@@ -96,11 +101,15 @@ def shell(key: str, cmd: tuple[str, ...], container: str, **flags: Any) -> int:
     return outcome.exit_code(verdict)
 
 
-def _script(file: str) -> str:
+def _script(file: str, is_of_workflow: bool) -> str:
+    """Return a script's text. A workflow's may be for any program, but the user's own must be fit for bash."""
     try:
-        return os.fsdecode(fs.read(file, _LONGEST_SCRIPT))
+        script = fs.read(file, _LONGEST_SCRIPT)
     except OSError as error:
         raise UsageError(f"cannot read {describe(error)}.", "A command goes after `--`.") from None
+    if not is_of_workflow and (script.startswith(codecs.BOM_UTF8) or script.partition(b"\n")[0].endswith(b"\r")):
+        raise UsageError(f"{file} has CRLF line ends or a byte order mark, which bash misreads. Save it without them.")
+    return os.fsdecode(script)
 
 
 def _follow(

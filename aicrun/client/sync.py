@@ -68,6 +68,11 @@ class Mirror:
         """Return the mirror of an allocation, if that was made here with --sync."""
         return Mirror(key) if addresses.sync_folder(key).exists() else None
 
+    @property
+    def folder(self) -> str:
+        """The folder of --sync."""
+        return self._rules(TREE).folder
+
     def start(self, tree: Rules, temp: Rules | None, feed: Feed) -> None:
         """Send the whole tree to a new allocation. The temporary folder goes with the first step."""
 
@@ -122,11 +127,14 @@ class Mirror:
             asked = side.receive(stream)
             return Note(self._pack(side, writer) if asked.wants_changes else "", asked.receipt.id, side.receipt)
 
+    def _rules(self, place: str) -> Rules:
+        if (rules := files.read(self._state / place / "rules", Rules)) is None:
+            raise UsageError(f"{self._state / place} is gone, so nobody knows what has changed.")
+        return rules
+
     @contextlib.contextmanager
     def _side(self, place: str) -> Iterator[Side]:
-        state = self._state / place
-        if (rules := files.read(state / "rules", Rules)) is None:
-            raise UsageError(f"{state} is gone, so nobody knows what has changed.")
+        state, rules = self._state / place, self._rules(place)
         topic = f"sync {os.path.realpath(rules.folder)}"  # several allocations may mirror one folder
         with locks.acquire(topic, waiting.Wait(f"another step's use of {rules.folder}")):
             yield Side(rules.folder, state, rules, is_runner=True, tick=waiting.note_progress)

@@ -41,6 +41,10 @@ class Workspace:
         scratch.mkdir(exist_ok=True)
         top = self._top(self.ci, scratch)
         self._places = {self.ci.workspace: top, self.ci.scratch: str(scratch)}
+        if mirrored := self.ci.mirrored:
+            self._places[mirrored] = top
+            if Path(self.ci.workspace).is_relative_to(mirrored):
+                self._places[self.ci.workspace] = str(top / Path(self.ci.workspace).relative_to(mirrored))
         os.environ.update({name: self._places.get(v or "/") or self.relocated(v) for name, v in self.variables.items()})
         self._set_path(self.ci, scratch)
         for name in self.ci.files:

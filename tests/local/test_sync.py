@@ -129,3 +129,19 @@ def test_a_step_from_elsewhere_is_refused(alloc, sh, tmp_path):
     alloc()
     done = sh(f"XDG_CACHE_HOME={tmp_path}/other aicrun step -- true")
     assert done.returncode == 125 and "must start where" in done.stderr
+
+
+@pytest.mark.parametrize("in_ci", [False, True])
+def test_a_step_starts_at_the_same_place_in_the_mirror(alloc, sh, step, tmp_path, monkeypatch, in_ci):
+    if in_ci:  # the folder is only a part of the workspace
+        monkeypatch.setenv("GITLAB_CI", "true")
+        monkeypatch.setenv("CI_PIPELINE_ID", "1")
+        monkeypatch.setenv("CI_PROJECT_DIR", str(tmp_path))
+    tree = alloc("mkdir build; touch source build/old", "--detach")
+    monkeypatch.chdir("build")
+    assert step("pwd; rm -r ./*").stdout == f"{tree}/build\n"
+    assert os.listdir() == [] and Path("../source").exists()
+    if in_ci:
+        assert step(f"echo {tmp_path}/app/source").stdout == f"{tree}/source\n"
+    monkeypatch.chdir(tmp_path)
+    assert step("pwd").stdout == f"{tree}\n"
