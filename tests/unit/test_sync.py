@@ -295,3 +295,11 @@ def test_gits_index_fits_the_copies_of_its_files_but_for_those_that_were_edited(
     pair.sh(pair.job, f"{check}; echo 3 >new; touch -d yesterday new; git add new")
     assert pair.send(pair.job) + pair.settle() == []
     pair.sh(pair.runner, check)
+
+
+def test_both_versions_of_a_file_with_the_longest_name_are_kept(tmp_path):
+    pair = Pair(tmp_path)
+    for top in (pair.runner, pair.job):
+        (top / ("é" * 127)).write_text(top.name)
+    [trouble] = pair.settle()
+    assert "both sides" in trouble and sorted(map(Path.read_text, pair.job.iterdir())) == ["job", "runner"]

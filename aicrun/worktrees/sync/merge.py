@@ -15,6 +15,8 @@ from aicrun.worktrees.sync import index as indexes
 from aicrun.worktrees.sync.index import Index, Known
 from aicrun.worktrees.sync.rules import Version, decide
 
+_LONGEST_BASE = 240  # a name has up to 255 bytes, and that of a version which is set aside needs a suffix
+
 
 class Merge:
     """One merge. `reclaim` is called with a folder that another user's container has made, and that must change."""
@@ -76,7 +78,10 @@ class Merge:
 
     def _set_aside(self, path: str, name: str, *, is_runners: bool) -> None:
         side = "runner" if is_runners else "job"
-        other = f"{name}.{side}-{os.urandom(3).hex()}"
+        folder, base = os.path.split(name)
+        while len(os.fsencode(base)) > _LONGEST_BASE:
+            base = base[:-1]
+        other = os.path.join(folder, f"{base}.{side}-{os.urandom(3).hex()}")
         os.rename(path, self._path(other))
         self.troubles.append(f"{name} has changed on both sides. The {side}'s version is now {other}")
 
