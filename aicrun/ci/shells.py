@@ -22,7 +22,7 @@ PLACE_VARIABLE = "AICRUN_ON"
 _FOLDER, _KEY, _BASH_ENV = "aicrun-shells", ".allocation", ".bash-env"
 _ALWAYS = ("bash", "sh", "python", "python3")  # the node may have one that the runner lacks
 _IF_INSTALLED = ("dash", "zsh", "ksh", "fish", "pwsh", "perl", "ruby")
-_NAMED_SHELL = r"""(?m)^[^#\n]*?\bshell: +["']?([\w./+-]+)(?=.*\{0\})"""
+_NAMED_SHELL = r"""(?m)^[^#\n]*?\bshell: +["']?(?:(?:\S*/)?env +(?:(?:-\S+|\w+=\S*) +)*)?([\w./+-]+)(?=.*\{0\})"""
 _UNQUOTED = r"""(?:[^#\n'"]|"[^"\n]*"|'[^'\n]*')*?"""  # a line's start, up to a place outside quotes and comments
 _BEFORE_COMMAND = r"""(^|[;&|({!]|"\$\(|\b(if|then|else|do|exec|time))[ \t]*(\w+=\S* +)*"""
 _CALLS_AICRUN = rf"(?m)^{_UNQUOTED}{_BEFORE_COMMAND}aicrun +(alloc|step|cleanup)\b"
@@ -50,7 +50,9 @@ def intercept(key: str) -> None:
     if not (folder and github.active()):
         return
     serve, folders = programs.myself("_shell"), _script_folders()
-    scripts = {name: programs.launcher_script([*serve, name]) for name in _names()}
+    named = _named_shells()
+    names = {*_ALWAYS, *filter(programs.find, _IF_INSTALLED), *(name for _, name in named if "/" not in name)}
+    scripts = {name: programs.launcher_script([*serve, name]) for name in names - {"aicrun", "env", ".", ".."}}
     texts = {
         _KEY: key,
         _BASH_ENV: _IN_BASH.format(folders="|".join(map(shlex.quote, folders)), serve=shlex.join(serve)),
@@ -64,6 +66,7 @@ def intercept(key: str) -> None:
     hooks = {"PYTHONPATH": ":".join(filter(None, (str(folder), own.get("PYTHONPATH"))))}
     github.set_variables(hooks if own.get("BASH_ENV") else hooks | {"BASH_ENV": str(folder / _BASH_ENV)})
     put_first()
+    _check_paths(named)
 
 
 def put_first() -> None:
@@ -175,17 +178,25 @@ def _script_folders() -> list[str]:
     return [folder.rstrip("/") for folder in (os.environ.get("RUNNER_TEMP"), of_act) if folder]
 
 
-def _names() -> set[str]:
-    """Return the programs that get a shim: the usual shells, and any other that the repository's workflows name."""
-    names = {*_ALWAYS, *filter(programs.find, _IF_INSTALLED)}
+def _named_shells() -> list[tuple[Path, str]]:
+    """Return the programs that the repository's workflows and actions name as shells, each after its file."""
+    found = set()
     for file in Path(runner.workspace(), ".github").glob("**/*.y*ml"):
         with trace.ignoring(OSError):  # GitHub could not run it either
-            for name in set(re.findall(_NAMED_SHELL, os.fsdecode(fs.read(file)))):
-                if "/" not in name:
-                    names.add(name)
-                elif not re.fullmatch(r"aicrun|bash|env|python[\d.]*", os.path.basename(name)):
-                    messages.warn(
-                        f"{file} names the shell {name} by its path, so those steps stay on the runner.",
-                        "To send them to the job, put `aicrun step --` in front of it.",
-                    )
-    return names - {"aicrun", "env", ".", ".."}
+            found |= {(file, name) for name in re.findall(_NAMED_SHELL, os.fsdecode(fs.read(file)))}
+    return sorted(found)
+
+
+def _check_paths(named: list[tuple[Path, str]]) -> None:
+    """Refuse a shell of this workflow that no shim or hook can catch. Warn of one in a file that it may not use."""
+    running = os.environ.get("GITHUB_WORKFLOW_REF", "")  # OWNER/REPO/PATH@REF
+    for file, name in named:
+        if "/" in name and not re.fullmatch(r"aicrun|bash|env|python[\d.]*", os.path.basename(name)):
+            path = file.relative_to(runner.workspace())
+            lines = (
+                f"{path} names the shell {name} by its path, so those steps would run on the runner.",
+                "Leave out the path, or put `aicrun step --` in front of it.",
+            )
+            if f"/{path}@" in running:
+                raise UsageError(*lines)
+            messages.warn(*lines)

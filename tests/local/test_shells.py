@@ -228,3 +228,32 @@ def test_a_writer_waits_for_a_step_that_does_not_read(spawn, key, tmp_path):
     (tmp_path / "go").touch()
     os.set_blocking(pipe, True)
     assert json.loads(step.communicate("x" * (total - sent))[0]) == total
+
+
+@pytest.mark.parametrize("shell", ["/bin/sh -e {0}", "'/usr/bin/env A=b /usr/bin/perl {0}'"])
+def test_a_workflow_with_a_shell_that_cannot_be_caught_is_refused(tmp_path, sh, shell):
+    worker = Worker(tmp_path)
+    for name in ("ours", "other"):
+        (worker.workspace / f".github/{name}.yml").write_text(f"- shell: {shell}\r\n")
+    done = worker.run("aicrun alloc --detach", GITHUB_WORKFLOW_REF="team/app/.github/ours.yml@refs/heads/a@b")
+    assert done.returncode == 125 and "ours.yml names the shell /" in done.stdout + done.stderr
+    assert not list(tmp_path.glob("state/runs/*")) and worker.run(WHERE).returncode == 125
+
+
+def test_a_shell_behind_env_is_caught(tmp_path, sh):
+    worker = Worker(tmp_path)
+    program(tmp_path / "bin/mine", 'exec /bin/sh "$@"')
+    (worker.workspace / ".github/ours.yml").write_text("- shell: /usr/bin/env -S A=b mine {0}\n- shell: /bin/sh {0}\n")
+    done = worker.run("aicrun alloc --detach --send . --grace 0", GITHUB_WORKFLOW_REF="team/app/.github/other.yml@main")
+    try:
+        assert done.returncode == 0 and "names the shell /bin/sh" in done.stdout + done.stderr
+        assert worker.out(WHERE, "/usr/bin/env A=b mine {0}") == "job.\n"
+    finally:
+        sh(f"aicrun cleanup --run {worker.env['AICRUN_IN']}")
+
+
+@pytest.mark.parametrize(("content", "cause"), [(b"echo a\r\n", "CRLF"), (b"\xef\xbb\xbfecho a\n", "byte order mark")])
+def test_a_file_that_bash_would_misread_is_refused(tmp_path, sh, content, cause):
+    (tmp_path / "test.sh").write_bytes(content)
+    done = sh(f"aicrun step --in any {tmp_path}/test.sh")
+    assert done.returncode == 125 and cause in done.stderr
