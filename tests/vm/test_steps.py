@@ -42,3 +42,18 @@ def test_a_rank_in_an_image_writes_as_the_user_and_its_failure_is_named(site):
     assert seen(done.stdout.replace("node1: ", "")) == sorted(FIRST_GPUS[:2])
     assert site.sh("ls >/dev/null; stat -c %U made") == "ci\n"
     site.assert_nothing_left()
+
+
+@pytest.mark.parametrize("site", ["vers=4.2", "vers=3"], indirect=True)
+def test_a_mirrored_folder_follows_both_sides_and_what_a_squashed_root_has_written(site):
+    site.sh("mkdir -p app/open; chmod 777 app/open; echo 1 >app/edited; touch app/removed app/dropped")
+    within = alloc(site, "--gpus 1 --sync app")
+    site.sh(f"{within} aicrun step -- sh -c 'test ! -e new && cat edited'")  # the node's cache now knows both
+    site.sh("echo 2 >app/edited; echo new >app/new; rm app/removed")
+    container = "docker run --rm -v $PWD/open:/open rig/busybox touch /open/roots"
+    script = f"cat edited new; ls removed; echo 3 >edited; rm dropped; {container}; exit 3"
+    done = site.run(f"{within} aicrun step -- sh -c '{script}'")
+    assert (done.returncode, done.stdout) == (3, "2\nnew\n"), done.stderr
+    assert site.sh("cd app; cat edited; find . -type f | sort").split() == ["3", "./edited", "./new", "./open/roots"]
+    site.sh(f"{within} aicrun cleanup --run $AICRUN_IN")
+    site.assert_nothing_left()
