@@ -94,6 +94,7 @@ def call(
     stdin: bytes = b"",
     cwd: str | None = None,
     wait: Wait | None = None,
+    pass_fds: Sequence[int] = (),
 ) -> Reply:
     """Run a program to its end. It gets its own session, so Ctrl-C cannot cut a cancel short.
 
@@ -108,7 +109,7 @@ def call(
     with open(fs.memory_file("stdin"), "r+b", buffering=0) as given:  # unlike a pipe, it needs no feeding
         given.write(stdin)
         given.seek(0)
-        child = start([program, *argv[1:]], stdin=given, stdout=pipe, stderr=pipe, env=env, cwd=cwd)
+        child = start([program, *argv[1:]], stdin=given, stdout=pipe, stderr=pipe, env=env, cwd=cwd, pass_fds=pass_fds)
     reply = finish(child, wait)
     if trace.enabled:
         complaint = f": {reply.err.strip()}" if reply.code and reply.err.strip() else ""

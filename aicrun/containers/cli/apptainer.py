@@ -7,6 +7,7 @@ import os
 import re
 
 from aicrun import options, programs
+from aicrun.containers import logins
 from aicrun.containers.cli import docker, parsing
 from aicrun.containers.cli.parsing import Command
 from aicrun.containers.owner import Launch, Owner
@@ -45,7 +46,7 @@ def prepare(command: Command, owner: Owner) -> Launch:
     request.offered = owner.direct or request.binds_dev
     kept = _read(command, given, request)
     if owner.record and owner.context.allocation.gpus and request.may_get_gpus and not joins:
-        request.image(image_on[0], _image_variables(command, leading, given, image_on[0]))
+        request.image(image_on[0], _image_variables(command, leading, given, image_on[0], owner))
     decided = owner.decide(request, quiet=True)
 
     added = [f"--env={name}={value}" for name, value in decided.env.items()]
@@ -56,7 +57,9 @@ def prepare(command: Command, owner: Owner) -> Launch:
     return Launch(argv, owner.direct and len(verb) == 2, shown=decided.shown)
 
 
-def _image_variables(command: Command, leading: list[Option], given: list[Option], image: str) -> ImageVariables:
+def _image_variables(
+    command: Command, leading: list[Option], given: list[Option], image: str, owner: Owner
+) -> ImageVariables:
     """Return the variables that the image sets. Apptainer keeps those in scripts, so only running it tells.
 
     If that fails, so will the command itself, with apptainer's own words.
@@ -65,6 +68,7 @@ def _image_variables(command: Command, leading: list[Option], given: list[Option
     argv = command.with_arguments([*options.words(leading), "exec", "--cleanenv", "--contain", *how, image])
     env = {name: value for name, value in os.environ.items() if not name.endswith(MASKS)}
     env["PATH"] = programs.without_shims(env.get("PATH", os.defpath))
+    env |= logins.lend(logins.of(owner.context, owner.record), "apptainer", argv, command.env, owner.context).variables
     wait = Wait(f"{command.name} to open {image}")
     said = programs.call([*argv, "/bin/sh", "-c", _PRINT_MASKS], env=env, wait=wait).out
     return ImageVariables(dict(re.findall(rf"(?m)^({'|'.join(MASKS)})=(.*)", said)))

@@ -8,7 +8,7 @@ import csv
 from collections.abc import Callable, Iterator, Sequence
 
 from aicrun import messages, options, programs
-from aicrun.containers import daemon, labels, neighbours, share
+from aicrun.containers import daemon, labels, logins, neighbours, share
 from aicrun.containers.cli import parsing
 from aicrun.containers.cli.parsing import Command
 from aicrun.containers.engine import Container, Engine, connection_variables, kind_of
@@ -116,7 +116,7 @@ def _fence(
     # Only the gate knows what a tag means there, and it looks for itself, also after a pull.
     if owner.record and owner.machine.total and (not owner.gate or image.startswith("sha256:")):
         may_pull = request.may_get_gpus and not owner.gate
-        request.image(image, _image_variables(command, image, given, engine, may_pull=may_pull))
+        request.image(image, _image_variables(command, image, given, engine, owner, may_pull=may_pull))
     decided = owner.decide(request, engine)
     if engine.rootless and decided.gids:
         given = [o for o in given if (o.name, o.value) != ("group-add", "keep-groups")]
@@ -134,7 +134,7 @@ def _fence(
 
 
 def _image_variables(
-    command: Command, image: str, given: list[Option], engine: Engine, *, may_pull: bool
+    command: Command, image: str, given: list[Option], engine: Engine, owner: Owner, *, may_pull: bool
 ) -> ImageVariables:
     """Return the variables of the image that is going to run. If the client would pull that, pull it first."""
     if options.has(given, "rootfs", "unsetenv-all"):
@@ -145,7 +145,9 @@ def _image_variables(
         messages.note(f"pulling {image}")
         how = [f"--{o.name}={o.value or 'true'}" for o in given if o.name in _OF_PULL]
         argv, wait = [*engine.argv, "pull", "--quiet", *how, image], Wait(f"the pull of {image}")
-        reply = programs.call(argv, env=engine.environment(), cwd=command.cwd or None, wait=wait)
+        with logins.lend(logins.of(owner.context, owner.record), engine.kind, argv, command.env, owner.context) as lent:
+            env = engine.environment() | lent.variables
+            reply = programs.call(argv, env=env, cwd=command.cwd or None, wait=wait, pass_fds=lent.descriptors)
         if reply.code and not (found and policy == "newer"):
             raise Refusal(f"{image} cannot be pulled.", reply.complaint)
         found = found if reply.code else store.variables(reply.out.split()[-1])
