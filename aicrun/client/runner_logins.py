@@ -1,18 +1,15 @@
 """Choose the logins that go with a run or step: the variable's, and this machine's for the registries it names."""
 
-import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
-from aicrun import fs, messages, programs, trace
+from aicrun import fs, trace
 from aicrun.containers import registries
-from aicrun.containers.registries import HUB, Login, Logins
-from aicrun.errors import AicrunError
+from aicrun.containers.registries import HUB, Logins
 
-_LONGEST_FILE, _MOST_FILES, _HELPER_TIMEOUT = 1 << 20, 100, 30
+_LONGEST_FILE, _MOST_FILES = 1 << 20, 100
 _READ_BY_ENGINES = ("Dockerfile", "compose.yaml", "compose.yml", "docker-compose.yaml", "docker-compose.yml")
 _PULLING = r"(?m)(?:\b(?:docker|podman) +(?:\w+ +)?(?:run|pull|create)\b|^FROM |^ +image: |docker://)(.*)"
 _WITH_REGISTRY = r"""(?:^|[\s"'])(?:[\w-]+[.:][\w.:-]*\w|localhost|\$\{?\w+\}?)/|\$\{?\w*IMAGE"""
@@ -26,7 +23,7 @@ def needed(named: Iterable[str], command: Sequence[str], env: Mapping[str, str],
     if known := {registries.host_of(key) for config in configs for key in (*config["auths"], *config["credHelpers"])}:
         wanted = {*map(registries.host_of, named), *named_in(_sources(command, env, folder), known)}
         for registry in sorted(wanted & known - found.keys()):
-            if login := next(filter(None, (_look_up(config, registry) for config in configs)), None):
+            if login := next(filter(None, (registries.look_up(config, registry) for config in configs)), None):
                 found[registry] = login
     registries.hide(found)
     return found
@@ -59,31 +56,3 @@ def _contents(folder: str, names: Iterable[str]) -> str:
         with trace.ignoring(OSError):  # What is too large, or closed, is no script of this run.
             found.append("\n" + os.fsdecode(fs.read(path, _LONGEST_FILE)))
     return "".join(found)
-
-
-def _look_up(config: dict[str, Any], registry: str) -> Login | None:
-    """Return the login that a client with this configuration would use."""
-    helpers, entries = (
-        {k: v for k, v in config[p].items() if registries.host_of(k) == registry} for p in ("credHelpers", "auths")
-    )
-    if not (key := next(iter(helpers or entries), None)):
-        return None
-    try:
-        helper = helpers.get(key, config.get("credsStore"))
-        login = _ask_helper(helper, key) if helper else Login.of_entry(entries.get(key, {}))
-    except (AicrunError, OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-        reason = str(error) if isinstance(error, AicrunError | OSError) else "it is not in Docker's form."
-        messages.warn(f"the run goes without this machine's login to {registry}: {reason}")
-        return None
-    return login if login.password or login.identitytoken else None
-
-
-def _ask_helper(helper: str, key: str) -> Login:
-    program = f"docker-credential-{helper}"
-    reply = programs.call([program, "get"], stdin=key.encode(), timeout=_HELPER_TIMEOUT)
-    if reply.code and "credentials not found" not in reply.out:  # These words are part of the helpers' protocol.
-        raise AicrunError(f"{program} has failed: {reply.complaint}")
-    if reply.code:
-        return Login()
-    user, secret = (str(json.loads(reply.out)[field]) for field in ("Username", "Secret"))
-    return Login(identitytoken=secret) if user == "<token>" else Login(user, secret)

@@ -8,11 +8,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from aicrun import fs, secrets, trace
+from aicrun import fs, messages, programs, secrets, trace
 from aicrun.containers.engine import config_folder
-from aicrun.errors import UsageError
+from aicrun.errors import AicrunError, UsageError
 
 HUB, _HUB_KEY = "docker.io", "https://index.docker.io/v1/"
+_HELPER_TIMEOUT = 30
 
 
 class Login(NamedTuple):
@@ -93,3 +94,32 @@ def parse_config(source: str | bytes) -> dict[str, Any]:
         config = json.loads(source)
         return {**config, **{part: dict(config.get(part) or {}) for part in ("auths", "credHelpers")}}
     return {"auths": {}, "credHelpers": {}}
+
+
+def look_up(config: dict[str, Any], registry: str) -> Login | None:
+    """Return the login that a client with this configuration would use."""
+    helpers, entries = (
+        {key: value for key, value in config[part].items() if host_of(key) == registry}
+        for part in ("credHelpers", "auths")
+    )
+    if not (key := next(iter(helpers or entries), None)):
+        return None
+    try:
+        helper = helpers.get(key, config.get("credsStore"))
+        login = _ask_helper(helper, key) if helper else Login.of_entry(entries.get(key, {}))
+    except (AicrunError, OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        reason = str(error) if isinstance(error, AicrunError | OSError) else "it is not in Docker's form."
+        messages.warn(f"the run goes without this machine's login to {registry}: {reason}")
+        return None
+    return login if login.password or login.identitytoken else None
+
+
+def _ask_helper(helper: str, key: str) -> Login:
+    program = f"docker-credential-{helper}"
+    reply = programs.call([program, "get"], stdin=key.encode(), timeout=_HELPER_TIMEOUT)
+    if reply.code and "credentials not found" not in reply.out:  # These words are part of the helpers' protocol.
+        raise AicrunError(f"{program} has failed: {reply.complaint}")
+    if reply.code:
+        return Login()
+    user, secret = (str(json.loads(reply.out)[field]) for field in ("Username", "Secret"))
+    return Login(identitytoken=secret) if user == "<token>" else Login(user, secret)

@@ -54,7 +54,7 @@ def registry(cluster):
     cluster.spawn("exec docker-registry serve registry.yml", "other").await_output("listening on")
     cluster.write("pusher/config.json", json.dumps({"auths": {PRIVATE: {"auth": AUTH}}}))
     cluster.sh(
-        f"docker import -c 'ENV PATH=/bin A=private' {cluster.dir}/image.tar {IMAGE}\n"
+        f"docker import -c 'ENV PATH=/bin A=private HIP_VISIBLE_DEVICES=0' {cluster.dir}/image.tar {IMAGE}\n"
         f"docker --config pusher push {IMAGE}; docker rmi {IMAGE}; rm -r pusher"
     )
 
@@ -165,6 +165,11 @@ def test_podman_and_apptainer_have_it(cluster, runtime):
     own = f"podman pull {IMAGE}" if runtime == "podman" else f"apptainer pull app.sif docker://{IMAGE}"
     cluster.sh(f"{start} {LOGIN} {HERE} -- sh -c '{own}'")
     cluster.run(f"podman rmi {IMAGE}")
+    # With GPUs, aicrun fetches the image before the client does, to read its masks.
+    own = f"podman run --rm {IMAGE}" if runtime == "podman" else f"apptainer exec docker://{IMAGE}"
+    done = cluster.run(f"{start} {LOGIN} aicrun exec --scheduler local --gpus 2 -- {own} sh -c 'echo $A'")
+    assert done.stdout == "private\n" and "sees 1 of its 2 GPUs" in done.stderr, done.stderr
+    cluster.run(f"podman rmi {IMAGE}")
     assert files_with_the_login(cluster) == []
 
 
@@ -185,6 +190,8 @@ def test_a_stale_login_gives_way_to_the_nodes_or_to_the_commands_own(cluster):
     cluster.sh(
         f"{stale} -- sh -ec 'docker login -u ci -p {PASSWORD} {PRIVATE}; docker pull {IMAGE}; docker rmi {IMAGE}'"
     )
+    for client in ("docker", "/usr/bin/docker"):
+        cluster.sh(f"{stale} -- sh -ec '{client} run --rm {IMAGE} true; docker rmi {IMAGE}'")
     cluster.sh(f"{stale} --in-image {IMAGE} -- true; rm -r config")
 
 

@@ -1,15 +1,17 @@
-"""Pass a pull on to the engine with the run's login, and again if the network fails."""
+"""Pass a pull on to the engine with the run's login, and again if that is refused or the network fails."""
 
 import base64
 import contextlib
 import json
+import os
 import time
 from collections.abc import Iterator
 
-from aicrun import trace
+from aicrun import messages, trace
 from aicrun.containers import logins, registries
 from aicrun.containers.engine import Answer
 from aicrun.containers.gate.wire import Call
+from aicrun.containers.images import fetching
 from aicrun.containers.images.retrying import Retries
 from aicrun.containers.owner import Owner
 
@@ -29,6 +31,24 @@ def add_logins(call: Call, owner: Owner) -> None:
     if found := logins.of(owner.context, owner.record):
         ours = {registries.key_of(registry): _for_api(registry, login) for registry, login in found.items()}
         _set_header(call, _ALL, ours | _header(call, _ALL))
+
+
+def _fall_back(call: Call, owner: Owner, image: str, complaint: str) -> bool:
+    """If the registry has refused the run's login, put the node's own or none in its place. Return whether it has.
+
+    A token may have expired while the job was queued.
+    """
+    registry, sent = registries.registry_of(image), _header(call, _ONE)
+    ours = logins.of(owner.context, owner.record).get(registry)
+    is_ours = ours == tuple(sent.get(field, "") for field in registries.Login._fields)
+    if not is_ours or fetching.Outcome("", f"error: {complaint}", failed=True).cause != "login":
+        return False
+    theirs = registries.look_up(registries.read_config(registries.config_files(os.environ)[0]), registry)
+    if theirs == ours:
+        return False
+    messages.note(f"{registry} has refused this run's login, so it is tried without")
+    _set_header(call, _ONE, _for_api(registry, theirs) if theirs else {})
+    return True
 
 
 def _for_api(registry: str, login: registries.Login) -> dict[str, object]:
@@ -59,7 +79,7 @@ def streamed(call: Call, owner: Owner, image: str) -> Iterator[tuple[Answer, Ite
                 if head.is_ok:
                     return head, blocks
                 head = head._replace(body=b"".join(blocks))
-                if not retries.wait_if_due(head.message):
+                if not (retries.wait_if_due(head.message) or _fall_back(call, owner, image, head.message)):
                     return head, iter([head.body])
 
         def progress(blocks: Iterator[bytes]) -> Iterator[bytes]:
