@@ -26,6 +26,8 @@ from aicrun.containers.registries import (
 )
 from aicrun.records.record import LOGINS, Record
 
+_APPTAINERS = ("APPTAINER", "SINGULARITY")  # how its variables begin
+
 
 class _OnFile(NamedTuple):
     logins: Logins
@@ -34,7 +36,7 @@ class _OnFile(NamedTuple):
 
 def put_on_file(root: Record, logins: Logins, reader: str = "") -> None:
     """Leave the logins for the run's jobs and tasks. The teardown removes them, unless their one `reader` has."""
-    if logins:
+    if logins and not root.closing():  # A job may outlive a bare exec, and then nobody would remove them.
         root.write_secret(LOGINS, _OnFile(logins, reader))
 
 
@@ -93,7 +95,7 @@ def lend(logins: Logins, kind: str, argv: Sequence[str], env: Mapping[str, str],
     if not logins:
         return Lent({})
     if kind == "apptainer":
-        return _for_apptainer(logins, argv)
+        return _for_apptainer(logins, argv, env)
     return _for_podman(logins, env) if kind == "podman" else _for_docker(logins, env, context.run_folder)
 
 
@@ -127,13 +129,14 @@ def _for_podman(logins: Logins, env: Mapping[str, str]) -> Lent:
     return Lent({"REGISTRY_AUTH_FILE": f"/proc/self/fd/{descriptor}"}, (descriptor,))
 
 
-def _for_apptainer(logins: Logins, words: Sequence[str]) -> Lent:
+def _for_apptainer(logins: Logins, words: Sequence[str], env: Mapping[str, str]) -> Lent:
     """Lend apptainer the login for the image among these words. It would send any login to any registry."""
-    images = (word.removeprefix("docker://") for word in words if word.startswith("docker://"))
-    if not (login := logins.get(registry_of(next(images, "localhost/")))):
+    image = next((word.removeprefix("docker://") for word in words if word.startswith("docker://")), None)
+    login = logins.get(registry_of(image)) if image else None
+    if not login or any(env.get(f"{prefix}_DOCKER_PASSWORD") for prefix in _APPTAINERS):
         return Lent({})
     values = {"USERNAME": login.username, "PASSWORD": login.password or login.identitytoken}
-    return Lent({f"{prefix}_DOCKER_{name}": values[name] for name in values for prefix in ("APPTAINER", "SINGULARITY")})
+    return Lent({f"{prefix}_DOCKER_{name}": values[name] for name in values for prefix in _APPTAINERS})
 
 
 def _in_memory(document: object, *, inherited: bool = False) -> int:

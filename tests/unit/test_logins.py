@@ -9,13 +9,14 @@ from types import SimpleNamespace
 import pytest
 
 from aicrun.client import runner_logins
-from aicrun.containers import registries
+from aicrun.containers import logins, registries
 from aicrun.containers.context import Context
 from aicrun.containers.engine import Answer
 from aicrun.containers.gate import pulls
 from aicrun.containers.images.retrying import Retries
 from aicrun.containers.registries import Login
 from aicrun.errors import UsageError
+from aicrun.records.record import Closing, Record
 from aicrun.settings import Settings
 
 
@@ -122,3 +123,32 @@ def test_the_gate_hides_the_error_of_a_download_that_is_tried_again(monkeypatch)
     owner = SimpleNamespace(context=Context(None, Settings(), {}, None), record=None)
     with pulls.streamed(call, owner, "app") as (head, blocks):
         assert (head.status, b"".join(blocks)) == (200, b'{"status": "one"}\n{"status": "two"}\n')
+
+
+@pytest.mark.parametrize(
+    ("words", "user"),
+    [
+        ("exec docker://a.test/app true", "a"),
+        ("pull docker://localhost/app", "local"),
+        ("pull docker://b.test/app", None),
+        ("build app.sif app.def", None),
+        ("pull oras://b.test/app", None),
+    ],
+)
+def test_apptainer_gets_only_the_login_for_the_image_that_it_is_given(words, user):
+    held = {"a.test": Login("a", "p"), "localhost": Login("local", "p")}
+    lent = logins.lend(held, "apptainer", words.split(), {}, None)
+    assert lent.variables.get("APPTAINER_DOCKER_USERNAME") == user
+
+
+def test_apptainer_keeps_a_login_that_the_script_has_given_it():
+    env = {"SINGULARITY_DOCKER_PASSWORD": "mine"}
+    assert logins.lend({"a.test": Login("a", "p")}, "apptainer", ["docker://a.test/app"], env, None).variables == {}
+
+
+def test_a_job_that_outlives_its_run_puts_no_login_on_file(tmp_path):
+    root = Record(tmp_path / "runs/key")
+    root.path.mkdir(parents=True)
+    root.write("closed", Closing())
+    logins.put_on_file(root, {"a.test": Login("a", "p")})
+    assert [path.name for path in root.path.iterdir()] == ["closed.json"]
