@@ -60,10 +60,11 @@ def claim(base: Path) -> None:
 
 
 def hold(folder: Path) -> int:
-    """Make the folder if it is missing, and return a descriptor whose lock keeps it from being removed."""
+    """Make a folder in a claimed base if it is missing, and return a descriptor whose lock keeps it there."""
     while True:
-        scratch.claim(folder)
-        with trace.ignoring(FileNotFoundError):  # It was being removed.
+        with trace.ignoring(FileExistsError):
+            folder.mkdir(mode=0o700)
+        with trace.ignoring(FileNotFoundError):  # Another exec has removed it, since nobody held it yet.
             descriptor = os.open(folder, _AS_FOLDER)
             fcntl.flock(descriptor, fcntl.LOCK_SH)
             if _is_still(folder, descriptor):

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from aicrun import trace
+from aicrun import fs, trace
 from aicrun.containers import scratch
 from aicrun.containers.context import Context
 from aicrun.errors import AicrunError, Refusal, collected
@@ -38,14 +38,22 @@ def take(record: Record, settings: Settings, shared: str = "", *, in_image: bool
             node_disk.claim(base)
             folder = base / name
             descriptor = node_disk.hold(folder)
-            with trace.ignoring(FileExistsError), open(folder / folders.MARKER, "x") as marker:
-                marker.write(_owners()[mount.may_be_remote])
-            (folder / SCRATCH).mkdir(mode=0o700, exist_ok=True)
-            for inner in environment.IN_SCRATCH.values() if settings.use_scratch else ():
-                (folder / SCRATCH / inner).mkdir(exist_ok=True)
+            try:
+                _set_up(folder, _owners()[mount.may_be_remote], settings)
+            except OSError:
+                node_disk.release(descriptor)
+                raise
             _held[record.header.token] = folder, descriptor
             return folder
     raise Refusal(f"there is no place for AICRUN_SCRATCH on {this_host()}.", *troubles, "Name one as `scratch_dir`.")
+
+
+def _set_up(folder: Path, owner: str, settings: Settings) -> None:
+    """Mark the folder, and make those inside. With half a marker, as on a full disk, it could never be removed."""
+    fs.publish(folder / folders.MARKER, owner.encode(), replace=False)
+    (folder / SCRATCH).mkdir(mode=0o700, exist_ok=True)
+    for inner in environment.IN_SCRATCH.values() if settings.use_scratch else ():
+        (folder / SCRATCH / inner).mkdir(exist_ok=True)
 
 
 def _owners() -> tuple[str, str]:
