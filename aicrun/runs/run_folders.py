@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from aicrun import fs, trace
+from aicrun import fs, text, trace
 from aicrun.containers import scratch
 from aicrun.containers.context import Context
 from aicrun.errors import AicrunError, Refusal, collected
@@ -37,6 +37,8 @@ def take(record: Record, settings: Settings, shared: str = "", *, in_image: bool
         with collected(troubles):
             node_disk.claim(base)
             folder = base / name
+            if mount.may_be_remote and shared not in ("", str(folder)):  # Other nodes' tasks would not see our lock.
+                folder = base / f"run-{text.long_digest(name + this_host())}"
             descriptor = node_disk.hold(folder)
             try:
                 _set_up(folder, _owners()[mount.may_be_remote], settings)
