@@ -79,7 +79,10 @@ def describe(*, with_tools: bool = False, mirrored: str = "") -> StepContext:
 
 def directory_within(folder: str) -> str:
     """Return the working directory relative to a folder, or "" if it lies elsewhere."""
-    inside = os.path.relpath(os.getcwd(), os.path.realpath(folder)) if folder else ""
+    try:
+        inside = os.path.relpath(os.getcwd(), os.path.realpath(folder)) if folder else ""
+    except FileNotFoundError:
+        raise UsageError("the working directory has been removed. Change to one that exists.") from None
     return "" if inside.split("/")[0] == ".." else inside
 
 

@@ -190,3 +190,11 @@ def test_files_that_come_back_count_once_and_lost_ones_fail_the_step(monkeypatch
     assert step_files.checked(Verdict.of_command(0)).code == code
     step_files.deliver()
     assert (tmp_path / "output").read_text() == output and receipts == [("received", b"step")] * len(frames)
+
+
+def test_a_working_directory_that_was_removed_is_named_as_the_cause(monkeypatch, tmp_path):
+    (tmp_path / "build").mkdir()
+    monkeypatch.chdir(tmp_path / "build")
+    (tmp_path / "build").rmdir()
+    with pytest.raises(UsageError, match="working directory"):
+        context.directory_within(str(tmp_path))
