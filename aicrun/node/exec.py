@@ -166,12 +166,13 @@ class Execution:
         monitor, clock = self._monitor, self.watch.clock
         if not (monitor and verdict.code and verdict.source == "command") or self._command.has_warned:
             return verdict
+        # The command's time limit, the runner's lease and a rank's failure apply no more. This comes first, since the
+        # failsafe would take any of them up while the failure is looked into, and then end the shells.
+        pulse = roles.Pulse(self.record, self._detector)
+        self.watch.start_over(watch.on_file(self.record.sentinel), watch.on_file(monitor.look_at_record), pulse.beat)
         verdict = self._explained(self.placed(verdict))
         if verdict.retry:  # the node is at fault, and another attempt may be waiting
             return verdict
-        # The command's time limit and the runner's lease apply no more.
-        pulse = roles.Pulse(self.record, self._detector)
-        self.watch.start_over(watch.on_file(self.record.sentinel), watch.on_file(monitor.look_at_record), pulse.beat)
         end = clock.now() + seconds
         with trace.ignoring(watch.Ended, OSError):  # the verdict stands, whatever ends the stay
             self._note_end_of_output()

@@ -137,6 +137,17 @@ def test_a_kept_failure_names_its_rank(cluster):
 
 
 @pytest.mark.thorough
+def test_a_kept_rank_does_not_take_its_own_failure_for_a_reason_to_end_its_shells(cluster):
+    slow_hint = cluster.wrap("docker", "[[ $* != *--network=none* ]] || sleep 1")
+    flags = "--keep-on-failure 2m --in-image rig/busybox"
+    run = cluster.spawn(f"{slow_hint} exec {SUBMIT} {flags} -- sh -c 'exit $((127 * NODE_RANK))'")
+    assert run.wait() == 127
+    assert cluster.sh(f"aicrun shell {run.key} -- sh -c 'sleep 6; echo $NODE_RANK'") == "1\n"
+    cluster.sh(f"aicrun cleanup --run {run.key}")
+    cluster.assert_nothing_left()
+
+
+@pytest.mark.thorough
 def test_a_bad_node_is_swapped(cluster):
     cluster.neighbour(node="node2")
     cluster.change(f"/sys/class/drm/{cluster.gpus(0, 1)[0]}/device/ras/umc_err_count", "ue: 2\nce: 0")
