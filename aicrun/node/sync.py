@@ -19,7 +19,7 @@ from aicrun.runs import judge, watch
 from aicrun.runs.lease import Lease
 from aicrun.runs.plan import Plan
 from aicrun.runs.steps import Order, StepFolder
-from aicrun.worktrees import archive, reclaiming, transfer, worktree
+from aicrun.worktrees import archive, reclaiming, transfer, venvs, worktree
 from aicrun.worktrees.sync import index as indexes
 from aicrun.worktrees.sync import rules as ruling
 from aicrun.worktrees.sync.index import Changes
@@ -74,7 +74,7 @@ class _Sync:
         tree = worktree.of(root)
         assert tree
         self._rules, self._order, self._step, self._root = rules, order, step, root
-        self._place, self._folder = place, tree.sync_folder / place
+        self._tree, self._place, self._folder = tree, place, tree.sync_folder / place
         self._top = tree.checkout if place == TREE else worktree.scratch_of(root)
         self._has_other_nodes = context.allocation.node_count > 1
         self._lease = Lease(step, order.lease, Clock()) if order.lease else None
@@ -91,8 +91,11 @@ class _Sync:
                 side.start()
             if self._has_vanished(side):
                 messages.warn(f"{self._top} had vanished, and is made anew from {self._rules.folder}.")
-            if self._ask(side, Note(wants_changes=True)).id:
+            if has_changed := self._ask(side, Note(wants_changes=True)).id:
                 _raise_troubles(side.receipt, "the step has not run, since the job differs from the runner:")
+            if self._place == TREE and (has_changed or not self._root.marked("relocated")):
+                venvs.relocate(self._tree, side.index.entries)
+                self._root.mark("relocated")
         if self._place == TREE:
             os.chdir(self._top)  # it may be new
 

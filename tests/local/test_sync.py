@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -145,3 +146,27 @@ def test_a_step_starts_at_the_same_place_in_the_mirror(alloc, sh, step, tmp_path
         assert step(f"echo {tmp_path}/app/source").stdout == f"{tree}/source\n"
     monkeypatch.chdir(tmp_path)
     assert step("pwd").stdout == f"{tree}\n"
+
+
+@pytest.mark.parametrize("restored", ["before alloc", "after alloc"])
+def test_a_virtual_environment_that_an_earlier_allocation_has_made_is_the_one_that_runs(alloc, sh, step, restored):
+    alloc("mkdir src; touch src/project.py")
+    step(
+        f"{sys.executable} -m venv --without-pip .venv; cd .venv/lib/*/site-packages; echo $OLDPWD/src >project.pth; cd -;"
+        """printf '#!%s\\nimport project\\nprint(project.__file__)' $PWD/.venv/bin/python >.venv/bin/tool; chmod +x .venv/bin/tool"""
+    )
+    sh("aicrun cleanup --run $AICRUN_IN")
+    if restored == "after alloc":
+        os.rename(".venv", "../cached")
+    tree = alloc()
+    if restored == "after alloc":
+        os.rename("../cached", ".venv")
+    found = step(". .venv/bin/activate; command -v python || true; tool || true").stdout
+    assert found == f"{tree}/.venv/bin/python\n{tree}/src/project.py\n"
+
+
+def test_a_virtual_environment_of_the_users_own_is_left_as_it_is(alloc, step):
+    alloc(f"{sys.executable} -m venv --without-pip .venv")
+    before = Path(".venv/bin/activate").read_bytes()
+    step("true")
+    assert Path(".venv/bin/activate").read_bytes() == before
