@@ -42,7 +42,7 @@ def status_command(key: str, everything: bool, as_json: bool, **rest: Any) -> No
         printing.show_table(headings, map(_status_row, runs), wrap="Command")
         if key:
             explanation = runs[0].verdict.explain() if runs[0].verdict else []
-            kept = [f"worktree kept in {path}" for path in runs[0].kept]
+            kept = [f"files kept in {path}" for path in runs[0].kept]
             click.echo(messages.printable("\n".join(filter(None, [*explanation, *kept, *runs[0].left, runs[0].url]))))
 
 
