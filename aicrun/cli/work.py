@@ -135,7 +135,7 @@ Example:
   aicrun cleanup --run $AICRUN_IN""",
 )
 @click.option("--idle-timeout", metavar="S", help="End it after this long with no step. Default: 30m.")
-@flags.once("--sync", metavar="DIR", default="", help="Mirror this folder: changes go both ways with each step.")
+@flags.once("--sync", metavar="DIR", help="Mirror this folder: changes go both ways with each step.")
 @click.option("--sync-temp", is_flag=True, help="Mirror the CI job's RUNNER_TEMP too.")
 @click.option("--no-sync", multiple=True, metavar="PATTERN", help="Leave these out, as in a .gitignore. Repeatable.")
 @click.option("--sync-limit", metavar="SIZE", type=_size, help="Of the new files that a step brings back. Default: 1G.")
@@ -143,7 +143,7 @@ Example:
 @flags.imaging
 @flags.head_node
 @click.argument("options", nargs=-1, type=click.UNPROCESSED, metavar="[SBATCH OPTIONS]")
-def alloc_command(**given: Any) -> int:
+def alloc_command(sync: str | None, **given: Any) -> int:
     """Get a job for steps to share, and print its key.
 
     It returns once the job runs and its GPUs have passed their check. Any sbatch option passes
@@ -151,7 +151,9 @@ def alloc_command(**given: Any) -> int:
     """
     if given["cmd"]:
         raise click.UsageError("alloc takes no command. `aicrun step` runs one in the allocation.")
-    return flags.start_run("alloc", **given)
+    if sync == "":  # as from a variable that is not set
+        raise click.UsageError("--sync needs a folder, but its value is empty.")
+    return flags.start_run("alloc", sync=sync or "", **given)
 
 
 @click.command(

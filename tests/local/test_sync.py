@@ -170,3 +170,8 @@ def test_a_virtual_environment_of_the_users_own_is_left_as_it_is(alloc, step):
     before = Path(".venv/bin/activate").read_bytes()
     step("true")
     assert Path(".venv/bin/activate").read_bytes() == before
+
+
+def test_an_empty_name_is_no_way_to_do_without_a_mirror(plain_host, sh):
+    done = sh('aicrun alloc --sync "$UNSET"')
+    assert done.returncode == 125 and "--sync needs a folder" in done.stderr
