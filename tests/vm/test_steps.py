@@ -57,3 +57,13 @@ def test_a_mirrored_folder_follows_both_sides_and_what_a_squashed_root_has_writt
     assert site.sh("cd app; cat edited; find . -type f | sort").split() == ["3", "./edited", "./new", "./open/roots"]
     site.sh(f"{within} aicrun cleanup --run $AICRUN_IN")
     site.assert_nothing_left()
+
+
+def test_a_step_in_an_image_finds_a_file_that_the_step_before_has_looked_for_in_vain(site):
+    site.sh("mkdir app")
+    within = alloc(site, "--gpus 1 --sync app --in-image rig/rocm")
+    site.sh(f"{within} aicrun step -- sh -c 'test ! -e new && touch $HOME/model'; echo new >app/new")
+    assert site.sh(f"{within} aicrun step -- cat new") == "new\n"
+    site.sh(f"{within} aicrun cleanup --run $AICRUN_IN")
+    site.assert_nothing_left()
+    assert site.sh("find state/kept -name model | wc -l") == "1\n"
