@@ -48,7 +48,7 @@ def test_results_that_do_not_fit_fail_the_run(cluster, make, arrives):
     done = cluster.run(f"aicrun submit --collect out -- sh -c 'mkdir out; echo ok >out/report; {make}'")
     assert done.returncode == 75 and f"Copy them from head:{cluster.cwd}" in done.stderr, done.stderr
     assert [path.name for path in cluster.path("aicrun-results/out").glob("*")] == ["report"] * arrives
-    assert int(cluster.sh("du -sm state").split()[0]) < 8
+    assert int(cluster.sh("du -sm --exclude=code state").split()[0]) < 3
 
 
 @pytest.fixture
