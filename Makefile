@@ -1,7 +1,7 @@
 # The test cluster runs the system's Python on this environment's packages, so the two must match.
 PYTHON ?= /usr/bin/python3
 BIN := .venv/bin
-WORKERS ?= 4
+WORKERS ?= 6
 TORCH := $(or $(RIG_TOOLS),/opt/aicrun-tools)-torch
 
 .PHONY: test test-all test-vm lint demo bench bench-vm simulate chaos fuzz tools
