@@ -40,15 +40,15 @@ def once(*names: str, default: str | None = None, **details: Any) -> Callable[[F
     return click.option(*names, multiple=True, callback=only_value, **details)
 
 
-def _without_value(ctx: click.Context, parameter: click.Parameter, value: str | None) -> bool:
+def _without_value(ctx: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> bool:
     """Return whether --entrypoint is given. Docker's takes a program, which would be taken for CMD here."""
-    if value not in (None, _NO_VALUE):
+    if set(values) - {_NO_VALUE}:
         raise click.UsageError(
             "--entrypoint takes no value: it runs the image's own, with the command that follows `--`. "
             "To run another program, or to leave the image's out, drop the flag.",
             ctx,
         )
-    return value is not None
+    return bool(values)
 
 
 def _enable_debug(ctx: click.Context, parameter: click.Parameter, value: bool) -> None:
@@ -76,6 +76,7 @@ imaging = _together(
     click.option("--as-root", is_flag=True, help="Be root in the image, and not yourself."),
     click.option(
         "--entrypoint",
+        multiple=True,
         is_flag=False,
         flag_value=_NO_VALUE,
         metavar="",

@@ -6,7 +6,7 @@ import pytest
 from aicrun.cli import group
 from aicrun.settings import Settings
 
-MAY_BE_OVERRIDDEN = {*Settings._fields, "gpus", "stage", "collect_to", "older_than"}
+MAY_BE_OVERRIDDEN = {*Settings._fields, "gpus", "stage", "collect_to", "older_than", "sync_limit"}
 
 
 def command(name):
