@@ -7,11 +7,11 @@ TORCH := $(or $(RIG_TOOLS),/opt/aicrun-tools)-torch
 .PHONY: test test-all test-vm lint demo bench bench-vm simulate chaos fuzz tools
 
 test: tools
-	$(BIN)/pytest -n $(WORKERS) -q -m 'not thorough' $(ARGS)
+	$(BIN)/pytest -n $(WORKERS) --dist worksteal -q -m 'not thorough' $(ARGS)
 
 test-all: tools
 	-[ -d $(TORCH) ] || micromamba create -y -q -p $(TORCH) --override-channels -c conda-forge 'pytorch=*=cpu_generic*' numpy
-	$(BIN)/pytest -n $(WORKERS) -q $(ARGS)
+	$(BIN)/pytest -n $(WORKERS) --dist worksteal -q $(ARGS)
 
 test-vm: tools
 	tests/vm/vm install
