@@ -153,7 +153,7 @@ def test_without_the_socket_a_job_cleans_up_the_node(cluster, scheduler):
     assert run.wait() != 0
     assert not cluster.containers() and not tags(cluster), run.stderr
     assert "warning" not in run.stdout + run.stderr
-    sent = cluster.sh(f"scontrol show job {run.await_output('so job ([0-9]+) removes')[1]}")
+    sent = cluster.sh(f"scontrol show job {run.await_output('job ([0-9]+) removes')[1]}")
     assert "NodeList=node2" in sent and "Partition=gpu" in sent and "gres/gpu" not in sent
     cluster.assert_nothing_left()
 

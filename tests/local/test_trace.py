@@ -35,7 +35,7 @@ def test_an_error_that_becomes_a_verdict_has_one_traceback(sh, line):
 def test_the_trace_holds_no_secret(sh):
     secret = "KEPT=hunter2a AICRUN_REPO_TOKEN=hunter2b no_proxy=*"
     done = sh(f"{secret} aicrun submit --debug --env KEPT --repo http://127.0.0.1:1/r -- true --password hunter2c")
-    assert "git fetch" in done.stderr and "hunter2" not in done.stderr, done.stderr
+    assert "git clone" in done.stderr and "hunter2" not in done.stderr, done.stderr
 
 
 @pytest.mark.parametrize(

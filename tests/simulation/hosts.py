@@ -12,7 +12,7 @@ from aicrun.records import changes, files, identity
 from aicrun.records.record import Record
 from aicrun.runs import processes
 from aicrun.runs.world import World
-from aicrun.worktrees.git import Git
+from aicrun.worktrees.checkout import Checkout
 from tests.simulation.scheduler import FakeLocal, FakeSlurm
 
 
@@ -62,7 +62,7 @@ class System:
             (changes, "_dnotify", lambda *arguments, **options: contextlib.nullcontext()),
             (spawn, "start_detached", self.start_session),
             (processes, "end", self.end_processes),
-            (Git, "check_out", System.check_out),
+            (Checkout, "make", System.check_out),
             (fs, "mount_table", list),
             (messages, "_sink", lambda level, text: None),
             (os, "_exit", kernel.exit),
@@ -114,7 +114,7 @@ class System:
         return bool(found), []
 
     @staticmethod
-    def check_out(git, ref, target):
-        target.mkdir(parents=True)
-        git.pause(1)
+    def check_out(checkout, ref, commit, tree):
+        tree.mkdir(parents=True)
+        checkout._git.pause(1)
         return "0" * 40
