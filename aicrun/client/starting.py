@@ -61,7 +61,8 @@ def start(**given: Any) -> int:
 
 def _plan(flags: RunFlags, resolved: Settings) -> Plan:
     """Check the flags, and return what the head node is asked to do."""
-    if flags.kind == "alloc" and resolved.host and github.active() and not (flags.repo or flags.send or flags.sync):
+    names_tree = flags.repo or flags.send or flags.sync
+    if flags.kind == "alloc" and resolved.host and not names_tree and github.active() and ci.workspace():
         flags = flags._replace(sync=ci.workspace(), sync_temp=True)  # the workflow's later steps count on it
     if flags.send and flags.repo:
         raise UsageError("--send takes the place of --repo. Give one of them.")
