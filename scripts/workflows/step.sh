@@ -68,8 +68,8 @@ read -rd '' -a names <<<"${INPUT_ENV:-}" || true
 flags+=("${names[@]/#/--env=}")
 each_line --collect "${INPUT_COLLECT:-}"
 each_line --no-sync "${INPUT_NO_SYNC:-}"
+xargs printf %s <<<"${INPUT_OPTIONS:-}" >/dev/null || refuse "the input 'options' has a quote that is never closed"
 mapfile -d '' -t options < <(xargs -r printf '%s\0' <<<"${INPUT_OPTIONS:-}")
-wait $! # a quote that is never closed must not cut the options short
 
 [[ $INPUT_MODE != alloc ]] || exec aicrun alloc "${flags[@]}" "${options[@]}"
 exec aicrun "$INPUT_MODE" "${flags[@]}" "${options[@]}" -- bash -eo pipefail -c "$INPUT_RUN"

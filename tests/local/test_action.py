@@ -28,10 +28,20 @@ MIRROR = "alloc --sync=/work --sync-temp"
     ],
 )
 def test_the_action_mirrors_the_workspace_unless_another_tree_is_named(tmp_path, inputs, line):
+    assert act(tmp_path, inputs) == (0, f"{line}\n")
+
+
+def test_a_quote_that_is_never_closed_does_not_cut_the_options_short(tmp_path):
+    code, said = act(tmp_path, {"options": "--time 5 --comment 'a b"})
+    assert code == 125 and "never closed" in said
+
+
+def act(tmp_path, inputs):
     (tmp_path / "bin/aicrun").write_text('#!/bin/sh\necho "$@"')
     for program in ("xargs", "printf"):
         (tmp_path / "bin" / program).symlink_to(f"/usr/bin/{program}")
     inputs = {"mode": "alloc", "repo": OWN, "ref": "abc"} | inputs
     env = {**os.environ, **GITHUB, "GITHUB_WORKSPACE": "/work", "GITHUB_STATE": os.devnull}
     env |= {f"INPUT_{name.upper()}": value for name, value in inputs.items()}
-    assert subprocess.check_output(["bash", STEP, "main"], env=env, text=True) == f"{line}\n"
+    done = subprocess.run(["bash", STEP, "main"], env=env, text=True, stdout=subprocess.PIPE)
+    return done.returncode, done.stdout
